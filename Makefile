@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+WHEELS := .cache/wheels
+COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
+
+.PHONY: demo test test-slow lint check setup system-packages lock
+
+demo: setup  ## Run the example agent, attested and confined
+	@$(BIN)/python scripts/demo.py
+
+test: setup $(WHEELS)/.ready  ## The quick suite
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: setup $(WHEELS)/.ready  ## Installation, large packages and load
+	$(BIN)/pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint test test-slow  ## All that CI runs
+
+setup: .venv/.ready
+
+system-packages:
+	@PYTHON=$(PYTHON) scripts/system-packages.sh
+
+.venv/.ready: requirements/bootstrap.txt requirements/dev.txt pyproject.toml | system-packages
+	@echo "Setting up .venv (tpm2-pytss compiles for half a minute the first time)"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet --require-hashes -r requirements/bootstrap.txt
+	@$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --require-hashes -r requirements/dev.txt
+	@$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation -e .
+	@touch $@
+
+# Tests build bundles from these wheels, so that they reach no package index themselves.
+$(WHEELS)/.ready: requirements/test-agents.txt | setup
+	@rm -rf $(WHEELS)
+	@$(BIN)/python -m pip download --quiet --require-hashes --no-deps -d $(WHEELS) -r $<
+	@touch $@
+
+lock: setup  ## Write requirements/*.txt again, after a change of dependencies
+	$(COMPILE) pyproject.toml --all-extras --group dev -o requirements/dev.txt
+	$(COMPILE) requirements/bootstrap.in -c requirements/dev.txt -o requirements/bootstrap.txt
+	$(COMPILE) requirements/test-agents.in -o requirements/test-agents.txt

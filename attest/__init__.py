@@ -1,0 +1,1 @@
+"""Trust decisions and the key service."""

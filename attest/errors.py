@@ -1,0 +1,30 @@
+"""The three ways in which an operation fails. Each says its cause and, where known, the remedy."""
+
+
+class Problem(Exception):
+    """A failure that can be shown to a user as it is. It never holds a secret's value."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.remedy}" if self.remedy else self.cause
+
+
+class BadInput(Problem):
+    """A file, argument or request cannot be used."""
+
+
+class Unavailable(Problem):
+    """The machine, or a service, lacks something that is needed."""
+
+
+class Refused(Problem):
+    """Evidence or a request was understood and turned down. `code` is stable, for programs."""
+
+    def __init__(self, code: str, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.args = (code, cause, remedy)
+        self.code = code

@@ -1,0 +1,1 @@
+"""What the guest and the broker must agree on, byte for byte."""

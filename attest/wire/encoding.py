@@ -1,0 +1,31 @@
+"""Base64 and canonical JSON as KBS uses them. Decoders are strict and raise ValueError."""
+
+import binascii
+import json
+
+_TO_URL = str.maketrans("+/", "-_", "=")
+_FROM_URL = str.maketrans("-_", "+/")
+
+
+def b64(data: bytes) -> str:
+    return binascii.b2a_base64(data, newline=False).decode()
+
+
+def unb64(text: str) -> bytes:
+    return binascii.a2b_base64(text, strict_mode=True)
+
+
+def b64url(data: bytes) -> str:
+    return b64(data).translate(_TO_URL)
+
+
+def unb64url(text: str) -> bytes:
+    data = unb64(text.translate(_FROM_URL) + "=" * (-len(text) % 4))
+    if b64url(data) != text:
+        raise ValueError("not canonical unpadded base64url")
+    return data
+
+
+def canonical_json(value: object) -> bytes:
+    """RFC 8785 for what we hash and sign: ASCII member names, and no floats."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()

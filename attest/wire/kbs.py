@@ -1,0 +1,45 @@
+"""The KBS 0.4.0 exchange: its routes, and what each quote must commit to."""
+
+import hashlib
+from collections.abc import Mapping
+
+from attest.wire.encoding import canonical_json
+
+VERSION = "0.4.0"
+AUTH_PATH = "/kbs/v0/auth"
+ATTEST_PATH = "/kbs/v0/attest"
+RESOURCE_PATH = "/kbs/v0/resource"
+SESSION_COOKIE = "kbs-session-id"
+
+# Our own member of `additional_evidence`, and of the reply to /attest.
+EXTENSION = "enclave-runner"
+EXTENSION_VERSION = 1
+
+# Every broker's certificate carries this name, so that no address is part of a measurement.
+BROKER_NAME = "broker.enclave-runner.internal"
+
+MAX_SECRET_BYTES = 64 * 1024
+MAX_MESSAGE_BYTES = 2 * 1024 * 1024
+
+
+def secret_path(agent: str, name: str) -> str:
+    return f"{RESOURCE_PATH}/{agent}/secret/{name}"
+
+
+def tpm_qualifying_data(nonce: str, tee_pubkey: Mapping[str, str]) -> bytes:
+    """What the TPM quote signs: this challenge and this guest's key."""
+    return _digest({"nonce": nonce, "tee-pubkey": dict(tee_pubkey)})[:32]
+
+
+def sgx_report_data(nonce: str, tee_pubkey: Mapping[str, str], additional_evidence: str) -> bytes:
+    """What the SGX quote signs: those, and with them the TPM quote and the broker's identity."""
+    bound = {
+        "additional-evidence": additional_evidence,
+        "nonce": nonce,
+        "tee-pubkey": dict(tee_pubkey),
+    }
+    return _digest(bound).ljust(64, b"\0")
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha384(canonical_json(value)).digest()

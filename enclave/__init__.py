@@ -1,0 +1,1 @@
+"""Run an unmodified Python agent on a host that you do not trust."""

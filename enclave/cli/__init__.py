@@ -1,0 +1,1 @@
+"""The `enclave` command: one module for each subcommand."""

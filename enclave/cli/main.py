@@ -1,0 +1,101 @@
+"""Finds the subcommand, imports that one alone, and turns failures into messages and codes.
+
+A subcommand is a module with `configure(parser)` and `run(arguments) -> int`.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from attest.errors import BadInput, Problem, Refused
+from enclave.cli.output import say, show_json
+
+COMMANDS = {
+    "init": "write a small agent and its manifest, ready to run",
+    "build": "package an agent as one measured bundle",
+    "run": "attest an agent, release its secrets and run it confined",
+    "inspect": "show what a bundle may do",
+    "diff": "say why two bundles' measurements differ",
+    "doctor": "check what this machine can run, and how to mend what it cannot",
+    "broker": "set up and operate the owner's key service",
+    "enrol": "join this host to a broker",
+    "verify": "check evidence offline",
+}
+
+REFUSED = 1
+UNUSABLE_INPUT = 2
+COULD_NOT_START = 125
+INTERRUPTED = 130
+BROKEN_PIPE = 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}.", f"See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _dispatch(words)
+    except Problem as problem:
+        return _report(problem, words)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout again on exit, and would complain a second time.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        cause = f"{where}{error.strerror or error}."
+        return _report(Problem(cause, "`enclave doctor` checks this machine."), words)
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words or words[0] not in COMMANDS:
+        return _overview(words)
+    name = words[0]
+    command = importlib.import_module(f"enclave.cli.{name}")
+    parser = _Parser(prog=f"enclave {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.configure(parser)
+    own = _own_words(words)
+    arguments = parser.parse_args(own[1:] if name == "run" else words[1:])
+    arguments.agent_args = words[len(own) + 1 :]
+    code: int = command.run(arguments)
+    return code
+
+
+def _own_words(words: list[str]) -> list[str]:
+    """What follows `--` belongs to the agent."""
+    return words[: words.index("--")] if "--" in words else words
+
+
+def _overview(words: list[str]) -> int:
+    from importlib.metadata import version
+
+    parser = _Parser(
+        prog="enclave", description="Run a Python agent on a host that you do not trust."
+    )
+    parser.add_argument("--version", action="version", version=version("enclave-runner"))
+    commands = parser.add_subparsers(metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    parser.parse_args(words)
+    parser.print_help()
+    return UNUSABLE_INPUT
+
+
+def _report(problem: Problem, words: list[str]) -> int:
+    refused = isinstance(problem, Refused)
+    if "--json" in _own_words(words):
+        code = {"code": problem.code} if isinstance(problem, Refused) else {}
+        show_json({"ok": False, "reason": problem.cause, "remedy": problem.remedy, **code})
+    else:
+        say(f"enclave: {'refused: ' if refused else ''}{problem}")
+    if words[:1] == ["run"]:
+        return COULD_NOT_START  # 1 and 2 would pass for the agent's own codes
+    return REFUSED if refused else UNUSABLE_INPUT

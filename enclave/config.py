@@ -1,0 +1,57 @@
+"""What a bundle may do: the parsed manifest and the pinned broker, as they are measured.
+
+The build writes this into the bundle, where the runner and the guest both read it. It holds no
+address of the broker and no name of a host folder, so those can change with no rebuild.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from attest.identity import BrokerIdentity
+
+
+class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    entry: str  # a path ending in .py, relative to the working directory, or else a module
+    args: tuple[str, ...] = ()
+    host_args: bool = False
+    env: dict[str, str] = {}
+
+
+class Folder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    path: str
+    mode: Literal["measured", "read", "write"]
+    why: str = ""
+
+
+class NetworkRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    host: str  # lower-case ASCII with no trailing dot, "*.suffix", or a canonical IP address
+    port: int = 443
+    private: bool = False
+    why: str = ""
+
+
+class Secret(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    env: str | None = None
+    file: str | None = None  # below /run/secrets
+
+
+class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """None means that the manifest sets no limit."""
+
+    memory: int | None = None  # bytes
+    cpus: float | None = None
+    processes: int | None = None
+    time: float | None = None  # seconds
+
+
+class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    agent: Agent
+    broker: BrokerIdentity
+    files: tuple[Folder, ...] = ()
+    network: tuple[NetworkRule, ...] = ()
+    secrets: tuple[Secret, ...] = ()
+    limits: Limits = Limits()
+    tpm: bool = True

@@ -1,0 +1,15 @@
+"""Where the guest finds things, the same on every backend."""
+
+AGENT_FOLDER = "/app"
+PYTHON = "/usr/bin/python3"
+CONFIG = "/enclave/config.json"
+CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+SECRETS_FOLDER = "/run/secrets"
+
+# The guest's own modules, on `sys.path` only until the agent starts.
+GUEST_FOLDER = "/enclave/guest"
+BOOT_SCRIPT = f"{GUEST_FOLDER}/enclave/guest/boot.py"
+
+# In the jail's own network namespace. TCP, because Gramine reaches no unix socket of the host.
+RUNNER_ADDRESS = ("127.0.0.2", 7001)
+BROKER_ADDRESS = ("127.0.0.2", 7002)

@@ -1,0 +1,34 @@
+"""Where this machine keeps the runner's state and the build's cache."""
+
+import os
+from pathlib import Path
+
+from attest.errors import Unavailable
+
+
+def state_folder() -> Path:
+    return _folder("ENCLAVE_HOME", "XDG_STATE_HOME", ".local/state")
+
+
+def cache_folder() -> Path:
+    return _folder("ENCLAVE_CACHE", "XDG_CACHE_HOME", ".cache")
+
+
+def make_private(folder: Path) -> Path:
+    """Create `folder`, if need be, for this user alone."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise Unavailable(
+            f"Cannot create {folder}: {error.strerror}.",
+            "Set ENCLAVE_HOME and ENCLAVE_CACHE to folders that you can write to.",
+        ) from None
+    return folder
+
+
+def _folder(variable: str, xdg_variable: str, fallback: str) -> Path:
+    if chosen := os.environ.get(variable):
+        return Path(chosen).absolute()
+    return (
+        Path(os.environ.get(xdg_variable) or Path.home() / fallback).absolute() / "enclave-runner"
+    )

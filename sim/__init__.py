@@ -1,0 +1,1 @@
+"""Stand-ins for hardware and services. Nothing here protects against the host."""

@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from tests.support import REPOSITORY
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated_environment(tmp_path_factory):
+    """Keep tests away from the user's state, and builds away from any package index."""
+    folder = tmp_path_factory.mktemp("environment")
+    uv_config = folder / "uv.toml"
+    wheels = REPOSITORY / ".cache" / "wheels"
+    uv_config.write_text(tomli_w.dumps({"no-index": True, "find-links": [str(wheels)]}))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("UV_", "PIP_", "ENCLAVE_"))]:
+            patch.delenv(name)
+        patch.setenv("ENCLAVE_HOME", str(folder / "home"))
+        patch.setenv("ENCLAVE_CACHE", str(REPOSITORY / ".cache" / "builds"))
+        patch.setenv("UV_CONFIG_FILE", str(uv_config))
+        yield
+
+
+@pytest.fixture(scope="session")
+def vectors() -> Path:
+    """Public evidence from real machines, kept beside the repository."""
+    folder = REPOSITORY.parent / "shared" / "vectors"
+    if not folder.is_dir():
+        pytest.skip(f"no public test vectors at {folder}")
+    return folder
