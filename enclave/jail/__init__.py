@@ -1,0 +1,1 @@
+"""Confinement of one program: namespaces, an empty root, a system call filter and limits."""

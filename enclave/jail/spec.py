@@ -1,0 +1,63 @@
+"""What to confine, and how it ended."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from enclave.config import Limits
+
+__all__ = ["Exit", "JailSpec", "LimitName", "Listen", "Mount", "Usage"]
+
+LimitName = Literal["memory", "cpus", "processes", "time"]
+
+
+class Mount(msgspec.Struct, frozen=True):
+    """A file or folder of the host, as the program sees it."""
+
+    source: Path
+    target: str
+    writable: bool = False
+    device: bool = False  # device nodes in it work
+
+
+class Listen(msgspec.Struct, frozen=True):
+    """An address in the jail's network namespace at which the runner answers."""
+
+    address: str
+    port: int
+    udp: bool = False
+
+
+class JailSpec(msgspec.Struct, frozen=True):
+    argv: Sequence[str]
+    env: Mapping[str, str] = {}
+    cwd: str = "/"
+    mounts: Sequence[Mount] = ()
+    limits: Limits = Limits()
+    files: Mapping[str, bytes] = {}  # read-only, by their path in the jail
+    listeners: Sequence[Listen] = ()
+    stdin: int | None = None  # descriptors, which stay the caller's; None is /dev/null
+    stdout: int | None = None
+    stderr: int | None = None
+    waive: frozenset[str] = frozenset()  # limits that may go unenforced on this machine
+    grace: float = 2.0  # seconds from the time limit's SIGTERM to its SIGKILL
+    hold_clock: bool = False  # the time limit waits for `Jail.start_clock()`
+
+
+class Usage(msgspec.Struct, frozen=True):
+    """What the whole tree used. None means that this machine could not tell."""
+
+    wall_seconds: float
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None  # bytes
+    peak_processes: int | None = None  # threads count too
+    refused_forks: int | None = None
+
+
+class Exit(msgspec.Struct, frozen=True):
+    code: int  # 128 + n after signal n
+    signalled: bool
+    limit: LimitName | None
+    usage: Usage
