@@ -1,0 +1,149 @@
+"""Issuing X.509 certificates with P-256 keys. They pass OpenSSL's strict checks."""
+
+import ipaddress
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from attest.wire.keys import CURVE
+
+__all__ = ["Credential", "Extension", "issue", "key_usage", "server_extensions"]
+
+Extension = tuple[x509.ExtensionType, bool]  # the flag says whether it is critical
+
+_TEN_YEARS = timedelta(days=3653)
+_CLOCK_SKEW = timedelta(days=1)
+_USAGES = (
+    "digital_signature",
+    "content_commitment",
+    "key_encipherment",
+    "data_encipherment",
+    "key_agreement",
+    "key_cert_sign",
+    "crl_sign",
+    "encipher_only",
+    "decipher_only",
+)
+
+
+class Credential(NamedTuple):
+    """A certificate with its private key."""
+
+    certificate: x509.Certificate
+    key: ec.EllipticCurvePrivateKey
+
+    @classmethod
+    def create(
+        cls,
+        subject: str | x509.Name,
+        issuer: "Credential | None" = None,
+        *,
+        ca: bool = False,
+        not_before: datetime | None = None,
+        not_after: datetime | None = None,
+        extensions: Iterable[Extension] = (),
+    ) -> "Credential":
+        """Make a key and certify it as `issue` does. With no issuer, it signs itself."""
+        key = ec.generate_private_key(CURVE)
+        certificate = issue(
+            subject,
+            key.public_key(),
+            issuer or key,
+            ca=ca,
+            not_before=not_before,
+            not_after=not_after,
+            extensions=extensions,
+        )
+        return cls(certificate, key)
+
+    @classmethod
+    def from_pem(cls, text: str) -> "Credential":
+        """Read what `to_pem` wrote, or raise ValueError."""
+        key = serialization.load_pem_private_key(text.encode(), password=None)
+        if not isinstance(key, ec.EllipticCurvePrivateKey):
+            raise ValueError("the key is not an elliptic-curve key")
+        return cls(x509.load_pem_x509_certificate(text.encode()), key)
+
+    def to_pem(self) -> str:
+        """The certificate and its unencrypted key, as `ssl`'s `load_cert_chain` reads them."""
+        key = self.key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+        return self.certificate_pem + key.decode()
+
+    @property
+    def certificate_pem(self) -> str:
+        return self.certificate.public_bytes(serialization.Encoding.PEM).decode()
+
+    @property
+    def certificate_der(self) -> bytes:
+        return self.certificate.public_bytes(serialization.Encoding.DER)
+
+
+def issue(
+    subject: str | x509.Name,
+    public_key: CertificatePublicKeyTypes,
+    issuer: Credential | ec.EllipticCurvePrivateKey,
+    *,
+    ca: bool = False,
+    not_before: datetime | None = None,
+    not_after: datetime | None = None,
+    extensions: Iterable[Extension] = (),
+) -> x509.Certificate:
+    """Certify a key, by default from yesterday for ten years. A bare key as issuer self-signs.
+
+    Text as the subject is a common name. `extensions` add to the defaults, or replace them.
+    """
+    if isinstance(subject, str):
+        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, subject)])
+    if isinstance(issuer, Credential):
+        issuer_name, signer = issuer.certificate.subject, issuer.key
+    else:
+        issuer_name, signer = subject, issuer
+    now = datetime.now(UTC)
+    builder = x509.CertificateBuilder(
+        issuer_name=issuer_name,
+        subject_name=subject,
+        public_key=public_key,
+        serial_number=x509.random_serial_number(),
+    )
+    builder = builder.not_valid_before(not_before or now - _CLOCK_SKEW)
+    builder = builder.not_valid_after(not_after or now + _TEN_YEARS)
+    defaults: list[Extension] = [
+        (x509.BasicConstraints(ca=ca, path_length=None), True),
+        key_usage("key_cert_sign", "crl_sign") if ca else key_usage("digital_signature"),
+        (x509.SubjectKeyIdentifier.from_public_key(public_key), False),
+        (x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False),
+    ]
+    chosen = {value.oid: (value, critical) for value, critical in [*defaults, *extensions]}
+    for value, critical in chosen.values():
+        builder = builder.add_extension(value, critical)
+    return builder.sign(signer, hashes.SHA256())
+
+
+def key_usage(*allowed: str) -> Extension:
+    """The key usage extension, from the names of `x509.KeyUsage`'s arguments."""
+    return x509.KeyUsage(**dict.fromkeys(_USAGES, False) | dict.fromkeys(allowed, True)), True
+
+
+def server_extensions(*hosts: str) -> list[Extension]:
+    """What makes a certificate a TLS server's, for these names and IP addresses."""
+    return [
+        (x509.SubjectAlternativeName([_general_name(host) for host in hosts]), False),
+        (x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False),
+    ]
+
+
+def _general_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
