@@ -1,0 +1,5 @@
+"""Prints the manifest's JSON Schema."""
+
+from enclave.manifest.keys import json_schema
+
+print(json_schema())

@@ -1,0 +1,58 @@
+"""Mistakes that no single value shows: entries that are incomplete or contradict each other."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from attest.documents import Place, shown
+from attest.errors import BadInput
+from enclave.gateway.reserved import check_rule
+
+Entries = Sequence[Mapping[str, Any]]
+
+
+def check_folders(folders: Entries, place: Place) -> None:
+    _check_apart(folders, "path", place)
+
+
+def check_network(rules: Entries, place: Place) -> None:
+    usable = [(place / n, rule) for n, rule in enumerate(rules) if rule["host"] and rule["port"]]
+    _check_unique((at, f"{rule['host']} port {rule['port']}") for at, rule in usable)
+    for at, rule in usable:
+        try:
+            check_rule(rule["host"], rule["port"])
+        except BadInput as problem:
+            (at / "host").fault(problem.cause, problem.remedy)
+
+
+def check_secrets(secrets: Entries, variables: Iterable[str], top: Place) -> None:
+    place = top / "secrets"
+    _check_unique((place / n / "name", secret["name"]) for n, secret in enumerate(secrets))
+    _check_unique(
+        [(top / "agent" / "env", name) for name in variables]
+        + [(place / n / "env", secret["env"]) for n, secret in enumerate(secrets)]
+    )
+    _check_apart(secrets, "file", place)
+    for n, secret in enumerate(secrets):
+        given = [key for key in ("env", "file") if secret[key] or (place / n / key).faulty]
+        if len(given) != 1 and not (place / n).faulty:
+            (place / n).fault(
+                "A secret needs either `env` or `file`, and not both.",
+                'Write env = "API_KEY" or file = "/run/secrets/api-key".',
+            )
+
+
+def _check_unique(values: Iterable[tuple[Place, Hashable]]) -> None:
+    first: dict[Hashable, Place] = {}
+    for place, value in values:
+        if value is not None and first.setdefault(value, place) is not place:
+            place.fault(f"{shown(value)} is already in {first[value].key}.", "Keep one of them.")
+
+
+def _check_apart(entries: Entries, key: str, place: Place) -> None:
+    paths = [(place / n / key, PurePosixPath(e[key])) for n, e in enumerate(entries) if e[key]]
+    _check_unique((at, str(path)) for at, path in paths)
+    places = {path: at for at, path in paths}
+    for at, path in paths:
+        if outer := next((places[parent] for parent in path.parents if parent in places), None):
+            at.fault(f"{shown(str(path))} lies inside {outer.key}.", "Put them side by side.")

@@ -1,0 +1,136 @@
+"""Every key of the manifest. The parser and the JSON Schema both come from these tables.
+
+A new key is a line here and a field of the same name in `enclave.config`. After a change:
+
+    python -m enclave.manifest > manifests/enclave.schema.json
+"""
+
+import json
+
+from attest.documents import (
+    BOOLEAN,
+    DURATION,
+    SIZE,
+    Key,
+    ListOf,
+    MapOf,
+    Scalar,
+    Table,
+    choice,
+    number,
+    text,
+)
+from enclave.manifest import values
+
+MAX_ENTRIES = 256
+MAX_VALUE = 32 * 1024
+
+_NAME = text(
+    pattern="[A-Za-z0-9][A-Za-z0-9._-]*",
+    remedy="Start with a letter or digit, and use only a-z, A-Z, 0-9, `.`, `_` and `-`.",
+    limit=63,
+)
+_VARIABLE = text(
+    values.variable,
+    pattern="[A-Za-z_][A-Za-z0-9_]*",
+    remedy="Give a variable's name: letters, digits and `_`, not starting with a digit.",
+    limit=255,
+    private=True,
+)
+_LOCAL_PATH = text(pattern=".+", remedy="Give a path, relative to the manifest.")
+_VALUE = text(limit=MAX_VALUE)
+_WHY = Key(text(limit=500), "Why the agent needs this, for those who review it.", default="")
+
+AGENT = Table(
+    {
+        "name": Key(_NAME, 'The name that the broker knows it by: "my-agent".', required=True),
+        "entry": Key(
+            text(values.entry), 'What to run: "agent.py" or "package.module".', required=True
+        ),
+        "requirements": Key(
+            _LOCAL_PATH,
+            "A requirements file or a pyproject.toml. By default, requirements.txt if it exists.",
+        ),
+        "args": Key(ListOf(_VALUE, MAX_ENTRIES), "The agent's arguments.", default=[]),
+        "host_args": Key(BOOLEAN, "Whether the host may add arguments.", default=False),
+        "host_stdin": Key(BOOLEAN, "Whether the agent reads the host's stdin.", default=False),
+        "env": Key(
+            MapOf(_VARIABLE, _VALUE, MAX_ENTRIES),
+            "The agent's variables. None is inherited from the host.",
+            default={},
+        ),
+    }
+)
+
+FOLDER = Table(
+    {
+        "path": Key(text(values.guest_folder), 'Where the agent sees it: "/data".', required=True),
+        "from": Key(_LOCAL_PATH, "The folder on your machine, relative to the manifest."),
+        "mode": Key(
+            choice("measured", "read", "write"),
+            "measured: copied into the bundle. read or write: a folder of the host.",
+            default="measured",
+        ),
+        "why": _WHY,
+    }
+)
+
+NETWORK_RULE = Table(
+    {
+        "host": Key(
+            text(values.host),
+            'A name like "api.example.com" or "*.example.com", or an IP address.',
+            required=True,
+        ),
+        "port": Key(number(1, 65535), "The TCP port.", default=443),
+        "ca": Key(_LOCAL_PATH, "A PEM file of certificate authorities for the agent to trust."),
+        "private": Key(
+            BOOLEAN, "Whether the name may resolve to a non-public address.", default=False
+        ),
+        "why": _WHY,
+    }
+)
+
+SECRET = Table(
+    {
+        "name": Key(_NAME, 'The secret\'s name at the broker: "model-key".', required=True),
+        "env": Key(_VARIABLE, "The variable in which the agent finds it."),
+        "file": Key(text(values.secret_file), "The file, below /run/secrets, that holds it."),
+    }
+)
+
+LIMITS = Table(
+    {
+        "memory": Key(
+            Scalar((str, int), values.memory, SIZE.schema()), 'Memory in all, like "512MiB".'
+        ),
+        "cpus": Key(number(0.01, 4096, whole=False), "How many processors' worth of time."),
+        "processes": Key(number(1, 1 << 22), "How many processes and threads at once."),
+        "time": Key(DURATION, 'How long a run may last, like "10m".'),
+    }
+)
+
+ATTESTATION = Table({"tpm": Key(BOOLEAN, "Whether the guest offers a TPM quote.", default=True)})
+
+FORMAT_VERSION = 1
+
+MANIFEST = Table(
+    {
+        "version": Key(
+            number(FORMAT_VERSION, FORMAT_VERSION), "The manifest's format.", default=FORMAT_VERSION
+        ),
+        "agent": Key(AGENT, "The [agent] section, with `name` and `entry`.", required=True),
+        "files": Key(ListOf(FOLDER, MAX_ENTRIES), "The folders that the agent sees.", default=[]),
+        "network": Key(
+            ListOf(NETWORK_RULE, MAX_ENTRIES), "The hosts that it may reach.", default=[]
+        ),
+        "secrets": Key(ListOf(SECRET, MAX_ENTRIES), "The secrets that it asks for.", default=[]),
+        "limits": Key(LIMITS, "What a run may use.", default={}),
+        "attestation": Key(ATTESTATION, "The evidence that it offers.", default={}),
+    }
+)
+
+
+def json_schema() -> str:
+    head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "enclave.toml"}
+    return json.dumps(head | MANIFEST.schema(), indent=2)

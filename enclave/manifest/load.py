@@ -1,0 +1,88 @@
+"""From a manifest's file to checked, canonical values."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from attest.documents import Place, load_toml, shown
+from attest.errors import BadInput
+from attest.identity import BrokerIdentity
+from enclave.config import Agent, BundleConfig, Folder, Limits, NetworkRule, Secret
+from enclave.manifest import clashes
+from enclave.manifest.keys import FORMAT_VERSION, MANIFEST
+from enclave.manifest.sources import Sources
+
+MANIFEST_NAME = "enclave.toml"
+MAX_MANIFEST = 1 << 20
+
+_Struct = TypeVar("_Struct", bound=msgspec.Struct)
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """Every Path is absolute. The folders' dicts are keyed by the path that the agent sees."""
+
+    path: Path
+    agent: Agent
+    files: tuple[Folder, ...]
+    network: tuple[NetworkRule, ...]
+    secrets: tuple[Secret, ...]
+    limits: Limits
+    tpm: bool
+    requirements: Path | None
+    measured_folders: dict[str, Path]
+    host_folders: dict[str, Path]  # lacks those with no `from`, which a run must be given
+    ca_files: tuple[Path, ...]
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    def config(self, broker: BrokerIdentity) -> BundleConfig:
+        """The part that is measured."""
+        return _build(BundleConfig, msgspec.structs.asdict(self) | {"broker": broker})
+
+
+def load_manifest(path: Path) -> Manifest:
+    """Read a manifest, or the one in a folder. BadInput lists every mistake, one a line."""
+    path = Path(path)
+    if os.path.isdir(path):
+        path /= MANIFEST_NAME
+    document = load_toml(path, MAX_MANIFEST, "the manifest")
+    if isinstance(version := document.get("version"), int) and version > FORMAT_VERSION:
+        raise BadInput(
+            f"{path} has format {shown(version)}, and this program reads format {FORMAT_VERSION}.",
+            "Upgrade enclave-runner.",
+        )
+
+    top = Place(path)
+    values = MANIFEST.read(document, top)
+    folder = path.parent.resolve()
+    sources = Sources(folder, values, top)
+    clashes.check_folders(values["files"], top / "files")
+    clashes.check_network(values["network"], top / "network")
+    clashes.check_secrets(values["secrets"], (values["agent"] or {}).get("env") or (), top)
+    top.raise_faults()
+
+    return Manifest(
+        path=folder / path.name,
+        agent=_build(
+            Agent, values["agent"] | {"env": dict(sorted(values["agent"]["env"].items()))}
+        ),
+        files=tuple(_build(Folder, entry) for entry in values["files"]),
+        network=tuple(_build(NetworkRule, entry) for entry in values["network"]),
+        secrets=tuple(_build(Secret, entry) for entry in values["secrets"]),
+        limits=_build(Limits, values["limits"]),
+        tpm=values["attestation"]["tpm"],
+        requirements=sources.requirements,
+        measured_folders=sources.measured_folders,
+        host_folders=sources.host_folders,
+        ca_files=sources.ca_files,
+    )
+
+
+def _build(kind: type[_Struct], values: Mapping[str, Any]) -> _Struct:
+    """Take the keys that are measured, and leave those that name the owner's files."""
+    return kind(**{name: values[name] for name in kind.__struct_fields__})

@@ -1,0 +1,90 @@
+"""The files and folders on the owner's machine that a manifest names."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from attest.documents import Place, did_you_mean, shown
+from enclave.manifest.clashes import Entries
+
+DEFAULT_REQUIREMENTS = "requirements.txt"
+
+
+class Sources:
+    """Finds each one, as an absolute path with no symlink in it, and notes what is wrong."""
+
+    def __init__(self, folder: Path, values: Mapping[str, Any], top: Place) -> None:
+        self._folder = folder
+        self._found: list[tuple[Place, Path]] = []
+        self.measured_folders: dict[str, Path] = {}
+        self.host_folders: dict[str, Path] = {}
+        self.requirements = self._find_code(values["agent"] or {}, top / "agent")
+        ca_files = [
+            self._find(rule["ca"], top / "network" / n / "ca", "file")
+            for n, rule in enumerate(values["network"])
+            if rule["ca"]
+        ]
+        self.ca_files = tuple(dict.fromkeys(ca_files))
+        self._find_folders(values["files"], top / "files")
+
+    def _find_code(self, agent: Mapping[str, Any], place: Place) -> Path | None:
+        if (entry := agent.get("entry") or "").endswith(".py"):
+            script = self._find(f"./{entry}", place / "entry", "file")
+            if not script.is_relative_to(self._folder):
+                (place / "entry").fault(
+                    f"{shown(entry)} is a link out of the manifest's folder.", "Copy it in."
+                )
+        requirements = agent.get("requirements")
+        if requirements is None and os.path.isfile(self._folder / DEFAULT_REQUIREMENTS):
+            requirements = DEFAULT_REQUIREMENTS
+        return self._find(requirements, place / "requirements", "file") if requirements else None
+
+    def _find_folders(self, folders: Entries, place: Place) -> None:
+        writable: list[tuple[Place, Path]] = []
+        for n, folder in enumerate(folders):
+            at = place / n / "from"
+            if folder["mode"] == "measured" and folder["from"]:
+                self.measured_folders[folder["path"]] = self._find(folder["from"], at, "folder")
+            elif folder["mode"] == "measured" and not at.faulty:
+                at.fault("This is missing.", "Name the folder to copy into the bundle.")
+            elif folder["mode"] and folder["from"]:
+                # It need not exist here: the run may be on another machine.
+                source = self._find(folder["from"], at, "folder", needed=False)
+                self.host_folders[folder["path"]] = source
+                if self._folder.is_relative_to(source):
+                    at.fault(
+                        f"{shown(folder['from'])} holds the manifest and the agent's code.",
+                        'Use a folder of its own, like "out".',
+                    )
+                elif folder["mode"] == "write":
+                    writable.append((at, source))
+        for at, source in writable:
+            self._check_nothing_inside(at, source)
+
+    def _check_nothing_inside(self, place: Place, writable: Path) -> None:
+        """Else a run could change the next build, or plant a link for the next mount to follow."""
+        for other, path in self._found:
+            if other is not place and path.is_relative_to(writable):
+                other.fault(
+                    f"This lies in {place.key}, which the agent can write to.", "Move it out."
+                )
+
+    def _find(self, typed: str, place: Place, kind: str, *, needed: bool = True) -> Path:
+        path = Path(os.path.realpath(self._folder / os.path.expanduser(typed)))
+        self._found.append((place, path))
+        if not os.path.exists(path):
+            if needed:
+                place.fault(f"There is no {kind} at {shown(str(path))}.", _neighbours(path))
+        elif not (os.path.isdir if kind == "folder" else os.path.isfile)(path):
+            place.fault(f"{shown(typed)} is not a {kind}.", f"Name a {kind}.")
+        return path
+
+
+def _neighbours(missing: Path) -> str:
+    otherwise = "Paths are relative to the manifest."
+    try:
+        names = [name for name in os.listdir(missing.parent) if name.isprintable()]
+    except OSError:
+        return otherwise
+    return did_you_mean(missing.name, names, otherwise)

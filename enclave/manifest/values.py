@@ -1,0 +1,137 @@
+"""The manifest's single values, each from how it is typed to its canonical form."""
+
+import re
+from pathlib import PurePosixPath
+
+from attest.documents import parse_size, shown
+from attest.errors import BadInput
+from enclave.gateway.hosts import as_address, canonical_host
+from enclave.guest.layout import AGENT_FOLDER, SECRETS_FOLDER
+
+BUNDLE_FOLDERS = (
+    *("/usr", "/lib", "/lib64", "/bin", "/etc", "/enclave", "/gramine"),
+    *("/proc", "/sys", "/dev", "/run", "/tmp"),  # noqa: S108 - the jail's own
+)
+MIN_MEMORY = 16 << 20
+MAX_FILE_NAME = 255
+
+# These choose the code that a process loads, and act before the guest has attested.
+_STEERING_PREFIXES = ("LD_", "PYTHON", "_PYTHON", "__PYVENV", "OPENSSL_", "GLIBC_", "ENCLAVE_")
+_STEERING_NAMES = ("GCONV_PATH", "LOCPATH", "NLSPATH", "SSLKEYLOGFILE")
+HARMLESS_PYTHON_VARIABLES = (
+    "PYTHONASYNCIODEBUG",
+    "PYTHONDONTWRITEBYTECODE",
+    "PYTHONFAULTHANDLER",
+    "PYTHONHASHSEED",
+    "PYTHONIOENCODING",
+    "PYTHONUNBUFFERED",
+    "PYTHONUTF8",
+)
+_SCHEME_PORTS = {"https": 443, "wss": 443, "http": 80, "ws": 80, "postgres": 5432}
+_SCHEME_PORTS |= {"postgresql": 5432, "mysql": 3306, "redis": 6379, "rediss": 6379}
+
+
+def entry(typed: str) -> str:
+    if typed.endswith(".py"):
+        path = _plain_path(typed)
+        if path.is_absolute():
+            raise BadInput(
+                f"{shown(typed)} is an absolute path.", "Write it relative to the manifest."
+            )
+        return str(path)
+    if not all(part.isidentifier() for part in typed.split(".")):
+        raise BadInput(
+            f"{shown(typed)} is neither a .py file nor a module.",
+            'Write "agent.py" or "package.module", and put any arguments in `args`.',
+        )
+    return typed
+
+
+def variable(name: str) -> str:
+    steers = name.startswith(_STEERING_PREFIXES) or name in _STEERING_NAMES
+    if steers and name not in HARMLESS_PYTHON_VARIABLES:
+        raise BadInput(
+            f"{name} would steer the loader, the interpreter or the guest.",
+            "Remove it. The bundle decides which code is loaded.",
+        )
+    return name
+
+
+def guest_folder(typed: str) -> str:
+    path = _plain_path(typed)
+    if not path.is_absolute():
+        raise BadInput(
+            f"{shown(typed)} is not an absolute path.",
+            'Write it as the agent sees it, like "/data". The folder on your machine is `from`.',
+        )
+    if "=" in typed:
+        raise BadInput(f"{shown(typed)} holds `=`, which --mount cannot take.", "Rename it.")
+    if str(path) in ("/", AGENT_FOLDER) or any(map(path.is_relative_to, BUNDLE_FOLDERS)):
+        raise BadInput(
+            f"{shown(typed)} collides with the bundle's own folders.",
+            f'Use a new folder like "/data", or one below {AGENT_FOLDER}.',
+        )
+    return str(path)
+
+
+def secret_file(typed: str) -> str:
+    path = _plain_path(typed)
+    if PurePosixPath(SECRETS_FOLDER) not in path.parents:
+        raise BadInput(
+            f"{shown(typed)} is not below {SECRETS_FOLDER}, the folder that stays in memory.",
+            f"Write {shown(f'{SECRETS_FOLDER}/{path.name}')}.",
+        )
+    return str(path)
+
+
+def _plain_path(typed: str) -> PurePosixPath:
+    path = PurePosixPath(re.sub("^/+", "/", typed))
+    if ".." in path.parts or not typed.isprintable() or typed != typed.strip():
+        raise BadInput(
+            f"{shown(typed)} holds `..`, a control character, or a space at one end.",
+            "Write a plain path.",
+        )
+    if any(len(part.encode()) > MAX_FILE_NAME for part in path.parts):
+        raise BadInput(f"{shown(typed)} has a name over {MAX_FILE_NAME} bytes.", "Shorten it.")
+    return path
+
+
+def host(typed: str) -> str:
+    written = typed.strip()
+    if re.fullmatch(r"[0-9a-fA-F:.]+/[0-9]+", written):
+        raise BadInput(f"{shown(typed)} is a range of addresses.", "List each address.")
+    if "/" in written or "@" in written or re.fullmatch(r"(\[.*\]|[^:]+):[0-9]+", written):
+        # The value is not repeated, because a URL can hold a password.
+        raise BadInput("This is a URL or has a port, but must be a host alone.", _unpack(written))
+    if "*" not in written:
+        return canonical_host(written)
+    suffix = written.removeprefix("*.")
+    if "*" in suffix or "." not in (suffix := canonical_host(suffix)) or as_address(suffix):
+        raise BadInput(
+            f"{shown(typed)} is not a usable wildcard.",
+            'Put one `*.` before a domain of two labels or more, like "*.example.com".',
+        )
+    return f"*.{suffix}"
+
+
+def _unpack(url: str) -> str:
+    from urllib.parse import urlsplit
+
+    try:
+        parts = urlsplit(url if "//" in url else f"//{url}")
+        name = parts.hostname or ""
+        canonical_host(name.removeprefix("*."))
+        port = parts.port or _SCHEME_PORTS.get(parts.scheme or "https")
+    except (ValueError, BadInput):
+        name, port = "api.example.com", 443
+    return f'Write host = "{name}" and ' + (f"port = {port}." if port else "its port.")
+
+
+def memory(typed: str | int) -> int:
+    size = parse_size(typed)
+    if size < MIN_MEMORY:
+        raise BadInput(
+            f"{size:,} bytes is too little for Python to start.",
+            f'Give at least {MIN_MEMORY >> 20}MiB, with its unit, like "512MiB".',
+        )
+    return size
