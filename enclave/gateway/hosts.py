@@ -52,3 +52,10 @@ def _punycode(host: str) -> bytes:
         return idna.encode(host, uts46=True)
     except UnicodeError:
         return b""
+
+
+def patterns_for(host: str) -> list[str]:
+    """What a rule can say to cover `host`, the most specific first."""
+    if as_address(host):
+        return [host]
+    return [host, *(f"*{host[at:]}" for at, char in enumerate(host) if char == ".")]

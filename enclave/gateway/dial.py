@@ -1,0 +1,145 @@
+"""Reaching a host from outside the jail: look it up, check the answers, connect to one of them."""
+
+import asyncio
+import errno
+import os
+import socket
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import Future
+from itertools import chain, zip_longest
+
+from attest.errors import Refused, Unavailable
+from enclave.gateway.hosts import as_address
+from enclave.gateway.public import is_public
+
+Resolve = Callable[[str], Awaitable[Sequence[str]]]
+
+MAX_LOOKUPS = 8  # at once
+MAX_REMEMBERED = 256
+MAX_ADDRESSES = 6  # tried for one connection
+REMEMBER_SECONDS = 10.0
+STAGGER_SECONDS = 0.25  # RFC 8305's wait before the next address is tried as well
+
+
+async def system_resolve(name: str) -> list[str]:
+    """Ask the C library, on a thread that can hold up neither the loop's pool nor our exit."""
+    answer: Future[list[str]] = Future()
+
+    def look_up() -> None:
+        if answer.set_running_or_notify_cancel():
+            try:
+                found = socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)
+                answer.set_result([str(entry[4][0]) for entry in found])
+            except OSError as error:
+                answer.set_exception(error)
+
+    threading.Thread(target=look_up, name="gateway look-up", daemon=True).start()
+    return await asyncio.wrap_future(answer)
+
+
+class Dialler:
+    def __init__(self, resolve: Resolve) -> None:
+        self._resolve = resolve
+        self._turns = asyncio.Semaphore(MAX_LOOKUPS)
+        self._answers: dict[str, tuple[float, Sequence[str]]] = {}
+
+    async def dial(self, host: str, port: int, *, private: bool, timeout: float) -> socket.socket:
+        """Raises Refused if only non-public addresses are on offer, and else Unavailable."""
+        try:
+            async with asyncio.timeout(timeout):
+                found = [host] if as_address(host) else await self._look_up(host)
+                # The addresses that are checked are the ones dialled: no second look-up follows.
+                usable = found if private else [*filter(is_public, found)]
+                if not usable:
+                    raise Refused(
+                        "address",
+                        f"it resolves to {found[0]}, which is not public, "
+                        "and its rule lacks `private = true`",
+                    )
+                return await connect_first(_alternate(usable)[:MAX_ADDRESSES], port)
+        except TimeoutError:
+            raise Unavailable(f"no answer within {timeout:g} s") from None
+        except OSError as error:
+            raise Unavailable(error.strerror or "it cannot be reached") from None
+
+    async def _look_up(self, name: str) -> Sequence[str]:
+        if found := self._remembered(name):
+            return found
+        async with self._turns:
+            found = self._remembered(name) or await self._resolve(name)
+        if not found:
+            raise Unavailable("the name has no address")
+        if len(self._answers) >= MAX_REMEMBERED:
+            self._answers.clear()
+        self._answers[name] = (time.monotonic() + REMEMBER_SECONDS, found)
+        return found
+
+    def _remembered(self, name: str) -> Sequence[str]:
+        expiry, found = self._answers.get(name, (0.0, ()))
+        return found if time.monotonic() < expiry else ()
+
+
+def _alternate(addresses: Sequence[str]) -> list[str]:
+    """Take IPv4 and IPv6 in turn, so that a family that is broken costs one stagger."""
+    families: dict[bool, list[str]] = {}
+    for address in dict.fromkeys(addresses):
+        families.setdefault(":" in address, []).append(address)
+    return [*filter(None, chain.from_iterable(zip_longest(*families.values())))]
+
+
+async def connect_first(addresses: Sequence[str], port: int) -> socket.socket:
+    """Start on each address in turn, and keep the connection that is made first."""
+    untried = list(addresses)
+    attempts: dict[socket.socket, str] = {}
+    failure = errno.EHOSTUNREACH
+    try:
+        while untried or attempts:
+            if untried:
+                failure = _start(untried.pop(0), port, attempts) or failure
+            before = len(attempts)
+            for attempt, address in list(attempts.items()):
+                # A repeated connect reports progress. On loopback it is complete already.
+                code = attempt.connect_ex((address, port))
+                if code != errno.EALREADY:
+                    del attempts[attempt]
+                    if code in (0, errno.EISCONN):
+                        return attempt
+                    attempt.close()
+                    failure = code
+            if attempts and len(attempts) == before:
+                await _any_writable(attempts, STAGGER_SECONDS if untried else None)
+        raise OSError(failure, os.strerror(failure))
+    finally:
+        for attempt in attempts:
+            attempt.close()
+
+
+def _start(address: str, port: int, attempts: dict[socket.socket, str]) -> int | None:
+    """Add an attempt, or return the error that prevented it."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        attempt = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    except OSError as error:
+        return error.errno
+    if (code := attempt.connect_ex((address, port))) not in (0, errno.EINPROGRESS):
+        attempt.close()
+        return code
+    attempts[attempt] = address
+    return None
+
+
+async def _any_writable(sockets: Iterable[socket.socket], timeout: float | None) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    for each in sockets:
+        loop.add_writer(each, ready.set)
+    timer = None if timeout is None else loop.call_later(timeout, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        if timer:
+            timer.cancel()
+        for each in sockets:
+            loop.remove_writer(each)

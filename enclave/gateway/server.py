@@ -1,0 +1,214 @@
+"""Answers at a jail's listeners, and decides what becomes of each look-up and connection."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Self
+
+from attest.errors import Refused, Unavailable
+from enclave.gateway import dns
+from enclave.gateway.connect_to import ConnectTo
+from enclave.gateway.dial import Dialler, Resolve, system_resolve
+from enclave.gateway.events import Kind, NetworkEvent, NetworkUsage, Reporter
+from enclave.gateway.hosts import as_address
+from enclave.gateway.plan import BROKER, MAX_WILDCARD_NAMES, RESOLVER, AddressBook, NetworkPlan
+from enclave.gateway.tls import OpeningCheck
+from enclave.gateway.tunnel import Pipes, Tunnel, is_readable, reset
+from enclave.jail.spec import Listen
+
+MAX_CONNECTIONS = 256
+MAX_BROKER_CONNECTIONS = 16  # counted apart, so that a busy agent cannot crowd out a renewal
+CONNECT_SECONDS = 30.0
+BROKER_CONNECT_SECONDS = 4.0
+DRAIN_SECONDS = 1.0
+_ACCEPT_RETRY_SECONDS = 0.1
+_UNLISTED = "no [[network]] rule allows it"
+
+# Each client's socket, with what is serving it: first the task that dials, then the tunnel.
+_Clients = dict[socket.socket, "asyncio.Task[None] | Tunnel"]
+
+
+class Gateway:
+    """Serves while its `async with` block lasts. `sockets` stay the caller's to close."""
+
+    def __init__(
+        self,
+        plan: NetworkPlan,
+        sockets: Mapping[Listen, socket.socket],
+        *,
+        connect_to: Sequence[ConnectTo] = (),
+        brokers: Sequence[tuple[str, int]],
+        on_event: Callable[[NetworkEvent], None],
+        resolve: Resolve = system_resolve,
+    ) -> None:
+        self.usage = NetworkUsage()
+        self._plan = plan
+        self._sockets = {listen: sockets[listen] for listen in plan.listeners}
+        self._connect_to = connect_to
+        self._brokers = brokers
+        self._report = Reporter(on_event, self.usage)
+        self._book = AddressBook(plan)
+        self._dialler = Dialler(resolve)
+        self._broker_dialler = Dialler(resolve)
+        self._pipes = Pipes()
+        self._clients: _Clients = {}
+        self._broker_clients: _Clients = {}
+        self._retries: dict[Listen, asyncio.TimerHandle] = {}
+
+    async def __aenter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        for listen in self._sockets:
+            self._watch(listen)
+        return self
+
+    async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if failure is None:
+                await self._drain()
+        finally:
+            await self._close()
+
+    async def _drain(self) -> None:
+        """An agent may write and exit at once. What it wrote should still arrive."""
+        deadline = self._loop.time() + DRAIN_SECONDS
+        while self._loop.time() < deadline and (
+            any(is_readable(each) for listen, each in self._sockets.items() if listen != BROKER)
+            or any(
+                server.sending if isinstance(server, Tunnel) else is_readable(client)
+                for client, server in self._clients.items()
+            )
+        ):
+            await asyncio.sleep(0.001)
+
+    async def _close(self) -> None:
+        for listener in self._sockets.values():
+            self._loop.remove_reader(listener)
+        for retry in self._retries.values():
+            retry.cancel()
+        dialling = []
+        for client, server in (self._clients | self._broker_clients).items():
+            if isinstance(server, Tunnel):
+                server.close()
+            else:
+                server.cancel()
+                reset(client)
+                dialling.append(server)
+        self._pipes.close()
+        if dialling:
+            await asyncio.wait(dialling)
+
+    def _watch(self, listen: Listen) -> None:
+        handle = self._answer_query if listen == RESOLVER else partial(self._accept, listen)
+        self._loop.add_reader(self._sockets[listen].fileno(), handle)
+
+    def _block(self, kind: Kind, host: str, port: int | None, reason: str) -> None:
+        self._report(NetworkEvent(False, kind, host, port, reason))
+
+    def _answer_query(self) -> None:
+        resolver = self._sockets[RESOLVER]
+        with suppress(OSError):  # as on any network, a lost datagram is the client's to repeat
+            packet, sender = resolver.recvfrom(dns.MAX_QUERY)
+            if query := dns.parse_query(packet):
+                resolver.sendto(self._reply_to(query), sender)
+
+    def _reply_to(self, query: dns.Query) -> bytes:
+        if not (query.is_host_name and self._plan.knows(query.name)):
+            self._block("lookup", query.name, None, _UNLISTED)
+            return query.reply(dns.NO_SUCH_NAME)
+        if address := self._book.address_for(query.name):
+            return query.reply(dns.OK, address)
+        reason = f"the run has already looked up {MAX_WILDCARD_NAMES:,} names under wildcards"
+        self._block("limit", query.name, None, reason)
+        return query.reply(dns.SERVER_FAILURE)
+
+    def _accept(self, listen: Listen) -> None:
+        try:
+            client, _ = self._sockets[listen].accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            # Out of descriptors, say. The listener stays readable, and would keep the loop busy.
+            self._loop.remove_reader(self._sockets[listen])
+            self._retries[listen] = self._loop.call_later(
+                _ACCEPT_RETRY_SECONDS, self._watch, listen
+            )
+            reason = f"the runner cannot accept a connection: {error.strerror}"
+            self._report(NetworkEvent(True, "unreachable", listen.address, listen.port, reason))
+            return
+        client.setblocking(False)
+        if listen == BROKER:
+            if self._has_room(client, self._broker_clients, MAX_BROKER_CONNECTIONS, listen):
+                self._broker_clients[client] = self._loop.create_task(self._reach_broker(client))
+            return
+        wanted = Listen(self._book.host_at(client.getsockname()[0], listen.port), listen.port)
+        if self._has_room(client, self._clients, MAX_CONNECTIONS, wanted):
+            reaching = self._reach_host(client, wanted.address, wanted.port)
+            self._clients[client] = self._loop.create_task(reaching)
+
+    def _has_room(self, client: socket.socket, clients: _Clients, limit: int, to: Listen) -> bool:
+        if len(clients) < limit:
+            return True
+        reset(client)
+        self._block("limit", to.address, to.port, f"{limit} connections are open already")
+        return False
+
+    async def _reach_host(self, client: socket.socket, host: str, port: int) -> None:
+        try:
+            server = await self._dial_allowed(host, port)
+        except (Refused, Unavailable) as problem:
+            del self._clients[client]
+            reset(client)
+            if isinstance(problem, Refused):
+                kind: Kind = "address" if problem.code == "address" else "connect"
+                self._block(kind, host, port, problem.cause)
+            else:
+                self._report(NetworkEvent(True, "unreachable", host, port, problem.cause))
+            return
+
+        def on_close(refusal: Refused | None) -> None:
+            del self._clients[client]
+            if refusal:
+                self._block("tls", host, port, refusal.cause)
+
+        tunnel = Tunnel(client, server, OpeningCheck(host), self._pipes, self.usage, on_close)
+        self._clients[client] = tunnel
+        self.usage.connections += 1
+        try:
+            self._report(NetworkEvent(True, "connect", host, port, "connected"))
+        finally:
+            tunnel.start()
+
+    async def _dial_allowed(self, host: str, port: int) -> socket.socket:
+        rule = self._plan.rule_for(host, port)
+        if rule is None:
+            raise Refused("connect", _UNLISTED)
+        private = rule.private or as_address(rule.host) is not None
+        if detour := next((each for each in self._connect_to if each.matches(host, port)), None):
+            private |= detour.to_host is not None
+            host, port = detour.to_host or host, detour.to_port or port
+        return await self._dialler.dial(host, port, private=private, timeout=CONNECT_SECONDS)
+
+    async def _reach_broker(self, client: socket.socket) -> None:
+        def on_close(_: Refused | None) -> None:
+            del self._broker_clients[client]
+
+        failures = []
+        for host, port in self._brokers:
+            try:
+                server = await self._broker_dialler.dial(
+                    host, port, private=True, timeout=BROKER_CONNECT_SECONDS
+                )
+            except Unavailable as problem:
+                failures.append(NetworkEvent(True, "broker", host, port, problem.cause))
+                continue
+            # The guest pins the broker's identity, and its server name is no host's.
+            tunnel = Tunnel(client, server, None, self._pipes, NetworkUsage(), on_close)
+            self._broker_clients[client] = tunnel
+            tunnel.start()
+            return
+        on_close(None)
+        reset(client)
+        for failure in failures:
+            self._report(failure)
