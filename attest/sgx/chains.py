@@ -1,0 +1,141 @@
+"""Intel's certificate hierarchy, in which each certificate has one place and one job.
+
+Root CA -+- TCB Signing                       signs TCB info and QE identities
+         +- PCK Processor CA -+- PCK leaves   sign the reports of their quoting enclaves
+         +- PCK Platform CA --+
+"""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import NamedTuple
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
+from cryptography.x509.oid import NameOID
+
+from attest.errors import Refused
+from attest.sgx.root import INTEL_ROOT
+
+TCB_SIGNER = "Intel SGX TCB Signing"
+PCK_LEAF = "Intel SGX PCK Certificate"
+PCK_CAS = {"Intel SGX PCK Processor CA": "processor", "Intel SGX PCK Platform CA": "platform"}
+
+_ECDSA = ec.ECDSA(hashes.SHA256())
+_ONLY_CERTIFICATES = re.compile(
+    rb"(?:\s*-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----)+[\s\0]*"
+)
+# `cryptography` parses lazily, so any use of a stranger's certificate may raise these.
+_UNREADABLE = (
+    ValueError,
+    TypeError,
+    KeyError,
+    RecursionError,
+    UnsupportedAlgorithm,
+    x509.DuplicateExtension,
+    x509.InvalidVersion,
+    x509.UnsupportedGeneralNameType,
+)
+
+
+class Period(NamedTuple):
+    """When something holds: from `start`, until just before `end`."""
+
+    what: str
+    start: datetime
+    end: datetime
+
+    @classmethod
+    def of(cls, certificate: x509.Certificate) -> "Period":
+        what = f"certificate of {common_name(certificate)}"
+        return cls(what, certificate.not_valid_before_utc, certificate.not_valid_after_utc)
+
+    def require(self, at: datetime) -> None:
+        if at < self.start:
+            raise Refused(
+                "collateral-not-yet-valid",
+                f"The {self.what} is dated {self.start.isoformat()}, "
+                f"in the future as of {at.isoformat(timespec='seconds')}.",
+                "Check the clock, or use the collateral that was current then.",
+            )
+        if at >= self.end:
+            raise Refused(
+                "collateral-expired",
+                f"The {self.what} expired at {self.end.isoformat()}.",
+                "Get fresh collateral.",
+            )
+
+
+@contextmanager
+def reading(what: str, code: str) -> Iterator[None]:
+    """Turn a parser's complaint about `what` into a refusal."""
+    try:
+        yield
+    except _UNREADABLE as error:
+        raise Refused(code, f"Cannot read {what}: {str(error).rstrip('.')}.") from None
+
+
+def load_chain(pem: bytes) -> list[x509.Certificate]:
+    # PEM readers differ in what they skip. With nothing to skip, dcap-qvl sees what we see.
+    if not _ONLY_CERTIFICATES.fullmatch(pem):
+        raise ValueError("it is not a plain list of PEM certificates")
+    return x509.load_pem_x509_certificates(pem)
+
+
+def common_name(certificate: x509.Certificate) -> str:
+    names = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+    return ", ".join(str(name.value) for name in names)
+
+
+def require_chain(
+    chain: Sequence[x509.Certificate],
+    roles: Sequence[Collection[str]],
+    root: bytes,
+    what: str,
+    code: str,
+) -> None:
+    """Require one certificate for each role, leaf first, each issued by the next, up to `root`."""
+    anchor = x509.load_der_x509_certificate(root)
+    # By key, so that a root which is issued again stays the same root.
+    if chain[-1].public_key() != anchor.public_key():
+        trusted = "Intel's root" if root == INTEL_ROOT else "the trusted root, which is not Intel's"
+        raise Refused(
+            "untrusted-root",
+            f"The certificates of {what} end at {chain[-1].subject.rfc4514_string()!r}, "
+            f"whose key is not that of {trusted}.",
+            "Simulated evidence passes only where its own root is trusted, and real evidence "
+            "only under Intel's.",
+        )
+    names = [common_name(certificate) for certificate in chain[:-1]]
+    if len(names) != len(roles) or any(n not in r for n, r in zip(names, roles, strict=True)):
+        expected = " under ".join(" or ".join(role) for role in roles)
+        found = " under ".join(names) or "the root"
+        raise Refused(code, f"The signer of {what} is {found}; it must be {expected}.")
+    for certificate, issuer in zip(chain[:-1], [*chain[1:-1], anchor], strict=True):
+        try:
+            certificate.verify_directly_issued_by(issuer)
+        except InvalidSignature:
+            raise Refused(
+                code, f"In {what}, the certificate of {common_name(certificate)} is forged."
+            ) from None
+
+
+def public_key(certificate: x509.Certificate) -> ec.EllipticCurvePublicKey:
+    key = certificate.public_key()
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        raise ValueError("a certificate's key is not an elliptic-curve key")
+    return key
+
+
+def signed_by(key: ec.EllipticCurvePublicKey, signature: bytes, message: bytes) -> bool:
+    """Check a signature in Intel's form: r, then s, in 32 bytes each."""
+    r, s = int.from_bytes(signature[:32]), int.from_bytes(signature[32:])
+    try:
+        key.verify(encode_dss_signature(r, s), message, _ECDSA)
+    except InvalidSignature:
+        return False
+    return True

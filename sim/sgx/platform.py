@@ -1,0 +1,109 @@
+"""A simulated SGX platform. Its key is in a file, so its quotes prove nothing against the host.
+
+`enclave run` imports this: keep X.509 and the verifier out of it.
+"""
+
+import struct
+from functools import cached_property
+from typing import TypeVar
+
+import msgspec
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
+
+from attest.errors import BadInput
+from attest.wire.keys import CURVE
+
+FORMAT = 1
+SIMULATED_MRSIGNER = b"simulated signer".ljust(32, b"\0")
+
+_REPORT = struct.Struct("<16s32xQQ32s32x32s96xHH60x64s")  # sgx_report_body_t
+_INITTED, _DEBUG, _MODE64BIT = 0x01, 0x02, 0x04
+_XFRM_X87_SSE = 0x03
+
+_Stored = TypeVar("_Stored")
+
+
+class Platform(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+    format: int = FORMAT
+    ppid: str
+    pck_serial: str  # hex; what a CRL lists to revoke this platform
+    cpu_svn: bytes
+    header: bytes
+    attestation_key: bytes  # the private scalar
+    certification: bytes  # all that follows the signature in a quote
+
+    def __repr__(self) -> str:
+        return f"Platform(ppid={self.ppid!r})"
+
+    @classmethod
+    def from_json(cls, data: bytes | str) -> "Platform":
+        return load_stored(data, cls, "the simulated SGX platform")
+
+    def to_json(self) -> bytes:
+        return msgspec.json.encode(self)
+
+    def quote(
+        self,
+        *,
+        mrenclave: bytes,
+        report_data: bytes,
+        mrsigner: bytes = SIMULATED_MRSIGNER,
+        isv_prod_id: int = 0,
+        isv_svn: int = 0,
+        debug: bool = False,
+    ) -> bytes:
+        """A version 3 quote. `report_data` is padded with zeros to 64 bytes."""
+        signed = self.header + enclave_report(
+            cpu_svn=self.cpu_svn,
+            flags=_DEBUG if debug else 0,
+            mrenclave=mrenclave,
+            mrsigner=mrsigner,
+            isv_prod_id=isv_prod_id,
+            isv_svn=isv_svn,
+            report_data=report_data,
+        )
+        proof = sign(self._key, signed) + self.certification
+        return signed + struct.pack("<I", len(proof)) + proof
+
+    @cached_property
+    def _key(self) -> ec.EllipticCurvePrivateKey:
+        return ec.derive_private_key(int.from_bytes(self.attestation_key), CURVE)
+
+
+def enclave_report(
+    *,
+    cpu_svn: bytes,
+    flags: int,
+    mrenclave: bytes,
+    mrsigner: bytes,
+    isv_prod_id: int,
+    isv_svn: int,
+    report_data: bytes,
+) -> bytes:
+    # `struct` would cut or pad them without a word.
+    if len(mrenclave) != 32 or len(mrsigner) != 32 or len(report_data) > 64:
+        raise BadInput("A measurement has 32 bytes, and report data at most 64.")
+    flags |= _INITTED | _MODE64BIT
+    return _REPORT.pack(
+        cpu_svn, flags, _XFRM_X87_SSE, mrenclave, mrsigner, isv_prod_id, isv_svn, report_data
+    )
+
+
+def sign(key: ec.EllipticCurvePrivateKey, message: bytes) -> bytes:
+    r, s = decode_dss_signature(key.sign(message, ec.ECDSA(hashes.SHA256())))
+    return r.to_bytes(32) + s.to_bytes(32)
+
+
+def load_stored(data: bytes | str, shape: type[_Stored], what: str) -> _Stored:
+    try:
+        document = msgspec.json.decode(data, type=dict[str, object])
+        if document.get("format") != FORMAT:
+            raise BadInput(
+                f"The format of {what} is {document.get('format')!r}; this release reads {FORMAT}.",
+                "Upgrade enclave-runner.",
+            )
+        return msgspec.convert(document, shape)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"Cannot read {what}: {error}.", "Set up the simulation again.") from None
