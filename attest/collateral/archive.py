@@ -1,0 +1,40 @@
+"""The form in which collateral is stored, and carried to a broker that has no network."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from attest.errors import BadInput
+from attest.inputs import decode_text
+from attest.sgx import Collateral
+
+FORMAT = 1
+MAX_ARCHIVE_BYTES = 8 * 1024 * 1024
+
+
+def write_archive(collaterals: Iterable[Collateral]) -> bytes:
+    entries = [msgspec.Raw(collateral.to_json()) for collateral in collaterals]
+    return msgspec.json.encode({"format": FORMAT, "collateral": entries}) + b"\n"
+
+
+def read_archive(data: bytes) -> list[Collateral]:
+    """Read what `write_archive` wrote, or a lone collateral.json. No signature is checked."""
+    if len(data) > MAX_ARCHIVE_BYTES:
+        raise BadInput(f"The collateral is larger than {MAX_ARCHIVE_BYTES:,} bytes.")
+    try:
+        members = msgspec.json.decode(decode_text(data) or data, type=dict[str, msgspec.Raw])
+        if "format" not in members:
+            return [Collateral.from_json(data)]
+        version = msgspec.json.decode(members["format"], type=int)
+        if version != FORMAT:
+            raise BadInput(
+                f"The collateral has format {version}; this release reads {FORMAT}.",
+                "Upgrade enclave-runner.",
+            )
+        entries = msgspec.json.decode(members.get("collateral", b"null"), type=list[msgspec.Raw])
+    except (ValueError, RecursionError) as error:
+        raise BadInput(
+            f"Cannot read the collateral: {error}.",
+            "Give a broker's export, or a collateral.json in dcap-qvl's format.",
+        ) from None
+    return [Collateral.from_json(bytes(entry)) for entry in entries]

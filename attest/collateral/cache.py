@@ -1,0 +1,182 @@
+"""The collateral that a verifier holds, and when it asks for more."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import NamedTuple, Protocol
+
+from attest.collateral.archive import read_archive, write_archive
+from attest.collateral.editions import newest, refuse_rollback
+from attest.collateral.service import CollateralService
+from attest.errors import Problem, Refused, Unavailable
+from attest.sgx import INTEL_ROOT, Collateral, Family, UnverifiedQuote
+from attest.sgx.endorsements import Endorsements, authenticate
+
+REFRESH_EVERY = timedelta(hours=6)  # a revocation should not wait for the month to end
+RETRY_AFTER = timedelta(seconds=30)
+
+
+class Shelf(Protocol):
+    """Durable storage that holds the cache's entries and nothing else."""
+
+    async def get(self, key: str, /) -> bytes | None: ...
+
+    async def put(self, key: str, value: bytes, /) -> None: ...
+
+    async def list(self) -> Iterable[str]:
+        """The keys."""
+
+
+class Held(NamedTuple):
+    family: Family
+    evaluation: int
+    expires: datetime
+
+    @classmethod
+    def of(cls, endorsements: Endorsements) -> "Held":
+        return cls(endorsements.family, endorsements.evaluation, endorsements.expires)
+
+
+class _Attempt(NamedTuple):
+    next_due: datetime
+    failure: str | None
+
+
+class CollateralCache:
+    """With no `service_url` it uses no network, and has only what `add` gave it."""
+
+    def __init__(
+        self,
+        shelf: Shelf,
+        *,
+        root: bytes = INTEL_ROOT,
+        service_url: str | None = None,
+        api_key: str | None = None,
+        service_ca: str | None = None,
+    ) -> None:
+        self._shelf = shelf
+        self._root = root
+        self._service = (
+            CollateralService(service_url, api_key=api_key, ca=service_ca) if service_url else None
+        )
+        self._in_force: dict[Family, Endorsements] = {}
+        self._attempts: dict[Family, _Attempt] = {}
+        self._shelf_lock = asyncio.Lock()
+        self._fetch_locks: defaultdict[Family, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def get(self, quote: UnverifiedQuote, at: datetime) -> Collateral:
+        """Current collateral for the quote's platform. Waits for the service only if none is held.
+
+        Raises Unavailable if the service has never yet supplied any, and otherwise Refused.
+        """
+        family = quote.family
+        held = self._in_force.get(family)
+        if held is None or not held.is_current(at):
+            # The FMSPC is a stranger's claim: only one that the root certified may cost us I/O.
+            quote.pck.authenticate(self._root)
+            held = await self._obtain(family, at)
+        return held.collateral
+
+    async def add(self, collateral: Collateral, at: datetime) -> Held:
+        """Keep collateral that is authentic, current and no step back; else raise Refused."""
+        offered = authenticate(collateral, self._root)
+        offered.require_current(at)
+        async with self._shelf_lock:
+            stored = await self._read_shelf()
+            refuse_rollback(offered, stored)
+            merged = authenticate(newest(offered, stored), self._root)
+            await self._shelf.put("/".join(merged.family), write_archive([merged.collateral]))
+            self._put_in_force([merged, *(e for e in stored if e.family != merged.family)])
+        return Held.of(merged)
+
+    async def fetch(self, family: Family, at: datetime) -> Held:
+        """Ask the service now, and `add` its answer."""
+        if self._service is None:
+            raise Unavailable("No collateral service is set.", "Name Intel's PCS, or a PCCS.")
+        try:
+            collateral = await self._service.fetch(family)
+            served = authenticate(collateral, self._root).family
+            if served != family:
+                raise Refused("bad-collateral", f"Asked for {family}, the service sent {served}.")
+            held = await self.add(collateral, at)
+        except Problem as problem:
+            self._attempts[family] = _Attempt(at + RETRY_AFTER, problem.cause)
+            raise
+        # Ever more often as expiry nears, in case the service is itself a cache that lags.
+        wait = max(RETRY_AFTER, min(REFRESH_EVERY, (held.expires - at) / 2))
+        self._attempts[family] = _Attempt(at + wait, None)
+        return held
+
+    async def refresh(self, at: datetime) -> list[Problem]:
+        """Fetch what is due, and return what failed. Call it every minute or so."""
+        failures = []
+        for family in await self._load():
+            if problem := await self._fetch_if_due(family, at):
+                failures.append(problem)
+        return failures
+
+    async def held(self) -> list[Held]:
+        """What is on the shelf, expired or not."""
+        return sorted(map(Held.of, (await self._load()).values()))
+
+    async def export(self, at: datetime) -> bytes:
+        """All that is current, for `read_archive` and another cache's `add`."""
+        in_force = await self._load()
+        return write_archive(e.collateral for e in in_force.values() if e.is_current(at))
+
+    async def _obtain(self, family: Family, at: datetime) -> Endorsements:
+        held = (await self._load()).get(family)
+        if held is None or not held.is_current(at):
+            await self._fetch_if_due(family, at)
+            held = self._in_force.get(family)
+        failure = self._attempts[family].failure if family in self._attempts else None
+        if held is None:
+            missing = f"There is no collateral for {family}."
+            if failure:
+                raise Unavailable(f"{missing} {failure}", "Mend the service, or import collateral.")
+            raise Refused("no-collateral", missing, "Import some, or name a collateral service.")
+        try:
+            held.require_current(at)
+        except Refused as stale:
+            raise Refused(
+                stale.code, f"{stale.cause} {failure or ''}".strip(), stale.remedy
+            ) from None
+        return held
+
+    async def _fetch_if_due(self, family: Family, at: datetime) -> Problem | None:
+        if self._service is None:
+            return None
+        async with self._fetch_locks[family]:  # so that a crowd waits on one request
+            if family in self._attempts and at < self._attempts[family].next_due:
+                return None
+            try:
+                await self.fetch(family, at)
+            except Problem as problem:
+                return problem
+        return None
+
+    async def _load(self) -> dict[Family, Endorsements]:
+        async with self._shelf_lock:
+            self._put_in_force(await self._read_shelf())
+            return self._in_force
+
+    async def _read_shelf(self) -> list[Endorsements]:
+        stored = []
+        for key in await self._shelf.list():
+            try:
+                entry = read_archive(await self._shelf.get(key) or b"")
+                stored += [authenticate(collateral, self._root) for collateral in entry]
+            except Problem as problem:
+                # To skip it would be to forget how new it was, and so to allow a roll-back.
+                cause = f"The stored collateral {key!r} cannot be used. {problem.cause}"
+                raise Unavailable(cause, "Upgrade, or restore the store from a backup.") from None
+        return stored
+
+    def _put_in_force(self, stored: list[Endorsements]) -> None:
+        in_force = {}
+        for own in stored:
+            with suppress(Refused):  # its signer has since been revoked: as good as absent
+                in_force[own.family] = authenticate(newest(own, stored), self._root)
+        self._in_force = in_force

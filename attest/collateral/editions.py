@@ -1,0 +1,60 @@
+"""Which collateral is the newest. Pure.
+
+Families share parts: all have one root CRL, and many one PCK CRL or QE identity. A newer edition
+of a part replaces the older in every family, so a revocation learnt for one holds for all.
+"""
+
+from collections.abc import Sequence
+
+from attest.errors import Refused
+from attest.sgx import Collateral
+from attest.sgx.endorsements import Endorsements, Part
+
+_REMEDY = "Older collateral may hide a flaw or a revocation. Get the current edition."
+
+
+def newest(own: Endorsements, held: Sequence[Endorsements]) -> Collateral:
+    """`own`, with each part for which `held` has a later edition replaced by that."""
+    fields = {}
+    for part in own.parts:
+        source, _ = max([(own, part), *_rivals(part, own, held)], key=lambda pair: pair[1].edition)
+        fields |= {name: getattr(source.collateral, name) for name in part.fields}
+    return Collateral(**fields)
+
+
+def refuse_rollback(offered: Endorsements, held: Sequence[Endorsements]) -> None:
+    """Refuse an older TCB evaluation, and collateral that has older parts and no newer one."""
+    older, newer = [], []
+    for part in offered.parts:
+        rivals = [rival for _, rival in _rivals(part, offered, held)]
+        best = max(rivals, key=lambda rival: rival.edition, default=None)
+        if best is None or part.edition > best.edition:
+            newer.append(part)
+        elif part in (offered.tcb_info, offered.qe_identity) and part.number < best.number:
+            raise Refused(
+                "collateral-rollback",
+                f"The {part.period.what} offered for {offered.family} is from TCB evaluation "
+                f"{part.number}, but evaluation {best.number} is already known.",
+                _REMEDY,
+            )
+        elif part.edition < best.edition:
+            older.append(part.period.what)
+    if older and not newer:
+        raise Refused(
+            "collateral-rollback",
+            f"For {offered.family}, a later edition is already known of: {', '.join(older)}.",
+            _REMEDY,
+        )
+
+
+def _rivals(
+    part: Part, own: Endorsements, held: Sequence[Endorsements]
+) -> list[tuple[Endorsements, Part]]:
+    # What a revoked key signed does not count, or a stolen one could outbid Intel for ever.
+    revoked = own.revoked_signers.union(*(other.revoked_signers for other in held))
+    return [
+        (other, rival)
+        for other in held
+        for rival in other.parts
+        if rival.scope == part.scope and rival.signer.serial_number not in revoked
+    ]
