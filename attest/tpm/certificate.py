@@ -1,0 +1,217 @@
+"""X.509 as TPM vendors write it, which strict DER parsers turn down.
+
+Chips pad a certificate to the size of its slot, put a TCG header before it, order the parts of a
+name freely, and label RSA keys as OAEP. None of that touches the signed bytes, which are checked
+exactly as they came.
+"""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from asn1crypto import core, keys, parser, x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
+
+from attest.errors import Refused
+from attest.tpm.public import TpmKey
+from attest.tpm.structures import HASHES
+
+MAX_CERTIFICATE_BYTES = 16 * 1024
+
+_NV_HEADER = b"\x10\x01\x00"  # TCG_PCCLIENT_STORED_CERT, which two bytes of size follow
+_NV_FULL_CERTIFICATE = b"\x10\x02"
+_RSA_LABELS = ("rsa", "rsaes_oaep", "rsassa_pss")
+_MIN_RSA_BITS = 2048
+_MIN_CURVE_BITS = 256
+_TPM_ATTRIBUTES = {
+    "2.23.133.2.1": "manufacturer",
+    "2.23.133.2.2": "model",
+    "2.23.133.2.3": "version",
+}
+# The last two only describe: no path is built for a policy, and no attribute restricts anything.
+_UNDERSTOOD = {
+    "basic_constraints",
+    "key_usage",
+    "extended_key_usage",
+    "subject_alt_name",
+    "certificate_policies",
+    "subject_directory_attributes",
+}
+# asn1crypto parses on access, and fails in all of these ways on hostile bytes.
+_PARSE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
+
+class Name(NamedTuple):
+    text: str
+    comparable: tuple[frozenset[tuple[str, str]], ...]  # whatever the string type, case or order
+
+
+class Certificate(NamedTuple):
+    """What a certificate claims. Nothing in it has been verified."""
+
+    der: bytes  # without header or padding
+    subject: Name
+    issuer: Name
+    serial: int
+    not_before: datetime
+    not_after: datetime
+    key: TpmKey
+    is_authority: bool
+    path_length: int | None
+    key_usage: frozenset[str] | None
+    unknown_critical: list[str]
+    tpm: dict[str, str]
+    signed: bytes
+    signature: bytes
+    signature_scheme: str
+    signature_hash: str
+
+    @classmethod
+    def parse(cls, data: bytes, what: str) -> "Certificate":
+        why = f"it is larger than the limit of {MAX_CERTIFICATE_BYTES:,} bytes"
+        if len(data) <= MAX_CERTIFICATE_BYTES:
+            try:
+                return _parse(_first_value(without_nv_header(data)))
+            except (*_PARSE_ERRORS, UnsupportedAlgorithm):
+                why = "it is not an X.509 certificate for an RSA or ECC key"
+        raise Refused(
+            "malformed-certificate",
+            f"Cannot read {what}: {why}.",
+            "Check that it is the right data, whole and unchanged.",
+        )
+
+    @property
+    def has_strong_key(self) -> bool:
+        is_rsa = isinstance(self.key, rsa.RSAPublicKey)
+        return self.key.key_size >= (_MIN_RSA_BITS if is_rsa else _MIN_CURVE_BITS)
+
+    def is_signed_by(self, key: TpmKey) -> bool:
+        scheme, algorithm = self.signature_scheme, HASHES.get(self.signature_hash)
+        if algorithm is None:
+            return False
+        try:
+            if scheme == "ecdsa" and isinstance(key, ec.EllipticCurvePublicKey):
+                key.verify(self.signature, self.signed, ec.ECDSA(algorithm))
+            elif scheme == "rsassa_pkcs1v15" and isinstance(key, rsa.RSAPublicKey):
+                key.verify(self.signature, self.signed, padding.PKCS1v15(), algorithm)
+            elif scheme == "rsassa_pss" and isinstance(key, rsa.RSAPublicKey):
+                pss = padding.PSS(padding.MGF1(algorithm), padding.PSS.AUTO)
+                key.verify(self.signature, self.signed, pss, algorithm)
+            else:
+                return False
+        except (InvalidSignature, ValueError):
+            return False
+        return True
+
+
+def without_nv_header(data: bytes) -> bytes:
+    return data[5:].removeprefix(_NV_FULL_CERTIFICATE) if data.startswith(_NV_HEADER) else data
+
+
+def _first_value(data: bytes) -> bytes:
+    length: int = parser.peek(data)
+    return data[:length]
+
+
+def _second_field(pair: Any) -> bytes:
+    """Its bytes as they are, whatever type the first field calls for."""
+    return bytes(pair.contents[parser.peek(pair.contents) :])
+
+
+def _parse(der: bytes) -> Certificate:
+    certificate = x509.Certificate.load(der)
+    body = certificate["tbs_certificate"]
+    algorithm = body["signature"]  # the copy that is signed
+    if algorithm["algorithm"].dotted != certificate["signature_algorithm"]["algorithm"].dotted:
+        raise ValueError("two signature algorithms")
+    extensions = {extension["extn_id"].native: extension for extension in body["extensions"]}
+    if len(extensions) != len(body["extensions"]):
+        raise ValueError("a repeated extension")
+
+    def value_of(name: str) -> Any:
+        return extensions[name]["extn_value"].parsed.native if name in extensions else None
+
+    constraints, usage = value_of("basic_constraints") or {}, value_of("key_usage")
+    return Certificate(
+        der=der,
+        subject=_name(body["subject"]),
+        issuer=_name(body["issuer"]),
+        serial=body["serial_number"].native,
+        not_before=_time(body["validity"]["not_before"]),
+        not_after=_time(body["validity"]["not_after"]),
+        key=_key(body["subject_public_key_info"]),
+        is_authority=bool(constraints.get("ca")),
+        path_length=constraints.get("path_len_constraint"),
+        key_usage=None if usage is None else frozenset(usage),
+        unknown_critical=[
+            name
+            for name, extension in extensions.items()
+            if extension["critical"].native and name not in _UNDERSTOOD
+        ],
+        tpm=_describe_tpm(extensions.get("subject_alt_name")),
+        signed=_first_value(certificate.contents),
+        signature=_bits(certificate["signature_value"]),
+        signature_scheme=algorithm.signature_algo,
+        signature_hash=algorithm.hash_algo,
+    )
+
+
+def _bits(bit_string: Any) -> bytes:
+    if bit_string.contents[0]:
+        raise ValueError("not a whole number of bytes")
+    return bytes(bit_string.contents[1:])
+
+
+def _time(time: Any) -> datetime:
+    value = time.native
+    if not isinstance(value, datetime) or value.tzinfo is None:
+        raise ValueError("not a moment in time")
+    return value
+
+
+def _key(info: Any) -> TpmKey:
+    if info["algorithm"]["algorithm"].native in _RSA_LABELS:
+        numbers = keys.RSAPublicKey.load(_bits(core.load(_second_field(info))))
+        modulus, exponent = numbers["modulus"].native, numbers["public_exponent"].native
+        return rsa.RSAPublicNumbers(exponent, modulus).public_key()
+    key = serialization.load_der_public_key(info.dump())
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        raise ValueError("an unsupported kind of key")
+    return key
+
+
+def _attributes(name: Any) -> list[list[tuple[Any, str]]]:
+    """Vendors misuse ASN.1's string types, so only the wide one is told from the rest."""
+
+    def text(attribute: Any) -> str:
+        _, _, tag, _, contents, _ = parser.parse(_second_field(attribute))
+        encoding = "utf-16-be" if tag == core.BMPString.tag else "utf-8"
+        return bytes(contents).decode(encoding, "backslashreplace")
+
+    return [[(attribute["type"], text(attribute)) for attribute in part] for part in name.chosen]
+
+
+def _name(name: Any) -> Name:
+    parts = _attributes(name)
+    text = ", ".join(f"{kind.native}={value}" for part in parts for kind, value in part)
+    comparable = tuple(
+        frozenset((kind.dotted, " ".join(value.casefold().split())) for kind, value in part)
+        for part in parts
+    )
+    return Name(text, comparable)
+
+
+def _describe_tpm(alternative_names: Any) -> dict[str, str]:
+    """The chip's maker, model and version. No decision rests on them, so they may be unreadable."""
+    try:
+        return {
+            _TPM_ATTRIBUTES[kind.dotted]: value
+            for name in alternative_names["extn_value"].parsed
+            if name.name == "directory_name"
+            for part in _attributes(name.chosen)
+            for kind, value in part
+            if kind.dotted in _TPM_ATTRIBUTES
+        }
+    except _PARSE_ERRORS:
+        return {}
