@@ -20,6 +20,9 @@ class Mount(msgspec.Struct, frozen=True):
     target: str
     writable: bool = False
     device: bool = False  # device nodes in it work
+    # No agent can ever write to the source or above it, as with the runner's own files. So links
+    # in its path are followed, and unix sockets in it can be reached.
+    trusted: bool = False
 
 
 class Listen(msgspec.Struct, frozen=True):
@@ -31,7 +34,7 @@ class Listen(msgspec.Struct, frozen=True):
 
 
 class JailSpec(msgspec.Struct, frozen=True):
-    argv: Sequence[str]
+    argv: Sequence[str]  # the first is the program's path in the jail
     env: Mapping[str, str] = {}
     cwd: str = "/"
     mounts: Sequence[Mount] = ()
@@ -47,11 +50,11 @@ class JailSpec(msgspec.Struct, frozen=True):
 
 
 class Usage(msgspec.Struct, frozen=True):
-    """What the whole tree used. None means that this machine could not tell."""
+    """What the whole tree used. None means that nothing counted it."""
 
     wall_seconds: float
     cpu_seconds: float | None = None
-    peak_memory: int | None = None  # bytes
+    peak_memory: int | None = None  # bytes; without a memory limit, of the largest process
     peak_processes: int | None = None  # threads count too
     refused_forks: int | None = None
 

@@ -1,0 +1,220 @@
+"""Control groups of either version, always below the runner's own."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from enclave.config import Limits
+from enclave.jail.spec import LimitName, Usage
+
+__all__ = ["Groups", "Parent", "find_parents", "own_parents"]
+
+_CONTROLLERS: dict[LimitName, str] = {"memory": "memory", "cpus": "cpu", "processes": "pids"}
+_RUNNER_GROUP = "enclave-runner"
+_JAIL_GROUP = re.compile(r"enclave-(\d{1,7})-[0-9a-f]{8}")  # with its runner's process id
+_PERIOD = 100_000  # microseconds
+_LEAST_QUOTA = 1_000
+_MOST_PROCESSES = 2**22
+
+
+class Parent(msgspec.Struct, frozen=True):
+    """A group in which we may make others."""
+
+    folder: Path
+    version: int
+
+
+@functools.cache
+def own_parents() -> Mapping[LimitName, Parent]:
+    own = Path("/proc/self")
+    try:
+        return find_parents(*(os.fsdecode((own / n).read_bytes()) for n in ("cgroup", "mountinfo")))
+    except FileNotFoundError:
+        return {}
+
+
+def find_parents(memberships: str, mountinfo: str) -> dict[LimitName, Parent]:
+    """Find where each limit can be set, and sweep away the groups of runners that were killed."""
+    folders = _own_folders(memberships, mountinfo)
+    unified = folders.get("")
+    if unified and unified.name == _RUNNER_GROUP:
+        unified = unified.parent  # we, or the runner that started us, stepped aside before
+    delegated = _enable_controllers(unified) if unified else set()
+    parents = {}
+    for limit, controller in _CONTROLLERS.items():
+        if unified and controller in delegated:
+            parents[limit] = Parent(unified, 2)
+        elif controller in folders and os.access(folders[controller], os.W_OK):
+            parents[limit] = Parent(folders[controller], 1)
+    for parent in set(parents.values()):
+        _sweep(parent.folder)
+    return parents
+
+
+class Groups:
+    """One jail's groups: one in each hierarchy that has a limit to enforce."""
+
+    def __init__(self, limits: Limits, parents: Mapping[LimitName, Parent]) -> None:
+        self._name = f"enclave-{os.getpid()}-{os.urandom(4).hex()}"
+        self._made: set[Parent] = set()
+        self.enforced: dict[LimitName, Parent] = {}
+        for limit, parent in parents.items():
+            if (value := getattr(limits, limit)) is not None:
+                # A limit that cannot be set stays out of `enforced`, and the caller falls back.
+                with contextlib.suppress(OSError):
+                    self._set(limit, value, parent)
+                    self.enforced[limit] = parent
+
+    def entrances(self) -> list[Path]:
+        """Files to write 0 to. `tasks` moves one thread, which spares a lock on every process."""
+        return [
+            parent.folder / self._name / ("tasks" if parent.version == 1 else "cgroup.procs")
+            for parent in set(self.enforced.values())
+        ]
+
+    def memory_alarm(self) -> int | None:
+        """An eventfd for running out of memory. Version 2 needs none: it kills the whole group."""
+        parent = self.enforced.get("memory")
+        if parent is None or parent.version == 2:
+            return None
+        folder = parent.folder / self._name
+        alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        try:
+            with (folder / "memory.oom_control").open() as control:
+                (folder / "cgroup.event_control").write_text(f"{alarm} {control.fileno()}")
+        except OSError:
+            os.close(alarm)
+            return None  # the limit holds all the same, a process at a time
+        return alarm
+
+    def reached_memory_limit(self) -> bool:
+        """Whether an alarm can be ours: it also rings when a group above runs out."""
+        return any(self._count("memory", f"memory.{kind}failcnt") for kind in ("", "memsw."))
+
+    def killed_for_memory(self) -> bool:
+        files = ("memory.events", "memory.oom_control")
+        return any(self._count("memory", file, "oom_kill") for file in files)
+
+    def refine(self, usage: Usage) -> Usage:
+        memory = self._count("memory", "memory.peak")
+        memory = memory or self._count("memory", "memory.max_usage_in_bytes")
+        return msgspec.structs.replace(
+            usage,
+            peak_memory=memory or usage.peak_memory,
+            peak_processes=self._count("processes", "pids.peak"),
+            refused_forks=self._count("processes", "pids.events", "max"),
+        )
+
+    def remove(self) -> None:
+        for parent in self._made:
+            with contextlib.suppress(OSError):  # left for a later runner's sweep
+                (parent.folder / self._name).rmdir()
+
+    def _set(self, limit: LimitName, value: float, parent: Parent) -> None:
+        folder = parent.folder / self._name
+        if parent not in self._made:
+            folder.mkdir()
+            self._made.add(parent)
+        for file, setting in _settings(limit, value, parent.version).items():
+            # Where the kernel does not count swap, it has no file to limit it.
+            if file not in ("memory.swap.max", "memory.memsw.limit_in_bytes") or (
+                (folder / file).exists()
+            ):
+                (folder / file).write_text(str(setting))
+
+    def _count(self, limit: LimitName, file: str, key: str = "") -> int | None:
+        try:
+            text = (self.enforced[limit].folder / self._name / file).read_text()
+        except (KeyError, OSError):
+            return None
+        found = re.search(rf"^{key} ?(\d+)$", text, re.MULTILINE)
+        return int(found[1]) if found else None
+
+
+def _settings(limit: LimitName, value: float, version: int) -> dict[str, object]:
+    if limit == "processes":
+        return {"pids.max": min(value, _MOST_PROCESSES)}
+    if limit == "cpus":
+        period = _PERIOD if value * _PERIOD >= _LEAST_QUOTA else 10 * _PERIOD
+        quota = round(value * period)
+        if version == 2:
+            return {"cpu.max": f"{quota} {period}"}
+        return {"cpu.cfs_period_us": period, "cpu.cfs_quota_us": quota}
+    if version == 2:
+        return {"memory.max": value, "memory.swap.max": 0, "memory.oom.group": 1}
+    return {
+        "memory.limit_in_bytes": value,
+        "memory.memsw.limit_in_bytes": value,
+        "memory.swappiness": 0,
+    }
+
+
+def _own_folders(memberships: str, mountinfo: str) -> dict[str, Path]:
+    """Our group's folder for each version 1 controller, and under "" for version 2."""
+    groups = {}
+    for line in memberships.splitlines():
+        _, controllers, path = line.split(":", 2)
+        groups |= dict.fromkeys(controllers.split(","), Path(path))
+    folders = {}
+    for line in mountinfo.split("\n"):
+        mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
+        if filesystem[0] in ("cgroup", "cgroup2"):
+            root, point = (_unescape(field) for field in mount[3:5])
+            for name in filesystem[2].split(",") if filesystem[0] == "cgroup" else [""]:
+                group = groups.get(name)
+                if group and group.is_relative_to(root) and ".." not in group.parts:
+                    folders[name] = point / group.relative_to(root)
+    return folders
+
+
+def _unescape(field: str) -> Path:
+    return Path(re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field))
+
+
+def _enable_controllers(folder: Path) -> set[str]:
+    """Hand version 2 controllers down to the groups below `folder`, and say which are."""
+    control = folder / "cgroup.subtree_control"
+    try:
+        if not all(os.access(path, os.W_OK) for path in (folder, folder / "cgroup.procs")):
+            return set()
+        offered = {*(folder / "cgroup.controllers").read_text().split()} & {*_CONTROLLERS.values()}
+        enabled = {*control.read_text().split()}
+        if offered <= enabled or not _step_aside(folder):
+            return enabled
+        control.write_text(" ".join(f"+{name}" for name in sorted(offered)))
+    except OSError:
+        return set()
+    return offered
+
+
+def _step_aside(folder: Path) -> bool:
+    """A group that hands controllers down can hold no process. Move ours, and nobody else's."""
+    if not (folder / "cgroup.type").exists():
+        return True  # the machine's root group, which is exempt
+    members = [int(pid) for pid in (folder / "cgroup.procs").read_text().split()]
+    if not all(_descends_from_us(pid) for pid in members):
+        return False
+    (folder / _RUNNER_GROUP).mkdir(exist_ok=True)
+    for pid in members:
+        with contextlib.suppress(ProcessLookupError):
+            (folder / _RUNNER_GROUP / "cgroup.procs").write_text(str(pid))
+    return True
+
+
+def _descends_from_us(pid: int) -> bool:
+    while pid not in (0, os.getpid()):
+        pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return pid != 0
+
+
+def _sweep(folder: Path) -> None:
+    for group in folder.glob("enclave-*"):
+        named = _JAIL_GROUP.fullmatch(group.name)
+        if named and not Path("/proc", named[1]).exists():
+            with contextlib.suppress(OSError):  # the kernel keeps a group that is in use
+                group.rmdir()

@@ -1,0 +1,262 @@
+"""Starts a program in a jail, and leaves nothing behind.
+
+1. The runner checks the mounts, makes control groups, and starts bubblewrap.
+2. bubblewrap builds the namespaces and the file tree, loads the filter, and starts `init.py`.
+3. That forks. The child joins the groups, sends out the root folder and new sockets, and waits.
+4. The runner checks what was mounted, binds the sockets, finishes the walls, and says the word.
+5. The child becomes the program.
+"""
+
+import array
+import asyncio
+import contextlib
+import errno
+import fcntl
+import os
+import signal
+import socket
+import stat
+import struct
+import subprocess
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+
+from attest.errors import BadInput, Problem, Unavailable
+from enclave.jail import init, landlock, mounts, network
+from enclave.jail.bubblewrap import explain_failure, find_bubblewrap
+from enclave.jail.executable import FAILURE
+from enclave.jail.limits import Enforcer
+from enclave.jail.running import Jail, Started
+from enclave.jail.seccomp import compile_filter
+from enclave.jail.spec import JailSpec
+
+__all__ = ["Jail", "start_jail"]
+
+_PATIENCE_SECONDS = 10  # for bubblewrap to end by itself; a dead network mount can hang it
+_MAX_COMPLAINT = 2000
+_CREDENTIALS = struct.Struct("<3i")
+
+
+@contextlib.asynccontextmanager
+async def start_jail(spec: JailSpec) -> AsyncIterator[Jail]:
+    """Enter with the program running. On leaving, by any path, every process in the jail is gone.
+
+    Raises `Unavailable` where this machine cannot confine it, and `BadInput` for a faulty `spec`.
+    """
+    with contextlib.ExitStack() as held:
+        launch = _Launch(spec, held)
+        try:
+            try:
+                jail = await launch.start()
+            except OSError as error:
+                raise _out_of_resources(error) from None
+            yield jail
+        finally:
+            await launch.stop()
+
+
+class _Launch:
+    def __init__(self, spec: JailSpec, held: contextlib.ExitStack) -> None:
+        self._spec = spec
+        self._held = held  # released when the jail is gone
+        self._starting = held.enter_context(contextlib.ExitStack())  # and when the program starts
+        self._bubblewrap = find_bubblewrap()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._jail: Jail | None = None
+
+    async def start(self) -> Jail:
+        spec = self._spec
+        listeners = list(dict.fromkeys(spec.listeners))
+        self._sockets_needed = network.sockets_needed(listeners)
+        self._enforcer = Enforcer(spec.limits, spec.waive, self._held)
+        self._scratch = mounts.scratch_sizes(spec.limits.memory)
+        self._pinned = mounts.pin_mounts(spec, self._starting)
+        self._ruleset = self._keep(landlock.create_ruleset()) if landlock.version() else None
+        hidden = mounts.private_proc_files()
+        if not landlock.guards_sockets():
+            hidden = hidden + await asyncio.to_thread(mounts.find_sockets, self._pinned)
+        self._spawn(hidden)
+
+        pid, root, sockets = await self._receive_descriptors()
+        program = os.pidfd_open(pid)
+        self._held.callback(os.close, program)
+        mounts.verify_mounts(self._pinned, root)
+        bound = network.bind_listeners(listeners, sockets)
+        self._finish_walls(pid, program, root)
+        with contextlib.suppress(ConnectionError):  # killed already, as `wait` will tell
+            self._control.send(b"!", socket.MSG_NOSIGNAL)
+            if report := await asyncio.get_running_loop().sock_recv(self._control, FAILURE.size):
+                raise self._explain_step(report)
+        self._starting.close()
+        started = Started(pid, program, root, self._lifeline, bound)
+        self._jail = Jail(spec, started, self._enforcer, self._held)
+        return self._jail
+
+    async def stop(self) -> None:
+        """End the jail and wait for it, however often the caller is cancelled meanwhile."""
+        if self._process is None:
+            return
+        if self._jail:
+            self._jail.kill()
+        # Unlike closing, this also works while a fork of the runner holds a copy.
+        self._lifeline.shutdown(socket.SHUT_WR)
+        if self._control.fileno() >= 0:
+            self._control.shutdown(socket.SHUT_RDWR)
+        self._starting.close()
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(_PATIENCE_SECONDS, os.killpg, self._process.pid, signal.SIGKILL)
+        cancelled = None
+        while self._process.poll() is None:
+            try:
+                await _readable(self._exited)
+            except asyncio.CancelledError as error:
+                cancelled = error
+        timer.cancel()
+        if cancelled:
+            raise cancelled
+
+    def _spawn(self, hidden: list[str]) -> None:
+        spec = self._spec
+        with contextlib.ExitStack() as lent:  # the jail gets copies of these
+
+            def lend(descriptor: int) -> int:
+                lent.callback(os.close, descriptor)
+                return descriptor
+
+            self._lifeline, lifeline = _channel(self._held)
+            lend(lifeline)
+            self._control, control = _channel(self._starting)
+            lend(control)
+            self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            self._stdio = [
+                self._copy_stream(each) for each in (spec.stdin, spec.stdout, spec.stderr)
+            ]
+            groups = [
+                lend(os.open(path, os.O_WRONLY)) for path in self._enforcer.groups.entrances()
+            ]
+            inherited = init.Descriptors(lifeline, control, self._stdio, groups, self._ruleset)
+            self._script = init.init_script(spec, inherited, self._sockets_needed)
+            image = lend(_memory_file(self._script.link()))
+            seccomp = lend(_memory_file(compile_filter(pinned=self._enforcer.pins_cpus)))
+            files = {path: lend(_memory_file(content)) for path, content in spec.files.items()}
+            self._complaints = self._keep(_memory_file(b""))
+            command = self._bubblewrap.command(
+                mounts=[each.mount for each in self._pinned],
+                files=files,
+                scratch=self._scratch,
+                hidden=hidden,
+                init_image=image,
+                seccomp=seccomp,
+            )
+            # This uses vfork, so its cost does not grow with the runner's size.
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=self._complaints,
+                stderr=self._complaints,
+                pass_fds=(*inherited.numbers(), *files.values(), image, seccomp),
+                env={},
+                start_new_session=True,  # Ctrl-C is the runner's to handle
+            )
+        self._exited = os.pidfd_open(self._process.pid)
+        self._held.callback(os.close, self._exited)
+
+    async def _receive_descriptors(self) -> tuple[int, int, list[socket.socket]]:
+        """The process that waits to become the program, the jail's root, and its sockets."""
+        space = socket.CMSG_SPACE(4 * init.BATCH) + socket.CMSG_SPACE(_CREDENTIALS.size)
+        root: int | None = None
+        sockets: list[socket.socket] = []
+        while len(sockets) < len(self._sockets_needed):
+            await _readable(self._control.fileno())
+            data, extras, flags, _ = self._control.recvmsg(
+                FAILURE.size, space, socket.MSG_CMSG_CLOEXEC
+            )
+            parts = {kind: content for _, kind, content in extras}
+            for descriptor in array.array("i", parts.get(socket.SCM_RIGHTS, b"")):
+                if root is None:
+                    root = descriptor
+                    self._held.callback(os.close, root)
+                else:
+                    sockets.append(self._held.enter_context(socket.socket(fileno=descriptor)))
+            if flags & socket.MSG_CTRUNC:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            if len(data) == FAILURE.size:
+                raise self._explain_step(data)
+            if not data:
+                raise await self._explain_silence()
+        return _CREDENTIALS.unpack(parts[socket.SCM_CREDENTIALS])[0], root, sockets
+
+    def _finish_walls(self, pid: int, program: int, root: int) -> None:
+        self._enforcer.restrain(pid)
+        if self._ruleset is not None:
+            streams = [each for each in self._stdio if each is not None]
+            landlock.add_rules(self._ruleset, root, self._spec.mounts, self._scratch, streams)
+        if mounts.owns_devices():
+            with ThreadPoolExecutor(1) as throwaway:
+                throwaway.submit(mounts.protect_devices, program, self._spec.mounts).result()
+
+    def _copy_stream(self, descriptor: int | None) -> int | None:
+        if descriptor is None:
+            return None
+        found = os.fstat(descriptor)
+        if stat.S_ISDIR(found.st_mode):
+            raise BadInput("A standard stream is a folder, which would lead out of the jail.")
+        if stat.S_ISCHR(found.st_mode) and found.st_rdev == os.stat(os.devnull).st_rdev:
+            return None  # the jail's own is protected from chmod, and the host's is not
+        return self._keep(fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3))
+
+    def _keep(self, descriptor: int) -> int:
+        self._starting.callback(os.close, descriptor)
+        return descriptor
+
+    def _explain_step(self, report: bytes) -> Problem:
+        call, code = self._script.failure(report)
+        reason = os.strerror(code)
+        if call == "execve":
+            return BadInput(
+                f"Cannot start {self._spec.argv[0]} in the jail: {reason}.",
+                "The program and its libraries must be mounted, from a disk without noexec.",
+            )
+        if call == "chdir":
+            return BadInput(f"Cannot work in {self._spec.cwd} in the jail: {reason}.")
+        if code == errno.EAFNOSUPPORT:
+            return Unavailable("This kernel has no IPv6.", "Remove the rules for IPv6 addresses.")
+        return Unavailable(
+            f"The jail's set-up failed at {call}: {reason}.", "Run `enclave doctor`."
+        )
+
+    async def _explain_silence(self) -> Unavailable:
+        await _readable(self._exited)
+        if said := os.pread(self._complaints, _MAX_COMPLAINT, 0).decode(errors="replace").strip():
+            return explain_failure(self._bubblewrap, said)
+        return Unavailable(
+            "The jail was killed while it started.", "Raise the memory limit, if there is one."
+        )
+
+
+async def _readable(descriptor: int) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
+def _channel(owner: contextlib.ExitStack) -> tuple[socket.socket, int]:
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours.setblocking(False)
+    return owner.enter_context(ours), theirs.detach()
+
+
+def _memory_file(content: bytes) -> int:
+    with open(os.memfd_create("jail"), "wb") as file:
+        file.write(content)
+        file.seek(0)
+        return os.dup(file.fileno())
+
+
+def _out_of_resources(error: OSError) -> Unavailable:
+    remedy = "Raise `ulimit -n`." if error.errno == errno.EMFILE else "Run `enclave doctor`."
+    return Unavailable(f"Cannot start the jail: {error}.", remedy)

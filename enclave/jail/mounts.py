@@ -1,0 +1,172 @@
+"""The jail's file tree, and the checks that keep a folder's contents from redirecting it."""
+
+import functools
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+
+import msgspec
+
+from attest.errors import BadInput, Unavailable
+from enclave.guest.layout import SECRETS_FOLDER
+from enclave.jail import init
+from enclave.jail.libc import system_call
+from enclave.jail.spec import JailSpec, Mount
+
+__all__ = [
+    "PinnedMount",
+    "find_sockets",
+    "owns_devices",
+    "pin_mounts",
+    "private_proc_files",
+    "protect_devices",
+    "scratch_sizes",
+    "verify_mounts",
+]
+
+_MIB = 2**20
+_SCRATCH = {"/tmp": 1024 * _MIB, "/dev/shm": 256 * _MIB, SECRETS_FOLDER: 16 * _MIB}  # noqa: S108
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+
+
+class PinnedMount(msgspec.Struct, frozen=True):
+    """A mount whose source has no link in its path, and is held open."""
+
+    mount: Mount
+    descriptor: int
+
+
+def scratch_sizes(memory_limit: int | None) -> dict[str, int]:
+    return {path: min(size, memory_limit or size) for path, size in _SCRATCH.items()}
+
+
+def pin_mounts(spec: JailSpec, held: ExitStack) -> list[PinnedMount]:
+    """Check every source and target. Parents come first in the result."""
+    targets = [*(mount.target for mount in spec.mounts), *spec.files]
+    for target in targets:
+        _check_target(target, targets)
+    pinned = []
+    for mount in sorted(spec.mounts, key=lambda mount: mount.target):
+        source = Path(os.path.realpath(mount.source)) if mount.trusted else mount.source.absolute()
+        descriptor = _open_without_links(source, mount.target)
+        held.callback(os.close, descriptor)
+        pinned.append(PinnedMount(msgspec.structs.replace(mount, source=source), descriptor))
+    # bubblewrap follows links on the way to a mount point, and creates what is missing.
+    for target in targets:
+        above = [each.mount for each in pinned if target.startswith(f"{each.mount.target}/")]
+        if above:
+            point = above[-1].source / target.removeprefix(f"{above[-1].target}/")
+            os.close(_open_without_links(point, target))
+    return pinned
+
+
+def verify_mounts(pinned: Sequence[PinnedMount], root: int) -> None:
+    """bubblewrap mounts by name. Make sure that each name still led to what we had checked."""
+    for each in pinned:
+        mounted = os.stat(f".{each.mount.target}", dir_fd=root, follow_symlinks=False)
+        if not os.path.samestat(mounted, os.fstat(each.descriptor)):
+            raise Unavailable(
+                f"{each.mount.source} was replaced while the jail started.",
+                "Do not mount a folder from inside one that another agent is writing to.",
+            )
+
+
+def find_sockets(pinned: Sequence[PinnedMount]) -> list[str]:
+    """The paths, in the jail, of the unix sockets that are now in untrusted folders."""
+    return [
+        str(PurePosixPath(mount.target, os.path.relpath(path, mount.source)))
+        for mount in (each.mount for each in pinned)
+        if not mount.trusted and mount.source.is_dir()
+        for path in _sockets_below(mount.source)
+    ]
+
+
+@functools.cache
+def private_proc_files() -> list[str]:
+    """What /proc would show to the host's root, capabilities or not, and to no ordinary user."""
+    with os.scandir("/proc") as entries:
+        files = [entry for entry in entries if entry.is_file(follow_symlinks=False)]
+    return [
+        file.path
+        for file in files
+        if file.name == "keys"  # names the keys of whoever reads it
+        or (os.geteuid() == 0 and not file.stat().st_mode & stat.S_IROTH)
+    ]
+
+
+def owns_devices() -> bool:
+    return os.stat(os.devnull).st_uid == os.geteuid()
+
+
+def protect_devices(program: int, mounts: Sequence[Mount]) -> None:
+    """Stop a jail that root started from changing the mode of the host's /dev/null and the like.
+
+    A device on a read-only mount still works, but bubblewrap cannot make such a mount. This leaves
+    the calling thread in the mount namespace of the pidfd `program`, so the thread must then end.
+    """
+    own_folders, mount_namespace, remount_bind_nosuid_read_only = 0x200, 0x20000, 0x1023
+    paths = [f"/dev/{name}" for name in _DEVICES] + [m.target for m in mounts if m.device]
+    try:
+        system_call("unshare", own_folders)
+        system_call("setns", program, mount_namespace)
+        for path in paths:
+            system_call("mount", None, os.fsencode(path), None, remount_bind_nosuid_read_only, None)
+    except OSError as error:
+        raise Unavailable(
+            f"The jail cannot protect this machine's device files from root ({error.strerror}).",
+            "Run as an ordinary user, or as a root with CAP_SYS_ADMIN and CAP_SYS_CHROOT.",
+        ) from None
+
+
+def _check_target(target: str, targets: list[str]) -> None:
+    if not target.startswith("/") or "\0" in target or {"", ".", ".."} & {*target.split("/")[1:]}:
+        raise BadInput(f"Cannot mount at {target!r}.", "Give a plain absolute path, such as /data.")
+    if targets.count(target) > 1:
+        raise BadInput(f"Two things are mounted at {target}.", "Give each a path of its own.")
+    hides = any(f"{own}/".startswith(f"{target}/") for own in (*_SCRATCH, "/proc", init.PATH))
+    if hides or target.startswith("/proc/"):
+        raise BadInput(f"The jail keeps {target} for itself.", "Choose another path.")
+
+
+def _open_without_links(path: Path, target: str) -> int:
+    """An agent may once have had any of these folders to write to, and left a link to another."""
+    descriptor = os.open("/", os.O_PATH)
+    try:
+        for depth, name in enumerate(path.parts[1:], start=2):
+            parent = descriptor
+            descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+            os.close(parent)
+            if stat.S_ISLNK(os.fstat(descriptor).st_mode):
+                raise BadInput(
+                    f"Cannot mount {target}: {Path(*path.parts[:depth])} is a symbolic link, "
+                    "which an agent could have left there.",
+                    "If the link is yours, name the folder that it leads to.",
+                )
+        return os.dup(descriptor)
+    except OSError as error:
+        raise BadInput(
+            f"Cannot mount {target}: {path}: {error.strerror}.",
+            "Create the folder, or name one that you can open.",
+        ) from None
+    finally:
+        os.close(descriptor)
+
+
+def _sockets_below(top: Path) -> Iterator[str]:
+    folders = [str(top)]
+    while folders:
+        try:
+            with os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+                    elif not entry.is_file(follow_symlinks=False) and _is_socket(entry.path):
+                        yield entry.path
+        except OSError:
+            continue  # gone, or closed to our user
+
+
+def _is_socket(path: str) -> bool:
+    return not os.path.islink(path) and Path(path).is_socket()
