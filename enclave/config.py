@@ -16,6 +16,7 @@ class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     entry: str  # a path ending in .py, relative to the working directory, or else a module
     args: tuple[str, ...] = ()
     host_args: bool = False
+    host_stdin: bool = False
     env: dict[str, str] = {}
 
 

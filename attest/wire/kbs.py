@@ -9,6 +9,7 @@ VERSION = "0.4.0"
 AUTH_PATH = "/kbs/v0/auth"
 ATTEST_PATH = "/kbs/v0/attest"
 RESOURCE_PATH = "/kbs/v0/resource"
+LEASES_PATH = "/enclave/v1/leases"
 SESSION_COOKIE = "kbs-session-id"
 
 # Our own member of `additional_evidence`, and of the reply to /attest.

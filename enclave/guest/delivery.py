@@ -1,0 +1,34 @@
+"""Puts a released secret where the manifest says: a variable, or a file that lives in memory."""
+
+import os
+from typing import Any
+
+from enclave.guest.failures import Failure
+
+
+def deliver(secret: dict[str, Any], value: bytes) -> None:
+    if secret["file"]:
+        _write_file(secret["name"], secret["file"], value)
+    elif b"\0" in value:
+        raise Failure(
+            "unusable-secret",
+            f"The secret {secret['name']!r} holds a NUL byte, which no variable can.",
+            "Deliver it with `file` in place of `env`.",
+        )
+    else:
+        # Set after exec, so /proc/PID/environ does not show it.
+        os.environb[secret["env"].encode()] = value
+
+
+def _write_file(name: str, path: str, value: bytes) -> None:
+    # A reader sees the old version or the new one, never half of either.
+    partial = f"{path}.{os.urandom(4).hex()}"
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(value)
+        os.replace(partial, path)
+    except OSError as error:
+        raise Failure(
+            "unusable-secret", f"Cannot write the secret {name!r} to {path}: {error.strerror}."
+        ) from None

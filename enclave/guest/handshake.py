@@ -1,0 +1,132 @@
+"""One attestation, from the broker's challenge to secrets in hand."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from attest.wire import jwe, kbs, statements
+from attest.wire.encoding import b64, canonical_json
+from attest.wire.keys import CURVE, from_jwk
+from enclave.guest import layout
+from enclave.guest.broker import BrokerConnection, pinned_context
+from enclave.guest.delivery import deliver
+from enclave.guest.failures import Outage, Refusal
+from enclave.guest.link import RunnerLink, connect
+from enclave.guest.quotes import sgx_quote
+
+
+class Attester:
+    """Holds the key that both quotes vouch for. It is made here and never leaves."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config = config
+        self._key = ec.generate_private_key(CURVE)
+        self._tee_pubkey = jwe.tee_pubkey(self._key.public_key())
+        self._tls = pinned_context(config["broker"]["ca"])
+        self._statement_key = from_jwk(config["broker"]["statement_key"])
+        self._secret_versions: dict[str, object] = {}
+        self.job: str | None = None
+        self.lease: dict[str, Any] = {}
+        self.lease_began = 0.0  # on this process's monotonic clock
+
+    def attest(self, runner: RunnerLink, timeout: float) -> None:
+        """Gain or renew the lease, and deliver the secrets that are due."""
+        try:
+            self._exchange(runner, timeout)
+        except OSError as error:
+            raise Outage(
+                "broker-unreachable",
+                f"The broker cannot be reached: {error.strerror or error}.",
+                "Check that `enclave broker serve` is running at that address.",
+            ) from None
+        except (ValueError, LookupError, TypeError) as error:
+            # The type alone: a message could quote what was being parsed.
+            raise Outage(
+                "bad-reply",
+                f"The broker or the runner gave an unusable reply ({type(error).__name__}).",
+                "Use the same release of enclave-runner on both.",
+            ) from None
+
+    def _exchange(self, runner: RunnerLink, timeout: float) -> None:
+        began = time.monotonic()
+        finished = _step_timer(runner)
+        with BrokerConnection(connect(layout.BROKER_ADDRESS, timeout), self._tls) as broker:
+            hello = {"version": kbs.VERSION, "tee": "sgx", "extra-params": {}}
+            nonce = broker.request(kbs.AUTH_PATH, hello)["nonce"]
+            finished("challenged")
+
+            additional: dict[str, object] = {kbs.EXTENSION: self._claims()}
+            if self._config["tpm"]:
+                bound = kbs.tpm_qualifying_data(nonce, self._tee_pubkey)
+                additional["tpm"] = runner.ask("tpm-quote", qualifying_data=b64(bound))
+                finished("TPM quote")
+            additional_text = json.dumps(additional)
+            quote = sgx_quote(kbs.sgx_report_data(nonce, self._tee_pubkey, additional_text), runner)
+            finished("SGX quote")
+
+            request = {
+                "init-data": None,
+                "runtime-data": {"nonce": nonce, "tee-pubkey": self._tee_pubkey},
+                "tee-evidence": {
+                    "primary_evidence": {"quote": b64(quote)},
+                    "additional_evidence": additional_text,
+                },
+            }
+            grant = broker.request(kbs.ATTEST_PATH, request)[kbs.EXTENSION]
+            self._accept_lease(grant["lease"], nonce, began)
+            runner.ask("lease", statement=grant["lease"])
+            finished("verified")
+
+            if self._fetch_secrets(broker, grant["secrets"]):
+                finished("secret released")
+
+    def _claims(self) -> dict[str, object]:
+        identity = hashes.Hash(hashes.SHA256())
+        identity.update(canonical_json(self._config["broker"]))
+        return {
+            "version": kbs.EXTENSION_VERSION,
+            "broker": identity.finalize().hex(),
+            "agent": self._config["agent"]["name"],
+            "secrets": [secret["name"] for secret in self._config["secrets"]],
+            "job": self.job,
+            "lease": self.lease.get("id"),
+        }
+
+    def _accept_lease(self, statement: str, nonce: str, began: float) -> None:
+        try:
+            lease = statements.verify(statements.LEASE, statement, self._statement_key)
+        except ValueError as error:
+            raise Refusal("impostor-broker", f"The lease is not the broker's: {error}.") from None
+        if lease["nonce"] != nonce:
+            raise Refusal("impostor-broker", "The lease answers another challenge.")
+        self.lease, self.lease_began = lease, began
+
+    def _fetch_secrets(self, broker: BrokerConnection, versions: dict[str, object]) -> bool:
+        """Fetch each secret once, and a file again when its version changes."""
+        held = self._secret_versions
+        due = [
+            secret
+            for secret in self._config["secrets"]
+            if secret["name"] not in held
+            or (secret["file"] and held[secret["name"]] != versions[secret["name"]])
+        ]
+        for secret in due:
+            path = kbs.secret_path(self._config["agent"]["name"], secret["name"])
+            deliver(secret, jwe.decrypt(broker.request(path), self._key))
+            held[secret["name"]] = versions[secret["name"]]
+        return bool(due)
+
+
+def _step_timer(runner: RunnerLink) -> Callable[[str], None]:
+    last = time.monotonic()
+
+    def finished(step: str) -> None:
+        nonlocal last
+        began, last = last, time.monotonic()
+        runner.tell("step", name=step, seconds=last - began)
+
+    return finished

@@ -1,0 +1,53 @@
+"""The guest: attests, takes delivery of the secrets, and only then becomes the agent."""
+
+import io
+import json
+import os
+import sys
+import time
+from typing import Any, NoReturn
+
+from enclave.guest import layout
+from enclave.guest.agent import run_agent
+from enclave.guest.failures import Failure
+from enclave.guest.handshake import Attester
+from enclave.guest.link import RunnerLink, stop
+from enclave.guest.renewal import attest_first, keep_renewing
+
+
+def main() -> NoReturn:
+    with open(layout.CONFIG, "rb") as file:
+        config = json.load(file)
+    agent = config["agent"]
+    attester = Attester(config)
+    try:
+        with RunnerLink() as runner:
+            order = runner.await_order()
+            args = [*agent["args"], *_host_args(agent, order)]
+            attester.job = order["job"]
+            attest_first(attester, runner)
+            _prepare_process(agent)
+            runner.ask("starting")
+    except Failure as failure:
+        stop(failure)
+    keep_renewing(attester)
+    run_agent(agent["entry"], args)
+
+
+def _host_args(agent: dict[str, Any], order: dict[str, Any]) -> list[str]:
+    # The runner checks this too, but the runner belongs to the host.
+    if order["args"] and not agent["host_args"]:
+        raise Failure("host-args", "The host passed arguments, and the manifest admits none.")
+    return [str(word) for word in order["args"]]
+
+
+def _prepare_process(agent: dict[str, Any]) -> None:
+    os.environ.update(agent["env"])
+    time.tzset()
+    if not agent["host_stdin"]:
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(nothing, 0)
+        os.close(nothing)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Its far end is a pipe, but someone is probably watching.
+        sys.stdout.reconfigure(line_buffering=True)

@@ -1,0 +1,44 @@
+"""Where the SGX quote comes from: the only thing that differs between backends."""
+
+import _thread
+import os
+
+from attest.wire.encoding import b64, unb64
+from enclave.guest.failures import Failure
+from enclave.guest.link import RunnerLink
+
+ATTESTATION_DEVICE = "/dev/attestation"
+_MAX_QUOTE_BYTES = 64 * 1024
+
+# Gramine keeps one report-data buffer for the whole process.
+_device_lock = _thread.allocate_lock()
+
+
+def sgx_quote(report_data: bytes, runner: RunnerLink, device: str = ATTESTATION_DEVICE) -> bytes:
+    # Gramine makes this folder inside the enclave, so the host can neither fake nor hide it.
+    if os.path.isdir(device):
+        return _hardware_quote(report_data, device)
+    return unb64(runner.ask("sgx-quote", report_data=b64(report_data))["quote"])
+
+
+def _hardware_quote(report_data: bytes, device: str) -> bytes:
+    try:
+        with open(f"{device}/attestation_type", "rb") as file:
+            kind = file.read(64).decode(errors="replace").strip()
+        if kind != "dcap":
+            raise Failure(
+                "no-quote",
+                f"This enclave's attestation type is {kind!r}, not 'dcap'.",
+                "Launch it with `enclave run`, from a bundle that `enclave build` made.",
+            )
+        with _device_lock:
+            with open(f"{device}/user_report_data", "wb") as file:
+                file.write(report_data)
+            with open(f"{device}/quote", "rb") as file:
+                return file.read(_MAX_QUOTE_BYTES)
+    except OSError as error:
+        raise Failure(
+            "no-quote",
+            f"The platform gave no SGX quote: {error.strerror}.",
+            "Run `enclave doctor` to check the AESM service and the quote provider.",
+        ) from None
