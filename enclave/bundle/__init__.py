@@ -1,0 +1,1 @@
+"""Bundles: building one, reading one, and staging one for a run."""

@@ -1,0 +1,120 @@
+"""The last layer: the agent, its measured folders, its configuration, and /etc."""
+
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import msgspec
+
+from attest.errors import BadInput
+from attest.files import read_limited
+from enclave.bundle import packs
+from enclave.bundle.ignore import IGNORE_NAME
+from enclave.bundle.index import FOLDER, is_within
+from enclave.bundle.layers import Layer
+from enclave.bundle.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
+from enclave.bundle.probe import Interpreter
+from enclave.bundle.sources import Sources
+from enclave.config import BundleConfig
+from enclave.guest import layout
+from enclave.manifest import Manifest
+
+MAX_CA_BYTES = 2**20
+
+_ETC = {
+    "/etc/hosts": b"",  # the runner binds the gateway's over these two
+    "/etc/resolv.conf": b"",
+    "/etc/nsswitch.conf": b"hosts: files dns\nservices: files\n",
+    "/etc/services": b"http 80/tcp\nhttps 443/tcp\n",
+}
+
+
+def fill_agent(
+    layer: Layer,
+    manifest: Manifest,
+    config: BundleConfig,
+    interpreter: Interpreter,
+    below: Collection[Layer],
+    withheld: Collection[Path],
+) -> None:
+    """`withheld` are the owner's files that stay out, besides those that always do."""
+    measured = {layout.AGENT_FOLDER: manifest.folder, **manifest.measured_folders}
+    mounted = [folder.path for folder in config.files if folder.mode != "measured"]
+    kept_out = {path.resolve() for path in (*withheld, *manifest.host_folders.values())}
+    files: dict[str, Path] = {}
+    for root, folder in sorted(measured.items()):
+        inner = [other for other in (*measured, *mounted) if other.startswith(f"{root}/")]
+        layer.add_folder(root)
+        for relative, source in Sources(folder, kept_out, layer.summary.warnings):
+            path = f"{root}/{relative}"
+            if any(is_within(path, other) for other in inner):
+                continue  # another folder is seen there
+            if source:
+                layer.add_file(path, source)
+                files[path] = source
+            else:
+                layer.add_folder(path)
+    _require_entry(manifest, interpreter, [layer, *below])
+    packs.add_pack(layer, "agent", measured, {})
+    # After the index, so that no import can wander into a folder that the host fills.
+    for path in mounted:
+        layer.add_folder(path)
+    roots: dict[str, str | None] = {
+        interpreter.guest_stdlib: "stdlib",
+        interpreter.site_packages: "packages",
+        layout.GUEST_FOLDER: "guest",
+    }
+    packs.add_roots(layer, roots | dict.fromkeys(measured, "agent") | dict.fromkeys(mounted))
+
+    Libraries(layer, interpreter, below).satisfy(files)
+    entries = [entry for each in (*below, layer) for entry in each.summary.entries]
+    layer.add(LOADER_CACHE, loader_cache(libraries_in(entries)))
+    for path, data in _ETC.items():
+        layer.add(path, data)
+    certifi = {path: data for each in below for path, data in each.summary.withheld.items()}
+    _add_ca_roots(layer, certifi, manifest.ca_files, interpreter)
+    layer.add(layout.CONFIG, msgspec.json.encode(config, order="deterministic"))
+
+
+def _add_ca_roots(
+    layer: Layer, certifi: Mapping[str, bytes], own: Collection[Path], interpreter: Interpreter
+) -> None:
+    """One list of roots, in each place where a client looks when it has no variable to go by."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import Encoding
+
+    roots = b"".join(certifi.values())
+    for path in own:
+        try:
+            # Only the certificates: the file may hold the CA's key as well.
+            found = x509.load_pem_x509_certificates(read_limited(path, MAX_CA_BYTES, "a CA"))
+        except (ValueError, x509.InvalidVersion):
+            raise BadInput(f"{path} holds no certificate.", "Give `ca` a PEM file.") from None
+        roots += b"".join(b"\n" + certificate.public_bytes(Encoding.PEM) for certificate in found)
+    places = {layout.CA_BUNDLE, *certifi}
+    if interpreter.guest_ca_file.startswith(("/usr/", "/etc/")):
+        places.add(os.path.normpath(interpreter.guest_ca_file))
+    for place in sorted(places):
+        layer.add(place, roots)
+
+
+def _require_entry(manifest: Manifest, interpreter: Interpreter, layers: list[Layer]) -> None:
+    entry = manifest.agent.entry
+    paths = {each.path for layer in layers for each in layer.summary.entries if each.mode != FOLDER}
+    if entry.endswith(".py"):
+        if os.path.normpath(f"{layout.AGENT_FOLDER}/{entry}") not in paths:
+            raise BadInput(
+                "\n".join(
+                    [f"The entry {entry} is not in the bundle.", *layers[0].summary.warnings]
+                ),
+                f"Check `entry` in {manifest.path}, and {IGNORE_NAME}.",
+            )
+        return
+    stem = entry.replace(".", "/")
+    folders = (layout.AGENT_FOLDER, interpreter.site_packages, interpreter.guest_stdlib)
+    endings = (".py", "/__main__.py")
+    if not any(f"{folder}/{stem}{end}" in paths for folder in folders for end in endings):
+        # Only a warning: a .pth file or PYTHONPATH may yet supply it.
+        layers[0].summary.warnings.append(
+            f"The entry module {entry} is neither in the agent's folder nor among its packages."
+        )

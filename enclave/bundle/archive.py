@@ -1,0 +1,205 @@
+"""The bundle as a tar file: the index, then the tree. Reading trusts nothing that it says."""
+
+import hashlib
+import os
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, cast
+
+import msgspec
+
+from attest.errors import BadInput
+from enclave.bundle import index
+from enclave.bundle.index import FILE, FOLDER, PROGRAM, Entry
+from enclave.config import BundleConfig
+from enclave.guest import layout
+
+END = bytes(2 * tarfile.BLOCKSIZE)
+CHUNK = 2**20
+MAX_HEADER_BYTES = 16 * 1024
+
+
+class Bundle(msgspec.Struct, frozen=True):
+    """A bundle as its bytes show it to be."""
+
+    measurement: str
+    config: BundleConfig
+    contents: index.Contents
+    entries: list[Entry]
+    # Where the stored index and the bytes disagree. Empty in any bundle that a build wrote.
+    altered: tuple[str, ...]
+
+
+def header(name: str, mode: str, size: int) -> bytes:
+    member = tarfile.TarInfo(name)
+    member.type = tarfile.DIRTYPE if mode == FOLDER else tarfile.REGTYPE
+    member.mode, member.size, member.mtime = _permissions(mode), size, index.MTIME
+    return member.tobuf(tarfile.PAX_FORMAT, "utf-8")
+
+
+def padding(size: int) -> bytes:
+    return bytes(-size % tarfile.BLOCKSIZE)
+
+
+def is_bundle(start: bytes) -> bool:
+    return start.startswith(index.INDEX_MEMBER.encode() + b"\0")
+
+
+def claimed_measurement(descriptor: int, path: Path) -> str:
+    """What the bundle says of itself: good for a guess, never for a decision."""
+    return index.measure(_Reader(descriptor, path).stored_index)
+
+
+def read_archive(descriptor: int, path: Path, copy_to: Path | None = None) -> Bundle:
+    """Hash every file. The very bytes that are hashed go into the new folder `copy_to`."""
+    return _Reader(descriptor, path).read(copy_to)
+
+
+class _Headers:
+    """The file as `tarfile` sees it, which would read a header of any claimed size."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._position = 0
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= MAX_HEADER_BYTES:
+            raise ValueError("a header is too large")
+        data = os.pread(self._descriptor, size, self._position)
+        self._position += len(data)
+        return data
+
+    def seek(self, position: int) -> None:
+        if not 0 <= position <= 2 * index.MAX_BYTES:
+            raise ValueError("a header points outside the file")
+        self._position = position
+
+    def tell(self) -> int:
+        return self._position
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+_MALFORMED = (ValueError, tarfile.TarError, RecursionError, IndexError, OverflowError)
+
+
+class _Reader:
+    def __init__(self, descriptor: int, path: Path) -> None:
+        self._descriptor = descriptor
+        self._path = path
+        try:
+            headers = cast(IO[bytes], _Headers(descriptor))
+            self._tar = tarfile.TarFile(fileobj=headers, encoding="utf-8")
+            first = self._tar.next()
+            if first is None or first.name != index.INDEX_MEMBER:
+                raise ValueError("it does not start with a bundle's index")
+            self.stored_index = self._whole(first, index.MAX_INDEX_BYTES)
+            version = msgspec.json.decode(self.stored_index, type=_Version).format
+        except _MALFORMED as error:
+            raise self._unusable(error) from None
+        if version != index.FORMAT:
+            raise BadInput(
+                f"{path} has bundle format {version}; this release reads {index.FORMAT}.",
+                "Upgrade enclave-runner.",
+            )
+
+    def read(self, copy_to: Path | None) -> Bundle:
+        try:
+            entries, kept = self._read_tree(copy_to)
+            stored = msgspec.json.decode(self.stored_index, type=index.Index).entries
+            contents = msgspec.json.decode(kept[index.CONTENTS], type=index.Contents)
+        except _MALFORMED as error:
+            raise self._unusable(error) from None
+        actual = index.encode_index(entries)
+        altered: list[str] = []
+        if actual != self.stored_index:
+            altered = sorted({entry.path for entry in set(entries) ^ set(stored)})
+            altered = altered or [index.INDEX_MEMBER]
+            # Both count, so that a change to either the files or the index changes the result.
+            actual += self.stored_index
+        config = index.decode_config(kept[layout.CONFIG])
+        return Bundle(index.measure(actual), config, contents, entries, tuple(altered))
+
+    def _read_tree(self, copy_to: Path | None) -> tuple[list[Entry], dict[str, bytes]]:
+        tree = index.Tree()
+        entries = []
+        kept = {}
+        while member := self._tar.next():
+            path, mode = _path_and_mode(member)
+            tree.admit(path, mode, member.size)
+            chunks = self._chunks(member)
+            if path in (layout.CONFIG, index.CONTENTS):
+                kept[path] = self._whole(member, index.MAX_CONFIG_BYTES)
+                chunks = iter([kept[path]])
+            if copy_to:
+                chunks = _copying(chunks, f"{copy_to}{path}", mode)
+            digest = hashlib.sha256()
+            for chunk in chunks:
+                digest.update(chunk)
+            sha256 = "" if mode == FOLDER else digest.hexdigest()
+            entries.append(Entry(path, mode, member.size, sha256))
+        # tarfile takes a damaged header for the end of the archive.
+        if os.pread(self._descriptor, len(END), self._tar.offset) != END:
+            raise ValueError("it is damaged or cut short")
+        for path in (layout.CONFIG, index.CONTENTS):
+            if path not in kept:
+                raise ValueError(f"it has no {path}")
+        if copy_to:
+            for folder in ("", *tree.folders):
+                _settle(f"{copy_to}{folder}", FOLDER)
+        return entries, kept
+
+    def _whole(self, member: tarfile.TarInfo, limit: int) -> bytes:
+        if not 0 <= member.size <= limit:
+            raise ValueError(f"{member.name} is larger than {limit:,} bytes")
+        return b"".join(self._chunks(member))
+
+    def _chunks(self, member: tarfile.TarInfo) -> Iterator[bytes]:
+        position, end = member.offset_data, member.offset_data + member.size
+        while position < end:
+            chunk = os.pread(self._descriptor, min(CHUNK, end - position), position)
+            if not chunk:
+                raise ValueError("it is cut short")
+            position += len(chunk)
+            yield chunk
+
+    def _unusable(self, error: Exception) -> BadInput:
+        return BadInput(
+            f"{self._path} is not a usable bundle: {error}.",
+            "Use a file that `enclave build` wrote, and check that it was copied whole.",
+        )
+
+
+def _path_and_mode(member: tarfile.TarInfo) -> tuple[str, str]:
+    if not member.name.startswith(f"{index.TREE_MEMBER}/"):
+        raise ValueError(f"{member.name[:200]!r} lies outside the bundle's tree")
+    path = member.name.removeprefix(index.TREE_MEMBER)
+    if member.isdir() and member.size == 0:
+        return path, FOLDER
+    if member.type != tarfile.REGTYPE or member.issparse():
+        raise ValueError(f"{path[:200]!r} is a link, a device or a sparse file")
+    return path, PROGRAM if member.mode & 0o100 else FILE
+
+
+def _copying(chunks: Iterator[bytes], target: str, mode: str) -> Iterator[bytes]:
+    os.makedirs(target if mode == FOLDER else os.path.dirname(target), exist_ok=True)
+    if mode == FOLDER:
+        return
+    with open(target, "xb") as file:
+        for chunk in chunks:
+            file.write(chunk)
+            yield chunk
+    _settle(target, mode)
+
+
+def _settle(target: str, mode: str) -> None:
+    """Neither the umask nor the time of staging may show in a run."""
+    os.chmod(target, _permissions(mode))
+    os.utime(target, (index.MTIME, index.MTIME))
+
+
+def _permissions(mode: str) -> int:
+    return int(mode[-3:], 8)

@@ -1,0 +1,223 @@
+"""Builds a bundle: the same inputs give the same bytes in any folder, at any time, as any user."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+import attest.wire
+import enclave.guest
+from attest.errors import BadInput
+from attest.files import replacing
+from attest.identity import BrokerIdentity
+from enclave.bundle import archive, index, packs
+from enclave.bundle.agent_layer import fill_agent
+from enclave.bundle.cache import LayerCache
+from enclave.bundle.interpreter import fill_interpreter
+from enclave.bundle.layers import Layer
+from enclave.bundle.lock import FORMAT, LOCK_NAME, Lock, LockedPython, read_lock, write_lock
+from enclave.bundle.probe import base_executable, probe
+from enclave.bundle.requirements import read_requirements
+from enclave.bundle.resolver import Resolver
+from enclave.config import BundleConfig
+from enclave.guest import layout
+from enclave.home import cache_folder, state_folder
+from enclave.manifest import Manifest, load_manifest
+
+__all__ = ["Built", "build"]
+
+
+class Built(msgspec.Struct, frozen=True):
+    path: Path
+    measurement: str
+    config: BundleConfig
+    warnings: tuple[str, ...]
+
+
+async def build(
+    manifest: Path | Manifest,
+    output: Path,
+    *,
+    broker: BrokerIdentity,
+    locked: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> Built:
+    """Write the bundle to `output`, whole or not at all, and `enclave.lock` beside the manifest.
+
+    With `locked`, a lock that is missing or would have to change is an error. `progress` is called
+    on the event loop as each slow step begins. A cancelled build stops at its next step.
+    """
+    loop = asyncio.get_running_loop()
+    cancelled = threading.Event()
+
+    def step(text: str) -> None:
+        if cancelled.is_set():
+            raise asyncio.CancelledError
+        if progress and text:
+            loop.call_soon_threadsafe(progress, text)
+
+    def work() -> Built:
+        loaded = manifest if isinstance(manifest, Manifest) else load_manifest(manifest)
+        _check_output(Path(output))
+        with LayerCache() as cache:
+            return _Build(loaded, cache, step).run(Path(output), broker, locked)
+
+    try:
+        return await asyncio.to_thread(work)
+    finally:
+        cancelled.set()
+
+
+class _Build:
+    def __init__(self, manifest: Manifest, cache: LayerCache, step: Callable[[str], None]) -> None:
+        self._manifest = manifest
+        self._cache = cache
+        self._step = step
+        self._warnings: list[str] = []
+        self._lock_path = manifest.folder / LOCK_NAME
+        self._requirements = read_requirements(manifest.requirements)
+        self._python = probe(base_executable())
+        self._resolver = Resolver(
+            self._requirements, self._python, manifest.folder, cache.scratch()
+        )
+
+    def run(self, output: Path, broker: BrokerIdentity, locked: bool) -> Built:
+        old = read_lock(self._lock_path)
+        interpreter = self._cache.get("interpreter", self._python, self._fill_interpreter)
+        lock = self._lock(old, LockedPython(self._python.version, interpreter.digest), locked)
+        layers = [interpreter, self._packages(lock, interpreter), self._guest(interpreter)]
+
+        self._step("Adding the agent")
+        config = self._manifest.config(broker)
+        agent = self._cache.uncached()
+        own = [self._manifest.path, *self._requirements.files, output]
+        withheld = [*own, state_folder(), cache_folder()]
+        fill_agent(agent, self._manifest, config, self._python, layers, withheld)
+        layers.append(agent)
+
+        measurement = self._write(layers, output)
+        if lock != old:
+            try:
+                write_lock(self._lock_path, lock)
+            except BadInput as error:
+                self._warnings.append(f"{error.cause} The next build may choose other versions.")
+        self._warnings += [warning for layer in layers for warning in layer.summary.warnings]
+        return Built(output, measurement, config, tuple(dict.fromkeys(self._warnings)))
+
+    def _lock(self, old: Lock | None, python: LockedPython, locked: bool) -> Lock:
+        """The lock to obey: the old one, changed no further than the inputs demand."""
+        digest = self._requirements.digest
+        if old and (old.requirements, old.python) == (digest, python):
+            return old
+        if locked:
+            raise BadInput(
+                f"{self._lock_path} {_outdated(old, python)}.",
+                "Build with the inputs that it was written for, or without --locked to update it.",
+            )
+        if old and old.python != python:
+            self._warnings.append(f"{LOCK_NAME} {_outdated(old, python)}, and has been updated.")
+        same_python = old is not None and old.python.version == python.version
+        if old and same_python and old.requirements == digest:
+            return Lock(FORMAT, digest, python, old.packages)
+        self._step("Resolving packages")
+        packages = self._resolver.resolve(old.packages if old else ())
+        if old and same_python:
+            # A version that stays keeps its hashes, whatever the index says of it today.
+            known = {(each.name, each.version): each for each in old.packages if each.version}
+            packages = tuple(known.get((each.name, each.version), each) for each in packages)
+        return Lock(FORMAT, digest, python, packages)
+
+    def _fill_interpreter(self, layer: Layer) -> None:
+        self._step(f"Packing Python {self._python.version}")
+        fill_interpreter(layer, self._python)
+
+    def _packages(self, lock: Lock, interpreter: Layer) -> Layer:
+        def fill(layer: Layer) -> None:
+            from enclave.bundle.packages import fill_packages
+
+            self._step(f"Installing {len(lock.packages)} packages")
+            prefix = self._resolver.scratch / "packages"
+            self._resolver.install(lock.packages, prefix)
+            self._step("Compiling the packages")
+            fill_packages(layer, prefix, lock.packages, self._python, interpreter)
+
+        return self._cache.get("packages", [lock.python, lock.packages], fill)
+
+    def _guest(self, interpreter: Layer) -> Layer:
+        sources = guest_sources()
+
+        def fill(layer: Layer) -> None:
+            for name, source in sources.items():
+                layer.add(f"{layout.GUEST_FOLDER}/{name}", source)
+            bytecode = packs.compile_modules(layer, layout.GUEST_FOLDER, self._python)
+            packs.add_pack(layer, "guest", [layout.GUEST_FOLDER], bytecode)
+
+        return self._cache.get("guest", [interpreter.digest, sources], fill)
+
+    def _write(self, layers: list[Layer], output: Path) -> str:
+        entries = [entry for layer in layers for entry in layer.summary.entries]
+        tree = index.Tree()
+        try:
+            for entry in entries:
+                tree.admit(entry.path, entry.mode, entry.size)
+        except ValueError as error:
+            raise BadInput(
+                f"The bundle cannot be written: {error}.",
+                "Rename that file, or leave out what the agent does not need with .enclaveignore.",
+            ) from None
+        encoded = index.encode_index(entries)
+        self._step("Writing the bundle")
+        # Not synced: a bundle that a crash has torn fails its measurement, and is quickly rebuilt.
+        with replacing(output, durable=False) as file:
+            file.write(archive.header(index.INDEX_MEMBER, index.FILE, len(encoded)))
+            file.write(encoded + archive.padding(len(encoded)))
+            for layer in layers:
+                layer.copy_into(file)
+            file.write(archive.END)
+            self._step("")
+        return index.measure(encoded)
+
+
+def guest_sources() -> dict[str, bytes]:
+    """Our code that runs inside, under empty parents so that none of the runner's comes along."""
+    sources = {}
+    for package in (attest.wire, enclave.guest):
+        parent, name = package.__name__.split(".")
+        folder = Path(package.__path__[0])
+        sources[f"{parent}/__init__.py"] = b""
+        for path in sorted(folder.rglob("*.py")):
+            sources[f"{parent}/{name}/{path.relative_to(folder)}"] = path.read_bytes()
+    return sources
+
+
+def _outdated(old: Lock | None, python: LockedPython) -> str:
+    if old is None:
+        return "is missing"
+    if old.python == python:
+        return "was written for other requirements"
+    return (
+        f"was written for Python {old.python.version} ({old.python.sha256[:12]}), not for this "
+        f"machine's {python.version} ({python.sha256[:12]}, with its shared libraries)"
+    )
+
+
+def _check_output(output: Path) -> None:
+    """A slip of the hand must not cost the user a file."""
+    if not output.parent.is_dir():
+        raise BadInput(f"The folder {output.parent} does not exist.", "Create it first.")
+    with suppress(FileNotFoundError):
+        if output.is_symlink() or output.exists():
+            replaceable = output.is_file() and (output.suffix == ".bundle" or _is_bundle(output))
+            if not replaceable:
+                raise BadInput(
+                    f"{output} exists and is not a bundle.", "Choose another name for the output."
+                )
+
+
+def _is_bundle(path: Path) -> bool:
+    with open(path, "rb") as file:
+        start = file.read(len(archive.END))
+    return not start or archive.is_bundle(start)

@@ -1,0 +1,106 @@
+"""A layer is a run of tar members. A bundle is its index followed by its layers, byte for byte."""
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from attest.errors import BadInput
+from enclave.bundle import archive, index
+from enclave.bundle.index import FILE, FOLDER, PROGRAM, Entry
+
+Stamp = tuple[int, int, int]
+
+
+class Summary(msgspec.Struct):
+    """All that a build needs to know of a layer without reading its members."""
+
+    length: int = 0
+    entries: list[Entry] = []
+    warnings: list[str] = []
+    # Files of this machine that went in. The cached layer is stale once one of them changes.
+    origins: dict[str, Stamp | None] = {}
+    # Files that the layer hands to the build to amend, instead of holding them itself.
+    withheld: dict[str, bytes] = {}
+
+
+def stamp(path: str | Path) -> Stamp | None:
+    try:
+        state = os.stat(path)
+    except OSError:
+        return None
+    return state.st_ino, state.st_size, state.st_ctime_ns
+
+
+class Layer:
+    def __init__(self, file: BinaryIO, summary: Summary | None = None) -> None:
+        self.file = file
+        self.summary = summary or Summary()
+        self._offsets: dict[str, int] = {}
+
+    @property
+    def digest(self) -> str:
+        return index.measure(index.encode_index(self.summary.entries))
+
+    def add(self, path: str, data: bytes, *, executable: bool = False) -> None:
+        self._append(path, PROGRAM if executable else FILE, len(data), [data])
+
+    def add_folder(self, path: str) -> None:
+        self._append(path, FOLDER, 0, [])
+
+    def add_file(self, path: str, source: Path) -> None:
+        """Copy a file of any size. Of its metadata, only the owner's execute bit is kept."""
+        with open(source, "rb") as file:
+            state = os.fstat(file.fileno())
+            mode = PROGRAM if state.st_mode & stat.S_IXUSR else FILE
+            self._append(path, mode, state.st_size, iter(lambda: file.read(archive.CHUNK), b""))
+
+    def depend_on(self, origin: Path) -> None:
+        self.summary.origins[str(origin)] = stamp(origin)
+
+    def read(self, entry: Entry) -> bytes:
+        """Read back a file that was just added."""
+        self.file.flush()
+        return os.pread(self.file.fileno(), entry.size, self._offsets[entry.path])
+
+    def copy_into(self, output: BinaryIO) -> None:
+        self.file.flush()
+        output.flush()
+        position = 0
+        while position < self.summary.length:
+            left = self.summary.length - position
+            sent = os.sendfile(output.fileno(), self.file.fileno(), position, left)
+            if not sent:
+                raise BadInput("A cached layer shrank during the build.", "Build again.")
+            position += sent
+
+    def _append(self, path: str, mode: str, size: int, chunks: Iterable[bytes]) -> None:
+        if size > index.MAX_BYTES:
+            raise BadInput(
+                f"{path} is larger than {index.MAX_BYTES // 2**30} GiB, the limit for a bundle.",
+                "List it in .enclaveignore, or give it to the agent in a `read` folder.",
+            )
+        self.file.write(archive.header(index.TREE_MEMBER + path, mode, size))
+        self._offsets[path] = self.file.tell()
+        digest = hashlib.sha256()
+        for chunk in _exactly(size, chunks, path):
+            digest.update(chunk)
+            self.file.write(chunk)
+        self.file.write(archive.padding(size))
+        self.summary.length = self.file.tell()
+        sha256 = "" if mode == FOLDER else digest.hexdigest()
+        self.summary.entries.append(Entry(path, mode, size, sha256))
+
+
+def _exactly(size: int, chunks: Iterable[bytes], path: str) -> Iterator[bytes]:
+    for chunk in chunks:
+        size -= len(chunk)
+        if size < 0:
+            break
+        yield chunk
+    if size:
+        raise BadInput(f"The file for {path} changed while it was being read.", "Build again.")

@@ -1,0 +1,99 @@
+"""Asks the interpreter that goes into a bundle about itself."""
+
+import os
+import subprocess
+import sys
+
+import msgspec
+
+from attest.errors import Unavailable
+
+GUEST_PREFIX = "/usr"
+
+_QUESTIONS = """
+import _imp, importlib.util, json, os, platform, site, ssl, sys, sysconfig
+data = sysconfig._get_sysconfigdata_name()
+print(json.dumps({
+    "executable": os.path.realpath(sys.executable),
+    "implementation": sys.implementation.name,
+    "version": platform.python_version(),
+    "platform": f"{sys.platform}-{os.uname().machine}",
+    "prefix": sys.base_prefix,
+    "stdlib": os.path.dirname(os.__file__),
+    "extensions": next(path for path in sys.path if path.endswith("lib-dynload")),
+    "libdir": sys.platlibdir,
+    "site_packages": site.getsitepackages(["/usr"])[0],
+    "cache_tag": sys.implementation.cache_tag,
+    "magic": importlib.util.MAGIC_NUMBER.hex(),
+    "ca_file": ssl.get_default_verify_paths().openssl_cafile,
+    "sysconfig_module": data,
+    "sysconfig": __import__(data).build_time_vars,
+}))
+"""
+
+
+class Interpreter(msgspec.Struct, frozen=True):
+    """Paths are this machine's, except for `site_packages` and those named `guest_`."""
+
+    executable: str
+    implementation: str
+    version: str
+    platform: str
+    prefix: str
+    stdlib: str
+    extensions: str
+    libdir: str
+    site_packages: str
+    cache_tag: str
+    magic: str
+    ca_file: str
+    sysconfig_module: str
+    sysconfig: dict[str, str | int | None]
+
+    @property
+    def guest_stdlib(self) -> str:
+        return f"{GUEST_PREFIX}/{self.libdir}/{os.path.basename(self.stdlib)}"
+
+    @property
+    def guest_ca_file(self) -> str:
+        """Where this interpreter's OpenSSL looks for roots when no variable tells it."""
+        return self.ca_file.replace(self.prefix, GUEST_PREFIX) if self.is_conda else self.ca_file
+
+    @property
+    def is_conda(self) -> bool:
+        return os.path.isdir(f"{self.prefix}/conda-meta")
+
+
+def base_executable() -> str:
+    """The interpreter that runs the build, outside any virtual environment."""
+    return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+
+
+def probe(executable: str) -> Interpreter:
+    found = msgspec.json.decode(run_isolated(executable, _QUESTIONS, cached=True), type=Interpreter)
+    if (found.implementation, found.platform) != ("cpython", "linux-x86_64"):
+        raise Unavailable(
+            f"Bundles hold CPython for Linux on x86-64; this is {found.implementation} on "
+            f"{found.platform}.",
+            "Build on such a machine, or in such a container.",
+        )
+    return found
+
+
+def run_isolated(executable: str, code: str, stdin: bytes = b"", *, cached: bool = False) -> bytes:
+    """Run `code` where neither variables nor, unless `cached`, old `.pyc` files can sway it."""
+    options = [] if cached else ["-X", f"pycache_prefix={os.devnull}"]
+    loader = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    done = subprocess.run(
+        [executable, "-S", "-P", "-B", "-X", "utf8", *options, "-c", code],
+        input=stdin,
+        capture_output=True,
+        env={"PYTHONHASHSEED": "0", **loader},
+    )
+    if done.returncode:
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise Unavailable(
+            f"{executable} cannot go into a bundle: {last_words or f'it gave {done.returncode}'}.",
+            "Install enclave-runner with a complete CPython, 3.11 or later, that has `ssl`.",
+        )
+    return done.stdout

@@ -1,0 +1,103 @@
+"""What an agent asks for, reduced to what decides the result. uv reads the files themselves."""
+
+import codecs
+import hashlib
+import re
+import tomllib
+from pathlib import Path
+
+import msgspec
+
+from attest.errors import BadInput
+from attest.files import read_limited
+
+# The guest's one dependency, and the public CA roots. They are locked with the agent's packages.
+ALWAYS = ("certifi", "cryptography>=42")
+
+MAX_FILE_BYTES = 4 * 2**20
+MAX_FILES = 64
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s#`)]*")
+_INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(.+)")
+_WHERE_FROM = re.compile(r"-i|-f|--(index-url|extra-index-url|find-links|no-index|trusted-host)")
+_UV_CHOICES = ("sources", "constraint-dependencies", "override-dependencies")
+
+
+class Requirements(msgspec.Struct, frozen=True):
+    files: tuple[Path, ...]  # the one that the manifest names, then those that it includes
+    # Unchanged by comments, order, a move to a mirror, or a new password.
+    digest: str
+
+
+def read_requirements(path: Path | None) -> Requirements:
+    files: list[Path] = []
+    wishes = list(ALWAYS)
+    if path and path.suffix == ".toml":
+        files.append(path)
+        wishes += _project_wishes(path)
+    elif path:
+        wishes += _listed_wishes(path, files)
+    digest = hashlib.sha256("\n".join(sorted(map(without_credentials, wishes))).encode())
+    return Requirements(tuple(files), digest.hexdigest())
+
+
+def without_credentials(text: str) -> str:
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+
+
+def read_text(path: Path, limit: int, what: str) -> str:
+    """Read text as editors and shells save it: UTF-8 or UTF-16, with any line ends."""
+    data = read_limited(path, limit, what)
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise BadInput(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _listed_wishes(path: Path, files: list[Path]) -> list[str]:
+    if path in files:
+        return []
+    if len(files) >= MAX_FILES:
+        raise BadInput(f"{files[0]} includes more than {MAX_FILES} files.", "Merge some of them.")
+    files.append(path)
+    wishes = []
+    text = read_text(path, MAX_FILE_BYTES, "the requirements")
+    for line in re.sub(r"(?m)(^|[ \t])#.*", "", text).replace("\\\n", " ").split("\n"):
+        wish = " ".join(line.split())
+        if include := _INCLUDE.fullmatch(line.strip()):
+            name = include[2].strip("'\"")
+            if "://" in name:
+                raise BadInput(
+                    f"{path} includes a file by URL, so a lock cannot tell when it changes.",
+                    "Save that file beside the requirements and include it by name.",
+                )
+            kind = include[1].lstrip("-")[0]
+            included = _listed_wishes((path.parent / name).resolve(), files)
+            wishes += [f"{kind} {wish}" for wish in included]
+        elif wish and not _WHERE_FROM.match(wish):
+            wishes.append(wish)
+    return wishes
+
+
+def _project_wishes(path: Path) -> list[str]:
+    try:
+        document = tomllib.loads(read_text(path, MAX_FILE_BYTES, "the requirements"))
+        project = document["project"]
+        if "dependencies" in project.get("dynamic", ()):
+            raise KeyError
+        choices = document.get("tool", {}).get("uv", {})
+        chosen = {key: choices[key] for key in _UV_CHOICES if key in choices}
+        wishes = msgspec.convert(project.get("dependencies", []), list[str])
+    except (KeyError, AttributeError, TypeError):
+        raise BadInput(
+            f"{path} does not list its dependencies under [project].",
+            'Write `dependencies = ["..."]` there, or point `requirements` at a requirements.txt.',
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} cannot be read: {error}.", "Correct the file.") from None
+    return [*wishes, msgspec.json.encode(chosen, order="sorted").decode()]

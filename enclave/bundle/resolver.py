@@ -1,0 +1,118 @@
+"""Resolves and installs packages with uv, which reads its usual settings and variables."""
+
+import os
+import re
+import subprocess
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import msgspec
+
+from attest.errors import BadInput, Unavailable
+from enclave.bundle.lock import LOCK_NAME, LockedPackage
+from enclave.bundle.probe import Interpreter
+from enclave.bundle.requirements import ALWAYS, Requirements, without_credentials
+
+MAX_MESSAGE = 4000
+
+_PIN = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*)(==(?P<version>\S+)| @ (?P<url>\S+))")
+_COMMIT = re.compile(r"git\+.*@([0-9a-f]{40})(#.*)?")
+
+
+class Resolver(msgspec.Struct, frozen=True):
+    requirements: Requirements
+    interpreter: Interpreter
+    folder: Path  # the manifest's, where uv looks for its settings
+    scratch: Path
+
+    def resolve(self, preferred: Iterable[LockedPackage] = ()) -> tuple[LockedPackage, ...]:
+        """Choose versions, keeping the `preferred` ones where the requirements allow."""
+        return tuple(package for package, _ in self._compile(preferred))
+
+    def install(self, packages: Collection[LockedPackage], prefix: Path) -> None:
+        """Install `packages` under `prefix`. uv refuses any file whose hash is not theirs."""
+        urls: dict[str, str] = {}
+        if not all(package.version for package in packages):
+            urls = self._urls(packages)
+        pins = [
+            (f"{p.name}=={p.version}" if p.version else f"{p.name} @ {urls[p.name]}")
+            + "".join(f" --hash={digest}" for digest in p.hashes)
+            for p in packages
+        ]
+        # The agent's own file is there to say where its indexes are.
+        own = [word for file in self.requirements.files[:1] for word in ("-r", str(file))]
+        options = ["--no-deps", "--verify-hashes", "--no-editable", "--no-compile-bytecode"]
+        self._uv(
+            ["install", *own, "-r", "-", "--prefix", str(prefix), *options],
+            pins,
+            f"The packages in {LOCK_NAME} cannot be installed",
+            "If a hash differs, the index now serves other bytes than were locked: find out why. "
+            f"Otherwise check the index and its credentials, or delete {LOCK_NAME}.",
+        )
+
+    def _urls(self, packages: Collection[LockedPackage]) -> dict[str, str]:
+        """The addresses that the lock leaves out, each Git one moved to its locked commit."""
+        found = {package.name: (package, url) for package, url in self._compile(packages)}
+        urls = {}
+        for package in (package for package in packages if not package.version):
+            now, url = found.get(package.name, (package, ""))
+            if not url or now.commit != package.commit:
+                raise BadInput(
+                    f"The requirements no longer lead to the {package.name} in {LOCK_NAME}.",
+                    f"Name the locked commit or file in them, or delete {LOCK_NAME}.",
+                )
+            urls[package.name] = url
+        return urls
+
+    def _compile(self, preferred: Iterable[LockedPackage]) -> list[tuple[LockedPackage, str]]:
+        result = self.scratch / "pins.txt"  # uv prefers the versions that it finds in its output
+        result.write_text("".join(f"{p.name}=={p.version}\n" for p in preferred if p.version))
+        own = map(str, self.requirements.files[:1])
+        options = ["--generate-hashes", "--no-header", "--no-annotate", "--strip-extras"]
+        self._uv(
+            ["compile", *own, "-", "--output-file", str(result), *options],
+            ALWAYS,
+            "The agent's requirements cannot be resolved",
+            f"Every bundle also needs {' and '.join(ALWAYS)}. Check the requirements, "
+            "and that this machine reaches the package index.",
+        )
+        lines = result.read_text().replace("\\\n", " ").splitlines()
+        result.unlink()
+        return [_parse_pin(line) for line in lines if line.strip() and line[:2] not in ("--", "# ")]
+
+    def _uv(self, words: list[str], stdin: Iterable[str], failure: str, remedy: str) -> None:
+        from uv import find_uv_bin
+
+        try:
+            program = find_uv_bin()
+        except FileNotFoundError:
+            raise Unavailable("uv is missing.", "Install enclave-runner again.") from None
+        environment = dict(os.environ)
+        for name in ("UV_CONFIG_FILE", "UV_CACHE_DIR"):
+            if environment.get(name):
+                environment[name] = os.path.abspath(environment[name])
+        python = ["--python", self.interpreter.executable, "--no-python-downloads"]
+        done = subprocess.run(
+            [program, "pip", *words, *python, "--quiet", "--color=never"],
+            input="\n".join(stdin).encode(),
+            capture_output=True,
+            cwd=self.requirements.files[0].parent if self.requirements.files else self.folder,
+            env=environment,
+        )
+        if done.returncode:
+            said = without_credentials(done.stderr.decode(errors="replace")).strip()
+            raise BadInput(f"{failure}. uv says:\n{said[:MAX_MESSAGE]}", remedy)
+
+
+def _parse_pin(line: str) -> tuple[LockedPackage, str]:
+    pin = _PIN.match(line)
+    hashes = tuple(sorted(re.findall(r"--hash=(\S+)", line)))
+    commit = _COMMIT.fullmatch(pin["url"] or "") if pin else None
+    if not pin or not (hashes or commit):
+        raise BadInput(
+            f"No hash can pin the requirement `{without_credentials(line.split(' --hash')[0])}`.",
+            "Put a local package in the agent's folder, or build a wheel of it and require that "
+            "as `NAME @ file:///path/to/NAME.whl`.",
+        )
+    package = LockedPackage(pin["name"], pin["version"], commit[1] if commit else None, hashes)
+    return package, pin["url"] or ""

@@ -1,0 +1,193 @@
+"""Turns a bundle into the tree that a run starts from, and measures exactly that tree.
+
+Hashing a bundle takes longer than a whole run. So it is measured once, while it is copied to a
+private folder, and later runs check only that no inode of the bundle or the copy has changed: the
+kernel moves `ctime` on every write, and no call sets it back.
+
+    stages/MEASUREMENT.RANDOM/root       the copy
+    stages/MEASUREMENT.RANDOM/seal       its paths and their fingerprint, written last
+    stages/MEASUREMENT.RANDOM/from-XXXX  marks a bundle file that was found to have this measurement
+
+A run holds a shared lock on its copy's folder, and only a copy that nobody holds is collected.
+"""
+
+import fcntl
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from attest.errors import Unavailable
+from enclave.bundle.index import decode_config, parents
+from enclave.bundle.read import open_bundle
+from enclave.config import BundleConfig
+from enclave.guest import layout
+from enclave.home import make_private, state_folder
+
+__all__ = ["StagedBundle", "launch_command", "stage"]
+
+FORMAT = 1
+MAX_IDLE_COPIES = 8
+MAX_IDLE_SECONDS = 14 * 24 * 3600
+MAX_MARKS = 64
+CLOCK_TICK_NS = 20_000_000  # two writes this close together may get one ctime
+
+ENVIRONMENT = {
+    "PATH": "/usr/bin",
+    "HOME": "/tmp",  # noqa: S108 (private to the run)
+    "USER": "agent",
+    "SSL_CERT_FILE": layout.CA_BUNDLE,
+    "REQUESTS_CA_BUNDLE": layout.CA_BUNDLE,
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": layout.CA_BUNDLE,
+}
+
+
+class StagedBundle(msgspec.Struct, frozen=True):
+    measurement: str
+    config: BundleConfig
+    root: Path
+
+
+class _Seal(msgspec.Struct, frozen=True):
+    format: int
+    fingerprint: str
+    paths: list[str]
+
+
+@contextmanager
+def stage(path: Path) -> Iterator[StagedBundle]:
+    """Yield the measured copy of a bundle, which stays in place until the block ends."""
+    stages = make_private(make_private(state_folder()) / "stages")
+    with ExitStack() as held:
+        with open_bundle(path) as bundle:
+            try:
+                copy = _known_copy(stages, bundle, held) or _measure(stages, bundle, path, held)
+            except OSError as error:
+                raise Unavailable(
+                    f"Cannot copy {path} to {stages}: {error.strerror}.",
+                    "Make room there, or set ENCLAVE_HOME to another folder.",
+                ) from None
+        root = copy / "root"
+        config = decode_config(Path(f"{root}{layout.CONFIG}").read_bytes())
+        yield StagedBundle(copy.name.partition(".")[0], config, root)
+
+
+def launch_command(staged: StagedBundle) -> tuple[list[str], dict[str, str]]:
+    """The guest's argv and environment.
+
+    The manifest's `env` is left for the guest to apply once it has attested: `LD_PRELOAD` there
+    would otherwise run the agent's code first.
+    """
+    return [layout.PYTHON, "-I", "-S", layout.BOOT_SCRIPT], dict(ENVIRONMENT)
+
+
+def _known_copy(stages: Path, bundle: int, held: ExitStack) -> Path | None:
+    mark = _mark(os.fstat(bundle))
+    copies = [stages / name for name in os.listdir(stages)]
+    return _hold_intact([copy for copy in copies if os.path.exists(f"{copy}/{mark}")], held)
+
+
+def _measure(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
+    from enclave.bundle import archive  # tarfile stays off the path of later runs
+
+    with _locked(stages, fcntl.LOCK_EX):
+        if copy := _known_copy(stages, bundle, held):  # made while we waited
+            return copy
+        before = os.fstat(bundle)
+        _outwait(before.st_ctime_ns)
+        if any(stages.glob(f"{archive.claimed_measurement(bundle, path)}.*")):
+            measurement = archive.read_archive(bundle, path).measurement
+            copy = _hold_intact(list(stages.glob(f"{measurement}.*")), held)
+        copy = copy or _make_copy(stages, bundle, path, held)
+        if _mark(os.fstat(bundle)) == _mark(before):
+            for old in list(copy.glob("from-*"))[MAX_MARKS:]:
+                old.unlink()
+            (copy / _mark(before)).touch()
+        _collect(stages)
+        return copy
+
+
+def _make_copy(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
+    import shutil
+
+    from enclave.bundle.archive import read_archive
+
+    partial = stages / f"partial.{os.urandom(6).hex()}"
+    partial.mkdir()
+    try:
+        measured = read_archive(bundle, path, copy_to=partial / "root")
+        files = [entry.path for entry in measured.entries]
+        inside = {*files, *(folder for file in files for folder in parents(file))}
+        paths = ["root", *(f"root{path}" for path in sorted(inside))]
+        folder = held.enter_context(_locked(partial, fcntl.LOCK_SH))
+        seal = _Seal(FORMAT, _fingerprint(folder, paths), paths)
+        (partial / "seal").write_bytes(msgspec.json.encode(seal))
+        _outwait((partial / "seal").stat().st_ctime_ns)
+        return partial.rename(stages / f"{measured.measurement}{partial.suffix}")
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+
+
+def _hold_intact(copies: list[Path], held: ExitStack) -> Path | None:
+    for copy in copies:
+        with ExitStack() as attempt, suppress(OSError, ValueError):
+            folder = attempt.enter_context(_locked(copy, fcntl.LOCK_SH | fcntl.LOCK_NB))
+            seal = msgspec.json.decode((copy / "seal").read_bytes(), type=_Seal)
+            if seal.format == FORMAT and seal.fingerprint == _fingerprint(folder, seal.paths):
+                os.utime(folder)  # its last use, for the collector
+                held.enter_context(attempt.pop_all())
+                return copy
+            (copy / "seal").unlink()
+    return None
+
+
+def _fingerprint(folder: int, paths: list[str]) -> str:
+    """Changes with any file's bytes or mode, and with any name in any folder."""
+    states = [os.lstat(path, dir_fd=folder) for path in paths]
+    digest = hashlib.sha256(
+        msgspec.json.encode([(s.st_ino, s.st_size, s.st_ctime_ns) for s in states])
+    )
+    # The copy is never synced, so after a crash its inodes could be right and its bytes not.
+    digest.update(Path("/proc/sys/kernel/random/boot_id").read_bytes())
+    return digest.hexdigest()
+
+
+def _mark(state: os.stat_result) -> str:
+    return f"from-{state.st_dev}-{state.st_ino}-{state.st_size}-{state.st_ctime_ns}"
+
+
+def _outwait(ctime_ns: int) -> None:
+    """Return once any further write is sure to get a later ctime."""
+    tick = CLOCK_TICK_NS if ctime_ns % 10**9 else 10**9 + CLOCK_TICK_NS  # some keep whole seconds
+    time.sleep(max(0, min(tick, ctime_ns + tick - time.time_ns())) / 1e9)
+
+
+def _collect(stages: Path) -> None:
+    import shutil
+
+    kept = 0
+    for copy in sorted(stages.iterdir(), key=os.path.getmtime, reverse=True):
+        sealed = (copy / "seal").exists() and not copy.name.startswith("partial.")
+        recent = time.time() - copy.stat().st_mtime < MAX_IDLE_SECONDS
+        if sealed and recent and kept < MAX_IDLE_COPIES:
+            kept += 1
+            continue
+        with suppress(OSError), _locked(copy, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            shutil.rmtree(copy)
+
+
+@contextmanager
+def _locked(folder: Path, operation: int) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, operation)
+        yield descriptor
+    finally:
+        # Closing alone would leave the lock with any child that was forked meanwhile.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)

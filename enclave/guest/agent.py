@@ -1,0 +1,125 @@
+"""Runs the agent in the guest's own process, as `python agent.py` or `python -m agent` would.
+
+A second interpreter would cost as much as the attestation. Our modules leave `sys.modules` here,
+so guest code that outlives this call, in a thread, must already have imported all that it needs.
+"""
+
+import builtins
+import os
+import sys
+import time
+from types import ModuleType
+from typing import NoReturn
+
+from enclave.guest import layout
+
+__all__ = ["run_agent"]
+
+_OUR_PACKAGES = ("enclave", "attest")
+_LAUNCH_FLAGS = {
+    "isolated": 0,
+    "no_site": 0,
+    "no_user_site": 0,
+    "ignore_environment": 0,
+    "safe_path": False,
+}
+_hidden: list[ModuleType] = []  # kept alive for the guest's threads
+
+
+def run_agent(entry: str, args: list[str]) -> NoReturn:
+    """Run `entry` as `__main__`. Leaves by `SystemExit` or `KeyboardInterrupt`: let both pass."""
+    importer = sys.modules["_enclave_importer"]
+    script = os.path.join(layout.AGENT_FOLDER, entry) if entry.endswith(".py") else None
+    os.chdir(layout.AGENT_FOLDER)
+    sys.argv[:] = [entry if script else "-m", *args]
+    sys.orig_argv[1:] = [entry, *args] if script else ["-m", entry, *args]
+    main = _fresh_main()
+    _start_as_plain_python(os.path.dirname(script) if script else layout.AGENT_FOLDER, importer)
+    try:
+        if script:
+            loader = importer.SourceLoader("__main__", script)
+            vars(main).update(__file__=script, __cached__=None, __loader__=loader)
+            code = compile(loader.get_data(script), script, "exec", dont_inherit=True)
+            exec(code, vars(main))  # noqa: S102
+        else:
+            sys.modules["runpy"]._run_module_as_main(entry)
+    except SystemExit:
+        raise
+    except BaseException as error:  # noqa: BLE001
+        uncaught = error
+    else:
+        raise SystemExit(0)
+    _die_of(uncaught)
+
+
+def _fresh_main() -> ModuleType:
+    main = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    _hidden.append(sys.modules["__main__"])
+    sys.modules["__main__"] = main
+    return main
+
+
+def _start_as_plain_python(first_folder: str, importer: ModuleType) -> None:
+    """Do what the launch's `-I -S` put off until now."""
+    import runpy  # noqa: F401 (frozen, and loaded before the agent's modules can shadow its imports)
+    import site
+
+    late = {root for root, layer in importer.roots if layer and layer.name in ("guest", "packages")}
+    extra = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(":") if path]
+    sys.path[:] = [*extra, *(path for path in sys.path if path not in late)]
+    _hide({*_OUR_PACKAGES, *_shadowed_by([first_folder, *extra])})
+    sys.flags = _PlainFlags.of(sys.flags)  # type: ignore[assignment]
+    if os.environ.get("PYTHONUNBUFFERED"):
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(write_through=True, line_buffering=True)  # type: ignore[union-attr]
+    time.tzset()
+    site.main()
+    sys.path.insert(0, first_folder)
+
+
+def _shadowed_by(folders: list[str]) -> set[str]:
+    """Modules that the guest loaded, where plain Python would have found the agent's first."""
+    finder = sys.modules["_frozen_importlib_external"].PathFinder
+    shadowed = set()
+    for name, module in list(sys.modules.items()):
+        from_disk = getattr(getattr(module, "__spec__", None), "has_location", False)
+        if from_disk and "." not in name and name not in ("encodings", "_enclave_importer"):
+            spec = finder.find_spec(name, folders)
+            if spec and spec.has_location:
+                shadowed.add(name)
+    return shadowed
+
+
+def _hide(packages: set[str]) -> None:
+    for name in list(sys.modules):
+        if name.partition(".")[0] in packages:
+            _hidden.append(sys.modules.pop(name))
+
+
+class _PlainFlags(tuple[int, ...]):
+    """`sys.flags` less the launch's own, which `multiprocessing` would hand to its children."""
+
+    @classmethod
+    def of(cls, flags: tuple[int, ...]) -> "_PlainFlags":
+        names: tuple[str, ...] = flags.__match_args__  # type: ignore[attr-defined]
+        values = {name: getattr(flags, name) for name in dir(flags) if not hasattr(tuple, name)}
+        values.update(_LAUNCH_FLAGS)
+        plain = cls(values[name] for name in names)
+        vars(plain).update(values)
+        return plain
+
+
+def _die_of(error: BaseException) -> NoReturn:
+    trace = error.__traceback__.tb_next if error.__traceback__ else None  # less run_agent's frame
+    error.__traceback__ = trace
+    vars(sys).update(last_type=type(error), last_value=error, last_traceback=trace, last_exc=error)
+    try:
+        sys.excepthook(type(error), error, trace)
+    except Exception:  # noqa: BLE001
+        sys.__excepthook__(type(error), error, trace)
+    if isinstance(error, KeyboardInterrupt):
+        # Python ends by SIGINT, after its exit handlers, if this reaches it. It is printed already.
+        sys.excepthook = lambda *_: None
+        raise error
+    raise SystemExit(1)

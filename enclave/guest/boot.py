@@ -1,0 +1,22 @@
+"""The first script that a bundle's Python runs.
+
+Python starts with `-I -S`, so no variable, `.pth` file or `sitecustomize` has had a say, and the
+agent's folder is not on the path.
+"""
+
+import sys
+
+
+def boot() -> None:
+    importer = __import__("_enclave_importer")
+    importer.install()
+    folders = {layer.name: root for root, layer in importer.roots if layer}
+    sys.path[:] = [folders["guest"], *sys.path, folders["packages"]]
+
+    from enclave.guest.main import main
+
+    main()
+
+
+if __name__ == "__main__":
+    boot()
