@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -126,8 +125,11 @@ class _Build:
         packages = self._resolver.resolve(old.packages if old else ())
         if old and same_python:
             # A version that stays keeps its hashes, whatever the index says of it today.
-            known = {(each.name, each.version): each for each in old.packages if each.version}
-            packages = tuple(known.get((each.name, each.version), each) for each in packages)
+            known = {(each.name, each.version): each for each in old.packages}
+            packages = tuple(
+                known.get((each.name, each.version), each) if each.version else each
+                for each in packages
+            )
         return Lock(FORMAT, digest, python, packages)
 
     def _fill_interpreter(self, layer: Layer) -> None:
@@ -208,13 +210,11 @@ def _check_output(output: Path) -> None:
     """A slip of the hand must not cost the user a file."""
     if not output.parent.is_dir():
         raise BadInput(f"The folder {output.parent} does not exist.", "Create it first.")
-    with suppress(FileNotFoundError):
-        if output.is_symlink() or output.exists():
-            replaceable = output.is_file() and (output.suffix == ".bundle" or _is_bundle(output))
-            if not replaceable:
-                raise BadInput(
-                    f"{output} exists and is not a bundle.", "Choose another name for the output."
-                )
+    replaceable = output.is_file() and (output.suffix == ".bundle" or _is_bundle(output))
+    if output.exists() and not replaceable:
+        raise BadInput(
+            f"{output} exists and is not a bundle.", "Choose another name for the output."
+        )
 
 
 def _is_bundle(path: Path) -> bool:

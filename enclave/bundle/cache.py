@@ -38,7 +38,7 @@ class LayerCache(ExitStack):
         return Path(self.enter_context(tempfile.TemporaryDirectory(dir=self._folder, prefix=".")))
 
     def uncached(self) -> Layer:
-        return Layer(self.enter_context(tempfile.TemporaryFile(dir=self._folder)))  # noqa: SIM115
+        return Layer(self.enter_context(tempfile.TemporaryFile(dir=self._folder)))
 
     def get(self, kind: str, inputs: object, fill: Callable[[Layer], None]) -> Layer:
         """Return the layer for `inputs`, calling `fill` if nobody has made it yet."""

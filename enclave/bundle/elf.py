@@ -65,7 +65,7 @@ def relocate(data: bytes, linkage: Linkage, prefix: str, *, padded: bool) -> byt
 
 
 def _loaded_part(data: bytes) -> bytes:
-    """Drop what the loader never maps: debug information, which is large and names build folders."""
+    """Drop what the loader never maps: debug data, which is large and names build folders."""
     elf = ELFFile(io.BytesIO(data))
     ends = [segment["p_offset"] + segment["p_filesz"] for segment in elf.iter_segments()]
     loaded = bytearray(data[: max(ends, default=len(data))])

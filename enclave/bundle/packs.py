@@ -4,7 +4,7 @@ import hashlib
 import marshal
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from enclave.bundle.index import FOLDER, is_within, parents
@@ -38,7 +38,7 @@ def compile_modules(layer: Layer, root: str, interpreter: Interpreter) -> dict[s
         if entry.path.endswith(".py") and entry.mode != FOLDER and is_within(entry.path, root)
     ]
 
-    def compile_shard(shard: Sequence[tuple[str, bytes]]) -> dict[str, bytes]:
+    def compile_shard(shard: list[tuple[str, bytes]]) -> dict[str, bytes]:
         output = run_isolated(
             interpreter.executable, _COMPILER, marshal.dumps(shard, _PLAIN_MARSHAL)
         )

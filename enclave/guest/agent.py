@@ -7,7 +7,6 @@ so guest code that outlives this call, in a thread, must already have imported a
 import builtins
 import os
 import sys
-import time
 from types import ModuleType
 from typing import NoReturn
 
@@ -33,6 +32,8 @@ def run_agent(entry: str, args: list[str]) -> NoReturn:
     os.chdir(layout.AGENT_FOLDER)
     sys.argv[:] = [entry if script else "-m", *args]
     sys.orig_argv[1:] = [entry, *args] if script else ["-m", entry, *args]
+    if not script:
+        __import__("runpy")  # now, before the agent's modules can shadow what it imports
     main = _fresh_main()
     _start_as_plain_python(os.path.dirname(script) if script else layout.AGENT_FOLDER, importer)
     try:
@@ -62,7 +63,6 @@ def _fresh_main() -> ModuleType:
 
 def _start_as_plain_python(first_folder: str, importer: ModuleType) -> None:
     """Do what the launch's `-I -S` put off until now."""
-    import runpy  # noqa: F401 (frozen, and loaded before the agent's modules can shadow its imports)
     import site
 
     late = {root for root, layer in importer.roots if layer and layer.name in ("guest", "packages")}
@@ -73,7 +73,6 @@ def _start_as_plain_python(first_folder: str, importer: ModuleType) -> None:
     if os.environ.get("PYTHONUNBUFFERED"):
         for stream in (sys.stdout, sys.stderr):
             stream.reconfigure(write_through=True, line_buffering=True)  # type: ignore[union-attr]
-    time.tzset()
     site.main()
     sys.path.insert(0, first_folder)
 

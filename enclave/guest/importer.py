@@ -191,7 +191,7 @@ def _spec(
     return external.spec_from_file_location(
         name,
         path,
-        loader=loader,  # type: ignore[arg-type]
+        loader=loader,
         submodule_search_locations=locations,
     )
 

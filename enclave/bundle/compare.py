@@ -1,0 +1,102 @@
+"""Explains why two bundles have different measurements."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+import msgspec
+
+from enclave.bundle.archive import Bundle
+from enclave.bundle.index import CONTENTS, FOLDER, PROGRAM, is_within
+from enclave.guest import layout
+from enclave.guest.importer import MODULES
+
+__all__ = ["Difference", "differences"]
+
+
+class Difference(msgspec.Struct, frozen=True):
+    """`before` is None for what was added, and `after` for what was removed."""
+
+    part: str
+    name: str
+    before: str | None
+    after: str | None
+
+
+def differences(first: Bundle, second: Bundle) -> list[Difference]:
+    """Causes before effects. The list is empty only if the measurements are equal."""
+    if first.measurement == second.measurement:
+        return []
+    found = [
+        *_compare("integrity", _alterations(first), _alterations(second)),
+        *_compare("manifest", _settings(first), _settings(second)),
+        *_compare("broker", _broker(first), _broker(second)),
+        *_compare("version", _versions(first), _versions(second)),
+    ]
+    files = [
+        msgspec.structs.replace(change, part=_part_of(change.name, first, second))
+        for change in _compare("", _files(first), _files(second))
+    ]
+    found += sorted((file for file in files if file.part != "derived"), key=lambda file: file.part)
+    # What the build derives from the rest is worth a mention only if nothing else differs.
+    return found or files or [Difference("integrity", "the stored index", "one", "another")]
+
+
+def _compare(
+    part: str, before: Mapping[str, str], after: Mapping[str, str]
+) -> Iterator[Difference]:
+    for name in sorted({*before, *after}):
+        if before.get(name) != after.get(name):
+            yield Difference(part, name, before.get(name), after.get(name))
+
+
+def _alterations(bundle: Bundle) -> dict[str, str]:
+    return dict.fromkeys(bundle.altered, "altered since the build")
+
+
+def _settings(bundle: Bundle) -> dict[str, str]:
+    config = msgspec.to_builtins(bundle.config)
+    del config["broker"]
+    return dict(_flatten("", config))
+
+
+def _flatten(name: str, value: object) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _flatten(f"{name}.{key}" if name else key, inner)
+    elif isinstance(value, list | tuple) and all(isinstance(item, dict) for item in value):
+        for number, table in enumerate(value, 1):
+            yield f"{name}[{number}]", json.dumps(table, ensure_ascii=False)
+    elif value is not None:
+        yield name, json.dumps(value, ensure_ascii=False)
+
+
+def _broker(bundle: Bundle) -> dict[str, str]:
+    return {"identity": bundle.config.broker.fingerprint}
+
+
+def _versions(bundle: Bundle) -> dict[str, str]:
+    return {**bundle.contents.packages, "Python": bundle.contents.python}
+
+
+def _files(bundle: Bundle) -> dict[str, str]:
+    return {
+        entry.path: "folder"
+        if entry.mode == FOLDER
+        else f"{entry.size:,} bytes{', executable' * (entry.mode == PROGRAM)}, {entry.sha256}"
+        for entry in bundle.entries
+    }
+
+
+def _part_of(path: str, *bundles: Bundle) -> str:
+    folders = {
+        "derived": [MODULES, CONTENTS, layout.CONFIG],
+        "data": [folder.path for bundle in bundles for folder in bundle.config.files],
+        "agent": [layout.AGENT_FOLDER],
+        "guest": [layout.GUEST_FOLDER],
+        "roots": [layout.CA_BUNDLE],
+        "packages": [bundle.contents.site_packages for bundle in bundles],
+    }
+    for part, roots in folders.items():
+        if any(is_within(path, root) for root in roots):
+            return part
+    return "system"

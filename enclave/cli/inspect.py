@@ -1,0 +1,107 @@
+"""`enclave inspect`: show what a bundle may do."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+import msgspec
+
+from attest.errors import Refused
+from enclave.bundle.archive import Bundle
+from enclave.bundle.read import read_bundle
+from enclave.cli.output import show, show_json
+from enclave.config import BundleConfig, Limits
+
+_FOLDER_MODES = {
+    "measured": "in the bundle, read-only",
+    "read": "the host's folder, read-only",
+    "write": "the host's folder, writable",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    bundle = read_bundle(arguments.bundle)
+    if bundle.altered:
+        raise Refused(
+            "altered-bundle",
+            f"{arguments.bundle} has been altered since it was built, first at "
+            f"{bundle.altered[0]!r}. It now measures {bundle.measurement}.",
+            "Build it again. `enclave diff` with the new bundle lists every change.",
+        )
+    if arguments.json:
+        show_json(_as_json(bundle))
+        return 0
+    for label, lines in describe(bundle).items():
+        for number, line in enumerate(lines or ["none"]):
+            show(f"{'' if number else label:<13}" + line.replace("\n", "\\n"))
+    return 0
+
+
+def describe(bundle: Bundle) -> dict[str, list[str]]:
+    """All that the bundle may do, in plain words, under headings."""
+    config, agent = bundle.config, bundle.config.agent
+    entry = [agent.entry] if agent.entry.endswith(".py") else ["-m", agent.entry]
+    broker = "SIMULATED: hides nothing from the host" if config.broker.simulated else "hardware"
+    return {
+        "Agent": [agent.name],
+        "Measurement": [bundle.measurement],
+        "Runs": [shlex.join(["python", *entry, *agent.args])],
+        "Environment": [f"{name}={shlex.quote(value)}" for name, value in agent.env.items()],
+        "Network": [
+            _with_reason(
+                f"{rule.host} port {rule.port}{', private addresses too' * rule.private}", rule.why
+            )
+            for rule in config.network
+        ],
+        "Files": [
+            _with_reason(f"{folder.path}: {_FOLDER_MODES[folder.mode]}", folder.why)
+            for folder in config.files
+        ],
+        "Secrets": [
+            f"{secret.name} in {' and '.join(filter(None, (secret.env, secret.file)))}"
+            for secret in config.secrets
+        ],
+        "Host input": _host_input(config),
+        "Limits": _limits(config.limits),
+        "Attestation": ["SGX and TPM" if config.tpm else "SGX, no TPM"],
+        "Broker": [f"{config.broker.fingerprint} ({broker})"],
+        "Python": [bundle.contents.python],
+        "Packages": [f"{name} {version}" for name, version in bundle.contents.packages.items()],
+    }
+
+
+def _with_reason(text: str, why: str) -> str:
+    return f"{text} ({why})" if why else text
+
+
+def _host_input(config: BundleConfig) -> list[str]:
+    admitted = {"arguments": config.agent.host_args, "standard input": config.agent.host_stdin}
+    folders = [f"what is in {each.path}" for each in config.files if each.mode != "measured"]
+    return [name for name, is_admitted in admitted.items() if is_admitted] + folders
+
+
+def _limits(limits: Limits) -> list[str]:
+    lines = [
+        limits.memory and f"memory {limits.memory / 2**20:.10g} MiB",
+        limits.cpus and f"cpus {limits.cpus:g}",
+        limits.processes and f"processes {limits.processes}",
+        limits.time and f"time {limits.time:.10g} s",
+    ]
+    return [line for line in lines if isinstance(line, str)]
+
+
+def _as_json(bundle: Bundle) -> dict[str, object]:
+    broker = bundle.config.broker
+    return {
+        "ok": True,
+        "measurement": bundle.measurement,
+        **msgspec.to_builtins(bundle.config),
+        "broker": {"fingerprint": broker.fingerprint, "simulated": broker.simulated},
+        "python": bundle.contents.python,
+        "packages": bundle.contents.packages,
+    }
