@@ -5,6 +5,7 @@ of a part replaces the older in every family, so a revocation learnt for one hol
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from attest.errors import Refused
 from attest.sgx import Collateral
@@ -15,7 +16,7 @@ _REMEDY = "Older collateral may hide a flaw or a revocation. Get the current edi
 
 def newest(own: Endorsements, held: Sequence[Endorsements]) -> Collateral:
     """`own`, with each part for which `held` has a later edition replaced by that."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for part in own.parts:
         source, _ = max([(own, part), *_rivals(part, own, held)], key=lambda pair: pair[1].edition)
         fields |= {name: getattr(source.collateral, name) for name in part.fields}

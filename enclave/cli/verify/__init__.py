@@ -1,0 +1,25 @@
+"""`enclave verify`: each kind of evidence is a module here, with `configure` and `run`."""
+
+import argparse
+import importlib
+
+KINDS = {
+    "quote": "an SGX or TDX quote, against Intel's collateral",
+    "tpm": "a TPM quote, against its key, nonce and PCR values",
+    "eventlog": "replay a firmware event log into PCR values",
+    "ek": "a TPM's endorsement certificate, against its vendor's roots",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    kinds = parser.add_subparsers(metavar="KIND", required=True)
+    for name, summary in KINDS.items():
+        module = importlib.import_module(f"{__name__}.{name}")
+        kind = kinds.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.configure(kind)
+        kind.set_defaults(verify=module.run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    code: int = arguments.verify(arguments)
+    return code
