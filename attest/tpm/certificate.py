@@ -24,6 +24,14 @@ _NV_FULL_CERTIFICATE = b"\x10\x02"
 _RSA_LABELS = ("rsa", "rsaes_oaep", "rsassa_pss")
 _MIN_RSA_BITS = 2048
 _MIN_CURVE_BITS = 256
+_SHORT_NAMES = {
+    "common_name": "CN",
+    "country_name": "C",
+    "locality_name": "L",
+    "organization_name": "O",
+    "organizational_unit_name": "OU",
+    "state_or_province_name": "ST",
+}
 _TPM_ATTRIBUTES = {
     "2.23.133.2.1": "manufacturer",
     "2.23.133.2.2": "model",
@@ -194,7 +202,11 @@ def _attributes(name: Any) -> list[list[tuple[Any, str]]]:
 
 def _name(name: Any) -> Name:
     parts = _attributes(name)
-    text = ", ".join(f"{kind.native}={value}" for part in parts for kind, value in part)
+    text = ", ".join(
+        f"{_SHORT_NAMES.get(kind.native, kind.native)}={value}"
+        for part in parts
+        for kind, value in part
+    )
     comparable = tuple(
         frozenset((kind.dotted, " ".join(value.casefold().split())) for kind, value in part)
         for part in parts

@@ -31,7 +31,8 @@ class VerifiedEk(NamedTuple):
     spki: bytes
     serial: int
     subject: str  # empty on most chips
-    issuers: tuple[str, ...]  # upwards, ending with the trusted root
+    issuer: str
+    root: str  # the subject of the trusted certificate that it leads to
     not_before: datetime
     not_after: datetime
     tpm: Mapping[str, str]  # "manufacturer", "model" and "version", where the vendor gives them
@@ -77,7 +78,8 @@ def verify_ek_certificate(
         spki=spki_of(leaf.key),
         serial=leaf.serial,
         subject=leaf.subject.text,
-        issuers=tuple(issuer.subject.text for issuer in path[1:]),
+        issuer=leaf.issuer.text,
+        root=path[-1].subject.text,
         not_before=leaf.not_before,
         not_after=leaf.not_after,
         tpm=leaf.tpm,
@@ -117,6 +119,8 @@ def _find_path(
     if fault := _own_fault(leaf, at):
         raise fault
     trusted = {anchor.der for anchor in anchors}
+    if leaf.der in trusted:
+        return [leaf]
     unused = {candidate.der: candidate for candidate in [*anchors, *helpers]}
     paths = [[leaf]]
     for path in paths:
@@ -162,7 +166,8 @@ def _link_fault(
 
 
 def _own_fault(certificate: "Certificate", at: datetime) -> Refused | None:
-    name = f"The certificate of '{certificate.subject.text or 'the EK'}'"
+    subject = certificate.subject.text
+    name = f"The certificate of '{subject}'" if subject else "The EK certificate"
     if not certificate.not_before <= at <= certificate.not_after:
         return Refused(
             "ek-expired",

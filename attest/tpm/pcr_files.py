@@ -1,0 +1,89 @@
+"""PCR values as people save them: our JSON, or what `tpm2_pcrread` prints."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from attest.errors import BadInput
+from attest.inputs import decode_text
+from attest.tpm.structures import HASHES, PCR_COUNT, Pcrs
+
+MAX_PCR_FILE_BYTES = 256 * 1024
+
+_SHAPE = 'Write {"sha256": {"0": "HEX", "1": "HEX"}}, or save the output of `tpm2_pcrread`.'
+_BANKS = {name.replace("_", ""): name for name in HASHES}
+_INDEX = re.compile(r"(?:pcr)?([0-9]{1,2})")
+_BANK_LINE = re.compile(r"([a-z][a-z0-9_-]+) *:")
+_VALUE_LINE = re.compile(r"([0-9]+) *: *(\S+)")
+
+_Entry = tuple[str, str, object]  # bank, index and value, as they were written
+
+
+class _Members(list[tuple[str, object]]):
+    """A JSON object that keeps repeated names, so that a contradiction is noticed."""
+
+
+def pcrs_to_json(pcrs: Pcrs) -> dict[str, dict[str, str]]:
+    return {
+        bank: {str(index): value.hex() for index, value in values.items()}
+        for bank, values in pcrs.items()
+    }
+
+
+def read_pcrs(data: bytes) -> Pcrs:
+    """Read `{bank: {index: hex}}`, alone or as a `pcrs` member, or `tpm2_pcrread`'s listing."""
+    text = decode_text(data)
+    if text is None:
+        raise BadInput("The PCR values are not text.", _SHAPE)
+    is_json = text.lstrip().startswith(("{", "["))
+    pcrs: dict[str, dict[int, bytes]] = {}
+    for entry in _json_entries(text) if is_json else _listed_entries(text):
+        bank, index, value = _interpret(*entry)
+        if pcrs.setdefault(bank, {}).setdefault(index, value) != value:
+            raise BadInput(f"PCR {bank}:{index} is given two different values.", "Keep one.")
+    if not pcrs:
+        raise BadInput("Found no PCR values in the file.", _SHAPE)
+    return pcrs
+
+
+def _json_entries(text: str) -> Iterator[_Entry]:
+    try:
+        document = json.loads(text, object_pairs_hook=_Members)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"The PCR values are not valid JSON: {error}.", _SHAPE) from None
+    if isinstance(document, _Members):
+        document = dict(document).get("pcrs", document)
+    for bank, values in _members(document):
+        yield from ((bank, index, value) for index, value in _members(values))
+
+
+def _members(value: object) -> _Members:
+    if not isinstance(value, _Members):
+        raise BadInput("The PCR values are not grouped by bank and then by index.", _SHAPE)
+    return value
+
+
+def _listed_entries(text: str) -> Iterator[_Entry]:
+    bank = None
+    for number, written in enumerate(text.splitlines(), 1):
+        line = " ".join(written.partition("#")[0].lower().split())
+        if heading := _BANK_LINE.fullmatch(line):
+            bank = heading[1]
+        elif bank and (entry := _VALUE_LINE.fullmatch(line)):
+            yield bank, entry[1], entry[2]
+        elif line:
+            raise BadInput(f"Cannot read line {number} of the PCR values.", _SHAPE)
+
+
+def _interpret(written_bank: str, written_index: str, value: object) -> tuple[str, int, bytes]:
+    bank = _BANKS.get(re.sub("[-_]", "", written_bank.strip().lower()))
+    if bank is None:
+        raise BadInput(f"{written_bank[:40]!r} is not a PCR bank.", f"Use {', '.join(HASHES)}.")
+    number = _INDEX.fullmatch(written_index.strip().lower())
+    if number is None or (index := int(number[1])) >= PCR_COUNT:
+        raise BadInput(f"{written_index[:40]!r} is not a PCR.", f"Use 0 to {PCR_COUNT - 1}.")
+    digits = value.strip().lower().removeprefix("0x") if isinstance(value, str) else ""
+    length = 2 * HASHES[bank].digest_size
+    if not re.fullmatch(f"[0-9a-f]{{{length}}}", digits):
+        raise BadInput(f"The value of PCR {bank}:{index} is not {length} hex digits.", _SHAPE)
+    return bank, index, bytes.fromhex(digits)
