@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from functools import lru_cache
 
 from attest.errors import BadInput
 
@@ -13,6 +14,7 @@ _NAME = rf"(?:{_LABEL}\.)*(?!(?:[0-9]+|0x[0-9a-f]*)\Z){_LABEL}"
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
+@lru_cache(maxsize=1024)
 def as_address(host: str) -> Address | None:
     """The address that `host` spells, with an IPv4-mapped one as plain IPv4."""
     if not (":" in host or host[-1:].isdigit()) or "%" in host:
@@ -58,4 +60,7 @@ def patterns_for(host: str) -> list[str]:
     """What a rule can say to cover `host`, the most specific first."""
     if as_address(host):
         return [host]
-    return [host, *(f"*{host[at:]}" for at, char in enumerate(host) if char == ".")]
+    patterns = [host]
+    while host := host.partition(".")[2]:
+        patterns.append(f"*.{host}")
+    return patterns

@@ -10,6 +10,7 @@ from enclave.config import NetworkRule
 from enclave.gateway.hosts import as_address, patterns_for
 from enclave.gateway.reserved import RESOLVER_ADDRESS, STAND_INS, check_rule
 from enclave.guest.layout import BROKER_ADDRESS
+from enclave.jail.bubblewrap import HOSTNAME
 from enclave.jail.spec import Listen
 
 MAX_WILDCARD_NAMES = 4096
@@ -17,7 +18,7 @@ MAX_WILDCARD_NAMES = 4096
 RESOLVER = Listen(*RESOLVER_ADDRESS, udp=True)
 BROKER = Listen(*BROKER_ADDRESS)
 _EVERY_ADDRESS = "0.0.0.0"  # noqa: S104 - of the jail, which has only loopback
-_LOCALHOST = {"localhost": "127.0.0.1"}
+_OWN_NAMES = {"localhost": "127.0.0.1", HOSTNAME: "127.0.1.1"}
 
 
 class NetworkPlan:
@@ -30,10 +31,10 @@ class NetworkPlan:
         self._hosts = {rule.host for rule in rules}
         names = sorted(
             host
-            for host in self._hosts - _LOCALHOST.keys()
+            for host in self._hosts - _OWN_NAMES.keys()
             if not (host.startswith("*.") or as_address(host))
         )
-        self.stand_ins = _LOCALHOST | {name: _stand_in(n) for n, name in enumerate(names, 1)}
+        self.stand_ins = _OWN_NAMES | {name: _stand_in(n) for n, name in enumerate(names, 1)}
         self.listeners = [RESOLVER, BROKER, *self._rule_listeners(rules)]
         hosts = "".join(f"{address} {name}\n" for name, address in self.stand_ins.items())
         self.files = {
@@ -49,6 +50,9 @@ class NetworkPlan:
             address = self.stand_ins.get(rule.host, rule.host)
             shared = rule.port in held and ":" not in address
             listeners.append(Listen(_EVERY_ADDRESS if shared else address, rule.port))
+            if shared and (literal := as_address(address)) and not literal.is_loopback:
+                # A jail has routes only to its listeners' addresses, so this one needs a listener.
+                listeners.append(Listen(address, RESOLVER.port, udp=True))
         return list(dict.fromkeys(listeners))
 
     def rule_for(self, host: str, port: int) -> NetworkRule | None:
@@ -74,7 +78,7 @@ class AddressBook:
         if name not in self._addresses:
             if len(self._addresses) >= len(self._plan.stand_ins) + MAX_WILDCARD_NAMES:
                 return None
-            self._addresses[name] = _stand_in(len(self._addresses))
+            self._addresses[name] = _stand_in(len(self._addresses) - len(_OWN_NAMES) + 1)
             self._names[self._addresses[name]] = name
         return self._addresses[name]
 

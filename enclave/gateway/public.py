@@ -4,6 +4,7 @@
 wraps a private IPv4 one for public, so the ranges from IANA's special-purpose registries are here.
 """
 
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
 from enclave.gateway.hosts import as_address
@@ -37,6 +38,7 @@ _SPECIAL_IPV6 = [
 _NAT64 = IPv6Network("64:ff9b::/96")
 
 
+@lru_cache(maxsize=1024)
 def is_public(text: str) -> bool:
     address = as_address(text)
     if address is None:

@@ -4,7 +4,6 @@ import asyncio
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Self
 
 from attest.errors import Refused, Unavailable
@@ -13,7 +12,7 @@ from enclave.gateway.connect_to import ConnectTo
 from enclave.gateway.dial import Dialler, Resolve, system_resolve
 from enclave.gateway.events import Kind, NetworkEvent, NetworkUsage, Reporter
 from enclave.gateway.hosts import as_address
-from enclave.gateway.plan import BROKER, MAX_WILDCARD_NAMES, RESOLVER, AddressBook, NetworkPlan
+from enclave.gateway.plan import BROKER, MAX_WILDCARD_NAMES, AddressBook, NetworkPlan
 from enclave.gateway.tls import OpeningCheck
 from enclave.gateway.tunnel import Pipes, Tunnel, is_readable, reset
 from enclave.jail.spec import Listen
@@ -73,14 +72,15 @@ class Gateway:
     async def _drain(self) -> None:
         """An agent may write and exit at once. What it wrote should still arrive."""
         deadline = self._loop.time() + DRAIN_SECONDS
-        while self._loop.time() < deadline and (
-            any(is_readable(each) for listen, each in self._sockets.items() if listen != BROKER)
-            or any(
-                server.sending if isinstance(server, Tunnel) else is_readable(client)
-                for client, server in self._clients.items()
-            )
-        ):
+        while self._has_unsent() and self._loop.time() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
+
+    def _has_unsent(self) -> bool:
+        listeners = (each for listen, each in self._sockets.items() if listen != BROKER)
+        return any(map(is_readable, listeners)) or any(
+            server.sending if isinstance(server, Tunnel) else is_readable(client)
+            for client, server in self._clients.items()
+        )
 
     async def _close(self) -> None:
         for listener in self._sockets.values():
@@ -100,14 +100,14 @@ class Gateway:
             await asyncio.wait(dialling)
 
     def _watch(self, listen: Listen) -> None:
-        handle = self._answer_query if listen == RESOLVER else partial(self._accept, listen)
-        self._loop.add_reader(self._sockets[listen].fileno(), handle)
+        handle = self._answer_query if listen.udp else self._accept
+        self._loop.add_reader(self._sockets[listen].fileno(), handle, listen)
 
     def _block(self, kind: Kind, host: str, port: int | None, reason: str) -> None:
         self._report(NetworkEvent(False, kind, host, port, reason))
 
-    def _answer_query(self) -> None:
-        resolver = self._sockets[RESOLVER]
+    def _answer_query(self, listen: Listen) -> None:
+        resolver = self._sockets[listen]
         with suppress(OSError):  # as on any network, a lost datagram is the client's to repeat
             packet, sender = resolver.recvfrom(dns.MAX_QUERY)
             if query := dns.parse_query(packet):

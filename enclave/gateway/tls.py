@@ -3,6 +3,8 @@
 Many sites share one address, so without this a connection to one could ask for any other.
 """
 
+import struct
+
 from attest.errors import Refused
 from enclave.gateway.events import escaped
 from enclave.gateway.hosts import as_address, as_name
@@ -13,7 +15,8 @@ ACCESS_DENIED = bytes([21, 3, 3, 0, 2, 2, 49])  # a fatal alert, which clients s
 _CONTENT_TYPES = range(20, 24)
 _HANDSHAKE = 22
 _CLIENT_HELLO = 1
-_SERVER_NAME = b"\0\0"
+_SERVER_NAME = 0
+_EXTENSION = struct.Struct("!HH")  # type, length
 _RECORD_HEADER = 5
 _MESSAGE_HEADER = 4
 # PostgreSQL's SSLRequest and GSSENCRequest, after either of which TLS may start.
@@ -93,8 +96,9 @@ def _starts_tls(data: bytearray) -> bool | None:
     # Some servers overlook a wrong version, but so begins a little-endian length, too.
     if len(data) <= _RECORD_HEADER:
         return None
+    # A ClientHello starts with 1, as do the two short records that a server may skip before it.
     length, first = int.from_bytes(data[3:5]), data[5]
-    return first == _CLIENT_HELLO and (data[0] == _HANDSHAKE or length <= 2)
+    return first == 1 and (data[0] == _HANDSHAKE or length <= 2)
 
 
 def _server_name(message: bytes) -> bytes | None:
@@ -103,46 +107,32 @@ def _server_name(message: bytes) -> bytes | None:
     An Encrypted ClientHello is judged by its outer name: nothing tells it from the decoy that
     browsers send to every site (RFC 9849 section 6.2).
     """
-    outer = _Reader(message)
-    if outer.take(1)[0] != _CLIENT_HELLO:
+    if message[0] != _CLIENT_HELLO:
         raise _malformed("it does not start with a ClientHello")
-    hello = _Reader(outer.last_vector(3))
-    hello.take(2 + 32)  # version, random
+    hello = _last_vector(message, 1, 3)
+    at = 2 + 32  # version, random
     for width in (1, 2, 1):  # session id, cipher suites, compression methods
-        hello.vector(width)
-    extensions = _Reader(hello.last_vector(2) if hello.more() else b"")
-    name = None
-    while extensions.more():
-        kind, body = extensions.take(2), extensions.vector(2)
+        at += width + int.from_bytes(hello[at : at + width])
+    extensions = b"" if at == len(hello) else _last_vector(hello, at, 2)
+    name, at, end = None, 0, len(extensions)
+    while at + _EXTENSION.size <= end:
+        kind, length = _EXTENSION.unpack_from(extensions, at)
+        at += _EXTENSION.size + length
         if kind == _SERVER_NAME:
-            names = _Reader(_Reader(body).last_vector(2))
-            if name is not None or names.take(1) != b"\0":
+            names = _last_vector(extensions[at - length : at], 0, 2)
+            if name is not None or names[:1] != b"\0":
                 raise _malformed("it has more than one server name, or one of an unknown kind")
-            name = names.last_vector(2)
+            name = _last_vector(names, 1, 2)
+    if at != end:
+        raise _malformed("its lengths do not add up")
     return name
 
 
-class _Reader:
-    def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, 0
-
-    def more(self) -> bool:
-        return self._at < len(self._data)
-
-    def take(self, count: int) -> bytes:
-        start, self._at = self._at, self._at + count
-        if self._at > len(self._data):
-            raise _malformed("a field runs past its end")
-        return self._data[start : self._at]
-
-    def vector(self, width: int) -> bytes:
-        return self.take(int.from_bytes(self.take(width)))
-
-    def last_vector(self, width: int) -> bytes:
-        value = self.vector(width)
-        if self.more():
-            raise _malformed("bytes follow a field that must be the last")
-        return value
+def _last_vector(data: bytes, at: int, width: int) -> bytes:
+    """The field whose length is at `at`, and which must run exactly to the end."""
+    if at + width + int.from_bytes(data[at : at + width]) != len(data):
+        raise _malformed("its lengths do not add up")
+    return data[at + width :]
 
 
 def _malformed(why: str) -> Refused:

@@ -90,10 +90,10 @@ class Tunnel:
         self._down = _Flow(self, server, client, None)
 
     def start(self) -> None:
-        # Both at once, because in many protocols the server speaks first.
-        self._down.await_input()
-        self._up.await_input()
-        self._up.read()
+        self._up.read()  # most clients have spoken by now, but in some protocols the server starts
+        for flow in (self._down, self._up):
+            if not (flow.ended or flow.stalled):
+                flow.await_input()
 
     @property
     def sending(self) -> bool:
@@ -106,15 +106,18 @@ class Tunnel:
         else:
             self._usage.bytes_received += moved
 
-    def flow_ended(self) -> None:
+    def flow_ended(self, flow: "_Flow") -> None:
         if self._up.ended and self._down.ended:
             self.close()
+        elif flow.whole:
+            with suppress(OSError):
+                flow.sink.shutdown(socket.SHUT_WR)
 
-    def sink_failed(self, error: OSError) -> None:
+    def sink_failed(self, flow: "_Flow", error: OSError) -> None:
         """What that peer said before it went, such as HTTP's 413, is still to be delivered."""
         self.was_reset |= not isinstance(error, BrokenPipeError)
         self._deadline = self._deadline or self.loop.call_later(_LAST_WORDS_SECONDS, self.close)
-        self.flow_ended()
+        self.flow_ended(flow)
 
     def close(self, refusal: Refused | None = None) -> None:
         if self._deadline:
@@ -169,11 +172,14 @@ class _Flow:
     def _splice_in(self) -> int:
         """Zero also when TCP's urgent byte is next, which only an ordinary read steps over."""
         self._pipe = self._tunnel.pipes.take()
-        with suppress(BlockingIOError):
+        try:
             self._in_pipe = os.splice(
                 self._source.fileno(), self._pipe[1], _SPLICE_BYTES, flags=_SPLICE_FLAGS
             )
-        self._release_empty_pipe()
+        except BlockingIOError:
+            pass
+        finally:
+            self._release_empty_pipe()
         return self._in_pipe
 
     def _copy_in(self) -> bool:
@@ -199,7 +205,7 @@ class _Flow:
             pass
         except OSError as error:
             self.stop()
-            self._tunnel.sink_failed(error)
+            self._tunnel.sink_failed(self, error)
             return
         self._tunnel.count(self, moved)
         if self.stalled != bool(self._pipe or self._copied):
@@ -217,11 +223,9 @@ class _Flow:
 
     def _pass_on_end(self) -> None:
         self.stop()
-        if not self._tunnel.was_reset:  # a failed write took the error that this read would give
-            self.whole = True
-            with suppress(OSError):
-                self.sink.shutdown(socket.SHUT_WR)
-        self._tunnel.flow_ended()
+        # A failed write takes the error that this read would otherwise have given.
+        self.whole = not self._tunnel.was_reset
+        self._tunnel.flow_ended(self)
 
     def _stop_waiting(self) -> None:
         if self.stalled:
