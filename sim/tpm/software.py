@@ -30,12 +30,13 @@ _GET_RANDOM, _SHUTDOWN = 0x17B, 0x145
 
 # The shell outlives us by a moment, to clear up. Its `read` returns when we close the pipe, as
 # the kernel does for us on `kill -9`. Then `kill 0` reaches its own process group: swtpm and it.
+# TERM is trapped only after the fork, or a child that is slow to start could swallow it.
 _SUPERVISOR = """
 trap '' PIPE
-trap : HUP INT TERM
 "$1" socket --tpm2 --tpmstate dir=.,mode=0600 --flags not-need-init,startup-clear \
     --server type=unixio,path="$2/tpm",mode=0600 --ctrl type=unixio,path="$2/tpm.ctrl",mode=0600 \
     </dev/null &
+trap : HUP INT TERM
 exec >/dev/null 2>&1
 read -r _
 trap '' TERM
