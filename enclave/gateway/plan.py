@@ -10,7 +10,6 @@ from enclave.config import NetworkRule
 from enclave.gateway.hosts import as_address, patterns_for
 from enclave.gateway.reserved import RESOLVER_ADDRESS, STAND_INS, check_rule
 from enclave.guest.layout import BROKER_ADDRESS
-from enclave.jail.bubblewrap import HOSTNAME
 from enclave.jail.spec import Listen
 
 MAX_WILDCARD_NAMES = 4096
@@ -18,7 +17,7 @@ MAX_WILDCARD_NAMES = 4096
 RESOLVER = Listen(*RESOLVER_ADDRESS, udp=True)
 BROKER = Listen(*BROKER_ADDRESS)
 _EVERY_ADDRESS = "0.0.0.0"  # noqa: S104 - of the jail, which has only loopback
-_OWN_NAMES = {"localhost": "127.0.0.1", HOSTNAME: "127.0.1.1"}
+_OWN_NAMES = {"localhost": "127.0.0.1", "enclave": "127.0.1.1"}  # the second is the jail's name
 
 
 class NetworkPlan:
