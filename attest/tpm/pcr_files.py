@@ -71,7 +71,7 @@ def _listed_entries(text: str) -> Iterator[_Entry]:
             bank = heading[1]
         elif bank and (entry := _VALUE_LINE.fullmatch(line)):
             yield bank, entry[1], entry[2]
-        elif line:
+        elif line not in ("", "---"):  # the listing is YAML, and may be saved with its marker
             raise BadInput(f"Cannot read line {number} of the PCR values.", _SHAPE)
 
 

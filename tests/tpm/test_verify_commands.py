@@ -155,7 +155,7 @@ def test_an_ek_certificate_in_any_spelling(identity, tpm_vendor, verify, tmp_pat
     [
         f'\ufeff{{"SHA-256": {{"07": "0x{ZEROS}"}}}}\r\n',
         f'{{"ok": true, "pcrs": {{"sha256": {{"7": "{ZEROS}"}}}}}}',
-        f"  sha1:\r\n  sha256:\r\n    7 : 0x{ZEROS}  # Secure Boot\r\n",
+        f"---\n  sha1:\r\n  sha256:\r\n    7 : 0x{ZEROS}  # Secure Boot\r\n",
     ],
 )
 def test_pcr_files_as_people_save_them(text):
