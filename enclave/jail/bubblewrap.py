@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import shutil
 import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,11 +13,21 @@ from attest.errors import Unavailable
 from enclave.jail import init
 from enclave.jail.spec import Mount
 
-__all__ = ["HOSTNAME", "USER_ID", "Bubblewrap", "explain_failure", "find_bubblewrap"]
+__all__ = [
+    "OWN_FOLDERS_REMEDY",
+    "Bubblewrap",
+    "explain_failure",
+    "find_bubblewrap",
+    "kernel_version",
+]
 
-USER_ID = 1000
-HOSTNAME = "enclave"
+OWN_FOLDERS_REMEDY = (
+    "Run as the user who owns the folder, or open it to this one. "
+    "In the jail, root has no rights to other users' files."
+)
 
+_USER_ID = 1000
+_HOSTNAME = "enclave"
 _OLDEST = (0, 5)
 _OLDEST_KERNEL = (5, 11)
 _INSTALL = "sudo apt-get install bubblewrap"
@@ -56,7 +65,16 @@ class Bubblewrap(msgspec.Struct, frozen=True):
         words += [f"--unshare-{kind}" for kind in ("user", "pid", "net", "ipc", "uts", "cgroup")]
         if self.version >= (0, 8):
             words += ["--disable-userns"]  # a second lock: the filter refuses them too
-        words += ["--uid", USER_ID, "--gid", USER_ID, "--hostname", HOSTNAME, "--seccomp", seccomp]
+        words += [
+            "--uid",
+            _USER_ID,
+            "--gid",
+            _USER_ID,
+            "--hostname",
+            _HOSTNAME,
+            "--seccomp",
+            seccomp,
+        ]
         words += ["--perms", "0500", "--file", init_image, init.PATH]
         # /proc is read-only because root needs no capability to write to /proc/sys.
         words += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
@@ -75,18 +93,24 @@ class Bubblewrap(msgspec.Struct, frozen=True):
 
 def find_bubblewrap() -> Bubblewrap:
     system = os.uname()
-    if system.machine != "x86_64" or _version(system.release) < _OLDEST_KERNEL:
+    if system.machine != "x86_64" or kernel_version() < _OLDEST_KERNEL:
         raise Unavailable(
             f"The jail cannot run on Linux {system.release} for {system.machine}.",
             "Use Linux 5.11 or later on x86-64.",
         )
-    path = shutil.which("bwrap")
+    # Not `shutil.which`, whose imports cost as much as half a launch.
+    paths = (os.path.join(folder, "bwrap") for folder in os.get_exec_path() if folder[:1] == "/")
+    path = next((each for each in paths if os.access(each, os.X_OK)), None)
     if path is None:
         raise Unavailable(
             "bubblewrap (bwrap) is not on PATH, so nothing can be confined.",
             f"Install it: {_INSTALL}",
         )
     return _identify(os.path.realpath(path))
+
+
+def kernel_version() -> tuple[int, ...]:
+    return _version(os.uname().release)
 
 
 def explain_failure(bubblewrap: Bubblewrap, complaint: str, root: Path = Path("/")) -> Unavailable:
@@ -99,6 +123,8 @@ def explain_failure(bubblewrap: Bubblewrap, complaint: str, root: Path = Path("/
     def because(cause: str, remedy: str) -> Unavailable:
         return Unavailable(f"Cannot confine the program: {cause} ({complaint}).", remedy)
 
+    if re.search("source.*Permission denied", complaint):
+        return because("a folder to mount is out of reach", OWN_FOLDERS_REMEDY)
     if not re.search(r"namespace|[ug]id map|loopback|mount proc|make / slave|pivot_", complaint):
         return because("bubblewrap failed", "Run `enclave doctor`.")
     for name, value in (

@@ -106,7 +106,7 @@ class Groups:
         return msgspec.structs.replace(
             usage,
             peak_memory=memory or usage.peak_memory,
-            peak_processes=self._count("processes", "pids.peak"),
+            peak_processes=self._count("processes", "pids.peak") or usage.peak_processes,
             refused_forks=self._count("processes", "pids.events", "max"),
         )
 
@@ -156,8 +156,8 @@ def _settings(limit: LimitName, value: float, version: int) -> dict[str, object]
 
 def _own_folders(memberships: str, mountinfo: str) -> dict[str, Path]:
     """Our group's folder for each version 1 controller, and under "" for version 2."""
-    groups = {}
-    for line in memberships.splitlines():
+    groups: dict[str, Path] = {}
+    for line in filter(None, memberships.split("\n")):
         _, controllers, path = line.split(":", 2)
         groups |= dict.fromkeys(controllers.split(","), Path(path))
     folders = {}

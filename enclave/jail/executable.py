@@ -64,6 +64,7 @@ _NUMBERS = {
     "close": 3,
     "rt_sigaction": 13,
     "rt_sigprocmask": 14,
+    "access": 21,
     "dup2": 33,
     "socket": 41,
     "sendmsg": 46,
@@ -88,6 +89,7 @@ class _Step(msgspec.Struct, frozen=True):
     keep: int
     on: tuple[int, str] | None
     then: str | None
+    about: str
 
 
 class Script:
@@ -114,18 +116,20 @@ class Script:
         keep: int = _DISCARD_AT,
         on: tuple[int, str] | None = None,
         then: str | None = None,
+        about: str = "",
     ) -> None:
         """Add a step, which stores its 32-bit result at the address `keep`.
 
         `on` pairs a result with the label to go to. Any other success goes to `then`, or onwards.
         """
         words = tuple(self.place(each) if isinstance(each, bytes) else each for each in arguments)
-        self._steps.append(_Step(name, words, keep, on, then))
+        self._steps.append(_Step(name, words, keep, on, then, about))
 
-    def failure(self, report: bytes) -> tuple[str, int]:
-        """The system call that a `FAILURE` blames, and its errno."""
+    def failure(self, report: bytes) -> tuple[str, str, int]:
+        """The system call that a `FAILURE` blames, what it was about, and its errno."""
         address, result = FAILURE.unpack(report)
-        return self._steps[(address - self._address(0)) // _STEP.size].name, -result
+        step = self._steps[(address - self._address(0)) // _STEP.size]
+        return step.name, step.about, -result
 
     def link(self) -> bytes:
         data = bytearray(self._data)

@@ -127,6 +127,9 @@ def _become_program(script: Script, spec: JailSpec, inherited: Descriptors) -> N
         else:
             script.call("dup2", source, number)
     script.call("close_range", 3, _LAST_DESCRIPTOR, _CLOSE_RANGE_CLOEXEC)
+    for mount in spec.mounts:
+        needed = os.W_OK if mount.writable else os.R_OK
+        script.call("access", _c_string(mount.target), needed, about=str(mount.source))
     script.call("chdir", _c_string(spec.cwd))
     if inherited.landlock is not None:
         script.call("landlock_restrict_self", inherited.landlock)

@@ -4,6 +4,7 @@ A process under Landlock cannot mount, so the rules cannot come before bubblewra
 them once the jail's folders exist, and the program's process takes them on just before its exec.
 """
 
+import errno
 import fcntl
 import functools
 import os
@@ -57,7 +58,8 @@ def add_rules(
         rights[mount.target] = (
             (_WRITE if mount.writable else _READ)
             | (_WRITE_FILE if mount.device else 0)
-            | (_REACH_SOCKET if mount.trusted else 0)
+            # Never on a folder, whose rights would pass to the mounts below it.
+            | (_REACH_SOCKET if mount.trusted and mount.source.is_socket() else 0)
         )
     for path, allowed in rights.items():
         opened = os.open(f".{path}", os.O_PATH | os.O_NOFOLLOW, dir_fd=root)
@@ -71,11 +73,14 @@ def add_rules(
 
 def _allow_reopening(ruleset: int, descriptor: int) -> None:
     """Let `/dev/stdout` and its like open, but only in the direction that they are open now."""
-    if not os.readlink(f"/proc/self/fd/{descriptor}").startswith(("/memfd:", "pipe:", "socket:")):
-        mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-        reading = _READ_FILE if mode != os.O_WRONLY else 0
-        writing = _WRITE_FILE | _TRUNCATE if mode != os.O_RDONLY else 0
+    mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+    reading = _READ_FILE if mode != os.O_WRONLY else 0
+    writing = _WRITE_FILE | _TRUNCATE if mode != os.O_RDONLY else 0
+    try:
         _allow(ruleset, descriptor, reading | writing)
+    except OSError as error:
+        if error.errno != errno.EBADFD:  # a pipe or the like, which Landlock does not govern
+            raise
 
 
 def _allow(ruleset: int, descriptor: int, rights: int) -> None:

@@ -18,14 +18,15 @@ import socket
 import stat
 import struct
 import subprocess
+import weakref
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 
 from attest.errors import BadInput, Problem, Unavailable
 from enclave.jail import init, landlock, mounts, network
-from enclave.jail.bubblewrap import explain_failure, find_bubblewrap
+from enclave.jail.bubblewrap import OWN_FOLDERS_REMEDY, explain_failure, find_bubblewrap
 from enclave.jail.executable import FAILURE
 from enclave.jail.limits import Enforcer
+from enclave.jail.root import disown, is_host_root
 from enclave.jail.running import Jail, Started
 from enclave.jail.seccomp import compile_filter
 from enclave.jail.spec import JailSpec
@@ -35,6 +36,9 @@ __all__ = ["Jail", "start_jail"]
 _PATIENCE_SECONDS = 10  # for bubblewrap to end by itself; a dead network mount can hang it
 _MAX_COMPLAINT = 2000
 _CREDENTIALS = struct.Struct("<3i")
+_KEY_NAMES = "/proc/keys"  # lists the keys of the runner's user
+
+_channels: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 @contextlib.asynccontextmanager
@@ -49,7 +53,7 @@ async def start_jail(spec: JailSpec) -> AsyncIterator[Jail]:
             try:
                 jail = await launch.start()
             except OSError as error:
-                raise _out_of_resources(error) from None
+                raise _explain_error(error) from None
             yield jail
         finally:
             await launch.stop()
@@ -72,17 +76,21 @@ class _Launch:
         self._scratch = mounts.scratch_sizes(spec.limits.memory)
         self._pinned = mounts.pin_mounts(spec, self._starting)
         self._ruleset = self._keep(landlock.create_ruleset()) if landlock.version() else None
-        hidden = mounts.private_proc_files()
+        hidden = [_KEY_NAMES] if os.path.exists(_KEY_NAMES) else []
         if not landlock.guards_sockets():
-            hidden = hidden + await asyncio.to_thread(mounts.find_sockets, self._pinned)
+            hidden += await asyncio.to_thread(mounts.find_sockets, self._pinned)
         self._spawn(hidden)
+        # bubblewrap reads the filter last, so the first one compiles while it works.
+        with self._filter, contextlib.suppress(ConnectionError):
+            compiled = compile_filter(pinned=self._enforcer.pins_cpus)
+            self._filter.sendall(compiled, socket.MSG_NOSIGNAL)
 
         pid, root, sockets = await self._receive_descriptors()
         program = os.pidfd_open(pid)
         self._held.callback(os.close, program)
         mounts.verify_mounts(self._pinned, root)
         bound = network.bind_listeners(listeners, sockets)
-        self._finish_walls(pid, program, root)
+        await self._finish_walls(pid, program, root)
         with contextlib.suppress(ConnectionError):  # killed already, as `wait` will tell
             self._control.send(b"!", socket.MSG_NOSIGNAL)
             if report := await asyncio.get_running_loop().sock_recv(self._control, FAILURE.size):
@@ -98,10 +106,7 @@ class _Launch:
             return
         if self._jail:
             self._jail.kill()
-        # Unlike closing, this also works while a fork of the runner holds a copy.
         self._lifeline.shutdown(socket.SHUT_WR)
-        if self._control.fileno() >= 0:
-            self._control.shutdown(socket.SHUT_RDWR)
         self._starting.close()
         loop = asyncio.get_running_loop()
         timer = loop.call_later(_PATIENCE_SECONDS, os.killpg, self._process.pid, signal.SIGKILL)
@@ -123,10 +128,15 @@ class _Launch:
                 lent.callback(os.close, descriptor)
                 return descriptor
 
-            self._lifeline, lifeline = _channel(self._held)
-            lend(lifeline)
-            self._control, control = _channel(self._starting)
-            lend(control)
+            def channel(owner: contextlib.ExitStack, kind: int) -> tuple[socket.socket, int]:
+                ours, theirs = socket.socketpair(socket.AF_UNIX, kind)
+                ours.setblocking(False)
+                _channels.add(ours)
+                return owner.enter_context(ours), lend(theirs.detach())
+
+            self._lifeline, lifeline = channel(self._held, socket.SOCK_SEQPACKET)
+            self._control, control = channel(self._starting, socket.SOCK_SEQPACKET)
+            self._filter, seccomp = channel(self._starting, socket.SOCK_STREAM)
             self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
             self._stdio = [
                 self._copy_stream(each) for each in (spec.stdin, spec.stdout, spec.stderr)
@@ -137,7 +147,6 @@ class _Launch:
             inherited = init.Descriptors(lifeline, control, self._stdio, groups, self._ruleset)
             self._script = init.init_script(spec, inherited, self._sockets_needed)
             image = lend(_memory_file(self._script.link()))
-            seccomp = lend(_memory_file(compile_filter(pinned=self._enforcer.pins_cpus)))
             files = {path: lend(_memory_file(content)) for path, content in spec.files.items()}
             self._complaints = self._keep(_memory_file(b""))
             command = self._bubblewrap.command(
@@ -149,7 +158,7 @@ class _Launch:
                 seccomp=seccomp,
             )
             # This uses vfork, so its cost does not grow with the runner's size.
-            self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=self._complaints,
@@ -158,7 +167,13 @@ class _Launch:
                 env={},
                 start_new_session=True,  # Ctrl-C is the runner's to handle
             )
-        self._exited = os.pidfd_open(self._process.pid)
+        try:
+            self._exited = os.pidfd_open(process.pid)
+        except OSError:
+            self._starting.close()  # with no filter to read, bubblewrap gives up
+            process.wait()
+            raise
+        self._process = process
         self._held.callback(os.close, self._exited)
 
     async def _receive_descriptors(self) -> tuple[int, int, list[socket.socket]]:
@@ -166,7 +181,7 @@ class _Launch:
         space = socket.CMSG_SPACE(4 * init.BATCH) + socket.CMSG_SPACE(_CREDENTIALS.size)
         root: int | None = None
         sockets: list[socket.socket] = []
-        while len(sockets) < len(self._sockets_needed):
+        while root is None or len(sockets) < len(self._sockets_needed):
             await _readable(self._control.fileno())
             data, extras, flags, _ = self._control.recvmsg(
                 FAILURE.size, space, socket.MSG_CMSG_CLOEXEC
@@ -186,14 +201,13 @@ class _Launch:
                 raise await self._explain_silence()
         return _CREDENTIALS.unpack(parts[socket.SCM_CREDENTIALS])[0], root, sockets
 
-    def _finish_walls(self, pid: int, program: int, root: int) -> None:
+    async def _finish_walls(self, pid: int, program: int, root: int) -> None:
         self._enforcer.restrain(pid)
         if self._ruleset is not None:
             streams = [each for each in self._stdio if each is not None]
             landlock.add_rules(self._ruleset, root, self._spec.mounts, self._scratch, streams)
-        if mounts.owns_devices():
-            with ThreadPoolExecutor(1) as throwaway:
-                throwaway.submit(mounts.protect_devices, program, self._spec.mounts).result()
+        if is_host_root():
+            await disown(program, self._spec.mounts)
 
     def _copy_stream(self, descriptor: int | None) -> int | None:
         if descriptor is None:
@@ -210,13 +224,15 @@ class _Launch:
         return descriptor
 
     def _explain_step(self, report: bytes) -> Problem:
-        call, code = self._script.failure(report)
+        call, about, code = self._script.failure(report)
         reason = os.strerror(code)
         if call == "execve":
             return BadInput(
                 f"Cannot start {self._spec.argv[0]} in the jail: {reason}.",
                 "The program and its libraries must be mounted, from a disk without noexec.",
             )
+        if call == "access":
+            return BadInput(f"The jail cannot use {about}: {reason}.", OWN_FOLDERS_REMEDY)
         if call == "chdir":
             return BadInput(f"Cannot work in {self._spec.cwd} in the jail: {reason}.")
         if code == errno.EAFNOSUPPORT:
@@ -244,10 +260,13 @@ async def _readable(descriptor: int) -> None:
         loop.remove_reader(descriptor)
 
 
-def _channel(owner: contextlib.ExitStack) -> tuple[socket.socket, int]:
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    ours.setblocking(False)
-    return owner.enter_context(ours), theirs.detach()
+def _close_channels() -> None:
+    """A fork of the runner must not keep its jails alive."""
+    for channel in list(_channels):
+        channel.close()
+
+
+os.register_at_fork(after_in_child=_close_channels)
 
 
 def _memory_file(content: bytes) -> int:
@@ -257,6 +276,6 @@ def _memory_file(content: bytes) -> int:
         return os.dup(file.fileno())
 
 
-def _out_of_resources(error: OSError) -> Unavailable:
+def _explain_error(error: OSError) -> Unavailable:
     remedy = "Raise `ulimit -n`." if error.errno == errno.EMFILE else "Run `enclave doctor`."
     return Unavailable(f"Cannot start the jail: {error}.", remedy)

@@ -2,26 +2,24 @@
 
 import contextlib
 import itertools
-import math
 import os
 import resource
 from typing import get_args
 
 from attest.errors import BadInput, Unavailable
 from enclave.config import Limits
+from enclave.jail.bubblewrap import kernel_version
 from enclave.jail.cgroups import Groups, own_parents
 from enclave.jail.spec import LimitName
 
 __all__ = ["DELEGATE", "SAMPLE_SECONDS", "Enforcer"]
 
 SAMPLE_SECONDS = 0.05
-DELEGATE = "systemd-run --user --scope -p Delegate=yes enclave run ..."
+DELEGATE = f"systemd-run {'--user ' * bool(os.getuid())}--scope -p Delegate=yes enclave run ..."
 
-_NO_FALLBACK = {
-    "cpus": "without a control group, only whole CPUs can be set",
-    "processes": "without a control group, the kernel counts an ordinary user's processes alone, "
-    "from Linux 5.14",
-}
+_SAMPLED = f"sampled every {SAMPLE_SECONDS * 1000:.0f} ms"
+_PINNED = "CPU affinity"
+_RLIMIT = "RLIMIT_NPROC"
 _turns = itertools.count(os.getpid())  # spreads pinned jails over the CPUs
 
 
@@ -34,34 +32,35 @@ class Enforcer:
         self.groups = Groups(limits, own_parents() if chosen - {"time"} else {})
         held.callback(self.groups.remove)
         self.how: dict[str, str] = {}
-        self._fallbacks: set[LimitName] = set()
         for name in sorted(chosen):
             if parent := self.groups.enforced.get(name):
                 self.how[name] = f"cgroup v{parent.version}"
             elif fallback := _fallback(name, limits):
                 self.how[name] = fallback
-                self._fallbacks.add(name)
             elif name in waive:
                 self.how[name] = "waived"
             else:
                 raise Unavailable(
-                    f"Nothing here can enforce the limit on {name}: {_NO_FALLBACK[name]}.",
+                    f"Nothing here can enforce the limit on {name}: "
+                    "without a control group, it must be a whole number.",
                     f"Give the runner a control group ({DELEGATE}), or waive the limit.",
                 )
 
     @property
     def pins_cpus(self) -> bool:
-        return "cpus" in self._fallbacks
+        return self.how.get("cpus") == _PINNED
 
     @property
-    def samples_memory(self) -> bool:
-        return "memory" in self._fallbacks
+    def sampled(self) -> dict[LimitName, int]:
+        """The limits that the runner itself must watch."""
+        names: tuple[LimitName, ...] = ("memory", "processes")
+        return {n: getattr(self._limits, n) for n in names if self.how.get(n) == _SAMPLED}
 
     def restrain(self, pid: int) -> None:
         """Set what the process, which is yet to become the program, will pass to its children."""
         # A core file would hold secrets. A limit of 1 also stops a pipe to a crash reporter.
         _lower(pid, resource.RLIMIT_CORE, 1)
-        if self._limits.processes and "processes" in self._fallbacks:
+        if self._limits.processes and self.how["processes"] == _RLIMIT:
             _lower(pid, resource.RLIMIT_NPROC, self._limits.processes + 1)  # process 1 counts
         if self._limits.cpus and self.pins_cpus:
             cpus = sorted(os.sched_getaffinity(0))
@@ -83,17 +82,12 @@ def _check(limits: Limits, waive: frozenset[str]) -> set[LimitName]:
 def _fallback(name: LimitName, limits: Limits) -> str | None:
     if name == "time":
         return "timer"
-    if name == "memory":
-        return f"sampled every {SAMPLE_SECONDS * 1000:.0f} ms"
     if name == "cpus":
-        cpus = min(limits.cpus or math.inf, len(os.sched_getaffinity(0)))
-        return "CPU affinity" if cpus == int(cpus) else None
-    return "RLIMIT_NPROC" if _counts_processes_by_jail() else None
-
-
-def _counts_processes_by_jail() -> bool:
-    major, minor = os.uname().release.replace("-", ".").split(".")[:2]
-    return os.getuid() != 0 and (int(major), int(minor)) >= (5, 14)
+        cpus = min(getattr(limits, name), len(os.sched_getaffinity(0)))
+        return _PINNED if cpus == int(cpus) else None
+    # RLIMIT_NPROC exempts root, and before Linux 5.14 it counted all of a user's processes.
+    by_jail = os.getuid() != 0 and kernel_version() >= (5, 14)
+    return _RLIMIT if name == "processes" and by_jail else _SAMPLED
 
 
 def _lower(pid: int, kind: int, value: int) -> None:

@@ -1,6 +1,6 @@
 """The jail's file tree, and the checks that keep a folder's contents from redirecting it."""
 
-import functools
+import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -12,23 +12,18 @@ import msgspec
 from attest.errors import BadInput, Unavailable
 from enclave.guest.layout import SECRETS_FOLDER
 from enclave.jail import init
-from enclave.jail.libc import system_call
 from enclave.jail.spec import JailSpec, Mount
 
 __all__ = [
     "PinnedMount",
     "find_sockets",
-    "owns_devices",
     "pin_mounts",
-    "private_proc_files",
-    "protect_devices",
     "scratch_sizes",
     "verify_mounts",
 ]
 
 _MIB = 2**20
 _SCRATCH = {"/tmp": 1024 * _MIB, "/dev/shm": 256 * _MIB, SECRETS_FOLDER: 16 * _MIB}  # noqa: S108
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
 
 class PinnedMount(msgspec.Struct, frozen=True):
@@ -52,6 +47,8 @@ def pin_mounts(spec: JailSpec, held: ExitStack) -> list[PinnedMount]:
         source = Path(os.path.realpath(mount.source)) if mount.trusted else mount.source.absolute()
         descriptor = _open_without_links(source, mount.target)
         held.callback(os.close, descriptor)
+        if not mount.trusted and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            raise BadInput(f"Cannot mount {mount.target}: {source} is a unix socket.")
         pinned.append(PinnedMount(msgspec.structs.replace(mount, source=source), descriptor))
     # bubblewrap follows links on the way to a mount point, and creates what is missing.
     for target in targets:
@@ -83,43 +80,6 @@ def find_sockets(pinned: Sequence[PinnedMount]) -> list[str]:
     ]
 
 
-@functools.cache
-def private_proc_files() -> list[str]:
-    """What /proc would show to the host's root, capabilities or not, and to no ordinary user."""
-    with os.scandir("/proc") as entries:
-        files = [entry for entry in entries if entry.is_file(follow_symlinks=False)]
-    return [
-        file.path
-        for file in files
-        if file.name == "keys"  # names the keys of whoever reads it
-        or (os.geteuid() == 0 and not file.stat().st_mode & stat.S_IROTH)
-    ]
-
-
-def owns_devices() -> bool:
-    return os.stat(os.devnull).st_uid == os.geteuid()
-
-
-def protect_devices(program: int, mounts: Sequence[Mount]) -> None:
-    """Stop a jail that root started from changing the mode of the host's /dev/null and the like.
-
-    A device on a read-only mount still works, but bubblewrap cannot make such a mount. This leaves
-    the calling thread in the mount namespace of the pidfd `program`, so the thread must then end.
-    """
-    own_folders, mount_namespace, remount_bind_nosuid_read_only = 0x200, 0x20000, 0x1023
-    paths = [f"/dev/{name}" for name in _DEVICES] + [m.target for m in mounts if m.device]
-    try:
-        system_call("unshare", own_folders)
-        system_call("setns", program, mount_namespace)
-        for path in paths:
-            system_call("mount", None, os.fsencode(path), None, remount_bind_nosuid_read_only, None)
-    except OSError as error:
-        raise Unavailable(
-            f"The jail cannot protect this machine's device files from root ({error.strerror}).",
-            "Run as an ordinary user, or as a root with CAP_SYS_ADMIN and CAP_SYS_CHROOT.",
-        ) from None
-
-
 def _check_target(target: str, targets: list[str]) -> None:
     if not target.startswith("/") or "\0" in target or {"", ".", ".."} & {*target.split("/")[1:]}:
         raise BadInput(f"Cannot mount at {target!r}.", "Give a plain absolute path, such as /data.")
@@ -132,6 +92,8 @@ def _check_target(target: str, targets: list[str]) -> None:
 
 def _open_without_links(path: Path, target: str) -> int:
     """An agent may once have had any of these folders to write to, and left a link to another."""
+    if "\0" in str(path):
+        raise BadInput(f"Cannot mount {target}: the name of its source holds a NUL character.")
     descriptor = os.open("/", os.O_PATH)
     try:
         for depth, name in enumerate(path.parts[1:], start=2):
@@ -146,6 +108,8 @@ def _open_without_links(path: Path, target: str) -> int:
                 )
         return os.dup(descriptor)
     except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
         raise BadInput(
             f"Cannot mount {target}: {path}: {error.strerror}.",
             "Create the folder, or name one that you can open.",

@@ -11,8 +11,8 @@ import msgspec
 
 from enclave.jail import init
 from enclave.jail.limits import SAMPLE_SECONDS, Enforcer
-from enclave.jail.memory import memory_in_use
 from enclave.jail.mounts import scratch_sizes
+from enclave.jail.sampling import memory_in_use, processes_in_use
 from enclave.jail.spec import Exit, JailSpec, LimitName, Listen, Usage
 
 __all__ = ["Jail", "Started"]
@@ -43,7 +43,7 @@ class Jail:
         self._exit: asyncio.Future[Exit] = self._loop.create_future()
         self._limit: LimitName | None = None
         self._clock_runs = False
-        self._sampled_peak = 0
+        self._peaks: dict[LimitName, int] = {}
         self._watches = held.enter_context(contextlib.ExitStack())
         held.callback(self._finish)
 
@@ -53,8 +53,8 @@ class Jail:
             self._watches.callback(os.close, alarm)
             self._loop.add_reader(alarm, self._on_memory_alarm, alarm)
             self._watches.callback(self._loop.remove_reader, alarm)
-        if spec.limits.memory and enforcer.samples_memory:
-            self._watches.callback(asyncio.create_task(self._sample(spec.limits.memory)).cancel)
+        for name, limit in enforcer.sampled.items():
+            self._watches.callback(asyncio.create_task(self._sample(name, limit)).cancel)
         if not spec.hold_clock:
             self.start_clock()
 
@@ -92,15 +92,17 @@ class Jail:
             self._limit = self._limit or "memory"
             self.kill()
 
-    async def _sample(self, limit: int) -> None:
+    async def _sample(self, name: LimitName, limit: int) -> None:
+        def measure() -> int:
+            if name == "memory":
+                return memory_in_use(self._started.root, scratch_sizes(limit), limit)
+            return processes_in_use(self._started.root, limit)
+
         try:
-            while self._sampled_peak <= limit:
+            while (peak := self._peaks.get(name, 0)) <= limit:
                 await asyncio.sleep(SAMPLE_SECONDS)
-                used = await asyncio.to_thread(
-                    memory_in_use, self._started.root, scratch_sizes(limit), limit
-                )
-                self._sampled_peak = max(self._sampled_peak, used)
-            self._limit = self._limit or "memory"
+                self._peaks[name] = max(peak, await asyncio.to_thread(measure))
+            self._limit = self._limit or name
         finally:
             self.kill()  # also if sampling failed: no limit, no run
 
@@ -114,7 +116,8 @@ class Jail:
             if report := self._started.lifeline.recv(init.REPORT.size):
                 status, user, user_us, system, system_us, largest = init.REPORT.unpack(report)
                 cpu = user + system + (user_us + system_us) / 1e6
-                usage = Usage(wall, cpu, max(largest * 1024, self._sampled_peak))
+                memory = max(largest * 1024, self._peaks.get("memory", 0))
+                usage = Usage(wall, cpu, memory, self._peaks.get("processes"))
         code = os.waitstatus_to_exitcode(status)
         limit = self._limit or ("memory" if code and self._groups.killed_for_memory() else None)
         self._exit.set_result(

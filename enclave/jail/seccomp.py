@@ -13,6 +13,7 @@ __all__ = ["compile_filter"]
 _ALLOW, _ERRNO = 0x7FFF0000, 0x00050000
 _OTHER_ARCHITECTURES = 2  # the attribute that says what 32-bit and x32 calls get
 _MASKED_EQUAL = 7
+_LAYOUT, _BINARY_TREE = 8, 2
 
 
 class _Comparison(ctypes.Structure):
@@ -31,6 +32,7 @@ def compile_filter(*, pinned: bool) -> bytes:
     context = ctypes.c_void_p(library.seccomp_init(_ERRNO | errno.ENOSYS))
     try:
         _check(library.seccomp_attr_set(context, _OTHER_ARCHITECTURES, _ERRNO | errno.ENOSYS))
+        _check(library.seccomp_attr_set(context, _LAYOUT, _BINARY_TREE))
         for rule in rules(pinned=pinned):
             _add(library, context, rule)
         with open(os.memfd_create("seccomp"), "rb") as exported:

@@ -21,7 +21,7 @@ class Mount(msgspec.Struct, frozen=True):
     writable: bool = False
     device: bool = False  # device nodes in it work
     # No agent can ever write to the source or above it, as with the runner's own files. So links
-    # in its path are followed, and unix sockets in it can be reached.
+    # in its path are followed, and it is not searched for unix sockets. It may itself be one.
     trusted: bool = False
 
 

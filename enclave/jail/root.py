@@ -1,0 +1,59 @@
+"""Takes away what the host's root may do as an owner of files, with no capability at all.
+
+The jail's one user is the runner's, so that it can write to the runner's folders. When that is
+root, the program owns the host's /dev/null and could change its mode, and it could read the parts
+of /proc that show the kernel's memory. bubblewrap cannot mount a device read-only, so we do.
+"""
+
+import asyncio
+import functools
+import os
+import stat
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from attest.errors import Unavailable
+from enclave.jail.libc import system_call
+from enclave.jail.spec import Mount
+
+__all__ = ["disown", "is_host_root"]
+
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
+_READ_ONLY, _NO_SUID, _REMOUNT, _BIND = 1, 2, 0x20, 0x1000
+
+
+def is_host_root() -> bool:
+    """The root of a rootless container is not: it owns neither the devices nor /proc."""
+    return os.geteuid() in (os.stat(os.devnull).st_uid, os.stat("/proc").st_uid)
+
+
+async def disown(program: int, mounts: Sequence[Mount]) -> None:
+    """Adjust the mounts around the pidfd `program`, from a thread that enters them and ends."""
+    devices = [f"/dev/{name}" for name in _DEVICES] + [m.target for m in mounts if m.device]
+    with ThreadPoolExecutor(1) as throwaway:
+        work = throwaway.submit(_adjust, program, devices, _private_proc_files())
+        await asyncio.wrap_future(work)
+
+
+def _adjust(program: int, devices: list[str], private: list[str]) -> None:
+    try:
+        system_call("unshare", _CLONE_FS)
+        system_call("setns", program, _CLONE_NEWNS)
+        for path in devices:  # a device on a read-only mount can still be written to
+            flags = _REMOUNT | _BIND | _READ_ONLY | _NO_SUID
+            system_call("mount", None, os.fsencode(path), None, flags, None)
+        for path in private:
+            system_call("mount", b"/dev/null", os.fsencode(path), None, _BIND, None)
+    except OSError as error:
+        raise Unavailable(
+            f"The jail cannot keep this machine's devices from root ({error.strerror}).",
+            "Run as an ordinary user, or as a root with all capabilities.",
+        ) from None
+
+
+@functools.cache
+def _private_proc_files() -> list[str]:
+    with os.scandir("/proc") as entries:
+        files = [entry for entry in entries if entry.is_file(follow_symlinks=False)]
+    return [file.path for file in files if not file.stat().st_mode & stat.S_IROTH]
