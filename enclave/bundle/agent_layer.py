@@ -20,11 +20,14 @@ from enclave.guest import layout
 from enclave.manifest import Manifest
 
 MAX_CA_BYTES = 2**20
+USER_ID = 1000  # who the agent is in the jail
 
 _ETC = {
     "/etc/hosts": b"",  # the runner binds the gateway's over these two
     "/etc/resolv.conf": b"",
-    "/etc/nsswitch.conf": b"hosts: files dns\nservices: files\n",
+    "/etc/nsswitch.conf": b"hosts: files dns\npasswd: files\ngroup: files\nservices: files\n",
+    "/etc/passwd": f"agent:x:{USER_ID}:{USER_ID}::/tmp:/nonexistent\n".encode(),
+    "/etc/group": f"agent:x:{USER_ID}:\n".encode(),
     "/etc/services": b"http 80/tcp\nhttps 443/tcp\n",
 }
 
@@ -45,7 +48,9 @@ def fill_agent(
     for root, folder in sorted(measured.items()):
         inner = [other for other in (*measured, *mounted) if other.startswith(f"{root}/")]
         layer.add_folder(root)
-        for relative, source in Sources(folder, kept_out, layer.summary.warnings):
+        for relative, source in Sources(
+            folder, manifest.folder.resolve(), kept_out, layer.summary.warnings
+        ):
             path = f"{root}/{relative}"
             if any(is_within(path, other) for other in inner):
                 continue  # another folder is seen there

@@ -12,11 +12,11 @@ import enclave.guest
 from attest.errors import BadInput
 from attest.files import replacing
 from attest.identity import BrokerIdentity
-from enclave.bundle import archive, index, packs
+from enclave.bundle import archive, packs
 from enclave.bundle.agent_layer import fill_agent
 from enclave.bundle.cache import LayerCache
 from enclave.bundle.interpreter import fill_interpreter
-from enclave.bundle.layers import Layer
+from enclave.bundle.layers import Layer, write_archive
 from enclave.bundle.lock import FORMAT, LOCK_NAME, Lock, LockedPython, read_lock, write_lock
 from enclave.bundle.probe import base_executable, probe
 from enclave.bundle.requirements import read_requirements
@@ -97,7 +97,11 @@ class _Build:
         fill_agent(agent, self._manifest, config, self._python, layers, withheld)
         layers.append(agent)
 
-        measurement = self._write(layers, output)
+        self._step("Writing the bundle")
+        # Not synced: a bundle that a crash has torn fails its measurement, and is quickly rebuilt.
+        with replacing(output, durable=False) as file:
+            measurement = write_archive(layers, file)
+            self._step("")  # the last chance to be cancelled
         if lock != old:
             try:
                 write_lock(self._lock_path, lock)
@@ -158,29 +162,6 @@ class _Build:
             packs.add_pack(layer, "guest", [layout.GUEST_FOLDER], bytecode)
 
         return self._cache.get("guest", [interpreter.digest, sources], fill)
-
-    def _write(self, layers: list[Layer], output: Path) -> str:
-        entries = [entry for layer in layers for entry in layer.summary.entries]
-        tree = index.Tree()
-        try:
-            for entry in entries:
-                tree.admit(entry.path, entry.mode, entry.size)
-        except ValueError as error:
-            raise BadInput(
-                f"The bundle cannot be written: {error}.",
-                "Rename that file, or leave out what the agent does not need with .enclaveignore.",
-            ) from None
-        encoded = index.encode_index(entries)
-        self._step("Writing the bundle")
-        # Not synced: a bundle that a crash has torn fails its measurement, and is quickly rebuilt.
-        with replacing(output, durable=False) as file:
-            file.write(archive.header(index.INDEX_MEMBER, index.FILE, len(encoded)))
-            file.write(encoded + archive.padding(len(encoded)))
-            for layer in layers:
-                layer.copy_into(file)
-            file.write(archive.END)
-            self._step("")
-        return index.measure(encoded)
 
 
 def guest_sources() -> dict[str, bytes]:

@@ -96,6 +96,29 @@ class Layer:
         self.summary.entries.append(Entry(path, mode, size, sha256))
 
 
+def write_archive(layers: list[Layer], file: BinaryIO) -> str:
+    """Write a whole bundle, and return its measurement."""
+    entries = [entry for layer in layers for entry in layer.summary.entries]
+    tree = index.Tree()
+    try:
+        for entry in entries:
+            tree.admit(entry.path, entry.mode, entry.size)
+        encoded = index.encode_index(entries)
+        if len(encoded) > index.MAX_INDEX_BYTES:
+            raise ValueError(f"its index is larger than {index.MAX_INDEX_BYTES:,} bytes")
+    except ValueError as error:
+        raise BadInput(
+            f"The bundle cannot be written: {error}.",
+            "Rename that file, or leave out what the agent does not need with .enclaveignore.",
+        ) from None
+    file.write(archive.header(index.INDEX_MEMBER, FILE, len(encoded)))
+    file.write(encoded + archive.padding(len(encoded)))
+    for layer in layers:
+        layer.copy_into(file)
+    file.write(archive.END)
+    return index.measure(encoded)
+
+
 def _exactly(size: int, chunks: Iterable[bytes], path: str) -> Iterator[bytes]:
     for chunk in chunks:
         size -= len(chunk)

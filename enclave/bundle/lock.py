@@ -3,6 +3,7 @@
 It says what the bytes are, never where they came from, so it holds no address and no credential.
 """
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated
@@ -48,6 +49,10 @@ class Lock(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     requirements: str  # their digest
     python: LockedPython
     packages: tuple[LockedPackage, ...]
+
+
+def normalized(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def read_lock(path: Path) -> Lock | None:

@@ -16,7 +16,7 @@ from enclave.bundle import packs
 from enclave.bundle.index import CONTENTS, Contents, Entry
 from enclave.bundle.layers import Layer
 from enclave.bundle.libraries import Libraries
-from enclave.bundle.lock import LOCK_NAME, LockedPackage
+from enclave.bundle.lock import LOCK_NAME, LockedPackage, normalized
 from enclave.bundle.probe import GUEST_PREFIX, Interpreter
 from enclave.guest import layout
 
@@ -71,7 +71,7 @@ def fill_packages(
 
 def _versions(folders: list[Path], locked: Collection[LockedPackage]) -> dict[str, str]:
     distributions = [PathDistribution(folder) for folder in folders]
-    versions = {re.sub(r"[-_.]+", "-", each.name).lower(): each.version for each in distributions}
+    versions = {normalized(each.name): each.version for each in distributions}
     if differing := sorted(versions.keys() ^ {package.name for package in locked}):
         raise BadInput(
             f"{LOCK_NAME} and the requirements disagree about {', '.join(differing)}.",

@@ -9,14 +9,15 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import BadInput, Unavailable
-from enclave.bundle.lock import LOCK_NAME, LockedPackage
+from enclave.bundle.lock import LOCK_NAME, LockedPackage, normalized
 from enclave.bundle.probe import Interpreter
 from enclave.bundle.requirements import ALWAYS, Requirements, without_credentials
 
 MAX_MESSAGE = 4000
 
-_PIN = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*)(==(?P<version>\S+)| @ (?P<url>\S+))")
-_COMMIT = re.compile(r"git\+.*@([0-9a-f]{40})(#.*)?")
+_PIN = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*)(==(?P<version>\S+)| @ )")
+_LOCAL_FILE = re.compile(r"(.*/)?(?P<name>[\w.-]+?)-\d[^/]*\.(whl|tar\.gz|zip)( ;.*)?")
+_COMMIT = re.compile(r" @ git\+\S*@([0-9a-f]{40})\b")
 
 
 class Resolver(msgspec.Struct, frozen=True):
@@ -35,7 +36,7 @@ class Resolver(msgspec.Struct, frozen=True):
         if not all(package.version for package in packages):
             urls = self._urls(packages)
         pins = [
-            (f"{p.name}=={p.version}" if p.version else f"{p.name} @ {urls[p.name]}")
+            (f"{p.name}=={p.version}" if p.version else urls[p.name])
             + "".join(f" --hash={digest}" for digest in p.hashes)
             for p in packages
         ]
@@ -51,7 +52,7 @@ class Resolver(msgspec.Struct, frozen=True):
         )
 
     def _urls(self, packages: Collection[LockedPackage]) -> dict[str, str]:
-        """The addresses that the lock leaves out, each Git one moved to its locked commit."""
+        """The requirements that name an address, which the lock leaves out."""
         found = {package.name: (package, url) for package, url in self._compile(packages)}
         urls = {}
         for package in (package for package in packages if not package.version):
@@ -105,14 +106,15 @@ class Resolver(msgspec.Struct, frozen=True):
 
 
 def _parse_pin(line: str) -> tuple[LockedPackage, str]:
-    pin = _PIN.match(line)
-    hashes = tuple(sorted(re.findall(r"--hash=(\S+)", line)))
-    commit = _COMMIT.fullmatch(pin["url"] or "") if pin else None
+    """A line of uv's output, as what the lock keeps and the requirement that it stands for."""
+    requirement, *hashes = (part.strip() for part in line.split(" --hash="))
+    pin = _PIN.match(requirement) or _LOCAL_FILE.fullmatch(requirement)
+    commit = _COMMIT.search(requirement)
     if not pin or not (hashes or commit):
         raise BadInput(
-            f"No hash can pin the requirement `{without_credentials(line.split(' --hash')[0])}`.",
-            "Put a local package in the agent's folder, or build a wheel of it and require that "
-            "as `NAME @ file:///path/to/NAME.whl`.",
+            f"No hash can pin the requirement `{without_credentials(requirement)}`.",
+            "Put a local package in the agent's folder, or build a wheel of it and require that.",
         )
-    package = LockedPackage(pin["name"], pin["version"], commit[1] if commit else None, hashes)
-    return package, pin["url"] or ""
+    name, version = normalized(pin["name"]), pin.groupdict().get("version")
+    package = LockedPackage(name, version, commit[1] if commit else None, tuple(sorted(hashes)))
+    return package, requirement

@@ -45,19 +45,34 @@ _PRIVATE_KEYS = [
     )
 ]
 _PRIVATE_JWK = (re.compile(rb'"kty\\?"\s*:'), re.compile(rb'"d\\?"\s*:\s*\\?"[\w-]{40}'))
-# A folder that holds one of these is an environment or a broker's state, not the agent's code.
+# What gives a folder away as a virtual environment, or as a broker's state.
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_BROKER_MARK = "master.key"
 
 
 class Sources:
-    """Walks one folder. `withheld` are real paths that stay out, whatever name leads to them."""
+    """Walks the agent's folder, or a measured one.
 
-    def __init__(self, folder: Path, withheld: Collection[Path], warnings: list[str]) -> None:
+    `withheld` are real paths that stay out, whatever name leads to them.
+    """
+
+    def __init__(
+        self, folder: Path, agent_folder: Path, withheld: Collection[Path], warnings: list[str]
+    ) -> None:
         self._root = folder.resolve()
         self._withheld = withheld
         self._warnings = warnings
-        self._rules = IgnoreRules.of(self._root)
         self._count = 0
+        # Each list, with the way from its own folder to this one.
+        self._rules = [(IgnoreRules.of(self._root), "")]
+        if agent_folder in self._root.parents:
+            way = self._root.relative_to(agent_folder)
+            self._rules.append((IgnoreRules.of(agent_folder), f"{way}/"))
+        if (self._root / _BROKER_MARK).exists():
+            raise BadInput(
+                f"{self._root} holds {_BROKER_MARK}, so it looks like a broker's folder.",
+                "Keep the agent and the broker in separate folders.",
+            )
 
     def __iter__(self) -> Iterator[tuple[str, Path | None]]:
         """Each file's relative path and real path. A folder has None for the second."""
@@ -92,12 +107,14 @@ class Sources:
         if (
             source in self._withheld
             or _CLUTTER.match(source.name)
-            or self._rules.ignores(relative, is_folder=is_folder)
+            or any(rules.ignores(way + relative, is_folder=is_folder) for rules, way in self._rules)
             or (is_folder and any(os.path.exists(source / mark) for mark in _ENVIRONMENT_MARKS))
         ):
             return False
         if _CREDENTIAL_NAMES.match(source.name):
             return self._leave_out(relative, "files of that name hold credentials")
+        if is_folder and os.path.exists(source / _BROKER_MARK):
+            return self._leave_out(relative, "it is a broker's folder")
         return True
 
     def _follow(self, relative: str, link: Path, trail: tuple[Path, ...]) -> Path | None:
