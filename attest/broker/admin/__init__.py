@@ -1,0 +1,17 @@
+"""The owner's work on a broker: plain async methods, which the admin listener merely exposes."""
+
+from attest.broker.admin.access import AccessAdmin
+from attest.broker.admin.audit import AuditAdmin
+from attest.broker.admin.collateral import CollateralAdmin
+from attest.broker.admin.hosts import HostAdmin
+from attest.broker.admin.leases import LeaseAdmin
+from attest.broker.admin.policy import PolicyAdmin
+from attest.broker.admin.secrets import SecretAdmin
+
+__all__ = ["Admin"]
+
+
+class Admin(
+    AccessAdmin, AuditAdmin, CollateralAdmin, HostAdmin, LeaseAdmin, PolicyAdmin, SecretAdmin
+):
+    """Every change is audited under `actor`, in the transaction that makes it."""

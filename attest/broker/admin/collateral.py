@@ -1,0 +1,58 @@
+"""Intel's collateral: where it comes from, and carrying it across an air gap."""
+
+import msgspec
+
+from attest.broker.admin.base import AdminBase, changes, reads
+from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.core import mark_changed
+from attest.broker.store import Queries
+from attest.collateral import CollateralCache, Held, read_archive
+from attest.sgx import Family
+
+
+class CollateralAdmin(AdminBase):
+    @changes
+    async def set_collateral_source(self, source: Source) -> None:
+        open_cache(self.core.store, self.core.sgx_root, source)  # rejects one that is unusable
+
+        def put(db: Queries) -> None:
+            self.core.master.put(db, SOURCE_LABEL, msgspec.json.encode(source))
+            self._announce(db, "set-collateral-source", url=source.url)
+
+        await self.core.store.write(put)
+
+    @changes
+    async def import_collateral(self, archive: bytes) -> list[Held]:
+        """Take an export or a collateral.json. Signatures, dates and roll-back are checked."""
+        cache = await self._cache()
+        return [
+            await self._added(await cache.add(collateral, self.core.now()))
+            for collateral in read_archive(archive)
+        ]
+
+    @changes
+    async def fetch_collateral(self, families: list[Family]) -> list[Held]:
+        """Ask the source now for these families or, if none is named, for all that are held."""
+        cache = await self._cache()
+        wanted = families or [held.family for held in await cache.held()]
+        return [await self._added(await cache.fetch(family, self.core.now())) for family in wanted]
+
+    @reads
+    async def collateral(self) -> list[Held]:
+        return await (await self._cache()).held()
+
+    @reads
+    async def export_collateral(self) -> bytes:
+        return await (await self._cache()).export(self.core.now())
+
+    async def _cache(self) -> CollateralCache:
+        return await self.core.store.read(self.core.collateral)
+
+    async def _added(self, held: Held) -> Held:
+        details = {"family": str(held.family), "evaluation": held.evaluation}
+        await self.core.store.write(lambda db: self._announce(db, "add-collateral", **details))
+        return held
+
+    def _announce(self, db: Queries, action: str, **details: object) -> None:
+        mark_changed(db, "collateral-revision")
+        self._record(db, action, **details)

@@ -1,0 +1,140 @@
+"""Seeing what runs, and stopping it."""
+
+import msgspec
+
+from attest.broker import leases
+from attest.broker.admin.base import AdminBase, changes, checked, checked_reason, reads
+from attest.broker.hosts import RevocationKind, because, find_hosts, require_nothing_revoked
+from attest.broker.leases import Lease
+from attest.broker.store import Queries
+from attest.errors import BadInput, Refused
+from attest.policy.keys import DIGEST, NAME, PPID
+
+_SUBJECTS = {"measurement": DIGEST, "host": NAME, "platform": PPID}
+
+
+class LeaseStatus(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    agent: str
+    measurement: str | None
+    host: str | None
+    job: str | None
+    started: float
+    renewed: float
+    expires: float
+    state: str  # "live", or the code with which it would be refused
+    held: dict[str, int]  # each secret's version
+    outdated: list[str]  # the secrets that have since been changed or deleted
+
+
+class Revocation(msgspec.Struct, frozen=True):
+    kind: RevocationKind
+    subject: str
+    reason: str
+    created: float
+
+
+class LeaseAdmin(AdminBase):
+    @reads
+    async def leases(self, *, ended: bool = False) -> list[LeaseStatus]:
+        """The live leases and, with `ended`, those of the last hour too."""
+
+        def read(db: Queries) -> list[LeaseStatus]:
+            since = self.core.clock() - (leases.KEPT_AFTER_END if ended else 0)
+            rows = db.all("SELECT agent, name, version, present FROM secrets")
+            latest = {(agent, name): version * present for agent, name, version, present in rows}
+            return [
+                self._status(db, lease, latest) for lease in leases.leases_live_after(db, since)
+            ]
+
+        return await self.core.store.read(read)
+
+    @changes
+    async def revoke_lease(self, lease: str, reason: str = "") -> None:
+        """End one run. The same code can still start another."""
+        cause = f"The owner has revoked the lease{because(checked_reason(reason))}"
+
+        def end(db: Queries) -> None:
+            self._lease(db, lease).end(db, self.core.clock(), "lease-revoked", cause)
+            self._record(db, "revoke", kind="lease", subject=lease, reason=reason)
+
+        await self.core.store.write(end)
+
+    @changes
+    async def revoke(self, kind: RevocationKind, subject: str, reason: str = "") -> list[str]:
+        """Refuse this from now on, whatever the policy says. Return the leases that it ends."""
+        subject = checked(_SUBJECTS[kind], subject, kind)
+        checked_reason(reason)
+
+        def revoke(db: Queries) -> list[str]:
+            if kind == "host" and not find_hosts(db, name=subject):
+                raise BadInput(
+                    f"No host has enrolled as {subject}.", "See `enclave broker hosts list`."
+                )
+            now = self.core.clock()
+            row = (kind, subject, reason, now)
+            db.run("INSERT INTO revocations VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", *row)
+            ended = leases.end_matching(db, now, lambda lease: _revocation(db, lease))
+            self._record(db, "revoke", kind=kind, subject=subject, reason=reason, leases=len(ended))
+            return ended
+
+        return await self.core.store.write(revoke)
+
+    @changes
+    async def unrevoke(self, kind: RevocationKind, subject: str) -> None:
+        """Admit new attestations again. The leases that were ended stay ended."""
+        subject = checked(_SUBJECTS[kind], subject, kind)
+
+        def lift(db: Queries) -> None:
+            if not db.run("DELETE FROM revocations WHERE kind = ? AND subject = ?", kind, subject):
+                raise BadInput(
+                    f"That {kind} is not revoked.", "See `enclave broker revoke --list`."
+                )
+            self._record(db, "unrevoke", kind=kind, subject=subject)
+
+        await self.core.store.write(lift)
+
+    @reads
+    async def revocations(self) -> list[Revocation]:
+        rows = await self.core.store.read(
+            lambda db: db.all("SELECT * FROM revocations ORDER BY created")
+        )
+        return [Revocation(*row) for row in rows]
+
+    def _lease(self, db: Queries, lease: str) -> Lease:
+        try:
+            return leases.lease_by_id(db, checked(NAME, lease, "lease"))
+        except Refused as refusal:
+            raise BadInput(refusal.cause, "See `enclave broker leases`.") from None
+
+    def _status(self, db: Queries, lease: Lease, latest: dict[tuple[str, str], int]) -> LeaseStatus:
+        facts, state = lease.facts, "live"
+        try:
+            leases.require_standing(self.core, db, lease)
+        except Refused as refusal:
+            state = refusal.code
+        return LeaseStatus(
+            id=lease.id,
+            agent=facts.agent,
+            measurement=facts.measurement,
+            host=facts.host,
+            job=lease.job,
+            started=lease.started,
+            renewed=lease.renewed,
+            expires=lease.expires,
+            state=state,
+            held=lease.held,
+            outdated=[
+                name
+                for name, version in lease.held.items()
+                if latest.get((facts.agent, name), version) != version
+            ],
+        )
+
+
+def _revocation(db: Queries, lease: Lease) -> Refused | None:
+    try:
+        require_nothing_revoked(db, lease.facts)
+    except Refused as refusal:
+        return refusal
+    return None

@@ -1,0 +1,76 @@
+"""Secrets' values go in, and never come out this way."""
+
+import msgspec
+
+from attest.broker.admin.base import AdminBase, changes, checked, reads
+from attest.broker.secrets import secret_label
+from attest.broker.store import Queries
+from attest.errors import BadInput
+from attest.policy.keys import NAME
+from attest.wire.kbs import MAX_SECRET_BYTES
+
+
+class SecretStatus(msgspec.Struct, frozen=True):
+    agent: str
+    name: str
+    version: int
+    changed: float
+
+
+class SecretAdmin(AdminBase):
+    @changes
+    async def set_secret(self, agent: str, name: str, value: bytes) -> int:
+        """Replace the value, and return its version. The old value is not kept."""
+        label = _label(agent, name)
+        if not 0 < len(value) <= MAX_SECRET_BYTES:
+            raise BadInput(
+                f"A secret must have from 1 to {MAX_SECRET_BYTES:,} bytes.",
+                "For more, release a key and pass the data encrypted under it." if value else "",
+            )
+
+        def put(db: Queries) -> int:
+            [(version,)] = db.all(
+                "INSERT INTO secrets VALUES (?, ?, 1, ?, 1) ON CONFLICT (agent, name) DO UPDATE "
+                "SET version = secrets.version + 1, changed = excluded.changed, present = 1 "
+                "RETURNING version",
+                agent,
+                name,
+                self.core.clock(),
+            )
+            self.core.master.put(db, label, value)
+            self._record(db, "set-secret", agent=agent, name=name, version=version)
+            return int(version)
+
+        return await self.core.store.write(put)
+
+    @changes
+    async def delete_secret(self, agent: str, name: str) -> None:
+        label = _label(agent, name)
+
+        def delete(db: Queries) -> None:
+            # The row stays, so that a version number is never used for two values.
+            if not db.run(
+                "UPDATE secrets SET present = 0 WHERE agent = ? AND name = ? AND present = 1",
+                agent,
+                name,
+            ):
+                raise BadInput(
+                    f"There is no secret {agent}/{name}.", "See `enclave broker secret list`."
+                )
+            self.core.master.delete(db, label)
+            self._record(db, "delete-secret", agent=agent, name=name)
+
+        await self.core.store.write(delete)
+
+    @reads
+    async def secrets(self) -> list[SecretStatus]:
+        rows = await self.core.store.read(
+            lambda db: db.all(
+                "SELECT agent, name, version, changed FROM secrets WHERE present = 1 ORDER BY 1, 2"
+            )
+        )
+        return [SecretStatus(*row) for row in rows]
+
+
+def _label(agent: str, name: str) -> str:
+    return secret_label(checked(NAME, agent, "agent"), checked(NAME, name, "name"))

@@ -1,0 +1,80 @@
+"""Backups: one SQLite file, in which every secret is still sealed. The master key is not in it."""
+
+import os
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+from attest.broker import challenges
+from attest.broker.core import Core
+from attest.broker.folder import IDENTITY_FILE, VENDORS_FILE, local_actor, new_store, store_path
+from attest.broker.sealing import MasterKeys
+from attest.broker.sqlite import Connection, SqliteStore
+from attest.broker.store import Queries, migrate, stored_format
+from attest.errors import BadInput
+from attest.files import replacing, write_whole
+from attest.identity import BrokerIdentity
+
+__all__ = ["back_up", "restore"]
+
+
+def back_up(folder: Path, output: Path) -> None:
+    """Copy the store as of one instant. The broker may be serving."""
+    source = store_path(folder)
+    if output.exists():
+        raise BadInput(f"{output} exists.", "Choose a new name, so that no backup is lost.")
+    try:
+        with replacing(output, 0o600) as file:
+            partial = Path(os.readlink(f"/proc/self/fd/{file.fileno()}"))
+            with closing(Connection(source)) as store, closing(Connection(partial)) as copy:
+                store.raw.backup(copy.raw)
+                copy.all("PRAGMA journal_mode=DELETE")  # so that it is one file, readable anywhere
+                copy.run("CREATE TABLE backup (vendors BYTEA)")
+                vendors = folder / VENDORS_FILE
+                content = vendors.read_bytes() if vendors.exists() else None
+                copy.run("INSERT INTO backup VALUES (?)", content)
+    except sqlite3.Error as error:
+        raise BadInput(f"Cannot back up to {output}: {error}.", "Check that it has room.") from None
+
+
+async def restore(backup: Path, folder: Path) -> BrokerIdentity:
+    """Make `folder`, which holds no store, the broker that `backup` was taken from."""
+    with new_store(folder) as path:
+        vendors = _unpack(backup, path)
+        store = SqliteStore.open(path)
+
+        def reopen(db: Queries) -> BrokerIdentity:
+            migrate(db, stored_format(db))
+            core = Core(store, db, MasterKeys(folder), time.time)
+            # The backup knows nothing of the nonces, leases and join tokens spent since.
+            challenges.void_all(db, core.master)
+            db.run("DELETE FROM leases")
+            db.run("DELETE FROM join_tokens")
+            core.record(db, local_actor(), "restore", {})
+            return core.identity
+
+        try:
+            identity = await store.write(reopen)
+        finally:
+            await store.close()
+        if vendors:
+            write_whole(folder / VENDORS_FILE, vendors, 0o600)
+    write_whole(folder / IDENTITY_FILE, identity.to_json())
+    return identity
+
+
+def _unpack(backup: Path, path: Path) -> bytes | None:
+    try:
+        with closing(Connection(backup)) as source, closing(Connection(path)) as copy:
+            if source.all("PRAGMA quick_check") != [("ok",)]:
+                raise sqlite3.DatabaseError("it is damaged")
+            vendors: bytes | None = source.all("SELECT vendors FROM backup")[0][0]
+            source.raw.backup(copy.raw)
+            copy.run("DROP TABLE backup")
+    except (sqlite3.Error, IndexError) as error:
+        raise BadInput(
+            f"Cannot read {backup} as a backup: {error}.",
+            "Use a file that `enclave broker backup` wrote.",
+        ) from None
+    return vendors

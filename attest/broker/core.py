@@ -1,0 +1,107 @@
+"""What every part of an open broker shares: the store, the keys, the clock and the settings."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+
+import msgspec
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from attest.broker.audit import AuditLog
+from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.sealing import MasterKeys
+from attest.broker.store import Queries, Store, put_setting, setting
+from attest.collateral import CollateralCache
+from attest.errors import Refused
+from attest.identity import BrokerIdentity
+from attest.policy import Policy, parse_policy
+from attest.wire.keys import CURVE
+
+Clock = Callable[[], float]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """What changes only by an admin's hand, and is costly to read."""
+
+    revision: str
+    policy: Policy
+    policy_version: int
+    policy_text: str
+    challenge_key: bytes
+    token_key_id: str
+    token_key: ec.EllipticCurvePrivateKey
+    collateral_revision: str
+
+
+class Core:
+    def __init__(self, store: Store, db: Queries, master: MasterKeys, clock: Clock) -> None:
+        self.store, self.master, self.clock = store, master, clock
+        self.statement_key = private_key(master.get(db, "key/statement"))
+        self.identity = msgspec.json.decode(master.get(db, "identity"), type=BrokerIdentity)
+        self.fingerprint = self.identity.fingerprint
+        self.sgx_root = master.get(db, "sgx-root")
+        self._audit = AuditLog(self.statement_key)
+        self._settings: Settings | None = None
+        self._collateral: dict[str, CollateralCache] = {}
+
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self.clock(), UTC)
+
+    def record(
+        self,
+        db: Queries,
+        actor: str,
+        action: str,
+        details: Mapping[str, object],
+        refusal: Refused | None = None,
+    ) -> None:
+        self._audit.append(db, round(self.clock(), 3), actor, action, details, refusal)
+
+    def settings(self, db: Queries) -> Settings:
+        """Current at every call, whichever process made the last change."""
+        revision = setting(db, "revision")
+        if self._settings is None or self._settings.revision != revision:
+            [(version, text)] = db.all(
+                "SELECT version, content FROM policies ORDER BY version DESC LIMIT 1"
+            )
+            key_id = setting(db, "token-key")
+            self._settings = Settings(
+                revision=revision,
+                policy=parse_policy(text),
+                policy_version=version,
+                policy_text=text,
+                challenge_key=self.master.get(db, "key/challenge"),
+                token_key_id=key_id,
+                token_key=private_key(self.master.get(db, "key/token")),
+                collateral_revision=setting(db, "collateral-revision"),
+            )
+        return self._settings
+
+    def collateral(self, db: Queries) -> CollateralCache:
+        revision = self.settings(db).collateral_revision
+        if revision not in self._collateral:
+            source = msgspec.json.decode(self.master.get(db, SOURCE_LABEL), type=Source)
+            self._collateral = {revision: open_cache(self.store, self.sgx_root, source)}
+        return self._collateral[revision]
+
+
+def mark_changed(db: Queries, name: str = "revision") -> None:
+    """Make every process read its settings again."""
+    # Random, because a counter that was rolled back would come round again with other contents.
+    for marker in {name, "revision"}:
+        put_setting(db, marker, os.urandom(8).hex())
+
+
+def private_key(scalar: bytes) -> ec.EllipticCurvePrivateKey:
+    return ec.derive_private_key(int.from_bytes(scalar), CURVE)
+
+
+def private_bytes(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_numbers().private_value.to_bytes(32)
+
+
+def digest(value: str | bytes) -> str:
+    """Stands in the store for a bearer token, or names a public key."""
+    data = value.encode(errors="backslashreplace") if isinstance(value, str) else value
+    return hashlib.sha256(data).hexdigest()

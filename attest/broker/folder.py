@@ -1,0 +1,155 @@
+"""A broker's folder, and making one."""
+
+import asyncio
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from attest.broker import challenges
+from attest.broker.audit import AuditLog
+from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.core import digest, private_bytes
+from attest.broker.results import new_token_key
+from attest.broker.sealing import KEY_BYTES, MasterKeys, save_keys, sync_folder
+from attest.broker.sqlite import Connection, SqliteStore
+from attest.broker.store import Queries, migrate
+from attest.certificates import Credential
+from attest.errors import BadInput
+from attest.files import write_whole
+from attest.identity import BrokerIdentity
+from attest.policy.edit import EMPTY_POLICY
+from attest.sgx import INTEL_ROOT, Collateral
+from attest.wire.keys import CURVE, to_jwk
+
+STORE_FILE = "store.db"
+IDENTITY_FILE = "identity.json"
+VENDORS_FILE = "simulation.json"
+_CA_LIFETIME = timedelta(days=20 * 365)
+
+
+class Simulation(NamedTuple):
+    """The roots that a simulated broker trusts, in place of Intel's and any TPM vendor's."""
+
+    sgx_root: bytes
+    collateral: Collateral
+    tpm_root: bytes
+    vendors: bytes = b""  # opaque here; kept in the folder for whoever makes simulated hosts
+
+
+def local_actor() -> str:
+    """Who made a change on the broker's own machine, where the folder is the credential."""
+    return f"local:uid={os.getuid()}"
+
+
+def init_broker(folder: Path, *, simulation: Simulation | None) -> BrokerIdentity:
+    """Make a broker. Whether it is simulated can never change afterwards."""
+    with new_store(folder) as path:
+        master = MasterKeys(folder)
+        if not master.supplied() and not master.own():
+            save_keys(master.own_file, [os.urandom(KEY_BYTES)])
+        with closing(Connection(path)) as db:
+            db.run("BEGIN")
+            identity = _furnish(db, master, simulation)
+            db.run("COMMIT")
+        if simulation:
+            with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
+                thread.submit(asyncio.run, _stock(path, simulation)).result()
+            if simulation.vendors:
+                write_whole(folder / VENDORS_FILE, simulation.vendors, 0o600)
+    write_whole(folder / IDENTITY_FILE, identity.to_json())
+    return identity
+
+
+def store_path(folder: Path) -> Path:
+    if not (folder / STORE_FILE).is_file():
+        raise BadInput(
+            f"There is no broker in {folder}.",
+            "Make one with `enclave broker init`, or name its folder with --dir.",
+        )
+    return folder / STORE_FILE
+
+
+@contextmanager
+def new_store(folder: Path) -> Iterator[Path]:
+    """Yield an empty file, which becomes the folder's store if the block succeeds."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise BadInput(f"Cannot create {folder}: {error.strerror}.", "Choose another.") from None
+    partial = folder / f".{os.urandom(6).hex()}.partial"
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # A log left by an earlier store would be replayed into the new one.
+        if any(folder.glob(f"{STORE_FILE}*")):
+            raise BadInput(
+                f"{folder} already holds a broker.", "Use it, or name another folder with --dir."
+            )
+        partial.touch(0o600, exist_ok=False)
+        yield partial
+        partial.rename(folder / STORE_FILE)
+        sync_folder(folder)
+    except (OSError, sqlite3.Error) as error:
+        raise BadInput(
+            f"Cannot make a store in {folder}: {error}.", "Check that it is writable and has room."
+        ) from None
+    finally:
+        os.close(lock)
+        for leftover in folder.glob(f"{partial.name}*"):
+            leftover.unlink()
+
+
+def _furnish(db: Queries, master: MasterKeys, simulation: Simulation | None) -> BrokerIdentity:
+    now = time.time()
+    label = "simulated broker" if simulation else "broker"
+    ca = Credential.create(
+        f"enclave-runner {label} {os.urandom(4).hex()}",
+        ca=True,
+        not_after=datetime.now(UTC) + _CA_LIFETIME,
+    )
+    statement_key = ec.generate_private_key(CURVE)
+    identity = BrokerIdentity(
+        simulated=simulation is not None,
+        ca=ca.certificate_pem,
+        statement_key=to_jwk(statement_key.public_key()),
+    )
+    migrate(db, 0)
+    master.switch(db, (master.supplied() or master.own())[0])
+    for name, value in {
+        "identity": identity.to_json(),
+        "sgx-root": simulation.sgx_root if simulation else INTEL_ROOT,
+        SOURCE_LABEL: msgspec.json.encode(Source()),
+        "key/ca": ca.to_pem().encode(),
+        "key/statement": private_bytes(statement_key),
+    }.items():
+        master.put(db, name, value)
+    new_token_key(db, master, now)
+    db.run("INSERT INTO policies VALUES (1, ?, ?, ?)", EMPTY_POLICY, local_actor(), now)
+    if simulation:
+        root = simulation.tpm_root
+        db.run("INSERT INTO tpm_roots VALUES (?, ?)", digest(root), root)
+    challenges.void_all(db, master)
+    audit = AuditLog(statement_key)
+    audit.start(db)
+    details = {"broker": identity.fingerprint, "simulated": identity.simulated}
+    audit.append(db, round(now, 3), local_actor(), "init", details)
+    return identity
+
+
+async def _stock(path: Path, simulation: Simulation) -> None:
+    store = SqliteStore.open(path)
+    try:
+        cache = open_cache(store, simulation.sgx_root, Source())
+        await cache.add(simulation.collateral, datetime.now(UTC))
+    finally:
+        await store.close()

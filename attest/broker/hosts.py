@@ -1,0 +1,54 @@
+"""Enrolled hosts, and what the owner has revoked."""
+
+from typing import Literal
+
+import msgspec
+
+from attest.broker.store import Queries
+from attest.errors import Refused
+from attest.policy import Facts
+
+RevocationKind = Literal["measurement", "host", "platform"]
+
+
+class Host(msgspec.Struct, frozen=True):
+    name: str
+    ek: str  # each key is named by the SHA-256 of its SubjectPublicKeyInfo
+    ak: str
+    ppid: str | None
+    approved: bool
+    enrolled: float
+
+
+def find_hosts(db: Queries, **equal: str) -> list[Host]:
+    conditions = "".join(f" AND {column} = ?" for column in equal)
+    rows = db.all(
+        f"SELECT * FROM hosts WHERE 1 = 1{conditions} ORDER BY name",  # noqa: S608 (our own names)
+        *equal.values(),
+    )
+    return [Host(name, ek, ak, ppid, bool(ok), when) for name, ek, ak, ppid, ok, when in rows]
+
+
+def require_unrevoked(db: Queries, kind: RevocationKind, subject: str | None) -> None:
+    row = db.one("SELECT reason FROM revocations WHERE kind = ? AND subject = ?", kind, subject)
+    if row:
+        raise Refused(
+            f"{kind}-revoked",
+            f"The owner has revoked the {kind} {subject}{because(row[0])}",
+            f"The owner can lift this with `enclave broker revoke --undo --{kind} {subject}`.",
+        )
+
+
+def require_nothing_revoked(db: Queries, facts: Facts) -> None:
+    require_unrevoked(db, "measurement", facts.measurement)
+    require_unrevoked(db, "platform", facts.ppid)
+    if facts.host:
+        require_unrevoked(db, "host", facts.host)
+    elif facts.ppid:
+        # Leaving its TPM out of the evidence must not get a revoked host back in.
+        for host in find_hosts(db, ppid=facts.ppid):
+            require_unrevoked(db, "host", host.name)
+
+
+def because(reason: str) -> str:
+    return f": {reason.rstrip('.')}." if reason else "."

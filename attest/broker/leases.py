@@ -1,0 +1,113 @@
+"""Leases: what the broker remembers of a run, and whether that run may go on."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from attest.broker.core import Core
+from attest.broker.hosts import require_nothing_revoked
+from attest.broker.store import Queries
+from attest.errors import Refused
+from attest.policy import Facts, Grant, decide
+
+KEPT_AFTER_END = 3600.0  # seconds; the audit log keeps the rest
+_START_AGAIN = "Start the agent again."
+
+
+class Lease(msgspec.Struct, kw_only=True):
+    id: str
+    key: dict[str, str]
+    job: str | None
+    facts: Facts  # from the latest attestation
+    started: float
+    renewed: float
+    expires: float
+    held: dict[str, int] = {}  # the version of each secret as it was last released
+    ended: tuple[str, str] | None = None  # the code and the cause
+
+    def require_live(self, now: float) -> None:
+        if self.ended:
+            raise Refused(*self.ended, _START_AGAIN)
+        if now >= self.expires:
+            raise Refused("lease-lapsed", "The lease lapsed unrenewed.", _START_AGAIN)
+
+    def save(self, db: Queries) -> None:
+        db.run(
+            "UPDATE leases SET content = ?, live_until = ? WHERE id = ?",
+            msgspec.json.encode(self).decode(),
+            self.expires,
+            self.id,
+        )
+
+    def attach(self, db: Queries, session: str) -> None:
+        """Save a new or renewed lease. The session that attested last speaks for it."""
+        db.run(
+            "INSERT INTO leases VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
+            "session = excluded.session, live_until = excluded.live_until, "
+            "content = excluded.content",
+            self.id,
+            session,
+            self.facts.agent,
+            self.expires,
+            msgspec.json.encode(self).decode(),
+        )
+
+    def end(self, db: Queries, now: float, code: str, cause: str) -> None:
+        if not self.ended:
+            self.ended, self.expires = (code, cause), min(self.expires, now)
+            self.save(db)
+
+
+_DECODER = msgspec.json.Decoder(Lease)
+
+
+def lease_by_id(db: Queries, lease_id: str) -> Lease:
+    row = db.one("SELECT content FROM leases WHERE id = ?", lease_id)
+    if not row:
+        raise Refused("unknown-lease", "This broker knows no such lease.", _START_AGAIN)
+    return _DECODER.decode(row[0])
+
+
+def lease_by_session(db: Queries, session: str) -> Lease:
+    row = db.one("SELECT content FROM leases WHERE session = ?", session)
+    if not row:
+        raise Refused("not-attested", "This session has not attested.", "Attest first.")
+    return _DECODER.decode(row[0])
+
+
+def leases_live_after(db: Queries, moment: float) -> list[Lease]:
+    rows = db.all("SELECT content FROM leases WHERE live_until > ? ORDER BY agent, id", moment)
+    return [_DECODER.decode(content) for (content,) in rows]
+
+
+def end_matching(db: Queries, now: float, why: Callable[[Lease], Refused | None]) -> list[str]:
+    """End each live lease for which `why` has a reason, and return their ids."""
+    ended = []
+    for lease in leases_live_after(db, now):
+        if refusal := why(lease):
+            lease.end(db, now, refusal.code, refusal.cause)
+            ended.append(lease.id)
+    return ended
+
+
+def count_live(db: Queries, agent: str, now: float) -> int:
+    [(count,)] = db.all(
+        "SELECT COUNT(*) FROM leases WHERE agent = ? AND live_until > ?", agent, now
+    )
+    return int(count)
+
+
+def grants_for(core: Core, db: Queries, facts: Facts) -> list[Grant]:
+    """The grants that hold for these facts now, or else a refusal."""
+    require_nothing_revoked(db, facts)
+    return decide(core.settings(db).policy, facts, core.now()).require()
+
+
+def require_standing(core: Core, db: Queries, lease: Lease) -> list[Grant]:
+    """Judge a lease again at each use, so that a change of policy does not wait for a renewal."""
+    lease.require_live(core.clock())
+    return grants_for(core, db, lease.facts)
+
+
+def sweep(db: Queries, now: float) -> None:
+    db.run("DELETE FROM leases WHERE live_until < ?", now - KEPT_AFTER_END)

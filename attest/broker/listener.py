@@ -1,0 +1,189 @@
+"""A TLS listener whose memory is bounded, whatever its clients do.
+
+No limit here goes by address, because behind a proxy or NAT honest guests share theirs with
+anyone. When something runs out, the connection that has held it longest, or holds most, is dropped.
+"""
+
+import asyncio
+import logging
+import os
+import resource
+import socket
+import ssl
+from asyncio.sslproto import SSLProtocol
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime, timedelta
+
+from aiohttp import web
+
+from attest.broker.limits import Budget
+from attest.certificates import Credential, server_extensions
+from attest.errors import Unavailable
+from attest.wire import kbs
+
+MAX_CONNECTIONS = 512
+MAX_BUFFERED_BYTES = 16 * 1024 * 1024  # of request bodies, across connections
+REQUESTS_PER_SECOND = 100  # on one connection
+REQUESTS_BURST = 600
+PATIENCE = 15.0  # seconds for a handshake, for a body, and between requests
+_DRAIN = 3.0
+_LEAF_LIFETIME = timedelta(days=30)
+_LEAF_REPLACED_AFTER = timedelta(days=1)
+
+Address = tuple[str, int]
+Handler = Callable[[web.BaseRequest, "Peer"], Awaitable[web.Response]]
+
+# aiohttp logs a traceback for each malformed request, which would hand strangers our log.
+_SILENT = logging.Logger("attest.broker.http", logging.CRITICAL + 1)
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Certificates:
+    """Short-lived leaves under the owner's CA. Their keys never reach a disk."""
+
+    def __init__(self, ca: Credential, names: Sequence[str]) -> None:
+        self._ca, self._names = ca, names
+        self._issue()
+
+    def context(self) -> ssl.SSLContext:
+        if abs(datetime.now(UTC) - self._issued) > _LEAF_REPLACED_AFTER:
+            self._issue()
+        return self._context
+
+    def _issue(self) -> None:
+        self._issued = datetime.now(UTC)
+        leaf = Credential.create(
+            kbs.BROKER_NAME,
+            self._ca,
+            not_after=self._issued + _LEAF_LIFETIME,
+            extensions=server_extensions(kbs.BROKER_NAME, *self._names),
+        )
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.set_ecdh_curve(
+            "X25519"
+        )  # left to choose, OpenSSL may take P-384, at thrice the cost
+        context.num_tickets = 0
+        with open(os.memfd_create("leaf"), "w") as file:
+            file.write(leaf.to_pem())
+            file.flush()
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        self._context = context
+
+
+class Peer(SSLProtocol):
+    """One connection, counted from before its handshake."""
+
+    max_size = 20 * 1024  # one TLS record; asyncio would set aside 256 KiB for each connection
+
+    def __init__(self, listener: "Listener", context: ssl.SSLContext) -> None:
+        self._listener = listener
+        self.budget = Budget(REQUESTS_PER_SECOND, REQUESTS_BURST)
+        self.http = listener.web()
+        super().__init__(
+            asyncio.get_running_loop(),
+            self.http,
+            context,
+            waiter=None,  # type: ignore[arg-type]
+            server_side=True,
+            ssl_handshake_timeout=PATIENCE,  # type: ignore[arg-type]
+        )
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport)  # noqa: S101 (for the type checker)
+        self.drop = transport.abort
+        super().connection_made(transport)
+        self._listener.admit(self)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._listener.peers.pop(self.http, None)
+        super().connection_lost(exc)
+
+    async def read_body(self, request: web.BaseRequest, limit: int) -> bytes:
+        if (request.content_length or 0) > limit:
+            raise TooLarge
+        body = bytearray()
+        try:
+            async with asyncio.timeout(PATIENCE):
+                while chunk := await request.content.readany():
+                    body += chunk
+                    if len(body) > limit:
+                        raise TooLarge
+                    self._listener.hold(self, len(body))
+        finally:
+            self._listener.buffered.pop(self, None)
+        return bytes(body)
+
+
+class Listener:
+    def __init__(self, handler: Handler, certificates: Certificates) -> None:
+        self._handler, self._certificates = handler, certificates
+        open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._capacity = (
+            min(MAX_CONNECTIONS, open_files // 3) if open_files > 0 else MAX_CONNECTIONS
+        )
+        self.peers: dict[object, Peer] = {}  # the one that has been quiet longest comes first
+        self.buffered: dict[Peer, int] = {}
+        self.dropped = 0
+        self.web = web.Server(
+            self._handle,
+            access_log=None,
+            logger=_SILENT,
+            keepalive_timeout=PATIENCE,
+            lingering_time=1.0,
+            max_headers=32,
+            read_bufsize=16 * 1024,
+            auto_decompress=False,
+        )
+
+    async def start(self, where: Address | socket.socket) -> Address:
+        try:
+            if not isinstance(where, socket.socket):
+                family = socket.AF_INET6 if ":" in where[0] else socket.AF_INET
+                where = socket.create_server(where, family=family)
+        except (OSError, OverflowError, UnicodeError) as error:
+            raise Unavailable(
+                f"Cannot listen there: {getattr(error, 'strerror', None) or error}.",
+                "Choose another address, or port 0 for any that is free.",
+            ) from None
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: Peer(self, self._certificates.context()), sock=where, backlog=128
+        )
+        # asyncio's figure is also how many it accepts in one go; the kernel's queue can be longer.
+        where.listen(socket.SOMAXCONN)
+        host, port = where.getsockname()[:2]
+        return host, port
+
+    async def stop(self) -> None:
+        """Let the requests in hand finish."""
+        self._server.close()
+        self.web.pre_shutdown()
+        await self.web.shutdown(_DRAIN)
+        for peer in list(self.peers.values()):
+            peer.drop()
+        await asyncio.sleep(0)  # transports close on the loop's next turn
+
+    def admit(self, peer: Peer) -> None:
+        self.peers[peer.http] = peer
+        if len(self.peers) > self._capacity:
+            self._drop(next(iter(self.peers.values())))
+
+    def hold(self, peer: Peer, size: int) -> None:
+        self.buffered[peer] = size
+        if sum(self.buffered.values()) > MAX_BUFFERED_BYTES:
+            self._drop(max(self.buffered, key=self.buffered.__getitem__))
+
+    def _drop(self, peer: Peer) -> None:
+        self.dropped += 1
+        self.peers.pop(peer.http, None)
+        self.buffered.pop(peer, None)
+        peer.drop()
+
+    async def _handle(self, request: web.BaseRequest) -> web.Response:
+        if (peer := self.peers.pop(request.protocol, None)) is None:
+            return web.Response(status=503)  # it was dropped, and will never read this
+        self.peers[peer.http] = peer
+        return await self._handler(request, peer)

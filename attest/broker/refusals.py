@@ -1,0 +1,45 @@
+"""Auditing refusals of strangers, without letting strangers fill the disk."""
+
+from collections import Counter
+
+from attest.broker.core import Core
+from attest.broker.limits import Budget
+from attest.broker.store import Queries
+from attest.errors import Refused
+
+RECORDS_PER_SECOND = 1
+RECORDS_BURST = 200
+STRANGER = "anonymous"
+
+
+class StrangerLog:
+    """For callers that have proved nothing. Past its budget, it counts their refusals by code."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._budget = Budget(RECORDS_PER_SECOND, RECORDS_BURST)
+        self._unrecorded: Counter[str] = Counter()
+
+    def note(self, db: Queries, action: str, peer: str, refusal: Refused) -> None:
+        if self._has_room_for(refusal):
+            self._core.record(db, STRANGER, action, {"peer": peer}, refusal)
+
+    async def write(self, action: str, peer: str, refusal: Refused) -> None:
+        if self._has_room_for(refusal):
+            await self._core.store.write(
+                lambda db: self._core.record(db, STRANGER, action, {"peer": peer}, refusal)
+            )
+
+    async def flush(self) -> None:
+        if counts := dict(self._unrecorded):
+            summary = Refused("flood", f"{sum(counts.values())} more requests were refused.")
+            await self._core.store.write(
+                lambda db: self._core.record(db, STRANGER, "summary", {"codes": counts}, summary)
+            )
+            self._unrecorded -= Counter(counts)
+
+    def _has_room_for(self, refusal: Refused) -> bool:
+        if self._budget.spend():
+            return True
+        self._unrecorded[refusal.code] += 1
+        return False

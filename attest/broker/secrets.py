@@ -1,0 +1,54 @@
+"""Where secrets' values come from."""
+
+from typing import NamedTuple, Protocol
+
+from attest.broker.core import Core
+from attest.broker.store import Queries
+
+
+class SecretValue(NamedTuple):
+    version: int
+    value: bytes
+
+    def __repr__(self) -> str:
+        return f"SecretValue(version={self.version})"
+
+
+class SecretSource(Protocol):
+    """Asked only after policy has allowed the release. None means that there is no such secret.
+
+    Raise Unavailable for an outage, which running agents outlast until their leases lapse.
+    """
+
+    async def version(self, agent: str, name: str, job: str | None) -> int | None: ...
+
+    async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None: ...
+
+
+class StoredSecrets:
+    """The values that `enclave broker secret set` put in the store."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    async def version(self, agent: str, name: str, job: str | None) -> int | None:
+        return await self._core.store.read(lambda db: _version(db, agent, name))
+
+    async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None:
+        def work(db: Queries) -> SecretValue | None:
+            if (version := _version(db, agent, name)) is None:
+                return None
+            return SecretValue(version, self._core.master.get(db, secret_label(agent, name)))
+
+        return await self._core.store.read(work)
+
+
+def secret_label(agent: str, name: str) -> str:
+    return f"secret/{agent}/{name}"
+
+
+def _version(db: Queries, agent: str, name: str) -> int | None:
+    row = db.one(
+        "SELECT version FROM secrets WHERE agent = ? AND name = ? AND present = 1", agent, name
+    )
+    return row[0] if row else None

@@ -1,0 +1,96 @@
+"""Serving an open broker."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from attest.broker.admin_routes import AdminRoutes
+from attest.broker.client import base_url
+from attest.broker.http import Router, log, log_crash
+from attest.broker.listener import Address, Certificates, Listener
+from attest.broker.metrics import metrics_text
+from attest.broker.public_routes import PublicRoutes
+from attest.broker.service import Broker
+from attest.certificates import Credential
+from attest.errors import BadInput, Problem
+from attest.wire import kbs
+
+_TIDY_EVERY = 10.0
+_REFRESH_EVERY = 60.0
+
+
+class Server(NamedTuple):
+    address: Address
+    admin_address: Address | None
+    issuer: str
+
+    @property
+    def url(self) -> str:
+        return _url(self.address)
+
+    @property
+    def admin_url(self) -> str | None:
+        return _url(self.admin_address) if self.admin_address else None
+
+
+@asynccontextmanager
+async def serve(
+    broker: Broker,
+    listen: Address | socket.socket,
+    admin_listen: Address | socket.socket | None = None,
+    *,
+    public_url: str | None = None,
+) -> AsyncIterator[Server]:
+    """`public_url` is where other services find the broker: tokens' `iss`, and a name for TLS."""
+    core = broker.core
+    issuer = base_url(public_url or kbs.BROKER_NAME)
+    if not issuer.isascii():
+        raise BadInput("The public URL is not ASCII.", "Write its host in the xn-- form.")
+    ca = Credential.from_pem(
+        (await core.store.read(lambda db: core.master.get(db, "key/ca"))).decode()
+    )
+    certificates = Certificates(ca, [urlsplit(issuer).hostname or ""] if public_url else [])
+
+    async def refresh() -> None:
+        cache = await core.store.read(core.collateral)
+        for problem in await cache.refresh(core.now()):
+            log.warning("Cannot refresh collateral: %s", problem.cause)
+
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(broker.strangers.flush)
+        router = Router(PublicRoutes(broker, issuer).table)
+        public = Listener(router, certificates)
+        address, admin_address = await public.start(listen), None
+        stack.push_async_callback(public.stop)
+        if admin_listen is not None:
+            routes = AdminRoutes(broker, lambda: metrics_text(broker, router, public))
+            admin = Listener(Router(routes.table), certificates)
+            admin_address = await admin.start(admin_listen)
+            stack.push_async_callback(admin.stop)
+        for chore, period in ((broker.tidy, _TIDY_EVERY), (refresh, _REFRESH_EVERY)):
+            stack.push_async_callback(_cancel, asyncio.create_task(_repeat(chore, period)))
+        yield Server(address, admin_address, issuer)
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], period: float) -> None:
+    while True:
+        await asyncio.sleep(period)
+        try:
+            await chore()
+        except Problem as problem:
+            log.warning("%s", problem.cause)
+        except Exception as error:  # noqa: BLE001 (one failure must not end the upkeep)
+            log_crash("upkeep", error)
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
+
+
+def _url(address: Address) -> str:
+    host, port = address
+    return f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"

@@ -1,0 +1,105 @@
+"""Opening a broker."""
+
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from attest.broker import challenges, leases
+from attest.broker.admin import Admin
+from attest.broker.core import Clock, Core
+from attest.broker.folder import local_actor, store_path
+from attest.broker.refusals import StrangerLog
+from attest.broker.sealing import KEY_BYTES, MasterKeys, key_id, save_keys
+from attest.broker.secrets import SecretSource, StoredSecrets
+from attest.broker.sqlite import SqliteStore
+from attest.broker.store import MIGRATIONS, Queries, migrate, setting, stored_format
+from attest.errors import BadInput
+from attest.identity import BrokerIdentity
+
+
+class Broker(Admin):
+    """An open broker. Its admin methods act as the owner on this machine."""
+
+    def __init__(self, core: Core, secrets: SecretSource) -> None:
+        super().__init__(core, local_actor())
+        self.secret_source = secrets
+        self.strangers = StrangerLog(core)
+
+    @property
+    def identity(self) -> BrokerIdentity:
+        return self.core.identity
+
+    async def health(self) -> dict[str, bool]:
+        """Raise Unavailable unless the store, its keys and its policy can be read."""
+        await self.core.store.read(self.core.settings)
+        return {"ok": True, "simulated": self.identity.simulated}
+
+    async def tidy(self) -> None:
+        """Forget expired nonces, tokens and old leases. `serve` calls this by itself."""
+
+        def sweep(db: Queries) -> None:
+            now = self.core.clock()
+            challenges.sweep(db, self.core.master, now)
+            leases.sweep(db, now)
+            db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
+
+        await self.core.store.write(sweep)
+        await self.strangers.flush()
+
+    async def rotate_master_key(self) -> tuple[str, Path | None]:
+        """Seal the store under the first supplied key, or else under a new one in the folder.
+
+        Return the key's id, and the file to which the folder's former key has moved.
+        """
+        master = self.core.master
+        supplied = master.supplied()
+        new = supplied[0] if supplied else os.urandom(KEY_BYTES)
+
+        def switch(db: Queries) -> None:
+            old = setting(db, "master-key")
+            if old == key_id(new):
+                raise BadInput(
+                    "The store already uses the first key that is supplied.",
+                    "Put the new key first, and the old one after it.",
+                )
+            if not supplied:  # on disk before the store needs it, so that a crash loses neither
+                save_keys(master.own_file, [new, *master.own()])
+            master.switch(db, new)
+            self._record(db, "rotate-master-key", old=old, new=key_id(new))
+
+        def retire(db: Queries) -> Path | None:
+            # Inside a write, so that no other rotation can come between the look and the change.
+            in_use, own = setting(db, "master-key"), master.own()
+            if not (former := [key for key in own if key_id(key) != in_use]):
+                return None
+            retired = master.own_file.with_name(f"retired-{key_id(former[0])}.key")
+            save_keys(retired, former)
+            if kept := [key for key in own if key not in former]:
+                save_keys(master.own_file, kept)
+            else:
+                master.own_file.unlink()
+            return retired
+
+        await self.core.store.write(switch)
+        return key_id(new), await self.core.store.write(retire)
+
+
+@asynccontextmanager
+async def open_broker(
+    folder: Path,
+    *,
+    scratch: bool = False,
+    secrets: SecretSource | None = None,
+    clock: Clock = time.time,
+) -> AsyncIterator[Broker]:
+    """With `scratch`, work on a copy of the store in memory, and leave the folder as it was."""
+    store = SqliteStore.open(store_path(folder), scratch=scratch)
+    try:
+        if await store.read(stored_format) < len(MIGRATIONS):
+            await store.write(lambda db: migrate(db, stored_format(db)))
+        core = await store.read(lambda db: Core(store, db, MasterKeys(folder), clock))
+        yield Broker(core, StoredSecrets(core) if secrets is None else secrets)
+    finally:
+        await store.close()

@@ -1,0 +1,156 @@
+"""The store on SQLite. Writes that arrive together share one commit, and so one fsync.
+
+Statements run on the event loop, where each takes microseconds. Only the commit, which waits for
+the disk, goes to a thread: a thread that ran them all would queue for the GIL after every one.
+"""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+from attest.broker.store import Queries, Row, T
+from attest.errors import Unavailable
+
+_LOCK_WAIT = 10.0  # seconds for which another process may hold the write lock
+_LOCK_POLL = 0.002
+_MAX_BATCH = 256
+
+_Job = tuple[Callable[[Queries], Any], asyncio.Future[Any]]
+
+
+class Connection:
+    def __init__(self, path: Path | None) -> None:
+        """Open an existing file, or else an empty database in memory."""
+        location = f"{path.absolute().as_uri()}?mode=rw" if path else ":memory:"
+        self.raw = sqlite3.connect(
+            location, timeout=_LOCK_WAIT, isolation_level=None, check_same_thread=False, uri=True
+        )
+
+    def run(self, sql: str, *parameters: object) -> int:
+        return self.raw.execute(sql, parameters).rowcount
+
+    def one(self, sql: str, *parameters: object) -> Row | None:
+        return next(iter(self.all(sql, *parameters)), None)
+
+    def all(self, sql: str, *parameters: object) -> list[Row]:
+        return self.raw.execute(sql, parameters).fetchall()
+
+    def close(self) -> None:
+        self.raw.close()
+
+
+class SqliteStore:
+    def __init__(self, writer: Connection, reader: Connection) -> None:
+        self._writer, self._reader = writer, reader
+        self._waiting: list[_Job] = []
+        self._draining: asyncio.Task[None] | None = None
+        self._disk = ThreadPoolExecutor(1, "broker-commit")
+
+    @classmethod
+    def open(cls, path: Path, *, scratch: bool = False) -> Self:
+        """With `scratch`, work on a copy in memory."""
+        try:
+            if scratch:
+                copy = Connection(None)
+                with closing(Connection(path)) as source:
+                    source.raw.backup(copy.raw)
+                return cls(copy, copy)
+            writer = Connection(path)
+            for pragma in ("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON"):
+                writer.all(f"PRAGMA {pragma}")
+            writer.all("PRAGMA busy_timeout=0")  # waiting would stall the event loop
+            return cls(writer, Connection(path))
+        except sqlite3.Error as error:
+            raise _failure(error) from None
+
+    async def read(self, work: Callable[[Queries], T]) -> T:
+        try:
+            self._reader.run("BEGIN")
+            try:
+                return work(self._reader)
+            finally:
+                self._reader.raw.rollback()
+        except sqlite3.Error as error:
+            raise _failure(error) from None
+
+    async def write(self, work: Callable[[Queries], T]) -> T:
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.append((work, done))
+        if self._draining is None:
+            self._draining = asyncio.create_task(self._drain())
+        return await done
+
+    async def close(self) -> None:
+        if self._draining:
+            await self._draining
+        self._disk.shutdown()
+        self._reader.close()
+        self._writer.close()
+
+    async def _drain(self) -> None:
+        try:
+            while self._waiting:
+                batch, self._waiting = self._waiting[:_MAX_BATCH], self._waiting[_MAX_BATCH:]
+                for (_, done), (value, error) in zip(batch, await self._commit(batch), strict=True):
+                    if done.cancelled():
+                        continue
+                    if error is None:
+                        done.set_result(value)
+                    else:
+                        done.set_exception(error)
+        finally:
+            self._draining = None
+
+    async def _commit(self, batch: list[_Job]) -> list[tuple[object, Exception | None]]:
+        try:
+            await self._begin()
+            try:
+                outcomes = [self._attempt(work) for work, _ in batch]
+                if self._writer is self._reader:
+                    self._writer.raw.commit()
+                else:
+                    loop = asyncio.get_running_loop()
+                    await loop.run_in_executor(self._disk, self._writer.raw.commit)
+            except sqlite3.Error:
+                self._writer.raw.rollback()
+                raise
+        except sqlite3.Error as error:
+            return [(None, _failure(error)) for _ in batch]
+        return outcomes
+
+    async def _begin(self) -> None:
+        deadline = time.monotonic() + _LOCK_WAIT
+        while True:
+            try:
+                self._writer.run("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError as error:
+                busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
+                if not busy or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_LOCK_POLL)
+
+    def _attempt(self, work: Callable[[Queries], object]) -> tuple[object, Exception | None]:
+        self._writer.run("SAVEPOINT work")
+        outcome: tuple[object, Exception | None]
+        try:
+            outcome = work(self._writer), None
+        except Exception as error:
+            if not self._writer.raw.in_transaction:
+                raise  # a full disk undoes the whole batch, so none of it may be acknowledged
+            self._writer.run("ROLLBACK TO work")
+            outcome = None, _failure(error) if isinstance(error, sqlite3.Error) else error
+        self._writer.run("RELEASE work")
+        return outcome
+
+
+def _failure(error: sqlite3.Error) -> Unavailable:
+    return Unavailable(
+        f"The broker's store failed: {error}.",
+        "Check that its disk has room and its folder is writable, or restore a backup.",
+    )

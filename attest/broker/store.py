@@ -1,0 +1,98 @@
+"""What the broker asks of a database, and the tables that it keeps there.
+
+All that a decision rests on is in the store, so any number of processes can share one. The SQL is
+the part that SQLite and PostgreSQL have in common, with `?` for parameters.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from attest.errors import BadInput
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+
+class Queries(Protocol):
+    def run(self, sql: str, *parameters: object) -> int:
+        """Return the number of rows changed."""
+
+    def one(self, sql: str, *parameters: object) -> Row | None: ...
+
+    def all(self, sql: str, *parameters: object) -> list[Row]: ...
+
+
+class Store(Protocol):
+    async def read(self, work: Callable[[Queries], T]) -> T:
+        """Run `work` on one snapshot, which holds every write that has returned."""
+
+    async def write(self, work: Callable[[Queries], T]) -> T:
+        """Run `work` as if alone, and return once it is durable. If it raises, undo it."""
+
+    async def close(self) -> None: ...
+
+
+# Entry N takes a store from format N to N + 1. Add entries; never change one that has shipped.
+MIGRATIONS: tuple[tuple[str, ...], ...] = (
+    (
+        "CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
+        # Everything that the master key protects, so that rotation cannot miss any of it.
+        "CREATE TABLE sealed (label TEXT PRIMARY KEY, value BYTEA NOT NULL)",
+        """CREATE TABLE policies (version BIGINT PRIMARY KEY, content TEXT NOT NULL,
+            author TEXT NOT NULL, created DOUBLE PRECISION NOT NULL)""",
+        """CREATE TABLE secrets (agent TEXT, name TEXT, version BIGINT NOT NULL,
+            changed DOUBLE PRECISION NOT NULL, present INTEGER NOT NULL,
+            PRIMARY KEY (agent, name))""",
+        """CREATE TABLE token_keys (id TEXT PRIMARY KEY, jwk TEXT NOT NULL,
+            published_until DOUBLE PRECISION)""",
+        """CREATE TABLE credentials (name TEXT PRIMARY KEY, digest TEXT NOT NULL UNIQUE,
+            read_only INTEGER NOT NULL, created DOUBLE PRECISION NOT NULL)""",
+        """CREATE TABLE join_tokens (digest TEXT PRIMARY KEY, uses BIGINT NOT NULL, host TEXT,
+            expires DOUBLE PRECISION NOT NULL)""",
+        "CREATE TABLE tpm_roots (digest TEXT PRIMARY KEY, certificate BYTEA NOT NULL)",
+        """CREATE TABLE hosts (name TEXT PRIMARY KEY, ek TEXT NOT NULL UNIQUE,
+            ak TEXT NOT NULL UNIQUE, ppid TEXT, approved INTEGER NOT NULL,
+            enrolled DOUBLE PRECISION NOT NULL)""",
+        "CREATE INDEX hosts_by_ppid ON hosts (ppid)",
+        "CREATE TABLE collateral (name TEXT PRIMARY KEY, value BYTEA NOT NULL)",
+        "CREATE TABLE burnt (nonce TEXT PRIMARY KEY, expires DOUBLE PRECISION NOT NULL)",
+        """CREATE TABLE leases (id TEXT PRIMARY KEY, session TEXT NOT NULL UNIQUE,
+            agent TEXT NOT NULL, live_until DOUBLE PRECISION NOT NULL, content TEXT NOT NULL)""",
+        "CREATE INDEX leases_by_agent ON leases (agent, live_until)",
+        """CREATE TABLE revocations (kind TEXT, subject TEXT, reason TEXT NOT NULL,
+            created DOUBLE PRECISION NOT NULL, PRIMARY KEY (kind, subject))""",
+        "CREATE TABLE audit (number BIGINT PRIMARY KEY, record TEXT NOT NULL, hash TEXT NOT NULL)",
+    ),
+)
+
+
+def setting(db: Queries, name: str) -> str:
+    """A setting's value, or "" if it has none."""
+    row = db.one("SELECT value FROM settings WHERE name = ?", name)
+    return row[0] if row else ""
+
+
+def put_setting(db: Queries, name: str, value: str) -> None:
+    db.run(
+        "INSERT INTO settings VALUES (?, ?) "
+        "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+        name,
+        value,
+    )
+
+
+def stored_format(db: Queries) -> int:
+    found = int(setting(db, "format"))
+    if found > len(MIGRATIONS):
+        raise BadInput(
+            f"The broker's store has format {found}; this release reads up to {len(MIGRATIONS)}.",
+            "Upgrade enclave-runner.",
+        )
+    return found
+
+
+def migrate(db: Queries, start: int) -> None:
+    for statements in MIGRATIONS[start:]:
+        for statement in statements:
+            db.run(statement)
+    put_setting(db, "format", str(len(MIGRATIONS)))

@@ -1,0 +1,19 @@
+"""Who may have which secret: a TOML file, and a pure function that applies it."""
+
+from attest.policy.decide import Decision, Facts, Finding, GrantFindings, TpmFacts, decide
+from attest.policy.model import Grant, Policy
+from attest.policy.parse import MAX_POLICY_BYTES, load_policy_text, parse_policy
+
+__all__ = [
+    "MAX_POLICY_BYTES",
+    "Decision",
+    "Facts",
+    "Finding",
+    "Grant",
+    "GrantFindings",
+    "Policy",
+    "TpmFacts",
+    "decide",
+    "load_policy_text",
+    "parse_policy",
+]

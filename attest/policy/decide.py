@@ -1,0 +1,260 @@
+"""The decision: a pure function of a policy, verified facts and a time.
+
+Grants add up. A request passes when a grant for its agent holds, and each secret that it wants is
+in a grant that holds. Every rule is written as what must be true, so that a missing claim denies.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+
+import msgspec
+
+from attest.errors import Refused
+from attest.policy.model import Grant, Policy
+
+_MAX_VALUES_SHOWN = 8
+
+
+class TpmFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """A quote by a key that is not enrolled proves nothing, and leaves every field empty."""
+
+    host: str | None = None
+    approved: bool = False
+    ppid: str | None = None  # the SGX platform that the host named when it enrolled
+    pcrs: dict[int, str] = {}  # SHA-256 bank, only those that the quote covers
+    secure_boot: bool | None = None
+    changed_pcrs: tuple[int, ...] = ()  # since the lease began
+
+
+class Facts(msgspec.Struct, frozen=True, kw_only=True):
+    # What the attester asks for.
+    agent: str
+    secrets: tuple[str, ...] = ()
+    # What its verified quotes show.
+    measurement: str | None = None
+    mrsigner: str | None = None
+    product: int | None = None
+    svn: int | None = None
+    tcb_status: str | None = None
+    advisories: tuple[str, ...] | None = None
+    ppid: str | None = None
+    tpm: TpmFacts | None = None
+    # The agent's live leases, when this request would add one. A renewal adds none.
+    competing_leases: int | None = None
+
+    @property
+    def host(self) -> str | None:
+        return self.tpm.host if self.tpm and self.tpm.approved else None
+
+
+class Finding(msgspec.Struct, frozen=True):
+    rule: str
+    passed: bool
+    detail: str
+    code: str  # of the refusal, if this rule is the one that fails
+    remedy: str
+
+
+class GrantFindings(msgspec.Struct, frozen=True):
+    number: int  # the grant's place in the file, from 1
+    grant: Grant
+    findings: tuple[Finding, ...]  # the first says whether the grant is for this code
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.passed]
+
+
+class Decision(msgspec.Struct, frozen=True):
+    grants: tuple[GrantFindings, ...]
+    refusal: Finding | None
+
+    def require(self) -> list[Grant]:
+        """The grants that hold, of which there is at least one; or else raise Refused."""
+        if self.refusal:
+            raise Refused(self.refusal.code, self.refusal.detail, self.refusal.remedy)
+        return [result.grant for result in self.grants if not result.failures]
+
+
+def decide(policy: Policy, facts: Facts, at: datetime) -> Decision:
+    results = tuple(
+        GrantFindings(number, grant, tuple(_findings(grant, facts, at)))
+        for number, grant in enumerate(policy.grants, 1)
+        if grant.agent == facts.agent
+    )
+    return Decision(results, _refusal(results, facts))
+
+
+def _refusal(results: Sequence[GrantFindings], facts: Facts) -> Finding | None:
+    if not results:
+        cause = f"The policy has no grant for the agent {facts.agent}."
+        return Finding("agent", False, cause, "no-grant", _ALLOW)
+    for_this_code = [result for result in results if result.findings[0].passed]
+    if not for_this_code:
+        return _code(facts, [result.grant for result in results], passed=False)
+    for secret in facts.secrets:
+        offering = [result for result in for_this_code if secret in result.grant.secrets]
+        if not offering:
+            cause = f"No grant gives the secret {facts.agent}/{secret} to this measurement."
+            return Finding("secrets", False, cause, "secret-not-granted", _ALLOW)
+        if failure := _nearest_miss(offering):
+            return failure
+    return _nearest_miss(for_this_code)
+
+
+def _nearest_miss(results: Sequence[GrantFindings]) -> Finding | None:
+    failures = min((result.failures for result in results), key=len)
+    return failures[0] if failures else None
+
+
+_ALLOW = "If this is the bundle that you built, run `enclave broker allow BUNDLE`."
+
+
+def _findings(grant: Grant, facts: Facts, at: datetime) -> Iterator[Finding]:
+    yield _code(facts, [grant], passed=_names_code(grant, facts))
+    if grant.expires is not None:
+        yield Finding(
+            "expires",
+            at < grant.expires,
+            f"The grant's expiry is {grant.expires:%Y-%m-%d %H:%M:%S} UTC.",
+            "grant-expired",
+            "Allow the bundle again, with a later expiry.",
+        )
+    yield from _platform(grant, facts)
+    yield from _host(grant, facts)
+    if grant.max_leases is not None:
+        yield Finding(
+            "max_leases",
+            facts.competing_leases is not None and facts.competing_leases < grant.max_leases,
+            f"Other live leases: {facts.competing_leases}; the limit is {grant.max_leases}.",
+            "too-many-leases",
+            "Wait for one to end, revoke one, or raise max_leases.",
+        )
+
+
+def _names_code(grant: Grant, facts: Facts) -> bool:
+    conditions = []
+    if grant.measurements is not None:
+        conditions.append(facts.measurement in grant.measurements)
+    if grant.mrsigner is not None:
+        conditions.append(
+            facts.mrsigner == grant.mrsigner
+            and facts.product is not None
+            and facts.product == grant.product
+            and facts.svn is not None
+            and grant.min_svn is not None
+            and facts.svn >= grant.min_svn
+        )
+    return bool(conditions) and all(conditions)
+
+
+def _code(facts: Facts, grants: Sequence[Grant], *, passed: bool) -> Finding:
+    allowed = [value for grant in grants for value in grant.measurements or ()]
+    signers = [
+        f"signer {grant.mrsigner} with product {grant.product} and SVN {grant.min_svn} or more"
+        for grant in grants
+        if grant.mrsigner
+    ]
+    seen = f"The enclave's measurement is {facts.measurement}"
+    if signers:
+        seen += f" (signer {facts.mrsigner}, product {facts.product}, SVN {facts.svn})"
+    detail = f"{seen}; the policy allows {_listed([*reversed(allowed), *signers])}."
+    return Finding("code", passed, detail, "measurement-mismatch", _ALLOW)
+
+
+def _platform(grant: Grant, facts: Facts) -> Iterator[Finding]:
+    advisories = facts.advisories or ()
+    status_accepted = facts.tcb_status in grant.tcb
+    yield Finding(
+        "tcb",
+        status_accepted and facts.advisories is not None and set(advisories) <= {*grant.advisories},
+        f"The platform's TCB status is {facts.tcb_status} (advisories: {_listed(advisories)}); "
+        f"the grant accepts {_listed(grant.tcb)} (advisories: {_listed(grant.advisories)}).",
+        "tcb-advisory" if status_accepted else "tcb-status",
+        "Update the platform, or accept the risk in the grant with "
+        f"tcb = {_extended(grant.tcb, [facts.tcb_status])} "
+        f"and advisories = {_extended(grant.advisories, advisories)}.",
+    )
+    if grant.ppids is not None:
+        yield Finding(
+            "ppids",
+            facts.ppid in grant.ppids,
+            f"The platform's PPID is {facts.ppid}; the grant allows {_listed(grant.ppids)}.",
+            "platform-not-allowed",
+            "Run on a listed platform, or add this one to the grant's ppids.",
+        )
+
+
+def _host(grant: Grant, facts: Facts) -> Iterator[Finding]:
+    tpm = facts.tpm or TpmFacts()
+    if grant.tpm:
+        yield _enrolment(facts.tpm)
+    if grant.hosts is not None:
+        yield Finding(
+            "hosts",
+            facts.host in grant.hosts,
+            f"The host is {facts.host or 'unknown'}; the grant allows {_listed(grant.hosts)}.",
+            "host-not-allowed",
+            "Run on a listed host, or add this one to the grant's hosts.",
+        )
+    # A shared nonce does not show that a TPM and an enclave are in one machine. The pairing does.
+    if grant.paired or tpm.ppid is not None:
+        yield Finding(
+            "paired",
+            tpm.ppid is not None and tpm.ppid == facts.ppid,
+            f"The enclave is on platform {facts.ppid}; "
+            f"the TPM was enrolled with {tpm.ppid or 'no platform'}.",
+            "unpaired-platform",
+            "Run the enclave on the TPM's own machine, or enrol that machine again.",
+        )
+    for index, allowed in grant.pcrs.items():
+        yield Finding(
+            f"pcrs.{index}",
+            tpm.pcrs.get(index) in allowed,
+            f"PCR {index} is {tpm.pcrs.get(index, 'not quoted')}; "
+            f"the grant allows {_listed(allowed)}.",
+            "pcr-mismatch",
+            "Find out what changed on the host. If it was meant, add the value to the grant.",
+        )
+    if grant.tpm:
+        changed = [str(index) for index in tpm.changed_pcrs if index in grant.steady_pcrs]
+        yield Finding(
+            "steady_pcrs",
+            not changed,
+            f"PCRs that changed since the lease began: {_listed(changed)}.",
+            "pcr-changed",
+            "Find out what changed on the host. Leave a PCR out of steady_pcrs if it may change.",
+        )
+    if grant.secure_boot:
+        state = {True: "on", False: "off", None: "not shown by an event log"}[tpm.secure_boot]
+        yield Finding(
+            "secure_boot",
+            tpm.secure_boot is True,
+            f"Secure Boot is {state}.",
+            "secure-boot",
+            "Turn Secure Boot on, and let the runner read the host's event log.",
+        )
+
+
+def _enrolment(tpm: TpmFacts | None) -> Finding:
+    if tpm is None:
+        detail = "The grant requires a TPM quote, and the evidence has none."
+        remedy = "Build with tpm = true under [attestation], or set tpm = false in the grant."
+        return Finding("tpm", False, detail, "missing-tpm", remedy)
+    if tpm.host is None:
+        detail = "The TPM's attestation key is not enrolled with this broker."
+        remedy = "Make a token with `enclave broker join-token`; run `enclave enrol` on the host."
+        return Finding("tpm", False, detail, "unenrolled-tpm", remedy)
+    state = "is enrolled" if tpm.approved else "awaits its owner's approval"
+    remedy = "The owner checks its endorsement key, and runs `enclave broker hosts approve`."
+    return Finding("tpm", tpm.approved, f"The host {tpm.host} {state}.", "unapproved-host", remedy)
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = len(items) - _MAX_VALUES_SHOWN
+    return (", ".join(items[:_MAX_VALUES_SHOWN]) or "none") + (f" and {more} more" * (more > 0))
+
+
+def _extended(accepted: Iterable[str], seen: Iterable[str | None]) -> str:
+    return json.dumps(list(dict.fromkeys([*accepted, *filter(None, seen)])))

@@ -1,0 +1,108 @@
+"""The keys of a policy file, and how each value may be typed."""
+
+from datetime import UTC, date, datetime
+from typing import Any
+
+from attest.documents import (
+    BOOLEAN,
+    DURATION,
+    Key,
+    ListOf,
+    MapOf,
+    Place,
+    Scalar,
+    Shape,
+    Table,
+    number,
+    shown,
+    text,
+)
+from attest.errors import BadInput
+from attest.policy.model import BROKER_AUDIENCE, FORMAT, NAME_PATTERN, PCR_COUNT
+from attest.sgx import parse_tcb_statuses
+
+MAX_GRANTS = 4096
+MAX_ITEMS = 4096
+
+
+class _Several(ListOf):
+    """A list, or one value that stands for a list of one."""
+
+    def __init__(self, item: Shape) -> None:
+        super().__init__(item, MAX_ITEMS)
+
+    def read(self, value: object, place: Place) -> tuple[Any, ...]:
+        return super().read(value if isinstance(value, list) else [value], place)
+
+
+def _hex(digits: int) -> Scalar:
+    return text(
+        lambda typed: typed.strip().lower().removeprefix("0x"),
+        pattern=rf"\s*(?:0[xX])?[0-9a-fA-F]{{{digits}}}\s*",
+        remedy=f"Copy all {digits} hex digits.",
+    )
+
+
+def _tcb_status(typed: str) -> str:
+    status, *others = parse_tcb_statuses([typed])
+    if others:
+        raise BadInput("A policy cannot accept any status.", "Name each one that you accept.")
+    return status
+
+
+def _audience(typed: str) -> str:
+    if typed == BROKER_AUDIENCE:
+        raise BadInput("This is the broker's own audience.", "Name the service that reads it.")
+    return typed
+
+
+def moment(typed: date | str) -> datetime:
+    """A date is its first instant, and a time with no offset is in UTC."""
+    try:
+        read = datetime.fromisoformat(typed.strip() if isinstance(typed, str) else str(typed))
+        return read.replace(tzinfo=read.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise BadInput(
+            f"{shown(typed)} is not a date.", "Write it like 2031-01-31 or 2031-01-31T18:00:00Z."
+        ) from None
+
+
+NAME = text(pattern=NAME_PATTERN, remedy="Use letters, digits, `.`, `_` and `-`.")
+DIGEST = _hex(64)
+PPID = _hex(32)
+_AUDIENCE = text(_audience, pattern="[!-~]{1,256}", remedy="Use ASCII, with no spaces.")
+_ADVISORY = text(str.upper, pattern="[A-Za-z0-9-]{3,64}", remedy='Write it like "INTEL-SA-00615".')
+_PCR_KEY = text(int, pattern="[01]?[0-9]|2[0-3]", remedy="Use a PCR's number, from 0 to 23.")
+
+GRANT = Table(
+    {
+        "agent": Key(NAME, "The name in the agent's manifest.", required=True),
+        "why": Key(text(), "A remark for readers."),
+        "secrets": Key(_Several(NAME), "The agent's secrets that this grant releases."),
+        "audiences": Key(_Several(_AUDIENCE), "Services for which the agent may get a token."),
+        "measurements": Key(_Several(DIGEST), "The code that may run, by MRENCLAVE."),
+        "mrsigner": Key(DIGEST, "The code that may run, by its signer."),
+        "product": Key(number(0, 0xFFFF), "The signer's product id."),
+        "min_svn": Key(number(0, 0xFFFF), "The signer's lowest accepted security version."),
+        "tcb": Key(_Several(text(_tcb_status)), "Accepted TCB statuses."),
+        "advisories": Key(_Several(_ADVISORY), "Intel advisories whose risk is accepted."),
+        "ppids": Key(_Several(PPID), "The only SGX platforms allowed."),
+        "tpm": Key(BOOLEAN, "Whether a quote from an enrolled TPM is required."),
+        "hosts": Key(_Several(NAME), "The only enrolled hosts allowed."),
+        "paired": Key(BOOLEAN, "Whether the TPM must have enrolled with this SGX platform."),
+        "secure_boot": Key(BOOLEAN, "Whether a replayed event log must show Secure Boot on."),
+        "steady_pcrs": Key(_Several(number(0, PCR_COUNT - 1)), "PCRs fixed during a lease."),
+        "pcrs": Key(MapOf(_PCR_KEY, _Several(DIGEST), PCR_COUNT), "Allowed SHA-256 PCR values."),
+        "expires": Key(Scalar((datetime, date, str), moment, {}), "When the grant ends."),
+        "max_leases": Key(number(0, 1_000_000), "How many leases the agent may hold at once."),
+        "renew": Key(DURATION, "How often a running agent attests again."),
+        "lifetime": Key(DURATION, "How long a lease lasts with no renewal."),
+    }
+)
+
+POLICY = Table(
+    {
+        "format": Key(number(FORMAT, FORMAT), "The version of this file's format."),
+        "grant": Key(ListOf(GRANT, MAX_GRANTS), "What is allowed.", default=[]),
+    }
+)

@@ -1,0 +1,48 @@
+"""A policy once read. Nothing is allowed that no grant allows."""
+
+from datetime import datetime
+
+import msgspec
+
+FORMAT = 1
+PCR_COUNT = 24
+NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,252}"  # of an agent, a secret or a host
+_IMA_PCR = 10  # Linux extends it with every new file that it opens
+
+# The audience of the token that /attest returns. No grant may name it, so that a token shown to
+# another service is worth nothing here.
+BROKER_AUDIENCE = "enclave-runner-broker"
+
+
+class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Fields are the keys of a [[grant]] table. None sets no condition; an empty list denies."""
+
+    agent: str
+    why: str = ""
+    secrets: tuple[str, ...] = ()
+    audiences: tuple[str, ...] = ()
+
+    measurements: tuple[str, ...] | None = None
+    mrsigner: str | None = None
+    product: int | None = None
+    min_svn: int | None = None
+
+    tcb: tuple[str, ...] = ("UpToDate",)
+    advisories: tuple[str, ...] = ()
+    ppids: tuple[str, ...] | None = None
+
+    tpm: bool = True
+    hosts: tuple[str, ...] | None = None
+    paired: bool = False
+    secure_boot: bool = False
+    steady_pcrs: tuple[int, ...] = tuple(index for index in range(PCR_COUNT) if index != _IMA_PCR)
+    pcrs: dict[int, tuple[str, ...]] = {}
+
+    expires: datetime | None = None
+    max_leases: int | None = None
+    renew: float = 60.0  # seconds
+    lifetime: float = 300.0
+
+
+class Policy(msgspec.Struct, frozen=True):
+    grants: tuple[Grant, ...] = ()

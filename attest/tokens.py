@@ -1,0 +1,144 @@
+"""Checking a broker's result tokens, for a service that admits only attested agents.
+
+    verifier = TokenVerifier(jwks, issuer="https://broker.example.com", audience="billing")
+    agent = verifier.verify(token)      # or raises Refused
+
+`DiscoveredVerifier` does the same with keys that it fetches, and follows their rotation.
+"""
+
+import asyncio
+import ssl
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jwt
+import msgspec
+
+from attest.errors import BadInput, Refused, Unavailable
+from attest.identity import BrokerIdentity
+
+__all__ = ["AttestedAgent", "DiscoveredVerifier", "TokenVerifier"]
+
+ALGORITHM = "ES256"
+CLAIM = "enclave-runner"
+EAR_PROFILE = "tag:github.com,2023:veraison/ear"
+JWKS_PATH = "/.well-known/jwks.json"
+MAX_TOKEN_BYTES = 8000
+MAX_KEY_SET_BYTES = 256 * 1024
+
+_CLOCK_SKEW = 60  # for `iat` only: a token is never good past its `exp`
+_KEYS_KEPT = 60.0  # seconds, and so the longest that a withdrawn key is still trusted
+_FETCH_PAUSE = 1.0
+_REQUIRED = ["iss", "aud", "sub", "jti", "iat", "exp", "submods", CLAIM]
+
+
+class AttestedAgent(msgspec.Struct, frozen=True, kw_only=True):
+    """What the broker found when the agent last attested."""
+
+    broker: str
+    simulated: bool
+    agent: str
+    measurement: str
+    mrsigner: str
+    product: int
+    svn: int
+    tcb_status: str
+    advisories: tuple[str, ...]
+    host: str | None
+    lease: str
+    attested: int  # seconds since the epoch
+
+
+class TokenVerifier:
+    def __init__(
+        self, jwks: Mapping[str, Any], *, issuer: str, audience: str, simulated: bool = False
+    ) -> None:
+        """Tokens for simulated evidence, which any host can forge, need `simulated=True`."""
+        try:
+            self._keys = {key["kid"]: jwt.PyJWK(key, ALGORITHM) for key in jwks["keys"]}
+        except (jwt.PyJWTError, LookupError, TypeError, ValueError, AttributeError):
+            raise BadInput("This is not a broker's key set.", f"Use its {JWKS_PATH}.") from None
+        self._issuer, self._audience, self._simulated = issuer, audience, simulated
+
+    def verify(self, token: str, *, at: float | None = None) -> AttestedAgent:
+        now = time.time() if at is None else at
+        try:
+            claims = self._signed_claims(token)
+            agent = msgspec.convert(claims[CLAIM], AttestedAgent)
+            current = claims["iat"] - _CLOCK_SKEW <= now < claims["exp"]
+        except (
+            jwt.PyJWTError,
+            msgspec.ValidationError,
+            ValueError,
+            TypeError,
+            RecursionError,
+        ) as error:
+            raise Refused("bad-token", f"The token is not valid: {error!s:.200}.") from None
+        if not current:
+            raise Refused("token-expired", "The token is out of date.", "Ask for a fresh one.")
+        if agent.simulated and not self._simulated:
+            raise Refused(
+                "simulated-evidence",
+                "The token rests on simulated evidence.",
+                "Outside production, pass simulated=True to accept it.",
+            )
+        return agent
+
+    def _signed_claims(self, token: str) -> dict[str, Any]:
+        if len(token) > MAX_TOKEN_BYTES:
+            raise ValueError(f"it is longer than {MAX_TOKEN_BYTES:,} bytes")
+        key = self._keys.get(jwt.get_unverified_header(token).get("kid"))
+        if key is None:
+            raise Refused("unknown-token-key", "The broker publishes no key for this token.")
+        return jwt.decode(
+            token,
+            key,
+            algorithms=[ALGORITHM],
+            issuer=self._issuer,
+            audience=self._audience,
+            options={"require": _REQUIRED, "verify_exp": False, "verify_iat": False},
+        )
+
+
+class DiscoveredVerifier:
+    """Fetches keys from `issuer`, the broker's --public-url, trusting only the owner's CA."""
+
+    def __init__(
+        self, issuer: str, identity: BrokerIdentity, *, audience: str, simulated: bool = False
+    ) -> None:
+        self._issuer, self._audience, self._simulated = issuer.rstrip("/"), audience, simulated
+        self._tls = ssl.create_default_context(cadata=identity.ca)
+        self._fetching = asyncio.Lock()
+        self._verifier: TokenVerifier | None = None
+        self._asked = float("-inf")
+
+    async def verify(self, token: str) -> AttestedAgent:
+        try:
+            return (await self._current(_KEYS_KEPT)).verify(token)
+        except Refused as refusal:
+            if refusal.code != "unknown-token-key":
+                raise
+        # The key may be new. The pause keeps made-up key ids from becoming a flood of fetches.
+        return (await self._current(_FETCH_PAUSE)).verify(token)
+
+    async def _current(self, max_age: float) -> TokenVerifier:
+        async with self._fetching:
+            age = time.monotonic() - self._asked
+            if self._verifier is None or age > max_age:
+                self._verifier = await self._fetch()
+                self._asked = time.monotonic()
+            return self._verifier
+
+    async def _fetch(self) -> TokenVerifier:
+        from attest.broker.client import fetch
+
+        status, body = await fetch(self._issuer, JWKS_PATH, self._tls, limit=MAX_KEY_SET_BYTES)
+        if status != 200:
+            raise Unavailable(f"{self._issuer} answered {status} when asked for its keys.")
+        return TokenVerifier(
+            msgspec.json.decode(body),
+            issuer=self._issuer,
+            audience=self._audience,
+            simulated=self._simulated,
+        )

@@ -1,0 +1,61 @@
+"""audit: verify the log, show its end, and export it."""
+
+import json
+from collections import deque
+from contextlib import ExitStack
+from pathlib import Path
+
+from attest.broker.audit import Entry
+from attest.broker.auditor import AuditTrail, to_ocsf
+from attest.errors import BadInput
+from attest.files import read_limited, replacing, write_whole
+from attest.inputs import decode_text
+from enclave.cli.broker.common import Arguments, Commands, command, connect, report, table, when
+
+MAX_HEAD_BYTES = 4096
+MAX_TAIL = 100_000
+
+
+def register(commands: Commands) -> None:
+    parser = command(commands, "audit", "verify the audit log against its signed head", _audit)
+    parser.add_argument(
+        "--tail", type=int, default=10, metavar="N", help="show the last N records (default: 10)"
+    )
+    parser.add_argument("--ocsf", type=Path, metavar="FILE", help="export as OCSF JSON lines")
+    parser.add_argument("--after", type=int, default=0, metavar="N", help="export from record N+1")
+    parser.add_argument("--head", type=Path, metavar="FILE", help="require it to extend this head")
+    parser.add_argument("--save-head", type=Path, metavar="FILE", help="keep the head, for --head")
+
+
+async def _audit(arguments: Arguments) -> None:
+    if not 0 <= arguments.tail <= MAX_TAIL:
+        raise BadInput(f"--tail takes 0 to {MAX_TAIL:,}.", "For more, use --ocsf.")
+    earlier = None
+    if arguments.head:
+        earlier = decode_text(read_limited(arguments.head, MAX_HEAD_BYTES, "the head")) or ""
+    tail: deque[Entry] = deque(maxlen=arguments.tail)
+    async with connect(arguments) as admin:
+        trail = await AuditTrail.open(admin)
+        with ExitStack() as stack:  # the export appears only if the whole chain holds
+            export = arguments.ocsf and stack.enter_context(replacing(arguments.ocsf, 0o600))
+            async for entry in trail.entries(earlier):
+                tail.append(entry)
+                if export and entry.number > arguments.after:
+                    export.write(json.dumps(to_ocsf(entry, trail.identity)).encode() + b"\n")
+    if arguments.save_head:
+        write_whole(arguments.save_head, f"{trail.statement}\n".encode())
+    records = [{"number": entry.number, **entry.fields} for entry in tail]
+    rows = [
+        (
+            record["number"],
+            when(record["time"]),
+            record["actor"],
+            record["action"],
+            f"refused: {record['refusal']['code']}" if "refusal" in record else "ok",
+        )
+        for record in records
+    ]
+    listing = table(["record", "time", "actor", "action", "outcome"], rows, "")
+    verdict = f"Verified {trail.head.number} records, up to the signed head {trail.head.hash}."
+    fields = {"count": trail.head.number, "head": trail.head.hash, "records": records}
+    report(arguments, f"{listing}\n{verdict}".lstrip(), **fields)

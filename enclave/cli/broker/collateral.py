@@ -1,0 +1,96 @@
+"""collateral source, fetch, import, export and list."""
+
+import re
+import ssl
+from pathlib import Path
+
+from attest.broker.collateral import Source
+from attest.collateral import INTEL_PCS, MAX_ARCHIVE_BYTES, Held
+from attest.errors import BadInput
+from attest.files import read_limited, write_whole
+from attest.inputs import decode_certificates, decode_text
+from attest.sgx import Family
+from enclave.cli.broker.common import (
+    Arguments,
+    Commands,
+    command,
+    connect,
+    group,
+    read_private,
+    report,
+    table,
+    when,
+)
+
+MAX_CA_BYTES = 1024 * 1024
+MAX_API_KEY_BYTES = 1024
+
+
+def register(commands: Commands) -> None:
+    collateral = group(commands, "collateral", "manage Intel's revocation lists and TCB info")
+    command(collateral, "list", "show what is held, and when it expires", _list)
+    parser = command(collateral, "source", "choose where it is fetched from", _source)
+    parser.add_argument("url", metavar="intel|URL|none", help="Intel's PCS, a PCCS, or no network")
+    parser.add_argument("--api-key", action="store_true", help="read an API key from stdin")
+    parser.add_argument("--ca", type=Path, metavar="FILE", help="the PCCS's own CA")
+    parser = command(collateral, "fetch", "ask the source now", _fetch)
+    parser.add_argument("fmspcs", nargs="*", metavar="FMSPC", help="default: all that are held")
+    parser.add_argument(
+        "--pck-ca",
+        choices=["platform", "processor"],
+        default="platform",
+        help="the issuer of their PCK certificates (default: %(default)s)",
+    )
+    parser = command(collateral, "import", "take an export, or a collateral.json", _import)
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser = command(collateral, "export", "write all that is current, for another broker", _export)
+    parser.add_argument("file", type=Path, metavar="FILE")
+
+
+async def _source(arguments: Arguments) -> None:
+    url = {"intel": INTEL_PCS, "none": None}.get(arguments.url.lower(), arguments.url)
+    api_key = ca = None
+    if arguments.api_key:
+        api_key = (decode_text(read_private("API key", MAX_API_KEY_BYTES)) or "").strip()
+        if not 0 < len(api_key) <= MAX_API_KEY_BYTES:
+            raise BadInput("Stdin held no API key.", "Pipe it in, or leave out --api-key.")
+    if arguments.ca:
+        found = decode_certificates(read_limited(arguments.ca, MAX_CA_BYTES, "the CA"), "the CA")
+        ca = "".join(map(ssl.DER_cert_to_PEM_cert, found))
+    async with connect(arguments) as admin:
+        await admin.set_collateral_source(Source(url, api_key, ca))
+    report(arguments, f"Collateral now comes from {url or 'imports alone'}.", url=url)
+
+
+async def _fetch(arguments: Arguments) -> None:
+    if not all(re.fullmatch("[0-9a-fA-F]{12}", fmspc) for fmspc in arguments.fmspcs):
+        raise BadInput(
+            "An FMSPC is 12 hex digits.", "The broker names it when it lacks collateral."
+        )
+    families = [Family("sgx", fmspc.lower(), arguments.pck_ca) for fmspc in arguments.fmspcs]
+    async with connect(arguments) as admin:
+        _report(arguments, await admin.fetch_collateral(families))
+
+
+async def _import(arguments: Arguments) -> None:
+    archive = read_limited(arguments.file, MAX_ARCHIVE_BYTES, "the collateral")
+    async with connect(arguments) as admin:
+        _report(arguments, await admin.import_collateral(archive))
+
+
+async def _export(arguments: Arguments) -> None:
+    async with connect(arguments) as admin:
+        write_whole(arguments.file, await admin.export_collateral())
+    report(arguments, f"Wrote {arguments.file}.", file=str(arguments.file))
+
+
+async def _list(arguments: Arguments) -> None:
+    async with connect(arguments) as admin:
+        _report(arguments, await admin.collateral())
+
+
+def _report(arguments: Arguments, held: list[Held]) -> None:
+    heads = ["tee", "fmspc", "ca", "evaluation", "expires"]
+    rows = [(*each.family, each.evaluation, when(each.expires.timestamp())) for each in held]
+    entries = [dict(zip(heads, row, strict=True)) for row in rows]
+    report(arguments, table(heads, rows, "No collateral."), collateral=entries)

@@ -1,0 +1,207 @@
+"""allow, and policy show, set, history and explain."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from attest.broker.admin import Admin
+from attest.documents import parse_duration
+from attest.errors import BadInput, Refused
+from attest.policy import Decision, Facts, Grant, load_policy_text, parse_policy
+from attest.policy.parse import read_grant
+from enclave.cli.broker.common import (
+    Arguments,
+    Commands,
+    command,
+    connect,
+    duration,
+    group,
+    report,
+    table,
+    when,
+)
+
+# Options of `allow` that are keys of a grant: the option, the key, its value's name, its meaning.
+_LISTS = (
+    ("--tcb", "tcb", "STATUS", "accept this TCB status, besides UpToDate"),
+    ("--advisory", "advisories", "ID", "accept this advisory"),
+    ("--ppid", "ppids", "HEX", "only on this SGX platform"),
+    ("--host", "hosts", "NAME", "only on this enrolled host"),
+    ("--audience", "audiences", "NAME", "let it have tokens for this service"),
+)
+
+
+def register(commands: Commands) -> None:
+    parser = command(commands, "allow", "grant a bundle the secrets that it declares", _allow)
+    parser.add_argument("bundle", type=Path, metavar="BUNDLE")
+    parser.add_argument("--only", action="store_true", help="withdraw the agent's other grants")
+    parser.add_argument("--dry-run", action="store_true", help="show the grant; change nothing")
+    for option, key, value, meaning in _LISTS:
+        parser.add_argument(option, dest=key, metavar=value, action="append", help=meaning)
+    parser.add_argument("--pcr", metavar="N=HEX", action="append", help="require this PCR value")
+    parser.add_argument("--tpm", action="store_true", help="require a TPM, whatever it declares")
+    parser.add_argument("--paired", action="store_true", help="require a TPM enrolled with a PPID")
+    parser.add_argument("--secure-boot", action="store_true", help="require Secure Boot")
+    parser.add_argument("--expires", metavar="WHEN", help="a date, or a time from now such as 30d")
+    parser.add_argument("--max-leases", type=int, metavar="N", help="cap concurrent runs")
+    parser.add_argument("--renew", type=duration, metavar="TIME", help="attest this often (1m)")
+    parser.add_argument("--lifetime", type=duration, metavar="TIME", help="lapse after this (5m)")
+    parser.add_argument("--why", metavar="TEXT", help="a remark to keep with the grant")
+
+    policy = group(commands, "policy", "read, replace and try out the policy")
+    parser = command(policy, "show", "print the policy as TOML", _show)
+    parser.add_argument("--version", type=int, metavar="N", help="an earlier version")
+    parser = command(policy, "set", "replace the policy with a file", _set)
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("--dry-run", action="store_true", help="check it; change nothing")
+    command(policy, "history", "list the policy's versions", _history)
+    parser = command(policy, "explain", "decide again, rule by rule: the last refusal", _explain)
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--lease", metavar="ID", help="a lease instead")
+    which.add_argument("--record", type=int, metavar="N", help="this refusal in the audit log")
+    parser.add_argument("--policy", type=Path, metavar="FILE", help="try this policy")
+
+
+async def _allow(arguments: Arguments) -> None:
+    from enclave.bundle.read import read_bundle
+
+    bundle = read_bundle(arguments.bundle)
+    config = bundle.config
+    grant = read_grant(
+        {
+            "agent": config.agent.name,
+            "measurements": [bundle.measurement],
+            "secrets": [secret.name for secret in config.secrets],
+            "tpm": config.tpm or arguments.tpm,
+            **_conditions(arguments),
+        }
+    )
+    async with connect(arguments) as admin:
+        identity = await admin.identify()
+        if config.broker != identity:
+            raise Refused(
+                "wrong-broker",
+                f"The bundle pins broker {config.broker.fingerprint}; "
+                f"this is {identity.fingerprint}.",
+                "Build it with `--broker` and this broker's identity.json.",
+            )
+        rows = [
+            *_describe(grant),
+            ("network", ", ".join(f"{rule.host}:{rule.port}" for rule in config.network) or "none"),
+            ("files", ", ".join(f"{each.path} ({each.mode})" for each in config.files) or "none"),
+        ]
+        notes, version = await _unset_secrets(admin, grant), None
+        if not arguments.dry_run:
+            allowed = await admin.allow(grant, only=arguments.only)
+            version = allowed.version
+            if allowed.replaced:
+                notes.append(
+                    f"It replaces {len(allowed.replaced)} earlier grant(s), conditions and all."
+                )
+    head = f"Allowed {grant.agent}, in policy version {version}" if version else "Would allow"
+    lines = [f"{head}{' (SIMULATED)' * identity.simulated}:"]
+    lines += [f"  {name:<12} {value}" for name, value in rows]
+    fields = {"measurement": bundle.measurement, "grant": grant, "version": version}
+    report(arguments, "\n".join(lines + notes), notes=notes, **fields)
+
+
+def _conditions(arguments: Arguments) -> dict[str, Any]:
+    keys = ("paired", "secure_boot", "max_leases", "renew", "lifetime", "why")
+    chosen = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
+    for _, key, _, _ in _LISTS:
+        if words := getattr(arguments, key):
+            chosen[key] = [item.strip() for word in words for item in word.split(",")]
+    if "tcb" in chosen:
+        chosen["tcb"].insert(0, "UpToDate")
+    for word in arguments.pcr or ():
+        index, _, value = word.partition("=")
+        chosen.setdefault("pcrs", {}).setdefault(index, []).append(value)
+    if arguments.expires is not None:
+        try:
+            chosen["expires"] = when(time.time() + parse_duration(arguments.expires))
+        except BadInput:
+            chosen["expires"] = arguments.expires
+    return chosen
+
+
+def _describe(grant: Grant) -> list[tuple[str, str]]:
+    tpm = ["required" if grant.tpm else "not required"]
+    tpm += ["paired with its platform"] * grant.paired + ["Secure Boot on"] * grant.secure_boot
+    cap = "" if grant.max_leases is None else f", at most {grant.max_leases} at once"
+    rows = [
+        ("measurement", ", ".join(grant.measurements or ())),
+        ("secrets", ", ".join(grant.secrets) or "none"),
+        ("tokens for", ", ".join(grant.audiences)),
+        ("TCB", ", ".join([*grant.tcb, *grant.advisories])),
+        ("platforms", ", ".join(grant.ppids or ["any"])),
+        ("TPM", ", ".join(tpm)),
+        ("hosts", ", ".join(grant.hosts or ["any that is enrolled" if grant.tpm else "any"])),
+        *((f"PCR {index}", " or ".join(values)) for index, values in grant.pcrs.items()),
+        ("leases", f"renewed every {grant.renew:g} s, lapsing after {grant.lifetime:g} s{cap}"),
+        ("expires", when(grant.expires.timestamp()) if grant.expires else "never"),
+    ]
+    return [(name, value) for name, value in rows if value]
+
+
+async def _unset_secrets(admin: Admin, grant: Grant) -> list[str]:
+    stored = {secret.name for secret in await admin.secrets() if secret.agent == grant.agent}
+    return [
+        f"{name} has no value yet: enclave broker secret set {grant.agent}/{name}"
+        for name in grant.secrets
+        if name not in stored
+    ]
+
+
+async def _show(arguments: Arguments) -> None:
+    async with connect(arguments) as admin:
+        text = await admin.policy(arguments.version)
+    report(arguments, text.rstrip("\n").expandtabs(4), policy=text)
+
+
+async def _set(arguments: Arguments) -> None:
+    text = load_policy_text(arguments.file)
+    grants = parse_policy(text).grants
+    async with connect(arguments) as admin:
+        live = [lease.id for lease in await admin.leases() if lease.state == "live"]
+        refusals = {id_: (await admin.explain(lease=id_, policy=text))[1].refusal for id_ in live}
+        version = None if arguments.dry_run else await admin.set_policy(text)
+    stopped = {lease: refusal.detail for lease, refusal in refusals.items() if refusal}
+    head = f"Policy version {version} is in force" if version else "The policy can be used"
+    lines = [f"{head}, with {len(grants)} grant(s)."]
+    lines += [f"It refuses the running lease {lease}: {why}" for lease, why in stopped.items()]
+    report(arguments, "\n".join(lines), version=version, grants=grants, refuses=stopped)
+
+
+async def _history(arguments: Arguments) -> None:
+    async with connect(arguments) as admin:
+        versions = await admin.policy_history()
+    rows = [(each.version, when(each.created), each.author) for each in versions]
+    report(arguments, table(["version", "set", "by"], rows, ""), versions=versions)
+
+
+async def _explain(arguments: Arguments) -> int:
+    text = load_policy_text(arguments.policy) if arguments.policy else None
+    async with connect(arguments) as admin:
+        facts, decision = await admin.explain(
+            lease=arguments.lease, record=arguments.record, policy=text
+        )
+    refusal = decision.refusal
+    fields = {"code": refusal.code, "reason": refusal.detail} if refusal else {}
+    story = _story(facts, decision)
+    report(arguments, story, ok=not refusal, facts=facts, grants=decision.grants, **fields)
+    return 1 if refusal else 0
+
+
+def _story(facts: Facts, decision: Decision) -> str:
+    lines = [f"{facts.agent} asks for: {', '.join(facts.secrets) or 'no secret'}"]
+    for result in decision.grants:
+        lines.append(
+            f"Grant {result.number}, for: {', '.join(result.grant.secrets) or 'no secret'}"
+        )
+        lines += [
+            f"  {'pass' if finding.passed else 'FAIL'}  {finding.rule:<12} {finding.detail}"
+            for finding in result.findings
+        ]
+    if refusal := decision.refusal:
+        return "\n".join([*lines, f"Refused ({refusal.code}): {refusal.detail}", refusal.remedy])
+    return "\n".join([*lines, "Allowed."])

@@ -1,0 +1,73 @@
+"""secret set, list and delete."""
+
+import codecs
+
+from attest.errors import BadInput
+from attest.inputs import decode_text
+from attest.wire.kbs import MAX_SECRET_BYTES
+from enclave.cli.broker.common import (
+    Arguments,
+    Commands,
+    command,
+    connect,
+    group,
+    read_private,
+    report,
+    table,
+    when,
+)
+
+
+def register(commands: Commands) -> None:
+    secret = group(commands, "secret", "keep agents' secrets")
+    parser = command(secret, "set", "store a new version; the value comes on stdin", _set)
+    parser.add_argument("secret", metavar="AGENT/NAME")
+    # Caught here, because argparse would repeat a stray value in its error.
+    parser.add_argument("stray", nargs="*", help="nothing: a value is never an argument")
+    parser.add_argument(
+        "--raw", action="store_true", help="keep a single line's byte-order mark and line end"
+    )
+    command(secret, "list", "show names and versions, never values", _list)
+    parser = command(secret, "delete", "erase a secret's value", _delete)
+    parser.add_argument("secret", metavar="AGENT/NAME")
+
+
+async def _set(arguments: Arguments) -> None:
+    if arguments.stray or "=" in arguments.secret:
+        raise BadInput(
+            "A value on the command line is visible to other users, and stays in your history.",
+            "Pipe it in: enclave broker secret set AGENT/NAME < FILE",
+        )
+    agent, name = _split(arguments.secret)
+    async with connect(arguments) as admin:
+        value = read_private(f"Value of {agent}/{name}", MAX_SECRET_BYTES)
+        version = await admin.set_secret(agent, name, value if arguments.raw else _trimmed(value))
+    report(arguments, f"Set {agent}/{name}, version {version}.", version=version)
+
+
+async def _list(arguments: Arguments) -> None:
+    async with connect(arguments) as admin:
+        secrets = await admin.secrets()
+    rows = [(f"{each.agent}/{each.name}", each.version, when(each.changed)) for each in secrets]
+    report(arguments, table(["secret", "version", "set"], rows, "No secrets."), secrets=secrets)
+
+
+async def _delete(arguments: Arguments) -> None:
+    async with connect(arguments) as admin:
+        await admin.delete_secret(*_split(arguments.secret))
+    report(
+        arguments, f"Deleted {arguments.secret}. Agents that hold it stop at their next renewal."
+    )
+
+
+def _split(typed: str) -> tuple[str, str]:
+    agent, slash, name = typed.partition("/")
+    if not slash:
+        raise BadInput("A secret is named AGENT/NAME.", "Use the names in the agent's manifest.")
+    return agent, name
+
+
+def _trimmed(value: bytes) -> bytes:
+    """One line of text loses what `echo` or an editor added. Anything else stays as it is."""
+    line = value.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
+    return line if b"\n" not in line and line.isascii() and decode_text(line) is not None else value
