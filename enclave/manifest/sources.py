@@ -71,7 +71,9 @@ class Sources:
                 )
 
     def _find(self, typed: str, place: Place, kind: str, *, needed: bool = True) -> Path:
-        path = Path(os.path.realpath(self._folder / os.path.expanduser(typed)))
+        # The manifest is UTF-8, and so are its file names, whatever the locale says.
+        name = os.fsdecode(typed.encode())
+        path = Path(os.path.realpath(self._folder / os.path.expanduser(name)))
         self._found.append((place, path))
         if not os.path.exists(path):
             if needed:

@@ -1,0 +1,49 @@
+AGENT = '[agent]\nname = "triage"\nentry = "agent.py"\n'
+
+FULL = """\
+version = 1
+
+[agent]
+name = "triage"
+entry = "agent.py"
+requirements = "pinned.txt"
+args = ["--strict"]
+host_args = true
+host_stdin = true
+env = { MODEL = "small", LANGUAGE = "é" }
+
+[[files]]
+path = "/data"
+from = "data"
+mode = "measured"
+why = "the claims"
+
+[[files]]
+path = "/app/out"
+from = "résultats du jour"
+mode = "write"
+
+[[network]]
+host = "api.example.com"
+port = 8443
+ca = "ca.pem"
+private = true
+why = "the model"
+
+[[secrets]]
+name = "model-key"
+env = "OPENAI_API_KEY"
+
+[[secrets]]
+name = "db"
+file = "/run/secrets/db"
+
+[limits]
+memory = "512MiB"
+cpus = 1
+processes = 64
+time = "10m"
+
+[attestation]
+tpm = false
+"""
