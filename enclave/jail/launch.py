@@ -39,6 +39,8 @@ _CREDENTIALS = struct.Struct("<3i")
 _KEY_NAMES = "/proc/keys"  # lists the keys of the runner's user
 
 _channels: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_queues: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
+_queues = weakref.WeakValueDictionary()
 
 
 @contextlib.asynccontextmanager
@@ -47,6 +49,7 @@ async def start_jail(spec: JailSpec) -> AsyncIterator[Jail]:
 
     Raises `Unavailable` where this machine cannot confine it, and `BadInput` for a faulty `spec`.
     """
+    await _take_turn()
     with contextlib.ExitStack() as held:
         launch = _Launch(spec, held)
         try:
@@ -248,6 +251,12 @@ class _Launch:
         return Unavailable(
             "The jail was killed while it started.", "Raise the memory limit, if there is one."
         )
+
+
+async def _take_turn() -> None:
+    """One launch for each turn of the loop, so that a burst of them does not stall other runs."""
+    async with _queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        await asyncio.sleep(0)
 
 
 async def _readable(descriptor: int) -> None:

@@ -62,7 +62,7 @@ def shell(script, *, mounts=(), **fields):
 
 
 async def run(spec):
-    with open(os.memfd_create("output"), "r") as output:  # noqa: UP015
+    with open(os.memfd_create("output")) as output:
         streams = {"stdout": spec.stdout or output.fileno(), "stderr": output.fileno()}
         async with start_jail(msgspec.structs.replace(spec, **streams)) as jail:
             ended = await jail.wait()
@@ -78,7 +78,7 @@ async def until(condition):
 
 
 def processes_naming(marker):
-    """Every process of a jail names its mounts or its arguments."""
+    """bubblewrap names the jail's mounts, and is the last of its processes to end."""
     found = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         try:

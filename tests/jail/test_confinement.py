@@ -1,3 +1,4 @@
+import errno
 import os
 import pty
 import signal
@@ -164,6 +165,20 @@ def test_the_filter_refuses_with_errors(jailed):
     forbidden = {"unshare", "setns", "clone into a namespace", "ptrace", "bpf", "keyctl"}
     assert said.pop("getpid") == "ok"
     assert said == {name: "EPERM" if name in forbidden else "ENOSYS" for name in said}
+
+
+async def test_32_bit_system_calls_do_not_get_round_the_filter():
+    ran = await run(
+        python("""
+        import ctypes, mmap
+        page = mmap.mmap(-1, 4096, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+        page.write(bytes.fromhex("b8 14 00 00 00 cd 80 c3"))  # getpid by int 0x80, and return
+        say(ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(page)))())
+        """)
+    )
+    if ran.exit.code == 128 + signal.SIGSEGV:
+        pytest.skip("this kernel has no 32-bit calls")
+    assert ran.said == -errno.ENOSYS
 
 
 async def test_a_terminal_can_be_printed_to_but_not_typed_on():

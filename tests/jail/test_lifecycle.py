@@ -146,7 +146,7 @@ async def test_a_fork_of_the_runner_holds_no_lifeline(marker):
         jail.kill()
 
 
-async def test_a_jail_outlives_the_thread_that_started_it(marker):
+async def test_a_jail_outlives_the_thread_that_started_it():
     """Which bubblewrap's own --die-with-parent would not allow."""
     wait, go = os.pipe()
     manager, loop = start_jail(shell("read line; exit 7", stdin=wait)), asyncio.new_event_loop()
@@ -184,6 +184,19 @@ async def test_fifty_jails_stay_apart():
     answers = await asyncio.gather(*map(one, range(50)))
     assert answers == [(b"%d %d\n" % (number, number), 0) for number in range(50)]
     assert holdings() == before
+
+
+async def test_the_loop_turns_between_the_launches_of_a_burst(monkeypatch):
+    loop, events, find = asyncio.get_running_loop(), [], launch.find_bubblewrap
+
+    def noting():
+        events.append("launch")
+        loop.call_soon(events.append, "turn")
+        return find()
+
+    monkeypatch.setattr(launch, "find_bubblewrap", noting)
+    await asyncio.gather(*(run(shell("true")) for _ in range(4)))
+    assert events == ["launch", "turn"] * 4
 
 
 async def test_what_is_sent_early_waits_for_the_runner():
