@@ -1,1 +1,42 @@
-"""Run an unmodified Python agent on a host that you do not trust."""
+"""Run an unmodified Python agent on a host that you do not trust.
+
+These names are the public API. Each is imported on first use, so that a run does not pay for
+the build's libraries.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from attest.errors import BadInput, Problem, Refused, Unavailable
+    from enclave.building import build
+    from enclave.bundle.build import Built
+    from enclave.run.report import Report, Result, Step
+    from enclave.runner import Runner
+
+__all__ = [
+    "BadInput",
+    "Built",
+    "Problem",
+    "Refused",
+    "Report",
+    "Result",
+    "Runner",
+    "Step",
+    "Unavailable",
+    "build",
+]
+
+_MODULES = {
+    **dict.fromkeys(("BadInput", "Problem", "Refused", "Unavailable"), "attest.errors"),
+    **dict.fromkeys(("Report", "Result", "Step"), "enclave.run.report"),
+    "Built": "enclave.bundle.build",
+    "Runner": "enclave.runner",
+    "build": "enclave.building",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)

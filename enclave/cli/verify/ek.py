@@ -10,7 +10,7 @@ from attest.tpm import TpmPublic, VerifiedEk, verify_ek_certificate
 from attest.tpm.certificate import without_nv_header
 from enclave.cli.output import show, show_json
 from enclave.cli.verify.eventlog import read_binary, unreadable_is_bad_input
-from enclave.cli.verify.quote import _time
+from enclave.cli.verify.quote import parse_time
 
 MAX_FILE_BYTES = 4 * 1024 * 1024  # room for every vendor's certificates in one file
 
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
             roots=[root for path in arguments.roots for root in _certificates(path, "the roots")],
             intermediates=intermediates,
             ek=TpmPublic.parse(read_binary(arguments.ek, "the EK")) if arguments.ek else None,
-            at=_time(arguments.at),
+            at=parse_time(arguments.at),
             allow_sha1=arguments.allow_sha1,
         )
     reason, fields = _REASONS[verified.role], _fields(verified)

@@ -53,7 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    at = _time(arguments.at)
+    at = parse_time(arguments.at)
     accepted = parse_tcb_statuses(
         ",".join(arguments.accept_tcb or ["UpToDate"]).strip(", ").split(",")
     )
@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _time(text: str | None) -> datetime:
+def parse_time(text: str | None) -> datetime:
     if text is None:
         return datetime.now(UTC).replace(microsecond=0)
     try:

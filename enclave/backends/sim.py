@@ -1,0 +1,20 @@
+"""The bundle's own Python, directly in the jail."""
+
+from enclave.backends import Launch
+from enclave.bundle.stage import StagedBundle, launch_command
+from enclave.guest import layout
+from enclave.jail.spec import Mount
+
+
+def launch(bundle: StagedBundle) -> Launch:
+    argv, env = launch_command(bundle)
+    return Launch(
+        backend="sim",
+        simulated=True,
+        protection="SIMULATED: the jail confines the agent; nothing protects it from the host",
+        measurement=bundle.measurement,
+        argv=argv,
+        env=env,
+        cwd=layout.AGENT_FOLDER,
+        mounts=[Mount(entry, f"/{entry.name}") for entry in sorted(bundle.root.iterdir())],
+    )

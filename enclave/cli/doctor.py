@@ -1,0 +1,37 @@
+"""`enclave doctor`"""
+
+import argparse
+
+import msgspec
+
+from enclave.checks import Check
+from enclave.cli.output import show, show_json
+from enclave.jail.checks import checks as jail_checks
+from enclave.tpm.checks import checks as tpm_checks
+
+_ESSENTIAL = "The jail, which every run needs"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 0 if this machine can confine an agent, and 1 if it cannot."
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    groups = {_ESSENTIAL: jail_checks(), "TPM attestation": tpm_checks()}
+    ok = all(check.ok for check in groups[_ESSENTIAL])
+    if arguments.json:
+        found = [check for group in groups.values() for check in group]
+        show_json({"ok": ok, "checks": msgspec.to_builtins(found)})
+    else:
+        for title, group in groups.items():
+            _show_group(title, group)
+    return 0 if ok else 1
+
+
+def _show_group(title: str, group: list[Check]) -> None:
+    show(title)
+    for check in group:
+        show(f"  {'ok' if check.ok else 'NO'}  {check.name}: {check.detail}")
+        if check.remedy:
+            show(f"      {check.remedy}")

@@ -1,0 +1,55 @@
+"""`enclave enrol`"""
+
+import argparse
+import asyncio
+import socket
+from pathlib import Path
+
+from attest.broker.joining import JoinToken
+from enclave.cli.output import show, show_json
+from enclave.enrolment import adopt_platform, enrol_host
+from enclave.home import state_folder
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--broker", required=True, metavar="URL")
+    add("--token", required=True, type=Path, metavar="FILE", help="from `broker join-token`")
+    add("--name", default=socket.gethostname(), help="this host's name at the broker")
+    add("--ppid", metavar="HEX", help="the SGX platform to pair the TPM with")
+    tpm = parser.add_mutually_exclusive_group()
+    tpm.add_argument(
+        "--tcti", help="the TPM: by default /dev/tpmrm0, or for a simulated broker a new swtpm"
+    )
+    tpm.add_argument(
+        "--no-tpm", action="store_true", help="take a simulated broker's SGX platform alone"
+    )
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    token = JoinToken.load(arguments.token)
+    if arguments.no_tpm:
+        adopt_platform(state_folder(), token)
+        host, pending = None, False
+        text = "This host now has a simulated SGX platform, for bundles with tpm = false."
+    else:
+        enrolled = asyncio.run(
+            enrol_host(
+                state_folder(),
+                arguments.broker,
+                token,
+                name=arguments.name,
+                tcti=arguments.tcti,
+                ppid=arguments.ppid,
+            )
+        )
+        host, pending = enrolled.host, enrolled.pending
+        text = f"Enrolled as {host}{' (SIMULATED)' if token.identity.simulated else ''}."
+        if pending:
+            text += " Its TPM has no certificate, so it waits for the owner's approval."
+    if arguments.json:
+        show_json({"ok": True, "host": host, "pending": pending})
+    else:
+        show(text)
+    return 0

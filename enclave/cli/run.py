@@ -1,0 +1,181 @@
+"""`enclave run`"""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import msgspec
+
+from attest.errors import BadInput, Problem, Refused
+from attest.files import read_limited, replacing
+from attest.wire.kbs import MAX_SECRET_BYTES
+from enclave.cli.output import say
+from enclave.run.report import EXIT_CODES, Outcome, Report, Step
+from enclave.runner import Runner
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Words after `--` go to the agent, if its manifest sets host_args. The exit code is the "
+        "agent's, or 124 time limit, 125 could not start, 126 refused or lease lost, 137 killed."
+    )
+    add = parser.add_argument
+    add("target", type=Path, metavar="MANIFEST|BUNDLE")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--dev", action="store_true", help="use a local, simulated broker")
+    source.add_argument(
+        "--broker", action="append", metavar="URL", help="the owner's broker; repeat for replicas"
+    )
+    add("--backend", metavar="B", help="sim")
+    add("--secret", action="append", metavar="NAME=FILE", help="with --dev, a secret's value")
+    add("--mount", action="append", metavar="PATH=DIR", help="the host's side of a folder")
+    add(
+        "--connect-to",
+        action="append",
+        metavar="HOST:PORT:HOST:PORT",
+        help="reroute an allowed host, as in curl",
+    )
+    add(
+        "--waive",
+        action="append",
+        choices=["memory", "cpus", "processes"],
+        help="run even where this machine cannot enforce that limit",
+    )
+    add("--report", type=Path, metavar="F", help="write a JSON report of the run")
+    add("-v", "--verbose", action="store_true", help="show each step, as on a terminal")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.report is None:
+        return _conclude(_attempt(arguments))
+    # Opened first, so that a report that cannot be written is known before the agent has run.
+    with replacing(arguments.report, durable=False) as file:
+        report = _attempt(arguments)
+        file.write(report.to_json())
+    return _conclude(report)
+
+
+def _attempt(arguments: argparse.Namespace) -> Report:
+    try:
+        return asyncio.run(_run(arguments))
+    except Problem as problem:
+        outcome: Outcome = "refused" if isinstance(problem, Refused) else "not-started"
+        return Report(
+            outcome=outcome,
+            exit_code=EXIT_CODES[outcome],
+            code=problem.code if isinstance(problem, Refused) else "",
+            reason=problem.cause,
+            remedy=problem.remedy,
+        )
+
+
+async def _run(arguments: argparse.Namespace) -> Report:
+    verbose = arguments.verbose or sys.stderr.isatty()
+    mounts = _pairs(arguments.mount, "--mount", "PATH=DIR")
+    secrets = {
+        name: read_limited(file, MAX_SECRET_BYTES, f"the secret {name!r}")
+        for name, file in _pairs(arguments.secret, "--secret", "NAME=FILE").items()
+    }
+    runner = Runner(
+        dev=arguments.dev,
+        brokers=arguments.broker or (),
+        backend=arguments.backend,
+        connect_to=arguments.connect_to or (),
+        waive=arguments.waive or (),
+    )
+    signals = _Signals()
+    async with runner, _bundle(arguments, verbose) as (bundle, manifest_mounts):
+        signals.install()
+        result = await runner.run(
+            bundle,
+            args=arguments.agent_args,
+            mounts={**manifest_mounts, **mounts},
+            secrets=secrets,
+            stdin=os.fdopen(0, "rb", buffering=0, closefd=False) if sys.stdin else b"",
+            stdout=os.fdopen(1, "wb", buffering=0, closefd=False) if sys.stdout else None,
+            stderr=os.fdopen(2, "wb", buffering=0, closefd=False),
+            stop=signals.stop,
+            on_step=_show_step if verbose else None,
+        )
+    if verbose:
+        say(f"enclave: {result.report.protection}")
+    if signals.first == signal.SIGINT:
+        return msgspec.structs.replace(result.report, exit_code=128 + signal.SIGINT)
+    return result.report
+
+
+class _Signals:
+    """The first signal asks the agent to stop. A second ends the runner, and with it the jail."""
+
+    _HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    def __init__(self) -> None:
+        self.stop = asyncio.Event()
+        self.first: int | None = None
+
+    def install(self) -> None:
+        for number in self._HANDLED:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._receive, number)
+
+    def _receive(self, number: int) -> None:
+        if self.first is not None:
+            raise KeyboardInterrupt
+        self.first = number
+        self.stop.set()
+
+
+@asynccontextmanager
+async def _bundle(
+    arguments: argparse.Namespace, verbose: bool
+) -> AsyncIterator[tuple[Path, dict[str, Path]]]:
+    target: Path = arguments.target
+    if not (target.is_dir() or target.suffix.lower() == ".toml"):
+        yield target, {}
+        return
+    if not arguments.dev:
+        raise BadInput(
+            "A broker releases secrets only to a bundle that its owner built and allowed.",
+            "Run `enclave build MANIFEST -o BUNDLE --broker identity.json`, then run BUNDLE.",
+        )
+    from enclave.dev.building import built_for_one_run
+
+    progress = (lambda text: say(f"enclave: {text}")) if verbose else None
+    async with built_for_one_run(target, progress) as (built, host_folders):
+        for warning in built.warnings:
+            say(f"enclave: warning: {warning}")
+        yield built.path, host_folders
+
+
+def _pairs(texts: Iterable[str] | None, flag: str, form: str) -> dict[str, Path]:
+    pairs: dict[str, Path] = {}
+    for text in texts or ():
+        name, _, path = text.partition("=")
+        # The text is not repeated: it may be a secret's value, typed here by mistake.
+        if not name or not path or name in pairs:
+            raise BadInput(f"{flag} takes {form}, once for each.", "See `enclave run --help`.")
+        if flag == "--secret" and not os.path.exists(path):
+            raise BadInput(
+                f"The file given for the secret {name!r} does not exist.",
+                "--secret takes NAME=FILE. A value on the command line would be seen by others.",
+            )
+        pairs[name] = Path(path).expanduser()
+    return pairs
+
+
+def _show_step(step: Step) -> None:
+    say(f"enclave: {step.name:<16}{step.seconds * 1000:8.1f} ms")
+
+
+def _conclude(report: Report) -> int:
+    for denial in report.denials:
+        say(f"enclave: blocked: {denial.reason}")
+    if report.outcome != "exited":
+        label = {"refused": "refused: ", "lease-lost": "lease lost: "}.get(report.outcome, "")
+        say(f"enclave: {label}{Problem(report.reason, report.remedy)}")
+    return report.exit_code

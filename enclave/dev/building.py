@@ -1,0 +1,35 @@
+"""Builds for the development broker, which allows exactly what is built here."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from enclave.bundle.build import Built, build
+from enclave.dev.home import DevelopmentHome
+from enclave.home import state_folder
+from enclave.manifest import Manifest, load_manifest
+
+Progress = Callable[[str], None] | None
+
+
+async def build_for_development(
+    manifest: Path | Manifest, output: Path, *, locked: bool = False, progress: Progress = None
+) -> Built:
+    home = DevelopmentHome(state_folder())
+    identity = await asyncio.to_thread(home.identity)
+    built = await build(manifest, output, broker=identity, locked=locked, progress=progress)
+    home.remember(built.measurement, built.config)
+    return built
+
+
+@asynccontextmanager
+async def built_for_one_run(
+    path: Path, progress: Progress
+) -> AsyncIterator[tuple[Built, dict[str, Path]]]:
+    """Yield the bundle, and the host folders that its manifest names."""
+    manifest = load_manifest(path)
+    with tempfile.TemporaryDirectory(prefix="enclave-") as folder:
+        built = await build_for_development(manifest, Path(folder, "run.bundle"), progress=progress)
+        yield built, dict(manifest.host_folders)

@@ -1,0 +1,38 @@
+"""Enrols this machine with its development broker."""
+
+from pathlib import Path
+
+import msgspec
+
+from attest.broker import open_broker, serve
+from attest.errors import Problem, Unavailable
+from enclave.enrolment import adopt_platform, enrol_host
+from enclave.simulation import simulation_kit
+from enclave.tpm.binding import load_binding
+from sim.tpm.software import find_swtpm
+
+
+async def enrol_this_machine(state: Path, folder: Path, *, has_platform: bool) -> Problem | None:
+    """Return why there can be no TPM, which matters only to a bundle that asks for one."""
+    no_tpm = None
+    try:
+        load_binding()
+        find_swtpm()
+    except Unavailable as problem:
+        no_tpm = problem
+        if has_platform:
+            return no_tpm
+
+    async with open_broker(folder) as broker, serve(broker, ("127.0.0.1", 0)) as server:
+        token = await broker.join_token()
+        token = msgspec.structs.replace(token, simulation=simulation_kit(folder))
+        if no_tpm is None:
+            for interrupted in await broker.hosts():
+                await broker.remove_host(interrupted.name)
+            try:
+                await enrol_host(state, server.url, token, name="this-machine")
+                return None
+            except Unavailable as problem:
+                no_tpm = problem
+        adopt_platform(state, token)
+    return no_tpm

@@ -1,0 +1,58 @@
+"""The development broker's folder, and its list of the bundles that were built for it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from attest.files import read_limited, replacing
+from attest.identity import BrokerIdentity
+from enclave.config import BundleConfig
+from enclave.home import make_private
+
+_MAX_CONFIG_BYTES = 4 * 1024 * 1024
+
+
+class DevelopmentHome:
+    def __init__(self, home: Path) -> None:
+        self._folder = home / "dev"
+        self.broker = self._folder / "broker"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Several first runs may start at once."""
+        make_private(self._folder.parent)
+        descriptor = os.open(make_private(self._folder), os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def identity(self) -> BrokerIdentity:
+        """The broker's identity. The first call makes the broker."""
+        with self.locked():
+            if not (self.broker / "identity.json").exists():
+                from enclave.simulation import init_simulated_broker
+
+                return init_simulated_broker(self.broker)
+            return BrokerIdentity.load(self.broker / "identity.json")
+
+    def remember(self, measurement: str, config: BundleConfig) -> None:
+        folder = make_private(self._folder / "built" / config.agent.name)
+        with replacing(folder / measurement, durable=False) as file:
+            file.write(msgspec.json.encode(config))
+
+    def recall(self, agent: str, measurement: str) -> tuple[str, BundleConfig] | None:
+        """That build or, failing it, the agent's latest: a refusal can then show both values."""
+        folder = self._folder / "built" / agent
+        record: Path | None = folder / measurement
+        if not (folder / measurement).exists():
+            record = max(folder.glob("[!.]*"), key=lambda path: path.stat().st_mtime, default=None)
+        if record is None:
+            return None
+        text = read_limited(record, _MAX_CONFIG_BYTES, "a record of a build")
+        return record.name, msgspec.json.decode(text, type=BundleConfig)

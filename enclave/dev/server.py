@@ -1,0 +1,141 @@
+"""The development broker's process: the real broker, on a copy of its store in memory.
+
+Its stdin is a socket to the runner, carrying one JSON request and reply a line.
+"""
+
+import asyncio
+import socket
+import sys
+from pathlib import Path
+
+import msgspec
+
+from attest.broker import Broker, SecretValue, open_broker, serve
+from attest.errors import BadInput, Problem
+from attest.identity import BrokerIdentity
+from attest.policy import Grant
+from enclave.dev.home import DevelopmentHome
+from enclave.host import Enrolment
+
+_MAX_REQUEST_BYTES = 32 * 1024 * 1024
+
+
+class _Prepare(msgspec.Struct, tag_field="kind", tag="prepare"):
+    broker: str
+    tpm: bool
+
+
+class _OpenJob(msgspec.Struct, tag_field="kind", tag="open-job"):
+    job: str
+    broker: str
+    agent: str
+    measurement: str
+    secrets: dict[str, bytes]
+
+
+class _CloseJob(msgspec.Struct, tag_field="kind", tag="close-job"):
+    job: str
+
+
+_Request = _Prepare | _OpenJob | _CloseJob
+
+
+class _JobSecrets:
+    """Each run's values, which never reach the store."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[str | None, _OpenJob] = {}
+
+    async def version(self, agent: str, name: str, job: str | None) -> int | None:
+        secret = await self.read(agent, name, job)
+        return secret.version if secret else None
+
+    async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None:
+        held = self.jobs.get(job)
+        if held is None or held.agent != agent or name not in held.secrets:
+            return None
+        return SecretValue(1, held.secrets[name])
+
+
+class _Owner:
+    def __init__(
+        self, home: DevelopmentHome, broker: Broker, secrets: _JobSecrets, no_tpm: Problem | None
+    ) -> None:
+        self._home = home
+        self._broker = broker
+        self._secrets = secrets
+        self._no_tpm = no_tpm
+        self._allowed: set[str] = set()
+
+    async def handle(self, request: _Request) -> None:
+        if isinstance(request, _CloseJob):
+            self._secrets.jobs.pop(request.job, None)
+            return
+        if request.broker != self._broker.identity.fingerprint:
+            raise BadInput(
+                "This bundle pins another broker than this machine's development one.",
+                "Run it with --broker URL, or build it here with --dev.",
+            )
+        if isinstance(request, _OpenJob):
+            await self._allow(request.agent, request.measurement)
+            self._secrets.jobs[request.job] = request
+        elif request.tpm and self._no_tpm:
+            remedy = f"{self._no_tpm.remedy} Or set tpm = false under [attestation]."
+            raise Problem(self._no_tpm.cause, remedy)
+
+    async def _allow(self, agent: str, wanted: str) -> None:
+        if wanted in self._allowed or not (built := self._home.recall(agent, wanted)):
+            return
+        measurement, config = built
+        secrets = tuple(secret.name for secret in config.secrets)
+        await self._broker.allow(
+            Grant(agent=agent, measurements=(measurement,), secrets=secrets, tpm=config.tpm)
+        )
+        self._allowed.add(measurement)
+
+
+async def _enrol_once(
+    state: Path, home: DevelopmentHome, identity: BrokerIdentity
+) -> Problem | None:
+    """Enrol this machine as any host would. Return why it has no TPM, if it has none."""
+    with home.locked():
+        record = Enrolment(state, identity).load()
+        if record and record.ak_handle is not None:
+            return None
+        from enclave.dev.first_run import enrol_this_machine
+
+        return await enrol_this_machine(state, home.broker, has_platform=record is not None)
+
+
+async def _serve(state: Path, listener: socket.socket) -> None:
+    channel = socket.socket(fileno=sys.stdin.fileno())
+    reader, writer = await asyncio.open_unix_connection(sock=channel, limit=_MAX_REQUEST_BYTES)
+
+    def reply(problem: Problem | None) -> None:
+        fields = {"error": problem.cause, "remedy": problem.remedy} if problem else {}
+        writer.write(msgspec.json.encode(fields) + b"\n")
+
+    home, secrets = DevelopmentHome(state), _JobSecrets()
+    try:
+        no_tpm = await _enrol_once(state, home, home.identity())
+        async with (
+            open_broker(home.broker, scratch=True, secrets=secrets) as broker,
+            serve(broker, listener),
+        ):
+            owner = _Owner(home, broker, secrets, no_tpm)
+            async for line in reader:
+                try:
+                    await owner.handle(msgspec.json.decode(line, type=_Request))
+                    reply(None)
+                except Problem as problem:
+                    reply(problem)
+    except Problem as problem:
+        async for _ in reader:
+            reply(problem)
+
+
+def main() -> None:
+    try:
+        asyncio.run(_serve(Path(sys.argv[2]), socket.socket(fileno=int(sys.argv[3]))))
+    except ConnectionError:
+        return  # the runner was killed

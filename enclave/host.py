@@ -1,0 +1,109 @@
+"""What this host keeps from enrolling with a broker, and the quotes that it can then give."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from attest.errors import BadInput, Refused
+from attest.files import read_limited, write_whole
+from attest.identity import BrokerIdentity
+from enclave.home import make_private
+from enclave.tpm.quoting import TpmQuoter
+from sim.sgx.platform import Platform
+from sim.tpm.software import SoftwareTpm
+
+FORMAT = 1
+MAX_RECORD_BYTES = 256 * 1024
+ENROL_REMEDY = "On this host, run `enclave enrol --broker URL --token FILE`."
+
+
+class HostRecord(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    platform: str | None = None  # a simulated SGX platform, as JSON
+    ak_handle: int | None = None  # None if no TPM was enrolled
+    tcti: str | None = None  # None for the software TPM kept beside this record
+
+
+class Enrolment:
+    """The folder for one broker."""
+
+    def __init__(self, home: Path, broker: BrokerIdentity) -> None:
+        self.folder = home / "enrolments" / broker.fingerprint[:32]
+        self.tpm_state = self.folder / "swtpm"
+        self._record = self.folder / "host.json"
+
+    def load(self) -> HostRecord | None:
+        if not self._record.exists():
+            return None
+        text = read_limited(self._record, MAX_RECORD_BYTES, "this host's enrolment")
+        try:
+            if msgspec.json.decode(text, type=dict).get("format") != FORMAT:
+                raise BadInput(f"{self._record} has a newer format.", "Upgrade enclave-runner.")
+            return msgspec.json.decode(text, type=HostRecord)
+        except msgspec.MsgspecError as error:
+            raise BadInput(f"{self._record} is damaged: {error}.", ENROL_REMEDY) from None
+
+    def save(self, record: HostRecord) -> None:
+        make_private(self.folder)
+        write_whole(self._record, msgspec.json.encode(record), 0o600)
+
+
+class Host:
+    """This host's TPM and simulated platform, as one broker knows them. No jail holds either."""
+
+    def __init__(self, enrolment: Enrolment) -> None:
+        self._enrolment = enrolment
+        self._record = HostRecord(name="")
+        self._platform: Platform | None = None
+        self._resources = AsyncExitStack()
+        self._opening = asyncio.Lock()
+        self._quoter: TpmQuoter | None = None
+        self.tcti: str | None = None
+
+    async def close(self) -> None:
+        await self._resources.aclose()
+
+    def require(self, *, platform: bool, tpm: bool) -> None:
+        if (platform and not self._platform) or (tpm and self._record.ak_handle is None):
+            self._load()  # the host may have enrolled since a resident runner last looked
+        if platform and not self._platform:
+            raise Refused(
+                "host-not-enrolled", "This host has not enrolled with the broker.", ENROL_REMEDY
+            )
+        if tpm and self._record.ak_handle is None:
+            raise Refused(
+                "tpm-not-enrolled",
+                "The manifest asks for a TPM quote, and this host has enrolled no TPM.",
+                ENROL_REMEDY,
+            )
+
+    async def open_tpm(self) -> TpmQuoter:
+        self.require(platform=False, tpm=True)
+        async with self._opening:
+            if self._quoter is None:
+                self.tcti = self._record.tcti
+                if self.tcti is None:
+                    software = SoftwareTpm(self._enrolment.tpm_state)
+                    self.tcti = (await self._resources.enter_async_context(software)).tcti
+                handle = self._record.ak_handle or 0
+                self._quoter = await asyncio.to_thread(TpmQuoter, self.tcti, handle)
+                self._resources.callback(self._quoter.close)
+            return self._quoter
+
+    async def tpm_quote(self, qualifying_data: bytes) -> dict[str, Any]:
+        quoter = await self.open_tpm()
+        return await asyncio.to_thread(quoter.quote, qualifying_data)  # a chip takes 20-600 ms
+
+    def simulated_quote(self, measurement: str, report_data: bytes) -> bytes:
+        if not self._platform:
+            raise Refused("host-not-enrolled", "This host has no simulated platform.")
+        return self._platform.quote(mrenclave=bytes.fromhex(measurement), report_data=report_data)
+
+    def _load(self) -> None:
+        self._record = self._enrolment.load() or self._record
+        if self._record.platform:
+            self._platform = Platform.from_json(self._record.platform)

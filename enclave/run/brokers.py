@@ -1,0 +1,51 @@
+"""The broker as the runner sees it: addresses to forward to, and one question to ask."""
+
+import asyncio
+import socket
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from attest.errors import BadInput
+from attest.identity import BrokerIdentity
+from attest.wire import kbs
+from enclave.guest.broker import BrokerConnection, pinned_context
+from enclave.guest.failures import Failure
+from enclave.run.report import Ending
+
+Address = tuple[str, int]
+
+_TIMEOUT = 5.0
+
+
+def parse_broker_url(url: str) -> Address:
+    try:
+        parts = urlsplit(url if "://" in url else f"https://{url}")
+        extras = parts.path.strip("/") or parts.query or parts.fragment or parts.username
+        if parts.scheme == "https" and parts.hostname and not extras:
+            return parts.hostname, parts.port or 443
+    except ValueError:
+        pass
+    raise BadInput(
+        "--broker is not a broker's address.", "Write it as https://HOST:PORT, with nothing else."
+    )
+
+
+async def ask_about_lease(
+    brokers: Sequence[Address], identity: BrokerIdentity, lease: str
+) -> Ending | None:
+    """Return the broker's reason if it has withdrawn the lease. An outage is no verdict."""
+
+    def ask(address: Address) -> Ending | None:
+        context = pinned_context(identity.ca)
+        with BrokerConnection(socket.create_connection(address, _TIMEOUT), context) as broker:
+            standing = broker.request(f"{kbs.LEASES_PATH}/{lease}")
+        if standing["live"] is True:
+            return None
+        return Ending("lease-lost", standing["code"], standing["detail"])
+
+    for address in brokers:
+        try:
+            return await asyncio.to_thread(ask, address)
+        except (Failure, OSError, ValueError, LookupError):
+            continue
+    return None

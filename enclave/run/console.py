@@ -1,0 +1,116 @@
+"""The agent's standard streams. It gets pipes, never the caller's own files or terminal."""
+
+import asyncio
+import os
+import select
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import BinaryIO
+
+MAX_CAPTURED_BYTES = 16 * 1024 * 1024
+_CHUNK_BYTES = 64 * 1024
+
+
+class Output:
+    """A pipe from the agent, copied to a file or else captured.
+
+    A thread does the copying, so that a reader who stalls holds up this agent and nothing else.
+    """
+
+    def __init__(self) -> None:
+        self._ours, self.theirs = os.pipe()
+        self._copying = False
+        self.captured = bytearray()
+        self.truncated = False
+        self._drained = asyncio.Event()
+
+    def send_to(self, sink: BinaryIO | None) -> None:
+        loop = asyncio.get_running_loop()
+        self._copying = True
+        _in_background(
+            lambda: self._copy(sink), lambda: loop.call_soon_threadsafe(self._drained.set)
+        )
+
+    def close(self) -> None:
+        if not self._copying:
+            os.close(self._ours)
+
+    async def drained(self) -> None:
+        await self._drained.wait()
+
+    def _copy(self, sink: BinaryIO | None) -> None:
+        # If the sink fails, the pipe closes and the agent sees that, as in a shell's pipeline.
+        with open(self._ours, "rb", buffering=0) as pipe:
+            while chunk := pipe.read(_CHUNK_BYTES):
+                if sink is None:
+                    room = MAX_CAPTURED_BYTES - len(self.captured)
+                    self.captured += chunk[:room]
+                    self.truncated |= len(chunk) > room
+                else:
+                    _write_all(sink, chunk)
+
+
+class Input:
+    """A pipe to the agent."""
+
+    def __init__(self) -> None:
+        self.theirs, ours = os.pipe()
+        self._pipe = open(ours, "wb", buffering=0)  # noqa: SIM115 (closed by `feed` or `close`)
+        self._feeding = False
+
+    def feed(self, source: bytes | BinaryIO) -> None:
+        def copy() -> None:
+            with self._pipe:
+                if isinstance(source, bytes):
+                    _write_all(self._pipe, source)
+                    return
+                read = getattr(source, "read1", source.read)  # do not wait for a whole chunk
+                while chunk := read(_CHUNK_BYTES):
+                    _write_all(self._pipe, chunk)
+
+        self._feeding = True
+        _in_background(copy)
+
+    def close(self) -> None:
+        if not self._feeding:
+            self._pipe.close()
+
+
+class Console:
+    def __init__(self) -> None:
+        self.stdin, self.stdout, self.stderr = Input(), Output(), Output()
+        self._theirs = [self.stdin.theirs, self.stdout.theirs, self.stderr.theirs]
+
+    def handed_over(self) -> None:
+        """Close our copies of the agent's ends, so that its exit is seen as the end of output."""
+        while self._theirs:
+            os.close(self._theirs.pop())
+
+    def close(self) -> None:
+        self.handed_over()
+        for stream in (self.stdin, self.stdout, self.stderr):
+            stream.close()
+
+
+def _write_all(sink: BinaryIO, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        written = sink.write(rest)
+        if written is None:  # a descriptor that someone else made non-blocking is full
+            select.select([], [sink], [])
+        else:
+            rest = rest[written:]
+    sink.flush()
+
+
+def _in_background(work: Callable[[], None], then: Callable[[], object] = lambda: None) -> None:
+    def run() -> None:
+        try:
+            with suppress(OSError, ValueError):  # the other end was closed
+                work()
+        finally:
+            with suppress(RuntimeError):  # the event loop has gone
+                then()
+
+    threading.Thread(target=run, daemon=True).start()

@@ -1,0 +1,196 @@
+"""One launched enclave: its jail, gateway and supervisor. It serves a single order."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, BinaryIO
+
+import msgspec
+
+from enclave.backends import Launch
+from enclave.config import BundleConfig
+from enclave.gateway import ConnectTo, Gateway, NetworkEvent, NetworkPlan
+from enclave.guest import layout
+from enclave.host import Host
+from enclave.jail.launch import Jail, start_jail
+from enclave.jail.spec import Exit, JailSpec, Listen, Mount
+from enclave.run.brokers import Address
+from enclave.run.console import Console
+from enclave.run.control import ControlEndpoint
+from enclave.run.report import EXIT_CODES, Denial, Ending, Report, Result, Step
+from enclave.run.supervisor import Supervisor
+
+GRACE_SECONDS = 2.0
+MAX_DENIALS = 100
+
+
+class Site(msgspec.Struct, frozen=True, kw_only=True):
+    """What the host adds to a bundle. None of it is measured, and none of it allows anything."""
+
+    host: Host
+    brokers: Sequence[Address]
+    mounts: Sequence[Mount]
+    connect_to: Sequence[ConnectTo]
+    waive: frozenset[str]
+
+
+class Order(msgspec.Struct, frozen=True, kw_only=True):
+    args: Sequence[str]
+    job: str | None
+    stdin: bytes | BinaryIO
+    stdout: BinaryIO | None
+    stderr: BinaryIO | None
+    stop: asyncio.Event
+    on_step: Callable[[Step], None]
+
+
+class Instance:
+    def __init__(self, config: BundleConfig, launch: Launch, site: Site) -> None:
+        self.id = os.urandom(6).hex()
+        self.config = config
+        self.measurement = launch.measurement
+        self.supervisor = Supervisor(config, launch, site.host, site.brokers)
+        self._launch = launch
+        self._site = site
+        self._denials: dict[Denial, None] = {}
+        self._broker_trouble = ""
+
+    @asynccontextmanager
+    async def launched(self) -> AsyncIterator[None]:
+        """The guest boots, then waits: it attests and runs the agent only once it has an order."""
+        site, launch = self._site, self._launch
+        network = NetworkPlan(self.config.network)
+        control = Listen(*layout.RUNNER_ADDRESS)
+        async with AsyncExitStack() as stack:
+            self._console = Console()
+            stack.callback(self._console.close)
+            spec = JailSpec(
+                launch.argv,
+                env=launch.env,
+                cwd=launch.cwd,
+                mounts=[*launch.mounts, *site.mounts],
+                limits=self.config.limits,
+                files=network.files,
+                listeners=[control, *network.listeners],
+                stdin=self._console.stdin.theirs,
+                stdout=self._console.stdout.theirs,
+                stderr=self._console.stderr.theirs,
+                waive=site.waive,
+                grace=GRACE_SECONDS,
+                hold_clock=True,
+            )
+            self._jail: Jail = await stack.enter_async_context(start_jail(spec))
+            self._console.handed_over()
+            gateway = Gateway(
+                network,
+                {listener: self._jail.sockets[listener] for listener in network.listeners},
+                connect_to=site.connect_to,
+                brokers=site.brokers,
+                on_event=self._note,
+            )
+            await stack.enter_async_context(gateway)
+            await stack.enter_async_context(
+                ControlEndpoint(self._jail.sockets[control], self.supervisor.answer)
+            )
+            yield
+
+    async def serve(self, order: Order) -> Result:
+        console, supervisor = self._console, self.supervisor
+        console.stdout.send_to(order.stdout)
+        console.stderr.send_to(order.stderr)
+        console.stdin.feed(order.stdin if self.config.agent.host_stdin else b"")
+        supervisor.submit({"args": list(order.args), "job": order.job}, order.on_step)
+        self._jail.start_clock()
+
+        watches = (supervisor.watch_lease(), self._kill_when_ended(), self._stop_when(order.stop))
+        async with _alongside(*watches):
+            ended = await self._jail.wait()
+        finished_at = time.monotonic()
+        await console.stdout.drained()
+        await console.stderr.drained()
+        if supervisor.started.is_set():
+            supervisor.record("ran", finished_at - supervisor.started_at)
+        return Result(
+            self._report(ended, order),
+            bytes(console.stdout.captured),
+            bytes(console.stderr.captured),
+            console.stdout.truncated or console.stderr.truncated,
+        )
+
+    async def _kill_when_ended(self) -> None:
+        await asyncio.shield(self.supervisor.ending)
+        self._jail.kill()
+
+    async def _stop_when(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        self._jail.terminate()
+        await asyncio.sleep(GRACE_SECONDS)
+        self.supervisor.end(Ending("killed", "killed", "The agent ignored SIGTERM."))
+
+    def _note(self, event: NetworkEvent) -> None:
+        if event.kind == "broker":
+            self._broker_trouble = event.reason
+        elif not event.allowed and len(self._denials) < MAX_DENIALS:
+            self._denials[Denial(event.kind, event.host, event.port, event.reason)] = None
+
+    def _report(self, ended: Exit, order: Order) -> Report:
+        supervisor, launch = self.supervisor, self._launch
+        ending = self._ending(ended, order)
+        released = any(step.name == "secret released" for step in supervisor.steps)
+        return Report(
+            outcome=ending.outcome,
+            exit_code=EXIT_CODES.get(ending.outcome, ended.code),
+            code=ending.code,
+            reason=ending.reason,
+            remedy=ending.remedy,
+            id=self.id,
+            agent=self.config.agent.name,
+            measurement=launch.measurement,
+            backend=launch.backend,
+            simulated=launch.simulated,
+            protection=launch.protection,
+            lease=supervisor.lease.id,
+            secrets_released=tuple(secret.name for secret in self.config.secrets if released),
+            steps=tuple(supervisor.steps),
+            denials=tuple(self._denials),
+            enforcement=dict(self._jail.enforcement),
+            usage=ended.usage,
+        )
+
+    def _ending(self, ended: Exit, order: Order) -> Ending:
+        if self.supervisor.ending.done():
+            ending = self.supervisor.ending.result()
+            if ending.code == "broker-unreachable" and self._broker_trouble:
+                return msgspec.structs.replace(ending, reason=self._broker_trouble)
+            return ending
+        if ended.limit in ("time", "memory"):
+            return Ending(
+                "time-limit" if ended.limit == "time" else "memory-limit",
+                f"{ended.limit}-limit",
+                f"The run reached its {ended.limit} limit.",
+                f"To allow more, raise `{ended.limit}` under [limits] and rebuild.",
+            )
+        if order.stop.is_set():
+            return Ending("interrupted", "interrupted", "The run was asked to stop.")
+        if ended.signalled and ended.code == EXIT_CODES["killed"]:
+            return Ending("killed", "killed", "The agent was killed by SIGKILL.")
+        if not self.supervisor.started.is_set():
+            return Ending(
+                "not-started",
+                "guest-failed",
+                f"The enclave ended with code {ended.code} before the agent started.",
+                "See its stderr, and run `enclave doctor`.",
+            )
+        return Ending("exited", "", "")
+
+
+@asynccontextmanager
+async def _alongside(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Run `work` for the length of the block. If any of it fails, so does the block."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(coroutine) for coroutine in work]
+        yield
+        for task in tasks:
+            task.cancel()

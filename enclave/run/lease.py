@@ -1,0 +1,66 @@
+"""The runner's own watch on the lease, which holds if the agent silences the guest."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from attest.errors import Refused
+from attest.identity import BrokerIdentity
+from attest.wire import statements
+from attest.wire.keys import from_jwk
+from enclave.run.report import Ending
+
+# The guest renews at 0.8 of the period.
+_OVERDUE_AT = 0.9
+_CHECKS_PER_PERIOD = 4
+
+
+class LeaseWatch:
+    def __init__(self, broker: BrokerIdentity, measurement: str) -> None:
+        self._key = from_jwk(broker.statement_key)
+        self._measurement = measurement
+        self._lease: dict[str, Any] = {}
+        self._clock_offset = 0.0
+
+    @property
+    def id(self) -> str | None:
+        return self._lease.get("id")
+
+    def accept(self, statement: str) -> None:
+        try:
+            lease = statements.verify(statements.LEASE, statement, self._key)
+        except ValueError as error:
+            raise Refused("bad-lease", f"The runner refuses this lease: {error}.") from None
+        if lease["measurement"] != self._measurement or self.id not in (None, lease["id"]):
+            raise Refused("bad-lease", "The runner refuses this lease: it is another run's.")
+        if not self._lease:
+            # Fixed before any agent code runs, so that hoarding leases buys no time.
+            self._clock_offset = time.monotonic() - lease["iat"]
+        elif lease["iat"] < self._lease["iat"]:
+            return
+        self._lease = lease
+
+    async def until_lost(self, investigate: Callable[[str], Awaitable[Ending | None]]) -> Ending:
+        """While a renewal is overdue, `investigate(lease id)` may find a reason to stop early."""
+        while (left := self._local(self._lease["exp"]) - time.monotonic()) > 0:
+            period = self._lease["renew"]
+            wait = self._local(self._lease["iat"]) + period * _OVERDUE_AT - time.monotonic()
+            if wait <= 0:
+                try:
+                    async with asyncio.timeout(left):
+                        if ending := await investigate(self._lease["id"]):
+                            return ending
+                except TimeoutError:
+                    continue
+                wait = period / _CHECKS_PER_PERIOD
+            await asyncio.sleep(min(wait, left))
+        return Ending(
+            "lease-lost",
+            "lease-lapsed",
+            "The lease lapsed unrenewed.",
+            "Check that the broker is up, and that the agent lets other threads run.",
+        )
+
+    def _local(self, broker_time: float) -> float:
+        return broker_time + self._clock_offset

@@ -1,0 +1,49 @@
+"""Matches the host's folders to the ones that a bundle declares. It can add none."""
+
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path
+
+from attest.errors import BadInput
+from enclave.config import BundleConfig
+from enclave.home import cache_folder
+from enclave.jail.spec import Mount
+
+
+def host_mounts(config: BundleConfig, given: Mapping[str, Path], home: Path) -> list[Mount]:
+    declared = {folder.path: folder.mode for folder in config.files if folder.mode != "measured"}
+    sources = {posixpath.normpath(path): Path(source) for path, source in given.items()}
+    if unknown := sorted(sources.keys() - declared.keys()):
+        raise BadInput(
+            f"The bundle has no read or write folder at {', '.join(unknown)}.",
+            f"It has: {', '.join(declared) or 'none'}. To add one, edit the manifest and rebuild.",
+        )
+    if missing := sorted(declared.keys() - sources.keys()):
+        raise BadInput(
+            f"The bundle needs a host folder for {', '.join(missing)}.",
+            f"Add {' '.join(f'--mount {path}=DIR' for path in missing)}.",
+        )
+    return [
+        _mount(sources[path].absolute(), path, mode == "write", home)
+        for path, mode in declared.items()
+    ]
+
+
+def _mount(source: Path, target: str, writable: bool, home: Path) -> Mount:
+    # Keys, other bundles and cached code live there.
+    for private in (home.resolve(), cache_folder().resolve()):
+        if private.is_relative_to(source.resolve()) or source.resolve().is_relative_to(private):
+            raise BadInput(
+                f"{source} overlaps {private}, the runner's own folder.",
+                f"Give {target} a folder of its own.",
+            )
+    try:
+        if writable:
+            source.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(
+            f"Cannot create {source} for {target}: {error.strerror}.", "Choose another folder."
+        ) from None
+    if not source.is_dir():
+        raise BadInput(f"{source} is not a folder.", f"Give {target} one that exists.")
+    return Mount(source, target, writable=writable)

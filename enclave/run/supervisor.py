@@ -1,0 +1,132 @@
+"""Answers one guest, and decides when its run must end."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from attest.errors import Problem, Refused
+from enclave.backends import Launch
+from enclave.config import BundleConfig
+from enclave.host import Host
+from enclave.run import control
+from enclave.run.brokers import Address, ask_about_lease
+from enclave.run.lease import LeaseWatch
+from enclave.run.lifecycle import TRANSITIONS, State
+from enclave.run.report import Ending, Outcome, Step
+
+QUOTES_PER_SECOND = 10
+QUOTE_BURST = 10
+MAX_STEPS = 64
+
+
+class Supervisor:
+    def __init__(
+        self, config: BundleConfig, launch: Launch, host: Host, brokers: Sequence[Address]
+    ) -> None:
+        self._config = config
+        self._launch = launch
+        self._host = host
+        self._brokers = brokers
+        self._quotes = control.Throttle(QUOTES_PER_SECOND, QUOTE_BURST)
+        self._quoted_pcrs: object = None
+        self._attested_pcrs: object = None
+        loop = asyncio.get_running_loop()
+        self._order: asyncio.Future[dict[str, Any]] = loop.create_future()
+        self._began = time.monotonic()
+        self.state = State.BOOTING
+        self.lease = LeaseWatch(config.broker, launch.measurement)
+        self.steps: list[Step] = []
+        self._on_step: Callable[[Step], None] = lambda _: None
+        self.booted = asyncio.Event()
+        self.started = asyncio.Event()
+        self.started_at = 0.0
+        self.ending: asyncio.Future[Ending] = loop.create_future()
+
+    def submit(self, order: dict[str, Any], on_step: Callable[[Step], None]) -> None:
+        self._on_step = on_step
+        for step in self.steps:
+            on_step(step)
+        self._order.set_result(order)
+
+    def record(self, name: str, seconds: float) -> None:
+        if len(self.steps) < MAX_STEPS:
+            self.steps.append(Step(name, seconds))
+            self._on_step(self.steps[-1])
+
+    def end(self, ending: Ending) -> None:
+        if not self.ending.done():
+            self.ending.set_result(ending)
+
+    async def answer(self, message: control.Message) -> object:
+        if message.kind not in TRANSITIONS[self.state]:
+            raise Problem(f"A guest that is {self.state} does not send {message.kind!r}.")
+        match message:
+            case control.Ready():
+                return await self._hand_out_order()
+            case control.StepDone(name, seconds):
+                if self.state is not State.RUNNING:  # from then on the agent could be speaking
+                    self.record(name, seconds)
+                return None
+            case control.TpmQuote(qualifying_data):
+                return await self._tpm_quote(qualifying_data)
+            case control.SgxQuote(report_data):
+                return await self._simulated_quote(report_data)
+            case control.Lease(statement):
+                self.lease.accept(statement)
+                self._attested_pcrs = self._quoted_pcrs
+            case control.Starting():
+                self.started_at = time.monotonic()
+                self.started.set()
+            case control.Stopped():
+                self.end(self._ending_of(message))
+        self.state = TRANSITIONS[self.state][message.kind]
+        return {}
+
+    async def watch_lease(self) -> None:
+        await self.started.wait()
+        self.end(await self.lease.until_lost(self._investigate))
+
+    async def _hand_out_order(self) -> dict[str, Any]:
+        self.state = TRANSITIONS[self.state]["ready"]
+        self.record("launched", time.monotonic() - self._began)
+        self.booted.set()
+        order = await self._order
+        self.state = State.ATTESTING
+        return order
+
+    async def _tpm_quote(self, qualifying_data: bytes) -> dict[str, Any]:
+        if not self._config.tpm:
+            raise Refused("no-tpm", "This run's manifest sets tpm = false.")
+        await self._quotes.wait()
+        evidence = await self._host.tpm_quote(qualifying_data)
+        self._quoted_pcrs = evidence["tpm_quote"]["pcrs"]
+        return evidence
+
+    async def _simulated_quote(self, report_data: bytes) -> dict[str, bytes]:
+        if not self._launch.simulated:
+            raise Refused("no-quote", "This backend takes its quotes from the hardware alone.")
+        await self._quotes.wait()
+        return {"quote": self._host.simulated_quote(self._launch.measurement, report_data)}
+
+    def _ending_of(self, stop: control.Stopped) -> Ending:
+        if self.state is State.RUNNING:
+            return Ending("lease-lost", stop.code, stop.cause, stop.remedy)
+        outcome: Outcome = "refused" if stop.refused else "not-started"
+        return Ending(outcome, stop.code, stop.cause, stop.remedy)
+
+    async def _investigate(self, lease: str) -> Ending | None:
+        """Look for what the guest would have been told, had it renewed."""
+        if ending := await ask_about_lease(self._brokers, self._config.broker, lease):
+            return ending
+        if not self._config.tpm:
+            return None
+        try:
+            pcrs = (await self._host.tpm_quote(bytes(32)))["tpm_quote"]["pcrs"]
+        except Problem:
+            return None  # then the guest cannot renew either, and the lease will lapse
+        if pcrs not in (self._attested_pcrs, self._quoted_pcrs):
+            return Ending(
+                "lease-lost", "pcr-mismatch", "A PCR changed and the guest has not attested since."
+            )
+        return None

@@ -1,0 +1,182 @@
+"""The runner: launches bundles on this host, any number at once."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import BinaryIO, Self
+
+from attest.errors import BadInput, Refused
+from enclave.backends import Launch, plan_launch
+from enclave.bundle.stage import stage
+from enclave.config import BundleConfig
+from enclave.dev.client import DevelopmentOwner
+from enclave.gateway import ConnectTo
+from enclave.home import state_folder
+from enclave.host import Enrolment, Host
+from enclave.run.brokers import parse_broker_url
+from enclave.run.instance import Instance, Order, Site
+from enclave.run.mounts import host_mounts
+from enclave.run.report import Result, Step
+
+MAX_ARGUMENT_BYTES = 128 * 1024
+
+
+class Runner:
+    """Use as `async with Runner(dev=True) as runner`, or with `brokers=[url]`.
+
+    `connect_to` holds "HOST:PORT:HOST:PORT" reroutings of allowed hosts. `waive` names the
+    limits that may go unenforced where this machine cannot enforce them.
+    """
+
+    def __init__(
+        self,
+        *,
+        dev: bool = False,
+        brokers: Sequence[str] = (),
+        backend: str | None = None,
+        connect_to: Sequence[str] = (),
+        waive: Iterable[str] = (),
+    ) -> None:
+        if dev == bool(brokers):
+            raise BadInput(
+                "A run needs exactly one source of secrets.",
+                "Give --dev, or --broker URL (dev=True, or brokers=[...]).",
+            )
+        self._home = state_folder()
+        self._owner = DevelopmentOwner(self._home) if dev else None
+        urls = [brokers] if isinstance(brokers, str) else brokers
+        self._brokers = [parse_broker_url(url) for url in urls]
+        self._backend = backend
+        self._connect_to = [ConnectTo.parse(text) for text in connect_to]
+        self._waive = frozenset(waive)
+        self._hosts: dict[Path, Host] = {}
+        self._runs: set[asyncio.Task[Result]] = set()
+        self._resources: AsyncExitStack | None = None
+
+    async def __aenter__(self) -> Self:
+        resources = AsyncExitStack()
+        if self._owner:
+            await resources.enter_async_context(self._owner)
+            self._brokers = [self._owner.address]
+        self._resources = resources
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        resources, self._resources = self._resources, None
+        for run in self._runs:
+            run.cancel()
+        await asyncio.gather(*self._runs, return_exceptions=True)
+        self._hosts.clear()
+        if resources:
+            await resources.aclose()
+
+    async def run(
+        self,
+        bundle: str | os.PathLike[str],
+        *,
+        args: Sequence[str] = (),
+        mounts: Mapping[str, Path] | None = None,
+        secrets: Mapping[str, bytes | str] | None = None,
+        stdin: bytes | BinaryIO = b"",
+        stdout: BinaryIO | None = None,
+        stderr: BinaryIO | None = None,
+        stop: asyncio.Event | None = None,
+        on_step: Callable[[Step], None] | None = None,
+    ) -> Result:
+        """Attest the bundle, run its agent to the end, and report.
+
+        Once an enclave is launched every outcome is a `Result`, a refusal included; what keeps
+        one from launching raises a `Problem`. Output that has no file is captured. `secrets` is
+        for `dev` alone. Setting `stop` sends the agent SIGTERM; cancelling kills it at once.
+        """
+        if secrets and not self._owner:
+            raise BadInput(
+                "Secrets come from the broker, never from the host.",
+                "Use `enclave broker secret set`; --secret goes with --dev.",
+            )
+
+        async def whole_run() -> Result:
+            async with self._launch(Path(bundle), mounts or {}) as instance:
+                _check_arguments(instance.config, args)
+                order = Order(
+                    args=args,
+                    job=instance.id if self._owner else None,
+                    stdin=stdin,
+                    stdout=stdout,
+                    stderr=stderr,
+                    stop=stop or asyncio.Event(),
+                    on_step=on_step or (lambda _: None),
+                )
+                if not self._owner:
+                    return await instance.serve(order)
+                async with self._owner.job(
+                    instance.id, instance.measurement, instance.config, secrets or {}
+                ):
+                    return await instance.serve(order)
+
+        # A task of its own, so that leaving the runner ends the runs that are still going.
+        run = asyncio.create_task(whole_run())
+        self._runs.add(run)
+        run.add_done_callback(self._runs.discard)
+        return await run
+
+    @asynccontextmanager
+    async def _launch(self, bundle: Path, mounts: Mapping[str, Path]) -> AsyncIterator[Instance]:
+        async with AsyncExitStack() as stack:
+            began = time.monotonic()
+            staging = stage(bundle)
+            staged = await asyncio.to_thread(staging.__enter__)
+            stack.push(staging)
+            launch = plan_launch(staged, self._backend)
+            measuring = time.monotonic() - began
+
+            host = await self._host_for(staged.config, launch)
+            site = Site(
+                host=host,
+                brokers=self._brokers,
+                mounts=host_mounts(staged.config, mounts, self._home),
+                connect_to=self._connect_to,
+                waive=self._waive,
+            )
+            instance = Instance(staged.config, launch, site)
+            instance.supervisor.record("measured", measuring)
+            await stack.enter_async_context(instance.launched())
+            if staged.config.tpm:
+                await host.open_tpm()  # while the guest boots
+            yield instance
+
+    async def _host_for(self, config: BundleConfig, launch: Launch) -> Host:
+        if launch.simulated and not config.broker.simulated:
+            raise Refused(
+                "simulated-evidence",
+                f"This bundle pins a hardware broker, which refuses the {launch.backend} "
+                "backend's simulated evidence.",
+                "Run it with gramine-sgx, or build it for a broker made with `init --simulated`.",
+            )
+        if self._owner:
+            await self._owner.prepare(config)
+        if self._resources is None:
+            raise RuntimeError("use the Runner in an `async with` block")
+        enrolment = Enrolment(self._home, config.broker)
+        host = self._hosts.get(enrolment.folder)
+        if host is None:
+            host = self._hosts[enrolment.folder] = Host(enrolment)
+            self._resources.push_async_callback(host.close)
+        host.require(platform=launch.simulated, tpm=config.tpm)
+        return host
+
+
+def _check_arguments(config: BundleConfig, args: Sequence[str]) -> None:
+    if args and not config.agent.host_args:
+        raise BadInput(
+            "The manifest admits no arguments from the host.",
+            "Put them in `args` under [agent], or set `host_args = true`, and rebuild.",
+        )
+    if sum(len(os.fsencode(word)) + 1 for word in args) > MAX_ARGUMENT_BYTES:
+        raise BadInput(
+            f"The arguments are longer than {MAX_ARGUMENT_BYTES:,} bytes.",
+            "Pass large input through a `read` folder.",
+        )
