@@ -47,28 +47,28 @@ class Dialler:
 
     async def dial(self, host: str, port: int, *, private: bool, timeout: float) -> socket.socket:
         """Raises Refused if only non-public addresses are on offer, and else Unavailable."""
+        deadline = asyncio.get_running_loop().time() + timeout
         try:
-            async with asyncio.timeout(timeout):
-                found = [host] if as_address(host) else await self._look_up(host)
-                # The addresses that are checked are the ones dialled: no second look-up follows.
-                usable = found if private else [*filter(is_public, found)]
-                if not usable:
-                    raise Refused(
-                        "address",
-                        f"it resolves to {found[0]}, which is not public, "
-                        "and its rule lacks `private = true`",
-                    )
-                return await connect_first(_alternate(usable)[:MAX_ADDRESSES], port)
+            found = self._known(host) or await self._look_up(host, deadline)
+            # The addresses that are checked are the ones dialled: no second look-up follows.
+            usable = found if private else [*filter(is_public, found)]
+            if not usable:
+                raise Refused(
+                    "address",
+                    f"it resolves to {found[0]}, which is not public, "
+                    "and its rule lacks `private = true`",
+                )
+            return await _connect_first(usable[:MAX_ADDRESSES], port, deadline)
         except TimeoutError:
             raise Unavailable(f"no answer within {timeout:g} s") from None
         except OSError as error:
             raise Unavailable(error.strerror or "it cannot be reached") from None
 
-    async def _look_up(self, name: str) -> Sequence[str]:
-        if found := self._remembered(name):
-            return found
-        async with self._turns:
-            found = self._remembered(name) or await self._resolve(name)
+    async def _look_up(self, name: str, deadline: float) -> Sequence[str]:
+        async with asyncio.timeout_at(deadline), self._turns:
+            if found := self._known(name):  # by another connection, while this one waited
+                return found
+            found = _alternate(await self._resolve(name))
         if not found:
             raise Unavailable("the name has no address")
         if len(self._answers) >= MAX_REMEMBERED:
@@ -76,8 +76,10 @@ class Dialler:
         self._answers[name] = (time.monotonic() + REMEMBER_SECONDS, found)
         return found
 
-    def _remembered(self, name: str) -> Sequence[str]:
-        expiry, found = self._answers.get(name, (0.0, ()))
+    def _known(self, host: str) -> Sequence[str]:
+        if as_address(host):
+            return [host]
+        expiry, found = self._answers.get(host, (0.0, ()))
         return found if time.monotonic() < expiry else ()
 
 
@@ -89,7 +91,7 @@ def _alternate(addresses: Sequence[str]) -> list[str]:
     return [*filter(None, chain.from_iterable(zip_longest(*families.values())))]
 
 
-async def connect_first(addresses: Sequence[str], port: int) -> socket.socket:
+async def _connect_first(addresses: Sequence[str], port: int, deadline: float) -> socket.socket:
     """Start on each address in turn, and keep the connection that is made first."""
     untried = list(addresses)
     attempts: dict[socket.socket, str] = {}
@@ -109,7 +111,8 @@ async def connect_first(addresses: Sequence[str], port: int) -> socket.socket:
                     attempt.close()
                     failure = code
             if attempts and len(attempts) == before:
-                await _any_writable(attempts, STAGGER_SECONDS if untried else None)
+                async with asyncio.timeout_at(deadline):
+                    await _any_writable(attempts, STAGGER_SECONDS if untried else None)
         raise OSError(failure, os.strerror(failure))
     finally:
         for attempt in attempts:

@@ -201,7 +201,7 @@ class Gateway:
                     host, port, private=True, timeout=BROKER_CONNECT_SECONDS
                 )
             except Unavailable as problem:
-                failures.append(NetworkEvent(True, "broker", host, port, problem.cause))
+                failures.append(f"{host} port {port}: {problem.cause}")
                 continue
             # The guest pins the broker's identity, and its server name is no host's.
             tunnel = Tunnel(client, server, None, self._pipes, NetworkUsage(), on_close)
@@ -210,5 +210,6 @@ class Gateway:
             return
         on_close(None)
         reset(client)
-        for failure in failures:
-            self._report(failure)
+        reason = f"Cannot reach the broker at {'; nor at '.join(failures) or 'any address'}."
+        first = self._brokers[0] if self._brokers else (BROKER.address, BROKER.port)
+        self._report(NetworkEvent(True, "broker", *first, reason))

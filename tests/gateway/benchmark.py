@@ -21,7 +21,7 @@ from tests.gateway.support import gateway_for, openssl_hello
 
 HOST = "api.example.com"
 HELLO = openssl_hello(HOST)
-ROUNDS, CONNECTS, MEBIBYTES = 9, 200, 256
+ROUNDS, CONNECTS, MEBIBYTES = 21, 200, 128
 
 
 def serve(listener):

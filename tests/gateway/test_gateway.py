@@ -240,7 +240,8 @@ async def test_the_first_broker_that_accepts_is_used_whatever_its_server_name(po
 async def test_when_no_broker_accepts_each_reason_is_given(closed_port):
     async with gateway_for(brokers=[("127.0.0.1", closed_port), ("kbs.example", 1)]) as jail:
         assert not await echoes(jail, BROKER.port)
-    assert [(event.kind, event.host, event.reason) for event in jail.events] == [
-        ("broker", "127.0.0.1", "Connection refused"),
-        ("broker", "kbs.example", "Name or service not known"),
-    ]
+    reason = (
+        f"Cannot reach the broker at 127.0.0.1 port {closed_port}: Connection refused; "
+        "nor at kbs.example port 1: Name or service not known."
+    )
+    assert jail.events == [NetworkEvent(True, "broker", "127.0.0.1", closed_port, reason)]
