@@ -205,13 +205,13 @@ async def test_a_file_given_as_input_cannot_be_reopened_for_writing(tmp_path):
         assert (await run(python(code, stdin=given.fileno()))).said == ["mine", "EACCES"]
 
 
-def test_process_1_is_out_of_reach(jailed):
+def test_process_1_is_out_of_reach_even_without_landlock(runners, user):
     code = """
         for number in (9, 15, 19):
             outcome(os.kill, 1, number)
         say([outcome(os.readlink, "/proc/1/fd/0"), outcome(open, "/proc/1/mem", "rb")])
         """
-    assert jailed(python(code)).said == ["EACCES", "EACCES"]
+    assert runners(user, "no-landlock")(python(code)).said == ["EACCES", "EACCES"]
 
 
 def test_listeners_are_all_the_network_there_is(jailed):
