@@ -85,22 +85,24 @@ def _add_ca_roots(
     layer: Layer, certifi: Mapping[str, bytes], own: Collection[Path], interpreter: Interpreter
 ) -> None:
     """One list of roots, in each place where a client looks when it has no variable to go by."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives.serialization import Encoding
-
-    roots = b"".join(certifi.values())
-    for path in own:
-        try:
-            # Only the certificates: the file may hold the CA's key as well.
-            found = x509.load_pem_x509_certificates(read_limited(path, MAX_CA_BYTES, "a CA"))
-        except (ValueError, x509.InvalidVersion):
-            raise BadInput(f"{path} holds no certificate.", "Give `ca` a PEM file.") from None
-        roots += b"".join(b"\n" + certificate.public_bytes(Encoding.PEM) for certificate in found)
+    roots = b"\n".join([*certifi.values(), *map(_certificates, own)])
     places = {layout.CA_BUNDLE, *certifi}
     if interpreter.guest_ca_file.startswith(("/usr/", "/etc/")):
         places.add(os.path.normpath(interpreter.guest_ca_file))
     for place in sorted(places):
         layer.add(place, roots)
+
+
+def _certificates(path: Path) -> bytes:
+    """The certificates alone, for the file may hold the CA's key as well."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import Encoding
+
+    try:
+        found = x509.load_pem_x509_certificates(read_limited(path, MAX_CA_BYTES, "a CA"))
+    except (ValueError, x509.InvalidVersion):
+        raise BadInput(f"{path} holds no certificate.", "Give `ca` a PEM file.") from None
+    return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in found)
 
 
 def _require_entry(manifest: Manifest, interpreter: Interpreter, layers: list[Layer]) -> None:

@@ -183,7 +183,7 @@ def _outdated(old: Lock | None, python: LockedPython) -> str:
         return "was written for other requirements"
     return (
         f"was written for Python {old.python.version} ({old.python.sha256[:12]}), not for this "
-        f"machine's {python.version} ({python.sha256[:12]}, with its shared libraries)"
+        f"machine's {python.version} ({python.sha256[:12]}, with its libraries and our importer)"
     )
 
 

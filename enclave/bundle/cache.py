@@ -19,7 +19,7 @@ import msgspec
 
 from attest.files import replacing
 from enclave.bundle.layers import Layer, Summary, stamp
-from enclave.guest import layout
+from enclave.guest import importer, layout
 from enclave.home import cache_folder, make_private
 
 MAX_CACHE_BYTES = 4 * 2**30
@@ -94,8 +94,8 @@ class LayerCache(ExitStack):
 @functools.cache
 def _builder_digest() -> str:
     """Another release of the builder may make another layer from the same inputs."""
-    here = Path(__file__).parent
-    makers = "archive elf index interpreter layers libraries packages packs probe"
-    files = [here / f"{name}.py" for name in makers.split()]
-    files.append(Path(layout.__file__).with_name("importer.py"))
+    files = [
+        *sorted(Path(__file__).parent.glob("*.py")),
+        *map(Path, (importer.__file__, layout.__file__)),
+    ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

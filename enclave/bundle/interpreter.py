@@ -84,6 +84,7 @@ def fill_interpreter(layer: Layer, interpreter: Interpreter) -> None:
 def _files(layer: Layer, folder: Path, above: str = "") -> Iterator[tuple[str, Path]]:
     if not folder.is_dir():
         return
+    layer.depend_on(folder)
     for name in sorted(os.listdir(folder)):
         source = folder / name
         if _LEFT_OUT.match(name):

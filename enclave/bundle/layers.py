@@ -113,6 +113,8 @@ def write_archive(layers: list[Layer], file: BinaryIO) -> str:
         ) from None
     file.write(archive.header(index.INDEX_MEMBER, FILE, len(encoded)))
     file.write(encoded + archive.padding(len(encoded)))
+    # Reserved at once, which is quicker than growing, and finds a full disk early.
+    os.posix_fallocate(file.fileno(), file.tell(), sum(layer.summary.length for layer in layers))
     for layer in layers:
         layer.copy_into(file)
     file.write(archive.END)

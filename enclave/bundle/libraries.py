@@ -40,7 +40,7 @@ def libraries_in(entries: Iterable[Entry]) -> dict[str, str]:
     return {
         os.path.basename(entry.path): entry.path
         for entry in entries
-        if os.path.dirname(entry.path) in (GLIBC_FOLDER, LIBRARY_FOLDER) and ".so" in entry.path
+        if ".so" in entry.path and os.path.dirname(entry.path) in (GLIBC_FOLDER, LIBRARY_FOLDER)
     }
 
 

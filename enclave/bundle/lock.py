@@ -41,7 +41,7 @@ class LockedPackage(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
 
 class LockedPython(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     version: str
-    sha256: str  # of the interpreter's layer, shared libraries included
+    sha256: str  # of the interpreter's layer, shared libraries and importer included
 
 
 class Lock(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -43,6 +43,10 @@ class Resolver(msgspec.Struct, frozen=True):
         # The agent's own file is there to say where its indexes are.
         own = [word for file in self.requirements.files[:1] for word in ("-r", str(file))]
         options = ["--no-deps", "--verify-hashes", "--no-editable", "--no-compile-bytecode"]
+        if commits := [urls[package.name] for package in packages if package.commit]:
+            overrides = self.scratch / "commits.txt"  # they prevail over a branch in that file
+            overrides.write_text("\n".join(commits))
+            options += ["--overrides", str(overrides)]
         self._uv(
             ["install", *own, "-r", "-", "--prefix", str(prefix), *options],
             pins,
@@ -57,12 +61,12 @@ class Resolver(msgspec.Struct, frozen=True):
         urls = {}
         for package in (package for package in packages if not package.version):
             now, url = found.get(package.name, (package, ""))
-            if not url or now.commit != package.commit:
+            if now.version or not url or bool(now.commit) != bool(package.commit):
                 raise BadInput(
                     f"The requirements no longer lead to the {package.name} in {LOCK_NAME}.",
-                    f"Name the locked commit or file in them, or delete {LOCK_NAME}.",
+                    f"Restore {LOCK_NAME} from version control, or delete it.",
                 )
-            urls[package.name] = url
+            urls[package.name] = url.replace(f"@{now.commit}", f"@{package.commit}")
         return urls
 
     def _compile(self, preferred: Iterable[LockedPackage]) -> list[tuple[LockedPackage, str]]:

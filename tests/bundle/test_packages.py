@@ -181,7 +181,7 @@ def test_an_unusable_lock_is_refused(plain, tmp_path, old, new, cause):
 
 
 @pytest.mark.slow
-def test_a_git_dependency_is_locked_by_its_commit(tmp_path):
+def test_a_git_dependency_is_locked_by_its_commit(tmp_path, monkeypatch):
     wheel = write_wheel(tmp_path / "source", "small", "1.0", {"small.py": ""})
     files = {
         "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\n'
@@ -194,6 +194,12 @@ def test_a_git_dependency_is_locked_by_its_commit(tmp_path):
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
         subprocess.run([*git, *words], check=True)
     folder = agent_needing(tmp_path, f"small @ git+file://{source}")
-    assert str(source).encode() not in build(folder).path.read_bytes()
+    first = build(folder)
+    assert str(source).encode() not in first.path.read_bytes()
     commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     assert read_lock(folder / "enclave.lock").packages[-1].commit == commit
+
+    write_wheel(source, "small", "1.0", {"small.py": "moved_on = True"})
+    subprocess.run([*git, "commit", "-qam", "Move on"], check=True)
+    monkeypatch.setenv("ENCLAVE_CACHE", str(tmp_path / "cold"))
+    assert build(folder, locked=True).measurement == first.measurement

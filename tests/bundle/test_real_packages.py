@@ -24,7 +24,7 @@ AGENTS = {
         name, attribute = sys.argv[1:]
         module, top = importlib.import_module(name), name.partition(".")[0]
         assert type(module.__loader__).__name__ == "PackLoader"
-        assert f"class {attribute}" in inspect.getsource(getattr(module, attribute))
+        assert "def __init__" in inspect.getsource(getattr(module, attribute).__init__)
         assert all(file.locate().exists() for file in importlib.metadata.files(top))
         assert importlib.resources.files(name).joinpath("__init__.py").read_text()
         folder = os.path.dirname(module.__file__)
