@@ -14,6 +14,11 @@ def cache_folder() -> Path:
     return _folder("ENCLAVE_CACHE", "XDG_CACHE_HOME", ".cache")
 
 
+def private_folders(home: Path) -> list[Path]:
+    """Keys, measured copies and cached code: no agent may be given any of these."""
+    return [cache_folder(), *(home / name for name in ("broker", "dev", "enrolments", "stages"))]
+
+
 def make_private(folder: Path) -> Path:
     """Create `folder`, if need be, for this user alone."""
     try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -57,6 +58,7 @@ class Runner:
         self._resources: AsyncExitStack | None = None
 
     async def __aenter__(self) -> Self:
+        _allow_more_open_files()
         resources = AsyncExitStack()
         if self._owner:
             await resources.enter_async_context(self._owner)
@@ -167,6 +169,12 @@ class Runner:
             self._resources.push_async_callback(host.close)
         host.require(platform=launch.simulated, tpm=config.tpm)
         return host
+
+
+def _allow_more_open_files() -> None:
+    """A run holds a few dozen descriptors and two per connection; the usual 1,024 soon run out."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 def _check_arguments(config: BundleConfig, args: Sequence[str]) -> None:

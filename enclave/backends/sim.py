@@ -8,6 +8,7 @@ from enclave.jail.spec import Mount
 
 def launch(bundle: StagedBundle) -> Launch:
     argv, env = launch_command(bundle)
+    of_the_host = {folder.path for folder in bundle.config.files if folder.mode != "measured"}
     return Launch(
         backend="sim",
         simulated=True,
@@ -16,5 +17,9 @@ def launch(bundle: StagedBundle) -> Launch:
         argv=argv,
         env=env,
         cwd=layout.AGENT_FOLDER,
-        mounts=[Mount(entry, f"/{entry.name}") for entry in sorted(bundle.root.iterdir())],
+        mounts=[
+            Mount(entry, f"/{entry.name}", trusted=True)
+            for entry in sorted(bundle.root.iterdir())
+            if f"/{entry.name}" not in of_the_host
+        ],
     )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from enclave.config import NetworkRule
 from enclave.gateway.hosts import as_address, patterns_for
 from enclave.gateway.reserved import RESOLVER_ADDRESS, STAND_INS, check_rule
-from enclave.guest.layout import BROKER_ADDRESS
+from enclave.guest.layout import BROKER_ADDRESS, HOST_NAME
 from enclave.jail.spec import Listen
 
 MAX_WILDCARD_NAMES = 4096
@@ -17,7 +17,7 @@ MAX_WILDCARD_NAMES = 4096
 RESOLVER = Listen(*RESOLVER_ADDRESS, udp=True)
 BROKER = Listen(*BROKER_ADDRESS)
 _EVERY_ADDRESS = "0.0.0.0"  # noqa: S104 - of the jail, which has only loopback
-_OWN_NAMES = {"localhost": "127.0.0.1", "enclave": "127.0.1.1"}  # the second is the jail's name
+_OWN_NAMES = {"localhost": "127.0.0.1", HOST_NAME: "127.0.1.1"}
 
 
 class NetworkPlan:

@@ -1,5 +1,8 @@
 """Where the guest finds things, the same on every backend."""
 
+USER_ID = 1000
+HOST_NAME = "enclave"
+
 AGENT_FOLDER = "/app"
 PYTHON = "/usr/bin/python3"
 CONFIG = "/enclave/config.json"

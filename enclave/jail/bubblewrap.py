@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import Unavailable
+from enclave.guest.layout import HOST_NAME, USER_ID
 from enclave.jail import init
 from enclave.jail.spec import Mount
 
@@ -26,8 +27,6 @@ OWN_FOLDERS_REMEDY = (
     "In the jail, root has no rights to other users' files."
 )
 
-_USER_ID = 1000
-_HOSTNAME = "enclave"
 _OLDEST = (0, 5)
 _OLDEST_KERNEL = (5, 11)
 _INSTALL = "sudo apt-get install bubblewrap"
@@ -67,11 +66,11 @@ class Bubblewrap(msgspec.Struct, frozen=True):
             words += ["--disable-userns"]  # a second lock: the filter refuses them too
         words += [
             "--uid",
-            _USER_ID,
+            USER_ID,
             "--gid",
-            _USER_ID,
+            USER_ID,
             "--hostname",
-            _HOSTNAME,
+            HOST_NAME,
             "--seccomp",
             seccomp,
         ]

@@ -51,7 +51,10 @@ class Sources:
             elif folder["mode"] and folder["from"]:
                 # It need not exist here: the run may be on another machine.
                 source = self._find(folder["from"], at, "folder", needed=False)
-                self.host_folders[folder["path"]] = source
+                # Links stay unresolved, for the jail to refuse: an agent may have left one.
+                self.host_folders[folder["path"]] = Path(
+                    os.path.abspath(self._typed(folder["from"]))
+                )
                 if self._folder.is_relative_to(source):
                     at.fault(
                         f"{shown(folder['from'])} holds the manifest and the agent's code.",
@@ -70,10 +73,12 @@ class Sources:
                     f"This lies in {place.key}, which the agent can write to.", "Move it out."
                 )
 
-    def _find(self, typed: str, place: Place, kind: str, *, needed: bool = True) -> Path:
+    def _typed(self, typed: str) -> Path:
         # The manifest is UTF-8, and so are its file names, whatever the locale says.
-        name = os.fsdecode(typed.encode())
-        path = Path(os.path.realpath(self._folder / os.path.expanduser(name)))
+        return self._folder / os.path.expanduser(os.fsdecode(typed.encode()))
+
+    def _find(self, typed: str, place: Place, kind: str, *, needed: bool = True) -> Path:
+        path = Path(os.path.realpath(self._typed(typed)))
         self._found.append((place, path))
         if not os.path.exists(path):
             if needed:

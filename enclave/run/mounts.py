@@ -1,18 +1,18 @@
 """Matches the host's folders to the ones that a bundle declares. It can add none."""
 
-import posixpath
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from attest.errors import BadInput
 from enclave.config import BundleConfig
-from enclave.home import cache_folder
+from enclave.home import private_folders
 from enclave.jail.spec import Mount
 
 
 def host_mounts(config: BundleConfig, given: Mapping[str, Path], home: Path) -> list[Mount]:
     declared = {folder.path: folder.mode for folder in config.files if folder.mode != "measured"}
-    sources = {posixpath.normpath(path): Path(source) for path, source in given.items()}
+    sources = {os.path.normpath(path): Path(source) for path, source in given.items()}
     if unknown := sorted(sources.keys() - declared.keys()):
         raise BadInput(
             f"The bundle has no read or write folder at {', '.join(unknown)}.",
@@ -30,20 +30,21 @@ def host_mounts(config: BundleConfig, given: Mapping[str, Path], home: Path) -> 
 
 
 def _mount(source: Path, target: str, writable: bool, home: Path) -> Mount:
-    # Keys, other bundles and cached code live there.
-    for private in (home.resolve(), cache_folder().resolve()):
-        if private.is_relative_to(source.resolve()) or source.resolve().is_relative_to(private):
+    real = Path(os.path.realpath(source))
+    for private in (folder.resolve() for folder in private_folders(home)):
+        if private.is_relative_to(real) or real.is_relative_to(private):
             raise BadInput(
                 f"{source} overlaps {private}, the runner's own folder.",
                 f"Give {target} a folder of its own.",
             )
     try:
-        if writable:
+        # Not through a link, which the jail is about to refuse.
+        if writable and os.path.realpath(source) == os.path.normpath(source):
             source.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(
             f"Cannot create {source} for {target}: {error.strerror}.", "Choose another folder."
         ) from None
-    if not source.is_dir():
-        raise BadInput(f"{source} is not a folder.", f"Give {target} one that exists.")
+    if source.exists() and not source.is_dir():
+        raise BadInput(f"{source} is not a folder.", f"Give {target} a folder.")
     return Mount(source, target, writable=writable)

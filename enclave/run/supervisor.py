@@ -127,6 +127,6 @@ class Supervisor:
             return None  # then the guest cannot renew either, and the lease will lapse
         if pcrs not in (self._attested_pcrs, self._quoted_pcrs):
             return Ending(
-                "lease-lost", "pcr-mismatch", "A PCR changed and the guest has not attested since."
+                "lease-lost", "pcr-changed", "A PCR changed and the guest has not attested since."
             )
         return None

@@ -8,6 +8,7 @@ import pytest_asyncio
 
 import enclave
 from tests.agents import probe, write_agent
+from tests.run.scene import Watched
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -175,21 +176,6 @@ async def test_multiprocessing_works(runner, method, tmp_path):
     assert printed(await runner.run(built.path)) == ["[1, 2]"]
 
 
-class StopOnOutput:
-    def __init__(self):
-        self.stop = asyncio.Event()
-        self.loop = asyncio.get_running_loop()
-        self.seen = b""
-
-    def write(self, data):
-        self.seen += data
-        self.loop.call_soon_threadsafe(self.stop.set)
-        return len(data)
-
-    def flush(self):
-        pass
-
-
 @pytest.mark.parametrize(
     ("handler", "outcome", "exit_code"),
     [
@@ -199,9 +185,9 @@ class StopOnOutput:
     ],
 )
 async def test_stopping_sends_sigterm_and_then_sigkill(run, handler, outcome, exit_code):
-    output = StopOnOutput()
+    output = Watched()
     code = f"import signal, time; signal.signal(15, {handler}); print('up'); time.sleep(100)"
-    report = (await run(code, stdout=output, stop=output.stop)).report
+    report = (await run(code, stdout=output, stop=output.written)).report
     assert (report.outcome, report.exit_code) == (outcome, exit_code)
 
 

@@ -1,0 +1,129 @@
+"""Runs manifests/claims-triage against a local stand-in for its model, then breaks the rules.
+
+All of it goes through the public API, in a temporary folder, with no traffic beyond loopback
+once the agent's packages are downloaded.
+"""
+
+import asyncio
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import enclave
+from enclave.cli.output import show
+from sim.model_api import ModelApi
+
+EXAMPLE = Path(__file__).resolve().parent.parent / "manifests" / "claims-triage"
+OUT = Path(os.path.relpath(EXAMPLE / "out"))
+
+STRAY = """\
+import socket, sys
+
+for attempt in (lambda: socket.create_connection(("paste.example", 443)), lambda: open({path!r})):
+    try:
+        attempt()
+        sys.exit("not blocked")
+    except OSError as error:
+        print(error.strerror)
+"""
+
+
+class Demo:
+    def __init__(self, folder: Path, runner: enclave.Runner, key: str) -> None:
+        self._folder = folder
+        self._agent = folder / "claims-triage"
+        self._runner = runner
+        self._key = key
+
+    def copy_example(self, ca_pem: str) -> None:
+        """The one change: the manifest trusts the stand-in's certificate."""
+        shutil.copytree(EXAMPLE, self._agent, ignore=shutil.ignore_patterns("out", "enclave.lock"))
+        (self._agent / "stand-in.pem").write_text(ca_pem)
+        manifest = self._agent / "enclave.toml"
+        rule = "[[network]]\n"
+        manifest.write_text(manifest.read_text().replace(rule, f'{rule}ca = "stand-in.pem"\n'))
+
+    async def honest_run(self, api: ModelApi) -> Path:
+        show("1. Build the agent, attest it, release its key and run it")
+        began = time.monotonic()
+        bundle = await self._build("honest.bundle")
+        _show_step(enclave.Step("built", time.monotonic() - began))
+        result = await self._run(bundle, show_steps=True)
+        _expect(result.exit_code == 0 and api.requests > 0, result)
+        show(f"   {result.stdout.decode().strip()}, which is {OUT / 'report.md'} on this machine.")
+        show(f"   The stand-in answered {api.requests} requests over TLS, each with the key.")
+        return bundle
+
+    async def tampered_run(self, bundle: Path, api: ModelApi) -> None:
+        show("\n2. The host changes one byte of the agent")
+        tampered = self._folder / "tampered.bundle"
+        content = bytearray(bundle.read_bytes())
+        content[content.index(b"You triage insurance claims")] = ord("y")
+        tampered.write_bytes(content)
+        requests = api.requests
+        result = await self._run(tampered)
+        report = result.report
+        _expect(report.code == "measurement-mismatch" and api.requests == requests, result)
+        show(f"   Exit {report.exit_code}: no key was released, and no agent code ran.")
+        show(textwrap.fill(report.reason, 96, initial_indent="   ", subsequent_indent="   "))
+
+    async def stray_run(self) -> None:
+        show("\n3. An agent with the same manifest strays")
+        private = self._folder / "payroll.csv"
+        private.write_text("of the host")
+        (self._agent / "agent.py").write_text(STRAY.format(path=str(private)))
+        result = await self._run(await self._build("stray.bundle"))
+        _expect(result.exit_code == 0 and bool(result.report.denials), result)
+        host_error, file_error = result.stdout.decode().splitlines()
+        show(f"   An unlisted host is blocked: paste.example: {host_error}")
+        show(f"   An unlisted file is blocked: {private}: {file_error}")
+        show(f"\n{result.report.protection}.")
+
+    async def _build(self, name: str) -> Path:
+        return (await enclave.build(self._agent, self._folder / name, dev=True)).path
+
+    async def _run(self, bundle: Path, *, show_steps: bool = False) -> enclave.Result:
+        return await self._runner.run(
+            bundle,
+            mounts={"/out": OUT},
+            secrets={"model-key": self._key},
+            on_step=_show_step if show_steps else None,
+        )
+
+
+def _show_step(step: enclave.Step) -> None:
+    show(f"   {step.name:<16}{step.seconds * 1000:9.1f} ms")
+
+
+def _expect(as_it_should_be: bool, result: enclave.Result) -> None:
+    if not as_it_should_be:
+        details = result.report.to_json() + result.stdout + result.stderr
+        raise enclave.Problem(f"That did not go as it should:\n{details.decode()}")
+
+
+async def main() -> None:
+    key = f"sk-demo-{secrets.token_hex(16)}"
+    with tempfile.TemporaryDirectory(prefix="enclave-demo-") as folder:
+        os.environ["ENCLAVE_HOME"] = f"{folder}/state"
+        async with (
+            ModelApi(key) as api,
+            enclave.Runner(
+                dev=True, connect_to=[f"api.openai.com:443:127.0.0.1:{api.port}"]
+            ) as runner,
+        ):
+            demo = Demo(Path(folder), runner, key)
+            demo.copy_example(api.ca_pem)
+            await demo.tampered_run(await demo.honest_run(api), api)
+            await demo.stray_run()
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(main())
+    except enclave.Problem as problem:
+        sys.exit(f"demo: {problem}")

@@ -1,0 +1,89 @@
+"""A running agent stops when its lease is lost, even if it has silenced the guest."""
+
+import asyncio
+import os
+
+import pytest
+
+from enclave.tpm.quoting import extend_pcr
+
+PATIENT = "import time; print('up'); time.sleep(200)"
+# The renewal thread's next exchange never returns.
+SILENCING = f"""
+import gc, threading
+[guest] = [each for each in gc.get_objects() if type(each).__name__ == 'Attester']
+guest.attest = lambda *_: threading.Event().wait()
+{PATIENT}
+"""
+
+
+async def revoke_lease(scene):
+    [lease] = [lease for lease in await scene.broker.leases() if lease.state == "live"]
+    await scene.broker.revoke_lease(lease.id)
+
+
+async def revoke_measurement(scene):
+    await scene.broker.revoke("measurement", (await scene.broker.leases())[-1].measurement)
+
+
+async def revoke_host(scene):
+    await scene.broker.revoke("host", "the-host")
+
+
+async def change_a_pcr(scene):
+    extend_pcr(scene.host.tcti, 7, os.urandom(32))
+
+
+async def downgrade_the_tcb(scene):
+    await scene.reissue_collateral(tcb_status="OutOfDate")
+
+
+async def revoke_the_platform(scene):
+    await scene.reissue_collateral(revoked=[scene.platform])
+
+
+@pytest.mark.parametrize("agent", [PATIENT, SILENCING], ids=["guest", "guest silenced"])
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [
+        (revoke_lease, "lease-revoked"),
+        (revoke_measurement, "measurement-revoked"),
+        (revoke_host, "host-revoked"),
+        (change_a_pcr, "pcr-changed"),
+        (downgrade_the_tcb, "tcb-status"),
+        (revoke_the_platform, "revoked-platform"),
+    ],
+)
+async def test_a_fault_stops_the_agent_long_before_its_lease_would_lapse(scene, agent, fault, code):
+    await scene.amend_grant(renew=0.3, lifetime=30.0)
+    running = await scene.start(agent)
+    await fault(scene)
+    report = (await running).report
+    assert (report.outcome, report.exit_code, report.code) == ("lease-lost", 126, code)
+
+
+@pytest.mark.parametrize("agent", [PATIENT, SILENCING], ids=["guest", "guest silenced"])
+async def test_a_lapsed_lease_stops_the_agent(scene, agent):
+    await scene.amend_grant(renew=0.3, lifetime=1.5)
+    running = await scene.start(agent)
+    await scene.stop_serving()
+    report = (await running).report
+    assert (report.outcome, report.exit_code, report.code) == ("lease-lost", 126, "lease-lapsed")
+
+
+async def test_an_agent_outlasts_an_outage_and_gets_a_new_file_but_no_new_variable(scene):
+    await scene.amend_grant(renew=0.2, lifetime=100.0)
+    running = await scene.start("""
+        import os, time
+        print('up')
+        while open('/run/secrets/pem').read() != 'second':
+            time.sleep(0.02)
+        print(os.environ['KEY'])
+    """)
+    await scene.stop_serving()
+    await asyncio.sleep(0.6)  # the outage: three renewals fail
+    for name in ("key", "pem"):
+        await scene.broker.set_secret("probe", name, b"second")
+    await scene.start_serving()
+    assert (await running).exit_code == 0
+    assert running.output.seen.decode().split() == ["up", scene.deployment.secret]
