@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from attest.errors import BadInput, Problem, Refused, Unavailable
     from enclave.building import build
     from enclave.bundle.build import Built
+    from enclave.pool import Pool
     from enclave.run.report import Report, Result, Step
     from enclave.runner import Runner
 
 __all__ = [
     "BadInput",
     "Built",
+    "Pool",
     "Problem",
     "Refused",
     "Report",
@@ -31,6 +33,7 @@ _MODULES = {
     **dict.fromkeys(("BadInput", "Problem", "Refused", "Unavailable"), "attest.errors"),
     **dict.fromkeys(("Report", "Result", "Step"), "enclave.run.report"),
     "Built": "enclave.bundle.build",
+    "Pool": "enclave.pool",
     "Runner": "enclave.runner",
     "build": "enclave.building",
 }

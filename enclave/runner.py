@@ -4,10 +4,10 @@ import asyncio
 import os
 import resource
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Self, Unpack
 
 from attest.errors import BadInput, Refused
 from enclave.backends import Launch, plan_launch
@@ -17,12 +17,15 @@ from enclave.dev.client import DevelopmentOwner
 from enclave.gateway import ConnectTo
 from enclave.home import state_folder
 from enclave.host import Enrolment, Host
+from enclave.pool import Pool
 from enclave.run.brokers import parse_broker_url
-from enclave.run.instance import Instance, Order, Site
+from enclave.run.instance import Instance, Site
 from enclave.run.mounts import host_mounts
-from enclave.run.report import Result, Step
+from enclave.run.report import Result
+from enclave.run.request import Request, RunOptions
 
-MAX_ARGUMENT_BYTES = 128 * 1024
+PathLike = str | os.PathLike[str]
+Mounts = Mapping[str, Path]  # host folders, by their path in the manifest
 
 
 class Runner:
@@ -76,48 +79,18 @@ class Runner:
             await resources.aclose()
 
     async def run(
-        self,
-        bundle: str | os.PathLike[str],
-        *,
-        args: Sequence[str] = (),
-        mounts: Mapping[str, Path] | None = None,
-        secrets: Mapping[str, bytes | str] | None = None,
-        stdin: bytes | BinaryIO = b"",
-        stdout: BinaryIO | None = None,
-        stderr: BinaryIO | None = None,
-        stop: asyncio.Event | None = None,
-        on_step: Callable[[Step], None] | None = None,
+        self, bundle: PathLike, *, mounts: Mounts | None = None, **options: Unpack[RunOptions]
     ) -> Result:
         """Attest the bundle, run its agent to the end, and report.
 
         Once an enclave is launched every outcome is a `Result`, a refusal included; what keeps
-        one from launching raises a `Problem`. Output that has no file is captured. `secrets` is
-        for `dev` alone. Setting `stop` sends the agent SIGTERM; cancelling kills it at once.
+        one from launching raises a `Problem`. Cancelling kills the agent at once.
         """
-        if secrets and not self._owner:
-            raise BadInput(
-                "Secrets come from the broker, never from the host.",
-                "Use `enclave broker secret set`; --secret goes with --dev.",
-            )
+        request = Request(**options)
 
         async def whole_run() -> Result:
             async with self._launch(Path(bundle), mounts or {}) as instance:
-                _check_arguments(instance.config, args)
-                order = Order(
-                    args=args,
-                    job=instance.id if self._owner else None,
-                    stdin=stdin,
-                    stdout=stdout,
-                    stderr=stderr,
-                    stop=stop or asyncio.Event(),
-                    on_step=on_step or (lambda _: None),
-                )
-                if not self._owner:
-                    return await instance.serve(order)
-                async with self._owner.job(
-                    instance.id, instance.measurement, instance.config, secrets or {}
-                ):
-                    return await instance.serve(order)
+                return await self._serve(instance, request)
 
         # A task of its own, so that leaving the runner ends the runs that are still going.
         run = asyncio.create_task(whole_run())
@@ -125,8 +98,25 @@ class Runner:
         run.add_done_callback(self._runs.discard)
         return await run
 
+    def pool(self, bundle: PathLike, *, size: int, mounts: Mounts | None = None) -> Pool:
+        """Keep `size` enclaves booted: `async with runner.pool(...) as pool: await pool.run()`."""
+        return Pool(lambda: self._launch(Path(bundle), mounts or {}), self._serve, size)
+
+    async def _serve(self, instance: Instance, request: Request) -> Result:
+        request.check(instance.config)
+        if self._owner:
+            job = instance.id
+            async with self._owner.job(job, instance.measurement, instance.config, request.secrets):
+                return await instance.serve(request, job)
+        if request.secrets:
+            raise BadInput(
+                "Secrets come from the broker, never from the host.",
+                "Use `enclave broker secret set`; --secret goes with --dev.",
+            )
+        return await instance.serve(request, None)
+
     @asynccontextmanager
-    async def _launch(self, bundle: Path, mounts: Mapping[str, Path]) -> AsyncIterator[Instance]:
+    async def _launch(self, bundle: Path, mounts: Mounts) -> AsyncIterator[Instance]:
         async with AsyncExitStack() as stack:
             began = time.monotonic()
             staging = stage(bundle)
@@ -175,16 +165,3 @@ def _allow_more_open_files() -> None:
     """A run holds a few dozen descriptors and two per connection; the usual 1,024 soon run out."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-
-
-def _check_arguments(config: BundleConfig, args: Sequence[str]) -> None:
-    if args and not config.agent.host_args:
-        raise BadInput(
-            "The manifest admits no arguments from the host.",
-            "Put them in `args` under [agent], or set `host_args = true`, and rebuild.",
-        )
-    if sum(len(os.fsencode(word)) + 1 for word in args) > MAX_ARGUMENT_BYTES:
-        raise BadInput(
-            f"The arguments are longer than {MAX_ARGUMENT_BYTES:,} bytes.",
-            "Pass large input through a `read` folder.",
-        )

@@ -58,6 +58,10 @@ class Jail:
         if not spec.hold_clock:
             self.start_clock()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._exit.done()
+
     async def wait(self) -> Exit:
         """Wait until the program has ended, and with it all that it started."""
         return await asyncio.shield(self._exit)

@@ -3,9 +3,9 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 
@@ -19,7 +19,8 @@ from enclave.jail.spec import Exit, JailSpec, Listen, Mount
 from enclave.run.brokers import Address
 from enclave.run.console import Console
 from enclave.run.control import ControlEndpoint
-from enclave.run.report import EXIT_CODES, Denial, Ending, Report, Result, Step
+from enclave.run.report import EXIT_CODES, Denial, Ending, Report, Result
+from enclave.run.request import Request
 from enclave.run.supervisor import Supervisor
 
 GRACE_SECONDS = 2.0
@@ -34,16 +35,6 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     mounts: Sequence[Mount]
     connect_to: Sequence[ConnectTo]
     waive: frozenset[str]
-
-
-class Order(msgspec.Struct, frozen=True, kw_only=True):
-    args: Sequence[str]
-    job: str | None
-    stdin: bytes | BinaryIO
-    stdout: BinaryIO | None
-    stderr: BinaryIO | None
-    stop: asyncio.Event
-    on_step: Callable[[Step], None]
 
 
 class Instance:
@@ -96,15 +87,33 @@ class Instance:
             )
             yield
 
-    async def serve(self, order: Order) -> Result:
+    @property
+    def has_ended(self) -> bool:
+        return self._jail.has_ended
+
+    async def booted(self) -> None:
+        """Wait until the guest asks for its order, or dies."""
+        waits = [
+            asyncio.create_task(self.supervisor.booted.wait()),
+            asyncio.create_task(self._jail.wait()),
+        ]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+
+    async def serve(self, request: Request, job: str | None) -> Result:
         console, supervisor = self._console, self.supervisor
-        console.stdout.send_to(order.stdout)
-        console.stderr.send_to(order.stderr)
-        console.stdin.feed(order.stdin if self.config.agent.host_stdin else b"")
-        supervisor.submit({"args": list(order.args), "job": order.job}, order.on_step)
+        console.stdout.send_to(request.stdout)
+        console.stderr.send_to(request.stderr)
+        console.stdin.feed(request.stdin if self.config.agent.host_stdin else b"")
+        supervisor.submit(
+            {"args": list(request.args), "job": job}, request.on_step or (lambda _: None)
+        )
         self._jail.start_clock()
 
-        watches = (supervisor.watch_lease(), self._kill_when_ended(), self._stop_when(order.stop))
+        watches = (supervisor.watch_lease(), self._kill_when_ended(), self._stop_when(request.stop))
         async with _alongside(*watches):
             ended = await self._jail.wait()
         finished_at = time.monotonic()
@@ -113,7 +122,7 @@ class Instance:
         if supervisor.started.is_set():
             supervisor.record("ran", finished_at - supervisor.started_at)
         return Result(
-            self._report(ended, order),
+            self._report(ended, request),
             bytes(console.stdout.captured),
             bytes(console.stderr.captured),
             console.stdout.truncated or console.stderr.truncated,
@@ -135,9 +144,9 @@ class Instance:
         elif not event.allowed and len(self._denials) < MAX_DENIALS:
             self._denials[Denial(event.kind, event.host, event.port, event.reason)] = None
 
-    def _report(self, ended: Exit, order: Order) -> Report:
+    def _report(self, ended: Exit, request: Request) -> Report:
         supervisor, launch = self.supervisor, self._launch
-        ending = self._ending(ended, order)
+        ending = self._ending(ended, request)
         released = any(step.name == "secret released" for step in supervisor.steps)
         return Report(
             outcome=ending.outcome,
@@ -159,7 +168,7 @@ class Instance:
             usage=ended.usage,
         )
 
-    def _ending(self, ended: Exit, order: Order) -> Ending:
+    def _ending(self, ended: Exit, request: Request) -> Ending:
         if self.supervisor.ending.done():
             ending = self.supervisor.ending.result()
             if ending.code == "broker-unreachable" and self._broker_trouble:
@@ -172,7 +181,7 @@ class Instance:
                 f"The run reached its {ended.limit} limit.",
                 f"To allow more, raise `{ended.limit}` under [limits] and rebuild.",
             )
-        if order.stop.is_set():
+        if request.stop.is_set():
             return Ending("interrupted", "interrupted", "The run was asked to stop.")
         if ended.signalled and ended.code == EXIT_CODES["killed"]:
             return Ending("killed", "killed", "The agent was killed by SIGKILL.")
