@@ -1,6 +1,7 @@
 """The KBS exchange: challenge, attestation, and what a lease then entitles its holder to."""
 
 import os
+import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
@@ -79,6 +80,7 @@ class Exchange:
             )
         except Exception as error:
             failure = error
+            traceback.clear_frames(error.__traceback__)  # or a flood's bodies wait on the disk too
             await core.store.write(lambda db: self._turn_away(db, attempt, failure))
             raise
 
@@ -89,19 +91,20 @@ class Exchange:
 
     def _judge(
         self, db: Queries, attempt: _Attempt, enclave: VerifiedEnclave, facts: Facts
-    ) -> tuple[Lease | None, list[Grant]]:
+    ) -> tuple[Lease | None, Facts, list[Grant]]:
         core, renewed = self._core, None
         if facts.tpm and facts.host and not find_hosts(db, name=facts.host):
             raise Refused("unenrolled-tpm", f"The host {facts.host} has just been removed.")
         if enclave.wish.lease is None:
-            capped = any(grant.max_leases is not None for grant in core.settings(db).policy.grants)
-            count = leases.count_live(db, facts.agent, core.clock()) if capped else None
+            grants = core.settings(db).policy.grants
+            caps = [grant.max_leases or 0 for grant in grants if grant.agent == facts.agent]
+            count = leases.count_live(db, facts.agent, core.clock(), max(caps, default=0))
             attempt.facts = replace(facts, competing_leases=count)
         else:
             renewed = _own_lease(db, enclave)
             renewed.require_live(core.clock())
             attempt.facts = _since(renewed.facts, facts)
-        return renewed, leases.grants_for(core, db, attempt.facts)
+        return renewed, attempt.facts, leases.grants_for(core, db, attempt.facts)
 
     async def _versions(self, facts: Facts, job: str | None) -> dict[str, int]:
         versions = {}
@@ -122,12 +125,12 @@ class Exchange:
         """The decision that counts: one transaction with the nonce, the lease and the record."""
         core, now = self._core, round(self._core.clock(), 3)
         attempt.challenge.burn(db, now)
-        renewed, grants = self._judge(db, attempt, enclave, facts)
+        renewed, facts, grants = self._judge(db, attempt, enclave, facts)
         lease = Lease(
             id=renewed.id if renewed else os.urandom(16).hex(),
             key=enclave.key,
             job=enclave.wish.job,
-            facts=replace(facts, competing_leases=0),
+            facts=facts,
             started=renewed.started if renewed else now,
             renewed=now,
             expires=round(now + min(grant.lifetime for grant in grants), 3),
@@ -301,7 +304,7 @@ def _since(before: Facts, now: Facts) -> Facts:
     if before.tpm and tpm:
         changed = [index for index, old in before.tpm.pcrs.items() if tpm.pcrs.get(index) != old]
         tpm = replace(tpm, changed_pcrs=tuple(changed))
-    return replace(now, tpm=tpm, competing_leases=0)
+    return replace(now, tpm=tpm, competing_leases=before.competing_leases)
 
 
 def _unset(agent: str, name: str) -> Refused:

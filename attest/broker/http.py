@@ -54,9 +54,11 @@ class Router:
             call = Call(_caller(request), rest, lambda: peer.read_body(request, route.limit))
             code, response = await _answer(route, call)
         self.outcomes[route.name if route else "unknown", code] += 1
-        if response.status != 200 and not self._failures.spend():
-            # A flood then waits on its own replies, and a request that succeeds never waits at all.
-            await asyncio.sleep(FAILURE_DELAY)
+        if response.status != 200:
+            peer.note_failure()
+            if not self._failures.spend():
+                # A flood then waits on its own replies. A request that succeeds never waits.
+                await asyncio.sleep(FAILURE_DELAY)
         return response
 
     def _find(self, method: str, path: str) -> tuple[Route | None, str]:

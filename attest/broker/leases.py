@@ -90,9 +90,14 @@ def end_matching(db: Queries, now: float, why: Callable[[Lease], Refused | None]
     return ended
 
 
-def count_live(db: Queries, agent: str, now: float) -> int:
+def count_live(db: Queries, agent: str, now: float, enough: int) -> int:
+    """Stop at `enough`, so that an agent with no cap pays nothing for having many leases."""
     [(count,)] = db.all(
-        "SELECT COUNT(*) FROM leases WHERE agent = ? AND live_until > ?", agent, now
+        "SELECT COUNT(*) FROM "
+        "(SELECT 1 FROM leases WHERE agent = ? AND live_until > ? LIMIT ?) AS live",
+        agent,
+        now,
+        enough,
     )
     return int(count)
 

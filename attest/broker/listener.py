@@ -1,7 +1,7 @@
 """A TLS listener whose memory is bounded, whatever its clients do.
 
 No limit here goes by address, because behind a proxy or NAT honest guests share theirs with
-anyone. When something runs out, the connection that has held it longest, or holds most, is dropped.
+anyone. Nor is a newcomer turned away when room runs out: an existing connection is dropped.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from datetime import UTC, datetime, timedelta
 
 from aiohttp import web
 
+from attest.broker import challenges
 from attest.broker.limits import Budget
 from attest.certificates import Credential, server_extensions
 from attest.errors import Unavailable
@@ -25,7 +26,7 @@ MAX_CONNECTIONS = 512
 MAX_BUFFERED_BYTES = 16 * 1024 * 1024  # of request bodies, across connections
 REQUESTS_PER_SECOND = 100  # on one connection
 REQUESTS_BURST = 600
-PATIENCE = 15.0  # seconds for a handshake, for a body, and between requests
+PATIENCE = 15.0  # seconds for a handshake, and for a body
 _DRAIN = 3.0
 _LEAF_LIFETIME = timedelta(days=30)
 _LEAF_REPLACED_AFTER = timedelta(days=1)
@@ -99,8 +100,11 @@ class Peer(SSLProtocol):
         self._listener.admit(self)
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        self._listener.peers.pop(self.http, None)
+        self._listener.forget(self)
         super().connection_lost(exc)
+
+    def note_failure(self) -> None:
+        self._listener.suspect(self)
 
     async def read_body(self, request: web.BaseRequest, limit: int) -> bytes:
         if (request.content_length or 0) > limit:
@@ -127,12 +131,13 @@ class Listener:
         )
         self.peers: dict[object, Peer] = {}  # the one that has been quiet longest comes first
         self.buffered: dict[Peer, int] = {}
+        self._failed: dict[Peer, None] = {}  # an ordered set; these are dropped first
         self.dropped = 0
         self.web = web.Server(
             self._handle,
             access_log=None,
             logger=_SILENT,
-            keepalive_timeout=PATIENCE,
+            keepalive_timeout=challenges.LIFETIME,  # a guest may queue that long for its TPM
             lingering_time=1.0,
             max_headers=32,
             read_bufsize=16 * 1024,
@@ -169,17 +174,25 @@ class Listener:
     def admit(self, peer: Peer) -> None:
         self.peers[peer.http] = peer
         if len(self.peers) > self._capacity:
-            self._drop(next(iter(self.peers.values())))
+            self._drop(next(iter(self._failed or self.peers.values())))
 
     def hold(self, peer: Peer, size: int) -> None:
         self.buffered[peer] = size
         if sum(self.buffered.values()) > MAX_BUFFERED_BYTES:
             self._drop(max(self.buffered, key=self.buffered.__getitem__))
 
-    def _drop(self, peer: Peer) -> None:
-        self.dropped += 1
+    def suspect(self, peer: Peer) -> None:
+        if peer.http in self.peers:
+            self._failed[peer] = None
+
+    def forget(self, peer: Peer) -> None:
         self.peers.pop(peer.http, None)
         self.buffered.pop(peer, None)
+        self._failed.pop(peer, None)
+
+    def _drop(self, peer: Peer) -> None:
+        self.dropped += 1
+        self.forget(peer)
         peer.drop()
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:

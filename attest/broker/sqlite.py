@@ -140,9 +140,10 @@ class SqliteStore:
         outcome: tuple[object, Exception | None]
         try:
             outcome = work(self._writer), None
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 (it is raised again, in the caller's task)
             if not self._writer.raw.in_transaction:
-                raise  # a full disk undoes the whole batch, so none of it may be acknowledged
+                # A full disk can undo the whole batch, so none of it may be acknowledged.
+                raise sqlite3.OperationalError(error) from None
             self._writer.run("ROLLBACK TO work")
             outcome = None, _failure(error) if isinstance(error, sqlite3.Error) else error
         self._writer.run("RELEASE work")

@@ -40,7 +40,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     advisories: tuple[str, ...] | None = None
     ppid: str | None = None
     tpm: TpmFacts | None = None
-    # The agent's live leases, when this request would add one. A renewal adds none.
+    # The agent's other live leases when this one began, counted up to its highest cap.
     competing_leases: int | None = None
 
     @property
@@ -127,7 +127,7 @@ def _findings(grant: Grant, facts: Facts, at: datetime) -> Iterator[Finding]:
         yield Finding(
             "max_leases",
             facts.competing_leases is not None and facts.competing_leases < grant.max_leases,
-            f"Other live leases: {facts.competing_leases}; the limit is {grant.max_leases}.",
+            f"Other leases at the start: {facts.competing_leases}; the cap is {grant.max_leases}.",
             "too-many-leases",
             "Wait for one to end, revoke one, or raise max_leases.",
         )

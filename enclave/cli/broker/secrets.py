@@ -70,4 +70,4 @@ def _split(typed: str) -> tuple[str, str]:
 def _trimmed(value: bytes) -> bytes:
     """One line of text loses what `echo` or an editor added. Anything else stays as it is."""
     line = value.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
-    return line if b"\n" not in line and line.isascii() and decode_text(line) is not None else value
+    return line if b"\n" not in line and decode_text(line) is not None else value
