@@ -32,7 +32,7 @@ class Broker(Admin):
         return self.core.identity
 
     async def health(self) -> dict[str, bool]:
-        """Raise Unavailable unless the store, its keys and its policy can be read."""
+        """Raise Unavailable unless the store can be read."""
         await self.core.store.read(self.core.settings)
         return {"ok": True, "simulated": self.identity.simulated}
 
