@@ -12,7 +12,7 @@ from attest.files import read_limited, write_whole
 from attest.identity import BrokerIdentity
 from enclave.home import make_private
 from enclave.tpm.quoting import TpmQuoter
-from sim.sgx.platform import Platform
+from sim.sgx.platform import SIMULATED_MRSIGNER, Platform
 from sim.tpm.software import SoftwareTpm
 
 FORMAT = 1
@@ -98,10 +98,24 @@ class Host:
         quoter = await self.open_tpm()
         return await asyncio.to_thread(quoter.quote, qualifying_data)  # a chip takes 20-600 ms
 
-    def simulated_quote(self, measurement: str, report_data: bytes) -> bytes:
+    def simulated_quote(
+        self,
+        measurement: str,
+        report_data: bytes,
+        *,
+        mrsigner: bytes = SIMULATED_MRSIGNER,
+        isv_prod_id: int = 0,
+        isv_svn: int = 0,
+    ) -> bytes:
         if not self._platform:
             raise Refused("host-not-enrolled", "This host has no simulated platform.")
-        return self._platform.quote(mrenclave=bytes.fromhex(measurement), report_data=report_data)
+        return self._platform.quote(
+            mrenclave=bytes.fromhex(measurement),
+            report_data=report_data,
+            mrsigner=mrsigner,
+            isv_prod_id=isv_prod_id,
+            isv_svn=isv_svn,
+        )
 
     def _load(self) -> None:
         self._record = self._enrolment.load() or self._record

@@ -38,9 +38,9 @@ async def assert_broker_refuses(scene, code, **options):
 
 
 def quote_with(monkeypatch, platform, **lies):
-    def lying(_host, measurement, report_data):
+    def lying(_host, measurement, report_data, **signer):
         fields = {"mrenclave": bytes.fromhex(measurement), "report_data": report_data}
-        return platform.quote(**fields | lies)
+        return platform.quote(**fields | signer | lies)
 
     monkeypatch.setattr(Host, "simulated_quote", lying)
 
@@ -66,8 +66,8 @@ async def test_a_changed_bundle(scene, tmp_path):
 async def test_a_replayed_sgx_quote(scene, monkeypatch):
     honest, quotes = Host.simulated_quote, []
 
-    def replaying(*request):
-        quotes.append(honest(*request))
+    def replaying(*request, **signer):
+        quotes.append(honest(*request, **signer))
         return quotes[0]
 
     monkeypatch.setattr(Host, "simulated_quote", replaying)
@@ -102,9 +102,9 @@ async def test_a_reused_nonce(scene, monkeypatch):
 async def test_an_expired_nonce(scene, monkeypatch):
     honest = Host.simulated_quote
 
-    def dawdling(*request):
+    def dawdling(*request, **signer):
         scene.skew = 3600
-        return honest(*request)
+        return honest(*request, **signer)
 
     monkeypatch.setattr(Host, "simulated_quote", dawdling)
     await assert_broker_refuses(scene, "nonce-expired")
