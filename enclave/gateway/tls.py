@@ -13,7 +13,7 @@ MAX_HELLO = 32 * 1024  # with the headers of its records
 ACCESS_DENIED = bytes([21, 3, 3, 0, 2, 2, 49])  # a fatal alert, which clients show by name
 
 _CONTENT_TYPES = range(20, 24)
-_HANDSHAKE = 22
+_HANDSHAKE, _APPLICATION_DATA = 22, 23
 _CLIENT_HELLO = 1
 _SERVER_NAME = 0
 _EXTENSION = struct.Struct("!HH")  # type, length
@@ -91,9 +91,10 @@ def _starts_tls(data: bytearray) -> bool | None:
         return False
     if len(data) < 2:
         return None
-    if data[1] == 3 or data[1] >= 16:
+    if data[1] == 3 or data[0] == _APPLICATION_DATA:
         return data[1] == 3
-    # Some servers overlook a wrong version, but so begins a little-endian length, too.
+    # Some servers overlook a wrong version (rustls takes DTLS's), but so begins a little-endian
+    # length, too.
     if len(data) <= _RECORD_HEADER:
         return None
     # A ClientHello starts with 1, as do the two short records that a server may skip before it.

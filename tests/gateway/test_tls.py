@@ -50,6 +50,7 @@ def test_a_hello_is_judged_whole_however_it_is_split(segment, fragment):
         b"\0\0\0\x08\x04\0",
         b"\x16\0\0\0\3select 1",  # a little-endian length of 22
         b"\x17\x80",
+        b"\x16\x80\0\0\3select 1",
     ],
 )
 def test_these_pass_unchanged_and_at_once(stream):
@@ -83,6 +84,14 @@ def test_these_are_refused_with_nothing_passed_on(stream, why):
     assert passed == b""
     assert why in cause
     assert cause.isprintable()
+
+
+def test_no_record_version_hides_a_hello():
+    for major in range(256):
+        version = bytes([major, 0xFD])
+        for skipped in (b"", record(b"\1\x5a", 21, version), record(b"\1", 20, version)):
+            passed, cause = judge(pieces(skipped + record(hello(OTHER), version=version), 3))
+            assert (passed, bool(cause)) == (b"", True), major
 
 
 def test_a_stream_that_ends_within_its_hello_is_refused():
