@@ -5,12 +5,16 @@ data of any event without upsetting the replay. So hiding the firmware's events 
 others must not work. Firmware measures its configuration and then a separator, before it runs
 anything else. We therefore read from the start of the PCR up to that separator, skip nothing, and
 know each event by data that its digest covers, never by its type.
+
+Firmware measures the variable again if it changes later in the boot, as when someone deletes the
+platform key in the setup menu. Such an event can be disguised, but its digest is a constant.
 """
 
 import struct
 from collections.abc import Collection, Sequence
 
 from attest.tpm.events import Event
+from attest.tpm.structures import digest
 
 SECURE_BOOT_PCR = 7
 
@@ -25,6 +29,8 @@ _NAME = "SecureBoot".encode("utf-16-le")
 _NAME_OFFSET = 32
 _HEADER = _GUID + struct.pack("<QQ", len(_NAME) // 2, 1) + _NAME
 _STATES = {_HEADER + b"\x00": False, _HEADER + b"\x01": True}
+_ABSENT = _GUID + struct.pack("<QQ", len(_NAME) // 2, 0) + _NAME
+_CONTRADICTIONS = (_HEADER + b"\x00", _ABSENT, _DEBUGGER, _DEBUGGER + b"\x00")
 
 
 def secure_boot_state(events: Sequence[Event], banks: Collection[str]) -> bool | None:
@@ -34,10 +40,17 @@ def secure_boot_state(events: Sequence[Event], banks: Collection[str]) -> bool |
 
 
 def _state_in_bank(events: Sequence[Event], bank: str) -> bool | None:
+    measured = [event for event in events if event.pcr == SECURE_BOOT_PCR and event.extends(bank)]
+    state = _state_at_separator(measured, bank)
+    contradictions = {digest(bank, data) for data in _CONTRADICTIONS}
+    if state and any(event.digests[bank] in contradictions for event in measured):
+        return None
+    return state
+
+
+def _state_at_separator(measured: Sequence[Event], bank: str) -> bool | None:
     readings: list[Event] = []
-    for event in events:
-        if event.pcr != SECURE_BOOT_PCR or not event.extends(bank):
-            continue
+    for event in measured:
         data = event.untrusted_data
         if not event.data_is_covered(bank) or data.startswith(_DEBUGGER):
             return None

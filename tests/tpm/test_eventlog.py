@@ -98,6 +98,15 @@ def test_secure_boot_is_not_known_from(events):
     assert state_of(*events) is None
 
 
+@pytest.mark.parametrize(
+    "later", [OFF, secure_boot_variable(b""), b"UEFI Debug Mode"], ids=["off", "gone", "debugger"]
+)
+def test_what_firmware_measures_after_the_separator_cannot_be_disguised(later):
+    assert state_of(*SECURE, event(7, ACTION, b"harmless"), event(7, VARIABLE, ON)) is True
+    assert state_of(*SECURE, event(7, VARIABLE, later)) is None
+    assert state_of(*SECURE, event(7, ACTION, b"harmless", measured=later)) is None
+
+
 def test_an_unquoted_pcr_proves_nothing_go_attestation_cve_2022_0317():
     log = replay_event_log(log_of(FIRMWARE, *SECURE))
     assert log.check_against({"sha256": {0: log.pcrs["sha256"][0]}}) is None
