@@ -68,6 +68,7 @@ class Certificate(NamedTuple):
     is_authority: bool
     path_length: int | None
     key_usage: frozenset[str] | None
+    purposes: frozenset[str] | None  # its extended key usage
     unknown_critical: list[str]
     tpm: dict[str, str]
     signed: bytes
@@ -141,6 +142,7 @@ def _parse(der: bytes) -> Certificate:
         return extensions[name]["extn_value"].parsed.native if name in extensions else None
 
     constraints, usage = value_of("basic_constraints") or {}, value_of("key_usage")
+    purposes = value_of("extended_key_usage")
     return Certificate(
         der=der,
         subject=_name(body["subject"]),
@@ -152,6 +154,7 @@ def _parse(der: bytes) -> Certificate:
         is_authority=bool(constraints.get("ca")),
         path_length=constraints.get("path_len_constraint"),
         key_usage=None if usage is None else frozenset(usage),
+        purposes=None if purposes is None else frozenset(purposes),
         unknown_critical=[
             name
             for name, extension in extensions.items()

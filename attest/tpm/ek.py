@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 MAX_INTERMEDIATES = 16
 
-Role = Literal["endorsement-key", "signing-key", "authority"]
+Role = Literal["endorsement-key", "signing-key", "authority", "other"]
+
+_EK_PURPOSE = "2.23.133.8.1"  # tcg-kp-EKCertificate
 
 
 class VerifiedEk(NamedTuple):
@@ -91,7 +93,11 @@ def _role(certificate: "Certificate") -> Role:
         return "authority"
     usage = certificate.key_usage
     decrypts = usage is None or usage & {"key_encipherment", "key_agreement"}
-    return "endorsement-key" if decrypts else "signing-key"
+    if not decrypts:
+        return "signing-key"
+    # An EK's certificate need name no purpose. One that names only others is for a key in software.
+    is_for_ek = certificate.purposes is None or _EK_PURPOSE in certificate.purposes
+    return "endorsement-key" if is_for_ek else "other"
 
 
 def _check_binding(leaf: "Certificate", ek: TpmPublic) -> None:
@@ -104,7 +110,7 @@ def _check_binding(leaf: "Certificate", ek: TpmPublic) -> None:
         )
     if (role := _role(leaf)) != "endorsement-key":
         raise Refused(
-            "not-endorsement-key", f"The certificate gives its key the role of {role}, not of EK."
+            "not-endorsement-key", f"The certificate's role is '{role}', not 'endorsement-key'."
         )
 
 

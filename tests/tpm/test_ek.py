@@ -137,6 +137,18 @@ def test_other_certificates_of_a_vendor_do_not_enrol(ek, options, role):
         verify(der, ek=ek)
 
 
+def test_a_vendors_web_server_is_no_tpm(ek):
+    def meant_for(purpose):
+        usage = x509.ExtendedKeyUsage([x509.ObjectIdentifier(purpose)])
+        return certify(ek.key, extensions=[(usage, False)])
+
+    assert verify(meant_for("2.23.133.8.1"), ek=ek).role == "endorsement-key"
+    web_server = meant_for("1.3.6.1.5.5.7.3.1")
+    assert verify(web_server).role == "other"
+    with refused("not-endorsement-key", "other"):
+        verify(web_server, ek=ek)
+
+
 def test_a_short_key_is_refused():
     with refused("untrusted-ek", "too short"):
         verify(certify(rsa.generate_private_key(65537, 1024).public_key()))

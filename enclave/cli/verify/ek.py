@@ -18,6 +18,7 @@ _REASONS = {
     "endorsement-key": "A trusted vendor certified this endorsement key.",
     "signing-key": "The certificate is trusted, but it is for a signing key, NOT an EK.",
     "authority": "The certificate is trusted, but it is a vendor's authority, NOT an EK.",
+    "other": "The certificate is trusted, but it names another purpose: it is NOT for an EK.",
 }
 
 
