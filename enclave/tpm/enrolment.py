@@ -5,6 +5,7 @@ Where keys and certificates are kept is fixed by the TCG EK Credential Profile.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from attest.errors import BadInput, Problem, Refused, Unavailable
@@ -36,7 +37,7 @@ _AK_LABEL = b"enclave-runner"
 
 class Endorsement(NamedTuple):
     ek_public: bytes  # TPM2B_PUBLIC
-    ek_certificate: bytes | None  # DER; many cloud vTPMs have none
+    ek_certificate: bytes | None  # DER; None if it has expired, and on many cloud vTPMs
     ek_chain: list[bytes]  # the intermediate certificates that the TPM holds
     ak_public: bytes  # TPM2B_PUBLIC
     ak_handle: int
@@ -48,7 +49,9 @@ def endorsement(tcti: str) -> Endorsement:
         with tpm.transient():
             _, ek_public, certificate = tpm.find_ek()
         ak_handle, ak_public = tpm.persist_ak()
-        return Endorsement(ek_public, certificate, tpm.read_chain(), ak_public, ak_handle)
+        # Nobody renews an EK certificate. Without one, the owner can still approve the host.
+        der = certificate.der if certificate and datetime.now(UTC) < certificate.not_after else None
+        return Endorsement(ek_public, der, tpm.read_chain(), ak_public, ak_handle)
 
 
 def activate(
@@ -99,7 +102,7 @@ class _Tpm:
         """Unloads the keys and sessions of a block. A TPM has room for as few as three."""
         return self._loaded
 
-    def find_ek(self) -> tuple[Any, bytes, bytes | None]:
+    def find_ek(self) -> tuple[Any, bytes, Certificate | None]:
         """The first EK that matches its certificate or, failing that, one without."""
         kept = [self._open(handle) for handle in self._handles(_EK_HANDLES)]
         kept = [(key, public) for key, public in kept if _ek_spki(public)]
@@ -107,10 +110,10 @@ class _Tpm:
             wanted = spki_of(certificate.key)
             for key, public in kept:
                 if _ek_spki(public) == wanted:
-                    return key, public, certificate.der
+                    return key, public, certificate
             key, public = self._derive_ek(kind)
             if _ek_spki(public) == wanted:
-                return key, public, certificate.der
+                return key, public, certificate
             self._loaded.close()  # the certificate is stale, as after a change of seed
         key, public = kept[0] if kept else self._derive_ek(_UNCERTIFIED_KIND)
         return key, public, None

@@ -2,7 +2,7 @@
 
 import subprocess
 from contextlib import closing, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -32,7 +32,7 @@ def store(tpm, folder, index, data, size=None):
         tool(tpm, "nvwrite", hex(index), "-C", "o", "-i", folder / "nv")
 
 
-def certify_ek(tpm, kind, issuer, handle=None):
+def certify_ek(tpm, kind, issuer, handle=None, **dates):
     with closing(ESAPI(tpm.tcti)) as esys:
         template = ek_template.lookup(kind).template
         key, public, *_ = esys.create_primary(None, template, ESYS_TR.ENDORSEMENT)
@@ -40,7 +40,8 @@ def certify_ek(tpm, kind, issuer, handle=None):
             esys.evict_control(ESYS_TR.OWNER, key, handle)
         esys.flush_context(key)
     usage = [key_usage("key_agreement", "key_encipherment")]
-    certificate = issue("ek", TpmPublic.parse(public.marshal()).key, issuer, extensions=usage)
+    key = TpmPublic.parse(public.marshal()).key
+    certificate = issue("ek", key, issuer, extensions=usage, **dates)
     return certificate.public_bytes(Encoding.DER)
 
 
@@ -77,6 +78,19 @@ def test_a_tpm_with_no_certificate_offers_the_standard_rsa_ek(blank_tpm, tmp_pat
     tool(blank_tpm, "createek", "-G", "rsa", "-c", "0x81010001", "-u", tmp_path / "ek")
     found = endorsement(blank_tpm.tcti)
     assert (found.ek_public, found.ek_certificate) == ((tmp_path / "ek").read_bytes(), None)
+    assert activate(blank_tpm.tcti, found, *challenge(found)) == SECRET
+
+
+def test_a_tpm_that_outlives_its_certificate_offers_the_same_ek_for_approval(
+    blank_tpm, tmp_path, tpm_vendor
+):
+    ended = datetime.now(UTC) - timedelta(days=1)
+    dates = {"not_before": ended - timedelta(days=3653), "not_after": ended}
+    expired = certify_ek(blank_tpm, "EK-ECC256", tpm_vendor.credential, **dates)
+    store(blank_tpm, tmp_path, 0x01C0000A, expired)
+    found = endorsement(blank_tpm.tcti)
+    assert found.ek_certificate is None
+    assert TpmPublic.parse(found.ek_public).spki in expired
     assert activate(blank_tpm.tcti, found, *challenge(found)) == SECRET
 
 
