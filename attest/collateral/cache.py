@@ -96,11 +96,7 @@ class CollateralCache:
         if self._service is None:
             raise Unavailable("No collateral service is set.", "Name Intel's PCS, or a PCCS.")
         try:
-            collateral = await self._service.fetch(family)
-            served = authenticate(collateral, self._root).family
-            if served != family:
-                raise Refused("bad-collateral", f"Asked for {family}, the service sent {served}.")
-            held = await self.add(collateral, at)
+            held = await self._fetch_either_track(self._service, family, at)
         except Problem as problem:
             self._attempts[family] = _Attempt(at + RETRY_AFTER, problem.cause)
             raise
@@ -123,8 +119,30 @@ class CollateralCache:
 
     async def export(self, at: datetime) -> bytes:
         """All that is current, for `read_archive` and another cache's `add`."""
-        in_force = await self._load()
-        return write_archive(e.collateral for e in in_force.values() if e.is_current(at))
+        # Oldest first: in any other order, the importer would see a roll-back.
+        in_force = sorted((await self._load()).values(), key=lambda each: each.evaluation)
+        return write_archive(e.collateral for e in in_force if e.is_current(at))
+
+    async def _fetch_either_track(
+        self, service: CollateralService, family: Family, at: datetime
+    ) -> Held:
+        """Intel publishes an evaluation on its early track long before its standard one.
+
+        Once an early one is held, the standard track alone would leave us with nothing current.
+        """
+        try:
+            return await self._add_as(family, await service.fetch(family), at)
+        except Refused as refusal:
+            if refusal.code == "collateral-rollback":
+                with suppress(Problem):
+                    return await self._add_as(family, await service.fetch(family, early=True), at)
+            raise
+
+    async def _add_as(self, family: Family, collateral: Collateral, at: datetime) -> Held:
+        served = authenticate(collateral, self._root).family
+        if served != family:
+            raise Refused("bad-collateral", f"Asked for {family}, the service sent {served}.")
+        return await self.add(collateral, at)
 
     async def _obtain(self, family: Family, at: datetime) -> Endorsements:
         held = (await self._load()).get(family)

@@ -32,14 +32,16 @@ def refuse_rollback(offered: Endorsements, held: Sequence[Endorsements]) -> None
         if best is None or part.edition > best.edition:
             newer.append(part)
         elif part in (offered.tcb_info, offered.qe_identity) and part.number < best.number:
-            raise Refused(
-                "collateral-rollback",
-                f"The {part.period.what} offered for {offered.family} is from TCB evaluation "
-                f"{part.number}, but evaluation {best.number} is already known.",
-                _REMEDY,
-            )
+            raise _superseded(offered, part, best.number)
         elif part.edition < best.edition:
             older.append(part.period.what)
+    if offered.tcb_info in newer:
+        # Intel numbers an evaluation alike for every family, so one family's dates the others'.
+        revoked = _revoked(offered, held)
+        peers = [other.tcb_info for other in held if other.family.tee == offered.family.tee]
+        latest = max((p.number for p in peers if p.signer.serial_number not in revoked), default=0)
+        if offered.evaluation < latest:
+            raise _superseded(offered, offered.tcb_info, latest)
     if older and not newer:
         raise Refused(
             "collateral-rollback",
@@ -48,11 +50,24 @@ def refuse_rollback(offered: Endorsements, held: Sequence[Endorsements]) -> None
         )
 
 
+def _superseded(offered: Endorsements, part: Part, known: int) -> Refused:
+    return Refused(
+        "collateral-rollback",
+        f"The {part.period.what} offered for {offered.family} is from TCB evaluation "
+        f"{part.number}, but evaluation {known} is already known.",
+        _REMEDY,
+    )
+
+
+def _revoked(own: Endorsements, held: Sequence[Endorsements]) -> frozenset[int]:
+    """What a revoked key signed does not count, or a stolen one could outbid Intel for ever."""
+    return own.revoked_signers.union(*(other.revoked_signers for other in held))
+
+
 def _rivals(
     part: Part, own: Endorsements, held: Sequence[Endorsements]
 ) -> list[tuple[Endorsements, Part]]:
-    # What a revoked key signed does not count, or a stolen one could outbid Intel for ever.
-    revoked = own.revoked_signers.union(*(other.revoked_signers for other in held))
+    revoked = _revoked(own, held)
     return [
         (other, rival)
         for other in held

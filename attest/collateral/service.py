@@ -58,17 +58,17 @@ class CollateralService:
         except (ssl.SSLError, ValueError, TypeError):
             raise BadInput("The collateral service's CA is not a PEM certificate.") from None
 
-    def urls(self, family: Family) -> tuple[str, str, str, str]:
+    def urls(self, family: Family, *, early: bool = False) -> tuple[str, str, str, str]:
         """Where the TCB info, the QE identity, the PCK CRL and the root CA's CRL are."""
         own, sgx = (f"{self._base}/{tee}/certification/v4" for tee in (family.tee, "sgx"))
         return (
-            f"{own}/tcb?fmspc={family.fmspc.upper()}",
-            f"{own}/qe/identity",
+            f"{own}/tcb?fmspc={family.fmspc.upper()}{'&update=early' if early else ''}",
+            f"{own}/qe/identity{'?update=early' if early else ''}",
             f"{sgx}/pckcrl?ca={family.ca}&encoding=der",
             _INTEL_ROOT_CRL if self._base == INTEL_PCS else f"{sgx}/rootcacrl",
         )
 
-    async def fetch(self, family: Family) -> Collateral:
+    async def fetch(self, family: Family, *, early: bool = False) -> Collateral:
         """Return what the service has, unchecked, or raise Unavailable."""
         import aiohttp  # slow to import, and an offline verifier never gets here
 
@@ -77,7 +77,8 @@ class CollateralService:
                 asyncio.timeout(TIMEOUT_SECONDS),
                 aiohttp.ClientSession(trust_env=True) as session,
             ):
-                return _assemble(*[await self._get(session, url) for url in self.urls(family)])
+                urls = self.urls(family, early=early)
+                return _assemble(*[await self._get(session, url) for url in urls])
         except TimeoutError:
             cause = f"did not answer within {TIMEOUT_SECONDS:g} s"
         except aiohttp.ClientError as error:

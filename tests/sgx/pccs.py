@@ -11,6 +11,7 @@ from attest.sgx.endorsements import authenticate
 class Pccs:
     def __init__(self):
         self.requests = []
+        self.early = None  # what `update=early` gets
         self.fault = None  # a handler that answers in place of the real ones
 
     def serve(self, collateral, root=INTEL_ROOT):
@@ -31,8 +32,14 @@ class Pccs:
         self.requests.append(request)
         if self.fault:
             return await self.fault(request)
-        held, (tee, fmspc, ca) = self.collateral, self.family
-        asked = (request.match_info["tee"], request.match_info["route"], dict(request.query))
+        query = dict(request.query)
+        tee, fmspc, ca = self.family
+        asked = (request.match_info["tee"], request.match_info["route"], query)
+        held = self.early or self.collateral  # CRLs come in one edition only
+        if asked[1] in ("tcb", "qe/identity"):
+            held = self.early if query.pop("update", None) == "early" else self.collateral
+        if held is None:
+            return web.Response(status=404)
         if asked == (tee, "tcb", {"fmspc": fmspc.upper()}):
             body = _signed("tcbInfo", held.tcb_info, held.tcb_info_signature)
             return _reply(body, "TCB-Info-Issuer-Chain", held.tcb_info_issuer_chain)

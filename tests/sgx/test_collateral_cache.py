@@ -283,6 +283,31 @@ async def test_no_roll_back_after_a_restart_or_even_after_expiry(offline, shelf,
         assert "evaluation 4, but evaluation 5" in rollback.cause
 
 
+async def test_a_new_qe_identity_does_not_carry_an_old_tcb_info_in(offline, vendor):
+    current = vendor.collateral(at=NOW, evaluation=5)
+    old = vendor.collateral(at=NOW, evaluation=4, fmspc=OTHER_FMSPC)
+    mixed = replace(current, tcb_info=old.tcb_info, tcb_info_signature=old.tcb_info_signature)
+    await offline.add(current, NOW)
+    rollback = await refused(offline.add(mixed, NOW))
+    assert rollback.code == "collateral-rollback"
+    assert "TCB info offered" in rollback.cause
+
+
+async def test_an_export_of_two_evaluations_imports_and_imports_again(offline, vendor):
+    await offline.add(vendor.collateral(at=NOW, evaluation=4, fmspc=OTHER_FMSPC), NOW)
+    await offline.add(vendor.collateral(at=NOW, evaluation=5), NOW)
+    isolated = CollateralCache(MemoryShelf(), root=vendor.root)
+    for collateral in read_archive(await offline.export(NOW)) * 2:
+        await isolated.add(collateral, NOW)
+    assert await isolated.held() == await offline.held()
+
+
+async def test_an_early_evaluation_once_held_is_kept_fresh(online, pccs, claim, vendor):
+    await online.add(vendor.collateral(at=NOW, lifetime=DAY, evaluation=2), NOW)
+    pccs.early = vendor.collateral(at=NOW + DAY, evaluation=2)
+    assert await online.get(claim, NOW + DAY) == pccs.early
+
+
 async def test_an_old_crl_cannot_undo_a_revocation(offline, vendor, platform, claim):
     before = vendor.collateral(at=NOW - DAY)
     after = vendor.collateral(at=NOW, revoked=[platform])
