@@ -1,6 +1,6 @@
 """Replays a firmware event log, and holds it against the PCR values that a TPM signed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from attest.errors import Refused
@@ -45,7 +45,7 @@ class UnverifiedEventLog(NamedTuple):
                 "event-log-mismatch",
                 f"The event log does not replay to the quoted value of PCR {names}.",
                 "The log was changed, or is from another boot. If the operating system extends "
-                "such a PCR after boot, leave that one out of the quote.",
+                "such a PCR after boot, name it to `enclave verify tpm --moved-pcr`.",
             )
         return self._secure_boot_in(quoted)
 
@@ -53,8 +53,10 @@ class UnverifiedEventLog(NamedTuple):
         """The log without the PCRs that have moved on since boot; None if no use remains."""
         moved = {index for _, index in self._mismatches(current)}
         logged = {index for bank in current for index in self.pcrs.get(bank, {})}
-        if not logged - moved:
-            return None
+        return self.without(moved) if logged - moved else None
+
+    def without(self, moved: Collection[int]) -> bytes:
+        """The log less the events of these PCRs, of which it then says nothing."""
         return b"".join(
             event.raw
             for event in self.events

@@ -1,12 +1,13 @@
-"""PCR values as people save them: our JSON, or what `tpm2_pcrread` prints."""
+"""PCR values as people save them: our JSON, or what tpm2-tools print and write."""
 
 import json
 import re
+import struct
 from collections.abc import Iterator
 
 from attest.errors import BadInput
 from attest.inputs import decode_text
-from attest.tpm.structures import HASHES, PCR_COUNT, Pcrs
+from attest.tpm.structures import BANKS, HASHES, PCR_COUNT, Pcrs
 
 MAX_PCR_FILE_BYTES = 256 * 1024
 
@@ -15,6 +16,12 @@ _BANKS = {name.replace("_", ""): name for name in HASHES}
 _INDEX = re.compile(r"(?:pcr)?([0-9]{1,2})")
 _BANK_LINE = re.compile(r"([a-z][a-z0-9_-]+) *:")
 _VALUE_LINE = re.compile(r"([0-9]+) *: *(\S+)")
+
+# `tpm2_quote -o` writes C structures as they are in memory: a selection, then lists of digests.
+_SELECTIONS = struct.Struct("<I128sI")
+_SELECTION = struct.Struct("<HB4sx")
+_DIGESTS = struct.Struct("<I528s")
+_DIGEST = struct.Struct("<H64s")
 
 _Entry = tuple[str, str, object]  # bank, index and value, as they were written
 
@@ -31,13 +38,16 @@ def pcrs_to_json(pcrs: Pcrs) -> dict[str, dict[str, str]]:
 
 
 def read_pcrs(data: bytes) -> Pcrs:
-    """Read `{bank: {index: hex}}`, alone or as a `pcrs` member, or `tpm2_pcrread`'s listing."""
+    """Read `{bank: {index: hex}}`, alone or as a `pcrs` member, or a file from tpm2-tools."""
     text = decode_text(data)
     if text is None:
-        raise BadInput("The PCR values are not text.", _SHAPE)
-    is_json = text.lstrip().startswith(("{", "["))
+        entries = _serialized_entries(data)
+    elif text.lstrip().startswith(("{", "[")):
+        entries = _json_entries(text)
+    else:
+        entries = _listed_entries(text)
     pcrs: dict[str, dict[int, bytes]] = {}
-    for entry in _json_entries(text) if is_json else _listed_entries(text):
+    for entry in entries:
         bank, index, value = _interpret(*entry)
         if pcrs.setdefault(bank, {}).setdefault(index, value) != value:
             raise BadInput(f"PCR {bank}:{index} is given two different values.", "Keep one.")
@@ -73,6 +83,27 @@ def _listed_entries(text: str) -> Iterator[_Entry]:
             yield bank, entry[1], entry[2]
         elif line not in ("", "---"):  # the listing is YAML, and may be saved with its marker
             raise BadInput(f"Cannot read line {number} of the PCR values.", _SHAPE)
+
+
+def _serialized_entries(data: bytes) -> Iterator[_Entry]:
+    try:
+        banks, selections, _ = _SELECTIONS.unpack_from(data)
+        places = [
+            (BANKS[algorithm], str(index))
+            for algorithm, width, bitmap in list(_SELECTION.iter_unpack(selections))[:banks]
+            for index in range(8 * width)
+            if bitmap[index // 8] >> index % 8 & 1
+        ]
+        values = [
+            value[:size].hex()
+            for count, digests in _DIGESTS.iter_unpack(data[_SELECTIONS.size :])
+            for size, value in list(_DIGEST.iter_unpack(digests))[:count]
+        ]
+        yield from ((*place, value) for place, value in zip(places, values, strict=True))
+    except (struct.error, LookupError, ValueError):
+        raise BadInput(
+            "The PCR values are neither text nor a file from `tpm2_quote -o`.", _SHAPE
+        ) from None
 
 
 def _interpret(written_bank: str, written_index: str, value: object) -> tuple[str, int, bytes]:

@@ -14,21 +14,28 @@ That the key is a TPM's, and whose, is settled at enrolment: see `ek` and `crede
 """
 
 import hmac
+from contextlib import suppress
 from typing import NamedTuple
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
-from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
+from cryptography.hazmat.primitives.asymmetric.utils import (
+    decode_dss_signature,
+    encode_dss_signature,
+)
 
 from attest.errors import Refused
 from attest.tpm.eventlog import replay_event_log
+from attest.tpm.public import TpmKey
 from attest.tpm.structures import (
+    BANKS,
     HASHES,
     Algorithm,
     Pcrs,
     Reader,
     digest,
+    sized,
     weak_hash,
     without_size_prefix,
 )
@@ -102,6 +109,24 @@ def parse_tpm_quote(message: bytes) -> UnverifiedTpmQuote:
     pcr_digest = reader.sized()
     reader.finish()
     return UnverifiedTpmQuote(nonce, selection, pcr_digest)
+
+
+def framed_signature(signature: bytes, message: bytes, ak: TpmKey) -> bytes:
+    """Make a TPMT_SIGNATURE of a plain one, RSASSA or DER ECDSA. Any other stays as it is."""
+    scheme, parts = Algorithm.RSASSA, []
+    width = (ak.key_size + 7) // 8
+    if isinstance(ak, ec.EllipticCurvePublicKey):
+        scheme = Algorithm.ECDSA
+        with suppress(ValueError, OverflowError):
+            parts = [number.to_bytes(width) for number in decode_dss_signature(signature)]
+    elif len(signature) == width:
+        parts = [signature]
+    if parts:  # it names no hash, but the TPM made the PCR digest with the same one
+        size = len(parse_tpm_quote(without_size_prefix(message)).pcr_digest)
+        for identifier, name in BANKS.items():
+            if HASHES[name].digest_size == size:
+                return scheme.to_bytes(2) + identifier.to_bytes(2) + b"".join(map(sized, parts))
+    return signature
 
 
 def _check_signature(message: bytes, signature: bytes, ak: PublicKeyTypes) -> str:

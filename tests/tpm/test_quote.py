@@ -40,7 +40,7 @@ def quote_with(tpm, selection, kind="ecc256:ecdsa-sha256:null"):
     }
 
 
-def test_tpm2_checkquote_gives_the_same_verdicts(evidence, tmp_path):
+def test_tpm2_checkquote_gives_the_same_verdicts(evidence, tpm, tmp_path):
     quote = arguments_of(evidence)
     (tmp_path / "ak").write_bytes(
         quote["ak"].public_bytes(
@@ -49,11 +49,16 @@ def test_tpm2_checkquote_gives_the_same_verdicts(evidence, tmp_path):
     )
     (tmp_path / "signature").write_bytes(quote["signature"])
 
+    def save_pcrs():
+        tool(tpm, "pcrread", "sha256:all", "-F", "serialized", "-o", tmp_path / "pcrs")
+        return read_pcrs((tmp_path / "pcrs").read_bytes())
+
     def checkquote(message, nonce):
         (tmp_path / "message").write_bytes(message)
-        words = f"tpm2_checkquote -u ak -m message -s signature -g sha256 -q {nonce.hex()}"
+        words = f"tpm2_checkquote -u ak -m message -s signature -f pcrs -g sha256 -q {nonce.hex()}"
         return subprocess.run(words.split(), cwd=tmp_path, capture_output=True).returncode == 0
 
+    assert save_pcrs() == quote["pcrs"]
     assert checkquote(quote["message"], NONCE)
     assert verify_tpm_quote(**quote) == (quote["pcrs"], None)
 
@@ -65,6 +70,12 @@ def test_tpm2_checkquote_gives_the_same_verdicts(evidence, tmp_path):
     assert not checkquote(changed, NONCE)
     with refused("tpm-signature"):
         verify_tpm_quote(**quote | {"message": changed})
+
+    extend_pcr(tpm.tcti, 7, sha256(b"another boot"))
+    moved = save_pcrs()
+    assert not checkquote(quote["message"], NONCE)
+    with refused("pcr-mismatch"):
+        verify_tpm_quote(**quote | {"pcrs": moved})
 
 
 @pytest.mark.parametrize(

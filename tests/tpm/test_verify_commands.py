@@ -13,8 +13,21 @@ from attest.tpm.certificate import Certificate
 from attest.tpm.pcr_files import pcrs_to_json, read_pcrs
 from attest.wire.encoding import unb64
 from enclave.cli.main import main
+from enclave.tpm.quoting import extend_pcr
 from tests.support import enclave
-from tests.tpm.support import NONCE, cases, mutations, tool
+from tests.tpm.support import (
+    END,
+    NONCE,
+    ON,
+    SEPARATOR,
+    VARIABLE,
+    cases,
+    event,
+    log_of,
+    mutations,
+    sha256,
+    tool,
+)
 
 ZEROS = "00" * 32
 
@@ -125,6 +138,53 @@ def test_what_tpm2_tools_save_is_read_as_it_is(tpm, identity, tmp_path):
     done = enclave("verify", *quote_words(tmp_path, "abcd", "ak", "pcrs"))
     assert done.returncode == 0, done.stderr
     assert f"Secure Boot: not known\n  sha256:\n     0: {ZEROS}\n     7: {ZEROS}\n" in done.stdout
+
+
+def quote_with_tools(tpm, folder, key, selection, *options):
+    files = ["-m", "quote.bin", "-s", "signature.bin", "-o", "pcrs"]
+    tool(tpm, "quote", "-c", key, "-l", selection, "-q", "abcd", *files, *options, cwd=folder)
+    tool(tpm, "flushcontext", "-t")
+    tool(tpm, "readpublic", "-c", key, "-o", "ak", cwd=folder)
+    return quote_words(folder, "abcd", "ak", "pcrs")
+
+
+@pytest.mark.parametrize("kind", ["rsa2048:rsassa-sha256", "ecc384:ecdsa-sha384"])
+def test_a_plain_signature_and_tpm2_quotes_own_pcr_file(tpm, tmp_path, verify, kind):
+    attributes = "fixedtpm|fixedparent|sensitivedataorigin|userwithauth|restricted|sign|noda"
+    tool(tpm, "createprimary", "-G", f"{kind}:null", "-a", attributes, "-c", tmp_path / "key")
+    options = ["-f", "plain", "-g", kind.partition("-")[2]]
+    words = quote_with_tools(tpm, tmp_path, "key", "sha384:3,17+sha256:all", *options)
+    code, answer = verify(*words)
+    assert (code, len(answer["pcrs"]["sha256"])) == (0, 24)
+    assert answer["pcrs"]["sha384"] == {"3": "00" * 48, "17": "ff" * 48}
+
+    sizes = set()
+    for damaged in mutations(6, (tmp_path / "pcrs").read_bytes(), 500):
+        try:
+            sizes |= {len(value) for value in read_pcrs(damaged).get("sha256", {}).values()}
+        except BadInput:
+            sizes.add(None)
+    assert sizes == {32, None}
+
+    signature = (tmp_path / "signature.bin").read_bytes()
+    (tmp_path / "signature.bin").write_bytes(signature[:-1] + bytes([signature[-1] ^ 1]))
+    assert verify(*words)[1]["code"] == "tpm-signature"
+
+
+def test_a_whole_log_from_a_machine_whose_pcrs_moved_on(tpm, identity, tmp_path, verify):
+    boot = [(7, VARIABLE, ON), (7, SEPARATOR, END), (11, 13, b"kernel")]
+    for pcr, _, data in [*boot, (11, 13, b"measured after boot")]:
+        extend_pcr(tpm.tcti, pcr, sha256(data))
+    (tmp_path / "log").write_bytes(log_of(*[event(*each) for each in boot]))
+    words = quote_with_tools(tpm, tmp_path, hex(identity.ak_handle), "sha256:all")
+    words += ["--eventlog", tmp_path / "log"]
+    code, answer = verify(*words)
+    assert (code, answer["code"]) == (1, "event-log-mismatch")
+    assert "--moved-pcr" in answer["remedy"]
+
+    code, answer = verify(*words, "--moved-pcr", 11)
+    assert (code, answer["secure_boot"], answer["explained_pcrs"]) == (0, True, ["sha256:7"])
+    assert verify(*words, "--moved-pcr", 11, "--moved-pcr", 7)[1]["code"] == "event-log-mismatch"
 
 
 @pytest.mark.parametrize("name", ["signature.bin", "ak", "pcrs"])

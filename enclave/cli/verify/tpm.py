@@ -5,21 +5,32 @@ from pathlib import Path
 
 from attest.errors import BadInput
 from attest.files import read_limited
-from attest.tpm import load_attestation_key, verify_tpm_quote
+from attest.tpm import Pcrs, load_attestation_key, replay_event_log, verify_tpm_quote
 from attest.tpm.pcr_files import MAX_PCR_FILE_BYTES, read_pcrs
+from attest.tpm.quote import framed_signature
+from attest.tpm.structures import PCR_COUNT
 from enclave.cli.verify.eventlog import read_binary, report, unreadable_is_bad_input
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("quote", type=Path, metavar="FILE", help="TPMS_ATTEST: raw, hex or base64")
     for option, summary in {
-        "--signature": "TPMT_SIGNATURE: raw, hex or base64",
+        "--signature": "TPMT_SIGNATURE, or a plain signature: raw, hex or base64",
         "--ak": "the attestation key that you trust: PEM, DER or TPM2B_PUBLIC",
-        "--pcrs": "{bank: {index: hex}} as JSON, or the output of tpm2_pcrread",
+        "--pcrs": "{bank: {index: hex}} as JSON, tpm2_pcrread's output, or tpm2_quote's file",
     }.items():
         parser.add_argument(option, type=Path, metavar="FILE", required=True, help=summary)
     parser.add_argument("--nonce", metavar="HEX", required=True, help="your challenge; '' for none")
     parser.add_argument("--eventlog", type=Path, metavar="FILE", help="the firmware's event log")
+    parser.add_argument(
+        "--moved-pcr",
+        type=int,
+        choices=range(PCR_COUNT),
+        action="append",
+        default=[],
+        metavar="N",
+        help="a PCR that was extended after boot: believe nothing that the log says of it",
+    )
     parser.add_argument("--allow-sha1", action="store_true", help="believe SHA-1 evidence")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -28,31 +39,38 @@ def run(arguments: argparse.Namespace) -> int:
     nonce = _nonce(arguments.nonce)
     pcrs = read_pcrs(read_limited(arguments.pcrs, MAX_PCR_FILE_BYTES, "the PCR values"))
     log = read_binary(arguments.eventlog, "the event log") if arguments.eventlog else None
+    message = read_binary(arguments.quote, "the quote")
+    signature = read_binary(arguments.signature, "the signature")
     with unreadable_is_bad_input():
+        ak = load_attestation_key(read_binary(arguments.ak, "the attestation key"))
+        if log is not None and arguments.moved_pcr:
+            log = replay_event_log(log).without(arguments.moved_pcr)
         verified = verify_tpm_quote(
-            read_binary(arguments.quote, "the quote"),
-            read_binary(arguments.signature, "the signature"),
-            ak=load_attestation_key(read_binary(arguments.ak, "the attestation key")),
+            message,
+            framed_signature(signature, message, ak),
+            ak=ak,
             nonce=nonce,
             pcrs=pcrs,
             event_log=log,
             allow_sha1=arguments.allow_sha1,
         )
-    ignored = [
-        f"{bank}:{index}"
-        for bank, values in pcrs.items()
-        for index in values
-        if index not in verified.pcrs.get(bank, {})
-    ]
+    signed = _names(verified.pcrs)
+    ignored = [name for name in _names(pcrs) if name not in signed]
+    logged = _names(replay_event_log(log).pcrs) if log else []
+    explained = [name for name in signed if name in logged]
     reason = "The key signed these PCR values"
     reason += " and the nonce." if nonce else ". With no nonce, the quote may be of any age."
-    if arguments.eventlog:
-        reason += " The event log agrees with them."
+    if explained:
+        reason += f" The event log explains {', '.join(explained)}."
     if ignored:
         reason += f" NOT verified, and left out: {', '.join(ignored)}."
-    details = {"nonce": nonce.hex(), "unverified_pcrs": ignored}
+    details = {"nonce": nonce.hex(), "unverified_pcrs": ignored, "explained_pcrs": explained}
     report(reason, verified.pcrs, verified.secure_boot, details, as_json=arguments.json)
     return 0
+
+
+def _names(pcrs: Pcrs) -> list[str]:
+    return [f"{bank}:{index}" for bank, values in pcrs.items() for index in values]
 
 
 def _nonce(text: str) -> bytes:
