@@ -129,13 +129,17 @@ class CollateralCache:
         """Intel publishes an evaluation on its early track long before its standard one.
 
         Once an early one is held, the standard track alone would leave us with nothing current.
+        Moving to a later early one cannot be undone and may shut hosts out: that takes an `add`.
         """
         try:
             return await self._add_as(family, await service.fetch(family), at)
         except Refused as refusal:
             if refusal.code == "collateral-rollback":
                 with suppress(Problem):
-                    return await self._add_as(family, await service.fetch(family, early=True), at)
+                    early = await service.fetch(family, early=True)
+                    known = {held.evaluation for held in await self.held()}
+                    if authenticate(early, self._root).evaluation in known:
+                        return await self._add_as(family, early, at)
             raise
 
     async def _add_as(self, family: Family, collateral: Collateral, at: datetime) -> Held:

@@ -302,10 +302,18 @@ async def test_an_export_of_two_evaluations_imports_and_imports_again(offline, v
     assert await isolated.held() == await offline.held()
 
 
-async def test_an_early_evaluation_once_held_is_kept_fresh(online, pccs, claim, vendor):
+async def test_an_early_evaluation_once_held_is_kept_fresh_but_never_advanced(
+    online, pccs, claim, vendor
+):
     await online.add(vendor.collateral(at=NOW, lifetime=DAY, evaluation=2), NOW)
     pccs.early = vendor.collateral(at=NOW + DAY, evaluation=2)
     assert await online.get(claim, NOW + DAY) == pccs.early
+
+    pccs.early = vendor.collateral(at=NOW + 2 * DAY, evaluation=3)
+    assert [problem.code for problem in await online.refresh(NOW + 2 * DAY)] == [
+        "collateral-rollback"
+    ]
+    assert [held.evaluation for held in await online.held()] == [2]
 
 
 async def test_an_old_crl_cannot_undo_a_revocation(offline, vendor, platform, claim):
