@@ -3,13 +3,20 @@ BIN := .venv/bin
 WHEELS := .cache/wheels
 COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
 
-.PHONY: demo test test-slow lint check setup system-packages lock
+.PHONY: demo test test-slow test-sgx bench lint check setup system-packages lock
 
 demo: setup  ## Run the example agent, attested and confined
 	@$(BIN)/python scripts/demo.py
 
 test: setup $(WHEELS)/.ready  ## The quick suite
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-sgx: setup $(WHEELS)/.ready  ## The conformance suite under gramine-sgx; fails without SGX
+	ENCLAVE_TEST_SGX=1 $(BIN)/pytest tests/run/test_conformance.py
+
+bench: setup  ## The overhead against a plain container
+	@scripts/system-packages.sh runc podman strace tinyproxy-bin
+	$(BIN)/enclave bench
 
 test-slow: setup $(WHEELS)/.ready  ## Installation, large packages and load
 	$(BIN)/pytest -m slow
@@ -22,7 +29,9 @@ lint: setup
 
 check: lint test test-slow  ## All that CI runs
 
+# Compiled here because PYTHONDONTWRITEBYTECODE, common in containers, would slow every start.
 setup: .venv/.ready
+	@$(BIN)/python -m compileall -q attest enclave sim
 
 system-packages:
 	@PYTHON=$(PYTHON) scripts/system-packages.sh

@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         host, pending = enrolled.host, enrolled.pending
         text = f"Enrolled as {host}{' (SIMULATED)' if token.identity.simulated else ''}."
         if pending:
-            text += " Its TPM has no certificate, so it waits for the owner's approval."
+            text += " Its TPM has no valid certificate, so it waits for the owner's approval."
     if arguments.json:
         show_json({"ok": True, "host": host, "pending": pending})
     else:
