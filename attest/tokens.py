@@ -15,7 +15,7 @@ from typing import Any
 import jwt
 import msgspec
 
-from attest.errors import BadInput, Refused, Unavailable
+from attest.errors import BadInput, Problem, Refused, Unavailable
 from attest.identity import BrokerIdentity
 
 __all__ = ["AttestedAgent", "DiscoveredVerifier", "TokenVerifier"]
@@ -111,7 +111,8 @@ class DiscoveredVerifier:
         self._tls = ssl.create_default_context(cadata=identity.ca)
         self._fetching = asyncio.Lock()
         self._verifier: TokenVerifier | None = None
-        self._asked = float("-inf")
+        self._asked = self._failed = float("-inf")
+        self._outage: tuple[str, str] | None = None
 
     async def verify(self, token: str) -> AttestedAgent:
         try:
@@ -123,12 +124,24 @@ class DiscoveredVerifier:
         return (await self._current(_FETCH_PAUSE)).verify(token)
 
     async def _current(self, max_age: float) -> TokenVerifier:
+        # Before the lock, so that a good token never waits on a fetch that a made-up one caused.
+        if verifier := self._held(max_age):
+            return verifier
         async with self._fetching:
-            age = time.monotonic() - self._asked
-            if self._verifier is None or age > max_age:
+            if verifier := self._held(max_age):
+                return verifier
+            if self._outage and time.monotonic() - self._failed < _FETCH_PAUSE:
+                raise Unavailable(*self._outage)
+            try:
                 self._verifier = await self._fetch()
-                self._asked = time.monotonic()
+            except Problem as problem:  # none of them is the caller's fault
+                self._outage, self._failed = (problem.cause, problem.remedy), time.monotonic()
+                raise Unavailable(*self._outage) from None
+            self._asked = time.monotonic()
             return self._verifier
+
+    def _held(self, max_age: float) -> TokenVerifier | None:
+        return self._verifier if time.monotonic() - self._asked <= max_age else None
 
     async def _fetch(self) -> TokenVerifier:
         from attest.broker.client import fetch
@@ -136,8 +149,12 @@ class DiscoveredVerifier:
         status, body = await fetch(self._issuer, JWKS_PATH, self._tls, limit=MAX_KEY_SET_BYTES)
         if status != 200:
             raise Unavailable(f"{self._issuer} answered {status} when asked for its keys.")
+        try:
+            jwks = msgspec.json.decode(body)
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            raise Unavailable(f"{self._issuer} sent no JSON when asked for its keys.") from None
         return TokenVerifier(
-            msgspec.json.decode(body),
+            jwks,
             issuer=self._issuer,
             audience=self._audience,
             simulated=self._simulated,

@@ -63,6 +63,7 @@ class Host:
         self._opening = asyncio.Lock()
         self._quoter: TpmQuoter | None = None
         self.tcti: str | None = None
+        self.simulate_debug = False  # a fault for tests, which every broker refuses
 
     async def close(self) -> None:
         await self._resources.aclose()
@@ -115,6 +116,7 @@ class Host:
             mrsigner=mrsigner,
             isv_prod_id=isv_prod_id,
             isv_svn=isv_svn,
+            debug=self.simulate_debug,
         )
 
     def _load(self) -> None:

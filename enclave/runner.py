@@ -32,7 +32,8 @@ class Runner:
     """Use as `async with Runner(dev=True) as runner`, or with `brokers=[url]`.
 
     `connect_to` holds "HOST:PORT:HOST:PORT" reroutings of allowed hosts. `waive` names the
-    limits that may go unenforced where this machine cannot enforce them.
+    limits that may go unenforced where this machine cannot enforce them. `home` is where
+    to look for this host's enrolments, in place of ENCLAVE_HOME.
     """
 
     def __init__(
@@ -43,13 +44,14 @@ class Runner:
         backend: str | None = None,
         connect_to: Sequence[str] = (),
         waive: Iterable[str] = (),
+        home: PathLike | None = None,
     ) -> None:
         if dev == bool(brokers):
             raise BadInput(
                 "A run needs exactly one source of secrets.",
                 "Give --dev, or --broker URL (dev=True, or brokers=[...]).",
             )
-        self._home = state_folder()
+        self._home = Path(home).absolute() if home else state_folder()
         self._owner = DevelopmentOwner(self._home) if dev else None
         urls = [brokers] if isinstance(brokers, str) else brokers
         self._brokers = [parse_broker_url(url) for url in urls]

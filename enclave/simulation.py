@@ -24,10 +24,12 @@ class _Vendors(msgspec.Struct, kw_only=True):
     tpm: str
 
 
-def init_simulated_broker(folder: Path) -> BrokerIdentity:
+def init_simulated_broker(folder: Path, *, own_key: bool = True) -> BrokerIdentity:
+    """A master key in the environment is meant for a real broker, so by default it is ignored."""
     sgx, tpm = Vendor.create(), TpmVendor.create()
     vendors = msgspec.json.encode(_Vendors(sgx=sgx.to_json().decode(), tpm=tpm.to_json()))
-    return init_broker(folder, simulation=Simulation(sgx.root, sgx.collateral(), tpm.root, vendors))
+    simulation = Simulation(sgx.root, sgx.collateral(), tpm.root, vendors)
+    return init_broker(folder, simulation=simulation, own_key=own_key)
 
 
 def simulation_kit(folder: Path) -> dict[str, str]:

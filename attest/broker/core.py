@@ -10,8 +10,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.broker.audit import AuditLog
 from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.platforms import Platforms
 from attest.broker.sealing import MasterKeys
 from attest.broker.store import Queries, Store, put_setting, setting
+from attest.broker.vault import LABEL as VAULT_LABEL
+from attest.broker.vault import Vault, VaultSource
 from attest.collateral import CollateralCache
 from attest.errors import Refused
 from attest.identity import BrokerIdentity
@@ -32,6 +35,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     token_key_id: str
     token_key: ec.EllipticCurvePrivateKey
     collateral_revision: str
+    vault: Vault | None  # the source of secrets, if that is not the store
 
 
 class Core:
@@ -41,6 +45,7 @@ class Core:
         self.identity = msgspec.json.decode(master.get(db, "identity"), type=BrokerIdentity)
         self.fingerprint = self.identity.fingerprint
         self.sgx_root = master.get(db, "sgx-root")
+        self.platforms = Platforms(store, self.sgx_root, self.collateral)
         self._audit = AuditLog(self.statement_key)
         self._settings: Settings | None = None
         self._collateral: dict[str, CollateralCache] = {}
@@ -75,8 +80,14 @@ class Core:
                 token_key_id=key_id,
                 token_key=private_key(self.master.get(db, "key/token")),
                 collateral_revision=setting(db, "collateral-revision"),
+                vault=self._vault(db),
             )
         return self._settings
+
+    def _vault(self, db: Queries) -> Vault | None:
+        if setting(db, VAULT_LABEL) != "vault":
+            return None
+        return Vault(msgspec.json.decode(self.master.get(db, VAULT_LABEL), type=VaultSource))
 
     def collateral(self, db: Queries) -> CollateralCache:
         revision = self.settings(db).collateral_revision

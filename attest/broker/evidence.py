@@ -1,7 +1,6 @@
 """From an attester's bytes to facts. Nothing here decides what the facts are good for."""
 
 import hmac
-from datetime import datetime
 
 import msgspec
 from cryptography.hazmat.primitives.serialization import load_der_public_key
@@ -9,11 +8,11 @@ from cryptography.hazmat.primitives.serialization import load_der_public_key
 from attest.broker.core import Core, digest
 from attest.broker.hosts import Host, find_hosts
 from attest.broker.messages import AdditionalEvidence, Attestation, TpmEvidence, Wish, decode
+from attest.broker.platforms import Sample
 from attest.errors import BadInput, Refused
 from attest.policy import Facts, TpmFacts
-from attest.sgx import ANY_TCB, QuoteVerifier, VerifiedQuote, parse_quote
 from attest.tpm import verify_tpm_quote
-from attest.wire import jwe, kbs
+from attest.wire import jwe, kbs, statements
 from attest.wire.keys import from_jwk
 
 
@@ -23,13 +22,14 @@ class VerifiedEnclave(msgspec.Struct, frozen=True):
     facts: Facts  # with no TPM yet
     wish: Wish
     key: dict[str, str]
+    holds_key: bool  # it signed this challenge with that key, which a renewal must
+    sample: Sample
     unverified_tpm: TpmEvidence | None
 
 
 class Appraiser:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._verifier = QuoteVerifier(core.sgx_root)
 
     async def enclave(self, body: bytes, nonce: str) -> VerifiedEnclave:
         request = decode(body, Attestation)
@@ -43,7 +43,8 @@ class Appraiser:
         _require_usable(key)
 
         # 2. The quote comes from an unrevoked platform under our root, and no debug enclave.
-        quote = await self._quote(evidence.primary_evidence.quote, self._core.now())
+        raw = evidence.primary_evidence.quote
+        quote, sample = await self._core.platforms.verify(raw, self._core.now())
 
         # 3. It covers the nonce (no replay), the key (no swap) and all the additional evidence.
         if quote.report_data != kbs.sgx_report_data(nonce, key, evidence.additional_evidence):
@@ -71,7 +72,7 @@ class Appraiser:
             advisories=tuple(quote.advisory_ids),
             ppid=quote.ppid,
         )
-        return VerifiedEnclave(facts, wish, key, additional.tpm)
+        return VerifiedEnclave(facts, wish, key, _holds(key, wish, nonce), sample, additional.tpm)
 
     async def with_tpm(self, enclave: VerifiedEnclave, nonce: str) -> Facts:
         if (evidence := enclave.unverified_tpm) is None:
@@ -84,15 +85,6 @@ class Appraiser:
         tpm = _tpm_facts(evidence, hosts[0], bound) if hosts else TpmFacts()
         return msgspec.structs.replace(enclave.facts, tpm=tpm)
 
-    async def _quote(self, raw: bytes, at: datetime) -> VerifiedQuote:
-        claimed = parse_quote(raw)
-        if claimed.tee != "sgx":
-            raise Refused("unsupported-tee", "This broker releases secrets to SGX enclaves only.")
-        cache = await self._core.store.read(self._core.collateral)
-        collateral = await cache.get(claimed, at)
-        # Each grant has its own accepted statuses, so the policy judges the one found here.
-        return self._verifier.verify(raw, collateral, at=at, accept_tcb=ANY_TCB)
-
 
 def _require_usable(key: dict[str, str]) -> None:
     try:
@@ -100,6 +92,16 @@ def _require_usable(key: dict[str, str]) -> None:
             raise ValueError(f"it must have just crv, kty, x, y and alg {jwe.ALGORITHM}")
     except ValueError as error:
         raise Refused("unusable-key", f"The tee-pubkey cannot be used: {error}.") from None
+
+
+def _holds(key: dict[str, str], wish: Wish, nonce: str) -> bool:
+    if wish.lease is None or wish.proof is None:
+        return False
+    try:
+        signed = statements.verify(statements.POSSESSION, wish.proof, from_jwk(key))
+    except ValueError:
+        return False
+    return signed == kbs.possession_claims(wish.broker, wish.lease, nonce)
 
 
 def _tpm_facts(evidence: TpmEvidence, host: Host, qualifying_data: bytes) -> TpmFacts:

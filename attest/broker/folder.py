@@ -51,10 +51,12 @@ def local_actor() -> str:
     return f"local:uid={os.getuid()}"
 
 
-def init_broker(folder: Path, *, simulation: Simulation | None) -> BrokerIdentity:
+def init_broker(
+    folder: Path, *, simulation: Simulation | None, own_key: bool = False
+) -> BrokerIdentity:
     """Make a broker. Whether it is simulated can never change afterwards."""
     with new_store(folder) as path:
-        master = MasterKeys(folder)
+        master = MasterKeys(folder, own_key=own_key)
         if not master.supplied() and not master.own():
             save_keys(master.own_file, [os.urandom(KEY_BYTES)])
         with closing(Connection(path)) as db:

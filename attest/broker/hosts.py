@@ -44,8 +44,8 @@ def require_nothing_revoked(db: Queries, facts: Facts) -> None:
     require_unrevoked(db, "platform", facts.ppid)
     if facts.host:
         require_unrevoked(db, "host", facts.host)
-    elif facts.ppid:
-        # Leaving its TPM out of the evidence must not get a revoked host back in.
+    if facts.ppid and not (facts.host and facts.tpm and facts.tpm.ppid == facts.ppid):
+        # Leaving its TPM out, or borrowing an unpaired one, must not get a revoked host back in.
         for host in find_hosts(db, ppid=facts.ppid):
             require_unrevoked(db, "host", host.name)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from aiohttp import web
 
-from attest.broker.exchange import Caller
+from attest.broker.holders import Caller
 from attest.broker.limits import Budget
 from attest.broker.listener import Peer, TooLarge
 from attest.errors import BadInput, Refused, Unavailable

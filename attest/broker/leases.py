@@ -18,6 +18,7 @@ class Lease(msgspec.Struct, kw_only=True):
     id: str
     key: dict[str, str]
     job: str | None
+    platform: str  # names the sample that stands for its latest quote
     facts: Facts  # from the latest attestation
     started: float
     renewed: float
@@ -42,14 +43,15 @@ class Lease(msgspec.Struct, kw_only=True):
     def attach(self, db: Queries, session: str) -> None:
         """Save a new or renewed lease. The session that attested last speaks for it."""
         db.run(
-            "INSERT INTO leases VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
+            "INSERT INTO leases VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
             "session = excluded.session, live_until = excluded.live_until, "
-            "content = excluded.content",
+            "content = excluded.content, platform = excluded.platform",
             self.id,
             session,
             self.facts.agent,
             self.expires,
             msgspec.json.encode(self).decode(),
+            self.platform,
         )
 
     def end(self, db: Queries, now: float, code: str, cause: str) -> None:
@@ -114,5 +116,26 @@ def require_standing(core: Core, db: Queries, lease: Lease) -> list[Grant]:
     return grants_for(core, db, lease.facts)
 
 
+async def rate_again(core: Core, lease: Lease) -> None:
+    """Bring the lease's facts up to today's collateral, or refuse a platform that it revokes."""
+    status, advisories = await core.platforms.rate(lease.platform, core.now())
+    lease.facts = msgspec.structs.replace(lease.facts, tcb_status=status, advisories=advisories)
+
+
+def reload(db: Queries, rated: Lease) -> Lease:
+    """The lease as this transaction finds it, with the rating that it was just given."""
+    lease = lease_by_id(db, rated.id)
+    if lease.renewed == rated.renewed:  # or else a renewal has rated it since
+        lease.facts = rated.facts
+    return lease
+
+
+async def check_standing(core: Core, lease: Lease) -> None:
+    lease.require_live(core.clock())
+    await rate_again(core, lease)
+    await core.store.read(lambda db: require_standing(core, db, lease))
+
+
 def sweep(db: Queries, now: float) -> None:
     db.run("DELETE FROM leases WHERE live_until < ?", now - KEPT_AFTER_END)
+    db.run("DELETE FROM samples WHERE platform NOT IN (SELECT platform FROM leases)")

@@ -69,6 +69,7 @@ class Wish(msgspec.Struct, forbid_unknown_fields=True):
     secrets: Annotated[tuple[Name, ...], Meta(max_length=MAX_SECRETS)]
     job: Word | None = None
     lease: Word | None = None
+    proof: Annotated[str, Meta(max_length=1024)] | None = None  # of the lease's key, to renew
 
 
 class AdditionalEvidence(msgspec.Struct):

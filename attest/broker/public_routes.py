@@ -4,6 +4,7 @@ from aiohttp import web
 
 from attest.broker.enrolment import Registrar
 from attest.broker.exchange import Exchange
+from attest.broker.holders import Holders
 from attest.broker.http import Call, Route, json_response
 from attest.broker.messages import ACTIVATE_PATH, ENROL_PATH, TokenRequest, decode
 from attest.broker.service import Broker
@@ -18,14 +19,15 @@ class PublicRoutes:
     def __init__(self, broker: Broker, issuer: str) -> None:
         self._broker, self._issuer = broker, issuer
         self._exchange = Exchange(broker.core, broker.secret_source, broker.strangers, issuer)
+        self._holders = Holders(broker.core, broker.secret_source, broker.strangers, issuer)
         self._registrar = Registrar(broker.core)
         self.table = {
             ("POST", kbs.AUTH_PATH): Route("auth", self._auth),
             ("POST", kbs.ATTEST_PATH): Route("attest", self._attest, kbs.MAX_MESSAGE_BYTES),
             ("GET", f"{kbs.RESOURCE_PATH}/"): Route("resource", self._resource),
             ("GET", f"{kbs.LEASES_PATH}/"): Route("lease", self._lease),
-            ("POST", "/enclave/v1/token"): Route("token", self._token),
-            ("POST", "/enclave/v1/finish"): Route("finish", self._finish),
+            ("POST", kbs.TOKEN_PATH): Route("token", self._token),
+            ("POST", kbs.FINISH_PATH): Route("finish", self._finish),
             ("POST", ENROL_PATH): Route("enrol", self._enrol, MAX_ENROLMENT_BYTES),
             ("POST", ACTIVATE_PATH): Route("activate", self._activate, MAX_ENROLMENT_BYTES),
             ("GET", JWKS_PATH): Route("jwks", lambda _: broker.token_keys()),
@@ -45,17 +47,17 @@ class PublicRoutes:
 
     async def _resource(self, call: Call) -> object:
         agent, _, name = call.rest.partition("/secret/")
-        return await self._exchange.resource(call.caller, agent, name)
+        return await self._holders.resource(call.caller, agent, name)
 
     async def _lease(self, call: Call) -> object:
-        return await self._exchange.standing(call.rest if call.rest.isalnum() else "")
+        return await self._holders.standing(call.rest if call.rest.isalnum() else "")
 
     async def _token(self, call: Call) -> object:
         audience = decode(await call.read(), TokenRequest).audience
-        return {"token": await self._exchange.token(call.caller, audience)}
+        return {"token": await self._holders.token(call.caller, audience)}
 
     async def _finish(self, call: Call) -> object:
-        await self._exchange.finish(call.caller)
+        await self._holders.finish(call.caller)
         return {}
 
     async def _enrol(self, call: Call) -> object:

@@ -17,15 +17,16 @@ class StrangerLog:
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._budget = Budget(RECORDS_PER_SECOND, RECORDS_BURST)
+        # Apart, so that junk cannot hide the refusal of a changed bundle.
+        self._budgets = {kind: Budget(RECORDS_PER_SECOND, RECORDS_BURST) for kind in (False, True)}
         self._unrecorded: Counter[str] = Counter()
 
     def note(self, db: Queries, action: str, peer: str, refusal: Refused) -> None:
-        if self._has_room_for(refusal):
+        if self.has_room_for(refusal):
             self._core.record(db, STRANGER, action, {"peer": peer}, refusal)
 
     async def write(self, action: str, peer: str, refusal: Refused) -> None:
-        if self._has_room_for(refusal):
+        if self.has_room_for(refusal):
             await self._core.store.write(
                 lambda db: self._core.record(db, STRANGER, action, {"peer": peer}, refusal)
             )
@@ -38,8 +39,9 @@ class StrangerLog:
             )
             self._unrecorded -= Counter(counts)
 
-    def _has_room_for(self, refusal: Refused) -> bool:
-        if self._budget.spend():
+    def has_room_for(self, refusal: Refused, *, genuine: bool = False) -> bool:
+        """If not, the refusal is counted. `genuine` callers have shown a quote, and no more."""
+        if self._budgets[genuine].spend():
             return True
         self._unrecorded[refusal.code] += 1
         return False

@@ -28,10 +28,11 @@ def key_id(key: bytes) -> str:
 class MasterKeys:
     """The owner's keys, newest first. The store names the one in use."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, own_key: bool = False) -> None:
+        environment = {} if own_key else os.environ
         self.own_file = folder / "master.key"  # used when the owner supplies none
-        self._given = os.environ.get(KEY_VARIABLE, "")
-        self._given_file = os.environ.get(FILE_VARIABLE, "")
+        self._given = environment.get(KEY_VARIABLE, "")
+        self._given_file = environment.get(FILE_VARIABLE, "")
         self._ciphers: dict[str, AESGCM] = {}
 
     def supplied(self) -> list[bytes]:

@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 from attest.broker.core import Core
 from attest.broker.store import Queries
+from attest.broker.vault import Vault
+from attest.errors import Refused
 
 
 class SecretValue(NamedTuple):
@@ -25,22 +27,40 @@ class SecretSource(Protocol):
     async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None: ...
 
 
-class StoredSecrets:
-    """The values that `enclave broker secret set` put in the store."""
+class ConfiguredSecrets:
+    """What `enclave broker secret set` put in the store or, if the owner named one, Vault's."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
 
     async def version(self, agent: str, name: str, job: str | None) -> int | None:
-        return await self._core.store.read(lambda db: _version(db, agent, name))
+        found = await self._core.store.read(
+            lambda db: self._core.settings(db).vault or _version(db, agent, name)
+        )
+        if not isinstance(found, Vault):
+            return found
+        latest = await found.version(agent, name)
+        return latest.version if latest else None
 
     async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None:
-        def work(db: Queries) -> SecretValue | None:
+        def stored(db: Queries) -> SecretValue | None:
             if (version := _version(db, agent, name)) is None:
                 return None
             return SecretValue(version, self._core.master.get(db, secret_label(agent, name)))
 
-        return await self._core.store.read(work)
+        found = await self._core.store.read(lambda db: self._core.settings(db).vault or stored(db))
+        if not isinstance(found, Vault):
+            return found
+        latest = await found.read(agent, name)
+        return SecretValue(*latest) if latest else None
+
+
+def unset(agent: str, name: str) -> Refused:
+    return Refused(
+        "secret-not-set",
+        f"The secret {agent}/{name} has no value.",
+        f"Give it one with `enclave broker secret set {agent}/{name}`.",
+    )
 
 
 def secret_label(agent: str, name: str) -> str:

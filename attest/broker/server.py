@@ -59,6 +59,10 @@ async def serve(
         for problem in await cache.refresh(core.now()):
             log.warning("Cannot refresh collateral: %s", problem.cause)
 
+    async def renew_vault_token() -> None:
+        if vault := (await core.store.read(core.settings)).vault:
+            await vault.renew_token()
+
     async with AsyncExitStack() as stack:
         stack.push_async_callback(broker.strangers.flush)
         router = Router(PublicRoutes(broker, issuer).table)
@@ -70,7 +74,11 @@ async def serve(
             admin = Listener(Router(routes.table), certificates)
             admin_address = await admin.start(admin_listen)
             stack.push_async_callback(admin.stop)
-        for chore, period in ((broker.tidy, _TIDY_EVERY), (refresh, _REFRESH_EVERY)):
+        for chore, period in (
+            (broker.tidy, _TIDY_EVERY),
+            (refresh, _REFRESH_EVERY),
+            (renew_vault_token, _REFRESH_EVERY),
+        ):
             stack.push_async_callback(_cancel, asyncio.create_task(_repeat(chore, period)))
         yield Server(address, admin_address, issuer)
 

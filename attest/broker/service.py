@@ -12,7 +12,7 @@ from attest.broker.core import Clock, Core
 from attest.broker.folder import local_actor, store_path
 from attest.broker.refusals import StrangerLog
 from attest.broker.sealing import KEY_BYTES, MasterKeys, key_id, save_keys
-from attest.broker.secrets import SecretSource, StoredSecrets
+from attest.broker.secrets import ConfiguredSecrets, SecretSource
 from attest.broker.sqlite import SqliteStore
 from attest.broker.store import MIGRATIONS, Queries, migrate, setting, stored_format
 from attest.errors import BadInput
@@ -93,13 +93,18 @@ async def open_broker(
     scratch: bool = False,
     secrets: SecretSource | None = None,
     clock: Clock = time.time,
+    own_key: bool = False,
 ) -> AsyncIterator[Broker]:
-    """With `scratch`, work on a copy of the store in memory, and leave the folder as it was."""
+    """With `scratch`, work on a copy of the store in memory, and leave the folder as it was.
+
+    With `own_key`, use the folder's master key and ignore any that the environment supplies.
+    """
     store = SqliteStore.open(store_path(folder), scratch=scratch)
     try:
         if await store.read(stored_format) < len(MIGRATIONS):
             await store.write(lambda db: migrate(db, stored_format(db)))
-        core = await store.read(lambda db: Core(store, db, MasterKeys(folder), clock))
-        yield Broker(core, StoredSecrets(core) if secrets is None else secrets)
+        master = MasterKeys(folder, own_key=own_key)
+        core = await store.read(lambda db: Core(store, db, master, clock))
+        yield Broker(core, ConfiguredSecrets(core) if secrets is None else secrets)
     finally:
         await store.close()

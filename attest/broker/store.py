@@ -63,6 +63,11 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             created DOUBLE PRECISION NOT NULL, PRIMARY KEY (kind, subject))""",
         "CREATE TABLE audit (number BIGINT PRIMARY KEY, record TEXT NOT NULL, hash TEXT NOT NULL)",
     ),
+    (
+        "CREATE TABLE samples (platform TEXT PRIMARY KEY, quote BYTEA NOT NULL)",
+        "DELETE FROM leases",  # they kept no quote to appraise again
+        "ALTER TABLE leases ADD COLUMN platform TEXT NOT NULL DEFAULT ''",
+    ),
 )
 
 

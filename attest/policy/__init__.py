@@ -1,6 +1,14 @@
 """Who may have which secret: a TOML file, and a pure function that applies it."""
 
-from attest.policy.decide import Decision, Facts, Finding, GrantFindings, TpmFacts, decide
+from attest.policy.decide import (
+    Decision,
+    Facts,
+    Finding,
+    GrantFindings,
+    TpmFacts,
+    decide,
+    knows_code,
+)
 from attest.policy.model import Grant, Policy
 from attest.policy.parse import MAX_POLICY_BYTES, load_policy_text, parse_policy
 
@@ -14,6 +22,7 @@ __all__ = [
     "Policy",
     "TpmFacts",
     "decide",
+    "knows_code",
     "load_policy_text",
     "parse_policy",
 ]

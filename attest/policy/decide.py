@@ -86,6 +86,11 @@ def decide(policy: Policy, facts: Facts, at: datetime) -> Decision:
     return Decision(results, _refusal(results, facts))
 
 
+def knows_code(policy: Policy, facts: Facts) -> bool:
+    """Whether a grant is for this agent's code, whatever else it asks."""
+    return any(grant.agent == facts.agent and _names_code(grant, facts) for grant in policy.grants)
+
+
 def _refusal(results: Sequence[GrantFindings], facts: Facts) -> Finding | None:
     if not results:
         cause = f"The policy has no grant for the agent {facts.agent}."

@@ -3,8 +3,9 @@
 import binascii
 import json
 
-_TO_URL = str.maketrans("+/", "-_", "=")
-_FROM_URL = str.maketrans("-_", "+/")
+_TO_URL = bytes.maketrans(b"+/", b"-_")
+_FROM_URL = bytes.maketrans(b"-_", b"+/")
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)
 
 
 def b64(data: bytes) -> str:
@@ -16,11 +17,12 @@ def unb64(text: str) -> bytes:
 
 
 def b64url(data: bytes) -> str:
-    return b64(data).translate(_TO_URL)
+    return binascii.b2a_base64(data).translate(_TO_URL, b"=\n").decode()
 
 
 def unb64url(text: str) -> bytes:
-    data = unb64(text.translate(_FROM_URL) + "=" * (-len(text) % 4))
+    padded = (text + "=" * (-len(text) % 4)).encode("ascii")
+    data = binascii.a2b_base64(padded.translate(_FROM_URL), strict_mode=True)
     if b64url(data) != text:
         raise ValueError("not canonical unpadded base64url")
     return data
@@ -28,4 +30,4 @@ def unb64url(text: str) -> bytes:
 
 def canonical_json(value: object) -> bytes:
     """RFC 8785 for what we hash and sign: ASCII member names, and no floats."""
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
+    return _CANONICAL.encode(value).encode()

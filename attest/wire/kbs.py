@@ -10,6 +10,8 @@ AUTH_PATH = "/kbs/v0/auth"
 ATTEST_PATH = "/kbs/v0/attest"
 RESOURCE_PATH = "/kbs/v0/resource"
 LEASES_PATH = "/enclave/v1/leases"
+TOKEN_PATH = "/enclave/v1/token"  # noqa: S105
+FINISH_PATH = "/enclave/v1/finish"
 SESSION_COOKIE = "kbs-session-id"
 
 # Our own member of `additional_evidence`, and of the reply to /attest.
@@ -40,6 +42,11 @@ def sgx_report_data(nonce: str, tee_pubkey: Mapping[str, str], additional_eviden
         "tee-pubkey": dict(tee_pubkey),
     }
     return _digest(bound).ljust(64, b"\0")
+
+
+def possession_claims(broker: str, lease: str, nonce: str) -> dict[str, str]:
+    """What a renewal signs with the lease's first key. A quote can name a key that it lacks."""
+    return {"broker": broker, "lease": lease, "nonce": nonce}
 
 
 def _digest(value: object) -> bytes:

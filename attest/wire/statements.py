@@ -4,6 +4,7 @@ Any JOSE library reads them. The guest and the runner use this module in place o
 alone takes longer to import than a whole attestation takes to run.
 """
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, utils
 from attest.wire.encoding import b64url, canonical_json, unb64url
 
 LEASE = "enclave-lease+jwt"
+POSSESSION = "enclave-possession+jwt"
 
 _ES256 = ec.ECDSA(hashes.SHA256())
 
@@ -43,5 +45,6 @@ def verify(kind: str, statement: str, key: ec.EllipticCurvePublicKey) -> dict[st
     return claims
 
 
+@functools.cache
 def _header(kind: str) -> str:
     return b64url(canonical_json({"alg": "ES256", "typ": kind}))

@@ -23,7 +23,10 @@ async def enrol_this_machine(state: Path, folder: Path, *, has_platform: bool) -
         if has_platform:
             return no_tpm
 
-    async with open_broker(folder) as broker, serve(broker, ("127.0.0.1", 0)) as server:
+    async with (
+        open_broker(folder, own_key=True) as broker,
+        serve(broker, ("127.0.0.1", 0)) as server,
+    ):
         token = await broker.join_token()
         token = msgspec.structs.replace(token, simulation=simulation_kit(folder))
         if no_tpm is None:

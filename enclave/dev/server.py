@@ -119,7 +119,7 @@ async def _serve(state: Path, listener: socket.socket) -> None:
     try:
         no_tpm = await _enrol_once(state, home, home.identity())
         async with (
-            open_broker(home.broker, scratch=True, secrets=secrets) as broker,
+            open_broker(home.broker, scratch=True, secrets=secrets, own_key=True) as broker,
             serve(broker, listener),
         ):
             owner = _Owner(home, broker, secrets, no_tpm)

@@ -22,7 +22,9 @@ def pinned_context(ca_pem: str) -> ssl.SSLContext:
 
 
 class BrokerConnection:
-    def __init__(self, connection: socket.socket, context: ssl.SSLContext) -> None:
+    def __init__(
+        self, connection: socket.socket, context: ssl.SSLContext, cookie: str = ""
+    ) -> None:
         try:
             self._socket = context.wrap_socket(connection, server_hostname=kbs.BROKER_NAME.encode())
         except ssl.SSLCertVerificationError as error:
@@ -32,7 +34,7 @@ class BrokerConnection:
                 "Check the broker's address, or build again with this broker's identity.json.",
             ) from None
         self._lines = self._socket.makefile("rb")
-        self._cookie = ""
+        self.cookie = cookie
 
     def __enter__(self) -> Self:
         return self
@@ -41,7 +43,7 @@ class BrokerConnection:
         self._lines.close()
         self._socket.close()
 
-    def request(self, path: str, body: object = None) -> dict[str, Any]:
+    def request(self, path: str, body: object = None, bearer: str = "") -> dict[str, Any]:
         """POST `body`, or GET if there is none. Only a 200 returns."""
         content = b"" if body is None else json.dumps(body).encode()
         head = [
@@ -49,7 +51,8 @@ class BrokerConnection:
             f"Host: {kbs.BROKER_NAME}",
             "Content-Type: application/json",
             f"Content-Length: {len(content)}",
-            *([f"Cookie: {self._cookie}"] if self._cookie else []),
+            *([f"Cookie: {self.cookie}"] if self.cookie else []),
+            *([f"Authorization: Bearer {bearer}"] if bearer else []),
         ]
         self._socket.sendall("\r\n".join([*head, "", ""]).encode() + content)
         status, content = self._read_response()
@@ -70,7 +73,7 @@ class BrokerConnection:
             if name.lower() == "content-length":
                 length = max(0, min(int(value), kbs.MAX_MESSAGE_BYTES))
             elif name.lower() == "set-cookie":
-                self._cookie = value.partition(";")[0].strip()
+                self.cookie = value.partition(";")[0].strip()
         raise ValueError("too many headers")
 
     def _read_line(self) -> str:

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -18,6 +18,8 @@ from enclave.guest.failures import Outage, Refusal
 from enclave.guest.link import RunnerLink, connect
 from enclave.guest.quotes import sgx_quote
 
+_T = TypeVar("_T")
+
 
 class Attester:
     """Holds the key that both quotes vouch for. It is made here and never leaves."""
@@ -29,27 +31,25 @@ class Attester:
         self._tls = pinned_context(config["broker"]["ca"])
         self._statement_key = from_jwk(config["broker"]["statement_key"])
         self._secret_versions: dict[str, object] = {}
+        self._credentials = ("", "")
         self.job: str | None = None
         self.lease: dict[str, Any] = {}
         self.lease_began = 0.0  # on this process's monotonic clock
 
     def attest(self, runner: RunnerLink, timeout: float) -> None:
         """Gain or renew the lease, and deliver the secrets that are due."""
-        try:
-            self._exchange(runner, timeout)
-        except OSError as error:
-            raise Outage(
-                "broker-unreachable",
-                f"The broker cannot be reached: {error.strerror or error}.",
-                "Check that `enclave broker serve` is running at that address.",
-            ) from None
-        except (ValueError, LookupError, TypeError) as error:
-            # The type alone: a message could quote what was being parsed.
-            raise Outage(
-                "bad-reply",
-                f"The broker or the runner gave an unusable reply ({type(error).__name__}).",
-                "Use the same release of enclave-runner on both.",
-            ) from None
+        _or_outage(lambda: self._exchange(runner, timeout))
+
+    def ask_as_holder(self, path: str, body: object, timeout: float) -> dict[str, Any]:
+        # The cookie goes stale during a renewal, and the token after five minutes: show both.
+        cookie, token = self._credentials
+
+        def ask() -> dict[str, Any]:
+            connection = connect(layout.BROKER_ADDRESS, timeout)
+            with BrokerConnection(connection, self._tls, cookie) as broker:
+                return broker.request(path, body, token)
+
+        return _or_outage(ask)
 
     def _exchange(self, runner: RunnerLink, timeout: float) -> None:
         began = time.monotonic()
@@ -59,7 +59,7 @@ class Attester:
             nonce = broker.request(kbs.AUTH_PATH, hello)["nonce"]
             finished("challenged")
 
-            additional: dict[str, object] = {kbs.EXTENSION: self._claims()}
+            additional: dict[str, object] = {kbs.EXTENSION: self._claims(nonce)}
             if self._config["tpm"]:
                 bound = kbs.tpm_qualifying_data(nonce, self._tee_pubkey)
                 additional["tpm"] = runner.ask("tpm-quote", qualifying_data=b64(bound))
@@ -76,7 +76,9 @@ class Attester:
                     "additional_evidence": additional_text,
                 },
             }
-            grant = broker.request(kbs.ATTEST_PATH, request)[kbs.EXTENSION]
+            reply = broker.request(kbs.ATTEST_PATH, request)
+            grant = reply[kbs.EXTENSION]
+            self._credentials = broker.cookie, reply["token"]
             self._accept_lease(grant["lease"], nonce, began)
             runner.ask("lease", statement=grant["lease"])
             finished("verified")
@@ -84,16 +86,21 @@ class Attester:
             if self._fetch_secrets(broker, grant["secrets"]):
                 finished("secret released")
 
-    def _claims(self) -> dict[str, object]:
+    def _claims(self, nonce: str) -> dict[str, object]:
         identity = hashes.Hash(hashes.SHA256())
         identity.update(canonical_json(self._config["broker"]))
+        broker, lease, proof = identity.finalize().hex(), self.lease.get("id"), None
+        if lease:
+            held = kbs.possession_claims(broker, lease, nonce)
+            proof = statements.sign(statements.POSSESSION, held, self._key)
         return {
             "version": kbs.EXTENSION_VERSION,
-            "broker": identity.finalize().hex(),
+            "broker": broker,
             "agent": self._config["agent"]["name"],
             "secrets": [secret["name"] for secret in self._config["secrets"]],
             "job": self.job,
-            "lease": self.lease.get("id"),
+            "lease": lease,
+            "proof": proof,
         }
 
     def _accept_lease(self, statement: str, nonce: str, began: float) -> None:
@@ -119,6 +126,24 @@ class Attester:
             deliver(secret, jwe.decrypt(broker.request(path), self._key))
             held[secret["name"]] = versions[secret["name"]]
         return bool(due)
+
+
+def _or_outage(exchange: Callable[[], _T]) -> _T:
+    try:
+        return exchange()
+    except OSError as error:
+        raise Outage(
+            "broker-unreachable",
+            f"The broker cannot be reached: {error.strerror or error}.",
+            "Check that `enclave broker serve` is running at that address.",
+        ) from None
+    except (ValueError, LookupError, TypeError) as error:
+        # The type alone: a message could quote what was being parsed.
+        raise Outage(
+            "bad-reply",
+            f"The broker or the runner gave an unusable reply ({type(error).__name__}).",
+            "Use the same release of enclave-runner on both.",
+        ) from None
 
 
 def _step_timer(runner: RunnerLink) -> Callable[[str], None]:

@@ -6,6 +6,8 @@ import os
 import time
 from typing import NoReturn
 
+from attest.wire import kbs
+from enclave.guest import agent_module
 from enclave.guest.failures import Failure, Outage, Refusal
 from enclave.guest.handshake import Attester
 from enclave.guest.link import RunnerLink, stop
@@ -13,6 +15,7 @@ from enclave.guest.link import RunnerLink, stop
 _FIRST_ATTEMPTS = 5
 _TIMEOUT = 20.0
 _FIRST_PAUSE = 0.1
+_FINISH_TIMEOUT = 2.0
 # Early enough for the exchange to finish within the period.
 _RENEW_AT = 0.8
 
@@ -20,20 +23,38 @@ _exchanging = _thread.allocate_lock()
 
 
 def attest_first(attester: Attester, runner: RunnerLink) -> None:
-    for attempt in range(_FIRST_ATTEMPTS - 1):
+    for attempt in range(_FIRST_ATTEMPTS):
         try:
             return attester.attest(runner, _TIMEOUT)
-        except Outage:
-            time.sleep(_backoff(attempt, _TIMEOUT))
-    return attester.attest(runner, _TIMEOUT)
+        except Failure as failure:
+            if not isinstance(failure, Outage) or attempt == _FIRST_ATTEMPTS - 1:
+                _give_back(attester)  # a secret can fail after the lease has begun
+                raise
+        time.sleep(_backoff(attempt, _TIMEOUT))
+    return None
 
 
 def keep_renewing(attester: Attester) -> None:
+    agent_module.offer(attester)
     # Below `threading`, so that an agent which joins all of its threads does not wait for ours.
     _thread.start_new_thread(_renew_until_lost, (attester,))
-    # Native code must not be running in that thread while the interpreter is torn down.
-    owner = os.getpid()
-    atexit.register(lambda: os.getpid() == owner and _exchanging.acquire(timeout=1))
+    atexit.register(_leave, attester, os.getpid())  # the first, so it runs after the agent's own
+
+
+def _leave(attester: Attester, owner: int) -> None:
+    if os.getpid() == owner:
+        # Native code must not be running in that thread while the interpreter is torn down.
+        _exchanging.acquire(timeout=1)
+        _give_back(attester)
+
+
+def _give_back(attester: Attester) -> None:
+    """Only where a cap makes it worth a connection. If this fails, the lease lapses."""
+    if attester.lease.get("capped"):
+        try:
+            attester.ask_as_holder(kbs.FINISH_PATH, {}, _FINISH_TIMEOUT)
+        except Failure:
+            return
 
 
 def _renew_until_lost(attester: Attester) -> NoReturn:

@@ -14,6 +14,7 @@ from enclave.run.report import Ending
 # The guest renews at 0.8 of the period.
 _OVERDUE_AT = 0.9
 _CHECKS_PER_PERIOD = 4
+_TIME_TO_EXIT = 2.0  # for an interpreter that has given its lease back
 
 
 class LeaseWatch:
@@ -50,6 +51,8 @@ class LeaseWatch:
                 try:
                     async with asyncio.timeout(left):
                         if ending := await investigate(self._lease["id"]):
+                            if ending.code == "lease-finished":
+                                await asyncio.sleep(_TIME_TO_EXIT)
                             return ending
                 except TimeoutError:
                     continue

@@ -125,10 +125,9 @@ class Guest:
         } | claims
         self.cookie = self.nonce = self.token = ""
         self.lease = {}
-        self._tls = pinned(identity)
 
     async def ask(self, path, body=None, headers=None):
-        wire = await Wire.open(self.address, self._tls)
+        wire = await Wire.open(self.address, pinned(self.identity))
         try:
             sent = {"Cookie": self.cookie} if headers is None else headers
             status, replied, reply = await wire.send(path, body, sent)
@@ -149,9 +148,15 @@ class Guest:
         bound = kbs.tpm_qualifying_data(nonce or self.nonce, pubkey or self.pubkey)
         return (machine or self.machine).quoter.quote(bound)
 
+    def proof(self):
+        if self.claims["lease"] is None:
+            return None
+        held = kbs.possession_claims(self.claims["broker"], self.claims["lease"], self.nonce)
+        return statements.sign(statements.POSSESSION, held, self.key)
+
     def evidence(self, *, tpm=True, platform=None, measurement=MEASUREMENT, **report):
         """`tpm` is True for an honest quote, False for none, or the evidence to send."""
-        additional = {kbs.EXTENSION: self.claims}
+        additional = {kbs.EXTENSION: {"proof": self.proof()} | self.claims}
         if tpm:
             additional["tpm"] = self.tpm_evidence() if tpm is True else tpm
         text = json.dumps(additional)

@@ -1,5 +1,7 @@
 """Seeing what runs, and stopping it."""
 
+from contextlib import suppress
+
 import msgspec
 
 from attest.broker import leases
@@ -7,7 +9,7 @@ from attest.broker.admin.base import AdminBase, changes, checked, checked_reason
 from attest.broker.hosts import RevocationKind, because, find_hosts, require_nothing_revoked
 from attest.broker.leases import Lease
 from attest.broker.store import Queries
-from attest.errors import BadInput, Refused
+from attest.errors import BadInput, Refused, Unavailable
 from attest.policy.keys import DIGEST, NAME, PPID
 
 _SUBJECTS = {"measurement": DIGEST, "host": NAME, "platform": PPID}
@@ -38,16 +40,10 @@ class LeaseAdmin(AdminBase):
     @reads
     async def leases(self, *, ended: bool = False) -> list[LeaseStatus]:
         """The live leases and, with `ended`, those of the last hour too."""
-
-        def read(db: Queries) -> list[LeaseStatus]:
-            since = self.core.clock() - (leases.KEPT_AFTER_END if ended else 0)
-            rows = db.all("SELECT agent, name, version, present FROM secrets")
-            latest = {(agent, name): version * present for agent, name, version, present in rows}
-            return [
-                self._status(db, lease, latest) for lease in leases.leases_live_after(db, since)
-            ]
-
-        return await self.core.store.read(read)
+        since = self.core.clock() - (leases.KEPT_AFTER_END if ended else 0)
+        found = await self.core.store.read(lambda db: leases.leases_live_after(db, since))
+        latest = await self._latest({(one.facts.agent, name) for one in found for name in one.held})
+        return [await self._status(lease, latest) for lease in found]
 
     @changes
     async def revoke_lease(self, lease: str, reason: str = "") -> None:
@@ -107,10 +103,24 @@ class LeaseAdmin(AdminBase):
         except Refused as refusal:
             raise BadInput(refusal.cause, "See `enclave broker leases`.") from None
 
-    def _status(self, db: Queries, lease: Lease, latest: dict[tuple[str, str], int]) -> LeaseStatus:
+    async def _latest(self, held: set[tuple[str, str]]) -> dict[tuple[str, str], int]:
+        """Secrets' versions, with 0 for one that is deleted."""
+        if (vault := (await self.core.store.read(self.core.settings)).vault) is None:
+            rows = await self.core.store.read(
+                lambda db: db.all("SELECT agent, name, version, present FROM secrets")
+            )
+            return {(agent, name): version * present for agent, name, version, present in rows}
+        latest = {}
+        with suppress(Unavailable):  # an owner who needs a lease's id cannot wait for Vault
+            for secret in held:
+                found = await vault.version(*secret)
+                latest[secret] = found.version if found else 0
+        return latest
+
+    async def _status(self, lease: Lease, latest: dict[tuple[str, str], int]) -> LeaseStatus:
         facts, state = lease.facts, "live"
         try:
-            leases.require_standing(self.core, db, lease)
+            await leases.check_standing(self.core, lease)
         except Refused as refusal:
             state = refusal.code
         return LeaseStatus(

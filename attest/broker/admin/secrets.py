@@ -3,8 +3,10 @@
 import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, checked, reads
+from attest.broker.core import mark_changed
 from attest.broker.secrets import secret_label
-from attest.broker.store import Queries
+from attest.broker.store import Queries, put_setting
+from attest.broker.vault import FIELD, LABEL, Vault, VaultSource
 from attest.errors import BadInput
 from attest.policy.keys import NAME
 from attest.wire.kbs import MAX_SECRET_BYTES
@@ -19,6 +21,23 @@ class SecretStatus(msgspec.Struct, frozen=True):
 
 class SecretAdmin(AdminBase):
     @changes
+    async def set_secret_source(self, source: VaultSource | None) -> None:
+        """Take every value from this Vault or, with None, from the store again."""
+        url = None
+        if source:
+            vault = Vault(source)
+            await vault.children()  # or a slip here would let every lease lapse
+            url = vault.url
+
+        def put(db: Queries) -> None:
+            self.core.master.put(db, LABEL, msgspec.json.encode(source))
+            put_setting(db, LABEL, "vault" if source else "store")
+            mark_changed(db)
+            self._record(db, "set-secret-source", url=url)
+
+        await self.core.store.write(put)
+
+    @changes
     async def set_secret(self, agent: str, name: str, value: bytes) -> int:
         """Replace the value, and return its version. The old value is not kept."""
         label = _label(agent, name)
@@ -29,6 +48,7 @@ class SecretAdmin(AdminBase):
             )
 
         def put(db: Queries) -> int:
+            self._require_store(db, agent, name)
             [(version,)] = db.all(
                 "INSERT INTO secrets VALUES (?, ?, 1, ?, 1) ON CONFLICT (agent, name) DO UPDATE "
                 "SET version = secrets.version + 1, changed = excluded.changed, present = 1 "
@@ -48,6 +68,7 @@ class SecretAdmin(AdminBase):
         label = _label(agent, name)
 
         def delete(db: Queries) -> None:
+            self._require_store(db, agent, name)
             # The row stays, so that a version number is never used for two values.
             if not db.run(
                 "UPDATE secrets SET present = 0 WHERE agent = ? AND name = ? AND present = 1",
@@ -64,12 +85,26 @@ class SecretAdmin(AdminBase):
 
     @reads
     async def secrets(self) -> list[SecretStatus]:
+        if vault := (await self.core.store.read(self.core.settings)).vault:
+            return [
+                SecretStatus(agent, name, found.version, found.created_time.timestamp())
+                for agent in await vault.children()
+                for name in await vault.children(agent)
+                if (found := await vault.version(agent, name))
+            ]
         rows = await self.core.store.read(
             lambda db: db.all(
                 "SELECT agent, name, version, changed FROM secrets WHERE present = 1 ORDER BY 1, 2"
             )
         )
         return [SecretStatus(*row) for row in rows]
+
+    def _require_store(self, db: Queries, agent: str, name: str) -> None:
+        if vault := self.core.settings(db).vault:
+            raise BadInput(
+                "This broker takes its secrets from Vault.",
+                f"Change it there: `vault kv put {vault.path(agent, name)} {FIELD}=-`.",
+            )
 
 
 def _label(agent: str, name: str) -> str:

@@ -1,14 +1,12 @@
 """collateral source, fetch, import, export and list."""
 
 import re
-import ssl
 from pathlib import Path
 
 from attest.broker.collateral import Source
 from attest.collateral import INTEL_PCS, MAX_ARCHIVE_BYTES, Held
 from attest.errors import BadInput
 from attest.files import read_limited, write_whole
-from attest.inputs import decode_certificates, decode_text
 from attest.sgx import Family
 from enclave.cli.broker.common import (
     Arguments,
@@ -16,14 +14,12 @@ from enclave.cli.broker.common import (
     command,
     connect,
     group,
-    read_private,
+    read_ca,
+    read_credential,
     report,
     table,
     when,
 )
-
-MAX_CA_BYTES = 1024 * 1024
-MAX_API_KEY_BYTES = 1024
 
 
 def register(commands: Commands) -> None:
@@ -49,14 +45,8 @@ def register(commands: Commands) -> None:
 
 async def _source(arguments: Arguments) -> None:
     url = {"intel": INTEL_PCS, "none": None}.get(arguments.url.lower(), arguments.url)
-    api_key = ca = None
-    if arguments.api_key:
-        api_key = (decode_text(read_private("API key", MAX_API_KEY_BYTES)) or "").strip()
-        if not 0 < len(api_key) <= MAX_API_KEY_BYTES:
-            raise BadInput("Stdin held no API key.", "Pipe it in, or leave out --api-key.")
-    if arguments.ca:
-        found = decode_certificates(read_limited(arguments.ca, MAX_CA_BYTES, "the CA"), "the CA")
-        ca = "".join(map(ssl.DER_cert_to_PEM_cert, found))
+    api_key = read_credential("API key") if arguments.api_key else None
+    ca = read_ca(arguments.ca)
     async with connect(arguments) as admin:
         await admin.set_collateral_source(Source(url, api_key, ca))
     report(arguments, f"Collateral now comes from {url or 'imports alone'}.", url=url)

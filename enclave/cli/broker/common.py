@@ -1,6 +1,7 @@
 """What the broker's commands share: finding the broker, and showing a result."""
 
 import argparse
+import ssl
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
@@ -15,6 +16,8 @@ from attest.broker.remote import AdminCredential, remote_admin
 from attest.broker.service import open_broker
 from attest.documents import parse_duration
 from attest.errors import BadInput
+from attest.files import read_limited
+from attest.inputs import decode_certificates, decode_text
 from enclave.cli.output import show, show_json
 from enclave.home import state_folder
 
@@ -24,6 +27,9 @@ else:
     Commands = object
 
 Arguments = argparse.Namespace
+
+MAX_CA_BYTES = 1024 * 1024
+MAX_CREDENTIAL_BYTES = 4096
 
 
 def group(commands: Commands, name: str, summary: str) -> Commands:
@@ -95,6 +101,20 @@ def duration(typed: str) -> float:
         return parse_duration(float(typed))
     except ValueError:
         return parse_duration(typed)
+
+
+def read_ca(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    found = decode_certificates(read_limited(path, MAX_CA_BYTES, "the CA"), "the CA")
+    return "".join(map(ssl.DER_cert_to_PEM_cert, found))
+
+
+def read_credential(what: str) -> str:
+    text = (decode_text(read_private(what, MAX_CREDENTIAL_BYTES)) or "").strip()
+    if not 0 < len(text) <= MAX_CREDENTIAL_BYTES:
+        raise BadInput(f"Stdin held no {what}.", "Pipe it in.")
+    return text
 
 
 def read_private(prompt: str, limit: int) -> bytes:

@@ -45,7 +45,7 @@ async def _init(arguments: Arguments) -> None:
     if arguments.simulated:
         from enclave.simulation import init_simulated_broker
 
-        identity = init_simulated_broker(home)
+        identity = init_simulated_broker(home, own_key=False)
     else:
         identity = init_broker(home, simulation=None)
     key_file = MasterKeys(home).own_file

@@ -1,7 +1,9 @@
-"""secret set, list and delete."""
+"""secret set, list, delete and source."""
 
 import codecs
+from pathlib import Path
 
+from attest.broker.vault import VaultSource
 from attest.errors import BadInput
 from attest.inputs import decode_text
 from attest.wire.kbs import MAX_SECRET_BYTES
@@ -11,6 +13,8 @@ from enclave.cli.broker.common import (
     command,
     connect,
     group,
+    read_ca,
+    read_credential,
     read_private,
     report,
     table,
@@ -30,6 +34,29 @@ def register(commands: Commands) -> None:
     command(secret, "list", "show names and versions, never values", _list)
     parser = command(secret, "delete", "erase a secret's value", _delete)
     parser.add_argument("secret", metavar="AGENT/NAME")
+    parser = command(secret, "source", "take values from Vault; its token comes on stdin", _source)
+    parser.add_argument("url", metavar="URL|store", help="Vault's address, or the broker's store")
+    parser.add_argument("--mount", default="secret", help="the KV v2 engine (default: %(default)s)")
+    parser.add_argument(
+        "--prefix", default="enclave", help="the path above AGENT/NAME (default: %(default)s)"
+    )
+    parser.add_argument("--ca", type=Path, metavar="FILE", help="Vault's own CA")
+
+
+async def _source(arguments: Arguments) -> None:
+    source = None
+    if arguments.url.lower() != "store":
+        source = VaultSource(
+            url=arguments.url,
+            token=read_credential("Vault token"),
+            mount=arguments.mount.strip("/"),
+            prefix=arguments.prefix.strip("/"),
+            ca=read_ca(arguments.ca),
+        )
+    async with connect(arguments) as admin:
+        await admin.set_secret_source(source)
+    url = source.url if source else None
+    report(arguments, f"Secrets now come from {url or 'the store'}.", url=url)
 
 
 async def _set(arguments: Arguments) -> None:

@@ -1,0 +1,144 @@
+"""What a lease entitles its holder to. The lease is judged again at every use."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from attest.broker import leases, results
+from attest.broker.core import Core, digest
+from attest.broker.leases import Lease
+from attest.broker.refusals import StrangerLog
+from attest.broker.secrets import SecretSource, unset
+from attest.broker.store import Queries
+from attest.errors import Refused
+from attest.wire import jwe
+from attest.wire.keys import from_jwk
+
+
+class Caller(NamedTuple):
+    """Who is asking, on its own word."""
+
+    peer: str
+    session: str = ""
+    bearer: str = ""
+
+
+class Holders:
+    def __init__(
+        self, core: Core, secrets: SecretSource, strangers: StrangerLog, issuer: str
+    ) -> None:
+        self._core, self._secrets, self._strangers = core, secrets, strangers
+        self._issuer = issuer
+
+    async def resource(self, caller: Caller, agent: str, name: str) -> dict[str, str]:
+        core = self._core
+        async with self._holding(caller, "release") as seen:
+            await leases.check_standing(core, seen)
+            if agent != seen.facts.agent or name not in seen.facts.secrets:
+                raise Refused(
+                    "secret-not-granted",
+                    "The lease does not cover this secret.",
+                    "List it under [[secrets]] in the manifest.",
+                )
+            if (secret := await self._secrets.read(agent, name, seen.job)) is None:
+                raise unset(agent, name)
+            await leases.rate_again(core, seen)  # the source may have taken seconds
+
+            def note(db: Queries) -> None:
+                lease = leases.reload(db, seen)
+                leases.require_standing(core, db, lease)
+                # The same version, to the same key, is the same release.
+                if lease.held.get(name) != secret.version:
+                    lease.held[name] = secret.version
+                    lease.save(db)
+                    record(core, db, caller, lease, "release", {"secrets": {name: secret.version}})
+
+            await core.store.write(note)  # durable before the secret leaves
+        return jwe.encrypt(secret.value, from_jwk(seen.key))
+
+    async def token(self, caller: Caller, audience: str) -> str:
+        core = self._core
+
+        def issue(db: Queries) -> str:
+            lease = leases.reload(db, seen)
+            grants = leases.require_standing(core, db, lease)
+            if not any(audience in grant.audiences for grant in grants):
+                raise Refused(
+                    "audience-not-granted",
+                    f"No grant lets this agent have a token for {audience}.",
+                    "Add it to the grant's audiences.",
+                )
+            token, token_id = results.mint(core, db, lease, self._issuer, audience)
+            record(core, db, caller, lease, "token", {"audience": audience, "jti": token_id})
+            return token
+
+        async with self._holding(caller, "token") as seen:
+            await leases.rate_again(core, seen)
+            return await core.store.write(issue)
+
+    async def finish(self, caller: Caller) -> None:
+        """Give a lease back, so that it no longer counts towards max_leases."""
+        core = self._core
+
+        def end(db: Queries) -> None:
+            lease = leases.lease_by_id(db, seen.id)
+            lease.end(db, core.clock(), "lease-finished", "The agent gave the lease back.")
+            record(core, db, caller, lease, "finish", {})
+
+        async with self._holding(caller, "finish") as seen:
+            await core.store.write(end)
+
+    async def standing(self, lease_id: str) -> dict[str, object]:
+        try:
+            lease = await self._core.store.read(lambda db: leases.lease_by_id(db, lease_id))
+            await leases.check_standing(self._core, lease)
+        except Refused as refusal:
+            return {"live": False, "code": refusal.code, "detail": refusal.cause}
+        return {"live": True, "code": "live", "detail": "The lease is current."}
+
+    @asynccontextmanager
+    async def _holding(self, caller: Caller, action: str) -> AsyncIterator[Lease]:
+        """Yield the caller's live lease, and audit any refusal."""
+        core = self._core
+        try:
+            lease = await core.store.read(lambda db: self._lease_of(db, caller))
+            lease.require_live(core.clock())
+        except Refused as refusal:
+            await self._strangers.write(action, caller.peer, refusal)
+            raise
+        try:
+            yield lease
+        except Refused as error:
+            failure = error
+            await core.store.write(lambda db: record(core, db, caller, lease, action, {}, failure))
+            raise
+
+    def _lease_of(self, db: Queries, caller: Caller) -> Lease:
+        try:
+            return leases.lease_by_session(db, digest(caller.session))
+        except Refused:
+            if not caller.bearer:
+                raise
+        lease_id = results.lease_of_token(self._core, db, caller.bearer, self._issuer)
+        return leases.lease_by_id(db, lease_id)
+
+
+def record(
+    core: Core,
+    db: Queries,
+    caller: Caller,
+    lease: Lease,
+    action: str,
+    details: Mapping[str, object],
+    refusal: Refused | None = None,
+) -> None:
+    facts = lease.facts
+    about = {
+        "peer": caller.peer,
+        "lease": lease.id,
+        "job": lease.job,
+        "measurement": facts.measurement,
+        "host": facts.host,
+        "policy": core.settings(db).policy_version,
+    }
+    core.record(db, f"agent:{facts.agent}", action, {**about, **details}, refusal)

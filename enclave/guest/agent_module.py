@@ -1,0 +1,47 @@
+"""`import enclave_agent`: the little that an agent may ask of its guest."""
+
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from attest.wire import kbs
+from enclave.guest.failures import Outage, Refusal
+from enclave.guest.handshake import Attester
+
+NAME = "enclave_agent"
+_TIMEOUT = 20.0
+
+
+def offer(attester: Attester) -> None:
+    def token(audience: str) -> str:
+        """A fresh JWT for an audience that the policy grants. Blocks while the broker is asked."""
+        return str(
+            attester.ask_as_holder(kbs.TOKEN_PATH, {"audience": audience}, _TIMEOUT)["token"]
+        )
+
+    sys.meta_path.append(_LastResort({"token": token, "Refused": Refusal, "Unavailable": Outage}))
+
+
+class _LastResort:
+    """Finds and loads the module, unless anything else has one of that name."""
+
+    def __init__(self, members: dict[str, object]) -> None:
+        self._members = members
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != NAME:
+            return None
+        # A .pth file, or the agent itself, may have added finders since.
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := finder.find_spec(name, path, target):
+                return spec
+        return ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, _spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(self._members, __all__=list(self._members))
