@@ -1,0 +1,146 @@
+"""Runs a user's manifest with a fault to order. The simulator lies; the real broker judges."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal, Unpack, get_args
+
+from attest.broker import Broker, open_broker, serve
+from attest.errors import BadInput, Problem
+from attest.policy.parse import read_grant
+from enclave.backends import Launch
+from enclave.bundle.build import Built, build
+from enclave.config import BundleConfig
+from enclave.dev.first_run import enrol_this_machine
+from enclave.host import Enrolment, Host
+from enclave.manifest import load_manifest
+from enclave.run.report import Result
+from enclave.run.request import RunOptions
+from enclave.runner import PathLike, Runner
+from enclave.simulation import init_simulated_broker, load_vendor
+from enclave.tpm.quoting import extend_pcr
+from sim.sgx.platform import Platform
+
+__all__ = ["FAULTS", "Fault", "Simulator"]
+
+Fault = Literal["debug-enclave", "revoked-platform", "outdated-tcb", "changed-pcr"]
+FAULTS: tuple[Fault, ...] = get_args(Fault)
+
+_PINNED_PCR, _VALUE_AT_BOOT = 7, "00" * 32
+
+
+class Simulator:
+    """Each run has its own copy of the broker and a freshly started TPM, so no fault lingers."""
+
+    def __init__(self, folder: Path, *, root: Path) -> None:
+        """Keep state in `folder`, and find relative paths under `root`."""
+        self._home, self._root = folder, root
+        self._broker = folder / "broker"
+        self._identity = init_simulated_broker(self._broker)
+        self._no_tpm: Problem | None = None
+
+    def run(
+        self,
+        manifest: PathLike = "enclave.toml",
+        *,
+        fault: Fault | None = None,
+        grant: Mapping[str, object] | None = None,
+        mounts: Mapping[str, PathLike] | None = None,
+        connect_to: Sequence[str] = (),
+        waive: Sequence[str] = (),
+        **options: Unpack[RunOptions],
+    ) -> Result:
+        """Build, attest and run. `grant` holds keys of a policy's [[grant]]."""
+        if fault not in (None, *FAULTS):
+            raise BadInput(f"There is no fault {fault!r}.", f"Choose from: {', '.join(FAULTS)}.")
+        parsed = load_manifest(self._root / manifest)
+        chosen = {path: self._root / folder for path, folder in (mounts or {}).items()}
+        folders = {**dict(parsed.host_folders), **chosen}
+        secrets = options.pop("secrets", {})
+
+        async def whole_run(scratch: Path) -> Result:
+            built = await build(parsed, scratch / "test.bundle", broker=self._identity)
+            await self._enrol(built.config, fault)
+            async with (
+                open_broker(self._broker, scratch=True, own_key=True) as broker,
+                serve(broker, ("127.0.0.1", 0)) as server,
+            ):
+                await _allow(broker, built, secrets, grant or {})
+                await self._reissue_collateral(broker, fault)
+                runner = _LyingRunner(
+                    brokers=[server.url], connect_to=connect_to, waive=waive, home=self._home
+                )
+                runner.fault = fault
+                async with runner:
+                    return await runner.run(built.path, mounts=folders, **options)
+
+        # In a thread, so that it also works in a test that has an event loop of its own.
+        with (
+            tempfile.TemporaryDirectory(dir=self._home) as scratch,
+            ThreadPoolExecutor(1) as thread,
+        ):
+            loop = asyncio.new_event_loop()
+            task = loop.create_task(whole_run(Path(scratch)))
+            try:
+                return thread.submit(loop.run_until_complete, task).result()
+            finally:  # after Ctrl-C or a test's time limit, the agent is still running
+                loop.call_soon_threadsafe(task.cancel)
+                thread.shutdown()
+                loop.close()
+
+    async def _enrol(self, config: BundleConfig, fault: Fault | None) -> None:
+        if fault == "changed-pcr" and not config.tpm:
+            raise BadInput(
+                "The manifest sets tpm = false, so no PCR is checked.", "Set it to true."
+            )
+        if Enrolment(self._home, self._identity).load() is None:
+            self._no_tpm = await enrol_this_machine(self._home, self._broker, has_platform=False)
+        if config.tpm and self._no_tpm:
+            raise self._no_tpm
+
+    async def _reissue_collateral(self, broker: Broker, fault: Fault | None) -> None:
+        vendor, record = load_vendor(self._broker), Enrolment(self._home, self._identity).load()
+        if fault == "outdated-tcb":
+            worse = vendor.collateral(evaluation=2, tcb_status="OutOfDate")
+        elif fault == "revoked-platform" and record and record.platform:
+            worse = vendor.collateral(evaluation=2, revoked=[Platform.from_json(record.platform)])
+        else:
+            return
+        await broker.import_collateral(worse.to_json())
+
+
+class _LyingRunner(Runner):
+    fault: Fault | None = None
+
+    async def _host_for(self, config: BundleConfig, launch: Launch) -> Host:
+        host = await super()._host_for(config, launch)
+        host.simulate_debug = self.fault == "debug-enclave"
+        if self.fault == "changed-pcr":
+            await host.open_tpm()
+            await asyncio.to_thread(extend_pcr, host.tcti or "", _PINNED_PCR, os.urandom(32))
+        return host
+
+
+async def _allow(
+    broker: Broker, built: Built, secrets: Mapping[str, bytes | str], keys: Mapping[str, object]
+) -> None:
+    config = built.config
+    names = [secret.name for secret in config.secrets]
+    if secrets.keys() != set(names):
+        raise BadInput(
+            f"The manifest's secrets are: {', '.join(names) or 'none'}.",
+            "Give a value for just those, with secrets={NAME: VALUE}.",
+        )
+    for name, value in secrets.items():
+        await broker.set_secret(config.agent.name, name, os.fsencode(value))
+    usual = {
+        "agent": config.agent.name,
+        "measurements": [built.measurement],
+        "secrets": names,
+        "tpm": config.tpm,
+        **({"pcrs": {str(_PINNED_PCR): _VALUE_AT_BOOT}} if config.tpm else {}),
+    }
+    await broker.allow(read_grant({**usual, **keys}))

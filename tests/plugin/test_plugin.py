@@ -1,0 +1,52 @@
+"""The plugin as a user's project meets it: through its entry point, with no pytest-asyncio."""
+
+import re
+
+from tests.agents import write_agent
+from tests.support import REPOSITORY
+
+pytest_plugins = ["pytester"]
+
+PLAIN = ("-p", "no:asyncio", "-p", "no:cacheprovider")
+MORE = """
+import asyncio
+import pytest
+from enclave import BadInput
+
+def test_no_fault_outlasts_its_run_even_inside_an_event_loop(enclave_sim):
+    async def main():
+        return enclave_sim.run(secrets=SECRETS)
+    assert asyncio.run(main()).exit_code == 0
+
+def test_the_policy_decides(enclave_sim):
+    lenient = {"tcb": ["UpToDate", "OutOfDate"]}
+    assert enclave_sim.run(secrets=SECRETS, fault="outdated-tcb", grant=lenient).exit_code == 0
+
+def test_slips(enclave_sim):
+    with pytest.raises(BadInput, match="debug-enclave"):
+        enclave_sim.run(fault="debug")
+    with pytest.raises(BadInput, match="model-key"):
+        enclave_sim.run()
+"""
+
+
+def test_the_manuals_tests_pass_in_a_users_project(pytester, monkeypatch):
+    manual = (REPOSITORY / "docs" / "testing.md").read_text()
+    [example] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    code = "import os; assert os.environ['KEY'] == 'sk-test'; print('done')"
+    write_agent(pytester.path, code, secrets=[{"name": "model-key", "env": "KEY"}])
+    (pytester.path / ".enclaveignore").write_text("*\n!agent.py\n")
+    pytester.makepyfile(example + MORE)
+    monkeypatch.setenv("ENCLAVE_MASTER_KEY", "meant for another broker")
+    pytester.runpytest_subprocess(*PLAIN).assert_outcomes(passed=8)
+
+
+def test_a_project_that_does_not_use_it_pays_nothing(pytester):
+    pytester.makepyfile("""
+        import sys
+
+        def test_light():
+            ours = {name for name in sys.modules if name.split(".")[0] in ("enclave", "attest")}
+            assert ours == {"enclave", "enclave.pytest_plugin"}
+    """)
+    pytester.runpytest_subprocess(*PLAIN).assert_outcomes(passed=1)
