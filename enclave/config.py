@@ -48,6 +48,25 @@ class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     time: float | None = None  # seconds
 
 
+class Sgx(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """None means that it follows from the limits."""
+
+    enclave_size: int | None = None  # bytes
+    enclave_threads: int | None = None
+    edmm: bool = False
+    product: int = 0
+    svn: int = 0
+
+
+class Gramine(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What `build --gramine` packaged for."""
+
+    format: int  # of the translation to a Gramine manifest
+    version: str
+    build: str  # a digest of the files of Gramine that MRENCLAVE covers
+    sgx: Sgx
+
+
 class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     agent: Agent
     broker: BrokerIdentity
@@ -56,3 +75,4 @@ class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     secrets: tuple[Secret, ...] = ()
     limits: Limits = Limits()
     tpm: bool = True
+    gramine: Gramine | None = None

@@ -6,6 +6,7 @@ import msgspec
 
 from attest.errors import BadInput
 from enclave.bundle.stage import StagedBundle
+from enclave.gramine.identity import Enclave
 from enclave.jail.spec import Mount
 
 __all__ = ["BACKENDS", "Launch", "plan_launch"]
@@ -20,6 +21,9 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     env: Mapping[str, str]
     cwd: str
     mounts: Sequence[Mount]
+    enclave: Enclave | None = None  # of a bundle for Gramine
+    host_folders: str = ""  # the jail's folder below which the host's are mounted
+    library_os: bool = False  # stderr then arrives by TCP, and descriptor 2 is Gramine's own
 
 
 def _sim(bundle: StagedBundle) -> Launch:
@@ -28,11 +32,28 @@ def _sim(bundle: StagedBundle) -> Launch:
     return launch(bundle)
 
 
-BACKENDS: dict[str, Callable[[StagedBundle], Launch]] = {"sim": _sim}
+def _gramine_direct(bundle: StagedBundle) -> Launch:
+    from enclave.backends.gramine import launch_direct
+
+    return launch_direct(bundle)
+
+
+def _gramine_sgx(bundle: StagedBundle) -> Launch:
+    from enclave.backends.gramine import launch_sgx
+
+    return launch_sgx(bundle)
+
+
+BACKENDS: dict[str, Callable[[StagedBundle], Launch]] = {
+    "sim": _sim,
+    "gramine-direct": _gramine_direct,
+    "gramine-sgx": _gramine_sgx,
+}
 
 
 def plan_launch(bundle: StagedBundle, backend: str | None) -> Launch:
-    name = backend or "sim"
+    """No backend falls back on another. The first plan for a Gramine bundle takes a second."""
+    name = backend or ("gramine-sgx" if bundle.config.gramine else "sim")
     if name not in BACKENDS:
         raise BadInput(f"There is no backend {name!r}.", f"Choose from: {', '.join(BACKENDS)}.")
     return BACKENDS[name](bundle)

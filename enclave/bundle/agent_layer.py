@@ -16,15 +16,14 @@ from enclave.bundle.libraries import LOADER_CACHE, Libraries, libraries_in, load
 from enclave.bundle.probe import Interpreter
 from enclave.bundle.sources import Sources
 from enclave.config import BundleConfig
+from enclave.gateway.plan import NetworkPlan
 from enclave.guest import layout
+from enclave.guest.layout import USER_ID
 from enclave.manifest import Manifest
 
 MAX_CA_BYTES = 2**20
-USER_ID = 1000  # who the agent is in the jail
 
 _ETC = {
-    "/etc/hosts": b"",  # the runner binds the gateway's over these two
-    "/etc/resolv.conf": b"",
     "/etc/nsswitch.conf": b"hosts: files dns\npasswd: files\ngroup: files\nservices: files\n",
     "/etc/passwd": f"agent:x:{USER_ID}:{USER_ID}::/tmp:/nonexistent\n".encode(),
     "/etc/group": f"agent:x:{USER_ID}:\n".encode(),
@@ -39,8 +38,11 @@ def fill_agent(
     interpreter: Interpreter,
     below: Collection[Layer],
     withheld: Collection[Path],
-) -> None:
-    """`withheld` are the owner's files that stay out, besides those that always do."""
+) -> dict[str, str | None]:
+    """Return which pack answers for which folder.
+
+    `withheld` are the owner's files that stay out, besides those that always do.
+    """
     measured = {layout.AGENT_FOLDER: manifest.folder, **manifest.measured_folders}
     mounted = [folder.path for folder in config.files if folder.mode != "measured"]
     kept_out = {path.resolve() for path in (*withheld, *manifest.host_folders.values())}
@@ -69,16 +71,19 @@ def fill_agent(
         interpreter.site_packages: "packages",
         layout.GUEST_FOLDER: "guest",
     }
-    packs.add_roots(layer, roots | dict.fromkeys(measured, "agent") | dict.fromkeys(mounted))
+    roots |= dict.fromkeys(measured, "agent") | dict.fromkeys(mounted)
+    packs.add_roots(layer, roots)
 
     Libraries(layer, interpreter, below).satisfy(files)
     entries = [entry for each in (*below, layer) for entry in each.summary.entries]
     layer.add(LOADER_CACHE, loader_cache(libraries_in(entries)))
-    for path, data in _ETC.items():
+    # /etc/hosts and resolv.conf too, or the host would say what `localhost` means under Gramine.
+    for path, data in (_ETC | NetworkPlan(config.network).files).items():
         layer.add(path, data)
     certifi = {path: data for each in below for path, data in each.summary.withheld.items()}
     _add_ca_roots(layer, certifi, manifest.ca_files, interpreter)
     layer.add(layout.CONFIG, msgspec.json.encode(config, order="deterministic"))
+    return roots
 
 
 def _add_ca_roots(

@@ -13,22 +13,40 @@ from attest.errors import BadInput
 from enclave.bundle import index
 from enclave.bundle.index import FILE, FOLDER, PROGRAM, Entry
 from enclave.config import BundleConfig
+from enclave.gramine.identity import Enclave
+from enclave.gramine.places import LAUNCH_FILES
 from enclave.guest import layout
 
 END = bytes(2 * tarfile.BLOCKSIZE)
 CHUNK = 2**20
 MAX_HEADER_BYTES = 16 * 1024
 
+_KEPT = {
+    **dict.fromkeys((layout.CONFIG, index.CONTENTS), index.MAX_CONFIG_BYTES),
+    **dict.fromkeys(LAUNCH_FILES, index.MAX_LAUNCH_FILE_BYTES),
+}
+
 
 class Bundle(msgspec.Struct, frozen=True):
     """A bundle as its bytes show it to be."""
 
-    measurement: str
+    digest: str  # of its index
     config: BundleConfig
     contents: index.Contents
     entries: list[Entry]
     # Where the stored index and the bytes disagree. Empty in any bundle that a build wrote.
     altered: tuple[str, ...]
+    launch_files: dict[str, bytes]  # Gramine's manifest and SIGSTRUCT, as the bundle gives them
+    enclave: Enclave | None = None  # once derived from all of the above
+
+    @property
+    def measurement(self) -> str:
+        """What a broker must allow. An altered bundle has one that no build produced."""
+        if self.enclave:
+            return self.enclave.mrenclave
+        if self.config.gramine and not self.altered:
+            raise RuntimeError("use read_bundle, which derives MRENCLAVE")
+        return self.digest
 
 
 def header(name: str, mode: str, size: int) -> bytes:
@@ -46,7 +64,7 @@ def is_bundle(start: bytes) -> bool:
     return start.startswith(index.INDEX_MEMBER.encode() + b"\0")
 
 
-def claimed_measurement(descriptor: int, path: Path) -> str:
+def claimed_digest(descriptor: int, path: Path) -> str:
     """What the bundle says of itself: good for a guess, never for a decision."""
     return index.measure(_Reader(descriptor, path).stored_index)
 
@@ -121,7 +139,8 @@ class _Reader:
             # Both count, so that a change to either the files or the index changes the result.
             actual += self.stored_index
         config = index.decode_config(kept[layout.CONFIG])
-        return Bundle(index.measure(actual), config, contents, entries, tuple(altered))
+        launch = {path: kept[path] for path in LAUNCH_FILES if path in kept}
+        return Bundle(index.measure(actual), config, contents, entries, tuple(altered), launch)
 
     def _read_tree(self, copy_to: Path | None) -> tuple[list[Entry], dict[str, bytes]]:
         tree = index.Tree()
@@ -131,8 +150,8 @@ class _Reader:
             path, mode = _path_and_mode(member)
             tree.admit(path, mode, member.size)
             chunks = self._chunks(member)
-            if path in (layout.CONFIG, index.CONTENTS):
-                kept[path] = self._whole(member, index.MAX_CONFIG_BYTES)
+            if path in _KEPT:
+                kept[path] = self._whole(member, _KEPT[path])
                 chunks = iter([kept[path]])
             if copy_to:
                 chunks = _copying(chunks, f"{copy_to}{path}", mode)

@@ -22,6 +22,10 @@ from enclave.bundle.probe import base_executable, probe
 from enclave.bundle.requirements import read_requirements
 from enclave.bundle.resolver import Resolver
 from enclave.config import BundleConfig
+from enclave.gramine.compatibility import compatibility_warnings
+from enclave.gramine.identity import Enclave
+from enclave.gramine.packaging import Packager
+from enclave.gramine.sigstruct import Signer
 from enclave.guest import layout
 from enclave.home import cache_folder, state_folder
 from enclave.manifest import Manifest, load_manifest
@@ -31,9 +35,11 @@ __all__ = ["Built", "build"]
 
 class Built(msgspec.Struct, frozen=True):
     path: Path
-    measurement: str
+    measurement: str  # what a broker must allow: for Gramine, MRENCLAVE
     config: BundleConfig
     warnings: tuple[str, ...]
+    enclave: Enclave | None = None
+    signing_request: bytes = b""  # what an external key would sign
 
 
 async def build(
@@ -41,13 +47,15 @@ async def build(
     output: Path,
     *,
     broker: BrokerIdentity,
+    signer: Signer | None = None,
     locked: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> Built:
     """Write the bundle to `output`, whole or not at all, and `enclave.lock` beside the manifest.
 
-    With `locked`, a lock that is missing or would have to change is an error. `progress` is called
-    on the event loop as each slow step begins. A cancelled build stops at its next step.
+    With a `signer`, it is packaged for Gramine too. With `locked`, a lock that is missing or would
+    have to change is an error. `progress` is called on the event loop as each slow step begins. A
+    cancelled build stops at its next step.
     """
     loop = asyncio.get_running_loop()
     cancelled = threading.Event()
@@ -61,8 +69,9 @@ async def build(
     def work() -> Built:
         loaded = manifest if isinstance(manifest, Manifest) else load_manifest(manifest)
         _check_output(Path(output))
+        packager = Packager(loaded.sgx, signer) if signer else None
         with LayerCache() as cache:
-            return _Build(loaded, cache, step).run(Path(output), broker, locked)
+            return _Build(loaded, cache, step).run(Path(output), broker, locked, packager)
 
     try:
         return await asyncio.to_thread(work)
@@ -83,24 +92,34 @@ class _Build:
             self._requirements, self._python, manifest.folder, cache.scratch()
         )
 
-    def run(self, output: Path, broker: BrokerIdentity, locked: bool) -> Built:
+    def run(
+        self, output: Path, broker: BrokerIdentity, locked: bool, packager: Packager | None
+    ) -> Built:
         old = read_lock(self._lock_path)
         interpreter = self._cache.get("interpreter", self._python, self._fill_interpreter)
         lock = self._lock(old, LockedPython(self._python.version, interpreter.digest), locked)
         layers = [interpreter, self._packages(lock, interpreter), self._guest(interpreter)]
 
         self._step("Adding the agent")
-        config = self._manifest.config(broker)
+        config = self._manifest.config(broker, packager.needs if packager else None)
         agent = self._cache.uncached()
         own = [self._manifest.path, *self._requirements.files, output]
         withheld = [*own, state_folder(), cache_folder()]
-        fill_agent(agent, self._manifest, config, self._python, layers, withheld)
+        roots = fill_agent(agent, self._manifest, config, self._python, layers, withheld)
         layers.append(agent)
+
+        signed = None
+        if packager:
+            self._step("Measuring and signing the enclave")
+            self._warnings += compatibility_warnings(agent, config)
+            last = self._cache.uncached()
+            signed = packager.fill(last, layers, config, roots)
+            layers.append(last)
 
         self._step("Writing the bundle")
         # Not synced: a bundle that a crash has torn fails its measurement, and is quickly rebuilt.
         with replacing(output, durable=False) as file:
-            measurement = write_archive(layers, file)
+            digest = write_archive(layers, file)
             self._step("")  # the last chance to be cancelled
         if lock != old:
             try:
@@ -108,7 +127,11 @@ class _Build:
             except BadInput as error:
                 self._warnings.append(f"{error.cause} The next build may choose other versions.")
         self._warnings += [warning for layer in layers for warning in layer.summary.warnings]
-        return Built(output, measurement, config, tuple(dict.fromkeys(self._warnings)))
+        warnings = tuple(dict.fromkeys(self._warnings))
+        if signed is None:
+            return Built(output, digest, config, warnings)
+        enclave = signed.enclave
+        return Built(output, enclave.mrenclave, config, warnings, enclave, signed.request)
 
     def _lock(self, old: Lock | None, python: LockedPython, locked: bool) -> Lock:
         """The lock to obey: the old one, changed no further than the inputs demand."""

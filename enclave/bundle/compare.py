@@ -7,6 +7,7 @@ import msgspec
 
 from enclave.bundle.archive import Bundle
 from enclave.bundle.index import CONTENTS, FOLDER, PROGRAM, is_within
+from enclave.gramine.places import LAUNCH_FILES
 from enclave.guest import layout
 from enclave.guest.importer import MODULES
 
@@ -23,8 +24,8 @@ class Difference(msgspec.Struct, frozen=True):
 
 
 def differences(first: Bundle, second: Bundle) -> list[Difference]:
-    """Causes before effects. The list is empty only if the measurements are equal."""
-    if first.measurement == second.measurement:
+    """Causes before effects. The list is empty only if they hold the same files."""
+    if first.digest == second.digest:
         return []
     found = [
         *_compare("integrity", _alterations(first), _alterations(second)),
@@ -89,7 +90,7 @@ def _files(bundle: Bundle) -> dict[str, str]:
 
 def _part_of(path: str, *bundles: Bundle) -> str:
     folders = {
-        "derived": [MODULES, CONTENTS, layout.CONFIG],
+        "derived": [MODULES, CONTENTS, layout.CONFIG, *LAUNCH_FILES],
         "data": [folder.path for bundle in bundles for folder in bundle.config.files],
         "agent": [layout.AGENT_FOLDER],
         "guest": [layout.GUEST_FOLDER],

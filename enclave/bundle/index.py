@@ -1,4 +1,4 @@
-"""A bundle's index: every file's path, mode, size and SHA-256. Its digest is the measurement."""
+"""A bundle's index: every file's path, mode, size and SHA-256. Its digest covers them all."""
 
 import hashlib
 from collections.abc import Iterable
@@ -16,6 +16,7 @@ MAX_ENTRIES = 200_000
 MAX_BYTES = 32 * 2**30
 MAX_INDEX_BYTES = 64 * 2**20
 MAX_CONFIG_BYTES = 4 * 2**20
+MAX_LAUNCH_FILE_BYTES = 128 * 2**20
 MAX_PATH_BYTES = 1024
 MAX_NAME_BYTES = 255
 MAX_DEPTH = 64

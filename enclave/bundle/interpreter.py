@@ -16,6 +16,7 @@ from enclave.bundle.probe import GUEST_PREFIX, Interpreter
 from enclave.guest import importer, layout
 
 IMPORTER = "_enclave_importer"
+SHELL = "/bin/sh"  # for `shell=True` and `os.system`
 
 _LEFT_OUT = re.compile(
     "|".join(
@@ -60,6 +61,7 @@ def fill_interpreter(layer: Layer, interpreter: Interpreter) -> None:
             )
     for name in (os.path.basename(LOADER), *_ALWAYS.split()):
         libraries.add(name)
+    libraries.add_native(SHELL, Path(SHELL))
 
     layer.add_folder(f"{stdlib}/lib-dynload")  # Python looks for it even if it is empty
     for name, source in _files(layer, Path(interpreter.extensions)):
@@ -71,7 +73,6 @@ def fill_interpreter(layer: Layer, interpreter: Interpreter) -> None:
     layer.add(f"{stdlib}/{IMPORTER}.py", Path(importer.__file__).read_bytes())
 
     bytecode = packs.compile_modules(layer, stdlib, interpreter)
-    packs.add_pack(layer, "stdlib", [stdlib], bytecode)
     for module in _BOOTSTRAP:
         folder, name = os.path.split(f"{stdlib}/{module}")
         code = bytecode[f"{folder}/{name}.py"]
@@ -79,6 +80,7 @@ def fill_interpreter(layer: Layer, interpreter: Interpreter) -> None:
             bytes.fromhex(interpreter.magic) + _UNCHECKED_PYC + hashlib.sha256(code).digest()[:8]
         )
         layer.add(f"{folder}/__pycache__/{name}.{interpreter.cache_tag}.pyc", start + code)
+    packs.add_pack(layer, "stdlib", [stdlib], bytecode)
 
 
 def _files(layer: Layer, folder: Path, above: str = "") -> Iterator[tuple[str, Path]]:

@@ -96,9 +96,8 @@ class Layer:
         self.summary.entries.append(Entry(path, mode, size, sha256))
 
 
-def write_archive(layers: list[Layer], file: BinaryIO) -> str:
-    """Write a whole bundle, and return its measurement."""
-    entries = [entry for layer in layers for entry in layer.summary.entries]
+def check_entries(entries: list[Entry]) -> bytes:
+    """Return the index of `entries`, if a bundle may hold them."""
     tree = index.Tree()
     try:
         for entry in entries:
@@ -111,6 +110,12 @@ def write_archive(layers: list[Layer], file: BinaryIO) -> str:
             f"The bundle cannot be written: {error}.",
             "Rename that file, or leave out what the agent does not need with .enclaveignore.",
         ) from None
+    return encoded
+
+
+def write_archive(layers: list[Layer], file: BinaryIO) -> str:
+    """Write a whole bundle, and return the digest of its index."""
+    encoded = check_entries([entry for layer in layers for entry in layer.summary.entries])
     file.write(archive.header(index.INDEX_MEMBER, FILE, len(encoded)))
     file.write(encoded + archive.padding(len(encoded)))
     # Reserved at once, which is quicker than growing, and finds a full disk early.

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING
 from enclave.bundle.index import Entry, is_within
 from enclave.bundle.layers import Layer
 from enclave.bundle.probe import GUEST_PREFIX, Interpreter
+from enclave.guest.layout import GLIBC_FOLDER
 
 if TYPE_CHECKING:
     from enclave.bundle.elf import Linkage
 
 ELF_MAGIC = b"\x7fELF"
-# glibc has a folder to itself, so that Gramine can mount its own build over it.
-GLIBC_FOLDER = "/lib64"
 LIBRARY_FOLDER = "/usr/lib"
 LOADER = f"{GLIBC_FOLDER}/ld-linux-x86-64.so.2"
 LOADER_CACHE = "/etc/ld.so.cache"

@@ -4,10 +4,10 @@ import hashlib
 import marshal
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from enclave.bundle.index import FOLDER, is_within, parents
+from enclave.bundle.index import FOLDER, Entry, is_within, parents
 from enclave.bundle.layers import Layer
 from enclave.bundle.probe import Interpreter, run_isolated
 from enclave.guest.importer import MODULES, ROOTS, Blob, Table
@@ -55,6 +55,14 @@ def add_pack(
     layer: Layer, name: str, roots: Collection[str], bytecode: Mapping[str, bytes]
 ) -> None:
     """Index every file that the layer has below `roots`, and pack the modules' bytecode."""
+    entries = layer.summary.entries
+    below = [entry for entry in entries if any(is_within(entry.path, root) for root in roots)]
+    add_index(layer, name, below, bytecode)
+
+
+def add_index(
+    layer: Layer, name: str, entries: Iterable[Entry], bytecode: Mapping[str, bytes]
+) -> None:
     pack = bytearray()
 
     def store(data: bytes) -> Blob:
@@ -62,9 +70,7 @@ def add_pack(
         return len(pack) - len(data), len(data), hashlib.sha256(data).digest()
 
     tables: dict[str, Table] = defaultdict(dict)
-    for entry in sorted(layer.summary.entries, key=lambda entry: entry.path):
-        if not any(is_within(entry.path, root) for root in roots):
-            continue
+    for entry in sorted(entries, key=lambda entry: entry.path):
         for path in (entry.path, *parents(entry.path)):
             folder, _, leaf = path.rpartition("/")
             tables[folder].setdefault(leaf, None)
@@ -77,6 +83,6 @@ def add_pack(
     layer.add(f"{MODULES}/{name}.index", marshal.dumps(folders, _PLAIN_MARSHAL))
 
 
-def add_roots(layer: Layer, roots: Mapping[str, str | None]) -> None:
+def add_roots(layer: Layer, roots: Mapping[str, str | None], path: str = ROOTS) -> None:
     """Record which pack answers for which folder. None leaves a folder to Python's own finder."""
-    layer.add(ROOTS, marshal.dumps(sorted(roots.items(), reverse=True), _PLAIN_MARSHAL))
+    layer.add(path, marshal.dumps(sorted(roots.items(), reverse=True), _PLAIN_MARSHAL))

@@ -2,25 +2,70 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from attest.errors import BadInput
+import msgspec
+
+from attest.errors import BadInput, Refused
 
 if TYPE_CHECKING:
     from enclave.bundle.archive import Bundle
 
-__all__ = ["open_bundle", "read_bundle"]
+__all__ = [
+    "altered",
+    "hash_bundle",
+    "identified",
+    "open_bundle",
+    "read_bundle",
+    "require_unaltered",
+]
 
 
 def read_bundle(path: Path) -> "Bundle":
-    """Hash all of a bundle's bytes, and return what they show."""
+    """Hash all of a bundle's bytes, and return what they show, its measurement included.
+
+    Refuses a bundle that is not as its build left it.
+    """
+    bundle = hash_bundle(path)
+    require_unaltered(bundle.altered)
+    return identified(bundle)
+
+
+def hash_bundle(path: Path) -> "Bundle":
+    """The part of `read_bundle` that needs no Gramine, and judges nothing."""
     from enclave.bundle.archive import read_archive  # tarfile stays off the path of a run
 
     with open_bundle(path) as descriptor:
         return read_archive(descriptor, path)
+
+
+def identified(bundle: "Bundle") -> "Bundle":
+    """Add MRENCLAVE, if it is for Gramine. That takes the Gramine that it was built with."""
+    config = bundle.config
+    if config.gramine is None or bundle.altered:
+        return bundle
+    from enclave.gramine.derive import derive_enclave
+    from enclave.gramine.installation import find_gramine
+
+    files = bundle.launch_files
+    enclave = derive_enclave(config, config.gramine, bundle.entries, files, find_gramine())
+    return msgspec.structs.replace(bundle, enclave=enclave)
+
+
+def altered(how: str) -> Refused:
+    return Refused(
+        "altered-bundle",
+        f"The bundle has been altered since it was built: {how}.",
+        "Copy it again, or build it again. `enclave diff` with a good copy lists every change.",
+    )
+
+
+def require_unaltered(paths: Sequence[str]) -> None:
+    if paths:
+        raise altered(f"{paths[0]!r} is not what its index says")
 
 
 @contextmanager

@@ -4,9 +4,11 @@ Hashing a bundle takes longer than a whole run. So it is measured once, while it
 private folder, and later runs check only that no inode of the bundle or the copy has changed: the
 kernel moves `ctime` on every write, and no call sets it back.
 
-    stages/MEASUREMENT.RANDOM/root       the copy
-    stages/MEASUREMENT.RANDOM/seal       its paths and their fingerprint, written last
-    stages/MEASUREMENT.RANDOM/from-XXXX  marks a bundle file that was found to have this measurement
+    stages/DIGEST.RANDOM/root       the copy
+    stages/DIGEST.RANDOM/measured   what hashing it showed
+    stages/DIGEST.RANDOM/seal       the paths of those and their fingerprint, written last
+    stages/DIGEST.RANDOM/from-XXXX  marks a bundle file that was found to have this digest
+    stages/DIGEST.RANDOM/enclave    its MRENCLAVE, which `enclave.gramine.staged` keeps
 
 A run holds a shared lock on its copy's folder, and only a copy that nobody holds is collected.
 """
@@ -22,7 +24,7 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import Unavailable
-from enclave.bundle.index import decode_config, parents
+from enclave.bundle.index import Entry, decode_config, parents
 from enclave.bundle.read import open_bundle
 from enclave.config import BundleConfig
 from enclave.guest import layout
@@ -30,7 +32,7 @@ from enclave.home import make_private, state_folder
 
 __all__ = ["StagedBundle", "launch_command", "stage"]
 
-FORMAT = 1
+FORMAT = 2
 MAX_IDLE_COPIES = 8
 MAX_IDLE_SECONDS = 14 * 24 * 3600
 MAX_MARKS = 64
@@ -47,9 +49,17 @@ ENVIRONMENT = {
 
 
 class StagedBundle(msgspec.Struct, frozen=True):
-    measurement: str
+    digest: str  # of the index; the measurement, unless the bundle is for Gramine
     config: BundleConfig
     root: Path
+
+    def read(self, path: str) -> bytes:
+        return Path(f"{self.root}{path}").read_bytes()
+
+    def measured(self) -> tuple[list[Entry], list[str]]:
+        """The files as they were hashed, and the paths at which the bundle's index differed."""
+        stored = self.root.with_name("measured").read_bytes()
+        return msgspec.json.decode(stored, type=tuple[list[Entry], list[str]])
 
 
 class _Seal(msgspec.Struct, frozen=True):
@@ -76,7 +86,7 @@ def stage(path: Path) -> Iterator[StagedBundle]:
         yield StagedBundle(copy.name.partition(".")[0], config, root)
 
 
-def launch_command(staged: StagedBundle) -> tuple[list[str], dict[str, str]]:
+def launch_command() -> tuple[list[str], dict[str, str]]:
     """The guest's argv and environment.
 
     The manifest's `env` is left for the guest to apply once it has attested: `LD_PRELOAD` there
@@ -99,9 +109,9 @@ def _measure(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
             return copy
         before = os.fstat(bundle)
         _outwait(before.st_ctime_ns)
-        if any(stages.glob(f"{archive.claimed_measurement(bundle, path)}.*")):
-            measurement = archive.read_archive(bundle, path).measurement
-            copy = _hold_intact(list(stages.glob(f"{measurement}.*")), held)
+        if any(stages.glob(f"{archive.claimed_digest(bundle, path)}.*")):
+            digest = archive.read_archive(bundle, path).digest
+            copy = _hold_intact(list(stages.glob(f"{digest}.*")), held)
         copy = copy or _make_copy(stages, bundle, path, held)
         if _mark(os.fstat(bundle)) == _mark(before):
             for old in list(copy.glob("from-*"))[MAX_MARKS:]:
@@ -122,12 +132,15 @@ def _make_copy(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
         measured = read_archive(bundle, path, copy_to=partial / "root")
         files = [entry.path for entry in measured.entries]
         inside = {*files, *(folder for file in files for folder in parents(file))}
-        paths = ["root", *(f"root{path}" for path in sorted(inside))]
+        (partial / "measured").write_bytes(
+            msgspec.json.encode((measured.entries, measured.altered))
+        )
+        paths = ["measured", "root", *(f"root{path}" for path in sorted(inside))]
         folder = held.enter_context(_locked(partial, fcntl.LOCK_SH))
         seal = _Seal(FORMAT, _fingerprint(folder, paths), paths)
         (partial / "seal").write_bytes(msgspec.json.encode(seal))
         _outwait((partial / "seal").stat().st_ctime_ns)
-        return partial.rename(stages / f"{measured.measurement}{partial.suffix}")
+        return partial.rename(stages / f"{measured.digest}{partial.suffix}")
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise

@@ -5,9 +5,13 @@ import asyncio
 import sys
 from pathlib import Path
 
-from attest.identity import BrokerIdentity
-from enclave.bundle.build import build
+import msgspec
+
+from attest.errors import BadInput
+from attest.files import write_whole
+from enclave.building import build
 from enclave.cli.output import say, show, show_json
+from enclave.gramine.sigstruct import REQUEST_BYTES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,26 +26,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--locked", action="store_true", help="fail if enclave.lock is missing or out of date"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument_group("Gramine and SGX").add_argument
+    add("--gramine", action="store_true", help="package for Gramine; the measurement is MRENCLAVE")
+    for option, meaning in (
+        ("--signing-key", "sign with this RSA-3072 key, and not with a throwaway one"),
+        ("--signing-request", "also write the bytes for an external key to sign"),
+        ("--signature", "take that key's signature back"),
+        ("--public-key", "with --signature, the public half of that key"),
+    ):
+        add(option, type=Path, metavar="FILE", help=meaning)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    manifest, output, locked = arguments.manifest, arguments.output, arguments.locked
-    progress = say if sys.stderr.isatty() else None
-    if arguments.dev:
-        from enclave.dev.building import build_for_development
-
-        building = build_for_development(manifest, output, locked=locked, progress=progress)
-    else:
-        broker = BrokerIdentity.load(arguments.broker)
-        building = build(manifest, output, broker=broker, locked=locked, progress=progress)
+    request = arguments.signing_request
+    if request and not arguments.gramine:
+        raise BadInput("Only an enclave for Gramine is signed.", "Add --gramine.")
+    if request and request.exists() and request.stat().st_size not in (0, REQUEST_BYTES):
+        raise BadInput(f"{request} exists and is not a signing request.", "Choose another name.")
+    options = ("broker", "dev", "gramine", "signing_key", "signature", "public_key", "locked")
+    building = build(
+        arguments.manifest,
+        arguments.output,
+        progress=say if sys.stderr.isatty() else None,
+        **{name: getattr(arguments, name) for name in options},
+    )
     built = asyncio.run(building)
+    if request:
+        write_whole(request, built.signing_request)
 
+    enclave, gramine = built.enclave, built.config.gramine
     size = built.path.stat().st_size
     if arguments.json:
         show_json(
             {
                 "ok": True,
                 "measurement": built.measurement,
+                **(msgspec.to_builtins(enclave) if enclave else {}),
+                "gramine": gramine and {"version": gramine.version, "build": gramine.build},
                 "bundle": str(built.path),
                 "bytes": size,
                 "agent": built.config.agent.name,
@@ -54,5 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"enclave: warning: {warning}")
     kind = ", for a simulated broker" if built.config.broker.simulated else ""
     show(f"Built {built.path} ({size / 2**20:.0f} MiB{kind})")
-    show(f"Measurement {built.measurement}")
+    show(f"Measurement {built.measurement}{' (MRENCLAVE)' if enclave else ''}")
+    if enclave and gramine:
+        show(f"Signer      {enclave.mrsigner} (MRSIGNER)")
+        show(f"Needs       Gramine {gramine.version}, build {gramine.build}")
     return 0

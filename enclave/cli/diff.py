@@ -7,9 +7,12 @@ from pathlib import Path
 
 import msgspec
 
+from attest.errors import Refused
+from enclave.bundle.archive import Bundle
 from enclave.bundle.compare import Difference, differences
-from enclave.bundle.read import read_bundle
-from enclave.cli.output import show, show_json
+from enclave.bundle.read import hash_bundle
+from enclave.cli.inspect import identified_if_possible, known_measurement
+from enclave.cli.output import say, show, show_json
 
 _HEADINGS = {
     "integrity": "Files that do not match the bundle's own index",
@@ -34,21 +37,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    first, second = read_bundle(arguments.first), read_bundle(arguments.second)
-    found = differences(first, second)
+    first, second = _read(arguments.first), _read(arguments.second)
+    measurements = [known_measurement(first), known_measurement(second)]
+    # Another signing key changes a file, but not MRENCLAVE.
+    same = measurements[0] and measurements[0] == measurements[1]
+    found = [] if same else differences(first, second)
+    before, after = (each or "(no MRENCLAVE on this machine)" for each in measurements)
     if arguments.json:
         show_json(
             {
                 "ok": not found,
-                "measurements": [first.measurement, second.measurement],
+                "measurements": measurements,
                 "differences": msgspec.to_builtins(found),
             }
         )
     elif not found:
-        show(f"Both measure {first.measurement}")
+        show(f"Both measure {before}")
+        if first.enclave != second.enclave:
+            show("They are signed with different keys.")
     else:
-        show(f"- {first.measurement}  {arguments.first}")
-        show(f"+ {second.measurement}  {arguments.second}")
+        show(f"- {before}  {arguments.first}")
+        show(f"+ {after}  {arguments.second}")
         for part, group in groupby(found, key=lambda difference: difference.part):
             changes = list(group)
             show(f"\n{_HEADINGS[part]}")
@@ -57,6 +66,15 @@ def run(arguments: argparse.Namespace) -> int:
             if len(changes) > _LINES_PER_PART:
                 show(f"  and {len(changes) - _LINES_PER_PART:,} more, which --json lists")
     return 1 if found else 0
+
+
+def _read(path: Path) -> Bundle:
+    bundle = hash_bundle(path)
+    try:
+        return identified_if_possible(bundle)
+    except Refused as refusal:  # finding what was altered is this command's job
+        say(f"enclave: warning: {path}: {refusal.cause}")
+        return bundle
 
 
 def _line(change: Difference) -> str:

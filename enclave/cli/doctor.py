@@ -6,6 +6,7 @@ import msgspec
 
 from enclave.checks import Check
 from enclave.cli.output import show, show_json
+from enclave.gramine.checks import gramine_check, sgx_checks
 from enclave.jail.checks import checks as jail_checks
 from enclave.tpm.checks import checks as tpm_checks
 
@@ -18,7 +19,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    groups = {_ESSENTIAL: jail_checks(), "TPM attestation": tpm_checks()}
+    groups = {
+        _ESSENTIAL: jail_checks(),
+        "TPM attestation": tpm_checks(),
+        "Gramine, for gramine-direct and gramine-sgx": [gramine_check()],
+        "SGX, for gramine-sgx": sgx_checks(),
+    }
     ok = all(check.ok for check in groups[_ESSENTIAL])
     if arguments.json:
         found = [check for group in groups.values() for check in group]

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import msgspec
 
-from attest.errors import Refused
+from attest.errors import Unavailable
 from enclave.bundle.archive import Bundle
-from enclave.bundle.read import read_bundle
-from enclave.cli.output import show, show_json
+from enclave.bundle.read import hash_bundle, identified, require_unaltered
+from enclave.cli.output import say, show, show_json
 from enclave.config import BundleConfig, Limits
+from enclave.exposure import UNAVOIDABLE, exposures
+from enclave.gramine.translate import enclave_size, enclave_threads
 
 _FOLDER_MODES = {
     "measured": "in the bundle, read-only",
@@ -25,14 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    bundle = read_bundle(arguments.bundle)
-    if bundle.altered:
-        raise Refused(
-            "altered-bundle",
-            f"{arguments.bundle} has been altered since it was built, first at "
-            f"{bundle.altered[0]!r}. It now measures {bundle.measurement}.",
-            "Build it again. `enclave diff` with the new bundle lists every change.",
-        )
+    bundle = hash_bundle(arguments.bundle)
+    require_unaltered(bundle.altered)
+    bundle = identified_if_possible(bundle)
     if arguments.json:
         show_json(_as_json(bundle))
         return 0
@@ -42,6 +39,19 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def identified_if_possible(bundle: Bundle) -> Bundle:
+    """A reviewer without the bundle's Gramine can still read all but its measurement."""
+    try:
+        return identified(bundle)
+    except Unavailable as problem:
+        say(f"enclave: warning: MRENCLAVE cannot be derived here. {problem}")
+        return bundle
+
+
+def known_measurement(bundle: Bundle) -> str | None:
+    return None if bundle.config.gramine and not bundle.enclave else bundle.measurement
+
+
 def describe(bundle: Bundle) -> dict[str, list[str]]:
     """All that the bundle may do, in plain words, under headings."""
     config, agent = bundle.config, bundle.config.agent
@@ -49,7 +59,8 @@ def describe(bundle: Bundle) -> dict[str, list[str]]:
     broker = "SIMULATED: hides nothing from the host" if config.broker.simulated else "hardware"
     return {
         "Agent": [agent.name],
-        "Measurement": [bundle.measurement],
+        "Measurement": [known_measurement(bundle) or "unknown on this machine"],
+        **_gramine(bundle),
         "Runs": [shlex.join(["python", *entry, *agent.args])],
         "Environment": [f"{name}={shlex.quote(value)}" for name, value in agent.env.items()],
         "Network": [
@@ -67,11 +78,30 @@ def describe(bundle: Bundle) -> dict[str, list[str]]:
             for secret in config.secrets
         ],
         "Host input": _host_input(config),
+        "Exposed": [f"{each.name}: {each.risk}" for each in exposures(config)],
+        "Any host can": list(UNAVOIDABLE),
         "Limits": _limits(config.limits),
         "Attestation": ["SGX and TPM" if config.tpm else "SGX, no TPM"],
         "Broker": [f"{config.broker.fingerprint} ({broker})"],
         "Python": [bundle.contents.python],
         "Packages": [f"{name} {version}" for name, version in bundle.contents.packages.items()],
+    }
+
+
+def _gramine(bundle: Bundle) -> dict[str, list[str]]:
+    gramine, limits = bundle.config.gramine, bundle.config.limits
+    if gramine is None:
+        return {}
+    sgx = gramine.sgx
+    room = f"{enclave_size(sgx, limits) >> 20} MiB and {enclave_threads(sgx, limits)} threads"
+    return {
+        "Enclave": [
+            "the measurement is its MRENCLAVE; debugging is off",
+            f"{room}{', growing on demand (EDMM)' * sgx.edmm}",
+            f"MRSIGNER {bundle.enclave.mrsigner if bundle.enclave else 'unknown'}",
+            f"product {sgx.product}, security version {sgx.svn}",
+        ],
+        "Gramine": [f"{gramine.version}, build {gramine.build}"],
     }
 
 
@@ -99,7 +129,10 @@ def _as_json(bundle: Bundle) -> dict[str, object]:
     broker = bundle.config.broker
     return {
         "ok": True,
-        "measurement": bundle.measurement,
+        "measurement": known_measurement(bundle),
+        **(msgspec.to_builtins(bundle.enclave) or {}),
+        "exposures": msgspec.to_builtins(exposures(bundle.config)),
+        "unavoidable": UNAVOIDABLE,
         **msgspec.to_builtins(bundle.config),
         "broker": {"fingerprint": broker.fingerprint, "simulated": broker.simulated},
         "python": bundle.contents.python,

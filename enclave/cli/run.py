@@ -31,7 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--broker", action="append", metavar="URL", help="the owner's broker; repeat for replicas"
     )
-    add("--backend", metavar="B", help="sim")
+    add(
+        "--backend",
+        metavar="B",
+        help="sim, gramine-direct or gramine-sgx (the default if built with --gramine)",
+    )
     add("--secret", action="append", metavar="NAME=FILE", help="with --dev, a secret's value")
     add("--mount", action="append", metavar="PATH=DIR", help="the host's side of a folder")
     add(
@@ -143,10 +147,15 @@ async def _bundle(
             "A broker releases secrets only to a bundle that its owner built and allowed.",
             "Run `enclave build MANIFEST -o BUNDLE --broker identity.json`, then run BUNDLE.",
         )
+    if arguments.backend == "gramine-sgx":
+        from enclave.backends.gramine import require_hardware
+
+        require_hardware(simulated_broker=True)  # before the wait for a build
     from enclave.dev.building import built_for_one_run
 
     progress = (lambda text: say(f"enclave: {text}")) if verbose else None
-    async with built_for_one_run(target, progress) as (built, host_folders):
+    gramine = arguments.backend == "gramine-direct"
+    async with built_for_one_run(target, progress, gramine=gramine) as (built, host_folders):
         for warning in built.warnings:
             say(f"enclave: warning: {warning}")
         yield built.path, host_folders
@@ -173,6 +182,9 @@ def _show_step(step: Step) -> None:
 
 
 def _conclude(report: Report) -> int:
+    if report.exit_code:
+        for line in report.gramine_log.splitlines():
+            say(f"enclave: Gramine: {line}")
     for denial in report.denials:
         say(f"enclave: blocked: {denial.reason}")
     if report.outcome != "exited":

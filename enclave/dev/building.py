@@ -8,6 +8,7 @@ from pathlib import Path
 
 from enclave.bundle.build import Built, build
 from enclave.dev.home import DevelopmentHome
+from enclave.gramine.sigstruct import Signer, key_signer
 from enclave.home import state_folder
 from enclave.manifest import Manifest, load_manifest
 
@@ -15,21 +16,32 @@ Progress = Callable[[str], None] | None
 
 
 async def build_for_development(
-    manifest: Path | Manifest, output: Path, *, locked: bool = False, progress: Progress = None
+    manifest: Path | Manifest,
+    output: Path,
+    *,
+    gramine: bool = False,
+    signer: Signer | None = None,
+    locked: bool = False,
+    progress: Progress = None,
 ) -> Built:
     home = DevelopmentHome(state_folder())
     identity = await asyncio.to_thread(home.identity)
-    built = await build(manifest, output, broker=identity, locked=locked, progress=progress)
+    if gramine and not signer:
+        signer = await asyncio.to_thread(lambda: key_signer(home.signing_key()))
+    built = await build(
+        manifest, output, broker=identity, signer=signer, locked=locked, progress=progress
+    )
     home.remember(built.measurement, built.config)
     return built
 
 
 @asynccontextmanager
 async def built_for_one_run(
-    path: Path, progress: Progress
+    path: Path, progress: Progress, *, gramine: bool
 ) -> AsyncIterator[tuple[Built, dict[str, Path]]]:
     """Yield the bundle, and the host folders that its manifest names."""
     manifest = load_manifest(path)
     with tempfile.TemporaryDirectory(prefix="enclave-") as folder:
-        built = await build_for_development(manifest, Path(folder, "run.bundle"), progress=progress)
+        output = Path(folder, "run.bundle")
+        built = await build_for_development(manifest, output, gramine=gramine, progress=progress)
         yield built, dict(manifest.host_folders)

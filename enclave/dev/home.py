@@ -41,6 +41,16 @@ class DevelopmentHome:
                 return init_simulated_broker(self.broker)
             return BrokerIdentity.load(self.broker / "identity.json")
 
+    def signing_key(self) -> Path:
+        """A key that nothing trusts. It is kept so that the same inputs give the same bundle."""
+        path = self._folder / "signing-key.pem"
+        with self.locked():
+            if not path.exists():
+                from enclave.gramine.sigstruct import write_new_key
+
+                write_new_key(path)
+        return path
+
     def remember(self, measurement: str, config: BundleConfig) -> None:
         folder = make_private(self._folder / "built" / config.agent.name)
         with replacing(folder / measurement, durable=False) as file:

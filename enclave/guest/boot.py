@@ -13,6 +13,10 @@ def boot() -> None:
     folders = {layer.name: root for root, layer in importer.roots if layer}
     sys.path[:] = [folders["guest"], *sys.path, folders["packages"]]
 
+    if importer.UNDER_GRAMINE:
+        from enclave.guest.link import connect_stderr
+
+        connect_stderr()
     from enclave.guest.main import main
 
     main()

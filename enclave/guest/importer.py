@@ -7,25 +7,57 @@ small index has to be trusted, and a file that the host adds or removes cannot s
 
 The build installs this file as the top-level module `_enclave_importer`, and has `encodings`, the
 first module that Python reads from disk, call `install`. So it imports built-in modules alone.
+Under Gramine it also starts `view.py`, which does as much for files that are not modules.
 """
 
 import _frozen_importlib as bootstrap
 import _frozen_importlib_external as external
-import _hashlib
 import marshal
 import posix
 import sys
+from posix import open as _open  # before the view wraps it
 
 MODULES = "/enclave/modules"
 ROOTS = f"{MODULES}/roots"
 TAMPERED = 125
 
+# Under Gramine alone.
+GRAMINE_ROOTS = f"{MODULES}/gramine-roots"  # these cover the whole tree
+PRIVATE_MEMORY = "/gramine/memory"
+UNVERIFIED = "/gramine/unverified"  # the whole tree again, as the host gives it
+_VIEW = "/enclave/guest/enclave/guest/view.py"
+
+
+def _under_gramine() -> bool:
+    """Gramine makes this mount inside the enclave, so the host cannot say that it is absent."""
+    try:
+        posix.stat(PRIVATE_MEMORY)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _first_sha256():  # type: ignore[no-untyped-def]
+    """OpenSSL's is the faster, but Gramine would first hash all of OpenSSL, three times over."""
+    for name in ("_sha256", "_sha2") if UNDER_GRAMINE else ():
+        try:
+            return __import__(name).sha256
+        except ImportError:
+            continue
+    return __import__("_hashlib").openssl_sha256
+
+
+UNDER_GRAMINE = _under_gramine()
+_sha256 = _first_sha256()  # type: ignore[no-untyped-call]
+
 Blob = tuple[int, int, bytes]  # offset in the pack, length, SHA-256
 File = tuple[int, bytes, Blob | None]  # size, SHA-256, and a module's bytecode
 Table = dict[str, File | None]  # what a folder holds; None is a subfolder
 
+_GONE = (FileNotFoundError, NotADirectoryError, PermissionError)
 
-def _stop(path: str) -> None:
+
+def stop(path: str) -> None:
     # Not an exception: `try: import guard` must not take its fallback at the host's bidding.
     message = f"enclave: {path!a} is missing or is not what was measured. Stopping.\n"
     posix.write(2, message.encode())
@@ -34,20 +66,30 @@ def _stop(path: str) -> None:
 
 def _read(path: str, offset: int = 0, length: int | None = None) -> bytes:
     try:
-        descriptor = posix.open(path, posix.O_RDONLY)
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        _stop(path)
-    try:
-        size = posix.fstat(descriptor).st_size if length is None else length
-        return posix.pread(descriptor, size, offset)
-    finally:
-        posix.close(descriptor)
+        descriptor = _open(path, posix.O_RDONLY)
+        try:
+            size = posix.fstat(descriptor).st_size if length is None else length
+            return posix.pread(descriptor, size, offset)
+        finally:
+            posix.close(descriptor)
+    except OSError as error:
+        # Under Gramine, any error can be the host's invention.
+        if UNDER_GRAMINE or isinstance(error, _GONE):
+            stop(path.removeprefix(UNVERIFIED))
+        raise
 
 
 def _verified(data: bytes, digest: bytes, path: str) -> bytes:
-    if _hashlib.openssl_sha256(data).digest() != digest:
-        _stop(path)
+    sha256 = getattr(sys.modules.get("_hashlib"), "openssl_sha256", _sha256)
+    if sha256(data).digest() != digest:
+        stop(path)
     return data
+
+
+def read_verified(path: str, file: File) -> bytes:
+    """Gramine opens no source where it seems to be, because it has no hash for it."""
+    source = UNVERIFIED + _absolute(path) if UNDER_GRAMINE else path
+    return _verified(_read(source, length=file[0] + 1), file[1], path)
 
 
 class Layer:
@@ -71,6 +113,11 @@ class Layer:
             self._tables[folder] = marshal.loads(self.read(blob)) if blob else {}  # noqa: S302
         return self._tables[folder]
 
+    def holds(self, name: str) -> bool:
+        """Whether any folder has a file of this name. Slow."""
+        self.table("")
+        return any(self.table(folder).get(name) for folder in self._folders or ())
+
 
 # Innermost first. A root with no layer is a host's folder, to which no index applies.
 roots: list[tuple[str, Layer | None]] = []
@@ -86,7 +133,7 @@ def _absolute(path: str) -> str:
     return "/" + "/".join(parts)
 
 
-def _layer_of(path: str) -> Layer | None:
+def layer_of(path: str) -> Layer | None:
     for root, layer in roots:
         if f"{path}/".startswith(f"{root}/"):
             return layer
@@ -96,7 +143,7 @@ def _layer_of(path: str) -> Layer | None:
 def measured_file(path: str) -> File | None:
     """What the index records of a file, or None if it lists no such file."""
     folder, _, name = _absolute(path).rpartition("/")
-    layer = _layer_of(folder)
+    layer = layer_of(folder)
     return layer.table(folder).get(name) if layer else None
 
 
@@ -105,7 +152,7 @@ class SourceLoader(external.SourceFileLoader):
 
     def get_data(self, path: str) -> bytes:
         file = measured_file(str(path))
-        return _verified(_read(path), file[1], path) if file else super().get_data(path)
+        return read_verified(str(path), file) if file else super().get_data(path)
 
     def path_stats(self, path: str) -> dict[str, int]:
         raise OSError("measured modules have no bytecode cache")
@@ -116,7 +163,7 @@ class PackLoader(SourceLoader):
 
     def get_code(self, fullname: str | None):  # type: ignore[no-untyped-def]
         path = _absolute(self.path)
-        layer, file = _layer_of(path), measured_file(path)
+        layer, file = layer_of(path), measured_file(path)
         if layer and file and file[2]:
             return marshal.loads(layer.read(file[2]))  # noqa: S302
         return super().get_code(fullname)  # type: ignore[arg-type]
@@ -130,7 +177,7 @@ class IndexFinder(external.FileFinder):
 
     def __init__(self, path: str) -> None:
         folder = _absolute(path)
-        layer = _layer_of(folder)
+        layer = layer_of(folder)
         if layer is None or _in_archive(folder, layer):
             raise ImportError("not a measured folder", path=path)
         super().__init__(path)
@@ -196,11 +243,38 @@ def _spec(
     )
 
 
+class ScriptFinder:
+    """Runs `python SOURCE.py` under Gramine, where Python's C code could not open that file.
+
+    Python first asks the path hooks whether its script is an archive with a `__main__` in it.
+    """
+
+    def __init__(self, path: str) -> None:
+        starting = sys._getframe().f_back is None  # the call comes from no Python code
+        layer = layer_of(_absolute(path)) if starting and path.endswith(".py") else None
+        if not layer or layer.name not in ("stdlib", "packages") or not measured_file(path):
+            raise ImportError("not the script", path=path)
+        self._path = path
+
+    def find_spec(self, fullname: str, target: object = None) -> bootstrap.ModuleSpec | None:
+        if fullname != "__main__":
+            return None
+        sys.path_importer_cache.pop(self._path, None)
+        sys.path[:1] = [] if sys.flags.safe_path else [self._path.rpartition("/")[0]]
+        loader = PackLoader(fullname, self._path)
+        return external.spec_from_file_location(fullname, self._path, loader=loader)
+
+
 def install() -> None:
     if roots:
         return
     layers: dict[str, Layer] = {}
-    for root, name in marshal.loads(_read(ROOTS)):  # noqa: S302
+    for root, name in marshal.loads(_read(GRAMINE_ROOTS if UNDER_GRAMINE else ROOTS)):  # noqa: S302
         roots.append((root, layers.setdefault(name, Layer(name)) if name else None))
     sys.path_hooks.insert(0, IndexFinder)
     sys.path_importer_cache.clear()
+    if UNDER_GRAMINE:
+        sys.path_hooks.insert(1, ScriptFinder)
+        view = type(sys)("_enclave_view")
+        exec(PackLoader(view.__name__, _VIEW).get_code(None), vars(view))  # noqa: S102
+        view.install()

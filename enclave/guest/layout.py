@@ -5,6 +5,8 @@ HOST_NAME = "enclave"
 
 AGENT_FOLDER = "/app"
 PYTHON = "/usr/bin/python3"
+# glibc has a folder to itself, so that Gramine can mount its own build over it.
+GLIBC_FOLDER = "/lib64"
 CONFIG = "/enclave/config.json"
 CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 SECRETS_FOLDER = "/run/secrets"
@@ -16,3 +18,5 @@ BOOT_SCRIPT = f"{GUEST_FOLDER}/enclave/guest/boot.py"
 # In the jail's own network namespace. TCP, because Gramine reaches no unix socket of the host.
 RUNNER_ADDRESS = ("127.0.0.2", 7001)
 BROKER_ADDRESS = ("127.0.0.2", 7002)
+# Gramine would send stderr to stdout. The gateway reserves this address and never gives it out.
+STDERR_ADDRESS = ("127.77.0.0", 7001)

@@ -15,8 +15,8 @@ _device_lock = _thread.allocate_lock()
 
 
 def sgx_quote(report_data: bytes, runner: RunnerLink, device: str = ATTESTATION_DEVICE) -> bytes:
-    # Gramine makes this folder inside the enclave, so the host can neither fake nor hide it.
-    if os.path.isdir(device):
+    # Gramine makes this file inside an SGX enclave and nowhere else, so the host cannot hide it.
+    if os.path.exists(f"{device}/attestation_type"):
         return _hardware_quote(report_data, device)
     return unb64(runner.ask("sgx-quote", report_data=b64(report_data))["quote"])
 

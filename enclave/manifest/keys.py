@@ -107,10 +107,26 @@ LIMITS = Table(
         "cpus": Key(number(0.01, 4096, whole=False), "How many processors' worth of time."),
         "processes": Key(number(1, 1 << 22), "How many processes and threads at once."),
         "time": Key(DURATION, 'How long a run may last, like "10m".'),
+        "enclave_size": Key(
+            Scalar((str, int), values.enclave_size, SIZE.schema()),
+            'With --gramine, each process\'s enclave: a power of two, like "2GiB".',
+        ),
+        "enclave_threads": Key(
+            number(4, 4096), "With --gramine, the threads that each enclave has room for."
+        ),
+        "edmm": Key(
+            BOOLEAN, "With --gramine, whether the enclave grows on demand (SGX2).", default=False
+        ),
     }
 )
 
-ATTESTATION = Table({"tpm": Key(BOOLEAN, "Whether the guest offers a TPM quote.", default=True)})
+ATTESTATION = Table(
+    {
+        "tpm": Key(BOOLEAN, "Whether the guest offers a TPM quote.", default=True),
+        "product": Key(number(0, 65535), "With --gramine, the SGX product id.", default=0),
+        "svn": Key(number(0, 65535), "With --gramine, the SGX security version.", default=0),
+    }
+)
 
 FORMAT_VERSION = 1
 

@@ -10,7 +10,7 @@ import msgspec
 from attest.documents import Place, load_toml, shown
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
-from enclave.config import Agent, BundleConfig, Folder, Limits, NetworkRule, Secret
+from enclave.config import Agent, BundleConfig, Folder, Gramine, Limits, NetworkRule, Secret, Sgx
 from enclave.manifest import clashes
 from enclave.manifest.keys import FORMAT_VERSION, MANIFEST
 from enclave.manifest.sources import Sources
@@ -31,6 +31,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     secrets: tuple[Secret, ...]
     limits: Limits
     tpm: bool
+    sgx: Sgx
     requirements: Path | None
     measured_folders: dict[str, Path]
     host_folders: dict[str, Path]  # lacks those with no `from`, which a run must be given
@@ -40,9 +41,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def folder(self) -> Path:
         return self.path.parent
 
-    def config(self, broker: BrokerIdentity) -> BundleConfig:
+    def config(self, broker: BrokerIdentity, gramine: Gramine | None = None) -> BundleConfig:
         """The part that is measured."""
-        return _build(BundleConfig, msgspec.structs.asdict(self) | {"broker": broker})
+        given = {"broker": broker, "gramine": gramine}
+        return _build(BundleConfig, msgspec.structs.asdict(self) | given)
 
 
 def load_manifest(path: Path) -> Manifest:
@@ -76,6 +78,7 @@ def load_manifest(path: Path) -> Manifest:
         secrets=tuple(_build(Secret, entry) for entry in values["secrets"]),
         limits=_build(Limits, values["limits"]),
         tpm=values["attestation"]["tpm"],
+        sgx=_build(Sgx, values["limits"] | values["attestation"]),
         requirements=sources.requirements,
         measured_folders=sources.measured_folders,
         host_folders=sources.host_folders,

@@ -13,6 +13,7 @@ BUNDLE_FOLDERS = (
     *("/proc", "/sys", "/dev", "/run", "/tmp"),  # noqa: S108 - the jail's own
 )
 MIN_MEMORY = 16 << 20
+MIN_ENCLAVE_SIZE = 256 << 20
 MAX_FILE_NAME = 255
 
 # These choose the code that a process loads, and act before the guest has attested.
@@ -125,6 +126,17 @@ def _unpack(url: str) -> str:
     except (ValueError, BadInput):
         name, port = "api.example.com", 443
     return f'Write host = "{name}" and ' + (f"port = {port}." if port else "its port.")
+
+
+def enclave_size(typed: str | int) -> int:
+    size = parse_size(typed)
+    if size < MIN_ENCLAVE_SIZE or size & (size - 1):
+        enough = max(MIN_ENCLAVE_SIZE, 1 << (size - 1).bit_length())
+        raise BadInput(
+            f"An enclave's size is a power of two, from {MIN_ENCLAVE_SIZE >> 20}MiB up.",
+            f'Write "{enough >> 20}MiB".',
+        )
+    return size
 
 
 def memory(typed: str | int) -> int:

@@ -3,12 +3,14 @@
 import asyncio
 import os
 import select
+import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
 MAX_CAPTURED_BYTES = 16 * 1024 * 1024
+MAX_LOG_BYTES = 16 * 1024
 _CHUNK_BYTES = 64 * 1024
 
 
@@ -20,6 +22,7 @@ class Output:
 
     def __init__(self) -> None:
         self._ours, self.theirs = os.pipe()
+        self.limit = MAX_CAPTURED_BYTES
         self._copying = False
         self.captured = bytearray()
         self.truncated = False
@@ -39,16 +42,52 @@ class Output:
     async def drained(self) -> None:
         await self._drained.wait()
 
+    def _source(self) -> int:
+        return self._ours
+
     def _copy(self, sink: BinaryIO | None) -> None:
         # If the sink fails, the pipe closes and the agent sees that, as in a shell's pipeline.
-        with open(self._ours, "rb", buffering=0) as pipe:
+        with open(self._source(), "rb", buffering=0) as pipe:
             while chunk := pipe.read(_CHUNK_BYTES):
                 if sink is None:
-                    room = MAX_CAPTURED_BYTES - len(self.captured)
+                    room = self.limit - len(self.captured)
                     self.captured += chunk[:room]
                     self.truncated |= len(chunk) > room
                 else:
                     _write_all(sink, chunk)
+
+
+class DialledOutput(Output):
+    """Output that comes by the first connection to `listener`, and not by a pipe.
+
+    The pipe only says when to stop waiting for a guest that died before it could connect.
+    """
+
+    def __init__(self, listener: socket.socket) -> None:
+        super().__init__()
+        self._listener = listener.dup()
+        self._hope = open(self.theirs, "wb")  # noqa: SIM115 (closed by `drained` or `close`)
+
+    def close(self) -> None:
+        super().close()
+        self._hope.close()
+        if not self._copying:
+            self._listener.close()
+
+    async def drained(self) -> None:
+        self._hope.close()
+        await super().drained()
+
+    def _source(self) -> int:
+        with self._listener as listener, open(self._ours, "rb") as pipe:
+            either = select.poll()
+            for each in (listener, pipe):
+                either.register(each, select.POLLIN)
+            either.poll()
+            listener.setblocking(False)
+            connection, _ = listener.accept()
+        connection.setblocking(True)
+        return connection.detach()
 
 
 class Input:
@@ -81,6 +120,13 @@ class Console:
     def __init__(self) -> None:
         self.stdin, self.stdout, self.stderr = Input(), Output(), Output()
         self._theirs = [self.stdin.theirs, self.stdout.theirs, self.stderr.theirs]
+        self.log: Output | None = None
+
+    def take_stderr_from(self, listener: socket.socket) -> None:
+        """From now on the jail's descriptor 2 is the library OS's log, and not the agent's."""
+        self.log, self.stderr = self.stderr, DialledOutput(listener)
+        self.log.limit = MAX_LOG_BYTES
+        self.log.send_to(None)
 
     def handed_over(self) -> None:
         """Close our copies of the agent's ends, so that its exit is seen as the end of output."""

@@ -54,6 +54,11 @@ class Instance:
         site, launch = self._site, self._launch
         network = NetworkPlan(self.config.network)
         control = Listen(*layout.RUNNER_ADDRESS)
+        stderr = [Listen(*layout.STDERR_ADDRESS)] if launch.library_os else []
+        host_folders = [
+            msgspec.structs.replace(mount, target=launch.host_folders + mount.target)
+            for mount in site.mounts
+        ]
         async with AsyncExitStack() as stack:
             self._console = Console()
             stack.callback(self._console.close)
@@ -61,10 +66,10 @@ class Instance:
                 launch.argv,
                 env=launch.env,
                 cwd=launch.cwd,
-                mounts=[*launch.mounts, *site.mounts],
+                mounts=[*launch.mounts, *host_folders],
                 limits=self.config.limits,
                 files=network.files,
-                listeners=[control, *network.listeners],
+                listeners=[control, *stderr, *network.listeners],
                 stdin=self._console.stdin.theirs,
                 stdout=self._console.stdout.theirs,
                 stderr=self._console.stderr.theirs,
@@ -74,6 +79,8 @@ class Instance:
             )
             self._jail: Jail = await stack.enter_async_context(start_jail(spec))
             self._console.handed_over()
+            for listener in stderr:
+                self._console.take_stderr_from(self._jail.sockets[listener])
             gateway = Gateway(
                 network,
                 {listener: self._jail.sockets[listener] for listener in network.listeners},
@@ -119,6 +126,8 @@ class Instance:
         finished_at = time.monotonic()
         await console.stdout.drained()
         await console.stderr.drained()
+        if console.log:
+            await console.log.drained()
         if supervisor.started.is_set():
             supervisor.record("ran", finished_at - supervisor.started_at)
         return Result(
@@ -146,7 +155,7 @@ class Instance:
 
     def _report(self, ended: Exit, request: Request) -> Report:
         supervisor, launch = self.supervisor, self._launch
-        ending = self._ending(ended, request)
+        ending, log = self._ending(ended, request), self._console.log
         released = any(step.name == "secret released" for step in supervisor.steps)
         return Report(
             outcome=ending.outcome,
@@ -166,6 +175,7 @@ class Instance:
             denials=tuple(self._denials),
             enforcement=dict(self._jail.enforcement),
             usage=ended.usage,
+            gramine_log=log.captured.decode(errors="replace") if log else "",
         )
 
     def _ending(self, ended: Exit, request: Request) -> Ending:

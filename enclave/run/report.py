@@ -69,6 +69,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     denials: tuple[Denial, ...] = ()
     enforcement: dict[str, str] = {}
     usage: Usage | None = None
+    gramine_log: str = ""  # what Gramine itself said, apart from the agent's stderr
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

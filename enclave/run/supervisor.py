@@ -107,7 +107,12 @@ class Supervisor:
         if not self._launch.simulated:
             raise Refused("no-quote", "This backend takes its quotes from the hardware alone.")
         await self._quotes.wait()
-        return {"quote": self._host.simulated_quote(self._launch.measurement, report_data)}
+        signer: dict[str, Any] = {}
+        if enclave := self._launch.enclave:
+            mrsigner = bytes.fromhex(enclave.mrsigner)
+            signer = {"mrsigner": mrsigner, "isv_prod_id": enclave.product, "isv_svn": enclave.svn}
+        quote = self._host.simulated_quote(self._launch.measurement, report_data, **signer)
+        return {"quote": quote}
 
     def _ending_of(self, stop: control.Stopped) -> Ending:
         if self.state is State.RUNNING:

@@ -14,7 +14,7 @@ import pytest
 from attest.errors import BadInput
 from enclave.bundle import archive, index
 from enclave.bundle import stage as staging
-from enclave.bundle.read import read_bundle
+from enclave.bundle.read import hash_bundle
 from enclave.bundle.stage import stage
 from tests.bundle.support import tiny_bundle
 
@@ -46,7 +46,7 @@ def overwrite(path, old, new):
 
 def test_the_measurement_is_the_digest_of_the_index(bundle):
     stored = subprocess.check_output(["tar", "-xOf", bundle, index.INDEX_MEMBER])
-    assert staged_once(bundle).measurement == hashlib.sha256(stored).hexdigest()
+    assert staged_once(bundle).digest == hashlib.sha256(stored).hexdigest()
 
 
 def test_a_later_run_reads_no_byte_of_the_bundle(bundle, monkeypatch):
@@ -67,8 +67,8 @@ def test_an_equal_bundle_shares_the_copy(bundle, tmp_path):
 def test_a_changed_byte_changes_the_measurement(bundle, old, new, altered):
     first = staged_once(bundle)
     overwrite(bundle, old, new)
-    second, read = staged_once(bundle), read_bundle(bundle)
-    assert first.measurement != second.measurement == read.measurement
+    second, read = staged_once(bundle), hash_bundle(bundle)
+    assert first.digest != second.digest == read.measurement
     assert read.altered == (altered,)
     assert (second.root / "app/agent.py").read_bytes() in bundle.read_bytes()
 
@@ -88,7 +88,7 @@ def test_a_changed_copy_is_not_used_again(bundle, damage):
     first = staged_once(bundle)
     damage(first.root / "app")
     second = staged_once(bundle)
-    assert second.measurement == first.measurement
+    assert second.digest == first.digest
     assert second.root != first.root
     assert (second.root / "app/agent.py").read_text() == "print(1)"
 
@@ -175,14 +175,14 @@ def test_other_files_are_refused_by_name(bundle, tmp_path):
 
 
 def test_no_damage_passes_for_the_original_with_other_contents(bundle):
-    chance, data, original = random.Random(4), bundle.read_bytes(), read_bundle(bundle)
+    chance, data, original = random.Random(4), bundle.read_bytes(), hash_bundle(bundle)
     outcomes = set()
     for _ in range(400):
         damaged = bytearray(data[: chance.choice([len(data)] * 9 + [chance.randrange(1, 4000)])])
         damaged[chance.randrange(len(damaged))] ^= 1 << chance.randrange(8)
         bundle.write_bytes(damaged)
         try:
-            read = read_bundle(bundle)
+            read = hash_bundle(bundle)
         except BadInput:
             outcomes.add("refused")
         else:

@@ -1,13 +1,15 @@
 """What an agent may rely on, whichever backend runs it."""
 
 import asyncio
+import os
 import signal
 
 import pytest
 import pytest_asyncio
 
-import enclave
 from tests.agents import probe, write_agent
+from tests.gramine.owners import owner_for
+from tests.gramine.support import needs_gramine
 from tests.run.scene import Watched
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -16,7 +18,15 @@ SECRETS = {"key": "value-in-a-variable", "pem": b"value\0in a file\n"}
 HELPER = "def double(number):\n    return 2 * number\n"
 
 
-@pytest.fixture(scope="module", params=["sim"])
+# Read at collection, before tests/conftest.py clears such variables. Without SGX these then fail.
+BACKENDS = (
+    ["gramine-sgx"]
+    if os.environ.get("ENCLAVE_TEST_SGX") == "1"
+    else ["sim", pytest.param("gramine-direct", marks=needs_gramine)]
+)
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
 def backend(request):
     return request.param
 
@@ -32,14 +42,14 @@ async def echo_port():
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def runner(backend, echo_port):
+async def owner(backend, echo_port, tmp_path_factory):
     reroute = [f"echo.example:7:127.0.0.1:{echo_port}"]
-    async with enclave.Runner(dev=True, backend=backend, connect_to=reroute) as runner:
-        yield runner
+    async with owner_for(backend, tmp_path_factory.mktemp("owner"), reroute) as owner:
+        yield owner
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def bundle(tmp_path_factory):
+async def bundle(owner, tmp_path_factory):
     folder = tmp_path_factory.mktemp("probe")
     manifest = write_agent(
         folder / "agent",
@@ -52,21 +62,32 @@ async def bundle(tmp_path_factory):
         ],
         network=[{"host": "echo.example", "port": 7}],
         secrets=[{"name": "key", "env": "KEY"}, {"name": "pem", "file": "/run/secrets/pem"}],
+        attestation=owner.attestation,
     )
-    return (await enclave.build(manifest, folder / "probe.bundle", dev=True)).path
+    return await owner.publish(manifest, folder / "probe.bundle", SECRETS)
 
 
 @pytest.fixture
-def run(runner, bundle, tmp_path):
+def run(owner, bundle, tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in" / "note.txt").write_text("from the host")
     mounts = {"/in": tmp_path / "in", "/out": tmp_path / "out"}
 
     def run(code, *args, **options):
-        options = {"mounts": mounts, "secrets": SECRETS, **options}
-        return runner.run(bundle, args=[*probe(code), *args], **options)
+        return owner.run(bundle, args=[*probe(code), *args], mounts=mounts, **options)
 
     return run
+
+
+@pytest.fixture
+def run_alone(owner, tmp_path):
+    """For an agent that needs a bundle of its own."""
+
+    async def run_alone(code, **sections):
+        manifest = write_agent(tmp_path / "a", code, attestation=owner.attestation, **sections)
+        return await owner.run(await owner.publish(manifest, tmp_path / "b", {}))
+
+    return run_alone
 
 
 def printed(result):
@@ -81,7 +102,10 @@ async def test_the_streams_stay_apart_and_the_exit_code_is_the_agents(run, backe
     assert (report.outcome, report.backend) == ("exited", backend)
     assert report.secrets_released == ("key", "pem")
     steps = "measured,launched,challenged,TPM quote,SGX quote,verified,secret released,ran"
+    if backend == "gramine-sgx":
+        steps = steps.replace("TPM quote,", "")
     assert [step.name for step in report.steps] == steps.split(",")
+    assert report.simulated == ("SIMULATED" in report.protection) == (backend != "gramine-sgx")
 
 
 @pytest.mark.parametrize("code", [124, 126, 137])
@@ -164,16 +188,34 @@ async def test_threads_asyncio_sqlite_and_subprocesses_work(run):
     assert printed(await run(code)) == ["3", "4", "6 value-in-a-variable"]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-async def test_multiprocessing_works(runner, method, tmp_path):
-    code = f"""
+async def test_a_shell_and_its_children_keep_their_streams_and_exit_codes(run):
+    code = """
+        import subprocess
+        print(subprocess.run('echo out; echo err >&2; exit 3', shell=True).returncode)
+        print('by name', file=open('/dev/stderr', 'w'), flush=True)
+    """
+    result = await run(code)
+    assert (printed(result), result.stderr) == (["out", "3"], b"err\nby name\n")
+
+
+async def test_multiprocessing_works_and_needs_the_kernel_for_its_locks(run_alone, backend):
+    code = """
         import multiprocessing
         if __name__ == '__main__':
-            with multiprocessing.get_context({method!r}).Pool(2) as pool:
-                print(pool.map(abs, [-1, -2]))
+            for method in 'fork', 'spawn', 'forkserver':
+                context = multiprocessing.get_context(method)
+                ours, theirs = context.Pipe()
+                try:
+                    with context.Pool(2) as pool:
+                        print(pool.map(abs, [-1, -2]))
+                except OSError:
+                    print('no pool')
+                if method != 'forkserver':
+                    context.Process(target=theirs.send, args=[method]).start()
+                    print(ours.recv())
     """
-    built = await enclave.build(write_agent(tmp_path / "a", code), tmp_path / "b", dev=True)
-    assert printed(await runner.run(built.path)) == ["[1, 2]"]
+    pool = "[1, 2]" if backend == "sim" else "no pool"
+    assert printed(await run_alone(code)) == [pool, "fork", pool, "spawn", pool]
 
 
 @pytest.mark.parametrize(
@@ -191,8 +233,6 @@ async def test_stopping_sends_sigterm_and_then_sigkill(run, handler, outcome, ex
     assert (report.outcome, report.exit_code) == (outcome, exit_code)
 
 
-async def test_the_time_limit_ends_the_run(runner, tmp_path):
-    manifest = write_agent(tmp_path / "a", "import time; time.sleep(100)", limits={"time": "1s"})
-    built = await enclave.build(manifest, tmp_path / "b", dev=True)
-    report = (await runner.run(built.path)).report
+async def test_the_time_limit_ends_the_run(run_alone):
+    report = (await run_alone("import time; time.sleep(100)", limits={"time": "1s"})).report
     assert (report.outcome, report.exit_code) == ("time-limit", 124)

@@ -1,5 +1,6 @@
 """allow, and policy show, set, history and explain."""
 
+import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from enclave.cli.broker.common import (
     table,
     when,
 )
+from enclave.exposure import Exposure, exposures, unwaived
 
 # Options of `allow` that are keys of a grant: the option, the key, its value's name, its meaning.
 _LISTS = (
@@ -36,6 +38,12 @@ def register(commands: Commands) -> None:
     parser.add_argument("bundle", type=Path, metavar="BUNDLE")
     parser.add_argument("--only", action="store_true", help="withdraw the agent's other grants")
     parser.add_argument("--dry-run", action="store_true", help="show the grant; change nothing")
+    parser.add_argument(
+        "--waive",
+        metavar="NAME",
+        action="append",
+        help="accept that the host can see or change this, as `enclave inspect` names it",
+    )
     for option, key, value, meaning in _LISTS:
         parser.add_argument(option, dest=key, metavar=value, action="append", help=meaning)
     parser.add_argument("--pcr", metavar="N=HEX", action="append", help="require this PCR value")
@@ -67,6 +75,7 @@ async def _allow(arguments: Arguments) -> None:
 
     bundle = read_bundle(arguments.bundle)
     config = bundle.config
+    exposed = exposures(config)
     grant = read_grant(
         {
             "agent": config.agent.name,
@@ -90,7 +99,14 @@ async def _allow(arguments: Arguments) -> None:
             ("network", ", ".join(f"{rule.host}:{rule.port}" for rule in config.network) or "none"),
             ("files", ", ".join(f"{each.path} ({each.mode})" for each in config.files) or "none"),
         ]
+        rows += [("exposed", f"{each.name}: {each.risk}") for each in exposed]
         notes, version = await _unset_secrets(admin, grant), None
+        # Pure simulation hides nothing from the host, so there a waiver would mean nothing.
+        open_risks = unwaived(exposed, arguments.waive or ())
+        if open_risks and (config.gramine or not identity.simulated):
+            if not arguments.dry_run:
+                raise _waiver_needed(open_risks)
+            notes.append(_waiver_needed(open_risks).remedy)
         if not arguments.dry_run:
             allowed = await admin.allow(grant, only=arguments.only)
             version = allowed.version
@@ -102,7 +118,17 @@ async def _allow(arguments: Arguments) -> None:
     lines = [f"{head}{' (SIMULATED)' * identity.simulated}:"]
     lines += [f"  {name:<12} {value}" for name, value in rows]
     fields = {"measurement": bundle.measurement, "grant": grant, "version": version}
-    report(arguments, "\n".join(lines + notes), notes=notes, **fields)
+    report(arguments, "\n".join(lines + notes), notes=notes, exposures=exposed, **fields)
+
+
+def _waiver_needed(risks: list[Exposure]) -> Refused:
+    listed = "".join(f"\n  {each.name}: {each.risk}" for each in risks)
+    options = " ".join(f"--waive {shlex.quote(each.name)}" for each in risks)
+    return Refused(
+        "waiver-needed",
+        f"Even with SGX, a hostile host could see or change these:{listed}",
+        f"What the host writes can hijack the agent. To accept that, add: {options}",
+    )
 
 
 def _conditions(arguments: Arguments) -> dict[str, Any]:

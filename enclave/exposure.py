@@ -1,0 +1,54 @@
+"""What a hostile host could still see or change, even with SGX working as designed."""
+
+from collections.abc import Collection, Iterable
+
+import msgspec
+
+from enclave.config import BundleConfig
+
+__all__ = ["UNAVOIDABLE", "Exposure", "exposures", "unwaived"]
+
+_HTTPS_PORT = 443
+
+# True of every bundle, so there is nothing to decide and nothing to waive.
+UNAVOIDABLE = (
+    "read the bundle itself, and see which of its files are opened",
+    "see whom the agent talks to, when and how much, and read what it sends without TLS",
+    "read and change the agent's loopback TCP connections",
+    "set the clock, send SIGTERM, and stop any process or the whole run",
+)
+
+
+class Exposure(msgspec.Struct, frozen=True):
+    """Something that the manifest opens to the host. `name` is what the owner waives."""
+
+    name: str
+    risk: str
+
+
+def exposures(config: BundleConfig) -> list[Exposure]:
+    found = [Exposure("console", "the host reads stdout and stderr, and can forge them")]
+    if config.agent.host_args:
+        found.append(Exposure("host_args", "the host adds any arguments it likes"))
+    if config.agent.host_stdin:
+        found.append(Exposure("host_stdin", "the host writes the agent's standard input"))
+    risks = {
+        "read": "the host reads this folder, and chooses what the agent finds in it",
+        "write": "the host reads all that the agent writes here, and can change it",
+    }
+    found += [Exposure(each.path, risks[each.mode]) for each in config.files if each.mode in risks]
+    found += [
+        Exposure(
+            f"{rule.host}:{rule.port}",
+            "the host reads and changes this traffic, unless the agent uses TLS and verifies it",
+        )
+        for rule in config.network
+        if rule.port != _HTTPS_PORT
+    ]
+    return found
+
+
+def unwaived(found: Iterable[Exposure], waivers: Collection[str]) -> list[Exposure]:
+    """Each of `waivers` is a name, or several joined by commas."""
+    names = {*waivers, *(name.strip() for words in waivers for name in words.split(","))}
+    return [exposure for exposure in found if exposure.name not in names]

@@ -1,0 +1,1 @@
+"""Gramine: the manifest, MRENCLAVE and SIGSTRUCT of a bundle, and what a host needs to run it."""

@@ -1,0 +1,100 @@
+"""The layer that `build --gramine` adds: the rest of the index, the manifest and the SIGSTRUCT."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from attest.errors import BadInput
+from enclave.bundle import packs
+from enclave.bundle.index import RESERVED, is_within
+from enclave.bundle.layers import Layer, check_entries
+from enclave.config import BundleConfig, Gramine, Sgx
+from enclave.gramine import places, sigstruct
+from enclave.gramine.identity import Enclave
+from enclave.gramine.installation import find_gramine
+from enclave.gramine.translate import FORMAT, enclave_size, enclave_threads, translate
+from enclave.guest import importer, layout
+
+__all__ = ["Packager", "Signed"]
+
+MANY_TRUSTED_FILES = 3000
+MAX_SIZE_WITHOUT_EDMM = 64 * 2**30
+MAX_SIZE = 2**40
+_BYTES_PER_THREAD = 2**19  # Gramine's own stacks and state for it, rounded up
+_UNINDEXED = (*RESERVED, layout.GLIBC_FOLDER, places.WORKING_FOLDER, "/enclave")
+
+
+class Signed(msgspec.Struct, frozen=True):
+    enclave: Enclave
+    request: bytes  # what was signed, and what any other key would have to sign
+
+
+class Packager:
+    def __init__(self, sgx: Sgx, signer: sigstruct.Signer) -> None:
+        self._gramine = find_gramine()
+        self._signer = signer
+        self.needs = Gramine(FORMAT, self._gramine.version, self._gramine.build, sgx)
+
+    def fill(
+        self,
+        layer: Layer,
+        below: Sequence[Layer],
+        config: BundleConfig,
+        roots: Mapping[str, str | None],
+    ) -> Signed:
+        """`roots` says which pack answers for which folder in the layers `below`."""
+        _check_size(config, self.needs.sgx)
+        entries = [entry for each in below for entry in each.summary.entries]
+        check_entries(entries)
+        amended = {path for each in below for path in each.summary.withheld}
+        rest = [
+            entry
+            for entry in entries
+            if entry.path in amended or not any(is_within(entry.path, root) for root in roots)
+        ]
+        packs.add_index(layer, "system", rest, {})
+        whole_tree = {"": "system", **dict.fromkeys(_UNINDEXED), **roots}
+        packs.add_roots(layer, whole_tree, importer.GRAMINE_ROOTS)
+
+        entries += layer.summary.entries
+        manifest = translate(config, self.needs.sgx, entries, self._gramine.files)
+        text = self._gramine.render(manifest)
+        unsigned = self._gramine.unsigned_sigstruct(text)
+        signed = sigstruct.sign(unsigned, self._signer)
+        layer.add(places.MANIFEST_FILE, text.encode())
+        layer.add(places.SIGSTRUCT_FILE, signed)
+        layer.summary.warnings += self._warnings(len(manifest["sgx"]["trusted_files"]))
+        return Signed(sigstruct.identify(signed, unsigned), sigstruct.signing_request(unsigned))
+
+    def _warnings(self, trusted_files: int) -> Iterator[str]:
+        if trusted_files > MANY_TRUSTED_FILES:
+            yield (
+                f"Gramine must read a list of {trusted_files:,} files whenever a process starts, "
+                "which is slow. Put many small data files in one archive."
+            )
+        libc = Path(self._gramine.folder, places.GLIBC, "libc.so.6").read_bytes()
+        theirs = re.search(rb"release version 2\.(\d+)", libc)
+        ours = re.search(r"2\.(\d+)", os.confstr("CS_GNU_LIBC_VERSION") or "")
+        if theirs and ours and int(ours[1]) > int(theirs[1]):
+            yield (
+                f"This machine's glibc 2.{ours[1]} is newer than Gramine's 2.{int(theirs[1])}, "
+                "which replaces it, so Python may not start. Build on an older distribution."
+            )
+
+
+def _check_size(config: BundleConfig, sgx: Sgx) -> None:
+    size, threads = enclave_size(sgx, config.limits), enclave_threads(sgx, config.limits)
+    largest = MAX_SIZE if sgx.edmm else MAX_SIZE_WITHOUT_EDMM
+    if size > largest:
+        raise BadInput(
+            f"An enclave of {size >> 30} GiB is over the limit of {largest >> 30} GiB.",
+            "Under [limits], lower `enclave_size`" + ("." if sgx.edmm else " or set edmm = true."),
+        )
+    if threads * _BYTES_PER_THREAD > size * 3 // 4:
+        raise BadInput(
+            f"{threads} threads leave too little of an enclave of {size >> 20} MiB.",
+            "Under [limits], lower `enclave_threads` or raise `enclave_size`.",
+        )

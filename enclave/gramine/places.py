@@ -1,0 +1,22 @@
+"""Where Gramine finds things on the host, relative to its working directory in the jail.
+
+The names are fixed and relative, so MRENCLAVE depends on no machine's folders.
+"""
+
+WORKING_FOLDER = "/gramine"
+APPLICATION = "enclave"  # Gramine adds .manifest, .manifest.sgx and .sig
+
+INSTALLATION = "libos"  # the host's Gramine
+TREE = "root"  # the staged bundle
+MIRROR = "mirror"  # the same again, for reads that the guest verifies itself
+HOST_FOLDERS = "host"
+
+# Inside the installation.
+LIBRARY_OS = "libsysdb.so"
+SGX_PAL = "sgx/libpal.so"
+GLIBC = "runtime/glibc"
+
+# The two files of a bundle that MRENCLAVE cannot cover, because they are made from the rest.
+MANIFEST_FILE = f"{WORKING_FOLDER}/{APPLICATION}.manifest"
+SIGSTRUCT_FILE = f"{WORKING_FOLDER}/{APPLICATION}.sig"
+LAUNCH_FILES = (MANIFEST_FILE, SIGSTRUCT_FILE)

@@ -1,0 +1,53 @@
+"""The MRENCLAVE of a staged bundle. Deriving it takes a second, so it is kept beside the copy."""
+
+import os
+from contextlib import suppress
+
+import msgspec
+
+from attest.files import replacing
+from enclave.bundle.read import require_unaltered
+from enclave.bundle.stage import StagedBundle
+from enclave.config import Gramine
+from enclave.gramine import places
+from enclave.gramine.identity import Enclave
+from enclave.gramine.installation import Installation, find_gramine, find_signing_tool
+
+__all__ = ["staged_enclave"]
+
+FORMAT = 1
+
+
+class _Record(msgspec.Struct, frozen=True):
+    format: int
+    enclave: Enclave
+    gramine: Installation
+    stamps: list[tuple[str, int, int, int]]
+
+
+def staged_enclave(bundle: StagedBundle, needs: Gramine) -> tuple[Enclave, Installation]:
+    """The record goes with the copy, and holds only while no file of Gramine's changes."""
+    path = bundle.root.with_name("enclave")
+    with suppress(OSError, ValueError):
+        record = msgspec.json.decode(path.read_bytes(), type=_Record)
+        if record.format == FORMAT and record.stamps == _stamps(record.gramine):
+            return record.enclave, record.gramine
+
+    from enclave.gramine.derive import derive_enclave
+
+    entries, changed = bundle.measured()
+    require_unaltered(changed)
+    gramine = find_gramine()
+    stamps = _stamps(gramine)
+    present = {entry.path for entry in entries if entry.sha256}
+    files = {name: bundle.read(name) for name in places.LAUNCH_FILES if name in present}
+    enclave = derive_enclave(bundle.config, needs, entries, files, gramine)
+    with replacing(path, durable=False) as file:
+        file.write(msgspec.json.encode(_Record(FORMAT, enclave, gramine, stamps)))
+    return enclave, gramine
+
+
+def _stamps(gramine: Installation) -> list[tuple[str, int, int, int]]:
+    paths = [str(find_signing_tool()), *(f"{gramine.folder}/{name}" for name in gramine.files)]
+    states = map(os.stat, paths)
+    return [(p, s.st_ino, s.st_size, s.st_ctime_ns) for p, s in zip(paths, states, strict=True)]

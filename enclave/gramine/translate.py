@@ -1,0 +1,149 @@
+"""From a bundle to its Gramine manifest. Pure, and all data: no text is ever pasted into syntax.
+
+docs/gramine.md explains each key.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from enclave.bundle import index
+from enclave.bundle.index import FOLDER, Entry, is_within
+from enclave.bundle.stage import launch_command
+from enclave.config import BundleConfig, Limits, Sgx
+from enclave.gramine import places
+from enclave.guest import importer, layout
+
+__all__ = ["FORMAT", "enclave_size", "enclave_threads", "translate"]
+
+# Raise it when the same bundle would get another manifest.
+FORMAT = 1
+
+_MIB = 2**20
+DEFAULT_SIZE = 1024 * _MIB
+DEFAULT_SIZE_WITH_EDMM = 64 * 1024 * _MIB  # address space; pages are added as they are used
+OWN_MEMORY = 256 * _MIB  # for Gramine, mapped libraries and threads' stacks
+DEFAULT_THREADS = 64
+OWN_THREADS = 4  # three of Gramine's, and the one that renews the lease
+MAX_DEFAULT_THREADS = 512
+STACK = "4M"  # Gramine's 256K is too little for Python's recursion limit
+OPEN_FILES = 4096
+
+_IN_MEMORY = ("/tmp", layout.SECRETS_FOLDER, importer.PRIVATE_MEMORY)  # noqa: S108
+
+
+def translate(
+    config: BundleConfig, sgx: Sgx, entries: Iterable[Entry], gramine_files: Mapping[str, str]
+) -> dict[str, Any]:
+    """`gramine_files` is `Installation.files`. Every default of graminelibos is spelt out."""
+    covered = sorted(
+        (entry for entry in entries if entry.path not in places.LAUNCH_FILES),
+        key=lambda entry: entry.path,
+    )
+    of_the_host = [folder.path for folder in config.files if folder.mode != "measured"]
+    argv, environment = launch_command()
+    glibc = f"{places.INSTALLATION}/{places.GLIBC}"
+    trusted = {
+        # Never opened. It puts every file of the bundle, listed here or not, into MRENCLAVE.
+        index.INDEX_MEMBER: index.measure(index.encode_index(covered)),
+        **{
+            f"{places.INSTALLATION}/{name}": digest
+            for name, digest in sorted(gramine_files.items())
+            if is_within(name, places.GLIBC)
+        },
+        **{places.TREE + entry.path: entry.sha256 for entry in covered if _is_trusted(entry)},
+    }
+    allowed = [
+        f"{places.MIRROR}/",
+        *(places.TREE + entry.path for entry in covered if _is_pack(entry.path)),
+        *(f"{places.HOST_FOLDERS}{path}/" for path in of_the_host),
+    ]
+    return {
+        "libos": {"entrypoint": layout.PYTHON},
+        "loader": {
+            "entrypoint": {
+                "uri": f"file:{places.INSTALLATION}/{places.LIBRARY_OS}",
+                "sha256": gramine_files[places.LIBRARY_OS],
+            },
+            "argv": argv,
+            # glibc would reserve 64 MiB for each thread's arena, which a fork must then copy.
+            "env": {**environment, "MALLOC_ARENA_MAX": "1"},
+            "log_level": "error",
+            "uid": layout.USER_ID,
+            "gid": layout.USER_ID,
+        },
+        "fs": {
+            "root": {"uri": f"file:{places.TREE}"},
+            "start_dir": layout.AGENT_FOLDER,
+            "mounts": [
+                _mount(layout.GLIBC_FOLDER, glibc),
+                _mount(importer.UNVERIFIED, places.MIRROR),
+                *({"type": "tmpfs", "path": path} for path in _IN_MEMORY),
+                *(_mount(path, places.HOST_FOLDERS + path) for path in of_the_host),
+            ],
+        },
+        "sys": {
+            "enable_sigterm_injection": True,
+            "stack": {"size": STACK},
+            "fds": {"limit": OPEN_FILES},
+        },
+        "sgx": {
+            "debug": False,
+            "enable_stats": False,
+            "remote_attestation": "dcap",
+            "file_check_policy": "strict",
+            "enclave_size": f"{enclave_size(sgx, config.limits) // _MIB}M",
+            "max_threads": enclave_threads(sgx, config.limits),
+            "edmm_enable": sgx.edmm,
+            "use_exinfo": sgx.edmm,  # pages that are added on first use need the fault's address
+            "isvprodid": sgx.product,
+            "isvsvn": sgx.svn,
+            "cpu_features": {
+                **dict.fromkeys(("avx", "avx512", "amx"), "unspecified"),
+                **dict.fromkeys(("mpx", "pkru"), "disabled"),
+            },
+            "allowed_files": [f"file:{path}" for path in allowed],
+            "trusted_files": [
+                {"uri": f"file:{path}", "sha256": digest} for path, digest in trusted.items()
+            ],
+        },
+    }
+
+
+def enclave_size(sgx: Sgx, limits: Limits) -> int:
+    """In bytes. SGX demands a power of two."""
+    if sgx.enclave_size:
+        return sgx.enclave_size
+    if sgx.edmm:
+        wanted = max(DEFAULT_SIZE_WITH_EDMM, (limits.memory or 0) + OWN_MEMORY)
+    else:
+        wanted = limits.memory + OWN_MEMORY if limits.memory else DEFAULT_SIZE
+    return 1 << (wanted - 1).bit_length()
+
+
+def enclave_threads(sgx: Sgx, limits: Limits) -> int:
+    if sgx.enclave_threads:
+        return sgx.enclave_threads
+    if sgx.edmm:
+        return OWN_THREADS  # more are added on demand
+    return min(limits.processes or DEFAULT_THREADS, MAX_DEFAULT_THREADS) + OWN_THREADS
+
+
+def _mount(path: str, source: str) -> dict[str, str]:
+    return {"path": path, "uri": f"file:{source}"}
+
+
+def _is_pack(path: str) -> bool:
+    return is_within(path, importer.MODULES) and path.endswith(".pack")
+
+
+def _is_trusted(entry: Entry) -> bool:
+    """Gramine's start slows with each trusted file, so it gets those that native code may open.
+
+    It refuses to open the others, which the guest serves to Python once it has verified them.
+    """
+    path = entry.path
+    if entry.mode == FOLDER or _is_pack(path) or is_within(path, layout.GLIBC_FOLDER):
+        return False
+    installed = path.startswith(("/usr/lib", "/usr/local/lib", f"{layout.GUEST_FOLDER}/"))
+    for_python = path.endswith((".py", ".pyi")) or ".dist-info/" in path
+    return not (installed and for_python) or path == layout.BOOT_SCRIPT

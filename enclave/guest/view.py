@@ -1,0 +1,283 @@
+"""Holds the host to the measured index, in every interpreter that starts under Gramine.
+
+Gramine checks a trusted file's bytes, but takes the host's word for which files exist. So the
+calls by which Python looks at files are wrapped here, before `os` and `io` take copies of them:
+
+- An answer that differs from the index ends the process. No exception gives the agent a fallback.
+- Listings are sorted, because their order would be the host's choice.
+- A measured file that Gramine will not open, as it is not on its list, is verified here, and the
+  caller gets a copy in enclave memory.
+
+The importer runs this file outside `sys.modules`. Like the importer, it imports built-ins alone.
+"""
+
+import _imp
+import _io
+import _stat
+import _thread
+import errno
+import posix
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, Self
+
+    from enclave.guest import importer
+else:
+    importer = sys.modules["_enclave_importer"]
+
+_FOLDER, _ABSENT, _UNMEASURED = "folder", "absent", "unmeasured"
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
+_STDERR = ("/dev/stderr", "/proc/self/fd/2")
+_LOADER_COULD_NOT_READ = (
+    *("cannot open shared object", "cannot read file data", "cannot stat shared object"),
+    *("failed to map segment", "file too short"),
+)
+
+_open, _open_stream = posix.open, _io.open
+_tables: "dict[str, importer.Table]" = {}
+
+
+def _table(folder: str) -> "importer.Table":
+    """What a measured folder holds: its layer's files, the build's, and the way to other roots."""
+    if folder not in _tables:
+        table: importer.Table = {}
+        for layer in (importer.layer_of(""), importer.layer_of(folder)):
+            table |= layer.table(folder) if layer else {}
+        for root, _ in importer.roots:
+            if root.startswith(f"{folder}/"):
+                table[root[len(folder) + 1 :].partition("/")[0]] = None
+        if not table:
+            return table  # no such folder, and there is no end of those
+        _tables[folder] = table
+    return _tables[folder]
+
+
+def _entry(path: str) -> "importer.File | str":
+    if importer.layer_of(path) is None:
+        return _UNMEASURED
+    folder, _, name = path.rpartition("/")
+    return (path and _table(folder).get(name, _ABSENT)) or _FOLDER
+
+
+def _look_up(given: "Any", dir_fd: int | None = None) -> "tuple[str, importer.File | str]":
+    """The plain form of a path or descriptor, and what the index has there. The root is ""."""
+    try:
+        name = _name_of(given) if isinstance(given, int) else posix.fspath(given)
+        if isinstance(name, bytes):
+            name = name.decode(errors="surrogateescape")
+        if name and name[0] != "/":
+            name = f"{posix.getcwd() if dir_fd is None else _name_of(dir_fd)}/{name}"
+    except OSError:
+        name = ""
+    if not name:
+        return "", _UNMEASURED
+    path = ""
+    for part in name.split("/")[1:]:
+        if part not in ("", ".", ".."):
+            path += f"/{part}"
+        elif (entry := _entry(path)) != _FOLDER:
+            return path, _UNMEASURED if entry == _UNMEASURED else _ABSENT
+        elif part == "..":
+            path = path.rpartition("/")[0]
+    return path, _entry(path)
+
+
+def _name_of(descriptor: int) -> str:
+    return posix.readlink(f"/proc/self/fd/{descriptor}")  # Gramine answers this itself
+
+
+def _require_absent(path: str, entry: "importer.File | str", error: OSError) -> None:
+    if entry != _UNMEASURED and (entry != _ABSENT or error.errno not in _NOT_THERE):
+        importer.stop(path)
+
+
+def _checked_stat(real: "Any", path: "Any", **options: "Any") -> "Any":
+    if isinstance(path, int):
+        return real(path, **options)
+    name, entry = _look_up(path, options.get("dir_fd"))
+    try:
+        state = real(path, **options)
+    except OSError as error:
+        _require_absent(name, entry, error)
+        raise
+    if isinstance(entry, tuple):
+        agrees = _stat.S_ISREG(state.st_mode) and state.st_size == entry[0]
+    else:
+        agrees = entry == _UNMEASURED or (entry == _FOLDER and _stat.S_ISDIR(state.st_mode))
+    if not agrees:
+        importer.stop(name)
+    return state
+
+
+def _checked_access(real: "Any", path: "Any", mode: int, **options: "Any") -> "Any":
+    allowed = real(path, mode, **options)
+    name, entry = _look_up(path, options.get("dir_fd"))
+    if entry != _UNMEASURED and not mode & ~posix.R_OK and allowed != (entry != _ABSENT):
+        importer.stop(name)
+    return allowed
+
+
+def _checked_listing(real: "Any", path: "Any" = None) -> "Any":
+    """For both `listdir` and `scandir`."""
+    folder, entry = _look_up("." if path is None else path)
+    if entry == _UNMEASURED:
+        return real(path)
+    try:
+        listing = real(path)
+        items = list(listing)
+    except OSError as error:
+        _require_absent(folder, _ABSENT if isinstance(entry, tuple) else entry, error)
+        raise
+    found = {}
+    for item in items:
+        name = getattr(item, "name", item)
+        found[name.decode(errors="surrogateescape") if isinstance(name, bytes) else name] = item
+    if entry != _FOLDER:
+        importer.stop(folder)
+    for name in sorted(_table(folder).keys() ^ found.keys()):
+        importer.stop(f"{folder}/{name}")
+    ordered = [found[name] for name in sorted(found)]
+    if isinstance(listing, list):
+        return ordered
+    for name, item in found.items():
+        inner = _entry(f"{folder}/{name}")
+        if inner != _UNMEASURED and item.is_dir() != (inner == _FOLDER):
+            importer.stop(f"{folder}/{name}")
+    return _Scan(ordered)
+
+
+class _Scan:
+    """What `scandir` returns, over entries that were already read and checked."""
+
+    def __init__(self, entries: "list[Any]") -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> "Self":
+        return self
+
+    def __next__(self) -> "Any":
+        return next(self._entries)
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())
+
+
+def _checked_open(
+    real: "Any", path: "Any", flags: int, mode: int = 0o777, *, dir_fd: int | None = None
+) -> "Any":
+    try:
+        return real(path, flags, mode, dir_fd=dir_fd)
+    except OSError as error:
+        if path in _STDERR:  # a socket here, which cannot be opened again by name
+            return posix.dup(2)
+        if flags & (posix.O_ACCMODE | posix.O_CREAT | posix.O_TRUNC):
+            raise
+        name, entry = _look_up(path, dir_fd)
+        if not isinstance(entry, tuple):
+            _require_absent(name, entry, error)
+        if not isinstance(entry, tuple) or flags & posix.O_DIRECTORY:
+            raise
+    return _copy_in_memory(importer.read_verified(name, entry))
+
+
+def _checked_stream(real: "Any", file: "Any", *arguments: "Any", **options: "Any") -> "Any":
+    """The built-in `open`, which by itself would not go through `posix.open`."""
+    has_opener = any(arguments[6:]) or options.get("opener")
+    if has_opener or isinstance(file, int):
+        return real(file, *arguments, **options)
+    try:
+        return real(file, *arguments[:6], **options | {"opener": _opener})
+    except IsADirectoryError as error:
+        name, entry = _look_up(file)
+        if entry != _FOLDER:
+            _require_absent(name, entry, error)
+        raise
+
+
+def _opener(path: "Any", flags: int) -> "Any":
+    return _checked_open(_open, path, flags, 0o666)
+
+
+def _copy_in_memory(data: bytes) -> int:
+    path = f"{importer.PRIVATE_MEMORY}/{_thread.get_ident()}"
+    with _open_stream(path, "wb") as file:
+        file.write(data)
+    try:
+        return _open(path, posix.O_RDONLY)
+    finally:
+        posix.unlink(path)
+
+
+def _checked_extension(real: "Any", *arguments: "Any") -> "Any":
+    """The dynamic loader opens an extension's libraries, and the host could withhold one."""
+    try:
+        return real(*arguments)
+    except ImportError as error:
+        library, _, reason = str(error).partition(": ")
+        if reason.startswith(_LOADER_COULD_NOT_READ):
+            name = library.rpartition("/")[2]
+            if any(layer.holds(name) for _, layer in importer.roots if layer):
+                importer.stop(library)
+        raise
+
+
+def _no_times(_: "Any", path: "Any", *__: "Any", dir_fd: int | None = None, **___: "Any") -> None:
+    """Gramine keeps no times or extended attributes, and `shutil.copy2` cannot bear its ENOSYS."""
+    posix.stat(path, dir_fd=dir_fd)
+
+
+def _no_attributes(*_: "Any", **__: "Any") -> list[str]:
+    return []
+
+
+class _Checked:
+    """Stands in for a built-in function. Like one, it pickles by name and is never a method."""
+
+    def __init__(self, real: "Any", check: "Callable[..., Any]") -> None:
+        self.__wrapped__, self._check = real, check
+        for name in ("__name__", "__qualname__", "__module__", "__doc__"):
+            setattr(self, name, getattr(real, name))
+
+    def __call__(self, /, *arguments: "Any", **options: "Any") -> "Any":
+        try:
+            return self._check(self.__wrapped__, *arguments, **options)
+        except (OSError, ImportError) as error:
+            _hide_our_frames(error)
+            raise
+
+    def __reduce__(self) -> str:
+        return str(self.__wrapped__.__name__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+def _hide_our_frames(error: BaseException) -> None:
+    while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+def install() -> None:
+    checks: list[tuple[object, str, Callable[..., Any]]] = [
+        (posix, "stat", _checked_stat),
+        (posix, "lstat", _checked_stat),
+        (posix, "access", _checked_access),
+        (posix, "listdir", _checked_listing),
+        (posix, "scandir", _checked_listing),
+        (posix, "open", _checked_open),
+        (posix, "utime", _no_times),
+        (posix, "listxattr", _no_attributes),
+        (_io, "open", _checked_stream),
+        (_imp, "create_dynamic", _checked_extension),
+    ]
+    for module, name, check in checks:
+        setattr(module, name, _Checked(getattr(module, name), check))

@@ -1,0 +1,57 @@
+"""Launching a bundle's enclave by hand, as a host that ignores the runner's checks would."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from enclave.bundle.archive import read_archive
+from enclave.bundle.read import open_bundle
+from enclave.gramine import places
+from enclave.gramine.installation import find_gramine
+from enclave.gramine.translate import translate
+from enclave.guest import layout
+
+needs_gramine = pytest.mark.skipif(
+    not shutil.which("gramine-sgx-sign"), reason="needs Gramine 1.9: see docs/sgx.md"
+)
+
+
+class Unpacked:
+    """A folder from which `gramine-direct` starts the bundle's Python, with no guest or jail."""
+
+    def __init__(self, bundle: Path, folder: Path):
+        self.folder, self.root = folder, folder / places.TREE
+        with open_bundle(bundle) as descriptor:
+            self.bundle = read_archive(descriptor, bundle, copy_to=self.root)
+        self.gramine = find_gramine()
+        (folder / places.MIRROR).symlink_to(places.TREE)
+        (folder / places.INSTALLATION).symlink_to(self.gramine.folder)
+        config = self.bundle.config
+        self.manifest = translate(
+            config, config.gramine.sgx, self.bundle.entries, self.gramine.files
+        )
+
+    def path(self, inside) -> Path:
+        return Path(f"{self.root}{inside}")
+
+    def command(self, name, *words, manifest=None):
+        """Write the manifest with other arguments for Python, and return what starts it."""
+        manifest = manifest or self.manifest
+        loader = {**manifest["loader"], "argv": [layout.PYTHON, *words]}
+        (self.folder / f"{name}.manifest").write_text(tomli_w.dumps({**manifest, "loader": loader}))
+        return ["gramine-direct", name]
+
+    def python(self, *words):
+        """Gramine puts the program's stderr on stdout."""
+        return subprocess.run(
+            self.command("test", *words),
+            cwd=self.folder,
+            env={"PATH": os.environ["PATH"]},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
