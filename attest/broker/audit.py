@@ -1,4 +1,4 @@
-"""The audit log: records chained by hash, under a head that the broker signs at every append."""
+"""The audit log: records chained by hash, under a head that the broker signs at every commit."""
 
 import hashlib
 import json
@@ -15,6 +15,8 @@ from attest.wire import statements
 HEAD = "enclave-audit-head+jwt"
 FORMAT = 1
 _GENESIS = "0" * 64
+_UNSIGNED = "unsigned audit head"
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -53,7 +55,7 @@ class AuditLog:
         self._last_signed: dict[str, Head] = {}
 
     def start(self, db: Queries) -> None:
-        self._sign(db, Head())
+        self._advance(db, Head())
 
     def append(
         self,
@@ -65,15 +67,13 @@ class AuditLog:
         refusal: Refused | None = None,
     ) -> None:
         """Add a record in the same transaction as the change that it describes."""
-        head = self._head(db)
+        head = db.notes.get(_UNSIGNED) or self._head(db)
         fields = {"format": FORMAT, "time": at, "actor": actor, "action": action}
         outcome = {"refusal": {"code": refusal.code, "cause": refusal.cause}} if refusal else {}
-        record = json.dumps(
-            {**fields, **outcome, "details": msgspec.to_builtins(details)}, separators=(",", ":")
-        )
+        record = _COMPACT.encode({**fields, **outcome, "details": msgspec.to_builtins(details)})
         head = head.after(record)
         db.run("INSERT INTO audit VALUES (?, ?, ?)", head.number, record, head.hash)
-        self._sign(db, head)
+        self._advance(db, head)
 
     def _head(self, db: Queries) -> Head:
         """Checked, or our next signature would bless a chain that someone else rewrote."""
@@ -85,7 +85,13 @@ class AuditLog:
         except Refused as refusal:
             raise Unavailable(refusal.cause, "The store was altered. Restore a backup.") from None
 
-    def _sign(self, db: Queries, head: Head) -> None:
-        statement = statements.sign(HEAD, {"number": head.number, "hash": head.hash}, self._key)
-        put_setting(db, "audit-head", statement)
-        self._last_signed = {statement: head}
+    def _advance(self, db: Queries, head: Head) -> None:
+        db.notes[_UNSIGNED] = head
+        db.before_commit(self._sign)  # so records that share a commit share a signature
+
+    def _sign(self, db: Queries) -> None:
+        if head := db.notes.get(_UNSIGNED):
+            claims = {"number": head.number, "hash": head.hash}
+            statement = statements.sign(HEAD, claims, self._key)
+            put_setting(db, "audit-head", statement)
+            self._last_signed = {statement: head}

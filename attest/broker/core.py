@@ -18,7 +18,7 @@ from attest.broker.vault import Vault, VaultSource
 from attest.collateral import CollateralCache
 from attest.errors import Refused
 from attest.identity import BrokerIdentity
-from attest.policy import Policy, parse_policy
+from attest.policy import Decider, Policy, parse_policy
 from attest.wire.keys import CURVE
 
 Clock = Callable[[], float]
@@ -29,6 +29,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     revision: str
     policy: Policy
+    decider: Decider
     policy_version: int
     policy_text: str
     challenge_key: bytes
@@ -65,15 +66,17 @@ class Core:
 
     def settings(self, db: Queries) -> Settings:
         """Current at every call, whichever process made the last change."""
-        revision = setting(db, "revision")
+        if (revision := db.notes.get("revision")) is None:
+            revision = db.notes["revision"] = setting(db, "revision")
         if self._settings is None or self._settings.revision != revision:
             [(version, text)] = db.all(
                 "SELECT version, content FROM policies ORDER BY version DESC LIMIT 1"
             )
-            key_id = setting(db, "token-key")
+            key_id, policy = setting(db, "token-key"), parse_policy(text)
             self._settings = Settings(
                 revision=revision,
-                policy=parse_policy(text),
+                policy=policy,
+                decider=Decider(policy),
                 policy_version=version,
                 policy_text=text,
                 challenge_key=self.master.get(db, "key/challenge"),
@@ -99,6 +102,7 @@ class Core:
 
 def mark_changed(db: Queries, name: str = "revision") -> None:
     """Make every process read its settings again."""
+    db.notes.pop("revision", None)
     # Random, because a counter that was rolled back would come round again with other contents.
     for marker in {name, "revision"}:
         put_setting(db, marker, os.urandom(8).hex())

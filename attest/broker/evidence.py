@@ -1,5 +1,6 @@
 """From an attester's bytes to facts. Nothing here decides what the facts are good for."""
 
+import functools
 import hmac
 
 import msgspec
@@ -14,6 +15,8 @@ from attest.policy import Facts, TpmFacts
 from attest.tpm import verify_tpm_quote
 from attest.wire import jwe, kbs, statements
 from attest.wire.keys import from_jwk
+
+_enrolled_key = functools.lru_cache(maxsize=1024)(load_der_public_key)
 
 
 class VerifiedEnclave(msgspec.Struct, frozen=True):
@@ -110,7 +113,7 @@ def _tpm_facts(evidence: TpmEvidence, host: Host, qualifying_data: bytes) -> Tpm
         quote = verify_tpm_quote(
             sent.message,
             sent.signature,
-            ak=load_der_public_key(evidence.ak_public),
+            ak=_enrolled_key(evidence.ak_public),
             nonce=qualifying_data,
             pcrs={"sha256": dict(enumerate(map(bytes.fromhex, sent.pcrs)))},
             event_log=evidence.event_log,

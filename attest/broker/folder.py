@@ -60,8 +60,9 @@ def init_broker(
         if not master.supplied() and not master.own():
             save_keys(master.own_file, [os.urandom(KEY_BYTES)])
         with closing(Connection(path)) as db:
-            db.run("BEGIN")
+            db.begin()
             identity = _furnish(db, master, simulation)
+            db.prepare_commit()
             db.run("COMMIT")
         if simulation:
             with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop

@@ -40,6 +40,8 @@ def require_unrevoked(db: Queries, kind: RevocationKind, subject: str | None) ->
 
 
 def require_nothing_revoked(db: Queries, facts: Facts) -> None:
+    if not db.one("SELECT 1 FROM revocations LIMIT 1"):
+        return  # the usual case, for one query
     require_unrevoked(db, "measurement", facts.measurement)
     require_unrevoked(db, "platform", facts.ppid)
     if facts.host:

@@ -8,7 +8,7 @@ from attest.broker.core import Core
 from attest.broker.hosts import require_nothing_revoked
 from attest.broker.store import Queries
 from attest.errors import Refused
-from attest.policy import Facts, Grant, decide
+from attest.policy import Facts, Grant
 
 KEPT_AFTER_END = 3600.0  # seconds; the audit log keeps the rest
 _START_AGAIN = "Start the agent again."
@@ -107,7 +107,7 @@ def count_live(db: Queries, agent: str, now: float, enough: int) -> int:
 def grants_for(core: Core, db: Queries, facts: Facts) -> list[Grant]:
     """The grants that hold for these facts now, or else a refusal."""
     require_nothing_revoked(db, facts)
-    return decide(core.settings(db).policy, facts, core.now()).require()
+    return core.settings(db).decider.require(facts, core.now())
 
 
 def require_standing(core: Core, db: Queries, lease: Lease) -> list[Grant]:

@@ -30,12 +30,26 @@ class Connection:
         self.raw = sqlite3.connect(
             location, timeout=_LOCK_WAIT, isolation_level=None, check_same_thread=False, uri=True
         )
+        self.notes: dict[str, Any] = {}
+        self._finishers: dict[Callable[[Queries], None], None] = {}
+
+    def before_commit(self, finish: Callable[[Queries], None]) -> None:
+        self._finishers[finish] = None
+
+    def prepare_commit(self) -> None:
+        for finish in self._finishers:
+            finish(self)
+
+    def begin(self, sql: str = "BEGIN") -> None:
+        self.raw.execute(sql)
+        self.notes, self._finishers = {}, {}
 
     def run(self, sql: str, *parameters: object) -> int:
         return self.raw.execute(sql, parameters).rowcount
 
     def one(self, sql: str, *parameters: object) -> Row | None:
-        return next(iter(self.all(sql, *parameters)), None)
+        rows = self.raw.execute(sql, parameters).fetchall()
+        return rows[0] if rows else None
 
     def all(self, sql: str, *parameters: object) -> list[Row]:
         return self.raw.execute(sql, parameters).fetchall()
@@ -70,7 +84,7 @@ class SqliteStore:
 
     async def read(self, work: Callable[[Queries], T]) -> T:
         try:
-            self._reader.run("BEGIN")
+            self._reader.begin()
             try:
                 return work(self._reader)
             finally:
@@ -111,6 +125,7 @@ class SqliteStore:
             await self._begin()
             try:
                 outcomes = [self._attempt(work) for work, _ in batch]
+                self._writer.prepare_commit()
                 if self._writer is self._reader:
                     self._writer.raw.commit()
                 else:
@@ -127,7 +142,7 @@ class SqliteStore:
         deadline = time.monotonic() + _LOCK_WAIT
         while True:
             try:
-                self._writer.run("BEGIN IMMEDIATE")
+                self._writer.begin("BEGIN IMMEDIATE")
                 return
             except sqlite3.OperationalError as error:
                 busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
@@ -137,6 +152,7 @@ class SqliteStore:
 
     def _attempt(self, work: Callable[[Queries], object]) -> tuple[object, Exception | None]:
         self._writer.run("SAVEPOINT work")
+        notes = dict(self._writer.notes)
         outcome: tuple[object, Exception | None]
         try:
             outcome = work(self._writer), None
@@ -145,6 +161,7 @@ class SqliteStore:
                 # A full disk can undo the whole batch, so none of it may be acknowledged.
                 raise sqlite3.OperationalError(error) from None
             self._writer.run("ROLLBACK TO work")
+            self._writer.notes = notes
             outcome = None, _failure(error) if isinstance(error, sqlite3.Error) else error
         self._writer.run("RELEASE work")
         return outcome

@@ -14,6 +14,12 @@ Row = tuple[Any, ...]
 
 
 class Queries(Protocol):
+    # What need not be read or made twice in one transaction. Undone with the work that noted it.
+    notes: dict[str, Any]
+
+    def before_commit(self, finish: Callable[["Queries"], None]) -> None:
+        """Call `finish` once, last in this transaction, however often it is asked for."""
+
     def run(self, sql: str, *parameters: object) -> int:
         """Return the number of rows changed."""
 

@@ -1,6 +1,7 @@
 """Who may have which secret: a TOML file, and a pure function that applies it."""
 
 from attest.policy.decide import (
+    Decider,
     Decision,
     Facts,
     Finding,
@@ -14,6 +15,7 @@ from attest.policy.parse import MAX_POLICY_BYTES, load_policy_text, parse_policy
 
 __all__ = [
     "MAX_POLICY_BYTES",
+    "Decider",
     "Decision",
     "Facts",
     "Finding",

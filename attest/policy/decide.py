@@ -4,6 +4,7 @@ Grants add up. A request passes when a grant for its agent holds, and each secre
 in a grant that holds. Every rule is written as what must be true, so that a missing claim denies.
 """
 
+import bisect
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -14,6 +15,7 @@ from attest.errors import Refused
 from attest.policy.model import Grant, Policy
 
 _MAX_VALUES_SHOWN = 8
+_MAX_REMEMBERED = 256
 
 
 class TpmFacts(msgspec.Struct, frozen=True, kw_only=True):
@@ -84,6 +86,24 @@ def decide(policy: Policy, facts: Facts, at: datetime) -> Decision:
         if grant.agent == facts.agent
     )
     return Decision(results, _refusal(results, facts))
+
+
+class Decider:
+    """Gives `decide(...).require()`'s answers, and remembers those that were a yes."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._expiries = sorted(grant.expires for grant in policy.grants if grant.expires)
+        self._allowed: dict[tuple[bytes, int], list[Grant]] = {}
+
+    def require(self, facts: Facts, at: datetime) -> list[Grant]:
+        # Time enters a decision only by which grants have expired.
+        key = msgspec.msgpack.encode(facts), bisect.bisect_right(self._expiries, at)
+        if key not in self._allowed:
+            if len(self._allowed) >= _MAX_REMEMBERED:
+                self._allowed.clear()
+            self._allowed[key] = decide(self._policy, facts, at).require()
+        return list(self._allowed[key])
 
 
 def knows_code(policy: Policy, facts: Facts) -> bool:

@@ -22,7 +22,7 @@ from enclave.host import Enrolment
 
 _PACKAGES = str(Path(__file__).resolve().parents[2])
 # -P and an explicit path: a folder named `enclave` where the user stands must not be imported.
-_SERVER = "import sys; sys.path.append(sys.argv[1]); import enclave.dev.server as s; s.main()"
+_SERVER = "import sys; sys.path.append(sys.argv[1]); import enclave.dev.start as s; s.main()"
 
 
 class DevelopmentOwner:

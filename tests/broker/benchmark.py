@@ -7,6 +7,7 @@ a challenge, a simulated SGX quote, a quote from swtpm, and one secret, which is
 import argparse
 import asyncio
 import json
+import multiprocessing
 import os
 import re
 import statistics
@@ -16,8 +17,12 @@ import time
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+
 from attest.broker import open_broker
 from attest.wire import jwe, kbs
+from attest.wire.keys import CURVE
 from enclave.simulation import init_simulated_broker, simulation_kit
 from enclave.tpm.enrolment import endorsement
 from enclave.tpm.quoting import TpmQuoter
@@ -77,8 +82,12 @@ class Target:
 
     async def under_flood(self, seconds):
         """How many honest releases succeeded, and how many lost their connection."""
-        bodies = [b"{}" if number % 12 else LARGE_JUNK for number in range(FLOODERS)]
-        flood = [asyncio.create_task(self.send_junk(body)) for body in bodies]
+        flood = multiprocessing.get_context("spawn").Process(
+            target=flood_forever, args=(self.address, self.identity), daemon=True
+        )
+        flood.start()
+        while len(os.listdir(f"/proc/{self.pid}/fd")) < FLOODERS // 2 and flood.is_alive():
+            await asyncio.sleep(0.1)
         outcomes, end = {"released": 0, "dropped": 0}, time.monotonic() + seconds
         try:
             while time.monotonic() < end:
@@ -88,14 +97,22 @@ class Target:
                 except (OSError, EOFError):
                     outcomes["dropped"] += 1
         finally:
-            for task in flood:
-                task.cancel()
-            await asyncio.wait(flood)
+            flood.kill()
+            flood.join()
         return outcomes
 
 
+def flood_forever(address, identity):
+    async def flood():
+        target = Target(None, address, identity, None)
+        bodies = [b"{}" if number % 12 else LARGE_JUNK for number in range(FLOODERS)]
+        await asyncio.gather(*map(target.send_junk, bodies))
+
+    asyncio.run(flood())
+
+
 @asynccontextmanager
-async def target_in(base, python=(sys.executable,)):
+async def target_in(base):
     folder = base / "broker"
     identity, kit = init_simulated_broker(folder), simulation_kit(folder)
     TpmFactory.from_json(kit["tpm_factory"]).manufacture(base / "tpm")
@@ -104,7 +121,9 @@ async def target_in(base, python=(sys.executable,)):
         await broker.allow(grant())
         token = await broker.join_token()
     words = ["-m", "enclave", "broker", "serve", "--dir", folder, "--listen", "127.0.0.1:0"]
-    server = await asyncio.create_subprocess_exec(*python, *words, stdout=asyncio.subprocess.PIPE)
+    server = await asyncio.create_subprocess_exec(
+        sys.executable, *words, stdout=asyncio.subprocess.PIPE
+    )
     try:
         url = (await server.stdout.readline()).decode().split()[-1]
         async with SoftwareTpm(base / "tpm") as tpm:
@@ -118,6 +137,15 @@ async def target_in(base, python=(sys.executable,)):
         await server.wait()
 
 
+def signature_microseconds():
+    """One P-256 check: a yardstick, because a busy machine stretches CPU time too."""
+    key, scheme = ec.generate_private_key(CURVE), ec.ECDSA(hashes.SHA256())
+    public, signature, began = key.public_key(), key.sign(b"", scheme), time.thread_time()
+    for _ in range(1000):
+        public.verify(signature, b"", scheme)
+    return round((time.thread_time() - began) * 1000)
+
+
 async def measure(arguments):
     with tempfile.TemporaryDirectory() as base:
         async with target_in(Path(base)) as target:
@@ -128,6 +156,7 @@ async def measure(arguments):
             figures = {
                 "releases_per_cpu_second": round(statistics.median(rates)),
                 "rounds": [round(rate) for rate in rates],
+                "p256_verify_us": signature_microseconds(),
                 "peak_mb": target.peak_megabytes(),
             }
             if arguments.flood:

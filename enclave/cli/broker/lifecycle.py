@@ -1,6 +1,7 @@
 """init, serve, backup and restore."""
 
 import asyncio
+import gc
 import logging
 import re
 import signal
@@ -97,6 +98,7 @@ async def _serve(arguments: Arguments) -> None:
         lines += [f"Admin on {server.admin_url}"] * bool(admin_listen) + [_SIMULATED] * simulated
         fields = {"url": server.url, "admin_url": server.admin_url, "issuer": server.issuer}
         report(arguments, "\n".join(lines), simulated=simulated, **fields)
+        gc.freeze()  # the collector need not walk the imported modules again and again
         await stop.wait()
 
 
