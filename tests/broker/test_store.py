@@ -222,3 +222,18 @@ async def test_decisions_export_as_ocsf_across_pages(site, monkeypatch):
     assert (refusal["status_id"], refusal["status_code"]) == (2, "missing-tpm")
     assert refusal["src_endpoint"] == {"ip": "127.0.0.1"}
     assert refusal["metadata"]["labels"] == ["simulated"]
+
+
+async def test_work_that_is_undone_leaves_no_mark_on_the_commit_that_it_shared(site):
+    core = site.broker.core
+
+    def work(db, name):
+        core.record(db, "test", name, {})
+        if name == "undone":
+            raise BadInput("No.")
+
+    names = ["first", "undone", "second", "undone"]
+    writes = [core.store.write(lambda db, name=name: work(db, name)) for name in names]
+    await asyncio.gather(*writes, return_exceptions=True)
+    trail = await AuditTrail.open(site.broker)
+    assert [entry.fields["action"] async for entry in trail.entries()][-2:] == ["first", "second"]

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import socket
@@ -13,6 +14,7 @@ from jwcrypto import jwt as other_jwt
 from attest import tokens
 from attest.broker import open_broker, serve
 from attest.broker.results import _appraisals
+from attest.errors import Unavailable
 from attest.policy import Facts, TpmFacts
 from attest.tokens import DiscoveredVerifier, TokenVerifier
 from attest.wire.encoding import b64url
@@ -169,3 +171,29 @@ async def test_the_manuals_service_admits_an_attested_agent_alone(folder, machin
             bearer = {"Authorization": f"Bearer {await guest.token_for(audience)}"}
             assert (await client.get("/invoices", headers=bearer)).status == status
         assert (await client.get("/invoices")).status == 401
+
+
+async def test_a_broker_that_is_down_is_not_asked_once_for_each_caller(site, guest, monkeypatch):
+    token, keys = await guest.token_for("vault"), json.dumps(await site.broker.token_keys())
+    replies = [(200, b"<html>"), (200, keys.encode())]
+
+    async def fetch(*_, **__):
+        if not replies:
+            await asyncio.Event().wait()
+        return replies.pop(0)
+
+    monkeypatch.setattr("attest.broker.client.fetch", fetch)
+    monkeypatch.setattr(tokens, "_FETCH_PAUSE", 100)
+    identity = site.broker.identity
+    service = DiscoveredVerifier(site.server.issuer, identity, audience="vault", simulated=True)
+    for _ in range(3):
+        with pytest.raises(Unavailable, match="no JSON"):
+            await service.verify(token)
+    monkeypatch.setattr(tokens, "_FETCH_PAUSE", 0)
+    await service.verify(token)
+
+    # Nor does a good token wait on the fetch that a made-up key id causes.
+    made_up = asyncio.create_task(service.verify(jwt.encode({}, guest.key, "ES256", {"kid": "x"})))
+    await asyncio.sleep(0)
+    assert (await service.verify(token)).agent == AGENT
+    assert made_up.cancel()

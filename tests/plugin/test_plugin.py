@@ -1,12 +1,15 @@
 """The plugin as a user's project meets it: through its entry point, with no pytest-asyncio."""
 
 import re
+import subprocess
 
 from tests.agents import write_agent
 from tests.support import REPOSITORY
+from tests.tools import tool
 
 pytest_plugins = ["pytester"]
 
+MANUAL = (REPOSITORY / "docs" / "testing.md").read_text()
 PLAIN = ("-p", "no:asyncio", "-p", "no:cacheprovider")
 MORE = """
 import asyncio
@@ -31,8 +34,7 @@ def test_slips(enclave_sim):
 
 
 def test_the_manuals_tests_pass_in_a_users_project(pytester, monkeypatch):
-    manual = (REPOSITORY / "docs" / "testing.md").read_text()
-    [example] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    [example] = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
     code = "import os; assert os.environ['KEY'] == 'sk-test'; print('done')"
     write_agent(pytester.path, code, secrets=[{"name": "model-key", "env": "KEY"}])
     (pytester.path / ".enclaveignore").write_text("*\n!agent.py\n")
@@ -50,3 +52,9 @@ def test_a_project_that_does_not_use_it_pays_nothing(pytester):
             assert ours == {"enclave", "enclave.pytest_plugin"}
     """)
     pytester.runpytest_subprocess(*PLAIN).assert_outcomes(passed=1)
+
+
+def test_the_manuals_workflow_passes_actionlint():
+    [workflow] = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
+    done = subprocess.run([tool("actionlint"), "-"], input=workflow, text=True, capture_output=True)
+    assert (done.returncode, done.stdout) == (0, "")

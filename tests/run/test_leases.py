@@ -87,3 +87,21 @@ async def test_an_agent_outlasts_an_outage_and_gets_a_new_file_but_no_new_variab
     await scene.start_serving()
     assert (await running).exit_code == 0
     assert running.output.seen.decode().split() == ["up", scene.deployment.secret]
+
+
+async def test_a_capped_lease_is_given_back_however_the_agent_exits(scene):
+    await scene.run()
+    assert "finish" not in [entry.fields["action"] for entry in await scene.broker.audit_page()]
+    await revoke_lease(scene)
+    await scene.amend_grant(max_leases=1)
+    for code, exit_code in [("pass", 0), ("1 / 0", 1), ("raise SystemExit(3)", 3)]:
+        assert (await scene.run(code)).exit_code == exit_code
+    await scene.broker.set_secret("probe", "key", b"no variable holds \0")
+    assert (await scene.run()).report.code == "unusable-secret"
+    assert await scene.broker.leases() == []
+
+
+async def test_an_agent_that_gives_its_lease_back_cannot_run_on(scene):
+    await scene.amend_grant(renew=0.3, lifetime=100.0, max_leases=1)
+    report = (await scene.run(f"import atexit; atexit._run_exitfuncs(); {PATIENT}")).report
+    assert (report.exit_code, report.code) == (126, "lease-finished")

@@ -1,0 +1,106 @@
+"""`import enclave_agent`, and a real Vault that admits its tokens."""
+
+import asyncio
+import json
+import re
+import socket
+
+import enclave
+from attest.broker import serve
+from attest.policy import Grant
+from attest.tokens import TokenVerifier
+from enclave.bundle.read import read_bundle
+from tests.agents import write_agent
+from tests.support import REPOSITORY
+from tests.tools import running_vault
+
+TOKEN = "import enclave_agent; print(enclave_agent.token('vault'))"
+
+
+async def another_agent(scene, folder, **files):
+    """The same name, and another measurement."""
+    manifest = write_agent(folder / "a", files_in_folder=files)
+    identity = scene.deployment.broker / "identity.json"
+    built = await enclave.build(manifest, folder / "b", broker=identity)
+    grant = Grant(agent="probe", measurements=(built.measurement,), audiences=("vault",))
+    await scene.broker.allow(grant)
+    return built.path
+
+
+async def test_tokens_are_fresh_across_renewals_and_for_granted_audiences_alone(scene):
+    await scene.amend_grant(audiences=("vault",), renew=0.05, lifetime=60.0)
+    result = await scene.run("""
+        import enclave_agent, gc
+        [guest] = [each for each in gc.get_objects() if type(each).__name__ == 'Attester']
+        terms = set()
+        while len(terms) < 3:
+            terms.add(guest.lease['nonce'])
+            print(enclave_agent.token('vault'))
+        try:
+            enclave_agent.token('payroll')
+        except enclave_agent.Refused as refusal:
+            print(refusal.code)
+    """)
+    *tokens, code = result.stdout.decode().split()
+    assert (result.exit_code, code) == (0, "audience-not-granted"), result.stderr
+    assert len(set(tokens)) == len(tokens)
+    issuer, keys = "https://broker.enclave-runner.internal", await scene.broker.token_keys()
+    verifier = TokenVerifier(keys, issuer=issuer, audience="vault", simulated=True)
+    assert {verifier.verify(token).lease for token in tokens} == {result.report.lease}
+
+
+async def test_it_never_shadows_the_agents_own(scene, tmp_path):
+    bundle = await another_agent(scene, tmp_path, **{"enclave_agent.py": "whose = 'mine'"})
+    code = """
+        import sys, enclave_agent
+        print(enclave_agent.whose)
+        del sys.modules['enclave_agent']
+        sys.path.remove('/app')
+        from importlib.util import spec_from_file_location as at
+        class Later:
+            def find_spec(name, path, target):
+                return at(name, '/app/enclave_agent.py')
+        sys.meta_path.append(Later)
+        print(__import__('enclave_agent').whose)
+    """
+    result = await scene.run(code, bundle=bundle)
+    assert result.stdout == b"mine\nmine\n", result.stderr
+
+
+async def test_vault_admits_the_right_measurement_alone(scene, tmp_path):
+    [role] = re.findall(r"```json\n(.*?)```", (REPOSITORY / "docs/vault.md").read_text(), re.DOTALL)
+    role = json.loads(role.replace("MEASUREMENT", read_bundle(scene.deployment.bundle).measurement))
+    await scene.amend_grant(audiences=("vault",))
+    other = await another_agent(scene, tmp_path)
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"https://127.0.0.1:{listener.getsockname()[1]}"
+
+    def log_in(vault, token):
+        return vault.ask("POST", "auth/jwt/login", {"role": "agent", "jwt": token}, token="")
+
+    def in_vault(vault, right, wrong):
+        vault.post("secret/data/ledger", data={"password": "hunter2"})
+        vault.post(
+            "sys/policies/acl/ledger",
+            policy='path "secret/data/ledger" { capabilities = ["read"] }',
+        )
+        vault.post("sys/auth/jwt", type="jwt")
+        ca = scene.broker.identity.ca
+        vault.post("auth/jwt/config", oidc_discovery_url=url, oidc_discovery_ca_pem=ca)
+        vault.post("auth/jwt/role/agent", **role)
+        assert "/enclave-runner/simulated" in log_in(vault, right)[1]["errors"][0]
+
+        role["bound_claims"]["/enclave-runner/simulated"] = True
+        vault.post("auth/jwt/role/agent", **role)
+        assert "/enclave-runner/measurement" in log_in(vault, wrong)[1]["errors"][0]
+        session = log_in(vault, right)[1]["auth"]["client_token"]
+        _, secret = vault.ask("GET", "secret/data/ledger", token=session)
+        assert secret["data"]["data"] == {"password": "hunter2"}
+
+    with running_vault(tmp_path) as vault:
+        async with (
+            serve(scene.broker, listener, public_url=url),
+            enclave.Runner(brokers=[url]) as scene.runner,
+        ):
+            runs = [await scene.run(TOKEN), await scene.run(TOKEN, bundle=other)]
+            await asyncio.to_thread(in_vault, vault, *(run.stdout.decode().strip() for run in runs))
