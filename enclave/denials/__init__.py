@@ -1,0 +1,1 @@
+"""What a run was refused, who saw it, and what would allow it."""

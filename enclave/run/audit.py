@@ -1,0 +1,130 @@
+"""One run's recorder. All that is worth auditing passes through it, on the event loop's thread.
+
+recorder = Recorder(run_id, config)
+with recorder.recording(sink, simulated=True, backend="sim"):
+    recorder.limit("memory", "the run reached its memory limit")
+    report = await recorder.finish(report)
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, BinaryIO
+
+from msgspec.structs import replace
+
+from enclave.config import BundleConfig
+from enclave.denials.events import Event, Kind, Observer, as_text
+from enclave.gateway import NetworkEvent
+from enclave.run.report import Report
+
+if TYPE_CHECKING:
+    from enclave.denials.changes import Change
+    from enclave.denials.stream import Stream
+
+__all__ = ["MAX_OF_A_KIND", "Recorder"]
+
+# Distinct events of one kind from one observer. So a flood crowds out only its own like.
+MAX_OF_A_KIND = 100
+
+
+class Recorder:
+    """A repeated event is recorded once."""
+
+    def __init__(self, run: str, config: BundleConfig) -> None:
+        self._run, self._config = run, config
+        self._events: dict[Event, Change | None] = {}
+        self._counts: Counter[tuple[Observer, Kind]] = Counter()
+        self._stream: Stream | None = None
+
+    def network(self, event: NetworkEvent) -> None:
+        kind: Kind = "unreachable" if event.kind == "broker" else event.kind
+        if event.allowed and kind == "connect":
+            kind = "connected"
+        self.record(Event(kind, "gateway", event.reason, event.host, event.port))
+
+    def limit(self, name: str, reason: str, observer: Observer = "runner") -> None:
+        """`name` is the key under [limits]. Keep running totals out of `reason`."""
+        self.record(Event("limit", observer, reason, name=name))
+
+    def withdrawn(self, host: str, port: int | None, reason: str) -> None:
+        self.record(Event("withdrawn", "runner", reason, host, port))
+
+    def drift(self, name: str, reason: str) -> None:
+        """`name` is a stable word, such as "mounts"."""
+        self.record(Event("drift", "runner", reason, name=name))
+
+    def record(self, event: Event, folder: str = "") -> None:
+        """`folder` is the one that would have to be given, for a refused file."""
+        reason, host, path = map(as_text, (event.reason, event.host, event.path))
+        event = replace(event, reason=reason, host=host, path=path)
+        if event in self._events:
+            return
+        source = event.observer, event.kind
+        self._counts[source] += 1
+        if self._counts[source] == MAX_OF_A_KIND + 1:
+            reason = f"further `{event.kind}` events from the {event.observer} are left out"
+            self.record(Event("flood", "runner", reason, name=event.kind))
+        if self._counts[source] > MAX_OF_A_KIND:
+            return
+        self._events[event] = self._change_for(event, folder)
+        if self._stream:
+            self._stream.event(_explained(event, self._events[event]))
+
+    @contextmanager
+    def recording(self, sink: BinaryIO | None, simulated: bool, **facts: object) -> Iterator[None]:
+        """Stream to `sink`. Even a run that is cancelled gets its last record."""
+        if sink is not None:
+            from enclave.denials.stream import Stream
+
+            self._stream = Stream(sink, self._run, self._config.agent.name, simulated=simulated)
+            self._stream.started(**facts)
+            for event, change in self._events.items():  # from while it waited in a pool
+                self._stream.event(_explained(event, change))
+        try:
+            yield
+        finally:
+            self._end(None, "runner")
+
+    async def finish(self, report: Report, observer: Observer = "runner") -> Report:
+        """End the stream, and complete the report. `observer` is who said why the run ended."""
+        stream = self._end(report, observer)
+        return replace(
+            report,
+            denials=self._denials(),
+            denials_left_out=self._left_out(),
+            audit_trouble=await stream.flushed() if stream else "",
+        )
+
+    def _end(self, report: Report | None, observer: Observer) -> "Stream | None":
+        stream, self._stream = self._stream, None
+        if stream:
+            stream.ended(report, observer, self._left_out())
+        return stream
+
+    def _left_out(self) -> int:
+        return sum(max(0, count - MAX_OF_A_KIND) for count in self._counts.values())
+
+    def _change_for(self, event: Event, folder: str) -> "Change | None":
+        if not event.is_denial:
+            return None
+        from enclave.denials.changes import change_for  # the parser stays off a clean run's path
+
+        return change_for(event, self._config, folder)
+
+    def _denials(self) -> tuple[Event, ...]:
+        denials = {event: change for event, change in self._events.items() if event.is_denial}
+        if not denials:
+            return ()
+        from enclave.denials.changes import reconciled
+
+        seen = {(e.kind, e.host, e.port) for e in denials if e.observer == "gateway"}
+        return tuple(
+            _explained(event, change)
+            for event, change in reconciled(denials).items()
+            if event.observer != "guest" or (event.kind, event.host, event.port) not in seen
+        )
+
+
+def _explained(event: Event, change: "Change | None") -> Event:
+    return replace(event, allow=change.toml()) if change else event
