@@ -23,6 +23,7 @@ COMMANDS = {
     "broker": "set up and operate the owner's key service",
     "enrol": "join this host to a broker",
     "verify": "check evidence offline",
+    "bench": "measure what the enclave costs an agent, against a plain container",
 }
 
 REFUSED = 1

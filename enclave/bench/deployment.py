@@ -1,0 +1,83 @@
+"""A real broker in a process of its own, and a host enrolled with it, set up as users would."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import takewhile
+from pathlib import Path
+
+from attest.errors import Unavailable
+from enclave.bench.processes import Command, call, last_words, server
+from enclave.bench.subject import Subject
+from enclave.bundle.read import hash_bundle
+from enclave.exposure import exposures
+from enclave.home import state_folder
+
+__all__ = ["Deployment", "enclave_command"]
+
+
+def enclave_command(home: Path, *words: str | Path, env: Mapping[str, str] = {}) -> Command:
+    script = Path(sys.executable).with_name("enclave")
+    program = [str(script)] if script.exists() else [sys.executable, "-P", "-m", "enclave"]
+    env = {**os.environ, **env, "ENCLAVE_HOME": str(home)}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # or a checkout would be compiled anew in every run
+    return Command([*program, *words], env, Path.cwd())
+
+
+class Deployment:
+    """Simulated, or else served from a throwaway copy of a broker that this host has joined.
+
+    `private` is in memory, and takes the broker's keys and the secrets.
+    """
+
+    def __init__(
+        self, subject: Subject, folder: Path, private: Path, held: ExitStack, copy_of: Path | None
+    ) -> None:
+        self._subject, self._folder, self._owner = subject, folder, private
+        self._broker = private / "broker"
+        self._bundles: dict[bool, Path] = {}
+        self.host = state_folder() if copy_of else folder / "host"
+        folder.mkdir()
+        if copy_of:
+            shutil.copytree(copy_of, self._broker)
+        else:
+            self._as_owner("broker", "init", "--simulated")
+        for name, value in subject.secrets.items():
+            secret = f"{subject.manifest.agent.name}/{name}"
+            self._as_owner("broker", "secret", "set", secret, "--raw", stdin=value)
+        self.url = held.enter_context(self._serving())
+        if not copy_of:
+            self._as_owner("broker", "join-token", "-o", private / "token")
+            words = ["--broker", self.url, "--token", str(private / "token"), "--name", "bench"]
+            tpm = [] if subject.manifest.tpm else ["--no-tpm"]
+            call(enclave_command(self.host, "enrol", *words, *tpm))
+
+    def bundle(self, backend: str) -> Path:
+        """Built and allowed on first use."""
+        gramine = backend != "sim"
+        if gramine not in self._bundles:
+            path = self._folder / f"{backend}.bundle"
+            words = [self._subject.manifest.path, "-o", path, *["--gramine"] * gramine]
+            self._as_owner("build", *map(str, words), "--broker", self._broker / "identity.json")
+            # The host is the owner here, and the grant goes when the benchmark ends.
+            exposed = exposures(hash_bundle(path).config) if gramine else ()
+            self._as_owner("broker", "allow", path, *(f"--waive={each.name}" for each in exposed))
+            self._bundles[gramine] = path
+        return self._bundles[gramine]
+
+    def _as_owner(self, *words: str | Path, stdin: bytes = b"") -> None:
+        call(enclave_command(self._owner, *words), stdin)
+
+    @contextmanager
+    def _serving(self) -> Iterator[str]:
+        serve = enclave_command(self._owner, "broker", "serve", "--listen", "127.0.0.1:0", "--json")
+        log = self._folder / "broker.log"
+        with log.open("wb") as file, server(serve, file.fileno()) as broker:
+            lines = list(takewhile(lambda line: line != b"}\n", broker.stdout or ()))
+            if not (url := json.loads(b"".join(lines or [b"{"]) + b"}").get("url")):
+                said = last_words(b"".join(lines) + log.read_bytes())
+                raise Unavailable(f"The benchmark's broker did not start: {said}")
+            yield url

@@ -1,0 +1,162 @@
+"""The benchmark's children: timed commands, set-up commands and long-lived servers."""
+
+import ctypes
+import json
+import marshal
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from attest.errors import Unavailable
+from enclave.bench import stopwatch
+from enclave.bench.rounds import Failed
+
+__all__ = [
+    "Ask",
+    "Command",
+    "Timed",
+    "answer",
+    "call",
+    "find",
+    "last_words",
+    "requests",
+    "server",
+    "time_command",
+    "worker",
+]
+
+MAX_RUN_SECONDS = 900
+MAX_QUOTED = 300
+_EXIT_SECONDS = 20
+_SET_PARENT_DEATH_SIGNAL = 1
+
+Ask = Callable[..., Any]
+
+
+class Command(msgspec.Struct, frozen=True):
+    argv: Sequence[str | Path]
+    env: Mapping[str, str]
+    cwd: Path = Path("/")
+
+
+class Timed(msgspec.Struct, frozen=True):
+    code: int | None  # None if it ran out of time
+    seconds: float
+    stamps: list[float]  # when each of the first lines of stdout arrived
+    stdout: bytes
+    stderr: bytes
+    cpu_seconds: float
+    peak_memory: int
+
+
+def find(program: str, package: str) -> str:
+    path = shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
+    if path is None:
+        raise Unavailable(f"{program} is not installed.", f"Install the package {package}.")
+    return os.path.abspath(path)
+
+
+def time_command(
+    command: Command, timeout: float = MAX_RUN_SECONDS, secrets: Iterable[bytes] = ()
+) -> Timed:
+    """Raises Failed unless it exits with 0. Reports quote its output, less `secrets`."""
+    request = ([str(word) for word in command.argv], dict(command.env), str(command.cwd), timeout)
+    with _child([sys.executable, "-I", "-S", stopwatch.__file__]) as watch:
+        _send(watch, marshal.dumps(request))
+        reply = watch.stdout.read() if watch.stdout else b""
+    if not reply:
+        raise Failed("the stopwatch was killed")
+    fields = marshal.loads(reply)  # noqa: S302 (from our child)
+    for secret in filter(None, map(bytes.strip, secrets)):
+        for stream in ("stdout", "stderr"):
+            fields[stream] = fields[stream].replace(secret, b"[secret]")
+    timed = Timed(**fields)
+    if timed.code is None:
+        raise Failed(f"it was still running after {timeout:g} s")
+    if timed.code:
+        raise Failed(f"exit code {timed.code}: {last_words(timed.stderr or timed.stdout)}")
+    return timed
+
+
+def call(command: Command, stdin: bytes = b"") -> bytes:
+    """Run a step of the set-up, untimed."""
+    done = subprocess.run(
+        command.argv, env=command.env, cwd=command.cwd, input=stdin, capture_output=True
+    )
+    if done.returncode:
+        raise Unavailable(last_words(done.stderr or done.stdout).removeprefix("enclave: "))
+    return done.stdout
+
+
+def last_words(output: bytes) -> str:
+    lines = output[-4096:].decode(errors="replace").strip().splitlines()
+    return " ".join(" ".join(lines[-2:]).split())[-MAX_QUOTED:] or "it said nothing"
+
+
+@contextmanager
+def _child(
+    argv: Sequence[str | Path], env: Mapping[str, str] | None = None, **options: Any
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """A process that ends when its stdin does. Ctrl-C reaches us alone, and we end it in order."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        argv, env=env, stdin=pipe, stdout=pipe, start_new_session=True, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            try:
+                process.communicate(timeout=_EXIT_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+@contextmanager
+def server(command: Command, stderr: int | None = None) -> Iterator["subprocess.Popen[bytes]"]:
+    """A process that ends on SIGTERM, which it gets even if we are killed."""
+    tie = partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM), 0, 0, 0)
+    with _child(command.argv, command.env, stderr=stderr, preexec_fn=tie) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def worker(module: str, env: Mapping[str, str] | None = None) -> Iterator[Ask]:
+    """Start one of our modules, which gives an `answer` to each of its `requests`."""
+    with _child([sys.executable, "-P", "-m", module], env) as process:
+
+        def ask(**request: object) -> Any:
+            _send(process, json.dumps(request).encode() + b"\n")
+            line = process.stdout.readline() if process.stdout else b""
+            reply = json.loads(line) if line else {"error": f"{module} stopped"}
+            if "error" in reply:
+                raise Failed(reply["error"])
+            return reply
+
+        yield ask
+
+
+def requests() -> Iterator[Any]:
+    return map(json.loads, sys.stdin)
+
+
+def answer(**reply: object) -> None:
+    print(json.dumps(reply), flush=True)
+
+
+def _send(process: "subprocess.Popen[bytes]", data: bytes) -> None:
+    if process.stdin:
+        with suppress(BrokenPipeError):  # the missing reply will tell
+            process.stdin.write(data)
+            process.stdin.flush()

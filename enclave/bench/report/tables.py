@@ -1,0 +1,152 @@
+"""Results as tables of plain text."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from enclave.bench.model import ASSUMPTIONS
+from enclave.bench.results import MEANINGS, Results, Row
+from enclave.bench.suite import START_UP, WHOLE_RUN
+
+__all__ = ["MEASURED", "MODELLED", "PHASES", "TARGETS", "Table", "figure", "tables", "times"]
+
+MEASURED = "Measured"
+PHASES = "Where a run's time goes, ms"
+TARGETS = "Targets"
+MODELLED = "SGX estimate: modelled, not measured"
+
+
+class Table(msgspec.Struct, frozen=True):
+    """A row that is shorter than the head ends in a remark, which spans the other columns."""
+
+    title: str
+    head: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+    words: int = 1  # how many columns, from the left, hold words and not numbers
+
+
+def figure(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def times(value: float) -> str:
+    return f"{figure(value)}x"
+
+
+def tables(results: Results) -> list[Table]:
+    facts = [["Date", results.date], *map(list, results.machine.items())]
+    found = [
+        _targets(results.targets),
+        _labels(results.rows),
+        _measured(results.rows),
+        _phases(results.rows),
+        _modelled(results),
+        Table("Machine", ["", ""], facts, words=2),
+    ]
+    return [table for table in found if table.rows or (table.title == MODELLED and table.notes)]
+
+
+def _ratio(row: Row) -> list[str]:
+    if row.ratio is None:
+        return ["baseline" if row.on == row.baseline else "", ""]
+    return [times(row.ratio.median), f"{figure(row.ratio.low)} to {figure(row.ratio.high)}"]
+
+
+def _span(values: Sequence[float], form: str) -> str:
+    low, high = (format(pick(values), form) for pick in (min, max))
+    return low if low == high else f"{low} to {high}"
+
+
+def _method(rows: Sequence[Row]) -> list[str]:
+    ratios = [row.ratio for row in rows if row.ratio]
+    if not ratios:
+        return []
+    rounds = _span([len(row.samples) for row in rows if row.samples], "d")
+    confidence = _span([ratio.confidence for ratio in ratios], ".0%")
+    return [
+        f"Medians of {rounds} interleaved rounds. A ratio is the median of each round's ratio, "
+        f"and its interval has {confidence} confidence."
+    ]
+
+
+def _measured(rows: Sequence[Row]) -> Table:
+    tried = [row for row in rows if row.status != "not measured"]
+    cells = []
+    for number, row in enumerate(tried):
+        name = [
+            row.measure if not number or tried[number - 1].measure != row.measure else "",
+            row.on,
+        ]
+        if row.status == "failed":
+            cells.append([*name, f"FAILED: {row.why}"])
+            continue
+        cpu = "" if row.cpu_ms is None else figure(row.cpu_ms)
+        memory = "" if row.peak_memory is None else f"{row.peak_memory / 2**20:,.0f}"
+        cells.append([*name, figure(row.median), figure(row.p95), *_ratio(row), cpu, memory])
+    absent = {row.on: row.why for row in rows if row.status == "not measured"}
+    for number, (on, why) in enumerate(absent.items()):
+        cells.append(["" if number else "all", on, f"not measured: {why}"])
+    baselines = "/".join(dict.fromkeys(row.baseline for row in tried if row.baseline))
+    head = ["", "on", "median ms", "p95 ms", f"to {baselines or 'baseline'}", "interval"]
+    notes = _method(rows)
+    if any(row.measure not in (START_UP, WHOLE_RUN) for row in tried):
+        notes.append("A workload's time leaves out start-up; its CPU time and memory include it.")
+    return Table(MEASURED, [*head, "CPU ms", "peak MiB"], cells, notes, words=2)
+
+
+def _phases(rows: Sequence[Row]) -> Table:
+    split = [row for row in rows if row.phases]
+    names = list(dict.fromkeys(name for row in split for name in row.phases))
+    cells = [[row.on, *(figure(row.phases.get(name, 0)) for name in names)] for row in split]
+    note = "As the runner reports them. The command's own start and exit are the remainder."
+    return Table(PHASES, ["", *names], cells, [note])
+
+
+def _labels(rows: Sequence[Row]) -> Table:
+    names = dict.fromkeys(row.on for row in rows)
+    cells = [[name, MEANINGS.get(name, "")] for name in names]
+    return Table("What each one measures", ["", ""], cells, words=2)
+
+
+def _targets(rows: Sequence[Row]) -> Table:
+    cells = []
+    for row in rows:
+        if not (target := row.target):
+            continue
+        if not row.samples:
+            cells.append([target.title, f"{row.status.replace('failed', 'FAILED')}: {row.why}"])
+            continue
+        ours = f"{figure(row.median if row.ratio else max(row.samples))} {row.unit}"
+        theirs = f"{row.baseline} {figure(row.baseline_median)}" if row.ratio else ""
+        bound = f"{target.relation} {target.bound:g}{'x' if row.ratio else f' {row.unit}'}"
+        unsure = row.ratio and target.admits(row.ratio.low) != target.admits(row.ratio.high)
+        verdict = ("met" if row.met else "MISSED") + ("?" if unsure else "")
+        cells.append([target.title, ours, theirs, *_ratio(row), bound, verdict])
+    notes = _method(rows)
+    if any(line[-1].endswith("?") for line in cells):
+        notes.append("A question mark means that the interval includes the target.")
+    notes.append("Our runs give both quotes and receive one secret. None involves a TEE.")
+    return Table(TARGETS, ["", "ours", "peer", "ratio", "interval", "target", ""], cells, notes)
+
+
+def _modelled(results: Results) -> Table:
+    cells = []
+    for each in results.modelled:
+        ends = (each.low_ms, each.high_ms)
+        ratios = [times(end / each.baseline_ms) for end in ends if each.baseline_ms]
+        cells.append(
+            [
+                each.measure,
+                each.based_on,
+                figure(each.based_on_ms),
+                f"{each.system_calls:,}",
+                str(each.enclaves),
+                " to ".join(map(figure, ends)),
+                " to ".join(ratios),
+            ]
+        )
+    baseline = results.modelled[0].baseline if cells else ""
+    head = ["", "from", "its ms", "system calls", "enclaves built", "modelled ms", f"to {baseline}"]
+    note = f"{results.model_note} {ASSUMPTIONS}" if cells else results.model_note
+    return Table(MODELLED, head, cells, [note] if note else [], words=2)

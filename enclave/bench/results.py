@@ -1,0 +1,142 @@
+"""What a benchmark found, as `--json` prints it and `--compare` reads it."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from attest.errors import BadInput
+from attest.files import read_limited
+from attest.inputs import decode_text
+from enclave.bench.stats import Ratio, paired_ratio, percentile
+
+__all__ = ["BACKENDS", "MEANINGS", "Estimate", "Results", "Row", "Target", "load_results", "row"]
+
+FORMAT = 1
+MAX_RESULTS_BYTES = 16 * 1024 * 1024
+
+BACKENDS = ("sim", "gramine-direct", "gramine-sgx")
+MEANINGS = {
+    "native": "a plain process",
+    "runc": "a plain container",
+    "podman": "a plain container, through podman",
+    "docker": "a plain container, through Docker",
+    "gvisor": "a container on gVisor's kernel",
+    "sim": "the jail and the attestation protocol; no TEE",
+    "gramine-direct": "those and Gramine's library OS; no TEE",
+    "gramine-sgx": "an SGX enclave; the only TEE here",
+}
+
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+
+
+class Target(msgspec.Struct, frozen=True):
+    """A bound on a row's ratio or, if it has no baseline, on its worst sample."""
+
+    title: str
+    relation: Literal["at most", "under", "at least"]
+    bound: float
+
+    def admits(self, value: float) -> bool:
+        if self.relation == "under":
+            return value < self.bound
+        return value <= self.bound if self.relation == "at most" else value >= self.bound
+
+
+class Row(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    measure: str
+    on: str
+    status: Literal["measured", "not measured", "failed"]
+    why: str = ""
+    unit: str = ""
+    samples: tuple[Amount, ...] = ()
+    median: Amount = 0.0
+    p95: Amount = 0.0
+    baseline: str = ""
+    baseline_median: Amount = 0.0
+    ratio: Ratio | None = None
+    cpu_ms: Amount | None = None
+    peak_memory: Amount | None = None  # bytes, of the largest process
+    phases: dict[str, Amount] = {}  # medians, in ms
+    target: Target | None = None
+
+    @property
+    def ours(self) -> bool:
+        return self.on in BACKENDS or self.target is not None
+
+    @property
+    def met(self) -> bool | None:
+        if not (self.target and self.samples):
+            return None
+        return self.target.admits(self.ratio.median if self.ratio else max(self.samples))
+
+
+class Estimate(msgspec.Struct, frozen=True, kw_only=True):
+    """Modelled, not measured."""
+
+    measure: str
+    based_on: str
+    based_on_ms: Amount
+    system_calls: int
+    enclaves: int
+    low_ms: Amount
+    high_ms: Amount
+    baseline: str
+    baseline_ms: Amount
+
+
+class Results(msgspec.Struct, frozen=True, kw_only=True):
+    format: int
+    agent: str | None  # None is the built-in suite
+    quick: bool
+    date: str
+    machine: dict[str, str]
+    rows: tuple[Row, ...]
+    targets: tuple[Row, ...]
+    modelled: tuple[Estimate, ...]
+    model_note: str  # the size that was assumed, or why there is no estimate
+
+
+def row(
+    measure: str,
+    on: str,
+    unit: str,
+    samples: Sequence[float],
+    baseline: str = "",
+    baseline_samples: Sequence[float] = (),
+) -> Row:
+    return Row(
+        measure=measure,
+        on=on,
+        status="measured",
+        unit=unit,
+        samples=tuple(samples),
+        median=statistics.median(samples),
+        p95=percentile(samples, 0.95),
+        baseline=baseline,
+        baseline_median=statistics.median(baseline_samples or [0.0]),
+        ratio=paired_ratio(samples, baseline_samples) if baseline_samples else None,
+    )
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def load_results(path: Path) -> Results:
+    data = read_limited(path, MAX_RESULTS_BYTES, "a benchmark's results")
+    try:
+        text = decode_text(data) or ""
+        if (found := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
+            raise BadInput(
+                f"{path} has format {found}, and this program reads format {FORMAT}.",
+                "Upgrade enclave-runner, or measure again.",
+            )
+        return msgspec.json.decode(text, type=Results)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise BadInput(
+            f"{path} does not hold a benchmark's results: {error}.",
+            "Write them with `enclave bench -o FILE`.",
+        ) from None

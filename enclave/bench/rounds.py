@@ -1,0 +1,62 @@
+"""Interleaved rounds: every trial once a round, so that all meet the same machine."""
+
+import random
+import time
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+import msgspec
+
+__all__ = ["Failed", "Pace", "Taken", "interleave"]
+
+MAX_ROUNDS = 1000
+LEAST_ROUNDS = 3
+
+Sample = TypeVar("Sample")
+
+
+class Failed(Exception):
+    """A trial gave a wrong result, or none."""
+
+
+class Pace(msgspec.Struct, frozen=True):
+    rounds: int
+    quick: bool = False  # smaller workloads
+    seconds: float | None = None  # past LEAST_ROUNDS, begin no round that would end after this
+    progress: Callable[[str], None] = lambda _: None
+    warm_up: bool = True
+
+
+class Taken(Generic[Sample]):
+    """The nth samples of all trials come from one round."""
+
+    def __init__(self, samples: dict[str, list[Sample]]) -> None:
+        self.samples = samples
+        self.failures: dict[str, str] = {}
+
+
+def interleave(title: str, trials: Mapping[str, Callable[[], Sample]], pace: Pace) -> Taken[Sample]:
+    """Go through the trials in the order given, and then in shuffled orders.
+
+    A trial that fails once loses all its samples, so that a failure never counts as fast.
+    """
+    taken: Taken[Sample] = Taken({name: [] for name in trials})
+    order = random.Random(0)  # noqa: S311 (no secret)
+    began = time.monotonic()
+    for done, number in enumerate(range(0 if pace.warm_up else 1, pace.rounds + 1)):
+        elapsed = time.monotonic() - began
+        if pace.seconds and number > LEAST_ROUNDS and elapsed + elapsed / done > pace.seconds:
+            break
+        names = list(taken.samples)
+        for name in order.sample(names, len(names)) if done else names:
+            stage = f"round {number} of {pace.rounds}" if number else "warm-up"
+            pace.progress(f"{title}: {stage}, {name}")
+            try:
+                sample = trials[name]()
+            except Failed as failure:
+                del taken.samples[name]
+                taken.failures[name] = str(failure)
+            else:
+                if number:
+                    taken.samples[name].append(sample)
+    return taken

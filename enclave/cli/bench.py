@@ -1,0 +1,230 @@
+"""`enclave bench`"""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from attest.errors import BadInput
+from attest.files import read_limited, write_whole
+from attest.wire.kbs import MAX_SECRET_BYTES
+from enclave.bench.benchmark import USUAL, Plan, benchmark
+from enclave.bench.compare import check_comparable, regressions
+from enclave.bench.report import charts, text
+from enclave.bench.report.page import page
+from enclave.bench.results import MEANINGS, Results, load_results
+from enclave.bench.rounds import LEAST_ROUNDS, MAX_ROUNDS
+from enclave.bench.subject import Subject, users_agent
+from enclave.bench.suite import MEASURES, START_UP
+from enclave.bench.targets import TARGETS
+from enclave.cli.output import printable, say, show, show_json
+from enclave.cli.run import _pairs
+
+MAX_MARKDOWN_BYTES = 4 * 1024 * 1024
+_OF_AN_AGENT = ("secret", "mount", "connect_to", "expect", "agent_args")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        f"Measures: {', '.join(MEASURES)}. Targets: {', '.join(TARGETS)}. The exit code is 1 if "
+        "a run on one of our backends failed, or --compare found a regression."
+    )
+    which = parser.add_mutually_exclusive_group().add_argument
+    which("manifest", nargs="?", type=Path, metavar="MANIFEST", help="else the built-in suite")
+    which("--targets", action="store_true", help="measure the project's speed targets")
+    which("--all", action="store_true", help="the built-in suite and the targets")
+    which("--only", action="append", metavar="NAME,...", help="these measures or targets alone")
+    which("--show", type=Path, metavar="F", help="measure nothing; present saved results")
+    add = parser.add_argument
+    add("--on", action="append", metavar="NAME,...", help=f"from {', '.join(MEANINGS)}")
+    add("--quick", action="store_true", help="small workloads and few rounds")
+    add("--rounds", type=int, metavar="N", help=f"from {LEAST_ROUNDS} to {MAX_ROUNDS}")
+    add("--sgx-broker", type=Path, metavar="DIR", help="a hardware broker that this host joined")
+    add("--compare", type=Path, metavar="OLD.json", help="fail on a significant regression")
+
+    add = parser.add_argument_group(
+        "with a MANIFEST; words after `--` go to the agent"
+    ).add_argument
+    add("--secret", action="append", metavar="NAME=FILE", help="as for `run --dev`")
+    add("--mount", action="append", metavar="PATH=DIR", help="runs write to copies of it")
+    add("--connect-to", action="append", metavar="HOST:PORT:HOST:PORT", help="as for `run`")
+    add("--expect", metavar="TEXT", help="what a right run prints, if its output varies")
+    add("--yes", action="store_true", help="do not ask before running the agent many times")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print one JSON object")
+    add("-o", "--output", type=Path, metavar="F", help="save that object")
+    add("--html", type=Path, metavar="F", help="write a report with charts")
+    add("--svg", type=Path, metavar="F", help="write one chart, of start-up")
+    add("--markdown", type=Path, metavar="F", help="write the tables, or renew them in a page")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    plan = _plan(arguments)
+    _check_outputs(arguments, plan)
+    old = load_results(arguments.compare) if arguments.compare else None
+    if arguments.show:
+        results = load_results(arguments.show)
+    else:
+        if old:
+            check_comparable(old, plan.agent, plan.quick)
+        if plan.subject:
+            _warn(plan, ask=not arguments.yes)
+        with _orderly_signals(), _progress() as progress:
+            results = benchmark(plan, progress)
+
+    if not arguments.json:
+        show(text.terminal(results))
+    _write(arguments, results)
+    worse = regressions(old, results) if old else []
+    failed = any(r.ours and r.status == "failed" for r in (*results.rows, *results.targets))
+    if arguments.json:
+        show_json(
+            {"ok": not (failed or worse), "regressions": worse, **msgspec.to_builtins(results)}
+        )
+    elif old:
+        show("\n".join(["", *(f"REGRESSION: {each}" for each in worse)]) or "\nNo regression.")
+    return 1 if failed or worse else 0
+
+
+def _plan(arguments: argparse.Namespace) -> Plan:
+    if arguments.rounds is not None and not LEAST_ROUNDS <= arguments.rounds <= MAX_ROUNDS:
+        raise BadInput(f"--rounds takes a number from {LEAST_ROUNDS} to {MAX_ROUNDS}.")
+    if arguments.sgx_broker and not (arguments.sgx_broker / "identity.json").is_file():
+        raise BadInput(
+            f"{arguments.sgx_broker} is not a broker's folder.",
+            "Give the folder that `enclave broker init` made.",
+        )
+    chosen = _names(arguments.only, "--only", [*MEASURES, *TARGETS])
+    subject = None
+    if arguments.manifest:
+        subject = _subject(arguments)
+    elif any(getattr(arguments, name) for name in _OF_AN_AGENT):
+        raise BadInput(
+            "--secret, --mount, --connect-to, --expect and `--` describe your own agent.",
+            "Give its MANIFEST too.",
+        )
+    elif not chosen:
+        chosen += () if arguments.targets else MEASURES
+        chosen += TARGETS if arguments.targets or arguments.all else ()
+    return Plan(
+        subject=subject,
+        measures=[name for name in MEASURES if name in chosen],
+        targets=[name for name in TARGETS if name in chosen],
+        on=_names(arguments.on, "--on", list(MEANINGS)) or USUAL,
+        quick=arguments.quick,
+        rounds=arguments.rounds,
+        sgx_broker=arguments.sgx_broker,
+    )
+
+
+def _subject(arguments: argparse.Namespace) -> Subject:
+    files = _pairs(arguments.secret, "--secret", "NAME=FILE")
+    return users_agent(
+        arguments.manifest,
+        secrets={
+            n: read_limited(f, MAX_SECRET_BYTES, f"the secret {n!r}") for n, f in files.items()
+        },
+        mounts=_pairs(arguments.mount, "--mount", "PATH=DIR"),
+        connect_to=arguments.connect_to or (),
+        args=arguments.agent_args,
+        expect=arguments.expect,
+    )
+
+
+def _names(lists: Sequence[str] | None, flag: str, known: Sequence[str]) -> list[str]:
+    names = [name.strip().lower() for words in lists or () for name in words.split(",")]
+    if unknown := [name for name in names if name not in known]:
+        raise BadInput(f"{flag} does not know {unknown[0]!r}.", f"Choose from: {', '.join(known)}.")
+    return names
+
+
+def _check_outputs(arguments: argparse.Namespace, plan: Plan) -> None:
+    """Now, and not after minutes of measuring."""
+    for path in filter(None, (arguments.output, arguments.html, arguments.svg, arguments.markdown)):
+        if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise BadInput(
+                f"Cannot write {path}.", "Name a file in a folder that you can write to."
+            )
+    if arguments.svg and not (plan.subject or START_UP in plan.measures):
+        raise BadInput("--svg draws start-up.", "Measure it too, with --all or --only start-up.")
+    if arguments.markdown:
+        _markdown_page(arguments.markdown, "")
+
+
+def _markdown_page(path: Path, block: str) -> bytes:
+    if not path.exists():
+        return f"{block}\n".encode()
+    old = read_limited(path, MAX_MARKDOWN_BYTES, "a Markdown page").decode(errors="surrogateescape")
+    return text.with_block_replaced(old, block).encode(errors="surrogateescape")
+
+
+def _write(arguments: argparse.Namespace, results: Results) -> None:
+    if arguments.output:
+        write_whole(arguments.output, msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+    if arguments.html:
+        write_whole(arguments.html, page(results).encode())
+    if arguments.markdown:
+        write_whole(arguments.markdown, _markdown_page(arguments.markdown, text.markdown(results)))
+    if arguments.svg:
+        write_whole(arguments.svg, charts.headline(results).encode())
+
+
+def _warn(plan: Plan, ask: bool) -> None:
+    runs = len(set(plan.on)) * (plan.most_rounds + 1) + 1
+    say(
+        f"enclave: {plan.agent} will run up to {runs} times, with its real secrets. All that it "
+        "sends or spends, it will send or spend each time.\n"
+        "Outside our backends nothing keeps it to its manifest, and native runs are not confined."
+    )
+    if ask and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+        say("Go on? [y/N]")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise BadInput("Nothing was run.", "--on and --rounds make for fewer runs.")
+
+
+@contextmanager
+def _orderly_signals() -> Iterator[None]:
+    """The first signal ends the benchmark. Later ones would cut its tidying short."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    before = {n: signal.getsignal(n) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+
+    def interrupt(*_: object) -> None:
+        for number in before:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in before:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """One line that changes on a terminal, and elsewhere a line for each new subject."""
+    seen = set()
+
+    def overwrite(words: str) -> None:
+        print(f"\r{printable(words)}\x1b[K", end="", file=sys.stderr, flush=True)
+
+    def append(words: str) -> None:
+        if (subject := words.partition(":")[0]) not in seen:
+            seen.add(subject)
+            say(f"enclave: {subject}")
+
+    if not sys.stderr.isatty():
+        yield append
+        return
+    try:
+        yield overwrite
+    finally:
+        overwrite("")
