@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-MAX_EVENTS = 256  # distinct ones in a run, for each of allowed and blocked
+MAX_EVENTS = 256  # distinct ones in a run, of each kind, so that none crowds out another
 
 Kind = Literal["connect", "unreachable", "broker", "lookup", "address", "tls", "limit"]
 
@@ -36,11 +36,11 @@ class Reporter:
     def __init__(self, on_event: Callable[[NetworkEvent], None], usage: NetworkUsage) -> None:
         self._on_event = on_event
         self._usage = usage
-        self._seen: dict[bool, set[NetworkEvent]] = {True: set(), False: set()}
+        self._seen: dict[tuple[bool, Kind], set[NetworkEvent]] = {}
 
     def __call__(self, event: NetworkEvent) -> None:
         self._usage.blocked += not event.allowed
-        seen = self._seen[event.allowed]
+        seen = self._seen.setdefault((event.allowed, event.kind), set())
         if event in seen:
             return
         if len(seen) < MAX_EVENTS:

@@ -69,6 +69,10 @@ class Gateway:
         finally:
             await self._close()
 
+    def host_at(self, address: str, port: int) -> str:
+        """The host that an address in the jail stands for."""
+        return self._book.host_at(address, port)
+
     async def _drain(self) -> None:
         """An agent may write and exit at once. What it wrote should still arrive."""
         deadline = self._loop.time() + DRAIN_SECONDS
@@ -142,7 +146,7 @@ class Gateway:
             if self._has_room(client, self._broker_clients, MAX_BROKER_CONNECTIONS, listen):
                 self._broker_clients[client] = self._loop.create_task(self._reach_broker(client))
             return
-        wanted = Listen(self._book.host_at(client.getsockname()[0], listen.port), listen.port)
+        wanted = Listen(self.host_at(client.getsockname()[0], listen.port), listen.port)
         if self._has_room(client, self._clients, MAX_CONNECTIONS, wanted):
             reaching = self._reach_host(client, wanted.address, wanted.port)
             self._clients[client] = self._loop.create_task(reaching)
