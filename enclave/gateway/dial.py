@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from itertools import chain, zip_longest
 
 from attest.errors import Refused, Unavailable
-from enclave.gateway.hosts import as_address
-from enclave.gateway.public import is_public
+from attest.net.hosts import as_address
+from attest.net.public import is_public
 
 Resolve = Callable[[str], Awaitable[Sequence[str]]]
 

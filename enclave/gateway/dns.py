@@ -4,8 +4,8 @@ import socket
 import struct
 from typing import NamedTuple
 
+from attest.net.hosts import as_name
 from enclave.gateway.events import escaped
-from enclave.gateway.hosts import as_name
 
 MAX_QUERY = 512
 

@@ -6,8 +6,8 @@ gateway which host it wants, whatever the protocol. An allowed IP address stands
 
 from collections.abc import Sequence
 
+from attest.net.hosts import as_address, patterns_for
 from enclave.config import NetworkRule
-from enclave.gateway.hosts import as_address, patterns_for
 from enclave.gateway.reserved import RESOLVER_ADDRESS, STAND_INS, check_rule
 from enclave.guest.layout import BROKER_ADDRESS, HOST_NAME
 from enclave.jail.spec import Listen

@@ -3,7 +3,7 @@
 from ipaddress import IPv4Address, IPv4Network
 
 from attest.errors import BadInput
-from enclave.gateway.hosts import as_address
+from attest.net.hosts import as_address
 from enclave.guest.layout import BROKER_ADDRESS, RUNNER_ADDRESS
 
 RESOLVER_ADDRESS = (BROKER_ADDRESS[0], 53)

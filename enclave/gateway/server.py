@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Self
 
 from attest.errors import Refused, Unavailable
+from attest.net.connect_to import ConnectTo
+from attest.net.hosts import as_address
 from enclave.gateway import dns
-from enclave.gateway.connect_to import ConnectTo
 from enclave.gateway.dial import Dialler, Resolve, system_resolve
 from enclave.gateway.events import Kind, NetworkEvent, NetworkUsage, Reporter
-from enclave.gateway.hosts import as_address
 from enclave.gateway.plan import BROKER, MAX_WILDCARD_NAMES, AddressBook, NetworkPlan
 from enclave.gateway.tls import OpeningCheck
 from enclave.gateway.tunnel import Pipes, Tunnel, is_readable, reset

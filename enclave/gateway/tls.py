@@ -6,8 +6,8 @@ Many sites share one address, so without this a connection to one could ask for 
 import struct
 
 from attest.errors import Refused
+from attest.net.hosts import as_address, as_name
 from enclave.gateway.events import escaped
-from enclave.gateway.hosts import as_address, as_name
 
 MAX_HELLO = 32 * 1024  # with the headers of its records
 ACCESS_DENIED = bytes([21, 3, 3, 0, 2, 2, 49])  # a fatal alert, which clients show by name

@@ -5,11 +5,11 @@ import random
 import pytest
 
 from attest.errors import BadInput
+from attest.net.public import is_public
 from enclave.config import NetworkRule
 from enclave.gateway import ConnectTo, NetworkPlan
 from enclave.gateway.dns import OK, parse_query
 from enclave.gateway.plan import BROKER, MAX_WILDCARD_NAMES, RESOLVER, AddressBook
-from enclave.gateway.public import is_public
 from enclave.jail.spec import Listen
 from tests.gateway.support import query
 

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from attest.errors import BadInput
-from enclave.gateway.hosts import canonical_host, patterns_for
+from attest.net.hosts import canonical_host, patterns_for
 
 _HALF = r"(\[[^\]]*\]|[^:\[\]]*):([0-9]{0,5})"
 

@@ -7,7 +7,7 @@ wraps a private IPv4 one for public, so the ranges from IANA's special-purpose r
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
-from enclave.gateway.hosts import as_address
+from attest.net.hosts import as_address
 
 _SPECIAL_IPV4 = [
     IPv4Network(network)
