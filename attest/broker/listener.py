@@ -20,10 +20,10 @@ from attest.broker import challenges
 from attest.broker.limits import Budget
 from attest.certificates import Credential, server_extensions
 from attest.errors import Unavailable
-from attest.wire import kbs
+from attest.wire import kbs, tls
 
 MAX_CONNECTIONS = 512
-MAX_BUFFERED_BYTES = 16 * 1024 * 1024  # of request bodies, across connections
+MAX_BUFFERED_BYTES = 8 * 1024 * 1024  # of request bodies, across connections
 REQUESTS_PER_SECOND = 100  # on one connection
 REQUESTS_BURST = 600
 PATIENCE = 15.0  # seconds for a handshake, and for a body
@@ -63,10 +63,7 @@ class Certificates:
             extensions=server_extensions(kbs.BROKER_NAME, *self._names),
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        context.set_ecdh_curve(
-            "X25519"
-        )  # left to choose, OpenSSL may take P-384, at thrice the cost
+        tls.narrow(context)
         context.num_tickets = 0
         with open(os.memfd_create("leaf"), "w") as file:
             file.write(leaf.to_pem())

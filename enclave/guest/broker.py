@@ -5,7 +5,7 @@ import socket
 import ssl
 from typing import Any, Self
 
-from attest.wire import kbs
+from attest.wire import kbs, tls
 from enclave.guest.failures import Outage, Refusal
 
 _MAX_HEADERS = 64
@@ -15,7 +15,7 @@ _MAX_LINE_BYTES = 8192
 def pinned_context(ca_pem: str) -> ssl.SSLContext:
     """Trust the owner's CA and no public root."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    tls.narrow(context)
     context.verify_flags |= ssl.VERIFY_X509_STRICT
     context.load_verify_locations(cadata=ca_pem)
     return context

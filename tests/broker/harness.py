@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from attest.broker.joining import enrol
 from attest.errors import Refused
 from attest.policy import Grant
-from attest.wire import jwe, kbs, statements
+from attest.wire import jwe, kbs, statements, tls
 from attest.wire.encoding import b64
 from attest.wire.keys import CURVE, from_jwk
 from enclave.tpm.enrolment import activate
@@ -78,6 +78,7 @@ class refused:  # noqa: N801 (it reads as pytest.raises does)
 
 def pinned(identity):
     context = ssl.create_default_context(cadata=identity.ca)
+    tls.narrow(context)
     context.verify_flags |= ssl.VERIFY_X509_STRICT
     return context
 
@@ -89,9 +90,9 @@ class Wire:
         self.reader, self.writer = reader, writer
 
     @classmethod
-    async def open(cls, address, tls):
+    async def open(cls, address, context):
         name = kbs.BROKER_NAME
-        return cls(*await asyncio.open_connection(*address, ssl=tls, server_hostname=name))
+        return cls(*await asyncio.open_connection(*address, ssl=context, server_hostname=name))
 
     async def send(self, path, body=None, headers=None):
         content = body if isinstance(body, bytes) else json.dumps(body).encode()

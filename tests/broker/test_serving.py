@@ -222,3 +222,12 @@ async def test_kill_9_under_load_loses_no_write_and_revives_no_nonce(folder, mac
     async with open_broker(folder) as owner:
         records = [entry.fields async for entry in (await AuditTrail.open(owner)).entries()]
     assert set(released) <= {r["details"]["lease"] for r in records if r["action"] == "release"}
+
+
+async def test_it_serves_on_a_python_that_cannot_select_x25519(folder, machine, monkeypatch):
+    def as_on_debian_12(_context, _name):
+        raise ssl.SSLError("[EC: UNKNOWN_GROUP] unknown group")
+
+    monkeypatch.setattr(ssl.SSLContext, "set_ecdh_curve", as_on_debian_12)
+    async with open_broker(folder) as broker, serve(broker, ("127.0.0.1", 0)) as server:
+        assert await Guest(server.address, broker.identity, machine).attest() == {"key": 1}

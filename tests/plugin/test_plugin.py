@@ -3,6 +3,8 @@
 import re
 import subprocess
 
+import pytest
+
 from tests.agents import write_agent
 from tests.support import REPOSITORY
 from tests.tools import tool
@@ -33,6 +35,7 @@ def test_slips(enclave_sim):
 """
 
 
+@pytest.mark.slow
 def test_the_manuals_tests_pass_in_a_users_project(pytester, monkeypatch):
     [example] = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
     code = "import os; assert os.environ['KEY'] == 'sk-test'; print('done')"
