@@ -24,6 +24,7 @@ class NetworkUsage(msgspec.Struct):
     """Running totals. Traffic with the broker is not the agent's, and is left out."""
 
     connections: int = 0
+    peak_connections: int = 0  # open at once, or being dialled
     bytes_sent: int = 0
     bytes_received: int = 0
     blocked: int = 0  # every blocked query and connection, repeats included

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Self
@@ -9,6 +10,7 @@ from typing import Self
 from attest.errors import Refused, Unavailable
 from attest.net.connect_to import ConnectTo
 from attest.net.hosts import as_address
+from enclave.config import NetworkRule
 from enclave.gateway import dns
 from enclave.gateway.dial import Dialler, Resolve, system_resolve
 from enclave.gateway.events import Kind, NetworkEvent, NetworkUsage, Reporter
@@ -23,6 +25,7 @@ CONNECT_SECONDS = 30.0
 BROKER_CONNECT_SECONDS = 4.0
 DRAIN_SECONDS = 1.0
 _ACCEPT_RETRY_SECONDS = 0.1
+WITHDRAWN = "its rule was withdrawn from this run"
 _UNLISTED = "no [[network]] rule allows it"
 
 # Each client's socket, with what is serving it: first the task that dials, then the tunnel.
@@ -55,6 +58,12 @@ class Gateway:
         self._clients: _Clients = {}
         self._broker_clients: _Clients = {}
         self._retries: dict[Listen, asyncio.TimerHandle] = {}
+        self._rules: weakref.WeakKeyDictionary[socket.socket, NetworkRule | None]
+        self._rules = weakref.WeakKeyDictionary()  # that each client's connection rests on
+        self._withdrawn: set[NetworkRule] = set()
+        self._abandoned: weakref.WeakSet[asyncio.Task[None]] = weakref.WeakSet()  # while dialling
+        self._is_cut = False
+        self.restrict(None, None, lambda: None)
 
     async def __aenter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
@@ -65,7 +74,7 @@ class Gateway:
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
             if failure is None:
-                await self._drain()
+                await self.drain()
         finally:
             await self._close()
 
@@ -73,11 +82,51 @@ class Gateway:
         """The host that an address in the jail stands for."""
         return self._book.host_at(address, port)
 
-    async def _drain(self) -> None:
+    @property
+    def open_connections(self) -> int:
+        return len(self._clients)
+
+    def restrict(
+        self, connections: int | None, egress: int | None, on_egress_spent: Callable[[], None]
+    ) -> None:
+        """Bound the connections that are open at once, and the bytes that are sent in all."""
+        self.max_connections = connections or MAX_CONNECTIONS
+        self._max_egress, self._on_egress_spent = egress, on_egress_spent
+
+    def withdraw(self, rule: NetworkRule) -> int:
+        """Refuse what `rule` allowed, even if a wider rule covers it. Return how many it closed."""
+        self._withdrawn.add(rule)
+        chosen = [each for each in self._clients if self._rules[each] == rule]
+        self._drop(self._clients, chosen)
+        return len(chosen)
+
+    def cut(self) -> None:
+        """Pass nothing more on to any host, not even what the agent has written already."""
+        self._is_cut = True
+        self._drop(self._clients, list(self._clients))
+
+    async def drain(self) -> None:
         """An agent may write and exit at once. What it wrote should still arrive."""
         deadline = self._loop.time() + DRAIN_SECONDS
         while self._has_unsent() and self._loop.time() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
+        self.cut()
+
+    def _drop(self, clients: _Clients, chosen: list[socket.socket]) -> None:
+        for client in chosen:
+            if isinstance(server := clients[client], Tunnel):
+                server.close()
+            else:
+                server.cancel()
+                self._abandoned.add(server)
+                del clients[client]
+                reset(client)
+
+    def _may_send(self, pending: int) -> bool:
+        if self._max_egress is None or self.usage.bytes_sent + pending <= self._max_egress:
+            return True
+        self._loop.call_soon(self._on_egress_spent)  # not now, in the middle of a tunnel's work
+        return False
 
     def _has_unsent(self) -> bool:
         listeners = (each for listen, each in self._sockets.items() if listen != BROKER)
@@ -91,16 +140,10 @@ class Gateway:
             self._loop.remove_reader(listener)
         for retry in self._retries.values():
             retry.cancel()
-        dialling = []
-        for client, server in (self._clients | self._broker_clients).items():
-            if isinstance(server, Tunnel):
-                server.close()
-            else:
-                server.cancel()
-                reset(client)
-                dialling.append(server)
+        for clients in (self._clients, self._broker_clients):
+            self._drop(clients, list(clients))
         self._pipes.close()
-        if dialling:
+        if dialling := list(self._abandoned):
             await asyncio.wait(dialling)
 
     def _watch(self, listen: Listen) -> None:
@@ -147,9 +190,13 @@ class Gateway:
                 self._broker_clients[client] = self._loop.create_task(self._reach_broker(client))
             return
         wanted = Listen(self.host_at(client.getsockname()[0], listen.port), listen.port)
-        if self._has_room(client, self._clients, MAX_CONNECTIONS, wanted):
+        if self._is_cut:
+            reset(client)
+        elif self._has_room(client, self._clients, self.max_connections, wanted):
+            self._rules[client] = self._plan.rule_for(wanted.address, wanted.port)
             reaching = self._reach_host(client, wanted.address, wanted.port)
             self._clients[client] = self._loop.create_task(reaching)
+            self.usage.peak_connections = max(self.usage.peak_connections, len(self._clients))
 
     def _has_room(self, client: socket.socket, clients: _Clients, limit: int, to: Listen) -> bool:
         if len(clients) < limit:
@@ -176,7 +223,8 @@ class Gateway:
             if refusal:
                 self._block("tls", host, port, refusal.cause)
 
-        tunnel = Tunnel(client, server, OpeningCheck(host), self._pipes, self.usage, on_close)
+        check = OpeningCheck(host)
+        tunnel = Tunnel(client, server, check, self._pipes, self.usage, on_close, self._may_send)
         self._clients[client] = tunnel
         self.usage.connections += 1
         try:
@@ -188,6 +236,8 @@ class Gateway:
         rule = self._plan.rule_for(host, port)
         if rule is None:
             raise Refused("connect", _UNLISTED)
+        if rule in self._withdrawn:
+            raise Refused("connect", WITHDRAWN)
         private = rule.private or as_address(rule.host) is not None
         if detour := next((each for each in self._connect_to if each.matches(host, port)), None):
             private |= detour.to_host is not None

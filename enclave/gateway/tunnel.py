@@ -73,12 +73,14 @@ class Tunnel:
         pipes: Pipes,
         usage: NetworkUsage,
         on_close: Callable[[Refused | None], None],
+        may_send: Callable[[int], bool] = lambda _: True,
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self.pipes = pipes
         self._client, self._server = client, server
         self._usage = usage
         self._on_close = on_close
+        self._may_send = may_send
         self._deadline: asyncio.TimerHandle | None = None
         self.was_reset = False
         for end in (client, server):
@@ -99,6 +101,9 @@ class Tunnel:
     def sending(self) -> bool:
         """Whether bytes from the client, or its end of stream, have yet to be passed on."""
         return not self._up.ended and (self._up.stalled or is_readable(self._client))
+
+    def admits(self, flow: "_Flow", pending: int) -> bool:
+        return flow is self._down or self._may_send(pending)
 
     def count(self, flow: "_Flow", moved: int) -> None:
         if flow is self._up:
@@ -190,6 +195,9 @@ class _Flow:
         return bool(data)
 
     def _write(self) -> None:
+        if not self._tunnel.admits(self, self._in_pipe or len(self._copied)):
+            self._tunnel.close()
+            return
         moved = 0
         try:
             if self._pipe:
