@@ -28,6 +28,11 @@ class LeaseWatch:
     def id(self) -> str | None:
         return self._lease.get("id")
 
+    @property
+    def steady_pcrs(self) -> list[int]:
+        """Those that the policy does not let change during the lease."""
+        return list(self._lease["steady_pcrs"])
+
     def accept(self, statement: str) -> None:
         try:
             lease = statements.verify(statements.LEASE, statement, self._key)
