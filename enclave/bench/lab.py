@@ -97,7 +97,7 @@ class Lab:
         return self._deploy("hardware", self._sgx_broker)
 
     @cached_property
-    def _program(self) -> Program:
+    def program(self) -> Program:
         bundle = self._simulated.bundle("sim")
         return plain_program(self.subject, bundle, self.folder / "root", self._corner("secrets"))
 
@@ -109,7 +109,7 @@ class Lab:
         return self._private / name
 
     def _peer(self, name: str) -> Launcher:
-        program = self._program
+        program = self.program
         launch = self._held.enter_context(PEERS[name](program, self._corner(name)))
         # Python alone, to tell a runtime that does not work here from an agent that fails in it.
         try:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -64,6 +65,8 @@ def model(lab: Lab, trial: Trial, rows: Sequence[Row], enclave_bytes: int) -> li
 
     lab.run("native", trial.args, network=trial.network, wrap=traced)
     with log.open(errors="replace") as lines:
+        if lab.program.needs_root:  # up to the second execve, the calls are bubblewrap's
+            list(islice((line for line in lines if " execve(" in line), 2))
         counts = count(lines, split=not trial.is_whole)
     log.unlink()
     estimates = []

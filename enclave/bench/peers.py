@@ -157,9 +157,8 @@ def _podman(program: Program, private: Path) -> Iterator[Launcher]:
     env = _tool_environment() | {"CONTAINERS_CONF": str(settings), "XDG_RUNTIME_DIR": str(private)}
 
     def launch(job: Job) -> Command:
-        groups = ["--cgroups=no-conmon", f"--cgroup-parent={name}"]
         own = ["--no-hosts", "--http-proxy=false", "--security-opt=label=disable"]
-        own += ["--cgroups=disabled"] if os.geteuid() else groups
+        own += ["--cgroups=no-conmon", *([] if os.geteuid() else [f"--cgroup-parent={name}"])]
         run = ["run", *_engine_options(program, job), *own, "--rootfs", str(program.root)]
         return Command([*words, *run, *program.argv(job)], {**env, **program.secret_env})
 

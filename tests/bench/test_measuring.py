@@ -7,15 +7,19 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import pytest
 
+from enclave.bench.deployment import Deployment, enclave_command
 from enclave.bench.processes import Command, time_command
 from enclave.bench.rounds import Failed
 from enclave.bench.subject import Checker, Subject
 from enclave.bench.suite import MEASURES
 from enclave.bench.targets import TARGETS
+from enclave.manifest import load_manifest
 from sim.model_api import ModelApi
+from tests import deployment
 from tests.agents import write_agent
 from tests.bench.support import rows_of, traces
 from tests.support import ENCLAVE, enclave
@@ -124,6 +128,7 @@ async def test_a_users_agent_gets_its_secrets_folders_and_hosts_everywhere(tmp_p
     assert "failed" not in statuses.values(), done.stdout
     assert 4 * list(statuses.values()).count("measured") <= model.requests <= 29
     assert os.listdir(tmp_path / "agent/out") == ["kept"]
+    assert [each["enclaves"] for each in json.loads(done.stdout)["modelled"]] in ([1], [])
     assert SECRET not in done.stdout + done.stderr
     assert traces() <= before
 
@@ -178,3 +183,22 @@ def test_ctrl_c_during_a_run_leaves_nothing(tmp_path, on):
     assert "Traceback" not in said
     assert traces() <= before
     assert list(scratch.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_copy_of_the_owners_broker_serves_and_the_original_is_unchanged(tmp_path, monkeypatch):
+    """What --sgx-broker does, with a simulated broker in the place of a hardware one."""
+    real = deployment.Deployment(tmp_path)
+    with real.serving() as url:
+        real.enrol(url)
+    before = {path: path.read_bytes() for path in real.broker.rglob("*") if path.is_file()}
+    monkeypatch.setenv("ENCLAVE_HOME", str(real.host_env["ENCLAVE_HOME"]))
+    code, secrets = "import os\nprint(len(os.environ['KEY']))", [{"name": "key", "env": "KEY"}]
+    manifest = load_manifest(write_agent(tmp_path / "agent", code, secrets=secrets))
+    subject = Subject(manifest=manifest, secrets={"key": b"12345"})
+    (tmp_path / "private").mkdir()
+    with ExitStack() as held:
+        copy = Deployment(subject, tmp_path / "work", tmp_path / "private", held, real.broker)
+        run = enclave_command(copy.host, "run", copy.bundle("sim"), "--broker", copy.url)
+        assert time_command(run).stdout == b"5\n"
+    assert {path: path.read_bytes() for path in real.broker.rglob("*") if path.is_file()} == before

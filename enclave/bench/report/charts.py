@@ -109,8 +109,8 @@ def _chart(
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
-            f'width="{width}" role="img" font-family="system-ui, sans-serif" font-size="12" '
-            f'fill="{_INK}"><title>{escape(title)}</title>',
+            f'width="{width}" height="{height}" role="img" font-family="system-ui, sans-serif" '
+            f'font-size="12" fill="{_INK}"><title>{escape(title)}</title>',
             f'<rect width="{width}" height="{height}" rx="6" fill="#fff"/>',
             *shapes,
             "</svg>\n",

@@ -24,7 +24,8 @@ tr.first { border-top: 1px solid #dde2e8 }
 .bad { color: #b42318; font-weight: 600 }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 400px), 1fr));
           gap: 12px; margin-bottom: 1rem }
-svg { width: 100%; border: 1px solid #dde2e8; border-radius: 6px; box-sizing: border-box }
+svg { width: 100%; height: auto; box-sizing: border-box;
+      border: 1px solid #dde2e8; border-radius: 6px }
 .modelled { border: 2px dashed #c98a00; border-radius: 8px; padding: 0 1rem .6rem; margin: 2rem 0 }
 .modelled h2 { margin-top: 1rem }
 """

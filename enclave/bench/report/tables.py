@@ -36,6 +36,9 @@ def times(value: float) -> str:
 
 def tables(results: Results) -> list[Table]:
     facts = [["Date", results.date], *map(list, results.machine.items())]
+    facts += [["Workloads", "a tenth of their size (--quick)"]] * (
+        results.quick and not results.agent
+    )
     found = [
         _targets(results.targets),
         _labels(results.rows),
