@@ -182,8 +182,8 @@ def _show_step(step: Step) -> None:
 
 
 def _conclude(report: Report) -> int:
-    if report.exit_code:
-        for line in report.gramine_log.splitlines():
+    for line in report.gramine_log.splitlines():
+        if report.outcome == "not-started" or (report.exit_code and "error" in line):
             say(f"enclave: Gramine: {line}")
     for denial in report.denials:
         say(f"enclave: blocked: {denial.reason}")

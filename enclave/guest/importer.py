@@ -32,8 +32,8 @@ def _under_gramine() -> bool:
     """Gramine makes this mount inside the enclave, so the host cannot say that it is absent."""
     try:
         posix.stat(PRIVATE_MEMORY)
-    except FileNotFoundError:
-        return False
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
     return True
 
 

@@ -96,6 +96,14 @@ AGENTS = {
     """,
 }
 PACKAGES = "aiohttp anthropic httpx langgraph mcp numpy openai psycopg[binary] requests truststore"
+INTROSPECTED = [
+    ("openai", "OpenAI"),
+    ("anthropic", "Anthropic"),
+    ("pydantic", "BaseModel"),
+    ("numpy.polynomial", "Polynomial"),
+    ("langgraph.graph", "StateGraph"),
+    ("mcp", "ClientSession"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -113,17 +121,7 @@ def bundle(tmp_path_factory, own_ca):
     return build_without_broker(write_agent(tmp_path_factory.mktemp("real") / "a", files | AGENTS))
 
 
-@pytest.mark.parametrize(
-    ("module", "attribute"),
-    [
-        ("openai", "OpenAI"),
-        ("anthropic", "Anthropic"),
-        ("pydantic", "BaseModel"),
-        ("numpy.polynomial", "Polynomial"),
-        ("langgraph.graph", "StateGraph"),
-        ("mcp", "ClientSession"),
-    ],
-)
+@pytest.mark.parametrize(("module", "attribute"), INTROSPECTED)
 def test_sources_resources_metadata_and_listings(bundle, module, attribute):
     done = run(bundle, "introspects.py", module, attribute)
     assert done.stdout[:1].isdigit(), done.stderr

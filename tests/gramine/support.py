@@ -14,10 +14,29 @@ from enclave.gramine import places
 from enclave.gramine.installation import find_gramine
 from enclave.gramine.translate import translate
 from enclave.guest import layout
+from tests.agents import write_agent
 
 needs_gramine = pytest.mark.skipif(
     not shutil.which("gramine-sgx-sign"), reason="needs Gramine 1.9: see docs/sgx.md"
 )
+
+# Would break out of a template, or out of a TOML string, if any text were pasted into either.
+AWKWARD_NAME = "a\"b'c\\ {{ 7 * 7 }} #\n[sgx]\ndebug = true\né.txt"
+
+
+def write_sample(folder):
+    return write_agent(
+        folder,
+        files_in_folder={
+            "guard.py": "NAME = 'guard'\n",
+            "data/rules.txt": "be careful",
+            "data/cases/one.txt": "one",
+            f"data/{AWKWARD_NAME}": "awkward",
+        },
+        files=[{"path": "/data", "from": "data"}, {"path": "/app/out", "mode": "write"}],
+        limits={"enclave_size": "256MiB", "enclave_threads": 8},
+        attestation={"product": 7, "svn": 2},
+    )
 
 
 class Unpacked:

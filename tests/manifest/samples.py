@@ -43,7 +43,12 @@ memory = "512MiB"
 cpus = 1
 processes = 64
 time = "10m"
+enclave_size = "2GiB"
+enclave_threads = 32
+edmm = true
 
 [attestation]
 tpm = false
+product = 7
+svn = 2
 """

@@ -8,7 +8,7 @@ import pytest
 
 from attest.documents import MAX_FAULTS_SHOWN
 from attest.errors import BadInput
-from enclave.config import Agent, BundleConfig, Folder, Limits, NetworkRule, Secret
+from enclave.config import Agent, BundleConfig, Folder, Limits, NetworkRule, Secret, Sgx
 from enclave.manifest import load_manifest
 from enclave.manifest.load import MAX_MANIFEST
 from enclave.manifest.values import BUNDLE_FOLDERS
@@ -46,6 +46,7 @@ def test_every_key_arrives(load, folder):
         Limits(memory=512 << 20, cpus=1.0, processes=64, time=600.0),
         tpm=False,
     )
+    assert manifest.sgx == Sgx(2 << 30, 32, edmm=True, product=7, svn=2)
     assert list(manifest.agent.env) == list(env), "the order typed must not change a measurement"
     assert (manifest.path, manifest.folder) == (folder / "enclave.toml", folder)
     assert (manifest.requirements, manifest.ca_files) == (

@@ -198,6 +198,7 @@ async def test_a_shell_and_its_children_keep_their_streams_and_exit_codes(run):
     assert (printed(result), result.stderr) == (["out", "3"], b"err\nby name\n")
 
 
+@pytest.mark.slow
 async def test_multiprocessing_works_and_needs_the_kernel_for_its_locks(run_alone, backend):
     code = """
         import multiprocessing
