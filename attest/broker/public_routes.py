@@ -13,6 +13,7 @@ from attest.tokens import ALGORITHM, JWKS_PATH
 from attest.wire import kbs
 
 MAX_ENROLMENT_BYTES = 128 * 1024
+MAX_ROOM_BYTES = 128 * 1024
 
 
 class PublicRoutes:
@@ -27,6 +28,7 @@ class PublicRoutes:
             ("GET", f"{kbs.RESOURCE_PATH}/"): Route("resource", self._resource),
             ("GET", f"{kbs.LEASES_PATH}/"): Route("lease", self._lease),
             ("POST", kbs.TOKEN_PATH): Route("token", self._token),
+            ("POST", kbs.ROOM_PATH): Route("room", self._room, MAX_ROOM_BYTES),
             ("POST", kbs.FINISH_PATH): Route("finish", self._finish),
             ("POST", ENROL_PATH): Route("enrol", self._enrol, MAX_ENROLMENT_BYTES),
             ("POST", ACTIVATE_PATH): Route("activate", self._activate, MAX_ENROLMENT_BYTES),
@@ -55,6 +57,13 @@ class PublicRoutes:
     async def _token(self, call: Call) -> object:
         audience = decode(await call.read(), TokenRequest).audience
         return {"token": await self._holders.token(call.caller, audience)}
+
+    async def _room(self, call: Call) -> object:
+        from attest.broker.rooms import Vouching  # --dev starts a broker for every run
+
+        broker = self._broker
+        vouching = Vouching(broker.core, broker.secret_source, broker.strangers, self._issuer)
+        return {"voucher": await vouching.vouch(call.caller, await call.read())}
 
     async def _finish(self, call: Call) -> object:
         await self._holders.finish(call.caller)

@@ -171,7 +171,7 @@ def _names_code(grant: Grant, facts: Facts) -> bool:
             and grant.min_svn is not None
             and facts.svn >= grant.min_svn
         )
-    return bool(conditions) and all(conditions)
+    return bool(conditions) and all(conditions) and facts.measurement not in grant.rooms
 
 
 def _code(facts: Facts, grants: Sequence[Grant], *, passed: bool) -> Finding:

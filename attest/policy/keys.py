@@ -84,6 +84,7 @@ GRANT = Table(
         "mrsigner": Key(DIGEST, "The code that may run, by its signer."),
         "product": Key(number(0, 0xFFFF), "The signer's product id."),
         "min_svn": Key(number(0, 0xFFFF), "The signer's lowest accepted security version."),
+        "rooms": Key(_Several(DIGEST), "The clean rooms that the agent may use, by MRENCLAVE."),
         "tcb": Key(_Several(text(_tcb_status)), "Accepted TCB statuses."),
         "advisories": Key(_Several(_ADVISORY), "Intel advisories whose risk is accepted."),
         "ppids": Key(_Several(PPID), "The only SGX platforms allowed."),

@@ -26,6 +26,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     mrsigner: str | None = None
     product: int | None = None
     min_svn: int | None = None
+    rooms: tuple[str, ...] = ()
 
     tcb: tuple[str, ...] = ("UpToDate",)
     advisories: tuple[str, ...] = ()
