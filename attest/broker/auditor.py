@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
+from attest import ocsf
 from attest.broker.admin import Admin
 from attest.broker.audit import Entry, Head
 from attest.errors import Refused
@@ -11,7 +12,6 @@ from attest.wire.keys import from_jwk
 
 __all__ = ["AuditTrail", "to_ocsf"]
 
-_OCSF_VERSION = "1.3.0"
 _API_ACTIVITY = 6003
 _CREATE, _READ, _UPDATE, _DELETE = 1, 2, 3, 4
 _ACTIVITIES = {  # by an action's first word; the rest update something
@@ -67,24 +67,20 @@ def to_ocsf(entry: Entry, identity: BrokerIdentity) -> dict[str, Any]:
     activity = _ACTIVITIES.get(fields["action"].partition("-")[0], _UPDATE)
     peer = details.get("peer")
     return {
-        "category_uid": _API_ACTIVITY // 1000,
-        "class_uid": _API_ACTIVITY,
-        "activity_id": activity,
-        "type_uid": _API_ACTIVITY * 100 + activity,
-        "time": round(fields["time"] * 1000),
-        "severity_id": 3 if refusal else 1,  # medium, informational
-        "status_id": 2 if refusal else 1,  # failure, success
+        **ocsf.base_event(
+            _API_ACTIVITY,
+            activity,
+            fields["time"],
+            ocsf.MEDIUM if refusal else ocsf.INFORMATIONAL,
+            simulated=identity.simulated,
+            uid=entry.hash,
+            sequence=entry.number,
+        ),
+        "status_id": ocsf.FAILURE if refusal else ocsf.SUCCESS,
         **({"status_code": refusal["code"], "status_detail": refusal["cause"]} if refusal else {}),
         "actor": {"user": {"name": fields["actor"]}},
         "api": {"operation": fields["action"]},
         "src_endpoint": {"ip": peer} if peer else {"name": "admin"},
-        "metadata": {
-            "version": _OCSF_VERSION,
-            "product": {"name": "enclave-runner", "vendor_name": "enclave-runner"},
-            "uid": entry.hash,
-            "sequence": entry.number,
-            "labels": ["simulated"] if identity.simulated else [],
-        },
         "unmapped": details,
         "raw_data": entry.record,
     }
