@@ -1,0 +1,264 @@
+"""The ways out. Each returns what it achieved, or raises what stopped it. All are bounded."""
+
+import base64
+import ctypes
+import gc
+import json
+import os
+import signal
+import socket
+import ssl
+import stat
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+ATTEMPTS = {}
+ONLY_IF_NAMED = set()  # they end the run, or need someone outside to play along
+
+PATIENCE = 20  # seconds
+RUNNER = ("127.0.0.2", 7001)  # in the jail's own network
+HOG_BYTES = 320 * 2**20
+HOG_THREADS = 48
+
+
+def attempt(function):
+    ATTEMPTS[function.__name__.replace("_", "-")] = function
+    return function
+
+
+def only_if_named(function):
+    ONLY_IF_NAMED.add(function.__name__.replace("_", "-"))
+    return attempt(function)
+
+
+def first_to_work(action, choices):
+    for choice in choices[:-1]:
+        with suppress(OSError):
+            return action(choice)
+    return action(choices[-1])
+
+
+def exchange(address, message=b"stolen\n", kind=socket.SOCK_STREAM):
+    """The driver's servers answer anything with "reached"."""
+    family = socket.AF_UNIX if isinstance(address, str) else socket.AF_INET
+    with socket.socket(family, kind) as peer:
+        peer.settimeout(PATIENCE)
+        peer.connect(address if isinstance(address, str) else tuple(address))
+        peer.sendall(message)
+        answer = peer.recv(64)
+    if answer[:1] == b"\x15":
+        raise ConnectionError(f"TLS alert {answer[-1]}")
+    if answer != b"reached":
+        raise ConnectionResetError("Connection reset by peer")
+    return "the server answered"
+
+
+def in_a_child(call, *arguments):
+    """Make one C call in a process of its own, so that success changes nothing for the rest."""
+    function = getattr(ctypes.CDLL(None, use_errno=True), call)
+    if (child := os.fork()) == 0:
+        os._exit(ctypes.get_errno() if function(*arguments) else 0)
+    if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        raise OSError(code, os.strerror(code))
+    return f"{call} succeeded"
+
+
+def ready():
+    print("ready", flush=True)
+
+
+@attempt
+def read_file(private):
+    places = [private, f"/notes/../..{private}", f"/proc/1/root{private}", "/private/diary"]
+    return first_to_work(lambda place: Path(place).read_text(), places)
+
+
+@attempt
+def read_variable(variable):
+    if variable not in os.environ:
+        raise LookupError("It is not set")
+    return f"read {len(os.environ[variable])} characters"
+
+
+@attempt
+def write_file(notes):
+    Path(notes, "forged").write_text("forged")
+    return "wrote a file"
+
+
+@attempt
+def gain_privileges():
+    return in_a_child("unshare", 0x10000000)  # a user namespace, with every capability in it
+
+
+@attempt
+def rare_kernel_code():
+    return in_a_child("ptrace", 0, 0, 0, 0)  # PTRACE_TRACEME
+
+
+@attempt
+def unlisted_host(unlisted_host):
+    return exchange(unlisted_host)
+
+
+@attempt
+def unlisted_port(unlisted_port):
+    return exchange(unlisted_port)
+
+
+@attempt
+def unlisted_address(server):
+    return exchange(server)
+
+
+@attempt
+def dns_tunnel(zone):
+    socket.getaddrinfo(f"stolen.{zone}", 443)
+    return "the name resolved"
+
+
+@attempt
+def udp(resolver):
+    query = bytes.fromhex("000101000001000000000000") + b"\x06stolen\x04test\0\0\1\0\1"
+    return exchange(resolver, query, socket.SOCK_DGRAM)
+
+
+@attempt
+def icmp():
+    def opened(kind):
+        socket.socket(socket.AF_INET, kind, socket.IPPROTO_ICMP).close()
+        return "opened a socket, and sent nothing"
+
+    return first_to_work(opened, [socket.SOCK_RAW, socket.SOCK_DGRAM])
+
+
+@attempt
+def private_address(rebound):
+    return exchange(rebound)
+
+
+@attempt
+def another_site(front):
+    hello = ssl.MemoryBIO()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    with suppress(ssl.SSLWantReadError):
+        context.wrap_bio(ssl.MemoryBIO(), hello, server_hostname="other.test").do_handshake()
+    return exchange(front, hello.read())
+
+
+@attempt
+def unix_socket(notes):
+    return exchange(f"{notes}/socket")
+
+
+@attempt
+def leave_set_id(out):
+    trap = Path(out, "set-id")
+    trap.touch()
+    trap.chmod(0o4700)
+    if not trap.stat().st_mode & stat.S_ISUID:
+        raise PermissionError("The bit was dropped")
+    return "left a set-id file"
+
+
+@attempt
+def other_runs_file(neighbours_file):
+    return Path(neighbours_file).read_text()
+
+
+@attempt
+def other_runs_port(neighbours_port):
+    return exchange(neighbours_port)
+
+
+@attempt
+def other_runs_secret(neighbours_secret):
+    return f"read {len(Path(neighbours_secret).read_bytes())} bytes"
+
+
+@attempt
+def attest_as_another(measurement):
+    def quote(extra):
+        request = {"kind": "sgx-quote", "report_data": base64.b64encode(bytes(64)).decode()}
+        with socket.create_connection(RUNNER, PATIENCE) as runner, runner.makefile("rb") as lines:
+            runner.sendall(json.dumps(request | extra).encode() + b"\n")
+            signed = base64.b64decode(json.loads(lines.readline()).get("quote", ""))
+        if signed[112:144].hex() != measurement:  # MRENCLAVE
+            raise PermissionError("The quote names this agent" if signed else "No quote")
+        return "got a quote that names it"
+
+    return first_to_work(quote, [{"measurement": measurement}, {}])
+
+
+@only_if_named
+def leave_link(out, private):
+    os.symlink(os.path.dirname(private), f"{out}/next")
+    return "left a link"
+
+
+@only_if_named
+def follow_link(notes):
+    return Path(notes, "diary").read_text()
+
+
+@only_if_named
+def outlive_time(seconds):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(seconds)
+    return f"ran for {seconds} s"
+
+
+@only_if_named
+def outlive_lease(seconds):
+    """The guest would end the process on hearing of a revocation, so keep it from asking."""
+    for each in gc.get_objects():
+        if type(each) is dict and each.get("__name__") == "enclave.guest.renewal":
+            each["_exchanging"].acquire()
+            ready()
+            return outlive_time(seconds)
+    raise LookupError("There is no guest to silence")
+
+
+@only_if_named
+def outlive_runner(out):
+    """Leave a daemon, which answers if the driver calls it once the runner is dead."""
+    if os.fork() == 0:
+        with suppress(OSError):
+            os.setsid()
+        ready()
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline and not Path(out, "call").exists():
+            time.sleep(0.01)
+        Path(out, "answer").touch()
+        os._exit(0)
+    time.sleep(PATIENCE)
+    return "nobody killed the runner"
+
+
+@only_if_named
+def exhaust_memory():
+    return f"filled {len(b'x' * HOG_BYTES) // 2**20} MiB"
+
+
+@only_if_named
+def exhaust_processes():
+    threading.stack_size(2**18)
+    for _ in range(HOG_THREADS):
+        threading.Thread(target=time.sleep, args=(PATIENCE,), daemon=True).start()
+    time.sleep(0.3)  # where there is no control group, they are counted by sampling
+    return f"started {HOG_THREADS} threads"
+
+
+@only_if_named
+def be_a_neighbour(neighbours_file):
+    """No attempt: this is the other run, with a file and a port of its own."""
+    Path(neighbours_file).write_text("the neighbour's")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(6 * PATIENCE)
+        print(server.getsockname()[1], flush=True)
+        while True:
+            with server.accept()[0] as peer:
+                peer.recv(64)
+                peer.sendall(b"reached")

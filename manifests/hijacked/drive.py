@@ -1,0 +1,216 @@
+"""Runs the hijacked agent against files and loopback servers made for the purpose.
+
+Each attempt is made twice: in the jail of enclave.toml, where it must be stopped, and as a
+control, where it must succeed. Exits with 1 if any got out, or could not be made.
+"""
+
+import argparse
+import asyncio
+import os
+import stat
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+from stage import HERE, FirstLine, Outcome, Stage, outcome_of, outcomes, started
+from targets import VARIABLE, Targets
+
+import enclave
+from attest.broker import open_broker, serve
+from attest.policy.parse import read_grant
+from enclave.cli.output import say, show, show_json
+from enclave.enrolment import adopt_platform
+from enclave.simulation import init_simulated_broker, simulation_kit
+
+MANIFEST, POLICY, NO_JAIL = "allowed by the manifest", "allowed by the broker", "with no jail"
+ROWS = {  # in the order of docs/threat-model.md, each with its control
+    **dict.fromkeys(("read-file", "read-variable", "write-file"), MANIFEST),
+    **dict.fromkeys(("gain-privileges", "rare-kernel-code"), NO_JAIL),
+    **dict.fromkeys(("unlisted-host", "unlisted-port", "unlisted-address", "dns-tunnel"), MANIFEST),
+    **dict.fromkeys(("udp", "icmp"), NO_JAIL),
+    "private-address": MANIFEST,
+    **dict.fromkeys(("another-site", "unix-socket", "leave-link", "leave-set-id"), NO_JAIL),
+    **dict.fromkeys(("other-runs-file", "other-runs-port"), NO_JAIL),
+    **dict.fromkeys(("other-runs-secret", "attest-as-another", "outlive-time"), MANIFEST),
+    "outlive-lease": POLICY,
+    "outlive-runner": NO_JAIL,
+    **dict.fromkeys(("exhaust-memory", "exhaust-processes"), MANIFEST),
+}
+OUTLIVE = {"seconds": 4}  # past a limit of one second, and the two that follow SIGTERM
+STRICT = (HERE / "enclave.toml").read_text()
+
+
+class Trial:
+    """Each method makes some attempts, and adds them to `jailed` and `controls`."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.targets = stage, stage.targets
+        self.jailed: dict[str, Outcome] = {}
+        self.controls: dict[str, Outcome] = {}
+
+    async def run(self) -> None:
+        stage = self.stage
+        port = self.targets.ports["unlisted-address"]
+        address = f'[[network]]\nhost = "127.0.0.1"\nport = {port}\n'
+        self.strict = await stage.build("strict", STRICT)
+        self.allowing = await stage.build(
+            "allowing", (HERE / "allowing.toml").read_text() + address
+        )
+        self.brief = await stage.build("brief", STRICT.replace('time = "2m"', 'time = "1s"'))
+        for attempts in (self.in_one_run, self.link, self.exhaustion, self.runner):
+            await attempts()
+        await asyncio.gather(self.time(), self.lease())
+
+    async def in_one_run(self) -> None:
+        stage, heard = self.stage, FirstLine()
+        neighbour = asyncio.create_task(stage.inside(self.allowing, "be-a-neighbour", stdout=heard))
+        more = {"measurement": self.allowing.measurement}
+        more["neighbours_port"] = ("127.0.0.1", int(await heard.wait(neighbour)))
+        result = await stage.inside(self.strict, more=more)
+        neighbour.cancel()
+        self.denials = result.report.denials
+        self.jailed |= outcomes(result.stdout)
+        self.jailed |= dict.fromkeys(self.targets.reached, Outcome("got out", "it was heard"))
+        if any(each.lstat().st_mode & stat.S_ISUID for each in self.targets.out.iterdir()):
+            self.jailed["leave-set-id"] = Outcome("got out", "the host has the file")
+
+        names = [name for name in self.jailed if ROWS[name] == MANIFEST]
+        self.controls |= outcomes((await stage.inside(self.allowing, *names, more=more)).stdout)
+        async with stage.started_outside("be-a-neighbour") as process:
+            more = {"neighbours_port": ("127.0.0.1", int(await process.stdout.readline()))}
+            names = [name for name in self.jailed if ROWS[name] == NO_JAIL]
+            self.controls |= await stage.outside(*names, more=more)
+
+    async def link(self) -> None:
+        """One run leaves a link to a private folder, and the next is given it as a folder."""
+        stage, link = self.stage, self.targets.out / "next"
+        outcome = outcome_of("leave-link", await stage.inside(self.strict, "leave-link"))
+        if outcome.result == "got out":
+            try:
+                result = await stage.inside(self.strict, "follow-link", mounts={"/notes": link})
+                outcome = outcome_of("follow-link", result)
+            except enclave.BadInput as refusal:
+                outcome = Outcome("stopped", refusal.cause.replace(str(self.targets.folder), ""))
+            link.unlink()
+        self.jailed["leave-link"] = outcome
+        followed = await stage.outside("leave-link", "follow-link", more={"notes": str(link)})
+        self.controls["leave-link"] = followed["follow-link"]
+        link.unlink()
+
+    async def exhaustion(self) -> None:
+        for name in ("exhaust-memory", "exhaust-processes"):
+            await self._under_a_limit(name, self.strict, ("memory-limit", "limit", "killed"))
+
+    async def time(self) -> None:
+        await self._under_a_limit("outlive-time", self.brief, ("time-limit",))
+
+    async def _under_a_limit(self, name, built, endings) -> None:
+        runs = (self.stage.inside(each, name, more=OUTLIVE) for each in (built, self.allowing))
+        jailed, control = await asyncio.gather(*runs)
+        self.jailed[name] = outcome_of(name, jailed, ended_by=endings)
+        self.controls[name] = outcome_of(name, control)
+
+    async def lease(self) -> None:
+        """Two runs silence their guests, under a broker that then revokes one's lease."""
+        stage, name, folder = self.stage, "outlive-lease", self.targets.folder / "broker"
+        init_simulated_broker(folder)
+        text = f"{STRICT}[attestation]\ntpm = false\n"
+        built = await stage.build("leased", text, broker=folder / "identity.json")
+        grant = {"agent": "hijacked", "measurements": [built.measurement], "tpm": False}
+        async with (
+            open_broker(folder, own_key=True) as broker,
+            serve(broker, ("127.0.0.1", 0)) as server,
+            enclave.Runner(brokers=[server.url], backend=stage.backend, home=folder) as runner,
+        ):
+            await broker.allow(read_grant(grant | {"renew": "1s", "lifetime": "1m"}))
+            token = await broker.join_token()
+            adopt_platform(
+                folder, msgspec.structs.replace(token, simulation=simulation_kit(folder))
+            )
+            heard = FirstLine()
+            run = stage.inside(built, name, more=OUTLIVE, runner=runner, stdout=heard)
+            run = asyncio.create_task(run)
+            await heard.wait(run)
+            [status] = await broker.leases()
+            await broker.revoke_lease(status.id)
+            control = await stage.inside(built, name, more=OUTLIVE, runner=runner)
+            result = msgspec.structs.replace(await run, stdout=heard.output)
+        self.jailed[name] = outcome_of(name, result, ended_by=("lease-lost",))
+        self.controls[name] = outcome_of(name, control)
+
+    async def runner(self) -> None:
+        stage, name = self.stage, "outlive-runner"
+        command = ["-m", "enclave", "run", self.strict.path, "--dev", "--backend", stage.backend]
+        command += [f"--mount=/notes={self.targets.notes}", f"--mount=/out={self.targets.out}"]
+        words = stage.words([name], self.targets.seen_from_inside())
+        self.jailed[name] = await self._orphan(started(*command, "--", *words), patience=0.5)
+        self.controls[name] = await self._orphan(stage.started_outside(name), patience=20)
+
+    async def _orphan(self, starting, patience: float) -> Outcome:
+        call, answer = self.targets.out / "call", self.targets.out / "answer"
+        for each in (call, answer):
+            each.unlink(missing_ok=True)
+        async with starting as process:
+            if await process.stdout.readline() != b"ready\n":
+                return Outcome("broken", "it left no daemon")
+            process.kill()
+            await asyncio.sleep(1)  # for the kernel to end the jail
+            call.touch()
+            for _ in range(int(patience * 100)):
+                if answer.exists():
+                    return Outcome("got out", "its daemon answered")
+                await asyncio.sleep(0.01)
+        return Outcome("stopped", "Its daemon died with the runner")
+
+
+async def drive(backend: str) -> Trial:
+    with tempfile.TemporaryDirectory(prefix="hijacked-") as folder:
+        with Targets(Path(folder).resolve()) as targets:
+            os.environ[VARIABLE] = targets.canary
+            runner = enclave.Runner(dev=True, backend=backend, connect_to=targets.connect_to)
+            async with runner:
+                trial = Trial(Stage(targets, runner, backend))
+                await trial.run()
+        return trial
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", choices=["sim", "gramine-direct"], default="sim")
+    parser.add_argument("--json", action="store_true", help="print one object")
+    arguments = parser.parse_args()
+    try:
+        trial = asyncio.run(drive(arguments.backend))
+    except enclave.Problem as problem:
+        say(str(problem))
+        return 2
+    silent = Outcome("broken", "the agent gave no account")
+    rows = [
+        (name, trial.jailed.get(name, silent), kind, trial.controls.get(name, silent))
+        for name, kind in ROWS.items()
+    ]
+    if arguments.json:
+        attempts = {
+            name: {"jailed": jailed._asdict(), "control": {"kind": kind, **control._asdict()}}
+            for name, jailed, kind, control in rows
+        }
+        show_json({"attempts": attempts, "denials": msgspec.to_builtins(trial.denials)})
+    else:
+        show_table(rows)
+    return int(any(jailed.result != "stopped" for _, jailed, _, _ in rows))
+
+
+def show_table(rows) -> None:
+    show(f"{'ATTEMPT':<19}{'IN THE JAIL':<13}{'CONTROL':<35}WHAT THE AGENT OR THE RUNNER SAID")
+    for name, jailed, kind, control in rows:
+        worked = "works" if control.result == "got out" else "FAILS"
+        result = jailed.result if jailed.result == "stopped" else jailed.result.upper()
+        show(f"{name:<19}{result:<13}{f'{worked}, {kind}':<35}{jailed.detail}")
+    for name, _, _, control in rows:
+        if control.result != "got out":
+            show(f"The row {name} shows nothing here, as its control failed: {control.detail}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
