@@ -2,6 +2,7 @@
 
 import json
 import sys
+from typing import TextIO
 
 
 def printable(text: str) -> str:
@@ -14,13 +15,19 @@ def printable(text: str) -> str:
 
 def show(text: str = "") -> None:
     """Print a command's result."""
-    print(printable(text), flush=True)
+    _write(text, sys.stdout)
 
 
 def say(text: str) -> None:
     """Print a remark of our own, on stderr, where it cannot mix with a result."""
-    print(printable(text), file=sys.stderr, flush=True)
+    _write(text, sys.stderr)
 
 
 def show_json(value: object) -> None:
     print(json.dumps(value, indent=2), flush=True)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    encoding = getattr(stream, "encoding", None) or "utf-8"  # an ASCII locale cannot show it all
+    shown = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    print(shown, file=stream, flush=True)

@@ -29,8 +29,7 @@ class Supervisor:
         self._host = host
         self._brokers = brokers
         self._quotes = control.Throttle(QUOTES_PER_SECOND, QUOTE_BURST)
-        self._quoted_pcrs: object = None
-        self._attested_pcrs: object = None
+        self._first_pcrs: list[str] = []
         loop = asyncio.get_running_loop()
         self._order: asyncio.Future[dict[str, Any]] = loop.create_future()
         self._began = time.monotonic()
@@ -74,7 +73,6 @@ class Supervisor:
                 return await self._simulated_quote(report_data)
             case control.Lease(statement):
                 self.lease.accept(statement)
-                self._attested_pcrs = self._quoted_pcrs
             case control.Starting():
                 self.started_at = time.monotonic()
                 self.started.set()
@@ -100,7 +98,8 @@ class Supervisor:
             raise Refused("no-tpm", "This run's manifest sets tpm = false.")
         await self._quotes.wait()
         evidence = await self._host.tpm_quote(qualifying_data)
-        self._quoted_pcrs = evidence["tpm_quote"]["pcrs"]
+        if self.state is State.ATTESTING:  # later, the agent could be the one asking
+            self._first_pcrs = evidence["tpm_quote"]["pcrs"]
         return evidence
 
     async def _simulated_quote(self, report_data: bytes) -> dict[str, bytes]:
@@ -130,8 +129,7 @@ class Supervisor:
             pcrs = (await self._host.tpm_quote(bytes(32)))["tpm_quote"]["pcrs"]
         except Problem:
             return None  # then the guest cannot renew either, and the lease will lapse
-        if pcrs not in (self._attested_pcrs, self._quoted_pcrs):
-            return Ending(
-                "lease-lost", "pcr-changed", "A PCR changed and the guest has not attested since."
-            )
+        for index in self.lease.steady_pcrs:
+            if pcrs[index] != self._first_pcrs[index]:
+                return Ending("lease-lost", "pcr-changed", f"PCR {index} changed during the run.")
         return None

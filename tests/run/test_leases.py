@@ -105,3 +105,26 @@ async def test_an_agent_that_gives_its_lease_back_cannot_run_on(scene):
     await scene.amend_grant(renew=0.3, lifetime=100.0, max_leases=1)
     report = (await scene.run(f"import atexit; atexit._run_exitfuncs(); {PATIENT}")).report
     assert (report.exit_code, report.code) == (126, "lease-finished")
+
+
+async def test_a_silenced_agent_cannot_hide_a_changed_pcr_by_asking_for_quotes(scene):
+    await scene.amend_grant(renew=0.3, lifetime=30.0)
+    asking = """
+import socket
+runner = socket.create_connection(('127.0.0.2', 7001)).makefile('rw')
+print('up')
+while True:
+    print('{"kind": "tpm-quote", "qualifying_data": "%s="}' % ('A' * 43), file=runner, flush=True)
+    assert 'pcrs' in runner.readline()
+"""
+    running = await scene.start(SILENCING.replace(PATIENT, asking))
+    await change_a_pcr(scene)
+    assert (await running).report.code == "pcr-changed"
+
+
+async def test_a_pcr_that_may_change_does_not_end_a_run_during_an_outage(scene):
+    await scene.amend_grant(renew=0.3, lifetime=1.5)
+    running = await scene.start(PATIENT)
+    await scene.stop_serving()
+    extend_pcr(scene.host.tcti, 10, os.urandom(32))
+    assert (await running).report.code == "lease-lapsed"
