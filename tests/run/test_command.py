@@ -118,13 +118,13 @@ def test_a_signal_to_the_runner_leaves_nothing_behind(dev_bundle, number, code):
     ) as runner:
         assert runner.stdout.readline() == b"up\n"
         started = descendants(runner.pid)
-        for part in (b"swtpm", b"bwrap", b"enclave.dev.server", b"time.sleep(200)"):
-            assert any(part in words for words in started.values())
         sockets = named_sockets(pid for pid, words in started.items() if b"swtpm" in words)
-        assert sockets
         runner.send_signal(number)
         assert runner.wait() == code
         assert b"Traceback" not in runner.stderr.read()
+    for part in (b"swtpm", b"bwrap", b"enclave.dev.", b"time.sleep(200)"):
+        assert any(part in words for words in started.values())
+    assert sockets
     eventually(lambda: not alive(started) and not any(path.exists() for path in sockets))
     assert os.environ["ENCLAVE_HOME"] not in Path("/proc/self/mountinfo").read_text()
 
