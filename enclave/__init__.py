@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from attest.errors import BadInput, Problem, Refused, Unavailable
     from enclave.building import build
     from enclave.bundle.build import Built
+    from enclave.control.live import LiveRun
     from enclave.pool import Pool
     from enclave.run.report import Report, Result, Step
     from enclave.runner import Runner
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BadInput",
     "Built",
+    "LiveRun",
     "Pool",
     "Problem",
     "Refused",
@@ -33,6 +35,7 @@ _MODULES = {
     **dict.fromkeys(("BadInput", "Problem", "Refused", "Unavailable"), "attest.errors"),
     **dict.fromkeys(("Report", "Result", "Step"), "enclave.run.report"),
     "Built": "enclave.bundle.build",
+    "LiveRun": "enclave.control.live",
     "Pool": "enclave.pool",
     "Runner": "enclave.runner",
     "build": "enclave.building",

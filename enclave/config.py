@@ -46,6 +46,12 @@ class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     cpus: float | None = None
     processes: int | None = None
     time: float | None = None  # seconds
+    disk: int | None = None  # bytes added to scratch and writable folders
+    files: int | None = None  # and how many
+    open_files: int | None = None  # in each process
+    output: int | None = None  # bytes on stdout and stderr
+    connections: int | None = None  # open at once
+    egress: int | None = None  # bytes sent to hosts
 
 
 class Sgx(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -13,6 +13,8 @@ from attest.errors import BadInput, Refused
 from enclave.backends import Launch, plan_launch
 from enclave.bundle.stage import stage
 from enclave.config import BundleConfig
+from enclave.control.live import LiveRun
+from enclave.control.registry import Registry
 from enclave.dev.client import DevelopmentOwner
 from enclave.gateway import ConnectTo
 from enclave.home import state_folder
@@ -60,6 +62,7 @@ class Runner:
         self._waive = frozenset(waive)
         self._hosts: dict[Path, Host] = {}
         self._runs: set[asyncio.Task[Result]] = set()
+        self._registry = Registry(self._home)
         self._resources: AsyncExitStack | None = None
 
     async def __aenter__(self) -> Self:
@@ -68,6 +71,7 @@ class Runner:
         if self._owner:
             await resources.enter_async_context(self._owner)
             self._brokers = [self._owner.address]
+        await resources.enter_async_context(self._registry)
         self._resources = resources
         return self
 
@@ -104,6 +108,10 @@ class Runner:
         """Keep `size` enclaves booted: `async with runner.pool(...) as pool: await pool.run()`."""
         return Pool(lambda: self._launch(Path(bundle), mounts or {}), self._serve, size)
 
+    def runs(self) -> list[LiveRun]:
+        """This runner's live runs, and its pools' enclaves. Each can be killed, or lose a rule."""
+        return self._registry.runs()
+
     async def _serve(self, instance: Instance, request: Request) -> Result:
         request.check(instance.config)
         if self._owner:
@@ -138,6 +146,7 @@ class Runner:
             instance = Instance(staged.config, launch, site)
             instance.supervisor.record("measured", measuring)
             await stack.enter_async_context(instance.launched())
+            await stack.enter_async_context(self._registry.holding(instance.live, staged))
             if staged.config.tpm:
                 await host.open_tpm()  # while the guest boots
             yield instance

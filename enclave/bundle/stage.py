@@ -52,6 +52,14 @@ class StagedBundle(msgspec.Struct, frozen=True):
     digest: str  # of the index; the measurement, unless the bundle is for Gramine
     config: BundleConfig
     root: Path
+    seal: bytes = b""  # as it was when the copy was found intact
+
+    def is_intact(self) -> bool:
+        """Whether the copy is still what was measured. It takes a `stat` of each file."""
+        seal = msgspec.json.decode(self.seal, type=_Seal)
+        with suppress(OSError), _locked(self.root.parent, fcntl.LOCK_SH | fcntl.LOCK_NB) as folder:
+            return seal.fingerprint == _fingerprint(folder, seal.paths)
+        return False
 
     def read(self, path: str) -> bytes:
         return Path(f"{self.root}{path}").read_bytes()
@@ -83,7 +91,7 @@ def stage(path: Path) -> Iterator[StagedBundle]:
                 ) from None
         root = copy / "root"
         config = decode_config(Path(f"{root}{layout.CONFIG}").read_bytes())
-        yield StagedBundle(copy.name.partition(".")[0], config, root)
+        yield StagedBundle(copy.name.partition(".")[0], config, root, (copy / "seal").read_bytes())
 
 
 def launch_command() -> tuple[list[str], dict[str, str]]:

@@ -121,6 +121,12 @@ def _limits(limits: Limits) -> list[str]:
         limits.cpus and f"cpus {limits.cpus:g}",
         limits.processes and f"processes {limits.processes}",
         limits.time and f"time {limits.time:.10g} s",
+        limits.disk and f"disk {limits.disk / 2**20:.10g} MiB",
+        limits.files and f"files {limits.files}",
+        limits.open_files and f"open files {limits.open_files}",
+        limits.output and f"output {limits.output:,} bytes",
+        limits.connections and f"connections {limits.connections}",
+        limits.egress and f"egress {limits.egress:,} bytes",
     ]
     return [line for line in lines if isinstance(line, str)]
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 
@@ -21,6 +22,15 @@ def show(text: str = "") -> None:
 def say(text: str) -> None:
     """Print a remark of our own, on stderr, where it cannot mix with a result."""
     _write(text, sys.stderr)
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str) -> str:
+    cells = [["-" if cell in (None, "") else str(cell) for cell in row] for row in rows]
+    if not cells:
+        return if_empty
+    lines = [[head.upper() for head in heads], *cells]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def show_json(value: object) -> None:

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -17,6 +17,8 @@ from attest.wire.kbs import MAX_SECRET_BYTES
 from enclave.cli.output import say
 from enclave.run.report import EXIT_CODES, Outcome, Report, Step
 from enclave.runner import Runner
+
+_OWN_FILES = ("report",)  # the options that name a file for the runner to write
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +57,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    _check_paths(arguments)
     if arguments.report is None:
         return _conclude(_attempt(arguments))
     # Opened first, so that a report that cannot be written is known before the agent has run.
@@ -62,6 +65,25 @@ def run(arguments: argparse.Namespace) -> int:
         report = _attempt(arguments)
         file.write(report.to_json())
     return _conclude(report)
+
+
+def _check_paths(arguments: argparse.Namespace) -> None:
+    """Before any of the runner's own files is opened."""
+    own = {f"--{name}": path for name in _OWN_FILES if (path := getattr(arguments, name))}
+    mounts: dict[str, Path] = {}
+    with suppress(BadInput):  # the attempt says it again, and in the report
+        mounts = _pairs(arguments.mount, "--mount", "PATH=DIR")
+        secrets = _pairs(arguments.secret, "--secret", "NAME=FILE")
+        own |= {f"--secret {name} at": path for name, path in secrets.items()}
+    if own or mounts:
+        from enclave.run.paths import check_beside_bundle, check_beside_manifest
+
+        check = check_beside_manifest if _is_manifest(arguments.target) else check_beside_bundle
+        check(arguments.target, mounts, own)
+
+
+def _is_manifest(target: Path) -> bool:
+    return target.is_dir() or target.suffix.lower() == ".toml"
 
 
 def _attempt(arguments: argparse.Namespace) -> Report:
@@ -139,7 +161,7 @@ async def _bundle(
     arguments: argparse.Namespace, verbose: bool
 ) -> AsyncIterator[tuple[Path, dict[str, Path]]]:
     target: Path = arguments.target
-    if not (target.is_dir() or target.suffix.lower() == ".toml"):
+    if not _is_manifest(target):
         yield target, {}
         return
     if not arguments.dev:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -62,6 +62,7 @@ class Groups:
     def __init__(self, limits: Limits, parents: Mapping[LimitName, Parent]) -> None:
         self._name = f"enclave-{os.getpid()}-{os.urandom(4).hex()}"
         self._made: set[Parent] = set()
+        self._written: dict[Path, str] = {}
         self.enforced: dict[LimitName, Parent] = {}
         for limit, parent in parents.items():
             if (value := getattr(limits, limit)) is not None:
@@ -110,6 +111,30 @@ class Groups:
             refused_forks=self._count("processes", "pids.events", "max"),
         )
 
+    def members(self) -> set[str]:
+        """The host's ids of the processes in any of the groups."""
+        files = (each.with_name("cgroup.procs") for each in self.entrances())
+        return {pid for file in files for pid in file.read_text().split()}
+
+    def hold(self, memberships: bytes) -> bool:
+        """Whether a process whose /proc/PID/cgroup says this is in every one of the groups."""
+        return memberships.count(f"/{self._name}\n".encode()) == len(set(self.enforced.values()))
+
+    def loosened(self) -> Iterator[str]:
+        """The files that now allow more than was written to them."""
+        for file, written in self._written.items():
+            if _is_looser(file.name, file.read_text().split(), written.split()):
+                yield file.name
+
+    def unthrottle(self) -> None:
+        """Lift the CPU quota from a jail that is being killed: dying takes CPU time too."""
+        if parent := self.enforced.get("cpus"):
+            file, endless = (
+                ("cpu.max", "max") if parent.version == 2 else ("cpu.cfs_quota_us", "-1")
+            )
+            with contextlib.suppress(OSError):
+                (parent.folder / self._name / file).write_text(endless)
+
     def remove(self) -> None:
         for parent in self._made:
             with contextlib.suppress(OSError):  # left for a later runner's sweep
@@ -126,6 +151,7 @@ class Groups:
                 (folder / file).exists()
             ):
                 (folder / file).write_text(str(setting))
+                self._written[folder / file] = str(setting)
 
     def _count(self, limit: LimitName, file: str, key: str = "") -> int | None:
         try:
@@ -152,6 +178,16 @@ def _settings(limit: LimitName, value: float, version: int) -> dict[str, object]
         "memory.memsw.limit_in_bytes": value,
         "memory.swappiness": 0,
     }
+
+
+def _is_looser(file: str, now: list[str], written: list[str]) -> bool:
+    """The kernel rounds memory down, and an administrator may tighten any ceiling."""
+    if file in ("cpu.cfs_period_us", "memory.oom.group"):  # for these, less is looser
+        return int(now[0]) < int(written[0])
+    if not now[0].isdigit():  # "max", or -1
+        return True
+    # cpu.max has a period beside its quota.
+    return int(now[0]) > int(written[0]) or (len(now) > 1 and int(now[1]) < int(written[1]))
 
 
 def _own_folders(memberships: str, mountinfo: str) -> dict[str, Path]:

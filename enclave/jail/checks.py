@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import get_args
 
 from attest.errors import Problem
 from enclave.checks import Check
@@ -11,7 +12,7 @@ from enclave.jail import landlock
 from enclave.jail.bubblewrap import find_bubblewrap
 from enclave.jail.launch import start_jail
 from enclave.jail.limits import DELEGATE
-from enclave.jail.spec import JailSpec, Listen, Mount
+from enclave.jail.spec import JailSpec, LimitName, Listen, Mount
 
 __all__ = ["checks"]
 
@@ -42,7 +43,7 @@ async def _try_jail() -> dict[str, str]:
         mounts=[Mount(path, str(path), trusted=True) for path in system if path.exists()],
         listeners=[Listen("127.0.0.2", 443)],
         limits=_LIMITS,
-        waive=frozenset(_LIMITS.__struct_fields__),
+        waive=frozenset(get_args(LimitName)),
     )
     async with start_jail(spec) as jail:
         if code := (await jail.wait()).code:

@@ -9,7 +9,7 @@ import struct
 
 import msgspec
 
-__all__ = ["CODE", "FAILURE", "QUIT", "Script"]
+__all__ = ["CODE", "FAILURE", "QUIT", "RESTART", "Script"]
 
 _BASE = 0x400000
 _CODE_AT = _BASE + 0x100
@@ -56,6 +56,7 @@ CODE = (
 )
 _MACHINE_CODE = bytes.fromhex(" ".join(encoded for encoded, _ in CODE))
 QUIT = _CODE_AT + len(_MACHINE_CODE) - 12  # the address of `quit`, which serves as a signal handler
+RESTART = _CODE_AT  # as a signal handler, it goes back to the first step
 
 _NUMBERS = {
     "read": 0,

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 import msgspec
 
 from attest.errors import BadInput
-from enclave.jail.executable import QUIT, Script
+from enclave.jail.executable import QUIT, RESTART, Script
 from enclave.jail.spec import JailSpec
 
 __all__ = ["BATCH", "PATH", "REPORT", "Descriptors", "init_script"]
@@ -53,6 +53,8 @@ def init_script(
 ) -> Script:
     """The runner is sent the jail's root folder, then a socket of each family and type given."""
     script = Script(report_to=inherited.control)
+    # Open at first. When the lifeline's signal brings us back here, it has moved to descriptor 0.
+    script.call("fcntl", inherited.lifeline, fcntl.F_GETFD, on=(-errno.EBADF, "kill"))
     _forget_the_caller(script)
     _arm_lifeline(script, inherited.lifeline)
     script.call("fork", on=(0, "program"))
@@ -80,18 +82,28 @@ def _forget_the_caller(script: Script) -> None:
 def _arm_lifeline(script: Script, lifeline: int) -> None:
     """Exit on a hang-up, upon which the kernel kills all else in the PID namespace."""
     script.call("prctl", _PR_SET_DUMPABLE, 0)  # puts our memory and descriptors out of reach
-    script.call("rt_sigaction", signal.SIGIO, struct.pack("<4Q", QUIT, _SA_RESTORER, QUIT, 0), 0, 8)
+    _on_hang_up(script, QUIT)
     script.call("fcntl", lifeline, fcntl.F_SETOWN, 1)
     script.call("fcntl", lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _on_hang_up(script: Script, handler: int) -> None:
+    action = struct.pack("<4Q", handler, _SA_RESTORER, QUIT, 0)
+    script.call("rt_sigaction", signal.SIGIO, action, 0, 8)
 
 
 def _reap_and_report(script: Script, lifeline: int) -> None:
     report = script.place(bytes(REPORT.size))
     script.call("dup2", lifeline, 0)
     script.call("close_range", 1, _LAST_DESCRIPTOR, 0)
+    # From here a hang-up kills the others first, so that there is a status and usage to report.
+    _on_hang_up(script, RESTART)
     script.label("reap")
     script.call("wait4", -1, report, _WAIT_FOR_ALL, on=(_PROGRAM_PID, "end"), then="reap")
+    script.label("kill")
+    script.call("kill", -1, signal.SIGKILL, then="reap")
     script.label("end")
+    script.call("rt_sigprocmask", signal.SIG_BLOCK, bytes([255] * 8), 0, 8)
     script.call("kill", -1, signal.SIGKILL, on=(-errno.ESRCH, "drain"))
     script.label("drain")
     script.call("wait4", -1, 0, _WAIT_FOR_ALL, on=(-errno.ECHILD, "report"), then="drain")

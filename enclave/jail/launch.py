@@ -28,6 +28,7 @@ from enclave.jail.executable import FAILURE
 from enclave.jail.limits import Enforcer
 from enclave.jail.root import disown, is_host_root
 from enclave.jail.running import Jail, Started
+from enclave.jail.sampling import read_mounts
 from enclave.jail.seccomp import compile_filter
 from enclave.jail.spec import JailSpec
 
@@ -75,8 +76,8 @@ class _Launch:
         spec = self._spec
         listeners = list(dict.fromkeys(spec.listeners))
         self._sockets_needed = network.sockets_needed(listeners)
-        self._enforcer = Enforcer(spec.limits, spec.waive, self._held)
-        self._scratch = mounts.scratch_sizes(spec.limits.memory)
+        self._enforcer = Enforcer(spec, self._held)
+        self._scratch = mounts.scratch_sizes(spec.limits)
         self._pinned = mounts.pin_mounts(spec, self._starting)
         self._ruleset = self._keep(landlock.create_ruleset()) if landlock.version() else None
         hidden = [_KEY_NAMES] if os.path.exists(_KEY_NAMES) else []
@@ -94,12 +95,13 @@ class _Launch:
         mounts.verify_mounts(self._pinned, root)
         bound = network.bind_listeners(listeners, sockets)
         await self._finish_walls(pid, program, root)
+        mount_table = read_mounts(root)
         with contextlib.suppress(ConnectionError):  # killed already, as `wait` will tell
             self._control.send(b"!", socket.MSG_NOSIGNAL)
             if report := await asyncio.get_running_loop().sock_recv(self._control, FAILURE.size):
                 raise self._explain_step(report)
         self._starting.close()
-        started = Started(pid, program, root, self._lifeline, bound)
+        started = Started(pid, program, root, self._lifeline, bound, mount_table)
         self._jail = Jail(spec, started, self._enforcer, self._held)
         return self._jail
 

@@ -6,38 +6,56 @@ import os
 import resource
 from typing import get_args
 
+import msgspec
+
 from attest.errors import BadInput, Unavailable
 from enclave.config import Limits
 from enclave.jail.bubblewrap import kernel_version
 from enclave.jail.cgroups import Groups, own_parents
-from enclave.jail.spec import LimitName
+from enclave.jail.spec import JailSpec, LimitName
 
-__all__ = ["DELEGATE", "SAMPLE_SECONDS", "Enforcer"]
+__all__ = ["DEFAULT_SAMPLE_SECONDS", "DELEGATE", "SAMPLE_SECONDS", "Enforcer", "sampled_every"]
 
 SAMPLE_SECONDS = 0.05
+DEFAULT_SAMPLE_SECONDS = 0.25  # a default leaves the host room to overshoot into
 DELEGATE = f"systemd-run {'--user ' * bool(os.getuid())}--scope -p Delegate=yes enclave run ..."
 
-_SAMPLED = f"sampled every {SAMPLE_SECONDS * 1000:.0f} ms"
+_SAMPLED = "sampled"
 _PINNED = "CPU affinity"
 _RLIMIT = "RLIMIT_NPROC"
 _turns = itertools.count(os.getpid())  # spreads pinned jails over the CPUs
 
 
-class Enforcer:
-    """One jail's limits. `how` names the mechanism of each that is set."""
+def sampled_every(seconds: float) -> str:
+    return f"{_SAMPLED} every {seconds * 1000:.0f} ms"
 
-    def __init__(self, limits: Limits, waive: frozenset[str], held: contextlib.ExitStack) -> None:
-        chosen = _check(limits, waive)
-        self._limits = limits
-        self.groups = Groups(limits, own_parents() if chosen - {"time"} else {})
+
+class Enforcer:
+    """One jail's `limits`, defaults included. `how` names the mechanism of each that is set."""
+
+    def __init__(self, spec: JailSpec, held: contextlib.ExitStack) -> None:
+        chosen = _check(spec.limits, spec.waive)
+        defaulted = _check(spec.defaults, spec.waive) - chosen
+        defaults = {name: getattr(spec.defaults, name) for name in defaulted}
+        self.limits = limits = msgspec.structs.replace(spec.limits, **defaults)
+        grouped = limits.memory or limits.cpus or limits.processes
+        self.groups = Groups(limits, own_parents() if grouped else {})
         held.callback(self.groups.remove)
         self.how: dict[str, str] = {}
-        for name in sorted(chosen):
+        self.sampled: dict[LimitName, float] = {}  # how often the runner itself must look
+        self.rlimits: dict[int, int] = {}  # as they were set
+        for name in sorted(chosen | defaulted):
+            fallback = _fallback(name, limits)
             if parent := self.groups.enforced.get(name):
                 self.how[name] = f"cgroup v{parent.version}"
-            elif fallback := _fallback(name, limits):
+            elif name == "cpus" and name in defaulted:
+                self.limits = msgspec.structs.replace(limits, cpus=None)  # pinning shares nothing
+            elif fallback == _SAMPLED:
+                self.sampled[name] = SAMPLE_SECONDS if name in chosen else DEFAULT_SAMPLE_SECONDS
+                self.how[name] = sampled_every(self.sampled[name])
+            elif fallback:
                 self.how[name] = fallback
-            elif name in waive:
+            elif name in spec.waive:
                 self.how[name] = "waived"
             else:
                 raise Unavailable(
@@ -50,22 +68,28 @@ class Enforcer:
     def pins_cpus(self) -> bool:
         return self.how.get("cpus") == _PINNED
 
-    @property
-    def sampled(self) -> dict[LimitName, int]:
-        """The limits that the runner itself must watch."""
-        names: tuple[LimitName, ...] = ("memory", "processes")
-        return {n: getattr(self._limits, n) for n in names if self.how.get(n) == _SAMPLED}
-
     def restrain(self, pid: int) -> None:
         """Set what the process, which is yet to become the program, will pass to its children."""
         # A core file would hold secrets. A limit of 1 also stops a pipe to a crash reporter.
-        _lower(pid, resource.RLIMIT_CORE, 1)
-        if self._limits.processes and self.how["processes"] == _RLIMIT:
-            _lower(pid, resource.RLIMIT_NPROC, self._limits.processes + 1)  # process 1 counts
-        if self._limits.cpus and self.pins_cpus:
+        self.lower(pid, resource.RLIMIT_CORE, 1)
+        if self.limits.processes and self.how["processes"] == _RLIMIT:
+            self.lower(pid, resource.RLIMIT_NPROC, self.limits.processes + 1)  # process 1 counts
+        if self.limits.open_files:
+            granted = self.lower(pid, resource.RLIMIT_NOFILE, self.limits.open_files)
+            self.limits = msgspec.structs.replace(self.limits, open_files=granted)
+        if self.limits.cpus and self.pins_cpus:
             cpus = sorted(os.sched_getaffinity(0))
-            count = min(int(self._limits.cpus), len(cpus))
+            count = min(int(self.limits.cpus), len(cpus))
             os.sched_setaffinity(pid, {cpus[next(_turns) % len(cpus)] for _ in range(count)})
+
+    def lower(self, pid: int, kind: int, value: int) -> int:
+        """Set a resource limit for good, to no more than the runner's own."""
+        _, ceiling = resource.getrlimit(kind)
+        if ceiling != resource.RLIM_INFINITY:
+            value = min(value, ceiling)
+        resource.prlimit(pid, kind, (value, value))
+        self.rlimits[kind] = value
+        return value
 
 
 def _check(limits: Limits, waive: frozenset[str]) -> set[LimitName]:
@@ -82,16 +106,11 @@ def _check(limits: Limits, waive: frozenset[str]) -> set[LimitName]:
 def _fallback(name: LimitName, limits: Limits) -> str | None:
     if name == "time":
         return "timer"
+    if name == "open_files":
+        return "RLIMIT_NOFILE"
     if name == "cpus":
         cpus = min(getattr(limits, name), len(os.sched_getaffinity(0)))
         return _PINNED if cpus == int(cpus) else None
     # RLIMIT_NPROC exempts root, and before Linux 5.14 it counted all of a user's processes.
     by_jail = os.getuid() != 0 and kernel_version() >= (5, 14)
     return _RLIMIT if name == "processes" and by_jail else _SAMPLED
-
-
-def _lower(pid: int, kind: int, value: int) -> None:
-    _, ceiling = resource.getrlimit(kind)
-    if ceiling != resource.RLIM_INFINITY:
-        value = min(value, ceiling)
-    resource.prlimit(pid, kind, (value, value))

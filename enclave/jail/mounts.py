@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from attest.errors import BadInput, Unavailable
+from enclave.config import Limits
 from enclave.guest.layout import SECRETS_FOLDER
 from enclave.jail import init
 from enclave.jail.spec import JailSpec, Mount
@@ -23,7 +24,8 @@ __all__ = [
 ]
 
 _MIB = 2**20
-_SCRATCH = {"/tmp": 1024 * _MIB, "/dev/shm": 256 * _MIB, SECRETS_FOLDER: 16 * _MIB}  # noqa: S108
+_TMP, _SHM = "/tmp", "/dev/shm"  # noqa: S108 (the jail's own)
+_SCRATCH = {_TMP: 1024 * _MIB, _SHM: 256 * _MIB, SECRETS_FOLDER: 16 * _MIB}
 
 
 class PinnedMount(msgspec.Struct, frozen=True):
@@ -33,8 +35,9 @@ class PinnedMount(msgspec.Struct, frozen=True):
     descriptor: int
 
 
-def scratch_sizes(memory_limit: int | None) -> dict[str, int]:
-    return {path: min(size, memory_limit or size) for path, size in _SCRATCH.items()}
+def scratch_sizes(limits: Limits) -> dict[str, int]:
+    sizes = {**_SCRATCH, _TMP: limits.disk or _SCRATCH[_TMP]}
+    return {path: min(n, limits.memory or n, limits.disk or n) for path, n in sizes.items()}
 
 
 def pin_mounts(spec: JailSpec, held: ExitStack) -> list[PinnedMount]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import signal
 import socket
 import time
@@ -10,9 +11,9 @@ import time
 import msgspec
 
 from enclave.jail import init
-from enclave.jail.limits import SAMPLE_SECONDS, Enforcer
+from enclave.jail.limits import Enforcer
 from enclave.jail.mounts import scratch_sizes
-from enclave.jail.sampling import memory_in_use, processes_in_use
+from enclave.jail.sampling import memory_in_use, processes_in_use, read_mounts
 from enclave.jail.spec import Exit, JailSpec, LimitName, Listen, Usage
 
 __all__ = ["Jail", "Started"]
@@ -26,6 +27,7 @@ class Started(msgspec.Struct, frozen=True):
     root: int
     lifeline: socket.socket
     sockets: dict[Listen, socket.socket]
+    mounts: bytes  # its mountinfo
 
 
 class Jail:
@@ -37,7 +39,12 @@ class Jail:
         self.pid = started.pid  # the program's, as the host sees it
         self.sockets = started.sockets
         self.enforcement = enforcer.how
-        self._spec, self._started, self._groups = spec, started, enforcer.groups
+        self.spec, self.enforcer = spec, enforcer
+        self.root = started.root  # a descriptor of its root folder
+        self.scratch = scratch_sizes(spec.limits)
+        self.mounts_at_launch = started.mounts
+        self._started, self._groups = started, enforcer.groups
+        self.is_dying = False
         self._loop = asyncio.get_running_loop()
         self._began = time.monotonic()
         self._exit: asyncio.Future[Exit] = self._loop.create_future()
@@ -53,8 +60,11 @@ class Jail:
             self._watches.callback(os.close, alarm)
             self._loop.add_reader(alarm, self._on_memory_alarm, alarm)
             self._watches.callback(self._loop.remove_reader, alarm)
-        for name, limit in enforcer.sampled.items():
-            self._watches.callback(asyncio.create_task(self._sample(name, limit)).cancel)
+        for name, seconds in enforcer.sampled.items():
+            self._watches.callback(asyncio.create_task(self._sample(name, seconds)).cancel)
+        # If the host runs out of memory all the same, the kernel should pick from the jails.
+        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/oom_score_adj", "wb", 0) as file:
+            file.write(b"1000")
         if not spec.hold_clock:
             self.start_clock()
 
@@ -68,27 +78,35 @@ class Jail:
 
     def terminate(self) -> None:
         """Send SIGTERM to the program."""
-        self._signal(signal.SIGTERM)
+        if not self._exit.done():
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._started.program, signal.SIGTERM)
 
     def kill(self) -> None:
-        """Kill the program, upon which process 1 kills the rest."""
-        self._signal(signal.SIGKILL)
+        """Have process 1 kill all at once. The program could wait long for its turn to die."""
+        if not (self._exit.done() or self.is_dying):
+            self.is_dying = True
+            with contextlib.suppress(OSError):  # it has exited
+                self._started.lifeline.shutdown(socket.SHUT_WR)
+            self._groups.unthrottle()
+
+    def cap_file_size(self, size: int) -> None:
+        """Call it before the program has started another."""
+        self.enforcer.lower(self.pid, resource.RLIMIT_FSIZE, size)
+
+    def read_mounts(self) -> bytes:
+        return read_mounts(self.root)
 
     def start_clock(self) -> None:
         """Start the time limit, if `hold_clock` kept it waiting."""
-        if (seconds := self._spec.limits.time) and not self._clock_runs and not self._exit.done():
+        if (seconds := self.spec.limits.time) and not self._clock_runs and not self._exit.done():
             self._clock_runs = True
             self._watches.callback(self._loop.call_later(seconds, self._on_time_up).cancel)
-
-    def _signal(self, number: int) -> None:
-        if not self._exit.done():
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._started.program, number)
 
     def _on_time_up(self) -> None:
         self._limit = self._limit or "time"
         self.terminate()
-        self._watches.callback(self._loop.call_later(self._spec.grace, self.kill).cancel)
+        self._watches.callback(self._loop.call_later(self.spec.grace, self.kill).cancel)
 
     def _on_memory_alarm(self, alarm: int) -> None:
         os.eventfd_read(alarm)
@@ -96,15 +114,17 @@ class Jail:
             self._limit = self._limit or "memory"
             self.kill()
 
-    async def _sample(self, name: LimitName, limit: int) -> None:
+    async def _sample(self, name: LimitName, seconds: float) -> None:
+        limit: int = getattr(self.enforcer.limits, name)
+
         def measure() -> int:
             if name == "memory":
-                return memory_in_use(self._started.root, scratch_sizes(limit), limit)
-            return processes_in_use(self._started.root, limit)
+                return memory_in_use(self.root, self.scratch, limit)
+            return processes_in_use(self.root, limit)
 
         try:
             while (peak := self._peaks.get(name, 0)) <= limit:
-                await asyncio.sleep(SAMPLE_SECONDS)
+                await asyncio.sleep(seconds)
                 self._peaks[name] = max(peak, await asyncio.to_thread(measure))
             self._limit = self._limit or name
         finally:
@@ -113,6 +133,7 @@ class Jail:
     def _finish(self) -> None:
         if self._exit.done():
             return
+        self.is_dying = True
         self._watches.close()
         wall = time.monotonic() - self._began
         status, usage = int(signal.SIGKILL), Usage(wall)  # if process 1 was killed, all were

@@ -10,7 +10,7 @@ from enclave.config import Limits
 
 __all__ = ["Exit", "JailSpec", "LimitName", "Listen", "Mount", "Usage"]
 
-LimitName = Literal["memory", "cpus", "processes", "time"]
+LimitName = Literal["memory", "cpus", "processes", "open_files", "time"]
 
 
 class Mount(msgspec.Struct, frozen=True):
@@ -39,6 +39,7 @@ class JailSpec(msgspec.Struct, frozen=True):
     cwd: str = "/"
     mounts: Sequence[Mount] = ()
     limits: Limits = Limits()
+    defaults: Limits = Limits()  # for those that `limits` leaves out, where they can be enforced
     files: Mapping[str, bytes] = {}  # read-only, by their path in the jail
     listeners: Sequence[Listen] = ()
     stdin: int | None = None  # descriptors, which stay the caller's; None is /dev/null

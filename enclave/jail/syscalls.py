@@ -5,6 +5,7 @@ Any other fails with ENOSYS, as on an older kernel, so libraries take their fall
 """
 
 import errno
+import fcntl
 import socket
 import stat
 import termios
@@ -16,8 +17,8 @@ __all__ = ["Rule", "rules"]
 
 _PLAIN = {
     "Descriptors": """read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2
-        lseek close close_range dup dup2 dup3 fcntl flock pipe pipe2 sendfile copy_file_range
-        fsync fdatasync sync_file_range fadvise64 readahead fallocate ftruncate memfd_create""",
+        lseek close close_range dup dup2 dup3 flock pipe pipe2 sendfile copy_file_range
+        fsync fdatasync sync_file_range fadvise64 readahead ftruncate memfd_create""",
     "Files, which the mounts confine": """stat fstat lstat newfstatat statx statfs fstatfs access
         faccessat faccessat2 getdents getdents64 getcwd chdir fchdir mkdir mkdirat rmdir rename
         renameat link linkat unlink unlinkat symlink symlinkat readlink readlinkat truncate umask
@@ -56,7 +57,14 @@ _FORBIDDEN = """unshare setns mount umount2 pivot_root chroot ptrace process_vm_
     process_vm_writev pidfd_getfd bpf perf_event_open userfaultfd keyctl add_key request_key"""
 
 # Extended attributes hold access lists, and file capabilities. `shutil.copy2` expects this errno.
-_UNSUPPORTED = "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"
+# `fallocate` takes a whole disk between two samples, and can pass RLIMIT_FSIZE. On this errno,
+# `posix_fallocate` writes the blocks instead.
+_UNSUPPORTED = "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr fallocate"
+
+# A lease on a file makes every other process's `open` wait, for 45 s: another run's of the same
+# bundle, and the runner's. So of Linux's own `fcntl` commands, from 1024 up, only these:
+_F_SETLEASE = 1024
+_FILE_COMMANDS = "F_DUPFD_CLOEXEC F_SETPIPE_SZ F_GETPIPE_SZ F_ADD_SEALS F_GET_SEALS"
 
 # Without TIOCSTI and TIOCLINUX, which type on the user's terminal, and TIOCSETD.
 _TERMINAL_REQUESTS = """TCGETS TCSETS TCSETSW TCSETSF TCSBRK TCXONC TCFLSH TIOCGWINSZ TIOCSWINSZ
@@ -93,6 +101,7 @@ def rules(*, pinned: bool) -> Iterator[Rule]:
     yield Rule("sched_setaffinity", error=errno.EPERM if pinned else 0)
     yield from _process_rules()
     yield from _file_rules()
+    yield from _fcntl_rules()
     yield from _socket_rules()
     requests = [getattr(termios, name) for name in _TERMINAL_REQUESTS.split()]
     yield from (Rule("ioctl", ((1, _INT, each),)) for each in (*requests, *_OTHER_REQUESTS))
@@ -120,6 +129,11 @@ def _file_rules() -> Iterator[Rule]:
         for kind in (0, stat.S_IFREG, stat.S_IFIFO):
             yield Rule(name, ((mode, 0o170000 | sum(_SET_ID), kind),))
     yield from _without_bits("renameat2", 4, (_RENAME_WHITEOUT,))
+
+
+def _fcntl_rules() -> Iterator[Rule]:
+    yield Rule("fcntl", ((1, _INT & -_F_SETLEASE, 0),))
+    yield from (Rule("fcntl", ((1, _INT, getattr(fcntl, n)),)) for n in _FILE_COMMANDS.split())
 
 
 def _socket_rules() -> Iterator[Rule]:

@@ -107,6 +107,15 @@ LIMITS = Table(
         "cpus": Key(number(0.01, 4096, whole=False), "How many processors' worth of time."),
         "processes": Key(number(1, 1 << 22), "How many processes and threads at once."),
         "time": Key(DURATION, 'How long a run may last, like "10m".'),
+        "disk": Key(
+            Scalar((str, int), values.disk, SIZE.schema()),
+            'What a run may add to its scratch and writable folders, like "1GiB".',
+        ),
+        "files": Key(number(1, 1 << 32), "How many files and folders it may add there."),
+        "open_files": Key(number(32, 1 << 20), "How many descriptors each process may have."),
+        "output": Key(SIZE, 'What it may write to stdout and stderr in all, like "10MiB".'),
+        "connections": Key(number(1, 4096), "How many connections to hosts at once."),
+        "egress": Key(SIZE, 'What it may send to hosts in all, like "100MiB".'),
         "enclave_size": Key(
             Scalar((str, int), values.enclave_size, SIZE.schema()),
             'With --gramine, each process\'s enclave: a power of two, like "2GiB".',

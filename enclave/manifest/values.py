@@ -13,6 +13,7 @@ BUNDLE_FOLDERS = (
     *("/proc", "/sys", "/dev", "/run", "/tmp"),  # noqa: S108 - the jail's own
 )
 MIN_MEMORY = 16 << 20
+MIN_DISK = 1 << 20
 MIN_ENCLAVE_SIZE = 256 << 20
 MAX_FILE_NAME = 255
 
@@ -140,10 +141,18 @@ def enclave_size(typed: str | int) -> int:
 
 
 def memory(typed: str | int) -> int:
+    return _size_from(MIN_MEMORY, typed, "for Python to start")
+
+
+def disk(typed: str | int) -> int:
+    return _size_from(MIN_DISK, typed, "for the secrets and a few temporary files")
+
+
+def _size_from(least: int, typed: str | int, purpose: str) -> int:
     size = parse_size(typed)
-    if size < MIN_MEMORY:
+    if size < least:
         raise BadInput(
-            f"{size:,} bytes is too little for Python to start.",
-            f'Give at least {MIN_MEMORY >> 20}MiB, with its unit, like "512MiB".',
+            f"{size:,} bytes is too little {purpose}.",
+            f'Give at least {least >> 20}MiB, with its unit, like "512MiB".',
         )
     return size

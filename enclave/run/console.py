@@ -23,6 +23,7 @@ class Output:
     def __init__(self) -> None:
         self._ours, self.theirs = os.pipe()
         self.limit = MAX_CAPTURED_BYTES
+        self.admit: Callable[[bytes], bytes] = bytes  # the part of a chunk that may pass
         self._copying = False
         self.captured = bytearray()
         self.truncated = False
@@ -49,6 +50,7 @@ class Output:
         # If the sink fails, the pipe closes and the agent sees that, as in a shell's pipeline.
         with open(self._source(), "rb", buffering=0) as pipe:
             while chunk := pipe.read(_CHUNK_BYTES):
+                chunk = self.admit(chunk)
                 if sink is None:
                     room = self.limit - len(self.captured)
                     self.captured += chunk[:room]

@@ -11,11 +11,14 @@ import msgspec
 
 from enclave.backends import Launch
 from enclave.config import BundleConfig
+from enclave.control.live import LiveRun
 from enclave.gateway import ConnectTo, Gateway, NetworkEvent, NetworkPlan
 from enclave.guest import layout
 from enclave.host import Host
 from enclave.jail.launch import Jail, start_jail
 from enclave.jail.spec import Exit, JailSpec, Listen, Mount
+from enclave.limits.defaults import jail_defaults
+from enclave.limits.keeper import Keeper
 from enclave.run.brokers import Address
 from enclave.run.console import Console
 from enclave.run.control import ControlEndpoint
@@ -68,6 +71,7 @@ class Instance:
                 cwd=launch.cwd,
                 mounts=[*launch.mounts, *host_folders],
                 limits=self.config.limits,
+                defaults=jail_defaults(),
                 files=network.files,
                 listeners=[control, *stderr, *network.listeners],
                 stdin=self._console.stdin.theirs,
@@ -89,6 +93,9 @@ class Instance:
                 on_event=self._note,
             )
             await stack.enter_async_context(gateway)
+            self.live = LiveRun(self.id, self.config, launch, self.supervisor, self._jail, gateway)
+            self._keeper = Keeper(self._jail, gateway, self._console, self.live.halt)
+            stack.callback(self._keeper.close)
             await stack.enter_async_context(
                 ControlEndpoint(self._jail.sockets[control], self.supervisor.answer)
             )
@@ -112,6 +119,9 @@ class Instance:
 
     async def serve(self, request: Request, job: str | None) -> Result:
         console, supervisor = self._console, self.supervisor
+        await self._keeper.prepare()
+        if request.on_launch:
+            request.on_launch(self.live)
         console.stdout.send_to(request.stdout)
         console.stderr.send_to(request.stderr)
         console.stdin.feed(request.stdin if self.config.agent.host_stdin else b"")
@@ -121,13 +131,14 @@ class Instance:
         self._jail.start_clock()
 
         watches = (supervisor.watch_lease(), self._kill_when_ended(), self._stop_when(request.stop))
-        async with _alongside(*watches):
+        async with _alongside(*watches, self._keeper.watch()):
             ended = await self._jail.wait()
         finished_at = time.monotonic()
         await console.stdout.drained()
         await console.stderr.drained()
         if console.log:
             await console.log.drained()
+        await self._keeper.conclude(ended)
         if supervisor.started.is_set():
             supervisor.record("ran", finished_at - supervisor.started_at)
         return Result(
@@ -138,8 +149,7 @@ class Instance:
         )
 
     async def _kill_when_ended(self) -> None:
-        await asyncio.shield(self.supervisor.ending)
-        self._jail.kill()
+        self.live.halt(await asyncio.shield(self.supervisor.ending))
 
     async def _stop_when(self, stop: asyncio.Event) -> None:
         await stop.wait()
@@ -173,8 +183,11 @@ class Instance:
             secrets_released=tuple(secret.name for secret in self.config.secrets if released),
             steps=tuple(supervisor.steps),
             denials=tuple(self._denials),
-            enforcement=dict(self._jail.enforcement),
-            usage=ended.usage,
+            limit=ending.limit,
+            limits=self._keeper.limits,
+            enforcement=self._keeper.enforcement,
+            usage=self._keeper.usage(ended),
+            withdrawn=tuple(self.live.withdrawn),
             gramine_log=log.captured.decode(errors="replace") if log else "",
         )
 
@@ -184,13 +197,6 @@ class Instance:
             if ending.code == "broker-unreachable" and self._broker_trouble:
                 return msgspec.structs.replace(ending, reason=self._broker_trouble)
             return ending
-        if ended.limit in ("time", "memory"):
-            return Ending(
-                "time-limit" if ended.limit == "time" else "memory-limit",
-                f"{ended.limit}-limit",
-                f"The run reached its {ended.limit} limit.",
-                f"To allow more, raise `{ended.limit}` under [limits] and rebuild.",
-            )
         if request.stop.is_set():
             return Ending("interrupted", "interrupted", "The run was asked to stop.")
         if ended.signalled and ended.code == EXIT_CODES["killed"]:

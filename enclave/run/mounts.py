@@ -6,7 +6,7 @@ from pathlib import Path
 
 from attest.errors import BadInput
 from enclave.config import BundleConfig
-from enclave.home import private_folders
+from enclave.home import private_folders, state_folder
 from enclave.jail.spec import Mount
 
 
@@ -31,7 +31,9 @@ def host_mounts(config: BundleConfig, given: Mapping[str, Path], home: Path) -> 
 
 def _mount(source: Path, target: str, writable: bool, home: Path) -> Mount:
     real = Path(os.path.realpath(source))
-    for private in (folder.resolve() for folder in private_folders(home)):
+    # Measured copies stay in ENCLAVE_HOME, even for a runner with a home of its own.
+    own = {*private_folders(home), *private_folders(state_folder())}
+    for private in (folder.resolve() for folder in own):
         if private.is_relative_to(real) or real.is_relative_to(private):
             raise BadInput(
                 f"{source} overlaps {private}, the runner's own folder.",

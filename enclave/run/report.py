@@ -1,6 +1,6 @@
 """What the runner says about a run. It is the host's word: nothing here is signed."""
 
-from typing import Literal
+from typing import Literal, cast
 
 import msgspec
 
@@ -13,6 +13,12 @@ Outcome = Literal[
     "interrupted",  # asked to stop; `exit_code` is still the agent's
     "time-limit",
     "memory-limit",
+    "processes-limit",
+    "disk-limit",
+    "files-limit",
+    "output-limit",
+    "egress-limit",
+    "drift",  # the host changed the bundle's copy or the jail
     "killed",
     "refused",
     "lease-lost",
@@ -25,6 +31,12 @@ EXIT_CODES: dict[Outcome, int] = {
     "refused": 126,
     "lease-lost": 126,
     "memory-limit": 137,
+    "processes-limit": 137,
+    "disk-limit": 137,
+    "files-limit": 137,
+    "output-limit": 137,
+    "egress-limit": 137,
+    "drift": 137,
     "killed": 137,
 }
 
@@ -41,6 +53,28 @@ class Ending(msgspec.Struct, frozen=True):
     code: str
     reason: str
     remedy: str = ""
+    limit: str | None = None
+
+
+def limit_reached(name: str, *, default: bool) -> Ending:
+    """`name` is the key under [limits]."""
+    outcome = cast(Outcome, f"{name}-limit")
+    reason = f"The run reached {'the default' if default else 'its'} {name} limit."
+    remedy = f"To allow more, {'set' if default else 'raise'} `{name}` under [limits] and rebuild."
+    return Ending(outcome, outcome, reason, remedy, name)
+
+
+class RunUsage(Usage, frozen=True):
+    """What the jail counted, and what the runner and the gateway did. Sizes are in bytes."""
+
+    peak_disk: int = 0  # added to scratch and writable folders, as sampled
+    peak_files: int = 0
+    peak_open_files: int | None = None  # of one process, as sampled
+    output: int = 0
+    connections: int = 0
+    peak_connections: int = 0
+    egress: int = 0
+    ingress: int = 0
 
 
 class Denial(msgspec.Struct, frozen=True):
@@ -67,8 +101,11 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     secrets_released: tuple[str, ...] = ()
     steps: tuple[Step, ...] = ()
     denials: tuple[Denial, ...] = ()
+    limit: str | None = None  # the one that ended the run
+    limits: dict[str, float] = {}  # those in force, defaults included
     enforcement: dict[str, str] = {}
-    usage: Usage | None = None
+    usage: RunUsage | None = None
+    withdrawn: tuple[str, ...] = ()  # network rules, as HOST:PORT
     gramine_log: str = ""  # what Gramine itself said, apart from the agent's stderr
 
     def to_json(self) -> bytes:

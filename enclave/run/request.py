@@ -9,6 +9,7 @@ import msgspec
 
 from attest.errors import BadInput
 from enclave.config import BundleConfig
+from enclave.control.live import LiveRun
 from enclave.run.report import Step
 
 MAX_ARGUMENT_BYTES = 128 * 1024
@@ -22,6 +23,7 @@ class RunOptions(TypedDict, total=False):
     stderr: BinaryIO | None
     stop: asyncio.Event  # once set, the agent gets SIGTERM, and SIGKILL after a grace period
     on_step: Callable[[Step], None] | None
+    on_launch: Callable[[LiveRun], None] | None  # is given the run, before its agent starts
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,6 +36,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     stderr: BinaryIO | None = None
     stop: asyncio.Event = msgspec.field(default_factory=asyncio.Event)
     on_step: Callable[[Step], None] | None = None
+    on_launch: Callable[[LiveRun], None] | None = None
 
     def __repr__(self) -> str:
         return f"Request(args={self.args!r}, secrets={list(self.secrets)})"

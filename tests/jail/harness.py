@@ -120,13 +120,18 @@ class Runner:
             self.process.kill()
 
 
-def _serve(options):
-    if "unprivileged" in options and os.getuid() == 0:
+def drop_root():
+    if os.getuid() == 0:
         os.setgroups([])
         os.setgid(NOBODY)
         os.setuid(NOBODY)
         ctypes.CDLL(None).prctl(4, 1)  # dumpable again, as after an exec
         os.chdir("/")
+
+
+def _serve(options):
+    if "unprivileged" in options:
+        drop_root()
     if "no-cgroups" in options:
         limits.own_parents = dict
     if "no-landlock" in options:

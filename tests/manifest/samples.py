@@ -39,6 +39,12 @@ name = "db"
 file = "/run/secrets/db"
 
 [limits]
+disk = "1GiB"
+files = 1000
+open_files = 256
+output = "10MiB"
+connections = 8
+egress = "100MiB"
 memory = "512MiB"
 cpus = 1
 processes = 64

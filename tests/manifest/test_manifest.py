@@ -43,7 +43,7 @@ def test_every_key_arrives(load, folder):
         (Folder("/data", "measured", "the claims"), Folder("/app/out", "write")),
         (NetworkRule("api.example.com", 8443, True, "the model"),),
         (Secret("model-key", env="OPENAI_API_KEY"), Secret("db", file="/run/secrets/db")),
-        Limits(memory=512 << 20, cpus=1.0, processes=64, time=600.0),
+        Limits(512 << 20, 1.0, 64, 600.0, 1 << 30, 1000, 256, 10 << 20, 8, 100 << 20),
         tpm=False,
     )
     assert manifest.sgx == Sgx(2 << 30, 32, edmm=True, product=7, svn=2)

@@ -12,9 +12,9 @@ from enclave.cli.broker.common import (
     folder,
     group,
     report,
-    table,
     when,
 )
+from enclave.cli.output import table
 
 
 def register(commands: Commands) -> None:

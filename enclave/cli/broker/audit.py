@@ -10,7 +10,8 @@ from attest.broker.auditor import AuditTrail, to_ocsf
 from attest.errors import BadInput
 from attest.files import read_limited, replacing, write_whole
 from attest.inputs import decode_text
-from enclave.cli.broker.common import Arguments, Commands, command, connect, report, table, when
+from enclave.cli.broker.common import Arguments, Commands, command, connect, report, when
+from enclave.cli.output import table
 
 MAX_HEAD_BYTES = 4096
 MAX_TAIL = 100_000

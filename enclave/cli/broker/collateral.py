@@ -17,9 +17,9 @@ from enclave.cli.broker.common import (
     read_ca,
     read_credential,
     report,
-    table,
     when,
 )
+from enclave.cli.output import table
 
 
 def register(commands: Commands) -> None:

@@ -3,7 +3,7 @@
 import argparse
 import ssl
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -80,15 +80,6 @@ def report(arguments: Arguments, text: str, **fields: object) -> None:
         show_json({"ok": True, **msgspec.to_builtins(fields, str_keys=True)})
     else:
         show(text)
-
-
-def table(heads: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str) -> str:
-    cells = [["-" if cell in (None, "") else str(cell) for cell in row] for row in rows]
-    if not cells:
-        return if_empty
-    lines = [[head.upper() for head in heads], *cells]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def when(seconds: float) -> str:

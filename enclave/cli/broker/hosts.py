@@ -16,10 +16,9 @@ from enclave.cli.broker.common import (
     folder,
     group,
     report,
-    table,
     when,
 )
-from enclave.cli.output import show
+from enclave.cli.output import show, table
 
 MAX_ROOTS_BYTES = 4 * 1024 * 1024
 

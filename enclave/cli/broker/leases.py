@@ -6,7 +6,8 @@ from attest.broker.admin import Admin
 from attest.broker.admin.leases import LeaseStatus
 from attest.broker.hosts import RevocationKind
 from attest.errors import BadInput
-from enclave.cli.broker.common import Arguments, Commands, command, connect, report, table, when
+from enclave.cli.broker.common import Arguments, Commands, command, connect, report, when
+from enclave.cli.output import table
 
 
 def register(commands: Commands) -> None:

@@ -18,9 +18,9 @@ from enclave.cli.broker.common import (
     duration,
     group,
     report,
-    table,
     when,
 )
+from enclave.cli.output import table
 from enclave.exposure import Exposure, exposures, unwaived
 
 # Options of `allow` that are keys of a grant: the option, the key, its value's name, its meaning.

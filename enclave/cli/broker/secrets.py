@@ -17,9 +17,9 @@ from enclave.cli.broker.common import (
     read_credential,
     read_private,
     report,
-    table,
     when,
 )
+from enclave.cli.output import table
 
 
 def register(commands: Commands) -> None:

@@ -1,0 +1,149 @@
+"""Reaches the runs of other processes. It blocks, and imports little, so that a kill is quick."""
+
+import json
+import os
+import re
+import selectors
+import socket
+import struct
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from attest.errors import BadInput, Unavailable
+from enclave.control import channel
+from enclave.control.channel import FORMAT, RunInfo
+from enclave.home import state_folder
+
+__all__ = ["Answer", "RunInfo", "kill", "kill_all", "list_runs", "withdraw"]
+
+ID_LENGTH = 12
+_BACKLOG_WAIT = struct.pack("2l", 0, 200_000)  # for room in a queue that a stranger may be filling
+
+
+class Answer(NamedTuple):
+    runs: list[RunInfo]  # those listed, or acted on
+    closed: int  # connections, by a withdrawal
+    silent: list[str]  # a sentence for each runner that gave no answer; its runs are unknown
+
+
+def list_runs(home: Path | None = None) -> Answer:
+    """The live runs of every runner that keeps its state in `home`, by default ENCLAVE_HOME."""
+    return _ask(home, do="list", id=None)
+
+
+def kill(run: str, home: Path | None = None) -> Answer:
+    """Return once every process of the run is gone. `run` is its id, or a unique start of it."""
+    return _ask_about(run, home, do="kill")
+
+
+def kill_all(home: Path | None = None) -> Answer:
+    return _ask(home, do="kill", id=None)
+
+
+def withdraw(run: str, rule: str, home: Path | None = None) -> Answer:
+    """Withdraw the rule HOST:PORT, or all rules for HOST, and close the connections it allowed."""
+    return _ask_about(run, home, do="withdraw", rule=rule)
+
+
+def _ask_about(typed: str, home: Path | None, **request: str) -> Answer:
+    run = typed.strip().lower()
+    if not re.fullmatch(f"[0-9a-f]{{1,{ID_LENGTH}}}", run):
+        raise BadInput(f"{typed[:80]!r} is not the id of a run.", "`enclave ps` lists them.")
+    if len(run) < ID_LENGTH:
+        listed = list_runs(home)
+        ids = [each["id"] for each in listed.runs if each["id"].startswith(run)]
+        if len(ids) > 1:
+            raise BadInput(f"{run} could be any of {', '.join(ids)}.", "Give more of the id.")
+        if not ids:
+            raise _not_found(run, listed)
+        run = ids[0]
+    answer = _ask(home, id=run, **request)
+    if not answer.runs:
+        raise _not_found(run, answer)
+    return answer
+
+
+def _not_found(run: str, answer: Answer) -> BadInput | Unavailable:
+    if answer.silent:
+        return Unavailable(f"No runner that answered has a run {run}.", "\n".join(answer.silent))
+    return BadInput(
+        f"There is no live run {run}.",
+        "`enclave ps` lists the runs of this user and this ENCLAVE_HOME.",
+    )
+
+
+def _ask(home: Path | None, **request: str | None) -> Answer:
+    """All runners are asked before any is waited for, so that one that hangs delays no kill."""
+    home = home or state_folder()
+    line = json.dumps({"format": FORMAT, **request}).encode() + b"\n"
+    if len(line) > channel.MAX_REQUEST_BYTES:
+        raise BadInput(f"The request is longer than {channel.MAX_REQUEST_BYTES:,} bytes.")
+    silent: list[str] = []
+    with ExitStack() as held:
+        waiting = held.enter_context(selectors.DefaultSelector())
+        for name in _names(home):
+            connection = held.enter_context(socket.socket(socket.AF_UNIX))
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _BACKLOG_WAIT)
+            try:
+                connection.connect(f"\0{name}")
+                if _is_ours(channel.peer_of(connection).uid, home):
+                    connection.sendall(line)
+                    waiting.register(connection, selectors.EVENT_READ, bytearray())
+            except BlockingIOError:
+                silent.append(f"The socket @{name} accepts no connection.")
+            except ConnectionError:
+                pass  # it has just exited
+        replies = _collect(waiting, silent)
+    runs = sorted((run for each in replies for run in each["runs"]), key=lambda r: -r["seconds"])
+    return Answer(runs, sum(each["closed"] for each in replies), silent)
+
+
+def _names(home: Path) -> list[str]:
+    listed = Path("/proc/net/unix").read_bytes().decode("latin-1")
+    pattern = rf" @({channel.name_prefix(home)}[0-9a-f]{{16}})$"
+    return sorted(set(re.findall(pattern, listed, re.MULTILINE)))
+
+
+def _is_ours(uid: int, home: Path) -> bool:
+    """Anyone can take a name. Root, too, believes only itself and the owner of `home`."""
+    with suppress(OSError):
+        return uid == os.geteuid() or (os.geteuid() == 0 and uid == os.stat(home).st_uid)
+    return False
+
+
+def _collect(waiting: selectors.BaseSelector, silent: list[str]) -> list[dict[str, Any]]:
+    replies = []
+    deadline = time.monotonic() + channel.PATIENCE_SECONDS
+    while waiting.get_map() and (left := deadline - time.monotonic()) > 0:
+        for key, _ in waiting.select(left):
+            received = b""
+            with suppress(ConnectionError):
+                received = os.read(key.fd, 2**16)
+            key.data.extend(received)
+            if not received or received.endswith(b"\n") or len(key.data) > channel.MAX_REPLY_BYTES:
+                waiting.unregister(key.fd)
+                if key.data:  # else it exited, and its runs with it
+                    replies.append(_decode(key.data))
+    for key in waiting.get_map().values():
+        assert isinstance(key.fileobj, socket.socket)  # noqa: S101 (for the type checker)
+        pid = channel.peer_of(key.fileobj).pid
+        silent.append(f"The runner {pid} does not answer. `kill -9 {pid}` ends it and its runs.")
+    return replies
+
+
+def _decode(line: bytes) -> dict[str, Any]:
+    try:
+        reply: dict[str, Any] = json.loads(line)
+        readable = reply["format"] == FORMAT
+    except (ValueError, RecursionError, KeyError, TypeError):
+        readable = False
+    if not readable:
+        raise Unavailable(
+            "A runner gave an answer that this release cannot read.",
+            "Use the release of enclave-runner that started the run.",
+        )
+    if "error" in reply:
+        raise BadInput(reply["error"], reply["remedy"])
+    return reply

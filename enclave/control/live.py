@@ -1,0 +1,101 @@
+"""A run that is under way, as its operator sees it."""
+
+import os
+import time
+from collections.abc import Callable
+
+from attest.errors import BadInput
+from enclave.backends import Launch
+from enclave.config import BundleConfig, NetworkRule
+from enclave.control.channel import RunInfo
+from enclave.gateway import Gateway
+from enclave.gateway.hosts import canonical_host
+from enclave.jail.running import Jail
+from enclave.run.report import Ending
+from enclave.run.supervisor import Supervisor
+
+__all__ = ["LiveRun"]
+
+
+class LiveRun:
+    """From `Runner.runs()`, or a run's `on_launch`. It belongs to the event loop's thread."""
+
+    def __init__(
+        self,
+        run_id: str,
+        config: BundleConfig,
+        launch: Launch,
+        supervisor: Supervisor,
+        jail: Jail,
+        gateway: Gateway,
+    ) -> None:
+        self.id = run_id
+        self.jail = jail
+        self.withdrawn: list[str] = []
+        self.on_withdrawal: Callable[[NetworkRule, int], None] = lambda *_: None
+        self._config, self._launch = config, launch
+        self._supervisor, self._gateway = supervisor, gateway
+        self._began = time.monotonic()
+
+    def describe(self) -> RunInfo:
+        rules = [_spelt(rule) for rule in self._config.network]
+        return RunInfo(
+            id=self.id,
+            agent=self._config.agent.name,
+            state="ended" if self.jail.has_ended else self._supervisor.state.value,
+            backend=self._launch.backend,
+            measurement=self._launch.measurement,
+            runner_pid=os.getpid(),
+            pid=self.jail.pid,
+            seconds=round(time.monotonic() - self._began, 3),
+            network=[rule for rule in rules if rule not in self.withdrawn],
+            open_connections=self._gateway.open_connections,
+            egress=self._gateway.usage.bytes_sent,
+        )
+
+    async def kill(self) -> None:
+        """Return once every process of the run is gone. Its outcome is "killed"."""
+        if not self.jail.has_ended:
+            self.halt(Ending("killed", "killed-by-operator", "The run was killed by its operator."))
+        await self.jail.wait()
+
+    def withdraw(self, rule: str) -> int:
+        """Withdraw the rule HOST:PORT, or all rules for HOST. Return how many connections closed.
+
+        There is no way back, nor any way to add a rule: that takes a new bundle.
+        """
+        host, port = _parse(rule)
+        rules = self._config.network
+        named = [each for each in rules if each.host == host and port in (None, each.port)]
+        if not named:
+            raise BadInput(
+                f"Run {self.id} has no rule for {rule}.",
+                f"Its rules are: {', '.join(map(_spelt, rules)) or 'none'}.",
+            )
+        total = 0
+        for each in named:
+            if _spelt(each) not in self.withdrawn:
+                self.withdrawn.append(_spelt(each))
+                closed = self._gateway.withdraw(each)
+                self.on_withdrawal(each, closed)
+                total += closed
+        return total
+
+    def halt(self, ending: Ending) -> None:
+        """End the run now. What it has sent, and the gateway has yet to pass on, is dropped."""
+        self._supervisor.end(ending)
+        self.jail.kill()
+        self._gateway.cut()
+
+
+def _spelt(rule: NetworkRule) -> str:
+    return f"[{rule.host}]:{rule.port}" if ":" in rule.host else f"{rule.host}:{rule.port}"
+
+
+def _parse(rule: str) -> tuple[str, int | None]:
+    host, _, digits = rule.strip().rpartition(":")
+    has_port = digits.isdecimal() and len(digits) <= 5 and (":" not in host or host.endswith("]"))
+    if not (host and has_port):
+        host, digits = rule.strip(), ""
+    name = canonical_host(host.removeprefix("*."))
+    return f"*.{name}" if host.startswith("*.") else name, int(digits) if digits else None

@@ -1,0 +1,68 @@
+"""Decides when to look for drift, so that looking stays cheap, and stops the run that has any."""
+
+import asyncio
+import time
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Generic, TypeVar
+
+from enclave.bundle.stage import StagedBundle
+from enclave.control.drift import Drift, Residents, bundle_drift, jail_drift, residents
+from enclave.control.live import LiveRun
+from enclave.run.report import Ending
+
+__all__ = ["Monitor"]
+
+IDLE_RATIO = 200  # each kind of look gets at most this fraction of a CPU
+MAX_PERIODS = 30  # but is never put off for longer, however dear the agent makes it
+_SECOND_LOOK_SECONDS = 0.05
+
+_Finding = TypeVar("_Finding")
+
+
+class _Paced(Generic[_Finding]):
+    """A look that is repeated only when it is due. Until then, all who ask get the last result."""
+
+    def __init__(self, period: float) -> None:
+        self._period = period
+        self._due = 0.0
+        self._turn = asyncio.Lock()
+
+    async def latest(self, look: Callable[[], _Finding]) -> _Finding:
+        def timed() -> tuple[_Finding, float]:
+            began = time.thread_time()
+            return look(), time.thread_time() - began
+
+        async with self._turn:
+            if (began := time.monotonic()) >= self._due:
+                self._result, cost = await asyncio.to_thread(timed)
+                periods = min(max(1, IDLE_RATIO * cost / self._period), MAX_PERIODS)
+                self._due = began + periods * self._period
+            return self._result
+
+
+class Monitor:
+    """One for each runner. Its runs share one search of the host, and one check of each bundle."""
+
+    def __init__(self, period: float) -> None:
+        self._period = period
+        self._host: _Paced[Residents] = _Paced(period)
+        self._bundles: weakref.WeakValueDictionary[object, _Paced[Drift | None]]
+        self._bundles = weakref.WeakValueDictionary()
+
+    async def watch(self, run: LiveRun, bundle: StagedBundle) -> None:
+        copy = self._bundles.setdefault(bundle.root, _Paced(self._period))
+        own: _Paced[Drift | None] = _Paced(self._period)
+        while not run.jail.is_dying:
+            look = partial(jail_drift, run.jail, await self._host.latest(residents))
+            if drift := await own.latest(look):
+                # A process or a jail that is just ending can look amiss for a moment.
+                await asyncio.sleep(_SECOND_LOOK_SECONDS)
+                drift = await asyncio.to_thread(look)
+            drift = drift or await copy.latest(partial(bundle_drift, bundle))
+            if drift and not run.jail.is_dying:
+                remedy = "Find out what on this host did that, then run it again."
+                run.halt(Ending("drift", drift.code, drift.reason, remedy))
+                return
+            await asyncio.sleep(self._period)

@@ -1,0 +1,108 @@
+"""A runner's live runs, and the socket at which `enclave ps`, `kill` and `withdraw` find them.
+
+This much is on the path of every run. What answers a request, and what looks for drift, is imported
+when it is first needed.
+"""
+
+import asyncio
+import os
+import socket
+import weakref
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from enclave.bundle.stage import StagedBundle
+from enclave.control.channel import name_prefix, peer_of
+from enclave.control.live import LiveRun
+from enclave.run.report import Ending
+
+if TYPE_CHECKING:
+    from enclave.control.monitor import Monitor
+
+__all__ = ["Registry"]
+
+MONITOR_SECONDS = 2.0
+_ACCEPT_RETRY_SECONDS = 0.1
+
+_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class Registry:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._runs: list[LiveRun] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._monitor: Monitor | None = None
+
+    async def __aenter__(self) -> Self:
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        _listeners.add(self._listener)
+        self._listener.bind(f"\0{name_prefix(self._home)}{os.urandom(8).hex()}")
+        self._listener.listen(socket.SOMAXCONN)
+        self._accepting = asyncio.create_task(self._accept())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._accepting.cancel()
+        try:
+            # Not cancelled: whoever killed the last run is still owed the answer.
+            await asyncio.gather(self._accepting, *self._tasks, return_exceptions=True)
+        finally:
+            self._listener.close()
+
+    def runs(self) -> list[LiveRun]:
+        return [run for run in self._runs if not run.jail.has_ended]
+
+    @asynccontextmanager
+    async def holding(self, run: LiveRun, bundle: StagedBundle) -> AsyncIterator[None]:
+        """List the run, and watch it for drift, while the block lasts."""
+        self._runs.append(run)
+        watching = asyncio.create_task(self._watch(run, bundle))
+        try:
+            yield
+        finally:
+            self._runs.remove(run)
+            watching.cancel()
+
+    async def _watch(self, run: LiveRun, bundle: StagedBundle) -> None:
+        # Ids are random, so runs that start together are looked at in turn.
+        await asyncio.sleep(MONITOR_SECONDS * (0.5 + int(run.id[:2], 16) / 256))
+        try:
+            from enclave.control.monitor import Monitor
+
+            self._monitor = self._monitor or Monitor(MONITOR_SECONDS)
+            await self._monitor.watch(run, bundle)
+        except Exception as error:  # noqa: BLE001 (whatever it was: no monitor, no run)
+            run.halt(Ending("drift", "monitor-failed", f"The drift monitor failed: {error!r}."))
+
+    async def _accept(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(self._listener)
+            except OSError:  # out of descriptors, say
+                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
+                continue
+            if peer_of(connection).uid in (0, os.geteuid()):
+                from enclave.control.requests import answer
+
+                self._start(answer(connection, self.runs))
+            else:
+                connection.close()
+            await asyncio.sleep(0)  # a stranger's flood must not keep the loop to itself
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+def _close_listeners() -> None:
+    """A fork of the runner must not keep its name alive."""
+    for listener in list(_listeners):
+        listener.close()
+
+
+os.register_at_fork(after_in_child=_close_listeners)

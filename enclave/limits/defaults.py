@@ -1,0 +1,22 @@
+"""What holds where a manifest sets no limit: room for any honest agent, and less than the host."""
+
+import os
+
+from enclave.config import Limits
+
+__all__ = ["FILES", "OPEN_FILES", "OUTPUT", "PROCESSES", "jail_defaults"]
+
+PROCESSES = 4096
+OPEN_FILES = 8192
+FILES = 1_000_000
+OUTPUT = 4 * 2**30
+
+
+def jail_defaults() -> Limits:
+    """All the CPUs is no ceiling, but as one group a thousand busy processes get one share."""
+    return Limits(
+        memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2,
+        cpus=os.cpu_count(),
+        processes=PROCESSES,
+        open_files=OPEN_FILES,
+    )

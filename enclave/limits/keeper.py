@@ -1,0 +1,124 @@
+"""Holds one run to its limits on disk, output and network, and accounts for all of its limits."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import msgspec
+
+from enclave.gateway import Gateway
+from enclave.jail.limits import sampled_every
+from enclave.jail.running import Jail
+from enclave.jail.spec import Exit
+from enclave.limits import defaults
+from enclave.limits.disk import Amount, DiskWatch
+from enclave.run.console import Console
+from enclave.run.report import Ending, RunUsage, limit_reached
+
+__all__ = ["Keeper"]
+
+
+class Keeper:
+    """`halt` ends the run, for the reason given."""
+
+    def __init__(
+        self, jail: Jail, gateway: Gateway, console: Console, halt: Callable[[Ending], None]
+    ) -> None:
+        self._jail, self._gateway, self._halt = jail, gateway, halt
+        self._chosen = chosen = jail.spec.limits
+        self._loop = asyncio.get_running_loop()
+        self._disk: DiskWatch | None = None
+        self._held = ExitStack()
+        self._output_lock = threading.Lock()
+        self._output_limit = chosen.output or defaults.OUTPUT
+        self._output = 0
+        console.stdout.admit = console.stderr.admit = self._admit_output
+        gateway.restrict(chosen.connections, chosen.egress, lambda: self._reached("egress"))
+
+    def close(self) -> None:
+        self._held.close()
+
+    async def prepare(self) -> None:
+        """Call it before the guest gets its order."""
+        try:
+            self._disk = DiskWatch(self._chosen, self._jail, self._held)
+            await self._disk.prepare()
+        except OSError as error:
+            self._cannot_watch(error)
+
+    async def watch(self) -> None:
+        if self._disk:
+            try:
+                await self._disk.watch()
+            except OSError as error:
+                self._cannot_watch(error)
+            if self._disk.reached:
+                self._reached(self._disk.reached)
+
+    async def conclude(self, ended: Exit) -> None:
+        """Count what the run did in its last moments."""
+        await self._gateway.drain()
+        if self._disk:
+            try:
+                await self._disk.conclude()
+            except OSError as error:
+                self._cannot_watch(error)
+        if limit := ended.limit or (self._disk and self._disk.reached):
+            self._reached(limit)
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """Each limit in force, be it the manifest's or a default."""
+        values = msgspec.structs.asdict(self._jail.enforcer.limits)
+        values |= {"output": self._output_limit, "connections": self._gateway.max_connections}
+        if self._disk:
+            values |= {"disk": self._disk.limit.bytes, "files": self._disk.limit.files}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def enforcement(self) -> dict[str, str]:
+        how = {"output": "counted by the runner"}
+        how |= dict.fromkeys(("connections", "egress"), "counted by the gateway")
+        if self._disk:
+            how |= dict.fromkeys(("disk", "files"), sampled_every(self._disk.interval))
+            if self._chosen.disk:
+                how["disk"] += ", and RLIMIT_FSIZE"
+        how |= self._jail.enforcement
+        return {name: how[name] + " (default)" * self._is_default(name) for name in self.limits}
+
+    def usage(self, ended: Exit) -> RunUsage:
+        network, disk = self._gateway.usage, self._disk
+        peak = disk.peak if disk else Amount()
+        return RunUsage(
+            **msgspec.structs.asdict(ended.usage),
+            peak_disk=peak.bytes,
+            peak_files=peak.files,
+            peak_open_files=disk.peak_open_files if disk else None,
+            output=min(self._output, self._output_limit),
+            connections=network.connections,
+            peak_connections=network.peak_connections,
+            egress=network.bytes_sent,
+            ingress=network.bytes_received,
+        )
+
+    def _admit_output(self, chunk: bytes) -> bytes:
+        """Called by the threads that copy stdout and stderr."""
+        with self._output_lock:
+            room = self._output_limit - self._output
+            self._output += len(chunk)
+        if 0 <= room < len(chunk):
+            self._loop.call_soon_threadsafe(self._reached, "output")
+        return chunk[: max(0, room)]
+
+    def _is_default(self, name: str) -> bool:
+        return getattr(self._chosen, name) is None
+
+    def _reached(self, name: str) -> None:
+        self._halt(limit_reached(name, default=self._is_default(name)))
+
+    def _cannot_watch(self, error: OSError) -> None:
+        """No limit, no run. But a jail that has just ended has no folders left to watch."""
+        if not (self._jail.has_ended or isinstance(error, FileNotFoundError | ProcessLookupError)):
+            reason = f"The runner cannot watch the run's folders: {error.strerror}."
+            self._halt(Ending("drift", "limit-lost", reason))

@@ -1,0 +1,104 @@
+"""What an agent leaves in a writable folder tricks neither the runner nor the next build."""
+
+import json
+import os
+import stat
+
+import pytest
+
+import enclave as api
+from enclave.bundle.read import hash_bundle
+from enclave.run.mounts import host_mounts
+from enclave.run.paths import check_beside_bundle, check_beside_manifest
+from tests.agents import probe, write_agent
+from tests.support import enclave
+
+LITTER = """
+    import os
+    os.chdir('/out')
+    victim = sys.argv[1]
+    os.symlink(victim, 'logs'), os.symlink(victim + '/precious', 'report.json'), os.mkfifo('pipe')
+    os.symlink('loop', 'loop'), os.mkdir('closed', 0)
+    for name in '.enclaveignore', 'requirements.txt', 'enclave.lock', 'pyvenv.cfg':
+        os.mkfifo(name)
+    open('program', 'w')
+    for mode in 0o4755, 0o2755:
+        try:
+            os.chmod('program', mode)
+        except PermissionError:
+            print('refused')
+"""
+
+
+@pytest.fixture(scope="module")
+def littered(tmp_path_factory):
+    """An agent's folder, after a run that left all that it could in `out`."""
+    top = tmp_path_factory.mktemp("littered")
+    (top / "victim").mkdir()
+    (top / "victim/precious").write_text("precious")
+    files = [{"path": "/out", "from": "out", "mode": "write"}, {"path": "/in", "mode": "read"}]
+    limits = {"disk": "8MiB", "files": 100}
+    write_agent(top / "agent", files=files, limits=limits, attestation={"tpm": False})
+    built = enclave("build", top / "agent", "--dev", "-o", top / "before.bundle")
+    assert built.returncode == 0, built.stderr
+    done = run_in(top, "--", *probe(LITTER), top / "victim")
+    assert done.stdout == "refused\nrefused\n", done.stderr
+    return top
+
+
+def run_in(top, *words):
+    mounts = ["--mount", f"/out={top}/agent/out", "--mount", f"/in={top}/victim"]
+    return enclave("run", top / "before.bundle", "--dev", *mounts, *words)
+
+
+def test_the_next_run_starts_and_ends_as_usual(littered):
+    report = littered / "victim/report.json"  # a folder that the agent only reads is fine
+    done = run_in(littered, "--report", report, "--", "print(open('/out/program').name)")
+    assert (done.returncode, done.stdout) == (0, "/out/program\n")
+    assert json.loads(report.read_text())["usage"]["peak_files"] == 0
+    assert not (littered / "agent/out/program").stat().st_mode & (stat.S_ISUID | stat.S_ISGID)
+
+
+async def test_the_next_build_is_the_same(littered):
+    built = await api.build(littered / "agent", littered / "after.bundle", dev=True)
+    assert built.measurement == hash_bundle(littered / "before.bundle").digest
+
+
+@pytest.mark.parametrize("option", ["--report", "--secret"])
+def test_the_runner_neither_writes_nor_reads_through_a_link_that_was_left(littered, option):
+    path = f"{'key=' * (option == '--secret')}{littered}/agent/out/logs/precious"
+    done = run_in(littered, option, path, "--", "print('ran')")
+    assert (done.returncode, done.stdout) == (125, "")
+    assert "which the agent can write to as /out" in done.stderr
+    assert (littered / "victim/precious").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    "name", ["out/report.json", "out/pipe", "out/loop/x", "out/new", "out/logs/../x", "shortcut/x"]
+)
+def test_no_way_into_or_through_a_writable_folder_is_taken(littered, name):
+    agent = littered / "agent"
+    own = {"--report": agent / name}
+    if name.startswith("shortcut"):
+        os.symlink("agent/out/logs", littered / "shortcut")
+        own = {"--report": littered / name}
+    with pytest.raises(api.BadInput, match="can write to as /out"):
+        check_beside_manifest(agent, {}, own)
+    with pytest.raises(api.BadInput, match="can write to as /out"):
+        check_beside_bundle(littered / "before.bundle", {"/out/": agent / "out"}, own)
+    check_beside_manifest(agent, {}, {"--report": agent / "out/../out.json"})
+
+
+@pytest.mark.parametrize("folder", ["agent", "agent/results", "."])
+def test_a_mount_cannot_let_the_agent_write_its_own_next_build(littered, folder):
+    with pytest.raises(api.BadInput, match="would enter its next build"):
+        check_beside_manifest(littered / "agent", {"/out": littered / folder}, {})
+    for apart in ("agent/out/today", "elsewhere"):
+        check_beside_manifest(littered / "agent", {"/out": littered / apart}, {})
+
+
+def test_a_runner_with_a_home_of_its_own_still_guards_the_measured_copies(littered, tmp_path):
+    config = hash_bundle(littered / "before.bundle").config
+    mounts = {"/in": littered / "victim", "/out": os.environ["ENCLAVE_HOME"] + "/stages"}
+    with pytest.raises(api.BadInput, match="the runner's own folder"):
+        host_mounts(config, mounts, tmp_path)
