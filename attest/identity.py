@@ -18,6 +18,8 @@ class BrokerIdentity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     simulated: bool
     ca: str  # PEM; issues the broker's TLS certificates, so that they rotate with no rebuild
     statement_key: dict[str, str]  # JWK; signs leases
+    # JWK; issues the relay's certificates. A broker that has none cannot relay.
+    relay_key: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
 
     @property
     def fingerprint(self) -> str:
@@ -44,6 +46,8 @@ class BrokerIdentity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             identity = msgspec.convert(document, cls)
             x509.load_pem_x509_certificate(identity.ca.encode())
             from_jwk(identity.statement_key)
+            if identity.relay_key is not msgspec.UNSET:
+                from_jwk(identity.relay_key)
         except (ValueError, RecursionError, msgspec.MsgspecError, x509.InvalidVersion) as error:
             raise BadInput(
                 f"{path} is not a broker's identity: {error}.",

@@ -49,6 +49,7 @@ class Core:
         self.platforms = Platforms(store, self.sgx_root, self.collateral)
         self._audit = AuditLog(self.statement_key)
         self._settings: Settings | None = None
+        self.relayed_hosts: set[str] = set()  # as last read, for a TLS handshake cannot wait
         self._collateral: dict[str, CollateralCache] = {}
 
     def now(self) -> datetime:
@@ -85,6 +86,8 @@ class Core:
                 collateral_revision=setting(db, "collateral-revision"),
                 vault=self._vault(db),
             )
+            grants = self._settings.policy.grants
+            self.relayed_hosts = {rule.host for grant in grants for rule in grant.relay.values()}
         return self._settings
 
     def _vault(self, db: Queries) -> Vault | None:

@@ -120,11 +120,12 @@ def _furnish(db: Queries, master: MasterKeys, simulation: Simulation | None) -> 
         ca=True,
         not_after=datetime.now(UTC) + _CA_LIFETIME,
     )
-    statement_key = ec.generate_private_key(CURVE)
+    statement_key, relay_key = ec.generate_private_key(CURVE), ec.generate_private_key(CURVE)
     identity = BrokerIdentity(
         simulated=simulation is not None,
         ca=ca.certificate_pem,
         statement_key=to_jwk(statement_key.public_key()),
+        relay_key=to_jwk(relay_key.public_key()),
     )
     migrate(db, 0)
     master.switch(db, (master.supplied() or master.own())[0])
@@ -134,6 +135,7 @@ def _furnish(db: Queries, master: MasterKeys, simulation: Simulation | None) -> 
         SOURCE_LABEL: msgspec.json.encode(Source()),
         "key/ca": ca.to_pem().encode(),
         "key/statement": private_bytes(statement_key),
+        "key/relay": private_bytes(relay_key),
     }.items():
         master.put(db, name, value)
     new_token_key(db, master, now)

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from attest.broker import leases, results
+from attest.broker import leases, relaying, results
 from attest.broker.core import Core, digest
 from attest.broker.leases import Lease
 from attest.broker.refusals import StrangerLog
@@ -40,6 +40,7 @@ class Holders:
                     "The lease does not cover this secret.",
                     "List it under [[secrets]] in the manifest.",
                 )
+            await core.store.read(lambda db: relaying.require_releasable(core, db, agent, name))
             if (secret := await self._secrets.read(agent, name, seen.job)) is None:
                 raise unset(agent, name)
             await leases.rate_again(core, seen)  # the source may have taken seconds
@@ -47,6 +48,7 @@ class Holders:
             def note(db: Queries) -> None:
                 lease = leases.reload(db, seen)
                 leases.require_standing(core, db, lease)
+                relaying.require_releasable(core, db, agent, name)
                 # The same version, to the same key, is the same release.
                 if lease.held.get(name) != secret.version:
                     lease.held[name] = secret.version
@@ -55,6 +57,21 @@ class Holders:
 
             await core.store.write(note)  # durable before the secret leaves
         return jwe.encrypt(secret.value, from_jwk(seen.key))
+
+    async def relay_token(self, caller: Caller, name: str) -> dict[str, str]:
+        """What a lease holds in place of a relayed secret."""
+        core = self._core
+
+        def issue(db: Queries) -> str:
+            lease = leases.reload(db, seen)
+            relaying.rules_for(lease, leases.require_standing(core, db, lease), name)
+            record(core, db, caller, lease, "relay-token", {"secret": name})
+            return relaying.issue_token(db, lease, name)
+
+        async with self._holding(caller, "relay-token") as seen:
+            await leases.rate_again(core, seen)
+            token = await core.store.write(issue)
+        return jwe.encrypt(token.encode(), from_jwk(seen.key))
 
     async def token(self, caller: Caller, audience: str) -> str:
         core = self._core

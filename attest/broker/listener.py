@@ -11,8 +11,10 @@ import resource
 import socket
 import ssl
 from asyncio.sslproto import SSLProtocol
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
 
 from aiohttp import web
 
@@ -20,7 +22,7 @@ from attest.broker import challenges
 from attest.broker.limits import Budget
 from attest.certificates import Credential, server_extensions
 from attest.errors import Unavailable
-from attest.wire import kbs, tls
+from attest.wire import tls
 
 MAX_CONNECTIONS = 512
 MAX_BUFFERED_BYTES = 8 * 1024 * 1024  # of request bodies, across connections
@@ -32,7 +34,7 @@ _LEAF_LIFETIME = timedelta(days=30)
 _LEAF_REPLACED_AFTER = timedelta(days=1)
 
 Address = tuple[str, int]
-Handler = Callable[[web.BaseRequest, "Peer"], Awaitable[web.Response]]
+Handler = Callable[[web.BaseRequest, "Peer"], Awaitable[web.StreamResponse]]
 
 # aiohttp logs a traceback for each malformed request, which would hand strangers our log.
 _SILENT = logging.Logger("attest.broker.http", logging.CRITICAL + 1)
@@ -42,11 +44,24 @@ class TooLarge(Exception):
     pass
 
 
-class Certificates:
-    """Short-lived leaves under the owner's CA. Their keys never reach a disk."""
+class Tenant(NamedTuple):
+    """Shares a port, and takes over the connections that ask for its name."""
 
-    def __init__(self, ca: Credential, names: Sequence[str]) -> None:
-        self._ca, self._names = ca, names
+    name: str
+    certificates: "Certificates"
+    listener: "Listener"
+
+
+class Certificates:
+    """Short-lived leaves under one of the owner's CAs. Their keys never reach a disk."""
+
+    def __init__(
+        self,
+        ca: Credential,
+        names: Sequence[str],
+        tenants: Callable[[str], Tenant | None] = lambda _: None,
+    ) -> None:
+        self._ca, self._names, self._tenants = ca, names, tenants
         self._issue()
 
     def context(self) -> ssl.SSLContext:
@@ -57,10 +72,10 @@ class Certificates:
     def _issue(self) -> None:
         self._issued = datetime.now(UTC)
         leaf = Credential.create(
-            kbs.BROKER_NAME,
+            "enclave-runner",
             self._ca,
             not_after=self._issued + _LEAF_LIFETIME,
-            extensions=server_extensions(kbs.BROKER_NAME, *self._names),
+            extensions=server_extensions(*self._names),
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.narrow(context)
@@ -69,18 +84,26 @@ class Certificates:
             file.write(leaf.to_pem())
             file.flush()
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        context.sni_callback = self._on_server_name
         self._context = context
+
+    def _on_server_name(self, connection: Any, name: str | None, _: object) -> None:
+        if name and name not in self._names and (tenant := self._tenants(name)):
+            connection.context, connection.tenant = tenant.certificates.context(), tenant
 
 
 class Peer(SSLProtocol):
     """One connection, counted from before its handshake."""
 
+    _sslobj: ssl.SSLObject
     max_size = 20 * 1024  # one TLS record; asyncio would set aside 256 KiB for each connection
 
     def __init__(self, listener: "Listener", context: ssl.SSLContext) -> None:
         self._listener = listener
         self.budget = Budget(REQUESTS_PER_SECOND, REQUESTS_BURST)
         self.http = listener.web()
+        self.server_name = ""  # its tenant's
+        self._lost = False
         super().__init__(
             asyncio.get_running_loop(),
             self.http,
@@ -97,8 +120,27 @@ class Peer(SSLProtocol):
         self._listener.admit(self)
 
     def connection_lost(self, exc: BaseException | None) -> None:
+        self._lost = True
         self._listener.forget(self)
         super().connection_lost(exc)
+
+    def _on_handshake_complete(self, handshake_exc: BaseException | None) -> None:
+        if not handshake_exc and (tenant := getattr(self._sslobj, "tenant", None)):
+            with self.spared():
+                self.server_name, _, self._listener = tenant
+                self.http = self._listener.web()
+                self._set_app_protocol(self.http)
+        super()._on_handshake_complete(handshake_exc)
+
+    @contextmanager
+    def spared(self) -> Iterator[None]:
+        """No newcomer can push it out during the block, so the caller must bound how many are."""
+        self._listener.forget(self)
+        try:
+            yield
+        finally:
+            if not self._lost:
+                self._listener.admit(self)
 
     def note_failure(self) -> None:
         self._listener.suspect(self)
@@ -120,7 +162,8 @@ class Peer(SSLProtocol):
 
 
 class Listener:
-    def __init__(self, handler: Handler, certificates: Certificates) -> None:
+    def __init__(self, handler: Handler, certificates: Certificates, max_headers: int = 32) -> None:
+        self._server: asyncio.Server | None = None  # a tenant's listener has no socket
         self._handler, self._certificates = handler, certificates
         open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._capacity = (
@@ -136,7 +179,7 @@ class Listener:
             logger=_SILENT,
             keepalive_timeout=challenges.LIFETIME,  # a guest may queue that long for its TPM
             lingering_time=1.0,
-            max_headers=32,
+            max_headers=max_headers,
             read_bufsize=16 * 1024,
             auto_decompress=False,
         )
@@ -161,7 +204,8 @@ class Listener:
 
     async def stop(self) -> None:
         """Let the requests in hand finish."""
-        self._server.close()
+        if self._server:
+            self._server.close()
         self.web.pre_shutdown()
         await self.web.shutdown(_DRAIN)
         for peer in list(self.peers.values()):
@@ -192,7 +236,7 @@ class Listener:
         self.forget(peer)
         peer.drop()
 
-    async def _handle(self, request: web.BaseRequest) -> web.Response:
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if (peer := self.peers.pop(request.protocol, None)) is None:
             return web.Response(status=503)  # it was dropped, and will never read this
         self.peers[peer.http] = peer

@@ -81,6 +81,10 @@ class TokenRequest(msgspec.Struct):
     audience: Word
 
 
+class RelayRequest(msgspec.Struct):
+    secret: Name
+
+
 class Application(msgspec.Struct, kw_only=True):
     """A host's request to enrol. Both steps carry it."""
 

@@ -6,7 +6,7 @@ from attest.broker.enrolment import Registrar
 from attest.broker.exchange import Exchange
 from attest.broker.holders import Holders
 from attest.broker.http import Call, Route, json_response
-from attest.broker.messages import ACTIVATE_PATH, ENROL_PATH, TokenRequest, decode
+from attest.broker.messages import ACTIVATE_PATH, ENROL_PATH, RelayRequest, TokenRequest, decode
 from attest.broker.service import Broker
 from attest.errors import Refused
 from attest.tokens import ALGORITHM, JWKS_PATH
@@ -28,6 +28,7 @@ class PublicRoutes:
             ("GET", f"{kbs.RESOURCE_PATH}/"): Route("resource", self._resource),
             ("GET", f"{kbs.LEASES_PATH}/"): Route("lease", self._lease),
             ("POST", kbs.TOKEN_PATH): Route("token", self._token),
+            ("POST", kbs.RELAY_PATH): Route("relay-token", self._relay_token),
             ("POST", kbs.ROOM_PATH): Route("room", self._room, MAX_ROOM_BYTES),
             ("POST", kbs.FINISH_PATH): Route("finish", self._finish),
             ("POST", ENROL_PATH): Route("enrol", self._enrol, MAX_ENROLMENT_BYTES),
@@ -57,6 +58,10 @@ class PublicRoutes:
     async def _token(self, call: Call) -> object:
         audience = decode(await call.read(), TokenRequest).audience
         return {"token": await self._holders.token(call.caller, audience)}
+
+    async def _relay_token(self, call: Call) -> object:
+        name = decode(await call.read(), RelayRequest).secret
+        return await self._holders.relay_token(call.caller, name)
 
     async def _room(self, call: Call) -> object:
         from attest.broker.rooms import Vouching  # --dev starts a broker for every run

@@ -2,30 +2,34 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from attest.broker.admin_routes import AdminRoutes
 from attest.broker.client import base_url
-from attest.broker.http import Router, log, log_crash
+from attest.broker.http import Route, Router, log, log_crash
 from attest.broker.listener import Address, Certificates, Listener
 from attest.broker.metrics import metrics_text
 from attest.broker.public_routes import PublicRoutes
+from attest.broker.relay_door import RelayDoor
 from attest.broker.service import Broker
 from attest.certificates import Credential
 from attest.errors import BadInput, Problem
+from attest.net.connect_to import ConnectTo
 from attest.wire import kbs
 
 _TIDY_EVERY = 10.0
 _REFRESH_EVERY = 60.0
+_SETTINGS_EVERY = 0.5  # so that a host which another process allows is soon relayed here too
 
 
 class Server(NamedTuple):
     address: Address
     admin_address: Address | None
     issuer: str
+    relay_address: Address | None = None
 
     @property
     def url(self) -> str:
@@ -35,6 +39,10 @@ class Server(NamedTuple):
     def admin_url(self) -> str | None:
         return _url(self.admin_address) if self.admin_address else None
 
+    @property
+    def relay_url(self) -> str | None:
+        return _url(self.relay_address) if self.relay_address else None
+
 
 @asynccontextmanager
 async def serve(
@@ -43,8 +51,13 @@ async def serve(
     admin_listen: Address | socket.socket | None = None,
     *,
     public_url: str | None = None,
+    relay_listen: Address | socket.socket | None = None,
+    connect_to: Sequence[ConnectTo] = (),
 ) -> AsyncIterator[Server]:
-    """`public_url` is where other services find the broker: tokens' `iss`, and a name for TLS."""
+    """`public_url` is where other services find the broker: tokens' `iss`, and a name for TLS.
+
+    The relay shares `listen`, and has `relay_listen` to itself. `connect_to` reroutes its calls.
+    """
     core = broker.core
     issuer = base_url(public_url or kbs.BROKER_NAME)
     if not issuer.isascii():
@@ -52,7 +65,10 @@ async def serve(
     ca = Credential.from_pem(
         (await core.store.read(lambda db: core.master.get(db, "key/ca"))).decode()
     )
-    certificates = Certificates(ca, [urlsplit(issuer).hostname or ""] if public_url else [])
+    names = [kbs.BROKER_NAME, *([urlsplit(issuer).hostname or ""] if public_url else [])]
+
+    async def read_settings() -> None:
+        await core.store.read(core.settings)
 
     async def refresh() -> None:
         cache = await core.store.read(core.collateral)
@@ -65,22 +81,31 @@ async def serve(
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(broker.strangers.flush)
+        door = await stack.enter_async_context(RelayDoor(broker, connect_to))
+        certificates = Certificates(ca, names, door.tenant)
         router = Router(PublicRoutes(broker, issuer).table)
         public = Listener(router, certificates)
         address, admin_address = await public.start(listen), None
         stack.push_async_callback(public.stop)
         if admin_listen is not None:
             routes = AdminRoutes(broker, lambda: metrics_text(broker, router, public))
-            admin = Listener(Router(routes.table), certificates)
+            admin = Listener(Router(routes.table), Certificates(ca, names))
             admin_address = await admin.start(admin_listen)
             stack.push_async_callback(admin.stop)
+        relay_address = None
+        if relay_listen is not None:
+            health = {("GET", "/healthz"): Route("health", lambda _: broker.health())}
+            relay = Listener(Router(health), certificates)
+            relay_address = await relay.start(relay_listen)
+            stack.push_async_callback(relay.stop)
         for chore, period in (
+            (read_settings, _SETTINGS_EVERY),
             (broker.tidy, _TIDY_EVERY),
             (refresh, _REFRESH_EVERY),
             (renew_vault_token, _REFRESH_EVERY),
         ):
             stack.push_async_callback(_cancel, asyncio.create_task(_repeat(chore, period)))
-        yield Server(address, admin_address, issuer)
+        yield Server(address, admin_address, issuer, relay_address)
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], period: float) -> None:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from attest.broker import challenges, leases
+from attest.broker import challenges, leases, relaying
 from attest.broker.admin import Admin
 from attest.broker.core import Clock, Core
 from attest.broker.folder import local_actor, store_path
@@ -43,6 +43,7 @@ class Broker(Admin):
             now = self.core.clock()
             challenges.sweep(db, self.core.master, now)
             leases.sweep(db, now)
+            relaying.sweep(db)
             db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
 
         await self.core.store.write(sweep)

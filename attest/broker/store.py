@@ -74,6 +74,12 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "DELETE FROM leases",  # they kept no quote to appraise again
         "ALTER TABLE leases ADD COLUMN platform TEXT NOT NULL DEFAULT ''",
     ),
+    (
+        """CREATE TABLE relay_tokens (lease TEXT, name TEXT, digest TEXT NOT NULL UNIQUE,
+            PRIMARY KEY (lease, name))""",
+        """CREATE TABLE relay_spending (agent TEXT, name TEXT, holder TEXT,
+            requests BIGINT NOT NULL, bytes BIGINT NOT NULL, PRIMARY KEY (agent, name, holder))""",
+    ),
 )
 
 

@@ -1,6 +1,7 @@
 """`--connect-to`: where an allowed host really is. It allows nothing new."""
 
 import re
+from collections.abc import Sequence
 
 import msgspec
 
@@ -37,3 +38,11 @@ class ConnectTo(msgspec.Struct, frozen=True):
 
     def matches(self, host: str, port: int) -> bool:
         return self.port in (None, port) and self.host in (None, *patterns_for(host))
+
+
+def destination(detours: Sequence[ConnectTo], host: str, port: int) -> tuple[str, int, bool]:
+    """Where to connect, and whether the operator chose that host, which may then be private."""
+    for detour in detours:
+        if detour.matches(host, port):
+            return detour.to_host or host, detour.to_port or port, detour.to_host is not None
+    return host, port, False

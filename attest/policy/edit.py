@@ -24,9 +24,9 @@ def checked(grant: Grant) -> Grant:
 
 def grant_text(grant: Grant) -> str:
     table = _table(grant)
-    pcrs = table.pop("pcrs", None)
+    inner = {key: table.pop(key) for key in ("pcrs", "relay") if key in table}
     text = f"[[grant]]\n{tomli_w.dumps(table)}"
-    return f"{text}[grant.pcrs]\n{tomli_w.dumps(pcrs)}" if isinstance(pcrs, dict) else text
+    return text + tomli_w.dumps({"grant": inner}, multiline_strings=True) if inner else text
 
 
 def with_grant(text: str, policy: Policy, grant: Grant, drop: Callable[[Grant], bool]) -> str:

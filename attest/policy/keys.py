@@ -18,6 +18,7 @@ from attest.documents import (
     text,
 )
 from attest.errors import BadInput
+from attest.net.relay_keys import MAX_CA_CHARACTERS, RELAY_KEYS, read_certificates
 from attest.policy.model import BROKER_AUDIENCE, FORMAT, NAME_PATTERN, PCR_COUNT
 from attest.sgx import parse_tcb_statuses
 
@@ -73,12 +74,22 @@ PPID = _hex(32)
 _AUDIENCE = text(_audience, pattern="[!-~]{1,256}", remedy="Use ASCII, with no spaces.")
 _ADVISORY = text(str.upper, pattern="[A-Za-z0-9-]{3,64}", remedy='Write it like "INTEL-SA-00615".')
 _PCR_KEY = text(int, pattern="[01]?[0-9]|2[0-3]", remedy="Use a PCR's number, from 0 to 23.")
+_CA = text(read_certificates, limit=MAX_CA_CHARACTERS)
+
+_RELAY = Table(
+    {
+        **RELAY_KEYS,
+        "ca": Key(_CA, "PEM certificates to trust for the host, in place of the system's."),
+        "private": Key(BOOLEAN, "Whether the host may resolve to a non-public address."),
+    }
+)
 
 GRANT = Table(
     {
         "agent": Key(NAME, "The name in the agent's manifest.", required=True),
         "why": Key(text(), "A remark for readers."),
         "secrets": Key(_Several(NAME), "The agent's secrets that this grant releases."),
+        "relay": Key(MapOf(NAME, _RELAY, MAX_ITEMS), "Those that it relays instead, by name."),
         "audiences": Key(_Several(_AUDIENCE), "Services for which the agent may get a token."),
         "measurements": Key(_Several(DIGEST), "The code that may run, by MRENCLAVE."),
         "mrsigner": Key(DIGEST, "The code that may run, by its signer."),

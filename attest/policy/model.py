@@ -4,6 +4,8 @@ from datetime import datetime
 
 import msgspec
 
+from attest.net.relayed import RelayRule
+
 FORMAT = 1
 PCR_COUNT = 24
 NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,252}"  # of an agent, a secret or a host
@@ -20,6 +22,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     agent: str
     why: str = ""
     secrets: tuple[str, ...] = ()
+    relay: dict[str, RelayRule] = {}  # those of the secrets that are spent, and never released
     audiences: tuple[str, ...] = ()
 
     measurements: tuple[str, ...] | None = None

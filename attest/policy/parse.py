@@ -7,8 +7,10 @@ from attest.documents import Place, parse_toml, shown
 from attest.errors import BadInput
 from attest.files import read_limited
 from attest.inputs import decode_text
+from attest.net.relay_keys import relay_rule
 from attest.policy.keys import GRANT, POLICY
 from attest.policy.model import FORMAT, Grant, Policy
+from attest.policy.relaying import check_none_exposed
 
 MAX_POLICY_BYTES = 1024 * 1024
 _RENEWALS_PER_LIFETIME = 5
@@ -39,7 +41,7 @@ def read_grant(table: dict[str, Any]) -> Grant:
     place = Place("grant")
     fields = _settled(GRANT.read(table, place), place)
     place.raise_faults()
-    return Grant(**fields)
+    return _grant(fields)
 
 
 def _parse(data: bytes, source: Path | str) -> Policy:
@@ -56,7 +58,15 @@ def _parse(data: bytes, source: Path | str) -> Policy:
     tables = POLICY.read(document, top)["grant"]
     grants = [_settled(table, top / "grant" / index) for index, table in enumerate(tables)]
     top.raise_faults()
-    return Policy(tuple(Grant(**fields) for fields in grants))
+    policy = Policy(tuple(map(_grant, grants)))
+    check_none_exposed(policy.grants, top / "grant")
+    top.raise_faults()
+    return policy
+
+
+def _grant(fields: dict[str, Any]) -> Grant:
+    relay = {name: relay_rule(table) for name, table in fields.get("relay", {}).items()}
+    return Grant(**{**fields, "relay": relay})
 
 
 def _settled(table: dict[str, Any], place: Place) -> dict[str, Any]:
@@ -67,6 +77,8 @@ def _settled(table: dict[str, Any], place: Place) -> dict[str, Any]:
         (place / "measurements").fault("No code is named.", "Give measurements, or a mrsigner.")
     if typed & {*_SIGNER_KEYS} and not typed >= {*_SIGNER_KEYS}:
         (place / "mrsigner").fault("mrsigner, product and min_svn go together.", "Give all three.")
+    for name in fields.get("relay", {}).keys() - {*fields.get("secrets", ())}:
+        (place / "relay" / name).fault("The grant gives no such secret.", "List it in `secrets`.")
     for key in _TPM_KEYS:
         if fields.get("tpm") is False and fields.get(key, False) is not False:
             (place / key).fault("This needs a TPM.", "Remove it, or remove tpm = false.")

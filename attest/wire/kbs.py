@@ -11,6 +11,7 @@ ATTEST_PATH = "/kbs/v0/attest"
 RESOURCE_PATH = "/kbs/v0/resource"
 LEASES_PATH = "/enclave/v1/leases"
 TOKEN_PATH = "/enclave/v1/token"  # noqa: S105
+RELAY_PATH = "/enclave/v1/relay"
 ROOM_PATH = "/enclave/v1/room"
 FINISH_PATH = "/enclave/v1/finish"
 SESSION_COOKIE = "kbs-session-id"

@@ -2,6 +2,7 @@
 
 from attest.broker.admin.access import AccessAdmin
 from attest.broker.admin.audit import AuditAdmin
+from attest.broker.admin.budgets import BudgetAdmin
 from attest.broker.admin.collateral import CollateralAdmin
 from attest.broker.admin.hosts import HostAdmin
 from attest.broker.admin.leases import LeaseAdmin
@@ -12,6 +13,13 @@ __all__ = ["Admin"]
 
 
 class Admin(
-    AccessAdmin, AuditAdmin, CollateralAdmin, HostAdmin, LeaseAdmin, PolicyAdmin, SecretAdmin
+    AccessAdmin,
+    AuditAdmin,
+    BudgetAdmin,
+    CollateralAdmin,
+    HostAdmin,
+    LeaseAdmin,
+    PolicyAdmin,
+    SecretAdmin,
 ):
     """Every change is audited under `actor`, in the transaction that makes it."""

@@ -12,6 +12,7 @@ from attest.documents import number
 from attest.errors import BadInput, Refused
 from attest.policy import Decision, Facts, Finding, Grant, decide, edit, parse_policy
 from attest.policy.keys import NAME
+from attest.policy.relaying import exposed_by, relayed_secrets
 
 _ORDINAL = number(1, 2**62)
 
@@ -41,6 +42,13 @@ class PolicyAdmin(AdminBase):
             for measurement in grant.measurements or ():
                 require_unrevoked(db, "measurement", measurement)
             now = self.core.settings(db)
+            if names := exposed_by(grant, relayed_secrets(now.policy.grants)):
+                raise Refused(
+                    "secret-relayed",
+                    f"This would release {grant.agent}/{names[0]}, which the policy relays.",
+                    "Give it `relay` in the manifest. To release it after all, first take the "
+                    "relay out with `enclave broker policy set`.",
+                )
             replaced = [old for old in now.policy.grants if superseded(old)]
             if replaced == [grant]:
                 return Allowed(now.policy_version, grant, [])

@@ -1,0 +1,61 @@
+"""What has been spent through the relay."""
+
+import msgspec
+
+from attest.broker.admin.base import AdminBase, changes, checked, reads
+from attest.broker.relaying import Account, tightest
+from attest.broker.store import Queries
+from attest.errors import BadInput
+from attest.policy.keys import NAME
+
+
+class Spending(msgspec.Struct, frozen=True):
+    agent: str
+    name: str
+    holder: str  # a measurement
+    requests: int
+    bytes: int  # with what is set aside for calls in progress
+    max_requests: int | None
+    max_bytes: int | None
+
+
+class BudgetAdmin(AdminBase):
+    @reads
+    async def budgets(self) -> list[Spending]:
+        def read(db: Queries) -> list[Spending]:
+            rows = db.all("SELECT * FROM relay_spending ORDER BY 1, 2, 3")
+            return [Spending(*row, *self._limits(db, Account(*row[:3]))) for row in rows]  # type: ignore[call-arg]
+
+        return await self.core.store.read(read)
+
+    @changes
+    async def reset_budget(self, agent: str, name: str, holder: str | None = None) -> int:
+        """Start a secret's budgets afresh, or one holder's. Return how many were reset."""
+        agent, name = checked(NAME, agent, "agent"), checked(NAME, name, "name")
+        holder = None if holder is None else checked(NAME, holder, "holder").lower()
+
+        def reset(db: Queries) -> int:
+            count = db.run(
+                "DELETE FROM relay_spending "
+                "WHERE agent = ? AND name = ? AND holder = COALESCE(?, holder)",
+                agent,
+                name,
+                holder,
+            )
+            if not count:
+                raise BadInput("Nothing of that budget is spent.", "See `enclave broker budgets`.")
+            self._record(db, "reset-budget", agent=agent, name=name, holder=holder)
+            return count
+
+        return await self.core.store.write(reset)
+
+    def _limits(self, db: Queries, account: Account) -> tuple[int | None, int | None]:
+        return tightest(
+            [
+                grant.relay[account.name]
+                for grant in self.core.settings(db).policy.grants
+                if grant.agent == account.agent
+                and account.name in grant.relay
+                and (grant.measurements is None or account.holder in grant.measurements)
+            ]
+        )

@@ -1,0 +1,173 @@
+"""A call's lease, budget and records. All of it is in the store, so any process can relay.
+
+A request and its bytes are paid for before they pass, and what a call did not use is refunded at
+its end. So concurrent calls cannot overspend together, and a crash can only waste a little.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+from attest.broker import leases, relaying
+from attest.broker.core import Core
+from attest.broker.leases import Lease
+from attest.broker.relaying import Account
+from attest.broker.store import Queries, T
+from attest.errors import Refused
+from attest.net.relayed import RelayRule
+from attest.relay.screening import Screened, choose_rule
+
+MAX_SET_ASIDE = 256 * 1024  # bytes at a time, so that few of a stream's chunks wait for the disk
+_SET_ASIDE_SHARE = 64  # and no more than this part of what is left, which other calls may need
+_MAX_PATH_RECORDED = 256
+
+
+class Call:
+    def __init__(self, peer: str, host: str, lease: Lease, name: str) -> None:
+        self.id = os.urandom(8).hex()
+        self.peer, self.host = peer, host
+        self.lease, self.name = lease, name
+        self.account = Account.of(lease, name)
+        self.request: Screened | None = None
+        self.limits: tuple[int | None, int | None] = (None, None)  # requests, bytes
+        self.admitted = False
+        self.paid = self.sent = self.received = 0  # bytes
+        self.overran = False
+        self.version: int | None = None  # of the secret, once it has been read
+        self.status: int | None = None  # the upstream's
+        self.refusal: Refused | None = None
+
+    def submit_to(self, rules: Sequence[RelayRule]) -> RelayRule:
+        """The rule that allows this call. Asked before it starts, and while it lasts."""
+        assert self.request  # noqa: S101 (for the type checker)
+        self.limits = relaying.tightest(rules)
+        return choose_rule(self.request, rules)
+
+
+class Ledger:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._ended: list[Call] = []
+
+    async def rules(self, call: Call) -> list[RelayRule]:
+        """Those that hold now for the call's lease and secret, or else a refusal."""
+        await leases.rate_again(self._core, call.lease)
+        return await self._core.store.read(lambda db: self._rules(db, call))
+
+    def _rules(self, db: Queries, call: Call) -> list[RelayRule]:
+        lease = call.lease = leases.reload(db, call.lease)
+        return relaying.rules_for(lease, leases.require_standing(self._core, db, lease), call.name)
+
+    async def admit(self, call: Call, length: int) -> RelayRule:
+        """The decision that counts: durable, with its charge and record, before the key leaves."""
+
+        def work(db: Queries) -> tuple[RelayRule, int]:
+            rule = call.submit_to(self._rules(db, call))
+            (requests, size), (max_requests, max_bytes) = call.account.spent(db), call.limits
+            if max_requests is not None and requests >= max_requests:
+                raise _spent(call, f"{max_requests:,} requests")
+            if max_bytes is not None and size + max(length, 1) > max_bytes:
+                raise _spent(call, f"{max_bytes:,} bytes")
+            paid = 0 if max_bytes is None else _portion(max_bytes - size, length)
+            call.account.charge(db, 1, paid)
+            self._record(db, call, "relay", {})
+            return rule, paid
+
+        await leases.rate_again(self._core, call.lease)
+        rule, call.paid = await self._write(work)
+        call.admitted = True
+        return rule
+
+    async def afford(self, call: Call, size: int) -> None:
+        """Return once `size` more bytes are paid for."""
+        while (limit := call.limits[1]) is not None and (short := _owed(call) + size) > 0:
+
+            def work(db: Queries, limit: int = limit, short: int = short) -> int:
+                paid = _portion(max(0, limit - call.account.spent(db)[1]), short)
+                call.account.charge(db, 0, paid)
+                return paid
+
+            if not (paid := await self._write(work)):
+                call.overran = True
+                raise _spent(call, f"{limit:,} bytes")
+            call.paid += paid
+
+    async def refuse(self, call: Call) -> None:
+        await self._write(lambda db: self._record(db, call, "relay", {}, call.refusal))
+
+    def end(self, call: Call) -> None:
+        """Its refund and its last record go with the next write, so that no reply waits for it."""
+        self._ended.append(call)
+
+    async def flush(self) -> None:
+        if self._ended:
+            await self._write(lambda _: None)
+
+    async def _write(self, work: Callable[[Queries], T]) -> T:
+        """`work` must refuse before it changes anything."""
+        ended, self._ended = self._ended, []
+
+        def settle_first(db: Queries) -> T | Refused:
+            for call in ended:
+                self._settle(db, call)
+            try:
+                return work(db)
+            except Refused as refusal:
+                return refusal
+
+        try:
+            outcome = await self._core.store.write(settle_first)
+        except Exception:
+            self._ended += ended
+            raise
+        if isinstance(outcome, Refused):
+            raise outcome
+        return outcome
+
+    def _settle(self, db: Queries, call: Call) -> None:
+        # No refund after an overrun, or the last few bytes would pay for calls without end.
+        size = max(0, _owed(call)) if call.overran else _owed(call)
+        call.account.charge(db, -1 if call.version is None else 0, size)
+        outcome = {"version": call.version, "status": call.status}
+        outcome |= {"sent": call.sent, "received": call.received}
+        self._record(db, call, "relay-end", outcome, call.refusal)
+
+    def _record(
+        self,
+        db: Queries,
+        call: Call,
+        action: str,
+        details: Mapping[str, object],
+        refusal: Refused | None = None,
+    ) -> None:
+        """No body, no header and no query: any of them may hold the owner's data."""
+        lease, request = call.lease, call.request
+        about = {
+            "peer": call.peer,
+            "lease": lease.id,
+            "job": lease.job,
+            "measurement": lease.facts.measurement,
+            "policy": self._core.settings(db).policy_version,
+            "call": call.id,
+            "secret": call.name,
+            "upstream": call.host,
+            "method": request and request.method,
+            "path": request and request.path[:_MAX_PATH_RECORDED],
+        }
+        self._core.record(db, f"agent:{lease.facts.agent}", action, {**about, **details}, refusal)
+
+
+def _owed(call: Call) -> int:
+    return call.sent + call.received - call.paid
+
+
+def _portion(left: int, needed: int) -> int:
+    return min(left, needed + min(MAX_SET_ASIDE, left // _SET_ASIDE_SHARE))
+
+
+def _spent(call: Call, budget: str) -> Refused:
+    secret = f"{call.account.agent}/{call.name}"
+    return Refused(
+        "budget-spent",
+        f"The call would exceed the budget of {budget} for {secret}.",
+        f"The owner can raise it, or run `enclave broker budgets --reset {secret}`.",
+    )

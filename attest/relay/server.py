@@ -1,0 +1,270 @@
+"""One relayed call, from end to end.
+
+1. The request names a lease by its token, and is unambiguous.
+2. The lease is in good standing, and a rule of the policy allows the host, method and path.
+3. The budget pays for it, and the audit log has it.
+4. The key, read afresh, goes to the rule's host alone, over verified TLS.
+5. The response comes back as it arrives, less the key, for as long as 2 and 3 hold.
+"""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+
+import aiohttp
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from attest.broker import relaying
+from attest.broker.http import FAILURE_DELAY, json_response, log, log_crash
+from attest.broker.limits import Budget
+from attest.broker.listener import Peer
+from attest.broker.service import Broker
+from attest.errors import Problem, Refused
+from attest.net.connect_to import ConnectTo
+from attest.relay import upstream
+from attest.relay.ledger import Call, Ledger
+from attest.relay.screening import Head, Screened, find_token, screen
+from attest.relay.scrubbing import Scrubber
+
+__all__ = ["Relay"]
+
+MAX_CALLS = 1024  # at once
+MAX_CALLS_PER_BUDGET = 256
+MAX_KEY_BYTES = 4096
+CHECK_EVERY = 0.2  # seconds between looks at the calls in progress
+_CHECK_PATIENCE = 2.0
+_FLUSH_EVERY = 0.05
+REFUSALS_PER_SECOND = 20
+REFUSALS_BURST = 200
+
+_STATUSES = {
+    "ambiguous-request": 400,
+    "host-mismatch": 421,
+    **dict.fromkeys(["no-token", "unknown-token", "other-credential", "token-misplaced"], 401),
+    **dict.fromkeys(["budget-spent", "too-many-calls"], 429),
+    **dict.fromkeys(["upstream-unreachable", "upstream-failed", "upstream-unverified"], 502),
+    **dict.fromkeys(["upstream-not-public", "unscrubbable-response"], 502),
+    "relay-unavailable": 503,
+}
+_WORTH_RETRYING = ("too-many-calls", "upstream-unreachable", "upstream-failed", "relay-unavailable")
+_BROKEN = (aiohttp.ClientError, HttpProcessingError, web.RequestPayloadError, OSError)
+
+
+class _Open:
+    """A call in progress, and the means to end it from outside."""
+
+    def __init__(self, call: Call, request: web.BaseRequest) -> None:
+        self.call, self.request = call, request
+        self.scope = asyncio.timeout(None)
+        self.response: web.StreamResponse | None = None
+        self.over = False
+
+    def cut(self, refusal: Refused) -> None:
+        if not self.over:
+            self.over = True
+            self.call.refusal = refusal
+            self.scope.reschedule(0)
+
+
+class Relay:
+    def __init__(self, broker: Broker, connect_to: Sequence[ConnectTo]) -> None:
+        self._broker, self._store = broker, broker.core.store
+        self._ledger = Ledger(broker.core)
+        self._upstreams = upstream.Upstreams(connect_to)
+        self._open: set[_Open] = set()
+        self._busy: Counter[relaying.Account] = Counter()
+        self._capacity = MAX_CALLS
+        self._refusals = Budget(REFUSALS_PER_SECOND, REFUSALS_BURST)
+        self._chores = [asyncio.create_task(chore()) for chore in (self._watch, self._keep_books)]
+
+    async def close(self) -> None:
+        self._capacity = 0
+        while self._busy:
+            for each in self._open:
+                each.cut(_unavailable("The relay is stopping."))
+            await asyncio.sleep(0.01)
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.wait(self._chores)
+        await self._upstreams.close()
+        await self._ledger.flush()
+
+    async def __call__(self, request: web.BaseRequest, peer: Peer) -> web.StreamResponse:
+        try:
+            return await self._answer(request, peer)
+        except Exception as error:  # noqa: BLE001 (whatever went wrong, the answer is no)
+            refusal = _as_refusal(error)
+        peer.note_failure()
+        if not self._refusals.spend():
+            await asyncio.sleep(FAILURE_DELAY)  # so a flood fills the audit log only slowly
+        return _refusal_response(refusal)
+
+    async def _answer(self, request: web.BaseRequest, peer: Peer) -> web.StreamResponse:
+        headers = [*request.headers.items()]
+        head = Head(peer.server_name, request.method, request.raw_path, request.version, headers)
+        address = request.remote or ""
+        try:
+            token = find_token(head)
+            lease, name = await self._store.read(lambda db: relaying.holder_of(db, token))
+        except Refused as refusal:
+            await self._broker.strangers.write("relay", address, refusal)
+            raise
+        call = Call(address, head.server_name, lease, name)
+        try:
+            call.request = screen(head)
+            busy = self._busy
+            if busy.total() >= self._capacity or busy[call.account] >= MAX_CALLS_PER_BUDGET:
+                raise Refused("too-many-calls", "Too many calls are in progress.", "Try again.")
+            self._busy[call.account] += 1
+            try:
+                with peer.spared():
+                    return await self._relay(_Open(call, request), call.request, peer)
+            finally:
+                self._busy -= Counter([call.account])
+        except Refused as refusal:
+            if not call.admitted:
+                call.refusal = refusal
+                await self._ledger.refuse(call)
+            raise
+
+    async def _relay(self, opened: _Open, screened: Screened, peer: Peer) -> web.StreamResponse:
+        call = opened.call
+        rule = await self._ledger.admit(call, screened.length or 0)
+        try:
+            async with opened.scope:
+                self._open.add(opened)
+                key = await self._key(call)
+                body = await self._body(opened, screened)
+                async with await self._upstreams.send(rule, screened, key, body) as reply:
+                    return await self._pass_back(opened, reply, Scrubber(key))
+        except Exception as error:  # noqa: BLE001 (it becomes the call's refusal)
+            call.refusal = call.refusal or _as_refusal(error)
+            if opened.response is None:
+                raise call.refusal from None
+            peer.drop()  # with no last chunk, so that the client cannot take a part for the whole
+            return opened.response
+        finally:
+            opened.over = True
+            self._open.discard(opened)
+            self._ledger.end(call)
+
+    async def _key(self, call: Call) -> str:
+        agent = call.account.agent
+        secret = await self._broker.secret_source.read(agent, call.name, call.lease.job)
+        if secret is None:
+            raise Refused("secret-not-set", f"The secret {agent}/{call.name} has no value.")
+        value = secret.value.strip()
+        if len(value) > MAX_KEY_BYTES or not re.fullmatch(b"[ -~]+", value):
+            raise Refused(
+                "unusable-secret",
+                f"The secret {agent}/{call.name} cannot stand in a header.",
+                f"A relayed key is one line of ASCII, of up to {MAX_KEY_BYTES:,} bytes.",
+            )
+        call.version = secret.version
+        return value.decode()
+
+    async def _body(self, opened: _Open, screened: Screened) -> bytes | AsyncIterator[bytes]:
+        request = opened.request
+        if "Expect" in request.headers and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if screened.length is not None and request.content.total_bytes == screened.length:
+            # It is all here and paid for, and can leave in one write with the head.
+            opened.call.sent = screened.length
+            return await request.content.read()
+        return self._upload(opened)
+
+    async def _upload(self, opened: _Open) -> AsyncIterator[bytes]:
+        try:
+            while data := await opened.request.content.readany():
+                await self._ledger.afford(opened.call, len(data))
+                opened.call.sent += len(data)
+                yield data
+        except Exception as error:  # this runs in a task of the HTTP client's
+            opened.cut(_as_refusal(error))
+            raise
+
+    async def _pass_back(
+        self, opened: _Open, reply: aiohttp.ClientResponse, scrubber: Scrubber
+    ) -> web.StreamResponse:
+        call, content = opened.call, reply.content
+        call.status = reply.status
+        headers = scrubber.headers(reply.status, [*reply.headers.items()])
+        if not content.at_eof():
+            await self._ledger.afford(call, reply.content_length or 0)
+        # Both have the standard reason phrase: the upstream's could quote the key.
+        if content.is_eof() and not content.at_eof() and reply.content_length:
+            call.received = reply.content_length
+            body = scrubber.feed(content.read_nowait(), last=True)
+            return web.Response(status=reply.status, headers=headers, body=body)  # in one write
+        response = opened.response = web.StreamResponse(status=reply.status, headers=headers)
+        await response.prepare(opened.request)
+        while not content.at_eof():
+            data = await content.readany()
+            await self._ledger.afford(call, len(data))
+            call.received += len(data)
+            if clean := scrubber.feed(data, last=content.at_eof()):
+                await response.write(clean)
+        await response.write_eof(scrubber.feed(b"", last=True))
+        return response
+
+    async def _watch(self) -> None:
+        """The store is the only channel, so a revocation by any process reaches every relay."""
+        while True:
+            await asyncio.sleep(CHECK_EVERY)
+            alike: dict[tuple[str, str], list[_Open]] = {}
+            for each in self._open:
+                if each.request.transport is None:
+                    each.cut(Refused("hung-up", "The agent closed the connection."))
+                alike.setdefault((each.call.lease.id, each.call.name), []).append(each)
+            await asyncio.gather(*map(self._check, alike.values()))
+
+    async def _check(self, alike: list[_Open]) -> None:
+        try:
+            async with asyncio.timeout(_CHECK_PATIENCE):
+                rules = await self._ledger.rules(alike[0].call)
+        except Exception as error:  # noqa: BLE001 (what cannot be checked must not go on)
+            late = isinstance(error, TimeoutError)
+            refusal = _unavailable("The lease cannot be checked.") if late else _as_refusal(error)
+            for each in alike:
+                each.cut(refusal)
+            return
+        for each in alike:
+            try:
+                each.call.submit_to(rules)
+            except Refused as refusal:
+                each.cut(refusal)
+
+    async def _keep_books(self) -> None:
+        while True:
+            await asyncio.sleep(_FLUSH_EVERY)
+            with suppress(Problem):  # the records are kept for the next write
+                await self._ledger.flush()
+
+
+def _as_refusal(error: Exception) -> Refused:
+    if isinstance(error, Refused):
+        return error
+    if isinstance(error, _BROKEN):
+        return upstream.failure(error)
+    if isinstance(error, Problem):
+        log.warning("The relay cannot work: %s", error.cause)
+    else:
+        log_crash("relay", error)
+    return _unavailable("The relay failed.")
+
+
+def _unavailable(cause: str) -> Refused:
+    return Refused("relay-unavailable", cause, "See the broker's log.")
+
+
+def _refusal_response(refusal: Refused) -> web.Response:
+    """In the shape from which the openai and anthropic SDKs take their messages."""
+    message = f"enclave-runner relay: {refusal.cause} {refusal.remedy}".rstrip()
+    error = {"type": "relay_refusal", "code": refusal.code, "message": message}
+    response = json_response({"type": "error", "error": error}, _STATUSES.get(refusal.code, 403))
+    response.headers["X-Should-Retry"] = str(refusal.code in _WORTH_RETRYING).lower()
+    response.force_close()  # whatever follows a refused request is not read as another
+    return response

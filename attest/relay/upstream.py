@@ -1,0 +1,114 @@
+"""Verified TLS to the host that a rule names, and to no other."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import AsyncIterator, Sequence
+
+import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
+from yarl import URL
+
+from attest.errors import Refused
+from attest.net.connect_to import ConnectTo, destination
+from attest.net.public import is_public
+from attest.net.relayed import RelayRule
+from attest.relay.screening import Screened
+
+CONNECT_SECONDS = 30.0
+
+
+def usable_addresses(found: Sequence[str], *, private: bool) -> list[str]:
+    if usable := [address for address in found if private or is_public(address)]:
+        return usable
+    raise Refused(
+        "upstream-not-public",
+        "The host resolves to no public address.",
+        "If that is meant, the owner can set private = true in the relay's rule.",
+    )
+
+
+class _Resolver(AbstractResolver):
+    """The addresses that are checked here are the ones dialled: no second look-up follows."""
+
+    def __init__(self, connect_to: Sequence[ConnectTo], private: bool) -> None:
+        self._connect_to, self._private = connect_to, private
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        to_host, port, chosen = destination(self._connect_to, host, port)
+        found = await asyncio.get_running_loop().getaddrinfo(to_host, port, type=socket.SOCK_STREAM)
+        families = {str(entry[4][0]): entry[0] for entry in found}
+        return [
+            ResolveResult(
+                hostname=host,
+                host=address,
+                port=port,
+                family=families[address],
+                proto=0,
+                flags=socket.AI_NUMERICHOST,
+            )
+            for address in usable_addresses(list(families), private=self._private or chosen)
+        ]
+
+    async def close(self) -> None:
+        pass
+
+
+class Upstreams:
+    """Kept-alive connections. Rules that differ in what they trust never share one."""
+
+    def __init__(self, connect_to: Sequence[ConnectTo]) -> None:
+        self._connect_to = connect_to
+        self._sessions: dict[tuple[str | None, bool], aiohttp.ClientSession] = {}
+
+    async def send(
+        self, rule: RelayRule, request: Screened, key: str, body: bytes | AsyncIterator[bytes]
+    ) -> aiohttp.ClientResponse:
+        length = [("Content-Length", str(request.length))] if request.length else []
+        return await self._session(rule).request(
+            request.method,
+            URL(f"https://{rule.authority}{request.path}{request.query}", encoded=True),
+            headers=[*request.headers_with(key), *length],
+            data=body or None,
+            allow_redirects=False,
+        )
+
+    async def close(self) -> None:
+        for session in self._sessions.values():
+            await session.close()
+
+    def _session(self, rule: RelayRule) -> aiohttp.ClientSession:
+        trust = (rule.ca, rule.private)
+        if trust not in self._sessions:
+            # Not create_default_context, which would honour SSLKEYLOGFILE.
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            if rule.ca:
+                context.load_verify_locations(cadata=rule.ca)
+            else:
+                context.load_default_certs()
+            resolver = _Resolver(self._connect_to, rule.private)
+            self._sessions[trust] = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(ssl=context, resolver=resolver, limit=0),
+                # No total: a stream lasts for as long as the agent listens and its lease holds.
+                timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                skip_auto_headers=("Accept", "Content-Type", "User-Agent"),
+                auto_decompress=False,
+            )
+        return self._sessions[trust]
+
+
+def failure(error: Exception) -> Refused:
+    """In our own words: an error's text can quote the request, or the upstream's echo of it."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        why = getattr(error.certificate_error, "verify_message", "it is not valid")
+        return Refused(
+            "upstream-unverified",
+            f"The upstream's certificate is refused: {why.rstrip('.')}.",
+            "For a private CA, the owner can set `ca` in the relay's rule.",
+        )
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        return Refused("upstream-unreachable", "The relay cannot reach the upstream.")
+    return Refused("upstream-failed", f"The call broke off ({type(error).__name__}).")

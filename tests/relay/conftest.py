@@ -1,0 +1,19 @@
+import shutil
+
+import pytest
+
+from enclave.simulation import init_simulated_broker
+from tests.relay.support import staged
+
+
+@pytest.fixture(scope="session")
+def _template(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("relay") / "broker"
+    init_simulated_broker(folder)
+    return folder
+
+
+@pytest.fixture
+async def stage(_template, tmp_path):
+    async with staged(shutil.copytree(_template, tmp_path / "broker")) as stage:
+        yield stage
