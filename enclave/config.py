@@ -73,6 +73,17 @@ class Gramine(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     sgx: Sgx
 
 
+class Exec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The clean room's limits, each for one call but `calls`."""
+
+    time: float  # seconds
+    memory: int  # bytes
+    processes: int
+    output: int  # bytes of each stream
+    calls: int
+    measurement: str = ""  # the room's own, which the build pins
+
+
 class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     agent: Agent
     broker: BrokerIdentity
@@ -82,3 +93,9 @@ class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     limits: Limits = Limits()
     tpm: bool = True
     gramine: Gramine | None = None
+    exec: Exec | None = None
+
+    @property
+    def rooms(self) -> tuple[str, ...]:
+        """For the `rooms` of its grant."""
+        return (self.exec.measurement,) if self.exec else ()

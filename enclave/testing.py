@@ -139,6 +139,7 @@ async def _allow(
     usual = {
         "agent": config.agent.name,
         "measurements": [built.measurement],
+        "rooms": list(config.rooms),
         "secrets": names,
         "tpm": config.tpm,
         **({"pcrs": {str(_PINNED_PCR): _VALUE_AT_BOOT}} if config.tpm else {}),

@@ -1,10 +1,8 @@
-"""The last layer: the agent, its measured folders, its configuration, and /etc."""
+"""The last layer: the agent, its measured folders, and /etc."""
 
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-
-import msgspec
 
 from attest.errors import BadInput
 from attest.files import read_limited
@@ -81,12 +79,11 @@ def fill_agent(
     for path, data in (_ETC | NetworkPlan(config.network).files).items():
         layer.add(path, data)
     certifi = {path: data for each in below for path, data in each.summary.withheld.items()}
-    _add_ca_roots(layer, certifi, manifest.ca_files, interpreter)
-    layer.add(layout.CONFIG, msgspec.json.encode(config, order="deterministic"))
+    add_ca_roots(layer, certifi, manifest.ca_files, interpreter)
     return roots
 
 
-def _add_ca_roots(
+def add_ca_roots(
     layer: Layer, certifi: Mapping[str, bytes], own: Collection[Path], interpreter: Interpreter
 ) -> None:
     """One list of roots, in each place where a client looks when it has no variable to go by."""

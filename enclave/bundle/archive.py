@@ -21,9 +21,10 @@ END = bytes(2 * tarfile.BLOCKSIZE)
 CHUNK = 2**20
 MAX_HEADER_BYTES = 16 * 1024
 
+_LAUNCH_FILES = (*LAUNCH_FILES, *(index.ROOM + path for path in LAUNCH_FILES))
 _KEPT = {
     **dict.fromkeys((layout.CONFIG, index.CONTENTS), index.MAX_CONFIG_BYTES),
-    **dict.fromkeys(LAUNCH_FILES, index.MAX_LAUNCH_FILE_BYTES),
+    **dict.fromkeys(_LAUNCH_FILES, index.MAX_LAUNCH_FILE_BYTES),
 }
 
 
@@ -139,7 +140,7 @@ class _Reader:
             # Both count, so that a change to either the files or the index changes the result.
             actual += self.stored_index
         config = index.decode_config(kept[layout.CONFIG])
-        launch = {path: kept[path] for path in LAUNCH_FILES if path in kept}
+        launch = {path: kept[path] for path in _LAUNCH_FILES if path in kept}
         return Bundle(index.measure(actual), config, contents, entries, tuple(altered), launch)
 
     def _read_tree(self, copy_to: Path | None) -> tuple[list[Entry], dict[str, bytes]]:

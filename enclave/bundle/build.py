@@ -107,6 +107,13 @@ class _Build:
         withheld = [*own, state_folder(), cache_folder()]
         roots = fill_agent(agent, self._manifest, config, self._python, layers, withheld)
         layers.append(agent)
+        if config.exec:
+            from enclave.room.build import build_room
+
+            self._step("Measuring the clean room")
+            room, config = build_room(config, config.exec, layers, roots, self._python, self._cache)
+            layers.append(room)
+        agent.add(layout.CONFIG, msgspec.json.encode(config, order="deterministic"))
 
         signed = None
         if packager:

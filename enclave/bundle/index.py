@@ -27,6 +27,7 @@ FOLDER, PROGRAM, FILE = "d755", "755", "644"
 # The jail provides these.
 RESERVED = ("/dev", "/proc", "/run", "/sys", "/tmp")  # noqa: S108
 CONTENTS = "/enclave/contents.json"
+ROOM = "/enclave/room"  # the files that the clean room has in place of the agent's
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):

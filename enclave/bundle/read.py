@@ -43,8 +43,12 @@ def hash_bundle(path: Path) -> "Bundle":
 
 
 def identified(bundle: "Bundle") -> "Bundle":
-    """Add MRENCLAVE, if it is for Gramine. That takes the Gramine that it was built with."""
+    """Check its room, and add MRENCLAVE if it is for Gramine, which takes the same Gramine."""
     config = bundle.config
+    if config.exec and not bundle.altered:
+        from enclave.room.view import require_pinned
+
+        require_pinned(bundle, config.exec)
     if config.gramine is None or bundle.altered:
         return bundle
     from enclave.gramine.derive import derive_enclave

@@ -9,6 +9,7 @@ kernel moves `ctime` on every write, and no call sets it back.
     stages/DIGEST.RANDOM/seal       the paths of those and their fingerprint, written last
     stages/DIGEST.RANDOM/from-XXXX  marks a bundle file that was found to have this digest
     stages/DIGEST.RANDOM/enclave    its MRENCLAVE, which `enclave.gramine.staged` keeps
+    stages/DIGEST.RANDOM/room       with [exec], the clean room's view of the copy
 
 A run holds a shared lock on its copy's folder, and only a copy that nobody holds is collected.
 """
@@ -144,6 +145,10 @@ def _make_copy(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
             msgspec.json.encode((measured.entries, measured.altered))
         )
         paths = ["measured", "root", *(f"root{path}" for path in sorted(inside))]
+        if measured.config.exec:
+            from enclave.room.view import link_room
+
+            paths += link_room(partial, measured.entries)
         folder = held.enter_context(_locked(partial, fcntl.LOCK_SH))
         seal = _Seal(FORMAT, _fingerprint(folder, paths), paths)
         (partial / "seal").write_bytes(msgspec.json.encode(seal))

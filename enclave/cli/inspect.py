@@ -81,6 +81,7 @@ def describe(bundle: Bundle) -> dict[str, list[str]]:
         "Exposed": [f"{each.name}: {each.risk}" for each in exposures(config)],
         "Any host can": list(UNAVOIDABLE),
         "Limits": _limits(config.limits),
+        "Clean room": _clean_room(config),
         "Attestation": ["SGX and TPM" if config.tpm else "SGX, no TPM"],
         "Broker": [f"{config.broker.fingerprint} ({broker})"],
         "Python": [bundle.contents.python],
@@ -103,6 +104,16 @@ def _gramine(bundle: Bundle) -> dict[str, list[str]]:
         ],
         "Gramine": [f"{gramine.version}, build {gramine.build}"],
     }
+
+
+def _clean_room(config: BundleConfig) -> list[str]:
+    if not (room := config.exec):
+        return []
+    return [
+        f"measurement {room.measurement}",
+        f"{room.calls} calls, each with {room.time:.10g} s, {room.memory / 2**20:.10g} MiB, "
+        f"{room.processes} processes and {room.output} bytes of output",
+    ]
 
 
 def _with_reason(text: str, why: str) -> str:

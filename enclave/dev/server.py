@@ -89,7 +89,13 @@ class _Owner:
         measurement, config = built
         secrets = tuple(secret.name for secret in config.secrets)
         await self._broker.allow(
-            Grant(agent=agent, measurements=(measurement,), secrets=secrets, tpm=config.tpm)
+            Grant(
+                agent=agent,
+                measurements=(measurement,),
+                rooms=config.rooms,
+                secrets=secrets,
+                tpm=config.tpm,
+            )
         )
         self._allowed.add(measurement)
 

@@ -25,17 +25,17 @@ _LAUNCH_FLAGS = {
 _hidden: list[ModuleType] = []  # kept alive for the guest's threads
 
 
-def run_agent(entry: str, args: list[str]) -> NoReturn:
+def run_agent(entry: str, args: list[str], folder: str = layout.AGENT_FOLDER) -> NoReturn:
     """Run `entry` as `__main__`. Leaves by `SystemExit` or `KeyboardInterrupt`: let both pass."""
     importer = sys.modules["_enclave_importer"]
-    script = os.path.join(layout.AGENT_FOLDER, entry) if entry.endswith(".py") else None
-    os.chdir(layout.AGENT_FOLDER)
+    script = os.path.join(folder, entry) if entry.endswith(".py") else None
+    os.chdir(folder)
     sys.argv[:] = [entry if script else "-m", *args]
     sys.orig_argv[1:] = [entry, *args] if script else ["-m", entry, *args]
     if not script:
         __import__("runpy")  # now, before the agent's modules can shadow what it imports
     main = _fresh_main()
-    _start_as_plain_python(os.path.dirname(script) if script else layout.AGENT_FOLDER, importer)
+    _start_as_plain_python(os.path.dirname(script) if script else folder, importer)
     try:
         if script:
             loader = importer.SourceLoader("__main__", script)

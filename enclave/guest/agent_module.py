@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 from attest.wire import kbs
 from enclave.guest.failures import Outage, Refusal
@@ -13,14 +14,25 @@ NAME = "enclave_agent"
 _TIMEOUT = 20.0
 
 
-def offer(attester: Attester) -> None:
+def offer(attester: Attester, config: dict[str, Any]) -> None:
     def token(audience: str) -> str:
         """A fresh JWT for an audience that the policy grants. Blocks while the broker is asked."""
         return str(
             attester.ask_as_holder(kbs.TOKEN_PATH, {"audience": audience}, _TIMEOUT)["token"]
         )
 
-    sys.meta_path.append(_LastResort({"token": token, "Refused": Refusal, "Unavailable": Outage}))
+    members: dict[str, object] = {"token": token, "Refused": Refusal, "Unavailable": Outage}
+    if config["exec"]:
+        from enclave.guest.room.caller import Caller
+
+        members |= Caller(attester, config).offered()
+    else:
+        members |= dict.fromkeys(("run_code", "code_tool"), _no_room)
+    sys.meta_path.append(_LastResort(members))
+
+
+def _no_room(*_: object, **__: object) -> None:
+    raise Outage("no-exec", "This agent has no clean room: add [exec] to its manifest and rebuild.")
 
 
 class _LastResort:

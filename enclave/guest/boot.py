@@ -13,6 +13,10 @@ def boot() -> None:
     folders = {layer.name: root for root, layer in importer.roots if layer}
     sys.path[:] = [folders["guest"], *sys.path, folders["packages"]]
 
+    if "agent" not in folders:  # the measured roots of a clean room
+        from enclave.guest.room.main import main as be_room
+
+        be_room()
     if importer.UNDER_GRAMINE:
         from enclave.guest.link import connect_stderr
 

@@ -5,8 +5,12 @@ from typing import Any
 
 from enclave.guest.failures import Failure
 
+# Each secret's name, by every value that it has had. None of these may enter or leave a clean room.
+delivered: dict[bytes, str] = {}
+
 
 def deliver(secret: dict[str, Any], value: bytes) -> None:
+    delivered[value] = secret["name"]
     if secret["file"]:
         _write_file(secret["name"], secret["file"], value)
     elif b"\0" in value:

@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from enclave.guest import layout
+from enclave.guest import agent_module, layout
 from enclave.guest.agent import run_agent
 from enclave.guest.failures import Failure
 from enclave.guest.handshake import Attester
@@ -30,6 +30,7 @@ def main() -> NoReturn:
             runner.ask("starting")
     except Failure as failure:
         stop(failure)
+    agent_module.offer(attester, config)
     keep_renewing(attester)
     run_agent(agent["entry"], args)
 

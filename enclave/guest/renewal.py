@@ -7,7 +7,6 @@ import time
 from typing import NoReturn
 
 from attest.wire import kbs
-from enclave.guest import agent_module
 from enclave.guest.failures import Failure, Outage, Refusal
 from enclave.guest.handshake import Attester
 from enclave.guest.link import RunnerLink, stop
@@ -35,7 +34,6 @@ def attest_first(attester: Attester, runner: RunnerLink) -> None:
 
 
 def keep_renewing(attester: Attester) -> None:
-    agent_module.offer(attester)
     # Below `threading`, so that an agent which joins all of its threads does not wait for ours.
     _thread.start_new_thread(_renew_until_lost, (attester,))
     atexit.register(_leave, attester, os.getpid())  # the first, so it runs after the agent's own

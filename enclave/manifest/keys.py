@@ -137,6 +137,22 @@ ATTESTATION = Table(
     }
 )
 
+EXEC = Table(
+    {
+        "time": Key(DURATION, "How long one snippet may run.", default="10s"),
+        "memory": Key(
+            Scalar((str, int), values.memory, SIZE.schema()), "A room's memory.", default="256MiB"
+        ),
+        "processes": Key(number(1, 4096), "A snippet's processes and threads.", default=64),
+        "output": Key(
+            Scalar((str, int), values.room_output, SIZE.schema()),
+            "How much of each of stdout and stderr is returned.",
+            default="64KiB",
+        ),
+        "calls": Key(number(1, 10**9), "How many snippets one run may ask for.", default=1000),
+    }
+)
+
 FORMAT_VERSION = 1
 
 MANIFEST = Table(
@@ -152,6 +168,7 @@ MANIFEST = Table(
         "secrets": Key(ListOf(SECRET, MAX_ENTRIES), "The secrets that it asks for.", default=[]),
         "limits": Key(LIMITS, "What a run may use.", default={}),
         "attestation": Key(ATTESTATION, "The evidence that it offers.", default={}),
+        "exec": Key(EXEC, "If present, the agent can run generated code in a clean room."),
     }
 )
 

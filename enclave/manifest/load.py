@@ -10,7 +10,17 @@ import msgspec
 from attest.documents import Place, load_toml, shown
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
-from enclave.config import Agent, BundleConfig, Folder, Gramine, Limits, NetworkRule, Secret, Sgx
+from enclave.config import (
+    Agent,
+    BundleConfig,
+    Exec,
+    Folder,
+    Gramine,
+    Limits,
+    NetworkRule,
+    Secret,
+    Sgx,
+)
 from enclave.manifest import clashes
 from enclave.manifest.keys import FORMAT_VERSION, MANIFEST
 from enclave.manifest.sources import Sources
@@ -32,6 +42,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     limits: Limits
     tpm: bool
     sgx: Sgx
+    exec: Exec | None
     requirements: Path | None
     measured_folders: dict[str, Path]
     host_folders: dict[str, Path]  # lacks those with no `from`, which a run must be given
@@ -79,6 +90,7 @@ def load_manifest(path: Path) -> Manifest:
         limits=_build(Limits, values["limits"]),
         tpm=values["attestation"]["tpm"],
         sgx=_build(Sgx, values["limits"] | values["attestation"]),
+        exec=values["exec"] and Exec(**values["exec"]),
         requirements=sources.requirements,
         measured_folders=sources.measured_folders,
         host_folders=sources.host_folders,

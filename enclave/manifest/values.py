@@ -13,6 +13,7 @@ BUNDLE_FOLDERS = (
     *("/proc", "/sys", "/dev", "/run", "/tmp"),  # noqa: S108 - the jail's own
 )
 MIN_MEMORY = 16 << 20
+MAX_ROOM_OUTPUT = 4 << 20
 MIN_DISK = 1 << 20
 MIN_ENCLAVE_SIZE = 256 << 20
 MAX_FILE_NAME = 255
@@ -136,6 +137,16 @@ def enclave_size(typed: str | int) -> int:
         raise BadInput(
             f"An enclave's size is a power of two, from {MIN_ENCLAVE_SIZE >> 20}MiB up.",
             f'Write "{enough >> 20}MiB".',
+        )
+    return size
+
+
+def room_output(typed: str | int) -> int:
+    size = parse_size(typed)
+    if size > MAX_ROOM_OUTPUT:
+        raise BadInput(
+            f"{size:,} bytes is more than a room can return.",
+            f"Give at most {MAX_ROOM_OUTPUT >> 20}MiB.",
         )
     return size
 

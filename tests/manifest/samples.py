@@ -57,4 +57,11 @@ edmm = true
 tpm = false
 product = 7
 svn = 2
+
+[exec]
+time = "5s"
+memory = "128MiB"
+processes = 8
+output = "1MiB"
+calls = 20
 """

@@ -8,7 +8,7 @@ import pytest
 
 from attest.documents import MAX_FAULTS_SHOWN
 from attest.errors import BadInput
-from enclave.config import Agent, BundleConfig, Folder, Limits, NetworkRule, Secret, Sgx
+from enclave.config import Agent, BundleConfig, Exec, Folder, Limits, NetworkRule, Secret, Sgx
 from enclave.manifest import load_manifest
 from enclave.manifest.load import MAX_MANIFEST
 from enclave.manifest.values import BUNDLE_FOLDERS
@@ -45,6 +45,7 @@ def test_every_key_arrives(load, folder):
         (Secret("model-key", env="OPENAI_API_KEY"), Secret("db", file="/run/secrets/db")),
         Limits(512 << 20, 1.0, 64, 600.0, 1 << 30, 1000, 256, 10 << 20, 8, 100 << 20),
         tpm=False,
+        exec=Exec(5.0, 128 << 20, 8, 1 << 20, 20),
     )
     assert manifest.sgx == Sgx(2 << 30, 32, edmm=True, product=7, svn=2)
     assert list(manifest.agent.env) == list(env), "the order typed must not change a measurement"

@@ -21,7 +21,7 @@ VALIDATOR = jsonschema.Draft7Validator(json.loads(PUBLISHED))
 TEXTS = ["", "a b", "a.example", "NAME", "read", "/run/secrets/a", "1 GB", "1h30m", "a" * 5000]
 OTHERS = [-1, 0, 1, 0.5, 70000, 1 << 30, True, [], ["a"], [1], [{}], {}, {"A": "a"}, {"a b": "a"}]
 # These judge more than a schema can say: what a text means, or how much memory Python needs.
-BEYOND_SCHEMA = {"entry", "path", "host", "file", "memory", "disk", "enclave_size"}
+BEYOND_SCHEMA = {"entry", "path", "host", "file", "memory", "disk", "output", "enclave_size"}
 
 
 def key_names(table):

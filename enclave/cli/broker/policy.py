@@ -80,6 +80,7 @@ async def _allow(arguments: Arguments) -> None:
         {
             "agent": config.agent.name,
             "measurements": [bundle.measurement],
+            "rooms": list(config.rooms),
             "secrets": [secret.name for secret in config.secrets],
             "tpm": config.tpm or arguments.tpm,
             **_conditions(arguments),
@@ -156,6 +157,7 @@ def _describe(grant: Grant) -> list[tuple[str, str]]:
     cap = "" if grant.max_leases is None else f", at most {grant.max_leases} at once"
     rows = [
         ("measurement", ", ".join(grant.measurements or ())),
+        ("clean room", ", ".join(grant.rooms)),
         ("secrets", ", ".join(grant.secrets) or "none"),
         ("tokens for", ", ".join(grant.audiences)),
         ("TCB", ", ".join([*grant.tcb, *grant.advisories])),
