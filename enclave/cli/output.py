@@ -1,9 +1,12 @@
 """How commands speak. Text from manifests, agents and peers passes through `printable`."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
+
+_OURS = "enclave:"
 
 
 def printable(text: str) -> str:
@@ -40,4 +43,6 @@ def show_json(value: object) -> None:
 def _write(text: str, stream: TextIO) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"  # an ASCII locale cannot show it all
     shown = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    if shown.startswith(_OURS) and stream and stream.isatty() and os.getenv("TERM") != "dumb":
+        shown = f"\x1b[0;7m{_OURS}\x1b[m{shown.removeprefix(_OURS)}"  # no agent gets reverse video
     print(shown, file=stream, flush=True)

@@ -15,10 +15,12 @@ from attest.errors import BadInput, Problem, Refused
 from attest.files import read_limited, replacing
 from attest.wire.kbs import MAX_SECRET_BYTES
 from enclave.cli.output import say
+from enclave.denials.outputs import outputs
+from enclave.denials.summary import summary
 from enclave.run.report import EXIT_CODES, Outcome, Report, Step
 from enclave.runner import Runner
 
-_OWN_FILES = ("report",)  # the options that name a file for the runner to write
+_OWN_FILES = ("report", "audit")  # the options that name a file for the runner to write
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="run even where this machine cannot enforce that limit",
     )
     add("--report", type=Path, metavar="F", help="write a JSON report of the run")
+    add("--audit", type=Path, metavar="F", help="append the run's events, as OCSF JSON lines")
     add("-v", "--verbose", action="store_true", help="show each step, as on a terminal")
 
 
@@ -117,17 +120,19 @@ async def _run(arguments: argparse.Namespace) -> Report:
     signals = _Signals()
     async with runner, _bundle(arguments, verbose) as (bundle, manifest_mounts):
         signals.install()
-        result = await runner.run(
-            bundle,
-            args=arguments.agent_args,
-            mounts={**manifest_mounts, **mounts},
-            secrets=secrets,
-            stdin=os.fdopen(0, "rb", buffering=0, closefd=False) if sys.stdin else b"",
-            stdout=os.fdopen(1, "wb", buffering=0, closefd=False) if sys.stdout else None,
-            stderr=os.fdopen(2, "wb", buffering=0, closefd=False),
-            stop=signals.stop,
-            on_step=_show_step if verbose else None,
-        )
+        with outputs(arguments.audit) as (stdout, stderr, audit):
+            result = await runner.run(
+                bundle,
+                args=arguments.agent_args,
+                mounts={**manifest_mounts, **mounts},
+                secrets=secrets,
+                stdin=os.fdopen(0, "rb", buffering=0, closefd=False) if sys.stdin else b"",
+                stdout=stdout,
+                stderr=stderr,
+                audit=audit,
+                stop=signals.stop,
+                on_step=_show_step if verbose else None,
+            )
     if verbose:
         say(f"enclave: {result.report.protection}")
     if signals.first == signal.SIGINT:
@@ -207,8 +212,8 @@ def _conclude(report: Report) -> int:
     for line in report.gramine_log.splitlines():
         if report.outcome == "not-started" or (report.exit_code and "error" in line):
             say(f"enclave: Gramine: {line}")
-    for denial in report.denials:
-        say(f"enclave: blocked: {denial.reason}")
+    for remark in summary(report):
+        say(f"enclave: {remark}")
     if report.outcome != "exited":
         label = {"refused": "refused: ", "lease-lost": "lease lost: "}.get(report.outcome, "")
         say(f"enclave: {label}{Problem(report.reason, report.remedy)}")

@@ -13,14 +13,14 @@ import msgspec
 
 from attest.documents import Place, Table
 from attest.errors import BadInput
-from enclave.config import BundleConfig, NetworkRule
+from attest.net.hosts import patterns_for
+from enclave.config import BundleConfig, Limits, NetworkRule
 from enclave.denials.events import Event
 from enclave.manifest import clashes, keys
 
 __all__ = ["Change", "change_for", "reconciled"]
 
 Entry = Mapping[str, Any]
-_MIB = 2**20
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -39,15 +39,17 @@ class Change(msgspec.Struct, frozen=True):
         return "\n".join(lines)
 
 
-def change_for(denial: Event, config: BundleConfig, folder: str = "") -> Change | None:
-    """`folder` is the one that a refused file is in, as it was spelt before any escaping."""
+def change_for(
+    denial: Event, config: BundleConfig, limits: Mapping[str, float], folder: str
+) -> Change | None:
+    """`limits` are those in force. `folder` is a refused file's, as spelt before any escaping."""
     match denial.kind:
         case "lookup" | "connect" | "address":
             return _network(denial, config)
         case "read" | "write":
             return _files(folder, denial.kind, config)
         case "limit":
-            return _limit(denial.name, config)
+            return _limit(denial.name, limits, amends=config.limits != Limits())
     return None
 
 
@@ -84,6 +86,9 @@ def _network(denial: Event, config: BundleConfig) -> Change | None:
     rule = NetworkRule(denial.host, denial.port) if denial.port else NetworkRule(denial.host)
     entry: dict[str, Any] = {"host": rule.host, "port": rule.port}
     others = [{"host": each.host, "port": each.port} for each in config.network]
+    covering = ({"host": pattern, "port": rule.port} for pattern in patterns_for(rule.host))
+    if denial.kind == "connect" and any(each in others for each in covering):
+        return None  # the rule is there, and was withdrawn from this run
     amends = denial.kind == "address" and entry in others
     if amends:
         others.remove(entry)
@@ -102,15 +107,14 @@ def _files(folder: str, mode: str, config: BundleConfig) -> Change | None:
     return Change("files", entry, amends=there is not None) if fits else None
 
 
-def _limit(name: str, config: BundleConfig) -> Change | None:
+def _limit(name: str, limits: Mapping[str, float], *, amends: bool) -> Change | None:
     """Twice as much, in the first spelling that the key takes."""
-    current = getattr(config.limits, name, None)
-    if not isinstance(current, int | float):
+    if not limits.get(name):
         return None
-    more = 2 * current
-    for typed in (f"{more // _MIB:.0f}MiB", f"{more:g}s", more):
+    more = 2 * limits[name]
+    for typed in (f"{more // 2**20:.0f}MiB", f"{more // 2**10:.0f}KiB", f"{more:.15g}s", more):
         if _read(keys.LIMITS, {name: typed}).get(name) == more:
-            return Change("limits", {name: typed}, amends=True)
+            return Change("limits", {name: typed}, amends)
     return None
 
 

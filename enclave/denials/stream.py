@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 import msgspec
 
 from attest import ocsf
+from attest.net.hosts import as_address
 from enclave.denials.events import Event, Observer, as_text
-from enclave.gateway.hosts import as_address
-from enclave.run.console import _write_all as write_all
+from enclave.run.console import write_all
 from enclave.run.report import Report
 
 __all__ = ["Stream"]
@@ -107,7 +107,10 @@ class Stream:
     ) -> dict[str, Any]:
         self._sequence += 1
         record = ocsf.base_event(
-            *(class_uid, activity, time.time(), severity),
+            class_uid,
+            activity,
+            time.time(),
+            severity,
             simulated=self._simulated,
             uid=f"{self._run}-{self._sequence}",
             correlation_uid=self._run,

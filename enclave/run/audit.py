@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, BinaryIO
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from enclave.config import BundleConfig
 from enclave.denials.events import Event, Kind, Observer, as_text
 from enclave.gateway import NetworkEvent
+from enclave.guest.layout import BROKER_ADDRESS
 from enclave.run.report import Report
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Recorder:
 
     def __init__(self, run: str, config: BundleConfig) -> None:
         self._run, self._config = run, config
+        self.limits: dict[str, float] = asdict(config.limits)  # or, once known, those in force
         self._events: dict[Event, Change | None] = {}
         self._counts: Counter[tuple[Observer, Kind]] = Counter()
         self._stream: Stream | None = None
@@ -41,7 +43,9 @@ class Recorder:
         kind: Kind = "unreachable" if event.kind == "broker" else event.kind
         if event.allowed and kind == "connect":
             kind = "connected"
-        self.record(Event(kind, "gateway", event.reason, event.host, event.port))
+        crowded = kind == "limit" and event.port and (event.host, event.port) != BROKER_ADDRESS
+        name = "connections" if crowded else ""
+        self.record(Event(kind, "gateway", event.reason, event.host, event.port, name=name))
 
     def limit(self, name: str, reason: str, observer: Observer = "runner") -> None:
         """`name` is the key under [limits]. Keep running totals out of `reason`."""
@@ -110,7 +114,7 @@ class Recorder:
             return None
         from enclave.denials.changes import change_for  # the parser stays off a clean run's path
 
-        return change_for(event, self._config, folder)
+        return change_for(event, self._config, self.limits, folder)
 
     def _denials(self) -> tuple[Event, ...]:
         denials = {event: change for event, change in self._events.items() if event.is_denial}

@@ -56,7 +56,7 @@ class Output:
                     self.captured += chunk[:room]
                     self.truncated |= len(chunk) > room
                 else:
-                    _write_all(sink, chunk)
+                    write_all(sink, chunk)
 
 
 class DialledOutput(Output):
@@ -104,11 +104,11 @@ class Input:
         def copy() -> None:
             with self._pipe:
                 if isinstance(source, bytes):
-                    _write_all(self._pipe, source)
+                    write_all(self._pipe, source)
                     return
                 read = getattr(source, "read1", source.read)  # do not wait for a whole chunk
                 while chunk := read(_CHUNK_BYTES):
-                    _write_all(self._pipe, chunk)
+                    write_all(self._pipe, chunk)
 
         self._feeding = True
         _in_background(copy)
@@ -141,7 +141,7 @@ class Console:
             stream.close()
 
 
-def _write_all(sink: BinaryIO, data: bytes) -> None:
+def write_all(sink: BinaryIO, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         written = sink.write(rest)

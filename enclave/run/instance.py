@@ -12,6 +12,7 @@ import msgspec
 from enclave.backends import Launch
 from enclave.config import BundleConfig
 from enclave.control.live import LiveRun
+from enclave.denials import hook
 from enclave.gateway import ConnectTo, Gateway, NetworkEvent, NetworkPlan
 from enclave.guest import layout
 from enclave.host import Host
@@ -19,15 +20,15 @@ from enclave.jail.launch import Jail, start_jail
 from enclave.jail.spec import Exit, JailSpec, Listen, Mount
 from enclave.limits.defaults import jail_defaults
 from enclave.limits.keeper import Keeper
+from enclave.run.audit import Recorder
 from enclave.run.brokers import Address
 from enclave.run.console import Console
 from enclave.run.control import ControlEndpoint
-from enclave.run.report import EXIT_CODES, Denial, Ending, Report, Result
+from enclave.run.report import EXIT_CODES, Ending, Report, Result
 from enclave.run.request import Request
 from enclave.run.supervisor import Supervisor
 
 GRACE_SECONDS = 2.0
-MAX_DENIALS = 100
 
 
 class Site(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,7 +49,7 @@ class Instance:
         self.supervisor = Supervisor(config, launch, site.host, site.brokers)
         self._launch = launch
         self._site = site
-        self._denials: dict[Denial, None] = {}
+        self.recorder = Recorder(self.id, config)
         self._broker_trouble = ""
 
     @asynccontextmanager
@@ -73,7 +74,7 @@ class Instance:
                 limits=self.config.limits,
                 defaults=jail_defaults(),
                 files=network.files,
-                listeners=[control, *stderr, *network.listeners],
+                listeners=[control, *stderr, hook.LISTENER, *network.listeners],
                 stdin=self._console.stdin.theirs,
                 stdout=self._console.stdout.theirs,
                 stderr=self._console.stderr.theirs,
@@ -93,6 +94,9 @@ class Instance:
                 on_event=self._note,
             )
             await stack.enter_async_context(gateway)
+            line, record = self._jail.sockets[hook.LISTENER], self.recorder.record
+            reports = hook.GuestReports(line, self.config, network, gateway.host_at, record)
+            self._reports = stack.enter_context(reports)
             self.live = LiveRun(self.id, self.config, launch, self.supervisor, self._jail, gateway)
             self._keeper = Keeper(self._jail, gateway, self._console, self.live.halt)
             stack.callback(self._keeper.close)
@@ -118,8 +122,15 @@ class Instance:
                 wait.cancel()
 
     async def serve(self, request: Request, job: str | None) -> Result:
+        launch = self._launch
+        facts = {"measurement": launch.measurement, "backend": launch.backend}
+        with self.recorder.recording(request.audit, launch.simulated, **facts):
+            return await self._serve(request, job)
+
+    async def _serve(self, request: Request, job: str | None) -> Result:
         console, supervisor = self._console, self.supervisor
         await self._keeper.prepare()
+        self.recorder.limits = self._keeper.limits
         if request.on_launch:
             request.on_launch(self.live)
         console.stdout.send_to(request.stdout)
@@ -141,8 +152,12 @@ class Instance:
         await self._keeper.conclude(ended)
         if supervisor.started.is_set():
             supervisor.record("ran", finished_at - supervisor.started_at)
+        self._reports.drain()
+        ending = self._ending(ended, request)
+        if ending.limit:
+            self.recorder.limit(ending.limit, ending.reason)
         return Result(
-            self._report(ended, request),
+            await self.recorder.finish(self._report(ended, request), ending.observer),
             bytes(console.stdout.captured),
             bytes(console.stderr.captured),
             console.stdout.truncated or console.stderr.truncated,
@@ -160,8 +175,7 @@ class Instance:
     def _note(self, event: NetworkEvent) -> None:
         if event.kind == "broker":
             self._broker_trouble = event.reason
-        elif not event.allowed and len(self._denials) < MAX_DENIALS:
-            self._denials[Denial(event.kind, event.host, event.port, event.reason)] = None
+        self.recorder.network(event)
 
     def _report(self, ended: Exit, request: Request) -> Report:
         supervisor, launch = self.supervisor, self._launch
@@ -182,7 +196,6 @@ class Instance:
             lease=supervisor.lease.id,
             secrets_released=tuple(secret.name for secret in self.config.secrets if released),
             steps=tuple(supervisor.steps),
-            denials=tuple(self._denials),
             limit=ending.limit,
             limits=self._keeper.limits,
             enforcement=self._keeper.enforcement,

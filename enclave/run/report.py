@@ -4,6 +4,7 @@ from typing import Literal, cast
 
 import msgspec
 
+from enclave.denials.events import Event, Observer
 from enclave.jail.spec import Usage
 
 FORMAT = 1
@@ -54,6 +55,7 @@ class Ending(msgspec.Struct, frozen=True):
     reason: str
     remedy: str = ""
     limit: str | None = None
+    observer: Observer = "runner"
 
 
 def limit_reached(name: str, *, default: bool) -> Ending:
@@ -77,13 +79,6 @@ class RunUsage(Usage, frozen=True):
     ingress: int = 0
 
 
-class Denial(msgspec.Struct, frozen=True):
-    kind: str
-    host: str
-    port: int | None
-    reason: str
-
-
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     outcome: Outcome
@@ -100,7 +95,9 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     lease: str | None = None
     secrets_released: tuple[str, ...] = ()
     steps: tuple[Step, ...] = ()
-    denials: tuple[Denial, ...] = ()
+    denials: tuple[Event, ...] = ()
+    denials_left_out: int = 0  # events of a flood
+    audit_trouble: str = ""  # why the audit stream is incomplete
     limit: str | None = None  # the one that ended the run
     limits: dict[str, float] = {}  # those in force, defaults included
     enforcement: dict[str, str] = {}

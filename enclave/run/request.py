@@ -21,6 +21,7 @@ class RunOptions(TypedDict, total=False):
     stdin: bytes | BinaryIO  # if the manifest sets host_stdin
     stdout: BinaryIO | None  # None captures it in the result
     stderr: BinaryIO | None
+    audit: BinaryIO | None  # takes the run's events, as OCSF JSON lines
     stop: asyncio.Event  # once set, the agent gets SIGTERM, and SIGKILL after a grace period
     on_step: Callable[[Step], None] | None
     on_launch: Callable[[LiveRun], None] | None  # is given the run, before its agent starts
@@ -34,6 +35,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     stdin: bytes | BinaryIO = b""
     stdout: BinaryIO | None = None
     stderr: BinaryIO | None = None
+    audit: BinaryIO | None = None
     stop: asyncio.Event = msgspec.field(default_factory=asyncio.Event)
     on_step: Callable[[Step], None] | None = None
     on_launch: Callable[[LiveRun], None] | None = None

@@ -8,6 +8,7 @@ from typing import Any
 from attest.errors import Problem, Refused
 from enclave.backends import Launch
 from enclave.config import BundleConfig
+from enclave.denials.events import as_text
 from enclave.host import Host
 from enclave.run import control
 from enclave.run.brokers import Address, ask_about_lease
@@ -115,7 +116,9 @@ class Supervisor:
 
     def _ending_of(self, stop: control.Stopped) -> Ending:
         if self.state is State.RUNNING:
-            return Ending("lease-lost", stop.code, stop.cause, stop.remedy)
+            # The agent can send this too.
+            code, cause, remedy = map(as_text, (stop.code, stop.cause, stop.remedy))
+            return Ending("lease-lost", code, cause, remedy, observer="guest")
         outcome: Outcome = "refused" if stop.refused else "not-started"
         return Ending(outcome, stop.code, stop.cause, stop.remedy)
 

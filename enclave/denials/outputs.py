@@ -1,0 +1,41 @@
+"""Where `enclave run` sends the agent's output and the audit stream."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from attest.errors import BadInput
+
+__all__ = ["outputs"]
+
+
+@contextmanager
+def outputs(audit: Path | None) -> Iterator[tuple[BinaryIO | None, BinaryIO, BinaryIO | None]]:
+    """Yield stdout, stderr and the audit file."""
+    with ExitStack() as stack:
+        file = stack.enter_context(_audit_file(audit)) if audit else None
+        yield _standard(1, stack) if sys.stdout else None, _standard(2, stack), file
+
+
+def _standard(descriptor: int, stack: ExitStack) -> BinaryIO:
+    stream = os.fdopen(descriptor, "wb", buffering=0, closefd=False)
+    if not stream.isatty():
+        return stream
+    from enclave.denials.terminal import TerminalFilter
+
+    return cast("BinaryIO", stack.enter_context(TerminalFilter(stream)))
+
+
+def _audit_file(path: Path) -> BinaryIO:
+    """For appending, so that runs can share it."""
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
+    try:
+        return open(os.open(path, flags, 0o600), "ab", buffering=0)
+    except OSError as error:
+        raise BadInput(
+            f"Cannot write the audit file {path}: {error.strerror}.",
+            "Check that its folder exists and is writable, or that a FIFO has its reader.",
+        ) from None
