@@ -136,12 +136,18 @@ class Runner:
             measuring = time.monotonic() - began
 
             host = await self._host_for(staged.config, launch)
+            rooms = None
+            if terms := staged.config.exec:
+                from enclave.room.service import Rooms
+
+                rooms = Rooms(staged, terms, launch, host, self._waive)
             site = Site(
                 host=host,
                 brokers=self._brokers,
                 mounts=host_mounts(staged.config, mounts, self._home),
                 connect_to=self._connect_to,
                 waive=self._waive,
+                rooms=rooms,
             )
             instance = Instance(staged.config, launch, site)
             instance.supervisor.record("measured", measuring)

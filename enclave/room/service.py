@@ -1,7 +1,7 @@
 """Serves one run's calls, each with a room of its own, and keeps the next room booted."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from attest.errors import Problem
@@ -15,6 +15,7 @@ from enclave.jail.spec import Listen
 from enclave.room.line import Line, Silence, accepted, patiently, unless
 from enclave.room.room import Room, booted_room
 from enclave.room.view import staged_room
+from enclave.run.audit import Recorder
 from enclave.run.control import Throttle
 
 __all__ = ["Rooms"]
@@ -39,10 +40,10 @@ class Rooms:
 
     @asynccontextmanager
     async def serving(
-        self, agent: Jail, started: asyncio.Event, note: Callable[[str], None]
+        self, agent: Jail, started: asyncio.Event, recorder: Recorder
     ) -> AsyncIterator[None]:
-        """No room outlives the block, or the agent. `note` hears what kept a call from its end."""
-        self._listener, self._note = agent.sockets[self.listener], note
+        """No room outlives the block, or the agent."""
+        self._listener, self._recorder = agent.sockets[self.listener], recorder
 
         async def keep() -> None:
             with suppress(Silence):
@@ -87,6 +88,9 @@ class Rooms:
                 # The spare may have died while it waited.
                 elif not await self._relay(wish, caller, spare):
                     await self._relay(wish, caller, await self._boot(stack))
+
+    def _note(self, reason: str) -> None:
+        self._recorder.limit("exec", reason)
 
     async def _boot(self, stack: AsyncExitStack) -> Room | None:
         try:

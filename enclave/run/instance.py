@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -28,6 +28,9 @@ from enclave.run.report import EXIT_CODES, Ending, Report, Result
 from enclave.run.request import Request
 from enclave.run.supervisor import Supervisor
 
+if TYPE_CHECKING:
+    from enclave.room.service import Rooms
+
 GRACE_SECONDS = 2.0
 
 
@@ -39,6 +42,7 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     mounts: Sequence[Mount]
     connect_to: Sequence[ConnectTo]
     waive: frozenset[str]
+    rooms: "Rooms | None" = None
 
 
 class Instance:
@@ -59,6 +63,7 @@ class Instance:
         network = NetworkPlan(self.config.network)
         control = Listen(*layout.RUNNER_ADDRESS)
         stderr = [Listen(*layout.STDERR_ADDRESS)] if launch.library_os else []
+        calls = [site.rooms.listener] if site.rooms else []
         host_folders = [
             msgspec.structs.replace(mount, target=launch.host_folders + mount.target)
             for mount in site.mounts
@@ -74,7 +79,7 @@ class Instance:
                 limits=self.config.limits,
                 defaults=jail_defaults(),
                 files=network.files,
-                listeners=[control, *stderr, hook.LISTENER, *network.listeners],
+                listeners=[control, *stderr, *calls, hook.LISTENER, *network.listeners],
                 stdin=self._console.stdin.theirs,
                 stdout=self._console.stdout.theirs,
                 stderr=self._console.stderr.theirs,
@@ -103,6 +108,9 @@ class Instance:
             await stack.enter_async_context(
                 ControlEndpoint(self._jail.sockets[control], self.supervisor.answer)
             )
+            if rooms := site.rooms:
+                started = self.supervisor.started
+                await stack.enter_async_context(rooms.serving(self._jail, started, self.recorder))
             yield
 
     @property
