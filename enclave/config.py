@@ -4,11 +4,12 @@ The build writes this into the bundle, where the runner and the guest both read 
 address of the broker and no name of a host folder, so those can change with no rebuild.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from attest.identity import BrokerIdentity
+from attest.net.relayed import RelayRule
 
 
 class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,6 +38,7 @@ class Secret(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     env: str | None = None
     file: str | None = None  # below /run/secrets
+    relay: RelayRule | None = None  # then the agent gets a lease token in the value's place
 
 
 class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -99,3 +101,23 @@ class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def rooms(self) -> tuple[str, ...]:
         """For the `rooms` of its grant."""
         return (self.exec.measurement,) if self.exec else ()
+
+    @property
+    def relays(self) -> dict[str, RelayRule]:
+        """By the secret's name."""
+        return {secret.name: secret.relay for secret in self.secrets if secret.relay}
+
+    @property
+    def relayed_hosts(self) -> set[str]:
+        return {rule.host for rule in self.relays.values()}
+
+    def grant_table(self, measurement: str) -> dict[str, Any]:
+        """The keys of a policy's [[grant]] that gives this bundle just what it declares."""
+        return {
+            "agent": self.agent.name,
+            "measurements": [measurement],
+            "rooms": list(self.rooms),
+            "secrets": [secret.name for secret in self.secrets],
+            "relay": msgspec.json.decode(msgspec.json.encode(self.relays)),
+            "tpm": self.tpm,
+        }

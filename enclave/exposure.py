@@ -43,7 +43,7 @@ def exposures(config: BundleConfig) -> list[Exposure]:
             "the host reads and changes this traffic, unless the agent uses TLS and verifies it",
         )
         for rule in config.network
-        if rule.port != _HTTPS_PORT
+        if rule.port != _HTTPS_PORT and rule.host not in config.relayed_hosts  # which is TLS alone
     ]
     return found
 

@@ -10,6 +10,7 @@ from typing import Literal, Unpack, get_args
 
 from attest.broker import Broker, open_broker, serve
 from attest.errors import BadInput, Problem
+from attest.net.connect_to import ConnectTo
 from attest.policy.parse import read_grant
 from enclave.backends import Launch
 from enclave.bundle.build import Built, build
@@ -60,13 +61,14 @@ class Simulator:
         chosen = {path: self._root / folder for path, folder in (mounts or {}).items()}
         folders = {**dict(parsed.host_folders), **chosen}
         secrets = options.pop("secrets", {})
+        detours = [ConnectTo.parse(text) for text in connect_to]  # for the relay too
 
         async def whole_run(scratch: Path) -> Result:
             built = await build(parsed, scratch / "test.bundle", broker=self._identity)
             await self._enrol(built.config, fault)
             async with (
                 open_broker(self._broker, scratch=True, own_key=True) as broker,
-                serve(broker, ("127.0.0.1", 0)) as server,
+                serve(broker, ("127.0.0.1", 0), connect_to=detours) as server,
             ):
                 await _allow(broker, built, secrets, grant or {})
                 await self._reissue_collateral(broker, fault)
@@ -137,11 +139,7 @@ async def _allow(
     for name, value in secrets.items():
         await broker.set_secret(config.agent.name, name, os.fsencode(value))
     usual = {
-        "agent": config.agent.name,
-        "measurements": [built.measurement],
-        "rooms": list(config.rooms),
-        "secrets": names,
-        "tpm": config.tpm,
+        **config.grant_table(built.measurement),
         **({"pcrs": {str(_PINNED_PCR): _VALUE_AT_BOOT}} if config.tpm else {}),
     }
     await broker.allow(read_grant({**usual, **keys}))

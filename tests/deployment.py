@@ -45,14 +45,16 @@ class Deployment:
         succeed(self.as_host("enrol", *words))
 
     @contextmanager
-    def serving(self, listen="127.0.0.1:0"):
+    def serving(self, listen="127.0.0.1:0", *options):
         command = [*ENCLAVE, "broker", "serve", "--dir", self.broker, "--listen", listen, "--json"]
+        command += options
         with (
             open(self.owner / "broker.log", "ab") as log,
             subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server,
         ):
             try:
                 lines = takewhile(lambda line: line != "}\n", server.stdout)
-                yield json.loads("".join(lines) + "}")["url"]
+                self.listening = json.loads("".join(lines) + "}")
+                yield self.listening["url"]
             finally:
                 server.terminate()

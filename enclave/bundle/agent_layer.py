@@ -6,6 +6,7 @@ from pathlib import Path
 
 from attest.errors import BadInput
 from attest.files import read_limited
+from attest.net.relay_keys import read_certificates
 from enclave.bundle import packs
 from enclave.bundle.ignore import IGNORE_NAME
 from enclave.bundle.index import FOLDER, is_within
@@ -79,15 +80,16 @@ def fill_agent(
     for path, data in (_ETC | NetworkPlan(config.network).files).items():
         layer.add(path, data)
     certifi = {path: data for each in below for path, data in each.summary.withheld.items()}
-    add_ca_roots(layer, certifi, manifest.ca_files, interpreter)
+    own = [*map(_certificates, manifest.ca_files), *_relay_anchors(config)]
+    add_ca_roots(layer, certifi, own, interpreter)
     return roots
 
 
 def add_ca_roots(
-    layer: Layer, certifi: Mapping[str, bytes], own: Collection[Path], interpreter: Interpreter
+    layer: Layer, certifi: Mapping[str, bytes], own: Collection[bytes], interpreter: Interpreter
 ) -> None:
     """One list of roots, in each place where a client looks when it has no variable to go by."""
-    roots = b"\n".join([*certifi.values(), *map(_certificates, own)])
+    roots = b"\n".join([*certifi.values(), *own])
     places = {layout.CA_BUNDLE, *certifi}
     if interpreter.guest_ca_file.startswith(("/usr/", "/etc/")):
         places.add(os.path.normpath(interpreter.guest_ca_file))
@@ -95,16 +97,25 @@ def add_ca_roots(
         layer.add(place, roots)
 
 
-def _certificates(path: Path) -> bytes:
-    """The certificates alone, for the file may hold the CA's key as well."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives.serialization import Encoding
+def _relay_anchors(config: BundleConfig) -> list[bytes]:
+    if not config.relayed_hosts:
+        return []
+    if not config.broker.relay_key:
+        raise BadInput(
+            "The broker's identity has no relay_key, so it cannot relay a secret.",
+            "Make a new one with `enclave broker init`. For --dev, delete dev in ENCLAVE_HOME.",
+        )
+    from attest.relay.authority import anchor_pem
 
+    return [anchor_pem(config.broker.relay_key, host) for host in sorted(config.relayed_hosts)]
+
+
+def _certificates(path: Path) -> bytes:
+    pem = read_limited(path, MAX_CA_BYTES, "a CA")
     try:
-        found = x509.load_pem_x509_certificates(read_limited(path, MAX_CA_BYTES, "a CA"))
-    except (ValueError, x509.InvalidVersion):
+        return read_certificates(pem.decode("latin-1")).encode()
+    except BadInput:
         raise BadInput(f"{path} holds no certificate.", "Give `ca` a PEM file.") from None
-    return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in found)
 
 
 def _require_entry(manifest: Manifest, interpreter: Interpreter, layers: list[Layer]) -> None:

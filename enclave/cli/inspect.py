@@ -75,6 +75,7 @@ def describe(bundle: Bundle) -> dict[str, list[str]]:
         ],
         "Secrets": [
             f"{secret.name} in {' and '.join(filter(None, (secret.env, secret.file)))}"
+            + (f", as a token: relayed to {secret.relay.summary}" if secret.relay else "")
             for secret in config.secrets
         ],
         "Host input": _host_input(config),

@@ -13,7 +13,11 @@ import msgspec
 from attest.broker import Broker, SecretValue, open_broker, serve
 from attest.errors import BadInput, Problem
 from attest.identity import BrokerIdentity
+from attest.net.connect_to import ConnectTo
 from attest.policy import Grant
+from attest.policy.edit import EMPTY_POLICY, grant_text
+from attest.policy.parse import read_grant
+from attest.policy.relaying import exposed_by, relayed_secrets
 from enclave.dev.home import DevelopmentHome
 from enclave.host import Enrolment
 
@@ -65,7 +69,7 @@ class _Owner:
         self._broker = broker
         self._secrets = secrets
         self._no_tpm = no_tpm
-        self._allowed: set[str] = set()
+        self._allowed: dict[str, Grant] = {}  # by measurement
 
     async def handle(self, request: _Request) -> None:
         if isinstance(request, _CloseJob):
@@ -87,17 +91,22 @@ class _Owner:
         if wanted in self._allowed or not (built := self._home.recall(agent, wanted)):
             return
         measurement, config = built
-        secrets = tuple(secret.name for secret in config.secrets)
-        await self._broker.allow(
-            Grant(
-                agent=agent,
-                measurements=(measurement,),
-                rooms=config.rooms,
-                secrets=secrets,
-                tpm=config.tpm,
+        grant = read_grant(config.grant_table(measurement))
+        kept = {code: old for code, old in self._allowed.items() if not _clash(old, grant)}
+        if any(
+            job.measurement in self._allowed.keys() - kept for job in self._secrets.jobs.values()
+        ):
+            raise BadInput(
+                f"One bundle of {agent} relays a secret that another, at the same time, releases.",
+                "Run them in turn, or give the secrets different names.",
             )
-        )
-        self._allowed.add(measurement)
+        allowed = kept | {measurement: grant}
+        await self._broker.set_policy("\n".join([EMPTY_POLICY, *map(grant_text, allowed.values())]))
+        self._allowed = allowed
+
+
+def _clash(*grants: Grant) -> bool:
+    return any(exposed_by(grant, relayed_secrets(grants)) for grant in grants)
 
 
 async def _enrol_once(
@@ -113,7 +122,7 @@ async def _enrol_once(
         return await enrol_this_machine(state, home.broker, has_platform=record is not None)
 
 
-async def _serve(state: Path, listener: socket.socket) -> None:
+async def _serve(state: Path, listener: socket.socket, connect_to: list[ConnectTo]) -> None:
     channel = socket.socket(fileno=sys.stdin.fileno())
     reader, writer = await asyncio.open_unix_connection(sock=channel, limit=_MAX_REQUEST_BYTES)
 
@@ -126,7 +135,7 @@ async def _serve(state: Path, listener: socket.socket) -> None:
         no_tpm = await _enrol_once(state, home, home.identity())
         async with (
             open_broker(home.broker, scratch=True, secrets=secrets, own_key=True) as broker,
-            serve(broker, listener),
+            serve(broker, listener, connect_to=connect_to),
         ):
             owner = _Owner(home, broker, secrets, no_tpm)
             async for line in reader:
@@ -141,7 +150,9 @@ async def _serve(state: Path, listener: socket.socket) -> None:
 
 
 def main() -> None:
+    state, descriptor, *detours = sys.argv[2:]
+    listener = socket.socket(fileno=int(descriptor))
     try:
-        asyncio.run(_serve(Path(sys.argv[2]), socket.socket(fileno=int(sys.argv[3]))))
+        asyncio.run(_serve(Path(state), listener, [ConnectTo.parse(text) for text in detours]))
     except ConnectionError:
         return  # the runner was killed

@@ -3,12 +3,12 @@
 import asyncio
 import socket
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
 from attest.errors import Refused, Unavailable
-from attest.net.connect_to import ConnectTo
+from attest.net.connect_to import ConnectTo, destination
 from attest.net.hosts import as_address
 from enclave.config import NetworkRule
 from enclave.gateway import dns
@@ -42,6 +42,8 @@ class Gateway:
         *,
         connect_to: Sequence[ConnectTo] = (),
         brokers: Sequence[tuple[str, int]],
+        relayed: Collection[str] = (),
+        relays: Sequence[tuple[str, int]] = (),
         on_event: Callable[[NetworkEvent], None],
         resolve: Resolve = system_resolve,
     ) -> None:
@@ -50,6 +52,7 @@ class Gateway:
         self._sockets = {listen: sockets[listen] for listen in plan.listeners}
         self._connect_to = connect_to
         self._brokers = brokers
+        self._relayed, self._relays = relayed, relays or brokers
         self._report = Reporter(on_event, self.usage)
         self._book = AddressBook(plan)
         self._dialler = Dialler(resolve)
@@ -238,32 +241,37 @@ class Gateway:
             raise Refused("connect", _UNLISTED)
         if rule in self._withdrawn:
             raise Refused("connect", WITHDRAWN)
-        private = rule.private or as_address(rule.host) is not None
-        if detour := next((each for each in self._connect_to if each.matches(host, port)), None):
-            private |= detour.to_host is not None
-            host, port = detour.to_host or host, detour.to_port or port
+        if host in self._relayed:  # on any port, and whatever --connect-to says
+            return await self._dial_owner("relay", self._relays)
+        host, port, chosen = destination(self._connect_to, host, port)
+        private = chosen or rule.private or as_address(rule.host) is not None
         return await self._dialler.dial(host, port, private=private, timeout=CONNECT_SECONDS)
+
+    async def _dial_owner(self, what: str, addresses: Sequence[tuple[str, int]]) -> socket.socket:
+        failures = []
+        for host, port in addresses:
+            try:
+                return await self._broker_dialler.dial(
+                    host, port, private=True, timeout=BROKER_CONNECT_SECONDS
+                )
+            except Unavailable as problem:
+                failures.append(f"{host} port {port}: {problem.cause}")
+        tried = "; nor at ".join(failures) or "any address"
+        raise Unavailable(f"Cannot reach the {what} at {tried}.")
 
     async def _reach_broker(self, client: socket.socket) -> None:
         def on_close(_: Refused | None) -> None:
             del self._broker_clients[client]
 
-        failures = []
-        for host, port in self._brokers:
-            try:
-                server = await self._broker_dialler.dial(
-                    host, port, private=True, timeout=BROKER_CONNECT_SECONDS
-                )
-            except Unavailable as problem:
-                failures.append(f"{host} port {port}: {problem.cause}")
-                continue
-            # The guest pins the broker's identity, and its server name is no host's.
-            tunnel = Tunnel(client, server, None, self._pipes, NetworkUsage(), on_close)
-            self._broker_clients[client] = tunnel
-            tunnel.start()
+        try:
+            server = await self._dial_owner("broker", self._brokers)
+        except Unavailable as problem:
+            on_close(None)
+            reset(client)
+            first = self._brokers[0] if self._brokers else (BROKER.address, BROKER.port)
+            self._report(NetworkEvent(True, "broker", *first, problem.cause))
             return
-        on_close(None)
-        reset(client)
-        reason = f"Cannot reach the broker at {'; nor at '.join(failures) or 'any address'}."
-        first = self._brokers[0] if self._brokers else (BROKER.address, BROKER.port)
-        self._report(NetworkEvent(True, "broker", *first, reason))
+        # The guest pins the broker's identity, and its server name is no host's.
+        tunnel = Tunnel(client, server, None, self._pipes, NetworkUsage(), on_close)
+        self._broker_clients[client] = tunnel
+        tunnel.start()

@@ -113,17 +113,25 @@ class Attester:
         self.lease, self.lease_began = lease, began
 
     def _fetch_secrets(self, broker: BrokerConnection, versions: dict[str, object]) -> bool:
-        """Fetch each secret once, and a file again when its version changes."""
+        """Fetch each secret once, and a file again when its version changes. A token never does."""
         held = self._secret_versions
         due = [
             secret
             for secret in self._config["secrets"]
             if secret["name"] not in held
-            or (secret["file"] and held[secret["name"]] != versions[secret["name"]])
+            or (
+                secret["file"]
+                and not secret["relay"]
+                and held[secret["name"]] != versions[secret["name"]]
+            )
         ]
         for secret in due:
-            path = kbs.secret_path(self._config["agent"]["name"], secret["name"])
-            deliver(secret, jwe.decrypt(broker.request(path), self._key))
+            if secret["relay"]:
+                sealed = broker.request(kbs.RELAY_PATH, {"secret": secret["name"]})
+            else:
+                agent = self._config["agent"]["name"]
+                sealed = broker.request(kbs.secret_path(agent, secret["name"]))
+            deliver(secret, jwe.decrypt(sealed, self._key))
             held[secret["name"]] = versions[secret["name"]]
         return bool(due)
 

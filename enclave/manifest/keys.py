@@ -20,6 +20,7 @@ from attest.documents import (
     number,
     text,
 )
+from attest.net.relay_keys import RELAY_KEYS
 from enclave.manifest import values
 
 MAX_ENTRIES = 256
@@ -96,6 +97,7 @@ SECRET = Table(
         "name": Key(_NAME, 'The secret\'s name at the broker: "model-key".', required=True),
         "env": Key(_VARIABLE, "The variable in which the agent finds it."),
         "file": Key(text(values.secret_file), "The file, below /run/secrets, that holds it."),
+        "relay": Key(Table(RELAY_KEYS), "Keep it at the owner's relay; the agent gets a token."),
     }
 )
 

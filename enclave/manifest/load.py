@@ -10,6 +10,7 @@ import msgspec
 from attest.documents import Place, load_toml, shown
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
+from attest.net.relay_keys import relay_rule
 from enclave.config import (
     Agent,
     BundleConfig,
@@ -23,6 +24,7 @@ from enclave.config import (
 )
 from enclave.manifest import clashes
 from enclave.manifest.keys import FORMAT_VERSION, MANIFEST
+from enclave.manifest.relays import settle_relays
 from enclave.manifest.sources import Sources
 
 MANIFEST_NAME = "enclave.toml"
@@ -77,8 +79,17 @@ def load_manifest(path: Path) -> Manifest:
     clashes.check_folders(values["files"], top / "files")
     clashes.check_network(values["network"], top / "network")
     clashes.check_secrets(values["secrets"], (values["agent"] or {}).get("env") or (), top)
+    settle_relays(values, sources.ca_files, top)
     top.raise_faults()
 
+    secrets = tuple(
+        _build(Secret, entry | {"relay": entry["relay"] and relay_rule(entry["relay"])})
+        for entry in values["secrets"]
+    )
+    # A relayed host's CA is the relay's to trust, and not the agent's.
+    relayed = {secret.relay.host for secret in secrets if secret.relay}
+    rules = values["network"]
+    ca_files = (file for n, file in sources.ca_files.items() if rules[n]["host"] not in relayed)
     return Manifest(
         path=folder / path.name,
         agent=_build(
@@ -86,7 +97,7 @@ def load_manifest(path: Path) -> Manifest:
         ),
         files=tuple(_build(Folder, entry) for entry in values["files"]),
         network=tuple(_build(NetworkRule, entry) for entry in values["network"]),
-        secrets=tuple(_build(Secret, entry) for entry in values["secrets"]),
+        secrets=secrets,
         limits=_build(Limits, values["limits"]),
         tpm=values["attestation"]["tpm"],
         sgx=_build(Sgx, values["limits"] | values["attestation"]),
@@ -94,7 +105,7 @@ def load_manifest(path: Path) -> Manifest:
         requirements=sources.requirements,
         measured_folders=sources.measured_folders,
         host_folders=sources.host_folders,
-        ca_files=sources.ca_files,
+        ca_files=tuple(dict.fromkeys(ca_files)),
     )
 
 

@@ -20,12 +20,11 @@ class Sources:
         self.measured_folders: dict[str, Path] = {}
         self.host_folders: dict[str, Path] = {}
         self.requirements = self._find_code(values["agent"] or {}, top / "agent")
-        ca_files = [
-            self._find(rule["ca"], top / "network" / n / "ca", "file")
+        self.ca_files = {
+            n: self._find(rule["ca"], top / "network" / n / "ca", "file")
             for n, rule in enumerate(values["network"])
             if rule["ca"]
-        ]
-        self.ca_files = tuple(dict.fromkeys(ca_files))
+        }
         self._find_folders(values["files"], top / "files")
 
     def _find_code(self, agent: Mapping[str, Any], place: Place) -> Path | None:

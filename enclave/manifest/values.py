@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from attest.documents import parse_size, shown
 from attest.errors import BadInput
-from enclave.gateway.hosts import as_address, canonical_host
+from attest.net.hosts import as_address, canonical_host
 from enclave.guest.layout import AGENT_FOLDER, SECRETS_FOLDER
 
 BUNDLE_FOLDERS = (

@@ -17,7 +17,7 @@ Address = tuple[str, int]
 _TIMEOUT = 5.0
 
 
-def parse_broker_url(url: str) -> Address:
+def parse_broker_url(url: str, what: str = "broker") -> Address:
     try:
         parts = urlsplit(url if "://" in url else f"https://{url}")
         extras = parts.path.strip("/") or parts.query or parts.fragment or parts.username
@@ -26,7 +26,7 @@ def parse_broker_url(url: str) -> Address:
     except ValueError:
         pass
     raise BadInput(
-        "--broker is not a broker's address.", "Write it as https://HOST:PORT, with nothing else."
+        f"--{what} is not a {what}'s address.", "Write it as https://HOST:PORT, with nothing else."
     )
 
 

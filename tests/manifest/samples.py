@@ -34,6 +34,13 @@ why = "the model"
 name = "model-key"
 env = "OPENAI_API_KEY"
 
+[secrets.relay]
+host = "model.example.com"
+allow = ["GET /"]
+header = "x-key"
+max_requests = 9
+max_bytes = "1KiB"
+
 [[secrets]]
 name = "db"
 file = "/run/secrets/db"

@@ -8,6 +8,7 @@ import pytest
 
 from attest.documents import MAX_FAULTS_SHOWN
 from attest.errors import BadInput
+from attest.net.relayed import RelayRule
 from enclave.config import Agent, BundleConfig, Exec, Folder, Limits, NetworkRule, Secret, Sgx
 from enclave.manifest import load_manifest
 from enclave.manifest.load import MAX_MANIFEST
@@ -37,12 +38,20 @@ def test_a_minimal_manifest_allows_nothing(load):
 def test_every_key_arrives(load, folder):
     manifest = load(FULL)
     env = {"LANGUAGE": "é", "MODEL": "small"}
+    host = "model.example.com"
+    relay = RelayRule(host=host, allow=("GET /",), header="x-key", max_requests=9, max_bytes=1024)
     assert manifest.config("broker") == BundleConfig(
         Agent("triage", "agent.py", ("--strict",), host_args=True, host_stdin=True, env=env),
         "broker",
         (Folder("/data", "measured", "the claims"), Folder("/app/out", "write")),
-        (NetworkRule("api.example.com", 8443, True, "the model"),),
-        (Secret("model-key", env="OPENAI_API_KEY"), Secret("db", file="/run/secrets/db")),
+        (
+            NetworkRule("api.example.com", 8443, True, "the model"),
+            NetworkRule(host, why="to spend model-key"),
+        ),
+        (
+            Secret("model-key", env="OPENAI_API_KEY", relay=relay),
+            Secret("db", file="/run/secrets/db"),
+        ),
         Limits(512 << 20, 1.0, 64, 600.0, 1 << 30, 1000, 256, 10 << 20, 8, 100 << 20),
         tpm=False,
         exec=Exec(5.0, 128 << 20, 8, 1 << 20, 20),

@@ -3,12 +3,22 @@
 import argparse
 import asyncio
 
-from enclave.cli.broker import access, audit, collateral, hosts, leases, lifecycle, policy, secrets
+from enclave.cli.broker import (
+    access,
+    audit,
+    budgets,
+    collateral,
+    hosts,
+    leases,
+    lifecycle,
+    policy,
+    secrets,
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for group in (lifecycle, secrets, policy, hosts, leases, collateral, audit, access):
+    for group in (lifecycle, secrets, policy, hosts, leases, budgets, collateral, audit, access):
         group.register(commands)
     # So that they may also come before the command's name.
     parser.add_argument("--dir", help=argparse.SUPPRESS)

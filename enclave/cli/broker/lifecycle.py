@@ -13,6 +13,7 @@ from attest.broker.sealing import MasterKeys
 from attest.broker.service import open_broker
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
+from attest.net.connect_to import ConnectTo
 from enclave.cli.broker.common import Arguments, Commands, command, folder, report
 
 DEFAULT_LISTEN = "127.0.0.1:8443"
@@ -32,6 +33,15 @@ def register(commands: Commands) -> None:
         help="for hosts and enclaves; port 0 picks one (default: %(default)s)",
     )
     parser.add_argument("--admin-listen", metavar="HOST:PORT", help="for remote admin and metrics")
+    parser.add_argument(
+        "--relay-listen", metavar="HOST:PORT", help="for the relay alone; --listen also relays"
+    )
+    parser.add_argument(
+        "--connect-to",
+        action="append",
+        metavar="HOST:PORT:HOST:PORT",
+        help="reroute a relayed host, as in curl",
+    )
     parser.add_argument(
         "--public-url", metavar="URL", help="where other services find it; the tokens' issuer"
     )
@@ -85,19 +95,31 @@ async def _serve(arguments: Arguments) -> None:
 
     listen = _address(arguments.listen)
     admin_listen = None if arguments.admin_listen is None else _address(arguments.admin_listen)
+    relay_listen = None if arguments.relay_listen is None else _address(arguments.relay_listen)
+    connect_to = [ConnectTo.parse(text) for text in arguments.connect_to or ()]
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with (
         open_broker(folder(arguments)) as broker,
-        serve(broker, listen, admin_listen, public_url=arguments.public_url) as server,
+        serve(
+            broker,
+            listen,
+            admin_listen,
+            public_url=arguments.public_url,
+            relay_listen=relay_listen,
+            connect_to=connect_to,
+        ) as server,
     ):
         simulated = broker.identity.simulated
         lines = [f"Listening on {server.url}"]
+        lines += [f"Relay on {server.relay_url}"] * bool(relay_listen)
         lines += [f"Admin on {server.admin_url}"] * bool(admin_listen) + [_SIMULATED] * simulated
         fields = {"url": server.url, "admin_url": server.admin_url, "issuer": server.issuer}
-        report(arguments, "\n".join(lines), simulated=simulated, **fields)
+        report(
+            arguments, "\n".join(lines), simulated=simulated, relay_url=server.relay_url, **fields
+        )
         gc.freeze()  # the collector need not walk the imported modules again and again
         await stop.wait()
 

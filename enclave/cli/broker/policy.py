@@ -54,6 +54,8 @@ def register(commands: Commands) -> None:
     parser.add_argument("--max-leases", type=int, metavar="N", help="cap concurrent runs")
     parser.add_argument("--renew", type=duration, metavar="TIME", help="attest this often (1m)")
     parser.add_argument("--lifetime", type=duration, metavar="TIME", help="lapse after this (5m)")
+    parser.add_argument("--max-requests", type=int, metavar="N", help="per relayed secret")
+    parser.add_argument("--max-bytes", metavar="SIZE", help="per relayed secret, such as 100MiB")
     parser.add_argument("--why", metavar="TEXT", help="a remark to keep with the grant")
 
     policy = group(commands, "policy", "read, replace and try out the policy")
@@ -78,10 +80,7 @@ async def _allow(arguments: Arguments) -> None:
     exposed = exposures(config)
     grant = read_grant(
         {
-            "agent": config.agent.name,
-            "measurements": [bundle.measurement],
-            "rooms": list(config.rooms),
-            "secrets": [secret.name for secret in config.secrets],
+            **_with_budgets(config.grant_table(bundle.measurement), arguments),
             "tpm": config.tpm or arguments.tpm,
             **_conditions(arguments),
         }
@@ -132,6 +131,14 @@ def _waiver_needed(risks: list[Exposure]) -> Refused:
     )
 
 
+def _with_budgets(table: dict[str, Any], arguments: Arguments) -> dict[str, Any]:
+    given = {key: getattr(arguments, key) for key in ("max_requests", "max_bytes")}
+    budgets = {key: value for key, value in given.items() if value is not None}
+    if budgets and not table["relay"]:
+        raise BadInput("The bundle relays no secret.", "Give one `relay`, or leave the budget out.")
+    return table | {"relay": {name: rule | budgets for name, rule in table["relay"].items()}}
+
+
 def _conditions(arguments: Arguments) -> dict[str, Any]:
     keys = ("paired", "secure_boot", "max_leases", "renew", "lifetime", "why")
     chosen = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
@@ -159,6 +166,7 @@ def _describe(grant: Grant) -> list[tuple[str, str]]:
         ("measurement", ", ".join(grant.measurements or ())),
         ("clean room", ", ".join(grant.rooms)),
         ("secrets", ", ".join(grant.secrets) or "none"),
+        *(("relayed", f"{name} to {rule.summary}") for name, rule in grant.relay.items()),
         ("tokens for", ", ".join(grant.audiences)),
         ("TCB", ", ".join([*grant.tcb, *grant.advisories])),
         ("platforms", ", ".join(grant.ppids or ["any"])),

@@ -1,0 +1,44 @@
+"""budgets."""
+
+from attest.errors import BadInput
+from enclave.cli.broker.common import Arguments, Commands, command, connect, report
+from enclave.cli.output import table
+
+
+def register(commands: Commands) -> None:
+    parser = command(commands, "budgets", "show or reset what relayed secrets have spent", _budgets)
+    parser.add_argument("--reset", metavar="AGENT/NAME", help="start this secret's budgets afresh")
+    parser.add_argument("--measurement", metavar="HEX", help="with --reset, only this code's")
+
+
+async def _budgets(arguments: Arguments) -> None:
+    if arguments.reset is not None:
+        return await _reset(arguments)
+    if arguments.measurement is not None:
+        raise BadInput("--measurement goes with --reset.", "Add --reset AGENT/NAME.")
+    async with connect(arguments) as admin:
+        budgets = await admin.budgets()
+    rows = [
+        (
+            f"{each.agent}/{each.name}",
+            _share(each.requests, each.max_requests),
+            _share(each.bytes, each.max_bytes),
+            each.holder,
+        )
+        for each in budgets
+    ]
+    heads = ["secret", "requests", "bytes", "measurement"]
+    return report(arguments, table(heads, rows, "Nothing is spent."), budgets=budgets)
+
+
+async def _reset(arguments: Arguments) -> None:
+    agent, slash, name = arguments.reset.partition("/")
+    if not slash:
+        raise BadInput("--reset takes AGENT/NAME.", "See `enclave broker budgets`.")
+    async with connect(arguments) as admin:
+        count = await admin.reset_budget(agent, name, arguments.measurement)
+    report(arguments, f"Reset {count} budget(s) of {agent}/{name}.", reset=count)
+
+
+def _share(spent: int, limit: int | None) -> str:
+    return f"{spent:,}" if limit is None else f"{spent:,} of {limit:,}"
