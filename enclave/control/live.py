@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Callable
 
 from attest.errors import BadInput
 from enclave.backends import Launch
@@ -11,6 +10,8 @@ from enclave.control.channel import RunInfo
 from enclave.gateway import Gateway
 from enclave.gateway.hosts import canonical_host
 from enclave.jail.running import Jail
+from enclave.jail.spec import Usage
+from enclave.run.audit import Recorder
 from enclave.run.report import Ending
 from enclave.run.supervisor import Supervisor
 
@@ -28,13 +29,13 @@ class LiveRun:
         supervisor: Supervisor,
         jail: Jail,
         gateway: Gateway,
+        recorder: Recorder,
     ) -> None:
         self.id = run_id
         self.jail = jail
         self.withdrawn: list[str] = []
-        self.on_withdrawal: Callable[[NetworkRule, int], None] = lambda *_: None
         self._config, self._launch = config, launch
-        self._supervisor, self._gateway = supervisor, gateway
+        self._supervisor, self._gateway, self._recorder = supervisor, gateway, recorder
         self._began = time.monotonic()
 
     def describe(self) -> RunInfo:
@@ -77,7 +78,8 @@ class LiveRun:
             if _spelt(each) not in self.withdrawn:
                 self.withdrawn.append(_spelt(each))
                 closed = self._gateway.withdraw(each)
-                self.on_withdrawal(each, closed)
+                reason = f"the operator withdrew the rule; connections closed: {closed}"
+                self._recorder.withdrawn(each.host, each.port, reason)
                 total += closed
         return total
 
@@ -86,6 +88,14 @@ class LiveRun:
         self._supervisor.end(ending)
         self.jail.kill()
         self._gateway.cut()
+
+    def record_end(self, ending: Ending, usage: Usage) -> None:
+        if usage.refused_forks:
+            self._recorder.limit("processes", "A new process or thread was refused.")
+        if ending.limit:
+            self._recorder.limit(ending.limit, ending.reason)
+        elif ending.outcome == "drift":
+            self._recorder.drift(ending.code, ending.reason)
 
 
 def _spelt(rule: NetworkRule) -> str:

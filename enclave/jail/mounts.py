@@ -1,6 +1,7 @@
 """The jail's file tree, and the checks that keep a folder's contents from redirecting it."""
 
 import errno
+import itertools
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,8 @@ __all__ = [
     "scratch_sizes",
     "verify_mounts",
 ]
+
+MAX_HIDDEN_SOCKETS = 256  # each is a mount, and three of bubblewrap's 9,000 arguments
 
 _MIB = 2**20
 _TMP, _SHM = "/tmp", "/dev/shm"  # noqa: S108 (the jail's own)
@@ -75,12 +78,20 @@ def verify_mounts(pinned: Sequence[PinnedMount], root: int) -> None:
 
 def find_sockets(pinned: Sequence[PinnedMount]) -> list[str]:
     """The paths, in the jail, of the unix sockets that are now in untrusted folders."""
-    return [
+    found = (
         str(PurePosixPath(mount.target, os.path.relpath(path, mount.source)))
         for mount in (each.mount for each in pinned)
         if not mount.trusted and mount.source.is_dir()
         for path in _sockets_below(mount.source)
-    ]
+    )
+    sockets = list(itertools.islice(found, MAX_HIDDEN_SOCKETS + 1))
+    if len(sockets) > MAX_HIDDEN_SOCKETS:
+        raise BadInput(
+            f"The mounted folders hold more than {MAX_HIDDEN_SOCKETS} unix sockets, such as "
+            f"{sockets[-1]!r}, and on this kernel each must be hidden.",
+            "An earlier agent may have left them. Delete them: find FOLDER -type s -delete",
+        )
+    return sockets
 
 
 def _check_target(target: str, targets: list[str]) -> None:

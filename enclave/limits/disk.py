@@ -10,6 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Literal, NamedTuple
 
@@ -23,6 +24,7 @@ __all__ = ["Amount", "DiskWatch"]
 
 SURVEY_SECONDS = 2.0  # the usual pause between surveys, which short runs work up to
 SURVEY_BUDGET = 2.0  # seconds of CPU, beyond what the folders' first contents take
+FIRST_SURVEY_BUDGET = 0.25  # under the defaults; fuller folders are not surveyed at all
 RESERVE = 2**30  # a file system is nearly full below this, and below a tenth of its first room
 
 _IDLE_RATIO = 100  # a survey that nothing calls for gets a hundredth of a CPU
@@ -65,6 +67,9 @@ class DiskWatch:
         self._systems = [*{os.fstat(each).st_dev: each for each in self._folders.values()}.values()]
         self._abandon = threading.Event()
         held.callback(self._abandon.set)
+        # Not the loop's shared threads, which a few runs with crowded folders could keep busy.
+        self._thread = ThreadPoolExecutor(1, "survey")
+        held.callback(self._thread.shutdown, wait=False)
         self._room = [os.statvfs(each) for each in self._systems]
         self._first = self._certain = self._latest = _Reading(Amount(), _used(self._systems))
         self._baseline: Survey | None = None
@@ -104,16 +109,18 @@ class DiskWatch:
 
     async def _take_baseline(self) -> Survey:
         if self._baseline is None:
-            survey = Survey(float("inf"), self._abandon)
+            survey = Survey(float("inf") if self._exact else FIRST_SURVEY_BUDGET, self._abandon)
             if self._folders:
-                await asyncio.to_thread(survey.take, self._folders, None)
+                await asyncio.wrap_future(self._thread.submit(survey.take, self._folders, None))
+            if survey.gave_up:
+                self._folders, survey = {}, Survey(0, self._abandon)
             self._baseline, self._cost = survey, survey.cost
         return self._baseline
 
     async def _survey(self, root: int | None) -> None:
         baseline, before = await self._take_baseline(), _used(self._systems)
         survey = Survey(SURVEY_BUDGET + 4 * baseline.cost, self._abandon)
-        await asyncio.to_thread(survey.take, self._folders, root)
+        await asyncio.wrap_future(self._thread.submit(survey.take, self._folders, root))
         self._cost = survey.cost
         if survey.open_files:
             self.peak_open_files = max(self.peak_open_files or 0, survey.open_files)
@@ -122,7 +129,7 @@ class DiskWatch:
         added = Amount(grown, survey.files - baseline.files).at_least(Amount())
         if survey.complete:
             self._certain = _Reading(added, before)
-        else:  # what it may be hiding is all that the file systems have lost since
+        elif self._folders:  # what it may be hiding is all that the file systems have lost since
             added = added.at_least(self._at_most(self._certain))
         if self._nearly_full():
             added = added.at_least(self._at_most(self._first))

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import msgspec
 
@@ -17,6 +17,8 @@ from enclave.run.console import Console
 from enclave.run.report import Ending, RunUsage, limit_reached
 
 __all__ = ["Keeper"]
+
+_DYING_SECONDS = 1.0
 
 
 class Keeper:
@@ -45,7 +47,11 @@ class Keeper:
             self._disk = DiskWatch(self._chosen, self._jail, self._held)
             await self._disk.prepare()
         except OSError as error:
-            self._cannot_watch(error)
+            # A guest that has just died has no folders left, and its own story to tell.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._jail.wait(), _DYING_SECONDS)
+            if not self._jail.has_ended:
+                self._cannot_watch(error)
 
     async def watch(self) -> None:
         if self._disk:
@@ -118,7 +124,5 @@ class Keeper:
         self._halt(limit_reached(name, default=self._is_default(name)))
 
     def _cannot_watch(self, error: OSError) -> None:
-        """No limit, no run. But a jail that has just ended has no folders left to watch."""
-        if not (self._jail.has_ended or isinstance(error, FileNotFoundError | ProcessLookupError)):
-            reason = f"The runner cannot watch the run's folders: {error.strerror}."
-            self._halt(Ending("drift", "limit-lost", reason))
+        reason = f"The runner cannot watch the run's folders: {error.strerror}."
+        self._halt(Ending("drift", "limit-lost", reason))

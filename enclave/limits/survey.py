@@ -39,6 +39,7 @@ class Survey:
         self.largest = 0
         self.open_files = 0  # of the process that has the most
         self.complete = True  # False if the run has something that could not be sized
+        self.gave_up = False
         self.cost = 0.0  # seconds of CPU
         self._budget, self._abandon = budget, abandon
         self._began = 0.0
@@ -56,7 +57,7 @@ class Survey:
                 with self._attempt():
                     self._search_processes(root, tuple(f"{path}/" for path in folders))
         except _OutOfTime:
-            self.complete = False
+            self.complete, self.gave_up = False, True
         self._counted.clear()
         self.cost = time.thread_time() - self._began
 

@@ -102,7 +102,9 @@ class Instance:
             line, record = self._jail.sockets[hook.LISTENER], self.recorder.record
             reports = hook.GuestReports(line, self.config, network, gateway.host_at, record)
             self._reports = stack.enter_context(reports)
-            self.live = LiveRun(self.id, self.config, launch, self.supervisor, self._jail, gateway)
+            self.live = LiveRun(
+                self.id, self.config, launch, self.supervisor, self._jail, gateway, self.recorder
+            )
             self._keeper = Keeper(self._jail, gateway, self._console, self.live.halt)
             stack.callback(self._keeper.close)
             await stack.enter_async_context(
@@ -162,8 +164,7 @@ class Instance:
             supervisor.record("ran", finished_at - supervisor.started_at)
         self._reports.drain()
         ending = self._ending(ended, request)
-        if ending.limit:
-            self.recorder.limit(ending.limit, ending.reason)
+        self.live.record_end(ending, ended.usage)
         return Result(
             await self.recorder.finish(self._report(ended, request), ending.observer),
             bytes(console.stdout.captured),

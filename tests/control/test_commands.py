@@ -90,6 +90,7 @@ async def test_a_withdrawn_rule_closes_its_connections_and_admits_no_more(runs, 
     report = (await run).report
     assert run.output.seen == b"up\nConnectionResetError False True\n"
     assert (report.outcome, report.withdrawn) == ("exited", ("echo.example:7",))
+    assert b"withdrew the rule; connections closed: 1" in run.audit.getvalue()
     assert [each.reason for each in report.denials] == ["its rule was withdrawn from this run"]
 
 

@@ -1,5 +1,6 @@
 """The test plays an administrator who changes a jail that the test itself started."""
 
+import json
 import os
 import resource
 import subprocess
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="needs root")
 needs_cgroups = pytest.mark.skipif(len(own_parents()) < 3, reason="needs control groups")
 
+DETECTION_FINDING = 2004  # in OCSF
 SLEEPER = "import time; print('up', flush=True); time.sleep(60)"
 
 
@@ -30,6 +32,8 @@ async def assert_stopped(run, code, words):
     report = (await run).report
     assert (report.outcome, report.exit_code, report.code) == ("drift", 137, code)
     assert words in report.reason
+    finding = json.loads(run.audit.getvalue().splitlines()[-2])
+    assert (finding["class_uid"], finding["message"]) == (DETECTION_FINDING, report.reason)
 
 
 @contextmanager

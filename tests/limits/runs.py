@@ -1,6 +1,7 @@
 """End-to-end runs on each backend, for the tests of limits and of control."""
 
 import asyncio
+import io
 from contextlib import asynccontextmanager
 
 import pytest
@@ -58,15 +59,16 @@ class Runs:
         return await self.runner.run(bundle, args=probe(code), mounts=mounts, **options)
 
     async def start(self, code, limits=None, **options):
-        """Return a run's task, with its `live` run and `output`, once it has printed a line."""
-        output, launched = Watched(), []
-        running = self.run(code, limits, stdout=output, on_launch=launched.append, **options)
+        """The task of a run that has printed a line, with its `live` run, `output` and `audit`."""
+        output, launched, audit = Watched(), [], io.BytesIO()
+        options |= {"stdout": output, "on_launch": launched.append, "audit": audit}
+        running = self.run(code, limits, **options)
         task = asyncio.create_task(running)
         waiting = asyncio.create_task(output.written.wait())
         await asyncio.wait([task, waiting], return_when=asyncio.FIRST_COMPLETED)
         waiting.cancel()
         assert output.seen, task.result()
-        task.live, task.output = launched[0], output
+        task.live, task.output, task.audit = launched[0], output, audit
         return task
 
     @asynccontextmanager

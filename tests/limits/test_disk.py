@@ -148,6 +148,12 @@ async def test_a_nearly_full_file_system_ends_a_run_whose_files_no_survey_sees(
     assert (await watched("time.sleep(20)", tmp_path, then=fill_up)).reached == "disk"
 
 
+async def test_under_the_defaults_a_crowded_folder_is_not_surveyed(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "FIRST_SURVEY_BUDGET", -1)
+    watch = await watched("open('/out/new', 'w'); time.sleep(0.4)", tmp_path, Limits())
+    assert (watch.reached, watch.peak.files, watch.peak_open_files) == (None, 0, 3)
+
+
 async def test_what_was_there_before_does_not_count_and_can_be_appended_to(tmp_path):
     (tmp_path / "old").write_bytes(bytes(10 * MIB))
     for number in range(50):

@@ -1,10 +1,14 @@
 """The jail's part in keeping the host and other runs unharmed."""
 
 import fcntl
+import os
+import stat
 
 import pytest
 
+from attest.errors import BadInput
 from enclave.config import Limits
+from enclave.jail import landlock, mounts
 from enclave.jail.cgroups import own_parents
 from enclave.jail.launch import start_jail
 from enclave.jail.spec import Mount
@@ -40,11 +44,19 @@ async def test_an_agent_cannot_make_others_wait_for_a_file_by_leasing_it(tmp_pat
     assert (await run(python(code, mounts=[Mount(tmp_path, "/in")]))).said == ["ENOSYS", "ok", "ok"]
 
 
+async def test_a_litter_of_sockets_is_named_where_each_would_need_hiding(tmp_path, monkeypatch):
+    monkeypatch.setattr(landlock, "guards_sockets", bool)
+    for number in range(mounts.MAX_HIDDEN_SOCKETS + 1):
+        os.mknod(tmp_path / str(number), stat.S_IFSOCK)
+    with pytest.raises(BadInput, match="more than 256 unix sockets"):
+        await run(shell("true", mounts=[Mount(tmp_path, "/out", writable=True)]))
+
+
 @pytest.mark.skipif("cpus" not in own_parents(), reason="needs control groups")
 async def test_a_kill_does_not_wait_for_a_starved_jail_to_get_its_turn(tmp_path):
     """Checked by the quota, since a clock would make this flaky. The benchmark has the times."""
-    mounts = [Mount(tmp_path, "/out", writable=True)]
-    spec = shell("touch /out/up; exec sleep 20", mounts=mounts, limits=Limits(cpus=0.5))
+    out = Mount(tmp_path, "/out", writable=True)
+    spec = shell("touch /out/up; exec sleep 20", mounts=[out], limits=Limits(cpus=0.5))
     async with start_jail(spec) as jail:
         await until((tmp_path / "up").exists)
         jail.kill()

@@ -64,7 +64,7 @@ async def test_the_next_build_is_the_same(littered):
     assert built.measurement == hash_bundle(littered / "before.bundle").digest
 
 
-@pytest.mark.parametrize("option", ["--report", "--secret"])
+@pytest.mark.parametrize("option", ["--report", "--audit", "--secret"])
 def test_the_runner_neither_writes_nor_reads_through_a_link_that_was_left(littered, option):
     path = f"{'key=' * (option == '--secret')}{littered}/agent/out/logs/precious"
     done = run_in(littered, option, path, "--", "print('ran')")

@@ -1,12 +1,13 @@
 """Each limit, from the manifest to the report. Every hog stops by itself if its limit fails."""
 
+import errno
 import os
 
 import pytest
 import pytest_asyncio
 
 from enclave.jail.cgroups import own_parents
-from enclave.limits import defaults
+from enclave.limits import defaults, disk
 from tests.limits.runs import BACKENDS, MIB, runs_on
 from tests.run.processes import alive, descendants
 
@@ -36,6 +37,7 @@ def assert_ended_by(result, limit):
         result
     )
     assert f"`{limit}` under [limits]" in report.remedy
+    assert limit in [each.name for each in report.denials if each.kind == "limit"]
 
 
 async def test_the_report_gives_each_limit_its_mechanism_and_usage(runs):
@@ -111,6 +113,8 @@ async def test_hogs_leave_a_neighbouring_run_and_the_host_unharmed(runs):
         assert_ended_by(forked, "processes")
     else:  # Gramine has threads of its own, and cannot always survive being refused one
         assert forked.report.usage.refused_forks or forked.stdout.startswith(b"refused after")
+        denied = [each.name for each in forked.report.denials]
+        assert ("processes" in denied) == bool(forked.report.usage.refused_forks)
         assert (forked.report.usage.peak_processes or 0) <= 16
     assert_ended_by(hogged, "memory")
     assert_ended_by(filled, "disk")
@@ -145,6 +149,16 @@ async def test_a_pools_earlier_runs_do_not_count_against_a_later_one(runs):
         await pool.ready()
         results = [await pool.run(args=[code, f"/out/{n}"]) for n in range(2)]
     assert [result.report.outcome for result in results] == ["exited", "exited"]
+
+
+async def test_a_run_whose_folders_cannot_be_watched_is_stopped(runs, monkeypatch):
+    def failing(_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    run = await runs.start("import time; print('up', flush=True); time.sleep(20)", TIGHT)
+    monkeypatch.setattr(disk, "_used", failing)
+    report = (await run).report
+    assert (report.outcome, report.code) == ("drift", "limit-lost")
 
 
 async def test_open_files_run_out(runs):
