@@ -35,7 +35,8 @@ class Runner:
 
     `connect_to` holds "HOST:PORT:HOST:PORT" reroutings of allowed hosts. `waive` names the
     limits that may go unenforced where this machine cannot enforce them. `home` is where
-    to look for this host's enrolments, in place of ENCLAVE_HOME.
+    to look for this host's enrolments, in place of ENCLAVE_HOME. `relays` are where the
+    owner's relay listens, if not with the brokers.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Runner:
         *,
         dev: bool = False,
         brokers: Sequence[str] = (),
+        relays: Sequence[str] = (),
         backend: str | None = None,
         connect_to: Sequence[str] = (),
         waive: Iterable[str] = (),
@@ -53,10 +55,14 @@ class Runner:
                 "A run needs exactly one source of secrets.",
                 "Give --dev, or --broker URL (dev=True, or brokers=[...]).",
             )
+        if dev and relays:
+            raise BadInput("The development broker has its own relay.", "Leave out --relay.")
         self._home = Path(home).absolute() if home else state_folder()
-        self._owner = DevelopmentOwner(self._home) if dev else None
+        self._owner = DevelopmentOwner(self._home, connect_to) if dev else None
         urls = [brokers] if isinstance(brokers, str) else brokers
         self._brokers = [parse_broker_url(url) for url in urls]
+        urls = [relays] if isinstance(relays, str) else relays
+        self._relays = [parse_broker_url(url, "relay") for url in urls]
         self._backend = backend
         self._connect_to = [ConnectTo.parse(text) for text in connect_to]
         self._waive = frozenset(waive)
@@ -144,6 +150,7 @@ class Runner:
             site = Site(
                 host=host,
                 brokers=self._brokers,
+                relays=self._relays,
                 mounts=host_mounts(staged.config, mounts, self._home),
                 connect_to=self._connect_to,
                 waive=self._waive,

@@ -35,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--broker", action="append", metavar="URL", help="the owner's broker; repeat for replicas"
     )
+    add("--relay", action="append", metavar="URL", help="the owner's relay, if not at --broker")
     add(
         "--backend",
         metavar="B",
@@ -113,6 +114,7 @@ async def _run(arguments: argparse.Namespace) -> Report:
     runner = Runner(
         dev=arguments.dev,
         brokers=arguments.broker or (),
+        relays=arguments.relay or (),
         backend=arguments.backend,
         connect_to=arguments.connect_to or (),
         waive=arguments.waive or (),

@@ -8,7 +8,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -26,15 +26,16 @@ _SERVER = "import sys; sys.path.append(sys.argv[1]); import enclave.dev.start as
 
 
 class DevelopmentOwner:
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, connect_to: Sequence[str]) -> None:
         self._home = home
+        self._connect_to = connect_to  # for its relay
         self._turn = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         ours, theirs = socket.socketpair()
         with theirs, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             self.address: tuple[str, int] = listener.getsockname()
-            words = [_PACKAGES, str(self._home), str(listener.fileno())]
+            words = [_PACKAGES, str(self._home), str(listener.fileno()), *self._connect_to]
             # It exits when its stdin closes, so it outlives no runner, however that ends.
             self._process = subprocess.Popen(  # noqa: ASYNC220 (asyncio's adds a thread)
                 [sys.executable, "-P", "-c", _SERVER, *words],

@@ -39,6 +39,7 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
 
     host: Host
     brokers: Sequence[Address]
+    relays: Sequence[Address]  # none means the brokers themselves
     mounts: Sequence[Mount]
     connect_to: Sequence[ConnectTo]
     waive: frozenset[str]
@@ -96,6 +97,8 @@ class Instance:
                 {listener: self._jail.sockets[listener] for listener in network.listeners},
                 connect_to=site.connect_to,
                 brokers=site.brokers,
+                relayed=self.config.relayed_hosts,
+                relays=site.relays,
                 on_event=self._note,
             )
             await stack.enter_async_context(gateway)
@@ -190,6 +193,7 @@ class Instance:
         supervisor, launch = self.supervisor, self._launch
         ending, log = self._ending(ended, request), self._console.log
         released = any(step.name == "secret released" for step in supervisor.steps)
+        delivered = self.config.secrets if released else ()
         return Report(
             outcome=ending.outcome,
             exit_code=EXIT_CODES.get(ending.outcome, ended.code),
@@ -203,7 +207,8 @@ class Instance:
             simulated=launch.simulated,
             protection=launch.protection,
             lease=supervisor.lease.id,
-            secrets_released=tuple(secret.name for secret in self.config.secrets if released),
+            secrets_released=tuple(secret.name for secret in delivered if not secret.relay),
+            secrets_relayed=tuple(secret.name for secret in delivered if secret.relay),
             steps=tuple(supervisor.steps),
             limit=ending.limit,
             limits=self._keeper.limits,

@@ -94,6 +94,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     protection: str | None = None
     lease: str | None = None
     secrets_released: tuple[str, ...] = ()
+    secrets_relayed: tuple[str, ...] = ()  # the agent got only a token for these
     steps: tuple[Step, ...] = ()
     denials: tuple[Event, ...] = ()
     denials_left_out: int = 0  # events of a flood
