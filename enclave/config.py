@@ -19,6 +19,7 @@ class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     host_args: bool = False
     host_stdin: bool = False
     env: dict[str, str] = {}
+    audit_hook: bool | None = None  # None follows the broker: on if it is simulated
 
 
 class Folder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -32,6 +32,8 @@ def exposures(config: BundleConfig) -> list[Exposure]:
         found.append(Exposure("host_args", "the host adds any arguments it likes"))
     if config.agent.host_stdin:
         found.append(Exposure("host_stdin", "the host writes the agent's standard input"))
+    if config.agent.audit_hook:
+        found.append(Exposure("audit_hook", "the host reads the names of files that are refused"))
     risks = {
         "read": "the host reads this folder, and chooses what the agent finds in it",
         "write": "the host reads all that the agent writes here, and can change it",

@@ -15,8 +15,10 @@ from enclave.bundle.libraries import LOADER_CACHE, Libraries, libraries_in, load
 from enclave.bundle.probe import Interpreter
 from enclave.bundle.sources import Sources
 from enclave.config import BundleConfig
+from enclave.denials import hook
 from enclave.gateway.plan import NetworkPlan
 from enclave.guest import layout
+from enclave.guest.importer import HOOK_SETTINGS
 from enclave.guest.layout import USER_ID
 from enclave.manifest import Manifest
 
@@ -72,6 +74,7 @@ def fill_agent(
     }
     roots |= dict.fromkeys(measured, "agent") | dict.fromkeys(mounted)
     packs.add_roots(layer, roots)
+    layer.add(HOOK_SETTINGS, hook.settings(config))
 
     Libraries(layer, interpreter, below).satisfy(files)
     entries = [entry for each in (*below, layer) for entry in each.summary.entries]

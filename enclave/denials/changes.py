@@ -83,6 +83,8 @@ def _depth(change: Change) -> int:
 def _network(denial: Event, config: BundleConfig) -> Change | None:
     if "*" in denial.host:  # the parser would take it, as a wildcard
         return None
+    if denial.host in config.relayed_hosts:  # a rule for it would move its upstream's port
+        return None
     rule = NetworkRule(denial.host, denial.port) if denial.port else NetworkRule(denial.host)
     entry: dict[str, Any] = {"host": rule.host, "port": rule.port}
     others = [{"host": each.host, "port": each.port} for each in config.network]

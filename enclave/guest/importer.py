@@ -19,6 +19,8 @@ from posix import open as _open  # before the view wraps it
 
 MODULES = "/enclave/modules"
 ROOTS = f"{MODULES}/roots"
+HOOK_SETTINGS = f"{MODULES}/audit-hook"  # empty if it is off
+_HOOK = "/enclave/guest/enclave/guest/audit_hook.py"
 TAMPERED = 125
 
 # Under Gramine alone.
@@ -265,6 +267,13 @@ class ScriptFinder:
         return external.spec_from_file_location(fullname, self._path, loader=loader)
 
 
+def _unlisted(name: str, path: str):  # type: ignore[no-untyped-def]
+    """A module of the guest that stays out of `sys.modules`."""
+    module = type(sys)(name)
+    exec(PackLoader(name, path).get_code(None), vars(module))  # noqa: S102
+    return module
+
+
 def install() -> None:
     if roots:
         return
@@ -275,6 +284,6 @@ def install() -> None:
     sys.path_importer_cache.clear()
     if UNDER_GRAMINE:
         sys.path_hooks.insert(1, ScriptFinder)
-        view = type(sys)("_enclave_view")
-        exec(PackLoader(view.__name__, _VIEW).get_code(None), vars(view))  # noqa: S102
-        view.install()
+        _unlisted("_enclave_view", _VIEW).install()
+    if settings := _read(HOOK_SETTINGS):
+        _unlisted("_enclave_audit_hook", _HOOK).install(marshal.loads(settings))  # noqa: S302

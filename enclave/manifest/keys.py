@@ -60,6 +60,10 @@ AGENT = Table(
             "The agent's variables. None is inherited from the host.",
             default={},
         ),
+        "audit_hook": Key(
+            BOOLEAN,
+            "Whether refused files and ports are reported. By default, only in simulation.",
+        ),
     }
 )
 

@@ -12,7 +12,7 @@ from enclave.bundle.probe import Interpreter
 from enclave.config import BundleConfig, Exec
 from enclave.gateway.plan import NetworkPlan
 from enclave.gramine.packaging import Packager
-from enclave.guest import layout
+from enclave.guest import importer, layout
 from enclave.room.signer import public_signer
 from enclave.room.view import room_config, room_entries
 
@@ -36,6 +36,7 @@ def build_room(
     own = cache.uncached()
     own.add_folder(layout.AGENT_FOLDER)  # empty: every backend starts there
     own.add(layout.CONFIG, msgspec.json.encode(config, order="deterministic"))
+    own.add(importer.HOOK_SETTINGS, b"")  # a room tells the host nothing
     packs.add_roots(own, roots)
     add_ca_roots(own, certifi, (), interpreter)
     for path, data in NetworkPlan(()).files.items():

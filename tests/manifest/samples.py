@@ -10,6 +10,7 @@ requirements = "pinned.txt"
 args = ["--strict"]
 host_args = true
 host_stdin = true
+audit_hook = false
 env = { MODEL = "small", LANGUAGE = "é" }
 
 [[files]]

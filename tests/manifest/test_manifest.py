@@ -41,7 +41,15 @@ def test_every_key_arrives(load, folder):
     host = "model.example.com"
     relay = RelayRule(host=host, allow=("GET /",), header="x-key", max_requests=9, max_bytes=1024)
     assert manifest.config("broker") == BundleConfig(
-        Agent("triage", "agent.py", ("--strict",), host_args=True, host_stdin=True, env=env),
+        Agent(
+            "triage",
+            "agent.py",
+            ("--strict",),
+            host_args=True,
+            host_stdin=True,
+            env=env,
+            audit_hook=False,
+        ),
         "broker",
         (Folder("/data", "measured", "the claims"), Folder("/app/out", "write")),
         (

@@ -1,0 +1,195 @@
+"""Tells the runner of files and ports that the kernel is about to refuse, where no one would see.
+
+It informs and is never the wall: it stops nothing, and the agent can silence it or speak for it.
+Python calls it before an operation, so it predicts a refusal from the manifest. Where it cannot
+tell, it says nothing.
+
+The importer runs this file in every interpreter, outside `sys.modules`, before `os` exists. A
+report is one datagram, "KIND NUMBER NAME", so nothing is kept open, waited for or lost in a fork.
+"""
+
+import posix
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from enclave.guest import importer
+
+    Arguments = tuple[Any, ...]
+else:
+    importer = sys.modules["_enclave_importer"]
+
+MAX_NAME_BYTES = 4096
+MAX_REMEMBERED = 4096
+
+_WRITING = posix.O_WRONLY | posix.O_RDWR | posix.O_CREAT | posix.O_TRUNC
+_INTERNET, _UNIX, _DATAGRAMS = (2, 10), 1, 2  # AF_INET and AF_INET6; AF_UNIX; SOCK_DGRAM
+_HTTPS_PORT = 443
+_FIRST_EPHEMERAL_PORT = 32768
+
+# Each is set by `install`. Paths are prefixes, and a folder's ends in a slash.
+_runner: "tuple[str, int]"
+_of_the_runner: "tuple[str, ...]"
+_stand_ins: str
+_own_names: "tuple[str, ...]"
+_readable: "tuple[str, ...]"
+_writable: "tuple[str, ...]"
+_alone = False  # no other process can be in the jail, so far
+
+_bound: "set[int]" = set()
+_told: "set[tuple[str, int, str]]" = set()
+
+
+def _hook(event: str, arguments: "Arguments") -> None:
+    if event in _WATCHED:
+        try:  # noqa: SIM105 (contextlib is not built in)
+            _WATCHED[event](arguments)
+        except Exception:  # noqa: BLE001, S110 (it would be raised in the agent)
+            pass
+
+
+def _tell(kind: str, number: int, name: str) -> None:
+    if (kind, number, name) in _told:
+        return
+    if len(_told) >= MAX_REMEMBERED:
+        _told.clear()
+    _told.add((kind, number, name))
+    import _socket
+
+    line = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    try:
+        raw = name.encode(errors="surrogateescape")[:MAX_NAME_BYTES]
+        line.sendto(b"%s %d %s" % (kind.encode(), number, raw), _runner)
+    finally:
+        line.close()
+
+
+def _opening(arguments: "Arguments") -> None:
+    path, mode, flags = arguments
+    if not flags & _WRITING:
+        if not (type(path) is str and path.startswith(_readable) and ".." not in path):
+            _check("read", path)
+    elif not (type(path) is str and path.startswith(_writable) and ".." not in path):
+        # The event of `os.open`, which has no mode, leaves out its `dir_fd`.
+        _check("write", path, from_here=mode is not None, even_if_there=True)
+
+
+def _check(
+    kind: str,
+    given: "Any",
+    *,
+    from_here: bool = True,
+    is_folder: bool = False,
+    even_if_there: bool = False,
+) -> None:
+    if given is None or isinstance(given, int):
+        return
+    path = _text(given)
+    if path[:1] != "/":
+        if not path or not from_here or (kind != "write" and ".." not in path):
+            return
+        path = importer._absolute(path)
+    elif "/." in path or "//" in path or path[-1] == "/":
+        path = importer._absolute(path)
+    if f"{path}/".startswith(_writable if kind == "write" else _readable):
+        return
+    if "/__pycache__/" not in f"{path}/" and (even_if_there or not posix.access(path, posix.F_OK)):
+        _tell(kind, is_folder, path)
+
+
+def _text(name: "Any") -> str:
+    plain: str | bytes = posix.fspath(name)
+    return plain.decode(errors="surrogateescape") if isinstance(plain, bytes) else plain
+
+
+def _listing(arguments: "Arguments") -> None:
+    _check("read", arguments[0], is_folder=True)
+
+
+def _making_folder(arguments: "Arguments") -> None:
+    _check("write", arguments[0], from_here=arguments[2] == -1, is_folder=True)
+
+
+def _changing(*places: "tuple[int, int | None]") -> "Callable[[Arguments], None]":
+    """Each place says which argument is a path, and which is its `dir_fd`."""
+
+    def check(arguments: "Arguments") -> None:
+        for path, folder in places:
+            from_here = folder is None or arguments[folder] == -1
+            _check("write", arguments[path], from_here=from_here, even_if_there=True)
+
+    return check
+
+
+def _opening_database(arguments: "Arguments") -> None:
+    if not _text(arguments[0]).startswith((":memory:", "file:")):
+        _check("write", arguments[0])
+
+
+def _resolving(arguments: "Arguments") -> None:
+    """The gateway sees the look-up, but not which port it is for."""
+    host, port = arguments[:2]
+    if host and port and (number := int(port)) != _HTTPS_PORT:
+        _tell("resolve", number, _text(host))
+
+
+def _reaching(arguments: "Arguments") -> None:
+    """The runner knows which host an address stands for, and passes over what is allowed."""
+    sock, address = arguments
+    if not address:
+        return
+    if sock.family in _INTERNET:
+        host, port = _text(address[0]), address[1]
+        if host not in _of_the_runner and not _may_be_the_agents_own(host, port):
+            _tell("udp" if sock.type == _DATAGRAMS else "connect", port, host)
+    elif sock.family == _UNIX and _text(address)[0] != "\0":
+        _check("socket", address)
+
+
+def _may_be_the_agents_own(host: str, port: int) -> bool:
+    if host not in _own_names and (not host.startswith("127.") or host.startswith(_stand_ins)):
+        return False
+    return not _alone or port in _bound or (port >= _FIRST_EPHEMERAL_PORT and 0 in _bound)
+
+
+def _binding(arguments: "Arguments") -> None:
+    if arguments[0].family in _INTERNET:
+        _bound.add(arguments[1][1])
+
+
+def _spawning(_: "Arguments") -> None:
+    global _alone
+    _alone = False
+
+
+_WATCHED: "dict[str, Callable[[Arguments], None]]" = {
+    "open": _opening,
+    **dict.fromkeys(("os.listdir", "os.scandir", "os.chdir"), _listing),
+    "os.mkdir": _making_folder,
+    **dict.fromkeys(("os.remove", "os.rmdir"), _changing((0, 1))),
+    "os.rename": _changing((0, 2), (1, 3)),
+    "os.link": _changing((1, 3)),
+    "os.symlink": _changing((1, 2)),
+    "os.chmod": _changing((0, 2)),
+    "os.truncate": _changing((0, None)),
+    "sqlite3.connect": _opening_database,
+    "socket.getaddrinfo": _resolving,
+    **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg"), _reaching),
+    "socket.bind": _binding,
+    **dict.fromkeys(
+        ("subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system"), _spawning
+    ),
+}
+
+
+def install(settings: "dict[str, Any]") -> None:
+    """`settings` is what `enclave.denials.hook.settings` wrote at the build."""
+    global _runner, _of_the_runner, _stand_ins, _own_names, _readable, _writable, _alone
+    _runner, _of_the_runner = settings["runner"], settings["of_the_runner"]
+    _stand_ins, _own_names = settings["stand_ins"], settings["own_names"]
+    _readable, _writable = settings["readable"], settings["writable"]
+    _alone = sys.orig_argv[-1:] == [settings["first_script"]]
+    sys.addaudithook(_hook)
