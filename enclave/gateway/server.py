@@ -10,6 +10,7 @@ from typing import Self
 from attest.errors import Refused, Unavailable
 from attest.net.connect_to import ConnectTo, destination
 from attest.net.hosts import as_address
+from attest.wire.kbs import BROKER_NAME
 from enclave.config import NetworkRule
 from enclave.gateway import dns
 from enclave.gateway.dial import Dialler, Resolve, system_resolve
@@ -260,8 +261,10 @@ class Gateway:
         raise Unavailable(f"Cannot reach the {what} at {tried}.")
 
     async def _reach_broker(self, client: socket.socket) -> None:
-        def on_close(_: Refused | None) -> None:
+        def on_close(refusal: Refused | None) -> None:
             del self._broker_clients[client]
+            if refusal:
+                self._block("tls", BROKER.address, BROKER.port, refusal.cause)
 
         try:
             server = await self._dial_owner("broker", self._brokers)
@@ -271,7 +274,8 @@ class Gateway:
             first = self._brokers[0] if self._brokers else (BROKER.address, BROKER.port)
             self._report(NetworkEvent(True, "broker", *first, problem.cause))
             return
-        # The guest pins the broker's identity, and its server name is no host's.
-        tunnel = Tunnel(client, server, None, self._pipes, NetworkUsage(), on_close)
+        # The relay shares the broker's port. By this door it would escape limits and withdrawals.
+        check = OpeningCheck(BROKER_NAME)
+        tunnel = Tunnel(client, server, check, self._pipes, NetworkUsage(), on_close)
         self._broker_clients[client] = tunnel
         tunnel.start()

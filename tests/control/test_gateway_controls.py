@@ -6,8 +6,9 @@ import socket
 import pytest
 
 from enclave.config import NetworkRule
+from enclave.gateway.plan import BROKER
 from enclave.gateway.server import WITHDRAWN
-from tests.gateway.support import echo, gateway_for, serving, until
+from tests.gateway.support import echo, gateway_for, openssl_hello, serving, until
 
 FIRST, SECOND = NetworkRule("first.example", 7), NetworkRule("second.example", 8)
 
@@ -49,6 +50,16 @@ async def test_a_wider_rule_does_not_stand_in_for_a_withdrawn_one():
         harness.gateway.withdraw(FIRST)
         assert await is_refused(harness, 7)
         assert harness.blocked == [("connect", "first.example", 7, WITHDRAWN)]
+
+
+async def test_the_brokers_door_does_not_lead_to_the_relay_on_the_same_port():
+    async with serving(echo) as port, gateway_for(FIRST, brokers=[("127.0.0.1", port)]) as harness:
+        _, writer = await harness.open(BROKER.port)
+        writer.write(openssl_hello(FIRST.host))
+        await until(lambda: harness.blocked)
+        [(kind, *_, reason)] = harness.blocked
+        assert (kind, reason) == ("tls", f"the TLS handshake asks for another server, {FIRST.host}")
+        writer.close()
 
 
 async def test_a_withdrawal_stops_a_connection_that_is_still_being_dialled():

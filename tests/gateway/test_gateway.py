@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, closing
 
 import pytest
 
+from attest.wire.kbs import BROKER_NAME
 from enclave.config import NetworkRule
 from enclave.gateway import NetworkEvent, dial, server
 from enclave.gateway.dns import NO_SUCH_NAME, OK, SERVER_FAILURE
@@ -230,9 +231,9 @@ async def test_a_runner_out_of_descriptors_says_so_and_recovers(port):
             assert await asyncio.to_thread(client.recv, 4) == b"ping"
 
 
-async def test_the_first_broker_that_accepts_is_used_whatever_its_server_name(port, closed_port):
+async def test_the_first_broker_that_accepts_is_used(port, closed_port):
     async with gateway_for(brokers=[("127.0.0.1", closed_port), ("127.0.0.1", port)]) as jail:
-        assert await echoes(jail, BROKER.port, openssl_hello("broker.example"))
+        assert await echoes(jail, BROKER.port, openssl_hello(BROKER_NAME))
     assert jail.events == []
     assert jail.gateway.usage.bytes_sent == 0
 
