@@ -1,6 +1,7 @@
 """Reading files with a size limit, and writing them whole or not at all."""
 
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,3 +52,9 @@ def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterato
 def write_whole(path: Path, data: bytes, mode: int = 0o644) -> None:
     with replacing(path, mode) as file:
         file.write(data)
+
+
+def allow_more_open_files() -> None:
+    """A tunnel or a relayed call holds two descriptors; the usual 1,024 soon run out."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Self, Unpack
 
 from attest.errors import BadInput, Refused
+from attest.files import allow_more_open_files
 from enclave.backends import Launch, plan_launch
 from enclave.bundle.stage import stage
 from enclave.config import BundleConfig
@@ -72,7 +72,7 @@ class Runner:
         self._resources: AsyncExitStack | None = None
 
     async def __aenter__(self) -> Self:
-        _allow_more_open_files()
+        allow_more_open_files()
         resources = AsyncExitStack()
         if self._owner:
             await resources.enter_async_context(self._owner)
@@ -183,9 +183,3 @@ class Runner:
             self._resources.push_async_callback(host.close)
         host.require(platform=launch.simulated, tpm=config.tpm)
         return host
-
-
-def _allow_more_open_files() -> None:
-    """A run holds a few dozen descriptors and two per connection; the usual 1,024 soon run out."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

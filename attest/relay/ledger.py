@@ -4,6 +4,7 @@ A request and its bytes are paid for before they pass, and what a call did not u
 its end. So concurrent calls cannot overspend together, and a crash can only waste a little.
 """
 
+import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
 
@@ -31,7 +32,6 @@ class Call:
         self.limits: tuple[int | None, int | None] = (None, None)  # requests, bytes
         self.admitted = False
         self.paid = self.sent = self.received = 0  # bytes
-        self.overran = False
         self.version: int | None = None  # of the secret, once it has been read
         self.status: int | None = None  # the upstream's
         self.refusal: Refused | None = None
@@ -47,6 +47,7 @@ class Ledger:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._ended: list[Call] = []
+        self._flushing = asyncio.Lock()
 
     async def rules(self, call: Call) -> list[RelayRule]:
         """Those that hold now for the call's lease and secret, or else a refusal."""
@@ -73,7 +74,7 @@ class Ledger:
             return rule, paid
 
         await leases.rate_again(self._core, call.lease)
-        rule, call.paid = await self._write(work)
+        rule, call.paid = await self._spend(work)
         call.admitted = True
         return rule
 
@@ -82,50 +83,47 @@ class Ledger:
         while (limit := call.limits[1]) is not None and (short := _owed(call) + size) > 0:
 
             def work(db: Queries, limit: int = limit, short: int = short) -> int:
-                paid = _portion(max(0, limit - call.account.spent(db)[1]), short)
+                if (paid := _portion(limit - call.account.spent(db)[1], short)) <= 0:
+                    raise _spent(call, f"{limit:,} bytes")
                 call.account.charge(db, 0, paid)
                 return paid
 
-            if not (paid := await self._write(work)):
-                call.overran = True
-                raise _spent(call, f"{limit:,} bytes")
+            paid = await self._spend(work)
             call.paid += paid
 
     async def refuse(self, call: Call) -> None:
-        await self._write(lambda db: self._record(db, call, "relay", {}, call.refusal))
+        await self._core.store.write(lambda db: self._record(db, call, "relay", {}, call.refusal))
 
     def end(self, call: Call) -> None:
-        """Its refund and its last record go with the next write, so that no reply waits for it."""
+        """Its refund and its last record wait for `flush`, so that no request waits for them."""
         self._ended.append(call)
 
     async def flush(self) -> None:
-        if self._ended:
-            await self._write(lambda _: None)
+        async with self._flushing:
+            if not (ended := self._ended.copy()):
+                return
 
-    async def _write(self, work: Callable[[Queries], T]) -> T:
-        """`work` must refuse before it changes anything."""
-        ended, self._ended = self._ended, []
+            def settle(db: Queries) -> None:
+                for call in ended:
+                    self._settle(db, call)
 
-        def settle_first(db: Queries) -> T | Refused:
-            for call in ended:
-                self._settle(db, call)
-            try:
-                return work(db)
-            except Refused as refusal:
-                return refusal
+            await self._core.store.write(settle)
+            del self._ended[: len(ended)]
 
+    async def _spend(self, work: Callable[[Queries], T]) -> T:
+        """A budget is not spent while it is owed a refund."""
         try:
-            outcome = await self._core.store.write(settle_first)
-        except Exception:
-            self._ended += ended
-            raise
-        if isinstance(outcome, Refused):
-            raise outcome
-        return outcome
+            return await self._core.store.write(work)
+        except Refused as refusal:
+            if refusal.code != "budget-spent":
+                raise
+        await asyncio.shield(self.flush())  # cut short, it would settle the same calls again
+        return await self._core.store.write(work)
 
     def _settle(self, db: Queries, call: Call) -> None:
         # No refund after an overrun, or the last few bytes would pay for calls without end.
-        size = max(0, _owed(call)) if call.overran else _owed(call)
+        overran = call.refusal and call.refusal.code == "budget-spent"
+        size = max(0, _owed(call)) if overran else _owed(call)
         call.account.charge(db, -1 if call.version is None else 0, size)
         outcome = {"version": call.version, "status": call.status}
         outcome |= {"sent": call.sent, "received": call.received}

@@ -5,7 +5,7 @@ import json
 import re
 import string
 from functools import lru_cache
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote
 
 from attest.errors import Refused
 from attest.relay.screening import HOP_BY_HOP, Headers
@@ -15,7 +15,7 @@ _DROPPED = HOP_BY_HOP | {
     *("alt-svc", "upgrade", "accept-ranges"),  # offers that the relay does not honour
 }
 _USUAL = (string.ascii_letters + string.digits + "-_.~+/=%\\").encode()
-_PRINTABLE = bytes(range(0x20, 0x7F))
+_PRINTABLE = bytes(range(0x21, 0x7F))
 _SHORTEST_ENCODED = 8  # a shorter stretch of base64 would match by chance
 
 
@@ -64,7 +64,7 @@ class Scrubber:
 def _forms(key: str) -> list[bytes]:
     """The key as servers commonly quote it: plain, in JSON, in a URL, and within base64."""
     in_json = json.dumps(key)[1:-1]
-    texts = {key, in_json, in_json.replace("/", "\\/"), quote(key), quote(key, ""), quote_plus(key)}
+    texts = {key, in_json, in_json.replace("/", "\\/"), quote(key), quote(key, "")}
     forms = {text.encode() for text in texts}
     for offset in range(3):
         # Less the characters at either end that also depend on the key's neighbours.

@@ -36,7 +36,7 @@ MAX_CALLS_PER_BUDGET = 256
 MAX_KEY_BYTES = 4096
 CHECK_EVERY = 0.2  # seconds between looks at the calls in progress
 _CHECK_PATIENCE = 2.0
-_FLUSH_EVERY = 0.05
+_FLUSH_EVERY = 0.1
 REFUSALS_PER_SECOND = 20
 REFUSALS_BURST = 200
 
@@ -157,11 +157,11 @@ class Relay:
         if secret is None:
             raise Refused("secret-not-set", f"The secret {agent}/{call.name} has no value.")
         value = secret.value.strip()
-        if len(value) > MAX_KEY_BYTES or not re.fullmatch(b"[ -~]+", value):
+        if len(value) > MAX_KEY_BYTES or not re.fullmatch(b"[!-~]+", value):
             raise Refused(
                 "unusable-secret",
                 f"The secret {agent}/{call.name} cannot stand in a header.",
-                f"A relayed key is one line of ASCII, of up to {MAX_KEY_BYTES:,} bytes.",
+                f"A relayed key is one word of ASCII, of up to {MAX_KEY_BYTES:,} bytes.",
             )
         call.version = secret.version
         return value.decode()
@@ -240,8 +240,8 @@ class Relay:
     async def _keep_books(self) -> None:
         while True:
             await asyncio.sleep(_FLUSH_EVERY)
-            with suppress(Problem):  # the records are kept for the next write
-                await self._ledger.flush()
+            with suppress(Problem):  # the records are kept for the next try
+                await asyncio.shield(self._ledger.flush())
 
 
 def _as_refusal(error: Exception) -> Refused:

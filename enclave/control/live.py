@@ -4,11 +4,11 @@ import os
 import time
 
 from attest.errors import BadInput
+from attest.net.hosts import canonical_host
 from enclave.backends import Launch
 from enclave.config import BundleConfig, NetworkRule
 from enclave.control.channel import RunInfo
 from enclave.gateway import Gateway
-from enclave.gateway.hosts import canonical_host
 from enclave.jail.running import Jail
 from enclave.jail.spec import Usage
 from enclave.run.audit import Recorder

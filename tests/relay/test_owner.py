@@ -10,6 +10,7 @@ from aiohttp import web
 from attest.broker import open_broker
 from attest.errors import BadInput, Unavailable
 from attest.policy.edit import EMPTY_POLICY, grant_text
+from enclave.simulation import load_vendor
 from tests.broker.harness import AGENT, MEASUREMENT, OTHER_MEASUREMENT, grant, refused
 from tests.relay.support import HOST, KEY, relaying, rule, token_of
 from tests.support import enclave
@@ -230,6 +231,7 @@ async def test_the_owner_sees_and_resets_budgets_from_the_command_line(stage):
 
     await stage.allow(max_requests=1)
     assert [await stage.outcome(), await stage.outcome()] == [200, "budget-spent"]
+    await stage.ended()
     row = (await budgets()).stdout.splitlines()[1]
     assert row.split() == [f"{AGENT}/key", "1", "of", "1", "4", MEASUREMENT]
     assert json.loads((await budgets("--reset", f"{AGENT}/key", "--json")).stdout)["reset"] == 1
@@ -237,3 +239,24 @@ async def test_the_owner_sees_and_resets_budgets_from_the_command_line(stage):
     with pytest.raises(BadInput, match="Nothing of that budget"):
         await stage.broker.reset_budget(AGENT, "other")
     assert len(await stage.records("reset-budget")) == 1
+
+
+async def test_stopping_the_broker_cuts_streams_and_settles_them(stage):
+    await stage.allow(max_bytes=10**6)
+    stage.upstream.reply = stage.upstream.stream
+    async with stage.connection() as (reader, writer):
+        writer.write(stage.raw("POST /v1/chat HTTP/1.1\nHost: HOST\nX-Api-Key: TOKEN\n\n"))
+        stage.upstream.chunks.put_nowait(b"one\n")
+        await reader.readuntil(b"one\n")
+        assert (await stage.spent())[1] > 4
+        await stage.stop()
+        assert await reader.read() == b"\r\n"
+    await stage.start()
+    assert await stage.spent() == (1, 4)
+    assert (await stage.ended())[0]["refusal"]["cause"] == "The relay is stopping."
+
+
+async def test_a_tcb_downgrade_stops_calls(stage):
+    worse = load_vendor(stage.folder).collateral(evaluation=2, tcb_status="OutOfDate")
+    await stage.broker.import_collateral(worse.to_json())
+    assert await stage.outcome() == "tcb-status"

@@ -12,6 +12,7 @@ from attest.broker.folder import IDENTITY_FILE, init_broker
 from attest.broker.sealing import MasterKeys
 from attest.broker.service import open_broker
 from attest.errors import BadInput
+from attest.files import allow_more_open_files
 from attest.identity import BrokerIdentity
 from attest.net.connect_to import ConnectTo
 from enclave.cli.broker.common import Arguments, Commands, command, folder, report
@@ -97,6 +98,7 @@ async def _serve(arguments: Arguments) -> None:
     admin_listen = None if arguments.admin_listen is None else _address(arguments.admin_listen)
     relay_listen = None if arguments.relay_listen is None else _address(arguments.relay_listen)
     connect_to = [ConnectTo.parse(text) for text in arguments.connect_to or ()]
+    allow_more_open_files()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
