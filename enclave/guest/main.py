@@ -49,6 +49,9 @@ def _prepare_process(agent: dict[str, Any]) -> None:
         nothing = os.open(os.devnull, os.O_RDONLY)
         os.dup2(nothing, 0)
         os.close(nothing)
+        if sys.modules["_enclave_importer"].UNDER_GRAMINE:
+            # There /dev/tty is the host's stdin and stdout. Children inherit this mode.
+            os.chmod("/dev/tty", 0o200)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Its far end is a pipe, but someone is probably watching.
         sys.stdout.reconfigure(line_buffering=True)
