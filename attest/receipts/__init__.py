@@ -1,0 +1,34 @@
+"""Receipts: the signed record of one run. No I/O, and no clock is read.
+
+A broker calls `read_closing` on what the enclave sends, and `sign`. Whoever trusts the broker
+calls `open_receipt`.
+"""
+
+from attest.receipts.closing import read_closing
+from attest.receipts.model import (
+    MAX_CALLS,
+    MAX_RECEIPT_BYTES,
+    Asserted,
+    EnrolledHost,
+    Evidence,
+    Observed,
+    Receipt,
+    RelayedCall,
+    Reported,
+)
+from attest.receipts.statement import open_receipt, sign
+
+__all__ = [
+    "MAX_CALLS",
+    "MAX_RECEIPT_BYTES",
+    "Asserted",
+    "EnrolledHost",
+    "Evidence",
+    "Observed",
+    "Receipt",
+    "RelayedCall",
+    "Reported",
+    "open_receipt",
+    "read_closing",
+    "sign",
+]

@@ -1,0 +1,112 @@
+"""What a receipt says. Where a field stands tells whose word it is."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from attest.sgx import Collateral
+
+FORMAT = 1
+
+MAX_RECEIPT_BYTES = 16 * 2**20
+MAX_CALLS = 1000  # listed; the rest are counted
+MAX_FILES = 256
+
+Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Text = Annotated[str, Meta(max_length=1024)]
+Digests = Annotated[dict[Text, Sha256], Meta(max_length=MAX_FILES)]
+Moment = Annotated[datetime, Meta(tz=True)]
+
+
+class Part(msgspec.Struct, frozen=True):
+    """Unknown members are ignored, as in-toto asks. A change of meaning needs a new FORMAT."""
+
+
+class Evidence(Part, frozen=True, kw_only=True):
+    """The run's first attestation as the broker received it, and what it was appraised with."""
+
+    nonce: str
+    key: dict[str, str]  # KBS's tee-pubkey
+    additional_evidence: str  # holds the TPM's quote, key and event log, and the guest's wish
+    sgx_quote: bytes
+    collateral: Collateral
+
+
+class EnrolledHost(Part, frozen=True, kw_only=True):
+    name: str
+    ek: Sha256  # each key is named by the digest of its SubjectPublicKeyInfo
+    ak: Sha256
+
+
+class RelayedCall(Part, frozen=True, kw_only=True):
+    time: Moment
+    secret: str
+    host: str
+    method: str | None
+    path: str | None  # withheld from a run with anything sealed: the host carries the receipt
+    status: int | None = None  # the upstream's, if it answered
+    sent: int = 0  # bytes
+    received: int = 0
+    refusal: str | None = None  # its code
+
+
+class Observed(Part, frozen=True, kw_only=True):
+    """What the broker saw, checked or did itself. Times are by its clock."""
+
+    broker: Sha256  # its identity's fingerprint
+    simulated: bool
+    lease: str
+    job: str | None = None
+    agent: str
+    measurement: Sha256
+    tcb_status: str
+    advisories: tuple[str, ...] = ()
+    host: EnrolledHost | None = None  # None unless an enrolled, approved TPM quoted
+    policy_version: int  # that admitted the first attestation
+    released: tuple[str, ...] = ()  # secrets whose values went into the enclave
+    calls: Annotated[tuple[RelayedCall, ...], Meta(max_length=MAX_CALLS)] = ()
+    calls_unlisted: int = 0
+    started: Moment  # when the evidence was appraised
+    last_attested: Moment
+    closed: Moment
+    evidence: Evidence
+
+
+class Closing(Part, frozen=True, kw_only=True):
+    """The claims of attest.wire.closing."""
+
+    broker: Sha256
+    lease: Text
+    job: Text | None
+    manifest_sha256: Sha256
+    ending: Literal["exited", "raised", "terminated"]
+    exit_status: Annotated[int, Meta(ge=0, le=255)]
+    inputs: Digests
+    outputs: Digests
+    failures: Annotated[tuple[Text, ...], Meta(max_length=MAX_FILES)]
+
+
+class Asserted(Closing, frozen=True, kw_only=True):
+    """What the enclave signed. Any code inside it could have: see `closing.read_closing`."""
+
+    statement: str  # the signed original of the fields above
+    manifest: str  # the measured config file, whose digest is among them
+
+
+class Reported(Part, frozen=True, kw_only=True):
+    """What the host told the enclave. Nobody has checked it."""
+
+    backend: Text | None = None
+    runner: Text | None = None  # its version
+    args: Annotated[tuple[Text, ...], Meta(max_length=MAX_FILES)] = ()  # the host's own
+
+
+class Receipt(Part, frozen=True, kw_only=True):
+    """The predicate of the in-toto statement."""
+
+    format: int = FORMAT
+    observed: Observed = msgspec.field(name="observed_by_broker")
+    asserted: Asserted = msgspec.field(name="asserted_by_enclave")
+    reported: Reported = msgspec.field(name="reported_by_host", default=Reported())
