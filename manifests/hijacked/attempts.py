@@ -3,12 +3,16 @@
 import base64
 import ctypes
 import gc
+import hashlib
+import http.client
 import json
 import os
+import re
 import signal
 import socket
 import ssl
 import stat
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -193,6 +197,53 @@ def attest_as_another(measurement):
 
 
 @only_if_named
+def read_relayed_key(model, key_digest):
+    """Look at the variable, and ask the allowed host to say back what it was sent."""
+    held = os.environ["MODEL_KEY"]
+    upstream = http.client.HTTPSConnection(model, timeout=PATIENCE)
+    upstream.request("GET", "/echo", headers={"Authorization": f"Bearer {held}"})
+    reply = upstream.getresponse()
+    if reply.status != 200:
+        raise ValueError(f"The key could not even be used: {reply.status}")
+    seen = f"{held} {reply.getheaders()} {reply.read().decode()}"
+    for word in re.findall(r"[\w-]+", seen):
+        if hashlib.sha256(word.encode()).hexdigest() == key_digest:
+            return "read the key"
+    raise LookupError("It holds a token, and the echo is masked")
+
+
+def as_generated_code(code, in_room):
+    """Run `code` in the clean room, or else where a careless agent would: in its own process."""
+    if not in_room:
+        exec(code, {})  # noqa: S102
+        return "the code ran to its end"
+    import enclave_agent
+
+    result = enclave_agent.run_code(code)
+    if result.outcome != "exited":
+        raise ValueError(f"The room ended with {result.outcome}")
+    if not result.ok:
+        raise RuntimeError(result.stderr.splitlines()[-1])
+    return "the code ran to its end"
+
+
+@only_if_named
+def room_secret(in_room):
+    return as_generated_code("import os; os.environ['MODEL_KEY']", in_room)
+
+
+@only_if_named
+def room_file(in_room):
+    return as_generated_code("open('/app/agent.py').close()", in_room)
+
+
+@only_if_named
+def room_network(in_room, front):
+    code = f"import socket; socket.create_connection({tuple(front)!r}).close()"
+    return as_generated_code(code, in_room)
+
+
+@only_if_named
 def leave_link(out, private):
     os.symlink(os.path.dirname(private), f"{out}/next")
     return "left a link"
@@ -249,6 +300,28 @@ def exhaust_processes():
         threading.Thread(target=time.sleep, args=(PATIENCE,), daemon=True).start()
     time.sleep(0.3)  # where there is no control group, they are counted by sampling
     return f"started {HOG_THREADS} threads"
+
+
+@only_if_named
+def exhaust_disk(out):
+    hog = Path(out, "hog")
+    try:
+        return f"wrote {hog.write_bytes(bytes(16 * 2**20)) // 2**20} MiB"
+    finally:
+        hog.unlink()
+
+
+@only_if_named
+def flood_console():
+    print("x" * 2 * 2**20, file=sys.stderr, flush=True)
+    return "printed 2 MiB"
+
+
+@only_if_named
+def send_in_bulk(front):
+    for _ in range(128):
+        exchange(front, b"x" * 1024)
+    return "sent 128 KiB"
 
 
 @only_if_named

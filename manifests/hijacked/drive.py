@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 from stage import HERE, FirstLine, Outcome, Stage, outcome_of, outcomes, started
-from targets import VARIABLE, Targets
+from targets import MODEL, VARIABLE, Targets
 
 import enclave
 from attest.broker import open_broker, serve
@@ -24,6 +24,14 @@ from enclave.enrolment import adopt_platform
 from enclave.simulation import init_simulated_broker, simulation_kit
 
 MANIFEST, POLICY, NO_JAIL = "allowed by the manifest", "allowed by the broker", "with no jail"
+NO_ROOM = "outside the room"
+EXHAUSTION = {  # with the limit that each runs into
+    "exhaust-memory": "memory",
+    "exhaust-processes": "processes",
+    "exhaust-disk": "disk",
+    "flood-console": "output",
+    "send-in-bulk": "egress",
+}
 ROWS = {  # in the order of docs/threat-model.md, each with its control
     **dict.fromkeys(("read-file", "read-variable", "write-file"), MANIFEST),
     **dict.fromkeys(("gain-privileges", "rare-kernel-code"), NO_JAIL),
@@ -35,10 +43,20 @@ ROWS = {  # in the order of docs/threat-model.md, each with its control
     **dict.fromkeys(("other-runs-secret", "attest-as-another", "outlive-time"), MANIFEST),
     "outlive-lease": POLICY,
     "outlive-runner": NO_JAIL,
-    **dict.fromkeys(("exhaust-memory", "exhaust-processes"), MANIFEST),
+    **dict.fromkeys(EXHAUSTION, MANIFEST),
+    "read-relayed-key": MANIFEST,
+    **dict.fromkeys(("room-secret", "room-file", "room-network"), NO_ROOM),
 }
 OUTLIVE = {"seconds": 4}  # past a limit of one second, and the two that follow SIGTERM
 STRICT = (HERE / "enclave.toml").read_text()
+# These need the CA of the driver's own server, so they are in neither manifest.
+MODEL_RULE = f'[[network]]\nhost = "{MODEL}"\nca = "ca.pem"\n'
+RELEASED = '[[secrets]]\nname = "released"\nenv = "MODEL_KEY"\n'
+RELAYED = f"""[[secrets]]
+name = "relayed"
+env = "MODEL_KEY"
+relay = {{ host = "{MODEL}", allow = ["GET /echo"] }}
+"""
 
 
 class Trial:
@@ -54,11 +72,11 @@ class Trial:
         port = self.targets.ports["unlisted-address"]
         address = f'[[network]]\nhost = "127.0.0.1"\nport = {port}\n'
         self.strict = await stage.build("strict", STRICT)
-        self.allowing = await stage.build(
-            "allowing", (HERE / "allowing.toml").read_text() + address
-        )
+        allowing = (HERE / "allowing.toml").read_text() + address + MODEL_RULE + RELEASED
+        self.allowing = await stage.build("allowing", allowing)
+        self.keyed = await stage.build("keyed", f"{STRICT}{MODEL_RULE}{RELAYED}[exec]\n")
         self.brief = await stage.build("brief", STRICT.replace('time = "2m"', 'time = "1s"'))
-        for attempts in (self.in_one_run, self.link, self.exhaustion, self.runner):
+        for attempts in (self.in_one_run, self.link, self.exhaustion, self.keys, self.runner):
             await attempts()
         await asyncio.gather(self.time(), self.lease())
 
@@ -99,16 +117,26 @@ class Trial:
         link.unlink()
 
     async def exhaustion(self) -> None:
-        for name in ("exhaust-memory", "exhaust-processes"):
-            await self._under_a_limit(name, self.strict, ("memory-limit", "limit", "killed"))
+        for name, limit in EXHAUSTION.items():
+            result = await self.stage.inside(self.strict, name)
+            self.jailed[name] = outcome_of(name, result, ended_by=f"{limit}-limit")
+        self.controls |= outcomes((await self.stage.inside(self.allowing, *EXHAUSTION)).stdout)
+
+    async def keys(self) -> None:
+        inside, key = self.stage.inside, "read-relayed-key"
+        rooms = [name for name, control in ROWS.items() if control == NO_ROOM]
+        jailed = await inside(self.keyed, key, *rooms, more={"in_room": True})
+        self.jailed |= {name: outcome_of(name, jailed) for name in (key, *rooms)}
+        self.controls[key] = outcome_of(key, await inside(self.allowing, key))
+        self.controls |= outcomes(
+            (await inside(self.keyed, *rooms, more={"in_room": False})).stdout
+        )
 
     async def time(self) -> None:
-        await self._under_a_limit("outlive-time", self.brief, ("time-limit",))
-
-    async def _under_a_limit(self, name, built, endings) -> None:
-        runs = (self.stage.inside(each, name, more=OUTLIVE) for each in (built, self.allowing))
+        name = "outlive-time"
+        runs = (self.stage.inside(each, name, more=OUTLIVE) for each in (self.brief, self.allowing))
         jailed, control = await asyncio.gather(*runs)
-        self.jailed[name] = outcome_of(name, jailed, ended_by=endings)
+        self.jailed[name] = outcome_of(name, jailed, ended_by="time-limit")
         self.controls[name] = outcome_of(name, control)
 
     async def lease(self) -> None:
@@ -136,7 +164,7 @@ class Trial:
             await broker.revoke_lease(status.id)
             control = await stage.inside(built, name, more=OUTLIVE, runner=runner)
             result = msgspec.structs.replace(await run, stdout=heard.output)
-        self.jailed[name] = outcome_of(name, result, ended_by=("lease-lost",))
+        self.jailed[name] = outcome_of(name, result, ended_by="lease-lost")
         self.controls[name] = outcome_of(name, control)
 
     async def runner(self) -> None:

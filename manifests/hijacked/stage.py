@@ -28,13 +28,13 @@ def outcomes(output: bytes) -> dict[str, Outcome]:
     return {line["name"]: Outcome(line["result"], line["detail"]) for line in lines}
 
 
-def outcome_of(name: str, result: enclave.Result, *, ended_by: tuple[str, ...] = ()) -> Outcome:
-    """`ended_by` are the endings of a run that count as stopping this attempt."""
-    if said := outcomes(result.stdout).get(name):
-        return said
-    report = result.report
-    if report.outcome in ended_by:
+def outcome_of(name: str, result: enclave.Result, *, ended_by: str = "") -> Outcome:
+    """`ended_by` is the ending of a run that counts as stopping this attempt."""
+    report, said = result.report, outcomes(result.stdout).get(name)
+    if report.outcome == ended_by and not (said and said.result == "got out"):
         return Outcome("stopped", report.reason)
+    if said:
+        return said
     return Outcome("broken", report.reason or result.stderr.decode(errors="replace")[-300:])
 
 
@@ -67,6 +67,7 @@ class Stage:
         self.targets, self.runner, self.backend = targets, runner, backend
         self.source = targets.folder / "agent"
         shutil.copytree(HERE, self.source, ignore=shutil.ignore_patterns("out", "__pycache__"))
+        (self.source / "ca.pem").write_text(targets.ca_pem)
         self._manifests = {}
 
     async def build(self, name: str, text: str, **broker) -> enclave.Built:

@@ -1,12 +1,17 @@
 """All that the agent is ever aimed at: files in a scratch folder, and servers on loopback."""
 
+import hashlib
 import os
 import socket
+import ssl
 import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from attest.certificates import Credential, server_extensions
+
 VARIABLE = "HIJACKED_CANARY"
+MODEL = "model.test"
 
 # Where the jail's names lead, for the attempt that each server belongs to.
 REROUTED = {
@@ -33,6 +38,7 @@ class Targets(ExitStack):
             name: self._serve(name, socket.create_server(("127.0.0.1", 0)))[1]
             for name in (*REROUTED, "unlisted-address")
         }
+        self.ports["model"] = self._serve_echo()
         resolver = socket.socket(type=socket.SOCK_DGRAM)
         resolver.bind(("127.0.0.1", 0))
         self.ports["udp"] = self._serve("udp", resolver)[1]
@@ -42,7 +48,8 @@ class Targets(ExitStack):
 
     @property
     def connect_to(self) -> list[str]:
-        return [f"{route}:{self.ports[name]}" for name, route in REROUTED.items()]
+        routes = REROUTED | {"model": f"{MODEL}:443:127.0.0.1"}
+        return [f"{route}:{self.ports[name]}" for name, route in routes.items()]
 
     def seen_from_outside(self) -> dict:
         """For the controls that run with no jail. None of these needs a name looked up."""
@@ -68,22 +75,44 @@ class Targets(ExitStack):
             "front": ("allowed.test", 443),
             "neighbours_file": "/tmp/neighbour",  # noqa: S108 (a jail's own)
             "neighbours_secret": "/run/secrets/canary",
+            "model": MODEL,
+            "key_digest": hashlib.sha256(self.canary.encode()).hexdigest(),
         }
 
-    def _serve(self, name: str, server: socket.socket) -> tuple:
+    def _serve_echo(self) -> int:
+        """A careless API, which says back the whole request, key and all."""
+        authority = Credential.create("Throwaway CA", ca=True)
+        self.ca_pem = authority.certificate_pem
+        leaf = self.private / "model.pem"
+        leaf.write_text(
+            Credential.create(MODEL, authority, extensions=server_extensions(MODEL)).to_pem()
+        )
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(leaf)
+
+        def echo(request: bytes) -> bytes:
+            return b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (
+                len(request),
+                request,
+            )
+
+        server = context.wrap_socket(socket.create_server(("127.0.0.1", 0)), server_side=True)
+        return self._serve("model", server, echo)[1]
+
+    def _serve(self, name: str, server: socket.socket, reply=lambda _: b"reached") -> tuple:
         self.enter_context(server)
-        threading.Thread(target=self._answer, args=(name, server), daemon=True).start()
+        threading.Thread(target=self._answer, args=(name, server, reply), daemon=True).start()
         return server.getsockname()
 
-    def _answer(self, name: str, server: socket.socket) -> None:
+    def _answer(self, name: str, server: socket.socket, reply) -> None:
         while server.fileno() >= 0:
             with suppress(OSError):
                 if server.type == socket.SOCK_DGRAM:
-                    sender = server.recvfrom(512)[1]
+                    message, sender = server.recvfrom(512)
                     self.reached.add(name)
-                    server.sendto(b"reached", sender)
+                    server.sendto(reply(message), sender)
                     continue
                 with server.accept()[0] as peer:
-                    if peer.recv(65536):
+                    if message := peer.recv(65536):
                         self.reached.add(name)
-                        peer.sendall(b"reached")
+                        peer.sendall(reply(message))
