@@ -7,6 +7,7 @@ from pathlib import Path
 
 from attest.broker.joining import Enrolled, JoinToken, enrol
 from attest.errors import BadInput
+from attest.net.proxy import Proxy
 from enclave.home import make_private
 from enclave.host import Enrolment, HostRecord
 from enclave.tpm import HARDWARE_TCTI
@@ -24,6 +25,7 @@ async def enrol_host(
     name: str,
     tcti: str | None = None,
     ppid: str | None = None,
+    proxy: Proxy | None = None,
 ) -> Enrolled:
     """Without `tcti`, use the machine's TPM or, for a simulated broker, make a software one."""
     enrolment = Enrolment(home, token.identity)
@@ -49,6 +51,7 @@ async def enrol_host(
             ppid=Platform.from_json(platform).ppid if platform else ppid,
             name=name,
             activate=partial(activate, address, keys),
+            proxy=proxy,
         )
     record = HostRecord(name=enrolled.host, platform=platform, ak_handle=keys.ak_handle, tcti=tcti)
     enrolment.save(record)

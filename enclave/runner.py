@@ -10,6 +10,7 @@ from typing import Self, Unpack
 
 from attest.errors import BadInput, Refused
 from attest.files import allow_more_open_files
+from attest.net.proxy import Proxy
 from enclave.backends import Launch, plan_launch
 from enclave.bundle.stage import stage
 from enclave.config import BundleConfig
@@ -36,7 +37,8 @@ class Runner:
     `connect_to` holds "HOST:PORT:HOST:PORT" reroutings of allowed hosts. `waive` names the
     limits that may go unenforced where this machine cannot enforce them. `home` is where
     to look for this host's enrolments, in place of ENCLAVE_HOME. `relays` are where the
-    owner's relay listens, if not with the brokers.
+    owner's relay listens, if not with the brokers. `proxy` is the URL of an HTTP proxy to leave
+    by, and `no_proxy` what to reach directly; both default to the environment's.
     """
 
     def __init__(
@@ -47,6 +49,8 @@ class Runner:
         relays: Sequence[str] = (),
         backend: str | None = None,
         connect_to: Sequence[str] = (),
+        proxy: str | None = None,
+        no_proxy: Sequence[str] = (),
         waive: Iterable[str] = (),
         home: PathLike | None = None,
     ) -> None:
@@ -58,7 +62,8 @@ class Runner:
         if dev and relays:
             raise BadInput("The development broker has its own relay.", "Leave out --relay.")
         self._home = Path(home).absolute() if home else state_folder()
-        self._owner = DevelopmentOwner(self._home, connect_to) if dev else None
+        self._proxy = Proxy.choose(proxy, no_proxy)
+        self._owner = DevelopmentOwner(self._home, connect_to, self._proxy) if dev else None
         urls = [brokers] if isinstance(brokers, str) else brokers
         self._brokers = [parse_broker_url(url) for url in urls]
         urls = [relays] if isinstance(relays, str) else relays
@@ -153,6 +158,7 @@ class Runner:
                 relays=self._relays,
                 mounts=host_mounts(staged.config, mounts, self._home),
                 connect_to=self._connect_to,
+                proxy=self._proxy,
                 waive=self._waive,
                 rooms=rooms,
             )

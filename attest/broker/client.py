@@ -13,6 +13,7 @@ from attest.errors import BadInput, Refused, Unavailable
 from attest.files import read_limited
 from attest.identity import BrokerIdentity
 from attest.inputs import decode_text
+from attest.net.proxy import PROXY_REMEDY, Proxy, client_options, client_trouble
 from attest.wire import kbs
 
 FORMAT = 1
@@ -41,6 +42,7 @@ async def fetch(
     body: bytes | None = None,
     headers: Mapping[str, str] | None = None,
     limit: int = MAX_REPLY_BYTES,
+    proxy: Proxy | None = None,
 ) -> tuple[int, bytes]:
     """POST `body`, or GET if there is none."""
     import aiohttp
@@ -57,6 +59,7 @@ async def fetch(
                 ssl=tls,
                 server_hostname=kbs.BROKER_NAME,
                 allow_redirects=False,
+                **client_options(proxy, url),
             ) as response,
         ):
             async for chunk in response.content.iter_any():
@@ -71,6 +74,10 @@ async def fetch(
             "Check the address, and that the file came from this broker.",
         ) from None
     except (aiohttp.ClientError, OSError, ValueError) as error:
+        if trouble := client_trouble(proxy, error):
+            raise Unavailable(
+                f"Cannot reach the broker at {url}: {trouble}.", PROXY_REMEDY
+            ) from None
         raise Unavailable(
             f"Cannot reach the broker at {url}: {getattr(error, 'strerror', None) or error!r}.",
             "Check that `enclave broker serve` is listening there.",
@@ -78,13 +85,20 @@ async def fetch(
 
 
 async def call(
-    url: str, identity: BrokerIdentity, path: str, request: object, shape: Any, bearer: str = ""
+    url: str,
+    identity: BrokerIdentity,
+    path: str,
+    request: object,
+    shape: Any,
+    bearer: str = "",
+    proxy: Proxy | None = None,
 ) -> Any:
     """Return the reply as `shape`, or raise what the broker raised."""
     tls = ssl.create_default_context(cadata=identity.ca)
     tls.minimum_version = ssl.TLSVersion.TLSv1_3
     headers = {"Authorization": f"Bearer {bearer}"} if bearer else {}
-    status, reply = await fetch(url, path, tls, body=msgspec.json.encode(request), headers=headers)
+    body = msgspec.json.encode(request)
+    status, reply = await fetch(url, path, tls, body=body, headers=headers, proxy=proxy)
     try:
         if status == 200:
             return msgspec.json.decode(reply, type=shape)

@@ -4,6 +4,7 @@ import msgspec
 
 from attest.broker.store import Store
 from attest.collateral import CollateralCache
+from attest.net.proxy import Proxy
 
 SOURCE_LABEL = "collateral-source"
 
@@ -41,11 +42,14 @@ class Source(msgspec.Struct, frozen=True):
     ca: str | None = None  # PEM
 
 
-def open_cache(store: Store, root: bytes, source: Source) -> CollateralCache:
+def open_cache(
+    store: Store, root: bytes, source: Source, proxy: Proxy | None = None
+) -> CollateralCache:
     return CollateralCache(
         StoreShelf(store),
         root=root,
         service_url=source.url,
         api_key=source.api_key,
         service_ca=source.ca,
+        proxy=proxy,
     )

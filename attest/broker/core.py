@@ -18,6 +18,7 @@ from attest.broker.vault import Vault, VaultSource
 from attest.collateral import CollateralCache
 from attest.errors import Refused
 from attest.identity import BrokerIdentity
+from attest.net.proxy import Proxy
 from attest.policy import Decider, Policy, parse_policy
 from attest.wire.keys import CURVE
 
@@ -50,6 +51,7 @@ class Core:
         self._audit = AuditLog(self.statement_key)
         self._settings: Settings | None = None
         self.relayed_hosts: set[str] = set()  # as last read, for a TLS handshake cannot wait
+        self.proxy: Proxy | None = None  # for the relay's calls, and for collateral
         self._collateral: dict[str, CollateralCache] = {}
 
     def now(self) -> datetime:
@@ -99,7 +101,7 @@ class Core:
         revision = self.settings(db).collateral_revision
         if revision not in self._collateral:
             source = msgspec.json.decode(self.master.get(db, SOURCE_LABEL), type=Source)
-            self._collateral = {revision: open_cache(self.store, self.sgx_root, source)}
+            self._collateral = {revision: open_cache(self.store, self.sgx_root, source, self.proxy)}
         return self._collateral[revision]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -19,6 +20,7 @@ from attest.broker.messages import (
 )
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
+from attest.net.proxy import Proxy
 from attest.policy.model import NAME_PATTERN
 
 __all__ = ["Enrolled", "JoinToken", "enrol"]
@@ -55,6 +57,7 @@ async def enrol(
     ppid: str | None,
     name: str,
     activate: Callable[[bytes, bytes], bytes],
+    proxy: Proxy | None = None,
 ) -> Enrolled:
     """Enrol as `name`, unless the token fixes one. `activate` is TPM2_ActivateCredential."""
     name = token.host or name
@@ -71,10 +74,11 @@ async def enrol(
         ak_public=ak_public,
         ppid=ppid,
     )
-    challenge = await client.call(url, token.identity, ENROL_PATH, application, CredentialChallenge)
+    call = partial(client.call, url, token.identity, proxy=proxy)
+    challenge = await call(ENROL_PATH, application, CredentialChallenge)
     secret = await asyncio.to_thread(
         activate, challenge.credential_blob, challenge.encrypted_secret
     )
     proof = Activation(application, challenge.session, secret)
-    enrolled: Enrolled = await client.call(url, token.identity, ACTIVATE_PATH, proof, Enrolled)
+    enrolled: Enrolled = await call(ACTIVATE_PATH, proof, Enrolled)
     return enrolled

@@ -17,6 +17,7 @@ from attest.broker.sqlite import SqliteStore
 from attest.broker.store import MIGRATIONS, Queries, migrate, setting, stored_format
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
+from attest.net.proxy import Proxy
 
 
 class Broker(Admin):
@@ -95,6 +96,7 @@ async def open_broker(
     secrets: SecretSource | None = None,
     clock: Clock = time.time,
     own_key: bool = False,
+    proxy: Proxy | None = None,
 ) -> AsyncIterator[Broker]:
     """With `scratch`, work on a copy of the store in memory, and leave the folder as it was.
 
@@ -106,6 +108,7 @@ async def open_broker(
             await store.write(lambda db: migrate(db, stored_format(db)))
         master = MasterKeys(folder, own_key=own_key)
         core = await store.read(lambda db: Core(store, db, master, clock))
+        core.proxy = proxy
         yield Broker(core, ConfiguredSecrets(core) if secrets is None else secrets)
     finally:
         await store.close()

@@ -11,6 +11,7 @@ from attest.collateral.archive import read_archive, write_archive
 from attest.collateral.editions import newest, refuse_rollback
 from attest.collateral.service import CollateralService
 from attest.errors import Problem, Refused, Unavailable
+from attest.net.proxy import Proxy
 from attest.sgx import INTEL_ROOT, Collateral, Family, UnverifiedQuote
 from attest.sgx.endorsements import Endorsements, authenticate
 
@@ -55,11 +56,14 @@ class CollateralCache:
         service_url: str | None = None,
         api_key: str | None = None,
         service_ca: str | None = None,
+        proxy: Proxy | None = None,
     ) -> None:
         self._shelf = shelf
         self._root = root
         self._service = (
-            CollateralService(service_url, api_key=api_key, ca=service_ca) if service_url else None
+            CollateralService(service_url, api_key=api_key, ca=service_ca, proxy=proxy)
+            if service_url
+            else None
         )
         self._in_force: dict[Family, Endorsements] = {}
         self._attempts: dict[Family, _Attempt] = {}

@@ -11,6 +11,7 @@ import msgspec
 
 from attest.errors import BadInput, Unavailable
 from attest.inputs import decode_binary
+from attest.net.proxy import Proxy, client_options, client_trouble
 from attest.sgx import MAX_COLLATERAL_BYTES, Collateral, Family
 
 if TYPE_CHECKING:
@@ -45,9 +46,16 @@ class _Reply(NamedTuple):
 
 
 class CollateralService:
-    def __init__(self, url: str, *, api_key: str | None = None, ca: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        ca: str | None = None,
+        proxy: Proxy | None = None,
+    ) -> None:
         """`ca` is PEM, trusted in place of the system's roots: a PCCS often signs its own."""
-        self._base = _base_url(url)
+        self._base, self._proxy = _base_url(url), proxy
         if api_key and not self._base.startswith("https://"):
             raise BadInput("An API key would travel in the clear.", "Use an https:// address.")
         if api_key and not re.fullmatch(r"[!-~]+", api_key.strip()):
@@ -75,22 +83,25 @@ class CollateralService:
         try:
             async with (
                 asyncio.timeout(TIMEOUT_SECONDS),
-                aiohttp.ClientSession(trust_env=True) as session,
+                aiohttp.ClientSession(trust_env=self._proxy is None) as session,
             ):
                 urls = self.urls(family, early=early)
                 return _assemble(*[await self._get(session, url) for url in urls])
         except TimeoutError:
             cause = f"did not answer within {TIMEOUT_SECONDS:g} s"
         except aiohttp.ClientError as error:
-            cause = f"failed: {error}"
+            cause = f"failed: {client_trouble(self._proxy, error) or error}"
         except (ValueError, RecursionError, BadInput) as error:
             cause = f"gave an unusable answer: {error.args[0]}"
         raise Unavailable(f"The collateral service {self._base} {cause.rstrip('.')}.", _REMEDY)
 
     async def _get(self, session: "aiohttp.ClientSession", url: str) -> _Reply:
         headers = self._headers if url.startswith(f"{self._base}/") else {}
+        route = client_options(self._proxy, url)
         # A redirect could take the API key elsewhere.
-        async with session.get(url, headers=headers, ssl=self._tls, allow_redirects=False) as reply:
+        async with session.get(
+            url, headers=headers, ssl=self._tls, allow_redirects=False, **route
+        ) as reply:
             if reply.status != 200:
                 raise ValueError(f"HTTP {reply.status} for {url}")
             body = bytearray()

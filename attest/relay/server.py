@@ -73,7 +73,7 @@ class Relay:
     def __init__(self, broker: Broker, connect_to: Sequence[ConnectTo]) -> None:
         self._broker, self._store = broker, broker.core.store
         self._ledger = Ledger(broker.core)
-        self._upstreams = upstream.Upstreams(connect_to)
+        self._upstreams = upstream.Upstreams(connect_to, broker.core.proxy)
         self._open: set[_Open] = set()
         self._busy: Counter[relaying.Account] = Counter()
         self._capacity = MAX_CALLS

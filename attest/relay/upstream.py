@@ -4,26 +4,42 @@ import asyncio
 import socket
 import ssl
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from typing import Any
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
+from attest.broker.http import log
 from attest.errors import Refused
 from attest.net.connect_to import ConnectTo, destination
+from attest.net.proxy import (
+    LOOK_UP_SECONDS,
+    Proxy,
+    authority,
+    client_options,
+    client_trouble,
+    first_not_public,
+)
 from attest.net.public import is_public
 from attest.net.relayed import RelayRule
 from attest.relay.screening import Screened
 
 CONNECT_SECONDS = 30.0
+_CHECK_EVERY = 60.0
 
 
 def usable_addresses(found: Sequence[str], *, private: bool) -> list[str]:
     if usable := [address for address in found if private or is_public(address)]:
         return usable
-    raise Refused(
+    raise _not_public("The host resolves to no public address.")
+
+
+def _not_public(cause: str) -> Refused:
+    return Refused(
         "upstream-not-public",
-        "The host resolves to no public address.",
+        cause,
         "If that is meant, the owner can set private = true in the relay's rule.",
     )
 
@@ -59,28 +75,59 @@ class _Resolver(AbstractResolver):
 class Upstreams:
     """Kept-alive connections. Rules that differ in what they trust never share one."""
 
-    def __init__(self, connect_to: Sequence[ConnectTo]) -> None:
-        self._connect_to = connect_to
-        self._sessions: dict[tuple[str | None, bool], aiohttp.ClientSession] = {}
+    def __init__(self, connect_to: Sequence[ConnectTo], proxy: Proxy | None = None) -> None:
+        self._connect_to, self._proxy = connect_to, proxy
+        self._sessions: dict[tuple[str, str | None, bool], aiohttp.ClientSession] = {}
+        self._checked_until: dict[str, float] = {}
 
     async def send(
         self, rule: RelayRule, request: Screened, key: str, body: bytes | AsyncIterator[bytes]
     ) -> aiohttp.ClientResponse:
         length = [("Content-Length", str(request.length))] if request.length else []
-        return await self._session(rule).request(
-            request.method,
-            URL(f"https://{rule.authority}{request.path}{request.query}", encoded=True),
-            headers=[*request.headers_with(key), *length],
-            data=body or None,
-            allow_redirects=False,
-        )
+        headers, origin = [*request.headers_with(key), *length], f"https://{rule.authority}"
+        route: dict[str, Any] = {}
+        host, port, chosen = destination(self._connect_to, rule.host, rule.port)
+        if self._proxy and self._proxy.carries(host):
+            if not (rule.private or chosen):
+                await self._refuse_if_private(host)
+            origin = f"https://{authority(host, port)}"
+            route = {"server_hostname": rule.host, **client_options(self._proxy, origin)}
+            headers.append(("Host", rule.authority))
+        try:
+            return await self._session(rule, bool(route)).request(
+                request.method,
+                URL(f"{origin}{request.path}{request.query}", encoded=True),
+                headers=headers,
+                data=body or None,
+                allow_redirects=False,
+                **route,
+            )
+        except aiohttp.ClientError as error:
+            if route and (trouble := client_trouble(self._proxy, error)):
+                log.warning("Cannot relay to %s: %s.", rule.host, trouble)  # not the agent's to see
+                raise Refused(
+                    "proxy-failed", "The owner's proxy did not pass the call on."
+                ) from None
+            raise
 
     async def close(self) -> None:
         for session in self._sessions.values():
             await session.close()
 
-    def _session(self, rule: RelayRule) -> aiohttp.ClientSession:
-        trust = (rule.ca, rule.private)
+    async def _refuse_if_private(self, host: str) -> None:
+        """As far as this machine can tell. The proxy gets the name, for its rules go by names."""
+        loop = asyncio.get_running_loop()
+        if loop.time() < self._checked_until.get(host, 0.0):
+            return
+        with suppress(OSError):
+            async with asyncio.timeout(LOOK_UP_SECONDS):
+                found = await loop.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            if first_not_public([str(entry[4][0]) for entry in found]):
+                raise _not_public("The host resolves to an address that is not public.")
+        self._checked_until[host] = loop.time() + _CHECK_EVERY
+
+    def _session(self, rule: RelayRule, proxied: bool) -> aiohttp.ClientSession:
+        trust = (rule.authority, rule.ca, rule.private)
         if trust not in self._sessions:
             # Not create_default_context, which would honour SSLKEYLOGFILE.
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -88,7 +135,8 @@ class Upstreams:
                 context.load_verify_locations(cadata=rule.ca)
             else:
                 context.load_default_certs()
-            resolver = _Resolver(self._connect_to, rule.private)
+            # By a proxy, it is the proxy's own name that gets looked up.
+            resolver = _Resolver((), True) if proxied else _Resolver(self._connect_to, rule.private)
             self._sessions[trust] = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(ssl=context, resolver=resolver, limit=0),
                 # No total: a stream lasts for as long as the agent listens and its lease holds.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from attest.broker.joining import JoinToken
 from enclave.cli.output import show, show_json
+from enclave.cli.proxy import add_proxy_options, chosen_proxy
 from enclave.enrolment import adopt_platform, enrol_host
 from enclave.home import state_folder
 
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     tpm.add_argument(
         "--no-tpm", action="store_true", help="take a simulated broker's SGX platform alone"
     )
+    add_proxy_options(parser)
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -42,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
                 name=arguments.name,
                 tcti=arguments.tcti,
                 ppid=arguments.ppid,
+                proxy=chosen_proxy(arguments),
             )
         )
         host, pending = enrolled.host, enrolled.pending

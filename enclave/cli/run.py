@@ -15,6 +15,7 @@ from attest.errors import BadInput, Problem, Refused
 from attest.files import read_limited, replacing
 from attest.wire.kbs import MAX_SECRET_BYTES
 from enclave.cli.output import say
+from enclave.cli.proxy import add_proxy_options, chosen_proxy
 from enclave.denials.outputs import outputs
 from enclave.denials.summary import summary
 from enclave.run.report import EXIT_CODES, Outcome, Report, Step
@@ -49,6 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT:HOST:PORT",
         help="reroute an allowed host, as in curl",
     )
+    add_proxy_options(parser)
     add(
         "--waive",
         action="append",
@@ -111,12 +113,15 @@ async def _run(arguments: argparse.Namespace) -> Report:
         name: read_limited(file, MAX_SECRET_BYTES, f"the secret {name!r}")
         for name, file in _pairs(arguments.secret, "--secret", "NAME=FILE").items()
     }
+    chosen_proxy(arguments)  # for its warning
     runner = Runner(
         dev=arguments.dev,
         brokers=arguments.broker or (),
         relays=arguments.relay or (),
         backend=arguments.backend,
         connect_to=arguments.connect_to or (),
+        proxy=arguments.proxy,
+        no_proxy=arguments.no_proxy or (),
         waive=arguments.waive or (),
     )
     signals = _Signals()

@@ -16,6 +16,7 @@ from typing import Any, Self
 import msgspec
 
 from attest.errors import BadInput, Unavailable
+from attest.net.proxy import URL_VARIABLE, Proxy
 from attest.wire.kbs import MAX_SECRET_BYTES
 from enclave.config import BundleConfig, Secret
 from enclave.host import Enrolment
@@ -26,9 +27,10 @@ _SERVER = "import sys; sys.path.append(sys.argv[1]); import enclave.dev.start as
 
 
 class DevelopmentOwner:
-    def __init__(self, home: Path, connect_to: Sequence[str]) -> None:
+    def __init__(self, home: Path, connect_to: Sequence[str], proxy: Proxy | None = None) -> None:
         self._home = home
-        self._connect_to = connect_to  # for its relay
+        self._connect_to = connect_to  # for its relay, as is the proxy
+        self._variables = proxy.environment() if proxy else {URL_VARIABLE: ""}
         self._turn = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
@@ -39,6 +41,7 @@ class DevelopmentOwner:
             # It exits when its stdin closes, so it outlives no runner, however that ends.
             self._process = subprocess.Popen(  # noqa: ASYNC220 (asyncio's adds a thread)
                 [sys.executable, "-P", "-c", _SERVER, *words],
+                env={**os.environ, **self._variables},
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 pass_fds=[listener.fileno()],

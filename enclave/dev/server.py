@@ -14,6 +14,7 @@ from attest.broker import Broker, SecretValue, open_broker, serve
 from attest.errors import BadInput, Problem
 from attest.identity import BrokerIdentity
 from attest.net.connect_to import ConnectTo
+from attest.net.proxy import Proxy
 from attest.policy import Grant
 from attest.policy.edit import EMPTY_POLICY, grant_text
 from attest.policy.parse import read_grant
@@ -134,7 +135,9 @@ async def _serve(state: Path, listener: socket.socket, connect_to: list[ConnectT
     try:
         no_tpm = await _enrol_once(state, home, home.identity())
         async with (
-            open_broker(home.broker, scratch=True, secrets=secrets, own_key=True) as broker,
+            open_broker(
+                home.broker, scratch=True, secrets=secrets, own_key=True, proxy=Proxy.choose()
+            ) as broker,
             serve(broker, listener, connect_to=connect_to),
         ):
             owner = _Owner(home, broker, secrets, no_tpm)

@@ -12,7 +12,9 @@ from itertools import chain, zip_longest
 
 from attest.errors import Refused, Unavailable
 from attest.net.hosts import as_address
+from attest.net.proxy import LOOK_UP_SECONDS, Proxy, first_not_public
 from attest.net.public import is_public
+from enclave.gateway.proxied import open_tunnel
 
 Resolve = Callable[[str], Awaitable[Sequence[str]]]
 
@@ -40,29 +42,68 @@ async def system_resolve(name: str) -> list[str]:
 
 
 class Dialler:
-    def __init__(self, resolve: Resolve) -> None:
-        self._resolve = resolve
+    def __init__(self, resolve: Resolve = system_resolve, proxy: Proxy | None = None) -> None:
+        self._resolve, self._proxy = resolve, proxy
         self._turns = asyncio.Semaphore(MAX_LOOKUPS)
         self._answers: dict[str, tuple[float, Sequence[str]]] = {}
+        self._unknown_here: set[str] = set()  # of the manifest's own names, so it stays small
 
-    async def dial(self, host: str, port: int, *, private: bool, timeout: float) -> socket.socket:
-        """Raises Refused if only non-public addresses are on offer, and else Unavailable."""
+    async def dial(
+        self, host: str, port: int, *, private: bool, timeout: float, wildcard: bool = False
+    ) -> socket.socket:
+        """Raises Refused if only non-public addresses are on offer, and else Unavailable.
+
+        `wildcard` says that the agent, and not the owner, chose the name.
+        """
         deadline = asyncio.get_running_loop().time() + timeout
         try:
-            found = self._known(host) or await self._look_up(host, deadline)
-            # The addresses that are checked are the ones dialled: no second look-up follows.
-            usable = found if private else [*filter(is_public, found)]
-            if not usable:
-                raise Refused(
-                    "address",
-                    f"it resolves to {found[0]}, which is not public, "
-                    "and its rule lacks `private = true`",
-                )
-            return await _connect_first(usable[:MAX_ADDRESSES], port, deadline)
+            if not (self._proxy and self._proxy.carries(host)):
+                usable = await self._usable(host, private, deadline)
+                return await _connect_first(usable[:MAX_ADDRESSES], port, deadline)
+            if wildcard and not private:  # the proxy's own look-up could get another answer
+                host = (await self._usable(host, private, deadline))[0]
+            elif not private:
+                await self._refuse_if_private(host)
+            return await self._by_proxy(self._proxy, host, port, deadline)
         except TimeoutError:
             raise Unavailable(f"no answer within {timeout:g} s") from None
         except OSError as error:
             raise Unavailable(error.strerror or "it cannot be reached") from None
+
+    async def _usable(self, host: str, private: bool, deadline: float) -> Sequence[str]:
+        found = self._known(host) or await self._look_up(host, deadline)
+        # The addresses that are checked are the ones dialled: no second look-up follows.
+        if usable := found if private else [*filter(is_public, found)]:
+            return usable
+        raise _not_public(found[0])
+
+    async def _refuse_if_private(self, host: str) -> None:
+        """As far as this machine can tell. The proxy gets the name, for its rules go by names."""
+        if host in self._unknown_here:
+            return
+        try:
+            deadline = asyncio.get_running_loop().time() + LOOK_UP_SECONDS
+            found = self._known(host) or await self._look_up(host, deadline)
+        except (OSError, Unavailable):
+            self._unknown_here.add(host)
+            return
+        if address := first_not_public(found):
+            raise _not_public(address)
+
+    async def _by_proxy(self, proxy: Proxy, host: str, port: int, deadline: float) -> socket.socket:
+        try:
+            usable = await self._usable(proxy.host, True, deadline)
+            connection = await _connect_first(usable[:MAX_ADDRESSES], proxy.port, deadline)
+        except OSError as error:
+            why = error.strerror or "no answer"
+            raise Unavailable(f"{proxy.name} cannot be reached: {why}") from None
+        try:
+            async with asyncio.timeout_at(deadline):
+                await open_tunnel(connection, proxy, host, port)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     async def _look_up(self, name: str, deadline: float) -> Sequence[str]:
         async with asyncio.timeout_at(deadline), self._turns:
@@ -81,6 +122,11 @@ class Dialler:
             return [host]
         expiry, found = self._answers.get(host, (0.0, ()))
         return found if time.monotonic() < expiry else ()
+
+
+def _not_public(address: str) -> Refused:
+    reason = f"it resolves to {address}, which is not public, and its rule lacks `private = true`"
+    return Refused("address", reason)
 
 
 def _alternate(addresses: Sequence[str]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Self
 from attest.errors import Refused, Unavailable
 from attest.net.connect_to import ConnectTo, destination
 from attest.net.hosts import as_address
+from attest.net.proxy import Proxy
 from attest.wire.kbs import BROKER_NAME
 from enclave.config import NetworkRule
 from enclave.gateway import dns
@@ -47,6 +48,7 @@ class Gateway:
         relays: Sequence[tuple[str, int]] = (),
         on_event: Callable[[NetworkEvent], None],
         resolve: Resolve = system_resolve,
+        proxy: Proxy | None = None,
     ) -> None:
         self.usage = NetworkUsage()
         self._plan = plan
@@ -56,8 +58,8 @@ class Gateway:
         self._relayed, self._relays = relayed, relays or brokers
         self._report = Reporter(on_event, self.usage)
         self._book = AddressBook(plan)
-        self._dialler = Dialler(resolve)
-        self._broker_dialler = Dialler(resolve)
+        self._dialler = Dialler(resolve, proxy)
+        self._broker_dialler = Dialler(resolve, proxy)
         self._pipes = Pipes()
         self._clients: _Clients = {}
         self._broker_clients: _Clients = {}
@@ -246,7 +248,9 @@ class Gateway:
             return await self._dial_owner("relay", self._relays)
         host, port, chosen = destination(self._connect_to, host, port)
         private = chosen or rule.private or as_address(rule.host) is not None
-        return await self._dialler.dial(host, port, private=private, timeout=CONNECT_SECONDS)
+        return await self._dialler.dial(
+            host, port, private=private, timeout=CONNECT_SECONDS, wildcard=host != rule.host
+        )
 
     async def _dial_owner(self, what: str, addresses: Sequence[tuple[str, int]]) -> socket.socket:
         failures = []

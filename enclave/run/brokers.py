@@ -5,9 +5,11 @@ import socket
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from attest.errors import BadInput
+from attest.errors import BadInput, Unavailable
 from attest.identity import BrokerIdentity
+from attest.net.proxy import Proxy
 from attest.wire import kbs
+from enclave.gateway.dial import Dialler
 from enclave.guest.broker import BrokerConnection, pinned_context
 from enclave.guest.failures import Failure
 from enclave.run.report import Ending
@@ -31,13 +33,13 @@ def parse_broker_url(url: str, what: str = "broker") -> Address:
 
 
 async def ask_about_lease(
-    brokers: Sequence[Address], identity: BrokerIdentity, lease: str
+    brokers: Sequence[Address], identity: BrokerIdentity, lease: str, proxy: Proxy | None = None
 ) -> Ending | None:
     """Return the broker's reason if it has withdrawn the lease. An outage is no verdict."""
 
-    def ask(address: Address) -> Ending | None:
-        context = pinned_context(identity.ca)
-        with BrokerConnection(socket.create_connection(address, _TIMEOUT), context) as broker:
+    def ask(connection: socket.socket) -> Ending | None:
+        connection.settimeout(_TIMEOUT)
+        with connection, BrokerConnection(connection, pinned_context(identity.ca)) as broker:
             standing = broker.request(f"{kbs.LEASES_PATH}/{lease}")
         if standing["live"] is True:
             return None
@@ -45,7 +47,8 @@ async def ask_about_lease(
 
     for address in brokers:
         try:
-            return await asyncio.to_thread(ask, address)
-        except (Failure, OSError, ValueError, LookupError):
+            connection = await Dialler(proxy=proxy).dial(*address, private=True, timeout=_TIMEOUT)
+            return await asyncio.to_thread(ask, connection)
+        except (Failure, Unavailable, OSError, ValueError, LookupError):
             continue
     return None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from attest.net.proxy import Proxy
 from enclave.backends import Launch
 from enclave.config import BundleConfig
 from enclave.control.live import LiveRun
@@ -43,6 +44,7 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     mounts: Sequence[Mount]
     connect_to: Sequence[ConnectTo]
     waive: frozenset[str]
+    proxy: Proxy | None = None
     rooms: "Rooms | None" = None
 
 
@@ -51,7 +53,7 @@ class Instance:
         self.id = os.urandom(6).hex()
         self.config = config
         self.measurement = launch.measurement
-        self.supervisor = Supervisor(config, launch, site.host, site.brokers)
+        self.supervisor = Supervisor(config, launch, site.host, site.brokers, site.proxy)
         self._launch = launch
         self._site = site
         self.recorder = Recorder(self.id, config)
@@ -99,6 +101,7 @@ class Instance:
                 brokers=site.brokers,
                 relayed=self.config.relayed_hosts,
                 relays=site.relays,
+                proxy=site.proxy,
                 on_event=self._note,
             )
             await stack.enter_async_context(gateway)

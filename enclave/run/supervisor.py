@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from attest.errors import Problem, Refused
+from attest.net.proxy import Proxy
 from enclave.backends import Launch
 from enclave.config import BundleConfig
 from enclave.denials.events import as_text
@@ -23,12 +24,17 @@ MAX_STEPS = 64
 
 class Supervisor:
     def __init__(
-        self, config: BundleConfig, launch: Launch, host: Host, brokers: Sequence[Address]
+        self,
+        config: BundleConfig,
+        launch: Launch,
+        host: Host,
+        brokers: Sequence[Address],
+        proxy: Proxy | None = None,
     ) -> None:
         self._config = config
         self._launch = launch
         self._host = host
-        self._brokers = brokers
+        self._brokers, self._proxy = brokers, proxy
         self._quotes = control.Throttle(QUOTES_PER_SECOND, QUOTE_BURST)
         self._first_pcrs: list[str] = []
         loop = asyncio.get_running_loop()
@@ -124,7 +130,7 @@ class Supervisor:
 
     async def _investigate(self, lease: str) -> Ending | None:
         """Look for what the guest would have been told, had it renewed."""
-        if ending := await ask_about_lease(self._brokers, self._config.broker, lease):
+        if ending := await ask_about_lease(self._brokers, self._config.broker, lease, self._proxy):
             return ending
         if not self._config.tpm:
             return None

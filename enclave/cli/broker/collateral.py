@@ -20,6 +20,7 @@ from enclave.cli.broker.common import (
     when,
 )
 from enclave.cli.output import table
+from enclave.cli.proxy import add_proxy_options, chosen_proxy
 
 
 def register(commands: Commands) -> None:
@@ -37,6 +38,7 @@ def register(commands: Commands) -> None:
         default="platform",
         help="the issuer of their PCK certificates (default: %(default)s)",
     )
+    add_proxy_options(parser)
     parser = command(collateral, "import", "take an export, or a collateral.json", _import)
     parser.add_argument("file", type=Path, metavar="FILE")
     parser = command(collateral, "export", "write all that is current, for another broker", _export)
@@ -58,7 +60,9 @@ async def _fetch(arguments: Arguments) -> None:
             "An FMSPC is 12 hex digits.", "The broker names it when it lacks collateral."
         )
     families = [Family("sgx", fmspc.lower(), arguments.pck_ca) for fmspc in arguments.fmspcs]
-    async with connect(arguments) as admin:
+    if arguments.proxy and arguments.admin:
+        raise BadInput("With --admin, it is the broker that fetches.", "Give `serve` the --proxy.")
+    async with connect(arguments, chosen_proxy(arguments)) as admin:
         _report(arguments, await admin.fetch_collateral(families))
 
 

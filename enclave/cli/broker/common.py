@@ -18,6 +18,7 @@ from attest.documents import parse_duration
 from attest.errors import BadInput
 from attest.files import read_limited
 from attest.inputs import decode_certificates, decode_text
+from attest.net.proxy import Proxy
 from enclave.cli.output import show, show_json
 from enclave.home import state_folder
 
@@ -65,9 +66,9 @@ def folder(arguments: Arguments) -> Path:
 
 
 @asynccontextmanager
-async def connect(arguments: Arguments) -> AsyncIterator[Admin]:
+async def connect(arguments: Arguments, proxy: Proxy | None = None) -> AsyncIterator[Admin]:
     if arguments.admin is None and arguments.credential is None:
-        async with open_broker(folder(arguments)) as broker:
+        async with open_broker(folder(arguments), proxy=proxy) as broker:
             yield broker
     elif arguments.admin and arguments.credential and arguments.dir is None:
         yield remote_admin(arguments.admin, AdminCredential.load(Path(arguments.credential)))

@@ -16,6 +16,7 @@ from attest.files import allow_more_open_files
 from attest.identity import BrokerIdentity
 from attest.net.connect_to import ConnectTo
 from enclave.cli.broker.common import Arguments, Commands, command, folder, report
+from enclave.cli.proxy import add_proxy_options, chosen_proxy
 
 DEFAULT_LISTEN = "127.0.0.1:8443"
 _SIMULATED = "SIMULATED: it trusts made-up platforms, so it hides nothing from a host."
@@ -46,6 +47,7 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--public-url", metavar="URL", help="where other services find it; the tokens' issuer"
     )
+    add_proxy_options(parser)
     parser = command(commands, "backup", "copy the store to one file", _backup, remote=False)
     parser.add_argument("file", type=Path, metavar="FILE")
     parser = command(commands, "restore", "make a broker from a backup", _restore, remote=False)
@@ -104,7 +106,7 @@ async def _serve(arguments: Arguments) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with (
-        open_broker(folder(arguments)) as broker,
+        open_broker(folder(arguments), proxy=chosen_proxy(arguments)) as broker,
         serve(
             broker,
             listen,
