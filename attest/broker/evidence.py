@@ -1,22 +1,18 @@
 """From an attester's bytes to facts. Nothing here decides what the facts are good for."""
 
-import functools
 import hmac
 
 import msgspec
-from cryptography.hazmat.primitives.serialization import load_der_public_key
 
+from attest.broker import binding
 from attest.broker.core import Core, digest
 from attest.broker.hosts import Host, find_hosts
-from attest.broker.messages import AdditionalEvidence, Attestation, TpmEvidence, Wish, decode
+from attest.broker.messages import Attestation, TpmEvidence, Wish, decode
 from attest.broker.platforms import Sample
-from attest.errors import BadInput, Refused
+from attest.errors import Refused
 from attest.policy import Facts, TpmFacts
-from attest.tpm import verify_tpm_quote
 from attest.wire import jwe, kbs, statements
 from attest.wire.keys import from_jwk
-
-_enrolled_key = functools.lru_cache(maxsize=1024)(load_der_public_key)
 
 
 class VerifiedEnclave(msgspec.Struct, frozen=True):
@@ -37,7 +33,7 @@ class Appraiser:
     async def enclave(self, body: bytes, nonce: str) -> VerifiedEnclave:
         request = decode(body, Attestation)
         key, evidence = request.runtime_data.tee_pubkey, request.tee_evidence
-        additional = decode(evidence.additional_evidence, AdditionalEvidence, "The added evidence")
+        additional = binding.read_additional(evidence.additional_evidence)
         wish = additional.wish
 
         # 1. The answer is to this session's challenge, and names a key that we can encrypt to.
@@ -50,20 +46,10 @@ class Appraiser:
         quote, sample = await self._core.platforms.verify(raw, self._core.now())
 
         # 3. It covers the nonce (no replay), the key (no swap) and all the additional evidence.
-        if quote.report_data != kbs.sgx_report_data(nonce, key, evidence.additional_evidence):
-            raise Refused(
-                "binding-mismatch",
-                "The SGX quote does not cover this nonce, key and additional evidence.",
-                "It was replayed, or one of them was changed on the way.",
-            )
+        binding.require_binding(quote, nonce, key, evidence.additional_evidence)
 
         # 4. The enclave meant it for us, so that another broker cannot pass it on.
-        if wish.broker != self._core.fingerprint:
-            raise Refused(
-                "wrong-broker",
-                f"The evidence is for broker {wish.broker}; this is {self._core.fingerprint}.",
-                "Build the bundle with this broker's identity.json.",
-            )
+        binding.require_addressed_to(self._core.fingerprint, additional)
         facts = Facts(
             agent=wish.agent,
             secrets=wish.secrets,
@@ -84,8 +70,7 @@ class Appraiser:
         ak = digest(evidence.ak_public)
         hosts = await self._core.store.read(lambda db: find_hosts(db, ak=ak))
         # 6. That quote covers the same nonce and key, and the PCR values that came with it.
-        bound = kbs.tpm_qualifying_data(nonce, enclave.key)
-        tpm = _tpm_facts(evidence, hosts[0], bound) if hosts else TpmFacts()
+        tpm = _tpm_facts(evidence, hosts[0], nonce, enclave.key) if hosts else TpmFacts()
         return msgspec.structs.replace(enclave.facts, tpm=tpm)
 
 
@@ -107,19 +92,8 @@ def _holds(key: dict[str, str], wish: Wish, nonce: str) -> bool:
     return signed == kbs.possession_claims(wish.broker, wish.lease, nonce)
 
 
-def _tpm_facts(evidence: TpmEvidence, host: Host, qualifying_data: bytes) -> TpmFacts:
-    sent = evidence.tpm_quote
-    try:
-        quote = verify_tpm_quote(
-            sent.message,
-            sent.signature,
-            ak=_enrolled_key(evidence.ak_public),
-            nonce=qualifying_data,
-            pcrs={"sha256": dict(enumerate(map(bytes.fromhex, sent.pcrs)))},
-            event_log=evidence.event_log,
-        )
-    except BadInput as problem:
-        raise Refused("malformed-tpm-evidence", problem.cause, problem.remedy) from None
+def _tpm_facts(evidence: TpmEvidence, host: Host, nonce: str, key: dict[str, str]) -> TpmFacts:
+    quote = binding.verify_bound_tpm(evidence, nonce, key)
     return TpmFacts(
         host=host.name,
         approved=host.approved,
