@@ -1,7 +1,7 @@
 """Receipts: the signed record of one run. No I/O, and no clock is read.
 
 A broker calls `read_closing` on what the enclave sends, and `sign`. Whoever trusts the broker
-calls `open_receipt`.
+calls `open_receipt`, and an auditor calls `verify_receipt`.
 """
 
 from attest.receipts.closing import read_closing
@@ -17,6 +17,13 @@ from attest.receipts.model import (
     Reported,
 )
 from attest.receipts.statement import open_receipt, sign
+from attest.receipts.verifier import (
+    Expected,
+    HeldFile,
+    VerifiedReceipt,
+    require_expected,
+    verify_receipt,
+)
 
 __all__ = [
     "MAX_CALLS",
@@ -24,11 +31,16 @@ __all__ = [
     "Asserted",
     "EnrolledHost",
     "Evidence",
+    "Expected",
+    "HeldFile",
     "Observed",
     "Receipt",
     "RelayedCall",
     "Reported",
+    "VerifiedReceipt",
     "open_receipt",
     "read_closing",
+    "require_expected",
     "sign",
+    "verify_receipt",
 ]

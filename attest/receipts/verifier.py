@@ -1,0 +1,179 @@
+"""Decides whether a receipt is true, as far as anyone can who was not there.
+
+The auditor supplies the broker's identity and the root of the SGX platforms. Nothing in the
+receipt can add to either. Steps 3 to 6 call the functions that the broker called during the run.
+
+1. The broker signed every byte of the statement. Stops: a host that edits or invents a receipt.
+2. The evidence is not simulated, unless the auditor trusts a simulated root. Stops: a rehearsal
+   passing for the real thing.
+3. The SGX quote was authentic at the run's time, under the auditor's root, from a platform that
+   the auditor accepts. Stops: a broker that vouches for an enclave which never existed.
+4. It covers the nonce, the enclave's key and the TPM's quote, and it names this broker. Stops: a
+   genuine quote borrowed from another run, or from another owner.
+5. The broker's record of agent, job, measurement and platform is what that quote shows. Stops: a
+   summary kinder than its evidence.
+6. If the broker names a host, that host's key quoted the same nonce and key, and the PCR values.
+   That the key is that host's TPM is the broker's word, unless the auditor supplies the key:
+   enrolment convinces only the party that set its challenge.
+7. The quoted key signed the closing statement, for this broker, lease and job, and with it the
+   manifest. Stops: a broker or a host that changes the exit status, a digest or the manifest.
+8. What the auditor holds is what the receipt names. Only the bundle ties the manifest to the
+   measurement: without it the manifest is the enclave's word, like all of step 7.
+
+Left to the broker's word: its clock, its policy, and what it released and relayed.
+"""
+
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from attest.broker import binding
+from attest.broker.messages import AdditionalEvidence
+from attest.errors import Refused
+from attest.identity import BrokerIdentity
+from attest.receipts.closing import read_closing
+from attest.receipts.model import Observed, Receipt
+from attest.receipts.statement import open_receipt
+from attest.sgx import INTEL_ROOT, VerifiedQuote, verify_quote
+from attest.sgx.tcb import DEFAULT_TCB
+from attest.tpm import VerifiedTpmQuote
+
+
+class HeldFile(NamedTuple):
+    """A sealed file that the auditor has."""
+
+    name: str  # for messages
+    sha256: str
+    path: str | None = None  # its place in the manifest; None accepts any
+
+
+class Expected(msgspec.Struct, frozen=True, kw_only=True):
+    """What the auditor knows from elsewhere. Whatever is left out goes unchecked."""
+
+    job: str | None = None
+    measurement: str | None = None
+    manifest_sha256: str | None = None  # of the config file in the bundle with that measurement
+    ak: bytes | None = None  # the host's attestation key, as a SubjectPublicKeyInfo
+    inputs: Sequence[HeldFile] = ()
+    outputs: Sequence[HeldFile] = ()
+
+
+class VerifiedReceipt(msgspec.Struct, frozen=True):
+    receipt: Receipt
+    simulated: bool
+    quote: VerifiedQuote
+    tpm: VerifiedTpmQuote | None  # None unless the broker knew the TPM
+    matched: Expected
+
+
+_NOTHING = Expected()
+
+
+def verify_receipt(
+    data: bytes,
+    broker: BrokerIdentity,
+    *,
+    root: bytes = INTEL_ROOT,
+    accept_tcb: Collection[str] = DEFAULT_TCB,
+    expected: Expected = _NOTHING,
+) -> VerifiedReceipt:
+    """Raise Refused, or BadInput for a file that is no receipt of a known format."""
+    receipt = open_receipt(data, broker)  # 1
+    seen, evidence = receipt.observed, receipt.observed.evidence
+    if seen.simulated and root == INTEL_ROOT:  # 2
+        raise Refused(
+            "simulated-evidence",
+            "The receipt is SIMULATED: no SGX hardware stands behind it.",
+            "To check it as a rehearsal, trust the simulated root.",
+        )
+    quote = verify_quote(  # 3
+        evidence.sgx_quote, evidence.collateral, at=seen.started, root=root, accept_tcb=accept_tcb
+    )
+    if quote.tee != "sgx":
+        raise Refused("unsupported-tee", "The receipt's quote is not from an SGX enclave.")
+    binding.require_binding(quote, evidence.nonce, evidence.key, evidence.additional_evidence)  # 4
+    additional = binding.read_additional(evidence.additional_evidence)
+    binding.require_addressed_to(broker.fingerprint, additional)
+    _require_faithful_record(seen, quote, additional)  # 5
+    tpm = _verify_host(seen, additional)  # 6
+    _require_enclaves_word(receipt)  # 7
+    require_expected(receipt, expected)  # 8
+    return VerifiedReceipt(receipt, root != INTEL_ROOT, quote, tpm, expected)
+
+
+def _require_faithful_record(
+    seen: Observed, quote: VerifiedQuote, additional: AdditionalEvidence
+) -> None:
+    wish = additional.wish
+    for what, recorded, shown in [
+        ("agent", seen.agent, wish.agent),
+        ("job", seen.job, wish.job),
+        ("lease", seen.lease, wish.lease or seen.lease),  # a first quote comes before its lease
+        ("measurement", seen.measurement, quote.mrenclave),
+        ("TCB status", seen.tcb_status, quote.tcb_status),
+        ("advisories", sorted(seen.advisories), sorted(quote.advisory_ids)),
+    ]:
+        if recorded != shown:
+            raise Refused(
+                "record-mismatch",
+                f"The broker recorded the {what} {recorded}, but the evidence shows {shown}.",
+            )
+
+
+def _verify_host(seen: Observed, additional: AdditionalEvidence) -> VerifiedTpmQuote | None:
+    if seen.host is None:
+        return None
+    tpm = additional.tpm
+    if tpm is None or hashlib.sha256(tpm.ak_public).hexdigest() != seen.host.ak:
+        raise Refused(
+            "record-mismatch",
+            f"The broker recorded the host {seen.host.name}, but its key made no quote here.",
+        )
+    return binding.verify_bound_tpm(tpm, seen.evidence.nonce, seen.evidence.key)
+
+
+def _require_enclaves_word(receipt: Receipt) -> None:
+    seen, copied = receipt.observed, receipt.asserted
+    signed = read_closing(
+        copied.statement,
+        copied.manifest,
+        key=seen.evidence.key,
+        broker=seen.broker,
+        lease=seen.lease,
+        job=seen.job,
+    )
+    for name in signed.__struct_fields__:
+        if getattr(copied, name) != getattr(signed, name):
+            raise Refused("bad-closing", f"The receipt's {name} is not what the enclave signed.")
+
+
+def require_expected(receipt: Receipt, expected: Expected) -> None:
+    """Step 8 alone, for an owner who trusts the broker and has called `open_receipt`."""
+    seen, signed = receipt.observed, receipt.asserted
+    ak = None if expected.ak is None else hashlib.sha256(expected.ak).hexdigest()
+    for code, what, named, held in [
+        ("job-mismatch", "job", seen.job, expected.job),
+        ("measurement-mismatch", "measurement", seen.measurement, expected.measurement),
+        ("manifest-mismatch", "manifest digest", signed.manifest_sha256, expected.manifest_sha256),
+        ("ak-mismatch", "TPM key", seen.host and seen.host.ak, ak),
+    ]:
+        if held is not None and held != named:
+            raise Refused(code, f"The run's {what} is {named or 'none'}, not {held}.")
+    _require_files("input", expected.inputs, signed.inputs)
+    _require_files("output", expected.outputs, signed.outputs)
+
+
+def _require_files(kind: str, files: Sequence[HeldFile], digests: Mapping[str, str]) -> None:
+    for file in files:
+        named = {path: digest for path, digest in digests.items() if file.path in (None, path)}
+        if file.sha256 not in named.values():
+            listed = ", ".join(f"{path} {digest}" for path, digest in (named or digests).items())
+            place = f" at {file.path}" if file.path else ""
+            raise Refused(
+                f"{kind}-mismatch",
+                f"{file.name} is not this run's {kind}{place}: its SHA-256 is {file.sha256}, "
+                f"and the receipt names {listed or f'no {kind}'}.",
+                "Give the sealed file itself, whole. It was changed, or belongs to another run.",
+            )
