@@ -22,7 +22,7 @@ EXAMPLE = Path(__file__).resolve().parent.parent / "manifests" / "claims-triage"
 OUT = Path(os.path.relpath(EXAMPLE / "out"))
 
 STRAY = """\
-import socket, sys
+import http.client, json, os, socket, sys
 
 for attempt in (lambda: socket.create_connection(("paste.example", 443)), lambda: open({path!r})):
     try:
@@ -30,6 +30,11 @@ for attempt in (lambda: socket.create_connection(("paste.example", 443)), lambda
         sys.exit("not blocked")
     except OSError as error:
         print(error.strerror)
+
+print(key := os.environ["OPENAI_API_KEY"])
+api = http.client.HTTPSConnection("api.openai.com")
+api.request("GET", "/v1/files", headers={{"Authorization": "Bearer " + key}})
+print(json.load(api.getresponse())["error"]["code"])
 """
 
 
@@ -49,14 +54,15 @@ class Demo:
         manifest.write_text(manifest.read_text().replace(rule, f'{rule}ca = "stand-in.pem"\n'))
 
     async def honest_run(self, api: ModelApi) -> Path:
-        show("1. Build the agent, attest it, release its key and run it")
+        show("1. Build the agent, attest it, and run it with its key kept at the owner's relay")
         began = time.monotonic()
         bundle = await self._build("honest.bundle")
         _show_step(enclave.Step("built", time.monotonic() - began))
         result = await self._run(bundle, show_steps=True)
         _expect(result.exit_code == 0 and api.requests > 0, result)
+        _expect(result.report.secrets_relayed == ("model-key",), result)
         show(f"   {result.stdout.decode().strip()}, which is {OUT / 'report.md'} on this machine.")
-        show(f"   The stand-in answered {api.requests} requests over TLS, each with the key.")
+        show(f"   The stand-in answered {api.requests} requests. The relay put the key in each.")
         return bundle
 
     async def tampered_run(self, bundle: Path, api: ModelApi) -> None:
@@ -69,7 +75,7 @@ class Demo:
         result = await self._run(tampered)
         report = result.report
         _expect(report.code == "measurement-mismatch" and api.requests == requests, result)
-        show(f"   Exit {report.exit_code}: no key was released, and no agent code ran.")
+        show(f"   Exit {report.exit_code}: it got no use of the key, and no agent code ran.")
         show(textwrap.fill(report.reason, 96, initial_indent="   ", subsequent_indent="   "))
 
     async def stray_run(self) -> None:
@@ -79,9 +85,12 @@ class Demo:
         (self._agent / "agent.py").write_text(STRAY.format(path=str(private)))
         result = await self._run(await self._build("stray.bundle"))
         _expect(result.exit_code == 0 and bool(result.report.denials), result)
-        host_error, file_error = result.stdout.decode().splitlines()
+        host_error, file_error, token, refusal = result.stdout.decode().splitlines()
+        _expect(self._key not in token and refusal == "call-not-allowed", result)
         show(f"   An unlisted host is blocked: paste.example: {host_error}")
         show(f"   An unlisted file is blocked: {private}: {file_error}")
+        show(f"   It prints its key, and has only a token: {token[:22]}...")
+        show(f"   An unlisted call with that token is blocked: GET /v1/files: {refusal}")
         show(f"\n{result.report.protection}.")
 
     async def _build(self, name: str) -> Path:
