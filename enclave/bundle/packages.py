@@ -23,7 +23,7 @@ from enclave.guest import layout
 SCRIPTS = os.path.dirname(layout.PYTHON)
 CERTIFI_ROOTS = "certifi/cacert.pem"
 
-_INSTALLER_NOTES = re.compile(
+INSTALLER_NOTES = re.compile(
     r".*\.dist-info/(direct_url\.json|uv_cache\.json|uv_build\.json|REQUESTED|INSTALLER|RECORD)"
 )
 # Installers fall back on the second form when the interpreter's path is long or has spaces.
@@ -87,7 +87,7 @@ def _installed_files(folder: Path, prefix: Path, site: str) -> dict[str, Path]:
         names = sorted(row[0] for row in csv.reader(record) if row)
     for name in names:
         source = Path(os.path.normpath(folder.parent / name))
-        if _INSTALLER_NOTES.fullmatch(name) or "__pycache__" in name.split("/"):
+        if INSTALLER_NOTES.fullmatch(name) or "__pycache__" in name.split("/"):
             continue
         if not source.is_relative_to(prefix):
             raise BadInput(

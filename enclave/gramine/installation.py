@@ -36,6 +36,10 @@ class Installation(msgspec.Struct, frozen=True):
         """Two installations give the same MRENCLAVE exactly when this is the same."""
         return hashlib.sha256(msgspec.json.encode(self.files, order="sorted")).hexdigest()
 
+    def modules(self) -> dict[str, str]:
+        """The file of graminelibos, and of each package that it imports, by name."""
+        return _call(self.python, "modules", {})
+
     def render(self, manifest: dict[str, Any]) -> str:
         return str(_call(self.python, "render", manifest)["manifest"])
 
