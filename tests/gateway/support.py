@@ -40,7 +40,9 @@ class Harness:
 
 
 @asynccontextmanager
-async def gateway_for(*rules, connect_to=(), answers=None, brokers=(), first_wildcard="127.77.0.1"):
+async def gateway_for(
+    *rules, connect_to=(), answers=None, brokers=(), first_wildcard="127.77.0.1", proxy=None
+):
     plan = NetworkPlan(rules)
     with ExitStack() as stack:
         sockets = {}
@@ -66,6 +68,7 @@ async def gateway_for(*rules, connect_to=(), answers=None, brokers=(), first_wil
             brokers=brokers,
             on_event=harness.events.append,
             resolve=resolve,
+            proxy=proxy,
         ) as harness.gateway:
             yield harness
 
