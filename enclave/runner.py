@@ -3,16 +3,16 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Self, TypeVar, Unpack
 
 from attest.errors import BadInput, Refused
 from attest.files import allow_more_open_files
 from attest.net.proxy import Proxy
 from enclave.backends import Launch, plan_launch
-from enclave.bundle.stage import stage
+from enclave.bundle.stage import StagedBundle, stage
 from enclave.config import BundleConfig
 from enclave.control.live import LiveRun
 from enclave.control.registry import Registry
@@ -29,6 +29,7 @@ from enclave.run.request import Request, RunOptions
 
 PathLike = str | os.PathLike[str]
 Mounts = Mapping[str, Path]  # host folders, by their path in the manifest
+_T = TypeVar("_T")
 
 
 class Runner:
@@ -143,7 +144,7 @@ class Runner:
             staging = stage(bundle)
             staged = await asyncio.to_thread(staging.__enter__)
             stack.push(staging)
-            launch = plan_launch(staged, self._backend)
+            launch = await _planned(staged, lambda: plan_launch(staged, self._backend))
             measuring = time.monotonic() - began
 
             host = await self._host_for(staged.config, launch)
@@ -151,7 +152,9 @@ class Runner:
             if terms := staged.config.exec:
                 from enclave.room.service import Rooms
 
-                rooms = Rooms(staged, terms, launch, host, self._waive)
+                rooms = await _planned(
+                    staged, lambda: Rooms(staged, terms, launch, host, self._waive)
+                )
             site = Site(
                 host=host,
                 brokers=self._brokers,
@@ -189,3 +192,8 @@ class Runner:
             self._resources.push_async_callback(host.close)
         host.require(platform=launch.simulated, tpm=config.tpm)
         return host
+
+
+async def _planned(bundle: StagedBundle, plan: Callable[[], _T]) -> _T:
+    """Deriving MRENCLAVE takes a second. Any other plan takes less than a thread would."""
+    return await asyncio.to_thread(plan) if bundle.config.gramine else plan()

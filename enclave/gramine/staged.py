@@ -1,7 +1,9 @@
 """The MRENCLAVE of a staged bundle. Deriving it takes a second, so it is kept beside the copy."""
 
 import os
+import threading
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
@@ -17,6 +19,8 @@ __all__ = ["staged_enclave"]
 
 FORMAT = 1
 
+_deriving = threading.Lock()  # a pool asks for the same bundle many times at once
+
 
 class _Record(msgspec.Struct, frozen=True):
     format: int
@@ -28,11 +32,21 @@ class _Record(msgspec.Struct, frozen=True):
 def staged_enclave(bundle: StagedBundle, needs: Gramine) -> tuple[Enclave, Installation]:
     """The record goes with the copy, and holds only while no file of Gramine's changes."""
     path = bundle.root.with_name("enclave")
+    if not (record := _current_record(path)):
+        with _deriving:
+            record = _current_record(path) or _new_record(path, bundle, needs)
+    return record.enclave, record.gramine
+
+
+def _current_record(path: Path) -> _Record | None:
     with suppress(OSError, ValueError):
         record = msgspec.json.decode(path.read_bytes(), type=_Record)
         if record.format == FORMAT and record.stamps == _stamps(record.gramine):
-            return record.enclave, record.gramine
+            return record
+    return None
 
+
+def _new_record(path: Path, bundle: StagedBundle, needs: Gramine) -> _Record:
     from enclave.gramine.derive import derive_enclave
 
     entries, changed = bundle.measured()
@@ -42,9 +56,10 @@ def staged_enclave(bundle: StagedBundle, needs: Gramine) -> tuple[Enclave, Insta
     present = {entry.path for entry in entries if entry.sha256}
     files = {name: bundle.read(name) for name in places.LAUNCH_FILES if name in present}
     enclave = derive_enclave(bundle.config, needs, entries, files, gramine)
+    record = _Record(FORMAT, enclave, gramine, stamps)
     with replacing(path, durable=False) as file:
-        file.write(msgspec.json.encode(_Record(FORMAT, enclave, gramine, stamps)))
-    return enclave, gramine
+        file.write(msgspec.json.encode(record))
+    return record
 
 
 def _stamps(gramine: Installation) -> list[tuple[str, int, int, int]]:
