@@ -125,6 +125,8 @@ def _read_url(url: str) -> tuple[str, int, str]:
     )
     if len(url) > MAX_URL:
         raise BadInput(f"The proxy's URL is longer than {MAX_URL:,} characters.", remedy)
+    if not url.isprintable():
+        raise BadInput("The proxy's URL holds a control character, or is not UTF-8.", remedy)
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         host, port = canonical_host(parts.hostname or ""), parts.port
