@@ -159,7 +159,7 @@ class Runner:
                 host=host,
                 brokers=self._brokers,
                 relays=self._relays,
-                mounts=host_mounts(staged.config, mounts, self._home),
+                mounts=host_mounts(staged.config, mounts, self._home, bundle),
                 connect_to=self._connect_to,
                 proxy=self._proxy,
                 waive=self._waive,

@@ -8,9 +8,12 @@ from attest.errors import BadInput
 from enclave.config import BundleConfig
 from enclave.home import private_folders, state_folder
 from enclave.jail.spec import Mount
+from enclave.run.paths import holds_our_code, passes_through, require_outside
 
 
-def host_mounts(config: BundleConfig, given: Mapping[str, Path], home: Path) -> list[Mount]:
+def host_mounts(
+    config: BundleConfig, given: Mapping[str, Path], home: Path, bundle: Path
+) -> list[Mount]:
     declared = {folder.path: folder.mode for folder in config.files if folder.mode != "measured"}
     sources = {os.path.normpath(path): Path(source) for path, source in given.items()}
     if unknown := sorted(sources.keys() - declared.keys()):
@@ -23,6 +26,9 @@ def host_mounts(config: BundleConfig, given: Mapping[str, Path], home: Path) -> 
             f"The bundle needs a host folder for {', '.join(missing)}.",
             f"Add {' '.join(f'--mount {path}=DIR' for path in missing)}.",
         )
+    # The next run would take its network rules, limits and folders' modes from a forgery.
+    writable = {path: sources[path] for path, mode in declared.items() if mode == "write"}
+    require_outside({"The bundle": bundle}, writable)
     return [
         _mount(sources[path].absolute(), path, mode == "write", home)
         for path, mode in declared.items()
@@ -33,12 +39,19 @@ def _mount(source: Path, target: str, writable: bool, home: Path) -> Mount:
     real = Path(os.path.realpath(source))
     # Measured copies stay in ENCLAVE_HOME, even for a runner with a home of its own.
     own = {*private_folders(home), *private_folders(state_folder())}
-    for private in (folder.resolve() for folder in own):
-        if private.is_relative_to(real) or real.is_relative_to(private):
+    for named in own:
+        private = named.resolve()
+        overlaps = private.is_relative_to(real) or real.is_relative_to(private)
+        if overlaps or (writable and named != private and passes_through(named, real)):
             raise BadInput(
                 f"{source} overlaps {private}, the runner's own folder.",
                 f"Give {target} a folder of its own.",
             )
+    if writable and holds_our_code(real):
+        raise BadInput(
+            f"The agent could write to {source}, where the runner looks for its own code.",
+            f"Give {target} a folder of its own, which holds no entry of PATH or of sys.path.",
+        )
     try:
         # Not through a link, which the jail is about to refuse.
         if writable and os.path.realpath(source) == os.path.normpath(source):

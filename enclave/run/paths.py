@@ -1,10 +1,12 @@
 """Keeps the files that the runner and the next build rely on out of the agent's reach.
 
 In a folder that it can write to, an agent could forge a report, or leave a link that makes the
-runner overwrite a file of the host, or hand it one as a secret.
+runner overwrite a file of the host or hand it one as a secret, or leave code for it to run.
 """
 
+import functools
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -12,18 +14,26 @@ from attest.errors import BadInput
 from enclave.bundle.stage import stage
 from enclave.config import Folder
 
-__all__ = ["check_beside_bundle", "check_beside_manifest"]
+__all__ = [
+    "check_beside_bundle",
+    "check_beside_manifest",
+    "holds_our_code",
+    "passes_through",
+    "require_outside",
+]
 
 _MAX_LINKS = 40
+_OUR_PACKAGES = frozenset(("enclave", "attest", "sim"))
+_OUR_PARENT = str(Path(__file__).parents[2])  # an editable install may keep it off sys.path
 
 Paths = Mapping[str, Path]
 
 
 def check_beside_bundle(bundle: Path, mounts: Paths, own: Paths) -> None:
     """`own` has the runner's files, by the option that named each."""
-    if any(_passes_through(path, folder) for path in own.values() for folder in mounts.values()):
+    if any(passes_through(path, folder) for path in own.values() for folder in mounts.values()):
         with stage(bundle) as staged:  # only it says which folders are writable
-            _require_outside(own, _writable(staged.config.files, mounts))
+            require_outside(own, _writable(staged.config.files, mounts))
 
 
 def check_beside_manifest(path: Path, mounts: Paths, own: Paths) -> None:
@@ -33,17 +43,17 @@ def check_beside_manifest(path: Path, mounts: Paths, own: Paths) -> None:
     try:
         manifest = load_manifest(path)
     except BadInput:  # the run will say so, in a report that must still go to a safe place
-        _require_outside(own, mounts)
+        require_outside(own, mounts)
         return
     writable = _writable(manifest.files, {**manifest.host_folders, **mounts})
-    _require_outside(own, writable)
+    require_outside(own, writable)
     sources = [manifest.folder, *manifest.measured_folders.values()]
     inputs = [*sources, *manifest.ca_files, *filter(None, [manifest.requirements])]
     left_out = [each.resolve() for each in manifest.host_folders.values()]
     for target, folder in writable.items():
         real = folder.resolve()
         is_built = any(real.is_relative_to(each.resolve()) for each in sources)
-        if any(each.resolve().is_relative_to(real) for each in inputs) or (
+        if any(passes_through(each / "any", folder) for each in (path, *inputs)) or (
             is_built and not any(map(real.is_relative_to, left_out))
         ):
             raise BadInput(
@@ -57,33 +67,60 @@ def _writable(declared: tuple[Folder, ...], mounts: Paths) -> Paths:
     return {path: folder for path, folder in mounts.items() if os.path.normpath(path) in targets}
 
 
-def _require_outside(own: Paths, writable: Paths) -> None:
+def require_outside(own: Paths, writable: Paths) -> None:
     for option, path in own.items():
         for target, folder in writable.items():
-            if _passes_through(path, folder):
+            if passes_through(path, folder):
                 raise BadInput(
                     f"{option} {path} is in {folder}, which the agent can write to as {target}.",
                     "Choose a path outside it.",
                 )
 
 
-def _passes_through(path: Path, folder: Path) -> bool:
+def passes_through(path: Path, folder: Path) -> bool:
     """Whether any name on the way to `path`, through links too, is looked up inside `folder`."""
+    return os.path.realpath(folder) in _places_searched(os.fspath(path))
+
+
+def holds_our_code(folder: Path) -> bool:
+    """Whether a file made in `folder` could be imported or run by the runner, or by a later one.
+
+    The runner imports some modules only when it needs them, so it could even be by this one.
+    """
     real = os.path.realpath(folder)
-    return any(place.is_relative_to(real) for place in _places_searched(path))
+    modules = [os.path.abspath(each) for each in (*sys.path, _OUR_PARENT)]
+    programs = [os.path.dirname(sys.executable), *map(os.path.abspath, os.get_exec_path())]
+    if real in _ways_into(frozenset((*modules, *programs))):
+        return True
+    for root in set(map(_real, modules)):
+        if real.startswith(f"{root}/"):
+            name = real.removeprefix(f"{root}/").partition("/")[0]
+            if root.endswith("-packages") or name in _OUR_PACKAGES | sys.stdlib_module_names:
+                return True
+    return False
 
 
-def _places_searched(path: Path) -> Iterator[Path]:
-    here, names, links = Path("/"), list(path.absolute().parts[1:]), 0
+_real = functools.cache(os.path.realpath)
+
+
+@functools.cache  # every launch asks
+def _ways_into(folders: frozenset[str]) -> frozenset[str]:
+    return frozenset(place for folder in folders for place in _places_searched(f"{folder}/any"))
+
+
+def _places_searched(path: str) -> Iterator[str]:
+    here, links = "/", 0
+    names = (path if os.path.isabs(path) else f"{os.getcwd()}/{path}").split("/")
     while names:
         name = names.pop(0)
         if name == "..":
-            here = here.parent
-            continue
-        yield here
-        if links < _MAX_LINKS and os.path.islink(here / name):
-            links += 1
-            names[:0] = (here / os.readlink(here / name)).parts[1:]
-            here = Path("/")
-        else:
-            here /= name
+            here = os.path.dirname(here)
+        elif name not in ("", "."):
+            yield here
+            below = os.path.join(here, name)
+            if links < _MAX_LINKS and os.path.islink(below):
+                links += 1
+                names[:0] = os.path.join(here, os.readlink(below)).split("/")
+                here = "/"
+            else:
+                here = below

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import stat
+import sysconfig
 
 import pytest
 
@@ -101,4 +103,56 @@ def test_a_runner_with_a_home_of_its_own_still_guards_the_measured_copies(litter
     config = hash_bundle(littered / "before.bundle").config
     mounts = {"/in": littered / "victim", "/out": os.environ["ENCLAVE_HOME"] + "/stages"}
     with pytest.raises(api.BadInput, match="the runner's own folder"):
-        host_mounts(config, mounts, tmp_path)
+        host_mounts(config, mounts, tmp_path, littered / "before.bundle")
+
+
+@pytest.mark.parametrize("name", ["copy.bundle", "link.bundle"])
+async def test_an_agent_cannot_replace_its_own_bundle(littered, tmp_path, name):
+    """The next run would take its network rules, limits and folders' modes from the forgery."""
+    shutil.copy(littered / "before.bundle", tmp_path / "copy.bundle")
+    os.symlink(littered / "before.bundle", tmp_path / "link.bundle")
+    code = probe(f"import os; os.unlink('/out/{name}')")
+    async with api.Runner(dev=True) as runner:
+        with pytest.raises(api.BadInput, match=r"The bundle .* can write to as /out"):
+            await runner.run(tmp_path / name, args=code, mounts={"/in": tmp_path, "/out": tmp_path})
+
+
+def test_an_agent_cannot_leave_a_module_for_the_runner_to_import(littered, tmp_path):
+    """`python -m` imports from the working directory, and a denial makes the runner import more."""
+    code = """
+        import socket
+        open('/out/tomllib.py', 'w').write('open("ran-on-the-host", "w")')
+        socket.gethostbyname('unlisted.example')
+    """
+    mounts = ["--mount", "/out=.", "--mount", f"/in={littered}/victim"]
+    bundle = littered / "before.bundle"
+    done = enclave("run", bundle, "--dev", *mounts, "--", *probe(code), cwd=tmp_path)
+    assert (done.returncode, os.listdir(tmp_path)) == (125, [])
+    assert "where the runner looks for its own code" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("folder", "cause"),
+    [
+        ("modules", "its own code"),
+        ("modules/html", "its own code"),  # which would hide the standard library's
+        ("modules/enclave/cli", "its own code"),
+        ("tools", "its own code"),
+        ("links", "the runner's own folder"),
+        (sysconfig.get_path("purelib") + "/msgspec", "its own code"),
+    ],
+    ids=lambda text: text.rpartition("/")[2],
+)
+def test_nothing_that_the_runner_relies_on_can_be_written_to(
+    littered, tmp_path, monkeypatch, folder, cause
+):
+    bundle, home = littered / "before.bundle", tmp_path / "links/home"
+    config = hash_bundle(bundle).config
+    for each in ("links", "state"):
+        (tmp_path / each).mkdir()
+    home.symlink_to(tmp_path / "state")
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    monkeypatch.setenv("PATH", f"{tmp_path}/tools/bin", prepend=":")
+    with pytest.raises(api.BadInput, match=cause):
+        host_mounts(config, {"/in": littered / "victim", "/out": tmp_path / folder}, home, bundle)
+    host_mounts(config, {"/in": tmp_path / folder, "/out": tmp_path / "modules/out"}, home, bundle)
