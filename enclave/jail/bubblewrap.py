@@ -85,7 +85,10 @@ class Bubblewrap(msgspec.Struct, frozen=True):
         for path, descriptor in files.items():
             words += ["--perms", "0444", "--ro-bind-data", descriptor, path]
         for path in hidden:
-            words += ["--ro-bind", os.devnull, path]
+            if path.endswith("/"):
+                words += ["--tmpfs", path[:-1], "--remount-ro", path[:-1]]
+            else:
+                words += ["--ro-bind", os.devnull, path]
         words += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/", init.PATH]
         return [str(word) for word in words]
 

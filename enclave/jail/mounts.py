@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import msgspec
 
@@ -24,8 +24,9 @@ __all__ = [
     "verify_mounts",
 ]
 
-MAX_HIDDEN_SOCKETS = 256  # each is a mount, and three of bubblewrap's 9,000 arguments
+MAX_HIDDEN_SOCKETS = 256  # each is a mount, and up to four of bubblewrap's 9,000 arguments
 
+_LONGEST_PATH = 2048  # bytes below a mount: bubblewrap must name it all within PATH_MAX
 _MIB = 2**20
 _TMP, _SHM = "/tmp", "/dev/shm"  # noqa: S108 (the jail's own)
 _SCRATCH = {_TMP: 1024 * _MIB, _SHM: 256 * _MIB, SECRETS_FOLDER: 16 * _MIB}
@@ -77,19 +78,22 @@ def verify_mounts(pinned: Sequence[PinnedMount], root: int) -> None:
 
 
 def find_sockets(pinned: Sequence[PinnedMount]) -> list[str]:
-    """The paths, in the jail, of the unix sockets that are now in untrusted folders."""
+    """The paths, in the jail, of the unix sockets that are now in untrusted folders.
+
+    A folder that could hold one unseen is listed whole, with a slash at its end.
+    """
     found = (
-        str(PurePosixPath(mount.target, os.path.relpath(path, mount.source)))
+        f"{mount.target}/{path}"
         for mount in (each.mount for each in pinned)
         if not mount.trusted and mount.source.is_dir()
-        for path in _sockets_below(mount.source)
+        for path in _sockets_below(mount)
     )
     sockets = list(itertools.islice(found, MAX_HIDDEN_SOCKETS + 1))
     if len(sockets) > MAX_HIDDEN_SOCKETS:
         raise BadInput(
-            f"The mounted folders hold more than {MAX_HIDDEN_SOCKETS} unix sockets, such as "
-            f"{sockets[-1]!r}, and on this kernel each must be hidden.",
-            "An earlier agent may have left them. Delete them: find FOLDER -type s -delete",
+            f"The mounted folders hold more than {MAX_HIDDEN_SOCKETS} unix sockets or closed "
+            f"folders, such as {sockets[-1]!r}, and on this kernel each must be hidden.",
+            "An earlier agent may have left them. To delete sockets: find FOLDER -type s -delete",
         )
     return sockets
 
@@ -132,18 +136,38 @@ def _open_without_links(path: Path, target: str) -> int:
         os.close(descriptor)
 
 
-def _sockets_below(top: Path) -> Iterator[str]:
-    folders = [str(top)]
+def _sockets_below(mount: Mount) -> Iterator[str]:
+    """Relative paths. One that ends in a slash is a folder that could not be searched."""
+    folders = [""]
     while folders:
+        folder = folders.pop()
+        if len(os.fsencode(folder)) > _LONGEST_PATH:
+            yield folder
+            continue
+        path = f"{mount.source}/{folder}"
         try:
-            with os.scandir(folders.pop()) as entries:
+            with os.scandir(f"{path}.") as entries:  # the dot takes the right to enter it, too
                 for entry in entries:
                     if entry.is_dir(follow_symlinks=False):
-                        folders.append(entry.path)
+                        folders.append(f"{folder}{entry.name}/")
                     elif not entry.is_file(follow_symlinks=False) and _is_socket(entry.path):
-                        yield entry.path
-        except OSError:
-            continue  # gone, or closed to our user
+                        yield folder + entry.name
+        except (FileNotFoundError, NotADirectoryError):
+            continue  # gone
+        except OSError as error:
+            if not _can_be_entered(path, mount):
+                continue
+            if not folder:
+                raise BadInput(
+                    f"{mount.source} cannot be searched for unix sockets: {error.strerror}.",
+                    "An earlier agent may have changed its mode. Make it readable to this user.",
+                ) from None
+            yield folder
+
+
+def _can_be_entered(folder: str, mount: Mount) -> bool:
+    """An agent can close a folder of its own to the search, and open it again in its next run."""
+    return os.access(folder, os.X_OK) or (mount.writable and os.stat(folder).st_uid == os.geteuid())
 
 
 def _is_socket(path: str) -> bool:

@@ -2,7 +2,10 @@
 
 import fcntl
 import os
+import socket
 import stat
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +16,7 @@ from enclave.jail.cgroups import own_parents
 from enclave.jail.launch import start_jail
 from enclave.jail.spec import Mount
 from enclave.limits.defaults import jail_defaults
-from tests.jail.harness import Runner, python, run, shell, until
+from tests.jail.harness import NOBODY, Runner, python, run, shell, until
 
 
 def test_without_cgroups_the_defaults_fall_back_and_the_manifest_still_wins():
@@ -63,3 +66,41 @@ async def test_a_kill_does_not_wait_for_a_starved_jail_to_get_its_turn(tmp_path)
         assert len(list(jail.enforcer.groups.loosened())) == 1
         ended = await jail.wait()
     assert (ended.code, ended.usage.cpu_seconds is None) == (137, False)
+
+
+@pytest.mark.parametrize("mode", [0, 0o100, 0o400, "deep"])
+def test_a_socket_stays_hidden_though_an_earlier_agent_kept_the_search_from_it(mode):
+    bury = f"""
+        if {mode!r} != "deep":
+            os.chmod("/out/box", {mode!r})
+        else:
+            os.chdir("/out")
+            for _ in range(20):
+                os.mkdir("d" * 250), os.chdir("d" * 250)
+            os.rename("/out/box", "box")
+        say("buried")
+    """
+    dig = """
+        import socket
+        os.chdir("/out")
+        while outcome(os.chdir, "d" * 250) == "ok":
+            pass
+        outcome(os.chmod, "box", 0o700)
+        say(outcome(socket.socket(socket.AF_UNIX).connect, "box/service"))
+    """
+    with (
+        tempfile.TemporaryDirectory() as top,
+        socket.socket(socket.AF_UNIX) as server,
+        Runner("unprivileged", "no-landlock") as runner,
+    ):
+        os.mkdir(f"{top}/box")
+        server.bind(f"{top}/box/service")
+        server.listen()
+        for each in (top, f"{top}/box", f"{top}/box/service"):
+            os.chown(each, os.getuid() or NOBODY, -1 if os.getuid() else NOBODY)
+        out = [Mount(Path(top), "/out", writable=True)]
+        assert runner(python(bury, mounts=out)).said == "buried"
+        assert runner(python(dig, mounts=out)).said == "ENOENT"
+        os.chmod(top, 0o300)
+        with pytest.raises(BadInput, match="cannot be searched for unix sockets"):
+            runner(python(dig, mounts=out))
