@@ -90,12 +90,12 @@ def _ask(home: Path | None, **request: str | None) -> Answer:
                 connection.connect(f"\0{name}")
                 if _is_ours(channel.peer_of(connection).uid, home):
                     connection.sendall(line)
-                    waiting.register(connection, selectors.EVENT_READ, bytearray())
+                    waiting.register(connection, selectors.EVENT_READ, (name, bytearray()))
             except BlockingIOError:
                 silent.append(f"The socket @{name} accepts no connection.")
             except ConnectionError:
                 pass  # it has just exited
-        replies = _collect(waiting, silent)
+        replies = _collect(waiting, home, silent)
     runs = sorted((run for each in replies for run in each["runs"]), key=lambda r: -r["seconds"])
     return Answer(runs, sum(each["closed"] for each in replies), silent)
 
@@ -113,20 +113,25 @@ def _is_ours(uid: int, home: Path) -> bool:
     return False
 
 
-def _collect(waiting: selectors.BaseSelector, silent: list[str]) -> list[dict[str, Any]]:
-    replies = []
+def _collect(
+    waiting: selectors.BaseSelector, home: Path, silent: list[str]
+) -> list[dict[str, Any]]:
+    replies, hung_up = [], []
     deadline = time.monotonic() + channel.PATIENCE_SECONDS
     while waiting.get_map() and (left := deadline - time.monotonic()) > 0:
         for key, _ in waiting.select(left):
             received = b""
             with suppress(ConnectionError):
                 received = os.read(key.fd, 2**16)
-            key.data.extend(received)
-            if not received or received.endswith(b"\n") or len(key.data) > channel.MAX_REPLY_BYTES:
+            name, reply = key.data
+            reply.extend(received)
+            if not received or received.endswith(b"\n") or len(reply) > channel.MAX_REPLY_BYTES:
                 waiting.unregister(key.fd)
-                if key.data:  # else it exited, and its runs with it
-                    replies.append(_decode(key.data))
-    for key in waiting.get_map().values():
+                if reply:
+                    replies.append(_decode(reply))
+                elif name in _names(home):  # else it exited, and its runs with it
+                    hung_up.append(key)
+    for key in (*hung_up, *waiting.get_map().values()):
         assert isinstance(key.fileobj, socket.socket)  # noqa: S101 (for the type checker)
         pid = channel.peer_of(key.fileobj).pid
         silent.append(f"The runner {pid} does not answer. `kill -9 {pid}` ends it and its runs.")

@@ -131,3 +131,12 @@ def test_kill_9_leaves_no_socket_and_no_file_even_if_the_runner_has_forked(tmp_p
 def test_a_rule_is_typed_as_it_is_shown_or_without_its_port(host):
     assert live._parse(live._spelt(NetworkRule(host, 443)).upper()) == (host, 443)
     assert live._parse(host) == (host, None)
+
+
+async def test_a_runner_that_hangs_up_is_not_taken_for_one_with_no_runs(tmp_path):
+    with listening(tmp_path) as listener:
+        asking = asyncio.create_task(asyncio.to_thread(client.kill_all, tmp_path))
+        with (await asyncio.to_thread(listener.accept))[0] as call:
+            await asyncio.to_thread(call.recv, 999)
+        [sentence] = (await asking).silent
+    assert sentence.startswith(f"The runner {os.getpid()} does not answer.")
