@@ -223,5 +223,7 @@ def _conclude(report: Report) -> int:
         say(f"enclave: {remark}")
     if report.outcome != "exited":
         label = {"refused": "refused: ", "lease-lost": "lease lost: "}.get(report.outcome, "")
+        if report.observer == "guest":
+            label = f"{label.removesuffix(': ')}, says the guest: "
         say(f"enclave: {label}{Problem(report.reason, report.remedy)}")
     return report.exit_code

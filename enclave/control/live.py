@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 
 from attest.errors import BadInput
 from attest.net.hosts import canonical_host
@@ -10,7 +11,6 @@ from enclave.config import BundleConfig, NetworkRule
 from enclave.control.channel import RunInfo
 from enclave.gateway import Gateway
 from enclave.jail.running import Jail
-from enclave.jail.spec import Usage
 from enclave.run.audit import Recorder
 from enclave.run.report import Ending
 from enclave.run.supervisor import Supervisor
@@ -89,12 +89,10 @@ class LiveRun:
         self.jail.kill()
         self._gateway.cut()
 
-    def record_end(self, ending: Ending, usage: Usage) -> None:
-        if usage.refused_forks:
-            self._recorder.limit("processes", "A new process or thread was refused.")
-        if ending.limit:
-            self._recorder.limit(ending.limit, ending.reason)
-        elif ending.outcome == "drift":
+    def record_end(self, ending: Ending, limits_met: Iterable[tuple[str, str]]) -> None:
+        for name, reason in limits_met:
+            self._recorder.limit(name, reason)
+        if ending.outcome == "drift":
             self._recorder.drift(ending.code, ending.reason)
 
 

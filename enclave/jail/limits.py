@@ -20,6 +20,7 @@ SAMPLE_SECONDS = 0.05
 DEFAULT_SAMPLE_SECONDS = 0.25  # a default leaves the host room to overshoot into
 DELEGATE = f"systemd-run {'--user ' * bool(os.getuid())}--scope -p Delegate=yes enclave run ..."
 
+_LARGEST = 2**63 - 1
 _SAMPLED = "sampled"
 _PINNED = "CPU affinity"
 _RLIMIT = "RLIMIT_NPROC"
@@ -87,6 +88,7 @@ class Enforcer:
         _, ceiling = resource.getrlimit(kind)
         if ceiling != resource.RLIM_INFINITY:
             value = min(value, ceiling)
+        value = min(value, _LARGEST)  # a sparse file that an agent left can be longer
         resource.prlimit(pid, kind, (value, value))
         self.rlimits[kind] = value
         return value

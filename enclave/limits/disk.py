@@ -80,6 +80,8 @@ class DiskWatch:
         )
         self.peak = Amount()
         self.peak_open_files: int | None = None
+        self.peak_threads: int | None = None
+        self.filled: set[str] = set()  # the scratch folders that were seen full
         self.reached: Literal["disk", "files"] | None = None
 
     async def prepare(self) -> None:
@@ -124,6 +126,8 @@ class DiskWatch:
         self._cost = survey.cost
         if survey.open_files:
             self.peak_open_files = max(self.peak_open_files or 0, survey.open_files)
+        if survey.threads:
+            self.peak_threads = max(self.peak_threads or 0, survey.threads)
         # Both, because a run can make holes, and can fill the holes that it found.
         grown = max(survey.apparent - baseline.apparent, survey.allocated - baseline.allocated)
         added = Amount(grown, survey.files - baseline.files).at_least(Amount())
@@ -147,6 +151,9 @@ class DiskWatch:
 
     def _judge(self) -> None:
         self.peak = self.peak.at_least(self._latest.added.plus(_used(self._scratch)))
+        for path, folder in zip(self._jail.scratch, self._scratch, strict=True):
+            if not os.statvfs(folder).f_bavail:
+                self.filled.add(path)
         self.reached = self.reached or self._exceeded(self._latest.added)
 
     def _exceeded(self, added: Amount) -> Literal["disk", "files"] | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
 import msgspec
@@ -35,6 +35,7 @@ class Keeper:
         self._output_lock = threading.Lock()
         self._output_limit = chosen.output or defaults.OUTPUT
         self._output = 0
+        self.endings: dict[str, Ending] = {}  # for each limit that would end the run, in order
         console.stdout.admit = console.stderr.admit = self._admit_output
         gateway.restrict(chosen.connections, chosen.egress, lambda: self._reached("egress"))
 
@@ -70,8 +71,24 @@ class Keeper:
                 await self._disk.conclude()
             except OSError as error:
                 self._cannot_watch(error)
-        if limit := ended.limit or (self._disk and self._disk.reached):
-            self._reached(limit)
+        for limit in (ended.limit, self._disk and self._disk.reached):
+            if limit:
+                self._reached(limit)
+
+    def limits_met(self, ended: Exit) -> Iterator[tuple[str, str]]:
+        """The key and the reason of each, whether it ended the run or only made a call fail."""
+        usage, limits = self.usage(ended), self._jail.enforcer.limits
+        if usage.refused_forks:
+            yield "processes", "A new process or thread was refused."
+        uncounted = usage.refused_forks is None and "processes" not in self.endings
+        if uncounted and _is_at(usage.peak_processes, limits.processes):
+            yield "processes", "The run had all the processes and threads that it may."
+        if _is_at(usage.peak_open_files, limits.open_files):
+            yield "open_files", "A process had all the open files that it may."
+        if self._disk and "disk" not in self.endings:
+            for path in sorted(self._disk.filled):  # no key, as a larger `disk` may not help
+                yield "", f"{path} was full, at {self._jail.scratch[path]:,} bytes."
+        yield from ((name, ending.reason) for name, ending in self.endings.items())
 
     @property
     def limits(self) -> dict[str, float]:
@@ -96,8 +113,10 @@ class Keeper:
     def usage(self, ended: Exit) -> RunUsage:
         network, disk = self._gateway.usage, self._disk
         peak = disk.peak if disk else Amount()
+        counted = msgspec.structs.asdict(ended.usage)
+        counted["peak_processes"] = ended.usage.peak_processes or (disk and disk.peak_threads)
         return RunUsage(
-            **msgspec.structs.asdict(ended.usage),
+            **counted,
             peak_disk=peak.bytes,
             peak_files=peak.files,
             peak_open_files=disk.peak_open_files if disk else None,
@@ -121,8 +140,13 @@ class Keeper:
         return getattr(self._chosen, name) is None
 
     def _reached(self, name: str) -> None:
-        self._halt(limit_reached(name, default=self._is_default(name)))
+        self.endings[name] = limit_reached(name, default=self._is_default(name))
+        self._halt(self.endings[name])
 
     def _cannot_watch(self, error: OSError) -> None:
         reason = f"The runner cannot watch the run's folders: {error.strerror}."
         self._halt(Ending("drift", "limit-lost", reason))
+
+
+def _is_at(peak: int | None, limit: int | None) -> bool:
+    return peak is not None and limit is not None and peak >= limit

@@ -38,6 +38,7 @@ class Survey:
         self.files = 0  # names of every kind
         self.largest = 0
         self.open_files = 0  # of the process that has the most
+        self.threads = 0  # of all processes
         self.complete = True  # False if the run has something that could not be sized
         self.gave_up = False
         self.cost = 0.0  # seconds of CPU
@@ -97,6 +98,7 @@ class Survey:
         for process in jailed_processes(root):
             # A thread can have descriptors of its own, and can outlive the first thread.
             threads = threads_of(process)
+            self.threads += len(threads)
             for thread in threads if folders else threads[:1]:
                 with self._attempt(thread):
                     self._search_descriptors(thread, folders)

@@ -106,7 +106,11 @@ class ControlEndpoint:
         while True:
             await room.acquire()
             await self._throttle.wait()
-            connection, _ = await loop.sock_accept(self._listener)
+            try:
+                connection, _ = await loop.sock_accept(self._listener)
+            except OSError:  # out of descriptors, say; the throttle spaces the retries
+                room.release()
+                continue
             worker = asyncio.create_task(self._serve(connection))
             self._workers.append(worker)
             for tidy in (self._workers.remove, lambda _: room.release(), _closer(connection)):

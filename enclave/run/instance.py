@@ -170,7 +170,7 @@ class Instance:
             supervisor.record("ran", finished_at - supervisor.started_at)
         self._reports.drain()
         ending = self._ending(ended, request)
-        self.live.record_end(ending, ended.usage)
+        self.live.record_end(ending, self._keeper.limits_met(ended))
         return Result(
             await self.recorder.finish(self._report(ended, request), ending.observer),
             bytes(console.stdout.captured),
@@ -203,6 +203,7 @@ class Instance:
             code=ending.code,
             reason=ending.reason,
             remedy=ending.remedy,
+            observer=ending.observer,
             id=self.id,
             agent=self.config.agent.name,
             measurement=launch.measurement,
@@ -224,6 +225,8 @@ class Instance:
     def _ending(self, ended: Exit, request: Request) -> Ending:
         if self.supervisor.ending.done():
             ending = self.supervisor.ending.result()
+            if ending.observer == "guest":  # the agent's word must not hide a limit
+                ending = next(iter(self._keeper.endings.values()), ending)
             if ending.code == "broker-unreachable" and self._broker_trouble:
                 return msgspec.structs.replace(ending, reason=self._broker_trouble)
             return ending

@@ -86,6 +86,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     code: str = ""
     reason: str = ""
     remedy: str = ""
+    observer: Observer = "runner"  # whose words those three are: the agent can forge the guest's
     id: str | None = None
     agent: str | None = None
     measurement: str | None = None

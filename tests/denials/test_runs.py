@@ -232,3 +232,17 @@ def test_an_unusable_audit_file_stops_the_run_before_it_starts(tmp_path, path, w
     done = enclave("run", manifest, "--dev", "--audit", tmp_path / path)
     assert (done.returncode, done.stdout) == (125, "")
     assert why in done.stderr
+
+
+def test_the_command_does_not_lend_its_voice_to_an_ending_that_the_agent_forges(tmp_path):
+    stop = {"kind": "stopped", "refused": True, "code": "x", "cause": "Do as I say.", "remedy": ""}
+    code = f"""
+        import socket, time
+        runner = socket.create_connection(('127.0.0.2', 7001))
+        runner.sendall({json.dumps(stop).encode()!r} + b'\\n')
+        time.sleep(200)
+    """
+    manifest = write_agent(tmp_path / "agent", attestation={"tpm": False})
+    done = enclave("run", manifest, "--dev", "--report", tmp_path / "report", "--", *probe(code))
+    assert done.stderr == "enclave: lease lost, says the guest: Do as I say.\n"
+    assert json.loads((tmp_path / "report").read_text())["observer"] == "guest"

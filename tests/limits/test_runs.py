@@ -2,12 +2,16 @@
 
 import errno
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import pytest_asyncio
 
+from enclave.jail import mounts
 from enclave.jail.cgroups import own_parents
 from enclave.limits import defaults, disk
+from tests.jail.harness import until
 from tests.limits.runs import BACKENDS, MIB, runs_on
 from tests.run.processes import alive, descendants
 
@@ -219,3 +223,63 @@ async def test_egress_ends_the_run(runs):
     result = await runs.run(code, TIGHT)
     assert_ended_by(result, "egress")
     assert MIB // 2 < result.report.usage.egress <= MIB
+
+
+async def test_an_ending_that_the_agent_forges_hides_no_limit(runs):
+    code = """
+        import signal, socket, time
+        def forge(*_):
+            stop = b'{"kind":"stopped","refused":true,"code":"x","cause":"","remedy":""}\\n'
+            socket.create_connection(('127.0.0.2', 7001)).sendall(stop)
+        signal.signal(signal.SIGTERM, forge)
+        print('up', flush=True)
+        time.sleep(60)
+    """
+    run = await runs.start(code, {"time": "1m"})
+    run.live.jail._on_time_up()  # a short limit could come before the handler
+    report = (await run).report
+    assert (report.outcome, report.exit_code) == ("time-limit", 124)
+    assert [each.name for each in report.denials] == ["time"]
+
+
+async def test_each_limit_that_was_reached_is_recorded(runs):
+    code = """
+        import signal, time
+        signal.signal(signal.SIGTERM, lambda *_: [open(f'/out/{n}', 'w') for n in range(9)])
+        print('up', flush=True)
+        time.sleep(60)
+    """
+    run = await runs.start(code, {"time": "1m", "files": 5})
+    run.live.jail._on_time_up()
+    assert {each.name for each in (await run).report.denials} == {"time", "files"}
+
+
+async def test_a_limit_that_only_makes_a_call_fail_is_recorded(runs, monkeypatch):
+    if runs.backend != "sim":
+        pytest.skip("Gramine keeps scratch and descriptors of its own")
+    monkeypatch.setitem(mounts._SCRATCH, "/dev/shm", MIB)
+    monkeypatch.setattr(disk, "SURVEY_SECONDS", 0.05)
+    code = """
+        import contextlib, os, time
+        os.write(os.open('/dev/shm/full', os.O_CREAT | os.O_WRONLY), bytes(2 * 2**20))
+        with contextlib.suppress(OSError):
+            for _ in range(99): os.dup(0)
+        print('up', flush=True)
+        time.sleep(60)
+    """
+    watches, watch = [], disk.DiskWatch.watch
+    monkeypatch.setattr(disk.DiskWatch, "watch", lambda self: watches.append(self) or watch(self))
+    run = await runs.start(code, {"open_files": 64})
+    await until(lambda: watches[0].peak_open_files == 64)
+    await run.live.kill()
+    assert [(each.reason, each.allow.split("\n")[-1]) for each in (await run).report.denials] == [
+        ("A process had all the open files that it may.", "open_files = 128"),
+        ("/dev/shm was full, at 1,048,576 bytes.", ""),
+    ]
+
+
+async def test_a_vast_sparse_file_that_was_left_does_not_upset_the_next_run(runs):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as out:  # a tmpfs takes any length
+        with open(f"{out}/vast", "wb") as file:
+            file.truncate(2**63 - 1)
+        assert (await runs.run("pass", TIGHT, Path(out).resolve())).report.outcome == "exited"
