@@ -25,6 +25,7 @@ _LAUNCH_FILES = (*LAUNCH_FILES, *(index.ROOM + path for path in LAUNCH_FILES))
 _KEPT = {
     **dict.fromkeys((layout.CONFIG, index.CONTENTS), index.MAX_CONFIG_BYTES),
     **dict.fromkeys(_LAUNCH_FILES, index.MAX_LAUNCH_FILE_BYTES),
+    index.SBOM: index.MAX_SBOM_BYTES,
 }
 
 
@@ -38,6 +39,7 @@ class Bundle(msgspec.Struct, frozen=True):
     # Where the stored index and the bytes disagree. Empty in any bundle that a build wrote.
     altered: tuple[str, ...]
     launch_files: dict[str, bytes]  # Gramine's manifest and SIGSTRUCT, as the bundle gives them
+    sbom: bytes | None
     enclave: Enclave | None = None  # once derived from all of the above
 
     @property
@@ -141,7 +143,8 @@ class _Reader:
             actual += self.stored_index
         config = index.decode_config(kept[layout.CONFIG])
         launch = {path: kept[path] for path in _LAUNCH_FILES if path in kept}
-        return Bundle(index.measure(actual), config, contents, entries, tuple(altered), launch)
+        digest, sbom = index.measure(actual), kept.get(index.SBOM)
+        return Bundle(digest, config, contents, entries, tuple(altered), launch, sbom)
 
     def _read_tree(self, copy_to: Path | None) -> tuple[list[Entry], dict[str, bytes]]:
         tree = index.Tree()

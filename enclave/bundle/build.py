@@ -12,7 +12,7 @@ import enclave.guest
 from attest.errors import BadInput
 from attest.files import replacing
 from attest.identity import BrokerIdentity
-from enclave.bundle import archive, packs
+from enclave.bundle import archive, index, packs
 from enclave.bundle.agent_layer import fill_agent
 from enclave.bundle.cache import LayerCache
 from enclave.bundle.interpreter import fill_interpreter
@@ -21,6 +21,7 @@ from enclave.bundle.lock import FORMAT, LOCK_NAME, Lock, LockedPython, read_lock
 from enclave.bundle.probe import base_executable, probe
 from enclave.bundle.requirements import read_requirements
 from enclave.bundle.resolver import Resolver
+from enclave.bundle.sbom import bill_of_materials
 from enclave.config import BundleConfig
 from enclave.gramine.compatibility import compatibility_warnings
 from enclave.gramine.identity import Enclave
@@ -107,6 +108,7 @@ class _Build:
         withheld = [*own, state_folder(), cache_folder()]
         roots = fill_agent(agent, self._manifest, config, self._python, layers, withheld)
         layers.append(agent)
+        agent.add(index.SBOM, bill_of_materials(config, lock, layers))
         if config.exec:
             from enclave.room.build import build_room
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from enclave.bundle.archive import Bundle
-from enclave.bundle.index import CONTENTS, FOLDER, PROGRAM, is_within
+from enclave.bundle.index import CONTENTS, FOLDER, PROGRAM, SBOM, is_within
 from enclave.gramine.places import LAUNCH_FILES
 from enclave.guest import layout
 from enclave.guest.importer import MODULES
@@ -90,7 +90,7 @@ def _files(bundle: Bundle) -> dict[str, str]:
 
 def _part_of(path: str, *bundles: Bundle) -> str:
     folders = {
-        "derived": [MODULES, CONTENTS, layout.CONFIG, *LAUNCH_FILES],
+        "derived": [MODULES, CONTENTS, SBOM, layout.CONFIG, *LAUNCH_FILES],
         "data": [folder.path for bundle in bundles for folder in bundle.config.files],
         "agent": [layout.AGENT_FOLDER],
         "guest": [layout.GUEST_FOLDER],

@@ -16,6 +16,7 @@ MAX_ENTRIES = 200_000
 MAX_BYTES = 32 * 2**30
 MAX_INDEX_BYTES = 64 * 2**20
 MAX_CONFIG_BYTES = 4 * 2**20
+MAX_SBOM_BYTES = 64 * 2**20
 MAX_LAUNCH_FILE_BYTES = 128 * 2**20
 MAX_PATH_BYTES = 1024
 MAX_NAME_BYTES = 255
@@ -27,6 +28,7 @@ FOLDER, PROGRAM, FILE = "d755", "755", "644"
 # The jail provides these.
 RESERVED = ("/dev", "/proc", "/run", "/sys", "/tmp")  # noqa: S108
 CONTENTS = "/enclave/contents.json"
+SBOM = "/enclave/sbom.cdx.json"
 ROOM = "/enclave/room"  # the files that the clean room has in place of the agent's
 
 
@@ -62,12 +64,23 @@ def measure(index: bytes) -> str:
 
 def decode_config(data: bytes) -> BundleConfig:
     try:
-        return msgspec.json.decode(data, type=BundleConfig)
+        config = msgspec.json.decode(data, type=BundleConfig)
+        _check_names(config)
+        return config
     except (ValueError, RecursionError) as error:
         raise BadInput(
             f"The bundle's configuration cannot be read: {error}.",
             "Build the bundle again, or upgrade enclave-runner if a newer release built it.",
         ) from None
+
+
+def _check_names(config: BundleConfig) -> None:
+    """These become parts of paths, and a forged bundle never met the manifest's checks."""
+    name = config.agent.name
+    if "/" in name or "\0" in name or name in ("", ".", ".."):
+        raise ValueError(f"{name[:200]!r} is not a plain name")
+    for folder in config.files:
+        _check_path(folder.path)
 
 
 def is_within(path: str, folder: str) -> bool:

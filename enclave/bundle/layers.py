@@ -16,6 +16,15 @@ from enclave.bundle.index import FILE, FOLDER, PROGRAM, Entry
 Stamp = tuple[int, int, int]
 
 
+class Distribution(msgspec.Struct, frozen=True):
+    """An installed package, for the bill of materials."""
+
+    name: str
+    version: str
+    record: str  # the path of its RECORD
+    licence: str  # as it declares it
+
+
 class Summary(msgspec.Struct):
     """All that a build needs to know of a layer without reading its members."""
 
@@ -26,6 +35,7 @@ class Summary(msgspec.Struct):
     origins: dict[str, Stamp | None] = {}
     # Files that the layer hands to the build to amend, instead of holding them itself.
     withheld: dict[str, bytes] = {}
+    distributions: list[Distribution] = []
 
 
 def stamp(path: str | Path) -> Stamp | None:

@@ -14,7 +14,7 @@ import msgspec
 from attest.errors import BadInput
 from enclave.bundle import packs
 from enclave.bundle.index import CONTENTS, Contents, Entry
-from enclave.bundle.layers import Layer
+from enclave.bundle.layers import Distribution, Layer
 from enclave.bundle.libraries import Libraries
 from enclave.bundle.lock import LOCK_NAME, LockedPackage, normalized
 from enclave.bundle.probe import GUEST_PREFIX, Interpreter
@@ -28,6 +28,7 @@ INSTALLER_NOTES = re.compile(
 )
 # Installers fall back on the second form when the interpreter's path is long or has spaces.
 _SHEBANG = re.compile(rb"#![^\n]*python[^\n]*\n|#!/bin/sh\n'''exec' [^\n]*\n' '''\n")
+_LICENCE_NAME = re.compile(r"(?!UNKNOWN)[\w.+() ,-]{1,120}")
 _CONSOLE_SCRIPT = """\
 #!{python}
 import sys
@@ -64,6 +65,7 @@ def fill_packages(
     for folder, own in installed.items():
         record = f"{site}/{folder.name}/RECORD"
         layer.add(record, _record([added.get(path, path) for path in (*own, record)], site))
+        layer.summary.distributions.append(_described(folder, record))
     layer.add(CONTENTS, msgspec.json.encode(Contents(interpreter.version, site, versions)))
     Libraries(layer, interpreter, [interpreter_layer]).satisfy(files)
     packs.add_pack(layer, "packages", [site], packs.compile_modules(layer, site, interpreter))
@@ -78,6 +80,14 @@ def _versions(folders: list[Path], locked: Collection[LockedPackage]) -> dict[st
             f"Restore {LOCK_NAME} from version control, or delete it.",
         )
     return dict(sorted(versions.items()))
+
+
+def _described(folder: Path, record: str) -> Distribution:
+    metadata = PathDistribution(folder).metadata
+    # The older field is free text, and often the whole licence.
+    declared = [*metadata.get_all("License-Expression", []), *metadata.get_all("License", [])]
+    licence = next(filter(_LICENCE_NAME.fullmatch, declared), "")
+    return Distribution(normalized(metadata["Name"]), metadata["Version"], record, licence)
 
 
 def _installed_files(folder: Path, prefix: Path, site: str) -> dict[str, Path]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from attest.errors import Unavailable
+from attest.errors import BadInput, Unavailable
 from enclave.bundle.archive import Bundle
 from enclave.bundle.read import hash_bundle, identified, require_unaltered
 from enclave.cli.output import say, show, show_json
@@ -24,11 +24,15 @@ _FOLDER_MODES = {
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--sbom", action="store_true", help="print its CycloneDX bill of materials")
 
 
 def run(arguments: argparse.Namespace) -> int:
     bundle = hash_bundle(arguments.bundle)
     require_unaltered(bundle.altered)
+    if arguments.sbom:
+        show_json(_sbom(bundle))
+        return 0
     bundle = identified_if_possible(bundle)
     if arguments.json:
         show_json(_as_json(bundle))
@@ -37,6 +41,13 @@ def run(arguments: argparse.Namespace) -> int:
         for number, line in enumerate(lines or ["none"]):
             show(f"{'' if number else label:<13}" + line.replace("\n", "\\n"))
     return 0
+
+
+def _sbom(bundle: Bundle) -> dict[str, object]:
+    try:
+        return msgspec.json.decode(bundle.sbom or b"", type=dict[str, object])
+    except (ValueError, RecursionError):
+        raise BadInput("The bundle has no readable bill of materials.", "Build it again.") from None
 
 
 def identified_if_possible(bundle: Bundle) -> Bundle:
@@ -54,13 +65,23 @@ def known_measurement(bundle: Bundle) -> str | None:
 
 def describe(bundle: Bundle) -> dict[str, list[str]]:
     """All that the bundle may do, in plain words, under headings."""
-    config, agent = bundle.config, bundle.config.agent
-    entry = [agent.entry] if agent.entry.endswith(".py") else ["-m", agent.entry]
+    config = bundle.config
     broker = "SIMULATED: hides nothing from the host" if config.broker.simulated else "hardware"
     return {
-        "Agent": [agent.name],
+        "Agent": [config.agent.name],
         "Measurement": [known_measurement(bundle) or "unknown on this machine"],
         **_gramine(bundle),
+        **describe_manifest(config),
+        "Broker": [f"{config.broker.fingerprint} ({broker})"],
+        "Python": [bundle.contents.python],
+        "Packages": [f"{name} {version}" for name, version in bundle.contents.packages.items()],
+    }
+
+
+def describe_manifest(config: BundleConfig) -> dict[str, list[str]]:
+    agent = config.agent
+    entry = [agent.entry] if agent.entry.endswith(".py") else ["-m", agent.entry]
+    return {
         "Runs": [shlex.join(["python", *entry, *agent.args])],
         "Environment": [f"{name}={shlex.quote(value)}" for name, value in agent.env.items()],
         "Network": [
@@ -84,9 +105,6 @@ def describe(bundle: Bundle) -> dict[str, list[str]]:
         "Limits": _limits(config.limits),
         "Clean room": _clean_room(config),
         "Attestation": ["SGX and TPM" if config.tpm else "SGX, no TPM"],
-        "Broker": [f"{config.broker.fingerprint} ({broker})"],
-        "Python": [bundle.contents.python],
-        "Packages": [f"{name} {version}" for name, version in bundle.contents.packages.items()],
     }
 
 
