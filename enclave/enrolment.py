@@ -1,7 +1,10 @@
 """Joins this host to a broker: proves that an attestation key lives in a genuine TPM."""
 
 import asyncio
-from contextlib import AsyncExitStack
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -56,6 +59,18 @@ async def enrol_host(
     record = HostRecord(name=enrolled.host, platform=platform, ak_handle=keys.ak_handle, tcti=tcti)
     enrolment.save(record)
     return enrolled
+
+
+@contextmanager
+def taking_turns(home: Path, token: JoinToken) -> Iterator[HostRecord | None]:
+    """Wait for other enrolments of this host with the same broker, and yield what they left."""
+    enrolment = Enrolment(make_private(home), token.identity)
+    folder = os.open(make_private(enrolment.folder), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield enrolment.load()
+    finally:
+        os.close(folder)
 
 
 def adopt_platform(home: Path, token: JoinToken) -> None:

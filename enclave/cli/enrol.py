@@ -8,7 +8,7 @@ from pathlib import Path
 from attest.broker.joining import JoinToken
 from enclave.cli.output import show, show_json
 from enclave.cli.proxy import add_proxy_options, chosen_proxy
-from enclave.enrolment import adopt_platform, enrol_host
+from enclave.enrolment import adopt_platform, enrol_host, taking_turns
 from enclave.home import state_folder
 
 
@@ -25,12 +25,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
     tpm.add_argument(
         "--no-tpm", action="store_true", help="take a simulated broker's SGX platform alone"
     )
+    add("--if-needed", action="store_true", help="do nothing if this host has already enrolled")
     add_proxy_options(parser)
     add("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
     token = JoinToken.load(arguments.token)
+    if not arguments.if_needed:
+        return _enrol(arguments, token)
+    with taking_turns(state_folder(), token) as record:
+        if record is None or record.ak_handle is None:
+            return _enrol(arguments, token)
+    if arguments.json:
+        show_json({"ok": True, "host": record.name, "pending": None})  # the broker was not asked
+    else:
+        show(f"Already enrolled as {record.name}.")
+    return 0
+
+
+def _enrol(arguments: argparse.Namespace, token: JoinToken) -> int:
     if arguments.no_tpm:
         adopt_platform(state_folder(), token)
         host, pending = None, False
