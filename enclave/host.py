@@ -1,9 +1,13 @@
-"""What this host keeps from enrolling with a broker, and the quotes that it can then give."""
+"""What this host keeps from enrolling with a broker, and the quotes that it can then give.
+
+The TPM's and the platform's modules bring in `cryptography`. They are imported by `prepare`, so
+that a first run pays for that while its guest boots, and not before.
+"""
 
 import asyncio
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -11,9 +15,10 @@ from attest.errors import BadInput, Refused
 from attest.files import read_limited, write_whole
 from attest.identity import BrokerIdentity
 from enclave.home import make_private
-from enclave.tpm.quoting import TpmQuoter
-from sim.sgx.platform import SIMULATED_MRSIGNER, Platform
-from sim.tpm.software import SoftwareTpm
+
+if TYPE_CHECKING:
+    from enclave.tpm.quoting import TpmQuoter
+    from sim.sgx.platform import Platform
 
 FORMAT = 1
 MAX_RECORD_BYTES = 256 * 1024
@@ -69,9 +74,9 @@ class Host:
         await self._resources.aclose()
 
     def require(self, *, platform: bool, tpm: bool) -> None:
-        if (platform and not self._platform) or (tpm and self._record.ak_handle is None):
+        if (platform and not self._record.platform) or (tpm and self._record.ak_handle is None):
             self._load()  # the host may have enrolled since a resident runner last looked
-        if platform and not self._platform:
+        if platform and not self._record.platform:
             raise Refused(
                 "host-not-enrolled", "This host has not enrolled with the broker.", ENROL_REMEDY
             )
@@ -82,14 +87,24 @@ class Host:
                 ENROL_REMEDY,
             )
 
-    async def open_tpm(self) -> TpmQuoter:
+    async def prepare(self, *, platform: bool, tpm: bool) -> None:
+        if tpm:
+            await self.open_tpm()
+        if platform:
+            self._simulated_platform()
+
+    async def open_tpm(self) -> "TpmQuoter":
         self.require(platform=False, tpm=True)
         async with self._opening:
             if self._quoter is None:
                 self.tcti = self._record.tcti
                 if self.tcti is None:
+                    from sim.tpm.software import SoftwareTpm
+
                     software = SoftwareTpm(self._enrolment.tpm_state)
                     self.tcti = (await self._resources.enter_async_context(software)).tcti
+                from enclave.tpm.quoting import TpmQuoter
+
                 handle = self._record.ak_handle or 0
                 self._quoter = await asyncio.to_thread(TpmQuoter, self.tcti, handle)
                 self._resources.callback(self._quoter.close)
@@ -99,27 +114,23 @@ class Host:
         quoter = await self.open_tpm()
         return await asyncio.to_thread(quoter.quote, qualifying_data)  # a chip takes 20-600 ms
 
-    def simulated_quote(
-        self,
-        measurement: str,
-        report_data: bytes,
-        *,
-        mrsigner: bytes = SIMULATED_MRSIGNER,
-        isv_prod_id: int = 0,
-        isv_svn: int = 0,
-    ) -> bytes:
-        if not self._platform:
-            raise Refused("host-not-enrolled", "This host has no simulated platform.")
-        return self._platform.quote(
+    def simulated_quote(self, measurement: str, report_data: bytes, **signer: Any) -> bytes:
+        """`signer` may give `mrsigner`, `isv_prod_id` and `isv_svn`."""
+        return self._simulated_platform().quote(
             mrenclave=bytes.fromhex(measurement),
             report_data=report_data,
-            mrsigner=mrsigner,
-            isv_prod_id=isv_prod_id,
-            isv_svn=isv_svn,
             debug=self.simulate_debug,
+            **signer,
         )
 
-    def _load(self) -> None:
-        self._record = self._enrolment.load() or self._record
-        if self._record.platform:
+    def _simulated_platform(self) -> "Platform":
+        if self._platform is None:
+            if not self._record.platform:
+                raise Refused("host-not-enrolled", "This host has no simulated platform.")
+            from sim.sgx.platform import Platform
+
             self._platform = Platform.from_json(self._record.platform)
+        return self._platform
+
+    def _load(self) -> None:
+        self._record, self._platform = self._enrolment.load() or self._record, None

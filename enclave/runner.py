@@ -169,8 +169,7 @@ class Runner:
             instance.supervisor.record("measured", measuring)
             await stack.enter_async_context(instance.launched())
             await stack.enter_async_context(self._registry.holding(instance.live, staged))
-            if staged.config.tpm:
-                await host.open_tpm()  # while the guest boots
+            await host.prepare(platform=launch.simulated, tpm=staged.config.tpm)  # as it boots
             yield instance
 
     async def _host_for(self, config: BundleConfig, launch: Launch) -> Host:

@@ -4,6 +4,8 @@ A subcommand is a module with `configure(parser)` and `run(arguments) -> int`.
 """
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -34,6 +36,7 @@ UNUSABLE_INPUT = 2
 COULD_NOT_START = 125
 INTERRUPTED = 130
 BROKEN_PIPE = 141
+_YOUNG_OBJECTS = 50_000
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,6 +46,9 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:  # the process is ours: spare its imports, and its exit, the collector's walks
+        gc.set_threshold(_YOUNG_OBJECTS)
+        atexit.register(gc.freeze)
     try:
         return _dispatch(words)
     except Problem as problem:

@@ -4,6 +4,7 @@ Python starts with `-I -S`, so no variable, `.pth` file or `sitecustomize` has h
 agent's folder is not on the path.
 """
 
+import gc
 import sys
 
 
@@ -21,8 +22,11 @@ def boot() -> None:
         from enclave.guest.link import connect_stderr
 
         connect_stderr()
+    gc.disable()  # imports make next to no garbage
     from enclave.guest.main import main
 
+    gc.freeze()  # and what they made need not be walked again, in the agent's time or at its exit
+    gc.enable()
     main()
 
 

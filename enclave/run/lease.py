@@ -7,8 +7,6 @@ from typing import Any
 
 from attest.errors import Refused
 from attest.identity import BrokerIdentity
-from attest.wire import statements
-from attest.wire.keys import from_jwk
 from enclave.run.report import Ending
 
 # The guest renews at 0.8 of the period.
@@ -19,7 +17,7 @@ _TIME_TO_EXIT = 2.0  # for an interpreter that has given its lease back
 
 class LeaseWatch:
     def __init__(self, broker: BrokerIdentity, measurement: str) -> None:
-        self._key = from_jwk(broker.statement_key)
+        self._broker = broker
         self._measurement = measurement
         self._lease: dict[str, Any] = {}
         self._clock_offset = 0.0
@@ -34,8 +32,11 @@ class LeaseWatch:
         return list(self._lease["steady_pcrs"])
 
     def accept(self, statement: str) -> None:
+        from attest.wire import keys, statements  # not before the launch: see enclave/host.py
+
         try:
-            lease = statements.verify(statements.LEASE, statement, self._key)
+            key = keys.from_jwk(self._broker.statement_key)
+            lease = statements.verify(statements.LEASE, statement, key)
         except ValueError as error:
             raise Refused("bad-lease", f"The runner refuses this lease: {error}.") from None
         if lease["measurement"] != self._measurement or self.id not in (None, lease["id"]):
