@@ -16,6 +16,7 @@ from enclave.bundle import archive, index
 from enclave.bundle import stage as staging
 from enclave.bundle.read import hash_bundle
 from enclave.bundle.stage import stage
+from enclave.config import Agent, Folder
 from tests.bundle.support import tiny_bundle
 
 
@@ -196,3 +197,18 @@ def test_staging_imports_nothing_heavy():
     code = "import sys, enclave.bundle.stage; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"tarfile", "elftools", "cryptography", "enclave.manifest"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"agent": Agent("/tmp/planted", "agent.py")},
+        {"agent": Agent("..", "agent.py")},
+        {"files": [Folder("/in/../../root", "read")]},
+        {"files": [Folder("", "read")]},
+    ],
+)
+def test_no_name_in_a_configuration_can_lead_out_of_its_folder(tmp_path, settings):
+    """--dev looks a build up by the agent's name, and Gramine leaves a host's folder unverified."""
+    with pytest.raises(BadInput, match=r"configuration cannot be read.*not a plain"):
+        hash_bundle(tiny_bundle(tmp_path / "forged.bundle", **settings))
