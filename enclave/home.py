@@ -34,6 +34,8 @@ def make_private(folder: Path) -> Path:
 def _folder(variable: str, xdg_variable: str, fallback: str) -> Path:
     if chosen := os.environ.get(variable):
         return Path(chosen).absolute()
-    return (
-        Path(os.environ.get(xdg_variable) or Path.home() / fallback).absolute() / "enclave-runner"
-    )
+    try:
+        home = Path.home()
+    except RuntimeError:  # a container's user may have no name
+        home = Path("/nonexistent")
+    return Path(os.environ.get(xdg_variable) or home / fallback).absolute() / "enclave-runner"

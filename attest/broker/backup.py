@@ -1,4 +1,4 @@
-"""Backups: one SQLite file, in which every secret is still sealed. The master key is not in it."""
+"""Backups, of either store: one SQLite file with every secret still sealed, and no master key."""
 
 import os
 import sqlite3
@@ -8,10 +8,11 @@ from pathlib import Path
 
 from attest.broker import challenges
 from attest.broker.core import Core
-from attest.broker.folder import IDENTITY_FILE, VENDORS_FILE, local_actor, new_store, store_path
+from attest.broker.folder import IDENTITY_FILE, VENDORS_FILE, local_actor, new_store, run_apart
+from attest.broker.location import find_store, named_database
 from attest.broker.sealing import MasterKeys
 from attest.broker.sqlite import Connection, SqliteStore
-from attest.broker.store import Queries, migrate, stored_format
+from attest.broker.store import Queries, require_in_use, upgrade
 from attest.errors import BadInput
 from attest.files import replacing, write_whole
 from attest.identity import BrokerIdentity
@@ -21,18 +22,25 @@ __all__ = ["back_up", "restore"]
 
 def back_up(folder: Path, output: Path) -> None:
     """Copy the store as of one instant. The broker may be serving."""
-    source = store_path(folder)
+    source = find_store(folder)
     if output.exists():
         raise BadInput(f"{output} exists.", "Choose a new name, so that no backup is lost.")
     try:
         with replacing(output, 0o600) as file:
             partial = Path(os.readlink(f"/proc/self/fd/{file.fileno()}"))
-            with closing(Connection(source)) as store, closing(Connection(partial)) as copy:
-                store.raw.backup(copy.raw)
+            with closing(Connection(partial)) as copy:
+                if isinstance(source, Path):
+                    with closing(Connection(source)) as store:
+                        require_in_use(store)
+                        store.raw.backup(copy.raw)
+                else:
+                    from attest.broker.postgres.copying import download, in_bulk
+
+                    run_apart(in_bulk(source, lambda db: download(db, copy)))
                 copy.all("PRAGMA journal_mode=DELETE")  # so that it is one file, readable anywhere
                 copy.run("CREATE TABLE backup (vendors BYTEA)")
                 vendors = folder / VENDORS_FILE
-                content = vendors.read_bytes() if vendors.exists() else None
+                content = vendors.read_bytes() if os.path.exists(vendors) else None
                 copy.run("INSERT INTO backup VALUES (?)", content)
     except sqlite3.Error as error:
         raise BadInput(f"Cannot back up to {output}: {error}.", "Check that it has room.") from None
@@ -40,12 +48,12 @@ def back_up(folder: Path, output: Path) -> None:
 
 async def restore(backup: Path, folder: Path) -> BrokerIdentity:
     """Make `folder`, which holds no store, the broker that `backup` was taken from."""
-    with new_store(folder) as path:
+    with new_store(folder, named_database(folder)) as path:
         vendors = _unpack(backup, path)
         store = SqliteStore.open(path)
 
         def reopen(db: Queries) -> BrokerIdentity:
-            migrate(db, stored_format(db))
+            upgrade(db)
             core = Core(store, db, MasterKeys(folder), time.time)
             # The backup knows nothing of the nonces, leases and join tokens spent since.
             challenges.void_all(db, core.master)

@@ -8,9 +8,8 @@ import os
 
 import msgspec
 
-from attest.broker.core import mark_changed
 from attest.broker.sealing import KEY_BYTES, MasterKeys
-from attest.broker.store import Queries, put_setting, setting
+from attest.broker.store import Queries, mark_changed, put_setting, setting
 from attest.errors import Refused
 from attest.wire.encoding import b64
 

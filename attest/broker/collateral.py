@@ -1,8 +1,10 @@
 """The collateral cache, shelved in the broker's store."""
 
+from collections.abc import Mapping
+
 import msgspec
 
-from attest.broker.store import Store
+from attest.broker.store import Queries, Store, mark_changed
 from attest.collateral import CollateralCache
 from attest.net.proxy import Proxy
 
@@ -19,15 +21,21 @@ class StoreShelf:
         )
         return bytes(row[0]) if row else None
 
-    async def put(self, key: str, value: bytes) -> None:
-        await self._store.write(
-            lambda db: db.run(
-                "INSERT INTO collateral VALUES (?, ?) "
-                "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
-                key,
-                value,
-            )
-        )
+    async def put(self, key: str, value: bytes, seen: Mapping[str, bytes]) -> bool:
+        def swap(db: Queries) -> bool:
+            if dict(db.all("SELECT name, value FROM collateral")) != seen:
+                return False
+            if seen.get(key) != value:
+                db.run(
+                    "INSERT INTO collateral VALUES (?, ?) "
+                    "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+                    key,
+                    value,
+                )
+                mark_changed(db, "collateral-revision")  # it may revoke a platform
+            return True
+
+        return await self._store.write(swap)
 
     async def list(self) -> list[str]:
         rows = await self._store.read(lambda db: db.all("SELECT name FROM collateral"))

@@ -1,7 +1,6 @@
 """What every part of an open broker shares: the store, the keys, the clock and the settings."""
 
 import hashlib
-import os
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
@@ -12,7 +11,7 @@ from attest.broker.audit import AuditLog
 from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
 from attest.broker.platforms import Platforms
 from attest.broker.sealing import MasterKeys
-from attest.broker.store import Queries, Store, put_setting, setting
+from attest.broker.store import Queries, Store, require_in_use, setting
 from attest.broker.vault import LABEL as VAULT_LABEL
 from attest.broker.vault import Vault, VaultSource
 from attest.collateral import CollateralCache
@@ -52,7 +51,7 @@ class Core:
         self._settings: Settings | None = None
         self.relayed_hosts: set[str] = set()  # as last read, for a TLS handshake cannot wait
         self.proxy: Proxy | None = None  # for the relay's calls, and for collateral
-        self._collateral: dict[str, CollateralCache] = {}
+        self._collateral: tuple[str, Source, CollateralCache] | None = None
 
     def now(self) -> datetime:
         return datetime.fromtimestamp(self.clock(), UTC)
@@ -65,6 +64,7 @@ class Core:
         details: Mapping[str, object],
         refusal: Refused | None = None,
     ) -> None:
+        self.settings(db)  # which fails if the store has moved, or has a newer format
         self._audit.append(db, round(self.clock(), 3), actor, action, details, refusal)
 
     def settings(self, db: Queries) -> Settings:
@@ -72,6 +72,7 @@ class Core:
         if (revision := db.notes.get("revision")) is None:
             revision = db.notes["revision"] = setting(db, "revision")
         if self._settings is None or self._settings.revision != revision:
+            require_in_use(db)
             [(version, text)] = db.all(
                 "SELECT version, content FROM policies ORDER BY version DESC LIMIT 1"
             )
@@ -99,18 +100,14 @@ class Core:
 
     def collateral(self, db: Queries) -> CollateralCache:
         revision = self.settings(db).collateral_revision
-        if revision not in self._collateral:
+        if self._collateral is None or self._collateral[0] != revision:
             source = msgspec.json.decode(self.master.get(db, SOURCE_LABEL), type=Source)
-            self._collateral = {revision: open_cache(self.store, self.sgx_root, source, self.proxy)}
-        return self._collateral[revision]
-
-
-def mark_changed(db: Queries, name: str = "revision") -> None:
-    """Make every process read its settings again."""
-    db.notes.pop("revision", None)
-    # Random, because a counter that was rolled back would come round again with other contents.
-    for marker in {name, "revision"}:
-        put_setting(db, marker, os.urandom(8).hex())
+            if self._collateral and self._collateral[1] == source:
+                cache = self._collateral[2].reloaded()
+            else:
+                cache = open_cache(self.store, self.sgx_root, source, self.proxy)
+            self._collateral = revision, source, cache
+        return self._collateral[2]
 
 
 def private_key(scalar: bytes) -> ec.EllipticCurvePrivateKey:

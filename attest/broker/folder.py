@@ -5,12 +5,12 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -19,10 +19,11 @@ from attest.broker import challenges
 from attest.broker.audit import AuditLog
 from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
 from attest.broker.core import digest, private_bytes
+from attest.broker.location import STORE_FILE, named_database
 from attest.broker.results import new_token_key
 from attest.broker.sealing import KEY_BYTES, MasterKeys, save_keys, sync_folder
 from attest.broker.sqlite import Connection, SqliteStore
-from attest.broker.store import Queries, migrate
+from attest.broker.store import Queries, T, migrate
 from attest.certificates import Credential
 from attest.errors import BadInput
 from attest.files import write_whole
@@ -31,7 +32,9 @@ from attest.policy.edit import EMPTY_POLICY
 from attest.sgx import INTEL_ROOT, Collateral
 from attest.wire.keys import CURVE, to_jwk
 
-STORE_FILE = "store.db"
+if TYPE_CHECKING:
+    from attest.broker.postgres import Database
+
 IDENTITY_FILE = "identity.json"
 VENDORS_FILE = "simulation.json"
 _CA_LIFETIME = timedelta(days=20 * 365)
@@ -55,7 +58,9 @@ def init_broker(
     folder: Path, *, simulation: Simulation | None, own_key: bool = False
 ) -> BrokerIdentity:
     """Make a broker. Whether it is simulated can never change afterwards."""
-    with new_store(folder) as path:
+    with new_store(folder, named_database(folder, own=own_key)) as path:
+        if (folder / IDENTITY_FILE).exists():  # of a broker whose store is elsewhere
+            raise _taken(folder)
         master = MasterKeys(folder, own_key=own_key)
         if not master.supplied() and not master.own():
             save_keys(master.own_file, [os.urandom(KEY_BYTES)])
@@ -65,26 +70,26 @@ def init_broker(
             db.prepare_commit()
             db.run("COMMIT")
         if simulation:
-            with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
-                thread.submit(asyncio.run, _stock(path, simulation)).result()
+            run_apart(_stock(path, simulation))
             if simulation.vendors:
                 write_whole(folder / VENDORS_FILE, simulation.vendors, 0o600)
     write_whole(folder / IDENTITY_FILE, identity.to_json())
     return identity
 
 
-def store_path(folder: Path) -> Path:
-    if not (folder / STORE_FILE).is_file():
-        raise BadInput(
-            f"There is no broker in {folder}.",
-            "Make one with `enclave broker init`, or name its folder with --dir.",
-        )
-    return folder / STORE_FILE
+def run_apart(coroutine: Coroutine[object, object, T]) -> T:
+    """Wait for it from a plain function, whose caller may be inside an event loop."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()
 
 
 @contextmanager
-def new_store(folder: Path) -> Iterator[Path]:
-    """Yield an empty file, which becomes the folder's store if the block succeeds."""
+def new_store(folder: Path, database: "Database | None") -> Iterator[Path]:
+    """Yield an empty file. If the block succeeds it fills `database`, or else is the store."""
+    if database:
+        from attest.broker.postgres import copying
+
+        run_apart(copying.in_bulk(database, copying.require_empty))
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -95,13 +100,17 @@ def new_store(folder: Path) -> Iterator[Path]:
         fcntl.flock(lock, fcntl.LOCK_EX)
         # A log left by an earlier store would be replayed into the new one.
         if any(folder.glob(f"{STORE_FILE}*")):
-            raise BadInput(
-                f"{folder} already holds a broker.", "Use it, or name another folder with --dir."
-            )
+            raise _taken(folder)
         partial.touch(0o600, exist_ok=False)
         yield partial
-        partial.rename(folder / STORE_FILE)
-        sync_folder(folder)
+        if database:
+            with closing(Connection(partial)) as made:
+                run_apart(
+                    copying.in_bulk(database, lambda db: copying.upload(made, db), write=True)
+                )
+        else:
+            partial.rename(folder / STORE_FILE)
+            sync_folder(folder)
     except (OSError, sqlite3.Error) as error:
         raise BadInput(
             f"Cannot make a store in {folder}: {error}.", "Check that it is writable and has room."
@@ -110,6 +119,12 @@ def new_store(folder: Path) -> Iterator[Path]:
         os.close(lock)
         for leftover in folder.glob(f"{partial.name}*"):
             leftover.unlink()
+
+
+def _taken(folder: Path) -> BadInput:
+    return BadInput(
+        f"{folder} already holds a broker.", "Use it, or name another folder with --dir."
+    )
 
 
 def _furnish(db: Queries, master: MasterKeys, simulation: Simulation | None) -> BrokerIdentity:

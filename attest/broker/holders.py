@@ -64,6 +64,7 @@ class Holders:
 
         def issue(db: Queries) -> str:
             lease = leases.reload(db, seen)
+            self._lease_of(db, caller)  # a delayed request must not replace its retry's token
             relaying.rules_for(lease, leases.require_standing(core, db, lease), name)
             record(core, db, caller, lease, "relay-token", {"secret": name})
             return relaying.issue_token(db, lease, name)
@@ -136,7 +137,7 @@ class Holders:
         except Refused:
             if not caller.bearer:
                 raise
-        lease_id = results.lease_of_token(self._core, db, caller.bearer, self._issuer)
+        lease_id = results.lease_of_token(self._core, db, caller.bearer)
         return leases.lease_by_id(db, lease_id)
 
 

@@ -138,4 +138,7 @@ async def check_standing(core: Core, lease: Lease) -> None:
 
 def sweep(db: Queries, now: float) -> None:
     db.run("DELETE FROM leases WHERE live_until < ?", now - KEPT_AFTER_END)
-    db.run("DELETE FROM samples WHERE platform NOT IN (SELECT platform FROM leases)")
+    db.run(
+        "DELETE FROM samples WHERE NOT EXISTS "
+        "(SELECT 1 FROM leases WHERE leases.platform = samples.platform)"
+    )

@@ -173,6 +173,8 @@ class Listener:
         self.buffered: dict[Peer, int] = {}
         self._failed: dict[Peer, None] = {}  # an ordered set; these are dropped first
         self.dropped = 0
+        self.in_hand = 0  # requests
+        self.keeps_alive = True
         self.web = web.Server(
             self._handle,
             access_log=None,
@@ -202,10 +204,13 @@ class Listener:
         host, port = where.getsockname()[:2]
         return host, port
 
-    async def stop(self) -> None:
-        """Let the requests in hand finish."""
+    def stop_accepting(self) -> None:
         if self._server:
             self._server.close()
+
+    async def stop(self) -> None:
+        """Let the requests in hand finish."""
+        self.stop_accepting()
         self.web.pre_shutdown()
         await self.web.shutdown(_DRAIN)
         for peer in list(self.peers.values()):
@@ -240,4 +245,11 @@ class Listener:
         if (peer := self.peers.pop(request.protocol, None)) is None:
             return web.Response(status=503)  # it was dropped, and will never read this
         self.peers[peer.http] = peer
-        return await self._handler(request, peer)
+        self.in_hand += 1
+        try:
+            response = await self._handler(request, peer)
+        finally:
+            self.in_hand -= 1
+        if not self.keeps_alive:
+            response.force_close()
+        return response

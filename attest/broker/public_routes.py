@@ -5,7 +5,7 @@ from aiohttp import web
 from attest.broker.enrolment import Registrar
 from attest.broker.exchange import Exchange
 from attest.broker.holders import Holders
-from attest.broker.http import Call, Route, json_response
+from attest.broker.http import ALIVE, Call, Route, json_response
 from attest.broker.messages import ACTIVATE_PATH, ENROL_PATH, RelayRequest, TokenRequest, decode
 from attest.broker.service import Broker
 from attest.errors import Refused
@@ -36,6 +36,7 @@ class PublicRoutes:
             ("GET", JWKS_PATH): Route("jwks", lambda _: broker.token_keys()),
             ("GET", "/.well-known/openid-configuration"): Route("discovery", self._discovery),
             ("GET", "/healthz"): Route("health", lambda _: broker.health()),
+            ("GET", "/livez"): ALIVE,
         }
 
     async def _auth(self, call: Call) -> web.Response:

@@ -22,7 +22,7 @@ class RelayDoor:
     def __init__(self, broker: Broker, connect_to: Sequence[ConnectTo]) -> None:
         self._broker, self._connect_to = broker, connect_to
         self._tenants: dict[str, Tenant] = {}
-        self._listener: Listener | None = None
+        self.listener: Listener | None = None
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -49,8 +49,8 @@ class RelayDoor:
             from attest.relay.authority import issuer_for
 
             certificates = Certificates(issuer_for(private_key(self._key), host), [host])
-            self._listener = self._listener or self._start(certificates)
-            self._tenants[host] = Tenant(host, certificates, self._listener)
+            self.listener = self.listener or self._start(certificates)
+            self._tenants[host] = Tenant(host, certificates, self.listener)
         return self._tenants.get(host)
 
     def _start(self, certificates: Certificates) -> Listener:

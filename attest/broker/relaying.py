@@ -13,6 +13,7 @@ from attest.net.relayed import RelayRule
 from attest.policy import Grant
 
 TOKEN = re.compile("enclave-lease-[0-9a-f]{64}")
+_LEDGER_KEPT = 7 * 86400.0  # seconds; longer than a relay can be cut off and still come back
 
 
 def require_releasable(core: Core, db: Queries, agent: str, name: str) -> None:
@@ -59,8 +60,12 @@ def holder_of(db: Queries, token: str) -> tuple[Lease, str]:
     return lease_by_id(db, row[0]), row[1]
 
 
-def sweep(db: Queries) -> None:
-    db.run("DELETE FROM relay_tokens WHERE lease NOT IN (SELECT id FROM leases)")
+def sweep(db: Queries, now: float) -> None:
+    db.run("DELETE FROM relay_ledgers WHERE changed < ?", now - _LEDGER_KEPT)
+    db.run(
+        "DELETE FROM relay_tokens WHERE NOT EXISTS "
+        "(SELECT 1 FROM leases WHERE id = relay_tokens.lease)"
+    )
 
 
 class Account(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from attest.broker.core import Core, mark_changed, private_bytes
+from attest.broker.core import Core, private_bytes
 from attest.broker.leases import Lease
 from attest.broker.sealing import MasterKeys
-from attest.broker.store import Queries, put_setting
+from attest.broker.store import Queries, mark_changed, put_setting
 from attest.errors import Refused
 from attest.policy import Facts
 from attest.policy.model import BROKER_AUDIENCE
@@ -54,8 +54,13 @@ def key_set(db: Queries, now: float) -> dict[str, Any]:
     return {"keys": [json.loads(jwk) for (jwk,) in rows]}
 
 
-def lease_of_token(core: Core, db: Queries, token: str, issuer: str) -> str:
+def lease_of_token(core: Core, db: Queries, token: str) -> str:
+    """Any issuer will do under our own key, for replicas may go by different addresses."""
     now = core.clock()
+    try:
+        issuer = str(jwt.decode(token, options={"verify_signature": False}).get("iss"))
+    except (jwt.PyJWTError, ValueError, RecursionError):
+        issuer = ""  # and the verifier says what is wrong
     verifier = TokenVerifier(
         key_set(db, now),
         issuer=issuer,

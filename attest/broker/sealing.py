@@ -41,7 +41,7 @@ class MasterKeys:
         return _read(Path(self._given_file)) if self._given_file else []
 
     def own(self) -> list[bytes]:
-        return _read(self.own_file) if self.own_file.exists() else []
+        return _read(self.own_file) if os.path.exists(self.own_file) else []
 
     def put(self, db: Queries, label: str, value: bytes) -> None:
         nonce = os.urandom(_NONCE_BYTES)

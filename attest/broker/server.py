@@ -4,12 +4,13 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from attest.broker.admin_routes import AdminRoutes
 from attest.broker.client import base_url
-from attest.broker.http import Route, Router, log, log_crash
+from attest.broker.http import ALIVE, Route, Router, log, log_crash
 from attest.broker.listener import Address, Certificates, Listener
 from attest.broker.metrics import metrics_text
 from attest.broker.public_routes import PublicRoutes
@@ -23,13 +24,16 @@ from attest.wire import kbs
 _TIDY_EVERY = 10.0
 _REFRESH_EVERY = 60.0
 _SETTINGS_EVERY = 0.5  # so that a host which another process allows is soon relayed here too
+_EXCHANGE = 2.0  # seconds that a drain allows a guest between two of its requests
 
 
 class Server(NamedTuple):
     address: Address
     admin_address: Address | None
     issuer: str
-    relay_address: Address | None = None
+    relay_address: Address | None
+    # (delay, patience): fail /healthz, serve on for `delay` seconds, then finish what is in hand.
+    drain: Callable[[float, float], Awaitable[None]]
 
     @property
     def url(self) -> str:
@@ -87,17 +91,20 @@ async def serve(
         public = Listener(router, certificates)
         address, admin_address = await public.start(listen), None
         stack.push_async_callback(public.stop)
+        listeners = [public]
         if admin_listen is not None:
             routes = AdminRoutes(broker, lambda: metrics_text(broker, router, public))
             admin = Listener(Router(routes.table), Certificates(ca, names))
             admin_address = await admin.start(admin_listen)
             stack.push_async_callback(admin.stop)
+            listeners.append(admin)
         relay_address = None
         if relay_listen is not None:
             health = {("GET", "/healthz"): Route("health", lambda _: broker.health())}
-            relay = Listener(Router(health), certificates)
+            relay = Listener(Router(health | {("GET", "/livez"): ALIVE}), certificates)
             relay_address = await relay.start(relay_listen)
             stack.push_async_callback(relay.stop)
+            listeners.append(relay)
         for chore, period in (
             (read_settings, _SETTINGS_EVERY),
             (broker.tidy, _TIDY_EVERY),
@@ -105,7 +112,26 @@ async def serve(
             (renew_vault_token, _REFRESH_EVERY),
         ):
             stack.push_async_callback(_cancel, asyncio.create_task(_repeat(chore, period)))
-        yield Server(address, admin_address, issuer, relay_address)
+        drain = partial(_drain, broker, listeners, door)
+        yield Server(address, admin_address, issuer, relay_address, drain)
+
+
+async def _drain(
+    broker: Broker, listeners: Sequence[Listener], door: RelayDoor, delay: float, patience: float
+) -> None:
+    broker.draining = True
+    await asyncio.sleep(delay)
+    for listener in listeners:
+        listener.stop_accepting()
+    loop = asyncio.get_running_loop()
+    began = loop.time()
+    while (waited := loop.time() - began) < patience:
+        busy = any(each.in_hand or (each.peers and waited < _EXCHANGE) for each in listeners)
+        if relay := door.listener:
+            relay.keeps_alive = False
+        if not (busy or (relay and relay.in_hand)):
+            return
+        await asyncio.sleep(0.02)
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], period: float) -> None:

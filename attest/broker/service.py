@@ -1,7 +1,6 @@
 """Opening a broker."""
 
 import os
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -9,13 +8,14 @@ from pathlib import Path
 from attest.broker import challenges, leases, relaying
 from attest.broker.admin import Admin
 from attest.broker.core import Clock, Core
-from attest.broker.folder import local_actor, store_path
+from attest.broker.folder import local_actor
+from attest.broker.location import find_store, store_path
 from attest.broker.refusals import StrangerLog
 from attest.broker.sealing import KEY_BYTES, MasterKeys, key_id, save_keys
 from attest.broker.secrets import ConfiguredSecrets, SecretSource
 from attest.broker.sqlite import SqliteStore
-from attest.broker.store import MIGRATIONS, Queries, migrate, setting, stored_format
-from attest.errors import BadInput
+from attest.broker.store import Queries, Store, is_outdated, require_in_use, setting, upgrade
+from attest.errors import BadInput, Unavailable
 from attest.identity import BrokerIdentity
 from attest.net.proxy import Proxy
 
@@ -27,13 +27,16 @@ class Broker(Admin):
         super().__init__(core, local_actor())
         self.secret_source = secrets
         self.strangers = StrangerLog(core)
+        self.draining = False
 
     @property
     def identity(self) -> BrokerIdentity:
         return self.core.identity
 
     async def health(self) -> dict[str, bool]:
-        """Raise Unavailable unless the store can be read."""
+        """Raise Unavailable unless it can take new work."""
+        if self.draining:
+            raise Unavailable("The broker is stopping.")
         await self.core.store.read(self.core.settings)
         return {"ok": True, "simulated": self.identity.simulated}
 
@@ -44,7 +47,7 @@ class Broker(Admin):
             now = self.core.clock()
             challenges.sweep(db, self.core.master, now)
             leases.sweep(db, now)
-            relaying.sweep(db)
+            relaying.sweep(db, now)
             db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
 
         await self.core.store.write(sweep)
@@ -57,6 +60,11 @@ class Broker(Admin):
         """
         master = self.core.master
         supplied = master.supplied()
+        if not supplied and not isinstance(self.core.store, SqliteStore):
+            raise BadInput(
+                "A new key that was made here would be unknown to the other replicas.",
+                "Supply NEW,OLD to every replica and to this command.",
+            )
         new = supplied[0] if supplied else os.urandom(KEY_BYTES)
 
         def switch(db: Queries) -> None:
@@ -94,21 +102,31 @@ async def open_broker(
     *,
     scratch: bool = False,
     secrets: SecretSource | None = None,
-    clock: Clock = time.time,
+    clock: Clock | None = None,
     own_key: bool = False,
     proxy: Proxy | None = None,
 ) -> AsyncIterator[Broker]:
     """With `scratch`, work on a copy of the store in memory, and leave the folder as it was.
 
-    With `own_key`, use the folder's master key and ignore any that the environment supplies.
+    With `own_key`, ignore any master key or store that the environment supplies.
     """
-    store = SqliteStore.open(store_path(folder), scratch=scratch)
+    store = await _open_store(folder, scratch, own_key)
     try:
-        if await store.read(stored_format) < len(MIGRATIONS):
-            await store.write(lambda db: migrate(db, stored_format(db)))
+        if await store.read(is_outdated):
+            await store.write(upgrade)
         master = MasterKeys(folder, own_key=own_key)
-        core = await store.read(lambda db: Core(store, db, master, clock))
+        core = await store.read(lambda db: Core(store, db, master, clock or store.clock))
+        await store.read(require_in_use)
         core.proxy = proxy
         yield Broker(core, ConfiguredSecrets(core) if secrets is None else secrets)
     finally:
         await store.close()
+
+
+async def _open_store(folder: Path, scratch: bool, own: bool) -> Store:
+    place = store_path(folder) if scratch else find_store(folder, own=own)
+    if isinstance(place, Path):
+        return SqliteStore.open(place, scratch=scratch)
+    from attest.broker.postgres.copying import open_postgres
+
+    return await open_postgres(place)

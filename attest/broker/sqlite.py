@@ -11,8 +11,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from attest.broker.batches import Batches, Outcome, Transaction, Work
 from attest.broker.store import Queries, Row, T
 from attest.errors import Unavailable
 
@@ -20,29 +21,23 @@ _LOCK_WAIT = 10.0  # seconds for which another process may hold the write lock
 _LOCK_POLL = 0.002
 _MAX_BATCH = 256
 
-_Job = tuple[Callable[[Queries], Any], asyncio.Future[Any]]
 
-
-class Connection:
+class Connection(Transaction):
     def __init__(self, path: Path | None) -> None:
         """Open an existing file, or else an empty database in memory."""
+        super().__init__()
         location = f"{path.absolute().as_uri()}?mode=rw" if path else ":memory:"
         self.raw = sqlite3.connect(
             location, timeout=_LOCK_WAIT, isolation_level=None, check_same_thread=False, uri=True
         )
-        self.notes: dict[str, Any] = {}
-        self._finishers: dict[Callable[[Queries], None], None] = {}
-
-    def before_commit(self, finish: Callable[[Queries], None]) -> None:
-        self._finishers[finish] = None
 
     def prepare_commit(self) -> None:
-        for finish in self._finishers:
+        for finish in self.finishers:
             finish(self)
 
     def begin(self, sql: str = "BEGIN") -> None:
         self.raw.execute(sql)
-        self.notes, self._finishers = {}, {}
+        self.start_afresh()
 
     def run(self, sql: str, *parameters: object) -> int:
         return self.raw.execute(sql, parameters).rowcount
@@ -61,8 +56,7 @@ class Connection:
 class SqliteStore:
     def __init__(self, writer: Connection, reader: Connection) -> None:
         self._writer, self._reader = writer, reader
-        self._waiting: list[_Job] = []
-        self._draining: asyncio.Task[None] | None = None
+        self._writes = Batches(self._commit, _MAX_BATCH)
         self._disk = ThreadPoolExecutor(1, "broker-commit")
 
     @classmethod
@@ -82,6 +76,9 @@ class SqliteStore:
         except sqlite3.Error as error:
             raise _failure(error) from None
 
+    def clock(self) -> float:
+        return time.time()
+
     async def read(self, work: Callable[[Queries], T]) -> T:
         try:
             self._reader.begin()
@@ -93,49 +90,30 @@ class SqliteStore:
             raise _failure(error) from None
 
     async def write(self, work: Callable[[Queries], T]) -> T:
-        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting.append((work, done))
-        if self._draining is None:
-            self._draining = asyncio.create_task(self._drain())
-        return await done
+        return await self._writes.submit(work)
 
     async def close(self) -> None:
-        if self._draining:
-            await self._draining
+        await self._writes.finish()
         self._disk.shutdown()
         self._reader.close()
         self._writer.close()
 
-    async def _drain(self) -> None:
-        try:
-            while self._waiting:
-                batch, self._waiting = self._waiting[:_MAX_BATCH], self._waiting[_MAX_BATCH:]
-                for (_, done), (value, error) in zip(batch, await self._commit(batch), strict=True):
-                    if done.cancelled():
-                        continue
-                    if error is None:
-                        done.set_result(value)
-                    else:
-                        done.set_exception(error)
-        finally:
-            self._draining = None
-
-    async def _commit(self, batch: list[_Job]) -> list[tuple[object, Exception | None]]:
+    async def _commit(self, batch: list[Work]) -> list[Outcome]:
         try:
             await self._begin()
             try:
-                outcomes = [self._attempt(work) for work, _ in batch]
+                outcomes = [self._attempt(work) for work in batch]
                 self._writer.prepare_commit()
                 if self._writer is self._reader:
                     self._writer.raw.commit()
                 else:
                     loop = asyncio.get_running_loop()
                     await loop.run_in_executor(self._disk, self._writer.raw.commit)
-            except sqlite3.Error:
+            except Exception:
                 self._writer.raw.rollback()
                 raise
         except sqlite3.Error as error:
-            return [(None, _failure(error)) for _ in batch]
+            raise _failure(error) from None
         return outcomes
 
     async def _begin(self) -> None:
@@ -150,10 +128,10 @@ class SqliteStore:
                     raise
             await asyncio.sleep(_LOCK_POLL)
 
-    def _attempt(self, work: Callable[[Queries], object]) -> tuple[object, Exception | None]:
+    def _attempt(self, work: Work) -> Outcome:
         self._writer.run("SAVEPOINT work")
         notes = dict(self._writer.notes)
-        outcome: tuple[object, Exception | None]
+        outcome: Outcome
         try:
             outcome = work(self._writer), None
         except Exception as error:  # noqa: BLE001 (it is raised again, in the caller's task)

@@ -4,13 +4,16 @@ All that a decision rests on is in the store, so any number of processes can sha
 the part that SQLite and PostgreSQL have in common, with `?` for parameters.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from attest.errors import BadInput
+from attest.errors import BadInput, Unavailable
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
+
+MOVED = "moved"  # the setting that retires a SQLite store
 
 
 class Queries(Protocol):
@@ -29,11 +32,19 @@ class Queries(Protocol):
 
 
 class Store(Protocol):
+    """Work runs on the event loop. Other work may run while it waits for a statement."""
+
+    def clock(self) -> float:
+        """The time, as every process that shares the store has it."""
+
     async def read(self, work: Callable[[Queries], T]) -> T:
         """Run `work` on one snapshot, which holds every write that has returned."""
 
     async def write(self, work: Callable[[Queries], T]) -> T:
-        """Run `work` as if alone, and return once it is durable. If it raises, undo it."""
+        """Run `work` as if alone, and return once it is durable. If it raises, undo it.
+
+        After Unavailable, the write may have been made all the same.
+        """
 
     async def close(self) -> None: ...
 
@@ -80,6 +91,13 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         """CREATE TABLE relay_spending (agent TEXT, name TEXT, holder TEXT,
             requests BIGINT NOT NULL, bytes BIGINT NOT NULL, PRIMARY KEY (agent, name, holder))""",
     ),
+    (
+        """CREATE TABLE relay_ledgers (id TEXT PRIMARY KEY, settled BIGINT NOT NULL,
+            changed DOUBLE PRECISION NOT NULL)""",
+        "CREATE INDEX leases_by_end ON leases (live_until)",
+        "CREATE INDEX leases_by_platform ON leases (platform)",
+        "CREATE INDEX burnt_by_expiry ON burnt (expires)",
+    ),
 )
 
 
@@ -98,6 +116,27 @@ def put_setting(db: Queries, name: str, value: str) -> None:
     )
 
 
+def mark_changed(db: Queries, name: str = "revision") -> None:
+    """Make every process read its settings again."""
+    db.notes.pop("revision", None)
+    # Random, because a counter that was rolled back would come round again with other contents.
+    for marker in {name, "revision"}:
+        put_setting(db, marker, os.urandom(8).hex())
+
+
+def require_in_use(db: Queries) -> None:
+    """An outage and no refusal, so that running agents turn to another replica."""
+    if setting(db, MOVED):
+        raise Unavailable(
+            "The broker's store has moved to PostgreSQL.",
+            "Name its database in ENCLAVE_STORE_URL, or repeat a `move` that did not finish.",
+        )
+    try:
+        stored_format(db)
+    except BadInput as newer:
+        raise Unavailable(newer.cause, newer.remedy) from None
+
+
 def stored_format(db: Queries) -> int:
     found = int(setting(db, "format"))
     if found > len(MIGRATIONS):
@@ -113,3 +152,14 @@ def migrate(db: Queries, start: int) -> None:
         for statement in statements:
             db.run(statement)
     put_setting(db, "format", str(len(MIGRATIONS)))
+    mark_changed(db)  # so that a replica of an older release notices
+
+
+def is_outdated(db: Queries) -> bool:
+    return stored_format(db) < len(MIGRATIONS)
+
+
+def upgrade(db: Queries) -> None:
+    """Of processes that start together, the first to write migrates, and the rest find it done."""
+    if is_outdated(db):
+        migrate(db, stored_format(db))

@@ -1,11 +1,12 @@
 """The collateral that a verifier holds, and when it asks for more."""
 
 import asyncio
+import copy
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from attest.collateral.archive import read_archive, write_archive
 from attest.collateral.editions import newest, refuse_rollback
@@ -24,7 +25,8 @@ class Shelf(Protocol):
 
     async def get(self, key: str, /) -> bytes | None: ...
 
-    async def put(self, key: str, value: bytes, /) -> None: ...
+    async def put(self, key: str, value: bytes, seen: Mapping[str, bytes], /) -> bool:
+        """Only if the whole shelf is still as `seen`, for other processes may share it."""
 
     async def list(self) -> Iterable[str]:
         """The keys."""
@@ -70,6 +72,12 @@ class CollateralCache:
         self._shelf_lock = asyncio.Lock()
         self._fetch_locks: defaultdict[Family, asyncio.Lock] = defaultdict(asyncio.Lock)
 
+    def reloaded(self) -> Self:
+        """A cache that will read the shelf again, and asks the service no sooner than this one."""
+        fresh = copy.copy(self)
+        fresh._in_force = {}
+        return fresh
+
     async def get(self, quote: UnverifiedQuote, at: datetime) -> Collateral:
         """Current collateral for the quote's platform. Waits for the service only if none is held.
 
@@ -88,10 +96,14 @@ class CollateralCache:
         offered = authenticate(collateral, self._root)
         offered.require_current(at)
         async with self._shelf_lock:
-            stored = await self._read_shelf()
-            refuse_rollback(offered, stored)
-            merged = authenticate(newest(offered, stored), self._root)
-            await self._shelf.put("/".join(merged.family), write_archive([merged.collateral]))
+            while True:
+                seen = await self._entries()
+                stored = self._authenticated(seen)
+                refuse_rollback(offered, stored)
+                merged = authenticate(newest(offered, stored), self._root)
+                entry = write_archive([merged.collateral])
+                if await self._shelf.put("/".join(merged.family), entry, seen):
+                    break
             self._put_in_force([merged, *(e for e in stored if e.family != merged.family)])
         return Held.of(merged)
 
@@ -156,7 +168,7 @@ class CollateralCache:
         held = (await self._load()).get(family)
         if held is None or not held.is_current(at):
             await self._fetch_if_due(family, at)
-            held = self._in_force.get(family)
+            held = (await self._load()).get(family)
         failure = self._attempts[family].failure if family in self._attempts else None
         if held is None:
             missing = f"There is no collateral for {family}."
@@ -185,14 +197,17 @@ class CollateralCache:
 
     async def _load(self) -> dict[Family, Endorsements]:
         async with self._shelf_lock:
-            self._put_in_force(await self._read_shelf())
+            self._put_in_force(self._authenticated(await self._entries()))
             return self._in_force
 
-    async def _read_shelf(self) -> list[Endorsements]:
+    async def _entries(self) -> dict[str, bytes]:
+        return {key: await self._shelf.get(key) or b"" for key in await self._shelf.list()}
+
+    def _authenticated(self, entries: Mapping[str, bytes]) -> list[Endorsements]:
         stored = []
-        for key in await self._shelf.list():
+        for key, archive in entries.items():
             try:
-                entry = read_archive(await self._shelf.get(key) or b"")
+                entry = read_archive(archive)
                 stored += [authenticate(collateral, self._root) for collateral in entry]
             except Problem as problem:
                 # To skip it would be to forget how new it was, and so to allow a roll-back.

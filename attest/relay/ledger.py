@@ -47,6 +47,7 @@ class Ledger:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._ended: list[Call] = []
+        self._id, self._settled = os.urandom(16).hex(), 0  # calls before the first in `_ended`
         self._flushing = asyncio.Lock()
 
     async def rules(self, call: Call) -> list[RelayRule]:
@@ -104,11 +105,21 @@ class Ledger:
                 return
 
             def settle(db: Queries) -> None:
-                for call in ended:
+                # An earlier try may have been committed unbeknown to us. Refund nothing twice.
+                row = db.one("SELECT settled FROM relay_ledgers WHERE id = ?", self._id)
+                for call in ended[row[0] - self._settled if row else 0 :]:
                     self._settle(db, call)
+                db.run(
+                    "INSERT INTO relay_ledgers VALUES (?, ?, ?) ON CONFLICT (id) "
+                    "DO UPDATE SET settled = excluded.settled, changed = excluded.changed",
+                    self._id,
+                    self._settled + len(ended),
+                    self._core.clock(),
+                )
 
             await self._core.store.write(settle)
             del self._ended[: len(ended)]
+            self._settled += len(ended)
 
     async def _spend(self, work: Callable[[Queries], T]) -> T:
         """A budget is not spent while it is owed a refund."""
@@ -117,7 +128,7 @@ class Ledger:
         except Refused as refusal:
             if refusal.code != "budget-spent":
                 raise
-        await asyncio.shield(self.flush())  # cut short, it would settle the same calls again
+        await asyncio.shield(self.flush())  # the next flush must not overtake it
         return await self._core.store.write(work)
 
     def _settle(self, db: Queries, call: Call) -> None:

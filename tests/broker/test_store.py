@@ -67,8 +67,7 @@ async def test_no_secret_leaves_without_its_record(site):
 async def test_a_newer_format_is_refused_and_an_older_one_migrated(folder, monkeypatch):
     later = (*store.MIGRATIONS, ("CREATE TABLE later (id TEXT)",))
     with monkeypatch.context() as patch:
-        for module in ("store", "service"):
-            patch.setattr(f"attest.broker.{module}.MIGRATIONS", later)
+        patch.setattr(store, "MIGRATIONS", later)
         assert await stored_value(folder) == VALUE
     assert sql(folder, "SELECT * FROM later") == []
     with pytest.raises(BadInput, match=f"format {len(later)}"):

@@ -31,9 +31,11 @@ class MemoryShelf:
         await asyncio.sleep(0)  # a real store lets other tasks run
         return self.entries.get(key)
 
-    async def put(self, key, value):
+    async def put(self, key, value, seen):
         await asyncio.sleep(0)
-        self.entries[key] = value
+        if unchanged := seen == self.entries:
+            self.entries[key] = value
+        return unchanged
 
     async def list(self):
         return list(self.entries)

@@ -4,8 +4,7 @@ import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, reads
 from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
-from attest.broker.core import mark_changed
-from attest.broker.store import Queries
+from attest.broker.store import Queries, mark_changed
 from attest.collateral import CollateralCache, Held, read_archive
 from attest.sgx import Family
 

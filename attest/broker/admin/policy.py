@@ -4,10 +4,10 @@ import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, checked, reads
 from attest.broker.audit import Entry
-from attest.broker.core import digest, mark_changed
+from attest.broker.core import digest
 from attest.broker.hosts import require_nothing_revoked, require_unrevoked
 from attest.broker.leases import lease_by_id
-from attest.broker.store import Queries
+from attest.broker.store import Queries, mark_changed
 from attest.documents import number
 from attest.errors import BadInput, Refused
 from attest.policy import Decision, Facts, Finding, Grant, decide, edit, parse_policy

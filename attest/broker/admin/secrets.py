@@ -3,9 +3,8 @@
 import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, checked, reads
-from attest.broker.core import mark_changed
 from attest.broker.secrets import secret_label
-from attest.broker.store import Queries, put_setting
+from attest.broker.store import Queries, mark_changed, put_setting
 from attest.broker.vault import FIELD, LABEL, Vault, VaultSource
 from attest.errors import BadInput
 from attest.policy.keys import NAME

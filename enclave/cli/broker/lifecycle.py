@@ -1,4 +1,4 @@
-"""init, serve, backup and restore."""
+"""init, identity, serve, backup, restore and move."""
 
 import asyncio
 import gc
@@ -9,16 +9,27 @@ from pathlib import Path
 
 from attest.broker import backup
 from attest.broker.folder import IDENTITY_FILE, init_broker
+from attest.broker.location import STORE_FILE, URL_VARIABLE
 from attest.broker.sealing import MasterKeys
 from attest.broker.service import open_broker
 from attest.errors import BadInput
-from attest.files import allow_more_open_files
+from attest.files import allow_more_open_files, write_whole
 from attest.identity import BrokerIdentity
 from attest.net.connect_to import ConnectTo
-from enclave.cli.broker.common import Arguments, Commands, command, folder, report
+from enclave.cli.broker.common import (
+    Arguments,
+    Commands,
+    command,
+    connect,
+    duration,
+    folder,
+    report,
+)
+from enclave.cli.output import show
 from enclave.cli.proxy import add_proxy_options, chosen_proxy
 
 DEFAULT_LISTEN = "127.0.0.1:8443"
+DRAIN_TIME = 20.0
 _SIMULATED = "SIMULATED: it trusts made-up platforms, so it hides nothing from a host."
 
 
@@ -27,6 +38,8 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--simulated", action="store_true", help="trust simulated platforms only, for good"
     )
+    parser = command(commands, "identity", "print identity.json again", _identity)
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: stdout")
     parser = command(commands, "serve", "answer enclaves until stopped", _serve, remote=False)
     parser.add_argument(
         "--listen",
@@ -47,11 +60,28 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--public-url", metavar="URL", help="where other services find it; the tokens' issuer"
     )
+    parser.add_argument(
+        "--drain-delay",
+        type=_seconds,
+        default=0.0,
+        metavar="TIME",
+        help="after SIGTERM, fail /healthz but serve on for this long (default: 0)",
+    )
+    parser.add_argument(
+        "--drain-time",
+        type=_seconds,
+        default=DRAIN_TIME,
+        metavar="TIME",
+        help="then wait up to this long for the calls in hand (default: %(default).0fs)",
+    )
     add_proxy_options(parser)
     parser = command(commands, "backup", "copy the store to one file", _backup, remote=False)
     parser.add_argument("file", type=Path, metavar="FILE")
     parser = command(commands, "restore", "make a broker from a backup", _restore, remote=False)
     parser.add_argument("file", type=Path, metavar="FILE")
+    command(
+        commands, "move", f"move the store to the database in {URL_VARIABLE}", _move, remote=False
+    )
 
 
 async def _init(arguments: Arguments) -> None:
@@ -93,6 +123,28 @@ async def _backup(arguments: Arguments) -> None:
     report(arguments, text, file=str(arguments.file))
 
 
+async def _identity(arguments: Arguments) -> None:
+    async with connect(arguments) as admin:
+        content = (await admin.identify()).to_json()
+    if arguments.output is None:
+        show(content.decode().rstrip())
+        return
+    write_whole(arguments.output, content)
+    report(arguments, f"Wrote {arguments.output}.", file=str(arguments.output))
+
+
+async def _move(arguments: Arguments) -> None:
+    from attest.broker.moving import move_to_postgres
+
+    records = await move_to_postgres(folder(arguments))
+    text = (
+        f"Moved the broker to PostgreSQL, with its {records:,} audit records.\n"
+        "Start `enclave broker serve` again now, with the URL and the master key.\n"
+        f"{folder(arguments) / STORE_FILE} is retired, and can be deleted."
+    )
+    report(arguments, text, records=records)
+
+
 async def _serve(arguments: Arguments) -> None:
     from attest.broker.server import serve
 
@@ -102,9 +154,9 @@ async def _serve(arguments: Arguments) -> None:
     connect_to = [ConnectTo.parse(text) for text in arguments.connect_to or ()]
     allow_more_open_files()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    stop = asyncio.Event()
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with (
         open_broker(folder(arguments), proxy=chosen_proxy(arguments)) as broker,
         serve(
@@ -125,7 +177,16 @@ async def _serve(arguments: Arguments) -> None:
             arguments, "\n".join(lines), simulated=simulated, relay_url=server.relay_url, **fields
         )
         gc.freeze()  # the collector need not walk the imported modules again and again
-        await stop.wait()
+        if await signals.get() == signal.SIGTERM:
+            draining = server.drain(arguments.drain_delay, arguments.drain_time)
+            waits = [asyncio.ensure_future(draining), asyncio.ensure_future(signals.get())]
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            for wait in waits:
+                wait.cancel()
+
+
+def _seconds(typed: str) -> float:
+    return 0.0 if typed.strip() in ("0", "0s") else duration(typed)
 
 
 def _address(typed: str) -> tuple[str, int]:
