@@ -29,6 +29,8 @@ class Worker:
                 os.dup2(descriptor, number)
             for descriptor in (self._job, out, err, *streams):
                 os.close(descriptor)
+            if sys.modules["_enclave_importer"].UNDER_GRAMINE:
+                os.chmod("/dev/tty", 0)  # another name for the host's streams
             _become_snippet(job)
         for descriptor in (job, their_out, their_err):
             os.close(descriptor)
