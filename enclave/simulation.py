@@ -6,7 +6,7 @@ import msgspec
 
 from attest.broker.folder import VENDORS_FILE, Simulation, init_broker
 from attest.errors import BadInput
-from attest.files import read_limited
+from attest.files import read_limited, write_whole
 from attest.identity import BrokerIdentity
 from sim.sgx.platform import load_stored
 from sim.sgx.vendor import Vendor
@@ -15,6 +15,7 @@ from sim.tpm.vendor import TpmVendor
 __all__ = ["init_simulated_broker", "load_vendor", "simulation_kit"]
 
 FORMAT = 1
+ROOT_FILE = "simulated-root.pem"  # public; for `enclave verify --root`
 MAX_VENDORS_BYTES = 256 * 1024
 
 
@@ -29,7 +30,9 @@ def init_simulated_broker(folder: Path, *, own_key: bool = True) -> BrokerIdenti
     sgx, tpm = Vendor.create(), TpmVendor.create()
     vendors = msgspec.json.encode(_Vendors(sgx=sgx.to_json().decode(), tpm=tpm.to_json()))
     simulation = Simulation(sgx.root, sgx.collateral(), tpm.root, vendors)
-    return init_broker(folder, simulation=simulation, own_key=own_key)
+    identity = init_broker(folder, simulation=simulation, own_key=own_key)
+    write_whole(folder / ROOT_FILE, sgx.root_ca.certificate_pem.encode(), 0o600)
+    return identity
 
 
 def simulation_kit(folder: Path) -> dict[str, str]:

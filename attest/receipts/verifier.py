@@ -169,7 +169,7 @@ def _require_files(kind: str, files: Sequence[HeldFile], digests: Mapping[str, s
     for file in files:
         named = {path: digest for path, digest in digests.items() if file.path in (None, path)}
         if file.sha256 not in named.values():
-            listed = ", ".join(f"{path} {digest}" for path, digest in (named or digests).items())
+            listed = ", ".join(f"{path!r} {digest}" for path, digest in (named or digests).items())
             place = f" at {file.path}" if file.path else ""
             raise Refused(
                 f"{kind}-mismatch",

@@ -1,6 +1,5 @@
 """Bar charts as SVG, with no script, font or style sheet to fetch."""
 
-import html
 from collections.abc import Sequence
 
 import msgspec
@@ -9,7 +8,7 @@ from attest.errors import BadInput
 from enclave.bench.report.tables import figure, times
 from enclave.bench.results import Results, Row
 from enclave.bench.suite import START_UP, WHOLE_RUN
-from enclave.cli.output import printable
+from enclave.pages import escape
 
 __all__ = ["escape", "headline", "measure_chart", "phase_chart"]
 
@@ -31,10 +30,6 @@ class _Bar(msgspec.Struct, frozen=True):
     @property
     def length(self) -> float:
         return sum(length for length, _ in self.parts)
-
-
-def escape(text: str) -> str:
-    return html.escape(printable(text))  # XML admits no control character
 
 
 def measure_chart(title: str, rows: Sequence[Row]) -> str:

@@ -1,27 +1,17 @@
-"""One HTML file, which loads nothing and runs nothing."""
+"""The results as one HTML page."""
 
 from collections.abc import Sequence
 
 from enclave.bench.model import SOURCES
-from enclave.bench.report.charts import escape, measure_chart, phase_chart
+from enclave.bench.report.charts import measure_chart, phase_chart
 from enclave.bench.report.tables import MEASURED, MODELLED, PHASES, Table, tables
 from enclave.bench.results import Results
+from enclave.pages import document, escape
 
 __all__ = ["page"]
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
-       max-width: 960px; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.6rem; margin-bottom: .2rem }
-h2 { font-size: 1.15rem; margin: 2rem 0 .6rem }
-p { color: #5b6675; margin: .4rem 0 }
-.scroll { overflow-x: auto }
-table { border-collapse: collapse; width: 100%; font-size: 14px; margin: .5rem 0 }
-th, td { padding: .25rem .6rem; text-align: left; vertical-align: top }
-th { color: #5b6675; font-weight: 600 }
 tr.first { border-top: 1px solid #dde2e8 }
-.number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
-.bad { color: #b42318; font-weight: 600 }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 400px), 1fr));
           gap: 12px; margin-bottom: 1rem }
 svg { width: 100%; height: auto; box-sizing: border-box;
@@ -32,21 +22,12 @@ svg { width: 100%; height: auto; box-sizing: border-box;
 
 
 def page(results: Results) -> str:
-    title = escape(f"What the enclave costs: {results.agent or 'the built-in suite'}")
+    title = f"What the enclave costs: {results.agent or 'the built-in suite'}"
     sgx = any(row.on == "gramine-sgx" and row.samples for row in results.rows)
     lead = "Only gramine-sgx is a TEE." if sgx else "No TEE was measured."
     lead += " A quick run: small workloads and few rounds." if results.quick else ""
-    return "\n".join(
-        [
-            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            '<meta http-equiv="Content-Security-Policy" '
-            "content=\"default-src 'none'; style-src 'unsafe-inline'\">",
-            f"<title>{title}</title>\n<style>{_STYLE}</style>\n<h1>{title}</h1>\n<p>{lead}</p>",
-            *(_section(table, results) for table in tables(results)),
-            "</html>\n",
-        ]
-    )
+    sections = (_section(table, results) for table in tables(results))
+    return document(title, _STYLE, [f"<h1>{escape(title)}</h1>\n<p>{lead}</p>", *sections])
 
 
 def _section(table: Table, results: Results) -> str:

@@ -4,6 +4,7 @@ import argparse
 import importlib
 
 KINDS = {
+    "receipt": "a run's receipt, against its broker, bundle, inputs and outputs",
     "quote": "an SGX or TDX quote, against Intel's collateral",
     "tpm": "a TPM quote, against its key, nonce and PCR values",
     "eventlog": "replay a firmware event log into PCR values",

@@ -37,6 +37,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--collateral", type=Path, metavar="FILE", help="a collateral.json, or a broker's export"
     )
     parser.add_argument("--at", metavar="ISO", help="judge as of this time (default: now)")
+    add_trust_options(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def add_trust_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--accept-tcb",
         action="append",
@@ -49,15 +54,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="trust this simulated root, PEM or DER, in place of Intel's",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def accepted_tcb(arguments: argparse.Namespace) -> tuple[str, ...]:
+    return parse_tcb_statuses(",".join(arguments.accept_tcb or ["UpToDate"]).strip(", ").split(","))
+
+
+def tcb_remedy(refusal: TcbRefused, accepted: Sequence[str]) -> str:
+    setting = f"--accept-tcb {','.join([*accepted, refusal.tcb_status])}"
+    return f"Update the platform, or weigh the advisories and pass {setting}."
 
 
 def run(arguments: argparse.Namespace) -> int:
     at = parse_time(arguments.at)
-    accepted = parse_tcb_statuses(
-        ",".join(arguments.accept_tcb or ["UpToDate"]).strip(", ").split(",")
-    )
-    root = _root(arguments.root)
+    accepted = accepted_tcb(arguments)
+    root = read_root(arguments.root)
     raw = decode_binary(read_limited(arguments.quote, MAX_FILE_BYTES, "the quote"), "the quote")
     try:
         claimed = parse_quote(raw)
@@ -96,7 +107,7 @@ def parse_time(text: str | None) -> datetime:
         ) from None
 
 
-def _root(path: Path | None) -> bytes:
+def read_root(path: Path | None) -> bytes:
     if path is None:
         return INTEL_ROOT
     roots = decode_certificates(read_limited(path, MAX_FILE_BYTES, "the root"), "the root")
@@ -131,8 +142,7 @@ def _verdict(
     if not isinstance(outcome, Refused):
         return verdict
     if isinstance(outcome, TcbRefused):
-        setting = f"--accept-tcb {','.join([*accepted, outcome.tcb_status])}"
-        verdict["remedy"] = f"Update the platform, or weigh the advisories and pass {setting}."
+        verdict["remedy"] = tcb_remedy(outcome, accepted)
     elif outcome.code == "collateral-expired":
         verdict["remedy"] = f"{outcome.remedy} To judge an old quote as of its day, pass --at."
     return verdict | {"code": outcome.code}

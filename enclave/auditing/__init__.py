@@ -1,0 +1,1 @@
+"""A verified receipt, for people to read."""

@@ -1,0 +1,164 @@
+"""A verified receipt in plain words, which the terminal and the page both show.
+
+Every string here may hold text that an agent or a host chose. Whoever shows it must escape it.
+"""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from attest.receipts import HeldFile, Receipt, RelayedCall, VerifiedReceipt
+
+SIMULATED = "No SGX hardware stands behind this receipt. The host could read and forge everything."
+
+
+class Check(NamedTuple):
+    subject: str
+    passed: bool  # or else it was not made: one that fails leaves no verified receipt
+    detail: str
+
+
+class Source(NamedTuple):
+    title: str
+    worth: str
+    facts: dict[str, list[str]]
+
+
+def verdict(verified: VerifiedReceipt) -> str:
+    under = "a SIMULATED root, not Intel's" if verified.simulated else "Intel's root"
+    return f"The receipt is authentic under {under}."
+
+
+def checks(verified: VerifiedReceipt) -> list[Check]:
+    signed, matched = verified.receipt.asserted, verified.matched
+    enclave = "A simulated enclave" if verified.simulated else "A genuine SGX enclave"
+    job = [Check("Job", True, "It is the job that you named.")] if matched.job else []
+    return [
+        Check("Signature", True, "Your broker signed the receipt, and it has not changed since."),
+        Check("Enclave", True, f"{enclave} proved its code to that broker as the run began."),
+        _host_check(verified),
+        Check("Closing", True, "The same enclave signed the outcome, digests and manifest."),
+        *job,
+        _code_check(verified),
+        _files_check("input", matched.inputs, signed.inputs),
+        _files_check("output", matched.outputs, signed.outputs),
+    ]
+
+
+def _host_check(verified: VerifiedReceipt) -> Check:
+    if (host := verified.receipt.observed.host) is None:
+        return Check("Host", False, "No enrolled TPM took part, so the machine has no name.")
+    if verified.matched.ak:
+        return Check("Host", True, "The TPM key that you gave vouched for this run.")
+    whose = f"That it belongs to {host.name} is the broker's word."
+    return Check("Host", True, f"A TPM key vouched for this run. {whose}")
+
+
+def _code_check(verified: VerifiedReceipt) -> Check:
+    if verified.matched.measurement and verified.matched.manifest_sha256:
+        return Check("Code", True, "The bundle that you gave is what ran, manifest included.")
+    if verified.matched.measurement:
+        return Check("Code", True, "The code that ran has the measurement that you gave.")
+    return Check("Code", False, "No bundle was given to compare with the code that ran.")
+
+
+def _files_check(kind: str, held: Sequence[HeldFile], digests: Mapping[str, str]) -> Check:
+    subject = f"{kind.title()}s"
+    if not digests:
+        return Check(subject, False, f"The run had no sealed {kind}. Plain folders have no digest.")
+    matched = [
+        path
+        for path, digest in digests.items()
+        if any(file.sha256 == digest and file.path in (None, path) for file in held)
+    ]
+    missing = [path for path in digests if path not in matched]
+    words = [f"Your files match {', '.join(matched)}."] * bool(matched)
+    words += [f"No file was given for {', '.join(missing)}."] * bool(missing)
+    return Check(subject, not missing, " ".join(words))
+
+
+def concerns(verified: VerifiedReceipt) -> Iterator[str]:
+    """An authentic receipt can record a run that went badly."""
+    seen, signed = verified.receipt.observed, verified.receipt.asserted
+    if signed.exit_status or signed.ending != "exited":
+        yield f"The agent did not succeed: it {outcome(verified.receipt)}."
+    for failure in signed.failures:
+        yield f"The enclave reported a failure as it closed: {failure}"
+    if refused := sum(call.refusal is not None for call in seen.calls):
+        yield f"The broker refused or cut short {counted(refused, 'relayed call')}."
+    if seen.tcb_status != "UpToDate" or seen.advisories:
+        yield f"The platform had known weaknesses: {_platform(verified.receipt)}."
+
+
+def outcome(receipt: Receipt) -> str:
+    how = {"exited": "exited", "raised": "stopped on an error", "terminated": "was told to stop"}
+    return f"{how[receipt.asserted.ending]}, with status {receipt.asserted.exit_status}"
+
+
+def sources(verified: VerifiedReceipt) -> list[Source]:
+    receipt = verified.receipt
+    seen, signed, reported = receipt.observed, receipt.asserted, receipt.reported
+    boot = {True: ", Secure Boot on", False: ", Secure Boot off", None: ""}
+    booted = boot[verified.tpm.secure_boot if verified.tpm else None]
+    observed = {
+        "Agent": [seen.agent],
+        "Measurement": [seen.measurement],
+        "Platform": [_platform(receipt)],
+        "Host": [f"{seen.host.name}{booted}"] if seen.host else [],
+        "Job": [seen.job] if seen.job else [],
+        "Lease": [seen.lease],
+        "Policy": [f"version {seen.policy_version}"],
+        "Secrets released": list(seen.released),
+        "Relayed calls": _call_totals(seen.calls, seen.calls_unlisted),
+        "Started": [moment(seen.started)],
+        "Last attested": [moment(seen.last_attested)],
+        "Closed": [moment(seen.closed)],
+        "Broker": [seen.broker],
+    }
+    asserted = {
+        "Outcome": [outcome(receipt)],
+        "Sealed inputs": [f"{path} {digest}" for path, digest in signed.inputs.items()],
+        "Sealed outputs": [f"{path} {digest}" for path, digest in signed.outputs.items()],
+        "Manifest digest": [signed.manifest_sha256],
+    }
+    told = {
+        "Backend": [reported.backend] if reported.backend else [],
+        "Runner": [reported.runner] if reported.runner else [],
+        "Arguments": [shlex.join(reported.args)] if reported.args else [],
+    }
+    return [
+        Source(
+            "Observed by the broker",
+            "The broker is the owner's key service. It saw these things itself, by its own clock.",
+            observed,
+        ),
+        Source(
+            "Asserted by the enclave",
+            "Signed inside the enclave. This is as trustworthy as the code that ran there.",
+            asserted,
+        ),
+        Source(
+            "Reported by the host",
+            "The host is the machine that ran the agent. Nobody has checked what it says.",
+            told,
+        ),
+    ]
+
+
+def moment(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S %Z}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}" if number else f"no {noun}s"
+
+
+def _platform(receipt: Receipt) -> str:
+    return ", ".join([f"rated {receipt.observed.tcb_status}", *receipt.observed.advisories])
+
+
+def _call_totals(calls: Sequence[RelayedCall], unlisted: int) -> list[str]:
+    routes = [f"to {call.host} with {call.secret}" for call in calls]
+    totals = [f"{routes.count(route):,} {route}" for route in dict.fromkeys(routes)]
+    return totals + [f"{unlisted:,} more, in the broker's audit log"] * bool(unlisted)
