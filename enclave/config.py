@@ -20,12 +20,14 @@ class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     host_stdin: bool = False
     env: dict[str, str] = {}
     audit_hook: bool | None = None  # None follows the broker: on if it is simulated
+    console: Literal["plain", "sealed", "raw"] = "plain"
 
 
 class Folder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     path: str
     mode: Literal["measured", "read", "write"]
     why: str = ""
+    sealed: bool = False
 
 
 class NetworkRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -97,6 +99,10 @@ class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tpm: bool = True
     gramine: Gramine | None = None
     exec: Exec | None = None
+
+    @property
+    def sealed(self) -> tuple[Folder, ...]:
+        return tuple(folder for folder in self.files if folder.sealed)
 
     @property
     def rooms(self) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ _HTTPS_PORT = 443
 UNAVOIDABLE = (
     "read the bundle itself, and see which of its files are opened",
     "see whom the agent talks to, when and how much, and read what it sends without TLS",
+    "see roughly how large each sealed folder is, and withhold it",
     "read and change the agent's loopback TCP connections",
     "set the clock, send SIGTERM, and stop any process or the whole run",
 )
@@ -27,7 +28,11 @@ class Exposure(msgspec.Struct, frozen=True):
 
 
 def exposures(config: BundleConfig) -> list[Exposure]:
-    found = [Exposure("console", "the host reads stdout and stderr, and can forge them")]
+    found = []
+    if config.agent.console != "sealed":
+        masks = ", with no secret masked" if config.agent.console == "raw" else ""
+        risk = f"the host reads stdout and stderr{masks}, and can forge them"
+        found.append(Exposure("console", risk))
     if config.agent.host_args:
         found.append(Exposure("host_args", "the host adds any arguments it likes"))
     if config.agent.host_stdin:
@@ -38,7 +43,11 @@ def exposures(config: BundleConfig) -> list[Exposure]:
         "read": "the host reads this folder, and chooses what the agent finds in it",
         "write": "the host reads all that the agent writes here, and can change it",
     }
-    found += [Exposure(each.path, risks[each.mode]) for each in config.files if each.mode in risks]
+    found += [
+        Exposure(each.path, risks[each.mode])
+        for each in config.files
+        if each.mode in risks and not each.sealed
+    ]
     found += [
         Exposure(
             f"{rule.host}:{rule.port}",

@@ -16,7 +16,8 @@ def cache_folder() -> Path:
 
 def private_folders(home: Path) -> list[Path]:
     """Keys, measured copies and cached code: no agent may be given any of these."""
-    return [cache_folder(), *(home / name for name in ("broker", "dev", "enrolments", "stages"))]
+    names = ("broker", "dev", "enrolments", "owner", "stages")
+    return [cache_folder(), *(home / name for name in names)]
 
 
 def make_private(folder: Path) -> Path:

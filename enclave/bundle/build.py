@@ -87,7 +87,8 @@ class _Build:
         self._step = step
         self._warnings: list[str] = []
         self._lock_path = manifest.folder / LOCK_NAME
-        self._requirements = read_requirements(manifest.requirements)
+        sealing = any(folder.sealed for folder in manifest.files)
+        self._requirements = read_requirements(manifest.requirements, sealing=sealing)
         self._python = probe(base_executable())
         self._resolver = Resolver(
             self._requirements, self._python, manifest.folder, cache.scratch()

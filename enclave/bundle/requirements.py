@@ -13,6 +13,7 @@ from attest.files import read_limited
 
 # The guest's one dependency, and the public CA roots. They are locked with the agent's packages.
 ALWAYS = ("certifi", "cryptography>=42")
+FOR_SEALING = "pyrage>=1.4"
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_FILES = 64
@@ -28,18 +29,20 @@ class Requirements(msgspec.Struct, frozen=True):
     files: tuple[Path, ...]  # the one that the manifest names, then those that it includes
     # Unchanged by comments, order, a move to a mirror, or a new password.
     digest: str
+    own: tuple[str, ...] = ALWAYS  # what the guest needs
 
 
-def read_requirements(path: Path | None) -> Requirements:
+def read_requirements(path: Path | None, *, sealing: bool = False) -> Requirements:
     files: list[Path] = []
-    wishes = list(ALWAYS)
+    own = (*ALWAYS, FOR_SEALING) if sealing else ALWAYS
+    wishes = list(own)
     if path and path.suffix == ".toml":
         files.append(path)
         wishes += _project_wishes(path)
     elif path:
         wishes += _listed_wishes(path, files)
     digest = hashlib.sha256("\n".join(sorted(map(without_credentials, wishes))).encode())
-    return Requirements(tuple(files), digest.hexdigest())
+    return Requirements(tuple(files), digest.hexdigest(), own)
 
 
 def without_credentials(text: str) -> str:

@@ -11,7 +11,7 @@ import msgspec
 from attest.errors import BadInput, Unavailable
 from enclave.bundle.lock import LOCK_NAME, LockedPackage, normalized
 from enclave.bundle.probe import Interpreter
-from enclave.bundle.requirements import ALWAYS, Requirements, without_credentials
+from enclave.bundle.requirements import Requirements, without_credentials
 
 MAX_MESSAGE = 4000
 
@@ -76,10 +76,10 @@ class Resolver(msgspec.Struct, frozen=True):
         options = ["--generate-hashes", "--no-header", "--no-annotate", "--strip-extras"]
         self._uv(
             ["compile", *own, "-", "--output-file", str(result), *options],
-            ALWAYS,
+            self.requirements.own,
             "The agent's requirements cannot be resolved",
-            f"Every bundle also needs {' and '.join(ALWAYS)}. Check the requirements, "
-            "and that this machine reaches the package index.",
+            f"The guest also needs {' and '.join(self.requirements.own)}. Check the "
+            "requirements, and that this machine reaches the package index.",
         )
         lines = result.read_text().replace("\\\n", " ").splitlines()
         result.unlink()

@@ -19,6 +19,15 @@ _FOLDER_MODES = {
     "read": "the host's folder, read-only",
     "write": "the host's folder, writable",
 }
+_SEALED_MODES = {
+    "read": "sealed input, in memory",
+    "write": "sealed output, in memory until the end",
+}
+_CONSOLES = {
+    "plain": "plain, with released secrets masked",
+    "sealed": "in the sealed output",
+    "raw": "plain, with nothing masked",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -91,9 +100,13 @@ def describe_manifest(config: BundleConfig) -> dict[str, list[str]]:
             for rule in config.network
         ],
         "Files": [
-            _with_reason(f"{folder.path}: {_FOLDER_MODES[folder.mode]}", folder.why)
-            for folder in config.files
+            _with_reason(
+                f"{each.path}: {(_SEALED_MODES if each.sealed else _FOLDER_MODES)[each.mode]}",
+                each.why,
+            )
+            for each in config.files
         ],
+        "Console": [_CONSOLES[agent.console]],
         "Secrets": [
             f"{secret.name} in {' and '.join(filter(None, (secret.env, secret.file)))}"
             + (f", as a token: relayed to {secret.relay.summary}" if secret.relay else "")
@@ -141,7 +154,8 @@ def _with_reason(text: str, why: str) -> str:
 
 def _host_input(config: BundleConfig) -> list[str]:
     admitted = {"arguments": config.agent.host_args, "standard input": config.agent.host_stdin}
-    folders = [f"what is in {each.path}" for each in config.files if each.mode != "measured"]
+    plain = [each for each in config.files if each.mode != "measured" and not each.sealed]
+    folders = [f"what is in {each.path}" for each in plain]
     return [name for name, is_admitted in admitted.items() if is_admitted] + folders
 
 

@@ -24,6 +24,7 @@ REPORTS_PER_TURN = 100
 PAUSE_SECONDS = 0.1
 _LAST_REPORTS = 1000  # more than a socket's buffer holds
 
+_OF_THE_RUNNER = (layout.RUNNER_ADDRESS, layout.STDERR_ADDRESS, layout.PORTER_ADDRESS)
 _SCRATCH = ("/tmp/", "/dev/", "/proc/self/", "/gramine/", f"{layout.SECRETS_FOLDER}/")  # noqa: S108
 # A file that is missing from these is missing on any machine, or is a library looking about.
 _ORDINARY = (
@@ -38,21 +39,23 @@ _ORDINARY = (
 def _is_on(config: BundleConfig) -> bool:
     """Reports show the host what the agent tried, so by default only where nothing is hidden."""
     chosen = config.agent.audit_hook
-    return config.broker.simulated if chosen is None else chosen
+    return (config.broker.simulated and not config.sealed) if chosen is None else chosen
 
 
 def settings(config: BundleConfig) -> bytes:
     """For the bundle, where it is measured: the host cannot turn the hook on."""
     if not _is_on(config):
         return b""
+    # No name in a sealed folder is ever reported, not even for a write to a sealed input.
+    writable = [each for each in config.files if each.mode == "write" or each.sealed]
     values = {
         "runner": layout.RUNNER_ADDRESS,
-        "of_the_runner": (layout.RUNNER_ADDRESS[0], layout.STDERR_ADDRESS[0]),
+        "of_the_runner": tuple(address for address, _ in _OF_THE_RUNNER),
         "stand_ins": str(STAND_INS.network_address).removesuffix("0.0"),
         "own_names": ("localhost", layout.HOST_NAME, "::1", "::", "0.0.0.0", ""),  # noqa: S104
         "first_script": layout.BOOT_SCRIPT,
         "readable": (*(f"{each.path}/" for each in config.files), *_SCRATCH, *_ORDINARY),
-        "writable": (*(f"{f.path}/" for f in config.files if f.mode == "write"), *_SCRATCH),
+        "writable": (*(f"{each.path}/" for each in writable), *_SCRATCH),
     }
     return marshal.dumps(values, 2)  # later versions depend on reference counts
 

@@ -13,6 +13,20 @@ Entries = Sequence[Mapping[str, Any]]
 
 def check_folders(folders: Entries, place: Place) -> None:
     _check_apart(folders, "path", place)
+    for n, folder in enumerate(folders):
+        if folder["sealed"] and folder["mode"] == "measured":
+            (place / n / "sealed").fault(
+                "A measured folder is in the bundle, which the host can read.",
+                'Add mode = "read" or mode = "write".',
+            )
+
+
+def check_console(console: str | None, folders: Entries, place: Place) -> None:
+    if console == "sealed" and not any(f["sealed"] and f["mode"] == "write" for f in folders):
+        place.fault(
+            "A sealed console needs a sealed output to go into.",
+            'Add a [[files]] entry with mode = "write" and sealed = true.',
+        )
 
 
 def check_network(rules: Entries, place: Place) -> None:

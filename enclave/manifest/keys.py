@@ -64,6 +64,12 @@ AGENT = Table(
             BOOLEAN,
             "Whether refused files and ports are reported. By default, only in simulation.",
         ),
+        "console": Key(
+            choice("plain", "sealed", "raw"),
+            "plain: the host gets stdout and stderr, with secrets masked. sealed: they go into the "
+            "first sealed `write` folder. raw: the host gets them untouched.",
+            default="plain",
+        ),
     }
 )
 
@@ -75,6 +81,9 @@ FOLDER = Table(
             choice("measured", "read", "write"),
             "measured: copied into the bundle. read or write: a folder of the host.",
             default="measured",
+        ),
+        "sealed": Key(
+            BOOLEAN, "For read or write: whether the host sees only ciphertext.", default=False
         ),
         "why": _WHY,
     }

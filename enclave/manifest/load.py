@@ -77,6 +77,8 @@ def load_manifest(path: Path) -> Manifest:
     folder = path.parent.resolve()
     sources = Sources(folder, values, top)
     clashes.check_folders(values["files"], top / "files")
+    console = (values["agent"] or {}).get("console")
+    clashes.check_console(console, values["files"], top / "agent" / "console")
     clashes.check_network(values["network"], top / "network")
     clashes.check_secrets(values["secrets"], (values["agent"] or {}).get("env") or (), top)
     settle_relays(values, sources.ca_files, top)

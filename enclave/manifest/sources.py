@@ -49,7 +49,9 @@ class Sources:
                 at.fault("This is missing.", "Name the folder to copy into the bundle.")
             elif folder["mode"] and folder["from"]:
                 # It need not exist here: the run may be on another machine.
-                source = self._find(folder["from"], at, "folder", needed=False)
+                is_file = folder["sealed"] and os.path.isfile(self._typed(folder["from"]))
+                kind = "file" if is_file and folder["mode"] == "read" else "folder"
+                source = self._find(folder["from"], at, kind, needed=False)
                 # Links stay unresolved, for the jail to refuse: an agent may have left one.
                 self.host_folders[folder["path"]] = Path(
                     os.path.abspath(self._typed(folder["from"]))

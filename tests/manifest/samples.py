@@ -11,6 +11,7 @@ args = ["--strict"]
 host_args = true
 host_stdin = true
 audit_hook = false
+console = "sealed"
 env = { MODEL = "small", LANGUAGE = "é" }
 
 [[files]]
@@ -23,6 +24,7 @@ why = "the claims"
 path = "/app/out"
 from = "résultats du jour"
 mode = "write"
+sealed = true
 
 [[network]]
 host = "api.example.com"
