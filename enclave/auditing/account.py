@@ -4,13 +4,14 @@ Every string here may hold text that an agent or a host chose. Whoever shows it 
 """
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from attest.receipts import HeldFile, Receipt, RelayedCall, VerifiedReceipt
 
-SIMULATED = "No SGX hardware stands behind this receipt. The host could read and forge everything."
+SIMULATED = "No SGX hardware stands behind this receipt. The host could read or fake the enclave."
 
 
 class Check(NamedTuple):
@@ -33,9 +34,13 @@ def verdict(verified: VerifiedReceipt) -> str:
 def checks(verified: VerifiedReceipt) -> list[Check]:
     signed, matched = verified.receipt.asserted, verified.matched
     enclave = "A simulated enclave" if verified.simulated else "A genuine SGX enclave"
-    job = [Check("Job", True, "It is the job that you named.")] if matched.job else []
+    job = [Check("Job", True, "It is the expected job.")] if matched.job else []
     return [
-        Check("Signature", True, "Your broker signed the receipt, and it has not changed since."),
+        Check(
+            "Signature",
+            True,
+            "The trusted broker signed the receipt, and it has not changed since.",
+        ),
         Check("Enclave", True, f"{enclave} proved its code to that broker as the run began."),
         _host_check(verified),
         Check("Closing", True, "The same enclave signed the outcome, digests and manifest."),
@@ -50,16 +55,16 @@ def _host_check(verified: VerifiedReceipt) -> Check:
     if (host := verified.receipt.observed.host) is None:
         return Check("Host", False, "No enrolled TPM took part, so the machine has no name.")
     if verified.matched.ak:
-        return Check("Host", True, "The TPM key that you gave vouched for this run.")
+        return Check("Host", True, "The given TPM key vouched for this run.")
     whose = f"That it belongs to {host.name} is the broker's word."
     return Check("Host", True, f"A TPM key vouched for this run. {whose}")
 
 
 def _code_check(verified: VerifiedReceipt) -> Check:
     if verified.matched.measurement and verified.matched.manifest_sha256:
-        return Check("Code", True, "The bundle that you gave is what ran, manifest included.")
+        return Check("Code", True, "The given bundle is what ran, manifest included.")
     if verified.matched.measurement:
-        return Check("Code", True, "The code that ran has the measurement that you gave.")
+        return Check("Code", True, "The code that ran has the given measurement.")
     return Check("Code", False, "No bundle was given to compare with the code that ran.")
 
 
@@ -73,7 +78,7 @@ def _files_check(kind: str, held: Sequence[HeldFile], digests: Mapping[str, str]
         if any(file.sha256 == digest and file.path in (None, path) for file in held)
     ]
     missing = [path for path in digests if path not in matched]
-    words = [f"Your files match {', '.join(matched)}."] * bool(matched)
+    words = [f"The given files match {', '.join(matched)}."] * bool(matched)
     words += [f"No file was given for {', '.join(missing)}."] * bool(missing)
     return Check(subject, not missing, " ".join(words))
 
@@ -82,7 +87,7 @@ def concerns(verified: VerifiedReceipt) -> Iterator[str]:
     """An authentic receipt can record a run that went badly."""
     seen, signed = verified.receipt.observed, verified.receipt.asserted
     if signed.exit_status or signed.ending != "exited":
-        yield f"The agent did not succeed: it {outcome(verified.receipt)}."
+        yield f"The agent {outcome(verified.receipt)}."
     for failure in signed.failures:
         yield f"The enclave reported a failure as it closed: {failure}"
     if refused := sum(call.refusal is not None for call in seen.calls):
@@ -92,8 +97,10 @@ def concerns(verified: VerifiedReceipt) -> Iterator[str]:
 
 
 def outcome(receipt: Receipt) -> str:
-    how = {"exited": "exited", "raised": "stopped on an error", "terminated": "was told to stop"}
-    return f"{how[receipt.asserted.ending]}, with status {receipt.asserted.exit_status}"
+    status = receipt.asserted.exit_status
+    exited = "exited with a failure" if status else "finished normally"
+    how = {"exited": exited, "raised": "stopped on an error", "terminated": "was told to stop"}
+    return f"{how[receipt.asserted.ending]} (status {status})"
 
 
 def sources(verified: VerifiedReceipt) -> list[Source]:
@@ -135,7 +142,7 @@ def sources(verified: VerifiedReceipt) -> list[Source]:
         ),
         Source(
             "Asserted by the enclave",
-            "Signed inside the enclave. This is as trustworthy as the code that ran there.",
+            "Signed inside the enclave, and only as trustworthy as the code that ran there.",
             asserted,
         ),
         Source(
@@ -159,6 +166,6 @@ def _platform(receipt: Receipt) -> str:
 
 
 def _call_totals(calls: Sequence[RelayedCall], unlisted: int) -> list[str]:
-    routes = [f"to {call.host} with {call.secret}" for call in calls]
-    totals = [f"{routes.count(route):,} {route}" for route in dict.fromkeys(routes)]
+    routes = Counter(f"to {call.host} with {call.secret}" for call in calls)
+    totals = [f"{count:,} {route}" for route, count in routes.items()]
     return totals + [f"{unlisted:,} more, in the broker's audit log"] * bool(unlisted)

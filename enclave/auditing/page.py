@@ -1,6 +1,7 @@
 """A receipt's page, for a reader who is no engineer."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from attest.errors import BadInput, Refused
@@ -13,6 +14,7 @@ from enclave.pages import document, escape
 
 __all__ = ["receipt_page", "refusal_page"]
 
+_DIGEST = re.compile(r"\b[0-9a-f]{32,64}\b")
 _OPEN_CALLS = 20  # more than these start folded
 
 _STYLE = """
@@ -23,6 +25,8 @@ th[scope=col], .short { white-space: nowrap }
 h2 { margin-bottom: .1rem; break-after: avoid }
 ul { margin: .4rem 0; padding-left: 1.2rem }
 pre { white-space: pre-wrap; font-size: 13px }
+code { font-size: 12.5px }
+.request { min-width: 16rem }
 summary { cursor: pointer; color: #5b6675 }
 .box { border: 1px solid; border-left-width: 6px; border-radius: 6px; padding: .6rem 1rem;
        margin: 1rem 0 }
@@ -44,6 +48,15 @@ _LIMITS = (
     "Whether other runs took place. The broker's audit log lists them all.",
     "Weaknesses of the platform that came to light after the run.",
 )
+_TERMS = {
+    "Enclave": "A part of a processor's memory that the machine's own operator cannot read.",
+    "Bundle": "The agent's code, its libraries and its manifest of permissions, in one file.",
+    "Measurement": "A fingerprint of the bundle. Any change to the bundle changes it.",
+    "Platform": "The processor and its firmware. UpToDate is the vendor's best rating.",
+    "TPM": "A security chip that identifies a machine and records how it started.",
+    "Sealed": "Encrypted, so that only the owner and the enclave can read it.",
+    "Job, lease": "The owner's order for one run, and the broker's permission for it to go on.",
+}
 
 
 def receipt_page(verified: VerifiedReceipt, sha256: str) -> str:
@@ -60,6 +73,7 @@ def receipt_page(verified: VerifiedReceipt, sha256: str) -> str:
         *_manifest(verified),
         reported,
         f"<h2>What a receipt cannot show</h2>{_list(_LIMITS)}",
+        f"<h2>Terms</h2>{_facts({term: [meaning] for term, meaning in _TERMS.items()})}",
     ]
     return _page(f"Receipt for a run of {seen.agent}", body, sha256, verified.simulated)
 
@@ -93,7 +107,9 @@ def _summary(verified: VerifiedReceipt) -> str:
         f"{counted(len(receipt.asserted.inputs), 'sealed input')} and wrote "
         f"{counted(len(receipt.asserted.outputs), 'sealed output')}."
     )
-    words = _paragraphs(account.verdict(verified), story)
+    unchecked = [each.subject.lower() for each in account.checks(verified) if not each.passed]
+    gaps = f"Not checked: {', '.join(unchecked)}." * bool(unchecked)
+    words = _paragraphs(story, f"{account.verdict(verified)} {gaps}")
     if verified.simulated:
         return _box("rehearsed", "Verified as a simulation", words)
     return _box("verified", "Verified", words)
@@ -121,7 +137,7 @@ def _calls(seen: Observed) -> str:
     head = "".join(f'<th scope="col">{each}</th>' for each in heads)
     return (
         f"<details{' open' * (len(seen.calls) <= _OPEN_CALLS)}><summary>The relayed calls. The "
-        "broker added the secret to each, so the agent never held it.</summary>"
+        "broker adds the secret to each call that it allows, so the agent never holds it.</summary>"
         f'<div class="scroll"><table><tr>{head}</tr>{"".join(map(_call, seen.calls))}</table></div>'
         "</details>"
     )
@@ -144,7 +160,7 @@ def _manifest(verified: VerifiedReceipt) -> Iterator[str]:
     text = verified.receipt.asserted.manifest
     yield "<h2>What the agent was allowed to do</h2>"
     yield _paragraphs(
-        "Its manifest, as the enclave signed it and as your bundle confirms."
+        "Its manifest, as the enclave signed it and as the given bundle confirms."
         if verified.matched.manifest_sha256
         else "Its manifest, as the enclave signed it. Only the bundle could confirm it."
     )
@@ -178,4 +194,4 @@ def _list(items: Iterable[str]) -> str:
 
 
 def _text(text: str) -> str:
-    return escape(text.replace("\n", "\\n"))
+    return _DIGEST.sub(r"<code>\g<0></code>", escape(text.replace("\n", "\\n")))

@@ -113,7 +113,7 @@ def test_the_auditor_can_supply_the_tpms_key(verify, owner, receipt):
     Path("ak.der").write_bytes(unb64(sent["ak_public"]))
     Path("ak.pub").write_bytes(owner.machine.keys.ak_public)
     for name in ("ak.der", "ak.pub"):
-        assert "The TPM key that you gave" in verify("--ak", name)[1]
+        assert "The given TPM key" in verify("--ak", name)[1]
     assert verify("--ak", "ak.der", of=observing(receipt, host=None))[0] == 1
 
 
