@@ -9,7 +9,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
 from attest.net.hosts import as_address
 
-_SPECIAL_IPV4 = [
+SPECIAL_IPV4 = [
     IPv4Network(network)
     for network in (
         "0.0.0.0/8",  # Linux takes 0.0.0.0 for this machine
@@ -29,8 +29,8 @@ _SPECIAL_IPV4 = [
         "224.0.0.0/3",  # multicast, reserved and broadcast
     )
 ]
-_GLOBAL_IPV6 = IPv6Network("2000::/3")
-_SPECIAL_IPV6 = [
+GLOBAL_IPV6 = IPv6Network("2000::/3")
+SPECIAL_IPV6 = [
     IPv6Network("2001::/23"),  # protocols' own, with Teredo
     IPv6Network("2001:db8::/32"),
     IPv6Network("3fff::/20"),
@@ -46,6 +46,6 @@ def is_public(text: str) -> bool:
     if not isinstance(address, IPv4Address):
         wrapped = IPv4Address(address.packed[-4:]) if address in _NAT64 else address.sixtofour
         if wrapped is None:
-            return address in _GLOBAL_IPV6 and not any(address in net for net in _SPECIAL_IPV6)
+            return address in GLOBAL_IPV6 and not any(address in net for net in SPECIAL_IPV6)
         address = wrapped
-    return not any(address in network for network in _SPECIAL_IPV4)
+    return not any(address in network for network in SPECIAL_IPV4)

@@ -3,9 +3,11 @@
 import argparse
 import asyncio
 import socket
+from contextlib import suppress
 from pathlib import Path
 
-from attest.broker.joining import JoinToken
+from attest.broker.joining import Enrolled, JoinToken
+from attest.errors import Unavailable
 from enclave.cli.output import show, show_json
 from enclave.cli.proxy import add_proxy_options, chosen_proxy
 from enclave.enrolment import adopt_platform, enrol_host, taking_turns
@@ -14,7 +16,7 @@ from enclave.home import state_folder
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--broker", required=True, metavar="URL")
+    add("--broker", required=True, action="append", metavar="URL", help="repeat for replicas")
     add("--token", required=True, type=Path, metavar="FILE", help="from `broker join-token`")
     add("--name", default=socket.gethostname(), help="this host's name at the broker")
     add("--ppid", metavar="HEX", help="the SGX platform to pair the TPM with")
@@ -50,17 +52,7 @@ def _enrol(arguments: argparse.Namespace, token: JoinToken) -> int:
         host, pending = None, False
         text = "This host now has a simulated SGX platform, for bundles with tpm = false."
     else:
-        enrolled = asyncio.run(
-            enrol_host(
-                state_folder(),
-                arguments.broker,
-                token,
-                name=arguments.name,
-                tcti=arguments.tcti,
-                ppid=arguments.ppid,
-                proxy=chosen_proxy(arguments),
-            )
-        )
+        enrolled = _at_any_broker(arguments, token)
         host, pending = enrolled.host, enrolled.pending
         text = f"Enrolled as {host}{' (SIMULATED)' if token.identity.simulated else ''}."
         if pending:
@@ -70,3 +62,13 @@ def _enrol(arguments: argparse.Namespace, token: JoinToken) -> int:
     else:
         show(text)
     return 0
+
+
+def _at_any_broker(arguments: argparse.Namespace, token: JoinToken) -> Enrolled:
+    options = {name: getattr(arguments, name) for name in ("name", "tcti", "ppid")}
+    options["proxy"] = chosen_proxy(arguments)
+    *others, last = arguments.broker
+    for url in others:
+        with suppress(Unavailable):
+            return asyncio.run(enrol_host(state_folder(), url, token, **options))
+    return asyncio.run(enrol_host(state_folder(), last, token, **options))
