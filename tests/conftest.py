@@ -1,10 +1,31 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import tomli_w
 
+from tests import postgres
 from tests.support import REPOSITORY
+
+
+def pytest_addoption(parser):
+    stores = ["sqlite", "postgres"]
+    parser.addoption("--store", choices=stores, default="sqlite", help="for the tests' brokers")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A PostgreSQL server that tests share, and so none may stop."""
+    with postgres.Cluster(durable=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _chosen_store(request):
+    on_postgres = request.config.getoption("store") == "postgres"
+    with postgres.choosing(request.getfixturevalue("cluster")) if on_postgres else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 
+from tests.postgres import on_chosen_store
 from tests.support import ENCLAVE, enclave
 
 
@@ -16,12 +17,14 @@ def succeed(done):
 
 
 class Deployment:
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, *, any_store=True):
         self.owner, self.host = folder / "owner", folder / "host"
         self.owner.mkdir()
         self.host.mkdir()
         self.broker = self.owner / "state" / "broker"
         self.host_env = {"ENCLAVE_HOME": self.host / "state", "ENCLAVE_CACHE": self.host / "cache"}
+        if any_store:
+            on_chosen_store(self.broker)
         self.as_owner("broker", "init", "--simulated")
 
     def as_owner(self, *words, stdin=""):

@@ -13,6 +13,7 @@ from sim.sgx.platform import Platform
 from sim.tpm.software import SoftwareTpm
 from sim.tpm.vendor import TpmFactory
 from tests.broker.harness import AGENT, VALUE, Clock, Machine, Site, grant
+from tests.postgres import on_chosen_store
 
 LOOPBACK = ("127.0.0.1", 0)
 
@@ -64,8 +65,13 @@ def stranger(_world):
 
 
 @pytest.fixture
-def folder(_world, tmp_path):
+def sqlite_folder(_world, tmp_path):
     return shutil.copytree(_world[0], tmp_path / "the owner's bröker?")
+
+
+@pytest.fixture
+def folder(sqlite_folder):
+    return on_chosen_store(sqlite_folder)
 
 
 @pytest.fixture

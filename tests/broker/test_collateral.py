@@ -10,6 +10,7 @@ from attest.broker.collateral import Source
 from attest.errors import BadInput
 from enclave.simulation import load_vendor
 from tests.broker.harness import Guest, HttpError, grant, refused
+from tests.postgres import stored_bytes
 from tests.sgx.pccs import Pccs
 
 FMSPC = "00aa00000000"  # of which the broker holds no collateral
@@ -67,6 +68,6 @@ async def test_an_api_key_is_sealed_and_never_sent_in_the_clear(site):
     with pytest.raises(BadInput, match="in the clear"):
         await site.broker.set_collateral_source(Source("http://127.0.0.1:1", "canary-key"))
     await site.broker.set_collateral_source(Source("https://127.0.0.1:1", "canary-key"))
-    stored = b"".join(path.read_bytes() for path in site.folder.glob("store.db*"))
+    stored = stored_bytes(site.folder)
     assert b"https://127.0.0.1:1" in stored
     assert b"canary-key" not in stored

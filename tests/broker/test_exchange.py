@@ -25,6 +25,7 @@ from tests.broker.harness import (
     grant,
     refused,
 )
+from tests.postgres import stored_bytes
 
 
 async def turned_away(guest, evidence, code, *words):
@@ -60,7 +61,7 @@ async def test_the_value_is_in_no_file_and_no_reply(site, guest):
     await guest.submit(guest.evidence())
     reply = await guest.ask(kbs.secret_path(AGENT, "key"))
     assert VALUE.decode() not in json.dumps(reply)
-    stored = b"".join(path.read_bytes() for path in site.folder.glob("store.db*"))
+    stored = stored_bytes(site.folder)
     assert AGENT.encode() in stored
     assert VALUE not in stored
     assert b"PRIVATE KEY" not in stored
@@ -299,7 +300,9 @@ async def test_damaged_evidence_is_refused_and_never_crashes(site, guest, caplog
     assert not caplog.records
 
 
-async def test_a_scratch_broker_takes_values_by_job_and_leaves_its_folder_alone(folder, machine):
+async def test_a_scratch_broker_takes_values_by_job_and_leaves_its_folder_alone(
+    sqlite_folder, machine
+):
     class ByJob:
         def __init__(self):
             self.asked = []
@@ -313,9 +316,9 @@ async def test_a_scratch_broker_takes_values_by_job_and_leaves_its_folder_alone(
         async def read(self, agent, name, job):
             return SecretValue(7, f"{agent}/{name} for {job}".encode())
 
-    before, source = {path.name: path.read_bytes() for path in folder.iterdir()}, ByJob()
+    before, source = {path.name: path.read_bytes() for path in sqlite_folder.iterdir()}, ByJob()
     async with (
-        open_broker(folder, scratch=True, secrets=source) as broker,
+        open_broker(sqlite_folder, scratch=True, secrets=source) as broker,
         serve(broker, ("127.0.0.1", 0)) as server,
     ):
         guests = [Guest(server.address, broker.identity, machine, job=job) for job in "ab"]
@@ -329,4 +332,4 @@ async def test_a_scratch_broker_takes_values_by_job_and_leaves_its_folder_alone(
         with pytest.raises(HttpError, match="503"):
             await Guest(server.address, broker.identity, machine, job="down").attest()
     assert sorted(source.asked) == ["a", "b", "down"]
-    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+    assert {path.name: path.read_bytes() for path in sqlite_folder.iterdir()} == before

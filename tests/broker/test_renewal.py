@@ -1,16 +1,15 @@
 """What a hijacked agent might try at a renewal, and what a lease is worth between renewals."""
 
 import os
-from contextlib import closing
 
 import pytest
 
 from attest.broker import open_broker, platforms, refusals, serve
-from attest.broker.sqlite import Connection
 from attest.sgx import QuoteVerifier
 from enclave.simulation import load_vendor
 from enclave.tpm.quoting import extend_pcr
 from tests.broker.harness import AGENT, MEASUREMENT, OTHER_MEASUREMENT, VALUE, Guest, grant, refused
+from tests.postgres import sql
 
 BOTH = (MEASUREMENT, OTHER_MEASUREMENT)  # so that `allow` adds a grant, and replaces none
 
@@ -93,10 +92,9 @@ async def test_a_sample_is_kept_only_while_a_lease_needs_it(site, monkeypatch):
     monkeypatch.setattr(platforms, "MAX_VERDICTS", 0)  # so that each answer comes from the store
     guest, _ = await site.running(), await site.running()
     assert (await guest.standing())["live"] is True
-    with closing(Connection(site.folder / "store.db")) as db:
-        for site.clock.ahead, kept in [(0, 1), (5000, 0)]:
-            await site.broker.tidy()
-            assert db.all("SELECT COUNT(*) FROM samples") == [(kept,)]
+    for site.clock.ahead, kept in [(0, 1), (5000, 0)]:
+        await site.broker.tidy()
+        assert sql(site.folder, "SELECT COUNT(*) FROM samples") == [(kept,)]
 
 
 async def test_unknown_code_on_a_genuine_platform_cannot_fill_the_log(folder, machine, monkeypatch):

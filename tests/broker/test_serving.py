@@ -15,6 +15,7 @@ from attest.broker.remote import remote_admin
 from attest.errors import BadInput, Unavailable
 from attest.wire import kbs
 from tests.broker.harness import AGENT, HELLO, VALUE, Guest, Wire, grant, pinned, refused
+from tests.postgres import stored_bytes
 from tests.support import ENCLAVE
 
 
@@ -102,11 +103,11 @@ async def test_junk_that_is_not_http_stays_out_of_the_log(site, caplog):
 async def test_challenges_cost_no_storage_and_one_connection_has_a_rate(site, monkeypatch):
     monkeypatch.setattr(listener, "REQUESTS_BURST", 50)
     monkeypatch.setattr(listener, "REQUESTS_PER_SECOND", 0)
-    wire, before = await connect(site), (site.folder / "store.db-wal").stat().st_size
+    wire, before = await connect(site), stored_bytes(site.folder)
     statuses = [(await wire.send(kbs.AUTH_PATH, HELLO))[0] for _ in range(52)]
     wire.close()
     assert statuses == [200] * 50 + [429] * 2
-    assert (site.folder / "store.db-wal").stat().st_size == before
+    assert stored_bytes(site.folder) == before
     assert await (await site.running()).secret() == VALUE
 
 

@@ -3,8 +3,6 @@
 import asyncio
 import os
 import shutil
-import sqlite3
-from contextlib import closing
 
 import pytest
 
@@ -15,11 +13,7 @@ from attest.broker.backup import back_up, restore
 from attest.errors import BadInput, Unavailable
 from enclave.simulation import simulation_kit
 from tests.broker.harness import AGENT, VALUE, Guest, HttpError, refused
-
-
-def sql(folder, statement, *parameters):
-    with closing(sqlite3.connect(folder / "store.db", isolation_level=None)) as db:
-        return db.execute(statement, parameters).fetchall()
+from tests.postgres import is_postgres, on_chosen_store, sql
 
 
 async def stored_value(folder):
@@ -42,10 +36,16 @@ async def test_a_failed_write_undoes_itself_and_not_its_batch(site):
 
     outcomes = await asyncio.gather(put("a"), put("bad"), put("b"), return_exceptions=True)
     assert [type(outcome) for outcome in outcomes] == [type(None), KeyError, type(None)]
-    assert sql(site.folder, "SELECT name FROM settings WHERE value = 'set'") == [("a",), ("b",)]
+    assert sql(site.folder, "SELECT name FROM settings WHERE value = 'set' ORDER BY 1") == [
+        ("a",),
+        ("b",),
+    ]
 
 
 async def test_a_full_disk_acknowledges_nothing_and_recovers(site):
+    if is_postgres(site.folder):
+        pytest.skip("only SQLite can be given a size")
+
     def limit(pages):
         return site.broker.core.store.write(lambda db: db.all(f"PRAGMA max_page_count={pages}"))
 
@@ -59,7 +59,7 @@ async def test_a_full_disk_acknowledges_nothing_and_recovers(site):
 
 async def test_no_secret_leaves_without_its_record(site):
     guest = await site.running()
-    sql(site.folder, "CREATE TRIGGER t BEFORE INSERT ON audit BEGIN SELECT RAISE(FAIL, 'no'); END")
+    sql(site.folder, "ALTER TABLE audit RENAME TO elsewhere")
     with pytest.raises(HttpError, match="503"):
         await guest.secret()
 
@@ -92,6 +92,10 @@ async def test_one_sealed_value_cannot_stand_in_for_another(folder):
 
 
 async def test_the_master_key_rotates_under_a_running_broker(site):
+    if is_postgres(site.folder):
+        with pytest.raises(BadInput, match="unknown to the other replicas"):
+            await site.broker.rotate_master_key()
+        return
     key_file = site.folder / "master.key"
     old = key_file.read_text()
     async with open_broker(site.folder) as owner:
@@ -133,9 +137,10 @@ async def test_a_backup_restores_the_broker_and_revives_no_nonce(site, tmp_path)
     await guest.submit(evidence)
     assert VALUE not in backup.read_bytes()
 
+    before = list(on_chosen_store(target).glob("*"))
     with pytest.raises(Unavailable, match="master key"):
         await restore(backup, target)
-    assert list(target.iterdir()) == []
+    assert list(target.iterdir()) == before
     shutil.copy(site.folder / "master.key", target)
     assert await restore(backup, target) == site.broker.identity
     assert simulation_kit(target)["platform"]
@@ -176,7 +181,7 @@ async def test_tampering_with_the_log_shows(folder, tampering, words):
 
 async def test_a_rewritten_chain_does_not_reach_the_signed_head(folder):
     chain = Head()
-    for number, record in sql(folder, "SELECT number, record FROM audit"):
+    for number, record in sql(folder, "SELECT number, record FROM audit ORDER BY number"):
         chain = chain.after(record := record.replace("node-1", "node-9"))
         sql(
             folder,
@@ -193,8 +198,9 @@ async def test_a_rewritten_chain_does_not_reach_the_signed_head(folder):
             await broker.set_secret(AGENT, "key", b"x")
 
 
-async def test_a_kept_head_shows_a_store_that_was_put_back(folder, tmp_path):
-    older = shutil.copytree(folder, tmp_path / "older")
+async def test_a_kept_head_shows_a_store_that_was_put_back(sqlite_folder, tmp_path):
+    older = on_chosen_store(shutil.copytree(sqlite_folder, tmp_path / "older"))
+    folder = on_chosen_store(sqlite_folder)
     async with open_broker(folder) as broker:
         await broker.set_secret(AGENT, "key", b"x")
         kept = (await AuditTrail.open(broker)).statement

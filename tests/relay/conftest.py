@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from enclave.simulation import init_simulated_broker
+from tests.postgres import on_chosen_store
 from tests.relay.support import staged
 
 
@@ -15,5 +16,5 @@ def _template(tmp_path_factory):
 
 @pytest.fixture
 async def stage(_template, tmp_path):
-    async with staged(shutil.copytree(_template, tmp_path / "broker")) as stage:
+    async with staged(on_chosen_store(shutil.copytree(_template, tmp_path / "broker"))) as stage:
         yield stage

@@ -10,7 +10,9 @@ from tests.run.scene import staged_scene
 @pytest.fixture(scope="session")
 def deployment(tmp_path_factory):
     """A simulated broker, not yet serving, with one enrolled host and one allowed probe."""
-    deployment = Deployment(tmp_path_factory.mktemp("deployment"))
+    deployment = Deployment(
+        tmp_path_factory.mktemp("deployment"), any_store=False
+    )  # scenes copy it
     deployment.secret = f"sk-{os.urandom(16).hex()}"
     deployment.as_owner("broker", "secret", "set", "probe/key", stdin=deployment.secret + "\n")
     deployment.as_owner("broker", "secret", "set", "probe/pem", stdin=deployment.secret)
