@@ -127,8 +127,9 @@ class Runner:
     async def _serve(self, instance: Instance, request: Request) -> Result:
         request.check(instance.config)
         if self._owner:
-            job = instance.id
-            async with self._owner.job(job, instance.measurement, instance.config, request.secrets):
+            async with self._owner.job(
+                instance.measurement, instance.config, request.secrets
+            ) as job:
                 return await instance.serve(request, job)
         if request.secrets:
             raise BadInput(

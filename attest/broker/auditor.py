@@ -17,7 +17,9 @@ _CREATE, _READ, _UPDATE, _DELETE = 1, 2, 3, 4
 _ACTIVITIES = {  # by an action's first word; the rest update something
     **dict.fromkeys(["init", "attest", "enrol", "token", "add", "join"], _CREATE),
     "release": _READ,
-    **dict.fromkeys(["delete", "remove", "revoke", "finish", "cancel", "distrust"], _DELETE),
+    **dict.fromkeys(
+        ["delete", "remove", "revoke", "finish", "close", "cancel", "distrust"], _DELETE
+    ),
 }
 
 

@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from attest.broker import challenges
+from attest.broker import challenges, jobs
 from attest.broker.core import Core
 from attest.broker.folder import IDENTITY_FILE, VENDORS_FILE, local_actor, new_store, run_apart
 from attest.broker.location import find_store, named_database
@@ -55,10 +55,11 @@ async def restore(backup: Path, folder: Path) -> BrokerIdentity:
         def reopen(db: Queries) -> BrokerIdentity:
             upgrade(db)
             core = Core(store, db, MasterKeys(folder), time.time)
-            # The backup knows nothing of the nonces, leases and join tokens spent since.
+            # The backup knows nothing of the nonces, leases, jobs and join tokens spent since.
             challenges.void_all(db, core.master)
             db.run("DELETE FROM leases")
             db.run("DELETE FROM join_tokens")
+            jobs.cancel_unbegun(core, db)
             core.record(db, local_actor(), "restore", {})
             return core.identity
 

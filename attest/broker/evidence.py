@@ -24,6 +24,7 @@ class VerifiedEnclave(msgspec.Struct, frozen=True):
     holds_key: bool  # it signed this challenge with that key, which a renewal must
     sample: Sample
     unverified_tpm: TpmEvidence | None
+    additional_evidence: str  # as the quote covers it
 
 
 class Appraiser:
@@ -53,6 +54,7 @@ class Appraiser:
         facts = Facts(
             agent=wish.agent,
             secrets=wish.secrets,
+            job=wish.job,
             measurement=quote.mrenclave,
             mrsigner=quote.mrsigner,
             product=quote.isv_prod_id,
@@ -61,7 +63,8 @@ class Appraiser:
             advisories=tuple(quote.advisory_ids),
             ppid=quote.ppid,
         )
-        return VerifiedEnclave(facts, wish, key, _holds(key, wish, nonce), sample, additional.tpm)
+        holds_key, text = _holds(key, wish, nonce), evidence.additional_evidence
+        return VerifiedEnclave(facts, wish, key, holds_key, sample, additional.tpm, text)
 
     async def with_tpm(self, enclave: VerifiedEnclave, nonce: str) -> Facts:
         if (evidence := enclave.unverified_tpm) is None:
@@ -83,13 +86,13 @@ def _require_usable(key: dict[str, str]) -> None:
 
 
 def _holds(key: dict[str, str], wish: Wish, nonce: str) -> bool:
-    if wish.lease is None or wish.proof is None:
+    if (held := wish.lease or wish.job) is None or wish.proof is None:
         return False
     try:
         signed = statements.verify(statements.POSSESSION, wish.proof, from_jwk(key))
     except ValueError:
         return False
-    return signed == kbs.possession_claims(wish.broker, wish.lease, nonce)
+    return signed == kbs.possession_claims(wish.broker, held, nonce)
 
 
 def _tpm_facts(evidence: TpmEvidence, host: Host, nonce: str, key: dict[str, str]) -> TpmFacts:

@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from msgspec.structs import replace
 
-from attest.broker import leases, results
+from attest.broker import jobs, leases, relaying, results, runs
 from attest.broker.challenges import Challenge
 from attest.broker.core import Core, digest
 from attest.broker.evidence import Appraiser, VerifiedEnclave
 from attest.broker.holders import Caller, record
-from attest.broker.hosts import find_hosts
+from attest.broker.hosts import Host, find_hosts
+from attest.broker.jobs import Job
 from attest.broker.leases import Lease
 from attest.broker.messages import Hello, decode
 from attest.broker.refusals import StrangerLog
@@ -20,7 +21,8 @@ from attest.broker.store import Queries
 from attest.errors import Refused
 from attest.policy import Facts, Grant, knows_code
 from attest.policy.model import BROKER_AUDIENCE
-from attest.wire import kbs, statements
+from attest.wire import jwe, kbs, statements
+from attest.wire.keys import from_jwk
 
 
 class _Attempt:
@@ -30,6 +32,8 @@ class _Attempt:
         self.caller, self.challenge = caller, challenge
         self.enclave: VerifiedEnclave | None = None
         self.facts: Facts | None = None
+        self.host: Host | None = None
+        self.job: Job | None = None  # if this attestation is to be given its order
 
 
 class Exchange:
@@ -84,13 +88,19 @@ class Exchange:
         self, db: Queries, attempt: _Attempt, enclave: VerifiedEnclave, facts: Facts
     ) -> tuple[Lease | None, Facts, list[Grant]]:
         core, renewed = self._core, None
-        if facts.tpm and facts.host and not find_hosts(db, name=facts.host):
-            raise Refused("unenrolled-tpm", f"The host {facts.host} has just been removed.")
-        if enclave.wish.lease is None:
+        if facts.tpm and facts.host:
+            if not (hosts := find_hosts(db, name=facts.host)):
+                raise Refused("unenrolled-tpm", f"The host {facts.host} has just been removed.")
+            attempt.host = hosts[0]
+        lease_id = enclave.wish.lease
+        if lease_id is None and facts.job is not None:
+            attempt.job = _claimed_job(db, enclave, facts.job, core.clock())
+            lease_id = attempt.job.lease
+        if lease_id is None:
             count = leases.count_live(db, facts.agent, core.clock(), self._cap(db, facts))
             attempt.facts = replace(facts, competing_leases=count)
         else:
-            renewed = _own_lease(db, enclave)
+            renewed = _own_lease(db, enclave, lease_id)
             renewed.require_live(core.clock())
             attempt.facts = _since(renewed.facts, facts)
         return renewed, attempt.facts, leases.grants_for(core, db, attempt.facts)
@@ -131,8 +141,11 @@ class Exchange:
             started=renewed.started if renewed else now,
             renewed=now,
             expires=round(now + min(grant.lifetime for grant in grants), 3),
-            held=renewed.held if renewed else {},
         )
+        if renewed:
+            lease.held, lease.opening, lease.budget = renewed.held, renewed.opening, renewed.budget
+        else:
+            self._begin(db, attempt, enclave, lease, grants)
         enclave.sample.keep(db)
         lease.attach(db, digest(attempt.challenge.session))
         seen = {"ppid": facts.ppid, "tcb_status": facts.tcb_status, "secrets": versions}
@@ -150,7 +163,43 @@ class Exchange:
         }
         statement = statements.sign(statements.LEASE, terms, core.statement_key)
         token, _ = results.mint(core, db, lease, self._issuer, BROKER_AUDIENCE)
-        return {"token": token, kbs.EXTENSION: {"lease": statement, "secrets": versions}}
+        ours: dict[str, object] = {"lease": statement, "secrets": versions}
+        if attempt.job:
+            ours["order"] = jwe.encrypt(attempt.job.order(core, db), from_jwk(lease.key))
+        return {"token": token, kbs.EXTENSION: ours}
+
+    def _begin(
+        self,
+        db: Queries,
+        attempt: _Attempt,
+        enclave: VerifiedEnclave,
+        lease: Lease,
+        grants: list[Grant],
+    ) -> None:
+        """A run's first attestation uses up its job, and is kept for its receipt."""
+        facts, job, host, tpm = lease.facts, attempt.job, attempt.host, enclave.unverified_tpm
+        if job:
+            job.begin(db, lease.id, facts.measurement, lease.started)
+            lease.budget = job.max_requests, job.max_bytes
+            relaying.note_job_budgets(db, lease, grants)
+        _, quote, collateral = enclave.sample
+        lease.opening = runs.open_run(
+            db,
+            runs.Proof(enclave.additional_evidence, quote, collateral),
+            tpm.event_log if tpm else None,
+            lease=lease.id,
+            job=lease.job,
+            sealed=bool(job and job.is_sealed),
+            agent=facts.agent,
+            measurement=facts.measurement,
+            tcb_status=facts.tcb_status,
+            advisories=facts.advisories,
+            host=host and {"name": host.name, "ek": host.ek, "ak": host.ak},
+            policy_version=self._core.settings(db).policy_version,
+            started=lease.started,
+            nonce=attempt.challenge.nonce,
+            key=lease.key,
+        )
 
     def _turn_away(self, db: Queries, attempt: _Attempt, failure: Exception) -> None:
         core, enclave, peer = self._core, attempt.enclave, attempt.caller.peer
@@ -173,14 +222,26 @@ class Exchange:
             core.record(db, f"agent:{facts.agent}", action, details, failure)
         if wish.lease:
             try:
-                _own_lease(db, enclave).end(db, core.clock(), failure.code, failure.cause)
+                lease = _own_lease(db, enclave, wish.lease)
+                lease.end(db, core.clock(), failure.code, failure.cause)
             except Refused:
                 return  # not its lease to lose
 
 
-def _own_lease(db: Queries, enclave: VerifiedEnclave) -> Lease:
+def _claimed_job(db: Queries, enclave: VerifiedEnclave, job_id: str, now: float) -> Job:
+    """One that is open, or that this very key has just begun without hearing the answer."""
+    job = jobs.job_by_id(db, job_id)
+    recent = enclave.holds_key and now < (job.began or 0) + jobs.RESUME_SECONDS
+    if job.lease and recent and leases.lease_by_id(db, job.lease).key == enclave.key:
+        return job
+    job.require_open(now)
+    job.require_for(enclave.facts)
+    return job
+
+
+def _own_lease(db: Queries, enclave: VerifiedEnclave, lease_id: str) -> Lease:
     """The lease that an enclave wants renewed, if it began with this key, code and request."""
-    lease, facts = leases.lease_by_id(db, enclave.wish.lease or ""), enclave.facts
+    lease, facts = leases.lease_by_id(db, lease_id), enclave.facts
     began = (lease.key, lease.job, lease.facts.agent, lease.facts.measurement, lease.facts.ppid)
     if began != (enclave.key, enclave.wish.job, facts.agent, facts.measurement, facts.ppid):
         raise Refused("not-lease-holder", "The lease belongs to another key, enclave or job.")

@@ -66,6 +66,7 @@ class Holders:
             lease = leases.reload(db, seen)
             self._lease_of(db, caller)  # a delayed request must not replace its retry's token
             relaying.rules_for(lease, leases.require_standing(core, db, lease), name)
+            relaying.require_no_budget_escaped(db, lease, name)
             record(core, db, caller, lease, "relay-token", {"secret": name})
             return relaying.issue_token(db, lease, name)
 
@@ -95,7 +96,7 @@ class Holders:
             return await core.store.write(issue)
 
     async def finish(self, caller: Caller) -> None:
-        """Give a lease back, so that it no longer counts towards max_leases."""
+        """Give back the lease of a run that could not start: it counts towards max_leases."""
         core = self._core
 
         def end(db: Queries) -> None:

@@ -8,7 +8,7 @@ from attest.broker.store import Queries
 from attest.errors import Refused
 from attest.policy import Facts
 
-RevocationKind = Literal["measurement", "host", "platform"]
+RevocationKind = Literal["measurement", "host", "platform", "job"]
 
 
 class Host(msgspec.Struct, frozen=True):
@@ -44,12 +44,30 @@ def require_nothing_revoked(db: Queries, facts: Facts) -> None:
         return  # the usual case, for one query
     require_unrevoked(db, "measurement", facts.measurement)
     require_unrevoked(db, "platform", facts.ppid)
+    if facts.job:
+        require_unrevoked(db, "job", facts.job)
+    else:
+        _require_no_revoked_job(db, facts.measurement)
     if facts.host:
         require_unrevoked(db, "host", facts.host)
     if facts.ppid and not (facts.host and facts.tpm and facts.tpm.ppid == facts.ppid):
         # Leaving its TPM out, or borrowing an unpaired one, must not get a revoked host back in.
         for host in find_hosts(db, ppid=facts.ppid):
             require_unrevoked(db, "host", host.name)
+
+
+def _require_no_revoked_job(db: Queries, measurement: str | None) -> None:
+    """A revoked job's enclave could attest afresh and name none, and nothing tells it apart."""
+    if db.one(
+        "SELECT 1 FROM revocations JOIN jobs ON jobs.id = subject "
+        "WHERE kind = 'job' AND begun_by = ? LIMIT 1",
+        measurement,
+    ):
+        raise Refused(
+            "job-required",
+            "The owner has revoked a job that this code began, so it runs only with a job.",
+            "The owner makes one, or lifts that revocation with `enclave broker revoke --undo`.",
+        )
 
 
 def because(reason: str) -> str:

@@ -24,6 +24,8 @@ class Lease(msgspec.Struct, kw_only=True):
     renewed: float
     expires: float
     held: dict[str, int] = {}  # the version of each secret as it was last released
+    opening: str = ""  # the digest of what is kept of its first attestation
+    budget: tuple[int | None, int | None] = (None, None)  # its job's: requests and bytes
     ended: tuple[str, str] | None = None  # the code and the cause
 
     def require_live(self, now: float) -> None:

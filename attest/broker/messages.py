@@ -85,6 +85,10 @@ class RelayRequest(msgspec.Struct):
     secret: Name
 
 
+class ReceiptRequest(msgspec.Struct):
+    countersignature: str
+
+
 class Application(msgspec.Struct, kw_only=True):
     """A host's request to enrol. Both steps carry it."""
 

@@ -25,9 +25,10 @@ class Sample(NamedTuple):
 
     platform: str  # the digest of the rest
     quote: bytes
+    collateral: Collateral  # that it was appraised with
 
     def keep(self, db: Queries) -> None:
-        db.run("INSERT INTO samples VALUES (?, ?) ON CONFLICT DO NOTHING", *self)
+        db.run("INSERT INTO samples VALUES (?, ?) ON CONFLICT DO NOTHING", *self[:2])
 
 
 class _Verdict(NamedTuple):
@@ -55,7 +56,7 @@ class Platforms:
         # Only once it has passed, so that a forged signature cannot condemn a real platform.
         quote, platform = verdict.require(), verdict.claimed.platform_digest.hex()
         self._remember(platform, verdict)
-        return quote, Sample(platform, raw)
+        return quote, Sample(platform, raw, verdict.collateral)
 
     async def rate(self, platform: str, at: datetime) -> tuple[str, tuple[str, ...]]:
         """A kept sample's TCB status and advisories now. Anyone may ask, so answers are reused."""

@@ -2,11 +2,19 @@
 
 from aiohttp import web
 
+from attest.broker.closing import Closer
 from attest.broker.enrolment import Registrar
 from attest.broker.exchange import Exchange
 from attest.broker.holders import Holders
 from attest.broker.http import ALIVE, Call, Route, json_response
-from attest.broker.messages import ACTIVATE_PATH, ENROL_PATH, RelayRequest, TokenRequest, decode
+from attest.broker.messages import (
+    ACTIVATE_PATH,
+    ENROL_PATH,
+    ReceiptRequest,
+    RelayRequest,
+    TokenRequest,
+    decode,
+)
 from attest.broker.service import Broker
 from attest.errors import Refused
 from attest.tokens import ALGORITHM, JWKS_PATH
@@ -14,6 +22,7 @@ from attest.wire import kbs
 
 MAX_ENROLMENT_BYTES = 128 * 1024
 MAX_ROOM_BYTES = 128 * 1024
+MAX_RECEIPT_REQUEST_BYTES = 64 * 1024
 
 
 class PublicRoutes:
@@ -21,6 +30,7 @@ class PublicRoutes:
         self._broker, self._issuer = broker, issuer
         self._exchange = Exchange(broker.core, broker.secret_source, broker.strangers, issuer)
         self._holders = Holders(broker.core, broker.secret_source, broker.strangers, issuer)
+        self._closer = Closer(broker.core, broker.strangers)
         self._registrar = Registrar(broker.core)
         self.table = {
             ("POST", kbs.AUTH_PATH): Route("auth", self._auth),
@@ -31,6 +41,8 @@ class PublicRoutes:
             ("POST", kbs.RELAY_PATH): Route("relay-token", self._relay_token),
             ("POST", kbs.ROOM_PATH): Route("room", self._room, MAX_ROOM_BYTES),
             ("POST", kbs.FINISH_PATH): Route("finish", self._finish),
+            ("POST", kbs.CLOSE_PATH): Route("close", self._close, kbs.MAX_MESSAGE_BYTES),
+            ("POST", kbs.RECEIPT_PATH): Route("receipt", self._receipt, MAX_RECEIPT_REQUEST_BYTES),
             ("POST", ENROL_PATH): Route("enrol", self._enrol, MAX_ENROLMENT_BYTES),
             ("POST", ACTIVATE_PATH): Route("activate", self._activate, MAX_ENROLMENT_BYTES),
             ("GET", JWKS_PATH): Route("jwks", lambda _: broker.token_keys()),
@@ -74,6 +86,16 @@ class PublicRoutes:
     async def _finish(self, call: Call) -> object:
         await self._holders.finish(call.caller)
         return {}
+
+    async def _close(self, call: Call) -> object:
+        return {"countersignature": await self._closer.close(call.caller, await call.read())}
+
+    async def _receipt(self, call: Call) -> object:
+        from attest.broker.receipts import issue_to_bearer
+
+        asked = decode(await call.read(), ReceiptRequest)
+        receipt = await issue_to_bearer(self._broker.core, asked.countersignature)
+        return {"receipt": receipt.decode()}
 
     async def _enrol(self, call: Call) -> object:
         try:

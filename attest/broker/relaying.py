@@ -13,6 +13,9 @@ from attest.net.relayed import RelayRule
 from attest.policy import Grant
 
 TOKEN = re.compile("enclave-lease-[0-9a-f]{64}")
+
+Limits = tuple[int | None, int | None]  # on requests, and on bytes
+UNLIMITED: Limits = (None, None)
 _LEDGER_KEPT = 7 * 86400.0  # seconds; longer than a relay can be cut off and still come back
 
 
@@ -78,7 +81,7 @@ class Account(NamedTuple):
     @classmethod
     def of(cls, lease: Lease, name: str) -> "Account":
         """Never the lease itself: code in an enclave can get a fresh one whenever it likes."""
-        return cls(lease.facts.agent, name, lease.facts.measurement or "")
+        return cls(lease.facts.agent, name, lease.job or lease.facts.measurement or "")
 
     def spent(self, db: Queries) -> tuple[int, int]:
         """Requests and bytes."""
@@ -101,9 +104,33 @@ class Account(NamedTuple):
         )
 
 
-def tightest(rules: Sequence[RelayRule]) -> tuple[int | None, int | None]:
-    """The limits on requests and on bytes. A second grant can lower them, and never lift them."""
+def tightest(rules: Sequence[RelayRule], job: Limits = UNLIMITED) -> Limits:
+    """A second grant, or a job, can lower the limits and never lift them."""
+    every = [job, *((rule.max_requests, rule.max_bytes) for rule in rules)]
     return (
-        min((rule.max_requests for rule in rules if rule.max_requests is not None), default=None),
-        min((rule.max_bytes for rule in rules if rule.max_bytes is not None), default=None),
+        min((requests for requests, _ in every if requests is not None), default=None),
+        min((size for _, size in every if size is not None), default=None),
     )
+
+
+def note_job_budgets(db: Queries, lease: Lease, grants: Sequence[Grant]) -> None:
+    """As a job begins: remember each secret that its code may now spend only so much of."""
+    for name in {name for grant in grants for name in grant.relay}:
+        rules = [grant.relay[name] for grant in grants if name in grant.relay]
+        if tightest(rules, lease.budget) != UNLIMITED:
+            row = lease.facts.agent, name, lease.facts.measurement, lease.started
+            db.run("INSERT INTO job_budgets VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", *row)
+
+
+def require_no_budget_escaped(db: Queries, lease: Lease, name: str) -> None:
+    """A later lease of that code which names no job may be the job's own enclave again."""
+    agent = lease.facts.agent
+    if lease.job is None and db.one(
+        "SELECT 1 FROM job_budgets WHERE agent = ? AND name = ? AND measurement = ? AND since <= ?",
+        *(agent, name, lease.facts.measurement, lease.started),
+    ):
+        raise Refused(
+            "job-required",
+            f"This code has had a job's budget for {agent}/{name}, so it spends only with a job.",
+            f"The owner makes one, or runs `enclave broker budgets --reset {agent}/{name}`.",
+        )

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from attest.broker import challenges, leases, relaying
+from attest.broker import challenges, jobs, leases, relaying
 from attest.broker.admin import Admin
 from attest.broker.core import Clock, Core
 from attest.broker.folder import local_actor
@@ -41,13 +41,14 @@ class Broker(Admin):
         return {"ok": True, "simulated": self.identity.simulated}
 
     async def tidy(self) -> None:
-        """Forget expired nonces, tokens and old leases. `serve` calls this by itself."""
+        """Forget expired nonces, tokens, keys and leases. `serve` calls this by itself."""
 
         def sweep(db: Queries) -> None:
             now = self.core.clock()
             challenges.sweep(db, self.core.master, now)
             leases.sweep(db, now)
             relaying.sweep(db, now)
+            jobs.sweep(self.core, db, now)
             db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
 
         await self.core.store.write(sweep)

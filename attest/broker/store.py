@@ -98,6 +98,18 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE INDEX leases_by_platform ON leases (platform)",
         "CREATE INDEX burnt_by_expiry ON burnt (expires)",
     ),
+    (
+        """CREATE TABLE jobs (id TEXT PRIMARY KEY, created DOUBLE PRECISION NOT NULL,
+            begun_by TEXT, keys_until DOUBLE PRECISION, content TEXT NOT NULL)""",
+        "CREATE INDEX jobs_with_keys ON jobs (keys_until) WHERE keys_until IS NOT NULL",
+        """CREATE TABLE job_budgets (agent TEXT, name TEXT, measurement TEXT,
+            since DOUBLE PRECISION NOT NULL, PRIMARY KEY (agent, name, measurement))""",
+        """CREATE TABLE runs (lease TEXT PRIMARY KEY, opening TEXT NOT NULL, ending TEXT,
+            countersignature TEXT)""",
+        """CREATE TABLE run_calls (lease TEXT, id TEXT, began DOUBLE PRECISION NOT NULL,
+            asked TEXT NOT NULL, done TEXT, PRIMARY KEY (lease, id))""",
+        "CREATE TABLE shared (digest TEXT PRIMARY KEY, value BYTEA NOT NULL)",
+    ),
 )
 
 

@@ -33,6 +33,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     # What the attester asks for.
     agent: str
     secrets: tuple[str, ...] = ()
+    job: str | None = None  # the broker checks it before it asks the policy
     # What its verified quotes show.
     measurement: str | None = None
     mrsigner: str | None = None
@@ -97,8 +98,9 @@ class Decider:
         self._allowed: dict[tuple[bytes, int], list[Grant]] = {}
 
     def require(self, facts: Facts, at: datetime) -> list[Grant]:
-        # Time enters a decision only by which grants have expired.
-        key = msgspec.msgpack.encode(facts), bisect.bisect_right(self._expiries, at)
+        # Time enters a decision only by which grants have expired, and a job by being there.
+        alike = msgspec.structs.replace(facts, job="any") if facts.job else facts
+        key = msgspec.msgpack.encode(alike), bisect.bisect_right(self._expiries, at)
         if key not in self._allowed:
             if len(self._allowed) >= _MAX_REMEMBERED:
                 self._allowed.clear()
@@ -148,6 +150,14 @@ def _findings(grant: Grant, facts: Facts, at: datetime) -> Iterator[Finding]:
         )
     yield from _platform(grant, facts)
     yield from _host(grant, facts)
+    if grant.job:
+        yield Finding(
+            "job",
+            bool(facts.job),
+            f"The grant requires a job, and the run names {'one' if facts.job else 'none'}.",
+            "job-required",
+            "The owner makes one with `enclave broker job create`; give its id to --job.",
+        )
     if grant.max_leases is not None:
         yield Finding(
             "max_leases",

@@ -71,6 +71,7 @@ def moment(typed: date | str) -> datetime:
 NAME = text(pattern=NAME_PATTERN, remedy="Use letters, digits, `.`, `_` and `-`.")
 DIGEST = _hex(64)
 PPID = _hex(32)
+JOB = _hex(32)  # its id, or a lease's
 _AUDIENCE = text(_audience, pattern="[!-~]{1,256}", remedy="Use ASCII, with no spaces.")
 _ADVISORY = text(str.upper, pattern="[A-Za-z0-9-]{3,64}", remedy='Write it like "INTEL-SA-00615".')
 _PCR_KEY = text(int, pattern="[01]?[0-9]|2[0-3]", remedy="Use a PCR's number, from 0 to 23.")
@@ -106,6 +107,7 @@ GRANT = Table(
         "steady_pcrs": Key(_Several(number(0, PCR_COUNT - 1)), "PCRs fixed during a lease."),
         "pcrs": Key(MapOf(_PCR_KEY, _Several(DIGEST), PCR_COUNT), "Allowed SHA-256 PCR values."),
         "expires": Key(Scalar((datetime, date, str), moment, {}), "When the grant ends."),
+        "job": Key(BOOLEAN, "Whether each run needs a job of the owner's."),
         "max_leases": Key(number(0, 1_000_000), "How many leases the agent may hold at once."),
         "renew": Key(DURATION, "How often a running agent attests again."),
         "lifetime": Key(DURATION, "How long a lease lasts with no renewal."),

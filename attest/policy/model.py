@@ -43,6 +43,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     pcrs: dict[int, tuple[str, ...]] = {}
 
     expires: datetime | None = None
+    job: bool = False
     max_leases: int | None = None
     renew: float = 60.0  # seconds
     lifetime: float = 300.0

@@ -8,7 +8,9 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
 
-from attest.broker import leases, relaying
+import msgspec
+
+from attest.broker import leases, relaying, runs
 from attest.broker.core import Core
 from attest.broker.leases import Lease
 from attest.broker.relaying import Account
@@ -39,7 +41,7 @@ class Call:
     def submit_to(self, rules: Sequence[RelayRule]) -> RelayRule:
         """The rule that allows this call. Asked before it starts, and while it lasts."""
         assert self.request  # noqa: S101 (for the type checker)
-        self.limits = relaying.tightest(rules)
+        self.limits = relaying.tightest(rules, self.lease.budget)
         return choose_rule(self.request, rules)
 
 
@@ -64,6 +66,7 @@ class Ledger:
 
         def work(db: Queries) -> tuple[RelayRule, int]:
             rule = call.submit_to(self._rules(db, call))
+            relaying.require_no_budget_escaped(db, call.lease, call.name)
             (requests, size), (max_requests, max_bytes) = call.account.spent(db), call.limits
             if max_requests is not None and requests >= max_requests:
                 raise _spent(call, f"{max_requests:,} requests")
@@ -72,6 +75,7 @@ class Ledger:
             paid = 0 if max_bytes is None else _portion(max_bytes - size, length)
             call.account.charge(db, 1, paid)
             self._record(db, call, "relay", {})
+            self._note_for_receipt(db, call, None)
             return rule, paid
 
         await leases.rate_again(self._core, call.lease)
@@ -93,7 +97,11 @@ class Ledger:
             call.paid += paid
 
     async def refuse(self, call: Call) -> None:
-        await self._core.store.write(lambda db: self._record(db, call, "relay", {}, call.refusal))
+        def work(db: Queries) -> None:
+            self._record(db, call, "relay", {}, call.refusal)
+            self._note_for_receipt(db, call, _outcome(call))
+
+        await self._core.store.write(work)
 
     def end(self, call: Call) -> None:
         """Its refund and its last record wait for `flush`, so that no request waits for them."""
@@ -139,6 +147,17 @@ class Ledger:
         outcome = {"version": call.version, "status": call.status}
         outcome |= {"sent": call.sent, "received": call.received}
         self._record(db, call, "relay-end", outcome, call.refusal)
+        runs.settle_call(db, call.lease.id, call.id, _outcome(call))
+
+    def _note_for_receipt(self, db: Queries, call: Call, outcome: str | None) -> None:
+        asked = {
+            "secret": call.name,
+            "host": call.host,
+            "method": call.request and call.request.method,
+            "path": call.request and call.request.path[:_MAX_PATH_RECORDED],
+        }
+        text = msgspec.json.encode(asked).decode()
+        runs.note_call(db, call.lease.id, call.id, self._core.clock(), text, outcome)
 
     def _record(
         self,
@@ -163,6 +182,11 @@ class Ledger:
             "path": request and request.path[:_MAX_PATH_RECORDED],
         }
         self._core.record(db, f"agent:{lease.facts.agent}", action, {**about, **details}, refusal)
+
+
+def _outcome(call: Call) -> str:
+    fields = {"status": call.status, "sent": call.sent, "received": call.received}
+    return msgspec.json.encode({**fields, "refusal": call.refusal and call.refusal.code}).decode()
 
 
 def _owed(call: Call) -> int:

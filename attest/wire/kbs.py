@@ -14,6 +14,8 @@ TOKEN_PATH = "/enclave/v1/token"  # noqa: S105
 RELAY_PATH = "/enclave/v1/relay"
 ROOM_PATH = "/enclave/v1/room"
 FINISH_PATH = "/enclave/v1/finish"
+CLOSE_PATH = "/enclave/v1/close"
+RECEIPT_PATH = "/enclave/v1/receipt"
 SESSION_COOKIE = "kbs-session-id"
 
 # Our own member of `additional_evidence`, and of the reply to /attest.
@@ -47,7 +49,10 @@ def sgx_report_data(nonce: str, tee_pubkey: Mapping[str, str], additional_eviden
 
 
 def possession_claims(broker: str, lease: str, nonce: str) -> dict[str, str]:
-    """What a renewal signs with the lease's first key. A quote can name a key that it lacks."""
+    """What a renewal signs with the lease's first key. A quote can name a key that it lacks.
+
+    An enclave that began a job, and never heard so, names the job in the lease's place.
+    """
     return {"broker": broker, "lease": lease, "nonce": nonce}
 
 

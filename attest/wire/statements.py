@@ -17,6 +17,7 @@ from attest.wire.encoding import b64url, canonical_json, unb64url
 
 LEASE = "enclave-lease+jwt"
 POSSESSION = "enclave-possession+jwt"
+CLOSED = "enclave-closed+jwt"  # the broker's countersignature of a run
 
 _ES256 = ec.ECDSA(hashes.SHA256())
 

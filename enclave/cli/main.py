@@ -10,6 +10,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NoReturn
 
 from attest.errors import BadInput, Problem, Refused
@@ -73,10 +74,14 @@ def _dispatch(words: list[str]) -> int:
     parser = _Parser(prog=f"enclave {name}", description=COMMANDS[name], allow_abbrev=False)
     command.configure(parser)
     own = _own_words(words)
-    arguments = parser.parse_args(own[1:] if name == "run" else words[1:])
+    arguments = parser.parse_args(own[1:] if _takes_agent_args(own) else words[1:])
     arguments.agent_args = words[len(own) + 1 :]
     code: int = command.run(arguments)
     return code
+
+
+def _takes_agent_args(own: list[str]) -> bool:
+    return own[0] == "run" or (own[0] == "broker" and ("job", "create") in pairwise(own))
 
 
 def _own_words(words: list[str]) -> list[str]:

@@ -63,22 +63,21 @@ class DevelopmentOwner:
 
     @asynccontextmanager
     async def job(
-        self, job: str, measurement: str, config: BundleConfig, given: Mapping[str, bytes | str]
-    ) -> AsyncIterator[None]:
-        """Hold one run's secrets, apart from every other run's, for the length of the block."""
-        await self.ask(
+        self, measurement: str, config: BundleConfig, given: Mapping[str, bytes | str]
+    ) -> AsyncIterator[str]:
+        """Yield a new job's id. Its secrets are held, apart from other runs', during the block."""
+        opened = await self.ask(
             "open-job",
-            job=job,
             broker=config.broker.fingerprint,
             agent=config.agent.name,
             measurement=measurement,
             secrets=_values(config, given),
         )
         try:
-            yield
+            yield opened["job"]
         finally:
             with suppress(Unavailable):
-                await self.ask("close-job", job=job)
+                await self.ask("close-job", job=opened["job"])
 
     async def ask(self, kind: str, **fields: object) -> dict[str, Any]:
         # Shielded: a cancelled run must not leave its reply for the next one to read.

@@ -31,7 +31,6 @@ class _Prepare(msgspec.Struct, tag_field="kind", tag="prepare"):
 
 
 class _OpenJob(msgspec.Struct, tag_field="kind", tag="open-job"):
-    job: str
     broker: str
     agent: str
     measurement: str
@@ -72,10 +71,10 @@ class _Owner:
         self._no_tpm = no_tpm
         self._allowed: dict[str, Grant] = {}  # by measurement
 
-    async def handle(self, request: _Request) -> None:
+    async def handle(self, request: _Request) -> dict[str, str]:
         if isinstance(request, _CloseJob):
             self._secrets.jobs.pop(request.job, None)
-            return
+            return {}
         if request.broker != self._broker.identity.fingerprint:
             raise BadInput(
                 "This bundle pins another broker than this machine's development one.",
@@ -83,16 +82,19 @@ class _Owner:
             )
         if isinstance(request, _OpenJob):
             await self._allow(request.agent, request.measurement)
-            self._secrets.jobs[request.job] = request
-        elif request.tpm and self._no_tpm:
+            job = await self._broker.create_job(request.agent)
+            self._secrets.jobs[job.id] = request
+            return {"job": job.id}
+        if request.tpm and self._no_tpm:
             remedy = f"{self._no_tpm.remedy} Or set tpm = false under [attestation]."
             raise Problem(self._no_tpm.cause, remedy)
+        return {}
 
     async def _allow(self, agent: str, wanted: str) -> None:
         if wanted in self._allowed or not (built := self._home.recall(agent, wanted)):
             return
         measurement, config = built
-        grant = read_grant(config.grant_table(measurement))
+        grant = read_grant({**config.grant_table(measurement), "job": True})
         kept = {code: old for code, old in self._allowed.items() if not _clash(old, grant)}
         if any(
             job.measurement in self._allowed.keys() - kept for job in self._secrets.jobs.values()
@@ -127,9 +129,10 @@ async def _serve(state: Path, listener: socket.socket, connect_to: list[ConnectT
     channel = socket.socket(fileno=sys.stdin.fileno())
     reader, writer = await asyncio.open_unix_connection(sock=channel, limit=_MAX_REQUEST_BYTES)
 
-    def reply(problem: Problem | None) -> None:
-        fields = {"error": problem.cause, "remedy": problem.remedy} if problem else {}
-        writer.write(msgspec.json.encode(fields) + b"\n")
+    def reply(answer: Problem | dict[str, str]) -> None:
+        if isinstance(answer, Problem):
+            answer = {"error": answer.cause, "remedy": answer.remedy}
+        writer.write(msgspec.json.encode(answer) + b"\n")
 
     home, secrets = DevelopmentHome(state), _JobSecrets()
     try:
@@ -143,8 +146,7 @@ async def _serve(state: Path, listener: socket.socket, connect_to: list[ConnectT
             owner = _Owner(home, broker, secrets, no_tpm)
             async for line in reader:
                 try:
-                    await owner.handle(msgspec.json.decode(line, type=_Request))
-                    reply(None)
+                    reply(await owner.handle(msgspec.json.decode(line, type=_Request)))
                 except Problem as problem:
                     reply(problem)
     except Problem as problem:

@@ -5,6 +5,7 @@ from attest.broker.admin.audit import AuditAdmin
 from attest.broker.admin.budgets import BudgetAdmin
 from attest.broker.admin.collateral import CollateralAdmin
 from attest.broker.admin.hosts import HostAdmin
+from attest.broker.admin.jobs import JobAdmin
 from attest.broker.admin.leases import LeaseAdmin
 from attest.broker.admin.policy import PolicyAdmin
 from attest.broker.admin.secrets import SecretAdmin
@@ -18,6 +19,7 @@ class Admin(
     BudgetAdmin,
     CollateralAdmin,
     HostAdmin,
+    JobAdmin,
     LeaseAdmin,
     PolicyAdmin,
     SecretAdmin,

@@ -3,7 +3,8 @@
 import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, checked, reads
-from attest.broker.relaying import Account, tightest
+from attest.broker.jobs import job_by_id
+from attest.broker.relaying import UNLIMITED, Account, Limits, tightest
 from attest.broker.store import Queries
 from attest.errors import BadInput
 from attest.policy.keys import NAME
@@ -12,7 +13,7 @@ from attest.policy.keys import NAME
 class Spending(msgspec.Struct, frozen=True):
     agent: str
     name: str
-    holder: str  # a measurement
+    holder: str  # a job's id, or else a measurement
     requests: int
     bytes: int  # with what is set aside for calls in progress
     max_requests: int | None
@@ -42,20 +43,30 @@ class BudgetAdmin(AdminBase):
                 name,
                 holder,
             )
-            if not count:
+            lifted = db.run(
+                "DELETE FROM job_budgets "
+                "WHERE agent = ? AND name = ? AND measurement = COALESCE(?, measurement)",
+                *(agent, name, holder),
+            )
+            if not (count or lifted):
                 raise BadInput("Nothing of that budget is spent.", "See `enclave broker budgets`.")
             self._record(db, "reset-budget", agent=agent, name=name, holder=holder)
             return count
 
         return await self.core.store.write(reset)
 
-    def _limits(self, db: Queries, account: Account) -> tuple[int | None, int | None]:
+    def _limits(self, db: Queries, account: Account) -> Limits:
+        code, own = account.holder, UNLIMITED
+        if db.one("SELECT 1 FROM jobs WHERE id = ?", account.holder):
+            job = job_by_id(db, account.holder)
+            code, own = job.measurement or "", (job.max_requests, job.max_bytes)
         return tightest(
             [
                 grant.relay[account.name]
                 for grant in self.core.settings(db).policy.grants
                 if grant.agent == account.agent
                 and account.name in grant.relay
-                and (grant.measurements is None or account.holder in grant.measurements)
-            ]
+                and (grant.measurements is None or code in grant.measurements)
+            ],
+            own,
         )

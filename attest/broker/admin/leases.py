@@ -6,13 +6,14 @@ import msgspec
 
 from attest.broker import leases
 from attest.broker.admin.base import AdminBase, changes, checked, checked_reason, reads
+from attest.broker.admin.jobs import known_job
 from attest.broker.hosts import RevocationKind, because, find_hosts, require_nothing_revoked
 from attest.broker.leases import Lease
 from attest.broker.store import Queries
 from attest.errors import BadInput, Refused, Unavailable
-from attest.policy.keys import DIGEST, NAME, PPID
+from attest.policy.keys import DIGEST, JOB, NAME, PPID
 
-_SUBJECTS = {"measurement": DIGEST, "host": NAME, "platform": PPID}
+_SUBJECTS = {"measurement": DIGEST, "host": NAME, "platform": PPID, "job": JOB}
 
 
 class LeaseStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,6 +68,8 @@ class LeaseAdmin(AdminBase):
                 raise BadInput(
                     f"No host has enrolled as {subject}.", "See `enclave broker hosts list`."
                 )
+            if kind == "job":
+                known_job(db, subject)
             now = self.core.clock()
             row = (kind, subject, reason, now)
             db.run("INSERT INTO revocations VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", *row)

@@ -9,6 +9,7 @@ from enclave.cli.broker import (
     budgets,
     collateral,
     hosts,
+    jobs,
     leases,
     lifecycle,
     policy,
@@ -18,7 +19,8 @@ from enclave.cli.broker import (
 
 def configure(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for group in (lifecycle, secrets, policy, hosts, leases, budgets, collateral, audit, access):
+    groups = lifecycle, secrets, policy, hosts, jobs, leases, budgets, collateral, audit, access
+    for group in groups:
         group.register(commands)
     # So that they may also come before the command's name.
     parser.add_argument("--dir", help=argparse.SUPPRESS)

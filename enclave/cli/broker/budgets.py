@@ -8,14 +8,16 @@ from enclave.cli.output import table
 def register(commands: Commands) -> None:
     parser = command(commands, "budgets", "show or reset what relayed secrets have spent", _budgets)
     parser.add_argument("--reset", metavar="AGENT/NAME", help="start this secret's budgets afresh")
-    parser.add_argument("--measurement", metavar="HEX", help="with --reset, only this code's")
+    whose = parser.add_mutually_exclusive_group()
+    whose.add_argument("--measurement", metavar="HEX", help="with --reset, only this code's")
+    whose.add_argument("--job", metavar="ID", help="with --reset, only this job's")
 
 
 async def _budgets(arguments: Arguments) -> None:
     if arguments.reset is not None:
         return await _reset(arguments)
-    if arguments.measurement is not None:
-        raise BadInput("--measurement goes with --reset.", "Add --reset AGENT/NAME.")
+    if arguments.measurement is not None or arguments.job is not None:
+        raise BadInput("--measurement and --job go with --reset.", "Add --reset AGENT/NAME.")
     async with connect(arguments) as admin:
         budgets = await admin.budgets()
     rows = [
@@ -27,7 +29,7 @@ async def _budgets(arguments: Arguments) -> None:
         )
         for each in budgets
     ]
-    heads = ["secret", "requests", "bytes", "measurement"]
+    heads = ["secret", "requests", "bytes", "job or measurement"]
     return report(arguments, table(heads, rows, "Nothing is spent."), budgets=budgets)
 
 
@@ -36,7 +38,8 @@ async def _reset(arguments: Arguments) -> None:
     if not slash:
         raise BadInput("--reset takes AGENT/NAME.", "See `enclave broker budgets`.")
     async with connect(arguments) as admin:
-        count = await admin.reset_budget(agent, name, arguments.measurement)
+        holder = arguments.measurement if arguments.job is None else arguments.job
+        count = await admin.reset_budget(agent, name, holder)
     report(arguments, f"Reset {count} budget(s) of {agent}/{name}.", reset=count)
 
 

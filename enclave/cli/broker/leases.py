@@ -17,6 +17,7 @@ def register(commands: Commands) -> None:
     parser = command(commands, "revoke", "stop running agents, and refuse new ones", _revoke)
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--lease", metavar="ID", help="one run; the same code can start again")
+    what.add_argument("--job", metavar="ID", help="a job's run; its code then needs a job to run")
     what.add_argument("--measurement", metavar="HEX", help="this code, anywhere")
     what.add_argument("--host", metavar="NAME", help="anything on this enrolled host")
     what.add_argument("--platform", metavar="PPID", help="anything on this SGX platform")

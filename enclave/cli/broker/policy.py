@@ -50,6 +50,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--tpm", action="store_true", help="require a TPM, whatever it declares")
     parser.add_argument("--paired", action="store_true", help="require a TPM enrolled with a PPID")
     parser.add_argument("--secure-boot", action="store_true", help="require Secure Boot")
+    parser.add_argument("--require-job", dest="job", action="store_true", help="a job for each run")
     parser.add_argument("--expires", metavar="WHEN", help="a date, or a time from now such as 30d")
     parser.add_argument("--max-leases", type=int, metavar="N", help="cap concurrent runs")
     parser.add_argument("--renew", type=duration, metavar="TIME", help="attest this often (1m)")
@@ -140,7 +141,7 @@ def _with_budgets(table: dict[str, Any], arguments: Arguments) -> dict[str, Any]
 
 
 def _conditions(arguments: Arguments) -> dict[str, Any]:
-    keys = ("paired", "secure_boot", "max_leases", "renew", "lifetime", "why")
+    keys = ("paired", "secure_boot", "job", "max_leases", "renew", "lifetime", "why")
     chosen = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
     for _, key, _, _ in _LISTS:
         if words := getattr(arguments, key):
@@ -173,6 +174,7 @@ def _describe(grant: Grant) -> list[tuple[str, str]]:
         ("TPM", ", ".join(tpm)),
         ("hosts", ", ".join(grant.hosts or ["any that is enrolled" if grant.tpm else "any"])),
         *((f"PCR {index}", " or ".join(values)) for index, values in grant.pcrs.items()),
+        ("job", "required for each run" * grant.job),
         ("leases", f"renewed every {grant.renew:g} s, lapsing after {grant.lifetime:g} s{cap}"),
         ("expires", when(grant.expires.timestamp()) if grant.expires else "never"),
     ]

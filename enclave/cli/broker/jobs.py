@@ -1,0 +1,133 @@
+"""job create, list, show and cancel; and receipt."""
+
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from attest.broker.admin.base import checked
+from attest.broker.admin.jobs import DEFAULT_LIFETIME, JobStatus
+from attest.documents import SIZE
+from attest.errors import BadInput
+from attest.files import write_whole
+from attest.policy import parse_policy
+from attest.policy.keys import moment
+from enclave.cli.broker.common import (
+    Arguments,
+    Commands,
+    command,
+    connect,
+    duration,
+    group,
+    report,
+    when,
+)
+from enclave.cli.output import say, table
+
+
+def register(commands: Commands) -> None:
+    job = group(commands, "job", "order single runs")
+    parser = command(job, "create", "order one run, and print its id for the host", _create)
+    parser.epilog = "Words after `--` go to the agent, and never through the host."
+    parser.add_argument("agent", metavar="AGENT", help="the name in its manifest")
+    parser.add_argument("--measurement", metavar="HEX", help="only this code may run it")
+    parser.add_argument("--max-requests", type=int, metavar="N", help="per relayed secret")
+    parser.add_argument("--max-bytes", metavar="SIZE", help="per relayed secret, such as 100MiB")
+    parser.add_argument("--expires", metavar="WHEN", help="begin by this date, or within (1d)")
+    parser = command(job, "list", "show the latest jobs", _list)
+    parser.add_argument("--last", type=int, default=100, metavar="N", help="how many (100)")
+    parser = command(job, "show", "show a job's terms and what became of it, never keys", _show)
+    parser.add_argument("job", metavar="ID")
+    parser = command(job, "cancel", "withdraw a job that has not begun", _cancel)
+    parser.add_argument("job", metavar="ID")
+
+    parser = command(commands, "receipt", "fetch the receipt of a run that has closed", _receipt)
+    parser.add_argument("id", metavar="ID", help="its job's, or its lease's")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="(default: stdout)")
+
+
+async def _create(arguments: Arguments) -> None:
+    terms = _terms(arguments)
+    async with connect(arguments) as admin:
+        job = await admin.create_job(arguments.agent, **terms)
+        grants = parse_policy(await admin.policy()).grants
+    if not any(grant.agent == job.agent for grant in grants):
+        say(f"enclave: no grant is for {job.agent} yet: run `enclave broker allow BUNDLE`.")
+    report(arguments, job.id, id=job.id, job=job)
+
+
+def _terms(arguments: Arguments) -> dict[str, Any]:
+    size = arguments.max_bytes
+    return {
+        "measurement": arguments.measurement,
+        "args": arguments.agent_args,
+        "max_requests": arguments.max_requests,
+        "max_bytes": None if size is None else checked(SIZE, size, "--max-bytes"),
+        "lifetime": DEFAULT_LIFETIME if arguments.expires is None else _until(arguments.expires),
+    }
+
+
+def _until(typed: str) -> float:
+    try:
+        return duration(typed)
+    except BadInput:
+        try:
+            return moment(typed).timestamp() - time.time()
+        except BadInput:
+            raise BadInput(
+                "--expires takes a date, or a time from now.", "Write 2031-01-31, or 2h."
+            ) from None
+
+
+async def _list(arguments: Arguments) -> None:
+    async with connect(arguments) as admin:
+        jobs = await admin.jobs(arguments.last)
+    rows = [(job.id, job.agent, _state(job), when(job.created)) for job in jobs]
+    report(arguments, table(["job", "agent", "state", "created"], rows, "No jobs."), jobs=jobs)
+
+
+async def _show(arguments: Arguments) -> None:
+    async with connect(arguments) as admin:
+        job = await admin.job(arguments.job)
+    limits = ((job.max_requests, "requests"), (job.max_bytes, "bytes"))
+    rows = [
+        ("job", job.id),
+        ("state", _state(job)),
+        *(("failure", failure) for failure in job.failures),
+        ("agent", job.agent),
+        ("measurement", job.measurement or "any that the policy allows"),
+        ("arguments", shlex.join(job.args)),
+        *(("input", f"{path} sha256:{digest}") for path, digest in job.inputs.items()),
+        *(("output", f"{path} to {', '.join(to)}") for path, to in job.outputs.items()),
+        ("console", ", ".join(job.console)),
+        ("budget", ", ".join(f"{most:,} {unit}" for most, unit in limits if most is not None)),
+        ("created", when(job.created)),
+        ("began", when(job.began)) if job.began else ("expires", when(job.expires)),
+        ("lease", job.lease or ""),
+    ]
+    lines = [f"{name:<12} {value}".replace("\n", "\\n") for name, value in rows if value]
+    report(arguments, "\n".join(lines), job=job)
+
+
+def _state(job: JobStatus) -> str:
+    if job.state != "closed":
+        return job.state
+    return f"closed, exit status {job.exit_status}{', incomplete' * bool(job.failures)}"
+
+
+async def _cancel(arguments: Arguments) -> None:
+    async with connect(arguments) as admin:
+        await admin.cancel_job(arguments.job)
+    report(arguments, "Cancelled the job.")
+
+
+async def _receipt(arguments: Arguments) -> None:
+    async with connect(arguments) as admin:
+        receipt = await admin.receipt(arguments.id)
+    if arguments.output is None:
+        sys.stdout.buffer.write(receipt)  # one JSON object, with or without --json
+        sys.stdout.buffer.flush()
+    else:
+        write_whole(arguments.output, receipt)
+        report(arguments, f"Wrote {arguments.output}.", path=str(arguments.output))
