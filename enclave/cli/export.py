@@ -1,0 +1,82 @@
+"""`enclave export oci` and `enclave export kubernetes`"""
+
+import argparse
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from enclave.bundle.read import read_bundle
+from enclave.cli.output import say, show, show_json, table
+from enclave.export import places
+from enclave.export.kubernetes import options
+from enclave.export.kubernetes.files import prerequisites, write_objects
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    forms = parser.add_subparsers(dest="form", required=True, metavar="FORM")
+
+    def form(name: str, summary: str) -> argparse.ArgumentParser:
+        made = forms.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        made.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
+        made.add_argument("--json", action="store_true", help="print one JSON object")
+        return made
+
+    oci = form("oci", "write an image of the bundle with the runner, and one of the broker")
+    oci.add_argument(
+        "bundle", type=Path, nargs="?", metavar="BUNDLE", help="without it, the broker alone"
+    )
+    kubernetes = form("kubernetes", "write the objects that run the bundle, and its broker")
+    kubernetes.add_argument("bundle", type=Path, metavar="BUNDLE")
+    options.add_options(kubernetes)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    (_oci if arguments.form == "oci" else _kubernetes)(arguments)
+    return 0
+
+
+def _oci(arguments: argparse.Namespace) -> None:
+    from enclave.export.images import export_images
+
+    folder = arguments.output
+    made = export_images(arguments.bundle, folder, say if sys.stderr.isatty() else lambda _: None)
+    if arguments.json:
+        show_json({"ok": True, "layout": str(folder), **msgspec.to_builtins(made)})
+        return
+    for warning in made.warnings:
+        say(f"enclave: warning: {warning}")
+    rows = [(f"oci:{folder}:{i.name}", f"{i.size / 2**20:.0f} MiB", i.digest) for i in made.images]
+    show(table(["image", "size", "digest"], rows, ""))
+    if arguments.bundle:
+        show(f"The agent's container needs {folder / places.SECCOMP_FILE}: see docs/images.md.")
+
+
+def _kubernetes(arguments: argparse.Namespace) -> None:
+    bundle = read_bundle(arguments.bundle)
+    cluster = options.read_options(arguments, bundle, version("enclave-runner"))
+    files = [str(path) for path in write_objects(bundle, cluster, arguments.output)]
+    needs = prerequisites(bundle.config, cluster)
+    warnings = []
+    if "@" not in cluster.broker_image:
+        warnings.append(
+            "The broker's image is named by a tag, so whoever can move that tag gets the master "
+            "key. Give --broker-image NAME@DIGEST."
+        )
+    if not cluster.brokers and not bundle.config.broker.simulated:
+        warnings.append(
+            "The agent expects its broker in the same cluster, whose operator can then read every "
+            "secret. Apply broker.yaml to a cluster that you trust, and give --broker URL."
+        )
+    if arguments.json:
+        images = {"agent": cluster.image, "broker": cluster.broker_image}
+        show_json(
+            {"ok": True, "files": files, "images": images, "needs": needs, "warnings": warnings}
+        )
+        return
+    for warning in warnings:
+        say(f"enclave: warning: {warning}")
+    show(f"Wrote {' and '.join(files)}. They expect, as docs/deploy.md explains:")
+    for need in (f"Image {cluster.image}", f"Image {cluster.broker_image}", *needs):
+        show(f"  {need}")

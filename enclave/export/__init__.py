@@ -1,0 +1,1 @@
+"""A bundle in the forms that container engines and Kubernetes take."""

@@ -1,0 +1,88 @@
+"""This installation of enclave-runner and its libraries, as a layer. No index is asked."""
+
+from collections.abc import Collection, Iterator
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+import attest
+import enclave
+import sim
+from attest.errors import Unavailable
+from enclave.bundle import packs
+from enclave.bundle.cache import LayerCache
+from enclave.bundle.layers import Layer, stamp
+from enclave.bundle.libraries import Libraries
+from enclave.bundle.lock import normalized
+from enclave.bundle.packages import INSTALLER_NOTES
+from enclave.bundle.probe import Interpreter
+
+__all__ = ["installed_files", "runner_layer"]
+
+PROJECT = "enclave-runner"
+_FOR_BUILDS = ("uv",)  # an image runs bundles, and builds none
+
+
+def installed_files(extras: Collection[str]) -> dict[str, Path]:
+    """By their paths below site-packages."""
+    files: dict[str, Path] = {}
+    for distribution in _closure(extras):
+        if distribution.files is None:
+            raise Unavailable(
+                f"{distribution.name} was installed with no list of its files.",
+                f"Install {PROJECT} with pip or uv, in a virtual environment.",
+            )
+        for file in distribution.files:
+            ours = distribution.name == PROJECT
+            # Our own record may hold just a pointer to a checkout, so its sources follow below.
+            if _travels(file.as_posix()) and (not ours or file.parts[0].endswith(".dist-info")):
+                files[file.as_posix()] = Path(file.locate())
+    for package in (attest, enclave, sim):
+        folder = Path(package.__path__[0])
+        files |= {str(path.relative_to(folder.parent)): path for path in folder.rglob("*.py")}
+    return dict(sorted(files.items()))
+
+
+def runner_layer(
+    files: dict[str, Path], interpreter: Interpreter, below: Layer, cache: LayerCache
+) -> Layer:
+    site = interpreter.site_packages
+    placed = {f"{site}/{name}": source for name, source in files.items()}
+
+    def fill(layer: Layer) -> None:
+        for path, source in placed.items():
+            layer.add_file(path, source)
+        Libraries(layer, interpreter, [below]).satisfy(placed)
+        packs.add_pack(layer, "packages", [site], packs.compile_modules(layer, site, interpreter))
+
+    stamps = {name: stamp(source) for name, source in files.items()}
+    return cache.get("runner", [below.digest, stamps], fill)
+
+
+def _travels(name: str) -> bool:
+    """Scripts, bytecode and an installer's notes tell where and when it was installed."""
+    outside = name.startswith(("../", "/"))
+    return not (outside or name.endswith(".pyc") or INSTALLER_NOTES.fullmatch(name))
+
+
+def _closure(extras: Collection[str]) -> Iterator[metadata.Distribution]:
+    waiting = [(PROJECT, extra) for extra in ("", *extras)]
+    seen = set()
+    while waiting:
+        name, extra = wanted = waiting.pop()
+        if wanted in seen or name in _FOR_BUILDS:
+            continue
+        seen.add(wanted)
+        try:
+            distribution = metadata.distribution(name)
+        except metadata.PackageNotFoundError:
+            chosen = f"[{','.join(extras)}]" if extras else ""
+            raise Unavailable(
+                f"The image needs {name}, which is not installed here.",
+                f"Install it: pip install '{PROJECT}{chosen}'",
+            ) from None
+        yield distribution
+        for needed in map(Requirement, distribution.requires or ()):
+            if not needed.marker or needed.marker.evaluate({"extra": extra}):
+                waiting += [(normalized(needed.name), each) for each in ("", *needed.extras)]

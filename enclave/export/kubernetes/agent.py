@@ -1,0 +1,235 @@
+"""The agent's Job or CronJob, and its NetworkPolicy.
+
+A node enrols once, in the first pod that lands on it, and keeps the record in NODE_FOLDER. So a
+join token is spent by nodes and not by pods, and its expiry stops no node that has joined.
+"""
+
+import math
+import os
+
+from attest.errors import BadInput
+from enclave.bundle.archive import Bundle
+from enclave.config import BundleConfig, Folder
+from enclave.export import places
+from enclave.export.kubernetes import common
+from enclave.export.kubernetes.common import Cluster, Object, literal, mount, object_name
+from enclave.export.kubernetes.network import egress_rules
+from enclave.export.kubernetes.resources import agent_resources
+from enclave.gramine.checks import AESM_SOCKET
+from enclave.guest import layout
+
+__all__ = ["TOKEN_KEY", "TOKEN_SECRET", "agent_objects", "claims", "enrols"]
+
+TOKEN_SECRET = "enclave-join-token"  # noqa: S105 (a name)
+TOKEN_KEY = "token.json"  # noqa: S105
+NODE_FOLDER = "/var/lib/enclave-pods"
+START_SECONDS = 600  # beside the manifest's time: for the pull, enrolment and an enclave's start
+ENROLMENT_RETRIES = 4
+
+_ENROLMENTS = f"{places.HOME}/enrolments"
+_TOKEN_FOLDER = "/run/secrets/join"  # noqa: S105
+_AESM_FOLDER = os.path.dirname(AESM_SOCKET)
+_BLOCK = 4096
+
+
+def agent_objects(bundle: Bundle, cluster: Cluster) -> list[Object]:
+    config = bundle.config
+    _check(config, cluster)
+    name = object_name(config.agent.name)
+    labels = {"app.kubernetes.io/name": "enclave-agent", "app.kubernetes.io/instance": name}
+    annotations = {
+        "enclave-runner/agent": config.agent.name,
+        "enclave-runner/measurement": bundle.measurement,
+        "sgx.intel.com/quote-provider": None if config.broker.simulated else "aesmd",
+    }
+    metadata = {"labels": labels, "annotations": annotations}
+    # An agent acts on the world, so only a pod in which it never started is tried again.
+    ran = {"containerName": "agent", "operator": "NotIn", "values": [0]}
+    job = {
+        "backoffLimit": ENROLMENT_RETRIES,
+        "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": ran}]},
+        "template": {"metadata": metadata, "spec": _pod(bundle, cluster)},
+    }
+    policy = common.head("networking.k8s.io/v1", "NetworkPolicy", name, cluster.namespace, labels)
+    policy["spec"] = {
+        "podSelector": {"matchLabels": labels},
+        "policyTypes": ["Ingress", "Egress"],
+        "egress": egress_rules(config, cluster),
+    }
+    if cluster.schedule is None:
+        own = f"{name}-{common.short_digest(job)}"  # a Job cannot be changed once it exists
+        return [
+            policy,
+            common.head("batch/v1", "Job", own, cluster.namespace, labels) | {"spec": job},
+        ]
+    repeated = common.head("batch/v1", "CronJob", name, cluster.namespace, labels)
+    repeated["spec"] = {
+        "schedule": cluster.schedule,
+        "timeZone": "Etc/UTC",
+        "concurrencyPolicy": "Forbid",
+        "jobTemplate": {"spec": job},
+    }
+    return [policy, repeated]
+
+
+def enrols(config: BundleConfig) -> bool:
+    return config.tpm or config.broker.simulated
+
+
+def claims(config: BundleConfig, cluster: Cluster) -> dict[Folder, str]:
+    """The PersistentVolumeClaim of each host folder."""
+    return {
+        folder: cluster.claims.get(folder.path)
+        or object_name(config.agent.name + folder.path.replace("/", "-", 1))
+        for folder in config.files
+        if folder.mode != "measured"
+    }
+
+
+def _check(config: BundleConfig, cluster: Cluster) -> None:
+    if not config.broker.simulated and config.gramine is None:
+        raise BadInput(
+            "This bundle pins a hardware broker but was not built for Gramine, so it cannot run.",
+            "Build it with --gramine.",
+        )
+    if cluster.args and not config.agent.host_args:
+        raise BadInput("This agent takes no arguments from the host.", "Leave out --arg.")
+    if (config.sealed or config.agent.console == "sealed") and not cluster.job:
+        raise BadInput(
+            "A bundle with anything sealed runs only under a job, which is good for one run.",
+            "Make one with `enclave broker job create`, and give --job ID.",
+        )
+    paths = [folder.path for folder in claims(config, cluster)]
+    if unknown := sorted(cluster.claims.keys() - paths):
+        raise BadInput(
+            f"The bundle has no read or write folder at {', '.join(unknown)}.",
+            f"It has: {', '.join(paths) or 'none'}.",
+        )
+
+
+def _pod(bundle: Bundle, cluster: Cluster) -> Object:
+    config, time = bundle.config, bundle.config.limits.time
+    volumes = [{"name": "state", "emptyDir": {}}, common.scratch_volume()]
+    for claim in dict.fromkeys(claims(config, cluster).values()):
+        volumes.append({"name": _volume(claim), "persistentVolumeClaim": {"claimName": claim}})
+    if enrols(config):
+        volumes += [_node_folder("node", NODE_FOLDER), common.secret_volume("token", TOKEN_SECRET)]
+    if not config.broker.simulated:
+        volumes.append(_node_folder("aesmd-socket", _AESM_FOLDER))  # as Intel's webhook names it
+    return {
+        **common.pod_basics(cluster.groups),
+        "hostUsers": cluster.privileged,  # an unmasked /proc is granted only in a user namespace
+        "restartPolicy": "Never",
+        "activeDeadlineSeconds": time and min(math.ceil(time) + START_SECONDS, 2**31 - 1),
+        "initContainers": [_prepare(cluster), _enrol(config, cluster)] if enrols(config) else None,
+        "containers": [_agent(bundle, cluster)],
+        "volumes": volumes,
+    }
+
+
+def _prepare(cluster: Cluster) -> Object:
+    """The kubelet makes the node's folder for root. This hands it over, and touches nothing else."""
+    code = f"import os; os.chown('/node', {places.USER_ID}, {places.USER_ID})"
+    root = {"runAsUser": 0, "runAsNonRoot": False}
+    capabilities = {"capabilities": {"drop": ["ALL"], "add": ["CHOWN"]}}
+    return {
+        "name": "prepare",
+        "image": cluster.image,
+        "command": [layout.PYTHON, "-I", "-c", code],
+        "resources": _small({}),
+        "securityContext": common.unprivileged() | root | capabilities,
+        "volumeMounts": [mount("node", "/node", writable=True)],
+    }
+
+
+def _enrol(config: BundleConfig, cluster: Cluster) -> Object:
+    args = ["enrol", "--if-needed", f"--token={_TOKEN_FOLDER}/{TOKEN_KEY}", "--name=$(NODE_NAME)"]
+    args += [f"--broker={literal(url)}" for url in cluster.broker_urls]
+    node = {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+    opens_device = cluster.privileged and not config.broker.simulated
+    return {
+        "name": "enrol",
+        "image": cluster.image,
+        "args": args if config.tpm else [*args, "--no-tpm"],
+        "env": [node, *common.proxy_variables(cluster)],
+        "resources": _small(_tpm(config, cluster)),
+        "securityContext": _jailer(cluster) if opens_device else common.unprivileged(),
+        "volumeMounts": [
+            *_own_folders(),
+            mount("node", _ENROLMENTS, writable=True),
+            mount("token", _TOKEN_FOLDER),
+        ],
+    }
+
+
+def _agent(bundle: Bundle, cluster: Cluster) -> Object:
+    config = bundle.config
+    args = ["run", places.BUNDLE, "--verbose", *(f"--broker={url}" for url in cluster.broker_urls)]
+    mounts = _own_folders()
+    for number, (folder, claim) in enumerate(claims(config, cluster).items()):
+        args.append(f"--mount={folder.path}=/mnt/{number}")
+        mounts.append(mount(_volume(claim), f"/mnt/{number}", writable=folder.mode == "write"))
+    if enrols(config):
+        mounts.append(mount("node", _ENROLMENTS))
+    if not config.broker.simulated:
+        mounts.append(mount("aesmd-socket", _AESM_FOLDER))
+    elif config.gramine:
+        args.append("--backend=gramine-direct")
+    if config.limits.cpus and config.limits.cpus % 1:
+        args.append("--waive=cpus")  # the container's quota keeps it, where the runner cannot
+    if cluster.job:
+        args.append(f"--job={cluster.job}")
+    if cluster.args:
+        args += ["--", *cluster.args]
+    staged = sum(entry.size + _BLOCK for entry in bundle.entries)
+    return {
+        "name": "agent",
+        "image": cluster.image,
+        "args": [*map(literal, args)],
+        "env": common.proxy_variables(cluster) or None,
+        "resources": agent_resources(config, staged, _tpm(config, cluster)),
+        "securityContext": _jailer(cluster),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": mounts,
+    }
+
+
+def _jailer(cluster: Cluster) -> Object:
+    """What it takes to build the jail: see docs/images.md. Never root, and no capability."""
+    if cluster.privileged:
+        return {"privileged": True, "readOnlyRootFilesystem": True}
+    seccomp = {"type": "Unconfined"}
+    if cluster.seccomp_profile:
+        seccomp = {"type": "Localhost", "localhostProfile": cluster.seccomp_profile}
+    return {
+        **common.unprivileged(),
+        "procMount": "Unmasked",
+        "seccompProfile": seccomp,
+        "appArmorProfile": {"type": "Unconfined"},
+    }
+
+
+def _tpm(config: BundleConfig, cluster: Cluster) -> dict[str, str]:
+    """Only a device plugin opens a device to an unprivileged container; a hostPath does not."""
+    chip = config.tpm and not config.broker.simulated
+    return {cluster.tpm_resource: "1"} if chip and not cluster.privileged else {}
+
+
+def _small(devices: dict[str, str]) -> Object:
+    memory = {"memory": "256Mi"}
+    return {"requests": {"cpu": "100m", **memory, **devices}, "limits": memory | devices}
+
+
+def _own_folders() -> list[Object]:
+    return [
+        mount("state", places.HOME, writable=True),
+        mount("scratch", places.SCRATCH, writable=True),
+    ]
+
+
+def _node_folder(name: str, path: str) -> Object:
+    return {"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}}
+
+
+def _volume(claim: str) -> str:
+    return object_name(f"claim-{claim}")

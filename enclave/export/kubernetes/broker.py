@@ -1,0 +1,117 @@
+"""Replicas of the broker, on a PostgreSQL store that the owner has initialised."""
+
+from enclave.export import places
+from enclave.export.kubernetes import common
+from enclave.export.kubernetes.common import BROKER, BROKER_LABELS, Cluster, Object
+
+__all__ = ["broker_objects"]
+
+ADMIN_PORT = 8444
+DRAIN_DELAY = 5  # for the Service to stop sending to a replica
+DRAIN_TIME = 20
+
+_SECRETS = "/run/secrets/broker"
+
+
+def broker_objects(cluster: Cluster) -> list[Object]:
+    def make(version: str, kind: str, **spec: object) -> Object:
+        head = common.head(version, kind, BROKER, cluster.broker_namespace, BROKER_LABELS)
+        return {**head, "spec": spec}
+
+    selector = {"matchLabels": BROKER_LABELS}
+    return [
+        make(
+            "networking.k8s.io/v1",
+            "NetworkPolicy",
+            podSelector=selector,
+            policyTypes=["Ingress"],  # which shuts the admin port to other pods
+            ingress=[{"ports": [{"protocol": "TCP", "port": places.BROKER_PORT}]}],
+        ),
+        make(
+            "v1",
+            "Service",
+            type="LoadBalancer" if cluster.load_balancer else "ClusterIP",
+            selector=BROKER_LABELS,
+            # Named so that no mesh takes it for HTTP: TLS must end in the broker.
+            ports=[{"name": "tls", "port": places.BROKER_PORT, "targetPort": "public"}],
+        ),
+        make(
+            "policy/v1",
+            "PodDisruptionBudget",
+            selector=selector,
+            maxUnavailable=1,
+            unhealthyPodEvictionPolicy="AlwaysAllow",  # or a database's outage blocks every drain
+        ),
+        make(
+            "apps/v1",
+            "Deployment",
+            replicas=cluster.replicas,
+            selector=selector,
+            strategy={"rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
+            template={"metadata": {"labels": BROKER_LABELS}, "spec": _pod(cluster)},
+        ),
+    ]
+
+
+def _pod(cluster: Cluster) -> Object:
+    return {
+        **common.pod_basics(),
+        "terminationGracePeriodSeconds": DRAIN_DELAY + DRAIN_TIME + 10,
+        "topologySpreadConstraints": [
+            {
+                "topologyKey": key,
+                "maxSkew": 1,
+                "whenUnsatisfiable": "ScheduleAnyway",
+                "labelSelector": {"matchLabels": BROKER_LABELS},
+            }
+            for key in ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
+        ],
+        "containers": [_container(cluster)],
+        "volumes": [common.secret_volume("secrets", BROKER), common.scratch_volume()],
+    }
+
+
+def _container(cluster: Cluster) -> Object:
+    args = ["broker", "serve", f"--listen=0.0.0.0:{places.BROKER_PORT}"]
+    args += [f"--admin-listen=0.0.0.0:{ADMIN_PORT}"]
+    args += [f"--drain-delay={DRAIN_DELAY}", f"--drain-time={DRAIN_TIME}"]
+    if cluster.public_url:
+        args.append(f"--public-url={common.literal(cluster.public_url)}")
+    files = {
+        "ENCLAVE_STORE_URL_FILE": "store-url",
+        "ENCLAVE_MASTER_KEY_FILE": "master-key",
+        "PGSSLROOTCERT": "store-ca.crt",
+    }
+    variables = [{"name": name, "value": f"{_SECRETS}/{key}"} for name, key in files.items()]
+    return {
+        "name": "broker",
+        "image": cluster.broker_image,
+        "args": args,
+        "env": [*variables, *common.proxy_variables(cluster)],
+        "ports": [
+            {"name": "public", "containerPort": places.BROKER_PORT},
+            {"name": "admin", "containerPort": ADMIN_PORT},
+        ],
+        # Only readiness depends on the database: a restart would not bring that back.
+        "startupProbe": _probe("/livez", period=2, failures=60),
+        "livenessProbe": _probe("/livez", period=10, failures=3),
+        "readinessProbe": _probe("/healthz", period=5, failures=2),
+        "resources": {
+            "requests": {"cpu": "250m", "memory": "256Mi"},
+            "limits": {"memory": "512Mi"},
+        },
+        "securityContext": common.unprivileged(),
+        "volumeMounts": [
+            common.mount("secrets", _SECRETS),
+            common.mount("scratch", places.SCRATCH, writable=True),
+        ],
+    }
+
+
+def _probe(path: str, *, period: int, failures: int) -> Object:
+    return {
+        "httpGet": {"scheme": "HTTPS", "port": "public", "path": path},
+        "periodSeconds": period,
+        "timeoutSeconds": 3,
+        "failureThreshold": failures,
+    }

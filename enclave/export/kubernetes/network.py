@@ -1,0 +1,68 @@
+"""The ways out that a pod's gateway needs. A NetworkPolicy knows addresses and ports, not names."""
+
+from collections.abc import Iterator
+
+from attest.net.hosts import as_address
+from attest.net.proxy import Proxy
+from attest.net.public import GLOBAL_IPV6, SPECIAL_IPV4, SPECIAL_IPV6
+from enclave.config import BundleConfig, NetworkRule
+from enclave.export import places
+from enclave.export.kubernetes.common import BROKER_LABELS, Cluster, Object
+from enclave.run.brokers import parse_broker_url
+
+__all__ = ["egress_rules"]
+
+
+def egress_rules(config: BundleConfig, cluster: Cluster) -> list[Object]:
+    # The operator chose these, so the gateway lets them be private.
+    wanted = [NetworkRule(*parse_broker_url(url), private=True) for url in cluster.brokers]
+    wanted += config.network
+    if (proxy := cluster.proxy) is not None:
+        wanted = [rule for rule in wanted if _may_go_directly(rule.host, proxy)]
+        wanted.append(NetworkRule(proxy.host, proxy.port, private=True))
+    rules = list(_outside(wanted))
+    if not cluster.brokers:
+        broker = _pods(cluster.broker_namespace, BROKER_LABELS)
+        rules.insert(0, {"to": [broker], "ports": [_tcp(places.BROKER_PORT)]})
+    hosts = [rule.host for rule in (*wanted, *config.network)]
+    if not cluster.brokers or not all(map(as_address, hosts)):
+        resolver = _pods("kube-system", {"k8s-app": "kube-dns"})
+        rules.insert(0, {"to": [resolver], "ports": [{"protocol": "UDP", "port": 53}, _tcp(53)]})
+    return rules
+
+
+def _may_go_directly(host: str, proxy: Proxy) -> bool:
+    suffix = host.removeprefix("*")
+    covers_one = suffix != host and any(str(each).endswith(suffix) for each in proxy.exceptions)
+    return covers_one or not proxy.carries(host)
+
+
+def _outside(wanted: list[NetworkRule]) -> Iterator[Object]:
+    ports: dict[str, set[int]] = {}
+    for rule in wanted:
+        address = as_address(rule.host)
+        kind = "anywhere" if rule.private else "public"
+        where = f"{address}/{address.max_prefixlen}" if address else kind
+        ports.setdefault(where, set()).add(rule.port)
+    for where, numbers in sorted(ports.items()):
+        yield {"to": _peers(where), "ports": [_tcp(number) for number in sorted(numbers)]}
+
+
+def _peers(where: str) -> list[Object] | None:
+    if where == "anywhere":
+        return None  # some network plugins match no pod by an ipBlock
+    if where != "public":
+        return [{"ipBlock": {"cidr": where}}]
+    ranges = {"0.0.0.0/0": SPECIAL_IPV4, str(GLOBAL_IPV6): SPECIAL_IPV6}
+    return [{"ipBlock": {"cidr": cidr, "except": [*map(str, but)]}} for cidr, but in ranges.items()]
+
+
+def _pods(namespace: str, labels: dict[str, str]) -> Object:
+    return {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+        "podSelector": {"matchLabels": labels},
+    }
+
+
+def _tcp(port: int) -> Object:
+    return {"protocol": "TCP", "port": port}
