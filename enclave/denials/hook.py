@@ -25,6 +25,10 @@ PAUSE_SECONDS = 0.1
 _LAST_REPORTS = 1000  # more than a socket's buffer holds
 
 _OF_THE_RUNNER = (layout.RUNNER_ADDRESS, layout.STDERR_ADDRESS, layout.PORTER_ADDRESS)
+_LIMITS = {  # those that only make a call fail
+    b"processes": "A process died of being refused a new process or thread.",
+    b"open_files": "A process died of having too many open files.",
+}
 _SCRATCH = ("/tmp/", "/dev/", "/proc/self/", "/gramine/", f"{layout.SECRETS_FOLDER}/")  # noqa: S108
 # A file that is missing from these is missing on any machine, or is a library looking about.
 _ORDINARY = (
@@ -110,6 +114,8 @@ class GuestReports:
                 self._file("socket", name, is_folder=False)
             case b"resolve" | b"connect" | b"udp" if 0 < int(number) < 65536:
                 self._peer(word, name, int(number))
+            case b"limit" if name in _LIMITS:
+                self._record(Event("limit", "guest", _LIMITS[name], name=name.decode()), "")
 
     def _listen(self) -> None:
         self._loop.add_reader(self._listener, self._take_a_turn)

@@ -114,6 +114,7 @@ def _die_of(error: BaseException) -> NoReturn:
     error.__traceback__ = trace
     vars(sys).update(last_type=type(error), last_value=error, last_traceback=trace, last_exc=error)
     try:
+        sys.audit("sys.excepthook", sys.excepthook, type(error), error, trace)  # as Python does
         sys.excepthook(type(error), error, trace)
     except Exception:  # noqa: BLE001
         sys.__excepthook__(type(error), error, trace)

@@ -27,6 +27,7 @@ MAX_REMEMBERED = 4096
 
 _WRITING = posix.O_WRONLY | posix.O_RDWR | posix.O_CREAT | posix.O_TRUNC
 _INTERNET, _UNIX, _DATAGRAMS = (2, 10), 1, 2  # AF_INET and AF_INET6; AF_UNIX; SOCK_DGRAM
+_EMFILE = 24
 _HTTPS_PORT = 443
 _FIRST_EPHEMERAL_PORT = 32768
 
@@ -38,6 +39,7 @@ _own_names: "tuple[str, ...]"
 _readable: "tuple[str, ...]"
 _writable: "tuple[str, ...]"
 _alone = False  # no other process can be in the jail, so far
+_spawner: object = None  # the code that last started a process
 
 _bound: "set[int]" = set()
 _told: "set[tuple[str, int, str]]" = set()
@@ -161,8 +163,28 @@ def _binding(arguments: "Arguments") -> None:
 
 
 def _spawning(_: "Arguments") -> None:
-    global _alone
+    global _alone, _spawner
     _alone = False
+    _spawner = sys._getframe(2).f_code
+
+
+def _dying(arguments: "Arguments") -> None:
+    """The runner only samples these limits, and would miss a process that dies of one at once."""
+    _, kind, error, trace = arguments
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    no_thread = kind is RuntimeError and error.args == ("can't start new thread",)
+    if no_thread or (kind is BlockingIOError and trace.tb_frame.f_code is _spawner):
+        _tell("limit", 0, "processes")
+    elif kind is OSError and error.errno == _EMFILE:
+        # A report takes a descriptor, and only a child can spare one at no cost to the agent.
+        if (child := posix.fork()) == 0:
+            try:
+                posix.closerange(0, 3)
+                _tell("limit", 0, "open_files")
+            finally:
+                posix._exit(0)
+        posix.waitpid(child, 0)
 
 
 _WATCHED: "dict[str, Callable[[Arguments], None]]" = {
@@ -179,6 +201,7 @@ _WATCHED: "dict[str, Callable[[Arguments], None]]" = {
     "socket.getaddrinfo": _resolving,
     **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg"), _reaching),
     "socket.bind": _binding,
+    "sys.excepthook": _dying,
     **dict.fromkeys(
         ("subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system"), _spawning
     ),

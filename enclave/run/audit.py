@@ -122,12 +122,16 @@ class Recorder:
             return ()
         from enclave.denials.changes import reconciled
 
-        seen = {(e.kind, e.host, e.port) for e in denials if e.observer == "gateway"}
+        seen = {_subject(e) for e in denials if e.observer != "guest"}
         return tuple(
             _explained(event, change)
             for event, change in reconciled(denials).items()
-            if event.observer != "guest" or (event.kind, event.host, event.port) not in seen
+            if event.observer != "guest" or _subject(event) not in seen
         )
+
+
+def _subject(event: Event) -> tuple[object, ...]:
+    return event.kind, event.host, event.port, event.name
 
 
 def _explained(event: Event, change: "Change | None") -> Event:

@@ -1,6 +1,7 @@
 """Each limit, from the manifest to the report. Every hog stops by itself if its limit fails."""
 
 import errno
+import io
 import os
 import tempfile
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest_asyncio
 from enclave.jail import mounts
 from enclave.jail.cgroups import own_parents
 from enclave.limits import defaults, disk
+from tests.denials.support import records
 from tests.jail.harness import until
 from tests.limits.runs import BACKENDS, MIB, runs_on
 from tests.run.processes import alive, descendants
@@ -283,3 +285,24 @@ async def test_a_vast_sparse_file_that_was_left_does_not_upset_the_next_run(runs
         with open(f"{out}/vast", "wb") as file:
             file.truncate(2**63 - 1)
         assert (await runs.run("pass", TIGHT, Path(out).resolve())).report.outcome == "exited"
+
+
+@pytest.mark.parametrize(
+    ("code", "limits"),
+    [
+        ("files = [open('/dev/null') for _ in range(99)]", ["open_files"]),
+        ("for _ in range(30): os.fork() or (time.sleep(20), os._exit(0))", ["processes"]),
+        ("for _ in range(30): Thread(None, time.sleep, args=[9], daemon=1).start()", ["processes"]),
+        ("(lambda: os.system('exit'))(), os.read(os.pipe2(os.O_NONBLOCK)[0], 1)", []),
+    ],
+    ids=["files", "forks", "threads", "another-error"],
+)
+async def test_the_guest_tells_of_a_limit_that_the_agent_dies_of(runs, code, limits):
+    if runs.backend != "sim" or "processes" not in own_parents():
+        pytest.skip("needs the kernel to refuse the agent's own calls")
+    audit = io.BytesIO()
+    code = f"import os, time; from threading import Thread\n{code}"
+    report = (await runs.run(code, TIGHT, audit=audit)).report
+    told = [e for e in records(audit.getvalue()) if e["metadata"]["log_provider"] == "guest"]
+    assert [each["unmapped"]["name"] for each in told] == limits
+    assert (report.exit_code, [each.name for each in report.denials]) == (1, limits)
