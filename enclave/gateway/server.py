@@ -17,6 +17,7 @@ from enclave.gateway import dns
 from enclave.gateway.dial import Dialler, Resolve, system_resolve
 from enclave.gateway.events import Kind, NetworkEvent, NetworkUsage, Reporter
 from enclave.gateway.plan import BROKER, MAX_WILDCARD_NAMES, AddressBook, NetworkPlan
+from enclave.gateway.replicas import Replicas
 from enclave.gateway.tls import OpeningCheck
 from enclave.gateway.tunnel import Pipes, Tunnel, is_readable, reset
 from enclave.jail.spec import Listen
@@ -24,7 +25,6 @@ from enclave.jail.spec import Listen
 MAX_CONNECTIONS = 256
 MAX_BROKER_CONNECTIONS = 16  # counted apart, so that a busy agent cannot crowd out a renewal
 CONNECT_SECONDS = 30.0
-BROKER_CONNECT_SECONDS = 4.0
 DRAIN_SECONDS = 1.0
 _ACCEPT_RETRY_SECONDS = 0.1
 WITHDRAWN = "its rule was withdrawn from this run"
@@ -46,6 +46,7 @@ class Gateway:
         brokers: Sequence[tuple[str, int]],
         relayed: Collection[str] = (),
         relays: Sequence[tuple[str, int]] = (),
+        broker_ca: str | None = None,
         on_event: Callable[[NetworkEvent], None],
         resolve: Resolve = system_resolve,
         proxy: Proxy | None = None,
@@ -54,12 +55,14 @@ class Gateway:
         self._plan = plan
         self._sockets = {listen: sockets[listen] for listen in plan.listeners}
         self._connect_to = connect_to
-        self._brokers = brokers
-        self._relayed, self._relays = relayed, relays or brokers
+        self._first_broker = brokers[0] if brokers else (BROKER.address, BROKER.port)
+        self._relayed = relayed
         self._report = Reporter(on_event, self.usage)
         self._book = AddressBook(plan)
         self._dialler = Dialler(resolve, proxy)
-        self._broker_dialler = Dialler(resolve, proxy)
+        to_owner = Dialler(resolve, proxy)
+        self._brokers = Replicas("broker", brokers, to_owner, broker_ca)
+        self._relays = Replicas("relay", relays or brokers, to_owner, broker_ca)
         self._pipes = Pipes()
         self._clients: _Clients = {}
         self._broker_clients: _Clients = {}
@@ -245,24 +248,12 @@ class Gateway:
         if rule in self._withdrawn:
             raise Refused("connect", WITHDRAWN)
         if host in self._relayed:  # on any port, and whatever --connect-to says
-            return await self._dial_owner("relay", self._relays)
+            return await self._relays.connect()
         host, port, chosen = destination(self._connect_to, host, port)
         private = chosen or rule.private or as_address(rule.host) is not None
         return await self._dialler.dial(
             host, port, private=private, timeout=CONNECT_SECONDS, wildcard=host != rule.host
         )
-
-    async def _dial_owner(self, what: str, addresses: Sequence[tuple[str, int]]) -> socket.socket:
-        failures = []
-        for host, port in addresses:
-            try:
-                return await self._broker_dialler.dial(
-                    host, port, private=True, timeout=BROKER_CONNECT_SECONDS
-                )
-            except Unavailable as problem:
-                failures.append(f"{host} port {port}: {problem.cause}")
-        tried = "; nor at ".join(failures) or "any address"
-        raise Unavailable(f"Cannot reach the {what} at {tried}.")
 
     async def _reach_broker(self, client: socket.socket) -> None:
         def on_close(refusal: Refused | None) -> None:
@@ -271,12 +262,11 @@ class Gateway:
                 self._block("tls", BROKER.address, BROKER.port, refusal.cause)
 
         try:
-            server = await self._dial_owner("broker", self._brokers)
+            server = await self._brokers.connect()
         except Unavailable as problem:
             on_close(None)
             reset(client)
-            first = self._brokers[0] if self._brokers else (BROKER.address, BROKER.port)
-            self._report(NetworkEvent(True, "broker", *first, problem.cause))
+            self._report(NetworkEvent(True, "broker", *self._first_broker, problem.cause))
             return
         # The relay shares the broker's port. By this door it would escape limits and withdrawals.
         check = OpeningCheck(BROKER_NAME)

@@ -101,6 +101,7 @@ class Instance:
                 brokers=site.brokers,
                 relayed=self.config.relayed_hosts,
                 relays=site.relays,
+                broker_ca=self.config.broker.ca,
                 proxy=site.proxy,
                 on_event=self._note,
             )
