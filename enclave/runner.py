@@ -127,6 +127,11 @@ class Runner:
     async def _serve(self, instance: Instance, request: Request) -> Result:
         request.check(instance.config)
         if self._owner:
+            if request.job is not None:
+                raise BadInput(
+                    "The development broker makes a job for each run by itself.",
+                    "--job goes with --broker.",
+                )
             async with self._owner.job(
                 instance.measurement, instance.config, request.secrets
             ) as job:
@@ -136,7 +141,7 @@ class Runner:
                 "Secrets come from the broker, never from the host.",
                 "Use `enclave broker secret set`; --secret goes with --dev.",
             )
-        return await instance.serve(request, None)
+        return await instance.serve(request, request.job_id)
 
     @asynccontextmanager
     async def _launch(self, bundle: Path, mounts: Mounts) -> AsyncIterator[Instance]:

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import os
+import shlex
 import signal
 import sys
 from collections.abc import AsyncIterator, Iterable
@@ -18,16 +19,18 @@ from enclave.cli.output import say
 from enclave.cli.proxy import add_proxy_options, chosen_proxy
 from enclave.denials.outputs import outputs
 from enclave.denials.summary import summary
-from enclave.run.report import EXIT_CODES, Outcome, Report, Step
+from enclave.run.report import EXIT_CODES, Outcome, Report, Result, Step
 from enclave.runner import Runner
 
-_OWN_FILES = ("report", "audit")  # the options that name a file for the runner to write
+_OWN_FILES = ("report", "receipt", "audit")  # the options that name a file for the runner to write
+_LABELS = {"refused": "refused: ", "lease-lost": "lease lost: ", "incomplete": "incomplete: "}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Words after `--` go to the agent, if its manifest sets host_args. The exit code is the "
-        "agent's, or 124 time limit, 125 could not start, 126 refused or lease lost, 137 killed."
+        "agent's, or 124 time limit, 125 could not start, 126 refused, lease lost or not closed, "
+        "137 killed."
     )
     add = parser.add_argument
     add("target", type=Path, metavar="MANIFEST|BUNDLE")
@@ -42,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="B",
         help="sim, gramine-direct or gramine-sgx (the default if built with --gramine)",
     )
+    add("--job", metavar="ID", help="the owner's order for this run")
     add("--secret", action="append", metavar="NAME=FILE", help="with --dev, a secret's value")
     add("--mount", action="append", metavar="PATH=DIR", help="the host's side of a folder")
     add(
@@ -58,6 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="run even where this machine cannot enforce that limit",
     )
     add("--report", type=Path, metavar="F", help="write a JSON report of the run")
+    add("--receipt", type=Path, metavar="F", help="write the run's signed receipt")
     add("--audit", type=Path, metavar="F", help="append the run's events, as OCSF JSON lines")
     add("-v", "--verbose", action="store_true", help="show each step, as on a terminal")
 
@@ -94,7 +99,9 @@ def _is_manifest(target: Path) -> bool:
 
 def _attempt(arguments: argparse.Namespace) -> Report:
     try:
-        return asyncio.run(_run(arguments))
+        if arguments.receipt is None:
+            return asyncio.run(_run(arguments)).report
+        return _run_for_receipt(arguments)
     except Problem as problem:
         outcome: Outcome = "refused" if isinstance(problem, Refused) else "not-started"
         return Report(
@@ -106,7 +113,28 @@ def _attempt(arguments: argparse.Namespace) -> Report:
         )
 
 
-async def _run(arguments: argparse.Namespace) -> Report:
+class _NoReceipt(Exception):
+    """Leaves the receipt's file unwritten."""
+
+
+def _run_for_receipt(arguments: argparse.Namespace) -> Report:
+    path: Path = arguments.receipt
+    if path.is_dir():
+        raise BadInput(f"--receipt names the folder {path}.", "Name a file.")
+    # Opened first, so that no job is used up for a receipt that cannot be written.
+    with suppress(_NoReceipt), replacing(path) as file:
+        result = asyncio.run(_run(arguments))
+        if result.receipt is None:
+            raise _NoReceipt
+        file.write(result.receipt)
+    if result.receipt is None:
+        say(f"enclave: there is no receipt{f'; {path} is not of this run' * path.exists()}")
+    elif arguments.dev:
+        say(f"enclave: check it with `enclave verify receipt {shlex.quote(str(path))} --dev`")
+    return result.report
+
+
+async def _run(arguments: argparse.Namespace) -> Result:
     verbose = arguments.verbose or sys.stderr.isatty()
     mounts = _pairs(arguments.mount, "--mount", "PATH=DIR")
     secrets = {
@@ -131,6 +159,8 @@ async def _run(arguments: argparse.Namespace) -> Report:
             result = await runner.run(
                 bundle,
                 args=arguments.agent_args,
+                job=arguments.job,
+                receipt=arguments.receipt is not None,
                 mounts={**manifest_mounts, **mounts},
                 secrets=secrets,
                 stdin=os.fdopen(0, "rb", buffering=0, closefd=False) if sys.stdin else b"",
@@ -143,8 +173,9 @@ async def _run(arguments: argparse.Namespace) -> Report:
     if verbose:
         say(f"enclave: {result.report.protection}")
     if signals.first == signal.SIGINT:
-        return msgspec.structs.replace(result.report, exit_code=128 + signal.SIGINT)
-    return result.report
+        report = msgspec.structs.replace(result.report, exit_code=128 + signal.SIGINT)
+        return msgspec.structs.replace(result, report=report)
+    return result
 
 
 class _Signals:
@@ -221,8 +252,12 @@ def _conclude(report: Report) -> int:
             say(f"enclave: Gramine: {line}")
     for remark in summary(report):
         say(f"enclave: {remark}")
+    if report.outcome not in ("incomplete", "lease-lost") and report.closing_trouble:
+        say(f"enclave: at the run's close, says the guest: {report.closing_trouble}")
+    elif report.outcome == "exited" and not report.closed:
+        say("enclave: the run never closed: the agent left by os._exit, exec, a crash or a signal")
     if report.outcome != "exited":
-        label = {"refused": "refused: ", "lease-lost": "lease lost: "}.get(report.outcome, "")
+        label = _LABELS.get(report.outcome, "")
         if report.observer == "guest":
             label = f"{label.removesuffix(': ')}, says the guest: "
         say(f"enclave: {label}{Problem(report.reason, report.remedy)}")

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from enclave.guest import layout
 
-__all__ = ["run_agent"]
+__all__ = ["Uncaught", "run_agent"]
 
 _OUR_PACKAGES = ("enclave", "attest")
 _LAUNCH_FLAGS = {
@@ -23,6 +23,10 @@ _LAUNCH_FLAGS = {
     "safe_path": False,
 }
 _hidden: list[ModuleType] = []  # kept alive for the guest's threads
+
+
+class Uncaught(SystemExit):
+    """The agent died of an exception, which has been printed."""
 
 
 def run_agent(entry: str, args: list[str], folder: str = layout.AGENT_FOLDER) -> NoReturn:
@@ -122,4 +126,4 @@ def _die_of(error: BaseException) -> NoReturn:
         # Python ends by SIGINT, after its exit handlers, if this reaches it. It is printed already.
         sys.excepthook = lambda *_: None
         raise error
-    raise SystemExit(1)
+    raise Uncaught(1)

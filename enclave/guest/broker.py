@@ -34,14 +34,30 @@ class BrokerConnection:
                 "Check the broker's address, or build again with this broker's identity.json.",
             ) from None
         self._lines = self._socket.makefile("rb")
+        self._address = self._socket.getsockname()
         self.cookie = cookie
+        self.max_reply_bytes = kbs.MAX_MESSAGE_BYTES
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._lines.close()
         self._socket.close()
+
+    def resume(self, timeout: float) -> bool:
+        """Whether it is still ours: the agent may have closed it, and used its number again."""
+        try:
+            if self._socket.getsockname() == self._address:
+                self._socket.settimeout(timeout)
+                return True
+        except OSError:
+            pass
+        self._socket.detach()
+        return False
 
     def request(self, path: str, body: object = None, bearer: str = "") -> dict[str, Any]:
         """POST `body`, or GET if there is none. Only a 200 returns."""
@@ -71,7 +87,7 @@ class BrokerConnection:
             if not name:
                 return status, self._lines.read(length)
             if name.lower() == "content-length":
-                length = max(0, min(int(value), kbs.MAX_MESSAGE_BYTES))
+                length = max(0, min(int(value), self.max_reply_bytes))
             elif name.lower() == "set-cookie":
                 self.cookie = value.partition(";")[0].strip()
         raise ValueError("too many headers")

@@ -1,14 +1,15 @@
 """One attestation, from the broker's challenge to secrets in hand."""
 
+import hashlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from attest.wire import jwe, kbs, statements
+from attest.wire import closing, jwe, kbs, statements
 from attest.wire.encoding import b64, canonical_json
 from attest.wire.keys import CURVE, from_jwk
 from enclave.guest import layout
@@ -32,9 +33,18 @@ class Attester:
         self._statement_key = from_jwk(config["broker"]["statement_key"])
         self._secret_versions: dict[str, object] = {}
         self._credentials = ("", "")
-        self.job: str | None = None
+        self._broker = hashlib.sha256(canonical_json(config["broker"])).hexdigest()
+        self._has_asked = False
+        self._kept: list[BrokerConnection] = []  # the first attestation's, for a short run's close
+        self.job: str | None = None  # the id, which is the host's word
+        # The job's agent, measurement, args, inputs, outputs and console: the broker's word.
+        self.order: dict[str, Any] | None = None
         self.lease: dict[str, Any] = {}
         self.lease_began = 0.0  # on this process's monotonic clock
+
+    @property
+    def lease_lapses(self) -> float:
+        return float(self.lease_began + self.lease["exp"] - self.lease["iat"])
 
     def attest(self, runner: RunnerLink, timeout: float) -> None:
         """Gain or renew the lease, and deliver the secrets that are due."""
@@ -45,16 +55,49 @@ class Attester:
         cookie, token = self._credentials
 
         def ask() -> dict[str, Any]:
-            connection = connect(layout.BROKER_ADDRESS, timeout)
-            with BrokerConnection(connection, self._tls, cookie) as broker:
+            with self._connect(timeout, cookie) as broker:
                 return broker.request(path, body, token)
 
         return _or_outage(ask)
 
+    def sign_closing(self, manifest: bytes, **outcome: Any) -> dict[str, object]:
+        lease, digest = self.lease["id"], hashlib.sha256(manifest).hexdigest()
+        claims = closing.closing_claims(
+            broker=self._broker, lease=lease, job=self.job, manifest_sha256=digest, **outcome
+        )
+        statement = statements.sign(closing.CLOSING, claims, self._key)
+        return {"lease": lease, "statement": statement, "manifest": manifest.decode()}
+
+    def close(self, request: Mapping[str, object], timeout: float) -> str:
+        """Send the closing statement, and return the broker's countersignature."""
+
+        def ask() -> str:
+            with self._take_kept(timeout) or self._connect(timeout) as broker:
+                return str(broker.request(kbs.CLOSE_PATH, request)["countersignature"])
+
+        return _or_outage(ask)
+
+    def hang_up(self) -> None:
+        """A long run leaves no idle connection at the broker."""
+        if kept := self._take_kept(1.0):
+            kept.close()
+
+    def _take_kept(self, timeout: float) -> BrokerConnection | None:
+        try:
+            kept = self._kept.pop()
+        except IndexError:
+            return None
+        return kept if kept.resume(timeout) else None
+
+    def _connect(self, timeout: float, cookie: str = "") -> BrokerConnection:
+        return BrokerConnection(connect(layout.BROKER_ADDRESS, timeout), self._tls, cookie)
+
     def _exchange(self, runner: RunnerLink, timeout: float) -> None:
         began = time.monotonic()
         finished = _step_timer(runner)
-        with BrokerConnection(connect(layout.BROKER_ADDRESS, timeout), self._tls) as broker:
+        is_first = not self.lease
+        with ExitStack() as held:
+            broker = held.enter_context(self._connect(timeout))
             hello = {"version": kbs.VERSION, "tee": "sgx", "extra-params": {}}
             nonce = broker.request(kbs.AUTH_PATH, hello)["nonce"]
             finished("challenged")
@@ -76,8 +119,11 @@ class Attester:
                     "additional_evidence": additional_text,
                 },
             }
+            self._has_asked = True
             reply = broker.request(kbs.ATTEST_PATH, request)
             grant = reply[kbs.EXTENSION]
+            if is_first and self.job is not None:
+                self.order = json.loads(jwe.decrypt(grant["order"], self._key))
             self._credentials = broker.cookie, reply["token"]
             self._accept_lease(grant["lease"], nonce, began)
             runner.ask("lease", statement=grant["lease"])
@@ -85,13 +131,15 @@ class Attester:
 
             if self._fetch_secrets(broker, grant["secrets"]):
                 finished("secret released")
+            if is_first:
+                held.pop_all()
+                self._kept.append(broker)
 
     def _claims(self, nonce: str) -> dict[str, object]:
-        identity = hashes.Hash(hashes.SHA256())
-        identity.update(canonical_json(self._config["broker"]))
-        broker, lease, proof = identity.finalize().hex(), self.lease.get("id"), None
-        if lease:
-            held = kbs.possession_claims(broker, lease, nonce)
+        broker, lease, proof = self._broker, self.lease.get("id"), None
+        # An attempt whose answer was lost may have begun the job, which only this key can resume.
+        if self._has_asked and (subject := lease or self.job):
+            held = kbs.possession_claims(broker, subject, nonce)
             proof = statements.sign(statements.POSSESSION, held, self._key)
         return {
             "version": kbs.EXTENSION_VERSION,

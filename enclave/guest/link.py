@@ -33,8 +33,8 @@ def connect_stderr() -> None:
 
 
 class RunnerLink:
-    def __init__(self) -> None:
-        self._socket = connect(layout.RUNNER_ADDRESS, _TIMEOUT)
+    def __init__(self, timeout: float = _TIMEOUT) -> None:
+        self._socket = connect(layout.RUNNER_ADDRESS, timeout)
         self._lines = self._socket.makefile("rb")
 
     def __enter__(self) -> Self:

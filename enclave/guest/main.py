@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from enclave.guest import agent_module, layout
 from enclave.guest.agent import run_agent
+from enclave.guest.closing import Closing
 from enclave.guest.failures import Failure
 from enclave.guest.handshake import Attester
 from enclave.guest.link import RunnerLink, stop
@@ -17,22 +18,29 @@ from enclave.guest.renewal import attest_first, keep_renewing
 
 def main() -> NoReturn:
     with open(layout.CONFIG, "rb") as file:
-        config = json.load(file)
+        manifest = file.read()
+    config = json.loads(manifest)
     agent = config["agent"]
     attester = Attester(config)
     try:
         with RunnerLink() as runner:
             order = runner.await_order()
-            args = [*agent["args"], *_host_args(agent, order)]
+            host_args = _host_args(agent, order)
             attester.job = order["job"]
             attest_first(attester, runner)
             _prepare_process(agent)
+            closing = Closing(attester, manifest, order)
             runner.ask("starting")
     except Failure as failure:
         stop(failure)
     agent_module.offer(attester, config)
-    keep_renewing(attester)
-    run_agent(agent["entry"], args)
+    keep_renewing(attester, closing.termination.pause)
+    job_args = attester.order["args"] if attester.order else []
+    try:
+        run_agent(agent["entry"], [*agent["args"], *job_args, *host_args])
+    except BaseException as leaving:
+        closing.note_exit(leaving)
+        raise
 
 
 def _host_args(agent: dict[str, Any], order: dict[str, Any]) -> list[str]:

@@ -1,9 +1,9 @@
 """Gets the first lease, keeps it current, and ends the process when it is lost."""
 
 import _thread
-import atexit
 import os
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from attest.wire import kbs
@@ -15,10 +15,14 @@ _FIRST_ATTEMPTS = 5
 _TIMEOUT = 20.0
 _FIRST_PAUSE = 0.1
 _FINISH_TIMEOUT = 2.0
+_SHORT_RUN = 10.0  # seconds
 # Early enough for the exchange to finish within the period.
 _RENEW_AT = 0.8
 
 _exchanging = _thread.allocate_lock()
+_closing = _thread.allocate_lock()
+
+Pause = Callable[[float], None]  # may return early
 
 
 def attest_first(attester: Attester, runner: RunnerLink) -> None:
@@ -29,21 +33,19 @@ def attest_first(attester: Attester, runner: RunnerLink) -> None:
             if not isinstance(failure, Outage) or attempt == _FIRST_ATTEMPTS - 1:
                 _give_back(attester)  # a secret can fail after the lease has begun
                 raise
-        time.sleep(_backoff(attempt, _TIMEOUT))
+        time.sleep(backoff(attempt, _TIMEOUT))
     return None
 
 
-def keep_renewing(attester: Attester) -> None:
+def keep_renewing(attester: Attester, pause: Pause) -> None:
     # Below `threading`, so that an agent which joins all of its threads does not wait for ours.
-    _thread.start_new_thread(_renew_until_lost, (attester,))
-    atexit.register(_leave, attester, os.getpid())  # the first, so it runs after the agent's own
+    _thread.start_new_thread(_renew_until_lost, (attester, pause))
 
 
-def _leave(attester: Attester, owner: int) -> None:
-    if os.getpid() == owner:
-        # Native code must not be running in that thread while the interpreter is torn down.
-        _exchanging.acquire(timeout=1)
-        _give_back(attester)
+def stop_renewing() -> None:
+    _closing.acquire()
+    # Native code must not be running in that thread while the interpreter is torn down.
+    _exchanging.acquire(timeout=1)
 
 
 def _give_back(attester: Attester) -> None:
@@ -55,19 +57,23 @@ def _give_back(attester: Attester) -> None:
             return
 
 
-def _renew_until_lost(attester: Attester) -> NoReturn:
+def _renew_until_lost(attester: Attester, pause: Pause) -> NoReturn:
     try:
         while True:
             due = attester.lease_began + attester.lease["renew"] * _RENEW_AT
-            time.sleep(max(0.0, due - time.monotonic()))
-            _renew(attester)
+            while (left := due - time.monotonic()) > 0:
+                pause(min(left, _SHORT_RUN))
+                attester.hang_up()
+            _renew(attester, pause)
     except Failure as failure:
-        stop(Refusal(failure.code, failure.cause, failure.remedy))
+        lost = Refusal(failure.code, failure.cause, failure.remedy)
     except Exception as error:  # noqa: BLE001 (whatever stops renewal must stop the agent)
-        stop(Refusal("renewal-failed", f"Renewing the lease failed: {type(error).__name__}."))
+        lost = Refusal("renewal-failed", f"Renewing the lease failed: {type(error).__name__}.")
+    _closing.acquire()  # a late renewal may have lost only to the close, whose answer counts
+    stop(lost)
 
 
-def _renew(attester: Attester) -> None:
+def _renew(attester: Attester, pause: Pause) -> None:
     period = attester.lease["renew"]
     attempt = 0
     while True:
@@ -75,14 +81,13 @@ def _renew(attester: Attester) -> None:
             with _exchanging, RunnerLink() as runner:
                 return attester.attest(runner, min(_TIMEOUT, max(period, 1.0)))
         except (Outage, OSError) as outage:
-            lease = attester.lease
-            if time.monotonic() >= attester.lease_began + lease["exp"] - lease["iat"]:
+            if time.monotonic() >= attester.lease_lapses:
                 raise Refusal("lease-lapsed", f"The lease lapsed unrenewed. {outage}") from None
-        time.sleep(_backoff(attempt, period / 4))
+        pause(backoff(attempt, period / 4))
         attempt += 1
 
 
-def _backoff(attempt: int, longest: float) -> float:
+def backoff(attempt: int, longest: float) -> float:
     """With jitter, so that guests do not all return at once to a broker that has just restarted."""
     jitter = 0.5 + os.urandom(1)[0] / 510
     return min(longest, _FIRST_PAUSE * 2.0 ** min(attempt, 16)) * jitter

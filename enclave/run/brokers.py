@@ -1,8 +1,9 @@
-"""The broker as the runner sees it: addresses to forward to, and one question to ask."""
+"""The broker as the runner sees it: addresses to forward to, and two questions to ask."""
 
 import asyncio
 import socket
 from collections.abc import Sequence
+from typing import Any
 from urllib.parse import urlsplit
 
 from attest.errors import BadInput, Unavailable
@@ -17,6 +18,8 @@ from enclave.run.report import Ending
 Address = tuple[str, int]
 
 _TIMEOUT = 5.0
+_RECEIPT_PAUSES = (0, 0.2, 0.5, 1, 2, 4)
+_MAX_REPLY_BYTES = 17 * 1024 * 1024  # a receipt, as a JSON string
 
 
 def parse_broker_url(url: str, what: str = "broker") -> Address:
@@ -36,14 +39,38 @@ async def ask_about_lease(
     brokers: Sequence[Address], identity: BrokerIdentity, lease: str, proxy: Proxy | None = None
 ) -> Ending | None:
     """Return the broker's reason if it has withdrawn the lease. An outage is no verdict."""
+    standing = await _ask(brokers, identity, proxy, f"{kbs.LEASES_PATH}/{lease}")
+    if standing is None or standing["live"] is True:
+        return None
+    return Ending("lease-lost", standing["code"], standing["detail"])
 
-    def ask(connection: socket.socket) -> Ending | None:
+
+async def fetch_receipt(
+    brokers: Sequence[Address], identity: BrokerIdentity, countersignature: str, proxy: Proxy | None
+) -> bytes | None:
+    """Patient enough for a broker to restart."""
+    body = {"countersignature": countersignature}
+    for pause in _RECEIPT_PAUSES:
+        await asyncio.sleep(pause)
+        if reply := await _ask(brokers, identity, proxy, kbs.RECEIPT_PATH, body):
+            return str(reply["receipt"]).encode()
+    return None
+
+
+async def _ask(
+    brokers: Sequence[Address],
+    identity: BrokerIdentity,
+    proxy: Proxy | None,
+    path: str,
+    body: object = None,
+) -> dict[str, Any] | None:
+    """The first answer that any of them gives."""
+
+    def ask(connection: socket.socket) -> dict[str, Any]:
         connection.settimeout(_TIMEOUT)
         with connection, BrokerConnection(connection, pinned_context(identity.ca)) as broker:
-            standing = broker.request(f"{kbs.LEASES_PATH}/{lease}")
-        if standing["live"] is True:
-            return None
-        return Ending("lease-lost", standing["code"], standing["detail"])
+            broker.max_reply_bytes = _MAX_REPLY_BYTES
+            return broker.request(path, body)
 
     for address in brokers:
         try:

@@ -51,6 +51,17 @@ class Starting(_Message, tag="starting"):
     pass
 
 
+class Closed(_Message, tag="closed"):
+    countersignature: str
+
+
+class Unclosed(_Message, tag="unclosed"):
+    refused: bool
+    code: str
+    cause: str
+    whole: bool  # the guest's last work succeeded
+
+
 class Stopped(_Message, tag="stopped"):
     refused: bool
     code: str
@@ -58,7 +69,7 @@ class Stopped(_Message, tag="stopped"):
     remedy: str
 
 
-Message = Ready | StepDone | TpmQuote | SgxQuote | Lease | Starting | Stopped
+Message = Ready | StepDone | TpmQuote | SgxQuote | Lease | Starting | Closed | Unclosed | Stopped
 _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 

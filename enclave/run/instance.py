@@ -25,7 +25,7 @@ from enclave.run.audit import Recorder
 from enclave.run.brokers import Address
 from enclave.run.console import Console
 from enclave.run.control import ControlEndpoint
-from enclave.run.report import EXIT_CODES, Ending, Report, Result
+from enclave.run.report import EXIT_CODES, Ending, Report, Result, exit_code
 from enclave.run.request import Request
 from enclave.run.supervisor import Supervisor
 
@@ -153,9 +153,13 @@ class Instance:
         console.stdout.send_to(request.stdout)
         console.stderr.send_to(request.stderr)
         console.stdin.feed(request.stdin if self.config.agent.host_stdin else b"")
-        supervisor.submit(
-            {"args": list(request.args), "job": job}, request.on_step or (lambda _: None)
-        )
+        order = {
+            "args": list(request.args),
+            "job": job,
+            "backend": self._launch.backend,
+            "needs_closing": request.needs_closing,
+        }
+        supervisor.submit(order, request.on_step or (lambda _: None))
         self._jail.start_clock()
 
         watches = (supervisor.watch_lease(), self._kill_when_ended(), self._stop_when(request.stop))
@@ -170,13 +174,16 @@ class Instance:
         if supervisor.started.is_set():
             supervisor.record("ran", finished_at - supervisor.started_at)
         self._reports.drain()
+        if request.receipt:
+            await supervisor.fetch_receipt()
         ending = self._ending(ended, request)
         self.live.record_end(ending, self._keeper.limits_met(ended))
         return Result(
-            await self.recorder.finish(self._report(ended, request), ending.observer),
+            await self.recorder.finish(self._report(ended, request, job), ending.observer),
             bytes(console.stdout.captured),
             bytes(console.stderr.captured),
             console.stdout.truncated or console.stderr.truncated,
+            supervisor.closure.receipt,
         )
 
     async def _kill_when_ended(self) -> None:
@@ -193,14 +200,14 @@ class Instance:
             self._broker_trouble = event.reason
         self.recorder.network(event)
 
-    def _report(self, ended: Exit, request: Request) -> Report:
+    def _report(self, ended: Exit, request: Request, job: str | None) -> Report:
         supervisor, launch = self.supervisor, self._launch
         ending, log = self._ending(ended, request), self._console.log
         released = any(step.name == "secret released" for step in supervisor.steps)
         delivered = self.config.secrets if released else ()
         return Report(
             outcome=ending.outcome,
-            exit_code=EXIT_CODES.get(ending.outcome, ended.code),
+            exit_code=exit_code(ending.outcome, ended.code),
             code=ending.code,
             reason=ending.reason,
             remedy=ending.remedy,
@@ -212,6 +219,9 @@ class Instance:
             simulated=launch.simulated,
             protection=launch.protection,
             lease=supervisor.lease.id,
+            job=job,
+            closed=bool(supervisor.closure.countersignature),
+            closing_trouble=supervisor.closure.trouble,
             secrets_released=tuple(secret.name for secret in delivered if not secret.relay),
             secrets_relayed=tuple(secret.name for secret in delivered if secret.relay),
             steps=tuple(supervisor.steps),
@@ -231,7 +241,12 @@ class Instance:
             if ending.code == "broker-unreachable" and self._broker_trouble:
                 return msgspec.structs.replace(ending, reason=self._broker_trouble)
             return ending
+        fault = self.supervisor.closure.fault(
+            needs_closing=request.needs_closing, needs_receipt=request.receipt
+        )
         if request.stop.is_set():
+            if fault and self.supervisor.started.is_set():
+                return fault
             return Ending("interrupted", "interrupted", "The run was asked to stop.")
         if ended.signalled and ended.code == EXIT_CODES["killed"]:
             return Ending("killed", "killed", "The agent was killed by SIGKILL.")
@@ -242,7 +257,7 @@ class Instance:
                 f"The enclave ended with code {ended.code} before the agent started.",
                 "See its stderr, and run `enclave doctor`.",
             )
-        return Ending("exited", "", "")
+        return fault or Ending("exited", "", "")
 
 
 @asynccontextmanager

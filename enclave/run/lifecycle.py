@@ -24,6 +24,6 @@ TRANSITIONS: dict[State, dict[str, State]] = {
         "starting": State.RUNNING,
     },
     State.RUNNING: dict.fromkeys(
-        ("step", "tpm-quote", "sgx-quote", "stopped", "lease"), State.RUNNING
+        ("step", "tpm-quote", "sgx-quote", "stopped", "lease", "closed", "unclosed"), State.RUNNING
     ),
 }

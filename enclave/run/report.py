@@ -23,6 +23,7 @@ Outcome = Literal[
     "killed",
     "refused",
     "lease-lost",
+    "incomplete",  # its last work failed, or it lacks the close or the receipt that it needs
     "not-started",
 ]
 
@@ -40,6 +41,12 @@ EXIT_CODES: dict[Outcome, int] = {
     "drift": 137,
     "killed": 137,
 }
+
+
+def exit_code(outcome: Outcome, agents_own: int) -> int:
+    if outcome == "incomplete":
+        return agents_own or EXIT_CODES["lease-lost"]
+    return EXIT_CODES.get(outcome, agents_own)
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -94,6 +101,9 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     simulated: bool | None = None
     protection: str | None = None
     lease: str | None = None
+    job: str | None = None
+    closed: bool = False  # the broker countersigned the run's closing statement
+    closing_trouble: str = ""  # the guest's word on why not, or on what it could not finish
     secrets_released: tuple[str, ...] = ()
     secrets_relayed: tuple[str, ...] = ()  # the agent got only a token for these
     steps: tuple[Step, ...] = ()
@@ -118,6 +128,7 @@ class Result(msgspec.Struct, frozen=True):
     stdout: bytes
     stderr: bytes
     truncated: bool  # there was more than `console.MAX_CAPTURED_BYTES` of either
+    receipt: bytes | None = None  # if `receipt=True` asked for it, and the run closed
 
     @property
     def exit_code(self) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import BinaryIO, TypedDict
 
@@ -17,6 +18,8 @@ MAX_ARGUMENT_BYTES = 128 * 1024
 
 class RunOptions(TypedDict, total=False):
     args: Sequence[str]  # if the manifest sets host_args
+    job: str | None  # its id, from the owner; `dev` makes one by itself
+    receipt: bool  # fetch it, for `Result.receipt`
     secrets: Mapping[str, bytes | str]  # for `dev` alone
     stdin: bytes | BinaryIO  # if the manifest sets host_stdin
     stdout: BinaryIO | None  # None captures it in the result
@@ -31,6 +34,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """`RunOptions`, with the defaults filled in."""
 
     args: Sequence[str] = ()
+    job: str | None = None
+    receipt: bool = False
     secrets: Mapping[str, bytes | str] = {}
     stdin: bytes | BinaryIO = b""
     stdout: BinaryIO | None = None
@@ -43,13 +48,28 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"Request(args={self.args!r}, secrets={list(self.secrets)})"
 
+    @property
+    def job_id(self) -> str | None:
+        return None if self.job is None else self.job.strip().lower()
+
+    @property
+    def needs_closing(self) -> bool:
+        """Whether someone is waiting for its receipt."""
+        return self.receipt or self.job is not None
+
     def check(self, config: BundleConfig) -> None:
+        if self.job_id is not None and not re.fullmatch("[0-9a-f]{32}", self.job_id):
+            raise BadInput(
+                "That is not a job's id.",
+                "Give all 32 hex digits that `enclave broker job create` printed.",
+            )
         if isinstance(self.args, str):
             raise BadInput("`args` is one string.", "Give a list of words.")
         if self.args and not config.agent.host_args:
             raise BadInput(
                 "The manifest admits no arguments from the host.",
-                "Put them in `args` under [agent], or set `host_args = true`, and rebuild.",
+                "Put them in `args` under [agent], or set `host_args = true`, and rebuild. "
+                "Or the owner gives them in a job.",
             )
         if sum(len(os.fsencode(word)) + 1 for word in self.args) > MAX_ARGUMENT_BYTES:
             raise BadInput(

@@ -12,7 +12,8 @@ from enclave.config import BundleConfig
 from enclave.denials.events import as_text
 from enclave.host import Host
 from enclave.run import control
-from enclave.run.brokers import Address, ask_about_lease
+from enclave.run.brokers import Address, ask_about_lease, fetch_receipt
+from enclave.run.closure import Closure
 from enclave.run.lease import LeaseWatch
 from enclave.run.lifecycle import TRANSITIONS, State
 from enclave.run.report import Ending, Outcome, Step
@@ -42,6 +43,7 @@ class Supervisor:
         self._began = time.monotonic()
         self.state = State.BOOTING
         self.lease = LeaseWatch(config.broker, launch.measurement)
+        self.closure = Closure(config.broker)
         self.steps: list[Step] = []
         self._on_step: Callable[[Step], None] = lambda _: None
         self.booted = asyncio.Event()
@@ -83,6 +85,10 @@ class Supervisor:
             case control.Starting():
                 self.started_at = time.monotonic()
                 self.started.set()
+            case control.Closed(countersignature):
+                self.closure.accept(countersignature, self.lease.id)
+            case control.Unclosed():
+                self.closure.note(message)
             case control.Stopped():
                 self.end(self._ending_of(message))
         self.state = TRANSITIONS[self.state][message.kind]
@@ -91,6 +97,11 @@ class Supervisor:
     async def watch_lease(self) -> None:
         await self.started.wait()
         self.end(await self.lease.until_lost(self._investigate))
+
+    async def fetch_receipt(self) -> None:
+        if proof := self.closure.countersignature:
+            identity = self._config.broker
+            self.closure.receipt = await fetch_receipt(self._brokers, identity, proof, self._proxy)
 
     async def _hand_out_order(self) -> dict[str, Any]:
         self.state = TRANSITIONS[self.state]["ready"]
