@@ -1,0 +1,127 @@
+"""Opens a job's sealed inputs before the agent starts, and seals its outputs at the end.
+
+The host reads every `Failure`, so none may name a file or say what is wrong inside an archive.
+"""
+
+import errno
+import json
+import os
+from collections.abc import Callable, Iterator
+from hashlib import sha256
+from typing import Any
+
+from enclave.guest.failures import Failure, Refusal
+from enclave.guest.sealed import archive, carriage, envelope
+from enclave.guest.sealed.archive import Malformed, NewerFormat
+from enclave.guest.sealed.unpacking import Unpacker
+
+_MAX_OMISSIONS = 64  # listed; the rest are counted
+
+Digests = dict[str, dict[str, str]]
+
+
+class SealedFolders:
+    """`job` is the broker's, and the host has had no say in it."""
+
+    def __init__(self, config: dict[str, Any], job: dict[str, Any] | None) -> None:
+        self._modes = {each["path"]: each["mode"] for each in config["files"] if each["sealed"]}
+        self._job = _matching(job, self._modes)
+        self._opened: dict[str, str] = {}
+        self.outputs = [path for path, mode in self._modes.items() if mode == "write"]
+
+    def open_inputs(self) -> None:
+        for path, given in self._job.pop("inputs").items():
+            _open(path, given["digest"], given["key"])
+            self._opened[path] = given["digest"]
+        for path in self._modes.keys() - self.outputs:
+            _make_read_only(path)
+
+    def opened(self) -> Digests:
+        return {"inputs": self._opened}
+
+    def seal(self, path: str, console: Callable[[], dict[str, bytes]] | None) -> Digests:
+        label = {"key": envelope.new_key(), "job": self._job["id"], "path": path}
+        digest = sha256()
+        with carriage.storing(path) as send:
+
+            def write(data: bytes) -> None:
+                digest.update(data)
+                send(data)
+
+            envelope.seal(label, _members(path, console), self._job["outputs"][path], write)
+        return {"outputs": {path: digest.hexdigest()}}
+
+
+def _matching(job: dict[str, Any] | None, modes: dict[str, str]) -> dict[str, Any]:
+    """Each `read` folder needs an input and each `write` folder an output. It may have both."""
+    reads, writes = ({path for path in modes if modes[path] == m} for m in ("read", "write"))
+    flags = [f"--input {path}=FILE" for path in sorted(reads)]
+    flags += [f"--output {path}" for path in sorted(writes)]
+    remedy = f"The owner runs `enclave broker job create AGENT {' '.join(flags)}`."
+    if job is None:
+        cause = "This bundle has sealed folders, and runs only with --job."
+        raise Refusal("job-required", cause, remedy)
+    if not reads <= job["inputs"].keys() <= modes.keys() or job["outputs"].keys() != writes:
+        cause = "The job's inputs and outputs are not this bundle's sealed folders."
+        raise Refusal("job-mismatch", cause, remedy)
+    if not all(envelope.is_recipient(each) for to in job["outputs"].values() for each in to):
+        raise Refusal("job-mismatch", "An output's recipient is not an age public key.", remedy)
+    return job
+
+
+def _open(path: str, wanted: str, key: str) -> None:
+    """The bytes that are hashed are the bytes that are unpacked: the host sends them only once."""
+    pieces, trouble = envelope.Hashed(carriage.fetch(path, wanted)), None
+    try:
+        envelope.unseal(pieces, [key], Unpacker(os.fsencode(path), skip=archive.CONSOLE))
+    except Malformed as error:
+        trouble = error
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG)
+        raise Failure(
+            "sealed-input",
+            f"The input for {path} cannot be unpacked: {error.strerror}.",
+            "Raise `memory` under [limits], and `disk` if it is set." if is_full else "",
+        ) from None
+    if (digest := pieces.digest()) != wanted:
+        raise Refusal(
+            "input-mismatch",
+            f"The file for {path} is not the job's: its SHA-256 is {digest}, not {wanted}.",
+            "Mount the file that the owner registered, whole and unchanged.",
+        )
+    if isinstance(trouble, NewerFormat):
+        cause = f"The input for {path} has a newer format than this bundle reads."
+        raise Failure("sealed-input", cause, "Build it again with the release that sealed it.")
+    if trouble:
+        cause = f"The input for {path} is not a sealed folder that the job's key opens."
+        raise Failure("sealed-input", cause, "The owner's `enclave unseal` says why.")
+
+
+def _make_read_only(path: str) -> None:
+    """Against slips. An agent that undoes this changes only its own copy."""
+    for folder, _, names in os.walk(path):
+        for name in (*names, "."):
+            inner = os.path.join(folder, name)
+            os.chmod(inner, os.stat(inner).st_mode & 0o500)
+
+
+def _members(path: str, console: Callable[[], dict[str, bytes]] | None) -> Iterator[bytes]:
+    omitted: list[str] = []
+    count = 0
+
+    def omit(name: bytes, why: str) -> None:
+        nonlocal count
+        count += 1
+        if count <= _MAX_OMISSIONS:
+            omitted.append(f"{os.fsdecode(name[:1024]) or '.'} {why}")
+
+    yield from archive.folder_members(os.fsencode(path), omit, archive.CONSOLE)
+    if console:
+        folder = b"%s/%s" % (archive.FILES, archive.CONSOLE)
+        yield archive.folder_header(folder)
+        for name, content in console().items():
+            yield from archive.member(folder + b"/" + name.encode(), content)
+    if count > _MAX_OMISSIONS:
+        omitted.append(f"and {count - _MAX_OMISSIONS:,} more")
+    if omitted:
+        yield from archive.member(archive.LEFT_OUT, json.dumps(omitted).encode())

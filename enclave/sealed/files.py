@@ -1,0 +1,22 @@
+"""How sealed files are named and found in a folder of the host."""
+
+import os
+from pathlib import Path
+from urllib.parse import quote
+
+SUFFIX = ".age"
+
+
+def output_name(job: str, path: str) -> str:
+    """Runs can share a folder, and none overwrites another's output."""
+    return f"{quote(job, safe='')}.{quote(path[1:], safe='')[-150:]}{SUFFIX}"
+
+
+def sealed_files(source: Path) -> list[Path]:
+    """`source` if it is a file, or else the sealed files in it, newest first."""
+    if not source.is_dir():
+        return [source] if source.is_file() else []
+    with os.scandir(source) as entries:
+        # No links: an agent may once have had this folder to write to.
+        found = [e for e in entries if e.name.endswith(SUFFIX) and e.is_file(follow_symlinks=False)]
+    return [Path(e) for e in sorted(found, key=lambda e: e.stat().st_mtime_ns, reverse=True)]

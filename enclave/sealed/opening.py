@@ -1,0 +1,138 @@
+"""`unseal`, and what else the owner reads from a sealed file. A file may come from the host."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from attest.errors import BadInput, Refused
+from attest.identity import BrokerIdentity
+from attest.receipts import Expected, HeldFile, Receipt, open_receipt, require_expected
+from enclave.guest.sealed import envelope
+from enclave.guest.sealed.archive import Label, Malformed, NewerFormat
+from enclave.guest.sealed.unpacking import Unpacker
+from enclave.sealed.keys import OwnerKey
+
+
+class Unsealed(msgspec.Struct, frozen=True):
+    files: int
+    bytes: int
+    left_out: tuple[str, ...]  # what the guest could not pack, in words that the agent can choose
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """The run that an output must have come from."""
+
+    receipt: Receipt
+    path: str | None = None  # the folder, in the manifest; None accepts any of the run's
+
+    @classmethod
+    def of(
+        cls, job: str, receipt: bytes, broker: BrokerIdentity, path: str | None = None
+    ) -> "Origin":
+        """`job` must be the owner's own record. An old output has a good receipt too."""
+        opened = open_receipt(receipt, broker)
+        require_expected(opened, Expected(job=job))
+        return cls(opened, path)
+
+    def require(self, file: Path, digest: str) -> None:
+        require_expected(self.receipt, Expected(outputs=[HeldFile(str(file), digest, self.path)]))
+
+
+def unseal(sealed: Path, folder: Path, key: OwnerKey, origin: Origin | None = None) -> Unsealed:
+    """Open a run's output or, with no `origin`, a file that this key sealed.
+
+    `folder` appears whole, once all has been checked, or not at all.
+    """
+
+    def check_label(label: Label) -> None:
+        if origin is None:
+            require_own(sealed, label, key, "--job ID")
+
+    with _reading(sealed) as file, _appearing(folder, os.fstat(file.fileno()).st_size) as partial:
+        if origin:  # so that a forgery is never even parsed
+            origin.require(sealed, hashlib.file_digest(file, "sha256").hexdigest())
+            file.seek(0)
+        unpacker, source = Unpacker(os.fsencode(partial), check_label), _source(file)
+        with _explained(sealed):
+            envelope.unseal(source, key.identities, unpacker)
+        if origin:  # and this is of the very bytes that were unpacked
+            origin.require(sealed, source.digest())
+    return Unsealed(unpacker.files, unpacker.bytes, tuple(unpacker.left_out))
+
+
+class _Found(Exception):
+    pass
+
+
+def read_label(sealed: Path, key: OwnerKey) -> tuple[Label, str]:
+    """The file's label, for which nobody has vouched yet, and its SHA-256."""
+
+    def stop(label: Label) -> None:
+        raise _Found(label)
+
+    with _reading(sealed) as file, _explained(sealed):
+        source = _source(file)
+        try:
+            envelope.unseal(source, key.identities, Unpacker(b"", stop))
+        except _Found as found:
+            return found.args[0], source.digest()
+        raise Malformed("it has no label")
+
+
+def require_own(sealed: Path, label: Label, key: OwnerKey, option: str) -> None:
+    if not key.has_sealed(label):
+        raise Refused(
+            "unknown-sender",
+            f"{sealed} was not sealed with this key, and a host can forge such a file.",
+            f"If it is a run's output, add {option}, to check it against that job's receipt.",
+        )
+
+
+def _source(file: BinaryIO) -> envelope.Hashed:
+    return envelope.Hashed(iter(lambda: file.read(2**20), b""))
+
+
+def _reading(sealed: Path) -> BinaryIO:
+    if not sealed.is_file():
+        raise BadInput(f"There is no sealed file at {sealed}.", "Check the path.")
+    return open(sealed, "rb")
+
+
+@contextmanager
+def _explained(sealed: Path) -> Iterator[None]:
+    try:
+        yield
+    except NewerFormat as error:
+        raise BadInput(f"Cannot open {sealed}: {error}.", "Upgrade enclave-runner.") from None
+    except envelope.WrongKey as error:
+        remedy = "Give the owner's key with --key."
+        raise Refused("wrong-key", f"Cannot open {sealed}: {error}.", remedy) from None
+    except Malformed as error:
+        remedy = "Nothing was unpacked. Use the file as it was sealed, whole."
+        raise Refused("bad-sealed-file", f"Cannot open {sealed}: {error}.", remedy) from None
+
+
+@contextmanager
+def _appearing(folder: Path, size: int) -> Iterator[Path]:
+    if os.path.lexists(folder):
+        raise BadInput(f"{folder} exists.", "Name a new folder: nothing is overwritten.")
+    partial = folder.with_name(f".{folder.name[:50]}.{os.urandom(6).hex()}.partial")
+    try:
+        if shutil.disk_usage(folder.parent).free < size:
+            raise BadInput(f"{folder.parent} has no room for {size:,} bytes.", "Free some.")
+        partial.mkdir(0o700)
+        yield partial
+        os.rename(partial, folder)
+    except OSError as error:
+        raise BadInput(
+            f"Cannot write {folder}: {error.strerror}.",
+            "Check that its parent exists, is writable and has room.",
+        ) from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

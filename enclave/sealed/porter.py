@@ -1,0 +1,151 @@
+"""Carries sealed files between the host's folders and one guest. It holds no key.
+
+The folders are not in the jail. The agent can call here as the guest does, so all that is on offer
+is to read this run's ciphertext, and to write one file for each output, under a name of ours.
+"""
+
+import asyncio
+import hashlib
+import shutil
+import socket
+import threading
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import msgspec
+
+from attest.errors import BadInput, Problem
+from attest.files import replacing
+from enclave.config import BundleConfig
+from enclave.guest import layout
+from enclave.guest.sealed import AGE
+from enclave.guest.sealed.carriage import FRAME_PREFIX_BYTES, MAX_LINE_BYTES
+from enclave.jail.spec import Listen
+from enclave.sealed.files import output_name, sealed_files
+
+MAX_FRAME_BYTES = 2**20
+_CONSOLE_BYTES = 48 * 2**20  # both streams at their fullest, with padding
+
+
+class _Request(msgspec.Struct, forbid_unknown_fields=True):
+    kind: Literal["fetch", "store"]
+    path: str
+    digest: str = ""
+
+
+class Porter:
+    """`places` has the host's side of each sealed folder. Set `job` before the guest's order."""
+
+    listener = Listen(*layout.PORTER_ADDRESS)
+
+    def __init__(self, config: BundleConfig, places: Mapping[str, Path]) -> None:
+        self._config, self.places = config, dict(places)
+        self._outputs = {folder.path for folder in config.sealed if folder.mode == "write"}
+        self._connection: socket.socket | None = None
+        self._closing = False
+        self.job: str | None = None
+        self.written: dict[str, str] = {}  # each output's file, by its path in the manifest
+
+    @asynccontextmanager
+    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
+        # A thread, so that a slow disk holds up this run and no other.
+        thread = threading.Thread(target=self._accept, args=[listener.dup()], daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._closing = True
+            for each in filter(None, (listener, self._connection)):
+                with suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
+            await asyncio.to_thread(thread.join)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with listener, suppress(OSError):
+            listener.setblocking(True)
+            while not self._closing:
+                self._connection = connection = listener.accept()[0]
+                with connection, connection.makefile("rb") as stream, suppress(OSError):
+                    connection.setblocking(True)
+                    if not self._closing:
+                        self._answer(connection, stream)
+
+    def _answer(self, connection: socket.socket, stream: BinaryIO) -> None:
+        try:
+            request = self._read_request(stream)
+            if request.kind == "fetch":
+                with self._find(request.path, request.digest) as file:
+                    connection.sendall(b"{}\n")
+                    connection.sendfile(file)
+            else:
+                connection.sendall(b"{}\n")
+                self._store(request.path, stream)
+                connection.sendall(b"{}\n")
+        except Problem as problem:
+            reply = {"error": problem.cause, "remedy": problem.remedy}
+            connection.sendall(msgspec.json.encode(reply) + b"\n")
+
+    def _read_request(self, stream: BinaryIO) -> _Request:
+        try:
+            request = msgspec.json.decode(stream.readline(MAX_LINE_BYTES), type=_Request)
+        except (ValueError, RecursionError, msgspec.MsgspecError):
+            raise BadInput("The porter cannot read that request.") from None
+        if request.path not in (self.places if request.kind == "fetch" else self._outputs):
+            raise BadInput("The manifest has no such sealed folder.")
+        return request
+
+    def _find(self, path: str, digest: str) -> BinaryIO:
+        """The guest checks the digest itself, so a lone file needs no look here."""
+        try:
+            files = sealed_files(self.places[path])
+            for file in files:
+                if len(files) == 1 or _sha256(file) == digest:
+                    return open(file, "rb")
+        except OSError as error:
+            cause = f"The host cannot read the input for {path}: {error.strerror}."
+            raise BadInput(cause, "Check its permissions.") from None
+        raise BadInput(
+            f"No .age file in the host's folder for {path} has the job's digest, {digest[:64]}.",
+            f"Put the file that the owner registered there, or give --mount {path}=FILE.",
+        )
+
+    def _store(self, path: str, stream: BinaryIO) -> None:
+        target = self.places[path] / output_name(self.job or "", path)
+        try:
+            room = self._room(target.parent)
+            with replacing(target) as file:
+                while frame := _frame(stream):
+                    if not file.tell() and not frame.startswith(AGE):
+                        raise BadInput(f"The output for {path} is not sealed.")
+                    if file.tell() + len(frame) > room:
+                        raise BadInput(
+                            f"The output for {path} is larger than the {room:,} bytes allowed.",
+                            "Raise `disk` under [limits], or make room on the host.",
+                        )
+                    file.write(frame)
+        except OSError as error:
+            raise BadInput(f"The host cannot store {path}: {error.strerror}.") from None
+        self.written[path] = str(target)
+
+    def _room(self, folder: Path) -> int:
+        """`disk`, with an allowance for the format; by default, half of what is free."""
+        disk = self._config.limits.disk
+        if disk is None:
+            return shutil.disk_usage(folder).free // 2
+        return disk + disk // 4 + _CONSOLE_BYTES * (self._config.agent.console == "sealed")
+
+
+def _frame(stream: BinaryIO) -> bytes:
+    prefix = stream.read(FRAME_PREFIX_BYTES)
+    size = int.from_bytes(prefix, "big")
+    frame = stream.read(min(size, MAX_FRAME_BYTES))
+    if len(prefix) < FRAME_PREFIX_BYTES or len(frame) < size:
+        raise BadInput("The output was cut short.")
+    return frame
+
+
+def _sha256(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

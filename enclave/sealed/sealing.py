@@ -1,0 +1,77 @@
+"""`seal`: from a folder to one age file, as a stream."""
+
+import hashlib
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, NoReturn
+
+from attest.errors import BadInput
+from attest.files import replacing
+from enclave.guest.sealed import AGE, archive, envelope
+from enclave.sealed.keys import OwnerKey
+
+_BATCH_BYTES = 8 * 2**20
+_BATCHES_WAITING = 3
+
+
+def seal(folder: Path, output: Path, key: OwnerKey) -> str:
+    """Write `output` whole or not at all, and return its SHA-256."""
+    _check(folder, output)
+
+    def refuse(path: bytes, why: str) -> NoReturn:
+        raise BadInput(
+            f"{folder / os.fsdecode(path)} {why}.",
+            "A sealed folder holds folders and regular files that keep still. Mend or move it.",
+        )
+
+    digest = hashlib.sha256()
+    members = archive.folder_members(os.fsencode(folder), refuse)
+    # Not synced: a file that a crash has torn fails its digest, and the folder is still there.
+    with replacing(output, durable=False) as file, _writing_behind(file, digest) as write:
+        envelope.seal(key.new_label(), members, [key.recipient], write)
+    return digest.hexdigest()
+
+
+def _check(folder: Path, output: Path) -> None:
+    if not folder.is_dir():
+        raise BadInput(f"{folder} is not a folder.", "Name the folder to seal.")
+    if output.parent.resolve().is_relative_to(folder.resolve()):
+        raise BadInput(f"{output} is inside the folder to seal.", "Write it somewhere else.")
+    if output.exists() and not (output.is_file() and is_sealed(output)):
+        raise BadInput(f"{output} exists and is not a sealed file.", "Choose another name.")
+
+
+def is_sealed(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(AGE)) == AGE
+
+
+@contextmanager
+def _writing_behind(file: BinaryIO, digest: "hashlib._Hash") -> Iterator[envelope.Write]:
+    """The cipher holds Python's lock, so a thread hashes and writes, in a few large calls."""
+    batch: list[bytes] = []
+    waiting: deque[Future[None]] = deque()
+    size = 0
+
+    def store(data: bytes) -> None:
+        digest.update(data)
+        file.write(data)
+
+    def write(data: bytes) -> None:
+        nonlocal size
+        batch.append(data)
+        size += len(data)
+        if size >= _BATCH_BYTES or not data:
+            waiting.append(thread.submit(store, b"".join(batch)))
+            batch.clear()
+            size = 0
+            while len(waiting) > (_BATCHES_WAITING if data else 0):
+                waiting.popleft().result()
+
+    with ThreadPoolExecutor(1) as thread:
+        yield write
+        write(b"")
