@@ -126,10 +126,11 @@ def _fits(
     others: Sequence[Entry],
     check: Callable[[Sequence[Entry], Place], None],
 ) -> bool:
-    if len(others) >= keys.MAX_ENTRIES or not entry.items() <= _read(table, entry).items():
+    whole = _read(table, entry)  # with every key that `check` may ask for
+    if len(others) >= keys.MAX_ENTRIES or not entry.items() <= whole.items():
         return False
     top = Place(Path())
-    check([*others, entry], top)
+    check([{**whole, **each} for each in (*others, entry)], top)
     return _is_sound(top)
 
 
