@@ -23,6 +23,7 @@ class Distribution(msgspec.Struct, frozen=True):
     version: str
     record: str  # the path of its RECORD
     licence: str  # as it declares it
+    spdx: bool  # whether that is an SPDX expression
 
 
 class Summary(msgspec.Struct):

@@ -85,9 +85,10 @@ def _versions(folders: list[Path], locked: Collection[LockedPackage]) -> dict[st
 def _described(folder: Path, record: str) -> Distribution:
     metadata = PathDistribution(folder).metadata
     # The older field is free text, and often the whole licence.
-    declared = [*metadata.get_all("License-Expression", []), *metadata.get_all("License", [])]
-    licence = next(filter(_LICENCE_NAME.fullmatch, declared), "")
-    return Distribution(normalized(metadata["Name"]), metadata["Version"], record, licence)
+    spdx = metadata.get_all("License-Expression", [])
+    licence = next(filter(_LICENCE_NAME.fullmatch, spdx or metadata.get_all("License", [])), "")
+    name = normalized(metadata["Name"])
+    return Distribution(name, metadata["Version"], record, licence, bool(spdx))
 
 
 def _installed_files(folder: Path, prefix: Path, site: str) -> dict[str, Path]:

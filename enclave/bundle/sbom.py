@@ -75,7 +75,8 @@ def _package(installed: Distribution, locked: LockedPackage, record: Entry) -> _
     component = _file("library", installed.name, record, **commit)
     component |= {"bom-ref": purl, "version": installed.version, "purl": purl}
     if installed.licence:
-        component["licenses"] = [{"license": {"name": installed.licence}}]
+        named = {"license": {"name": installed.licence}}
+        component["licenses"] = [{"expression": installed.licence} if installed.spdx else named]
     if locked.hashes:
         hashes = [_hash(*each.split(":")) for each in locked.hashes]
         component["externalReferences"] = [{"type": "distribution", "url": purl, "hashes": hashes}]

@@ -35,7 +35,7 @@ def test_the_sbom_is_valid_and_names_what_the_bundle_holds(plain):
     assert components["CPython"]["version"] == bundle.contents.python
 
     lock = tomllib.loads((plain.path.with_suffix("") / "enclave.lock").read_text())
-    assert "cryptography" in bundle.contents.packages
+    assert "Apache-2.0" in str(components["cryptography"]["licenses"])
     for package in lock["packages"]:
         component = components[package["name"]]
         purl = PackageURL.from_string(component["purl"])
