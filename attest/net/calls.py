@@ -86,8 +86,11 @@ def matches(pattern: str, method: str, path: str) -> bool:
     if method not in METHODS or wanted_method not in (method, "*"):
         return False
     wanted, given = wanted_path.split("/"), path.split("/")
-    if wanted[-1] == "**" and len(given) >= len(wanted):
+    if wanted[-1] == "**":
         wanted.pop()
+        # To many servers `/files/` is `/files`, which is the whole collection.
+        if wanted != [""] and not any(given[len(wanted) :]):
+            return False
         del given[len(wanted) :]
     return len(wanted) == len(given) and all(map(_matches_segment, wanted, given))
 

@@ -9,7 +9,7 @@ class RelayRule(
     host: str  # one canonical name
     port: int = 443
     allow: tuple[str, ...]  # "METHOD /path"; see attest.net.calls
-    header: str | None = None  # None admits any header whose name suggests a credential
+    header: str | None = None  # None admits the usual headers for a key
     max_requests: int | None = None
     max_bytes: int | None = None  # of bodies, in both directions
     ca: str | None = None  # PEM; trusted for the upstream, in place of the system's roots

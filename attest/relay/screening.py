@@ -30,13 +30,20 @@ _STEERING = re.compile(
     "upgrade|trailer|forwarded|destination|x-(host|forwarded-.*|original-.*|rewrite-.*|envoy-.*)"
     "|.*-(override|http-method)"
 )
-_CREDENTIAL = re.compile(r"(?!.*idempotency).*(auth|key|token\b|secret|passw|cookie|credential).*")
-_NEVER_THE_KEYS = ("cookie", "proxy-authorization")
+# What may be another's credential is drawn widely, and where the key may go, narrowly.
+_CREDENTIAL = re.compile(
+    r"(?!.*idempotency).*(auth|key|token\b|secret|passw|cookie|credential|jwt|signature|bearer).*"
+)
+_CREDENTIAL_VALUE = re.compile(r"(bearer|basic) [\w.~+/=-]+", re.IGNORECASE)
+_KEY_HEADER = re.compile(
+    "authorization|ocp-apim-subscription-key"
+    "|(x-)?([a-z0-9]+-)?(apikey|(api|auth|access|private|subscription)-(key|token))"
+)
 # Not Basic, which a server decodes, and might then quote in a form that nothing scrubs.
 _SCHEME = re.compile("((bearer|token|key|api-?key|bot) )?", re.IGNORECASE)
 _CREDENTIAL_PARAMETER = re.compile(
-    "(x[a-z]*)?(api|access|auth|private|client|subscription)?(key|token|secret)"
-    "|auth|authorization|password|sig|(x[a-z]*)?(signature|credential)"
+    "(x[a-z]*|[a-z]*(api|app|access|auth|bearer|client|id|private|secret|session|subscription))?"
+    "(key|token|secret)|auth|authorization|jwt|password|sig|(x[a-z]*)?(signature|credential)"
 )
 _METHOD_PARAMETER = re.compile(r"_+method|[$_]?(x-?)?http-?method(-?override)?")
 
@@ -128,9 +135,7 @@ def choose_rule(request: Screened, rules: Sequence[RelayRule]) -> RelayRule:
 def _may_hold_key(header: str, rule: RelayRule) -> bool:
     """Servers store and quote other headers, which would hand the key back by another road."""
     name = header.lower()
-    if rule.header:
-        return name == rule.header
-    return bool(_CREDENTIAL.fullmatch(name)) and name not in _NEVER_THE_KEYS
+    return name == rule.header if rule.header else bool(_KEY_HEADER.fullmatch(name))
 
 
 def _sort_headers(headers: Headers) -> tuple[str, str, Headers]:
@@ -144,7 +149,7 @@ def _sort_headers(headers: Headers) -> tuple[str, str, Headers]:
             raise _ambiguous(f"it has the header {name:.64}")
         if found := TOKEN.search(value):
             slots.append((name, value[: found.start()], value[found.end() :]))
-        elif _CREDENTIAL.fullmatch(plain):
+        elif _CREDENTIAL.fullmatch(plain) or _CREDENTIAL_VALUE.fullmatch(value):
             raise _other_credential(f"the header {name:.64}")
         elif plain not in _DROPPED:
             kept.append((name, value))

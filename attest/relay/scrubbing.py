@@ -1,11 +1,9 @@
 """Takes the key out of a response. No I/O."""
 
 import base64
-import json
 import re
 import string
 from functools import lru_cache
-from urllib.parse import quote
 
 from attest.errors import Refused
 from attest.relay.screening import HOP_BY_HOP, Headers
@@ -14,9 +12,16 @@ _DROPPED = HOP_BY_HOP | {
     "set-cookie",  # a session would be a second credential, and one that the agent can read
     *("alt-svc", "upgrade", "accept-ranges"),  # offers that the relay does not honour
 }
-_USUAL = (string.ascii_letters + string.digits + "-_.~+/=%\\").encode()
+_USUAL = (string.ascii_letters + string.digits + "-_.~+/=%\\&#;").encode()
 _PRINTABLE = bytes(range(0x21, 0x7F))
 _SHORTEST_ENCODED = 8  # a shorter stretch of base64 would match by chance
+_LONGEST_ESCAPE = 8  # bytes for one mark
+_ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
+_CHARSET = re.compile(r'charset\*?\s*=\s*"?([^\s";,]*)')
+_LIKE_ASCII = re.compile(
+    r"utf-?8|(us-)?ascii|binary|latin-?1|iso-?8859-\d+|(windows-|cp)125\d|koi8-[ru]"
+    "|gb(k|2312|18030)|big5|shift_jis|euc-(jp|kr)"
+)
 
 
 class Scrubber:
@@ -24,7 +29,9 @@ class Scrubber:
 
     def __init__(self, key: str) -> None:
         self._key = key
-        self._forms = _forms(key)
+        self._landmark = max(re.split(b"[^a-z0-9]", key.lower().encode()), key=len)
+        self._encoded = _in_base64(key)
+        self._longest = _LONGEST_ESCAPE * len(key)
         self._alphabet = _PRINTABLE if key.encode().translate(None, _USUAL) else _USUAL
         self._held = b""
 
@@ -50,22 +57,36 @@ class Scrubber:
         that can have its guess echoed would learn from the delay whether the guess was right.
         """
         data = self._mask(self._held + data)
-        tail = b"" if last else data[max(0, len(data) - len(self._forms[0]) + 1) :]
+        tail = b"" if last else data[max(0, len(data) - self._longest + 1) :]
         self._held = tail[len(tail.rstrip(self._alphabet)) :]
         return data[: len(data) - len(self._held)]
 
     def _mask(self, data: bytes) -> bytes:
-        for form in self._forms:
+        if self._landmark in data.lower():  # no escape touches it, and few chunks have it
+            data = _quoted(self._key).sub(lambda found: b"*" * len(found[0]), data)
+        for form in self._encoded:
             data = data.replace(form, b"*" * len(form))
         return data
 
 
 @lru_cache(maxsize=64)
-def _forms(key: str) -> list[bytes]:
-    """The key as servers commonly quote it: plain, in JSON, in a URL, and within base64."""
-    in_json = json.dumps(key)[1:-1]
-    texts = {key, in_json, in_json.replace("/", "\\/"), quote(key), quote(key, "")}
-    forms = {text.encode() for text in texts}
+def _quoted(key: str) -> re.Pattern[bytes]:
+    """The key in either case, with each mark as it is or escaped for JSON, a URL or HTML."""
+    pattern = "".join(each if each.isalnum() else _spellings(each) for each in key)
+    return re.compile(pattern.encode(), re.IGNORECASE)
+
+
+def _spellings(mark: str) -> str:
+    """Also escaped twice, as an error is when it passes through two servers."""
+    code = f"{ord(mark):02x}"
+    entities = "|".join([f"#0?{ord(mark)}", f"#x{code}", *_ENTITIES.get(mark, "").split()])
+    escapes = rf"\\{{1,2}}(?:u00|x){code}|%(?:25)?{code}|&(?:{entities});"
+    return rf"(?:{escapes}|\\{{0,3}}{re.escape(mark)})"
+
+
+@lru_cache(maxsize=64)
+def _in_base64(key: str) -> list[bytes]:
+    forms = set()
     for offset in range(3):
         # Less the characters at either end that also depend on the key's neighbours.
         whole = slice(-(-offset * 4 // 3), (offset + len(key)) * 4 // 3)
@@ -77,6 +98,6 @@ def _forms(key: str) -> list[bytes]:
 
 def _disguises(name: str, value: str) -> bool:
     if name == "content-type":
-        return bool(re.search(r'charset\s*=\s*"?(utf-?(7|16|32)|ucs|ibm|cp0|ebcdic)', value))
+        return not all(map(_LIKE_ASCII.fullmatch, _CHARSET.findall(value)))
     plain = {"content-encoding": ("", "identity"), "transfer-encoding": ("chunked",)}
     return name in plain and value not in plain[name]

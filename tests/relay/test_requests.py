@@ -56,6 +56,7 @@ REFUSALS = {
         post("/v1/chat/"),
         post("/V1/chat"),
         post("/v1/files/../admin"),
+        post("/v1/files/a/..").replace("POST", "DELETE"),
         post().replace("POST", "DELETE"),
         post("/v1/files/a").replace("POST", "TRACE"),
     ],
@@ -101,7 +102,13 @@ REFUSALS = {
         post(extra="Proxy-Authorization: Basic eDp5\n"),
         post(extra="Cookie: session=1\n"),
         post(extra="X-Api-Key: TOKEN\n"),
+        post(extra="X-Goog-Iap-Jwt-Assertion: theirs\n"),
+        post(extra="X-Signature: theirs\n"),
+        post(extra="X-Account: Bearer theirs\n"),
         post("/v1/chat?key=theirs"),
+        post("/v1/chat?oauth_token=theirs"),
+        post("/v1/chat?personal_access_token=theirs"),
+        post("/v1/chat?jwt=theirs"),
         post("/v1/chat?a=1&Access%5FToken=theirs"),
     ],
     "token-misplaced": [
@@ -176,6 +183,46 @@ async def test_the_next_request_cannot_become_the_rest_of_an_unfinished_body(sta
         assert await stage.outcome() == 200
     first, second = stage.upstream.seen
     assert first.protocol is not second.protocol
+
+
+async def test_nor_the_rest_of_a_body_that_the_upstream_may_have_ignored(stage):
+    """A server that leaves a body unread takes it for the start of the next request."""
+
+    async def reply(request):
+        return web.Response(status=int(request.path[-3:]), text="." * int(request.query["size"]))
+
+    stage.upstream.reply = reply
+    for method, status, size, body, reused in [
+        ("POST", 200, 1, b"a body", True),
+        ("DELETE", 404, 1, None, True),
+        ("DELETE", 200, 1, b"a body", False),
+        ("POST", 301, 1, b"a body", False),
+        ("POST", 404, 1 << 20, b"a body", False),
+    ]:
+        assert await stage.outcome(method, f"/v1/files/{status}?size={size}", data=body) == status
+        assert await stage.outcome("GET", "/v1/files/200?size=1") == 200
+        first, second = stage.upstream.seen[-2:]
+        assert (first.protocol is second.protocol) == reused, (method, status)
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+async def test_a_call_that_breaks_off_is_not_sent_again(stage, method):
+    """A second try would be neither paid for nor on record, and would lack its body's start."""
+
+    async def hang_up(request):
+        await request.content.readany()
+        stage.upstream.reply = lambda _: asyncio.sleep(0, web.Response())
+        request.transport.abort()
+        return web.Response()
+
+    async def upload():
+        yield b"a start"
+        await asyncio.Event().wait()
+
+    stage.upstream.reply = hang_up
+    body = upload() if method == "PUT" else None
+    assert await stage.outcome(method, "/v1/files/a", data=body) == "upstream-failed"
+    assert len(stage.upstream.seen) == 1
 
 
 async def test_a_token_is_for_its_own_host(stage):

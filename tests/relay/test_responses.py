@@ -10,6 +10,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from attest.errors import Refused
 from attest.relay.scrubbing import Scrubber
 from tests.relay.support import KEY
 
@@ -40,11 +41,44 @@ def test_the_usual_encodings_are_scrubbed_too():
         assert left.count(b"*") >= len(KEY) * 4 // 3 - 1
 
 
+@pytest.mark.parametrize(
+    "escape",
+    [
+        "\\u{:04X}",
+        "\\\\u{:04x}",
+        "\\x{:02x}",
+        "%{:02x}",
+        "%25{:02X}",
+        "&#{};",
+        "&#x{:X};",
+        "\\\\\\{:c}",
+    ],
+)
+def test_so_is_any_mix_of_escapes_in_either_case(escape):
+    """Encoders differ in which marks they escape: .NET's JSON takes `+`, and Gson's takes `=`."""
+    key = f"{KEY}&="
+    for marks in ("+", "=", "/+=&", "-/+=&"):
+        text = "".join(escape.format(ord(each)) if each in marks else each for each in key)
+        for echo in (text, text.upper(), text.replace("2&", "2&amp;") if marks in "+=" else text):
+            expected = b"<" + b"*" * len(echo) + b">"
+            assert scrubbed(key, f"<{echo}>".encode()) == expected
+            assert scrubbed(key, *(each.encode() for each in f"<{echo}>")) == expected
+
+
+def test_only_a_charset_that_spells_ascii_as_ascii_passes():
+    for charset in ("UTF-8", '"utf8"', "us-ascii", "ISO-8859-15", "windows-1252", "Shift_JIS"):
+        headers = [("Content-Type", f"text/plain; charset={charset}; x=1")]
+        assert Scrubber(KEY).headers(200, headers) == headers
+    for charset in ("utf-16le", "unicode", "cp500", "'utf-32'", "utf-8; charset=csUnicode"):
+        with pytest.raises(Refused, match="cannot be checked"):
+            Scrubber(KEY).headers(200, [("Content-Type", f"text/plain; charset={charset}")])
+
+
 def test_only_an_unfinished_word_is_held_back():
     for chunk in (b"data: sk-real\n\n", b'{"a": "sk-real"}', b"word "):
         assert Scrubber(KEY).feed(chunk) == chunk
     assert Scrubber(KEY).feed(b"two words") == b"two "
-    assert len(Scrubber(KEY).feed(b"x" * 1000)) > 1000 - 2 * len(KEY)
+    assert len(Scrubber(KEY).feed(b"x" * 1000)) > 1000 - 10 * len(KEY)
 
 
 def test_what_is_held_back_does_not_confirm_a_guess():

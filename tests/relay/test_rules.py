@@ -11,7 +11,7 @@ from attest.errors import BadInput, Refused
 from attest.net.calls import matches, normal_path, read_pattern
 from attest.policy import parse_policy
 from attest.policy.edit import EMPTY_POLICY, grant_text
-from attest.relay.screening import Head, screen
+from attest.relay.screening import Head, choose_rule, screen
 from enclave.config import NetworkRule
 from enclave.manifest import load_manifest
 from tests.agents import write_agent
@@ -49,12 +49,27 @@ def test_any_head_is_screened_or_refused():
             assert token not in str(screen(head))
 
 
+def screened(header):
+    headers = [("Host", HOST), (header, "enclave-lease-" + "a" * 64)]
+    return screen(Head(HOST, "POST", "/v1/chat", (1, 1), headers))
+
+
+def test_the_key_goes_in_no_header_that_a_server_keeps_or_quotes():
+    usual = "Authorization X-Api-Key api-key apikey X-Goog-Api-Key xi-api-key X-Auth-Token"
+    for header in f"{usual} Private-Token X-Subscription-Token Ocp-Apim-Subscription-Key".split():
+        assert choose_rule(screened(header), [rule()]) == rule()
+    kept = "X-Amz-Meta-Key X-Goog-Meta-Api-Key X-Author X-Keywords X-Cache-Key X-Csrf-Token"
+    for header in f"{kept} X-Idempotency-Key Helicone-Property-Key X_Api_Key".split():
+        with pytest.raises(Refused, match="may not go in the header"):
+            choose_rule(screened(header), [rule()])
+
+
 @pytest.mark.parametrize(
     ("pattern", "allowed", "refused"),
     [
         ("post  /v1/%63hat", ["POST /v1/chat"], ["GET /v1/chat", "POST /v1/chats", "POST /v1"]),
         ("GET /a/*", ["GET /a/b"], ["GET /a", "GET /a/", "GET /a/b/c"]),
-        ("GET /a/**", ["GET /a/", "GET /a/b/c"], ["GET /a", "GET /ab/c"]),
+        ("GET /a/**", ["GET /a/b", "GET /a/b/c/"], ["GET /a", "GET /a/", "GET /ab/c"]),
         ("POST /m/*:generate", ["POST /m/x:generate"], ["POST /m/:generate", "POST /m/x:tune"]),
         ("* /**", ["DELETE /", "GET /a/b"], ["TRACE /", "CONNECT /"]),
     ],
