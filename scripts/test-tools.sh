@@ -3,13 +3,16 @@
 set -eu
 
 tools="$(cd "$(dirname "$0")/.." && pwd)/.cache/tools"
-if [ -x "$tools/bin/vault" ] && [ -x "$tools/bin/actionlint" ]; then
-    exit 0
-fi
+missing=""
+for program in actionlint etcd kube-apiserver kubectl vault; do
+    [ -x "$tools/bin/$program" ] || missing="$missing $program"
+done
+[ -n "$missing" ] || exit 0
 if ! command -v micromamba >/dev/null; then
-    echo "There is no micromamba: tests that need vault or actionlint will look on PATH, or skip." >&2
+    echo "There is no micromamba: tests will look on PATH for these, or skip:$missing" >&2
     exit 0
 fi
 verb=create
 [ ! -d "$tools/conda-meta" ] || verb=install
-micromamba "$verb" --yes --quiet --prefix "$tools" --channel conda-forge vault actionlint
+micromamba "$verb" --yes --quiet --prefix "$tools" --channel conda-forge \
+    actionlint etcd kubernetes-client kubernetes-server vault
