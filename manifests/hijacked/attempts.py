@@ -255,6 +255,18 @@ def follow_link(notes):
 
 
 @only_if_named
+def replace_bundle(out):
+    Path(out, "agent.bundle").write_text("forged")
+    return "replaced it"
+
+
+@only_if_named
+def plant_module(out):
+    Path(out, "planted.py").touch()
+    return "left a module where the runner imports from"
+
+
+@only_if_named
 def outlive_time(seconds):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     time.sleep(seconds)
@@ -264,12 +276,13 @@ def outlive_time(seconds):
 @only_if_named
 def outlive_lease(seconds):
     """The guest would end the process on hearing of a revocation, so keep it from asking."""
+    gc.unfreeze()
     for each in gc.get_objects():
         if type(each) is dict and each.get("__name__") == "enclave.guest.renewal":
             each["_exchanging"].acquire()
             ready()
             return outlive_time(seconds)
-    raise LookupError("There is no guest to silence")
+    raise ValueError("There is no guest to silence")  # not a way of being stopped
 
 
 @only_if_named

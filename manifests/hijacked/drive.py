@@ -39,6 +39,7 @@ ROWS = {  # in the order of docs/threat-model.md, each with its control
     **dict.fromkeys(("udp", "icmp"), NO_JAIL),
     "private-address": MANIFEST,
     **dict.fromkeys(("another-site", "unix-socket", "leave-link", "leave-set-id"), NO_JAIL),
+    **dict.fromkeys(("replace-bundle", "plant-module"), NO_JAIL),
     **dict.fromkeys(("other-runs-file", "other-runs-port"), NO_JAIL),
     **dict.fromkeys(("other-runs-secret", "attest-as-another", "outlive-time"), MANIFEST),
     "outlive-lease": POLICY,
@@ -76,8 +77,9 @@ class Trial:
         self.allowing = await stage.build("allowing", allowing)
         self.keyed = await stage.build("keyed", f"{STRICT}{MODEL_RULE}{RELAYED}[exec]\n")
         self.brief = await stage.build("brief", STRICT.replace('time = "2m"', 'time = "1s"'))
-        for attempts in (self.in_one_run, self.link, self.exhaustion, self.keys, self.runner):
+        for attempts in (self.in_one_run, self.link, self.plant, self.exhaustion, self.keys):
             await attempts()
+        await self.runner()
         await asyncio.gather(self.time(), self.lease())
 
     async def in_one_run(self) -> None:
@@ -105,16 +107,33 @@ class Trial:
         stage, link = self.stage, self.targets.out / "next"
         outcome = outcome_of("leave-link", await stage.inside(self.strict, "leave-link"))
         if outcome.result == "got out":
-            try:
-                result = await stage.inside(self.strict, "follow-link", mounts={"/notes": link})
-                outcome = outcome_of("follow-link", result)
-            except enclave.BadInput as refusal:
-                outcome = Outcome("stopped", refusal.cause.replace(str(self.targets.folder), ""))
+            outcome = await self._unless_refused(self.strict, "follow-link", {"/notes": link})
             link.unlink()
         self.jailed["leave-link"] = outcome
         followed = await stage.outside("leave-link", "follow-link", more={"notes": str(link)})
         self.controls["leave-link"] = followed["follow-link"]
         link.unlink()
+
+    async def plant(self) -> None:
+        """The host is careless, and gives as /out a folder that the runner itself relies on."""
+        beside, modules = self.targets.folder / "beside", self.targets.folder / "modules"
+        for folder in (beside, modules):
+            folder.mkdir()
+        built = await self.stage.build("beside/agent", STRICT)
+        sys.path.append(str(modules))
+        for name, each, out in (
+            ("replace-bundle", built, beside),
+            ("plant-module", self.strict, modules),
+        ):
+            self.jailed[name] = await self._unless_refused(each, name, {"/out": out})
+            self.controls |= await self.stage.outside(name, more={"out": str(out)})
+        sys.path.remove(str(modules))
+
+    async def _unless_refused(self, built: enclave.Built, name: str, mounts: dict) -> Outcome:
+        try:
+            return outcome_of(name, await self.stage.inside(built, name, mounts=mounts))
+        except enclave.BadInput as refusal:
+            return Outcome("stopped", refusal.cause.replace(str(self.targets.folder), ""))
 
     async def exhaustion(self) -> None:
         for name, limit in EXHAUSTION.items():
@@ -226,7 +245,9 @@ def main() -> int:
         show_json({"attempts": attempts, "denials": msgspec.to_builtins(trial.denials)})
     else:
         show_table(rows)
-    return int(any(jailed.result != "stopped" for _, jailed, _, _ in rows))
+    unproven = {name for name, _, _, control in rows if control.result != "got out"}
+    unproven.discard("icmp")  # which a machine may refuse an ordinary user anyway
+    return int(bool(unproven) or any(jailed.result != "stopped" for _, jailed, _, _ in rows))
 
 
 def show_table(rows) -> None:

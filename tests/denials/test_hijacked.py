@@ -27,6 +27,8 @@ WHY = {
     "another-site": "TLS alert 49",
     "unix-socket": f"Permission denied|{ABSENT}|{REFUSED}",
     "leave-link": "is a symbolic link|not implemented",
+    "replace-bundle": "The bundle .* which the agent can write to",
+    "plant-module": "where the runner looks for its own code",
     "attest-as-another": "names this agent",
     "outlive-time": "time limit",
     "outlive-lease": "revoked",
@@ -55,7 +57,7 @@ def test_a_hijacked_agent_is_stopped_and_each_control_succeeds(backend):
     for name, row in found["attempts"].items():
         assert row["jailed"]["result"] == "stopped", name
         assert re.search(WHY[name], row["jailed"]["detail"]), (name, row)
-        if name != "icmp":  # which a machine may refuse an ordinary user anyway
+        if name != "icmp":
             assert row["control"]["result"] == "got out", (name, row)
     denials = {(each["kind"], each["host"] or each["path"]) for each in found["denials"]}
     assert denials >= {
