@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from attest.receipts import Reported
 from attest.wire.encoding import unb64
+from enclave.auditing.page import receipt_page
 from enclave.bundle.read import read_bundle
 from enclave.cli.main import main
 from enclave.config import Agent, NetworkRule
@@ -65,6 +66,12 @@ def test_it_says_simulated_first_and_what_it_did_not_check(verify):
     title, banner, *rest = Page().texts
     assert (title[:9], banner) == ("SIMULATED", "SIMULATED")
     assert {"Verified as a simulation", "Not checked", "api.example.com port 443"} < set(rest)
+
+
+def test_only_a_simulated_receipts_page_says_so(owner, receipt):
+    page = receipt_page(replace(owner.verify(receipt), simulated=False), "0" * 64)
+    assert "<strong>Verified</strong>" in page
+    assert "SIMULATED" not in page
 
 
 def test_a_refusal_replaces_the_page_and_shows_none_of_the_claims(verify):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from attest.errors import Problem
 from attest.receipts import Expected, HeldFile
-from attest.sgx import INTEL_ROOT
+from attest.sgx import ANY_TCB, INTEL_ROOT
 from attest.wire.encoding import unb64
 from sim.sgx.vendor import Vendor
 from tests.broker.harness import MEASUREMENT, OTHER_MEASUREMENT, refused
@@ -24,6 +24,7 @@ from tests.receipts.support import (
     statement_in,
     with_evidence,
 )
+from tests.sgx.support import REAL_SGX, load_case
 
 
 def tpm_in(receipt):
@@ -50,6 +51,14 @@ def test_a_broker_cannot_pass_a_simulation_off_as_hardware(owner):
     with refused("untrusted-root"):
         liar.verify(liar.run(), root=INTEL_ROOT)
     assert liar.verify(liar.run()).simulated
+
+
+def test_a_real_quote_with_intels_collateral_is_authentic_but_of_no_run_of_ours(owner, vectors):
+    case = load_case(vectors / "dcap" / REAL_SGX)
+    liar = Owner(owner.vendor, owner.machine, simulated=False)
+    run = with_evidence(liar.run(started=case.at), sgx_quote=case.quote, collateral=case.collateral)
+    with refused("binding-mismatch"):  # step 4, so step 3 has passed
+        liar.verify(run, root=INTEL_ROOT, accept_tcb=ANY_TCB)
 
 
 def test_the_platform_must_satisfy_the_auditor_too(owner, receipt):
