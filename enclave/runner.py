@@ -132,6 +132,8 @@ class Runner:
                     "The development broker makes a job for each run by itself.",
                     "--job goes with --broker.",
                 )
+            if instance.porter:
+                return await self._owner.serve_sealed(instance, instance.porter, request)
             async with self._owner.job(
                 instance.measurement, instance.config, request.secrets
             ) as job:
@@ -141,6 +143,18 @@ class Runner:
                 "Secrets come from the broker, never from the host.",
                 "Use `enclave broker secret set`; --secret goes with --dev.",
             )
+        if request.inputs:
+            raise BadInput(
+                "The owner chooses sealed inputs, never the host.",
+                "Use `enclave broker job create --input`; `run --input` goes with --dev.",
+            )
+        if instance.porter and request.job is None:
+            raise BadInput(
+                "This bundle has sealed folders, and runs only with a job.",
+                "The owner makes one with `enclave broker job create`. Give its id with --job.",
+            )
+        if instance.porter:
+            instance.porter.require_inputs()
         return await instance.serve(request, request.job_id)
 
     @asynccontextmanager
@@ -161,15 +175,21 @@ class Runner:
                 rooms = await _planned(
                     staged, lambda: Rooms(staged, terms, launch, host, self._waive)
                 )
+            folders, porter = host_mounts(staged.config, mounts, self._home, bundle), None
+            if staged.config.sealed:
+                from enclave.sealed.porter import Porter
+
+                porter = Porter(staged.config, mounts)
             site = Site(
                 host=host,
                 brokers=self._brokers,
                 relays=self._relays,
-                mounts=host_mounts(staged.config, mounts, self._home, bundle),
+                mounts=folders,
                 connect_to=self._connect_to,
                 proxy=self._proxy,
                 waive=self._waive,
                 rooms=rooms,
+                porter=porter,
             )
             instance = Instance(staged.config, launch, site)
             instance.supervisor.record("measured", measuring)

@@ -23,6 +23,8 @@ COMMANDS = {
     "ps": "list the live runs",
     "kill": "end a live run, with every process that it started",
     "withdraw": "take a network rule from a live run, and close its connections",
+    "seal": "encrypt a folder, as a run's input",
+    "unseal": "check a run's sealed output against its receipt, and open it",
     "inspect": "show what a bundle may do",
     "diff": "say why two bundles' measurements differ",
     "doctor": "check what this machine can run, and how to mend what it cannot",

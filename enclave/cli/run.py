@@ -47,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--job", metavar="ID", help="the owner's order for this run")
     add("--secret", action="append", metavar="NAME=FILE", help="with --dev, a secret's value")
+    add("--input", action="append", metavar="PATH=DIR", help="with --dev, a sealed folder's input")
     add("--mount", action="append", metavar="PATH=DIR", help="the host's side of a folder")
     add(
         "--connect-to",
@@ -137,6 +138,7 @@ def _run_for_receipt(arguments: argparse.Namespace) -> Report:
 async def _run(arguments: argparse.Namespace) -> Result:
     verbose = arguments.verbose or sys.stderr.isatty()
     mounts = _pairs(arguments.mount, "--mount", "PATH=DIR")
+    inputs = _pairs(arguments.input, "--input", "PATH=DIR")
     secrets = {
         name: read_limited(file, MAX_SECRET_BYTES, f"the secret {name!r}")
         for name, file in _pairs(arguments.secret, "--secret", "NAME=FILE").items()
@@ -161,7 +163,8 @@ async def _run(arguments: argparse.Namespace) -> Result:
                 args=arguments.agent_args,
                 job=arguments.job,
                 receipt=arguments.receipt is not None,
-                mounts={**manifest_mounts, **mounts},
+                mounts={**inputs, **manifest_mounts, **mounts},
+                inputs=inputs,
                 secrets=secrets,
                 stdin=os.fdopen(0, "rb", buffering=0, closefd=False) if sys.stdin else b"",
                 stdout=stdout,
@@ -250,6 +253,8 @@ def _conclude(report: Report) -> int:
     for line in report.gramine_log.splitlines():
         if report.outcome == "not-started" or (report.exit_code and "error" in line):
             say(f"enclave: Gramine: {line}")
+    for path, file in report.sealed_outputs.items():
+        say(f"enclave: {path} is sealed in {file}")
     for remark in summary(report):
         say(f"enclave: {remark}")
     if report.outcome not in ("incomplete", "lease-lost") and report.closing_trouble:

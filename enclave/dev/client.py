@@ -11,7 +11,7 @@ import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -20,6 +20,12 @@ from attest.net.proxy import URL_VARIABLE, Proxy
 from attest.wire.kbs import MAX_SECRET_BYTES
 from enclave.config import BundleConfig, Secret
 from enclave.host import Enrolment
+
+if TYPE_CHECKING:
+    from enclave.run.instance import Instance
+    from enclave.run.report import Result
+    from enclave.run.request import Request
+    from enclave.sealed.porter import Porter
 
 _PACKAGES = str(Path(__file__).resolve().parents[2])
 # -P and an explicit path: a folder named `enclave` where the user stands must not be imported.
@@ -63,7 +69,7 @@ class DevelopmentOwner:
 
     @asynccontextmanager
     async def job(
-        self, measurement: str, config: BundleConfig, given: Mapping[str, bytes | str]
+        self, measurement: str, config: BundleConfig, given: Mapping[str, bytes | str], **terms: Any
     ) -> AsyncIterator[str]:
         """Yield a new job's id. Its secrets are held, apart from other runs', during the block."""
         opened = await self.ask(
@@ -72,12 +78,29 @@ class DevelopmentOwner:
             agent=config.agent.name,
             measurement=measurement,
             secrets=_values(config, given),
+            **terms,
         )
         try:
             yield opened["job"]
         finally:
             with suppress(Unavailable):
                 await self.ask("close-job", job=opened["job"])
+
+    async def serve_sealed(
+        self, instance: "Instance", porter: "Porter", request: "Request"
+    ) -> "Result":
+        """Order the run as its owner would, and keep its receipt for `enclave unseal --dev`."""
+        from enclave.dev.sealing import keep_receipt, sealed_terms
+
+        config = instance.config
+        async with (
+            sealed_terms(self._home, config, porter, request.inputs) as terms,
+            self.job(instance.measurement, config, request.secrets, **terms) as job,
+        ):
+            result = await instance.serve(msgspec.structs.replace(request, receipt=True), job)
+        if result.receipt and porter.outputs:
+            keep_receipt(self._home, job, result.receipt)
+        return result
 
     async def ask(self, kind: str, **fields: object) -> dict[str, Any]:
         # Shielded: a cancelled run must not leave its reply for the next one to read.

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from attest.broker import Broker, SecretValue, open_broker, serve
+from attest.broker.jobs import SealedInput
 from attest.errors import BadInput, Problem
 from attest.identity import BrokerIdentity
 from attest.net.connect_to import ConnectTo
@@ -35,6 +36,8 @@ class _OpenJob(msgspec.Struct, tag_field="kind", tag="open-job"):
     agent: str
     measurement: str
     secrets: dict[str, bytes]
+    inputs: dict[str, SealedInput] = {}
+    outputs: dict[str, list[str]] = {}
 
 
 class _CloseJob(msgspec.Struct, tag_field="kind", tag="close-job"):
@@ -82,7 +85,9 @@ class _Owner:
             )
         if isinstance(request, _OpenJob):
             await self._allow(request.agent, request.measurement)
-            job = await self._broker.create_job(request.agent)
+            job = await self._broker.create_job(
+                request.agent, inputs=request.inputs, outputs=request.outputs
+            )
             self._secrets.jobs[job.id] = request
             return {"job": job.id}
         if request.tpm and self._no_tpm:

@@ -69,6 +69,15 @@ class Closing:
         if self._too_early:
             atexit.register(self._on_exit)
 
+    def terminate_at(self, deadline: float) -> None:
+        """Close then, on the monotonic clock, even if the agent has caught SIGTERM and runs on."""
+
+        def wait() -> None:
+            sleep(max(0.0, deadline - monotonic()))
+            self._on_sigterm()
+
+        _thread.start_new_thread(wait, ())
+
     def _on_exit(self) -> None:
         if self._outcome is None:  # the agent has called the exit handlers itself, and runs on
             self._too_early = True

@@ -2,6 +2,7 @@
 
 USER_ID = 1000
 HOST_NAME = "enclave"
+GRACE_SECONDS = 2.0  # that an agent has to end, after SIGTERM
 
 AGENT_FOLDER = "/app"
 PYTHON = "/usr/bin/python3"

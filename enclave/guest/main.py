@@ -13,6 +13,7 @@ from enclave.guest.closing import Closing
 from enclave.guest.failures import Failure
 from enclave.guest.handshake import Attester
 from enclave.guest.link import RunnerLink, stop
+from enclave.guest.privacy import protect
 from enclave.guest.renewal import attest_first, keep_renewing
 
 
@@ -25,11 +26,15 @@ def main() -> NoReturn:
     try:
         with RunnerLink() as runner:
             order = runner.await_order()
+            ordered = time.monotonic()
             host_args = _host_args(agent, order)
             attester.job = order["job"]
             attest_first(attester, runner)
             _prepare_process(agent)
+            sealed_outputs = protect(config, attester.order)
             closing = Closing(attester, manifest, order)
+            if sealed_outputs and (limit := config["limits"]["time"]):
+                closing.terminate_at(ordered + limit + layout.GRACE_SECONDS)
             runner.ask("starting")
     except Failure as failure:
         stop(failure)

@@ -77,11 +77,15 @@ class Bubblewrap(msgspec.Struct, frozen=True):
         words += ["--perms", "0500", "--file", init_image, init.PATH]
         # /proc is read-only because root needs no capability to write to /proc/sys.
         words += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
-        for path, size in scratch.items():
-            words += ["--size", size, "--tmpfs", path] if self.sizes_tmpfs else ["--tmpfs", path]
+        placed: list[tuple[str, list[object]]] = [
+            (path, [*(["--size", size] if self.sizes_tmpfs else []), "--tmpfs", path])
+            for path, size in scratch.items()
+        ]
         for mount in mounts:
             option = "--dev-bind" if mount.device else "--bind" if mount.writable else "--ro-bind"
-            words += [option, mount.source, mount.target]
+            placed.append((mount.target, [option, mount.source, mount.target]))
+        for _, options in sorted(placed, key=lambda each: each[0]):  # parents first
+            words += options
         for path, descriptor in files.items():
             words += ["--perms", "0444", "--ro-bind-data", descriptor, path]
         for path in hidden:

@@ -77,7 +77,7 @@ class _Launch:
         listeners = list(dict.fromkeys(spec.listeners))
         self._sockets_needed = network.sockets_needed(listeners)
         self._enforcer = Enforcer(spec, self._held)
-        self._scratch = mounts.scratch_sizes(spec.limits)
+        self._scratch = mounts.scratch_sizes(spec)
         self._pinned = mounts.pin_mounts(spec, self._starting)
         self._ruleset = self._keep(landlock.create_ruleset()) if landlock.version() else None
         hidden = [_KEY_NAMES] if os.path.exists(_KEY_NAMES) else []

@@ -11,7 +11,6 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import BadInput, Unavailable
-from enclave.config import Limits
 from enclave.guest.layout import SECRETS_FOLDER
 from enclave.jail import init
 from enclave.jail.spec import JailSpec, Mount
@@ -39,8 +38,10 @@ class PinnedMount(msgspec.Struct, frozen=True):
     descriptor: int
 
 
-def scratch_sizes(limits: Limits) -> dict[str, int]:
+def scratch_sizes(spec: JailSpec) -> dict[str, int]:
+    limits = spec.limits
     sizes = {**_SCRATCH, _TMP: limits.disk or _SCRATCH[_TMP]}
+    sizes |= dict.fromkeys(spec.in_memory, limits.memory or spec.defaults.memory or _SCRATCH[_TMP])
     return {path: min(n, limits.memory or n, limits.disk or n) for path, n in sizes.items()}
 
 

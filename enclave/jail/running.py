@@ -41,7 +41,7 @@ class Jail:
         self.enforcement = enforcer.how
         self.spec, self.enforcer = spec, enforcer
         self.root = started.root  # a descriptor of its root folder
-        self.scratch = scratch_sizes(spec.limits)
+        self.scratch = scratch_sizes(spec)
         self.mounts_at_launch = started.mounts
         self._started, self._groups = started, enforcer.groups
         self.is_dying = False

@@ -41,6 +41,7 @@ class JailSpec(msgspec.Struct, frozen=True):
     limits: Limits = Limits()
     defaults: Limits = Limits()  # for those that `limits` leaves out, where they can be enforced
     files: Mapping[str, bytes] = {}  # read-only, by their path in the jail
+    in_memory: Sequence[str] = ()  # more scratch folders, as large as the limits allow
     listeners: Sequence[Listen] = ()
     stdin: int | None = None  # descriptors, which stay the caller's; None is /dev/null
     stdout: int | None = None

@@ -31,8 +31,9 @@ from enclave.run.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from enclave.room.service import Rooms
+    from enclave.sealed.porter import Porter
 
-GRACE_SECONDS = 2.0
+SEALING_SECONDS = 30.0  # beyond the agent's grace, for a guest that has outputs to seal
 
 
 class Site(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +47,7 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     waive: frozenset[str]
     proxy: Proxy | None = None
     rooms: "Rooms | None" = None
+    porter: "Porter | None" = None
 
 
 class Instance:
@@ -58,6 +60,9 @@ class Instance:
         self._site = site
         self.recorder = Recorder(self.id, config)
         self._broker_trouble = ""
+        self.porter = site.porter
+        has_outputs = bool(site.porter and site.porter.outputs)
+        self._grace = layout.GRACE_SECONDS + SEALING_SECONDS * has_outputs
 
     @asynccontextmanager
     async def launched(self) -> AsyncIterator[None]:
@@ -66,7 +71,7 @@ class Instance:
         network = NetworkPlan(self.config.network)
         control = Listen(*layout.RUNNER_ADDRESS)
         stderr = [Listen(*layout.STDERR_ADDRESS)] if launch.library_os else []
-        calls = [site.rooms.listener] if site.rooms else []
+        calls = [each.listener for each in (site.rooms, site.porter) if each]
         host_folders = [
             msgspec.structs.replace(mount, target=launch.host_folders + mount.target)
             for mount in site.mounts
@@ -82,12 +87,13 @@ class Instance:
                 limits=self.config.limits,
                 defaults=jail_defaults(),
                 files=network.files,
+                in_memory=[] if launch.library_os else [each.path for each in self.config.sealed],
                 listeners=[control, *stderr, *calls, hook.LISTENER, *network.listeners],
                 stdin=self._console.stdin.theirs,
                 stdout=self._console.stdout.theirs,
                 stderr=self._console.stderr.theirs,
                 waive=site.waive,
-                grace=GRACE_SECONDS,
+                grace=self._grace,
                 hold_clock=True,
             )
             self._jail: Jail = await stack.enter_async_context(start_jail(spec))
@@ -117,6 +123,8 @@ class Instance:
             await stack.enter_async_context(
                 ControlEndpoint(self._jail.sockets[control], self.supervisor.answer)
             )
+            if porter := site.porter:
+                await stack.enter_async_context(porter.serving(self._jail.sockets[porter.listener]))
             if rooms := site.rooms:
                 started = self.supervisor.started
                 await stack.enter_async_context(rooms.serving(self._jail, started, self.recorder))
@@ -153,6 +161,8 @@ class Instance:
         console.stdout.send_to(request.stdout)
         console.stderr.send_to(request.stderr)
         console.stdin.feed(request.stdin if self.config.agent.host_stdin else b"")
+        if self.porter:
+            self.porter.job = job
         order = {
             "args": list(request.args),
             "job": job,
@@ -192,7 +202,7 @@ class Instance:
     async def _stop_when(self, stop: asyncio.Event) -> None:
         await stop.wait()
         self._jail.terminate()
-        await asyncio.sleep(GRACE_SECONDS)
+        await asyncio.sleep(self._grace)
         self.supervisor.end(Ending("killed", "killed", "The agent ignored SIGTERM."))
 
     def _note(self, event: NetworkEvent) -> None:
@@ -220,6 +230,7 @@ class Instance:
             protection=launch.protection,
             lease=supervisor.lease.id,
             job=job,
+            sealed_outputs=dict(self.porter.written) if self.porter else {},
             closed=bool(supervisor.closure.countersignature),
             closing_trouble=supervisor.closure.trouble,
             secrets_released=tuple(secret.name for secret in delivered if not secret.relay),

@@ -26,6 +26,8 @@ def host_mounts(
             f"The bundle needs a host folder for {', '.join(missing)}.",
             f"Add {' '.join(f'--mount {path}=DIR' for path in missing)}.",
         )
+    for folder in config.sealed:  # the porter has these, and the jail never does
+        del declared[folder.path]
     # The next run would take its network rules, limits and folders' modes from a forgery.
     writable = {path: sources[path] for path, mode in declared.items() if mode == "write"}
     require_outside({"The bundle": bundle}, writable)

@@ -63,7 +63,7 @@ def check_beside_manifest(path: Path, mounts: Paths, own: Paths) -> None:
 
 
 def _writable(declared: tuple[Folder, ...], mounts: Paths) -> Paths:
-    targets = {folder.path for folder in declared if folder.mode == "write"}
+    targets = {folder.path for folder in declared if folder.mode == "write" and not folder.sealed}
     return {path: folder for path, folder in mounts.items() if os.path.normpath(path) in targets}
 
 

@@ -102,6 +102,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     protection: str | None = None
     lease: str | None = None
     job: str | None = None
+    sealed_outputs: dict[str, str] = {}  # each one's file on the host, by its path in the manifest
     closed: bool = False  # the broker countersigned the run's closing statement
     closing_trouble: str = ""  # the guest's word on why not, or on what it could not finish
     secrets_released: tuple[str, ...] = ()

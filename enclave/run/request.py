@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import BinaryIO, TypedDict
 
 import msgspec
@@ -21,6 +22,7 @@ class RunOptions(TypedDict, total=False):
     job: str | None  # its id, from the owner; `dev` makes one by itself
     receipt: bool  # fetch it, for `Result.receipt`
     secrets: Mapping[str, bytes | str]  # for `dev` alone
+    inputs: Mapping[str, Path]  # for `dev` alone: what sealed folders hold at the start
     stdin: bytes | BinaryIO  # if the manifest sets host_stdin
     stdout: BinaryIO | None  # None captures it in the result
     stderr: BinaryIO | None
@@ -37,6 +39,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     job: str | None = None
     receipt: bool = False
     secrets: Mapping[str, bytes | str] = {}
+    inputs: Mapping[str, Path] = {}
     stdin: bytes | BinaryIO = b""
     stdout: BinaryIO | None = None
     stderr: BinaryIO | None = None
@@ -65,6 +68,11 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             )
         if isinstance(self.args, str):
             raise BadInput("`args` is one string.", "Give a list of words.")
+        if unknown := sorted(self.inputs.keys() - {folder.path for folder in config.sealed}):
+            raise BadInput(
+                f"The bundle has no sealed folder at {', '.join(unknown)}.",
+                "Set sealed = true for it under [[files]].",
+            )
         if self.args and not config.agent.host_args:
             raise BadInput(
                 "The manifest admits no arguments from the host.",

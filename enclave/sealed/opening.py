@@ -32,13 +32,21 @@ class Origin(msgspec.Struct, frozen=True):
     path: str | None = None  # the folder, in the manifest; None accepts any of the run's
 
     @classmethod
-    def of(
-        cls, job: str, receipt: bytes, broker: BrokerIdentity, path: str | None = None
-    ) -> "Origin":
+    def of(cls, job: str, receipt: bytes, broker: BrokerIdentity) -> "Origin":
         """`job` must be the owner's own record. An old output has a good receipt too."""
         opened = open_receipt(receipt, broker)
         require_expected(opened, Expected(job=job))
-        return cls(opened, path)
+        return cls(opened)
+
+    def at(self, path: str | None) -> "Origin":
+        """One output, so that the host cannot pass another for it. None is the only one."""
+        signed = self.receipt.asserted
+        if not signed.outputs:
+            cause = " ".join(["The run closed with no sealed output.", *signed.failures])
+            raise Refused("output-mismatch", cause)
+        if path is None and len(signed.outputs) > 1:
+            raise BadInput("The job has several outputs.", f"Add --path {min(signed.outputs)}.")
+        return Origin(self.receipt, os.path.normpath(path or min(signed.outputs)))
 
     def require(self, file: Path, digest: str) -> None:
         require_expected(self.receipt, Expected(outputs=[HeldFile(str(file), digest, self.path)]))
@@ -52,7 +60,7 @@ def unseal(sealed: Path, folder: Path, key: OwnerKey, origin: Origin | None = No
 
     def check_label(label: Label) -> None:
         if origin is None:
-            require_own(sealed, label, key, "--job ID")
+            require_own(sealed, label, key, "--job ID (or --dev)")
 
     with _reading(sealed) as file, _appearing(folder, os.fstat(file.fileno()).st_size) as partial:
         if origin:  # so that a forgery is never even parsed
@@ -100,7 +108,8 @@ def _source(file: BinaryIO) -> envelope.Hashed:
 
 def _reading(sealed: Path) -> BinaryIO:
     if not sealed.is_file():
-        raise BadInput(f"There is no sealed file at {sealed}.", "Check the path.")
+        remedy = "Name a file that `enclave seal` or a run wrote."
+        raise BadInput(f"There is no sealed file at {sealed}.", remedy)
     return open(sealed, "rb")
 
 

@@ -6,8 +6,10 @@ is to read this run's ciphertext, and to write one file for each output, under a
 
 import asyncio
 import hashlib
+import os
 import shutil
 import socket
+import tempfile
 import threading
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -18,7 +20,7 @@ import msgspec
 
 from attest.errors import BadInput, Problem
 from attest.files import replacing
-from enclave.config import BundleConfig
+from enclave.config import BundleConfig, Folder
 from enclave.guest import layout
 from enclave.guest.sealed import AGE
 from enclave.guest.sealed.carriage import FRAME_PREFIX_BYTES, MAX_LINE_BYTES
@@ -41,12 +43,23 @@ class Porter:
     listener = Listen(*layout.PORTER_ADDRESS)
 
     def __init__(self, config: BundleConfig, places: Mapping[str, Path]) -> None:
-        self._config, self.places = config, dict(places)
-        self._outputs = {folder.path for folder in config.sealed if folder.mode == "write"}
+        self._config = config
+        given = {os.path.normpath(path): Path(place) for path, place in places.items()}
+        self.sources = {each.path: _checked(each, given[each.path]) for each in config.sealed}
+        self.outputs = {f.path: self.sources[f.path] for f in config.sealed if f.mode == "write"}
         self._connection: socket.socket | None = None
         self._closing = False
         self.job: str | None = None
         self.written: dict[str, str] = {}  # each output's file, by its path in the manifest
+
+    def require_inputs(self) -> None:
+        """Before the guest attests, which uses up the job."""
+        for path, source in self.sources.items():
+            if path not in self.outputs and not sealed_files(source):
+                raise BadInput(
+                    f"{source} holds no .age file for the sealed folder {path}.",
+                    f"The owner makes one with `enclave seal`. Give it with --mount {path}=FILE.",
+                )
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
@@ -92,14 +105,14 @@ class Porter:
             request = msgspec.json.decode(stream.readline(MAX_LINE_BYTES), type=_Request)
         except (ValueError, RecursionError, msgspec.MsgspecError):
             raise BadInput("The porter cannot read that request.") from None
-        if request.path not in (self.places if request.kind == "fetch" else self._outputs):
+        if request.path not in (self.sources if request.kind == "fetch" else self.outputs):
             raise BadInput("The manifest has no such sealed folder.")
         return request
 
     def _find(self, path: str, digest: str) -> BinaryIO:
         """The guest checks the digest itself, so a lone file needs no look here."""
         try:
-            files = sealed_files(self.places[path])
+            files = sealed_files(self.sources[path])
             for file in files:
                 if len(files) == 1 or _sha256(file) == digest:
                     return open(file, "rb")
@@ -112,7 +125,7 @@ class Porter:
         )
 
     def _store(self, path: str, stream: BinaryIO) -> None:
-        target = self.places[path] / output_name(self.job or "", path)
+        target = self.outputs[path] / output_name(self.job or "", path)
         try:
             room = self._room(target.parent)
             with replacing(target) as file:
@@ -135,6 +148,21 @@ class Porter:
         if disk is None:
             return shutil.disk_usage(folder).free // 2
         return disk + disk // 4 + _CONSOLE_BYTES * (self._config.agent.console == "sealed")
+
+
+def _checked(folder: Folder, place: Path) -> Path:
+    try:
+        if folder.mode == "write":
+            place.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=place).close()  # now, and not once the work is done
+        else:
+            place.stat()
+    except OSError as error:
+        raise BadInput(
+            f"Cannot use {place} for the sealed folder {folder.path}: {error.strerror}.",
+            f"Give --mount {folder.path}={'DIR' if folder.mode == 'write' else 'FILE'}.",
+        ) from None
+    return place.absolute()
 
 
 def _frame(stream: BinaryIO) -> bytes:

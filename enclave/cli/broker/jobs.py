@@ -13,6 +13,7 @@ from attest.errors import BadInput
 from attest.files import write_whole
 from attest.policy import parse_policy
 from attest.policy.keys import moment
+from enclave.cli.broker import sealed
 from enclave.cli.broker.common import (
     Arguments,
     Commands,
@@ -35,6 +36,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--max-requests", type=int, metavar="N", help="per relayed secret")
     parser.add_argument("--max-bytes", metavar="SIZE", help="per relayed secret, such as 100MiB")
     parser.add_argument("--expires", metavar="WHEN", help="begin by this date, or within (1d)")
+    sealed.add_options(parser)
     parser = command(job, "list", "show the latest jobs", _list)
     parser.add_argument("--last", type=int, default=100, metavar="N", help="how many (100)")
     parser = command(job, "show", "show a job's terms and what became of it, never keys", _show)
@@ -50,6 +52,7 @@ def register(commands: Commands) -> None:
 async def _create(arguments: Arguments) -> None:
     terms = _terms(arguments)
     async with connect(arguments) as admin:
+        terms |= await sealed.sealed_terms(arguments, admin)
         job = await admin.create_job(arguments.agent, **terms)
         grants = parse_policy(await admin.policy()).grants
     if not any(grant.agent == job.agent for grant in grants):
@@ -100,7 +103,6 @@ async def _show(arguments: Arguments) -> None:
         ("arguments", shlex.join(job.args)),
         *(("input", f"{path} sha256:{digest}") for path, digest in job.inputs.items()),
         *(("output", f"{path} to {', '.join(to)}") for path, to in job.outputs.items()),
-        ("console", ", ".join(job.console)),
         ("budget", ", ".join(f"{most:,} {unit}" for most, unit in limits if most is not None)),
         ("created", when(job.created)),
         ("began", when(job.began)) if job.began else ("expires", when(job.expires)),

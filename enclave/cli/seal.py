@@ -1,0 +1,51 @@
+"""`enclave seal`"""
+
+import argparse
+import signal
+from pathlib import Path
+
+from attest.errors import BadInput
+from enclave.cli.output import say, show, show_json
+from enclave.sealed.files import SUFFIX
+from enclave.sealed.keys import OwnerKey, create_key_file, default_key_file
+from enclave.sealed.sealing import seal
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="(default: DIR.age)")
+    add_key_option(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def add_key_option(parser: argparse.ArgumentParser) -> None:
+    about = "the owner's age key (default: owner/age.key, under ENCLAVE_HOME)"
+    parser.add_argument("--key", type=Path, metavar="FILE", help=about)
+
+
+def owner_key(given: Path | None, *, create: bool) -> OwnerKey:
+    default = default_key_file()
+    if given is None and create and create_key_file(default):
+        say(f"enclave: made your key, {default}. Back it up: nothing else opens your files.")
+    if given is None and not default.exists():
+        raise BadInput(f"There is no key at {default}.", "Give the owner's key with --key.")
+    return OwnerKey.load(given or default)
+
+
+def tidy_up_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    tidy_up_on_sigterm()
+    folder: Path = arguments.folder
+    named = folder if folder.name not in ("", "..") else folder.resolve()
+    output = arguments.output or Path(f"{named}{SUFFIX}")
+    if output.is_dir():
+        output /= f"{named.name}{SUFFIX}"
+    digest = seal(folder, output, owner_key(arguments.key, create=True))
+    if arguments.json:
+        show_json({"ok": True, "path": str(output), "sha256": digest})
+    else:
+        show(f"Sealed {folder} as {output}, sha256:{digest}")
+    return 0
