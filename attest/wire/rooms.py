@@ -43,8 +43,15 @@ def unseal(
     statement, _, encrypted = sealed.partition(" ")
     if statements.verify(kind, statement, sender) != _digest(encrypted):
         raise ValueError("the statement is about another message")
-    content = io.BytesIO(jwe.decrypt(json.loads(encrypted), recipient))
-    return {name: content.read(size) for name, size in json.loads(content.readline()).items()}
+    head, _, body = jwe.decrypt(json.loads(encrypted), recipient).partition(b"\n")
+    sizes, content = json.loads(head), io.BytesIO(body)
+    if not (
+        isinstance(sizes, dict)
+        and all(isinstance(size, int) and size >= 0 for size in sizes.values())
+        and sum(sizes.values()) == len(body)
+    ):
+        raise ValueError("the message's parts do not add up")
+    return {name: content.read(size) for name, size in sizes.items()}
 
 
 def _digest(encrypted: str) -> dict[str, str]:

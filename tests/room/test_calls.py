@@ -212,6 +212,21 @@ async def test_a_secret_neither_enters_nor_leaves(scene, owner, courier):
     assert not any(value in str(results) for value in owner.secrets.values())
 
 
+async def test_what_is_withheld_does_not_confirm_a_guess_at_a_secrets_start(scene):
+    """Or a script could learn a key letter by letter, from a prefix that all such keys share."""
+    right, wrong = await agent(
+        scene,
+        """
+        start = os.environ["KEY"][:12].encode().hex()
+        for guess in (start, start[:-1] + "z"):
+            call(f"print('.' * {4096 - len(guess)} + {guess!r} + '.')")
+        """,
+    )
+    assert [(each["outcome"], each["truncated"]) for each in (right, wrong)] == [
+        ("exited", True)
+    ] * 2
+
+
 async def test_calls_are_counted_and_rooms_at_once_are_bounded(scene, jails):
     results = await agent(
         scene,

@@ -1,5 +1,6 @@
 """The host carries every byte of a call, and here it changes, replays and reads them."""
 
+import hashlib
 import json
 import os
 import re
@@ -145,6 +146,16 @@ async def test_the_host_cannot_write_a_result(scene, courier):
 
     courier.lies["result"] = own_result
     assert await refusal(scene) == "forged-result"
+
+
+def test_even_a_room_that_a_snippet_took_over_can_seal_only_parts_that_add_up():
+    for sizes in ({"stdout": 10**30}, {"stdout": -1}, {"stdout": 9}, {"stdout": "4"}, [4]):
+        plain = json.dumps(sizes).encode() + b"\nfour"
+        encrypted = json.dumps(jwe.encrypt(plain, HOST_KEY.public_key()))
+        digest = {"sha256": hashlib.sha256(encrypted.encode()).hexdigest()}
+        sealed = f"{statements.sign(rooms.RESULT, digest, HOST_KEY)} {encrypted}"
+        with pytest.raises(ValueError, match="do not add up"):
+            rooms.unseal(rooms.RESULT, sealed, HOST_KEY.public_key(), HOST_KEY)
 
 
 async def test_no_words_of_the_hosts_reach_the_agent(scene, courier, monkeypatch):

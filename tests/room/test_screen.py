@@ -50,11 +50,9 @@ def test_short_and_binary_secrets_are_found_as_they_are():
     assert find_secret(b"4 7 1 1", secrets) is None
 
 
-def test_a_secret_that_the_cap_cut_is_found():
-    secrets = {b"sk-0123456789abcdefghijklmnop": "key"}
-    assert find_secret(b"... sk-0123456789abcdefg", secrets, cut=True) == "key"
-    assert find_secret(b"... sk-0123456789abcdefg", secrets) is None
-    assert find_secret(b"... sk-0123456789abcdeXX", secrets, cut=True) is None
+def test_plain_text_hides_nothing_in_characters_that_print_as_nothing():
+    blank = "\u034f\u115f\u1160\u17b4\u180b\u2800\u3164\ufe00\ufe0f\uffa0\U000e0100\U000e01ef"
+    assert plain_text(blank.encode()) == blank.encode("unicode_escape").decode()
 
 
 def test_plain_text_holds_no_control_or_format_character():

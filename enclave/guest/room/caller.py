@@ -106,10 +106,9 @@ def _screened(result: dict[str, bytes], cap: int) -> CodeResult:
     code = None if claimed is None else _EXIT_CODES[_EXIT_CODES.index(claimed)]
     streams = result["stdout"], result["stderr"]
     cut = bool(truncated) or any(len(stream) > cap for stream in streams)
-    streams = streams[0][:cap], streams[1][:cap]
-    if any(find_secret(stream, delivered.copy(), cut=cut) for stream in streams):
+    if any(find_secret(each[: cap + terms.LOOK_AHEAD_BYTES], delivered.copy()) for each in streams):
         return CodeResult("withheld", code)
-    texts = [plain_text(stream).encode() for stream in streams]  # escapes add to the length
+    texts = [plain_text(each[:cap]).encode() for each in streams]  # escapes add to the length
     cut |= any(len(text) > cap for text in texts)
     stdout, stderr = (text[:cap].decode(errors="ignore") for text in texts)
     outcome = "time-limit" if code is None else "crashed" if code < 0 else "exited"

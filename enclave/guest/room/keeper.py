@@ -11,6 +11,7 @@ from attest.wire.keys import CURVE, from_jwk, to_jwk
 from enclave.guest import layout
 from enclave.guest.quotes import sgx_quote
 from enclave.guest.room.line import Line
+from enclave.guest.room.terms import LOOK_AHEAD_BYTES
 from enclave.guest.room.worker import Worker
 
 
@@ -34,7 +35,9 @@ def keep(worker: Worker) -> None:
             runner.tell("refused", body="forged-snippet")
             return
         del order, snippet  # they count towards the room's memory
-        code = worker.run(files, config["exec"]["time"], config["exec"]["output"])
+        code = worker.run(
+            files, config["exec"]["time"], config["exec"]["output"] + LOOK_AHEAD_BYTES
+        )
         result = {
             "ending": json.dumps([code, worker.truncated]).encode(),
             "stdout": bytes(worker.stdout),

@@ -1,6 +1,7 @@
 """Looks for secrets in what crosses to or from a room, and makes its output plain text.
 
 It catches slips and stock tricks. No filter can catch an encoding that its writer invents.
+Only a whole secret is looked for. To react to a part would confirm a guess, letter by letter.
 """
 
 import base64
@@ -9,15 +10,19 @@ import re
 from collections.abc import Iterator, Mapping
 
 SHORTEST_FORM = 8  # letters and digits; anything shorter would match by chance
-SHORTEST_CUT = 16  # of a secret's start, at the end of output that was cut short
 
 _FILLER = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
 _ESCAPE = re.compile(rb"(?:%|\\x|\\u00)([0-9a-fA-F]{2})|\\[nrt\\]|\x1b\[[0-9;]*[A-Za-z]")
 _ROT13 = bytes.maketrans(b"abcdefghijklmnopqrstuvwxyz", b"nopqrstuvwxyzabcdefghijklm")
 _UNUSUAL = re.compile("[^\n\t -~\xa0\u2000-\u200a\u202f\u3000]")  # the last are spaces
+# Python calls these printable, and they show as nothing: fillers and variation selectors.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164"
+    "\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
 
 
-def find_secret(data: bytes, secrets: Mapping[bytes, str], *, cut: bool = False) -> str | None:
+def find_secret(data: bytes, secrets: Mapping[bytes, str]) -> str | None:
     """The name of a secret that `data` holds, plainly or in a common encoding."""
     if not secrets:
         return None
@@ -25,9 +30,8 @@ def find_secret(data: bytes, secrets: Mapping[bytes, str], *, cut: bool = False)
     for value, name in secrets.items():
         if value and (value.strip() or value) in data:
             return name
-        for form in _forms(value):
-            if any(form in view or (cut and _ends_within(view, form)) for view in views):
-                return name
+        if any(form in view for form in _forms(value) for view in views):
+            return name
     return None
 
 
@@ -37,7 +41,8 @@ def plain_text(data: bytes) -> str:
 
 
 def _visible(match: re.Match[str]) -> str:
-    return match[0] if match[0].isprintable() else match[0].encode("unicode_escape").decode()
+    shows = match[0].isprintable() and not _BLANK.match(match[0])
+    return match[0] if shows else match[0].encode("unicode_escape").decode()
 
 
 def _unescaped(match: re.Match[bytes]) -> bytes:
@@ -67,8 +72,3 @@ def _encodings(value: bytes) -> Iterator[bytes]:
         for offset in range(group):
             first, last = -(-8 * offset // bits), 8 * (offset + len(value)) // bits
             yield encode(bytes(offset) + value)[first:last]
-
-
-def _ends_within(view: bytes, form: bytes) -> bool:
-    start = view.find(form[:SHORTEST_CUT], max(0, len(view) - len(form)))
-    return start >= 0 and form.startswith(view[start:])
