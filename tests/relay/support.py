@@ -202,14 +202,22 @@ async def token_of(guest, name="key"):
 
 
 @asynccontextmanager
+async def running(folder, upstream):
+    stage = Stage(folder, upstream)
+    try:
+        await stage.start()
+        await stage.broker.set_secret(AGENT, "key", KEY.encode())
+        await stage.allow()
+        await stage.lease()
+        yield stage
+    finally:
+        await stage.stop()
+
+
+@asynccontextmanager
 async def staged(folder):
-    async with Upstream(HOST, "other.test", "localhost") as upstream:
-        stage = Stage(folder, upstream)
-        try:
-            await stage.start()
-            await stage.broker.set_secret(AGENT, "key", KEY.encode())
-            await stage.allow()
-            await stage.lease()
-            yield stage
-        finally:
-            await stage.stop()
+    async with (
+        Upstream(HOST, "other.test", "localhost") as upstream,
+        running(folder, upstream) as stage,
+    ):
+        yield stage
