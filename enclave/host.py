@@ -87,10 +87,10 @@ class Host:
                 ENROL_REMEDY,
             )
 
-    async def prepare(self, *, platform: bool, tpm: bool) -> None:
+    async def prepare(self, *, tpm: bool) -> None:
         if tpm:
             await self.open_tpm()
-        if platform:
+        if self._record.platform:
             self._simulated_platform()
 
     async def open_tpm(self) -> "TpmQuoter":

@@ -195,7 +195,7 @@ class Runner:
             instance.supervisor.record("measured", measuring)
             await stack.enter_async_context(instance.launched())
             await stack.enter_async_context(self._registry.holding(instance.live, staged))
-            await host.prepare(platform=launch.simulated, tpm=staged.config.tpm)  # as it boots
+            await host.prepare(tpm=staged.config.tpm)  # while the guest boots
             yield instance
 
     async def _host_for(self, config: BundleConfig, launch: Launch) -> Host:
