@@ -12,6 +12,8 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping
 
+import msgspec
+
 from attest.errors import BadInput, Unavailable
 from enclave.bundle.index import Entry
 from enclave.bundle.read import altered
@@ -49,10 +51,15 @@ def derive_enclave(
         )
     try:
         manifest = launch_files.get(places.MANIFEST_FILE, b"").decode()
-        expected = translate(config, needs.sgx, entries, gramine.files)
-        if not _PLAIN_TOML.fullmatch(manifest) or tomllib.loads(manifest) != expected:
+        expected = _exact(translate(config, needs.sgx, entries, gramine.files))
+        if not _PLAIN_TOML.fullmatch(manifest) or _exact(tomllib.loads(manifest)) != expected:
             raise ValueError("its Gramine manifest does not describe its files")
         unsigned = gramine.unsigned_sigstruct(manifest)
         return sigstruct.identify(launch_files.get(places.SIGSTRUCT_FILE, b""), unsigned)
     except (ValueError, RecursionError) as error:
         raise altered(str(error)) from None
+
+
+def _exact(manifest: object) -> bytes:
+    """To Python, `false`, `0` and `0.0` are equal. To Gramine they are not."""
+    return msgspec.json.encode(manifest, order="sorted")

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-from attest.errors import BadInput
 from enclave.bundle import packs
 from enclave.bundle.index import RESERVED, is_within
 from enclave.bundle.layers import Layer, check_entries
@@ -15,16 +14,15 @@ from enclave.config import BundleConfig, Gramine, Sgx
 from enclave.gramine import places, sigstruct
 from enclave.gramine.identity import Enclave
 from enclave.gramine.installation import find_gramine
-from enclave.gramine.translate import FORMAT, enclave_size, enclave_threads, translate
+from enclave.gramine.translate import FORMAT, translate
 from enclave.guest import importer, layout
 
 __all__ = ["Packager", "Signed"]
 
 MANY_TRUSTED_FILES = 3000
-MAX_SIZE_WITHOUT_EDMM = 64 * 2**30
-MAX_SIZE = 2**40
-_BYTES_PER_THREAD = 2**19  # Gramine's own stacks and state for it, rounded up
-_UNINDEXED = (*RESERVED, layout.GLIBC_FOLDER, places.WORKING_FOLDER, "/enclave")
+# Gramine provides these, except for /run itself, which is the host's word like any other folder.
+_PROVIDED = (*(folder for folder in RESERVED if folder != "/run"), layout.SECRETS_FOLDER)
+_UNINDEXED = (*_PROVIDED, layout.GLIBC_FOLDER, places.WORKING_FOLDER, "/enclave")
 
 
 class Signed(msgspec.Struct, frozen=True):
@@ -46,7 +44,6 @@ class Packager:
         roots: Mapping[str, str | None],
     ) -> Signed:
         """`roots` says which pack answers for which folder in the layers `below`."""
-        _check_size(config, self.needs.sgx)
         entries = [entry for each in below for entry in each.summary.entries]
         check_entries(entries)
         amended = {path for each in below for path in each.summary.withheld}
@@ -83,18 +80,3 @@ class Packager:
                 f"This machine's glibc 2.{ours[1]} is newer than Gramine's 2.{int(theirs[1])}, "
                 "which replaces it, so Python may not start. Build on an older distribution."
             )
-
-
-def _check_size(config: BundleConfig, sgx: Sgx) -> None:
-    size, threads = enclave_size(sgx, config.limits), enclave_threads(sgx, config.limits)
-    largest = MAX_SIZE if sgx.edmm else MAX_SIZE_WITHOUT_EDMM
-    if size > largest:
-        raise BadInput(
-            f"An enclave of {size >> 30} GiB is over the limit of {largest >> 30} GiB.",
-            "Under [limits], lower `enclave_size`" + ("." if sgx.edmm else " or set edmm = true."),
-        )
-    if threads * _BYTES_PER_THREAD > size * 3 // 4:
-        raise BadInput(
-            f"{threads} threads leave too little of an enclave of {size >> 20} MiB.",
-            "Under [limits], lower `enclave_threads` or raise `enclave_size`.",
-        )

@@ -3,9 +3,11 @@
 docs/gramine.md explains each key.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from attest.errors import BadInput
 from enclave.bundle import index
 from enclave.bundle.index import FOLDER, Entry, is_within
 from enclave.bundle.stage import launch_command
@@ -16,7 +18,7 @@ from enclave.guest import importer, layout
 __all__ = ["FORMAT", "enclave_size", "enclave_threads", "translate"]
 
 # Raise it when the same bundle would get another manifest.
-FORMAT = 1
+FORMAT = 2
 
 _MIB = 2**20
 DEFAULT_SIZE = 1024 * _MIB
@@ -27,14 +29,23 @@ OWN_THREADS = 4  # three of Gramine's, and the one that renews the lease
 MAX_DEFAULT_THREADS = 512
 STACK = "4M"  # Gramine's 256K is too little for Python's recursion limit
 OPEN_FILES = 4096
+MAX_SIZE_WITHOUT_EDMM = 64 * 2**30
+MAX_SIZE = 2**40
+_BYTES_PER_THREAD = 2**19  # Gramine's own stacks and state for it, rounded up
 
 _IN_MEMORY = ("/tmp", layout.SECRETS_FOLDER, importer.PRIVATE_MEMORY)  # noqa: S108
+# Valid TOML that Gramine's parser refuses: three apostrophes, and an escape with lower-case hex.
+_UNREADABLE = re.compile(r"'''|[\x01-\x07\x0b\x0e-\x1f\x7f]")
+_BOOTSTRAP_SOURCE = re.compile(
+    r"/usr/lib\w*/python[^/]+/(encodings/__init__|encodings/aliases|_enclave_importer)\.py"
+)
 
 
 def translate(
     config: BundleConfig, sgx: Sgx, entries: Iterable[Entry], gramine_files: Mapping[str, str]
 ) -> dict[str, Any]:
     """`gramine_files` is `Installation.files`. Every default of graminelibos is spelt out."""
+    _check_size(config, sgx)
     covered = sorted(
         (entry for entry in entries if entry.path not in places.LAUNCH_FILES),
         key=lambda entry: entry.path,
@@ -57,6 +68,7 @@ def translate(
         *(places.TREE + entry.path for entry in covered if _is_pack(entry.path)),
         *(f"{places.HOST_FOLDERS}{path}/" for path in of_the_host),
     ]
+    _check_names([*trusted, *allowed])
     return {
         "libos": {"entrypoint": layout.PYTHON},
         "loader": {
@@ -128,6 +140,29 @@ def enclave_threads(sgx: Sgx, limits: Limits) -> int:
     return min(limits.processes or DEFAULT_THREADS, MAX_DEFAULT_THREADS) + OWN_THREADS
 
 
+def _check_size(config: BundleConfig, sgx: Sgx) -> None:
+    size, threads = enclave_size(sgx, config.limits), enclave_threads(sgx, config.limits)
+    largest = MAX_SIZE if sgx.edmm else MAX_SIZE_WITHOUT_EDMM
+    if size > largest:
+        raise BadInput(
+            f"An enclave of {size >> 30} GiB is over the limit of {largest >> 30} GiB.",
+            "Under [limits], lower `enclave_size`" + ("." if sgx.edmm else " or set edmm = true."),
+        )
+    if threads * _BYTES_PER_THREAD > size * 3 // 4:
+        raise BadInput(
+            f"{threads} threads leave too little of an enclave of {size >> 20} MiB.",
+            "Under [limits], lower `enclave_threads` or raise `enclave_size`.",
+        )
+
+
+def _check_names(paths: Iterable[str]) -> None:
+    if path := next(filter(_UNREADABLE.search, paths), None):
+        raise BadInput(
+            f"Gramine cannot read the name {'/' + path.partition('/')[2]!a} in its manifest.",
+            "Rename it, with no control character and no three apostrophes in a row.",
+        )
+
+
 def _mount(path: str, source: str) -> dict[str, str]:
     return {"path": path, "uri": f"file:{source}"}
 
@@ -146,4 +181,9 @@ def _is_trusted(entry: Entry) -> bool:
         return False
     installed = path.startswith(("/usr/lib", "/usr/local/lib", f"{layout.GUEST_FOLDER}/"))
     for_python = path.endswith((".py", ".pyi")) or ".dist-info/" in path
-    return not (installed and for_python) or path == layout.BOOT_SCRIPT
+    return not (installed and for_python) or _is_read_before_the_importer(path)
+
+
+def _is_read_before_the_importer(path: str) -> bool:
+    """`python -O` has no use for the bytecode of these, and compiles their sources."""
+    return path == layout.BOOT_SCRIPT or bool(_BOOTSTRAP_SOURCE.fullmatch(path))

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
+import threading
 import tomllib
 
 import pytest
@@ -123,10 +124,11 @@ def flip(position):
         ("/enclave/guest/enclave/guest/link.py", flip(5), "does not describe its files"),
         (MANIFEST_FILE, lambda m: m.replace(b'"-I"', b'"-i"'), "does not describe its files"),
         (MANIFEST_FILE, lambda m: m + b"# a comment\n", "does not describe its files"),
+        (MANIFEST_FILE, lambda m: m.replace(b"debug = false", b"debug = 0"), "does not describe"),
         (SIGSTRUCT_FILE, flip(960), "not a signature of this enclave"),
         (SIGSTRUCT_FILE, flip(600), "not a signature of this enclave"),
     ],
-    ids=["unlisted-source", "argv", "comment", "mrenclave", "signature"],
+    ids=["unlisted-source", "argv", "comment", "type", "mrenclave", "signature"],
 )
 def test_no_number_or_manifest_in_a_bundle_is_believed(built, tmp_path, path, change, why):
     with pytest.raises(Refused, match=why):
@@ -156,6 +158,27 @@ def test_mrenclave_is_derived_once_and_again_when_gramine_changes(built, tmp_pat
     install_stand_in(tmp_path, monkeypatch, "1.9", other)
     with pytest.raises(Unavailable, match=f"needs Gramine.*{built.config.gramine.build[:16]}"):
         plan(built.path)
+
+
+async def test_runs_that_start_together_share_one_derivation_off_the_loop(built, monkeypatch):
+    threads = []
+
+    def refuse_to_launch(*_):
+        raise Unavailable("planned")
+
+    def noting_the_thread():
+        threads.append(threading.current_thread())
+        return find_gramine()
+
+    with stage(built.path) as staged:
+        staged.root.with_name("enclave").unlink(missing_ok=True)
+    monkeypatch.setattr("enclave.gramine.staged.find_gramine", noting_the_thread)
+    monkeypatch.setattr(api.Runner, "_host_for", refuse_to_launch)
+    async with api.Runner(dev=True, backend="gramine-direct") as runner:
+        runs = [runner.run(built.path) for _ in range(3)]
+        ends = await asyncio.gather(*runs, return_exceptions=True)
+    assert [end.cause for end in ends] == ["planned"] * 3
+    assert [thread is threading.main_thread() for thread in threads] == [False]
 
 
 def install_stand_in(prefix, monkeypatch, version, folder):

@@ -22,6 +22,7 @@ GRAMINE = {"sgx/libpal.so": "1" * 64, "libsysdb.so": "2" * 64, "runtime/glibc/li
 TRUSTED = ["/app/agent.py", "/usr/bin/python3", "/usr/bin/tool.py", f"{SITE}/p/x.so"]
 TRUSTED += [f"{SITE}/p/data.json", "/etc/hosts", layout.CONFIG, layout.BOOT_SCRIPT]
 TRUSTED += ["/enclave/modules/stdlib.index", "/data/model.pack", "/data/script.py"]
+TRUSTED += ["/usr/lib/python3.11/encodings/aliases.py"]
 SERVED = ["/usr/lib/python3.11/os.py", f"{SITE}/p/x.py", f"{SITE}/p-1.dist-info/METADATA"]
 OTHERS = ["/enclave/modules/stdlib.pack", "/lib64/libc.so.6"]
 ENTRIES = [Entry(path, FILE, 1, "a" * 64) for path in (*TRUSTED, *SERVED, *OTHERS)]
@@ -99,6 +100,25 @@ def test_size_and_threads_follow_the_limits_unless_they_are_set(limits, sgx, siz
 def test_a_size_that_sgx_cannot_have_is_refused_with_one_that_it_can(tmp_path, typed, advised):
     with pytest.raises(BadInput, match=f"power of two.*{advised}"):
         load_manifest(write_agent(tmp_path, limits={"enclave_size": typed}))
+
+
+@pytest.mark.parametrize(
+    ("sgx", "cause"),
+    [
+        ({"enclave_size": 1 << 50}, "over the limit of 64 GiB"),
+        ({"enclave_size": 1 << 41, "edmm": True}, "over the limit of 1024 GiB"),
+        ({"enclave_size": 1 << 28, "enclave_threads": 400}, "400 threads leave too little"),
+    ],
+)
+def test_no_bundle_has_an_enclave_measured_that_no_build_would_make(sgx, cause):
+    with pytest.raises(BadInput, match=cause):
+        manifest_of(**sgx)
+
+
+@pytest.mark.parametrize("name", ["it'''s", "\x1b[0m", "\x7f"])
+def test_a_name_that_gramines_parser_would_choke_on_is_refused(name):
+    with pytest.raises(BadInput, match="Gramine cannot read the name"):
+        manifest_of([Entry(f"/data/{name}", FILE, 1, "a" * 64)])
 
 
 def test_each_opening_to_the_host_is_named_and_waived_by_its_name():
