@@ -30,6 +30,15 @@ UNVERIFIED = "/gramine/unverified"  # the whole tree again, as the host gives it
 _VIEW = "/enclave/guest/enclave/guest/view.py"
 
 
+def stop(path: str) -> None:
+    # Not an exception: `try: import guard` must not take its fallback at the host's bidding.
+    try:
+        message = f"enclave: {path!a} is missing or is not what was measured. Stopping.\n"
+        posix.write(2, message.encode())
+    finally:  # stderr leads to the host, which can make that write fail
+        posix._exit(TAMPERED)
+
+
 def _under_gramine() -> bool:
     """Gramine makes this mount inside the enclave, so the host cannot say that it is absent."""
     try:
@@ -50,6 +59,9 @@ def _first_sha256():  # type: ignore[no-untyped-def]
 
 
 UNDER_GRAMINE = _under_gramine()
+# Python chose these before it came here, by asking the host which folders exist.
+if UNDER_GRAMINE and (_moved := {sys.base_prefix, sys.base_exec_prefix} - {"/usr"}):
+    stop(min(_moved))
 _sha256 = _first_sha256()  # type: ignore[no-untyped-call]
 
 Blob = tuple[int, int, bytes]  # offset in the pack, length, SHA-256
@@ -57,13 +69,6 @@ File = tuple[int, bytes, Blob | None]  # size, SHA-256, and a module's bytecode
 Table = dict[str, File | None]  # what a folder holds; None is a subfolder
 
 _GONE = (FileNotFoundError, NotADirectoryError, PermissionError)
-
-
-def stop(path: str) -> None:
-    # Not an exception: `try: import guard` must not take its fallback at the host's bidding.
-    message = f"enclave: {path!a} is missing or is not what was measured. Stopping.\n"
-    posix.write(2, message.encode())
-    posix._exit(TAMPERED)
 
 
 def _read(path: str, offset: int = 0, length: int | None = None) -> bytes:
@@ -178,21 +183,21 @@ class IndexFinder(external.FileFinder):
     """Finds what `FileFinder` would, in the same order, in the index instead of the folder."""
 
     def __init__(self, path: str) -> None:
-        folder = _absolute(path)
+        folder = _absolute(path).rstrip("/")
         layer = layer_of(folder)
         if layer is None or _in_archive(folder, layer):
             raise ImportError("not a measured folder", path=path)
         super().__init__(path)
-        self._layer = layer
         self._folder = folder
+        self._table = _importable(folder)
 
     def find_spec(self, fullname: str, target: object = None) -> bootstrap.ModuleSpec | None:
         name = fullname.rpartition(".")[2]
-        table = self._layer.table(self._folder)
+        table = self._table
         stem = f"{self.path.rstrip('/')}/{name}"
         is_folder = name in table and table[name] is None
         if is_folder:
-            inner = self._layer.table(f"{self._folder}/{name}")
+            inner = _importable(f"{self._folder}/{name}")
             for suffix in _SUFFIXES:
                 if file := inner.get(f"__init__{suffix}"):
                     return _spec(fullname, f"{stem}/__init__{suffix}", file, [stem])
@@ -208,11 +213,19 @@ class IndexFinder(external.FileFinder):
     def iter_modules(self, prefix: str = "") -> list[tuple[str, bool]]:
         """For `pkgutil`: each module's name, and whether it is a package."""
         found = []
-        for name in sorted({entry.partition(".")[0] for entry in self._layer.table(self._folder)}):
+        for name in sorted({entry.partition(".")[0] for entry in self._table}):
             spec = self.find_spec(name) if name not in ("", "__init__") else None
             if spec and spec.loader:
                 found.append((prefix + name, spec.submodule_search_locations is not None))
         return found
+
+
+def _importable(folder: str) -> Table:
+    """A folder's files, and the way to other measured folders, but to none of the host's."""
+    layer, inside = layer_of(folder), f"{folder}/"
+    table = layer.table(folder) if layer else {}
+    below = [root[len(inside) :] for root, other in roots if other and root.startswith(inside)]
+    return table | {way.partition("/")[0]: None for way in below} if below else table
 
 
 def _in_archive(path: str, layer: Layer) -> bool:

@@ -5,8 +5,8 @@ calls by which Python looks at files are wrapped here, before `os` and `io` take
 
 - An answer that differs from the index ends the process. No exception gives the agent a fallback.
 - Listings are sorted, because their order would be the host's choice.
-- A measured file that Gramine will not open, as it is not on its list, is verified here, and the
-  caller gets a copy in enclave memory.
+- A measured file is verified here, and the caller gets a copy in enclave memory. Otherwise the host
+  could fail a later read with any errno. Only a large file on Gramine's list is left to Gramine.
 
 The importer runs this file outside `sys.modules`. Like the importer, it imports built-ins alone.
 """
@@ -14,7 +14,6 @@ The importer runs this file outside `sys.modules`. Like the importer, it imports
 import _imp
 import _io
 import _stat
-import _thread
 import errno
 import posix
 import sys
@@ -27,6 +26,8 @@ if TYPE_CHECKING:
     from enclave.guest import importer
 else:
     importer = sys.modules["_enclave_importer"]
+
+MAX_COPIED_BYTES = 16 * 2**20
 
 _FOLDER, _ABSENT, _UNMEASURED = "folder", "absent", "unmeasured"
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
@@ -78,7 +79,7 @@ def _look_up(given: "Any", dir_fd: int | None = None) -> "tuple[str, importer.Fi
     for part in name.split("/")[1:]:
         if part not in ("", ".", ".."):
             path += f"/{part}"
-        elif (entry := _entry(path)) != _FOLDER:
+        elif (entry := _entry(path)) != _FOLDER and (path, None) not in importer.roots:
             return path, _UNMEASURED if entry == _UNMEASURED else _ABSENT
         elif part == "..":
             path = path.rpartition("/")[0]
@@ -94,6 +95,22 @@ def _require_absent(path: str, entry: "importer.File | str", error: OSError) -> 
         importer.stop(path)
 
 
+def _require_no_folder(path: str, entry: "importer.File | str", error: OSError) -> None:
+    _require_absent(path, _ABSENT if isinstance(entry, tuple) else entry, error)
+
+
+def _require_kind(path: str, entry: "importer.File | str", is_folder: bool, is_file: bool) -> None:
+    agrees = is_file if isinstance(entry, tuple) else entry == _FOLDER and is_folder
+    if entry != _UNMEASURED and not agrees:
+        importer.stop(path)
+
+
+def _require_state(path: str, entry: "importer.File | str", state: "posix.stat_result") -> None:
+    same_size = isinstance(entry, tuple) and state.st_size == entry[0]
+    mode = state.st_mode
+    _require_kind(path, entry, _stat.S_ISDIR(mode), _stat.S_ISREG(mode) and same_size)
+
+
 def _checked_stat(real: "Any", path: "Any", **options: "Any") -> "Any":
     if isinstance(path, int):
         return real(path, **options)
@@ -103,13 +120,18 @@ def _checked_stat(real: "Any", path: "Any", **options: "Any") -> "Any":
     except OSError as error:
         _require_absent(name, entry, error)
         raise
-    if isinstance(entry, tuple):
-        agrees = _stat.S_ISREG(state.st_mode) and state.st_size == entry[0]
-    else:
-        agrees = entry == _UNMEASURED or (entry == _FOLDER and _stat.S_ISDIR(state.st_mode))
-    if not agrees:
-        importer.stop(name)
+    _require_state(name, entry, state)
     return state
+
+
+def _checked_chdir(real: "Any", path: "Any") -> None:
+    name, entry = _look_up(path)
+    try:
+        real(path)
+    except OSError as error:
+        _require_no_folder(name, entry, error)
+        raise
+    _require_kind(name, entry, is_folder=True, is_file=False)
 
 
 def _checked_access(real: "Any", path: "Any", mode: int, **options: "Any") -> "Any":
@@ -129,7 +151,7 @@ def _checked_listing(real: "Any", path: "Any" = None) -> "Any":
         listing = real(path)
         items = list(listing)
     except OSError as error:
-        _require_absent(folder, _ABSENT if isinstance(entry, tuple) else entry, error)
+        _require_no_folder(folder, entry, error)
         raise
     found = {}
     for item in items:
@@ -143,9 +165,8 @@ def _checked_listing(real: "Any", path: "Any" = None) -> "Any":
     if isinstance(listing, list):
         return ordered
     for name, item in found.items():
-        inner = _entry(f"{folder}/{name}")
-        if inner != _UNMEASURED and item.is_dir() != (inner == _FOLDER):
-            importer.stop(f"{folder}/{name}")
+        inner = f"{folder}/{name}"
+        _require_kind(inner, _entry(inner), item.is_dir(), item.is_file())
     return _Scan(ordered)
 
 
@@ -174,19 +195,23 @@ class _Scan:
 def _checked_open(
     real: "Any", path: "Any", flags: int, mode: int = 0o777, *, dir_fd: int | None = None
 ) -> "Any":
+    writes = flags & (posix.O_ACCMODE | posix.O_CREAT | posix.O_TRUNC)
+    name, entry = ("", _UNMEASURED) if writes else _look_up(path, dir_fd)
+    file = entry if isinstance(entry, tuple) and not flags & posix.O_DIRECTORY else None
+    if file and file[0] <= MAX_COPIED_BYTES:
+        return _copy_in_memory(importer.read_verified(name, file))
     try:
-        return real(path, flags, mode, dir_fd=dir_fd)
+        descriptor = real(path, flags, mode, dir_fd=dir_fd)
     except OSError as error:
         if path in _STDERR:  # a socket here, which cannot be opened again by name
             return posix.dup(2)
-        if flags & (posix.O_ACCMODE | posix.O_CREAT | posix.O_TRUNC):
-            raise
-        name, entry = _look_up(path, dir_fd)
-        if not isinstance(entry, tuple):
-            _require_absent(name, entry, error)
-        if not isinstance(entry, tuple) or flags & posix.O_DIRECTORY:
-            raise
-    return _copy_in_memory(importer.read_verified(name, entry))
+        if file:  # Gramine opens nothing that is not on its list
+            return _copy_in_memory(importer.read_verified(name, file))
+        _require_no_folder(name, entry, error)
+        raise
+    if entry != _UNMEASURED:
+        _require_state(name, entry, posix.fstat(descriptor))
+    return descriptor
 
 
 def _checked_stream(real: "Any", file: "Any", *arguments: "Any", **options: "Any") -> "Any":
@@ -194,13 +219,7 @@ def _checked_stream(real: "Any", file: "Any", *arguments: "Any", **options: "Any
     has_opener = any(arguments[6:]) or options.get("opener")
     if has_opener or isinstance(file, int):
         return real(file, *arguments, **options)
-    try:
-        return real(file, *arguments[:6], **options | {"opener": _opener})
-    except IsADirectoryError as error:
-        name, entry = _look_up(file)
-        if entry != _FOLDER:
-            _require_absent(name, entry, error)
-        raise
+    return real(file, *arguments[:6], **options | {"opener": _opener})
 
 
 def _opener(path: "Any", flags: int) -> "Any":
@@ -208,7 +227,9 @@ def _opener(path: "Any", flags: int) -> "Any":
 
 
 def _copy_in_memory(data: bytes) -> int:
-    path = f"{importer.PRIVATE_MEMORY}/{_thread.get_ident()}"
+    # Of this call alone: a signal handler or a finaliser may open another file meanwhile.
+    call = object()
+    path = f"{importer.PRIVATE_MEMORY}/{id(call)}"
     with _open_stream(path, "wb") as file:
         file.write(data)
     try:
@@ -271,6 +292,7 @@ def install() -> None:
         (posix, "stat", _checked_stat),
         (posix, "lstat", _checked_stat),
         (posix, "access", _checked_access),
+        (posix, "chdir", _checked_chdir),
         (posix, "listdir", _checked_listing),
         (posix, "scandir", _checked_listing),
         (posix, "open", _checked_open),

@@ -188,6 +188,11 @@ async def test_threads_asyncio_sqlite_and_subprocesses_work(run):
     assert printed(await run(code)) == ["3", "4", "6 value-in-a-variable"]
 
 
+async def test_the_agents_folder_is_a_package_once_its_parent_is_on_the_path(run):
+    code = "sys.path.insert(0, '/'); from app.helper import double; print(double(4))"
+    assert printed(await run(code)) == ["8"]
+
+
 async def test_a_shell_and_its_children_keep_their_streams_and_exit_codes(run):
     code = """
         import subprocess
@@ -232,6 +237,18 @@ async def test_stopping_sends_sigterm_and_then_sigkill(run, handler, outcome, ex
     code = f"import signal, time; signal.signal(15, {handler}); print('up'); time.sleep(100)"
     report = (await run(code, stdout=output, stop=output.written)).report
     assert (report.outcome, report.exit_code) == (outcome, exit_code)
+
+
+async def test_without_host_stdin_no_process_has_a_terminal_to_read(run_alone):
+    code = """
+        import os
+        try:
+            open('/dev/tty')
+        except OSError:
+            print('no terminal', repr(open('/dev/stdin').read()), flush=True)
+        os.system('true < /dev/tty || echo nor has a child')
+    """
+    assert printed(await run_alone(code)) == ["no terminal ''", "nor has a child"]
 
 
 async def test_the_time_limit_ends_the_run(run_alone):
