@@ -4,7 +4,7 @@ import _thread
 import os
 
 from attest.wire.encoding import b64, unb64
-from enclave.guest.failures import Failure
+from enclave.guest.failures import Failure, Outage
 from enclave.guest.link import RunnerLink
 
 ATTESTATION_DEVICE = "/dev/attestation"
@@ -37,7 +37,8 @@ def _hardware_quote(report_data: bytes, device: str) -> bytes:
             with open(f"{device}/quote", "rb") as file:
                 return file.read(_MAX_QUOTE_BYTES)
     except OSError as error:
-        raise Failure(
+        # AESM may be busy, or its certificate service down for a moment.
+        raise Outage(
             "no-quote",
             f"The platform gave no SGX quote: {error.strerror}.",
             "Run `enclave doctor` to check the AESM service and the quote provider.",

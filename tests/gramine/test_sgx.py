@@ -15,7 +15,7 @@ from attest.sgx import QuoteVerifier
 from enclave.backends import gramine as backend
 from enclave.gramine import checks
 from enclave.guest import quotes
-from enclave.guest.failures import Failure
+from enclave.guest.failures import Failure, Outage
 from sim.sgx.vendor import Vendor
 from tests.agents import write_agent
 from tests.gramine.owners import hardware_owner
@@ -84,7 +84,7 @@ def test_each_thread_gets_a_quote_of_its_own_data_thanks_to_the_lock(device, mon
 
 def test_an_enclave_without_a_quote_never_asks_the_runner_for_one(device):
     device.platform = None
-    with pytest.raises(Failure, match="no SGX quote: Permission denied"):
+    with pytest.raises(Outage, match="no SGX quote: Permission denied"):  # so it is tried again
         device.quote(bytes(64))
     (device.folder / "attestation_type").write_text("none")
     with pytest.raises(Failure, match="'none', not 'dcap'"):
