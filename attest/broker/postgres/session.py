@@ -44,8 +44,8 @@ class Session(Transaction):
         super().__init__()
         self._raw, self._cursor = raw, psycopg.AsyncRawCursor(raw)
         self._patience = patience
-        # What a snapshot has answered already, for the many reads that share one.
-        self.answers: dict[tuple[object, ...], list[Row]] | None = None
+        # In a snapshot or under the write lock, only our own statements can change an answer.
+        self._answers: dict[tuple[object, ...], list[Row]] = {}
 
     @classmethod
     def connect(cls, database: Database, *, bulk: bool) -> Self:
@@ -71,12 +71,15 @@ class Session(Transaction):
 
     def script(self, sql: str) -> list[Row]:
         """Several statements in one round trip. Return the rows of the last."""
+        self._answers.clear()
         self._await(self._cursor.execute(sql.encode(), prepare=False))
         while self._cursor.nextset():
             pass
         return self._rows()
 
     def run(self, sql: str, *parameters: object) -> int:
+        if not sql.startswith("SELECT"):
+            self._answers.clear()
         self._await(self._cursor.execute(_translate(sql), _to_database(parameters)))
         return self._cursor.rowcount
 
@@ -85,11 +88,10 @@ class Session(Transaction):
         return rows[0] if rows else None
 
     def all(self, sql: str, *parameters: object) -> list[Row]:
-        answers = {} if self.answers is None else self.answers
-        if (question := (sql, *parameters)) not in answers:
+        if not sql.startswith("SELECT") or (sql, *parameters) not in self._answers:
             self.run(sql, *parameters)
-            answers[question] = self._rows()
-        return answers[question].copy()
+            self._answers[sql, *parameters] = self._rows()
+        return self._answers[sql, *parameters].copy()
 
     def load(self, table: str, rows: Iterable[Row]) -> None:
         async def copy() -> None:
@@ -97,6 +99,7 @@ class Session(Transaction):
                 for row in rows:
                     await sink.write_row(_to_database(row))
 
+        self._answers.clear()
         self._await(copy())
 
     def dump(self, table: str) -> Iterator[Row]:

@@ -79,7 +79,6 @@ class PostgresStore:
     def _read(self, batch: list[Work]) -> list[Outcome]:
         """The snapshot is taken after the last of them arrived, so it is new enough for all."""
         session = self._begin(_BEGIN_READ)
-        session.answers = {}
         try:
             outcomes = [_outcome(work, session) for work in batch]
             for _, error in outcomes:
@@ -89,7 +88,6 @@ class PostgresStore:
         except BaseException:
             session.close()
             raise
-        session.answers = None
         self._idle.append(session)
         return outcomes
 
