@@ -309,7 +309,7 @@ async def test_a_scratch_broker_takes_values_by_job_and_leaves_its_folder_alone(
 
         async def version(self, agent, name, job):
             self.asked.append(job)
-            if job == "down":
+            if job == down:
                 raise Unavailable("The source is down.")
             return 7
 
@@ -321,15 +321,16 @@ async def test_a_scratch_broker_takes_values_by_job_and_leaves_its_folder_alone(
         open_broker(sqlite_folder, scratch=True, secrets=source) as broker,
         serve(broker, ("127.0.0.1", 0)) as server,
     ):
-        guests = [Guest(server.address, broker.identity, machine, job=job) for job in "ab"]
+        a, b, no, down = [(await broker.create_job("triage")).id for _ in range(4)]
+        guests = [Guest(server.address, broker.identity, machine, job=job) for job in (a, b)]
         assert await asyncio.gather(*(guest.attest() for guest in guests)) == [{"key": 7}] * 2
         assert [await guest.secret() for guest in guests] == [
-            b"triage/key for a",
-            b"triage/key for b",
+            f"triage/key for {a}".encode(),
+            f"triage/key for {b}".encode(),
         ]
         with refused("missing-tpm"):
-            await Guest(server.address, broker.identity, machine, job="no").attest(tpm=False)
+            await Guest(server.address, broker.identity, machine, job=no).attest(tpm=False)
         with pytest.raises(HttpError, match="503"):
-            await Guest(server.address, broker.identity, machine, job="down").attest()
-    assert sorted(source.asked) == ["a", "b", "down"]
+            await Guest(server.address, broker.identity, machine, job=down).attest()
+    assert sorted(source.asked) == sorted([a, b, down])
     assert {path.name: path.read_bytes() for path in sqlite_folder.iterdir()} == before

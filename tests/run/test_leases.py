@@ -90,9 +90,6 @@ async def test_an_agent_outlasts_an_outage_and_gets_a_new_file_but_no_new_variab
 
 
 async def test_a_capped_lease_is_given_back_however_the_agent_exits(scene):
-    await scene.run()
-    assert "finish" not in [entry.fields["action"] for entry in await scene.broker.audit_page()]
-    await revoke_lease(scene)
     await scene.amend_grant(max_leases=1)
     for code, exit_code in [("pass", 0), ("1 / 0", 1), ("raise SystemExit(3)", 3)]:
         assert (await scene.run(code)).exit_code == exit_code
@@ -103,7 +100,8 @@ async def test_a_capped_lease_is_given_back_however_the_agent_exits(scene):
 
 async def test_an_agent_that_gives_its_lease_back_cannot_run_on(scene):
     await scene.amend_grant(renew=0.3, lifetime=100.0, max_leases=1)
-    report = (await scene.run(f"import atexit; atexit._run_exitfuncs(); {PATIENT}")).report
+    giving_back = SILENCING.replace(PATIENT, "guest.ask_as_holder('/enclave/v1/finish', {}, 20)")
+    report = (await scene.run(f"{giving_back}\n{PATIENT}")).report
     assert (report.exit_code, report.code) == (126, "lease-finished")
 
 

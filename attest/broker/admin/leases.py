@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import msgspec
 
-from attest.broker import leases
+from attest.broker import leases, runs
 from attest.broker.admin.base import AdminBase, changes, checked, checked_reason, reads
 from attest.broker.admin.jobs import known_job
 from attest.broker.hosts import RevocationKind, because, find_hosts, require_nothing_revoked
@@ -14,6 +14,7 @@ from attest.errors import BadInput, Refused, Unavailable
 from attest.policy.keys import DIGEST, JOB, NAME, PPID
 
 _SUBJECTS = {"measurement": DIGEST, "host": NAME, "platform": PPID, "job": JOB}
+MAX_ASKED = 1000
 
 
 class LeaseStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,6 +46,23 @@ class LeaseAdmin(AdminBase):
         found = await self.core.store.read(lambda db: leases.leases_live_after(db, since))
         latest = await self._latest({(one.facts.agent, name) for one in found for name in one.held})
         return [await self._status(lease, latest) for lease in found]
+
+    @reads
+    async def lease_states(self, ids: list[str]) -> dict[str, str]:
+        """For each: "live", "closed", or the code with which it ended. Policy is not asked."""
+        if len(ids) > MAX_ASKED:
+            raise BadInput(f"Ask about up to {MAX_ASKED:,} leases at a time.")
+
+        def state(db: Queries, lease: str) -> str:
+            try:
+                leases.lease_by_id(db, lease).require_live(self.core.clock())
+            except Refused as refusal:
+                closed = refusal.code == "lease-finished" and runs.ending_of(db, lease)
+                return "closed" if closed else refusal.code
+            return "live"
+
+        ids = [checked(NAME, lease, "lease") for lease in ids]
+        return await self.core.store.read(lambda db: {lease: state(db, lease) for lease in ids})
 
     @changes
     async def revoke_lease(self, lease: str, reason: str = "") -> None:

@@ -1,12 +1,13 @@
-"""audit: verify the log, show its end, and export it."""
+"""audit: verify the log, show its end and the runs that never closed, and export it."""
 
 import json
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from attest.broker.audit import Entry
 from attest.broker.auditor import AuditTrail, to_ocsf
+from attest.broker.unclosed import OpenRuns, UnclosedRun
 from attest.errors import BadInput
 from attest.files import read_limited, replacing, write_whole
 from attest.inputs import decode_text
@@ -15,10 +16,13 @@ from enclave.cli.output import table
 
 MAX_HEAD_BYTES = 4096
 MAX_TAIL = 100_000
+MAX_UNCLOSED_SHOWN = 20
 
 
 def register(commands: Commands) -> None:
-    parser = command(commands, "audit", "verify the audit log against its signed head", _audit)
+    parser = command(
+        commands, "audit", "verify the audit log, and list runs that never closed", _audit
+    )
     parser.add_argument(
         "--tail", type=int, default=10, metavar="N", help="show the last N records (default: 10)"
     )
@@ -35,14 +39,18 @@ async def _audit(arguments: Arguments) -> None:
     if arguments.head:
         earlier = decode_text(read_limited(arguments.head, MAX_HEAD_BYTES, "the head")) or ""
     tail: deque[Entry] = deque(maxlen=arguments.tail)
+    runs = OpenRuns()
     async with connect(arguments) as admin:
         trail = await AuditTrail.open(admin)
         with ExitStack() as stack:  # the export appears only if the whole chain holds
             export = arguments.ocsf and stack.enter_context(replacing(arguments.ocsf, 0o600))
             async for entry in trail.entries(earlier):
                 tail.append(entry)
+                with suppress(LookupError, TypeError, ValueError):  # altered, which the head shows
+                    runs.see(entry)
                 if export and entry.number > arguments.after:
                     export.write(json.dumps(to_ocsf(entry, trail.identity)).encode() + b"\n")
+        unclosed = await runs.never_closed(admin)
     if arguments.save_head:
         write_whole(arguments.save_head, f"{trail.statement}\n".encode())
     records = [{"number": entry.number, **entry.fields} for entry in tail]
@@ -59,4 +67,15 @@ async def _audit(arguments: Arguments) -> None:
     listing = table(["record", "time", "actor", "action", "outcome"], rows, "")
     verdict = f"Verified {trail.head.number} records, up to the signed head {trail.head.hash}."
     fields = {"count": trail.head.number, "head": trail.head.hash, "records": records}
-    report(arguments, f"{listing}\n{verdict}".lstrip(), **fields)
+    text = "\n".join(filter(None, [listing, _unclosed_text(unclosed), verdict]))
+    report(arguments, text, **fields, never_closed=unclosed)
+
+
+def _unclosed_text(runs: list[UnclosedRun]) -> str:
+    if not runs:
+        return ""
+    shown = runs[-MAX_UNCLOSED_SHOWN:]
+    rows = [(when(run.started), run.agent, run.why, run.lease, run.job) for run in shown]
+    more = " These are the latest; --json lists all." * (len(runs) > len(shown))
+    listing = table(["started", "agent", "why", "lease", "job"], rows, "")
+    return f"\n{len(runs):,} run(s) never closed, and have no receipt.{more}\n{listing}\n"
