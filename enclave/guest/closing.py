@@ -159,8 +159,9 @@ def _run_hooks() -> tuple[dict[str, dict[str, str]], list[str]]:
 def _flush_open_files() -> None:
     """Python would, but only after the hooks have read the folders."""
     layers = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
+    gc.unfreeze()  # or they are not listed
     for each in gc.get_objects():
-        if type(each) in layers:
+        if issubclass(type(each), layers):
             try:
                 each.flush()
             except Exception:  # noqa: BLE001, S112 (closed or full: Python passes over that too)

@@ -1,7 +1,8 @@
 """Releases per broker CPU-second, and its peak memory: `python -m tests.broker.benchmark`.
 
 The broker is `enclave broker serve`, on disk with its audit log. A release is a new TLS connection,
-a challenge, a simulated SGX quote, a quote from swtpm, and one secret, which is checked.
+a challenge, a simulated SGX quote, a quote from swtpm, and one secret, which is checked. With
+--close, each also closes its run on that connection, as a guest does.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.broker import open_broker
 from attest.wire import jwe, kbs
+from attest.wire.encoding import unb64url
 from attest.wire.keys import CURVE
 from enclave.simulation import init_simulated_broker, simulation_kit
 from enclave.tpm.enrolment import endorsement
@@ -30,6 +32,7 @@ from sim.sgx.platform import Platform
 from sim.tpm.software import SoftwareTpm
 from sim.tpm.vendor import TpmFactory
 from tests.broker.harness import AGENT, HELLO, VALUE, Guest, Machine, Wire, grant, pinned
+from tests.jobs.support import last_word
 
 ROUNDS = 5
 FLOODERS = 600  # more than the listener has room for
@@ -37,6 +40,8 @@ LARGE_JUNK = b"x" * (kbs.MAX_MESSAGE_BYTES - 1)
 
 
 class Target:
+    closes = False
+
     def __init__(self, pid, address, identity, machine):
         self.pid, self.address, self.identity, self.machine = pid, address, identity, machine
         self.tls = pinned(identity)
@@ -60,6 +65,10 @@ class Target:
             status, _, reply = await wire.send(kbs.ATTEST_PATH, guest.evidence(), cookie)
             assert status == 200, reply
             _, _, sealed = await wire.send(kbs.secret_path(AGENT, "key"), None, cookie)
+            if self.closes:
+                guest.lease = json.loads(unb64url(reply[kbs.EXTENSION]["lease"].split(".")[1]))
+                status, _, reply = await wire.send(kbs.CLOSE_PATH, last_word(guest))
+                assert status == 200, reply
         assert jwe.decrypt(sealed, guest.key) == VALUE
 
     async def rate(self, releases, clients):
@@ -149,6 +158,7 @@ def signature_microseconds():
 async def measure(arguments):
     with tempfile.TemporaryDirectory() as base:
         async with target_in(Path(base)) as target:
+            target.closes = arguments.close
             await target.release()  # the platform's first appraisal
             rates = [
                 await target.rate(arguments.releases, arguments.clients) for _ in range(ROUNDS)
@@ -169,5 +179,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--releases", type=int, default=320, help=f"in each of {ROUNDS} rounds")
     parser.add_argument("--clients", type=int, default=32, help="at once")
+    parser.add_argument("--close", action="store_true", help="close each run too")
     parser.add_argument("--flood", type=float, default=6.0, metavar="SECONDS")
     print(json.dumps(asyncio.run(measure(parser.parse_args()))))

@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.slow]
 # The guest's modules are hidden, but not gone.
 PRELUDE = """
 import atexit, gc, os, signal, threading, time
+gc.unfreeze()
 [at_end] = [each for each in gc.get_objects() if type(each).__name__ == 'function'
             and (each.__module__, each.__name__) == ('enclave.guest.closing', 'at_end')]
 """
@@ -72,6 +73,7 @@ async def test_the_end_comes_after_the_agents_threads_handlers_and_open_files(ru
     result, _ = await run("""
         at_end(lambda: print('hook', open('/tmp/left-open').read()))
         left_open = open('/tmp/left-open', 'w')
+        gc.freeze()
         atexit.register(left_open.write, 'handler')
         threading.Timer(0.1, left_open.write, ['thread ']).start()
     """)
@@ -135,10 +137,9 @@ async def test_sigterm_closes_the_run(run, code, ending, status):
 
 
 async def test_native_code_that_keeps_the_interpreter_is_killed_and_never_closes(run):
-    result, said = await run("signal.alarm(0); print('up'); sum(range(10**15))", stopped=True)
-    # SIGTERM may still arrive before the sum begins.
-    outcome = result.report.outcome, result.exit_code, said and said.ending
-    assert outcome in [("killed", 137, None), ("interrupted", 143, "terminated")]
+    child = b"python -c 'import time; print(1, flush=True); time.sleep(100)'"
+    result, said = await run(f"import ctypes; ctypes.PyDLL(None).system({child})", stopped=True)
+    assert (result.report.outcome, result.exit_code, said) == ("killed", 137, None)
 
 
 async def test_the_time_limits_grace_period_closes_the_run(owner, tmp_path):
@@ -173,8 +174,7 @@ async def test_an_agent_that_reuses_our_descriptors_keeps_its_files_and_still_cl
     result, said = await run("""
         os.closerange(3, 64)
         mine = [os.open(f'/tmp/{n}', os.O_RDWR | os.O_CREAT) for n in range(16)]
-        held = gc.get_objects()
-        [guest] = [each for each in held if type(each).__name__ == 'Attester']
+        [guest] = [each for each in gc.get_objects() if type(each).__name__ == 'Attester']
         guest.hang_up()
         print({os.fstat(each).st_size for each in mine})
     """)

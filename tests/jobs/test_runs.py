@@ -65,16 +65,20 @@ async def test_a_close_waits_for_a_broker_that_is_restarting(scene):
 
 
 async def test_with_no_broker_left_a_job_fails_and_a_plain_run_says_so(scene):
-    await scene.amend_grant(renew=6.0, lifetime=6.5)
-    job = await scene.broker.create_job("probe")
-    runs = await asyncio.gather(started(scene), started(scene, job=job.id))
-    await scene.stop_serving()
-    for _, finish in runs:
+    async def cut_off(**options):
+        task, finish = await started(scene, **options)
+        await scene.stop_serving()
         finish()
-    plain, ordered = [(await task).report for task, _ in runs]
+        return (await task).report
+
+    plain = await cut_off()
     assert (plain.outcome, plain.exit_code, plain.closed) == ("exited", 0, False)
     assert "cannot be reached" in plain.closing_trouble
-    assert (ordered.outcome, ordered.code, ordered.exit_code) == ("incomplete", "never-closed", 126)
+    await scene.start_serving()
+    await scene.amend_grant(renew=0.3, lifetime=3.0)  # a job tries until its lease lapses
+    ordered = await cut_off(job=(await scene.broker.create_job("probe")).id)
+    assert (ordered.exit_code, ordered.closed) == (126, False)
+    assert ordered.code in ("never-closed", "lease-lapsed")  # by who noticed first
 
 
 async def test_a_run_that_ends_before_it_hears_of_its_revocation_is_not_clean(scene):
