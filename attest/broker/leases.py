@@ -86,12 +86,11 @@ def leases_live_after(db: Queries, moment: float) -> list[Lease]:
 
 def end_matching(db: Queries, now: float, why: Callable[[Lease], Refused | None]) -> list[str]:
     """End each live lease for which `why` has a reason, and return their ids."""
-    ended = []
-    for lease in leases_live_after(db, now):
-        if refusal := why(lease):
-            lease.end(db, now, refusal.code, refusal.cause)
-            ended.append(lease.id)
-    return ended
+    # All the looks before any change, so that the store can answer a repeated one from memory.
+    doomed = [(lease, refusal) for lease in leases_live_after(db, now) if (refusal := why(lease))]
+    for lease, refusal in doomed:
+        lease.end(db, now, refusal.code, refusal.cause)
+    return [lease.id for lease, _ in doomed]
 
 
 def count_live(db: Queries, agent: str, now: float, enough: int) -> int:

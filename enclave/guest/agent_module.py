@@ -9,6 +9,7 @@ from typing import Any
 from attest.wire import kbs
 from enclave.guest.failures import Outage, Refusal
 from enclave.guest.handshake import Attester
+from enclave.guest.renewal import with_retries
 
 NAME = "enclave_agent"
 _TIMEOUT = 20.0
@@ -17,9 +18,9 @@ _TIMEOUT = 20.0
 def offer(attester: Attester, config: dict[str, Any]) -> None:
     def token(audience: str) -> str:
         """A fresh JWT for an audience that the policy grants. Blocks while the broker is asked."""
-        return str(
-            attester.ask_as_holder(kbs.TOKEN_PATH, {"audience": audience}, _TIMEOUT)["token"]
-        )
+        wish = {"audience": audience}
+        reply = with_retries(lambda: attester.ask_as_holder(kbs.TOKEN_PATH, wish, _TIMEOUT))
+        return str(reply["token"])
 
     members: dict[str, object] = {"token": token, "Refused": Refusal, "Unavailable": Outage}
     if config["exec"]:

@@ -4,37 +4,46 @@ import _thread
 import os
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from attest.wire import kbs
 from enclave.guest.failures import Failure, Outage, Refusal
 from enclave.guest.handshake import Attester
 from enclave.guest.link import RunnerLink, stop
 
-_FIRST_ATTEMPTS = 5
+_ATTEMPTS = 5
 _TIMEOUT = 20.0
 _FIRST_PAUSE = 0.1
 _FINISH_TIMEOUT = 2.0
 _SHORT_RUN = 10.0  # seconds
 # Early enough for the exchange to finish within the period.
 _RENEW_AT = 0.8
+# An exchange was held up, or overtaken by an earlier one that was. They say nothing of the lease.
+_STALE = ("nonce-expired", "unknown-session", "not-attested")
 
 _exchanging = _thread.allocate_lock()
 _closing = _thread.allocate_lock()
 
+_T = TypeVar("_T")
 Pause = Callable[[float], None]  # may return early
 
 
 def attest_first(attester: Attester, runner: RunnerLink) -> None:
-    for attempt in range(_FIRST_ATTEMPTS):
+    try:
+        with_retries(lambda: attester.attest(runner, _TIMEOUT))
+    except Failure:
+        _give_back(attester)  # a secret can fail after the lease has begun
+        raise
+
+
+def with_retries(ask: Callable[[], _T]) -> _T:
+    """Each try is a new connection, and so may meet another replica."""
+    for attempt in range(_ATTEMPTS - 1):
         try:
-            return attester.attest(runner, _TIMEOUT)
-        except Failure as failure:
-            if not isinstance(failure, Outage) or attempt == _FIRST_ATTEMPTS - 1:
-                _give_back(attester)  # a secret can fail after the lease has begun
-                raise
-        time.sleep(backoff(attempt, _TIMEOUT))
-    return None
+            return ask()
+        except Outage:
+            time.sleep(backoff(attempt, _TIMEOUT))
+    return ask()
 
 
 def keep_renewing(attester: Attester, pause: Pause) -> None:
@@ -80,7 +89,9 @@ def _renew(attester: Attester, pause: Pause) -> None:
         try:
             with _exchanging, RunnerLink() as runner:
                 return attester.attest(runner, min(_TIMEOUT, max(period, 1.0)))
-        except (Outage, OSError) as outage:
+        except (Outage, Refusal, OSError) as outage:
+            if isinstance(outage, Refusal) and outage.code not in _STALE:
+                raise
             if time.monotonic() >= attester.lease_lapses:
                 raise Refusal("lease-lapsed", f"The lease lapsed unrenewed. {outage}") from None
         pause(backoff(attempt, period / 4))
