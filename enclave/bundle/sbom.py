@@ -14,7 +14,7 @@ import msgspec
 from enclave.bundle import index
 from enclave.bundle.index import Entry
 from enclave.bundle.interpreter import SHELL
-from enclave.bundle.layers import Distribution, Layer
+from enclave.bundle.layers import Distribution, Layer, check_entries
 from enclave.bundle.libraries import libraries_in
 from enclave.bundle.lock import Lock, LockedPackage
 from enclave.config import BundleConfig
@@ -109,7 +109,7 @@ def _gramine(config: BundleConfig) -> Iterator[_Component]:
 def _tree(kind: str, name: str, folder: str, entries: Iterable[Entry]) -> _Component:
     """A folder's hash is that of an index of it alone."""
     prefix = f"{folder}/"
-    inside = index.encode_index(entry for entry in entries if entry.path.startswith(prefix))
+    inside = check_entries([entry for entry in entries if entry.path.startswith(prefix)])
     return _file(kind, name, Entry(prefix, index.FOLDER, sha256=index.measure(inside)))
 
 
