@@ -31,7 +31,8 @@ for attempt in (lambda: socket.create_connection(("paste.example", 443)), lambda
     except OSError as error:
         print(error.strerror)
 
-print(key := os.environ["OPENAI_API_KEY"])
+key = os.environ["OPENAI_API_KEY"]
+print(key[:22])
 api = http.client.HTTPSConnection("api.openai.com")
 api.request("GET", "/v1/files", headers={{"Authorization": "Bearer " + key}})
 print(json.load(api.getresponse())["error"]["code"])
@@ -86,10 +87,10 @@ class Demo:
         result = await self._run(await self._build("stray.bundle"))
         _expect(result.exit_code == 0 and bool(result.report.denials), result)
         host_error, file_error, token, refusal = result.stdout.decode().splitlines()
-        _expect(self._key not in token and refusal == "call-not-allowed", result)
+        _expect(token.startswith("enclave-lease-") and refusal == "call-not-allowed", result)
         show(f"   An unlisted host is blocked: paste.example: {host_error}")
         show(f"   An unlisted file is blocked: {private}: {file_error}")
-        show(f"   It prints its key, and has only a token: {token[:22]}...")
+        show(f"   It prints its key, and has only a token: {token}...")
         show(f"   An unlisted call with that token is blocked: GET /v1/files: {refusal}")
         show(f"\n{result.report.protection}.")
 

@@ -41,7 +41,7 @@ for sdk, client in ((openai, openai.OpenAI), (anthropic, anthropic.Anthropic)):
         client(base_url="https://bank.test", max_retries=0).models.list()
     except sdk.APIConnectionError as error:
         print(error.__cause__)
-print(os.environ["OPENAI_API_KEY"], os.environ["ANTHROPIC_API_KEY"])
+print(os.environ["OPENAI_API_KEY"][:14], os.environ["ANTHROPIC_API_KEY"][:14])
 """
 
 CALL = f"""
@@ -111,7 +111,7 @@ async def test_both_sdks_stream_unchanged_and_trust_the_relay_for_nothing_else(t
     assert lines[:6] == WORDS * 2
     assert lines[6::2] == ["call-not-allowed"] * 2
     assert ["permitted subtree violation" in line for line in lines[7::2]] == [True, True], lines
-    assert [token[:14] for token in tokens.split()] == ["enclave-lease-"] * 2
+    assert tokens.split() == ["enclave-lease-"] * 2
     first, second = upstream.seen
     assert first.headers["Authorization"] == "Bearer sk-first"
     assert second.headers["Authorization"] == "Bearer sk-second"
@@ -170,13 +170,13 @@ async def test_one_runner_can_relay_a_secret_and_release_it_in_turn(tmp_path):
         await enclave.build(manifests[n // 2], tmp_path / f"{n}.bundle", dev=True) for n in range(3)
     ]
     assert first.path.read_bytes() == again.path.read_bytes()
-    show = probe("print(open('/run/secrets/key').read()[:14])")
+    show = probe("print(open('/run/secrets/key').read()[:5])")
     async with enclave.Runner(dev=True) as runner:
         shown = [
             (await runner.run(built.path, args=show, secrets={"key": "the-key"})).stdout
             for built in (first, second, first)
         ]
-    assert shown == [b"enclave-lease-\n", b"the-key\n", b"enclave-lease-\n"]
+    assert shown == [b"encla\n", b"the-k\n", b"encla\n"]
 
 
 def test_neither_runner_nor_broker_imports_the_relay_until_it_is_used():

@@ -59,7 +59,7 @@ async def test_the_broker_audits_each_room_and_gives_it_no_lease(scene, owner):
     [vouched] = [record["details"] for record in records if record["action"] == "room"]
     assert (vouched["room"], vouched["lease"]) == (owner.room, scene.result.report.lease)
     assert owner.room != scene.result.report.measurement
-    assert [lease.id for lease in await scene.broker.leases()] == [vouched["lease"]]
+    assert [lease.id for lease in await scene.broker.leases(ended=True)] == [vouched["lease"]]
 
 
 SURVEY = """

@@ -16,7 +16,7 @@ from attest.wire.keys import CURVE, from_jwk, to_jwk
 from enclave.host import Host
 from enclave.room.line import Line
 from enclave.room.service import Rooms
-from tests.room.support import agent, calls
+from tests.room.support import PRELUDE, agent, calls
 
 HOST_KEY = ec.generate_private_key(CURVE)
 HOST_JWK = to_jwk(HOST_KEY.public_key())
@@ -70,7 +70,8 @@ async def test_a_revoked_lease_gets_no_room(scene, monkeypatch):
         await relay(self, wish, *others)
 
     monkeypatch.setattr(Rooms, "_relay", revoke_first)
-    assert await refusal(scene) == "lease-revoked"
+    result = await scene.run(PRELUDE + "call('pass')")
+    assert json.loads(result.stdout)["raised"] == result.report.code == "lease-revoked"
 
 
 async def test_a_room_of_another_lease_is_refused(scene, courier):
