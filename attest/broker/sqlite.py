@@ -57,6 +57,7 @@ class SqliteStore:
     def __init__(self, writer: Connection, reader: Connection) -> None:
         self._writer, self._reader = writer, reader
         self._writes = Batches(self._commit, _MAX_BATCH)
+        self._idle = writer  # for reads: its cache of pages outlasts its own commits
         self._disk = ThreadPoolExecutor(1, "broker-commit")
 
     @classmethod
@@ -80,12 +81,13 @@ class SqliteStore:
         return time.time()
 
     async def read(self, work: Callable[[Queries], T]) -> T:
+        db = self._idle
         try:
-            self._reader.begin()
+            db.begin()
             try:
-                return work(self._reader)
+                return work(db)
             finally:
-                self._reader.raw.rollback()
+                db.raw.rollback()
         except sqlite3.Error as error:
             raise _failure(error) from None
 
@@ -108,7 +110,9 @@ class SqliteStore:
                     self._writer.raw.commit()
                 else:
                     loop = asyncio.get_running_loop()
+                    self._idle = self._reader
                     await loop.run_in_executor(self._disk, self._writer.raw.commit)
+                    self._idle = self._writer
             except Exception:
                 self._writer.raw.rollback()
                 raise

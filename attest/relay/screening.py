@@ -6,6 +6,7 @@ upstream never reads the agent's own bytes as a request line, a header's name or
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -46,6 +47,7 @@ _CREDENTIAL_PARAMETER = re.compile(
     "(key|token|secret)|auth|authorization|jwt|password|sig|(x[a-z]*)?(signature|credential)"
 )
 _METHOD_PARAMETER = re.compile(r"_+method|[$_]?(x-?)?http-?method(-?override)?")
+_normal_path = lru_cache(maxsize=64)(normal_path)
 
 
 class Head(NamedTuple):
@@ -94,10 +96,11 @@ def screen(head: Head) -> Screened:
         raise _ambiguous("it is not HTTP/1.1")
     raw_path, mark, query = head.target.partition("?")
     try:
-        path = normal_path(raw_path)
+        path = _normal_path(raw_path)
     except ValueError as error:
         raise _ambiguous(f"its target is no plain path: {error}") from None
-    _check_query(query)
+    if query:
+        _check_query(query)
     slot, scheme, headers = _sort_headers(head.headers)
     if TOKEN.search(unquote(head.target)):
         raise _misplaced("The lease token is in the URL")
@@ -142,16 +145,14 @@ def _sort_headers(headers: Headers) -> tuple[str, str, Headers]:
     """The name of the token's header, its scheme, and the other headers that go on."""
     kept, slots = [], []
     for name, value in headers:
-        plain = re.sub("[^a-z0-9]", "-", name.lower())  # as CGI and its heirs would read it
-        if not (value.isascii() and value.isprintable()) or TOKEN.search(name):
-            raise _ambiguous("a header is not printable ASCII, or has the token as its name")
-        if _STEERING.fullmatch(plain) or (plain in _DROPPED and plain != name.lower()):
-            raise _ambiguous(f"it has the header {name:.64}")
+        credential = _names_a_credential(name)
+        if not (value.isascii() and value.isprintable()):
+            raise _ambiguous("a header is not printable ASCII")
         if found := TOKEN.search(value):
             slots.append((name, value[: found.start()], value[found.end() :]))
-        elif _CREDENTIAL.fullmatch(plain) or _CREDENTIAL_VALUE.fullmatch(value):
+        elif credential or _CREDENTIAL_VALUE.fullmatch(value):
             raise _other_credential(f"the header {name:.64}")
-        elif plain not in _DROPPED:
+        elif name.lower() not in _DROPPED:
             kept.append((name, value))
     if len(slots) != 1:
         raise _other_credential("a second lease token")
@@ -161,10 +162,21 @@ def _sort_headers(headers: Headers) -> tuple[str, str, Headers]:
     return slot, scheme, kept
 
 
+@lru_cache(maxsize=256)  # a client sends the same names with every call
+def _names_a_credential(header: str) -> bool:
+    """Or a refusal, for a header that no request may have."""
+    if TOKEN.search(header):
+        raise _ambiguous("a header has the token as its name")
+    plain = re.sub("[^a-z0-9]", "-", header.lower())  # as CGI and its heirs would read it
+    if _STEERING.fullmatch(plain) or (plain in _DROPPED and plain != header.lower()):
+        raise _ambiguous(f"it has the header {header:.64}")
+    return bool(_CREDENTIAL.fullmatch(plain))
+
+
 def _check_query(query: str) -> None:
     if not re.fullmatch('[!-"$-~]*', query):
         raise _ambiguous("its query has a `#`, or a character that needs an escape")
-    for parameter in re.split("[&;]", query) if query else ():
+    for parameter in re.split("[&;]", query):
         name = unquote(parameter.partition("=")[0]).lower().partition("[")[0].strip("+ ")
         if _METHOD_PARAMETER.fullmatch(name):
             raise _ambiguous("its query names another method")

@@ -75,14 +75,15 @@ class _Resolver(AbstractResolver):
 
 class _Reply(aiohttp.ClientResponse):
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
-        """Never reuse a connection on which the upstream may have left a body unread.
-
-        It would take that body for the start of a request, and the next call, key and all, for
-        the rest. The agent writes the body, so it could have the key stored in its own account.
-        """
         protocol = connection.protocol
         assert protocol is not None  # noqa: S101 (for the type checker)
-        await super().start(connection)
+        try:
+            await super().start(connection)
+        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+            # After these aiohttp would send some calls again, past the budget and the audit log.
+            raise failure(error) from None
+        # An upstream that left a body unread takes it for the start of a request, and the next
+        # call for the rest. The agent wrote that body, and could so have the key stored for it.
         sent = self.request_info.headers
         has_body = sent.get("Content-Length", "0") != "0" or "Transfer-Encoding" in sent
         if has_body and (self.status >= 300 or self.method == "DELETE"):
@@ -90,18 +91,6 @@ class _Reply(aiohttp.ClientResponse):
             if self.closed:  # the reply is whole, so the connection is back in the pool already
                 protocol.close()
         return self
-
-
-async def _only_once(
-    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-) -> aiohttp.ClientResponse:
-    """aiohttp sends some methods again after these errors, past the budget and the audit log."""
-    try:
-        return await send(request)
-    except aiohttp.ClientConnectorError:
-        raise
-    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-        raise failure(error) from None
 
 
 class Upstreams:
@@ -177,7 +166,6 @@ class Upstreams:
                 skip_auto_headers=("Accept", "Content-Type", "User-Agent"),
                 auto_decompress=False,
                 response_class=_Reply,
-                middlewares=(_only_once,),
             )
         return self._sessions[trust]
 
