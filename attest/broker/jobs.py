@@ -29,7 +29,6 @@ class Job(msgspec.Struct, kw_only=True):
     args: tuple[str, ...]
     inputs: dict[str, str]  # digests, by the folder's path in the manifest
     outputs: dict[str, tuple[str, ...]]  # recipients, likewise
-    console: tuple[str, ...]  # recipients of a sealed console
     max_requests: int | None  # for each relayed secret
     max_bytes: int | None
     created: float
@@ -40,7 +39,7 @@ class Job(msgspec.Struct, kw_only=True):
 
     @property
     def is_sealed(self) -> bool:
-        return bool(self.inputs or self.outputs or self.console)
+        return bool(self.inputs or self.outputs)
 
     def add(self, core: Core, db: Queries, keys: dict[str, str]) -> None:
         content, keys_until = msgspec.json.encode(self).decode(), self.expires if keys else None
@@ -81,7 +80,7 @@ class Job(msgspec.Struct, kw_only=True):
         """What the guest finds in `attester.order`. It leaves only encrypted to the lease's key."""
         keys = msgspec.json.decode(core.master.get(db, _label(self.id))) if self.inputs else {}
         inputs = {path: SealedInput(digest, keys[path]) for path, digest in self.inputs.items()}
-        fields = ("id", "agent", "measurement", "args", "outputs", "console")
+        fields = ("id", "agent", "measurement", "args", "outputs")
         return msgspec.json.encode(
             {"inputs": inputs, **{name: getattr(self, name) for name in fields}}
         )

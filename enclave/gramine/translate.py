@@ -50,7 +50,8 @@ def translate(
         (entry for entry in entries if entry.path not in places.LAUNCH_FILES),
         key=lambda entry: entry.path,
     )
-    of_the_host = [folder.path for folder in config.files if folder.mode != "measured"]
+    sealed = [folder.path for folder in config.sealed]
+    of_the_host = [f.path for f in config.files if f.mode != "measured" and not f.sealed]
     argv, environment = launch_command()
     glibc = f"{places.INSTALLATION}/{places.GLIBC}"
     trusted = {
@@ -89,7 +90,7 @@ def translate(
             "mounts": [
                 _mount(layout.GLIBC_FOLDER, glibc),
                 _mount(importer.UNVERIFIED, places.MIRROR),
-                *({"type": "tmpfs", "path": path} for path in _IN_MEMORY),
+                *({"type": "tmpfs", "path": path} for path in (*_IN_MEMORY, *sealed)),
                 *(_mount(path, places.HOST_FOLDERS + path) for path in of_the_host),
             ],
         },

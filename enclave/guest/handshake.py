@@ -37,7 +37,7 @@ class Attester:
         self._has_asked = False
         self._kept: list[BrokerConnection] = []  # the first attestation's, for a short run's close
         self.job: str | None = None  # the id, which is the host's word
-        # The job's agent, measurement, args, inputs, outputs and console: the broker's word.
+        # The job's agent, measurement, args, inputs and outputs: the broker's word.
         self.order: dict[str, Any] | None = None
         self.lease: dict[str, Any] = {}
         self.lease_began = 0.0  # on this process's monotonic clock

@@ -31,7 +31,7 @@ MAX_COPIED_BYTES = 16 * 2**20
 
 _FOLDER, _ABSENT, _UNMEASURED = "folder", "absent", "unmeasured"
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
-_STDERR = ("/dev/stderr", "/proc/self/fd/2")
+_STREAMS = {"/dev/stdout": 1, "/proc/self/fd/1": 1, "/dev/stderr": 2, "/proc/self/fd/2": 2}
 _LOADER_COULD_NOT_READ = (
     *("cannot open shared object", "cannot read file data", "cannot stat shared object"),
     *("failed to map segment", "file too short"),
@@ -203,8 +203,8 @@ def _checked_open(
     try:
         descriptor = real(path, flags, mode, dir_fd=dir_fd)
     except OSError as error:
-        if path in _STDERR:  # a socket here, which cannot be opened again by name
-            return posix.dup(2)
+        if path in _STREAMS:  # a socket or a pipe here, which cannot be opened again by name
+            return posix.dup(_STREAMS[path])
         if file:  # Gramine opens nothing that is not on its list
             return _copy_in_memory(importer.read_verified(name, file))
         _require_no_folder(name, entry, error)

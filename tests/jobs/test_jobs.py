@@ -40,7 +40,7 @@ def proving(guest, key):
 
 
 async def test_the_order_reaches_the_enclave_alone(stage):
-    terms = {"args": ["--patient", "Zoë"], "outputs": {"/out": ["age1a"]}, "console": ["age1b"]}
+    terms = {"args": ["--patient", "Zoë"], "outputs": {"/out": ["age1a"]}}
     job = await stage.broker.create_job(AGENT, inputs=INPUTS, **terms)
     guest = guest_for(stage, job.id)
     answer = await first_answer(guest)

@@ -53,15 +53,15 @@ def test_a_newcomers_two_commands(tmp_path):
 
 def test_dev_takes_a_secret_from_a_file_or_else_the_callers_variable(dev_bundle, tmp_path):
     (tmp_path / "key").write_bytes(b"\xef\xbb\xbffrom a file\r\n")
-    words = ["--", "import os; print(repr(os.environ['KEY'])); sys.exit(3)"]
+    words = ["--", "import os; print(repr(os.environ['KEY'].upper())); sys.exit(3)"]
     env = {"KEY": "from a variable"}
     report = tmp_path / "report.json"
     done = enclave("run", dev_bundle, "--dev", "--report", report, *words, env=env)
-    assert (done.stdout, done.stderr, done.returncode) == ("'from a variable'\n", "", 3)
+    assert (done.stdout, done.stderr, done.returncode) == ("'FROM A VARIABLE'\n", "", 3)
     written = json.loads(report.read_text())
     assert (written["format"], written["outcome"], written["simulated"]) == (1, "exited", True)
     done = enclave("run", dev_bundle, "--dev", "--secret", f"key={tmp_path}/key", *words, env=env)
-    assert done.stdout == "'from a file'\n"
+    assert done.stdout == "'FROM A FILE'\n"
 
 
 @pytest.mark.parametrize(

@@ -125,13 +125,13 @@ async def test_secrets_arguments_variables_and_stdin_arrive(run, monkeypatch):
     monkeypatch.setenv("OF_THE_HOST", "1")
     code = """
         import os
-        print(os.environ['KEY'], os.environ['MODEL'], 'OF_THE_HOST' in os.environ)
-        print(open('/run/secrets/pem', 'rb').read(), oct(os.stat('/run/secrets/pem').st_mode))
+        print(os.environ['KEY'].upper(), os.environ['MODEL'], 'OF_THE_HOST' in os.environ)
+        print(open('/run/secrets/pem', 'rb').read().upper(), oct(os.stat('/run/secrets/pem').st_mode))
         print(sys.argv[1:], sys.stdin.read(), os.getcwd())
     """
     assert printed(await run(code, "two words", "é", stdin=b"typed")) == [
-        "value-in-a-variable small False",
-        r"b'value\x00in a file\n' 0o100600",
+        "VALUE-IN-A-VARIABLE small False",
+        r"b'VALUE\x00IN A FILE\n' 0o100600",
         "['two words', 'é'] typed /app",
     ]
 
@@ -185,7 +185,7 @@ async def test_threads_asyncio_sqlite_and_subprocesses_work(run):
         child = 'import os, helper; print(helper.double(3), os.environ["KEY"])'
         subprocess.run(['python', '-c', child], check=True)
     """
-    assert printed(await run(code)) == ["3", "4", "6 value-in-a-variable"]
+    assert printed(await run(code)) == ["3", "4", "6 [secret key]"]
 
 
 async def test_the_agents_folder_is_a_package_once_its_parent_is_on_the_path(run):

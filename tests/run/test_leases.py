@@ -78,7 +78,7 @@ async def test_an_agent_outlasts_an_outage_and_gets_a_new_file_but_no_new_variab
         print('up')
         while open('/run/secrets/pem').read() != 'second':
             time.sleep(0.02)
-        print(os.environ['KEY'])
+        print(os.environ['KEY'].upper())
     """)
     await scene.stop_serving()
     await asyncio.sleep(0.6)  # the outage: three renewals fail
@@ -86,7 +86,7 @@ async def test_an_agent_outlasts_an_outage_and_gets_a_new_file_but_no_new_variab
         await scene.broker.set_secret("probe", name, b"second")
     await scene.start_serving()
     assert (await running).exit_code == 0
-    assert running.output.seen.decode().split() == ["up", scene.deployment.secret]
+    assert running.output.seen.decode().split() == ["up", scene.deployment.secret.upper()]
 
 
 async def test_a_capped_lease_is_given_back_however_the_agent_exits(scene):

@@ -46,8 +46,8 @@ def quote_with(monkeypatch, platform, **lies):
 
 
 async def test_without_a_fault_the_secret_arrives(scene):
-    result = await scene.run("import os; print(os.environ['KEY'])")
-    assert result.stdout.decode() == scene.deployment.secret + "\n"
+    result = await scene.run("import os; print(os.environ['KEY'].upper())")  # past the mask
+    assert result.stdout.decode() == scene.deployment.secret.upper() + "\n"
 
 
 async def test_a_changed_bundle(scene, tmp_path):

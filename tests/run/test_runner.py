@@ -55,7 +55,7 @@ async def test_fifty_runs_at_once_stay_apart(runner, bundle):
         import os, signal, socket
         def look(*_):
             others = [pid for pid in os.listdir('/proc') if pid.isdigit() and int(pid) > 2]
-            print(os.environ['KEY'], os.listdir('/tmp'), os.listdir('/dev/shm'), others)
+            print(os.environ['KEY'].upper(), os.listdir('/tmp'), os.listdir('/dev/shm'), others)
             os._exit(0)
         signal.signal(signal.SIGTERM, look)
         server = socket.create_server(('127.0.0.1', 8000))
@@ -78,7 +78,7 @@ async def test_fifty_runs_at_once_stay_apart(runner, bundle):
         )
     )
     assert [output.seen.decode() for output in outputs] == [
-        f"up\nkey-{number} ['{number}'] ['{number}'] []\n" for number in range(50)
+        f"up\nKEY-{number} ['{number}'] ['{number}'] []\n" for number in range(50)
     ]
     assert len({result.report.lease for result in results}) == 50
 

@@ -45,15 +45,14 @@ class JobAdmin(AdminBase):
         args: Sequence[str] = (),
         inputs: Mapping[str, SealedInput] | None = None,
         outputs: Mapping[str, Sequence[str]] | None = None,
-        console: Sequence[str] = (),
         max_requests: int | None = None,
         max_bytes: int | None = None,
         lifetime: float = DEFAULT_LIFETIME,
     ) -> Job:
         """Order one run, which must begin within `lifetime` seconds.
 
-        `inputs` and `outputs` go by the folders' paths in the manifest. `outputs` and `console`
-        give recipients. The budget is for each relayed secret, and lifts none of the policy's.
+        `inputs` and `outputs` go by the folders' paths in the manifest. `outputs` gives
+        recipients. The budget is for each relayed secret, and lifts none of the policy's.
         """
         if not 0 < lifetime <= MAX_LIFETIME:
             raise BadInput("A job expires after more than no time, and within 366 days.")
@@ -66,7 +65,6 @@ class JobAdmin(AdminBase):
             args=_arguments(args),
             inputs={path: checked(DIGEST, each.digest, "digest") for path, each in inputs.items()},
             outputs={path: _recipients(each) for path, each in outputs.items()},
-            console=_recipients(console) if console else (),
             max_requests=_optional(_AMOUNT, max_requests, "max_requests"),
             max_bytes=_optional(_AMOUNT, max_bytes, "max_bytes"),
             created=now,
@@ -153,7 +151,7 @@ class JobAdmin(AdminBase):
 
 
 _AUDITED = (
-    *("agent", "measurement", "inputs", "outputs", "console"),
+    *("agent", "measurement", "inputs", "outputs"),
     *("max_requests", "max_bytes", "expires"),
 )
 
