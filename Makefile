@@ -3,7 +3,7 @@ BIN := .venv/bin
 WHEELS := .cache/wheels
 COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
 
-.PHONY: demo test test-slow test-sgx bench lint check setup system-packages lock
+.PHONY: demo test test-slow test-postgres test-sgx bench lint check setup system-packages lock
 
 demo: setup  ## Run the example agent, attested and confined
 	@$(BIN)/python scripts/demo.py
@@ -21,13 +21,16 @@ bench: setup  ## The overhead against a plain container
 test-slow: setup $(WHEELS)/.ready  ## Installation, large packages and load
 	$(BIN)/pytest -m slow
 
+test-postgres: setup $(WHEELS)/.ready  ## The broker's, relay's and jobs' tests again, on PostgreSQL
+	$(BIN)/pytest -n 2 --dist loadfile --store postgres tests/broker tests/relay tests/jobs --ignore tests/broker/replicas
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint test test-slow  ## All that CI runs
+check: lint test test-slow test-postgres  ## All that CI runs
 
 # Compiled here because PYTHONDONTWRITEBYTECODE, common in containers, would slow every start.
 setup: .venv/.ready

@@ -176,7 +176,9 @@ class Guest:
         }
 
     async def submit(self, evidence):
-        reply = await self.ask(kbs.ATTEST_PATH, evidence)
+        return self.accept(await self.ask(kbs.ATTEST_PATH, evidence))
+
+    def accept(self, reply):
         ours, key = reply[kbs.EXTENSION], from_jwk(self.identity.statement_key)
         self.lease = statements.verify(statements.LEASE, ours["lease"], key)
         self.claims["lease"], self.token = self.lease["id"], reply["token"]

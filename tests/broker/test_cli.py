@@ -14,6 +14,7 @@ from enclave.cli.main import main
 from enclave.config import Agent, BundleConfig, NetworkRule, Secret
 from enclave.simulation import load_vendor
 from tests.broker.harness import AGENT, MEASUREMENT, OTHER_MEASUREMENT, VALUE, refused
+from tests.postgres import is_postgres
 
 
 @pytest.fixture
@@ -188,7 +189,7 @@ async def test_remote_commands_and_the_audit_export(site, broker, tmp_path):
         "credential:ci",
         "rotate-token-key",
     )
-    await broker("rotate", "master-key")
+    await broker("rotate", "token-key" if is_postgres(site.folder) else "master-key")
     assert (await broker("audit", "--head", head, "--json"))["count"] == 9
     assert await (await site.running()).secret() == b"remote"
     assert "both --admin and --credential" in await broker(
