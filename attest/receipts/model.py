@@ -99,7 +99,6 @@ class Reported(Part, frozen=True, kw_only=True):
     """What the host told the enclave. Nobody has checked it."""
 
     backend: Text | None = None
-    runner: Text | None = None  # its version
     args: Annotated[tuple[Text, ...], Meta(max_length=MAX_FILES)] = ()  # the host's own
 
 

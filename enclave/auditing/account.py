@@ -131,7 +131,6 @@ def sources(verified: VerifiedReceipt) -> list[Source]:
     }
     told = {
         "Backend": [reported.backend] if reported.backend else [],
-        "Runner": [reported.runner] if reported.runner else [],
         "Arguments": [shlex.join(reported.args)] if reported.args else [],
     }
     return [

@@ -90,7 +90,7 @@ class Owner:
         return receipts.Receipt(
             observed=replace(seen, **observed),
             asserted=msgspec.convert(asserted, receipts.Asserted),
-            reported=receipts.Reported(backend="sim", runner="0.1.0"),
+            reported=receipts.Reported(backend="sim"),
         )
 
     def sign(self, receipt):

@@ -34,8 +34,8 @@ def test_an_auditor_rebuilds_the_bundle_and_verifies_a_real_run(tmp_path, gramin
         shutil.copy(file, desk)
 
     def as_auditor(*words):
-        env = {"ENCLAVE_HOME": desk / "state", "ENCLAVE_CACHE": desk / "cache"}
-        return enclave(*words, env=env, cwd=desk)
+        cold = {} if gramine else {"ENCLAVE_CACHE": desk / "cache"}  # once is enough
+        return enclave(*words, env={"ENCLAVE_HOME": desk / "state", **cold}, cwd=desk)
 
     def rebuild_and_verify():
         broker = ["--broker", "identity.json"]
@@ -67,3 +67,16 @@ def test_a_development_run_is_verified_with_dev_alone(tmp_path):
     said = succeed(enclave("verify", "receipt", receipt, "--dev"))
     assert said.startswith("SIMULATED")
     assert "finished normally" in said
+
+
+def test_a_real_sealed_output_matches_its_receipt_until_a_byte_changes(tmp_path):
+    receipt, out = tmp_path / "receipt.json", tmp_path / "out"
+    out.mkdir()
+    files = [{"path": "/out", "mode": "write", "sealed": True}]
+    manifest = write_agent(tmp_path / "agent", "open('/out/a', 'w').close()", files=files)
+    succeed(enclave("run", manifest, "--dev", "--mount", f"/out={out}", "--receipt", receipt))
+    [sealed] = out.iterdir()
+    words = ["verify", "receipt", receipt, "--dev", "--output", f"/out={sealed}"]
+    assert "The given files match /out." in succeed(enclave(*words))
+    sealed.write_bytes(sealed.read_bytes() + b"\0")
+    assert "is not this run's output at /out" in enclave(*words).stderr
