@@ -38,7 +38,8 @@ Let bubblewrap alone make user namespaces:
 _CONTAINER_REMEDY = """\
 Run it outside the container, or start the container as an ordinary user with:
   --security-opt seccomp=unconfined --security-opt apparmor=unconfined \
---security-opt systempaths=unconfined"""
+--security-opt systempaths=unconfined
+docs/images.md has the narrowest settings."""
 
 
 class Bubblewrap(msgspec.Struct, frozen=True):
@@ -131,7 +132,8 @@ def explain_failure(bubblewrap: Bubblewrap, complaint: str, root: Path = Path("/
 
     if re.search("source.*Permission denied", complaint):
         return because("a folder to mount is out of reach", OWN_FOLDERS_REMEDY)
-    if not re.search(r"namespace|[ug]id map|loopback|mount proc|make / slave|pivot_", complaint):
+    denied = r"namespace|[ug]id map|loopback|mount proc|make / slave|pivot_|hostname|not implem"
+    if not re.search(denied, complaint):
         return because("bubblewrap failed", "Run `enclave doctor`.")
     for name, value in (
         ("user.max_user_namespaces", 15000),

@@ -187,7 +187,7 @@ class _Launch:
         root: int | None = None
         sockets: list[socket.socket] = []
         while root is None or len(sockets) < len(self._sockets_needed):
-            await _readable(self._control.fileno())
+            await self._wait_for_control()
             data, extras, flags, _ = self._control.recvmsg(
                 FAILURE.size, space, socket.MSG_CMSG_CLOEXEC
             )
@@ -205,6 +205,20 @@ class _Launch:
             if not data:
                 raise await self._explain_silence()
         return _CREDENTIALS.unpack(parts[socket.SCM_CREDENTIALS])[0], root, sockets
+
+    async def _wait_for_control(self) -> None:
+        """If bubblewrap fails before it releases its child, the child keeps the socket open."""
+
+        def end_group() -> None:
+            if self._process:  # not yet reaped, so the id is still its own
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._exited, end_group)
+        try:
+            await _readable(self._control.fileno())
+        finally:
+            loop.remove_reader(self._exited)
 
     async def _finish_walls(self, pid: int, program: int, root: int) -> None:
         self._enforcer.restrain(pid)

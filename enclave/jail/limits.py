@@ -24,7 +24,8 @@ _LARGEST = 2**63 - 1
 _SAMPLED = "sampled"
 _PINNED = "CPU affinity"
 _RLIMIT = "RLIMIT_NPROC"
-_turns = itertools.count(os.getpid())  # spreads pinned jails over the CPUs
+# Spreads pinned jails over the CPUs. Not by process id, which is 1 in every container.
+_turns = itertools.count(int.from_bytes(os.urandom(2)))
 
 
 def sampled_every(seconds: float) -> str:

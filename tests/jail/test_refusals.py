@@ -50,6 +50,15 @@ async def test_bubblewrap_0_6_is_not_given_newer_options(tmp_path, monkeypatch):
         await run(shell("true"))
 
 
+async def test_a_child_that_bubblewrap_abandons_does_not_stall_the_start(tmp_path, monkeypatch):
+    script = "[ $1 = --version ] && echo 0.9 && exit; /bin/sleep 600 & echo capset failed; exit 1"
+    (tmp_path / "bwrap").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Unavailable, match="capset failed"):
+        await run(shell("true"))
+
+
 async def test_missing_libseccomp_starts_nothing(folder, monkeypatch):
     def missing(name):
         raise OSError(name)
