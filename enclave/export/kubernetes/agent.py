@@ -50,7 +50,8 @@ def agent_objects(bundle: Bundle, cluster: Cluster) -> list[Object]:
         "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": ran}]},
         "template": {"metadata": metadata, "spec": _pod(bundle, cluster)},
     }
-    policy = common.head("networking.k8s.io/v1", "NetworkPolicy", name, cluster.namespace, labels)
+    place = cluster.namespace, labels
+    policy = common.head("networking.k8s.io/v1", "NetworkPolicy", f"agent-{name}", *place)
     policy["spec"] = {
         "podSelector": {"matchLabels": labels},
         "policyTypes": ["Ingress", "Egress"],
@@ -58,11 +59,8 @@ def agent_objects(bundle: Bundle, cluster: Cluster) -> list[Object]:
     }
     if cluster.schedule is None:
         own = f"{name}-{common.short_digest(job)}"  # a Job cannot be changed once it exists
-        return [
-            policy,
-            common.head("batch/v1", "Job", own, cluster.namespace, labels) | {"spec": job},
-        ]
-    repeated = common.head("batch/v1", "CronJob", name, cluster.namespace, labels)
+        return [policy, common.head("batch/v1", "Job", own, *place) | {"spec": job}]
+    repeated = common.head("batch/v1", "CronJob", name, *place)
     repeated["spec"] = {
         "schedule": cluster.schedule,
         "timeZone": "Etc/UTC",
@@ -110,8 +108,11 @@ def _check(config: BundleConfig, cluster: Cluster) -> None:
 def _pod(bundle: Bundle, cluster: Cluster) -> Object:
     config, time = bundle.config, bundle.config.limits.time
     volumes = [{"name": "state", "emptyDir": {}}, common.scratch_volume()]
-    for claim in dict.fromkeys(claims(config, cluster).values()):
-        volumes.append({"name": _volume(claim), "persistentVolumeClaim": {"claimName": claim}})
+    claimed = claims(config, cluster)
+    written = {claim for folder, claim in claimed.items() if folder.mode == "write"}
+    for claim in dict.fromkeys(claimed.values()):
+        source = {"claimName": claim, "readOnly": claim not in written}
+        volumes.append({"name": _volume(claim), "persistentVolumeClaim": source})
     if enrols(config):
         volumes += [_node_folder("node", NODE_FOLDER), common.secret_volume("token", TOKEN_SECRET)]
     if not config.broker.simulated:
@@ -128,7 +129,7 @@ def _pod(bundle: Bundle, cluster: Cluster) -> Object:
 
 
 def _prepare(cluster: Cluster) -> Object:
-    """The kubelet makes the node's folder for root. This hands it over, and touches nothing else."""
+    """The kubelet makes the node's folder for root. This hands it over."""
     code = f"import os; os.chown('/node', {places.USER_ID}, {places.USER_ID})"
     root = {"runAsUser": 0, "runAsNonRoot": False}
     capabilities = {"capabilities": {"drop": ["ALL"], "add": ["CHOWN"]}}

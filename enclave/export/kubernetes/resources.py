@@ -23,7 +23,8 @@ def agent_resources(config: BundleConfig, staged: int, devices: dict[str, str]) 
     if config.gramine and not config.broker.simulated:
         epc = _enclave_memory(config.gramine.sgx, limits)
         if config.exec:
-            epc += ROOMS * _enclave_memory(Sgx(), Limits(memory=config.exec.memory))
+            room = Sgx(edmm=config.gramine.sgx.edmm), Limits(memory=config.exec.memory)
+            epc += ROOMS * _enclave_memory(*room)
         devices = {**devices, "sgx.intel.com/enclave": "1", "sgx.intel.com/epc": mebibytes(epc)}
     ceilings = {"memory": limits.memory and memory, "cpu": limits.cpus and cpu}
     return {

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 __all__ = ["documents"]
 
-_BARE_KEY = re.compile(r"(?!(?i:yes|off|null|true|false)$)[a-z][A-Za-z./-]{2,}")
+_BARE_KEY = re.compile(r"(?!(?i:no|on|yes|off|null|true|false)$)[a-z][A-Za-z0-9./-]+")
 
 
 def documents(values: Iterable[Mapping[str, object]]) -> str:
