@@ -159,7 +159,6 @@ class Exchange:
             "exp": lease.expires,
             "renew": min(grant.renew for grant in grants),
             "steady_pcrs": sorted({index for grant in grants for index in grant.steady_pcrs}),
-            "capped": self._cap(db, facts) > 0,  # and so worth giving back
         }
         statement = statements.sign(statements.LEASE, terms, core.statement_key)
         token, _ = results.mint(core, db, lease, self._issuer, BROKER_AUDIENCE)

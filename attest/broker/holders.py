@@ -96,7 +96,7 @@ class Holders:
             return await core.store.write(issue)
 
     async def finish(self, caller: Caller) -> None:
-        """Give back the lease of a run that could not start: it counts towards max_leases."""
+        """Give back the lease of a run that could not start."""
         core = self._core
 
         def end(db: Queries) -> None:

@@ -43,7 +43,8 @@ class OpenRuns:
 
     async def never_closed(self, admin: Admin) -> list[UnclosedRun]:
         """Those that are neither running, nor have closed since the last record."""
-        runs, states = list(self._runs.values()), {}
+        runs = list(self._runs.values())
+        states: dict[str, str] = {}
         for start in range(0, len(runs), MAX_ASKED):
             states |= await admin.lease_states(
                 [run.lease for run in runs[start : start + MAX_ASKED]]

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import os
-import shlex
 import signal
 import sys
 from collections.abc import AsyncIterator, Iterable
@@ -131,6 +130,8 @@ def _run_for_receipt(arguments: argparse.Namespace) -> Report:
     if result.receipt is None:
         say(f"enclave: there is no receipt{f'; {path} is not of this run' * path.exists()}")
     elif arguments.dev:
+        import shlex
+
         say(f"enclave: check it with `enclave verify receipt {shlex.quote(str(path))} --dev`")
     return result.report
 

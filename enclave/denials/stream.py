@@ -78,6 +78,7 @@ class Stream:
         outcome = report.outcome if report else "abandoned"
         if report:
             facts |= {"exit_code": report.exit_code, "code": as_text(report.code)}
+            facts |= {"job": report.job, "closed": report.closed}
             facts |= {"lease": report.lease, "usage": msgspec.to_builtins(report.usage)}
         record = self._record(_LIFECYCLE, _STOP, ocsf.INFORMATIONAL, "ended", observer, facts)
         record |= {

@@ -151,8 +151,8 @@ def _run_hooks() -> tuple[dict[str, dict[str, str]], list[str]]:
             failures.append(_text(failure.cause))
         except BaseException as error:  # noqa: BLE001 (the statement must say so, whatever it was)
             # Not its message, nor the name of a class of the agent's: either could hold data.
-            kind = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
-            failures.append(f"The guest's last work failed with {kind.__name__}.")
+            known = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
+            failures.append(f"The guest's last work failed with {known.__name__}.")
     return found, failures
 
 

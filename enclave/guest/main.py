@@ -14,7 +14,7 @@ from enclave.guest.failures import Failure
 from enclave.guest.handshake import Attester
 from enclave.guest.link import RunnerLink, stop
 from enclave.guest.privacy import protect
-from enclave.guest.renewal import attest_first, keep_renewing
+from enclave.guest.renewal import attest_first, give_back, keep_renewing
 
 
 def main() -> NoReturn:
@@ -37,6 +37,7 @@ def main() -> NoReturn:
                 closing.terminate_at(ordered + limit + layout.GRACE_SECONDS)
             runner.ask("starting")
     except Failure as failure:
+        give_back(attester)
         stop(failure)
     agent_module.offer(attester, config)
     keep_renewing(attester, closing.termination.pause)

@@ -29,11 +29,7 @@ Pause = Callable[[float], None]  # may return early
 
 
 def attest_first(attester: Attester, runner: RunnerLink) -> None:
-    try:
-        with_retries(lambda: attester.attest(runner, _TIMEOUT))
-    except Failure:
-        _give_back(attester)  # a secret can fail after the lease has begun
-        raise
+    with_retries(lambda: attester.attest(runner, _TIMEOUT))
 
 
 def with_retries(ask: Callable[[], _T]) -> _T:
@@ -57,9 +53,9 @@ def stop_renewing() -> None:
     _exchanging.acquire(timeout=1)
 
 
-def _give_back(attester: Attester) -> None:
-    """Only where a cap makes it worth a connection. If this fails, the lease lapses."""
-    if attester.lease.get("capped"):
+def give_back(attester: Attester) -> None:
+    """The lease of a run that could not start. If this fails, it lapses."""
+    if attester.lease:
         try:
             attester.ask_as_holder(kbs.FINISH_PATH, {}, _FINISH_TIMEOUT)
         except Failure:

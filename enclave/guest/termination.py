@@ -59,8 +59,8 @@ class Termination:
         is_default = type(handler) is int and handler == _signal.SIG_DFL
         chosen = self._handler if is_default else handler
         previous = _set_handler(SIGTERM, chosen)  # refuses what Python would
-        if faulthandler.unregister(SIGTERM):
-            _set_handler(SIGTERM, chosen)
+        faulthandler.unregister(SIGTERM)  # which may put an older handler back
+        _set_handler(SIGTERM, chosen)
         if is_default and self._has_pipe():
             faulthandler.register(SIGTERM, self._bell, all_threads=False, chain=True)
         return self._as_seen(previous)

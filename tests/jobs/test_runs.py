@@ -6,6 +6,8 @@ import json
 import pytest
 
 import enclave
+from attest.broker.exchange import Exchange
+from attest.broker.listener import Listener
 from attest.receipts import open_receipt
 from tests.agents import probe, write_agent
 from tests.jobs.support import never_closed
@@ -43,9 +45,32 @@ async def test_a_pool_serves_each_job_once(scene):
         await scene.run(job="")
 
 
-async def test_a_short_run_closes_on_the_connection_that_it_attested_on(scene, monkeypatch):
-    from attest.broker.listener import Listener
+async def test_a_job_survives_the_loss_of_the_brokers_first_answer(scene, monkeypatch):
+    attest, lost = Exchange.attest, []
 
+    async def losing_the_first(*words):
+        answer = await attest(*words)
+        if not lost:
+            lost.append(answer)
+            raise enclave.Unavailable("The answer was lost.")
+        return answer
+
+    monkeypatch.setattr(Exchange, "attest", losing_the_first)
+    job = await scene.broker.create_job("probe", args=["print('ordered')"])
+    result = await scene.runner.run(scene.deployment.bundle, job=job.id)
+    assert (result.stdout, result.report.closed, len(lost)) == (b"ordered\n", True, 1)
+
+
+async def test_a_job_whose_agent_cannot_start_is_at_once_listed_as_never_closed(scene):
+    await scene.broker.set_secret("probe", "key", b"no variable holds \0")
+    job = await scene.broker.create_job("probe")
+    report = (await scene.run(job=job.id)).report
+    assert (report.code, report.closed) == ("unusable-secret", False)
+    assert await never_closed(scene.broker) == {report.lease: "given-back"}
+    assert (await scene.broker.job(job.id)).state == "never-closed"
+
+
+async def test_a_short_run_closes_on_the_connection_that_it_attested_on(scene, monkeypatch):
     admitted, admit = [], Listener.admit
     monkeypatch.setattr(Listener, "admit", lambda *both: (admitted.append(1), admit(*both)))
     assert (await scene.run()).report.closed

@@ -114,7 +114,7 @@ class JobAdmin(AdminBase):
     @reads
     async def receipt(self, run: str) -> bytes:
         """The receipt of a run, by its lease's id or its job's."""
-        wanted = checked(JOB, run, "id")
+        wanted: str = checked(JOB, run, "id")
 
         def lease_of(db: Queries) -> str:
             try:
