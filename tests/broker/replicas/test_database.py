@@ -138,12 +138,15 @@ async def test_replicas_that_start_together_migrate_once_and_an_older_one_stands
         async with open_broker(folder) as broker:
             await broker.health()
 
-    await sites[0].broker.health()
+    revision = "SELECT value FROM settings WHERE name = 'revision'"
+    before = sql(folder, revision)
     with monkeypatch.context() as patch:
         patch.setattr(store, "MIGRATIONS", (*store.MIGRATIONS, later))
         await asyncio.gather(*(start() for _ in range(4)))
     assert sql(folder, "SELECT * FROM later") == [("once",)]
-    sql(folder, "UPDATE settings SET value = 'unseen' WHERE name = 'revision'")  # while patched
+    assert sql(folder, revision) != before
+    # Again, for the running replica may have looked while it, too, passed for the new release.
+    sql(folder, "UPDATE settings SET value = 'unseen' WHERE name = 'revision'")
     with pytest.raises(HttpError, match=r"503.*this release reads up to"):
         await guest.attest()
 
