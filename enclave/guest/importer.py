@@ -40,9 +40,9 @@ def stop(path: str) -> None:
 
 
 def _under_gramine() -> bool:
-    """Gramine makes this mount inside the enclave, so the host cannot say that it is absent."""
+    """Gramine always makes this folder, and no folder on the way to it is the host's to hide."""
     try:
-        posix.stat(PRIVATE_MEMORY)
+        posix.stat("/dev/attestation")
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
     return True

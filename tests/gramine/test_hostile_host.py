@@ -147,6 +147,20 @@ def test_a_handler_that_opens_a_file_never_changes_what_another_open_returns(hos
     assert host.python("-c", code).stdout == "be careful one\n"
 
 
+def test_the_host_cannot_tell_a_later_python_that_it_is_not_under_gramine(host):
+    """Gramine forgets a folder that a listing omits, and with it the way to the mounts below."""
+    child = "python -c \"import os; print(os.path.exists('/data/rules.txt'))\""
+    code = f"import os; input('up\\n'); os.execl('/bin/sh', 'sh', '-c', {f': /*; {child}'!r})"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    host.path("/dev").mkdir()  # for Gramine to mount on, and later miss
+    with subprocess.Popen(host.command("test", "-c", code), cwd=host.folder, **pipes) as process:
+        assert process.stdout.readline() == "up\n"
+        host.path("/dev").rmdir()
+        with replaced(host.path("/gramine"), None), replaced(host.path("/data/rules.txt"), None):
+            said, _ = process.communicate("\n")
+    assert (process.returncode, "False" in said) == (125, False), said
+
+
 def test_no_import_wanders_into_a_folder_of_the_host(host):
     with replaced(host.folder / "host/app/out/planted.py", added):
         done = attempt(host, "import sys; sys.path[:0] = ['/', '/app']; import app.out.planted")
