@@ -46,6 +46,11 @@ def warnings_for(path: str, source: bytes, config: BundleConfig) -> Iterator[str
         name.startswith("tempfile.") for name in used
     )
     child = next((name for name in used if name.startswith(_STARTS_CHILDREN)), None)
+    if child and config.sealed:
+        yield (
+            f"{path}:{used[child]} uses {child}. Under Gramine a child finds sealed folders empty, "
+            "and what it writes there is lost, so pass data by a pipe."
+        )
     if child and in_memory:
         yield (
             f"{path}:{used[child]} uses {child}. Under Gramine each process has a /tmp and a "

@@ -288,6 +288,8 @@ def _hide_our_frames(error: BaseException) -> None:
 
 
 def install() -> None:
+    # A child gets the mode that the guest gave the host's terminal only while it is held.
+    _open("/dev/tty", posix.O_PATH)
     checks: list[tuple[object, str, Callable[..., Any]]] = [
         (posix, "stat", _checked_stat),
         (posix, "lstat", _checked_stat),

@@ -209,6 +209,8 @@ async def test_a_sealed_console_shows_the_host_nothing(site, capsys):
         print('print')
         os.write(1, b'native\\n')
         subprocess.run(['/bin/sh', '-c', 'echo child; echo tty > /dev/tty'])
+        inner = 'import os; os.system("echo tty > /dev/tty")'
+        subprocess.run(['python', '-c', inner])
         print('unfinished', end='')
         raise ValueError(os.listdir('/data/patients'))
     """
