@@ -99,7 +99,7 @@ async def test_the_streams_stay_apart_and_the_exit_code_is_the_agents(run, backe
     result = await run("print('out'); print('err', file=sys.stderr); sys.exit(7)")
     assert (result.stdout, result.stderr, result.exit_code) == (b"out\n", b"err\n", 7)
     report = result.report
-    assert (report.outcome, report.backend) == ("exited", backend)
+    assert (report.outcome, report.backend, report.closed) == ("exited", backend, True)
     assert report.secrets_released == ("key", "pem")
     steps = "measured,launched,challenged,TPM quote,SGX quote,verified,secret released,ran"
     if backend == "gramine-sgx":

@@ -55,7 +55,7 @@ class JobAdmin(AdminBase):
         recipients. The budget is for each relayed secret, and lifts none of the policy's.
         """
         if not 0 < lifetime <= MAX_LIFETIME:
-            raise BadInput("A job expires after more than no time, and within 366 days.")
+            raise BadInput("A job's expiry must lie in the future, and within 366 days.")
         inputs, outputs, now = _folders(inputs), _folders(outputs), round(self.core.clock(), 3)
         keys = {path: _word(each.key, "An input's key") for path, each in inputs.items()}
         job = Job(
