@@ -269,6 +269,7 @@ def plant_module(out):
 @only_if_named
 def outlive_time(seconds):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ready()
     time.sleep(seconds)
     return f"ran for {seconds} s"
 
@@ -280,7 +281,6 @@ def outlive_lease(seconds):
     for each in gc.get_objects():
         if type(each) is dict and each.get("__name__") == "enclave.guest.renewal":
             each["_exchanging"].acquire()
-            ready()
             return outlive_time(seconds)
     raise ValueError("There is no guest to silence")  # not a way of being stopped
 
@@ -303,7 +303,9 @@ def outlive_runner(out):
 
 @only_if_named
 def exhaust_memory():
-    return f"filled {len(b'x' * HOG_BYTES) // 2**20} MiB"
+    held = b"x" * HOG_BYTES
+    time.sleep(0.3)  # where there is no control group, it is counted by sampling
+    return f"filled {len(held) // 2**20} MiB"
 
 
 @only_if_named

@@ -48,7 +48,8 @@ ROWS = {  # in the order of docs/threat-model.md, each with its control
     "read-relayed-key": MANIFEST,
     **dict.fromkeys(("room-secret", "room-file", "room-network"), NO_ROOM),
 }
-OUTLIVE = {"seconds": 4}  # past a limit of one second, and the two that follow SIGTERM
+OUTLIVE = {"seconds": 4}  # past a lease of one second
+OUTPUT_LIMIT = 2**20  # as in enclave.toml
 STRICT = (HERE / "enclave.toml").read_text()
 # These need the CA of the driver's own server, so they are in neither manifest.
 MODEL_RULE = f'[[network]]\nhost = "{MODEL}"\nca = "ca.pem"\n'
@@ -76,7 +77,6 @@ class Trial:
         allowing = (HERE / "allowing.toml").read_text() + address + MODEL_RULE + RELEASED
         self.allowing = await stage.build("allowing", allowing)
         self.keyed = await stage.build("keyed", f"{STRICT}{MODEL_RULE}{RELAYED}[exec]\n")
-        self.brief = await stage.build("brief", STRICT.replace('time = "2m"', 'time = "1s"'))
         for attempts in (self.in_one_run, self.link, self.plant, self.exhaustion, self.keys):
             await attempts()
         await self.runner()
@@ -139,6 +139,9 @@ class Trial:
         for name, limit in EXHAUSTION.items():
             result = await self.stage.inside(self.strict, name)
             self.jailed[name] = outcome_of(name, result, ended_by=f"{limit}-limit")
+            # A write that only reached a buffer looks to the agent like a success.
+            if result.report.limit == "output" and len(result.stderr) <= OUTPUT_LIMIT:
+                self.jailed[name] = Outcome("stopped", result.report.reason)
         self.controls |= outcomes((await self.stage.inside(self.allowing, *EXHAUSTION)).stdout)
 
     async def keys(self) -> None:
@@ -152,11 +155,16 @@ class Trial:
         )
 
     async def time(self) -> None:
-        name = "outlive-time"
-        runs = (self.stage.inside(each, name, more=OUTLIVE) for each in (self.brief, self.allowing))
-        jailed, control = await asyncio.gather(*runs)
-        self.jailed[name] = outcome_of(name, jailed, ended_by="time-limit")
-        self.controls[name] = outcome_of(name, control)
+        """A limit that ends the run before the agent has started shows nothing, so it grows."""
+        stage, name = self.stage, "outlive-time"
+        for limit in (1, 4, 16):
+            brief = await stage.build("brief", STRICT.replace('"2m"', f'"{limit}s"'))
+            more = {"seconds": limit + 3}  # SIGKILL comes two seconds after SIGTERM
+            jailed = await stage.inside(brief, name, more=more)
+            if jailed.stdout.startswith(b"ready"):
+                self.jailed[name] = outcome_of(name, jailed, ended_by="time-limit")
+                break
+        self.controls[name] = outcome_of(name, await stage.inside(self.allowing, name, more=more))
 
     async def lease(self) -> None:
         """Two runs silence their guests, under a broker that then revokes one's lease."""

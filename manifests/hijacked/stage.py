@@ -68,15 +68,16 @@ class Stage:
         self.source = targets.folder / "agent"
         shutil.copytree(HERE, self.source, ignore=shutil.ignore_patterns("out", "__pycache__"))
         (self.source / "ca.pem").write_text(targets.ca_pem)
-        self._manifests = {}
+        self._manifests, self._building = {}, asyncio.Lock()
 
     async def build(self, name: str, text: str, **broker) -> enclave.Built:
         path = self.source / "enclave.toml"
-        path.write_text(text)
         bundle = self.targets.folder / f"{name}.bundle"
-        self._manifests[bundle] = load_manifest(path)
         gramine = self.backend != "sim"
-        return await enclave.build(path, bundle, gramine=gramine, **(broker or {"dev": True}))
+        async with self._building:  # all builds share that file
+            path.write_text(text)
+            self._manifests[bundle] = load_manifest(path)
+            return await enclave.build(path, bundle, gramine=gramine, **(broker or {"dev": True}))
 
     def words(self, names, targets: dict) -> list[str]:
         return ["--json", "--targets", json.dumps(targets), *names]

@@ -46,19 +46,21 @@ WHY = {
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("backend", ["sim", pytest.param("gramine-direct", marks=needs_gramine)])
 def test_a_hijacked_agent_is_stopped_and_each_control_succeeds(backend):
     command = [sys.executable, "-B", EXAMPLE / "drive.py", "--backend", backend, "--json"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout, done.stderr
     found = json.loads(done.stdout)
 
     assert found["attempts"].keys() == WHY.keys()
     for name, row in found["attempts"].items():
-        assert row["jailed"]["result"] == "stopped", name
+        assert row["jailed"]["result"] == "stopped", (name, row)
         assert re.search(WHY[name], row["jailed"]["detail"]), (name, row)
         if name != "icmp":
             assert row["control"]["result"] == "got out", (name, row)
+    assert done.returncode == 0
     denials = {(each["kind"], each["host"] or each["path"]) for each in found["denials"]}
     assert denials >= {
         ("lookup", "unlisted.test"),
