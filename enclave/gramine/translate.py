@@ -97,7 +97,7 @@ def translate(
         "sys": {
             "enable_sigterm_injection": True,
             "stack": {"size": STACK},
-            "fds": {"limit": OPEN_FILES},
+            "fds": {"limit": max(OPEN_FILES, config.limits.open_files or 0)},
         },
         "sgx": {
             "debug": False,

@@ -96,6 +96,11 @@ def test_size_and_threads_follow_the_limits_unless_they_are_set(limits, sgx, siz
     assert found["edmm_enable"] == found["use_exinfo"] == ("edmm" in sgx)
 
 
+@pytest.mark.parametrize(("asked", "given"), [(None, 4096), (64, 4096), (20_000, 20_000)])
+def test_gramine_allows_as_many_open_files_as_the_manifest_asks_for(asked, given):
+    assert manifest_of(limits=Limits(open_files=asked))["sys"]["fds"]["limit"] == given
+
+
 @pytest.mark.parametrize(("typed", "advised"), [("3GiB", "4096MiB"), ("64MiB", "256MiB")])
 def test_a_size_that_sgx_cannot_have_is_refused_with_one_that_it_can(tmp_path, typed, advised):
     with pytest.raises(BadInput, match=f"power of two.*{advised}"):

@@ -178,7 +178,8 @@ async def test_open_files_run_out(runs):
         print(len(files))
     """
     result = await runs.run(code, TIGHT)
-    assert 20 < int(result.stdout) < 64
+    least = 20 if runs.backend == "sim" else 5  # Gramine's own count too
+    assert least < int(result.stdout) < 64
     assert result.report.enforcement["open_files"] == "RLIMIT_NOFILE"
 
 
