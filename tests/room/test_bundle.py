@@ -118,6 +118,7 @@ call("import ctypes; print('before'); ctypes.string_at(0)")
 call("print('begun')\\nwhile True: pass")
 call("held = [b'x' * 2**20 for _ in range(600)]")
 call("import socket; print([socket.socket().connect_ex(('127.0.0.2', p)) for p in (7001, 7002)])")
+call("import os; print(os.access('/dev/tty', os.R_OK), os.access('/dev/tty', os.W_OK))")
 """  # noqa: E501
 
 
@@ -144,6 +145,7 @@ async def test_under_gramine_the_room_is_an_enclave_of_its_own(tmp_path):
         "begun\n[stopped at the time limit]",
         "[stopped at the memory limit]",
         "[111, 111]",
+        "False False",
     ]
 
 
