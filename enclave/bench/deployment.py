@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import takewhile
 from pathlib import Path
 
+from attest.broker.location import FILE_VARIABLE, URL_VARIABLE
 from attest.errors import Unavailable
 from enclave.bench.processes import Command, call, last_words, server
 from enclave.bench.subject import Subject
@@ -24,6 +25,8 @@ def enclave_command(home: Path, *words: str | Path, env: Mapping[str, str] = {})
     program = [str(script)] if script.exists() else [sys.executable, "-P", "-m", "enclave"]
     env = {**os.environ, **env, "ENCLAVE_HOME": str(home)}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # or a checkout would be compiled anew in every run
+    for name in (URL_VARIABLE, FILE_VARIABLE):  # or our throwaway broker would use a real database
+        env.pop(name, None)
     return Command([*program, *words], env, Path.cwd())
 
 

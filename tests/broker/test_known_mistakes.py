@@ -96,7 +96,7 @@ async def test_keylime_cve_2022_3500_an_exception_leaves_no_one_attested(site, m
     await guest.challenge()
     evidence = guest.evidence()
     with monkeypatch.context() as patch:
-        patch.setattr("attest.broker.evidence.verify_tpm_quote", crash)
+        patch.setattr("attest.broker.binding.verify_tpm_quote", crash)
         with pytest.raises(HttpError, match="500"):
             await guest.submit(evidence)
         with pytest.raises(HttpError, match="500"):
