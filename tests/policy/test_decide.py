@@ -11,6 +11,7 @@ TPM = TpmFacts(host="node", approved=True, ppid=PPID, pcrs={7: PCR}, secure_boot
 FACTS = Facts(
     agent="triage",
     secrets=("key",),
+    job="f" * 32,
     measurement=CODE,
     mrsigner=SIGNER,
     product=3,
@@ -33,6 +34,7 @@ STRICT = replace(
     secure_boot=True,
     pcrs={7: (PCR,)},
     expires=datetime(2030, 6, 2, tzinfo=UTC),
+    job=True,
     max_leases=2,
 )
 
