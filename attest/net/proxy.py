@@ -43,9 +43,9 @@ class Proxy(msgspec.Struct, frozen=True):
         listed = ",".join(lists) or os.environ.get(EXCEPTIONS_VARIABLE, "")
         return cls(*_read_url(url), _read_exceptions(listed))
 
-    def environment(self) -> dict[str, str]:
-        """For a child process, whose arguments anyone could read."""
-        return {URL_VARIABLE: self.url, EXCEPTIONS_VARIABLE: ",".join(map(str, self.exceptions))}
+    def as_typed(self) -> tuple[str, str]:
+        """The URL and the exceptions, for `choose` in another process."""
+        return self.url, ",".join(map(str, self.exceptions))
 
     def carries(self, host: str) -> bool:
         """Loopback never goes by the proxy, where it would mean another machine."""

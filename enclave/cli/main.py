@@ -54,6 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.set_threshold(_YOUNG_OBJECTS)
         atexit.register(gc.freeze)
     try:
+        if argv is None and words[:1] == ["run"] and "--dev" in _own_words(words):
+            from enclave.dev.process import start_ahead
+
+            start_ahead()
         return _dispatch(words)
     except Problem as problem:
         return _report(problem, words)

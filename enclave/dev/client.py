@@ -5,9 +5,6 @@ That keeps a web server's imports out of the runner, and lets them overlap the g
 
 import asyncio
 import os
-import socket
-import subprocess
-import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -16,9 +13,10 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 
 from attest.errors import BadInput, Unavailable
-from attest.net.proxy import URL_VARIABLE, Proxy
+from attest.net.proxy import Proxy
 from attest.wire.kbs import MAX_SECRET_BYTES
 from enclave.config import BundleConfig, Secret
+from enclave.dev.process import take_or_start
 from enclave.host import Enrolment
 
 if TYPE_CHECKING:
@@ -27,39 +25,27 @@ if TYPE_CHECKING:
     from enclave.run.request import Request
     from enclave.sealed.porter import Porter
 
-_PACKAGES = str(Path(__file__).resolve().parents[2])
-# -P and an explicit path: a folder named `enclave` where the user stands must not be imported.
-_SERVER = "import sys; sys.path.append(sys.argv[1]); import enclave.dev.start as s; s.main()"
-
 
 class DevelopmentOwner:
     def __init__(self, home: Path, connect_to: Sequence[str], proxy: Proxy | None = None) -> None:
         self._home = home
-        self._connect_to = connect_to  # for its relay, as is the proxy
-        self._variables = proxy.environment() if proxy else {URL_VARIABLE: ""}
+        self._settings = {  # the last two are for its relay
+            "home": os.fsencode(home),
+            "connect_to": list(connect_to),
+            "proxy": proxy.as_typed() if proxy else ("", ""),
+        }
         self._turn = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
-        ours, theirs = socket.socketpair()
-        with theirs, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-            self.address: tuple[str, int] = listener.getsockname()
-            words = [_PACKAGES, str(self._home), str(listener.fileno()), *self._connect_to]
-            # It exits when its stdin closes, so it outlives no runner, however that ends.
-            self._process = subprocess.Popen(  # noqa: ASYNC220 (asyncio's adds a thread)
-                [sys.executable, "-P", "-c", _SERVER, *words],
-                env={**os.environ, **self._variables},
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,
-            )
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+        self._process = take_or_start()
+        self.address = self._process.address
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._process.channel)
+        self._writer.write(msgspec.json.encode(self._settings) + b"\n")
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._writer.close()
-        self._process.kill()  # its store is in memory
-        self._process.wait()
+        self._process.kill()
 
     async def prepare(self, config: BundleConfig) -> None:
         """Wait for this host's enrolment, which only the very first run has to."""

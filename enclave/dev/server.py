@@ -1,9 +1,11 @@
 """The development broker's process: the real broker, on a copy of its store in memory.
 
-Its stdin is a socket to the runner, carrying one JSON request and reply a line.
+Its stdin is a socket to the runner, carrying a JSON object a line: the settings, and then each
+request and its reply.
 """
 
 import asyncio
+import os
 import socket
 import sys
 from pathlib import Path
@@ -24,6 +26,12 @@ from enclave.dev.home import DevelopmentHome
 from enclave.host import Enrolment
 
 _MAX_REQUEST_BYTES = 32 * 1024 * 1024
+
+
+class _Settings(msgspec.Struct):
+    home: bytes
+    connect_to: list[str]
+    proxy: tuple[str, str]
 
 
 class _Prepare(msgspec.Struct, tag_field="kind", tag="prepare"):
@@ -130,9 +138,14 @@ async def _enrol_once(
         return await enrol_this_machine(state, home.broker, has_platform=record is not None)
 
 
-async def _serve(state: Path, listener: socket.socket, connect_to: list[ConnectTo]) -> None:
+async def _serve(listener: socket.socket) -> None:
     channel = socket.socket(fileno=sys.stdin.fileno())
     reader, writer = await asyncio.open_unix_connection(sock=channel, limit=_MAX_REQUEST_BYTES)
+    if not (line := await reader.readline()):
+        return  # the runner had no use for us
+    settings = msgspec.json.decode(line, type=_Settings)
+    state, proxy = Path(os.fsdecode(settings.home)), Proxy.choose(*settings.proxy)
+    connect_to = [ConnectTo.parse(text) for text in settings.connect_to]
 
     def reply(answer: Problem | dict[str, str]) -> None:
         if isinstance(answer, Problem):
@@ -144,7 +157,7 @@ async def _serve(state: Path, listener: socket.socket, connect_to: list[ConnectT
         no_tpm = await _enrol_once(state, home, home.identity())
         async with (
             open_broker(
-                home.broker, scratch=True, secrets=secrets, own_key=True, proxy=Proxy.choose()
+                home.broker, scratch=True, secrets=secrets, own_key=True, proxy=proxy
             ) as broker,
             serve(broker, listener, connect_to=connect_to),
         ):
@@ -160,9 +173,7 @@ async def _serve(state: Path, listener: socket.socket, connect_to: list[ConnectT
 
 
 def main() -> None:
-    state, descriptor, *detours = sys.argv[2:]
-    listener = socket.socket(fileno=int(descriptor))
     try:
-        asyncio.run(_serve(Path(state), listener, [ConnectTo.parse(text) for text in detours]))
+        asyncio.run(_serve(socket.socket(fileno=int(sys.argv[2]))))
     except ConnectionError:
         return  # the runner was killed

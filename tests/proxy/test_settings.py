@@ -71,11 +71,11 @@ def test_an_exception_with_a_port_says_what_to_write():
         Proxy.choose("proxy.corp:3128", ["corp.example:443"])
 
 
-def test_the_environment_is_the_default_and_reaches_a_child_whole(monkeypatch):
+def test_the_environment_is_the_default(monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", "http://other.corp:1")
     assert Proxy.choose() is None
     proxy = Proxy.choose("http://ada:p%40@[::1]:3128", ["corp.example", "10.0.0.0/8,*"])
-    for name, value in proxy.environment().items():
+    for name, value in zip(("ENCLAVE_PROXY", "ENCLAVE_NO_PROXY"), proxy.as_typed(), strict=True):
         monkeypatch.setenv(name, value)
     assert Proxy.choose() == proxy
     assert Proxy.choose("") is None
@@ -100,5 +100,5 @@ def test_any_text_is_a_proxy_or_a_clear_error():
             if proxy:
                 usable += 1
                 assert proxy.connect_request("a", 1).count(b"\n") == 3 + bool(proxy.userinfo)
-                assert "\0" not in "".join(proxy.environment().values())
+                assert "\0" not in "".join(proxy.as_typed())
     assert usable > 100

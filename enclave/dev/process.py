@@ -1,0 +1,46 @@
+"""Starts the development broker's process, which imports its web server and awaits its settings.
+
+Those imports are the longest part of `run --dev`. So this module is light, and the command calls
+`start_ahead` before it imports anything else.
+"""
+
+import atexit
+import os
+import socket
+import subprocess
+import sys
+
+_PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
+# -P and an explicit path: a folder named `enclave` where the user stands must not be imported.
+_SERVER = "import sys; sys.path.append(sys.argv[1]); import enclave.dev.start as s; s.main()"
+
+
+class BrokerProcess:
+    def __init__(self) -> None:
+        self.channel, theirs = socket.socketpair()
+        with theirs, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+            self.address: tuple[str, int] = listener.getsockname()
+            # It exits when its stdin closes, so it outlives no runner, however that ends.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _SERVER, _PACKAGES, str(listener.fileno())],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+
+    def kill(self) -> None:
+        self._process.kill()  # its store is in memory
+        self._process.wait()
+
+
+_ahead: list[BrokerProcess] = []
+
+
+def start_ahead() -> None:
+    _ahead.append(BrokerProcess())
+    atexit.register(_ahead[-1].kill)
+
+
+def take_or_start() -> BrokerProcess:
+    return _ahead.pop() if _ahead else BrokerProcess()
