@@ -34,6 +34,7 @@ def exported(tmp_path_factory):
         secrets=[{"name": "key", "env": "KEY"}],
         files=[{"path": AWKWARD, "mode": "write", "from": "out"}],
         limits={"memory": "256MiB", "cpus": 1.5, "time": "2m"},
+        network=[{"host": "files.example", "port": 9000}],
         exec={},
     )
     bundle = owner.publish(manifest, "agent.bundle")

@@ -22,6 +22,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 BROKER = "https://127.0.0.1:8443"
 CONFINED = ["--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"]
 UNMASKED = "--security-opt=unmask=/proc/*"
+FILE_SERVER = "-m http.server 9000 --bind 127.0.0.1 --directory /lib64"
+DOWNLOAD = """
+from urllib.request import urlopen
+own = open('/lib64/libc.so.6', 'rb').read()
+print(urlopen('http://files.example:9000/libc.so.6').read() == own)
+"""
 DIGEST_OF_KEY = "import hashlib, os; print(hashlib.sha256(os.environb[b'KEY']).hexdigest())"
 
 
@@ -44,6 +50,7 @@ def attested_run(podman, owner, layout, images, *words, options=()):
     state = f"--volume={podman.scratch(USER)}:/var/lib/enclave"
     with podman.serving(*CONFINED, store, images["broker"]) as broker:
         network = f"container:{broker}"
+        succeed(podman("exec", "--detach", broker, "python3", *FILE_SERVER.split()))
         enrol = [images["agent"], "enrol", f"--broker={BROKER}", "--token=/token", "--name=box"]
         succeed(podman.run(*CONFINED, state, f"--volume={token}:/token", *enrol, network=network))
         run = [images["agent"], "run", "/agent.bundle", f"--broker={BROKER}", *words]
@@ -100,16 +107,18 @@ def test_no_image_holds_a_secret_or_a_set_id_file(exported):
 
 
 def test_podman_runs_both_through_an_attested_release(podman, exported, images):
-    code = f"{DIGEST_OF_KEY}; print(os.path.exists('/agent.bundle'))"
+    code = f"{DIGEST_OF_KEY}; print(os.path.exists('/agent.bundle')){DOWNLOAD}"
     done, audit = attested_run(
         podman,
         exported.owner,
         exported.layout,
         images,
+        "--connect-to=files.example:9000:127.0.0.1:9000",
         *(f"--mount={AWKWARD}=/out", "--waive=cpus", "--", code),
         options=[f"--volume={podman.scratch(USER)}:/out"],
     )
-    assert succeed(done).split() == [hashlib.sha256(exported.secret.encode()).hexdigest(), "False"]
+    digest = hashlib.sha256(exported.secret.encode()).hexdigest()
+    assert succeed(done).split() == [digest, "False", "True"]
     assert "host:box" in audit
 
 
@@ -154,5 +163,7 @@ def test_a_gramine_bundle_runs_on_the_gramine_in_its_image(podman, tmp_path):
     owner.as_owner("export", "oci", "bundle", "-o", layout)
     images = {name: podman.load(layout, name) for name in ("agent", "broker")}
     code = f"{DIGEST_OF_KEY}; print(os.path.isdir('/gramine/memory'))"
+    trace = ["--env=LD_TRACE_LOADED_OBJECTS=1", "--entrypoint=/usr/lib/gramine/sgx/loader"]
+    assert "not found" not in succeed(podman.run(*trace, images["agent"]))
     done, _ = attested_run(podman, owner, layout, images, "--backend=gramine-direct", "--", code)
     assert succeed(done).split() == [hashlib.sha256(b"under-gramine").hexdigest(), "True"]

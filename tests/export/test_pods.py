@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 AGENT = f"""
 import enclave_agent, os
-with open(os.path.join({AWKWARD!r}, 'seen'), 'a') as file:
+with open(os.path.join({AWKWARD!r}, os.urandom(8).hex()), 'w') as file:
     print(os.environ['KEY'][::-1], enclave_agent.run_code('print(6 * 7)').stdout, file=file)
 """
 # As the kubelet asks: with no credential, and no check of the certificate.
@@ -105,7 +105,8 @@ def test_nodes_enrol_once_however_many_pods_they_run(podman, exported, images, p
         refused = run(third, usual.agent)
         assert "agent" not in refused
         assert "used up" in refused["enrol"].stderr
-        assert (results / "seen").read_text().split() == [exported.secret[::-1], "42"] * 5
+        written = [path.read_text().split() for path in results.iterdir()]
+        assert written == [[exported.secret[::-1], "42"]] * 5
 
         hosts = json.loads(broker.administer("hosts", "list", "--json"))["hosts"]
         assert [host["name"] for host in hosts] == ["node-1.example", "node-2.example"]

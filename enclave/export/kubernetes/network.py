@@ -53,8 +53,10 @@ def _peers(where: str) -> list[Object] | None:
         return None  # some network plugins match no pod by an ipBlock
     if where != "public":
         return [{"ipBlock": {"cidr": where}}]
-    ranges = {"0.0.0.0/0": SPECIAL_IPV4, str(GLOBAL_IPV6): SPECIAL_IPV6}
-    return [{"ipBlock": {"cidr": cidr, "except": [*map(str, but)]}} for cidr, but in ranges.items()]
+    return [
+        {"ipBlock": {"cidr": "0.0.0.0/0", "except": [*map(str, SPECIAL_IPV4)]}},
+        {"ipBlock": {"cidr": str(GLOBAL_IPV6), "except": [*map(str, SPECIAL_IPV6)]}},
+    ]
 
 
 def _pods(namespace: str, labels: dict[str, str]) -> Object:
