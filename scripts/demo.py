@@ -1,18 +1,22 @@
-"""Runs manifests/claims-triage against a local stand-in for its model, then breaks the rules.
+"""Runs manifests/claims-triage against a local stand-in for its model, breaks the rules, and then
+runs it on sealed files.
 
-All of it goes through the public API, in a temporary folder, with no traffic beyond loopback
-once the agent's packages are downloaded.
+All of it goes through the public API and the command line, in a temporary folder, with no traffic
+beyond loopback once the agent's packages are downloaded.
 """
 
 import asyncio
+import json
 import os
 import secrets
 import shutil
+import subprocess
 import sys
 import tempfile
 import textwrap
 import time
 from pathlib import Path
+from typing import Any
 
 import enclave
 from enclave.cli.output import show
@@ -20,6 +24,7 @@ from sim.model_api import ModelApi
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "manifests" / "claims-triage"
 OUT = Path(os.path.relpath(EXAMPLE / "out"))
+STEPS_IN_A_ROW = 3
 
 STRAY = """\
 import http.client, json, os, socket, sys
@@ -44,7 +49,7 @@ class Demo:
         self._folder = folder
         self._agent = folder / "claims-triage"
         self._runner = runner
-        self._key = key
+        self._secrets = {"model-key": key}
 
     def copy_example(self, ca_pem: str) -> None:
         """The one change: the manifest trusts the stand-in's certificate."""
@@ -58,11 +63,12 @@ class Demo:
         show("1. Build the agent, attest it, and run it with its key kept at the owner's relay")
         began = time.monotonic()
         bundle = await self._build("honest.bundle")
-        _show_step(enclave.Step("built", time.monotonic() - began))
-        result = await self._run(bundle, show_steps=True)
+        built = enclave.Step("built", time.monotonic() - began)
+        result = await self._run(bundle)
+        _show_steps([built, *result.report.steps])
         _expect(result.exit_code == 0 and api.requests > 0, result)
         _expect(result.report.secrets_relayed == ("model-key",), result)
-        show(f"   {result.stdout.decode().strip()}, which is {OUT / 'report.md'} on this machine.")
+        show(f"   {result.stdout.decode().strip()}: here, {OUT / 'report.md'}")
         show(f"   The stand-in answered {api.requests} requests. The relay put the key in each.")
         return bundle
 
@@ -92,22 +98,63 @@ class Demo:
         show(f"   An unlisted file is blocked: {private}: {file_error}")
         show(f"   It prints its key, and has only a token: {token}...")
         show(f"   An unlisted call with that token is blocked: GET /v1/files: {refusal}")
+
+    async def sealed_run(self) -> None:
+        show("\n4. The first agent again, with sealed = true on /data and /out")
+        shutil.copy(EXAMPLE / "agent.py", self._agent)
+        manifest, sealed = self._agent / "enclave.toml", "\nsealed = true"
+        text = manifest.read_text().replace('mode = "write"', 'mode = "write"' + sealed)
+        manifest.write_text(text.replace('mode = "measured"', 'mode = "read"' + sealed))
+        bundle, host = await self._build("sealed.bundle"), self._folder / "host"
+        host.mkdir()
+        claims, receipt = host / "data.age", self._folder / "receipt.json"
+        _command("seal", self._agent / "data", "-o", claims)
+        result = await self._runner.run(
+            bundle,
+            inputs={"/data": claims},
+            mounts={"/data": claims, "/out": host},
+            secrets=self._secrets,
+            receipt=True,
+        )
+        _expect(result.exit_code == 0 and result.receipt is not None, result)
+        [report] = host.glob("*.out.age")
+        _expect(not any(b"C-1001" in each.read_bytes() for each in host.iterdir()), result)
+        show(f"   The host holds ciphertext alone: {claims.name} and {report.name}")
+
+        _command("unseal", report, "-o", self._folder / "opened", "--dev")
+        opened = (self._folder / "opened" / "report.md").read_text()
+        _expect("## C-1001" in opened, result)
+        show(f"   The owner unseals it: report.md, with {opened.count('## ')} claims triaged.")
+
+        receipt.write_bytes(result.receipt or b"")
+        files = ["--bundle", bundle, "--input", claims, "--output", report]
+        page = OUT / "receipt.html"
+        verdict = _command("verify", "receipt", receipt, "--dev", *files, "--html", page)
+        _expect(verdict["ok"] and verdict["simulated"], result)
+        show("   The receipt verifies offline, against the bundle, that input and that output.")
+        show(f"   Read it in a browser: {page}")
         show(f"\n{result.report.protection}.")
 
     async def _build(self, name: str) -> Path:
         return (await enclave.build(self._agent, self._folder / name, dev=True)).path
 
-    async def _run(self, bundle: Path, *, show_steps: bool = False) -> enclave.Result:
-        return await self._runner.run(
-            bundle,
-            mounts={"/out": OUT},
-            secrets={"model-key": self._key},
-            on_step=_show_step if show_steps else None,
+    async def _run(self, bundle: Path) -> enclave.Result:
+        return await self._runner.run(bundle, mounts={"/out": OUT}, secrets=self._secrets)
+
+
+def _show_steps(steps: list[enclave.Step]) -> None:
+    cells = [f"{step.name:<16}{step.seconds * 1000:8.1f} ms" for step in steps]
+    for first in range(0, len(cells), STEPS_IN_A_ROW):
+        show("   " + "     ".join(cells[first : first + STEPS_IN_A_ROW]))
+
+
+def _command(*words: str | Path) -> Any:
+    done = subprocess.run([sys.executable, "-m", "enclave", *words, "--json"], capture_output=True)
+    if done.returncode:
+        raise enclave.Problem(
+            f"`enclave {words[0]}` failed:\n{(done.stdout + done.stderr).decode()}"
         )
-
-
-def _show_step(step: enclave.Step) -> None:
-    show(f"   {step.name:<16}{step.seconds * 1000:9.1f} ms")
+    return json.loads(done.stdout)
 
 
 def _expect(as_it_should_be: bool, result: enclave.Result) -> None:
@@ -130,6 +177,7 @@ async def main() -> None:
             demo.copy_example(api.ca_pem)
             await demo.tampered_run(await demo.honest_run(api), api)
             await demo.stray_run()
+            await demo.sealed_run()
 
 
 if __name__ == "__main__":
