@@ -80,7 +80,11 @@ class _Stream:
 
         def write_through(data: bytes) -> int | None:
             written: int | None = write(data)
-            self.drain()
+            if self.is_last:
+                self.drain()
+            elif self.is_open:
+                with self._lock:  # which no signal handler's exception can leave held
+                    self._empty()
             return written
 
         raw.write = write_through
@@ -88,14 +92,15 @@ class _Stream:
     def drain(self, patience: float = -1) -> None:
         if self.is_open and self._lock.acquire(timeout=0.1 if self.is_last else patience):
             try:
-                if not self._draining:  # or this is a signal handler, in the midst of it
-                    self._empty()
+                self._empty()
             finally:
                 self._lock.release()
 
     def _empty(self) -> None:
-        self._draining = True
+        if self._draining:  # this is a signal handler, in the midst of it
+            return
         try:
+            self._draining = True
             # An agent may close descriptors that it never opened, and use their numbers again.
             self.is_open = self.is_open and self.is_at(self.pipe)
             for _ in range(_PIPE_BYTES // _CHUNK if self.is_open else 0):
@@ -106,8 +111,10 @@ class _Stream:
                     break
         except BlockingIOError:
             pass
-        except OSError:  # the reader has gone, and the agent should see that
-            self.close()
+        except OSError as error:
+            if error.errno is None:  # from the agent's signal handler, as a TimeoutError may be
+                raise
+            self.close()  # the reader has gone, and the agent should see that
         finally:
             self._draining = False
         if self.is_last and self.is_open:
@@ -117,7 +124,9 @@ class _Stream:
     def is_at(self, descriptor: int) -> bool:
         try:
             return os.path.samestat(os.fstat(descriptor), self._identity)
-        except OSError:
+        except OSError as error:
+            if error.errno is None:
+                raise
             return False
 
     def close(self) -> None:

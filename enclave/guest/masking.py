@@ -21,7 +21,8 @@ class Masker:
         if self._known != len(self._secrets):
             secrets = dict(self._secrets)
             self._known, self._forms = len(secrets), _masks(secrets)
-        text, position, passed = self._kept + data, self._done, []
+        text, position = self._kept + data, self._done
+        passed: list[bytes] = []
         hold = len(text) if last else self._unfinished(text)
         for start, end, mask in sorted(self._found(text)):
             if start <= hold and end > position:
@@ -56,7 +57,7 @@ class Masker:
 
 def _masks(secrets: Mapping[bytes, str]) -> dict[bytes, bytes]:
     """Each secret as it is, and as `repr` and JSON spell it in logs and tracebacks."""
-    masks = {}
+    masks: dict[bytes, bytes] = {}
     for value, name in secrets.items():
         bare = value.strip()
         text = bare.decode(errors="surrogateescape")

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from enclave.guest import closing
+from enclave.guest.failures import Refusal
 
 # Each module below is imported only by a guest that needs it.
 
@@ -15,6 +16,9 @@ def protect(config: dict[str, Any], job: dict[str, Any] | None) -> list[str]:
     mode, outputs = config["agent"]["console"], []
     if any(folder["sealed"] for folder in config["files"]):
         outputs = _open_sealed(config, job, mode)
+    elif job and (job["inputs"] or job["outputs"]):
+        cause = "The job has sealed folders, and this bundle has none."
+        raise Refusal("job-mismatch", cause, "Run the bundle that the job was made for.")
     if mode == "plain" and config["secrets"]:
         from enclave.guest import console
 

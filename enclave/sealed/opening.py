@@ -1,6 +1,5 @@
 """`unseal`, and what else the owner reads from a sealed file. A file may come from the host."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -64,7 +63,7 @@ def unseal(sealed: Path, folder: Path, key: OwnerKey, origin: Origin | None = No
 
     with _reading(sealed) as file, _appearing(folder, os.fstat(file.fileno()).st_size) as partial:
         if origin:  # so that a forgery is never even parsed
-            origin.require(sealed, hashlib.file_digest(file, "sha256").hexdigest())
+            origin.require(sealed, _source(file).digest())
             file.seek(0)
         unpacker, source = Unpacker(os.fsencode(partial), check_label), _source(file)
         with _explained(sealed):

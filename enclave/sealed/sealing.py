@@ -14,8 +14,8 @@ from attest.files import replacing
 from enclave.guest.sealed import AGE, archive, envelope
 from enclave.sealed.keys import OwnerKey
 
-_BATCH_BYTES = 8 * 2**20
-_BATCHES_WAITING = 3
+_BATCH_BYTES = 4 * 2**20
+_BATCHES = 4
 
 
 def seal(folder: Path, output: Path, key: OwnerKey) -> str:
@@ -53,25 +53,30 @@ def is_sealed(path: Path) -> bool:
 @contextmanager
 def _writing_behind(file: BinaryIO, digest: "hashlib._Hash") -> Iterator[envelope.Write]:
     """The cipher holds Python's lock, so a thread hashes and writes, in a few large calls."""
-    batch: list[bytes] = []
+    # Used in turn: fresh memory would cost more than the copy into it.
+    buffers = deque(memoryview(bytearray(_BATCH_BYTES)) for _ in range(_BATCHES))
     waiting: deque[Future[None]] = deque()
     size = 0
 
-    def store(data: bytes) -> None:
-        digest.update(data)
-        file.write(data)
+    def store(batch: memoryview) -> None:
+        digest.update(batch)
+        file.write(batch)
 
-    def write(data: bytes) -> None:
+    def hand_over(most_waiting: int) -> None:
         nonlocal size
-        batch.append(data)
+        waiting.append(thread.submit(store, buffers[0][:size]))
+        buffers.rotate()
+        size = 0
+        while len(waiting) > most_waiting:
+            waiting.popleft().result()
+
+    def write(data: bytes) -> None:  # one of age's chunks, of 64 KiB
+        nonlocal size
+        if size + len(data) > _BATCH_BYTES:
+            hand_over(_BATCHES - 1)
+        buffers[0][size : size + len(data)] = data
         size += len(data)
-        if size >= _BATCH_BYTES or not data:
-            waiting.append(thread.submit(store, b"".join(batch)))
-            batch.clear()
-            size = 0
-            while len(waiting) > (_BATCHES_WAITING if data else 0):
-                waiting.popleft().result()
 
     with ThreadPoolExecutor(1) as thread:
         yield write
-        write(b"")
+        hand_over(0)

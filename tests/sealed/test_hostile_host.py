@@ -116,6 +116,13 @@ def test_a_run_needs_a_fresh_job_that_fits_the_manifest(scene):
     assert "--input /data=FILE --output /notes --output /out" in report["remedy"]
 
 
+def test_a_sealed_job_does_not_run_on_a_bundle_that_seals_nothing(scene):
+    bundle = scene.publish(write_agent(scene.owner / "open", "print('ran')"), "open.bundle")
+    done = scene.as_host("run", bundle, "--broker", scene.url, "--job", scene.order(*OUTPUTS))
+    assert (done.stdout, done.returncode) == ("", 126)
+    assert "this bundle has none" in done.stderr
+
+
 def test_unseal_takes_nothing_but_that_jobs_output(scene, second, forged, tmp_path):
     def attempt(file, receipt=second):
         words = "--receipt", scene.host / f"{receipt}.json", "--job", second, "--path", "/out"

@@ -138,7 +138,9 @@ async def test_sqlite_works_with_a_write_ahead_log(site):
     """
     first = await site.run(code)
     assert first.stdout == b"wal\n1\n", first
-    assert (await site.run(code, inputs={"/app/out": site.out})).stdout == b"wal\n2\n"
+    reading = "    print(*sqlite3.connect('/data/db').execute('select n from visits').fetchone())"
+    second = await site.run(code + reading, inputs=dict.fromkeys(["/app/out", "/data"], site.out))
+    assert second.stdout == b"wal\n2\n1\n", second
 
 
 async def test_a_plain_console_masks_secrets_from_any_writer(site):
@@ -181,6 +183,26 @@ async def test_masking_loses_no_output(site, ending, stdout):
     code = f"import os\nprint('said')\n{ending}"
     result = await site.run(code, await site.build(files=[]), mounts={})
     assert result.stdout == stdout, result.stderr
+
+
+@slow
+async def test_an_alarm_that_interrupts_a_print_is_still_the_agents(site):
+    code = """
+        import os, signal
+        def ring(*_):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, ring)
+        for _ in range(50):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.002)
+                while True:
+                    print('.')
+            except TimeoutError:
+                pass
+        print('still open')
+    """
+    result = await site.run(code, await site.build(files=[], limits={"time": 60}), mounts={})
+    assert (result.exit_code, result.stdout[-11:]) == (0, b"still open\n"), result.stderr
 
 
 @slow

@@ -95,10 +95,11 @@ async def _allow(arguments: Arguments) -> None:
                 f"this is {identity.fingerprint}.",
                 "Build it with `--broker` and this broker's identity.json.",
             )
+        files = [f"{each.path} ({'sealed ' * each.sealed}{each.mode})" for each in config.files]
         rows = [
             *_describe(grant),
             ("network", ", ".join(f"{rule.host}:{rule.port}" for rule in config.network) or "none"),
-            ("files", ", ".join(f"{each.path} ({each.mode})" for each in config.files) or "none"),
+            ("files", ", ".join(files) or "none"),
         ]
         rows += [("exposed", f"{each.name}: {each.risk}") for each in exposed]
         notes, version = await _unset_secrets(admin, grant), None

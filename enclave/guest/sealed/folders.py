@@ -100,9 +100,16 @@ def _open(path: str, wanted: str, key: str) -> None:
 def _make_read_only(path: str) -> None:
     """Against slips. An agent that undoes this changes only its own copy."""
     for folder, _, names in os.walk(path):
-        for name in (*names, "."):
-            inner = os.path.join(folder, name)
-            os.chmod(inner, os.stat(inner).st_mode & 0o500)
+        files = [os.path.join(folder, name) for name in names]
+        for each in files if any(map(_needs_files_beside_it, files)) else [*files, folder]:
+            os.chmod(each, os.stat(each).st_mode & 0o500)
+
+
+def _needs_files_beside_it(path: str) -> bool:
+    """SQLite makes two, even to read a database that has a write-ahead log."""
+    with open(path, "rb", buffering=0) as file:
+        header = file.read(20)
+    return header.startswith(b"SQLite format 3\0") and header.endswith(b"\2\2")
 
 
 def _members(path: str, console: Callable[[], dict[str, bytes]] | None) -> Iterator[bytes]:
