@@ -1,9 +1,10 @@
 """Issuing X.509 certificates with P-256 keys. They pass OpenSSL's strict checks."""
 
 import ipaddress
+import os
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -12,6 +13,9 @@ from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKey
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from attest.wire.keys import CURVE
+
+if TYPE_CHECKING:
+    import ssl
 
 __all__ = ["Credential", "Extension", "issue", "key_usage", "server_extensions"]
 
@@ -78,6 +82,13 @@ class Credential(NamedTuple):
             serialization.NoEncryption(),
         )
         return self.certificate_pem + key.decode()
+
+    def load_into(self, context: "ssl.SSLContext") -> None:
+        """`ssl` reads a key only from a file, so it gets one that is in memory."""
+        with open(os.memfd_create("credential"), "w") as file:
+            file.write(self.to_pem())
+            file.flush()
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
 
     @property
     def certificate_pem(self) -> str:

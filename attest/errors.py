@@ -28,3 +28,10 @@ class Refused(Problem):
         super().__init__(cause, remedy)
         self.args = (code, cause, remedy)
         self.code = code
+
+
+def other_format(what: object, found: object, known: object) -> BadInput:
+    """For something stored in a format that this release does not read."""
+    return BadInput(
+        f"{what} has format {found}; this release reads {known}.", "Upgrade enclave-runner."
+    )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from attest.errors import BadInput
+from attest.errors import BadInput, other_format
 from attest.files import read_limited
 from attest.wire.encoding import canonical_json
 
@@ -39,10 +39,7 @@ class BrokerIdentity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         try:
             document = msgspec.json.decode(text.decode("utf-8-sig"), type=dict[str, object])
             if document.get("format", FORMAT) != FORMAT:
-                raise BadInput(
-                    f"{path} has format {document['format']!r}; this release reads {FORMAT}.",
-                    "Upgrade enclave-runner.",
-                )
+                raise other_format(path, repr(document["format"]), FORMAT)
             identity = msgspec.convert(document, cls)
             x509.load_pem_x509_certificate(identity.ca.encode())
             from_jwk(identity.statement_key)

@@ -1,10 +1,10 @@
 """Binary evidence as people save it: raw, hex, base64 or PEM, from any editor or shell."""
 
 import binascii
-import codecs
 import re
 
 from attest.errors import BadInput
+from attest.files import decode_saved
 
 __all__ = ["decode_binary", "decode_certificates", "decode_text"]
 
@@ -20,9 +20,8 @@ _LONG_LENGTHS = (0x81, 0x82, 0x83)  # no certificate is short enough for DER's s
 
 def decode_text(data: bytes) -> str | None:
     """The text in a file saved as UTF-8, or as UTF-16 with its mark; None if it is binary."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig").rstrip("\0")
+        text = decode_saved(data).rstrip("\0")
     except UnicodeDecodeError:
         return None
     return None if _CONTROL.search(text) or (data.endswith(b"\0") and not text) else text

@@ -1,8 +1,6 @@
 """Joins this host to a broker: proves that an attestation key lives in a genuine TPM."""
 
 import asyncio
-import fcntl
-import os
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
@@ -10,6 +8,7 @@ from pathlib import Path
 
 from attest.broker.joining import Enrolled, JoinToken, enrol
 from attest.errors import BadInput
+from attest.files import locked_folder
 from attest.net.proxy import Proxy
 from enclave.home import make_private
 from enclave.host import Enrolment, HostRecord
@@ -65,12 +64,8 @@ async def enrol_host(
 def taking_turns(home: Path, token: JoinToken) -> Iterator[HostRecord | None]:
     """Wait for other enrolments of this host with the same broker, and yield what they left."""
     enrolment = Enrolment(make_private(home), token.identity)
-    folder = os.open(make_private(enrolment.folder), os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
+    with locked_folder(make_private(enrolment.folder)):
         yield enrolment.load()
-    finally:
-        os.close(folder)
 
 
 def adopt_platform(home: Path, token: JoinToken) -> None:

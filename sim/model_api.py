@@ -9,7 +9,6 @@ It is no model. Its replies follow from the request by three rules, and its text
 
 import hmac
 import json
-import os
 import re
 import ssl
 import time
@@ -94,9 +93,7 @@ class ModelApi:
 
     async def __aenter__(self) -> Self:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        with open(os.memfd_create("key"), "w") as file:  # noqa: ASYNC230 - in memory, not on disk
-            print(self._leaf.to_pem(), file=file, flush=True)
-            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        self._leaf.load_into(context)
         application = web.Application(client_max_size=MAX_REQUEST)
         application.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from attest.broker.store import T
-from attest.errors import BadInput, Refused, Unavailable
+from attest.errors import BadInput, Refused, Unavailable, other_format
 from attest.files import read_limited
 from attest.identity import BrokerIdentity
 from attest.inputs import decode_text
@@ -120,10 +120,7 @@ def load_issued(path: Path, shape: type[T], what: str, command: str) -> T:
     try:
         document = msgspec.json.decode(text, type=dict[str, Any])
         if isinstance(document.get("format"), int) and document["format"] > FORMAT:
-            raise BadInput(
-                f"{path} has format {document['format']}; this release reads {FORMAT}.",
-                "Upgrade enclave-runner.",
-            )
+            raise other_format(path, document["format"], FORMAT)
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
             cadata=document["identity"]["ca"]
         )

@@ -21,12 +21,12 @@ from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
 from attest.broker.core import digest, private_bytes
 from attest.broker.location import STORE_FILE, named_database
 from attest.broker.results import new_token_key
-from attest.broker.sealing import KEY_BYTES, MasterKeys, save_keys, sync_folder
+from attest.broker.sealing import KEY_BYTES, MasterKeys, save_keys
 from attest.broker.sqlite import Connection, SqliteStore
 from attest.broker.store import Queries, T, migrate
 from attest.certificates import Credential
 from attest.errors import BadInput
-from attest.files import write_whole
+from attest.files import sync_folder, write_whole
 from attest.identity import BrokerIdentity
 from attest.policy.edit import EMPTY_POLICY
 from attest.sgx import INTEL_ROOT, Collateral

@@ -6,7 +6,6 @@ anyone. Nor is a newcomer turned away when room runs out: an existing connection
 
 import asyncio
 import logging
-import os
 import resource
 import socket
 import ssl
@@ -80,10 +79,7 @@ class Certificates:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.narrow(context)
         context.num_tickets = 0
-        with open(os.memfd_create("leaf"), "w") as file:
-            file.write(leaf.to_pem())
-            file.flush()
-            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        leaf.load_into(context)
         context.sni_callback = self._on_server_name
         self._context = context
 

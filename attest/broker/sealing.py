@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from attest.broker.store import Queries, put_setting, setting
 from attest.errors import BadInput, Unavailable
-from attest.files import read_limited, write_whole
+from attest.files import read_limited, sync_folder, write_whole
 from attest.inputs import decode_text
 from attest.wire.encoding import unb64
 
@@ -85,15 +85,6 @@ class MasterKeys:
                 f"Give that key in {KEY_VARIABLE}, or name its file in {FILE_VARIABLE}.",
             )
         return self._ciphers[wanted]
-
-
-def sync_folder(folder: Path) -> None:
-    """Make a new name in `folder` outlast a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def save_keys(path: Path, keys: list[bytes]) -> None:

@@ -19,6 +19,7 @@ from attest.broker.service import Broker
 from attest.certificates import Credential
 from attest.errors import BadInput, Problem
 from attest.net.connect_to import ConnectTo
+from attest.net.hosts import authority
 from attest.wire import kbs
 
 _TIDY_EVERY = 10.0
@@ -151,5 +152,4 @@ async def _cancel(task: asyncio.Task[None]) -> None:
 
 
 def _url(address: Address) -> str:
-    host, port = address
-    return f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    return f"https://{authority(*address)}"

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from attest.errors import BadInput, Unavailable
+from attest.errors import BadInput, Unavailable, other_format
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -152,10 +152,7 @@ def require_in_use(db: Queries) -> None:
 def stored_format(db: Queries) -> int:
     found = int(setting(db, "format"))
     if found > len(MIGRATIONS):
-        raise BadInput(
-            f"The broker's store has format {found}; this release reads up to {len(MIGRATIONS)}.",
-            "Upgrade enclave-runner.",
-        )
+        raise other_format("The broker's store", found, f"up to {len(MIGRATIONS)}")
     return found
 
 

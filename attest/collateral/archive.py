@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from attest.errors import BadInput
+from attest.errors import BadInput, other_format
 from attest.inputs import decode_text
 from attest.sgx import Collateral
 
@@ -27,10 +27,7 @@ def read_archive(data: bytes) -> list[Collateral]:
             return [Collateral.from_json(data)]
         version = msgspec.json.decode(members["format"], type=int)
         if version != FORMAT:
-            raise BadInput(
-                f"The collateral has format {version}; this release reads {FORMAT}.",
-                "Upgrade enclave-runner.",
-            )
+            raise other_format("The collateral", version, FORMAT)
         entries = msgspec.json.decode(members.get("collateral", b"null"), type=list[msgspec.Raw])
     except (ValueError, RecursionError) as error:
         raise BadInput(

@@ -1,13 +1,12 @@
 """From a file's bytes to TOML's values."""
 
-import codecs
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from attest.errors import BadInput
-from attest.files import read_limited
+from attest.files import decode_saved, read_limited
 
 
 def load_toml(path: Path, limit: int, what: str) -> dict[str, Any]:
@@ -16,9 +15,8 @@ def load_toml(path: Path, limit: int, what: str) -> dict[str, Any]:
 
 def parse_toml(data: bytes, source: Path | str) -> dict[str, Any]:
     """Accept UTF-8 with or without a BOM, UTF-16 with one, and any kind of line end."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        content = re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        content = re.sub(r"\r\n?", "\n", decode_saved(data))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{source}: line {line} is not UTF-8 text.", "Save it as UTF-8.") from None

@@ -64,3 +64,8 @@ def patterns_for(host: str) -> list[str]:
     while host := host.partition(".")[2]:
         patterns.append(f"*.{host}")
     return patterns
+
+
+def authority(host: str, port: int) -> str:
+    """HOST:PORT, with an IPv6 address in brackets."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

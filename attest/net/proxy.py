@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import msgspec
 
 from attest.errors import BadInput
-from attest.net.hosts import as_address, canonical_host
+from attest.net.hosts import as_address, authority, canonical_host
 from attest.net.public import is_public
 
 URL_VARIABLE = "ENCLAVE_PROXY"
@@ -111,10 +111,6 @@ def client_trouble(proxy: Proxy | None, error: Exception) -> str | None:
 def first_not_public(found: Sequence[str]) -> str | None:
     """A proxy that is given a name may pick any of its addresses, so one is enough to refuse."""
     return next((address for address in found if not is_public(address)), None)
-
-
-def authority(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _read_url(url: str) -> tuple[str, int, str]:

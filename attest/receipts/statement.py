@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from attest.errors import BadInput, Refused
+from attest.errors import BadInput, Refused, other_format
 from attest.identity import BrokerIdentity
 from attest.inputs import decode_text
 from attest.receipts.dsse import Envelope
@@ -48,10 +48,8 @@ def open_receipt(data: bytes, broker: BrokerIdentity) -> Receipt:
         PREDICATE_TYPE,
         FORMAT,
     ):
-        raise BadInput(
-            f"The receipt has format {version!r:.20} ({statement.predicate_type!r:.80}); "
-            f"this release reads {FORMAT}.",
-            "Upgrade enclave-runner.",
+        raise other_format(
+            "The receipt", f"{version!r:.20} ({statement.predicate_type!r:.80})", FORMAT
         )
     try:
         receipt = msgspec.convert(statement.predicate, Receipt)

@@ -15,10 +15,10 @@ from yarl import URL
 from attest.broker.http import log
 from attest.errors import Refused
 from attest.net.connect_to import ConnectTo, destination
+from attest.net.hosts import authority
 from attest.net.proxy import (
     LOOK_UP_SECONDS,
     Proxy,
-    authority,
     client_options,
     client_trouble,
     first_not_public,

@@ -1,6 +1,5 @@
 """Everything that can run the agent, set up on first use and removed without trace."""
 
-import hashlib
 import os
 import shutil
 import tempfile
@@ -12,12 +11,14 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import BadInput, Unavailable
+from attest.files import sha256_of
 from enclave.bench.deployment import Deployment, enclave_command
 from enclave.bench.peers import PEERS, Launcher
 from enclave.bench.processes import Command, Timed, call, time_command
 from enclave.bench.program import Job, Program, plain_program
 from enclave.bench.rounds import Failed
 from enclave.bench.subject import Checker, Subject, built_in
+from enclave.gramine.checks import DEVICE
 from enclave.jail.spec import Mount
 from enclave.run.report import Report, Step
 
@@ -25,7 +26,7 @@ __all__ = ["DEV", "Lab", "Run", "open_lab"]
 
 DEV = "--dev"  # `sim`, with the development broker in place of a running one
 MAX_COPIED_BYTES = 256 * 1024 * 1024
-SGX_DEVICE = Path("/dev/sgx_enclave")
+SGX_DEVICE = Path(DEVICE)
 _IN_MEMORY = "/dev/shm"  # noqa: S108 (we make a private folder in it)
 
 
@@ -183,7 +184,5 @@ def _digests(mounts: Sequence[Mount]) -> dict[str, str]:
     digests = {}
     for mount in mounts:
         for path in _files(mount.source) if mount.writable else ():
-            with path.open("rb") as file:
-                name = f"{mount.target}/{path.relative_to(mount.source)}"
-                digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+            digests[f"{mount.target}/{path.relative_to(mount.source)}"] = sha256_of(path)
     return digests

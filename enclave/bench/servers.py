@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import ssl
-import tempfile
 import threading
 from contextlib import suppress
 
@@ -28,9 +27,7 @@ async def _serve() -> None:
     authority = Credential.create("Throwaway CA of the benchmark", ca=True)
     leaf = Credential.create("Stream", authority, extensions=server_extensions(HOST))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    with tempfile.NamedTemporaryFile("w") as file:
-        print(leaf.to_pem(), file=file, flush=True)
-        context.load_cert_chain(file.name)
+    leaf.load_into(context)
     listener = socket.create_server(("127.0.0.1", 0))
     threading.Thread(target=_stream, args=(listener, context), daemon=True).start()
     if first := next(asked, None):

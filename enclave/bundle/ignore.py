@@ -6,7 +6,7 @@ from unicodedata import normalize
 
 import msgspec
 
-from enclave.bundle.requirements import read_text
+from attest.files import read_text
 
 IGNORE_NAME = ".enclaveignore"
 MAX_BYTES = 256 * 1024

@@ -11,9 +11,8 @@ from typing import Annotated
 import msgspec
 import tomli_w
 
-from attest.errors import BadInput
-from attest.files import write_whole
-from enclave.bundle.requirements import read_text
+from attest.errors import BadInput, other_format
+from attest.files import read_text, write_whole
 
 LOCK_NAME = "enclave.lock"
 FORMAT = 1
@@ -62,10 +61,7 @@ def read_lock(path: Path) -> Lock | None:
         document = tomllib.loads(read_text(path, MAX_BYTES, "the lock"))
         version = document.get("format")
         if isinstance(version, int) and version != FORMAT:
-            raise BadInput(
-                f"{path} has format {version}; this release reads {FORMAT}.",
-                "Upgrade enclave-runner.",
-            )
+            raise other_format(path, version, FORMAT)
         return msgspec.convert(document, Lock)
     except (ValueError, RecursionError) as error:
         raise BadInput(

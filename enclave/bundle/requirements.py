@@ -1,6 +1,5 @@
 """What an agent asks for, reduced to what decides the result. uv reads the files themselves."""
 
-import codecs
 import hashlib
 import re
 import tomllib
@@ -9,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import BadInput
-from attest.files import read_limited
+from attest.files import read_text
 
 # The guest's one dependency, and the public CA roots. They are locked with the agent's packages.
 ALWAYS = ("certifi", "cryptography>=42")
@@ -47,19 +46,6 @@ def read_requirements(path: Path | None, *, sealing: bool = False) -> Requiremen
 
 def without_credentials(text: str) -> str:
     return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
-
-
-def read_text(path: Path, limit: int, what: str) -> str:
-    """Read text as editors and shells save it: UTF-8 or UTF-16, with any line ends."""
-    data = read_limited(path, limit, what)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise BadInput(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def _listed_wishes(path: Path, files: list[Path]) -> list[str]:

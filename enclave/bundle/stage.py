@@ -25,6 +25,7 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import Unavailable
+from attest.files import locked_folder
 from enclave.bundle.index import Entry, decode_config, parents
 from enclave.bundle.read import open_bundle
 from enclave.config import BundleConfig
@@ -58,7 +59,10 @@ class StagedBundle(msgspec.Struct, frozen=True):
     def is_intact(self) -> bool:
         """Whether the copy is still what was measured. It takes a `stat` of each file."""
         seal = msgspec.json.decode(self.seal, type=_Seal)
-        with suppress(OSError), _locked(self.root.parent, fcntl.LOCK_SH | fcntl.LOCK_NB) as folder:
+        with (
+            suppress(OSError),
+            locked_folder(self.root.parent, fcntl.LOCK_SH | fcntl.LOCK_NB) as folder,
+        ):
             return seal.fingerprint == _fingerprint(folder, seal.paths)
         return False
 
@@ -113,7 +117,7 @@ def _known_copy(stages: Path, bundle: int, held: ExitStack) -> Path | None:
 def _measure(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
     from enclave.bundle import archive  # tarfile stays off the path of later runs
 
-    with _locked(stages, fcntl.LOCK_EX):
+    with locked_folder(stages):
         if copy := _known_copy(stages, bundle, held):  # made while we waited
             return copy
         before = os.fstat(bundle)
@@ -149,7 +153,7 @@ def _make_copy(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
             from enclave.room.view import link_room
 
             paths += link_room(partial, measured.entries)
-        folder = held.enter_context(_locked(partial, fcntl.LOCK_SH))
+        folder = held.enter_context(locked_folder(partial, fcntl.LOCK_SH))
         seal = _Seal(FORMAT, _fingerprint(folder, paths), paths)
         (partial / "seal").write_bytes(msgspec.json.encode(seal))
         _outwait((partial / "seal").stat().st_ctime_ns)
@@ -162,7 +166,7 @@ def _make_copy(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
 def _hold_intact(copies: list[Path], held: ExitStack) -> Path | None:
     for copy in copies:
         with ExitStack() as attempt, suppress(OSError, ValueError):
-            folder = attempt.enter_context(_locked(copy, fcntl.LOCK_SH | fcntl.LOCK_NB))
+            folder = attempt.enter_context(locked_folder(copy, fcntl.LOCK_SH | fcntl.LOCK_NB))
             seal = msgspec.json.decode((copy / "seal").read_bytes(), type=_Seal)
             if seal.format == FORMAT and seal.fingerprint == _fingerprint(folder, seal.paths):
                 os.utime(folder)  # its last use, for the collector
@@ -203,17 +207,5 @@ def _collect(stages: Path) -> None:
         if sealed and recent and kept < MAX_IDLE_COPIES:
             kept += 1
             continue
-        with suppress(OSError), _locked(copy, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with suppress(OSError), locked_folder(copy, fcntl.LOCK_EX | fcntl.LOCK_NB):
             shutil.rmtree(copy)
-
-
-@contextmanager
-def _locked(folder: Path, operation: int) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, operation)
-        yield descriptor
-    finally:
-        # Closing alone would leave the lock with any child that was forked meanwhile.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)

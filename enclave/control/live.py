@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 from attest.errors import BadInput
-from attest.net.hosts import canonical_host
+from attest.net.hosts import authority, canonical_host
 from enclave.backends import Launch
 from enclave.config import BundleConfig, NetworkRule
 from enclave.control.channel import RunInfo
@@ -97,7 +97,7 @@ class LiveRun:
 
 
 def _spelt(rule: NetworkRule) -> str:
-    return f"[{rule.host}]:{rule.port}" if ":" in rule.host else f"{rule.host}:{rule.port}"
+    return authority(rule.host, rule.port)
 
 
 def _parse(rule: str) -> tuple[str, int | None]:

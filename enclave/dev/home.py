@@ -1,14 +1,12 @@
 """The development broker's folder, and its list of the bundles that were built for it."""
 
-import fcntl
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
-from attest.files import read_limited, replacing
+from attest.files import locked_folder, read_limited, replacing
 from attest.identity import BrokerIdentity
 from enclave.config import BundleConfig
 from enclave.home import make_private
@@ -25,12 +23,8 @@ class DevelopmentHome:
     def locked(self) -> Iterator[None]:
         """Several first runs may start at once."""
         make_private(self._folder.parent)
-        descriptor = os.open(make_private(self._folder), os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with locked_folder(make_private(self._folder)):
             yield
-        finally:
-            os.close(descriptor)
 
     def identity(self) -> BrokerIdentity:
         """The broker's identity. The first call makes the broker."""

@@ -15,7 +15,7 @@ from typing import IO, Any, BinaryIO, cast
 import msgspec
 
 from attest.errors import BadInput
-from attest.files import read_limited, write_whole
+from attest.files import read_limited, sha256_of, write_whole
 from enclave.bundle import archive, index
 from enclave.bundle.layers import Layer
 
@@ -91,9 +91,7 @@ class Layout:
         return self._keep(partial, kind)
 
     def _keep(self, partial: Path, kind: str) -> Blob:
-        with open(partial, "rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        size = partial.stat().st_size
+        digest, size = sha256_of(partial), partial.stat().st_size
         partial.replace(self._blobs / digest)
         return Blob(_TYPE + kind, f"sha256:{digest}", size)
 

@@ -5,7 +5,6 @@ is to read this run's ciphertext, and to write one file for each output, under a
 """
 
 import asyncio
-import hashlib
 import os
 import shutil
 import socket
@@ -19,7 +18,7 @@ from typing import BinaryIO, Literal
 import msgspec
 
 from attest.errors import BadInput, Problem
-from attest.files import replacing
+from attest.files import replacing, sha256_of
 from enclave.config import BundleConfig, Folder
 from enclave.guest import layout
 from enclave.guest.sealed import AGE
@@ -114,7 +113,7 @@ class Porter:
         try:
             files = sealed_files(self.sources[path])
             for file in files:
-                if len(files) == 1 or _sha256(file) == digest:
+                if len(files) == 1 or sha256_of(file) == digest:
                     return open(file, "rb")
         except OSError as error:
             cause = f"The host cannot read the input for {path}: {error.strerror}."
@@ -172,8 +171,3 @@ def _frame(stream: BinaryIO) -> bytes:
     if len(prefix) < FRAME_PREFIX_BYTES or len(frame) < size:
         raise BadInput("The output was cut short.")
     return frame
-
-
-def _sha256(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

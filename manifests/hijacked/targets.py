@@ -83,12 +83,9 @@ class Targets(ExitStack):
         """A careless API, which says back the whole request, key and all."""
         authority = Credential.create("Throwaway CA", ca=True)
         self.ca_pem = authority.certificate_pem
-        leaf = self.private / "model.pem"
-        leaf.write_text(
-            Credential.create(MODEL, authority, extensions=server_extensions(MODEL)).to_pem()
-        )
+        leaf = Credential.create(MODEL, authority, extensions=server_extensions(MODEL))
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(leaf)
+        leaf.load_into(context)
 
         def echo(request: bytes) -> bytes:
             return b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (

@@ -1,7 +1,6 @@
 """Runs swtpm for the length of a block, for this user alone."""
 
 import asyncio
-import fcntl
 import os
 import selectors
 import shutil
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from attest.errors import Unavailable
-from attest.files import read_limited, write_whole
+from attest.files import locked_folder, read_limited, write_whole
 
 __all__ = ["STATE_FILE", "SoftwareTpm", "find_swtpm"]
 
@@ -127,9 +126,7 @@ class SoftwareTpm:
 
     def _lock(self, stack: ExitStack) -> None:
         self._state.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder = os.open(self._state.parent, os.O_RDONLY | os.O_DIRECTORY)
-        stack.callback(os.close, folder)
-        fcntl.flock(folder, fcntl.LOCK_EX)
+        stack.enter_context(locked_folder(self._state.parent))
 
     def _prepare_folder(self, stack: ExitStack) -> None:
         if self.is_new and not self._persist:

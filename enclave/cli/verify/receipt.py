@@ -9,7 +9,7 @@ import msgspec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from attest.errors import BadInput, Refused
-from attest.files import read_limited, write_whole
+from attest.files import read_limited, sha256_of, write_whole
 from attest.identity import BrokerIdentity
 from attest.receipts import MAX_RECEIPT_BYTES, Expected, HeldFile, VerifiedReceipt, verify_receipt
 from attest.sgx import INTEL_ROOT, TcbRefused
@@ -127,8 +127,7 @@ def _held(word: str) -> HeldFile:
     if not separator or Path(word).exists():
         place, name = "", word
     try:
-        with open(Path(name).expanduser(), "rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        digest = sha256_of(Path(name).expanduser())
     except (OSError, RuntimeError) as error:
         raise BadInput(
             f"Cannot read {name}: {getattr(error, 'strerror', error)}.",

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 
 from attest.documents import shown
 from attest.errors import BadInput
-from attest.net.proxy import Proxy, authority
+from attest.net.hosts import authority
+from attest.net.proxy import Proxy
 from enclave.bundle.archive import Bundle
 from enclave.export.kubernetes.common import Cluster, object_name, service_host
 from enclave.run.brokers import parse_broker_url
