@@ -10,7 +10,7 @@ from attest.broker.admin.access import AdminCredential
 from attest.broker.admin.base import OPERATIONS, shapes
 from attest.broker.messages import ADMIN_PATH
 
-__all__ = ["AdminCredential", "remote_admin"]
+__all__ = ["remote_admin"]
 
 
 def remote_admin(url: str, credential: AdminCredential) -> Admin:

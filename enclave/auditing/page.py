@@ -9,7 +9,7 @@ from attest.receipts import Observed, RelayedCall, VerifiedReceipt
 from enclave.auditing import account
 from enclave.auditing.account import counted, moment
 from enclave.bundle.index import decode_config
-from enclave.cli.inspect import describe_manifest
+from enclave.description import describe_manifest
 from enclave.pages import document, escape
 
 __all__ = ["receipt_page", "refusal_page"]

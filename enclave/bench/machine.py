@@ -5,12 +5,12 @@ import platform
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
 from attest.errors import Unavailable
 from enclave.bench.lab import SGX_DEVICE
 from enclave.bench.processes import Command, call, find
+from enclave.release import VERSION
 
 __all__ = ["describe"]
 
@@ -26,7 +26,7 @@ def describe(used: Iterable[str], load_before: float) -> dict[str, str]:
     with suppress(OSError):
         system = f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {system}"
     programs = [
-        f"enclave-runner {version('enclave-runner')}",
+        f"enclave-runner {VERSION}",
         f"Python {platform.python_version()}",
     ]
     for name in used:

@@ -13,7 +13,7 @@ from attest.errors import BadInput
 from enclave.bench import workloads
 from enclave.bench.processes import last_words, worker
 from enclave.bench.rounds import Failed
-from enclave.dev.client import _value
+from enclave.dev.client import secret_value
 from enclave.gateway import ConnectTo
 from enclave.manifest import Manifest, load_manifest
 
@@ -90,7 +90,8 @@ def users_agent(
     return Subject(
         manifest=manifest,
         secrets={
-            secret.name: _value(secret, secrets.get(secret.name)) for secret in manifest.secrets
+            secret.name: secret_value(secret, secrets.get(secret.name))
+            for secret in manifest.secrets
         },
         mounts={target: source.resolve() for target, source in folders.items()},
         connect_to=connect_to,

@@ -12,7 +12,6 @@ import msgspec
 
 from attest.errors import BadInput
 from attest.files import read_limited, write_whole
-from attest.wire.kbs import MAX_SECRET_BYTES
 from enclave.bench.benchmark import USUAL, Plan, benchmark
 from enclave.bench.compare import check_comparable, regressions
 from enclave.bench.report import charts, text
@@ -22,8 +21,8 @@ from enclave.bench.rounds import LEAST_ROUNDS, MAX_ROUNDS
 from enclave.bench.subject import Subject, users_agent
 from enclave.bench.suite import MEASURES, START_UP
 from enclave.bench.targets import TARGETS
+from enclave.cli.options import named_paths, read_secrets
 from enclave.cli.output import printable, say, show, show_json
-from enclave.cli.run import _pairs
 
 MAX_MARKDOWN_BYTES = 4 * 1024 * 1024
 _OF_AN_AGENT = ("secret", "mount", "connect_to", "expect", "agent_args")
@@ -124,13 +123,10 @@ def _plan(arguments: argparse.Namespace) -> Plan:
 
 
 def _subject(arguments: argparse.Namespace) -> Subject:
-    files = _pairs(arguments.secret, "--secret", "NAME=FILE")
     return users_agent(
         arguments.manifest,
-        secrets={
-            n: read_limited(f, MAX_SECRET_BYTES, f"the secret {n!r}") for n, f in files.items()
-        },
-        mounts=_pairs(arguments.mount, "--mount", "PATH=DIR"),
+        secrets=read_secrets(arguments.secret),
+        mounts=named_paths(arguments.mount, "--mount", "PATH=DIR"),
         connect_to=arguments.connect_to or (),
         args=arguments.agent_args,
         expect=arguments.expect,

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from attest.broker.joining import Enrolled, JoinToken
 from attest.errors import Unavailable
+from enclave.cli.options import add_proxy_options, chosen_proxy
 from enclave.cli.output import show, show_json
-from enclave.cli.proxy import add_proxy_options, chosen_proxy
 from enclave.enrolment import adopt_platform, enrol_host, taking_turns
 from enclave.home import state_folder
 

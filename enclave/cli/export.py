@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
@@ -12,6 +11,7 @@ from enclave.cli.output import say, show, show_json, table
 from enclave.export import places
 from enclave.export.kubernetes import options
 from enclave.export.kubernetes.files import prerequisites, write_objects
+from enclave.release import VERSION
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ def _oci(arguments: argparse.Namespace) -> None:
 
 def _kubernetes(arguments: argparse.Namespace) -> None:
     bundle = read_bundle(arguments.bundle)
-    cluster = options.read_options(arguments, bundle, version("enclave-runner"))
+    cluster = options.read_options(arguments, bundle, VERSION)
     files = [str(path) for path in write_objects(bundle, cluster, arguments.output)]
     needs = prerequisites(bundle.config, cluster)
     warnings = []

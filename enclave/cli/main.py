@@ -97,12 +97,12 @@ def _own_words(words: list[str]) -> list[str]:
 
 
 def _overview(words: list[str]) -> int:
-    from importlib.metadata import version
+    from enclave.release import VERSION
 
     parser = _Parser(
         prog="enclave", description="Run a Python agent on a host that you do not trust."
     )
-    parser.add_argument("--version", action="version", version=version("enclave-runner"))
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -5,17 +5,16 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from attest.errors import BadInput, Problem, Refused
-from attest.files import read_limited, replacing
-from attest.wire.kbs import MAX_SECRET_BYTES
+from attest.files import replacing
+from enclave.cli.options import add_proxy_options, chosen_proxy, named_paths, read_secrets
 from enclave.cli.output import say
-from enclave.cli.proxy import add_proxy_options, chosen_proxy
 from enclave.denials.outputs import outputs
 from enclave.denials.summary import summary
 from enclave.run.report import EXIT_CODES, Outcome, Report, Result, Step
@@ -83,8 +82,8 @@ def _check_paths(arguments: argparse.Namespace) -> None:
     own = {f"--{name}": path for name in _OWN_FILES if (path := getattr(arguments, name))}
     mounts: dict[str, Path] = {}
     with suppress(BadInput):  # the attempt says it again, and in the report
-        mounts = _pairs(arguments.mount, "--mount", "PATH=DIR")
-        secrets = _pairs(arguments.secret, "--secret", "NAME=FILE")
+        mounts = named_paths(arguments.mount, "--mount", "PATH=DIR")
+        secrets = named_paths(arguments.secret, "--secret", "NAME=FILE")
         own |= {f"--secret {name} at": path for name, path in secrets.items()}
     if own or mounts:
         from enclave.run.paths import check_beside_bundle, check_beside_manifest
@@ -138,12 +137,9 @@ def _run_for_receipt(arguments: argparse.Namespace) -> Report:
 
 async def _run(arguments: argparse.Namespace) -> Result:
     verbose = arguments.verbose or sys.stderr.isatty()
-    mounts = _pairs(arguments.mount, "--mount", "PATH=DIR")
-    inputs = _pairs(arguments.input, "--input", "PATH=DIR")
-    secrets = {
-        name: read_limited(file, MAX_SECRET_BYTES, f"the secret {name!r}")
-        for name, file in _pairs(arguments.secret, "--secret", "NAME=FILE").items()
-    }
+    mounts = named_paths(arguments.mount, "--mount", "PATH=DIR")
+    inputs = named_paths(arguments.input, "--input", "PATH=DIR")
+    secrets = read_secrets(arguments.secret)
     chosen_proxy(arguments)  # for its warning
     runner = Runner(
         dev=arguments.dev,
@@ -228,22 +224,6 @@ async def _bundle(
         for warning in built.warnings:
             say(f"enclave: warning: {warning}")
         yield built.path, host_folders
-
-
-def _pairs(texts: Iterable[str] | None, flag: str, form: str) -> dict[str, Path]:
-    pairs: dict[str, Path] = {}
-    for text in texts or ():
-        name, _, path = text.partition("=")
-        # The text is not repeated: it may be a secret's value, typed here by mistake.
-        if not name or not path or name in pairs:
-            raise BadInput(f"{flag} takes {form}, once for each.", "See `enclave run --help`.")
-        if flag == "--secret" and not os.path.exists(path):
-            raise BadInput(
-                f"The file given for the secret {name!r} does not exist.",
-                "--secret takes NAME=FILE. A value on the command line would be seen by others.",
-            )
-        pairs[name] = Path(path).expanduser()
-    return pairs
 
 
 def _show_step(step: Step) -> None:

@@ -16,7 +16,7 @@ from enclave.control import channel
 from enclave.control.channel import FORMAT, RunInfo
 from enclave.home import state_folder
 
-__all__ = ["Answer", "RunInfo", "kill", "kill_all", "list_runs", "withdraw"]
+__all__ = ["Answer", "kill", "kill_all", "list_runs", "withdraw"]
 
 ID_LENGTH = 12
 _BACKLOG_WAIT = struct.pack("2l", 0, 200_000)  # for room in a queue that a stranger may be filling

@@ -117,10 +117,11 @@ def _values(config: BundleConfig, given: Mapping[str, bytes | str]) -> dict[str,
             f"The manifest declares no secret named {', '.join(unknown)}.",
             f"It declares: {', '.join(names) or 'none'}.",
         )
-    return {secret.name: _value(secret, given.get(secret.name)) for secret in config.secrets}
+    return {secret.name: secret_value(secret, given.get(secret.name)) for secret in config.secrets}
 
 
-def _value(secret: Secret, given: bytes | str | None) -> bytes:
+def secret_value(secret: Secret, given: bytes | str | None) -> bytes:
+    """What was given or, failing that, the caller's own variable."""
     if given is None and secret.env:
         given = os.environ.get(secret.env)
     value = os.fsencode(given or b"")

@@ -5,7 +5,6 @@ broker   interpreter | runner with PostgreSQL's driver | CA roots, /etc
 """
 
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,7 @@ from enclave.export.installed import PROJECT, installed_files, runner_layer
 from enclave.export.oci import Layout, Packed, writing_layout
 from enclave.export.seccomp import seccomp_profile
 from enclave.gramine.installation import find_gramine
+from enclave.release import VERSION
 
 __all__ = ["Image", "Images", "export_images"]
 
@@ -115,7 +115,7 @@ class _Maker:
             "Env": [f"{variable}={value}" for variable, value in system.ENVIRONMENT.items()],
             "Entrypoint": [places.COMMAND],
             "WorkingDir": "/",
-            "Labels": {**labels, f"{PROJECT}.version": version(PROJECT)},
+            "Labels": {**labels, f"{PROJECT}.version": VERSION},
             **own,
         }
         manifest = self._layout.add_image(name, layers, config)

@@ -93,9 +93,9 @@ def _check(
     if path[:1] != "/":
         if not path or not from_here or (kind != "write" and ".." not in path):
             return
-        path = importer._absolute(path)
+        path = importer.absolute(path)
     elif "/." in path or "//" in path or path[-1] == "/":
-        path = importer._absolute(path)
+        path = importer.absolute(path)
     if f"{path}/".startswith(_writable if kind == "write" else _readable):
         return
     if "/__pycache__/" not in f"{path}/" and (even_if_there or not posix.access(path, posix.F_OK)):

@@ -95,7 +95,7 @@ def _verified(data: bytes, digest: bytes, path: str) -> bytes:
 
 def read_verified(path: str, file: File) -> bytes:
     """Gramine opens no source where it seems to be, because it has no hash for it."""
-    source = UNVERIFIED + _absolute(path) if UNDER_GRAMINE else path
+    source = UNVERIFIED + absolute(path) if UNDER_GRAMINE else path
     return _verified(_read(source, length=file[0] + 1), file[1], path)
 
 
@@ -130,7 +130,7 @@ class Layer:
 roots: list[tuple[str, Layer | None]] = []
 
 
-def _absolute(path: str) -> str:
+def absolute(path: str) -> str:
     parts: list[str] = []
     for part in (path if path.startswith("/") else f"{posix.getcwd()}/{path}").split("/"):
         if part == "..":
@@ -149,7 +149,7 @@ def layer_of(path: str) -> Layer | None:
 
 def measured_file(path: str) -> File | None:
     """What the index records of a file, or None if it lists no such file."""
-    folder, _, name = _absolute(path).rpartition("/")
+    folder, _, name = absolute(path).rpartition("/")
     layer = layer_of(folder)
     return layer.table(folder).get(name) if layer else None
 
@@ -169,7 +169,7 @@ class PackLoader(SourceLoader):
     """Takes a module's bytecode from a pack."""
 
     def get_code(self, fullname: str | None):  # type: ignore[no-untyped-def]
-        path = _absolute(self.path)
+        path = absolute(self.path)
         layer, file = layer_of(path), measured_file(path)
         if layer and file and file[2]:
             return marshal.loads(layer.read(file[2]))  # noqa: S302
@@ -183,7 +183,7 @@ class IndexFinder(external.FileFinder):
     """Finds what `FileFinder` would, in the same order, in the index instead of the folder."""
 
     def __init__(self, path: str) -> None:
-        folder = _absolute(path).rstrip("/")
+        folder = absolute(path).rstrip("/")
         layer = layer_of(folder)
         if layer is None or _in_archive(folder, layer):
             raise ImportError("not a measured folder", path=path)
@@ -266,7 +266,7 @@ class ScriptFinder:
 
     def __init__(self, path: str) -> None:
         starting = sys._getframe().f_back is None  # the call comes from no Python code
-        layer = layer_of(_absolute(path)) if starting and path.endswith(".py") else None
+        layer = layer_of(absolute(path)) if starting and path.endswith(".py") else None
         if not layer or layer.name not in ("stdlib", "packages") or not measured_file(path):
             raise ImportError("not the script", path=path)
         self._path = path

@@ -32,7 +32,7 @@ from enclave.jail.sampling import read_mounts
 from enclave.jail.seccomp import compile_filter
 from enclave.jail.spec import JailSpec
 
-__all__ = ["Jail", "start_jail"]
+__all__ = ["start_jail"]
 
 _PATIENCE_SECONDS = 10  # for bubblewrap to end by itself; a dead network mount can hang it
 _MAX_COMPLAINT = 2000

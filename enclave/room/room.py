@@ -10,7 +10,8 @@ from enclave.backends import Launch
 from enclave.config import Limits
 from enclave.guest import layout
 from enclave.host import Host
-from enclave.jail.launch import Jail, start_jail
+from enclave.jail.launch import start_jail
+from enclave.jail.running import Jail
 from enclave.jail.spec import JailSpec, Listen
 from enclave.limits.defaults import jail_defaults
 from enclave.room.line import Line, Message, Silence, accepted, unless

@@ -10,7 +10,7 @@ from enclave.bundle.stage import StagedBundle
 from enclave.config import Exec
 from enclave.guest.room.terms import ROOMS_ADDRESS
 from enclave.host import Host
-from enclave.jail.launch import Jail
+from enclave.jail.running import Jail
 from enclave.jail.spec import Listen
 from enclave.room.line import Line, Silence, accepted, patiently, unless
 from enclave.room.room import Room, booted_room

@@ -17,7 +17,8 @@ from enclave.denials import hook
 from enclave.gateway import ConnectTo, Gateway, NetworkEvent, NetworkPlan
 from enclave.guest import layout
 from enclave.host import Host
-from enclave.jail.launch import Jail, start_jail
+from enclave.jail.launch import start_jail
+from enclave.jail.running import Jail
 from enclave.jail.spec import Exit, JailSpec, Listen, Mount
 from enclave.limits.defaults import jail_defaults
 from enclave.limits.keeper import Keeper

@@ -52,9 +52,8 @@ def shapes(name: str) -> tuple[type[msgspec.Struct], Any]:
         )
         for each in parameters
     ]
-    return msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True), hints[
-        "return"
-    ]
+    arguments = msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True)
+    return arguments, hints["return"]
 
 
 class AdminBase:

@@ -10,7 +10,7 @@ from enclave.bench.results import Results, Row
 from enclave.bench.suite import START_UP, WHOLE_RUN
 from enclave.pages import escape
 
-__all__ = ["escape", "headline", "measure_chart", "phase_chart"]
+__all__ = ["headline", "measure_chart", "phase_chart"]
 
 _OURS, _PEER, _INK, _FAINT = "#0b6bcb", "#a3adb8", "#1c2430", "#5b6675"
 _PHASE_COLOURS = ("#a3adb8", "#0072b2", "#e69f00", "#d55e00", "#009e73", "#cc79a7", "#56b4e9")

@@ -19,8 +19,8 @@ from enclave.cli.broker.common import (
     report,
     when,
 )
+from enclave.cli.options import add_proxy_options, chosen_proxy
 from enclave.cli.output import table
-from enclave.cli.proxy import add_proxy_options, chosen_proxy
 
 
 def register(commands: Commands) -> None:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from attest.broker.admin import Admin
-from attest.broker.remote import AdminCredential, remote_admin
+from attest.broker.admin.access import AdminCredential
+from attest.broker.remote import remote_admin
 from attest.broker.service import open_broker
 from attest.documents import parse_duration
 from attest.errors import BadInput

@@ -25,8 +25,8 @@ from enclave.cli.broker.common import (
     folder,
     report,
 )
+from enclave.cli.options import add_proxy_options, chosen_proxy
 from enclave.cli.output import show
-from enclave.cli.proxy import add_proxy_options, chosen_proxy
 
 DEFAULT_LISTEN = "127.0.0.1:8443"
 DRAIN_TIME = 20.0

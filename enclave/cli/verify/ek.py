@@ -9,8 +9,7 @@ from attest.inputs import decode_binary, decode_certificates, decode_text
 from attest.tpm import TpmPublic, VerifiedEk, verify_ek_certificate
 from attest.tpm.certificate import without_nv_header
 from enclave.cli.output import show, show_json
-from enclave.cli.verify.eventlog import read_binary, unreadable_is_bad_input
-from enclave.cli.verify.quote import parse_time
+from enclave.cli.verify.common import parse_time, read_binary, unreadable_is_bad_input
 
 MAX_FILE_BYTES = 4 * 1024 * 1024  # room for every vendor's certificates in one file
 

@@ -1,18 +1,13 @@
 """`enclave verify eventlog`: replay a firmware event log into the PCR values that it implies."""
 
 import argparse
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
-from attest.errors import BadInput, Refused
-from attest.files import read_limited
-from attest.inputs import decode_binary
-from attest.tpm import MAX_EVENT_LOG_BYTES, Pcrs, replay_event_log
+from attest.tpm import Pcrs, replay_event_log
 from attest.tpm.pcr_files import pcrs_to_json
 from enclave.cli.output import show, show_json
-
-MAX_FILE_BYTES = 8 * MAX_EVENT_LOG_BYTES  # room for spaced-out hex in UTF-16
+from enclave.cli.verify.common import read_binary, unreadable_is_bad_input
 
 _SECURE_BOOT = {True: "on", False: "off", None: "not known"}
 
@@ -32,21 +27,6 @@ def run(arguments: argparse.Namespace) -> int:
     details = {"events": len(log.events), "startup_locality": log.startup_locality}
     report(reason, log.pcrs, log.secure_boot, details, as_json=arguments.json)
     return 0
-
-
-def read_binary(path: Path, what: str) -> bytes:
-    return decode_binary(read_limited(path, MAX_FILE_BYTES, what), what)
-
-
-@contextmanager
-def unreadable_is_bad_input() -> Iterator[None]:
-    """A broker refuses evidence that it cannot parse. Here, it is more likely the wrong file."""
-    try:
-        yield
-    except Refused as refusal:
-        if refusal.code.startswith("malformed-"):
-            raise BadInput(refusal.cause, refusal.remedy) from None
-        raise
 
 
 def report(

@@ -3,15 +3,12 @@
 import argparse
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
-
-from cryptography import x509
 
 from attest.collateral import MAX_ARCHIVE_BYTES, read_archive
 from attest.errors import BadInput, Problem, Refused
 from attest.files import read_limited
-from attest.inputs import decode_binary, decode_certificates
+from attest.inputs import decode_binary
 from attest.sgx import (
     INTEL_ROOT,
     MAX_QUOTE_BYTES,
@@ -21,12 +18,18 @@ from attest.sgx import (
     UnverifiedQuote,
     VerifiedQuote,
     parse_quote,
-    parse_tcb_statuses,
     verify_quote,
 )
 from attest.sgx.endorsements import authenticate
 from enclave.cli.main import REFUSED, UNUSABLE_INPUT
 from enclave.cli.output import say, show, show_json
+from enclave.cli.verify.common import (
+    accepted_tcb,
+    add_trust_options,
+    parse_time,
+    read_root,
+    tcb_remedy,
+)
 
 MAX_FILE_BYTES = 16 * MAX_QUOTE_BYTES  # room for spaced-out hex in UTF-16
 
@@ -39,30 +42,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--at", metavar="ISO", help="judge as of this time (default: now)")
     add_trust_options(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-
-
-def add_trust_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--accept-tcb",
-        action="append",
-        metavar="any|STATUS,...",
-        help="the TCB statuses to accept (default: UpToDate); Revoked never is",
-    )
-    parser.add_argument(
-        "--root",
-        type=Path,
-        metavar="FILE",
-        help="trust this simulated root, PEM or DER, in place of Intel's",
-    )
-
-
-def accepted_tcb(arguments: argparse.Namespace) -> tuple[str, ...]:
-    return parse_tcb_statuses(",".join(arguments.accept_tcb or ["UpToDate"]).strip(", ").split(","))
-
-
-def tcb_remedy(refusal: TcbRefused, accepted: Sequence[str]) -> str:
-    setting = f"--accept-tcb {','.join([*accepted, refusal.tcb_status])}"
-    return f"Update the platform, or weigh the advisories and pass {setting}."
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -93,31 +72,6 @@ def run(arguments: argparse.Namespace) -> int:
     if isinstance(outcome, Problem):
         return REFUSED if isinstance(outcome, Refused) else UNUSABLE_INPUT
     return 0
-
-
-def parse_time(text: str | None) -> datetime:
-    if text is None:
-        return datetime.now(UTC).replace(microsecond=0)
-    try:
-        at = datetime.fromisoformat(text.strip().upper())
-        return at.astimezone(UTC) if at.tzinfo else at.replace(tzinfo=UTC)
-    except (ValueError, OverflowError):
-        raise BadInput(
-            f"--at {text!r} is not a time.", "Write it as 2025-07-04T10:30:00Z or 2025-07-04."
-        ) from None
-
-
-def read_root(path: Path | None) -> bytes:
-    if path is None:
-        return INTEL_ROOT
-    roots = decode_certificates(read_limited(path, MAX_FILE_BYTES, "the root"), "the root")
-    if len(roots) != 1:
-        raise BadInput(f"{path} holds {len(roots)} certificates.", "Give the root alone.")
-    try:
-        x509.load_der_x509_certificate(roots[0])
-    except (ValueError, x509.InvalidVersion) as error:
-        raise BadInput(f"Cannot read the root in {path}: {error}.") from None
-    return roots[0]
 
 
 def _collateral(path: Path | None, claimed: UnverifiedQuote, root: bytes) -> Collateral:

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 import msgspec
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from attest.errors import BadInput, Refused
 from attest.files import read_limited, sha256_of, write_whole
@@ -14,11 +13,19 @@ from attest.identity import BrokerIdentity
 from attest.receipts import MAX_RECEIPT_BYTES, Expected, HeldFile, VerifiedReceipt, verify_receipt
 from attest.sgx import INTEL_ROOT, TcbRefused
 from attest.tpm import load_attestation_key
+from attest.tpm.pcr_files import pcrs_to_json
+from attest.tpm.public import spki_of
 from enclave.auditing import account
 from enclave.cli.main import REFUSED
 from enclave.cli.output import say, show, show_json
-from enclave.cli.verify.eventlog import read_binary, unreadable_is_bad_input
-from enclave.cli.verify.quote import accepted_tcb, add_trust_options, read_root, tcb_remedy
+from enclave.cli.verify.common import (
+    accepted_tcb,
+    add_trust_options,
+    read_binary,
+    read_root,
+    tcb_remedy,
+    unreadable_is_bad_input,
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -103,7 +110,7 @@ def _expected(arguments: argparse.Namespace) -> Expected:
     if arguments.ak:
         with unreadable_is_bad_input():
             key = load_attestation_key(read_binary(arguments.ak, "the attestation key"))
-        ak = key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+        ak = spki_of(key)
     return Expected(
         job=arguments.job,
         measurement=measurement,
@@ -161,10 +168,7 @@ def _as_json(outcome: VerifiedReceipt | Refused) -> dict[str, object]:
     receipt = msgspec.to_builtins(outcome.receipt)
     del receipt["observed_by_broker"]["evidence"], receipt["asserted_by_enclave"]["statement"]
     tpm = outcome.tpm and {
-        "pcrs": {
-            bank: {index: value.hex() for index, value in values.items()}
-            for bank, values in outcome.tpm.pcrs.items()
-        },
+        "pcrs": pcrs_to_json(outcome.tpm.pcrs),
         "secure_boot": outcome.tpm.secure_boot,
     }
     return {

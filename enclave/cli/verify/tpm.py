@@ -9,7 +9,8 @@ from attest.tpm import Pcrs, load_attestation_key, replay_event_log, verify_tpm_
 from attest.tpm.pcr_files import MAX_PCR_FILE_BYTES, read_pcrs
 from attest.tpm.quote import framed_signature
 from attest.tpm.structures import PCR_COUNT
-from enclave.cli.verify.eventlog import read_binary, report, unreadable_is_bad_input
+from enclave.cli.verify.common import read_binary, unreadable_is_bad_input
+from enclave.cli.verify.eventlog import report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

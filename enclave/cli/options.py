@@ -1,0 +1,57 @@
+"""Options that several commands share."""
+
+import argparse
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from attest.errors import BadInput
+from attest.files import read_limited
+from attest.net.proxy import EXCEPTIONS_VARIABLE, URL_VARIABLE, Proxy
+from attest.wire.kbs import MAX_SECRET_BYTES
+from enclave.cli.output import say
+
+
+def add_proxy_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--proxy", metavar="URL", help=f"an HTTP proxy to leave by (default: ${URL_VARIABLE})")
+    add(
+        "--no-proxy",
+        action="append",
+        metavar="LIST",
+        help=f"names, addresses and ranges to reach directly (default: ${EXCEPTIONS_VARIABLE})",
+    )
+
+
+def chosen_proxy(arguments: argparse.Namespace) -> Proxy | None:
+    proxy = Proxy.choose(arguments.proxy, arguments.no_proxy or ())
+    if proxy and proxy.userinfo and arguments.proxy:
+        say(
+            "enclave: warning: others on this machine can read a password in --proxy. "
+            f"Put the URL in ${URL_VARIABLE}."
+        )
+    return proxy
+
+
+def named_paths(texts: Iterable[str] | None, flag: str, form: str) -> dict[str, Path]:
+    pairs: dict[str, Path] = {}
+    for text in texts or ():
+        name, _, path = text.partition("=")
+        # The text is not repeated: it may be a secret's value, typed here by mistake.
+        if not name or not path or name in pairs:
+            raise BadInput(f"{flag} takes {form}, once for each.", "See `enclave run --help`.")
+        if flag == "--secret" and not os.path.exists(path):
+            raise BadInput(
+                f"The file given for the secret {name!r} does not exist.",
+                "--secret takes NAME=FILE. A value on the command line would be seen by others.",
+            )
+        pairs[name] = Path(path).expanduser()
+    return pairs
+
+
+def read_secrets(texts: Iterable[str] | None) -> dict[str, bytes]:
+    """The values that `--secret NAME=FILE` gives."""
+    return {
+        name: read_limited(file, MAX_SECRET_BYTES, f"the secret {name!r}")
+        for name, file in named_paths(texts, "--secret", "NAME=FILE").items()
+    }

@@ -1,0 +1,86 @@
+"""The options and files that several kinds of evidence share."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography import x509
+
+from attest.errors import BadInput, Refused
+from attest.files import read_limited
+from attest.inputs import decode_binary, decode_certificates
+from attest.sgx import (
+    INTEL_ROOT,
+    TcbRefused,
+    parse_tcb_statuses,
+)
+from attest.tpm import MAX_EVENT_LOG_BYTES
+
+MAX_ROOT_BYTES = 512 * 1024
+MAX_EVIDENCE_BYTES = 8 * MAX_EVENT_LOG_BYTES  # room for spaced-out hex in UTF-16
+
+
+def add_trust_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--accept-tcb",
+        action="append",
+        metavar="any|STATUS,...",
+        help="the TCB statuses to accept (default: UpToDate); Revoked never is",
+    )
+    parser.add_argument(
+        "--root",
+        type=Path,
+        metavar="FILE",
+        help="trust this simulated root, PEM or DER, in place of Intel's",
+    )
+
+
+def accepted_tcb(arguments: argparse.Namespace) -> tuple[str, ...]:
+    return parse_tcb_statuses(",".join(arguments.accept_tcb or ["UpToDate"]).strip(", ").split(","))
+
+
+def tcb_remedy(refusal: TcbRefused, accepted: Sequence[str]) -> str:
+    setting = f"--accept-tcb {','.join([*accepted, refusal.tcb_status])}"
+    return f"Update the platform, or weigh the advisories and pass {setting}."
+
+
+def parse_time(text: str | None) -> datetime:
+    if text is None:
+        return datetime.now(UTC).replace(microsecond=0)
+    try:
+        at = datetime.fromisoformat(text.strip().upper())
+        return at.astimezone(UTC) if at.tzinfo else at.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise BadInput(
+            f"--at {text!r} is not a time.", "Write it as 2025-07-04T10:30:00Z or 2025-07-04."
+        ) from None
+
+
+def read_root(path: Path | None) -> bytes:
+    if path is None:
+        return INTEL_ROOT
+    roots = decode_certificates(read_limited(path, MAX_ROOT_BYTES, "the root"), "the root")
+    if len(roots) != 1:
+        raise BadInput(f"{path} holds {len(roots)} certificates.", "Give the root alone.")
+    try:
+        x509.load_der_x509_certificate(roots[0])
+    except (ValueError, x509.InvalidVersion) as error:
+        raise BadInput(f"Cannot read the root in {path}: {error}.") from None
+    return roots[0]
+
+
+def read_binary(path: Path, what: str) -> bytes:
+    return decode_binary(read_limited(path, MAX_EVIDENCE_BYTES, what), what)
+
+
+@contextmanager
+def unreadable_is_bad_input() -> Iterator[None]:
+    """A broker refuses evidence that it cannot parse. Here, it is more likely the wrong file."""
+    try:
+        yield
+    except Refused as refusal:
+        if refusal.code.startswith("malformed-"):
+            raise BadInput(refusal.cause, refusal.remedy) from None
+        raise
