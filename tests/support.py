@@ -1,8 +1,11 @@
 """What tests of every part share."""
 
+import asyncio
+import inspect
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -21,3 +24,23 @@ def enclave(*words, env=None, stdin="", cwd=None):
     )
     assert "enclave/cli/main.py" not in done.stderr, done.stderr
     return done
+
+
+async def until(condition, patience=20):
+    """Return the first true answer of `condition`, which may be async."""
+    async with asyncio.timeout(patience):
+        while True:
+            found = condition()
+            if inspect.isawaitable(found):
+                found = await found
+            if found:
+                return found
+            await asyncio.sleep(0.005)
+
+
+def eventually(condition, patience=30):
+    """As `until`, for a test with no event loop."""
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)

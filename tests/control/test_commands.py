@@ -8,9 +8,8 @@ import pytest
 
 import enclave as api
 from enclave.control import client
-from tests.gateway.support import until
 from tests.run.processes import alive, descendants
-from tests.support import enclave
+from tests.support import enclave, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -12,7 +12,7 @@ import pytest
 from enclave.bundle.stage import stage
 from enclave.control import drift, monitor, registry
 from enclave.jail.cgroups import _is_looser, own_parents
-from tests.gateway.support import until
+from tests.support import until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="needs root")

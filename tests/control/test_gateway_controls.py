@@ -8,7 +8,8 @@ import pytest
 from enclave.config import NetworkRule
 from enclave.gateway.plan import BROKER
 from enclave.gateway.server import WITHDRAWN
-from tests.gateway.support import echo, gateway_for, openssl_hello, serving, until
+from tests.gateway.support import echo, gateway_for, openssl_hello, serving
+from tests.support import until
 
 FIRST, SECOND = NetworkRule("first.example", 7), NetworkRule("second.example", 8)
 

@@ -101,12 +101,6 @@ async def echo(reader, writer):
         await writer.drain()
 
 
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.002)
-
-
 def query(name, kind=1):
     labels = name if isinstance(name, list) else name.encode().split(b".")
     question = b"".join(vector(1, label) for label in labels) + b"\0"

@@ -15,7 +15,8 @@ from enclave.gateway import NetworkEvent, dial, server
 from enclave.gateway.dns import NO_SUCH_NAME, OK, SERVER_FAILURE
 from enclave.gateway.events import MAX_EVENTS
 from enclave.gateway.plan import BROKER
-from tests.gateway.support import echo, gateway_for, openssl_hello, serving, until
+from tests.gateway.support import echo, gateway_for, openssl_hello, serving
+from tests.support import until
 
 HOST = "api.example.com"
 LOOPBACK = {HOST: ["127.0.0.1"]}

@@ -14,7 +14,8 @@ import pytest
 from enclave.config import NetworkRule
 from sim.model_api import ModelApi
 from tests.gateway.jailed import jailed
-from tests.gateway.support import echo, serving, until
+from tests.gateway.support import echo, serving
+from tests.support import until
 
 
 def has_ipv6():

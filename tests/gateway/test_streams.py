@@ -10,7 +10,8 @@ import pytest
 
 from enclave.config import NetworkRule
 from enclave.gateway.tunnel import reset
-from tests.gateway.support import echo, gateway_for, serving, until
+from tests.gateway.support import echo, gateway_for, serving
+from tests.support import until
 
 RULE = NetworkRule("api.example.com")
 

@@ -9,7 +9,6 @@ import pickle
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import msgspec
@@ -68,13 +67,6 @@ async def run(spec):
             ended = await jail.wait()
         output.seek(0)
         return Ran(ended, jail.enforcement, output.read())
-
-
-async def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        await asyncio.sleep(0.005)
 
 
 def processes_naming(marker):

@@ -13,7 +13,8 @@ from enclave.jail import launch
 from enclave.jail.cgroups import own_parents
 from enclave.jail.launch import start_jail
 from enclave.jail.spec import Listen
-from tests.jail.harness import Runner, processes_naming, python, run, shell, until
+from tests.jail.harness import Runner, processes_naming, python, run, shell
+from tests.support import until
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from enclave.jail.bubblewrap import find_bubblewrap
 from enclave.jail.cgroups import own_parents
 from enclave.jail.launch import start_jail
 from enclave.jail.spec import Mount
-from tests.jail.harness import MIB, python, run, shell, until
+from tests.jail.harness import MIB, python, run, shell
+from tests.support import until
 
 needs_cgroups = pytest.mark.skipif(len(own_parents()) < 3, reason="needs control groups")
 

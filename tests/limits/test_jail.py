@@ -16,7 +16,8 @@ from enclave.jail.cgroups import own_parents
 from enclave.jail.launch import start_jail
 from enclave.jail.spec import Mount
 from enclave.limits.defaults import jail_defaults
-from tests.jail.harness import NOBODY, Runner, python, run, shell, until
+from tests.jail.harness import NOBODY, Runner, python, run, shell
+from tests.support import until
 
 
 def test_without_cgroups_the_defaults_fall_back_and_the_manifest_still_wins():

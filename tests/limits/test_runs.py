@@ -13,9 +13,9 @@ from enclave.jail import mounts
 from enclave.jail.cgroups import own_parents
 from enclave.limits import defaults, disk
 from tests.denials.support import records
-from tests.jail.harness import until
 from tests.limits.runs import BACKENDS, MIB, runs_on
 from tests.run.processes import alive, descendants
+from tests.support import until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -15,8 +15,8 @@ from enclave.jail.spec import Mount
 from enclave.limits.defaults import jail_defaults
 from enclave.limits.disk import DiskWatch
 from enclave.limits.survey import Survey
-from tests.jail.harness import MIB, drop_root, python, until
-from tests.support import REPOSITORY
+from tests.jail.harness import MIB, drop_root, python
+from tests.support import REPOSITORY, until
 
 AGENTS = {
     "ordinary": "os.fork() or os._exit(0)",  # and leaves a zombie

@@ -11,7 +11,8 @@ from attest.errors import Unavailable
 from attest.net.proxy import Proxy
 from enclave.config import NetworkRule
 from enclave.gateway.proxied import open_tunnel
-from tests.gateway.support import echo, gateway_for, openssl_hello, serving, until
+from tests.gateway.support import echo, gateway_for, openssl_hello, serving
+from tests.support import until
 
 HOST = "api.example.com"
 PUBLIC = "93.184.216.34"  # only ever named to a proxy whose filter refuses it

@@ -20,6 +20,7 @@ from attest.wire import jwe, kbs
 from enclave.simulation import simulation_kit
 from sim.sgx.platform import Platform
 from tests.broker.harness import AGENT, Clock, Guest, Machine, grant
+from tests.support import until
 
 HOST = "api.model.test"
 KEY = "sk-real/5d41402abc4b2a76+b9719d911017c592"
@@ -45,13 +46,6 @@ def trusting_relay(identity, *hosts):
     context = ssl.create_default_context(cadata=anchors.decode())
     context.verify_flags |= ssl.VERIFY_X509_STRICT
     return context
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not (found := await condition()):
-            await asyncio.sleep(0.01)
-    return found
 
 
 class Upstream:

@@ -13,7 +13,8 @@ from attest.relay import server
 from attest.relay.upstream import usable_addresses
 from attest.wire import kbs
 from tests.broker.harness import AGENT, grant, refused
-from tests.relay.support import HOST, KEY, rule, token_of, until
+from tests.relay.support import HOST, KEY, rule, token_of
+from tests.support import until
 
 HEAD = "Host: HOST\nAuthorization: Bearer TOKEN\n"
 

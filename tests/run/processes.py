@@ -1,7 +1,6 @@
 """Looking at the processes that a test started."""
 
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,10 +19,3 @@ def descendants(ancestor):
 
 def alive(pids):
     return [pid for pid in pids if os.path.exists(f"/proc/{pid}/exe")]
-
-
-def eventually(condition, patience=30):
-    deadline = time.monotonic() + patience
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)

@@ -19,9 +19,9 @@ from enclave.run.control import Throttle
 from enclave.run.lifecycle import TRANSITIONS, State
 from tests.agents import probe, write_agent
 from tests.deployment import succeed
-from tests.run.processes import alive, descendants, eventually
+from tests.run.processes import alive, descendants
 from tests.run.scene import Watched
-from tests.support import ENCLAVE, enclave
+from tests.support import ENCLAVE, enclave, eventually
 
 LINGER = """
     import subprocess, time

@@ -8,7 +8,6 @@ import signal
 import stat
 import subprocess
 import sys
-import time
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from enclave.tpm.enrolment import activate, endorsement
 from enclave.tpm.quoting import extend_pcr
 from sim.tpm.software import STATE_FILE, SoftwareTpm
 from sim.tpm.vendor import TpmFactory, TpmVendor
+from tests.support import eventually
 from tests.tpm.support import quote_of, tool
 
 
@@ -38,13 +38,6 @@ def processes_of(tcti):
 
 def is_gone(tcti):
     return not folder_of(tcti).exists() and not processes_of(tcti)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 async def test_many_run_apart_from_one_folder_and_leave_it_unchanged(tpm_state, identity):
@@ -87,7 +80,7 @@ with SoftwareTpm(pathlib.Path(sys.argv[1])) as tpm:
         swtpm = processes_of(tcti)["swtpm"]
         assert ours.isdisjoint(os.readlink(f"/proc/{swtpm}/fd/{number}") for number in (0, 1, 2))
         kill(parent.pid, signal.SIGKILL)
-    wait_until(lambda: is_gone(tcti))
+    eventually(lambda: is_gone(tcti))
 
 
 def test_only_this_user_can_reach_it(tpm, tpm_state):
@@ -114,7 +107,7 @@ def test_abrupt_stops_never_lead_to_a_lockout(tpm_state, identity, tmp_path):
 def test_a_tpm_that_dies_fails_the_quote_and_is_cleared_up(tpm_state, identity):
     with SoftwareTpm(tpm_state) as tpm:
         os.kill(processes_of(tpm.tcti)["swtpm"], signal.SIGKILL)
-        wait_until(lambda: "swtpm" not in processes_of(tpm.tcti))
+        eventually(lambda: "swtpm" not in processes_of(tpm.tcti))
         with pytest.raises(Unavailable, match="TPM"):
             quote_of(tpm, identity)
     assert is_gone(tpm.tcti)

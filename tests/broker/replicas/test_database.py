@@ -14,7 +14,8 @@ from attest.errors import BadInput, Unavailable
 from tests.broker.harness import AGENT, HELLO, VALUE, Guest, HttpError
 from tests.broker.replicas.support import LOOPBACK, Tap, status_of, verified_records
 from tests.postgres import Cluster, name_database, sql
-from tests.relay.support import staged, until
+from tests.relay.support import staged
+from tests.support import until
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,8 @@ from attest.identity import BrokerIdentity
 from attest.wire import kbs
 from tests.broker.harness import HELLO, Guest, Wire, pinned
 from tests.broker.replicas.support import replica, status_of
-from tests.relay.support import staged, until
+from tests.relay.support import staged
+from tests.support import until
 
 
 async def test_a_drain_lets_a_stream_end_and_an_exchange_finish(folder, machine):
