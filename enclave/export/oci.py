@@ -18,6 +18,7 @@ from attest.errors import BadInput
 from attest.files import read_limited, sha256_of, write_whole
 from enclave.bundle import archive, index
 from enclave.bundle.layers import Layer
+from enclave.export import places
 
 __all__ = ["Blob", "Layout", "member", "writing_layout"]
 
@@ -136,7 +137,8 @@ def _require_ours(folder: Path) -> None:
     """A slip of the hand must not cost the user an image."""
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is not a folder.", "Choose another name for the output.")
-    if not any(os.path.lexists(folder / name) for name in ("index.json", "blobs")):
+    names = "index.json", "blobs", "oci-layout", places.SECCOMP_FILE
+    if not (found := [name for name in names if os.path.lexists(folder / name)]):
         return
     try:
         text = read_limited(folder / "index.json", MAX_INDEX_BYTES, "the index")
@@ -145,7 +147,7 @@ def _require_ours(folder: Path) -> None:
     except (BadInput, ValueError, RecursionError):
         pass
     raise BadInput(
-        f"{folder} holds an index.json or blobs that `enclave export` did not write.",
+        f"{folder} holds {', '.join(found)}, which `enclave export` did not write.",
         "Choose another folder.",
     )
 

@@ -52,6 +52,14 @@ def test_another_tools_layout_is_left_alone(index, tmp_path):
     assert contents(tmp_path) == {tmp_path / "index.json": index.encode()}
 
 
+@pytest.mark.parametrize("name", ["seccomp.json", "oci-layout"])
+def test_a_users_file_with_one_of_our_names_is_left_alone(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(BadInput, match=f"{name}.* did not write"):
+        export(tmp_path, b"new")
+    assert contents(tmp_path) == {tmp_path / name: b"mine"}
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     def without_psycopg(name, usual=installed.metadata.distribution):
         return usual("not-installed" if name == "psycopg" else name)

@@ -8,11 +8,24 @@ import pytest
 
 from attest.errors import BadInput
 from attest.net.public import is_public
+from attest.net.relayed import RelayRule
 from enclave.cli.main import main
-from enclave.config import Folder, Gramine, Limits, NetworkRule, Sgx
+from enclave.config import Folder, Gramine, Limits, NetworkRule, Secret, Sgx
+from enclave.export.kubernetes.agent import claims
+from enclave.export.kubernetes.broker import broker_objects
 from enclave.export.kubernetes.common import object_name
 from enclave.export.kubernetes.files import write_objects
-from tests.export.support import EVERYTHING, MIB, bundle_of, cluster_for, objects_for, template_of
+from enclave.guest.layout import GRACE_SECONDS
+from enclave.run.instance import SEALING_SECONDS
+from tests.export.support import (
+    EVERYTHING,
+    MIB,
+    bundle_of,
+    by_kind,
+    cluster_for,
+    objects_for,
+    template_of,
+)
 
 SGX = {"gramine": EVERYTHING["gramine"]}
 
@@ -98,6 +111,56 @@ def test_with_no_network_rule_only_the_broker_is_open():
     ]
 
 
+@pytest.mark.parametrize("private", [False, True])
+@pytest.mark.parametrize("words", [[], ["--proxy=192.0.2.9:3128", "--no-proxy=model.example"]])
+def test_a_relayed_host_opens_nothing(private, words):
+    relayed = bundle_of(
+        simulated=True,
+        network=(NetworkRule("model.example", private=private),),
+        secrets=(Secret("key", "KEY", relay=RelayRule(host="model.example", allow=())),),
+    )
+    policy, without = (
+        objects_for(each, "--broker=192.0.2.1:9", *words)["NetworkPolicy"]
+        for each in (relayed, bundle_of(simulated=True))
+    )
+    assert policy == without
+
+
+def test_the_admin_listener_is_shut_even_where_no_policy_is_enforced():
+    objects = by_kind(broker_objects(cluster_for(bundle_of(simulated=True))))
+    (container,) = template_of(objects)["spec"]["containers"]
+    assert [a for a in container["args"] if "admin" in a] == ["--admin-listen=127.0.0.1:8444"]
+    assert [port["containerPort"] for port in container["ports"]] == [8443]
+
+
+def test_a_pod_that_is_lost_with_its_node_is_not_run_again():
+    """Its container never ends, so it has no exit code for a rule to match."""
+    rules = objects_for(bundle_of(simulated=True))["Job"]["spec"]["podFailurePolicy"]["rules"]
+    lost = {"type": "DisruptionTarget", "status": "True"}
+    assert {"action": "FailJob", "onPodConditions": [lost]} in rules
+
+
+def test_a_stopped_pod_has_time_to_seal_its_outputs():
+    bundle = bundle_of(simulated=True, files=(Folder("/out", "write", sealed=True),))
+    pod, _ = pod_for(bundle, "--job=1")
+    assert pod.get("terminationGracePeriodSeconds", 30) > GRACE_SECONDS + SEALING_SECONDS
+
+
+def test_the_agents_output_is_not_copied_into_the_pods_status():
+    _, containers = pod_for(bundle_of(simulated=True))
+    assert {each.get("terminationMessagePolicy", "File") for each in containers.values()} == {
+        "File"
+    }
+
+
+def test_two_agents_never_share_a_claim_by_default():
+    names = []
+    for agent, path in [("a", "/b-c"), ("a-b", "/c"), ("a", "/b/c"), ("a.b", "/c"), ("a", "/b.c")]:
+        bundle = bundle_of(agent, simulated=True, files=(Folder(path, "write"),))
+        names += claims(bundle.config, cluster_for(bundle)).values()
+    assert len(set(names)) == 5
+
+
 def test_a_proxy_takes_the_place_of_the_hosts_that_it_carries(monkeypatch):
     monkeypatch.setenv("ENCLAVE_NO_PROXY", "*")  # this machine's, not the cluster's
     words = ["--proxy", "http://192.0.2.9:3128", "--no-proxy", "corp.example,a.example.org"]
@@ -119,6 +182,7 @@ def test_a_changed_job_gets_a_new_name_and_a_cron_job_keeps_its_own():
 def test_any_name_gives_a_label_of_its_own():
     chance = random.Random(2)
     names = {"".join(chance.choices("aA0._-é\n", k=chance.randrange(70))) for _ in range(2000)}
+    names |= {object_name(name) for name in names}  # one agent named as another's objects are
     labels = {object_name(name) for name in names}
     assert len(labels) == len(names)
     assert all(re.fullmatch("[a-z0-9]([a-z0-9-]{0,50}[a-z0-9])?", label) for label in labels)

@@ -24,6 +24,7 @@ TOKEN_SECRET = "enclave-join-token"  # noqa: S105 (a name)
 TOKEN_KEY = "token.json"  # noqa: S105
 NODE_FOLDER = "/var/lib/enclave-pods"
 START_SECONDS = 600  # beside the manifest's time: for the pull, enrolment and an enclave's start
+STOP_SECONDS = 60  # Kubernetes' own 30 would end a guest that is still sealing its outputs
 ENROLMENT_RETRIES = 4
 
 _ENROLMENTS = f"{places.HOME}/enrolments"
@@ -45,9 +46,11 @@ def agent_objects(bundle: Bundle, cluster: Cluster) -> list[Object]:
     metadata = {"labels": labels, "annotations": annotations}
     # An agent acts on the world, so only a pod in which it never started is tried again.
     ran = {"containerName": "agent", "operator": "NotIn", "values": [0]}
+    lost = {"type": "DisruptionTarget", "status": "True"}  # a dead node reports no exit code
+    rules = [{"onExitCodes": ran}, {"onPodConditions": [lost]}]
     job = {
         "backoffLimit": ENROLMENT_RETRIES,
-        "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": ran}]},
+        "podFailurePolicy": {"rules": [{"action": "FailJob", **rule} for rule in rules]},
         "template": {"metadata": metadata, "spec": _pod(bundle, cluster)},
     }
     place = cluster.namespace, labels
@@ -75,10 +78,10 @@ def enrols(config: BundleConfig) -> bool:
 
 
 def claims(config: BundleConfig, cluster: Cluster) -> dict[Folder, str]:
-    """The PersistentVolumeClaim of each host folder."""
+    """The PersistentVolumeClaim of each host folder. No label holds the dot that parts the two."""
     return {
         folder: cluster.claims.get(folder.path)
-        or object_name(config.agent.name + folder.path.replace("/", "-", 1))
+        or f"{object_name(config.agent.name)}.{object_name(folder.path[1:])}"
         for folder in config.files
         if folder.mode != "measured"
     }
@@ -121,6 +124,7 @@ def _pod(bundle: Bundle, cluster: Cluster) -> Object:
         **common.pod_basics(cluster.groups),
         "hostUsers": cluster.privileged,  # an unmasked /proc is granted only in a user namespace
         "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": STOP_SECONDS,
         "activeDeadlineSeconds": time and min(math.ceil(time) + START_SECONDS, 2**31 - 1),
         "initContainers": [_prepare(cluster), _enrol(config, cluster)] if enrols(config) else None,
         "containers": [_agent(bundle, cluster)],
@@ -190,7 +194,6 @@ def _agent(bundle: Bundle, cluster: Cluster) -> Object:
         "env": common.proxy_variables(cluster) or None,
         "resources": agent_resources(config, staged, _tpm(config, cluster)),
         "securityContext": _jailer(cluster),
-        "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
     }
 

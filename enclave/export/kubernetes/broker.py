@@ -24,7 +24,7 @@ def broker_objects(cluster: Cluster) -> list[Object]:
             "networking.k8s.io/v1",
             "NetworkPolicy",
             podSelector=selector,
-            policyTypes=["Ingress"],  # which shuts the admin port to other pods
+            policyTypes=["Ingress"],
             ingress=[{"ports": [{"protocol": "TCP", "port": places.BROKER_PORT}]}],
         ),
         make(
@@ -73,7 +73,7 @@ def _pod(cluster: Cluster) -> Object:
 
 def _container(cluster: Cluster) -> Object:
     args = ["broker", "serve", f"--listen=0.0.0.0:{places.BROKER_PORT}"]
-    args += [f"--admin-listen=0.0.0.0:{ADMIN_PORT}"]
+    args += [f"--admin-listen=127.0.0.1:{ADMIN_PORT}"]  # for `kubectl port-forward` alone
     args += [f"--drain-delay={DRAIN_DELAY}", f"--drain-time={DRAIN_TIME}"]
     if cluster.public_url:
         args.append(f"--public-url={common.literal(cluster.public_url)}")
@@ -88,10 +88,7 @@ def _container(cluster: Cluster) -> Object:
         "image": cluster.broker_image,
         "args": args,
         "env": [*variables, *common.proxy_variables(cluster)],
-        "ports": [
-            {"name": "public", "containerPort": places.BROKER_PORT},
-            {"name": "admin", "containerPort": ADMIN_PORT},
-        ],
+        "ports": [{"name": "public", "containerPort": places.BROKER_PORT}],
         # Only readiness depends on the database: a restart would not bring that back.
         "startupProbe": _probe("/livez", period=2, failures=60),
         "livenessProbe": _probe("/livez", period=10, failures=3),

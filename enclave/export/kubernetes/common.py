@@ -51,7 +51,8 @@ def service_host(namespace: str) -> str:
 def object_name(text: str, limit: int = 52) -> str:
     """A DNS label, short enough for a CronJob. Texts that differ keep different names."""
     label = re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")
-    if label == text and 0 < len(label) <= limit:
+    like_a_digest = re.search(r"(^|-)[0-9a-f]{8}$", label)  # which another text could be given
+    if label == text and 0 < len(label) <= limit and not like_a_digest:
         return label
     return f"{label[: limit - 9].rstrip('-')}-{short_digest(text)}".lstrip("-")
 

@@ -16,7 +16,9 @@ __all__ = ["egress_rules"]
 def egress_rules(config: BundleConfig, cluster: Cluster) -> list[Object]:
     # The operator chose these, so the gateway lets them be private.
     wanted = [NetworkRule(*parse_broker_url(url), private=True) for url in cluster.brokers]
-    wanted += config.network
+    # Calls to a relayed host go to the broker, and the gateway never dials the host itself.
+    dialled = [rule for rule in config.network if rule.host not in config.relayed_hosts]
+    wanted += dialled
     if (proxy := cluster.proxy) is not None:
         wanted = [rule for rule in wanted if _may_go_directly(rule.host, proxy)]
         wanted.append(NetworkRule(proxy.host, proxy.port, private=True))
@@ -24,7 +26,7 @@ def egress_rules(config: BundleConfig, cluster: Cluster) -> list[Object]:
     if not cluster.brokers:
         broker = _pods(cluster.broker_namespace, BROKER_LABELS)
         rules.insert(0, {"to": [broker], "ports": [_tcp(places.BROKER_PORT)]})
-    hosts = [rule.host for rule in (*wanted, *config.network)]
+    hosts = [rule.host for rule in (*wanted, *dialled)]
     if not cluster.brokers or not all(map(as_address, hosts)):
         resolver = _pods("kube-system", {"k8s-app": "kube-dns"})
         rules.insert(0, {"to": [resolver], "ports": [{"protocol": "UDP", "port": 53}, _tcp(53)]})
