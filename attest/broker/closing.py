@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from attest.broker import leases, runs
+from attest.broker import jobs, leases, runs
 from attest.broker.core import Core, digest
 from attest.broker.holders import Caller, record
 from attest.broker.leases import Lease
@@ -74,6 +74,8 @@ class Closer:
             return earlier
         # 3. The lease stands to the last, so a revoked or lapsed run gets no receipt.
         leases.require_standing(core, db, lease)
+        # 4. Its files are the job's, so a hijacked agent cannot claim to have read another.
+        _require_as_ordered(db, asserted)
         now = round(core.clock(), 3)
         ending = runs.Ending(
             statement=asserted.statement,
@@ -92,11 +94,20 @@ class Closer:
             *(content, countersignature, lease.id),
         ):
             raise Refused("unknown-run", "The broker kept no evidence of this run's start.")
-        # 4. Nothing is released or relayed after the close, so the receipt misses nothing.
+        # 5. Nothing is released or relayed after the close, so the receipt misses nothing.
         lease.end(db, now, "lease-finished", "The run has closed.")
         outcome = {"exit_status": asserted.exit_status, "failures": len(asserted.failures)}
         record(core, db, caller, lease, "close", {**outcome, **digests})
         return countersignature
+
+
+def _require_as_ordered(db: Queries, asserted: Asserted) -> None:
+    job = jobs.job_by_id(db, asserted.job) if asserted.job else None
+    inputs, outputs = (job.inputs, set(job.outputs)) if job else ({}, set())
+    if asserted.inputs != inputs or not outputs.issuperset(asserted.outputs):
+        raise Refused("bad-closing", "The closing statement's sealed files are not its job's.")
+    if outputs.difference(asserted.outputs) and not asserted.failures:
+        raise Refused("bad-closing", "An output of the job is missing, and no failure says why.")
 
 
 def _earlier_answer(db: Queries, asserted: Asserted) -> str | None:

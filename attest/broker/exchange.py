@@ -178,7 +178,7 @@ class Exchange:
         """A run's first attestation uses up its job, and is kept for its receipt."""
         facts, job, host, tpm = lease.facts, attempt.job, attempt.host, enclave.unverified_tpm
         if job:
-            job.begin(db, lease.id, facts.measurement, lease.started)
+            job.begin(db, lease.id, lease.started)
             lease.budget = job.max_requests, job.max_bytes
             relaying.note_job_budgets(db, lease, grants)
         _, quote, collateral = enclave.sample
@@ -188,7 +188,7 @@ class Exchange:
             tpm.event_log if tpm else None,
             lease=lease.id,
             job=lease.job,
-            sealed=bool(job and job.is_sealed),
+            sealed=bool(job and job.is_private),
             agent=facts.agent,
             measurement=facts.measurement,
             tcb_status=facts.tcb_status,

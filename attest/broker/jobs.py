@@ -20,13 +20,23 @@ class SealedInput(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return f"SealedInput(digest={self.digest!r})"
 
 
+class Confidences(msgspec.Struct, frozen=True):
+    """The part of a job that lies under the master key, until no enclave can ask for it."""
+
+    args: tuple[str, ...] = ()
+    keys: dict[str, str] = {}  # of the inputs
+
+    def __repr__(self) -> str:
+        return "Confidences(...)"
+
+
 class Job(msgspec.Struct, kw_only=True):
-    """All but the inputs' keys, which lie apart under the master key."""
+    """All but its `Confidences`."""
 
     id: str
     agent: str
-    measurement: str | None  # None admits any code that the policy does, until some begins it
-    args: tuple[str, ...]
+    measurement: str  # the only code that may run it
+    argument_count: int
     inputs: dict[str, str]  # digests, by the folder's path in the manifest
     outputs: dict[str, tuple[str, ...]]  # recipients, likewise
     max_requests: int | None  # for each relayed secret
@@ -38,22 +48,26 @@ class Job(msgspec.Struct, kw_only=True):
     began: float | None = None
 
     @property
-    def is_sealed(self) -> bool:
-        return bool(self.inputs or self.outputs)
+    def is_private(self) -> bool:
+        """Whether its run handles anything that the host may not read."""
+        return self._confides or bool(self.outputs)
 
-    def add(self, core: Core, db: Queries, keys: dict[str, str]) -> None:
-        content, keys_until = msgspec.json.encode(self).decode(), self.expires if keys else None
-        row = (self.id, self.created, keys_until, content)
+    @property
+    def _confides(self) -> bool:
+        return bool(self.argument_count or self.inputs)
+
+    def add(self, core: Core, db: Queries, confidences: Confidences) -> None:
+        content = msgspec.json.encode(self).decode()
+        row = (self.id, self.created, self.expires if self._confides else None, content)
         db.run("INSERT INTO jobs VALUES (?, ?, NULL, ?, ?)", *row)
-        if keys:
-            core.master.put(db, _label(self.id), msgspec.json.encode(keys))
+        if self._confides:
+            core.master.put(db, _label(self.id), msgspec.json.encode(confidences))
 
     def require_for(self, facts: Facts) -> None:
-        if self.agent != facts.agent or self.measurement not in (None, facts.measurement):
-            code = f" with measurement {self.measurement}" if self.measurement else ""
+        if (self.agent, self.measurement) != (facts.agent, facts.measurement):
             raise Refused(
                 "job-mismatch",
-                f"The job is for {self.agent}{code}; "
+                f"The job is for {self.agent} with measurement {self.measurement}; "
                 f"this is {facts.agent} with measurement {facts.measurement}.",
                 "Run the bundle that the job was made for.",
             )
@@ -66,10 +80,10 @@ class Job(msgspec.Struct, kw_only=True):
         if now >= self.expires:
             raise Refused("job-expired", "The job expired before it began.", _NEW_JOB)
 
-    def begin(self, db: Queries, lease: str, measurement: str | None, now: float) -> None:
+    def begin(self, db: Queries, lease: str, now: float) -> None:
         """In the transaction that found it open, so that of two runs only one can."""
-        self.lease, self.measurement, self.began = lease, measurement, now
-        self._save(db, now + RESUME_SECONDS if self.inputs else None)
+        self.lease, self.began = lease, now
+        self._save(db, now + RESUME_SECONDS if self._confides else None)
 
     def cancel(self, core: Core, db: Queries) -> None:
         self.cancelled = True
@@ -78,12 +92,12 @@ class Job(msgspec.Struct, kw_only=True):
 
     def order(self, core: Core, db: Queries) -> bytes:
         """What the guest finds in `attester.order`. It leaves only encrypted to the lease's key."""
-        keys = msgspec.json.decode(core.master.get(db, _label(self.id))) if self.inputs else {}
-        inputs = {path: SealedInput(digest, keys[path]) for path, digest in self.inputs.items()}
-        fields = ("id", "agent", "measurement", "args", "outputs")
-        return msgspec.json.encode(
-            {"inputs": inputs, **{name: getattr(self, name) for name in fields}}
-        )
+        kept = Confidences()
+        if self._confides:
+            kept = msgspec.json.decode(core.master.get(db, _label(self.id)), type=Confidences)
+        inputs = {path: SealedInput(named, kept.keys[path]) for path, named in self.inputs.items()}
+        terms = {name: getattr(self, name) for name in ("id", "agent", "measurement", "outputs")}
+        return msgspec.json.encode({"args": kept.args, "inputs": inputs, **terms})
 
     def _save(self, db: Queries, keys_until: float | None) -> None:
         db.run(
@@ -115,7 +129,7 @@ def latest_jobs(db: Queries, count: int) -> list[Job]:
 
 
 def sweep(core: Core, db: Queries, now: float) -> None:
-    """Erase the keys that no enclave can ask for any more."""
+    """Erase the arguments and keys that no enclave can ask for any more."""
     erased = db.all("UPDATE jobs SET keys_until = NULL WHERE keys_until < ? RETURNING id", now)
     for (job_id,) in erased:
         core.master.delete(db, _label(job_id))

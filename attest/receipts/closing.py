@@ -24,6 +24,7 @@ def read_closing(
     """`key` is the one that the run's first quote binds. Raises Refused."""
     try:
         claims = msgspec.convert(statements.verify(CLOSING, statement, from_jwk(key)), Closing)
+        msgspec.json.encode(claims)  # JSON can spell text that no receipt could hold
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise Refused(
             "bad-closing", f"The enclave's closing statement is not valid: {error!s:.200}."

@@ -94,7 +94,10 @@ class _Owner:
         if isinstance(request, _OpenJob):
             await self._allow(request.agent, request.measurement)
             job = await self._broker.create_job(
-                request.agent, inputs=request.inputs, outputs=request.outputs
+                request.agent,
+                measurement=request.measurement,
+                inputs=request.inputs,
+                outputs=request.outputs,
             )
             self._secrets.jobs[job.id] = request
             return {"job": job.id}

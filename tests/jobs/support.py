@@ -72,3 +72,8 @@ async def never_closed(broker):
     async for entry in (await AuditTrail.open(broker)).entries():
         runs.see(entry)
     return {run.lease: run.why for run in await runs.never_closed(broker)}
+
+
+async def sealed_labels(broker):
+    rows = await broker.core.store.read(lambda db: db.all("SELECT label FROM sealed"))
+    return [label for (label,) in rows if label.startswith("job/")]

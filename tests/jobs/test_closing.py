@@ -24,7 +24,7 @@ async def test_a_receipt_holds_the_first_evidence_and_what_the_broker_saw_since(
     first_nonce = guest.nonce
     await guest.secret()
     await guest.attest(tpm=False)
-    await close(guest, exit_status=3, outputs={"/out": "cd" * 32})
+    await close(guest, exit_status=3)
     data, identity = await stage.broker.receipt(guest.lease["id"]), stage.broker.identity
     receipt = open_receipt(data, identity)
     seen = receipt.observed
@@ -106,7 +106,8 @@ async def test_a_receipt_lists_the_relayed_calls_up_to_the_close(stage, sealed):
     guest = await begin_job(stage, outputs={"/out": ["age1a"]} if sealed else {})
     assert await stage.outcome("DELETE", "/v1/chat") != 200
     assert await stage.outcome(data=b"hello") == 200
-    await close(guest)  # before the relay has noted how that call ended
+    # Before the relay has noted how that call ended.
+    await close(guest, outputs={"/out": "cd" * 32} if sealed else {})
     assert await stage.outcome() == "lease-finished"
     denied, allowed = (await receipt_of(stage.broker, guest.job)).observed.calls
     assert (denied.method, denied.status, bool(denied.refusal)) == ("DELETE", None, True)

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import msgspec
 import pytest
 import pytest_asyncio
 
@@ -23,8 +24,7 @@ gc.unfreeze()
 [at_end] = [each for each in gc.get_objects() if type(each).__name__ == 'function'
             and (each.__module__, each.__name__) == ('enclave.guest.closing', 'at_end')]
 """
-DIGEST = "ab" * 32
-WITH_OUTPUT = f"at_end(lambda: {{'outputs': {{'/out': {DIGEST!r}}}}})\n"
+WITH_HOOK = "at_end(lambda: print('hook', flush=True))\n"
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -45,6 +45,8 @@ async def run(owner, tmp_path_factory):
         options = {"stdout": output, "stop": output.written} if stopped else {}
         args = probe(PRELUDE + textwrap.dedent(code))
         result = await owner.run(bundle, args=args, receipt=receipt, **options)
+        if stopped:
+            result = msgspec.structs.replace(result, stdout=bytes(output.seen))
         return result, result.receipt and open_receipt(result.receipt, identity).asserted
 
     return run
@@ -63,9 +65,9 @@ async def run(owner, tmp_path_factory):
     ],
 )
 async def test_the_statement_has_the_status_that_the_process_has(run, code, ending, status):
-    result, said = await run(WITH_OUTPUT + code)
+    result, said = await run(WITH_HOOK + code)
     assert (result.report.outcome, result.exit_code, result.report.closed) == ("exited", status, 1)
-    assert (said.ending, said.exit_status, said.outputs) == (ending, status, {"/out": DIGEST})
+    assert (said.ending, said.exit_status, result.stdout) == (ending, status, b"hook\n")
     assert b"/enclave/" not in result.stderr
 
 
@@ -131,9 +133,9 @@ async def test_children_neither_close_the_run_nor_outlive_sigterm(run):
     ids=["default", "in native code", "own handler", "raised again", "asyncio"],
 )
 async def test_sigterm_closes_the_run(run, code, ending, status):
-    result, said = await run(f"up = lambda: print('up')\n{WITH_OUTPUT}{code}", stopped=True)
+    result, said = await run(f"up = lambda: print('up')\n{WITH_HOOK}{code}", stopped=True)
     assert (result.report.outcome, result.exit_code) == ("interrupted", status), result.stderr
-    assert (said.ending, said.exit_status, said.outputs) == (ending, status, {"/out": DIGEST})
+    assert (said.ending, said.exit_status, result.stdout[-5:]) == (ending, status, b"hook\n")
 
 
 async def test_native_code_that_keeps_the_interpreter_is_killed_and_never_closes(run):
@@ -152,12 +154,12 @@ async def test_the_time_limits_grace_period_closes_the_run(owner, tmp_path):
 
 
 async def test_a_failed_hook_shows_in_the_statement_and_the_outcome_without_its_words(run):
-    code = "class Zoe(KeyError): pass\ndef fail(): raise Zoe('Zoe')\nat_end(fail)\n" + WITH_OUTPUT
+    code = "class Zoe(KeyError): pass\ndef fail(): raise Zoe('Zoe')\nat_end(fail)\n" + WITH_HOOK
     result, said = await run(code)
     report = result.report
     assert (report.outcome, report.code, report.exit_code) == ("incomplete", "closing-failed", 126)
     assert said.failures == ("The guest's last work failed with KeyError.",)
-    assert (said.outputs, report.reason) == ({"/out": DIGEST}, said.failures[0])
+    assert (result.stdout, report.reason) == (b"hook\n", said.failures[0])
 
 
 async def test_a_run_that_dies_passes_for_closed_nowhere(run):

@@ -13,7 +13,15 @@ from attest.broker.jobs import RESUME_SECONDS, SealedInput
 from attest.errors import BadInput, Refused
 from attest.wire import kbs, statements
 from tests.broker.harness import AGENT, MEASUREMENT, OTHER_MEASUREMENT, grant, refused
-from tests.jobs.support import begin, begin_job, close, first_answer, guest_for, order_in
+from tests.jobs.support import (
+    begin,
+    begin_job,
+    close,
+    first_answer,
+    guest_for,
+    order_in,
+    sealed_labels,
+)
 from tests.relay.support import LOOPBACK, relaying, staged, token_of
 
 INPUT_KEY = "AGE-SECRET-KEY-1CANARY"
@@ -24,11 +32,6 @@ INPUTS = {"/in": SealedInput("ab" * 32, INPUT_KEY)}
 async def on_sqlite(_template, tmp_path):
     async with staged(shutil.copytree(_template, tmp_path / "broker")) as stage:
         yield stage
-
-
-async def sealed_labels(broker):
-    rows = await broker.core.store.read(lambda db: db.all("SELECT label FROM sealed"))
-    return [label for (label,) in rows if label.startswith("job/")]
 
 
 def proving(guest, key):
@@ -55,7 +58,7 @@ async def test_the_order_reaches_the_enclave_alone(stage):
     assert not any(word in json.dumps([answer, log]) for word in (INPUT_KEY, "--patient"))
     assert INPUT_KEY not in repr([job, await stage.broker.job(job.id), INPUTS])
     files = [path.read_bytes() for path in stage.folder.iterdir()]
-    assert not any(INPUT_KEY.encode() in content for content in files)
+    assert not any(INPUT_KEY.encode() in content or b"--patient" in content for content in files)
     [added] = await stage.records("add-job")
     assert (added["details"]["job"], added["details"]["inputs"]) == (job.id, {"/in": "ab" * 32})
 

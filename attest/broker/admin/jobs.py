@@ -3,16 +3,18 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
 
 from attest.broker import jobs, leases, runs
 from attest.broker.admin.base import AdminBase, changes, checked, reads
-from attest.broker.jobs import Job, SealedInput
+from attest.broker.jobs import Confidences, Job, SealedInput
 from attest.broker.store import Queries, T
 from attest.documents import Shape, number
 from attest.errors import BadInput, Refused
+from attest.policy import Policy
 from attest.policy.keys import DIGEST, JOB, NAME
 
 DEFAULT_LIFETIME = 24 * 3600.0
@@ -24,6 +26,7 @@ MAX_WORD_CHARACTERS = 256  # of a key or a recipient
 MAX_PATH_CHARACTERS = 1024
 MAX_LISTED = 10_000
 
+_MAX_CHOICES_SHOWN = 4
 _AMOUNT = number(0, 1 << 50)
 
 State = Literal["open", "expired", "cancelled", "revoked", "running", "closed", "never-closed"]
@@ -51,6 +54,7 @@ class JobAdmin(AdminBase):
     ) -> Job:
         """Order one run, which must begin within `lifetime` seconds.
 
+        `measurement` may be left out if the policy allows the agent exactly one.
         `inputs` and `outputs` go by the folders' paths in the manifest. `outputs` gives
         recipients. The budget is for each relayed secret, and lifts none of the policy's.
         """
@@ -58,11 +62,15 @@ class JobAdmin(AdminBase):
             raise BadInput("A job's expiry must lie in the future, and within 366 days.")
         inputs, outputs, now = _folders(inputs), _folders(outputs), round(self.core.clock(), 3)
         keys = {path: _word(each.key, "An input's key") for path, each in inputs.items()}
+        confidences, agent = Confidences(_arguments(args), keys), checked(NAME, agent, "agent")
+        if measurement is None:
+            settings = await self.core.store.read(self.core.settings)
+            measurement = _only_code(settings.policy, agent, self.core.now())
         job = Job(
             id=os.urandom(16).hex(),
-            agent=checked(NAME, agent, "agent"),
-            measurement=_optional(DIGEST, measurement, "measurement"),
-            args=_arguments(args),
+            agent=agent,
+            measurement=checked(DIGEST, measurement, "measurement"),
+            argument_count=len(args),
             inputs={path: checked(DIGEST, each.digest, "digest") for path, each in inputs.items()},
             outputs={path: _recipients(each) for path, each in outputs.items()},
             max_requests=_optional(_AMOUNT, max_requests, "max_requests"),
@@ -72,8 +80,7 @@ class JobAdmin(AdminBase):
         )
 
         def add(db: Queries) -> None:
-            job.add(self.core, db, keys)
-            # Not the arguments: they may be the owner's data, and the log is exported.
+            job.add(self.core, db, confidences)
             terms = {name: getattr(job, name) for name in _AUDITED}
             self._record(db, "add-job", job=job.id, **terms)
 
@@ -82,7 +89,7 @@ class JobAdmin(AdminBase):
 
     @changes
     async def cancel_job(self, job: str) -> None:
-        """Withdraw a job that has not begun, and erase its keys."""
+        """Withdraw a job that has not begun, and erase its arguments and keys."""
 
         def cancel(db: Queries) -> None:
             found = known_job(db, job)
@@ -102,13 +109,10 @@ class JobAdmin(AdminBase):
 
     @reads
     async def jobs(self, last: int = 100) -> list[JobStatus]:
-        """The latest jobs, oldest first, less their arguments."""
+        """The latest jobs, oldest first."""
         count = checked(number(1, MAX_LISTED), last, "last")
         return await self.core.store.read(
-            lambda db: [
-                self._job_status(db, msgspec.structs.replace(job, args=()))
-                for job in jobs.latest_jobs(db, count)
-            ]
+            lambda db: [self._job_status(db, job) for job in jobs.latest_jobs(db, count)]
         )
 
     @reads
@@ -161,6 +165,29 @@ def known_job(db: Queries, job: str) -> Job:
         return jobs.job_by_id(db, checked(JOB, job, "job"))
     except Refused as refusal:
         raise BadInput(refusal.cause, "See `enclave broker job list`.") from None
+
+
+def _only_code(policy: Policy, agent: str, now: datetime) -> str:
+    """Never "whatever is allowed": the host would choose which code gets the job's keys."""
+    grants = [
+        grant
+        for grant in policy.grants
+        if grant.agent == agent and (grant.expires is None or now < grant.expires)
+    ]
+    codes = [code for grant in reversed(grants) for code in grant.measurements or ()]
+    signers = [f"any code from signer {each.mrsigner}" for each in grants if not each.measurements]
+    if len(set(codes)) == 1 and not signers:
+        return codes[0]
+    if not (choices := [*dict.fromkeys([*signers, *codes])]):
+        raise BadInput(
+            f"The policy allows no code for {agent}.", "Run `enclave broker allow BUNDLE` first."
+        )
+    more = len(choices) - _MAX_CHOICES_SHOWN
+    shown = ", ".join(choices[:_MAX_CHOICES_SHOWN]) + f" and {more:,} more" * (more > 0)
+    raise BadInput(
+        f"A job is for one measurement, and for {agent} the policy allows {shown}.",
+        "Name it with --measurement. `enclave inspect BUNDLE` prints a bundle's.",
+    )
 
 
 def _optional(shape: Shape, value: object, what: str) -> Any:

@@ -1,6 +1,5 @@
 """job create, list, show and cancel; and receipt."""
 
-import shlex
 import sys
 import time
 from pathlib import Path
@@ -32,14 +31,18 @@ def register(commands: Commands) -> None:
     parser = command(job, "create", "order one run, and print its id for the host", _create)
     parser.epilog = "Words after `--` go to the agent, and never through the host."
     parser.add_argument("agent", metavar="AGENT", help="the name in its manifest")
-    parser.add_argument("--measurement", metavar="HEX", help="only this code may run it")
+    parser.add_argument(
+        "--measurement", metavar="HEX", help="its code (default: the only one allowed)"
+    )
     parser.add_argument("--max-requests", type=int, metavar="N", help="per relayed secret")
     parser.add_argument("--max-bytes", metavar="SIZE", help="per relayed secret, such as 100MiB")
     parser.add_argument("--expires", metavar="WHEN", help="begin by this date, or within (1d)")
     sealed.add_options(parser)
     parser = command(job, "list", "show the latest jobs", _list)
     parser.add_argument("--last", type=int, default=100, metavar="N", help="how many (100)")
-    parser = command(job, "show", "show a job's terms and what became of it, never keys", _show)
+    parser = command(
+        job, "show", "show a job's terms and what became of it, never arguments or keys", _show
+    )
     parser.add_argument("job", metavar="ID")
     parser = command(job, "cancel", "withdraw a job that has not begun", _cancel)
     parser.add_argument("job", metavar="ID")
@@ -55,8 +58,15 @@ async def _create(arguments: Arguments) -> None:
         terms |= await sealed.sealed_terms(arguments, admin)
         job = await admin.create_job(arguments.agent, **terms)
         grants = parse_policy(await admin.policy()).grants
-    if not any(grant.agent == job.agent for grant in grants):
-        say(f"enclave: no grant is for {job.agent} yet: run `enclave broker allow BUNDLE`.")
+    own = [
+        grant
+        for grant in grants
+        if grant.agent == job.agent and job.measurement in (grant.measurements or [job.measurement])
+    ]
+    if not own:
+        say(f"enclave: no grant is for that {job.agent} yet: run `enclave broker allow BUNDLE`.")
+    elif {job.max_requests, job.max_bytes} != {None} and not any(grant.relay for grant in own):
+        say(f"enclave: warning: {job.agent} has no relayed secret, so the budget limits nothing.")
     report(arguments, job.id, id=job.id, job=job)
 
 
@@ -99,8 +109,8 @@ async def _show(arguments: Arguments) -> None:
         ("state", _state(job)),
         *(("failure", failure) for failure in job.failures),
         ("agent", job.agent),
-        ("measurement", job.measurement or "any that the policy allows"),
-        ("arguments", shlex.join(job.args)),
+        ("measurement", job.measurement),
+        ("arguments", f"{job.argument_count:,}, never shown" * bool(job.argument_count)),
         *(("input", f"{path} sha256:{digest}") for path, digest in job.inputs.items()),
         *(("output", f"{path} to {', '.join(to)}") for path, to in job.outputs.items()),
         ("budget", ", ".join(f"{most:,} {unit}" for most, unit in limits if most is not None)),
