@@ -18,6 +18,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 AGENT = f"""
 import enclave_agent, os
+for path in ('/var/lib/enclave', '/run/secrets/join', '/mnt/0'):
+    assert not os.path.exists(path), path
+assert 'ENCLAVE_HOME' not in os.environ
 with open(os.path.join({AWKWARD!r}, os.urandom(8).hex()), 'w') as file:
     print(os.environ['KEY'][::-1], enclave_agent.run_code('print(6 * 7)').stdout, file=file)
 """

@@ -47,7 +47,7 @@ def agent_objects(bundle: Bundle, cluster: Cluster) -> list[Object]:
     # An agent acts on the world, so only a pod in which it never started is tried again.
     ran = {"containerName": "agent", "operator": "NotIn", "values": [0]}
     lost = {"type": "DisruptionTarget", "status": "True"}  # a dead node reports no exit code
-    rules = [{"onExitCodes": ran}, {"onPodConditions": [lost]}]
+    rules: list[Object] = [{"onExitCodes": ran}, {"onPodConditions": [lost]}]
     job = {
         "backoffLimit": ENROLMENT_RETRIES,
         "podFailurePolicy": {"rules": [{"action": "FailJob", **rule} for rule in rules]},
