@@ -92,6 +92,9 @@ def concerns(verified: VerifiedReceipt) -> Iterator[str]:
         yield f"The enclave reported a failure as it closed: {failure}"
     if refused := sum(call.refusal is not None for call in seen.calls):
         yield f"The broker refused or cut short {counted(refused, 'relayed call')}."
+    if seen.calls_unlisted:
+        unlisted = counted(seen.calls_unlisted, "relayed call")
+        yield f"The receipt leaves out {unlisted}, refused or not. The broker's audit log has all."
     if seen.tcb_status != "UpToDate" or seen.advisories:
         yield f"The platform had known weaknesses: {_platform(verified.receipt)}."
 
@@ -165,6 +168,10 @@ def _platform(receipt: Receipt) -> str:
 
 
 def _call_totals(calls: Sequence[RelayedCall], unlisted: int) -> list[str]:
-    routes = Counter(f"to {call.host} with {call.secret}" for call in calls)
+    routes = Counter(
+        f"to {call.host} with {call.secret}"
+        + f", refused or cut short: {call.refusal}" * bool(call.refusal)
+        for call in calls
+    )
     totals = [f"{count:,} {route}" for route, count in routes.items()]
     return totals + [f"{unlisted:,} more, in the broker's audit log"] * bool(unlisted)

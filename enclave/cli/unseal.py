@@ -121,7 +121,7 @@ def _facts(origin: Origin | None) -> dict[str, object]:
 
 def _remarks(receipt: Receipt) -> list[str]:
     signed = receipt.asserted
-    remarks = [f"warning: {failure}" for failure in signed.failures]
+    remarks = [f"warning: {failure}".replace("\n", "\\n") for failure in signed.failures]
     if (signed.ending, signed.exit_status) != ("exited", 0):
         how = _ENDINGS[signed.ending].format(signed.exit_status)
         remarks.append(f"warning: {how}, so its files may be unfinished.")

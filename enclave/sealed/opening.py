@@ -42,7 +42,7 @@ class Origin(msgspec.Struct, frozen=True):
         signed = self.receipt.asserted
         if not signed.outputs:
             cause = " ".join(["The run closed with no sealed output.", *signed.failures])
-            raise Refused("output-mismatch", cause)
+            raise Refused("output-mismatch", cause.replace("\n", "\\n"))
         if path is None and len(signed.outputs) > 1:
             raise BadInput("The job has several outputs.", f"Add --path {min(signed.outputs)}.")
         return Origin(self.receipt, os.path.normpath(path or min(signed.outputs)))

@@ -9,12 +9,15 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from attest.errors import Refused
 from attest.receipts import Reported
 from attest.wire.encoding import unb64
 from enclave.auditing.page import receipt_page
 from enclave.bundle.read import read_bundle
 from enclave.cli.main import main
+from enclave.cli.unseal import _remarks
 from enclave.config import Agent, NetworkRule
+from enclave.sealed.opening import Origin
 from tests.broker.harness import MEASUREMENT
 from tests.bundle.support import tiny_bundle
 from tests.receipts.support import INPUT, OUTPUT, call, observing, with_evidence
@@ -181,3 +184,27 @@ def test_nothing_is_trusted_by_default(verify, monkeypatch):
     monkeypatch.setenv("ENCLAVE_HOME", "nowhere")
     assert "--broker" in verify(trust=[])[2]
     assert "no development broker" in verify(trust=["--dev"])[2]
+
+
+def test_a_damaged_receipt_leaves_no_page_that_says_verified(verify, owner, receipt):
+    verify("--html", "page.html")
+    assert verify("--html", "page.html", of=owner.sign(receipt)[:-50])[0] == 2
+    assert "Not verified" in Page().texts
+
+
+def test_refused_and_unlisted_calls_do_not_pass_for_allowed_ones(verify, owner):
+    stray = call(host="evil.example", status=None, refusal="host-not-allowed")
+    out = verify(of=owner.run(calls=(call(), stray)))[1]
+    assert "1 to api.example.com with model-key\n" in out
+    assert "1 to evil.example with model-key, refused or cut short: host-not-allowed" in out
+    assert "Attention: The receipt leaves out 7" in verify(of=owner.run(calls_unlisted=7))[1]
+
+
+@pytest.mark.parametrize("has_output", [True, False])
+def test_an_agents_failure_adds_no_line_to_what_unseal_says(owner, has_output):
+    run = owner.run(closing={"failures": [HOSTILE]} | ({} if has_output else {"outputs": {}}))
+    try:
+        said = _remarks(Origin(run).at(None).receipt)[0]
+    except Refused as refusal:
+        said = refusal.cause
+    assert "\\nOK." in said

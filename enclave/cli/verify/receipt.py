@@ -72,9 +72,13 @@ def run(arguments: argparse.Namespace) -> int:
         if refusal.code == "simulated-evidence":
             remedy = "To check it as a rehearsal, pass the broker's simulated-root.pem as --root."
             outcome = Refused(refusal.code, refusal.cause, remedy)
+    except BadInput as problem:
+        if arguments.html:
+            _write_page(arguments.html, Refused("bad-input", problem.cause), data, simulated)
+        raise
 
     if arguments.html:
-        _write_page(arguments.html, outcome, hashlib.sha256(data).hexdigest(), simulated)
+        _write_page(arguments.html, outcome, data, simulated)
     if arguments.json:
         show_json({"simulated": simulated} | _as_json(outcome))
     else:
@@ -112,7 +116,7 @@ def _expected(arguments: argparse.Namespace) -> Expected:
             key = load_attestation_key(read_binary(arguments.ak, "the attestation key"))
         ak = spki_of(key)
     return Expected(
-        job=arguments.job,
+        job=arguments.job and arguments.job.strip().lower(),
         measurement=measurement,
         manifest_sha256=manifest,
         ak=ak,
@@ -151,10 +155,11 @@ def _require_replaceable(page: Path | None) -> None:
 
 
 def _write_page(
-    path: Path, outcome: VerifiedReceipt | Refused, sha256: str, simulated: bool
+    path: Path, outcome: VerifiedReceipt | Refused, receipt: bytes, simulated: bool
 ) -> None:
     from enclave.auditing.page import receipt_page, refusal_page
 
+    sha256 = hashlib.sha256(receipt).hexdigest()
     if isinstance(outcome, Refused):  # or an earlier page would go on saying "Verified"
         write_whole(path, refusal_page(outcome, sha256, simulated=simulated).encode())
     else:
