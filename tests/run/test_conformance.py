@@ -126,7 +126,8 @@ async def test_secrets_arguments_variables_and_stdin_arrive(run, monkeypatch):
     code = """
         import os
         print(os.environ['KEY'].upper(), os.environ['MODEL'], 'OF_THE_HOST' in os.environ)
-        print(open('/run/secrets/pem', 'rb').read().upper(), oct(os.stat('/run/secrets/pem').st_mode))
+        pem = '/run/secrets/pem'
+        print(open(pem, 'rb').read().upper(), oct(os.stat(pem).st_mode))
         print(sys.argv[1:], sys.stdin.read(), os.getcwd())
     """
     assert printed(await run(code, "two words", "é", stdin=b"typed")) == [
