@@ -13,7 +13,7 @@ from attest.errors import BadInput, Refused, Unavailable, other_format
 from attest.files import read_limited
 from attest.identity import BrokerIdentity
 from attest.inputs import decode_text
-from attest.net.proxy import PROXY_REMEDY, Proxy, client_options, client_trouble
+from attest.net.proxy import PROXY_REMEDY, Proxy, client_failure, client_options, client_trouble
 from attest.wire import kbs
 
 FORMAT = 1
@@ -79,7 +79,7 @@ async def fetch(
                 f"Cannot reach the broker at {url}: {trouble}.", PROXY_REMEDY
             ) from None
         raise Unavailable(
-            f"Cannot reach the broker at {url}: {getattr(error, 'strerror', None) or error!r}.",
+            f"Cannot reach the broker at {url}: {client_failure(error)}.",
             "Check that `enclave broker serve` is listening there.",
         ) from None
 

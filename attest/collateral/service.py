@@ -11,7 +11,7 @@ import msgspec
 
 from attest.errors import BadInput, Unavailable
 from attest.inputs import decode_binary
-from attest.net.proxy import Proxy, client_options, client_trouble
+from attest.net.proxy import Proxy, client_failure, client_options, client_trouble
 from attest.sgx import MAX_COLLATERAL_BYTES, Collateral, Family
 
 if TYPE_CHECKING:
@@ -90,14 +90,14 @@ class CollateralService:
         except TimeoutError:
             cause = f"did not answer within {TIMEOUT_SECONDS:g} s"
         except aiohttp.ClientError as error:
-            cause = f"failed: {client_trouble(self._proxy, error) or error}"
+            cause = f"failed: {client_trouble(self._proxy, error) or client_failure(error)}"
         except (ValueError, RecursionError, BadInput) as error:
             cause = f"gave an unusable answer: {error.args[0]}"
         raise Unavailable(f"The collateral service {self._base} {cause.rstrip('.')}.", _REMEDY)
 
     async def _get(self, session: "aiohttp.ClientSession", url: str) -> _Reply:
-        headers = self._headers if url.startswith(f"{self._base}/") else {}
         route = client_options(self._proxy, url)
+        headers = route.pop("headers", self._headers if url.startswith(f"{self._base}/") else {})
         # A redirect could take the API key elsewhere.
         async with session.get(
             url, headers=headers, ssl=self._tls, allow_redirects=False, **route

@@ -87,12 +87,15 @@ class Proxy(msgspec.Struct, frozen=True):
 
 
 def client_options(proxy: Proxy | None, url: str) -> dict[str, Any]:
-    """What an aiohttp request for `url` needs in order to go the right way."""
+    """What an aiohttp request for `url` needs in order to go the right way.
+
+    The password is never in the URL, which aiohttp would decode its own way, and quote in errors.
+    """
     if proxy is None or not proxy.carries(urlsplit(url).hostname or ""):
         return {}
-    if url.startswith("http://"):  # no tunnel, and aiohttp would drop `proxy_headers`
-        return {"proxy": proxy.url}
-    return {"proxy": f"http://{authority(proxy.host, proxy.port)}", "proxy_headers": proxy.headers}
+    # With no tunnel, the request itself is for the proxy, and aiohttp would drop `proxy_headers`.
+    where = "headers" if url.startswith("http://") else "proxy_headers"
+    return {"proxy": f"http://{authority(proxy.host, proxy.port)}", where: proxy.headers}
 
 
 def client_trouble(proxy: Proxy | None, error: Exception) -> str | None:
@@ -106,6 +109,14 @@ def client_trouble(proxy: Proxy | None, error: Exception) -> str | None:
         if reached_for == (proxy.host, proxy.port):
             return f"{proxy.name} cannot be reached"
     return None
+
+
+def client_failure(error: Exception) -> str:
+    """Never an HTTP error's own text, which can quote credentials from the request or its echo."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    reason = getattr(error, "certificate_error", None) or getattr(error, "os_error", None)
+    return str(reason or type(error).__name__)
 
 
 def first_not_public(found: Sequence[str]) -> str | None:

@@ -22,6 +22,7 @@ MAX_LOOKUPS = 8  # at once
 MAX_REMEMBERED = 256
 MAX_ADDRESSES = 6  # tried for one connection
 REMEMBER_SECONDS = 10.0
+UNKNOWN_SECONDS = 60.0  # before a name that only the proxy could look up is tried here again
 STAGGER_SECONDS = 0.25  # RFC 8305's wait before the next address is tried as well
 
 
@@ -46,7 +47,7 @@ class Dialler:
         self._resolve, self._proxy = resolve, proxy
         self._turns = asyncio.Semaphore(MAX_LOOKUPS)
         self._answers: dict[str, tuple[float, Sequence[str]]] = {}
-        self._unknown_here: set[str] = set()  # of the manifest's own names, so it stays small
+        self._unknown_until: dict[str, float] = {}  # of the manifest's own names, so it is small
 
     async def dial(
         self, host: str, port: int, *, private: bool, timeout: float, wildcard: bool = False
@@ -63,7 +64,7 @@ class Dialler:
             if wildcard and not private:  # the proxy's own look-up could get another answer
                 host = (await self._usable(host, private, deadline))[0]
             elif not private:
-                await self._refuse_if_private(host)
+                await self._refuse_if_private(host, deadline)
             return await self._by_proxy(self._proxy, host, port, deadline)
         except TimeoutError:
             raise Unavailable(f"no answer within {timeout:g} s") from None
@@ -77,18 +78,21 @@ class Dialler:
             return usable
         raise _not_public(found[0])
 
-    async def _refuse_if_private(self, host: str) -> None:
+    async def _refuse_if_private(self, host: str, deadline: float) -> None:
         """As far as this machine can tell. The proxy gets the name, for its rules go by names."""
-        if host in self._unknown_here:
-            return
-        try:
-            deadline = asyncio.get_running_loop().time() + LOOK_UP_SECONDS
-            found = self._known(host) or await self._look_up(host, deadline)
-        except (OSError, Unavailable):
-            self._unknown_here.add(host)
-            return
+        if not (found := self._known(host)) and not self._is_unknown(host):
+            # The wait for a turn is no failed look-up: the agent can take every turn.
+            async with asyncio.timeout_at(deadline), self._turns:
+                if not self._is_unknown(host):
+                    try:
+                        found = await asyncio.wait_for(self._ask(host), LOOK_UP_SECONDS)
+                    except (OSError, Unavailable):
+                        self._unknown_until[host] = time.monotonic() + UNKNOWN_SECONDS
         if address := first_not_public(found):
             raise _not_public(address)
+
+    def _is_unknown(self, host: str) -> bool:
+        return time.monotonic() < self._unknown_until.get(host, 0.0)
 
     async def _by_proxy(self, proxy: Proxy, host: str, port: int, deadline: float) -> socket.socket:
         try:
@@ -107,10 +111,12 @@ class Dialler:
 
     async def _look_up(self, name: str, deadline: float) -> Sequence[str]:
         async with asyncio.timeout_at(deadline), self._turns:
-            if found := self._known(name):  # by another connection, while this one waited
-                return found
-            found = _alternate(await self._resolve(name))
-        if not found:
+            return await self._ask(name)
+
+    async def _ask(self, name: str) -> Sequence[str]:
+        if found := self._known(name):  # by another connection, while this one waited its turn
+            return found
+        if not (found := _alternate(await self._resolve(name))):
             raise Unavailable("the name has no address")
         if len(self._answers) >= MAX_REMEMBERED:
             self._answers.clear()
