@@ -5,8 +5,9 @@
 3. The mark is made final. Until then the command can be repeated, and picks up where it stopped.
 """
 
+import fcntl
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from attest.broker.core import Core
@@ -23,6 +24,7 @@ from attest.broker.store import (
     upgrade,
 )
 from attest.errors import BadInput, Problem
+from attest.files import locked_folder
 
 __all__ = ["move_to_postgres"]
 
@@ -32,7 +34,17 @@ _ORIGIN = "moved-from"
 
 async def move_to_postgres(folder: Path) -> int:
     """Leases, nonces and budgets come along, so agents run on. Return the audit log's length."""
-    path, database = store_path(folder), named_database(folder)
+    path = store_path(folder)
+    with ExitStack() as stack:
+        try:  # of two at once, the loser would put the SQLite store back in use
+            stack.enter_context(locked_folder(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise BadInput(f"Another command is changing {folder}.", "Let it finish.") from None
+        return await _move(folder, path)
+
+
+async def _move(folder: Path, path: Path) -> int:
+    database = named_database(folder)
     if database is None:
         raise BadInput("No database is named.", f"Put an empty one's URL in {URL_VARIABLE}.")
     from attest.broker.postgres import CommitInDoubt, copying

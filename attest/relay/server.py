@@ -9,6 +9,7 @@
 
 import asyncio
 import re
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
@@ -35,6 +36,7 @@ MAX_CALLS = 1024  # at once
 MAX_CALLS_PER_BUDGET = 256
 MAX_KEY_BYTES = 4096
 CHECK_EVERY = 0.2  # seconds between looks at the calls in progress
+CHECK_HOLDS = 1.0  # a call waits while its last good look is older than this
 _CHECK_PATIENCE = 2.0
 _FLUSH_EVERY = 0.1
 REFUSALS_PER_SECOND = 20
@@ -46,10 +48,13 @@ _STATUSES = {
     **dict.fromkeys(["no-token", "unknown-token", "other-credential", "token-misplaced"], 401),
     **dict.fromkeys(["budget-spent", "too-many-calls"], 429),
     **dict.fromkeys(["upstream-unreachable", "upstream-failed", "upstream-unverified"], 502),
-    **dict.fromkeys(["upstream-not-public", "unscrubbable-response"], 502),
+    **dict.fromkeys(["upstream-not-public", "unscrubbable-response", "proxy-failed"], 502),
     "relay-unavailable": 503,
 }
-_WORTH_RETRYING = ("too-many-calls", "upstream-unreachable", "upstream-failed", "relay-unavailable")
+_WORTH_RETRYING = (
+    *("too-many-calls", "relay-unavailable"),
+    *("upstream-unreachable", "upstream-failed", "proxy-failed"),
+)
 _BROKEN = (aiohttp.ClientError, HttpProcessingError, web.RequestPayloadError, OSError)
 
 
@@ -61,6 +66,15 @@ class _Open:
         self.scope = asyncio.timeout(None)
         self.response: web.StreamResponse | None = None
         self.over = False
+        self.checked = time.monotonic()  # when the last good look began; admission is the first
+
+    async def wait_for_check(self) -> None:
+        """So a slow store pauses a stream, and yet no revocation is outlasted by over a second."""
+        began = time.monotonic()
+        while (now := time.monotonic()) - self.checked > CHECK_HOLDS:
+            if now - began > _CHECK_PATIENCE:
+                raise _unavailable("The lease cannot be checked.")
+            await asyncio.sleep(CHECK_EVERY / 4)
 
     def cut(self, refusal: Refused) -> None:
         if not self.over:
@@ -138,6 +152,7 @@ class Relay:
                 self._open.add(opened)
                 key = await self._key(call)
                 body = await self._body(opened, screened)
+                await opened.wait_for_check()
                 async with await self._upstreams.send(rule, screened, key, body) as reply:
                     return await self._pass_back(opened, reply, Scrubber(key))
         except Exception as error:  # noqa: BLE001 (it becomes the call's refusal)
@@ -180,6 +195,7 @@ class Relay:
         try:
             while data := await opened.request.content.readany():
                 await self._ledger.afford(opened.call, len(data))
+                await opened.wait_for_check()
                 opened.call.sent += len(data)
                 yield data
         except Exception as error:  # this runs in a task of the HTTP client's
@@ -194,6 +210,7 @@ class Relay:
         headers = scrubber.headers(reply.status, [*reply.headers.items()])
         if not content.at_eof():
             await self._ledger.afford(call, reply.content_length or 0)
+        await opened.wait_for_check()
         # Both have the standard reason phrase: the upstream's could quote the key.
         if content.is_eof() and not content.at_eof() and reply.content_length:
             call.received = reply.content_length
@@ -205,6 +222,7 @@ class Relay:
             data = await content.readany()
             await self._ledger.afford(call, len(data))
             call.received += len(data)
+            await opened.wait_for_check()
             if clean := scrubber.feed(data, last=content.at_eof()):
                 await response.write(clean)
         await response.write_eof(scrubber.feed(b"", last=True))
@@ -222,6 +240,7 @@ class Relay:
             await asyncio.gather(*map(self._check, alike.values()))
 
     async def _check(self, alike: list[_Open]) -> None:
+        began = time.monotonic()
         try:
             async with asyncio.timeout(_CHECK_PATIENCE):
                 rules = await self._ledger.rules(alike[0].call)
@@ -234,6 +253,7 @@ class Relay:
         for each in alike:
             try:
                 each.call.submit_to(rules)
+                each.checked = began
             except Refused as refusal:
                 each.cut(refusal)
 

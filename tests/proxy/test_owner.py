@@ -59,6 +59,8 @@ async def test_the_agent_learns_nothing_of_a_failing_proxy(stage, tinyproxy, mon
     assert str(tinyproxy.port) not in stage.last
     assert "does not accept the user and password" in caplog.text
     assert "wrong" not in caplog.text
+    async with stage.request() as response:
+        assert (response.status, response.headers["X-Should-Retry"]) == (502, "true")
 
 
 @pytest.mark.parametrize(("answer", "outcome"), [("127.0.0.1", "upstream-not-public"), (None, 200)])

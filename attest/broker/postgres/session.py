@@ -35,8 +35,8 @@ _SET_UP = """SELECT current_setting('server_encoding'),
     set_config('statement_timeout', '{statement:.0f}s', false),
     set_config('idle_in_transaction_session_timeout', '{idle:.1f}s', false),
     set_config('tcp_user_timeout', '{idle:.1f}s', false),
-    CASE current_setting('synchronous_commit')
-        WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END"""
+    CASE WHEN current_setting('synchronous_commit') <> 'remote_apply'
+        THEN set_config('synchronous_commit', 'on', false) END"""
 
 
 class Session(Transaction):

@@ -65,6 +65,8 @@ class Tap:
     def __init__(self, folder):
         self._folder, self._url = folder, (folder / URL_FILE).read_text()
         self.silent = False
+        self.flowing = asyncio.Event()  # while it is clear, requests are delayed and not lost
+        self.flowing.set()
         self.lose_reply_to_commit_after = None  # some bytes of the transaction
         self.lost = 0
         self._tasks = []
@@ -89,6 +91,7 @@ class Tap:
         async def up():
             nonlocal seen, committing
             while data := await from_broker.read(65536):
+                await self.flowing.wait()
                 trigger = self.lose_reply_to_commit_after
                 seen = trigger and (seen or trigger in data)
                 if seen and b"; COMMIT" in data:

@@ -177,9 +177,10 @@ async def test_a_wrong_database_is_explained_without_the_password(cluster, tmp_p
         assert "canary" not in str(failure.value)
 
 
-async def test_commits_are_durable_whatever_the_databases_default(cluster, shared):
+@pytest.mark.parametrize("default", ["off", "local", "remote_write"])
+async def test_commits_are_durable_whatever_the_databases_default(cluster, shared, default):
     [(name,)] = sql(shared, "SELECT current_database()")
-    cluster.administer(f"ALTER DATABASE {name} SET synchronous_commit = off")
+    cluster.administer(f"ALTER DATABASE {name} SET synchronous_commit = {default}")
     assert sql(shared, "SHOW synchronous_commit") == [("on",)]
 
 

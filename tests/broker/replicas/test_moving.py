@@ -1,5 +1,6 @@
 """From SQLite to PostgreSQL, and the commands on a database."""
 
+import asyncio
 import json
 import os
 
@@ -100,6 +101,15 @@ async def test_a_move_in_doubt_leaves_one_broker_and_can_be_repeated(cluster, sq
     await move_to_postgres(sqlite_folder)
     async with open_broker(sqlite_folder) as broker:
         assert [each["action"] for each in await verified_records(broker)].count("move") == 1
+
+
+async def test_of_two_moves_at_once_the_second_is_turned_away(cluster, sqlite_folder):
+    name_database(sqlite_folder, cluster.new_database())
+    moves = [move_to_postgres(sqlite_folder) for _ in range(2)]
+    outcomes = await asyncio.gather(*moves, return_exceptions=True)
+    with pytest.raises(Unavailable, match="has moved"):
+        await open_broker(sqlite_folder, scratch=True).__aenter__()
+    assert "Another command" in outcomes[1].cause
 
 
 def test_after_init_the_commands_need_only_the_url_and_the_key(cluster, tmp_path):
