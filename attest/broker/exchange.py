@@ -188,7 +188,7 @@ class Exchange:
             tpm.event_log if tpm else None,
             lease=lease.id,
             job=lease.job,
-            sealed=bool(job and job.is_private),
+            private=bool(job and job.is_private),
             agent=facts.agent,
             measurement=facts.measurement,
             tcb_status=facts.tcb_status,

@@ -126,7 +126,7 @@ def _calls(db: Queries, opening: runs.Opening) -> tuple[receipts.RelayedCall, ..
         opening.lease,
         receipts.MAX_CALLS,
     )
-    hidden = {"path": None} if opening.sealed else {}  # the host may carry the receipt
+    hidden = {"path": None} if opening.private else {}  # the host may carry the receipt
     return tuple(
         receipts.RelayedCall(
             time=_moment(began),

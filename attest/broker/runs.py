@@ -33,7 +33,7 @@ class Opening(msgspec.Struct, frozen=True, kw_only=True):
 
     lease: str
     job: str | None
-    sealed: bool
+    private: bool  # see Job.is_private
     agent: str
     measurement: str
     tcb_status: str
