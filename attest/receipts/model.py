@@ -45,7 +45,7 @@ class RelayedCall(Part, frozen=True, kw_only=True):
     secret: str
     host: str
     method: str | None
-    path: str | None  # withheld from a run with anything sealed: the host carries the receipt
+    path: str | None  # withheld if the job is private: the host carries the receipt
     status: int | None = None  # the upstream's, if it answered
     sent: int = 0  # bytes
     received: int = 0
