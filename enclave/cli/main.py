@@ -88,7 +88,8 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _takes_agent_args(own: list[str]) -> bool:
-    return own[0] == "run" or (own[0] == "broker" and ("job", "create") in pairwise(own))
+    orders_a_job = own[0] == "broker" and ("job", "create") in pairwise(own)
+    return own[0] in ("run", "bench") or orders_a_job
 
 
 def _own_words(words: list[str]) -> list[str]:

@@ -124,6 +124,7 @@ def test_unusable_requests_are_refused_before_anything_runs(bench, tmp_path):
         (["--on", "lxc"], "does not know 'lxc'"),
         (["--rounds", "2"], "from 3 to 1000"),
         (["--expect", "x"], "Give its MANIFEST"),
+        (["--", "a", "-b"], "Give its MANIFEST"),
         (["--html", tmp_path / "absent" / "r.html"], "Cannot write"),
         (["--targets", "--svg", tmp_path / "r.svg"], "draws start-up"),
         (["--sgx-broker", tmp_path], "not a broker's folder"),
