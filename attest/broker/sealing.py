@@ -19,6 +19,7 @@ FILE_VARIABLE = "ENCLAVE_MASTER_KEY_FILE"
 MAX_KEY_FILE_BYTES = 4096
 KEY_BYTES = 32
 _NONCE_BYTES = 12
+_KEY_LIKE = re.compile(r"(([0-9a-fA-F]{64}|[\w+/-]{43}=|[\w-]{43})[,\s]*)+")
 
 
 def key_id(key: bytes) -> str:
@@ -38,6 +39,9 @@ class MasterKeys:
     def supplied(self) -> list[bytes]:
         if self._given:
             return _parse(self._given, KEY_VARIABLE)
+        if _KEY_LIKE.fullmatch(self._given_file) and not os.path.exists(self._given_file):
+            # The error for a missing file would quote it.
+            raise BadInput(f"{FILE_VARIABLE} holds a key, not a path.", f"Use {KEY_VARIABLE}.")
         return _read(Path(self._given_file)) if self._given_file else []
 
     def own(self) -> list[bytes]:

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from attest.broker.location import MAX_URL_BYTES, find_store, named_database
+from attest.broker.sealing import MasterKeys
 from attest.errors import BadInput, Unavailable
 from tests.postgres import name_database
 
@@ -85,6 +86,14 @@ def test_the_url_comes_from_a_file_as_editors_write_it(tmp_path, monkeypatch):
     with pytest.raises(BadInput, match="not a path") as failure:
         named_database(tmp_path)
     assert CANARY not in str(failure.value)
+
+
+@pytest.mark.parametrize("key", ["ab" * 32, f"{'ab' * 32},{'cd' * 32}", "q6ur" * 10 + "q6s="])
+def test_a_master_key_in_place_of_its_files_name_is_not_quoted(tmp_path, monkeypatch, key):
+    monkeypatch.setenv("ENCLAVE_MASTER_KEY_FILE", key)
+    with pytest.raises(BadInput, match="not a path") as failure:
+        MasterKeys(tmp_path).supplied()
+    assert key[:16] not in str(failure.value)
 
 
 def test_a_url_beside_a_sqlite_store_is_not_guessed_at(sqlite_folder):
