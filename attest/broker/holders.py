@@ -32,30 +32,30 @@ class Holders:
 
     async def resource(self, caller: Caller, agent: str, name: str) -> dict[str, str]:
         core = self._core
-        async with self._holding(caller, "release") as seen:
-            await leases.check_standing(core, seen)
-            if agent != seen.facts.agent or name not in seen.facts.secrets:
+
+        def judge(db: Queries, lease: Lease) -> None:
+            leases.require_standing(core, db, lease)
+            if agent != lease.facts.agent or name not in lease.facts.secrets:
                 raise Refused(
                     "secret-not-granted",
                     "The lease does not cover this secret.",
                     "List it under [[secrets]] in the manifest.",
                 )
-            await core.store.read(lambda db: relaying.require_releasable(core, db, agent, name))
+            relaying.require_releasable(core, db, agent, name)
+
+        async with self._holding(caller, "release") as seen:
+            await leases.once_rated(core, seen, core.store.read, lambda db: judge(db, seen))
             if (secret := await self._secrets.read(agent, name, seen.job)) is None:
                 raise unset(agent, name)
-            await leases.rate_again(core, seen)  # the source may have taken seconds
 
             def note(db: Queries) -> None:
-                lease = leases.reload(db, seen)
-                leases.require_standing(core, db, lease)
-                relaying.require_releasable(core, db, agent, name)
+                judge(db, lease := leases.reload(db, seen))  # the source may have taken seconds
                 # The same version, to the same key, is the same release.
                 if lease.held.get(name) != secret.version:
-                    lease.held[name] = secret.version
-                    lease.save(db)
+                    lease.hold(db, name, secret.version)
                     record(core, db, caller, lease, "release", {"secrets": {name: secret.version}})
 
-            await core.store.write(note)  # durable before the secret leaves
+            await leases.once_rated(core, seen, core.store.write, note)  # durable before it leaves
         return jwe.encrypt(secret.value, from_jwk(seen.key))
 
     async def relay_token(self, caller: Caller, name: str) -> dict[str, str]:
@@ -71,8 +71,7 @@ class Holders:
             return relaying.issue_token(db, lease, name)
 
         async with self._holding(caller, "relay-token") as seen:
-            await leases.rate_again(core, seen)
-            token = await core.store.write(issue)
+            token = await leases.once_rated(core, seen, core.store.write, issue)
         return jwe.encrypt(token.encode(), from_jwk(seen.key))
 
     async def token(self, caller: Caller, audience: str) -> str:
@@ -92,8 +91,7 @@ class Holders:
             return token
 
         async with self._holding(caller, "token") as seen:
-            await leases.rate_again(core, seen)
-            return await core.store.write(issue)
+            return await leases.once_rated(core, seen, core.store.write, issue)
 
     async def finish(self, caller: Caller) -> None:
         """Give back the lease of a run that could not start."""

@@ -1,14 +1,16 @@
 """Leases: what the broker remembers of a run, and whether that run may go on."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import msgspec
 
 from attest.broker.core import Core
 from attest.broker.hosts import require_nothing_revoked
-from attest.broker.store import Queries
+from attest.broker.store import Queries, T
 from attest.errors import Refused
 from attest.policy import Facts, Grant
+from attest.sgx import VerifiedQuote
 
 KEPT_AFTER_END = 3600.0  # seconds; the audit log keeps the rest
 _START_AGAIN = "Start the agent again."
@@ -33,6 +35,12 @@ class Lease(msgspec.Struct, kw_only=True):
             raise Refused(*self.ended, _START_AGAIN)
         if now >= self.expires:
             raise Refused("lease-lapsed", "The lease lapsed unrenewed.", _START_AGAIN)
+
+    def hold(self, db: Queries, name: str, version: int) -> None:
+        """Unlike `save`, this rewrites no index."""
+        self.held[name] = version
+        content = msgspec.json.encode(self).decode()
+        db.run("UPDATE leases SET content = ? WHERE id = ?", content, self.id)
 
     def save(self, db: Queries) -> None:
         db.run(
@@ -119,8 +127,37 @@ def require_standing(core: Core, db: Queries, lease: Lease) -> list[Grant]:
 
 async def rate_again(core: Core, lease: Lease) -> None:
     """Bring the lease's facts up to today's collateral, or refuse a platform that it revokes."""
-    status, advisories = await core.platforms.rate(lease.platform, core.now())
-    lease.facts = msgspec.structs.replace(lease.facts, tcb_status=status, advisories=advisories)
+    _take_rating(lease, await core.platforms.rate(lease.platform, core.now()))
+
+
+class _Unrated(Exception):
+    pass
+
+
+async def once_rated(
+    core: Core,
+    lease: Lease,
+    transact: Callable[[Callable[[Queries], T]], Awaitable[T]],
+    work: Callable[[Queries], T],
+) -> T:
+    """`rate_again` and then `transact(work)`, which nearly always fit in the one transaction."""
+
+    def both(db: Queries) -> T:
+        if not (sample := core.platforms.rate_at_once(db, lease.platform, core.now())):
+            raise _Unrated
+        _take_rating(lease, sample)
+        return work(db)
+
+    with suppress(_Unrated):
+        return await transact(both)
+    await rate_again(core, lease)
+    return await transact(work)
+
+
+def _take_rating(lease: Lease, sample: VerifiedQuote) -> None:
+    lease.facts = msgspec.structs.replace(
+        lease.facts, tcb_status=sample.tcb_status, advisories=sample.advisory_ids
+    )
 
 
 def reload(db: Queries, rated: Lease) -> Lease:
@@ -133,8 +170,7 @@ def reload(db: Queries, rated: Lease) -> Lease:
 
 async def check_standing(core: Core, lease: Lease) -> None:
     lease.require_live(core.clock())
-    await rate_again(core, lease)
-    await core.store.read(lambda db: require_standing(core, db, lease))
+    await once_rated(core, lease, core.store.read, lambda db: require_standing(core, db, lease))
 
 
 def sweep(db: Queries, now: float) -> None:

@@ -58,21 +58,27 @@ class Platforms:
         self._remember(platform, verdict)
         return quote, Sample(platform, raw, verdict.collateral)
 
-    async def rate(self, platform: str, at: datetime) -> tuple[str, tuple[str, ...]]:
-        """A kept sample's TCB status and advisories now. Anyone may ask, so answers are reused."""
-        verdict = self._verdicts.get(platform)
-        if not (
-            verdict
-            and abs(at - verdict.at) < _VERDICT_KEPT
-            and verdict.collateral == await self._collateral_for(verdict.claimed, at)
-        ):
+    async def rate(self, platform: str, at: datetime) -> VerifiedQuote:
+        """A kept sample, appraised now. Anyone may ask, so answers are reused."""
+        verdict = self._recent(platform, at)
+        if not (verdict and verdict.collateral == await self._collateral_for(verdict.claimed, at)):
             row = await self._store.read(
                 lambda db: db.one("SELECT quote FROM samples WHERE platform = ?", platform)
             )
             verdict = await self._appraise(bytes(row[0]) if row else b"", at)
             self._remember(platform, verdict)
-        quote = verdict.require()
-        return quote.tcb_status, quote.advisory_ids
+        return verdict.require()
+
+    def rate_at_once(self, db: Queries, platform: str, at: datetime) -> VerifiedQuote | None:
+        """As `rate`, within a transaction, if there is an answer to reuse."""
+        verdict = self._recent(platform, at)
+        if verdict and verdict.collateral == self._collateral(db).at_hand(verdict.claimed, at):
+            return verdict.require()
+        return None
+
+    def _recent(self, platform: str, at: datetime) -> _Verdict | None:
+        verdict = self._verdicts.get(platform)
+        return verdict if verdict and abs(at - verdict.at) < _VERDICT_KEPT else None
 
     async def _appraise(self, raw: bytes, at: datetime) -> _Verdict:
         claimed = parse_quote(raw)

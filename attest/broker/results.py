@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 import jwt
+import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.broker.core import Core, private_bytes
@@ -107,8 +108,8 @@ def mint(core: Core, db: Queries, lease: Lease, issuer: str, audience: str) -> t
             "attested": int(lease.renewed),
         },
     }
-    headers = {"kid": settings.token_key_id}
-    return jwt.encode(claims, settings.token_key, ALGORITHM, headers), token_id
+    payload, headers = msgspec.json.encode(claims), {"kid": settings.token_key_id}
+    return jwt.api_jws.encode(payload, settings.token_key, ALGORITHM, headers), token_id
 
 
 def _appraisals(facts: Facts, *, simulated: bool) -> dict[str, dict[str, object]]:

@@ -1,7 +1,7 @@
 """The store on SQLite. Writes that arrive together share one commit, and so one fsync.
 
-Statements run on the event loop, where each takes microseconds. Only the commit, which waits for
-the disk, goes to a thread: a thread that ran them all would queue for the GIL after every one.
+Statements run on the event loop, where each takes microseconds: a thread that ran them would queue
+for the GIL after every one. So does the commit, unless the disk kept the last one waiting.
 """
 
 import asyncio
@@ -20,6 +20,14 @@ from attest.errors import Unavailable
 _LOCK_WAIT = 10.0  # seconds for which another process may hold the write lock
 _LOCK_POLL = 0.002
 _MAX_BATCH = 256
+_QUICK_COMMIT = 0.002  # seconds for which a commit may hold up the event loop
+_PRAGMAS = (
+    "journal_mode=WAL",
+    "synchronous=FULL",
+    "secure_delete=ON",
+    "temp_store=MEMORY",  # or a large batch's savepoints spill into a new file
+    "cache_size=-8192",  # KiB
+)
 
 
 class Connection(Transaction):
@@ -59,6 +67,7 @@ class SqliteStore:
         self._writes = Batches(self._commit, _MAX_BATCH)
         self._idle = writer  # for reads: its cache of pages outlasts its own commits
         self._disk = ThreadPoolExecutor(1, "broker-commit")
+        self._disk_is_quick = True
 
     @classmethod
     def open(cls, path: Path, *, scratch: bool = False) -> Self:
@@ -70,7 +79,7 @@ class SqliteStore:
                     source.raw.backup(copy.raw)
                 return cls(copy, copy)
             writer = Connection(path)
-            for pragma in ("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON"):
+            for pragma in _PRAGMAS:
                 writer.all(f"PRAGMA {pragma}")
             writer.all("PRAGMA busy_timeout=0")  # waiting would stall the event loop
             return cls(writer, Connection(path))
@@ -106,12 +115,12 @@ class SqliteStore:
             try:
                 outcomes = [self._attempt(work) for work in batch]
                 self._writer.prepare_commit()
-                if self._writer is self._reader:
-                    self._writer.raw.commit()
+                if self._disk_is_quick or self._writer is self._reader:
+                    self._make_durable()
                 else:
                     loop = asyncio.get_running_loop()
                     self._idle = self._reader
-                    await loop.run_in_executor(self._disk, self._writer.raw.commit)
+                    await loop.run_in_executor(self._disk, self._make_durable)
                     self._idle = self._writer
             except Exception:
                 self._writer.raw.rollback()
@@ -119,6 +128,11 @@ class SqliteStore:
         except sqlite3.Error as error:
             raise _failure(error) from None
         return outcomes
+
+    def _make_durable(self) -> None:
+        began = time.monotonic()
+        self._writer.raw.commit()
+        self._disk_is_quick = time.monotonic() - began < _QUICK_COMMIT
 
     async def _begin(self) -> None:
         deadline = time.monotonic() + _LOCK_WAIT

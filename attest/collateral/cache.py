@@ -83,13 +83,16 @@ class CollateralCache:
 
         Raises Unavailable if the service has never yet supplied any, and otherwise Refused.
         """
-        family = quote.family
-        held = self._in_force.get(family)
-        if held is None or not held.is_current(at):
-            # The FMSPC is a stranger's claim: only one that the root certified may cost us I/O.
-            quote.pck.authenticate(self._root)
-            held = await self._obtain(family, at)
-        return held.collateral
+        if collateral := self.at_hand(quote, at):
+            return collateral
+        # The FMSPC is a stranger's claim: only one that the root certified may cost us I/O.
+        quote.pck.authenticate(self._root)
+        return (await self._obtain(quote.family, at)).collateral
+
+    def at_hand(self, quote: UnverifiedQuote, at: datetime) -> Collateral | None:
+        """What `get` would return, if that takes no I/O."""
+        held = self._in_force.get(quote.family)
+        return held.collateral if held and held.is_current(at) else None
 
     async def add(self, collateral: Collateral, at: datetime) -> Held:
         """Keep collateral that is authentic, current and no step back; else raise Refused."""

@@ -54,8 +54,9 @@ class Ledger:
 
     async def rules(self, call: Call) -> list[RelayRule]:
         """Those that hold now for the call's lease and secret, or else a refusal."""
-        await leases.rate_again(self._core, call.lease)
-        return await self._core.store.read(lambda db: self._rules(db, call))
+        return await leases.once_rated(
+            self._core, call.lease, self._core.store.read, lambda db: self._rules(db, call)
+        )
 
     def _rules(self, db: Queries, call: Call) -> list[RelayRule]:
         lease = call.lease = leases.reload(db, call.lease)
@@ -78,8 +79,7 @@ class Ledger:
             self._note_for_receipt(db, call, None)
             return rule, paid
 
-        await leases.rate_again(self._core, call.lease)
-        rule, call.paid = await self._spend(work)
+        rule, call.paid = await leases.once_rated(self._core, call.lease, self._spend, work)
         call.admitted = True
         return rule
 

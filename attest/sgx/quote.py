@@ -6,6 +6,7 @@ header | report | length | signature | attestation key | QE report, signed | PCK
 So one report has many valid encodings, and a quote's hash is no defence against replay.
 """
 
+import functools
 import hashlib
 import struct
 from collections.abc import Iterable
@@ -105,6 +106,11 @@ def parse_quote(raw: bytes) -> UnverifiedQuote:
     """Read a quote without judging it, or raise Refused("malformed-quote")."""
     if len(raw) > MAX_QUOTE_BYTES:
         raise _malformed(f"it has {len(raw):,} bytes, and the limit is {MAX_QUOTE_BYTES:,}")
+    return _parse(bytes(raw))
+
+
+@functools.lru_cache(maxsize=1)  # a quote is read to find its collateral, and again to verify it
+def _parse(raw: bytes) -> UnverifiedQuote:
     reader = _Reader(raw)
     version, tee, size = _read_header(reader)
     report_start = reader.offset

@@ -1,5 +1,6 @@
 """P-256 public keys as JSON Web Keys."""
 
+import functools
 from collections.abc import Mapping
 
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -27,4 +28,9 @@ def from_jwk(jwk: Mapping[str, str]) -> ec.EllipticCurvePublicKey:
     x, y = unb64url(jwk.get("x", "")), unb64url(jwk.get("y", ""))
     if len(x) != _COORDINATE_BYTES or len(y) != _COORDINATE_BYTES:
         raise ValueError("the key's coordinates are not 32 bytes each")
-    return ec.EllipticCurvePublicKey.from_encoded_point(CURVE, b"\x04" + x + y)
+    return _from_point(b"\x04" + x + y)
+
+
+@functools.lru_cache(maxsize=256)  # a broker meets a guest's key again in its next few requests
+def _from_point(point: bytes) -> ec.EllipticCurvePublicKey:
+    return ec.EllipticCurvePublicKey.from_encoded_point(CURVE, point)

@@ -3,6 +3,10 @@
 The broker is `enclave broker serve`, on disk with its audit log. A release is a new TLS connection,
 a challenge, a simulated SGX quote, a quote from swtpm, and one secret, which is checked. With
 --close, each also closes its run on that connection, as a guest does.
+
+One process and one TPM make quotes more slowly than the broker checks them, so there are two
+figures. In a trickle, each guest sends its quotes as it gets them, and the broker sleeps between
+requests. In a burst, all send theirs together, as many hosts would, and the broker is kept busy.
 """
 
 import argparse
@@ -58,11 +62,14 @@ class Target:
         _, headers, reply = await wire.send(kbs.AUTH_PATH, HELLO)
         return reply["nonce"], {"Cookie": headers["set-cookie"].partition(";")[0]}
 
-    async def release(self):
+    async def release(self, others=None):
         guest = Guest(self.address, self.identity, self.machine)
         with closing(await Wire.open(self.address, self.tls)) as wire:
             guest.nonce, cookie = await self.challenged(wire)
-            status, _, reply = await wire.send(kbs.ATTEST_PATH, guest.evidence(), cookie)
+            evidence = json.dumps(guest.evidence()).encode()
+            if others:
+                await others.wait()
+            status, _, reply = await wire.send(kbs.ATTEST_PATH, evidence, cookie)
             assert status == 200, reply
             _, _, sealed = await wire.send(kbs.secret_path(AGENT, "key"), None, cookie)
             if self.closes:
@@ -71,10 +78,12 @@ class Target:
                 assert status == 200, reply
         assert jwe.decrypt(sealed, guest.key) == VALUE
 
-    async def rate(self, releases, clients):
+    async def rate(self, releases, clients, burst=False):
+        others = asyncio.Barrier(clients) if burst else None
+
         async def client():
             for _ in range(releases // clients):
-                await self.release()
+                await self.release(others)
 
         before = self.cpu_seconds()
         await asyncio.gather(*(client() for _ in range(clients)))
@@ -160,12 +169,14 @@ async def measure(arguments):
         async with target_in(Path(base)) as target:
             target.closes = arguments.close
             await target.release()  # the platform's first appraisal
-            rates = [
-                await target.rate(arguments.releases, arguments.clients) for _ in range(ROUNDS)
-            ]
+            rates = {"trickle": [], "burst": []}
+            for _ in range(ROUNDS):
+                for name, rounds in rates.items():
+                    rate = await target.rate(arguments.releases, arguments.clients, name == "burst")
+                    rounds.append(round(rate))
             figures = {
-                "releases_per_cpu_second": round(statistics.median(rates)),
-                "rounds": [round(rate) for rate in rates],
+                "releases_per_cpu_second": {name: statistics.median(rates[name]) for name in rates},
+                "rounds": rates,
                 "p256_verify_us": signature_microseconds(),
                 "peak_mb": target.peak_megabytes(),
             }

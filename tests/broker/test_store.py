@@ -3,10 +3,11 @@
 import asyncio
 import os
 import shutil
+import threading
 
 import pytest
 
-from attest.broker import init_broker, open_broker, serve, store
+from attest.broker import init_broker, open_broker, serve, sqlite, store
 from attest.broker.audit import Head
 from attest.broker.auditor import AuditTrail, to_ocsf
 from attest.broker.backup import back_up, restore
@@ -55,6 +56,19 @@ async def test_a_full_disk_acknowledges_nothing_and_recovers(site):
     await limit(100_000)
     assert await (await site.running()).secret() == VALUE
     assert "set-secret" not in [entry.fields["action"] for entry in await verified(site.broker)][2:]
+
+
+@pytest.mark.parametrize(("limit", "on_the_loop"), [(0, False), (3600, True)])
+async def test_only_a_quick_disk_holds_up_the_event_loop(site, monkeypatch, limit, on_the_loop):
+    if is_postgres(site.folder):
+        pytest.skip("only SQLite commits in this process")
+    monkeypatch.setattr(sqlite, "_QUICK_COMMIT", limit)
+    await site.broker.set_secret(AGENT, "key", VALUE)
+    threads = {}
+    connection = await site.broker.core.store.write(lambda db: db.raw)
+    connection.set_trace_callback(lambda sql: threads.update({sql: threading.get_ident()}))
+    assert await (await site.running()).secret() == VALUE
+    assert (threads["COMMIT"] == threading.get_ident()) == on_the_loop
 
 
 async def test_no_secret_leaves_without_its_record(site):
