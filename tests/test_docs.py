@@ -1,4 +1,4 @@
-"""The manual names only tests and pages that exist."""
+"""The manual names only tests, pages and sections that exist."""
 
 import re
 
@@ -17,6 +17,23 @@ def test_links_and_named_tests_exist(page):
     assert set(re.findall(r"`(test_\w+)`", text)) - defined == set()
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.+)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_linked_sections_exist(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text())
+    assert [
+        (name, section)
+        for name, section in links
+        if section not in anchors(page.parent / (name or page.name))
+    ] == []
 
 
 def test_the_readme_lists_every_page():
