@@ -58,6 +58,11 @@ class Simulator:
         if fault not in (None, *FAULTS):
             raise BadInput(f"There is no fault {fault!r}.", f"Choose from: {', '.join(FAULTS)}.")
         parsed = load_manifest(self._root / manifest)
+        if any(folder.sealed for folder in parsed.files):
+            raise BadInput(
+                "A manifest with sealed folders needs a job, and this fixture makes none.",
+                "Run it with enclave.Runner(dev=True), which does.",
+            )
         chosen = {path: self._root / folder for path, folder in (mounts or {}).items()}
         folders = {**dict(parsed.host_folders), **chosen}
         secrets = options.pop("secrets", {})

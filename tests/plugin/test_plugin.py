@@ -15,6 +15,7 @@ MANUAL = (REPOSITORY / "docs" / "testing.md").read_text()
 PLAIN = ("-p", "no:asyncio", "-p", "no:cacheprovider")
 MORE = """
 import asyncio
+from pathlib import Path
 import pytest
 from enclave import BadInput
 
@@ -32,6 +33,11 @@ def test_slips(enclave_sim):
         enclave_sim.run(fault="debug")
     with pytest.raises(BadInput, match="model-key"):
         enclave_sim.run()
+    manifest = Path("sealed.toml")
+    folder = '[[files]]\\npath = "/out"\\nmode = "write"\\nsealed = true\\n'
+    manifest.write_text(Path("enclave.toml").read_text() + "\\n" + folder)
+    with pytest.raises(BadInput, match="this fixture makes none"):
+        enclave_sim.run(manifest, secrets=SECRETS)
 """
 
 
