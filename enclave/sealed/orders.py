@@ -15,7 +15,6 @@ class Candidate:
         self._file, self._key = file, key
         self._label, self._digest = read_label(file, key)
         self.claimed_job = str(self._label.get("job", ""))  # anyone's word, until `accept`
-        self.claimed_path = str(self._label.get("path", ""))
 
     def accept(self, origin: Origin | None) -> SealedInput:
         """With no `origin`, the owner must have sealed it."""

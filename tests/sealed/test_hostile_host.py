@@ -117,8 +117,10 @@ def test_a_run_needs_a_fresh_job_that_fits_the_manifest(scene):
 
 
 def test_a_sealed_job_does_not_run_on_a_bundle_that_seals_nothing(scene):
-    bundle = scene.publish(write_agent(scene.owner / "open", "print('ran')"), "open.bundle")
-    done = scene.as_host("run", bundle, "--broker", scene.url, "--job", scene.order(*OUTPUTS))
+    manifest = write_agent(scene.owner / "open", "print('ran')", agent={"name": "open"})
+    bundle = scene.publish(manifest, "open.bundle")
+    job = scene.as_owner("broker", "job", "create", "open", *OUTPUTS).strip()
+    done = scene.as_host("run", bundle, "--broker", scene.url, "--job", job)
     assert (done.stdout, done.returncode) == ("", 126)
     assert "this bundle has none" in done.stderr
 
@@ -147,9 +149,28 @@ def test_a_seed_must_be_the_named_jobs_output(scene, second, forged):
         return done.stderr
 
     assert "--from-job" in refusal(scene.output_of(scene.first))
-    assert "can forge" in refusal(scene.output_of(scene.first), "--from-job", second)
+    assert "No --input is an output" in refusal(scene.output_of(scene.first), "--from-job", second)
     assert "is not this run's output" in refusal(forged, "--from-job", scene.first)
     assert "No --input is an output" in refusal("monday.age", "--from-job", scene.first)
+
+
+def test_seeds_cannot_be_swapped(scene, second):
+    def attempt(out, notes, *sources):
+        words = [f"--input=/out={out}", f"--input=/notes={notes}"]
+        words += [f"--from-job={each}" for each in sources]
+        return scene.attempt("broker", "job", "create", "probe", *words)
+
+    first = scene.first
+    out, notes = scene.output_of(first), scene.output_of(first, "notes")
+    assert "--from-job PATH=ID" in attempt(notes, out, first).stderr
+    assert "--from-job PATH=ID" in attempt(scene.output_of(second), notes, first, second).stderr
+    assert "is not this run's output at /out" in attempt(notes, "monday.age", first).stderr
+    both = f"/out={first}", f"/notes={first}"
+    for files in (notes, out), (out, out), (out, "monday.age"), (scene.output_of(second), notes):
+        assert "is not this run's output at" in attempt(*files, *both).stderr
+    assert "has no --input" in attempt(out, notes, *both, f"/other={first}").stderr
+    succeed(attempt(out, notes, *both))
+    succeed(attempt(notes, out, f"/out={first}:/notes", f"/notes={first}:/out"))
 
 
 def test_a_newcomers_round_trip_is_two_commands(tmp_path):
