@@ -33,7 +33,9 @@ def owner_key(given: Path | None, *, create: bool) -> OwnerKey:
 
 
 def tidy_up_on_sigterm() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -10,6 +10,7 @@ import atexit
 import gc
 import io
 import os
+import sys
 from collections.abc import Callable, Mapping
 from time import monotonic, sleep
 from typing import Any
@@ -31,6 +32,15 @@ _PATIENCE = 5.0  # for a broker to come back
 _PATIENCE_FOR_RECEIPT = 60.0
 _SIGINT = 2
 _MAX_WORDS, _MAX_CHARACTERS = 256, 1024  # that a receipt takes
+# These write their last part only when closed, as Python's finalizers would do.
+_ARCHIVES = {
+    "gzip": "GzipFile",
+    "bz2": "BZ2File",
+    "lzma": "LZMAFile",
+    "zipfile": "ZipFile",
+    "shelve": "Shelf",
+    "dbm.dumb": "_Database",
+}
 
 _hooks: list[Hook] = []
 
@@ -160,10 +170,15 @@ def _flush_open_files() -> None:
     """Python would, but only after the hooks have read the folders."""
     layers = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
     gc.unfreeze()  # or they are not listed
-    for each in gc.get_objects():
-        if issubclass(type(each), layers):
+    known = (getattr(sys.modules.get(module), name, None) for module, name in _ARCHIVES.items())
+    archives = tuple(each for each in known if isinstance(each, type))
+    wanted = layers + archives
+    found = [each for each in gc.get_objects() if issubclass(type(each), wanted)]
+    for kinds, action in (layers, "flush"), (archives, "close"), (layers, "flush"):
+        for each in reversed(found):  # the newer wraps the older
             try:
-                each.flush()
+                if isinstance(each, kinds) and getattr(each, "writable", lambda: True)():
+                    getattr(each, action)()
             except Exception:  # noqa: BLE001, S112 (closed or full: Python passes over that too)
                 continue
 

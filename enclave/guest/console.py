@@ -1,7 +1,7 @@
 """Puts the guest between the agent's stdout and stderr and the host.
 
 Descriptors 1 and 2 become pipes, so that native code and children write to the guest too. A thread
-empties them. Python's own streams also empty them after each write, so that what they wrote has
+empties them. Python's own streams also empty them after each flush, so that what they wrote has
 left before a crash could lose it.
 """
 
@@ -14,6 +14,8 @@ import select
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
+from os import fstat, read, write  # `os` is emptied before Python's last writes
 from typing import Any, NoReturn
 
 from enclave.guest.delivery import delivered
@@ -25,6 +27,7 @@ MAX_KEPT_BYTES = 16 * 2**20  # of each stream of a sealed console
 
 _PIPE_BYTES = 256 * 1024  # what native code can write while it holds Python's lock
 _CHUNK = 64 * 1024
+_LEAST_PIPE_BYTES = 4096
 _LAST_PATIENCE = 1.0  # seconds that an abrupt exit waits for a reader who has stalled
 
 
@@ -38,7 +41,7 @@ class _Masked:
     def take(self, data: bytes, last: bool) -> None:
         rest = memoryview(self._masker.feed(data, last=last))
         while rest:
-            rest = rest[os.write(self.descriptor, rest) :]
+            rest = rest[write(self.descriptor, rest) :]
 
 
 class Kept:
@@ -70,28 +73,49 @@ class _Stream:
         os.set_blocking(self.pipe, False)
         os.dup2(theirs, number)
         os.close(theirs)
-        self._identity = os.fstat(self.pipe)
+        self._identity = _identity(self.pipe)
         self._lock: Any = _thread.RLock()
         self._draining = False
         self.is_open, self.is_last = True, False
 
-    def follow(self, raw: Any) -> None:
-        write = raw.write
+    def follow(self, buffer: Any) -> None:
+        """After `flush`, not within it, where a signal handler that printed would fail."""
+        flush, self._raw = buffer.flush, getattr(buffer, "raw", buffer)
 
-        def write_through(data: bytes) -> int | None:
-            written: int | None = write(data)
-            if self.is_last:
-                self.drain()
-            elif self.is_open:
+        def flush_through() -> None:
+            flush()
+            if self.is_open and not self.is_last:
                 with self._lock:  # which no signal handler's exception can leave held
                     self._empty()
+
+        buffer.flush = flush_through
+
+    def finish(self) -> None:
+        """No thread makes room in the pipe after this, so Python's stream must."""
+        put: Callable[[memoryview], int | None] = self._raw.write
+
+        def write_through(data: bytes) -> int | None:
+            self.drain()
+            written = put(memoryview(data).cast("B")[:_LEAST_PIPE_BYTES])
+            self.drain()
             return written
 
-        raw.write = write_through
+        if not self.is_last:
+            self.is_last, self._raw.write = True, write_through
+        self.drain()
 
     def drain(self, patience: float = -1) -> None:
         if self.is_open and self._lock.acquire(timeout=0.1 if self.is_last else patience):
             try:
+                self._empty()
+            finally:
+                self._lock.release()
+
+    def drain_at_exit(self) -> None:
+        """The process is ending, so a drain that a signal handler interrupted will never go on."""
+        if self.is_open and self._lock.acquire(timeout=_LAST_PATIENCE):
+            try:
+                self._draining = False
                 self._empty()
             finally:
                 self._lock.release()
@@ -104,7 +128,7 @@ class _Stream:
             # An agent may close descriptors that it never opened, and use their numbers again.
             self.is_open = self.is_open and self.is_at(self.pipe)
             for _ in range(_PIPE_BYTES // _CHUNK if self.is_open else 0):
-                data = os.read(self.pipe, _CHUNK)
+                data = read(self.pipe, _CHUNK)
                 self.is_open = bool(data)
                 self.sink.take(data, not data)
                 if len(data) < _CHUNK:
@@ -123,7 +147,7 @@ class _Stream:
 
     def is_at(self, descriptor: int) -> bool:
         try:
-            return os.path.samestat(os.fstat(descriptor), self._identity)
+            return _identity(descriptor) == self._identity
         except OSError as error:
             if error.errno is None:
                 raise
@@ -132,29 +156,39 @@ class _Stream:
     def close(self) -> None:
         if self.is_open and self.is_at(self.pipe):
             os.close(self.pipe)
-            with suppress(OSError):
-                os.close(self.sink.descriptor)
         self.is_open = False
+
+
+def _identity(descriptor: int) -> tuple[int, int]:
+    state = fstat(descriptor)
+    return state.st_dev, state.st_ino
+
+
+class _LastWords:
+    """Kept in `sys`, which Python empties last: after it has closed the agent's own files."""
+
+    def __init__(self, finish: Callable[[], None]) -> None:
+        self._finish = finish
+
+    def __del__(self) -> None:
+        self._finish()
 
 
 class _Console:
     def __init__(self, stdout: _Masked | Kept, stderr: _Masked | Kept) -> None:
         self._streams = _Stream(1, stdout), _Stream(2, stderr)
         for stream, file in zip(self._streams, (sys.stdout, sys.stderr), strict=True):
-            stream.follow(getattr(file.buffer, "raw", file.buffer))
+            stream.follow(file.buffer)
         self._modules = set(sys.modules)
         self._first_process = os.getpid()
         _thread.start_new_thread(self._pump, ())
         os.register_at_fork(after_in_child=self._leave_to_parent)
         atexit.register(self._on_exit)
         posix = sys.modules["posix"]
-        self._exit = posix._exit
+        wrapped = {name: self._handing_over(getattr(posix, name)) for name in ("execv", "execve")}
+        wrapped["_exit"] = self._finishing(posix._exit)
         for module in (os, posix):
-            vars(module).update(
-                _exit=self._exit_at_once,
-                execv=self._handing_over(posix.execv),
-                execve=self._handing_over(posix.execve),
-            )
+            vars(module).update(wrapped)
 
     def _pump(self) -> None:
         signals = sys.modules["_signal"]
@@ -177,20 +211,23 @@ class _Console:
         """No thread runs after this, but Python's streams still write through."""
         self.drain()
         self._finish()
+        vars(sys)["_enclave_last_words"] = _LastWords(self._finish)
 
-    def _exit_at_once(self, status: int) -> NoReturn:
-        try:
-            for stream in self._streams:
-                stream.drain(_LAST_PATIENCE)
-            self._finish()
-        finally:
-            self._exit(status)
-        raise AssertionError
+    def _finishing(self, leave: Callable[[int], NoReturn]) -> Callable[..., None]:
+        @wraps(leave)
+        def finish_first(status: int) -> None:
+            try:
+                for stream in self._streams:
+                    stream.drain_at_exit()
+                self._finish()
+            finally:
+                leave(status)
+
+        return finish_first
 
     def _finish(self) -> None:
         for stream in self._streams:
-            stream.is_last = True
-            stream.drain()
+            stream.finish()
 
     def _flush_c_library(self) -> None:
         """It would flush `printf`'s buffer only once no one is left to read."""
@@ -204,6 +241,7 @@ class _Console:
     def _handing_over(self, execute: Callable[..., NoReturn]) -> Callable[..., None]:
         """No guest is left to read the pipes of a program that takes its place."""
 
+        @wraps(execute)
         def replace(*arguments: object, **options: object) -> None:
             ours = [each for each in self._streams if each.is_open and each.is_at(each.number)]
             saved = [os.dup(stream.number) for stream in ours]

@@ -40,7 +40,7 @@ def _open_sealed(config: dict[str, Any], job: dict[str, Any] | None, mode: str) 
     elif mode == "plain":
         from enclave.guest.sealed.tracebacks import withhold_messages
 
-        withhold_messages()
+        withhold_messages([each["path"] for each in config["files"] if each["sealed"]])
     closing.at_end(folders.opened)
     for path in folders.outputs:  # a hook each, so that one that fails costs no other
         closing.at_end(partial(folders.seal, path, kept if path == folders.outputs[0] else None))

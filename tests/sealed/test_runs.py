@@ -89,7 +89,7 @@ async def test_the_agent_sees_plain_files_and_the_host_no_name_or_content(site):
     audit = io.BytesIO()
     result = await site.run(code, audit=audit)
     assert (result.exit_code, result.stdout) == (1, b"refused\n" * 2), result
-    assert b'File "probe", line 13' in result.stderr
+    assert b'File "/app/agent.py", line 2' in result.stderr
     assert b"ValueError: [withheld" in result.stderr
     [file] = site.out.iterdir()
     seen = [result.stderr, result.report.to_json(), result.receipt, audit.getvalue()]
