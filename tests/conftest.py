@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -42,6 +43,14 @@ def _isolated_environment(tmp_path_factory):
         patch.setenv("ENCLAVE_CACHE", str(REPOSITORY / ".cache" / "builds"))
         patch.setenv("UV_CONFIG_FILE", str(uv_config))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _signals_reach_children():
+    """A background job ignores SIGINT, and nohup SIGHUP. What we start would inherit that."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -114,8 +114,6 @@ def test_a_signal_to_the_runner_leaves_nothing_behind(dev_bundle, number, code):
         env={**os.environ, "KEY": "x"},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        # A shell's background job ignores SIGINT, and the runner would respect that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as runner:
         assert runner.stdout.readline() == b"up\n"
         started = descendants(runner.pid)
