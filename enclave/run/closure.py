@@ -2,8 +2,6 @@
 
 from attest.errors import Refused
 from attest.identity import BrokerIdentity
-from attest.wire import statements
-from attest.wire.keys import from_jwk
 from enclave.denials.events import as_text
 from enclave.run import control
 from enclave.run.report import Ending
@@ -20,7 +18,9 @@ class Closure:
         self._unclosed: control.Unclosed | None = None
 
     def accept(self, countersignature: str, lease: str | None) -> None:
-        key = from_jwk(self._broker.statement_key)
+        from attest.wire import keys, statements  # not before the launch: see enclave/host.py
+
+        key = keys.from_jwk(self._broker.statement_key)
         try:
             claims = statements.verify(statements.CLOSED, countersignature, key)
         except ValueError as error:
