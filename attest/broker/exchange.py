@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -74,9 +75,9 @@ class Exchange:
                 lambda db: self._admit(db, attempt, enclave, facts, versions)
             )
         except Exception as error:
-            failure = error
             traceback.clear_frames(error.__traceback__)  # or a flood's bodies wait on the disk too
-            await core.store.write(lambda db: self._turn_away(db, attempt, failure))
+            # A closure would tie the error to this frame, and the connection to both, in a cycle.
+            await core.store.write(partial(self._turn_away, attempt=attempt, failure=error))
             raise
 
     def _resume(self, db: Queries, caller: Caller) -> Challenge:

@@ -104,7 +104,8 @@ async def _answer(route: Route, call: Call) -> tuple[str, web.Response]:
         return _failure(503, "unavailable", problem.cause, problem.remedy)
     except TooLarge:
         return _failure(413, "too-large", f"The body's limit is {route.limit:,} bytes.")
-    except (TimeoutError, ConnectionError, web.RequestPayloadError):
+    except (TimeoutError, ConnectionError, web.RequestPayloadError) as error:
+        error.__traceback__ = None  # the request keeps the error, so this frees its buffers now
         return _failure(503, "incomplete", "The request did not arrive whole and in time.")
     except Exception as error:  # noqa: BLE001 (whatever went wrong, the answer is no)
         log_crash(route.name, error)

@@ -29,6 +29,7 @@ REQUESTS_PER_SECOND = 100  # on one connection
 REQUESTS_BURST = 600
 PATIENCE = 15.0  # seconds for a handshake, and for a body
 _DRAIN = 3.0
+_PIECE_OVERHEAD = 64  # bytes, so that a body which comes in drips is charged what it costs
 _LEAF_LIFETIME = timedelta(days=30)
 _LEAF_REPLACED_AFTER = timedelta(days=1)
 
@@ -144,17 +145,19 @@ class Peer(SSLProtocol):
     async def read_body(self, request: web.BaseRequest, limit: int) -> bytes:
         if (request.content_length or 0) > limit:
             raise TooLarge
-        body = bytearray()
+        # In pieces, because buffers that grow side by side leave the heap full of holes.
+        pieces: list[bytes] = []
+        size = 0
         try:
             async with asyncio.timeout(PATIENCE):
-                while chunk := await request.content.readany():
-                    body += chunk
-                    if len(body) > limit:
+                while piece := await request.content.readany():
+                    pieces.append(piece)
+                    if (size := size + len(piece)) > limit:
                         raise TooLarge
-                    self._listener.hold(self, len(body))
+                    self._listener.hold(self, size + _PIECE_OVERHEAD * len(pieces))
         finally:
             self._listener.buffered.pop(self, None)
-        return bytes(body)
+        return b"".join(pieces)
 
 
 class Listener:

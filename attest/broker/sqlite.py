@@ -26,7 +26,6 @@ _PRAGMAS = (
     "synchronous=FULL",
     "secure_delete=ON",
     "temp_store=MEMORY",  # or a large batch's savepoints spill into a new file
-    "cache_size=-8192",  # KiB
 )
 
 
