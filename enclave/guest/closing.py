@@ -50,7 +50,8 @@ def at_end(hook: Hook) -> None:
 
     It may return {"inputs": {path: digest}, "outputs": {path: digest}}. If it raises, the run does
     not pass for clean. The host sees a `Failure`'s cause, and only the type of anything else.
-    After SIGTERM it may run in any thread, while the agent's others still do.
+    After SIGTERM it may run in any thread, while the agent's others still do, and must take
+    no lock that the agent may hold, such as `sys.stdout`'s.
     """
     _hooks.append(hook)
 

@@ -24,7 +24,8 @@ gc.unfreeze()
 [at_end] = [each for each in gc.get_objects() if type(each).__name__ == 'function'
             and (each.__module__, each.__name__) == ('enclave.guest.closing', 'at_end')]
 """
-WITH_HOOK = "at_end(lambda: print('hook', flush=True))\n"
+# Not `print`: SIGTERM can find the agent in the middle of one, with its lock held.
+WITH_HOOK = "at_end(lambda: os.write(1, b'hook\\n') and None)\n"
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -134,7 +135,7 @@ async def test_children_neither_close_the_run_nor_outlive_sigterm(run):
 )
 async def test_sigterm_closes_the_run(run, code, ending, status):
     result, said = await run(f"up = lambda: print('up')\n{WITH_HOOK}{code}", stopped=True)
-    assert (result.report.outcome, result.exit_code) == ("interrupted", status), result.stderr
+    assert (result.report.outcome, result.exit_code) == ("interrupted", status), result.report.reason
     assert (said.ending, said.exit_status, result.stdout[-5:]) == (ending, status, b"hook\n")
 
 
