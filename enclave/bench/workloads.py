@@ -148,5 +148,7 @@ def main(scale: str, *names: str) -> None:
     _CONTEXT.load_verify_locations("ca.pem")
     "warm".encode("idna")  # imported on first use, which would fall to one workload
     for name in names:
-        os.write(1, f"begin {name}\n".encode())
-        os.write(1, f"end {name} {WORKLOADS[name](int(scale))}\n".encode())
+        # Not `os.write`: on a masked console that line would wait for the GIL, and so start the
+        # clock late, in our favour. A flush has left the enclave when it returns.
+        print(f"begin {name}", flush=True)
+        print(f"end {name} {WORKLOADS[name](int(scale))}", flush=True)
