@@ -135,7 +135,8 @@ async def test_children_neither_close_the_run_nor_outlive_sigterm(run):
 )
 async def test_sigterm_closes_the_run(run, code, ending, status):
     result, said = await run(f"up = lambda: print('up')\n{WITH_HOOK}{code}", stopped=True)
-    assert (result.report.outcome, result.exit_code) == ("interrupted", status), result.report.reason
+    report = result.report
+    assert (report.outcome, report.exit_code) == ("interrupted", status), report.reason
     assert (said.ending, said.exit_status, result.stdout[-5:]) == (ending, status, b"hook\n")
 
 
