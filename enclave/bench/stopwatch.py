@@ -24,7 +24,9 @@ def _hold(argv: list[str], env: dict[str, str]) -> tuple[int, int, int, int]:
     gate, out, err = os.pipe(), os.pipe(), os.pipe()
     if (pid := os.fork()) == 0:
         try:
-            for number, source in enumerate([os.open(os.devnull, os.O_RDONLY), out[1], err[1]]):
+            # Not /dev/null: a container runtime may hand its streams to the container's user.
+            nothing, _ = os.pipe()
+            for number, source in enumerate([nothing, out[1], err[1]]):
                 os.dup2(source, number)
             for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored, signal.SIG_DFL)

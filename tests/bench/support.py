@@ -24,6 +24,7 @@ def rows_of(done, key="rows"):
 
 def traces():
     """Every process, mount, control group and folder that a benchmark has at this moment."""
+    assert os.stat(os.devnull).st_uid == os.stat("/proc").st_uid, "/dev/null has changed hands"
     places = [*map(str, Path("/dev/shm").iterdir())]
     places += Path("/proc/self/mounts").read_text().splitlines()
     places += [folder for folder, _, _ in os.walk("/sys/fs/cgroup")]

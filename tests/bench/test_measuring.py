@@ -46,6 +46,12 @@ if not os.fork():
     assert 60 << 20 < timed.peak_memory < len(ballast)
 
 
+def test_a_timed_command_is_lent_no_file_of_the_hosts():
+    """gVisor, run by root, makes `nobody` the owner of its three streams."""
+    look = "import os; print(os.read(0, 1), *(oct(os.fstat(n).st_mode >> 12) for n in range(3)))"
+    assert time_command(python(look)).stdout == b"b'' 0o1 0o1 0o1\n"  # empty, and all pipes
+
+
 def test_a_command_that_fails_or_hangs_gives_no_time():
     with pytest.raises(Failed, match=r"exit code 1: bad key \[secret\]$"):
         time_command(python(f"raise SystemExit('bad key {SECRET}')"), secrets=[SECRET.encode()])
