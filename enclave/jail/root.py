@@ -6,6 +6,7 @@ of /proc that show the kernel's memory. bubblewrap cannot mount a device read-on
 """
 
 import asyncio
+import errno
 import functools
 import os
 import stat
@@ -25,7 +26,19 @@ _READ_ONLY, _NO_SUID, _REMOUNT, _BIND = 1, 2, 0x20, 0x1000
 
 def is_host_root() -> bool:
     """The root of a rootless container is not: it owns neither the devices nor /proc."""
-    return os.geteuid() in (os.stat(os.devnull).st_uid, os.stat("/proc").st_uid)
+    return _owns(os.devnull) or _owns("/proc")
+
+
+def _owns(path: str) -> bool:
+    if os.stat(path).st_uid != os.geteuid():
+        return False
+    # In a user namespace, an owner from outside it shows as `nobody`, who may be the runner too.
+    # The kernel knows better, and lets only the true owner open a file this way.
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NOATIME))
+    except PermissionError as error:
+        return error.errno != errno.EPERM
+    return True
 
 
 async def disown(program: int, mounts: Sequence[Mount]) -> None:
@@ -46,6 +59,11 @@ def _adjust(program: int, devices: list[str], private: list[str]) -> None:
         for path in private:
             system_call("mount", b"/dev/null", os.fsencode(path), None, _BIND, None)
     except OSError as error:
+        if os.geteuid():
+            raise Unavailable(
+                "This user owns /dev/null or /proc, so an agent could change them.",
+                "Give them back to root (chown root: /dev/null), or run as another user.",
+            ) from None
         raise Unavailable(
             f"The jail cannot keep this machine's devices from root ({error.strerror}).",
             "Run as an ordinary user, or as a root with all capabilities.",

@@ -4,6 +4,7 @@ import pty
 import signal
 import socket
 import stat
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -273,3 +274,24 @@ async def test_numpy_works(tmp_path):
     mounts = [*SYSTEM, *own * (sys.base_prefix != "/usr"), Mount(tmp_path, "/site")]
     spec = JailSpec([os.path.realpath(sys.executable), "-c", code], cwd="/site", mounts=mounts)
     assert (await run(spec)).output == "27000000.0\n"
+
+
+AS_NOBODY_IN_A_CONTAINER = """
+import os, sys
+from enclave.jail.libc import system_call
+from enclave.jail.root import is_host_root
+from tests.jail.harness import NOBODY, drop_root
+if sys.argv[1] == "unprivileged":
+    drop_root()
+outside = os.geteuid()
+system_call("unshare", 0x10000000)
+with open("/proc/self/uid_map", "w") as ids:
+    ids.write(f"{NOBODY} {outside} 1")
+print(os.geteuid() == os.stat(os.devnull).st_uid, is_host_root())
+"""
+
+
+def test_the_true_owner_of_the_devices_is_known_though_a_namespace_calls_both_nobody(user):
+    command = [sys.executable, "-c", AS_NOBODY_IN_A_CONTAINER, user]
+    said = subprocess.check_output(command, cwd=REPOSITORY, text=True)
+    assert said.split() == ["True", str(user == "root")]
