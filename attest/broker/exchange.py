@@ -1,7 +1,6 @@
 """The KBS exchange: a challenge, and the attestation that starts or renews a lease."""
 
 import os
-import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
@@ -19,7 +18,7 @@ from attest.broker.messages import Hello, decode
 from attest.broker.refusals import StrangerLog
 from attest.broker.secrets import SecretSource, unset
 from attest.broker.store import Queries
-from attest.errors import Refused
+from attest.errors import Problem, Refused
 from attest.policy import Facts, Grant, knows_code
 from attest.policy.model import BROKER_AUDIENCE
 from attest.wire import jwe, kbs, statements
@@ -75,7 +74,10 @@ class Exchange:
                 lambda db: self._admit(db, attempt, enclave, facts, versions)
             )
         except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # or a flood's bodies wait on the disk too
+            if isinstance(error, Problem):
+                # Its frames hold the body, so a flood's would wait on the disk too. They are let
+                # go and not cleared, which would end any other task that it has passed through.
+                error.__traceback__ = error.__context__ = None
             # A closure would tie the error to this frame, and the connection to both, in a cycle.
             await core.store.write(partial(self._turn_away, attempt=attempt, failure=error))
             raise

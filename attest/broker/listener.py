@@ -155,9 +155,10 @@ class Peer(SSLProtocol):
                     if (size := size + len(piece)) > limit:
                         raise TooLarge
                     self._listener.hold(self, size + _PIECE_OVERHEAD * len(pieces))
+            return b"".join(pieces)
         finally:
+            pieces.clear()  # an error keeps this frame
             self._listener.buffered.pop(self, None)
-        return b"".join(pieces)
 
 
 class Listener:

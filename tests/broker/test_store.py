@@ -43,6 +43,29 @@ async def test_a_failed_write_undoes_itself_and_not_its_batch(site):
     ]
 
 
+async def test_writes_go_on_after_a_failed_commit_has_ended_an_attestation(site, monkeypatch):
+    """The failure passes through the lane that is by then waiting on the next commit."""
+    writes, behind = site.broker.core.store._writes, []
+    commit, guest = writes._run, site.guest()
+
+    async def fail_once(batch):
+        if not behind:
+            behind.append(asyncio.create_task(site.broker.set_secret(AGENT, "other", VALUE)))
+            while not writes._waiting:
+                await asyncio.sleep(0)
+            raise Unavailable("The store has gone.")
+        await asyncio.sleep(0.01)
+        return await commit(batch)
+
+    await guest.challenge()
+    monkeypatch.setattr(writes, "_run", fail_once)
+    async with asyncio.timeout(30):
+        with pytest.raises(HttpError, match="The store has gone"):
+            await guest.submit(guest.evidence())
+        await behind[0]
+        assert await (await site.running()).secret() == VALUE
+
+
 async def test_a_full_disk_acknowledges_nothing_and_recovers(site):
     if is_postgres(site.folder):
         pytest.skip("only SQLite can be given a size")
