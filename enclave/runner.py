@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 from attest.errors import BadInput, Refused
 from attest.files import allow_more_open_files
@@ -14,18 +14,21 @@ from attest.net.proxy import Proxy
 from enclave.backends import Launch, plan_launch
 from enclave.bundle.stage import StagedBundle, stage
 from enclave.config import BundleConfig
-from enclave.control.live import LiveRun
 from enclave.control.registry import Registry
-from enclave.dev.client import DevelopmentOwner
 from enclave.gateway import ConnectTo
 from enclave.home import state_folder
 from enclave.host import Enrolment, Host
-from enclave.pool import Pool
-from enclave.run.brokers import parse_broker_url
-from enclave.run.instance import Instance, Site
+from enclave.run.addresses import parse_broker_url
+from enclave.run.boot import Site, boot
 from enclave.run.mounts import host_mounts
 from enclave.run.report import Result
 from enclave.run.request import Request, RunOptions
+
+if TYPE_CHECKING:
+    from enclave.control.live import LiveRun
+    from enclave.dev.client import DevelopmentOwner
+    from enclave.pool import Pool
+    from enclave.run.instance import Instance
 
 PathLike = str | os.PathLike[str]
 Mounts = Mapping[str, Path]  # host folders, by their path in the manifest
@@ -64,7 +67,11 @@ class Runner:
             raise BadInput("The development broker has its own relay.", "Leave out --relay.")
         self._home = Path(home).absolute() if home else state_folder()
         self._proxy = Proxy.choose(proxy, no_proxy)
-        self._owner = DevelopmentOwner(self._home, connect_to, self._proxy) if dev else None
+        self._owner: DevelopmentOwner | None = None
+        if dev:
+            from enclave.dev import client
+
+            self._owner = client.DevelopmentOwner(self._home, connect_to, self._proxy)
         urls = [brokers] if isinstance(brokers, str) else brokers
         self._brokers = [parse_broker_url(url) for url in urls]
         urls = [relays] if isinstance(relays, str) else relays
@@ -116,15 +123,17 @@ class Runner:
         run.add_done_callback(self._runs.discard)
         return await run
 
-    def pool(self, bundle: PathLike, *, size: int, mounts: Mounts | None = None) -> Pool:
+    def pool(self, bundle: PathLike, *, size: int, mounts: Mounts | None = None) -> "Pool":
         """Keep `size` enclaves booted: `async with runner.pool(...) as pool: await pool.run()`."""
+        from enclave.pool import Pool
+
         return Pool(lambda: self._launch(Path(bundle), mounts or {}), self._serve, size)
 
-    def runs(self) -> list[LiveRun]:
+    def runs(self) -> list["LiveRun"]:
         """This runner's live runs, and its pools' enclaves. Each can be killed, or lose a rule."""
         return self._registry.runs()
 
-    async def _serve(self, instance: Instance, request: Request) -> Result:
+    async def _serve(self, instance: "Instance", request: Request) -> Result:
         request.check(instance.config)
         if self._owner:
             if request.job is not None:
@@ -158,7 +167,7 @@ class Runner:
         return await instance.serve(request, request.job_id)
 
     @asynccontextmanager
-    async def _launch(self, bundle: Path, mounts: Mounts) -> AsyncIterator[Instance]:
+    async def _launch(self, bundle: Path, mounts: Mounts) -> AsyncIterator["Instance"]:
         async with AsyncExitStack() as stack:
             began = time.monotonic()
             staging = stage(bundle)
@@ -191,11 +200,14 @@ class Runner:
                 rooms=rooms,
                 porter=porter,
             )
-            instance = Instance(staged.config, launch, site)
+            guest = await stack.enter_async_context(boot(staged.config, launch, site))
+            from enclave.run.instance import Instance  # while the guest boots
+
+            instance = Instance(staged.config, launch, site, guest)
             instance.supervisor.record("measured", measuring)
-            await stack.enter_async_context(instance.launched())
+            await stack.enter_async_context(instance.answering())
             await stack.enter_async_context(self._registry.holding(instance.live, staged))
-            await host.prepare(tpm=staged.config.tpm)  # while the guest boots
+            await host.prepare(tpm=staged.config.tpm)
             yield instance
 
     async def _host_for(self, config: BundleConfig, launch: Launch) -> Host:

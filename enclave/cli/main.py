@@ -10,8 +10,10 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from attest.errors import BadInput, Problem, Refused
 from enclave.cli.output import say, show_json
@@ -44,17 +46,43 @@ _YOUNG_OBJECTS = 50_000
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # argparse makes a formatter for each argument, and imports `shutil` to give it a width.
+        super().__init__(formatter_class=partial(argparse.HelpFormatter, width=80), **options)
+
+    def format_help(self) -> str:
+        self.formatter_class = argparse.HelpFormatter
+        return super().format_help()
+
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message}.", f"See `{self.prog} --help`.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if argv is None:  # the process is ours: spare its imports, and its exit, the collector's walks
-        gc.set_threshold(_YOUNG_OBJECTS)
-        atexit.register(gc.freeze)
+    """Without `argv` the process is ours, and must exit with the code that this returns."""
+    if argv is not None:
+        return _guarded(list(argv), is_ours=False)
+    gc.set_threshold(_YOUNG_OBJECTS)  # spares the imports the collector's walks
+    words, codes = sys.argv[1:], list[int]()
+    atexit.register(gc.freeze)
+    if words[:1] == ["run"]:
+        atexit.register(_leave, codes)  # before any other handler, and so called after them
+    codes.append(_guarded(words, is_ours=True))
+    return codes[0]
+
+
+def _leave(codes: list[int]) -> None:
+    """Python would go on to take its modules apart, which is a twentieth of a short run."""
+    with suppress(OSError, ValueError):  # and then it is for Python to complain
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        if codes:
+            os._exit(codes[0])
+
+
+def _guarded(words: list[str], *, is_ours: bool) -> int:
     try:
-        if argv is None and words[:1] == ["run"] and "--dev" in _own_words(words):
+        if is_ours and words[:1] == ["run"] and "--dev" in _own_words(words):
             from enclave.dev.process import start_ahead
 
             start_ahead()

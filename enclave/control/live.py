@@ -9,7 +9,7 @@ from attest.net.hosts import authority, canonical_host
 from enclave.backends import Launch
 from enclave.config import BundleConfig, NetworkRule
 from enclave.control.channel import RunInfo
-from enclave.gateway import Gateway
+from enclave.gateway.server import Gateway
 from enclave.jail.running import Jail
 from enclave.run.audit import Recorder
 from enclave.run.report import Ending

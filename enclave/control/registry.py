@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from enclave.bundle.stage import StagedBundle
 from enclave.control.channel import name_prefix, peer_of
-from enclave.control.live import LiveRun
 from enclave.run.report import Ending
 
 if TYPE_CHECKING:
+    from enclave.control.live import LiveRun
     from enclave.control.monitor import Monitor
 
 __all__ = ["Registry"]
@@ -52,11 +52,11 @@ class Registry:
         finally:
             self._listener.close()
 
-    def runs(self) -> list[LiveRun]:
+    def runs(self) -> list["LiveRun"]:
         return [run for run in self._runs if not run.jail.has_ended]
 
     @asynccontextmanager
-    async def holding(self, run: LiveRun, bundle: StagedBundle) -> AsyncIterator[None]:
+    async def holding(self, run: "LiveRun", bundle: StagedBundle) -> AsyncIterator[None]:
         """List the run, and watch it for drift, while the block lasts."""
         self._runs.append(run)
         watching = asyncio.create_task(self._watch(run, bundle))
@@ -66,7 +66,7 @@ class Registry:
             self._runs.remove(run)
             watching.cancel()
 
-    async def _watch(self, run: LiveRun, bundle: StagedBundle) -> None:
+    async def _watch(self, run: "LiveRun", bundle: StagedBundle) -> None:
         # Ids are random, so runs that start together are looked at in turn.
         await asyncio.sleep(MONITOR_SECONDS * (0.5 + int(run.id[:2], 16) / 256))
         try:

@@ -13,11 +13,9 @@ from enclave.denials.events import Event, Kind
 from enclave.gateway.plan import NetworkPlan
 from enclave.gateway.reserved import STAND_INS
 from enclave.guest import layout
-from enclave.jail.spec import Listen
 
-__all__ = ["LISTENER", "GuestReports", "settings"]
+__all__ = ["GuestReports", "settings"]
 
-LISTENER = Listen(*layout.RUNNER_ADDRESS, udp=True)
 MAX_REPORT_BYTES = 4200
 # The kernel drops what a flood sends beyond these, so it costs the runner little.
 REPORTS_PER_TURN = 100

@@ -3,6 +3,5 @@
 from attest.net.connect_to import ConnectTo
 from enclave.gateway.events import NetworkEvent, NetworkUsage
 from enclave.gateway.plan import NetworkPlan
-from enclave.gateway.server import Gateway
 
-__all__ = ["ConnectTo", "Gateway", "NetworkEvent", "NetworkPlan", "NetworkUsage"]
+__all__ = ["ConnectTo", "NetworkEvent", "NetworkPlan", "NetworkUsage"]

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 import msgspec
 
-from enclave.gateway import Gateway
+from enclave.gateway.server import Gateway
 from enclave.jail.limits import sampled_every
 from enclave.jail.running import Jail
 from enclave.jail.spec import Exit

@@ -1,38 +1,23 @@
-"""The broker as the runner sees it: addresses to forward to, and two questions to ask."""
+"""The two questions that the runner itself asks a broker."""
 
 import asyncio
 import socket
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
-from attest.errors import BadInput, Unavailable
+from attest.errors import Unavailable
 from attest.identity import BrokerIdentity
 from attest.net.proxy import Proxy
 from attest.wire import kbs
 from enclave.gateway.dial import Dialler
 from enclave.guest.broker import BrokerConnection, pinned_context
 from enclave.guest.failures import Failure
+from enclave.run.addresses import Address
 from enclave.run.report import Ending
-
-Address = tuple[str, int]
 
 _TIMEOUT = 5.0
 _RECEIPT_PAUSES = (0, 0.2, 0.5, 1, 2, 4)
 _MAX_REPLY_BYTES = 17 * 1024 * 1024  # a receipt, as a JSON string
-
-
-def parse_broker_url(url: str, what: str = "broker") -> Address:
-    try:
-        parts = urlsplit(url if "://" in url else f"https://{url}")
-        extras = parts.path.strip("/") or parts.query or parts.fragment or parts.username
-        if parts.scheme == "https" and parts.hostname and parts.port != 0 and not extras:
-            return parts.hostname, parts.port or 443
-    except ValueError:
-        pass
-    raise BadInput(
-        f"--{what} is not a {what}'s address.", "Write it as https://HOST:PORT, with nothing else."
-    )
 
 
 async def ask_about_lease(

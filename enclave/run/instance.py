@@ -3,104 +3,49 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-from attest.net.proxy import Proxy
 from enclave.backends import Launch
 from enclave.config import BundleConfig
 from enclave.control.live import LiveRun
 from enclave.denials import hook
-from enclave.gateway import ConnectTo, Gateway, NetworkEvent, NetworkPlan
-from enclave.guest import layout
-from enclave.host import Host
-from enclave.jail.launch import start_jail
-from enclave.jail.running import Jail
-from enclave.jail.spec import Exit, JailSpec, Listen, Mount
-from enclave.limits.defaults import jail_defaults
+from enclave.gateway import NetworkEvent
+from enclave.gateway.server import Gateway
+from enclave.jail.spec import Exit
 from enclave.limits.keeper import Keeper
 from enclave.run.audit import Recorder
-from enclave.run.brokers import Address
-from enclave.run.console import Console
+from enclave.run.boot import CONTROL, REPORTS, Booting, Site
 from enclave.run.control import ControlEndpoint
 from enclave.run.report import EXIT_CODES, Ending, Report, Result, exit_code
 from enclave.run.request import Request
 from enclave.run.supervisor import Supervisor
 
-if TYPE_CHECKING:
-    from enclave.room.service import Rooms
-    from enclave.sealed.porter import Porter
-
-SEALING_SECONDS = 30.0  # beyond the agent's grace, for a guest that has outputs to seal
-
-
-class Site(msgspec.Struct, frozen=True, kw_only=True):
-    """What the host adds to a bundle. None of it is measured, and none of it allows anything."""
-
-    host: Host
-    brokers: Sequence[Address]
-    relays: Sequence[Address]  # none means the brokers themselves
-    mounts: Sequence[Mount]
-    connect_to: Sequence[ConnectTo]
-    waive: frozenset[str]
-    proxy: Proxy | None = None
-    rooms: "Rooms | None" = None
-    porter: "Porter | None" = None
-
 
 class Instance:
-    def __init__(self, config: BundleConfig, launch: Launch, site: Site) -> None:
+    def __init__(self, config: BundleConfig, launch: Launch, site: Site, guest: Booting) -> None:
         self.id = os.urandom(6).hex()
         self.config = config
         self.measurement = launch.measurement
-        self.supervisor = Supervisor(config, launch, site.host, site.brokers, site.proxy)
+        self.supervisor = Supervisor(
+            config, launch, site.host, site.brokers, site.proxy, guest.began
+        )
         self._launch = launch
         self._site = site
+        self._jail, self._console = guest.jail, guest.console
+        self._network, self._grace = guest.network, guest.grace
         self.recorder = Recorder(self.id, config)
         self._broker_trouble = ""
         self.porter = site.porter
-        has_outputs = bool(site.porter and site.porter.outputs)
-        self._grace = layout.GRACE_SECONDS + SEALING_SECONDS * has_outputs
 
     @asynccontextmanager
-    async def launched(self) -> AsyncIterator[None]:
-        """The guest boots, then waits: it attests and runs the agent only once it has an order."""
-        site, launch = self._site, self._launch
-        network = NetworkPlan(self.config.network)
-        control = Listen(*layout.RUNNER_ADDRESS)
-        stderr = [Listen(*layout.STDERR_ADDRESS)] if launch.library_os else []
-        calls = [each.listener for each in (site.rooms, site.porter) if each]
-        host_folders = [
-            msgspec.structs.replace(mount, target=launch.host_folders + mount.target)
-            for mount in site.mounts
-        ]
+    async def answering(self) -> AsyncIterator[None]:
+        """The guest attests and runs the agent only once it has an order."""
+        site, launch, network = self._site, self._launch, self._network
         async with AsyncExitStack() as stack:
-            self._console = Console()
-            stack.callback(self._console.close)
-            spec = JailSpec(
-                launch.argv,
-                env=launch.env,
-                cwd=launch.cwd,
-                mounts=[*launch.mounts, *host_folders],
-                limits=self.config.limits,
-                defaults=jail_defaults(),
-                files=network.files,
-                in_memory=[] if launch.library_os else [each.path for each in self.config.sealed],
-                listeners=[control, *stderr, *calls, hook.LISTENER, *network.listeners],
-                stdin=self._console.stdin.theirs,
-                stdout=self._console.stdout.theirs,
-                stderr=self._console.stderr.theirs,
-                waive=site.waive,
-                grace=self._grace,
-                hold_clock=True,
-            )
-            self._jail: Jail = await stack.enter_async_context(start_jail(spec))
-            self._console.handed_over()
-            for listener in stderr:
-                self._console.take_stderr_from(self._jail.sockets[listener])
             gateway = Gateway(
                 network,
                 {listener: self._jail.sockets[listener] for listener in network.listeners},
@@ -113,7 +58,7 @@ class Instance:
                 on_event=self._note,
             )
             await stack.enter_async_context(gateway)
-            line, record = self._jail.sockets[hook.LISTENER], self.recorder.record
+            line, record = self._jail.sockets[REPORTS], self.recorder.record
             reports = hook.GuestReports(line, self.config, network, gateway.host_at, record)
             self._reports = stack.enter_context(reports)
             self.live = LiveRun(
@@ -122,7 +67,7 @@ class Instance:
             self._keeper = Keeper(self._jail, gateway, self._console, self.live.halt)
             stack.callback(self._keeper.close)
             await stack.enter_async_context(
-                ControlEndpoint(self._jail.sockets[control], self.supervisor.answer)
+                ControlEndpoint(self._jail.sockets[CONTROL], self.supervisor.answer)
             )
             if porter := site.porter:
                 await stack.enter_async_context(porter.serving(self._jail.sockets[porter.listener]))

@@ -5,14 +5,16 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, TypedDict
+from typing import TYPE_CHECKING, BinaryIO, TypedDict
 
 import msgspec
 
 from attest.errors import BadInput
 from enclave.config import BundleConfig
-from enclave.control.live import LiveRun
 from enclave.run.report import Step
+
+if TYPE_CHECKING:
+    from enclave.control.live import LiveRun
 
 MAX_ARGUMENT_BYTES = 128 * 1024
 
@@ -29,7 +31,7 @@ class RunOptions(TypedDict, total=False):
     audit: BinaryIO | None  # takes the run's events, as OCSF JSON lines
     stop: asyncio.Event  # once set, the agent gets SIGTERM, and SIGKILL after a grace period
     on_step: Callable[[Step], None] | None
-    on_launch: Callable[[LiveRun], None] | None  # is given the run, before its agent starts
+    on_launch: Callable[["LiveRun"], None] | None  # is given the run, before its agent starts
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,7 +48,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     audit: BinaryIO | None = None
     stop: asyncio.Event = msgspec.field(default_factory=asyncio.Event)
     on_step: Callable[[Step], None] | None = None
-    on_launch: Callable[[LiveRun], None] | None = None
+    on_launch: Callable[["LiveRun"], None] | None = None
 
     def __repr__(self) -> str:
         return f"Request(args={self.args!r}, secrets={list(self.secrets)})"

@@ -12,7 +12,8 @@ from enclave.config import BundleConfig
 from enclave.denials.events import as_text
 from enclave.host import Host
 from enclave.run import control
-from enclave.run.brokers import Address, ask_about_lease, fetch_receipt
+from enclave.run.addresses import Address
+from enclave.run.brokers import ask_about_lease, fetch_receipt
 from enclave.run.closure import Closure
 from enclave.run.lease import LeaseWatch
 from enclave.run.lifecycle import TRANSITIONS, State
@@ -30,7 +31,8 @@ class Supervisor:
         launch: Launch,
         host: Host,
         brokers: Sequence[Address],
-        proxy: Proxy | None = None,
+        proxy: Proxy | None,
+        began: float,
     ) -> None:
         self._config = config
         self._launch = launch
@@ -40,7 +42,7 @@ class Supervisor:
         self._first_pcrs: list[str] = []
         loop = asyncio.get_running_loop()
         self._order: asyncio.Future[dict[str, Any]] = loop.create_future()
-        self._began = time.monotonic()
+        self._began = began
         self.state = State.BOOTING
         self.lease = LeaseWatch(config.broker, launch.measurement)
         self.closure = Closure(config.broker)

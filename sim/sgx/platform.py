@@ -21,6 +21,7 @@ SIMULATED_MRSIGNER = b"simulated signer".ljust(32, b"\0")
 _REPORT = struct.Struct("<16s32xQQ32s32x32s96xHH60x64s")  # sgx_report_body_t
 _INITTED, _DEBUG, _MODE64BIT = 0x01, 0x02, 0x04
 _XFRM_X87_SSE = 0x03
+_ECDSA = ec.ECDSA(hashes.SHA256())  # the first one imports more, which must not hold up a quote
 
 _Stored = TypeVar("_Stored")
 
@@ -92,7 +93,7 @@ def enclave_report(
 
 
 def sign(key: ec.EllipticCurvePrivateKey, message: bytes) -> bytes:
-    r, s = decode_dss_signature(key.sign(message, ec.ECDSA(hashes.SHA256())))
+    r, s = decode_dss_signature(key.sign(message, _ECDSA))
     return r.to_bytes(32) + s.to_bytes(32)
 
 

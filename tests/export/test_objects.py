@@ -16,7 +16,7 @@ from enclave.export.kubernetes.broker import broker_objects
 from enclave.export.kubernetes.common import object_name
 from enclave.export.kubernetes.files import write_objects
 from enclave.guest.layout import GRACE_SECONDS
-from enclave.run.instance import SEALING_SECONDS
+from enclave.run.boot import SEALING_SECONDS
 from tests.export.support import (
     EVERYTHING,
     MIB,

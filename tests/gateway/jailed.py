@@ -6,7 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from enclave.gateway import ConnectTo, Gateway, NetworkPlan
+from enclave.gateway import ConnectTo, NetworkPlan
+from enclave.gateway.server import Gateway
 from enclave.jail.launch import start_jail
 from enclave.jail.spec import JailSpec, Mount
 

@@ -6,8 +6,9 @@ import ssl
 import struct
 from contextlib import ExitStack, asynccontextmanager, suppress
 
-from enclave.gateway import ConnectTo, Gateway, NetworkPlan
+from enclave.gateway import ConnectTo, NetworkPlan
 from enclave.gateway.plan import RESOLVER
+from enclave.gateway.server import Gateway
 
 
 class Harness:

@@ -8,7 +8,7 @@ from attest.net.public import GLOBAL_IPV6, SPECIAL_IPV4, SPECIAL_IPV6
 from enclave.config import BundleConfig, NetworkRule
 from enclave.export import places
 from enclave.export.kubernetes.common import BROKER_LABELS, Cluster, Object
-from enclave.run.brokers import parse_broker_url
+from enclave.run.addresses import parse_broker_url
 
 __all__ = ["egress_rules"]
 

@@ -11,7 +11,7 @@ from attest.net.hosts import authority
 from attest.net.proxy import Proxy
 from enclave.bundle.archive import Bundle
 from enclave.export.kubernetes.common import Cluster, object_name, service_host
-from enclave.run.brokers import parse_broker_url
+from enclave.run.addresses import parse_broker_url
 
 __all__ = ["add_options", "read_options"]
 
