@@ -27,6 +27,7 @@ MAX_REMEMBERED = 4096
 
 _WRITING = posix.O_WRONLY | posix.O_RDWR | posix.O_CREAT | posix.O_TRUNC
 _INTERNET, _UNIX, _DATAGRAMS = (2, 10), 1, 2  # AF_INET and AF_INET6; AF_UNIX; SOCK_DGRAM
+_FREQUENT = {"open", "os.remove"}  # events whose one path comes first
 _EMFILE = 24
 _HTTPS_PORT = 443
 _FIRST_EPHEMERAL_PORT = 32768
@@ -47,6 +48,10 @@ _told: "set[tuple[str, int, str]]" = set()
 
 def _hook(event: str, arguments: "Arguments") -> None:
     if event in _WATCHED:
+        if event in _FREQUENT:  # settled here when all is allowed, since a call costs as much again
+            path = arguments[0] if arguments else None
+            if type(path) is str and path.startswith(_writable) and ".." not in path:
+                return
         try:  # noqa: SIM105 (contextlib is not built in)
             _WATCHED[event](arguments)
         except Exception:  # noqa: BLE001, S110 (it would be raised in the agent)
@@ -74,7 +79,7 @@ def _opening(arguments: "Arguments") -> None:
     if not flags & _WRITING:
         if not (type(path) is str and path.startswith(_readable) and ".." not in path):
             _check("read", path)
-    elif not (type(path) is str and path.startswith(_writable) and ".." not in path):
+    else:
         # The event of `os.open`, which has no mode, leaves out its `dir_fd`.
         _check("write", path, from_here=mode is not None, even_if_there=True)
 
