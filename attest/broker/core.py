@@ -56,6 +56,11 @@ class Core:
     def now(self) -> datetime:
         return datetime.fromtimestamp(self.clock(), UTC)
 
+    @property
+    def has_vault(self) -> bool:
+        """As last read."""
+        return bool(self._settings and self._settings.vault)
+
     def record(
         self,
         db: Queries,

@@ -16,7 +16,7 @@ from attest.broker.jobs import Job
 from attest.broker.leases import Lease
 from attest.broker.messages import Hello, decode
 from attest.broker.refusals import StrangerLog
-from attest.broker.secrets import SecretSource, unset
+from attest.broker.secrets import SecretSource, are_stored, stored_version, unset
 from attest.broker.store import Queries
 from attest.errors import Problem, Refused
 from attest.policy import Facts, Grant, knows_code
@@ -67,9 +67,8 @@ class Exchange:
         try:
             enclave = attempt.enclave = await self._appraiser.enclave(await read(), challenge.nonce)
             facts = attempt.facts = await self._appraiser.with_tpm(enclave, challenge.nonce)
-            # A first look, so that the source of secrets hears only of requests that policy allows.
-            _, asked, _ = await core.store.read(lambda db: self._judge(db, attempt, enclave, facts))
-            versions = await self._versions(asked, enclave.wish.job)
+            stored = are_stored(core, self._secrets)
+            versions = None if stored else await self._versions(attempt, enclave, facts)
             return await core.store.write(
                 lambda db: self._admit(db, attempt, enclave, facts, versions)
             )
@@ -115,11 +114,17 @@ class Exchange:
             (each.max_leases or 0 for each in grants if each.agent == facts.agent), default=0
         )
 
-    async def _versions(self, facts: Facts, job: str | None) -> dict[str, int]:
-        versions = {}
-        for name in facts.secrets:
-            if (version := await self._secrets.version(facts.agent, name, job)) is None:
-                raise unset(facts.agent, name)
+    async def _versions(
+        self, attempt: _Attempt, enclave: VerifiedEnclave, facts: Facts
+    ) -> dict[str, int]:
+        """After a first look, so that another service hears only of requests that policy allows."""
+        _, asked, _ = await self._core.store.read(
+            lambda db: self._judge(db, attempt, enclave, facts)
+        )
+        versions, job = {}, enclave.wish.job
+        for name in asked.secrets:
+            if (version := await self._secrets.version(asked.agent, name, job)) is None:
+                raise unset(asked.agent, name)
             versions[name] = version
         return versions
 
@@ -129,12 +134,14 @@ class Exchange:
         attempt: _Attempt,
         enclave: VerifiedEnclave,
         facts: Facts,
-        versions: Mapping[str, int],
+        versions: Mapping[str, int] | None,  # None if the store has them
     ) -> dict[str, object]:
         """The decision that counts: one transaction with the nonce, the lease and the record."""
         core, now = self._core, round(self._core.clock(), 3)
         attempt.challenge.burn(db, now)
         renewed, facts, grants = self._judge(db, attempt, enclave, facts)
+        if versions is None:
+            versions = {name: stored_version(core, db, facts.agent, name) for name in facts.secrets}
         lease = Lease(
             id=renewed.id if renewed else os.urandom(16).hex(),
             key=enclave.key,

@@ -8,7 +8,7 @@ from attest.broker import leases, relaying, results
 from attest.broker.core import Core, digest
 from attest.broker.leases import Lease
 from attest.broker.refusals import StrangerLog
-from attest.broker.secrets import SecretSource, unset
+from attest.broker.secrets import SecretSource, SecretValue, are_stored, stored_value, unset
 from attest.broker.store import Queries
 from attest.errors import Refused
 from attest.wire import jwe
@@ -43,19 +43,23 @@ class Holders:
                 )
             relaying.require_releasable(core, db, agent, name)
 
+        def release(db: Queries) -> SecretValue:
+            judge(db, lease := leases.reload(db, seen))  # another source may have taken seconds
+            secret = fetched or stored_value(core, db, agent, name)
+            # The same version, to the same key, is the same release.
+            if lease.held.get(name) != secret.version:
+                lease.hold(db, name, secret.version)
+                record(core, db, caller, lease, "release", {"secrets": {name: secret.version}})
+            return secret
+
         async with self._holding(caller, "release") as seen:
-            await leases.once_rated(core, seen, core.store.read, lambda db: judge(db, seen))
-            if (secret := await self._secrets.read(agent, name, seen.job)) is None:
-                raise unset(agent, name)
-
-            def note(db: Queries) -> None:
-                judge(db, lease := leases.reload(db, seen))  # the source may have taken seconds
-                # The same version, to the same key, is the same release.
-                if lease.held.get(name) != secret.version:
-                    lease.hold(db, name, secret.version)
-                    record(core, db, caller, lease, "release", {"secrets": {name: secret.version}})
-
-            await leases.once_rated(core, seen, core.store.write, note)  # durable before it leaves
+            fetched = None
+            if not are_stored(core, self._secrets):
+                await leases.once_rated(core, seen, core.store.read, lambda db: judge(db, seen))
+                if (fetched := await self._secrets.read(agent, name, seen.job)) is None:
+                    raise unset(agent, name)
+            # The record is durable before the secret leaves.
+            secret = await leases.once_rated(core, seen, core.store.write, release)
         return jwe.encrypt(secret.value, from_jwk(seen.key))
 
     async def relay_token(self, caller: Caller, name: str) -> dict[str, str]:

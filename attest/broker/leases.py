@@ -103,6 +103,8 @@ def end_matching(db: Queries, now: float, why: Callable[[Lease], Refused | None]
 
 def count_live(db: Queries, agent: str, now: float, enough: int) -> int:
     """Stop at `enough`, so that an agent with no cap pays nothing for having many leases."""
+    if not enough:
+        return 0
     [(count,)] = db.all(
         "SELECT COUNT(*) FROM "
         "(SELECT 1 FROM leases WHERE agent = ? AND live_until > ? LIMIT ?) AS live",

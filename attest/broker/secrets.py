@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 from attest.broker.core import Core
 from attest.broker.store import Queries
 from attest.broker.vault import Vault
-from attest.errors import Refused
+from attest.errors import Refused, Unavailable
 
 
 class SecretValue(NamedTuple):
@@ -43,16 +43,33 @@ class ConfiguredSecrets:
         return latest.version if latest else None
 
     async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None:
-        def stored(db: Queries) -> SecretValue | None:
-            if (version := _version(db, agent, name)) is None:
-                return None
-            return SecretValue(version, self._core.master.get(db, secret_label(agent, name)))
-
-        found = await self._core.store.read(lambda db: self._core.settings(db).vault or stored(db))
+        core = self._core
+        found = await core.store.read(
+            lambda db: core.settings(db).vault or _value(core, db, agent, name)
+        )
         if not isinstance(found, Vault):
             return found
         latest = await found.read(agent, name)
         return SecretValue(*latest) if latest else None
+
+
+def are_stored(core: Core, source: SecretSource) -> bool:
+    """As last read. If so, the transaction that allows a release can look its secret up too."""
+    return isinstance(source, ConfiguredSecrets) and not core.has_vault
+
+
+def stored_version(core: Core, db: Queries, agent: str, name: str) -> int:
+    _require_no_vault(core, db)
+    if (version := _version(db, agent, name)) is None:
+        raise unset(agent, name)
+    return version
+
+
+def stored_value(core: Core, db: Queries, agent: str, name: str) -> SecretValue:
+    _require_no_vault(core, db)
+    if (secret := _value(core, db, agent, name)) is None:
+        raise unset(agent, name)
+    return secret
 
 
 def unset(agent: str, name: str) -> Refused:
@@ -65,6 +82,17 @@ def unset(agent: str, name: str) -> Refused:
 
 def secret_label(agent: str, name: str) -> str:
     return f"secret/{agent}/{name}"
+
+
+def _require_no_vault(core: Core, db: Queries) -> None:
+    if core.settings(db).vault:
+        raise Unavailable("The broker's source of secrets has just changed.", "Try again.")
+
+
+def _value(core: Core, db: Queries, agent: str, name: str) -> SecretValue | None:
+    if (version := _version(db, agent, name)) is None:
+        return None
+    return SecretValue(version, core.master.get(db, secret_label(agent, name)))
 
 
 def _version(db: Queries, agent: str, name: str) -> int | None:

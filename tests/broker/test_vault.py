@@ -64,6 +64,15 @@ async def test_versions_follow_vault(site, vault):
             await site.running()
 
 
+async def test_a_broker_that_has_yet_to_hear_of_vault_releases_no_stored_value(
+    site, vault, monkeypatch
+):
+    guest = await site.running()
+    monkeypatch.setattr(type(site.broker.core), "has_vault", False)
+    await outage(guest.secret(), "source of secrets has just changed")
+    await outage(guest.attest(), "source of secrets has just changed")
+
+
 async def test_an_outage_is_no_refusal(site, vault, monkeypatch):
     guest = await site.running()
     await guest.secret()
