@@ -116,7 +116,7 @@ def client_failure(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     reason = getattr(error, "certificate_error", None) or getattr(error, "os_error", None)
-    return str(reason or type(error).__name__)
+    return str(reason or "") or type(reason or error).__name__
 
 
 def first_not_public(found: Sequence[str]) -> str | None:

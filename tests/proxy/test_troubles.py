@@ -95,3 +95,14 @@ async def test_an_agents_slow_look_ups_cannot_crowd_out_the_address_check(monkey
             return_exceptions=True,
         )
     assert (type(last), heard) == (Refused, [])
+
+
+async def test_a_server_that_hangs_up_in_the_handshake_is_given_a_reason():
+    async def hang_up(reader, writer):
+        await reader.read(65536)
+        writer.close()
+
+    async with await asyncio.start_server(hang_up, "127.0.0.1", 0) as server:
+        url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        with pytest.raises(Unavailable, match=r": Connection ?[Rr]eset"):
+            await client.fetch(url, "/", ssl.create_default_context())
