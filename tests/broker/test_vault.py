@@ -64,6 +64,20 @@ async def test_versions_follow_vault(site, vault):
             await site.running()
 
 
+async def test_the_same_version_from_another_source_is_another_release(site, vault):
+    guest, source = await site.running(), VaultSource(url=vault.url, token=vault.token)
+    for chosen, value, releases in [
+        (source, b"first", 1),
+        (source, b"first", 1),  # as when only its token changes
+        (None, VALUE, 2),
+        (source, b"first", 3),
+    ]:
+        await site.broker.set_secret_source(chosen)
+        assert await guest.secret() == value
+        noted = [each["details"] for each in await site.records() if each["action"] == "release"]
+        assert [each["secrets"] for each in noted] == [{"key": 1}] * releases
+
+
 async def test_a_broker_that_has_yet_to_hear_of_vault_releases_no_stored_value(
     site, vault, monkeypatch
 ):

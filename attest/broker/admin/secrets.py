@@ -2,6 +2,7 @@
 
 import msgspec
 
+from attest.broker import leases
 from attest.broker.admin.base import AdminBase, changes, checked, reads
 from attest.broker.secrets import secret_label
 from attest.broker.store import Queries, mark_changed, put_setting
@@ -22,17 +23,17 @@ class SecretAdmin(AdminBase):
     @changes
     async def set_secret_source(self, source: VaultSource | None) -> None:
         """Take every value from this Vault or, with None, from the store again."""
-        url = None
-        if source:
-            vault = Vault(source)
+        vault = Vault(source) if source else None
+        if vault:
             await vault.children()  # or a slip here would let every lease lapse
-            url = vault.url
 
         def put(db: Queries) -> None:
+            if _place(self.core.settings(db).vault) != _place(vault):
+                leases.forget_versions(db, self.core.clock())
             self.core.master.put(db, LABEL, msgspec.json.encode(source))
             put_setting(db, LABEL, "vault" if source else "store")
             mark_changed(db)
-            self._record(db, "set-secret-source", url=url)
+            self._record(db, "set-secret-source", url=vault and vault.url)
 
         await self.core.store.write(put)
 
@@ -108,3 +109,7 @@ class SecretAdmin(AdminBase):
 
 def _label(agent: str, name: str) -> str:
     return secret_label(checked(NAME, agent, "agent"), checked(NAME, name, "name"))
+
+
+def _place(vault: Vault | None) -> tuple[str, str] | None:
+    return (vault.url, vault.path("", "")) if vault else None
