@@ -130,6 +130,7 @@ class SqliteStore:
 
     def _make_durable(self) -> None:
         began = time.monotonic()
+        self._disk_is_quick = False  # one that fails may take long over it, every time
         self._writer.raw.commit()
         self._disk_is_quick = time.monotonic() - began < _QUICK_COMMIT
 

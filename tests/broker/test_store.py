@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import sqlite3
 import threading
 
 import pytest
@@ -92,6 +93,28 @@ async def test_only_a_quick_disk_holds_up_the_event_loop(site, monkeypatch, limi
     connection.set_trace_callback(lambda sql: threads.update({sql: threading.get_ident()}))
     assert await (await site.running()).secret() == VALUE
     assert (threads["COMMIT"] == threading.get_ident()) == on_the_loop
+
+
+async def test_a_disk_that_fails_is_not_taken_for_a_quick_one(site, monkeypatch):
+    if is_postgres(site.folder):
+        pytest.skip("only SQLite commits in this process")
+    monkeypatch.setattr(sqlite, "_QUICK_COMMIT", 3600)
+    write, threads = site.broker.core.store.write, []
+    connection = await write(lambda db: db.raw)
+
+    def refuse_commits(action, word, *_):
+        if (action, word) != (sqlite3.SQLITE_TRANSACTION, "COMMIT"):
+            return sqlite3.SQLITE_OK
+        threads.append(threading.get_ident())
+        return sqlite3.SQLITE_DENY
+
+    connection.set_authorizer(refuse_commits)
+    for _ in range(2):
+        with pytest.raises(Unavailable, match="not authorized"):
+            await write(store.mark_changed)
+    connection.set_authorizer(None)
+    assert [each == threading.get_ident() for each in threads] == [True, False]
+    assert await (await site.running()).secret() == VALUE
 
 
 async def test_no_secret_leaves_without_its_record(site):
