@@ -54,19 +54,22 @@ class Ledger:
 
     async def rules(self, call: Call) -> list[RelayRule]:
         """Those that hold now for the call's lease and secret, or else a refusal."""
+        rated = call.lease
         return await leases.once_rated(
-            self._core, call.lease, self._core.store.read, lambda db: self._rules(db, call)
+            self._core, rated, self._core.store.read, lambda db: self._rules(db, call, rated)
         )
 
-    def _rules(self, db: Queries, call: Call) -> list[RelayRule]:
-        lease = call.lease = leases.reload(db, call.lease)
+    def _rules(self, db: Queries, call: Call, rated: Lease) -> list[RelayRule]:
+        """`rated` has the newest rating, and after one try is no longer the call's own."""
+        lease = call.lease = leases.reload(db, rated)
         return relaying.rules_for(lease, leases.require_standing(self._core, db, lease), call.name)
 
     async def admit(self, call: Call, length: int) -> RelayRule:
         """The decision that counts: durable, with its charge and record, before the key leaves."""
+        rated = call.lease
 
         def work(db: Queries) -> tuple[RelayRule, int]:
-            rule = call.submit_to(self._rules(db, call))
+            rule = call.submit_to(self._rules(db, call, rated))
             relaying.require_no_budget_escaped(db, call.lease, call.name)
             (requests, size), (max_requests, max_bytes) = call.account.spent(db), call.limits
             if max_requests is not None and requests >= max_requests:
@@ -79,7 +82,7 @@ class Ledger:
             self._note_for_receipt(db, call, None)
             return rule, paid
 
-        rule, call.paid = await leases.once_rated(self._core, call.lease, self._spend, work)
+        rule, call.paid = await leases.once_rated(self._core, rated, self._spend, work)
         call.admitted = True
         return rule
 

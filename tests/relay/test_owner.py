@@ -8,8 +8,9 @@ import pytest
 from aiohttp import web
 
 from attest.broker import open_broker
-from attest.errors import BadInput, Unavailable
+from attest.errors import BadInput, Refused, Unavailable
 from attest.policy.edit import EMPTY_POLICY, grant_text
+from attest.relay.ledger import Ledger
 from enclave.simulation import load_vendor
 from tests.broker.harness import AGENT, MEASUREMENT, OTHER_MEASUREMENT, grant, refused
 from tests.relay.support import HOST, KEY, relaying, rule, token_of
@@ -260,3 +261,21 @@ async def test_a_tcb_downgrade_stops_calls(stage):
     worse = load_vendor(stage.folder).collateral(evaluation=2, tcb_status="OutOfDate")
     await stage.broker.import_collateral(worse.to_json())
     assert await stage.outcome() == "tcb-status"
+
+
+async def test_a_tcb_downgrade_stops_a_call_that_was_waiting_for_a_refund(stage, monkeypatch):
+    await stage.allow(max_requests=1)
+    assert await stage.outcome() == 200
+    worse = load_vendor(stage.folder).collateral(evaluation=2, tcb_status="OutOfDate")
+    spend, to_come = Ledger._spend, [worse]
+
+    async def downgraded_between_tries(ledger, work):
+        if to_come:
+            with pytest.raises(Refused, match="budget"):
+                await stage.broker.core.store.write(work)
+            await stage.broker.reset_budget(AGENT, "key")
+            await stage.broker.import_collateral(to_come.pop().to_json())
+        return await spend(ledger, work)
+
+    monkeypatch.setattr(Ledger, "_spend", downgraded_between_tries)
+    assert (await stage.outcome(), len(stage.upstream.seen)) == ("tcb-status", 1)
