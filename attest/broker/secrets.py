@@ -55,7 +55,7 @@ class ConfiguredSecrets:
 
 def are_stored(core: Core, source: SecretSource) -> bool:
     """As last read. If so, the transaction that allows a release can look its secret up too."""
-    return isinstance(source, ConfiguredSecrets) and not core.has_vault
+    return type(source) is ConfiguredSecrets and not core.has_vault
 
 
 def stored_version(core: Core, db: Queries, agent: str, name: str) -> int:
