@@ -33,12 +33,17 @@ def _owns(path: str) -> bool:
     if os.stat(path).st_uid != os.geteuid():
         return False
     # In a user namespace, an owner from outside it shows as `nobody`, who may be the runner too.
-    # The kernel knows better, and lets only the true owner open a file this way.
+    # The kernel knows better, and lets only the true owner open a file with O_NOATIME.
+    refusals = [_refusal(path, flags) for flags in (os.O_RDONLY, os.O_RDONLY | os.O_NOATIME)]
+    return refusals != [None, errno.EPERM]  # a refusal of both says nothing of the owner
+
+
+def _refusal(path: str, flags: int) -> int | None:
     try:
-        os.close(os.open(path, os.O_RDONLY | os.O_NOATIME))
-    except PermissionError as error:
-        return error.errno != errno.EPERM
-    return True
+        os.close(os.open(path, flags))
+    except OSError as error:
+        return error.errno
+    return None
 
 
 async def disown(program: int, mounts: Sequence[Mount]) -> None:

@@ -13,6 +13,7 @@ import pytest
 
 from enclave.jail import landlock
 from enclave.jail.bubblewrap import find_bubblewrap
+from enclave.jail.root import is_host_root
 from enclave.jail.spec import JailSpec, Listen, Mount
 from tests.jail.harness import MIB, SYSTEM, python, run, shell
 from tests.support import REPOSITORY
@@ -295,3 +296,13 @@ def test_the_true_owner_of_the_devices_is_known_though_a_namespace_calls_both_no
     command = [sys.executable, "-c", AS_NOBODY_IN_A_CONTAINER, user]
     said = subprocess.check_output(command, cwd=REPOSITORY, text=True)
     assert said.split() == ["True", str(user == "root")]
+
+
+def test_an_owner_who_may_not_open_the_devices_at_all_still_counts_as_their_owner(monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "refused")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "geteuid", lambda: os.stat(os.devnull).st_uid)
+        patch.setattr(os, "open", refuse)
+        assert is_host_root()
