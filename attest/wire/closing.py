@@ -12,6 +12,7 @@ CLOSING = "enclave-closing+jwt"  # its `typ`, for attest.wire.statements
 EXITED = "exited"
 RAISED = "raised"
 TERMINATED = "terminated"
+CRASHED = "crashed"  # of any signal but SIGTERM
 
 
 def closing_claims(
