@@ -81,7 +81,7 @@ class Closing(Part, frozen=True, kw_only=True):
     lease: Text
     job: Text | None
     manifest_sha256: Sha256
-    ending: Literal["exited", "raised", "terminated"]
+    ending: Literal["exited", "raised", "terminated", "crashed"]
     exit_status: Annotated[int, Meta(ge=0, le=255)]
     inputs: Digests
     outputs: Digests

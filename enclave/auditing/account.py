@@ -102,7 +102,12 @@ def concerns(verified: VerifiedReceipt) -> Iterator[str]:
 def outcome(receipt: Receipt) -> str:
     status = receipt.asserted.exit_status
     exited = "exited with a failure" if status else "finished normally"
-    how = {"exited": exited, "raised": "stopped on an error", "terminated": "was told to stop"}
+    how = {
+        "exited": exited,
+        "raised": "stopped on an error",
+        "terminated": "was told to stop",
+        "crashed": "crashed",
+    }
     return f"{how[receipt.asserted.ending]} (status {status})"
 
 

@@ -23,6 +23,7 @@ _ENDINGS = {
     "exited": "The agent exited with status {}",
     "raised": "The agent died of an exception",
     "terminated": "The agent was stopped, by SIGTERM or the time limit",
+    "crashed": "The agent crashed with status {}",
 }
 
 

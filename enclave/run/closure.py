@@ -28,6 +28,7 @@ class Closure:
         if claims["lease"] != lease:
             raise Refused("bad-closing", "The runner refuses this close: it is another run's.")
         self.countersignature, self._failures = countersignature, claims["failures"]
+        self._unclosed = None  # the broker came back
 
     def note(self, unclosed: control.Unclosed) -> None:
         self._unclosed = unclosed

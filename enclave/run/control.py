@@ -60,6 +60,7 @@ class Unclosed(_Message, tag="unclosed"):
     code: str
     cause: str
     whole: bool  # the guest's last work succeeded
+    statement: str = ""  # its signed closing statement, with which the run can close late
 
 
 class Stopped(_Message, tag="stopped"):
