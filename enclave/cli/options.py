@@ -8,7 +8,7 @@ from pathlib import Path
 from attest.errors import BadInput
 from attest.files import read_limited
 from attest.net.proxy import EXCEPTIONS_VARIABLE, URL_VARIABLE, Proxy
-from attest.wire.kbs import MAX_SECRET_BYTES
+from attest.secret_text import MAX_SAVED_BYTES
 from enclave.cli.output import say
 
 
@@ -50,8 +50,8 @@ def named_paths(texts: Iterable[str] | None, flag: str, form: str) -> dict[str, 
 
 
 def read_secrets(texts: Iterable[str] | None) -> dict[str, bytes]:
-    """The values that `--secret NAME=FILE` gives."""
+    """The files that `--secret NAME=FILE` names, as they were saved."""
     return {
-        name: read_limited(file, MAX_SECRET_BYTES, f"the secret {name!r}")
+        name: read_limited(file, MAX_SAVED_BYTES, f"the secret {name!r}")
         for name, file in named_paths(texts, "--secret", "NAME=FILE").items()
     }

@@ -9,7 +9,7 @@ from attest.broker.store import Queries, mark_changed, put_setting
 from attest.broker.vault import FIELD, LABEL, Vault, VaultSource
 from attest.errors import BadInput
 from attest.policy.keys import NAME
-from attest.wire.kbs import MAX_SECRET_BYTES
+from attest.secret_text import secret_from_saved
 
 
 class SecretStatus(msgspec.Struct, frozen=True):
@@ -38,14 +38,13 @@ class SecretAdmin(AdminBase):
         await self.core.store.write(put)
 
     @changes
-    async def set_secret(self, agent: str, name: str, value: bytes) -> int:
-        """Replace the value, and return its version. The old value is not kept."""
+    async def set_secret(self, agent: str, name: str, value: bytes, raw: bool = False) -> int:
+        """Replace the value, and return its version. The old value is not kept.
+
+        Unless `raw`, one line of text loses its byte-order mark and its line end.
+        """
         label = _label(agent, name)
-        if not 0 < len(value) <= MAX_SECRET_BYTES:
-            raise BadInput(
-                f"A secret must have from 1 to {MAX_SECRET_BYTES:,} bytes.",
-                "For more, release a key and pass the data encrypted under it." if value else "",
-            )
+        value = secret_from_saved(value, f"The secret {agent}/{name}", raw=raw)
 
         def put(db: Queries) -> int:
             self._require_store(db, agent, name)

@@ -1,12 +1,10 @@
 """secret set, list, delete and source."""
 
-import codecs
 from pathlib import Path
 
 from attest.broker.vault import VaultSource
 from attest.errors import BadInput
-from attest.inputs import decode_text
-from attest.wire.kbs import MAX_SECRET_BYTES
+from attest.secret_text import MAX_SAVED_BYTES
 from enclave.cli.broker.common import (
     Arguments,
     Commands,
@@ -29,7 +27,7 @@ def register(commands: Commands) -> None:
     # Caught here, because argparse would repeat a stray value in its error.
     parser.add_argument("stray", nargs="*", help="nothing: a value is never an argument")
     parser.add_argument(
-        "--raw", action="store_true", help="keep a single line's byte-order mark and line end"
+        "--raw", action="store_true", help="keep every byte, even a single line's end"
     )
     command(secret, "list", "show names and versions, never values", _list)
     parser = command(secret, "delete", "erase a secret's value", _delete)
@@ -67,8 +65,8 @@ async def _set(arguments: Arguments) -> None:
         )
     agent, name = _split(arguments.secret)
     async with connect(arguments) as admin:
-        value = read_private(f"Value of {agent}/{name}", MAX_SECRET_BYTES)
-        version = await admin.set_secret(agent, name, value if arguments.raw else _trimmed(value))
+        value = read_private(f"Value of {agent}/{name}", MAX_SAVED_BYTES)
+        version = await admin.set_secret(agent, name, value, raw=arguments.raw)
     report(arguments, f"Set {agent}/{name}, version {version}.", version=version)
 
 
@@ -92,9 +90,3 @@ def _split(typed: str) -> tuple[str, str]:
     if not slash:
         raise BadInput("A secret is named AGENT/NAME.", "Use the names in the agent's manifest.")
     return agent, name
-
-
-def _trimmed(value: bytes) -> bytes:
-    """One line of text loses what `echo` or an editor added. Anything else stays as it is."""
-    line = value.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
-    return line if b"\n" not in line and decode_text(line) is not None else value
