@@ -8,6 +8,7 @@ from attest.broker.messages import AdditionalEvidence, TpmEvidence, decode
 from attest.errors import BadInput, Refused
 from attest.sgx import VerifiedQuote
 from attest.tpm import VerifiedTpmQuote, verify_tpm_quote
+from attest.tpm.batch import root_of
 from attest.wire import kbs
 
 _enrolled_key = functools.lru_cache(maxsize=1024)(load_der_public_key)
@@ -43,7 +44,7 @@ def verify_bound_tpm(evidence: TpmEvidence, nonce: str, key: dict[str, str]) -> 
             sent.message,
             sent.signature,
             ak=_enrolled_key(evidence.ak_public),
-            nonce=kbs.tpm_qualifying_data(nonce, key),
+            nonce=root_of(kbs.tpm_qualifying_data(nonce, key), evidence.batch_path),
             pcrs={"sha256": dict(enumerate(map(bytes.fromhex, sent.pcrs)))},
             event_log=evidence.event_log,
         )

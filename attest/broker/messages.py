@@ -9,6 +9,7 @@ from attest.broker.store import T
 from attest.errors import Refused
 from attest.policy.model import NAME_PATTERN, PCR_COUNT
 from attest.tpm import MAX_INTERMEDIATES
+from attest.tpm.batch import HASH_BYTES, MAX_PATH_LENGTH
 from attest.wire import kbs
 
 ENROL_PATH = "/enclave/v1/enrol"
@@ -20,6 +21,7 @@ MAX_SECRETS = 256
 Name = Annotated[str, Meta(pattern=rf"\A{NAME_PATTERN}\Z")]
 Word = Annotated[str, Meta(pattern=r"\A[!-~]{1,256}\Z")]
 Blob = Annotated[bytes, Meta(max_length=16 * 1024)]  # base64 on the wire, like all bytes
+TreeHash = Annotated[bytes, Meta(min_length=HASH_BYTES, max_length=HASH_BYTES)]
 PcrValue = Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")]
 
 
@@ -58,6 +60,8 @@ class TpmEvidence(msgspec.Struct):
     ak_public: Blob
     tpm_quote: TpmQuote
     event_log: bytes | None = None
+    # From this attestation to what the TPM signed, if several shared the quote.
+    batch_path: Annotated[tuple[TreeHash, ...], Meta(max_length=MAX_PATH_LENGTH)] = ()
 
 
 class Wish(msgspec.Struct, forbid_unknown_fields=True):
