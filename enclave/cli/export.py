@@ -11,6 +11,7 @@ from enclave.cli.output import say, show, show_json, table
 from enclave.export import places
 from enclave.export.kubernetes import options
 from enclave.export.kubernetes.files import prerequisites, write_objects
+from enclave.private_paths import remember
 from enclave.release import VERSION
 
 
@@ -57,6 +58,8 @@ def _kubernetes(arguments: argparse.Namespace) -> None:
     bundle = read_bundle(arguments.bundle)
     cluster = options.read_options(arguments, bundle, VERSION)
     files = [str(path) for path in write_objects(bundle, cluster, arguments.output)]
+    for file in files:
+        remember(file, "output")
     needs = prerequisites(bundle.config, cluster)
     warnings = []
     if "@" not in cluster.broker_image:

@@ -22,6 +22,7 @@ from attest.inputs import decode_certificates, decode_text
 from attest.net.proxy import Proxy
 from enclave.cli.output import show, show_json
 from enclave.home import state_folder
+from enclave.private_paths import remember
 
 if TYPE_CHECKING:
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
@@ -115,6 +116,7 @@ def read_private(prompt: str, limit: int) -> bytes:
     if sys.stdin is None:
         return b""
     if not sys.stdin.isatty():
+        remember("/dev/stdin", "secret")
         return sys.stdin.buffer.read(limit + 8)
     from getpass import getpass
 
