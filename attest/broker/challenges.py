@@ -1,6 +1,7 @@
 """Challenges that cost no memory until they are answered, and can be answered once.
 
 A session is its expiry, 16 random bytes and a MAC of both; its nonce is another MAC of the same.
+Each `now` is in lease time.
 """
 
 import hmac

@@ -95,7 +95,7 @@ class Closer:
         ):
             raise Refused("unknown-run", "The broker kept no evidence of this run's start.")
         # 5. Nothing is released or relayed after the close, so the receipt misses nothing.
-        lease.end(db, now, "lease-finished", "The run has closed.")
+        lease.end(db, core.lease_time(db), "lease-finished", "The run has closed.")
         outcome = {"exit_status": asserted.exit_status, "failures": len(asserted.failures)}
         record(core, db, caller, lease, "close", {**outcome, **digests})
         return countersignature

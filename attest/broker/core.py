@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.broker.audit import AuditLog
 from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.lease_clock import LeaseClock
 from attest.broker.platforms import Platforms
 from attest.broker.sealing import MasterKeys
 from attest.broker.store import Queries, Store, require_in_use, setting
@@ -42,6 +43,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 class Core:
     def __init__(self, store: Store, db: Queries, master: MasterKeys, clock: Clock) -> None:
         self.store, self.master, self.clock = store, master, clock
+        self.lease_clock = LeaseClock(clock)
+        # `clock` is the date, which can be set. Leases and challenges expire by this instead.
+        self.lease_time: Callable[[Queries], float] = self.lease_clock.read
+        if clock != store.clock:  # the caller's own stands for the passing of time too
+            self.lease_time = lambda _: clock()
         self.statement_key = private_key(master.get(db, "key/statement"))
         self.identity = msgspec.json.decode(master.get(db, "identity"), type=BrokerIdentity)
         self.fingerprint = self.identity.fingerprint
@@ -55,6 +61,10 @@ class Core:
 
     def now(self) -> datetime:
         return datetime.fromtimestamp(self.clock(), UTC)
+
+    def date_of(self, db: Queries, lease_time: float) -> float:
+        """The date at that lease time, as the two clocks stand now."""
+        return round(lease_time + self.clock() - self.lease_time(db), 3)
 
     @property
     def has_vault(self) -> bool:

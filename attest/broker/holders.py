@@ -103,27 +103,35 @@ class Holders:
 
         def end(db: Queries) -> None:
             lease = leases.lease_by_id(db, seen.id)
-            lease.end(db, core.clock(), "lease-finished", "The agent gave the lease back.")
+            lease.end(db, core.lease_time(db), "lease-finished", "The agent gave the lease back.")
             record(core, db, caller, lease, "finish", {})
 
         async with self._holding(caller, "finish") as seen:
             await core.store.write(end)
 
     async def standing(self, lease_id: str) -> dict[str, object]:
+        """Whether a lease is live. If it is, `now` is the lease time, for the runner's watch."""
+        core = self._core
         try:
-            lease = await self._core.store.read(lambda db: leases.lease_by_id(db, lease_id))
-            await leases.check_standing(self._core, lease)
+            lease = await core.store.read(lambda db: leases.lease_by_id(db, lease_id))
+            await leases.check_standing(core, lease)
         except Refused as refusal:
             return {"live": False, "code": refusal.code, "detail": refusal.cause}
-        return {"live": True, "code": "live", "detail": "The lease is current."}
+        now = round(await core.store.read(core.lease_time), 3)
+        return {"live": True, "code": "live", "detail": "The lease is current.", "now": now}
 
     @asynccontextmanager
     async def _holding(self, caller: Caller, action: str) -> AsyncIterator[Lease]:
         """Yield the caller's live lease, and audit any refusal."""
         core = self._core
+
+        def live_lease(db: Queries) -> Lease:
+            lease = self._lease_of(db, caller)
+            lease.require_live(core.lease_time(db))
+            return lease
+
         try:
-            lease = await core.store.read(lambda db: self._lease_of(db, caller))
-            lease.require_live(core.clock())
+            lease = await core.store.read(live_lease)
         except Refused as refusal:
             await self._strangers.write(action, caller.peer, refusal)
             raise

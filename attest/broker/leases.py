@@ -22,13 +22,19 @@ class Lease(msgspec.Struct, kw_only=True):
     job: str | None
     platform: str  # names the sample that stands for its latest quote
     facts: Facts  # from the latest attestation
-    started: float
+    started: float  # these two are dates
     renewed: float
-    expires: float
+    expires: float  # in lease time, like each `now` in this module: see lease_clock.py
+    began: float | None = None  # `started` in lease time; older leases lack it
     held: dict[str, int] = {}  # the version of each secret as it was last released
     opening: str = ""  # the digest of what is kept of its first attestation
     budget: tuple[int | None, int | None] = (None, None)  # its job's: requests and bytes
     ended: tuple[str, str] | None = None  # the code and the cause
+
+    @property
+    def since(self) -> float:
+        """The lease time at which it began."""
+        return self.began or self.started
 
     def require_live(self, now: float) -> None:
         if self.ended:
@@ -131,7 +137,7 @@ def grants_for(core: Core, db: Queries, facts: Facts) -> list[Grant]:
 
 def require_standing(core: Core, db: Queries, lease: Lease) -> list[Grant]:
     """Judge a lease again at each use, so that a change of policy does not wait for a renewal."""
-    lease.require_live(core.clock())
+    lease.require_live(core.lease_time(db))
     return grants_for(core, db, lease.facts)
 
 
@@ -179,7 +185,7 @@ def reload(db: Queries, rated: Lease) -> Lease:
 
 
 async def check_standing(core: Core, lease: Lease) -> None:
-    lease.require_live(core.clock())
+    lease.require_live(await core.store.read(core.lease_time))
     await once_rated(core, lease, core.store.read, lambda db: require_standing(core, db, lease))
 
 

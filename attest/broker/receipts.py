@@ -112,7 +112,7 @@ def _countersigned(core: Core, db: Queries, lease: str) -> tuple[runs.Opening, r
 
 def _not_closed(core: Core, db: Queries, lease: str) -> Refused:
     try:
-        leases.lease_by_id(db, lease).require_live(core.clock())
+        leases.lease_by_id(db, lease).require_live(core.lease_time(db))
     except Refused as refusal:
         why = "" if refusal.code == "unknown-lease" else f" {refusal.cause}"
         cause = f"The run never closed, so it has no receipt.{why}"

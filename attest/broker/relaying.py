@@ -118,7 +118,7 @@ def note_job_budgets(db: Queries, lease: Lease, grants: Sequence[Grant]) -> None
     for name in {name for grant in grants for name in grant.relay}:
         rules = [grant.relay[name] for grant in grants if name in grant.relay]
         if tightest(rules, lease.budget) != UNLIMITED:
-            row = lease.facts.agent, name, lease.facts.measurement, lease.started
+            row = lease.facts.agent, name, lease.facts.measurement, lease.since
             db.run("INSERT INTO job_budgets VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", *row)
 
 
@@ -127,7 +127,7 @@ def require_no_budget_escaped(db: Queries, lease: Lease, name: str) -> None:
     agent = lease.facts.agent
     if lease.job is None and db.one(
         "SELECT 1 FROM job_budgets WHERE agent = ? AND name = ? AND measurement = ? AND since <= ?",
-        *(agent, name, lease.facts.measurement, lease.started),
+        *(agent, name, lease.facts.measurement, lease.since),
     ):
         raise Refused(
             "job-required",

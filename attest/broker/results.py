@@ -86,7 +86,7 @@ def mint(core: Core, db: Queries, lease: Lease, issuer: str, audience: str) -> t
         "sub": facts.agent,
         "jti": token_id,
         "iat": int(now),
-        "exp": min(int(now) + TOKEN_LIFETIME, math.ceil(lease.expires)),
+        "exp": min(int(now) + TOKEN_LIFETIME, math.ceil(core.date_of(db, lease.expires))),
         "eat_profile": EAR_PROFILE,
         "ear.verifier-id": {"developer": "enclave-runner", "build": "enclave-runner broker"},
         "submods": {

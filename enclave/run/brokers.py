@@ -22,11 +22,16 @@ _MAX_REPLY_BYTES = 17 * 1024 * 1024  # a receipt, as a JSON string
 
 async def ask_about_lease(
     brokers: Sequence[Address], identity: BrokerIdentity, lease: str, proxy: Proxy | None = None
-) -> Ending | None:
-    """Return the broker's reason if it has withdrawn the lease. An outage is no verdict."""
+) -> Ending | float | None:
+    """The broker's reason if it has withdrawn the lease, or else the time on its lease clock.
+
+    None means an outage, which is no verdict, or a broker that does not tell its time.
+    """
     standing = await _ask(brokers, identity, proxy, f"{kbs.LEASES_PATH}/{lease}")
-    if standing is None or standing["live"] is True:
+    if standing is None:
         return None
+    if standing["live"] is True:
+        return standing.get("now")
     return Ending("lease-lost", standing["code"], standing["detail"])
 
 

@@ -1,6 +1,7 @@
 """The runner's own watch on the lease, which holds if the agent silences the guest."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -20,7 +21,8 @@ class LeaseWatch:
         self._broker = broker
         self._measurement = measurement
         self._lease: dict[str, Any] = {}
-        self._clock_offset = 0.0
+        self._accepted = 0.0
+        self._clock_offset = math.inf  # ours, less the broker's lease clock
 
     @property
     def id(self) -> str | None:
@@ -41,12 +43,19 @@ class LeaseWatch:
             raise Refused("bad-lease", f"The runner refuses this lease: {error}.") from None
         if lease["measurement"] != self._measurement or self.id not in (None, lease["id"]):
             raise Refused("bad-lease", "The runner refuses this lease: it is another run's.")
-        if not self._lease:
-            # Fixed before any agent code runs, so that hoarding leases buys no time.
-            self._clock_offset = time.monotonic() - lease["iat"]
-        elif lease["iat"] < self._lease["iat"]:
+        if self._lease and lease["iat"] < self._lease["iat"]:
             return
-        self._lease = lease
+        self._lease, self._accepted = lease, time.monotonic()
+        # It can only fall here, so that an agent which hoards leases buys no time.
+        self._clock_offset = min(self._clock_offset, self._accepted - lease["iat"])
+
+    def compare_clocks(self, asked: float, broker_time: float) -> None:
+        """The broker itself read `broker_time` after our clock read `asked`.
+
+        This makes up for a broker's clock that runs slow. No lease gets more than its lifetime.
+        """
+        latest = self._accepted - self._lease["iat"]
+        self._clock_offset = min(max(self._clock_offset, asked - broker_time), latest)
 
     async def until_lost(self, investigate: Callable[[str], Awaitable[Ending | None]]) -> Ending:
         """While a renewal is overdue, `investigate(lease id)` may find a reason to stop early."""
@@ -68,7 +77,7 @@ class LeaseWatch:
             "lease-lost",
             "lease-lapsed",
             "The lease lapsed unrenewed.",
-            "Check that the broker is up, and that the agent lets other threads run.",
+            "Check that the broker is up, and that this host can reach it.",
         )
 
     def _local(self, broker_time: float) -> float:

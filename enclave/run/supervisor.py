@@ -143,8 +143,12 @@ class Supervisor:
 
     async def _investigate(self, lease: str) -> Ending | None:
         """Look for what the guest would have been told, had it renewed."""
-        if ending := await ask_about_lease(self._brokers, self._config.broker, lease, self._proxy):
-            return ending
+        asked = time.monotonic()
+        answer = await ask_about_lease(self._brokers, self._config.broker, lease, self._proxy)
+        if isinstance(answer, Ending):
+            return answer
+        if answer is not None:
+            self.lease.compare_clocks(asked, answer)
         if not self._config.tpm:
             return None
         try:

@@ -148,7 +148,7 @@ class JobAdmin(AdminBase):
         if job.lease is None:
             return "cancelled" if job.cancelled else "expired" if now >= job.expires else "open"
         try:
-            leases.lease_by_id(db, job.lease).require_live(now)
+            leases.lease_by_id(db, job.lease).require_live(self.core.lease_time(db))
         except Refused:
             return "never-closed"
         return "running"

@@ -42,10 +42,17 @@ class LeaseAdmin(AdminBase):
     @reads
     async def leases(self, *, ended: bool = False) -> list[LeaseStatus]:
         """The live leases and, with `ended`, those of the last hour too."""
-        since = self.core.clock() - (leases.KEPT_AFTER_END if ended else 0)
-        found = await self.core.store.read(lambda db: leases.leases_live_after(db, since))
-        latest = await self._latest({(one.facts.agent, name) for one in found for name in one.held})
-        return [await self._status(lease, latest) for lease in found]
+        core = self.core
+
+        def read(db: Queries) -> list[tuple[Lease, float]]:
+            since = core.lease_time(db) - (leases.KEPT_AFTER_END if ended else 0)
+            found = leases.leases_live_after(db, since)
+            return [(lease, core.date_of(db, lease.expires)) for lease in found]
+
+        found = await core.store.read(read)
+        held = {(lease.facts.agent, name) for lease, _ in found for name in lease.held}
+        latest = await self._latest(held)
+        return [await self._status(lease, expires, latest) for lease, expires in found]
 
     @reads
     async def lease_states(self, ids: list[str]) -> dict[str, str]:
@@ -55,7 +62,7 @@ class LeaseAdmin(AdminBase):
 
         def state(db: Queries, lease: str) -> str:
             try:
-                leases.lease_by_id(db, lease).require_live(self.core.clock())
+                leases.lease_by_id(db, lease).require_live(self.core.lease_time(db))
             except Refused as refusal:
                 closed = refusal.code == "lease-finished" and runs.ending_of(db, lease)
                 return "closed" if closed else refusal.code
@@ -70,7 +77,7 @@ class LeaseAdmin(AdminBase):
         cause = f"The owner has revoked the lease{because(checked_reason(reason))}"
 
         def end(db: Queries) -> None:
-            self._lease(db, lease).end(db, self.core.clock(), "lease-revoked", cause)
+            self._lease(db, lease).end(db, self.core.lease_time(db), "lease-revoked", cause)
             self._record(db, "revoke", kind="lease", subject=lease, reason=reason)
 
         await self.core.store.write(end)
@@ -88,8 +95,8 @@ class LeaseAdmin(AdminBase):
                 )
             if kind == "job":
                 known_job(db, subject)
-            now = self.core.clock()
-            row = (kind, subject, reason, now)
+            now = self.core.lease_time(db)
+            row = (kind, subject, reason, self.core.clock())
             db.run("INSERT INTO revocations VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", *row)
             ended = leases.end_matching(db, now, lambda lease: _revocation(db, lease))
             self._record(db, "revoke", kind=kind, subject=subject, reason=reason, leases=len(ended))
@@ -138,7 +145,9 @@ class LeaseAdmin(AdminBase):
                 latest[secret] = found.version if found else 0
         return latest
 
-    async def _status(self, lease: Lease, latest: dict[tuple[str, str], int]) -> LeaseStatus:
+    async def _status(
+        self, lease: Lease, expires: float, latest: dict[tuple[str, str], int]
+    ) -> LeaseStatus:
         facts, state = lease.facts, "live"
         try:
             await leases.check_standing(self.core, lease)
@@ -152,7 +161,7 @@ class LeaseAdmin(AdminBase):
             job=lease.job,
             started=lease.started,
             renewed=lease.renewed,
-            expires=lease.expires,
+            expires=expires,
             state=state,
             held=lease.held,
             outdated=[
