@@ -15,8 +15,8 @@ def cache_folder() -> Path:
 
 
 def private_folders(home: Path) -> list[Path]:
-    """Keys, measured copies and cached code: no agent may be given any of these."""
-    names = ("broker", "dev", "enrolments", "owner", "stages")
+    """Keys, measured copies, cached code and records of what to delete: no agent gets these."""
+    names = ("broker", "dev", "enrolments", "leftovers", "owner", "stages")
     return [cache_folder(), *(home / name for name in names)]
 
 

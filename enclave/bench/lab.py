@@ -20,6 +20,7 @@ from enclave.bench.rounds import Failed
 from enclave.bench.subject import Checker, Subject, built_in
 from enclave.gramine.checks import DEVICE
 from enclave.jail.spec import Mount
+from enclave.leftovers import temporary_folder
 from enclave.run.report import Report, Step
 
 __all__ = ["DEV", "Lab", "Run", "open_lab"]
@@ -27,7 +28,7 @@ __all__ = ["DEV", "Lab", "Run", "open_lab"]
 DEV = "--dev"  # `sim`, with the development broker in place of a running one
 MAX_COPIED_BYTES = 256 * 1024 * 1024
 SGX_DEVICE = Path(DEVICE)
-_IN_MEMORY = "/dev/shm"  # noqa: S108 (we make a private folder in it)
+_IN_MEMORY = Path("/dev/shm")  # noqa: S108 (we make a private folder in it)
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -157,11 +158,11 @@ def open_lab(subject: Subject | None, sgx_broker: Path | None = None) -> Iterato
     """With no subject, the built-in agent."""
     with ExitStack() as held:
         folder, private = (
-            Path(held.enter_context(tempfile.TemporaryDirectory("", "enclave-bench-", parent)))
+            held.enter_context(temporary_folder("enclave-bench-", parent))
             for parent in (None, _IN_MEMORY)
         )
         subject = subject or held.enter_context(built_in(folder / "agent"))
-        yield Lab(subject, folder.resolve(), private.resolve(), held, sgx_broker)
+        yield Lab(subject, folder, private, held, sgx_broker)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from attest.errors import BadInput, Problem, Refused
 from enclave.cli.output import say, show_json
+from enclave.leftovers import remove_leftovers
 
 COMMANDS = {
     "init": "write a small agent and its manifest, ready to run",
@@ -43,6 +44,7 @@ COULD_NOT_START = 125
 INTERRUPTED = 130
 BROKEN_PIPE = 141
 _YOUNG_OBJECTS = 50_000
+_URGENT = (["kill"], ["withdraw"])  # these do their own work first, and tidy up afterwards
 
 
 class _Parser(argparse.ArgumentParser):
@@ -86,6 +88,8 @@ def _guarded(words: list[str], *, is_ours: bool) -> int:
             from enclave.dev.process import start_ahead
 
             start_ahead()
+        if words[:1] not in _URGENT:
+            _remove_leftovers()
         return _dispatch(words)
     except Problem as problem:
         return _report(problem, words)
@@ -99,6 +103,14 @@ def _guarded(words: list[str], *, is_ours: bool) -> int:
         where = f"{error.filename}: " if error.filename else ""
         cause = f"{where}{error.strerror or error}."
         return _report(Problem(cause, "`enclave doctor` checks this machine."), words)
+    finally:
+        if words[:1] in _URGENT:
+            _remove_leftovers()
+
+
+def _remove_leftovers() -> None:
+    for failure in remove_leftovers():
+        say(f"enclave: warning: {failure}")
 
 
 def _dispatch(words: list[str]) -> int:

@@ -1,7 +1,6 @@
 """Builds for the development broker, which allows exactly what is built here."""
 
 import asyncio
-import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from enclave.bundle.build import Built, build
 from enclave.dev.home import DevelopmentHome
 from enclave.gramine.sigstruct import Signer, key_signer
 from enclave.home import state_folder
+from enclave.leftovers import temporary_folder
 from enclave.manifest import Manifest, load_manifest
 
 Progress = Callable[[str], None] | None
@@ -41,7 +41,7 @@ async def built_for_one_run(
 ) -> AsyncIterator[tuple[Built, dict[str, Path]]]:
     """Yield the bundle, and the host folders that its manifest names."""
     manifest = load_manifest(path)
-    with tempfile.TemporaryDirectory(prefix="enclave-") as folder:
-        output = Path(folder, "run.bundle")
+    with temporary_folder("enclave-") as folder:
+        output = folder / "run.bundle"
         built = await build_for_development(manifest, output, gramine=gramine, progress=progress)
         yield built, dict(manifest.host_folders)

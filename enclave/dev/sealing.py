@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import tempfile
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from attest.receipts import MAX_RECEIPT_BYTES
 from enclave.config import BundleConfig
 from enclave.dev.home import DevelopmentHome
 from enclave.home import make_private
+from enclave.leftovers import temporary_folder
 from enclave.sealed.files import sealed_files
 from enclave.sealed.keys import OwnerKey, create_key_file, default_key_file
 from enclave.sealed.opening import Origin
@@ -32,9 +32,9 @@ async def sealed_terms(
     outputs = {each.path: [key.recipient] for each in config.sealed if each.mode == "write"}
     mounted = {path: place for path, place in porter.sources.items() if path not in outputs}
     inputs = {}
-    with tempfile.TemporaryDirectory(prefix="enclave-") as scratch:
+    with temporary_folder("enclave-") as scratch:
         for number, (path, source) in enumerate({**mounted, **given}.items()):
-            spare = Path(scratch, f"{number}.age")
+            spare = scratch / f"{number}.age"
             porter.sources[path], inputs[path] = await asyncio.to_thread(
                 _input, home, key, Path(source), spare
             )
