@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
@@ -15,9 +15,11 @@ from enclave.backends import Launch, plan_launch
 from enclave.bundle.stage import StagedBundle, stage
 from enclave.config import BundleConfig
 from enclave.control.registry import Registry
+from enclave.control.starting import Killed, StartingRun
 from enclave.gateway import ConnectTo
 from enclave.home import state_folder
 from enclave.host import Enrolment, Host
+from enclave.leftovers import remove_leftovers
 from enclave.run.addresses import parse_broker_url
 from enclave.run.boot import Site, boot
 from enclave.run.mounts import host_mounts
@@ -86,6 +88,7 @@ class Runner:
 
     async def __aenter__(self) -> Self:
         allow_more_open_files()
+        remove_leftovers()
         resources = AsyncExitStack()
         if self._owner:
             await resources.enter_async_context(self._owner)
@@ -104,7 +107,12 @@ class Runner:
             await resources.aclose()
 
     async def run(
-        self, bundle: PathLike, *, mounts: Mounts | None = None, **options: Unpack[RunOptions]
+        self,
+        bundle: PathLike,
+        *,
+        mounts: Mounts | None = None,
+        starting: StartingRun | None = None,
+        **options: Unpack[RunOptions],
     ) -> Result:
         """Attest the bundle, run its agent to the end, and report.
 
@@ -114,8 +122,11 @@ class Runner:
         request = Request(**options)
 
         async def whole_run() -> Result:
-            async with self._launch(Path(bundle), mounts or {}) as instance:
-                return await self._serve(instance, request)
+            try:
+                async with self._launch(Path(bundle), mounts or {}, starting) as instance:
+                    return await self._serve(instance, request)
+            except Killed as killed:
+                return killed.result
 
         # A task of its own, so that leaving the runner ends the runs that are still going.
         run = asyncio.create_task(whole_run())
@@ -129,8 +140,15 @@ class Runner:
 
         return Pool(lambda: self._launch(Path(bundle), mounts or {}), self._serve, size)
 
-    def runs(self) -> list["LiveRun"]:
-        """This runner's live runs, and its pools' enclaves. Each can be killed, or lose a rule."""
+    def starting(self, name: str) -> AbstractAsyncContextManager[StartingRun]:
+        """List a run whose bundle the block has yet to build, and then gives to `run(starting=)`.
+
+        A kill before its launch cancels the block, and raises `Killed`.
+        """
+        return self._registry.starting(name)
+
+    def runs(self) -> list["LiveRun | StartingRun"]:
+        """This runner's runs, and its pools' enclaves. Each can be killed, or lose a rule."""
         return self._registry.runs()
 
     async def _serve(self, instance: "Instance", request: Request) -> Result:
@@ -167,12 +185,16 @@ class Runner:
         return await instance.serve(request, request.job_id)
 
     @asynccontextmanager
-    async def _launch(self, bundle: Path, mounts: Mounts) -> AsyncIterator["Instance"]:
+    async def _launch(
+        self, bundle: Path, mounts: Mounts, run: StartingRun | None = None
+    ) -> AsyncIterator["Instance"]:
         async with AsyncExitStack() as stack:
+            run = run or await stack.enter_async_context(self.starting(bundle.name))
             began = time.monotonic()
             staging = stage(bundle)
             staged = await asyncio.to_thread(staging.__enter__)
             stack.push(staging)
+            run.name = staged.config.agent.name
             launch = await _planned(staged, lambda: plan_launch(staged, self._backend))
             measuring = time.monotonic() - began
 
@@ -206,7 +228,7 @@ class Runner:
             instance = Instance(staged.config, launch, site, guest)
             instance.supervisor.record("measured", measuring)
             await stack.enter_async_context(instance.answering())
-            await stack.enter_async_context(self._registry.holding(instance.live, staged))
+            await stack.enter_async_context(self._registry.launched(run, instance.live, staged))
             await host.prepare(tpm=staged.config.tpm)
             yield instance
 

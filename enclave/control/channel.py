@@ -36,11 +36,11 @@ _CREDENTIALS = struct.Struct("=iII")
 class RunInfo(TypedDict):
     id: str
     agent: str
-    state: str  # one of `enclave.run.lifecycle.State`, or "ended"
+    state: str  # "starting", one of `enclave.run.lifecycle.State`, or "ended"
     backend: str
     measurement: str
     runner_pid: int
-    pid: int  # the agent's, as the host sees it
+    pid: int | None  # the agent's, as the host sees it; None while the run is starting
     seconds: float  # since its launch
     network: list[str]  # each rule still in force, as HOST:PORT
     open_connections: int

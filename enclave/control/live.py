@@ -9,6 +9,7 @@ from attest.net.hosts import authority, canonical_host
 from enclave.backends import Launch
 from enclave.config import BundleConfig, NetworkRule
 from enclave.control.channel import RunInfo
+from enclave.control.starting import BY_OPERATOR
 from enclave.gateway.server import Gateway
 from enclave.jail.running import Jail
 from enclave.run.audit import Recorder
@@ -57,7 +58,7 @@ class LiveRun:
     async def kill(self) -> None:
         """Return once every process of the run is gone. Its outcome is "killed"."""
         if not self.jail.has_ended:
-            self.halt(Ending("killed", "killed-by-operator", "The run was killed by its operator."))
+            self.halt(BY_OPERATOR)
         await self.jail.wait()
 
     def withdraw(self, rule: str) -> int:

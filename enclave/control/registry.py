@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from enclave.bundle.stage import StagedBundle
 from enclave.control.channel import name_prefix, peer_of
+from enclave.control.starting import Killed, StartingRun
 from enclave.run.report import Ending
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ _listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 class Registry:
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._runs: list[LiveRun] = []
+        self._runs: list[StartingRun] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._monitor: Monitor | None = None
 
@@ -52,18 +53,39 @@ class Registry:
         finally:
             self._listener.close()
 
-    def runs(self) -> list["LiveRun"]:
-        return [run for run in self._runs if not run.jail.has_ended]
+    def runs(self) -> list["LiveRun | StartingRun"]:
+        """Those that have not ended, oldest first."""
+        return [run.live or run for run in self._runs if not (run.live and run.live.jail.has_ended)]
 
     @asynccontextmanager
-    async def holding(self, run: "LiveRun", bundle: StagedBundle) -> AsyncIterator[None]:
-        """List the run, and watch it for drift, while the block lasts."""
+    async def starting(self, name: str) -> AsyncIterator[StartingRun]:
+        """List a run while the block lasts. A kill before its launch raises `Killed` from it."""
+        work = asyncio.timeout(None)
+        run = StartingRun(name, work)
         self._runs.append(run)
-        watching = asyncio.create_task(self._watch(run, bundle))
+        try:
+            async with work:
+                yield run
+        except TimeoutError:
+            if run.was_killed:
+                raise Killed(run.id) from None
+            raise
+        finally:
+            self._runs.remove(run)
+            run.ended.set()
+
+    @asynccontextmanager
+    async def launched(
+        self, run: StartingRun, live: "LiveRun", bundle: StagedBundle
+    ) -> AsyncIterator[None]:
+        """From here on a kill goes to the jail. Watch that for drift while the block lasts."""
+        if run.was_killed:  # just now, and its cancellation has yet to arrive
+            raise Killed(run.id)
+        run.live = live
+        watching = asyncio.create_task(self._watch(live, bundle))
         try:
             yield
         finally:
-            self._runs.remove(run)
             watching.cancel()
 
     async def _watch(self, run: "LiveRun", bundle: StagedBundle) -> None:

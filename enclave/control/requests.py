@@ -11,6 +11,7 @@ import msgspec
 from attest.errors import BadInput, Problem
 from enclave.control.channel import FORMAT, MAX_REQUEST_BYTES, PATIENCE_SECONDS
 from enclave.control.live import LiveRun
+from enclave.control.starting import StartingRun
 
 __all__ = ["answer"]
 
@@ -25,7 +26,9 @@ class _Request(_Version, forbid_unknown_fields=True):
     rule: str = ""
 
 
-async def answer(connection: socket.socket, runs: Callable[[], list[LiveRun]]) -> None:
+async def answer(
+    connection: socket.socket, runs: Callable[[], list[LiveRun | StartingRun]]
+) -> None:
     loop = asyncio.get_running_loop()
     with connection, suppress(OSError):  # TimeoutError is one
         async with asyncio.timeout(PATIENCE_SECONDS):
@@ -56,7 +59,7 @@ def _decode(line: bytes) -> _Request:
         raise BadInput(f"The runner cannot read that request: {error}.") from None
 
 
-async def _carry_out(request: _Request, runs: list[LiveRun]) -> dict[str, object]:
+async def _carry_out(request: _Request, runs: list[LiveRun | StartingRun]) -> dict[str, object]:
     chosen = [run for run in runs if request.id in (None, run.id)]
     closed = 0
     if request.do == "kill":
