@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 MAX_EVENTS = 256  # distinct ones in a run, of each kind, so that none crowds out another
+OTHER_SERVER = "the TLS handshake asks for another server, "  # a name of the agent's follows
 
 Kind = Literal["connect", "unreachable", "broker", "lookup", "address", "tls", "limit"]
 

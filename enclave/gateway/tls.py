@@ -7,7 +7,7 @@ import struct
 
 from attest.errors import Refused
 from attest.net.hosts import as_address, as_name
-from enclave.gateway.events import escaped
+from enclave.gateway.events import OTHER_SERVER, escaped
 
 MAX_HELLO = 32 * 1024  # with the headers of its records
 ACCESS_DENIED = bytes([21, 3, 3, 0, 2, 2, 49])  # a fatal alert, which clients show by name
@@ -82,7 +82,7 @@ class OpeningCheck:
             if not as_address(self._host):
                 raise Refused("tls", "the TLS handshake gives no server name")
         elif as_name(name) != self._host and name != self._host.encode():
-            raise Refused("tls", f"the TLS handshake asks for another server, {escaped(name)}")
+            raise Refused("tls", OTHER_SERVER + escaped(name))
 
 
 def _starts_tls(data: bytearray) -> bool | None:
