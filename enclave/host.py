@@ -15,6 +15,7 @@ from attest.errors import BadInput, Refused
 from attest.files import read_limited, write_whole
 from attest.identity import BrokerIdentity
 from enclave.home import make_private
+from enclave.tpm.batching import QuoteBatcher
 
 if TYPE_CHECKING:
     from enclave.tpm.quoting import TpmQuoter
@@ -67,10 +68,12 @@ class Host:
         self._resources = AsyncExitStack()
         self._opening = asyncio.Lock()
         self._quoter: TpmQuoter | None = None
+        self._batcher = QuoteBatcher(self._quote_now, self._tpm_queue)
         self.tcti: str | None = None
         self.simulate_debug = False  # a fault for tests, which every broker refuses
 
     async def close(self) -> None:
+        await self._batcher.close()
         await self._resources.aclose()
 
     def require(self, *, platform: bool, tpm: bool) -> None:
@@ -111,6 +114,14 @@ class Host:
             return self._quoter
 
     async def tpm_quote(self, qualifying_data: bytes) -> dict[str, Any]:
+        """Evidence for `qualifying_data`, from a quote that other runs may share."""
+        return await self._batcher.quote(qualifying_data)
+
+    def _tpm_queue(self) -> Path | None:
+        # Every runner has a software TPM of its own, but all of them share any other.
+        return self._enrolment.folder / "tpm-queue" if self._record.tcti else None
+
+    async def _quote_now(self, qualifying_data: bytes) -> dict[str, Any]:
         quoter = await self.open_tpm()
         return await asyncio.to_thread(quoter.quote, qualifying_data)  # a chip takes 20-600 ms
 

@@ -14,7 +14,7 @@ import msgspec
 
 from attest.errors import BadInput, Unavailable
 from attest.net.proxy import Proxy
-from attest.wire.kbs import MAX_SECRET_BYTES
+from attest.secret_text import secret_from_saved
 from enclave.config import BundleConfig, Secret
 from enclave.dev.process import take_or_start
 from enclave.host import Enrolment
@@ -124,18 +124,16 @@ def secret_value(secret: Secret, given: bytes | str | None) -> bytes:
     """What was given or, failing that, the caller's own variable."""
     if given is None and secret.env:
         given = os.environ.get(secret.env)
-    value = os.fsencode(given or b"")
-    if secret.env:  # what an editor or `echo` adds to a key
-        value = value.removeprefix(b"\xef\xbb\xbf").removesuffix(b"\n").removesuffix(b"\r")
-    if not value:
+    if not given:
         variable = f", or set {secret.env}" if secret.env else ""
         raise BadInput(
             f"The secret {secret.name!r} has no value.",
             f"Give it with --secret {secret.name}=FILE{variable}.",
         )
-    if len(value) > MAX_SECRET_BYTES:
+    value = secret_from_saved(os.fsencode(given), f"The secret {secret.name!r}")
+    if secret.env and b"\0" in value:
         raise BadInput(
-            f"The secret {secret.name!r} is larger than {MAX_SECRET_BYTES:,} bytes.",
-            "Release a key, and pass the data encrypted under it.",
+            f"The secret {secret.name!r} holds a NUL byte, which no variable can.",
+            "Check the file. Deliver a binary secret with `file` in place of `env`.",
         )
     return value
