@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from attest.errors import BadInput, Problem, Refused
 from enclave.cli.output import say, show_json
+from enclave.cli.path_options import remembering
 from enclave.leftovers import remove_leftovers
 
 COMMANDS = {
@@ -90,7 +91,7 @@ def _guarded(words: list[str], *, is_ours: bool) -> int:
             start_ahead()
         if words[:1] not in _URGENT:
             _remove_leftovers()
-        return _dispatch(words)
+        return _dispatch(words, is_ours=is_ours)
     except Problem as problem:
         return _report(problem, words)
     except KeyboardInterrupt:
@@ -113,7 +114,7 @@ def _remove_leftovers() -> None:
         say(f"enclave: warning: {failure}")
 
 
-def _dispatch(words: list[str]) -> int:
+def _dispatch(words: list[str], *, is_ours: bool) -> int:
     if not words or words[0] not in COMMANDS:
         return _overview(words)
     name = words[0]
@@ -123,7 +124,8 @@ def _dispatch(words: list[str]) -> int:
     own = _own_words(words)
     arguments = parser.parse_args(own[1:] if _takes_agent_args(own) else words[1:])
     arguments.agent_args = words[len(own) + 1 :]
-    code: int = command.run(arguments)
+    with remembering(arguments, is_ours=is_ours):
+        code: int = command.run(arguments)
     return code
 
 
