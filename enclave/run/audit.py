@@ -15,6 +15,7 @@ from msgspec.structs import asdict, replace
 
 from enclave.config import BundleConfig
 from enclave.denials.events import Event, Kind, Observer, as_text
+from enclave.denials.masking import NameMasker
 from enclave.gateway import NetworkEvent
 from enclave.guest.layout import BROKER_ADDRESS
 from enclave.run.report import Report
@@ -35,6 +36,7 @@ class Recorder:
     def __init__(self, run: str, config: BundleConfig) -> None:
         self._run, self._config = run, config
         self.limits: dict[str, float] = asdict(config.limits)  # or, once known, those in force
+        self.masker = NameMasker(config)
         self._events: dict[Event, Change | None] = {}
         self._counts: Counter[tuple[Observer, Kind]] = Counter()
         self._stream: Stream | None = None
