@@ -1,17 +1,24 @@
 """Reading files with a size limit, writing them whole or not at all, and locking folders."""
 
 import codecs
+import errno
 import fcntl
 import hashlib
+import io
 import os
 import re
 import resource
+import select
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from attest.errors import BadInput
+
+_HELD_BYTES = 16 * 2**20  # in memory, on their way to a stream
+_MAX_LINKS = 40
 
 
 def read_limited(path: Path, limit: int, what: str) -> bytes:
@@ -56,8 +63,24 @@ def sha256_of(path: Path) -> str:
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` only if the block succeeds."""
-    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")
+    """Yield a file that takes the place of `path` only if the block succeeds.
+
+    A pipe, a terminal or a name like /dev/stdout stays, and is sent the bytes at that point.
+    """
+    try:
+        stream = _open_stream(path)
+        with _renamed(path, mode, durable) if stream is None else _sent(stream) as file:
+            yield file
+    except OSError as error:
+        raise BadInput(
+            f"Cannot write {path}: {error.strerror}.",
+            "Check that its folder exists, is writable and has room.",
+        ) from None
+
+
+@contextmanager
+def _renamed(path: Path, mode: int, durable: bool) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{path.name[:50]}.{os.urandom(6).hex()}.partial")
     try:
         with open(os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode), "w+b") as file:
             yield file
@@ -65,14 +88,71 @@ def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterato
             if durable:
                 os.fsync(file.fileno())
         os.replace(partial, path)
-    except OSError as error:
-        raise BadInput(
-            f"Cannot write {path}: {error.strerror}.",
-            "Check that its folder exists, is writable and has room.",
-        ) from None
     finally:
         if os.path.lexists(partial):
             partial.unlink()
+
+
+@contextmanager
+def _sent(descriptor: int) -> Iterator[BinaryIO]:
+    """Hold the bytes back, because a stream cannot take back half of a result."""
+    from tempfile import SpooledTemporaryFile
+
+    with open(descriptor, "wb", buffering=0) as stream, SpooledTemporaryFile(_HELD_BYTES) as held:
+        yield cast(BinaryIO, held)
+        held.seek(0)
+        while chunk := held.read(_HELD_BYTES):
+            write_all(stream, chunk)
+
+
+def _open_stream(path: Path) -> int | None:
+    """A descriptor for writing to `path`, or None if it is a file to make or replace."""
+    if (own := _descriptor_named(path)) is not None:
+        # Not opened anew, which would fail for a socket, and lose the place in a file.
+        if not os.get_inheritable(own) or not fcntl.fcntl(own, fcntl.F_GETFL) & os.O_ACCMODE:
+            raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+        return os.dup(own)
+    try:
+        found = os.stat(path)
+    except FileNotFoundError:
+        return None
+    if stat.S_ISREG(found.st_mode):
+        return None
+    if not (stat.S_ISFIFO(found.st_mode) or stat.S_ISCHR(found.st_mode)):
+        kind = "a folder" if stat.S_ISDIR(found.st_mode) else "a disk or a socket"
+        raise BadInput(f"Cannot write {path}: it is {kind}.", "Name a file.")
+    # In a folder such as /tmp, anyone could have put it there to read what we write.
+    if os.stat(path.parent).st_mode & stat.S_IWOTH and os.lstat(path).st_uid not in (
+        0,
+        os.geteuid(),
+    ):
+        raise BadInput(f"Cannot write {path}: it is another user's pipe or link.", "Name a file.")
+    return os.open(path, os.O_WRONLY | os.O_NOCTTY)
+
+
+def _descriptor_named(path: Path) -> int | None:
+    """The number, if `path` leads to one of this process's descriptors, as /dev/stdout does."""
+    for _ in range(_MAX_LINKS):
+        if path.name.isdecimal() and path.parent.resolve() == Path("/proc/self/fd").resolve():
+            return int(path.name[:9])
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
+
+
+def write_all(sink: BinaryIO, data: bytes) -> None:
+    """Write and flush all of `data`, even to an unbuffered or non-blocking file."""
+    rest = memoryview(data)
+    while rest:
+        written = sink.write(rest)
+        if written is not None:
+            rest = rest[written:]
+        elif isinstance(sink, io.RawIOBase):  # it is non-blocking, and full
+            select.select([], [sink], [])
+        else:  # a caller's own class, which gives no count
+            break
+    sink.flush()
 
 
 def write_whole(path: Path, data: bytes, mode: int = 0o644) -> None:

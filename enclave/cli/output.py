@@ -1,10 +1,13 @@
 """How commands speak. Text from manifests, agents and peers passes through `printable`."""
 
+import io
 import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
+
+from attest.errors import Unavailable
 
 _OURS = "enclave:"
 
@@ -18,13 +21,20 @@ def printable(text: str) -> str:
 
 
 def show(text: str = "") -> None:
-    """Print a command's result."""
-    _write(text, sys.stdout)
+    """Print a command's result. A command whose result is not delivered fails."""
+    _deliver(_shown(text, sys.stdout))
 
 
 def say(text: str) -> None:
-    """Print a remark of our own, on stderr, where it cannot mix with a result."""
-    _write(text, sys.stderr)
+    """Print a remark of our own, on stderr, where it cannot mix with a result.
+
+    A remark that cannot be printed stops nothing: the exit code and the files still tell.
+    """
+    try:
+        if sys.stderr:
+            print(_shown(text, sys.stderr), file=sys.stderr, flush=True)
+    except OSError:
+        sys.stderr = io.StringIO()  # or Python fails on it again at exit, and changes the code
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str) -> str:
@@ -37,12 +47,28 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str)
 
 
 def show_json(value: object) -> None:
-    print(json.dumps(value, indent=2), flush=True)
+    """Print a command's result for programs."""
+    try:
+        _deliver(json.dumps(value, indent=2))
+    except Unavailable as problem:
+        say(f"enclave: {problem}")  # with --json, `main` reports failures on stdout alone
+        raise
 
 
-def _write(text: str, stream: TextIO) -> None:
+def _deliver(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        raise  # the reader has left, which `main` treats as other programs treat SIGPIPE
+    except OSError as error:
+        sys.stdout = io.StringIO()  # as in `say`
+        cause = f"Cannot write to stdout: {error.strerror}."
+        raise Unavailable(cause, "Make room, or send it elsewhere.") from None
+
+
+def _shown(text: str, stream: TextIO) -> str:
     encoding = getattr(stream, "encoding", None) or "utf-8"  # an ASCII locale cannot show it all
     shown = printable(text).encode(encoding, "backslashreplace").decode(encoding)
     if shown.startswith(_OURS) and stream and stream.isatty() and os.getenv("TERM") != "dumb":
         shown = f"\x1b[0;7m{_OURS}\x1b[m{shown.removeprefix(_OURS)}"  # no agent gets reverse video
-    print(shown, file=stream, flush=True)
+    return shown

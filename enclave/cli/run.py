@@ -5,9 +5,10 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -17,7 +18,7 @@ from enclave.cli.options import add_proxy_options, chosen_proxy, named_paths, re
 from enclave.cli.output import say
 from enclave.denials.outputs import outputs
 from enclave.denials.summary import summary
-from enclave.run.report import EXIT_CODES, Outcome, Report, Result, Step
+from enclave.run.report import EXIT_CODES, Ending, Outcome, Report, Result, Step
 from enclave.runner import Runner
 
 _OWN_FILES = ("report", "receipt", "audit")  # the options that name a file for the runner to write
@@ -27,7 +28,7 @@ _LABELS = {"refused": "refused: ", "lease-lost": "lease lost: ", "incomplete": "
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Words after `--` go to the agent, if its manifest sets host_args. The exit code is the "
-        "agent's, or 124 time limit, 125 could not start, 126 refused, lease lost or not closed, "
+        "agent's, or 124 time limit, 125 could not start, 126 refused, lease lost or incomplete, "
         "137 killed."
     )
     add = parser.add_argument
@@ -68,13 +69,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check_paths(arguments)
-    if arguments.report is None:
-        return _conclude(_attempt(arguments))
-    # Opened first, so that a report that cannot be written is known before the agent has run.
-    with replacing(arguments.report, durable=False) as file:
-        report = _attempt(arguments)
-        file.write(report.to_json())
+    report = None
+    try:
+        with _opened(arguments.report, durable=False) as file:
+            report = _attempt(arguments)
+            if file:
+                file.write(report.to_json())
+    except BadInput as problem:
+        if report is None:
+            raise
+        report = report.with_loss(Ending("incomplete", "report-lost", problem.cause))
     return _conclude(report)
+
+
+def _opened(path: Path | None, *, durable: bool) -> AbstractContextManager[BinaryIO | None]:
+    """Opened before the run, so that no job is used up for a file that cannot be written."""
+    return replacing(path, durable=durable) if path else nullcontext()
 
 
 def _check_paths(arguments: argparse.Namespace) -> None:
@@ -85,6 +95,7 @@ def _check_paths(arguments: argparse.Namespace) -> None:
         mounts = named_paths(arguments.mount, "--mount", "PATH=DIR")
         secrets = named_paths(arguments.secret, "--secret", "NAME=FILE")
         own |= {f"--secret {name} at": path for name, path in secrets.items()}
+    _require_distinct({"what is to run": arguments.target, **own})
     if own or mounts:
         from enclave.run.paths import check_beside_bundle, check_beside_manifest
 
@@ -92,51 +103,89 @@ def _check_paths(arguments: argparse.Namespace) -> None:
         check(arguments.target, mounts, own)
 
 
+def _require_distinct(paths: dict[str, Path]) -> None:
+    """The report or the receipt would take the other file's place. Streams can be shared."""
+    files = {name: os.path.realpath(path) for name, path in paths.items()}
+    for option in ("--report", "--receipt"):
+        file = files.pop(option, None)
+        others = [name for name in files if files[name] == file]
+        if file and others and (os.path.isfile(file) or not os.path.exists(paths[option])):
+            other = others[0].removesuffix(" at")
+            raise BadInput(f"{option} names the same file as {other}.", "Choose another name.")
+
+
 def _is_manifest(target: Path) -> bool:
     return target.is_dir() or target.suffix.lower() == ".toml"
 
 
 def _attempt(arguments: argparse.Namespace) -> Report:
+    """Run the agent and write its receipt. Whatever happens, there is a report."""
+    path: Path | None = arguments.receipt
+    result = None
     try:
-        if arguments.receipt is None:
-            return asyncio.run(_run(arguments)).report
-        return _run_for_receipt(arguments)
-    except Problem as problem:
-        outcome: Outcome = "refused" if isinstance(problem, Refused) else "not-started"
-        return Report(
-            outcome=outcome,
-            exit_code=EXIT_CODES[outcome],
-            code=problem.code if isinstance(problem, Refused) else "",
-            reason=problem.cause,
-            remedy=problem.remedy,
-        )
+        with suppress(_NoReceipt), _opened(path, durable=True) as file:
+            result = _result(arguments)
+            if file is None or result.receipt is None:
+                raise _NoReceipt
+            file.write(result.receipt)
+    except BadInput as problem:
+        if result is None:
+            return _unlaunched(problem)
+        fetch = f"The owner can fetch it with `enclave broker receipt {result.report.lease}`."
+        remedy = problem.remedy if arguments.dev else fetch
+        return result.report.with_loss(Ending("incomplete", "no-receipt", problem.cause, remedy))
+    assert result  # noqa: S101 (for the type checker)
+    if path and result.receipt is None:
+        stale = f"; {path} is not of this run" if path.is_file() else ""
+        say(f"enclave: there is no receipt{stale}")
+    elif path and arguments.dev:
+        say(f"enclave: check it with `enclave verify receipt {_quoted(path)} --dev`")
+    return result.report
 
 
 class _NoReceipt(Exception):
     """Leaves the receipt's file unwritten."""
 
 
-def _run_for_receipt(arguments: argparse.Namespace) -> Report:
-    path: Path = arguments.receipt
-    if path.is_dir():
-        raise BadInput(f"--receipt names the folder {path}.", "Name a file.")
-    # Opened first, so that no job is used up for a receipt that cannot be written.
-    with suppress(_NoReceipt), replacing(path) as file:
-        result = asyncio.run(_run(arguments))
-        if result.receipt is None:
-            raise _NoReceipt
-        file.write(result.receipt)
-    if result.receipt is None:
-        say(f"enclave: there is no receipt{f'; {path} is not of this run' * path.exists()}")
-    elif arguments.dev:
-        import shlex
-
-        say(f"enclave: check it with `enclave verify receipt {shlex.quote(str(path))} --dev`")
-    return result.report
+def _result(arguments: argparse.Namespace) -> Result:
+    finished: list[Result] = []  # so that a failure to tidy up afterwards does not lose it
+    try:
+        return asyncio.run(_run(arguments, finished.append))
+    except KeyboardInterrupt:
+        code, reason = 128 + signal.SIGINT, "The runner was interrupted, and ended at once."
+        report = Report(outcome="interrupted", exit_code=code, code="interrupted", reason=reason)
+    except (Problem, OSError) as error:
+        problem = error if isinstance(error, Problem) else _as_problem(error)
+        if finished:
+            say(f"enclave: warning: after the run: {problem}")
+        report = _unlaunched(problem)
+    return finished[0] if finished else Result(report, b"", b"", truncated=False)
 
 
-async def _run(arguments: argparse.Namespace) -> Result:
-    verbose = arguments.verbose or sys.stderr.isatty()
+def _as_problem(error: OSError) -> Problem:
+    where = f"{error.filename}: " if error.filename else ""
+    return Problem(f"{where}{error.strerror or error}.", "`enclave doctor` checks this machine.")
+
+
+def _unlaunched(problem: Problem) -> Report:
+    outcome: Outcome = "refused" if isinstance(problem, Refused) else "not-started"
+    return Report(
+        outcome=outcome,
+        exit_code=EXIT_CODES[outcome],
+        code=problem.code if isinstance(problem, Refused) else "",
+        reason=problem.cause,
+        remedy=problem.remedy,
+    )
+
+
+def _quoted(path: object) -> str:
+    import shlex
+
+    return shlex.quote(str(path))
+
+
+async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None]) -> Result:
+    verbose = arguments.verbose or os.isatty(2)
     mounts = named_paths(arguments.mount, "--mount", "PATH=DIR")
     inputs = named_paths(arguments.input, "--input", "PATH=DIR")
     secrets = read_secrets(arguments.secret)
@@ -170,6 +219,7 @@ async def _run(arguments: argparse.Namespace) -> Result:
                 stop=signals.stop,
                 on_step=_show_step if verbose else None,
             )
+            on_result(result)
     if verbose:
         say(f"enclave: {result.report.protection}")
     if signals.first == signal.SIGINT:
@@ -241,7 +291,7 @@ def _conclude(report: Report) -> int:
     if report.outcome not in ("incomplete", "lease-lost") and report.closing_trouble:
         say(f"enclave: at the run's close, says the guest: {report.closing_trouble}")
     elif report.outcome == "exited" and not report.closed:
-        say("enclave: the run never closed: the agent left by os._exit, exec, a crash or a signal")
+        say("enclave: the run never closed: its guest ended without a closing statement")
     if report.outcome != "exited":
         label = _LABELS.get(report.outcome, "")
         if report.observer == "guest":

@@ -6,6 +6,7 @@ A first run imports what answers it only afterwards, so keep those modules out o
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -42,6 +43,8 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     mounts: Sequence[Mount]
     connect_to: Sequence[ConnectTo]
     waive: frozenset[str]
+    manifest: Path | None = None  # the bundle's measured config file
+    home: Path | None = None
     proxy: Proxy | None = None
     rooms: "Rooms | None" = None
     porter: "Porter | None" = None

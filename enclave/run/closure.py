@@ -46,7 +46,7 @@ class Closure:
         if self._failures or (told and not told.whole):
             return Ending("incomplete", "closing-failed", self.trouble, observer="guest")
         if needs_closing and not self.countersignature:
-            cause = self.trouble or "The agent left by os._exit, exec, a crash or a signal."
+            cause = self.trouble or "Its guest ended without a closing statement."
             return Ending(
                 "incomplete", "never-closed", f"The run never closed. {cause}", _UNTRUSTED
             )

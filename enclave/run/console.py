@@ -9,6 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
+from attest.files import write_all
+from enclave.run.report import Ending
+
+__all__ = ["MAX_CAPTURED_BYTES", "Console", "Input", "Output", "write_all"]
+
 MAX_CAPTURED_BYTES = 16 * 1024 * 1024
 MAX_LOG_BYTES = 16 * 1024
 _CHUNK_BYTES = 64 * 1024
@@ -27,6 +32,7 @@ class Output:
         self._copying = False
         self.captured = bytearray()
         self.truncated = False
+        self.trouble = ""  # why the file did not take all of it
         self._drained = asyncio.Event()
 
     def send_to(self, sink: BinaryIO | None) -> None:
@@ -47,16 +53,23 @@ class Output:
         return self._ours
 
     def _copy(self, sink: BinaryIO | None) -> None:
-        # If the sink fails, the pipe closes and the agent sees that, as in a shell's pipeline.
         with open(self._source(), "rb", buffering=0) as pipe:
             while chunk := pipe.read(_CHUNK_BYTES):
                 chunk = self.admit(chunk)
+                try:
+                    if sink is not None:
+                        write_all(sink, chunk)
+                except BrokenPipeError:
+                    # Its reader has left. The agent's pipe closes too, as in a shell's pipeline.
+                    self.trouble = "its reader left"
+                    return
+                except Exception as error:  # noqa: BLE001 (the sink can be any caller's object)
+                    # The agent runs on, because its other results are worth having.
+                    self.trouble, sink = _cause(error), None
                 if sink is None:
                     room = self.limit - len(self.captured)
                     self.captured += chunk[:room]
                     self.truncated |= len(chunk) > room
-                else:
-                    write_all(sink, chunk)
 
 
 class DialledOutput(Output):
@@ -99,6 +112,7 @@ class Input:
         self.theirs, ours = os.pipe()
         self._pipe = open(ours, "wb", buffering=0)  # noqa: SIM115 (closed by `feed` or `close`)
         self._feeding = False
+        self.trouble = ""  # why the source could not be read to its end
 
     def feed(self, source: bytes | BinaryIO) -> None:
         def copy() -> None:
@@ -106,12 +120,21 @@ class Input:
                 if isinstance(source, bytes):
                     write_all(self._pipe, source)
                     return
-                read = getattr(source, "read1", source.read)  # do not wait for a whole chunk
-                while chunk := read(_CHUNK_BYTES):
+                while chunk := self._read(source):
                     write_all(self._pipe, chunk)
 
         self._feeding = True
         _in_background(copy)
+
+    def _read(self, source: BinaryIO) -> bytes:
+        try:
+            read = getattr(source, "read1", source.read)  # do not wait for a whole chunk
+            while (chunk := read(_CHUNK_BYTES)) is None:  # it is non-blocking, and empty
+                select.select([source], [], [])
+        except Exception as error:  # noqa: BLE001 (the source can be any caller's object)
+            self.trouble = _cause(error)  # the agent sees only an end of file
+            return b""
+        return bytes(chunk)
 
     def close(self) -> None:
         if not self._feeding:
@@ -130,6 +153,20 @@ class Console:
         self.log.limit = MAX_LOG_BYTES
         self.log.send_to(None)
 
+    def fault(self) -> Ending | None:
+        """What was lost on the way to or from the agent. Call it once the output has drained."""
+        if self.stdin.trouble:
+            reason = f"The agent got only part of its stdin: {self.stdin.trouble}."
+            return Ending("incomplete", "stdin-lost", reason, "Trust no result of this run.")
+        for name, stream in (("stdout", self.stdout), ("stderr", self.stderr)):
+            if stream.trouble:
+                reason = f"Part of the agent's {name} could not be written: {stream.trouble}."
+                return Ending("incomplete", f"{name}-lost", reason)
+        if self.stdout.truncated:
+            reason = f"Only the first {self.stdout.limit:,} bytes of the agent's stdout were kept."
+            return Ending("incomplete", "stdout-lost", reason, "Give `stdout` a file.")
+        return None
+
     def handed_over(self) -> None:
         """Close our copies of the agent's ends, so that its exit is seen as the end of output."""
         while self._theirs:
@@ -141,15 +178,8 @@ class Console:
             stream.close()
 
 
-def write_all(sink: BinaryIO, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        written = sink.write(rest)
-        if written is None:  # a descriptor that someone else made non-blocking is full
-            select.select([], [sink], [])
-        else:
-            rest = rest[written:]
-    sink.flush()
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
 
 
 def _in_background(work: Callable[[], None], then: Callable[[], object] = lambda: None) -> None:

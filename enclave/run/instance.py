@@ -134,8 +134,13 @@ class Instance:
             await supervisor.fetch_receipt()
         ending = self._ending(ended, request)
         self.live.record_end(ending, self._keeper.limits_met(ended))
+        report = self._report(ended, request, job).with_loss(console.fault())
+        report = await self.recorder.finish(report, report.observer)
+        if report.audit_trouble:
+            reason = f"The audit stream is incomplete: {report.audit_trouble}."
+            report = report.with_loss(Ending("incomplete", "audit-lost", reason))
         return Result(
-            await self.recorder.finish(self._report(ended, request, job), ending.observer),
+            report,
             bytes(console.stdout.captured),
             bytes(console.stderr.captured),
             console.stdout.truncated or console.stderr.truncated,

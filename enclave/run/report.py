@@ -23,7 +23,7 @@ Outcome = Literal[
     "killed",
     "refused",
     "lease-lost",
-    "incomplete",  # its last work failed, or it lacks the close or the receipt that it needs
+    "incomplete",  # a result of it was lost, or it lacks the close or the receipt that it needs
     "not-started",
 ]
 
@@ -105,6 +105,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     sealed_outputs: dict[str, str] = {}  # each one's file on the host, by its path in the manifest
     closed: bool = False  # the broker countersigned the run's closing statement
     closing_trouble: str = ""  # the guest's word on why not, or on what it could not finish
+    kept_statement: str | None = None  # the file with which a run that did not close still can
     secrets_released: tuple[str, ...] = ()
     secrets_relayed: tuple[str, ...] = ()  # the agent got only a token for these
     steps: tuple[Step, ...] = ()
@@ -117,6 +118,22 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     usage: RunUsage | None = None
     withdrawn: tuple[str, ...] = ()  # network rules, as HOST:PORT
     gramine_log: str = ""  # what Gramine itself said, apart from the agent's stderr
+
+    def with_loss(self, loss: Ending | None) -> "Report":
+        """The report once a result has been lost. An earlier fault stays, and this one is added."""
+        if loss is None:
+            return self
+        if self.outcome not in ("exited", "interrupted"):
+            return msgspec.structs.replace(self, reason=f"{self.reason} {loss.reason}")
+        return msgspec.structs.replace(
+            self,
+            outcome=loss.outcome,
+            exit_code=exit_code(loss.outcome, self.exit_code),
+            code=loss.code,
+            reason=loss.reason,
+            remedy=loss.remedy,
+            observer=loss.observer,
+        )
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

@@ -1,6 +1,7 @@
 """What a caller can ask of one run."""
 
 import asyncio
+import io
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -70,6 +71,12 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             )
         if isinstance(self.args, str):
             raise BadInput("`args` is one string.", "Give a list of words.")
+        for name in ("stdin", "stdout", "stderr", "audit"):
+            if isinstance(getattr(self, name), io.TextIOBase | str | os.PathLike):
+                raise BadInput(
+                    f"`{name}` is not a binary file.",
+                    "Open it with 'b' in its mode, or give one like sys.stdout.buffer.",
+                )
         if unknown := sorted(self.inputs.keys() - {folder.path for folder in config.sealed}):
             raise BadInput(
                 f"The bundle has no sealed folder at {', '.join(unknown)}.",

@@ -15,6 +15,7 @@ from attest.receipts import Expected, HeldFile, Receipt, open_receipt, require_e
 from enclave.guest.sealed import envelope
 from enclave.guest.sealed.archive import Label, Malformed, NewerFormat
 from enclave.guest.sealed.unpacking import Unpacker
+from enclave.private_paths import remember
 from enclave.sealed.keys import OwnerKey
 
 
@@ -137,6 +138,7 @@ def _appearing(folder: Path, size: int) -> Iterator[Path]:
         partial.mkdir(0o700)
         yield partial
         os.rename(partial, folder)
+        remember(folder, "plaintext")
     except OSError as error:
         raise BadInput(
             f"Cannot write {folder}: {error.strerror}.",

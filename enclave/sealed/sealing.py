@@ -12,6 +12,7 @@ from typing import BinaryIO, NoReturn
 from attest.errors import BadInput
 from attest.files import replacing
 from enclave.guest.sealed import AGE, archive, envelope
+from enclave.private_paths import remember
 from enclave.sealed.keys import OwnerKey
 
 _BATCH_BYTES = 4 * 2**20
@@ -21,6 +22,7 @@ _BATCHES = 4
 def seal(folder: Path, output: Path, key: OwnerKey) -> str:
     """Write `output` whole or not at all, and return its SHA-256."""
     _check(folder, output)
+    remember(folder, "plaintext")
 
     def refuse(path: bytes, why: str) -> NoReturn:
         raise BadInput(

@@ -1,6 +1,5 @@
 """job create, list, show and cancel; and receipt."""
 
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from enclave.cli.broker.common import (
     report,
     when,
 )
-from enclave.cli.output import say, table
+from enclave.cli.output import say, show, table
 
 
 def register(commands: Commands) -> None:
@@ -138,8 +137,7 @@ async def _receipt(arguments: Arguments) -> None:
     async with connect(arguments) as admin:
         receipt = await admin.receipt(arguments.id)
     if arguments.output is None:
-        sys.stdout.buffer.write(receipt)  # one JSON object, with or without --json
-        sys.stdout.buffer.flush()
+        show(receipt.decode().rstrip())  # one JSON object, with or without --json
     else:
         write_whole(arguments.output, receipt)
         report(arguments, f"Wrote {arguments.output}.", path=str(arguments.output))
