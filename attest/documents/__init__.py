@@ -27,7 +27,7 @@ from attest.documents.shapes import (
     number,
     text,
 )
-from attest.documents.syntax import load_toml, parse_toml
+from attest.documents.syntax import bounded_loads, load_toml, parse_toml
 
 __all__ = [
     "BOOLEAN",
@@ -41,6 +41,7 @@ __all__ = [
     "Scalar",
     "Shape",
     "Table",
+    "bounded_loads",
     "choice",
     "did_you_mean",
     "load_toml",

@@ -8,6 +8,35 @@ from typing import Any
 from attest.errors import BadInput
 from attest.files import decode_saved, read_limited
 
+MAX_KEY_PARTS = 32
+MAX_TABLES = 100_000
+
+# A closing quote is optional, so that no match fails and is tried again further on.
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?|'''
+    r"'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
+_LONG_KEY = re.compile(rf"\.(?:[\w \t-]++\.){{{MAX_KEY_PARTS - 1}}}")
+
+
+class TooComplex(ValueError):
+    """TOML that would cost far more to parse than any real file does."""
+
+
+def bounded_loads(content: str, max_tables: int = MAX_TABLES) -> dict[str, Any]:
+    """`tomllib.loads`, which all TOML must go through.
+
+    tomllib's memory grows with the square of a dotted key's length, and by a kilobyte for each
+    table, so both are counted first.
+    """
+    structure = _STRING_OR_COMMENT.sub("s", content)
+    if _LONG_KEY.search(structure):
+        raise TooComplex(f"a key has more than {MAX_KEY_PARTS} dotted parts")
+    if sum(map(structure.count, ".[{")) > max_tables:
+        raise TooComplex(f"it has more than {max_tables:,} tables and arrays")
+    return tomllib.loads(content)
+
 
 def load_toml(path: Path, limit: int, what: str) -> dict[str, Any]:
     return parse_toml(read_limited(path, limit, what), path)
@@ -21,7 +50,11 @@ def parse_toml(data: bytes, source: Path | str) -> dict[str, Any]:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{source}: line {line} is not UTF-8 text.", "Save it as UTF-8.") from None
     try:
-        return tomllib.loads(content)
+        return bounded_loads(content)
+    except TooComplex as error:
+        raise BadInput(
+            f"{source} cannot be read: {error}.", "Check that this is the right file."
+        ) from None
     except tomllib.TOMLDecodeError as error:
         raise BadInput(
             f"{source} is not valid TOML: {error}.", _syntax_remedy(str(error), content)

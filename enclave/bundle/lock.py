@@ -4,13 +4,13 @@ It says what the bytes are, never where they came from, so it holds no address a
 """
 
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import tomli_w
 
+from attest.documents import bounded_loads
 from attest.errors import BadInput, other_format
 from attest.files import read_text, write_whole
 
@@ -58,7 +58,7 @@ def read_lock(path: Path) -> Lock | None:
     if not path.exists():
         return None
     try:
-        document = tomllib.loads(read_text(path, MAX_BYTES, "the lock"))
+        document = bounded_loads(read_text(path, MAX_BYTES, "the lock"))
         version = document.get("format")
         if isinstance(version, int) and version != FORMAT:
             raise other_format(path, version, FORMAT)

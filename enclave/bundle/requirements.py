@@ -2,11 +2,11 @@
 
 import hashlib
 import re
-import tomllib
 from pathlib import Path
 
 import msgspec
 
+from attest.documents import bounded_loads
 from attest.errors import BadInput
 from attest.files import read_text
 
@@ -75,7 +75,7 @@ def _listed_wishes(path: Path, files: list[Path]) -> list[str]:
 
 def _project_wishes(path: Path) -> list[str]:
     try:
-        document = tomllib.loads(read_text(path, MAX_FILE_BYTES, "the requirements"))
+        document = bounded_loads(read_text(path, MAX_FILE_BYTES, "the requirements"))
         project = document["project"]
         if "dependencies" in project.get("dynamic", ()):
             raise KeyError

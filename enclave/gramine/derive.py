@@ -9,13 +9,13 @@ A bundle could show harmless files and carry the manifest of another enclave. So
 """
 
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
 
 import msgspec
 
+from attest.documents import bounded_loads
 from attest.errors import BadInput, Unavailable
-from enclave.bundle.index import Entry
+from enclave.bundle.index import MAX_ENTRIES, Entry
 from enclave.bundle.read import altered
 from enclave.config import BundleConfig, Gramine
 from enclave.gramine import places, sigstruct
@@ -28,6 +28,7 @@ __all__ = ["derive_enclave"]
 # Gramine has a TOML parser of its own. Without comments and other kinds of string, nothing is left
 # that it could read otherwise than ours does.
 _PLAIN_TOML = re.compile(r'(?:[A-Za-z0-9_ \n\[\]{},=.-]|"(?:[^"\\\n]|\\.)*+"(?!"))*+')
+_MAX_TABLES = 4 * MAX_ENTRIES  # a trusted file's heading counts as three
 
 
 def derive_enclave(
@@ -52,7 +53,8 @@ def derive_enclave(
     try:
         manifest = launch_files.get(places.MANIFEST_FILE, b"").decode()
         expected = _exact(translate(config, needs.sgx, entries, gramine.files))
-        if not _PLAIN_TOML.fullmatch(manifest) or _exact(tomllib.loads(manifest)) != expected:
+        found = _PLAIN_TOML.fullmatch(manifest) and bounded_loads(manifest, _MAX_TABLES)
+        if _exact(found) != expected:
             raise ValueError("its Gramine manifest does not describe its files")
         unsigned = gramine.unsigned_sigstruct(manifest)
         return sigstruct.identify(launch_files.get(places.SIGSTRUCT_FILE, b""), unsigned)
