@@ -2,9 +2,10 @@
 
 from typing import NamedTuple, Protocol
 
+from attest.broker import vault_versions
 from attest.broker.core import Core
 from attest.broker.store import Queries
-from attest.broker.vault import Vault
+from attest.broker.vault import Vault, Version
 from attest.errors import Refused, Unavailable
 
 
@@ -39,8 +40,7 @@ class ConfiguredSecrets:
         )
         if not isinstance(found, Vault):
             return found
-        latest = await found.version(agent, name)
-        return latest.version if latest else None
+        return await self._number(found, agent, name, await found.version(agent, name))
 
     async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None:
         core = self._core
@@ -50,7 +50,33 @@ class ConfiguredSecrets:
         if not isinstance(found, Vault):
             return found
         latest = await found.read(agent, name)
-        return SecretValue(*latest) if latest else None
+        number = await self._number(found, agent, name, latest[0] if latest else None)
+        return SecretValue(number, latest[1]) if latest and number else None
+
+    async def _number(
+        self, vault: Vault, agent: str, name: str, found: Version | None
+    ) -> int | None:
+        """Our number for what Vault has answered, unless the owner has changed source meanwhile."""
+        core = self._core
+
+        def look_up(db: Queries) -> int | None:
+            require_source(core, db, vault)
+            return vault_versions.recorded_number(db, agent, name, found) if found else None
+
+        if (known := await core.store.read(look_up)) or found is None:
+            return known
+
+        def assign(db: Queries) -> int:
+            if known := look_up(db):
+                return known
+            number = vault_versions.number_of(db, agent, name, found)
+            vault_versions.remember(db, agent, name, found, number)
+            about = {"agent": agent, "name": name, "version": number}
+            in_vault = {"vault_version": found.version, "written": found.created_time.isoformat()}
+            core.record(db, "broker", "vault-secret", about | in_vault)
+            return number
+
+        return await core.store.write(assign)
 
 
 def are_stored(core: Core, source: SecretSource) -> bool:
@@ -59,14 +85,14 @@ def are_stored(core: Core, source: SecretSource) -> bool:
 
 
 def stored_version(core: Core, db: Queries, agent: str, name: str) -> int:
-    _require_no_vault(core, db)
+    require_source(core, db, None)
     if (version := _version(db, agent, name)) is None:
         raise unset(agent, name)
     return version
 
 
 def stored_value(core: Core, db: Queries, agent: str, name: str) -> SecretValue:
-    _require_no_vault(core, db)
+    require_source(core, db, None)
     if (secret := _value(core, db, agent, name)) is None:
         raise unset(agent, name)
     return secret
@@ -84,8 +110,10 @@ def secret_label(agent: str, name: str) -> str:
     return f"secret/{agent}/{name}"
 
 
-def _require_no_vault(core: Core, db: Queries) -> None:
-    if core.settings(db).vault:
+def require_source(core: Core, db: Queries, vault: Vault | None) -> None:
+    """What was read from `vault`, or with None from the store, is void after a change of source."""
+    current = core.settings(db).vault
+    if (current and current.source) != (vault and vault.source):
         raise Unavailable("The broker's source of secrets has just changed.", "Try again.")
 
 

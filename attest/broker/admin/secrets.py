@@ -2,7 +2,7 @@
 
 import msgspec
 
-from attest.broker import leases
+from attest.broker import leases, vault_versions
 from attest.broker.admin.base import AdminBase, changes, checked, reads
 from attest.broker.secrets import secret_label
 from attest.broker.store import Queries, mark_changed, put_setting
@@ -17,6 +17,7 @@ class SecretStatus(msgspec.Struct, frozen=True):
     name: str
     version: int
     changed: float
+    vault_version: int | None = None  # Vault's own number, which may be lower
 
 
 class SecretAdmin(AdminBase):
@@ -25,11 +26,9 @@ class SecretAdmin(AdminBase):
         """Take every value from this Vault or, with None, from the store again."""
         vault = Vault(source) if source else None
         if vault:
-            await vault.children()  # or a slip here would let every lease lapse
+            await self._try_out(vault)
 
         def put(db: Queries) -> None:
-            if _place(self.core.settings(db).vault) != _place(vault):
-                leases.forget_versions(db, self.core.clock())
             self.core.master.put(db, LABEL, msgspec.json.encode(source))
             put_setting(db, LABEL, "vault" if source else "store")
             mark_changed(db)
@@ -48,17 +47,18 @@ class SecretAdmin(AdminBase):
 
         def put(db: Queries) -> int:
             self._require_store(db, agent, name)
-            [(version,)] = db.all(
-                "INSERT INTO secrets VALUES (?, ?, 1, ?, 1) ON CONFLICT (agent, name) DO UPDATE "
-                "SET version = secrets.version + 1, changed = excluded.changed, present = 1 "
-                "RETURNING version",
+            version = vault_versions.highest_number(db, agent, name) + 1
+            db.run(
+                "INSERT INTO secrets VALUES (?, ?, ?, ?, 1) ON CONFLICT (agent, name) DO UPDATE "
+                "SET version = excluded.version, changed = excluded.changed, present = 1",
                 agent,
                 name,
+                version,
                 self.core.clock(),
             )
             self.core.master.put(db, label, value)
             self._record(db, "set-secret", agent=agent, name=name, version=version)
-            return int(version)
+            return version
 
         return await self.core.store.write(put)
 
@@ -85,18 +85,49 @@ class SecretAdmin(AdminBase):
     @reads
     async def secrets(self) -> list[SecretStatus]:
         if vault := (await self.core.store.read(self.core.settings)).vault:
-            return [
-                SecretStatus(agent, name, found.version, found.created_time.timestamp())
-                for agent in await vault.children()
-                for name in await vault.children(agent)
-                if (found := await vault.version(agent, name))
-            ]
+            return await self._in_vault(vault)
         rows = await self.core.store.read(
             lambda db: db.all(
                 "SELECT agent, name, version, changed FROM secrets WHERE present = 1 ORDER BY 1, 2"
             )
         )
         return [SecretStatus(*row) for row in rows]
+
+    async def _in_vault(self, vault: Vault) -> list[SecretStatus]:
+        listed = [
+            (agent, name, found)
+            for agent in await vault.children()
+            for name in await vault.children(agent)
+            if (found := await vault.version(agent, name))
+        ]
+        return await self.core.store.read(
+            lambda db: [
+                SecretStatus(
+                    agent,
+                    name,
+                    vault_versions.number_of(db, agent, name, found),
+                    found.created_time.timestamp(),
+                    found.version,
+                )
+                for agent, name, found in listed
+            ]
+        )
+
+    async def _try_out(self, vault: Vault) -> None:
+        """A slip in the source would end every running agent at its next renewal."""
+        core = self.core
+        grants = (await core.store.read(core.settings)).policy.grants
+        granted = {(each.agent, name) for each in grants for name in (*each.secrets, *each.relay)}
+        await vault.check(sorted(granted))
+        live = await core.store.read(lambda db: leases.leases_live_after(db, core.lease_time(db)))
+        in_use = {(each.facts.agent, name) for each in live for name in each.facts.secrets}
+        for agent, name in sorted(in_use):
+            if await vault.version(agent, name) is None:
+                raise BadInput(
+                    f"A running agent needs {agent}/{name}, which this Vault lacks.",
+                    f"Check --mount and --prefix, or write it first: "
+                    f"`vault kv put {vault.path(agent, name)} {FIELD}=-`.",
+                )
 
     def _require_store(self, db: Queries, agent: str, name: str) -> None:
         if vault := self.core.settings(db).vault:
@@ -108,7 +139,3 @@ class SecretAdmin(AdminBase):
 
 def _label(agent: str, name: str) -> str:
     return secret_label(checked(NAME, agent, "agent"), checked(NAME, name, "name"))
-
-
-def _place(vault: Vault | None) -> tuple[str, str] | None:
-    return (vault.url, vault.path("", "")) if vault else None

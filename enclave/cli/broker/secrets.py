@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from attest.broker.admin.secrets import SecretStatus
 from attest.broker.vault import VaultSource
 from attest.errors import BadInput
 from attest.secret_text import MAX_SAVED_BYTES
@@ -73,8 +74,14 @@ async def _set(arguments: Arguments) -> None:
 async def _list(arguments: Arguments) -> None:
     async with connect(arguments) as admin:
         secrets = await admin.secrets()
-    rows = [(f"{each.agent}/{each.name}", each.version, when(each.changed)) for each in secrets]
+    rows = [(f"{each.agent}/{each.name}", _version(each), when(each.changed)) for each in secrets]
     report(arguments, table(["secret", "version", "set"], rows, "No secrets."), secrets=secrets)
+
+
+def _version(secret: SecretStatus) -> str:
+    if secret.vault_version in (None, secret.version):
+        return str(secret.version)
+    return f"{secret.version} ({secret.vault_version} in Vault)"
 
 
 async def _delete(arguments: Arguments) -> None:
