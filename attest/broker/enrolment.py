@@ -27,7 +27,7 @@ class Registrar:
         def work(db: Queries) -> CredentialChallenge:
             ek, ak = self._vet(db, application)
             key = self._core.settings(db).challenge_key
-            challenge = Challenge.issue(key, self._core.clock())
+            challenge = Challenge.issue(key, self._core.lease_time(db))
             secret = _secret(key, challenge, application)
             return CredentialChallenge(challenge.session, *make_credential(ek, ak.name, secret))
 
@@ -40,7 +40,7 @@ class Registrar:
         def burn(db: Queries) -> bytes:
             key = core.settings(db).challenge_key
             challenge = Challenge.resume(key, activation.session)
-            challenge.burn(db, core.clock())
+            challenge.burn(db, core.lease_time(db))
             return _secret(key, challenge, application)
 
         await core.store.read(lambda db: self._require_token(db, application))

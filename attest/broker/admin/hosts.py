@@ -75,7 +75,9 @@ class HostAdmin(AdminBase):
             db.run("DELETE FROM hosts WHERE name = ?", name)
             ending = Refused("unenrolled-tpm", f"The owner has removed the host {name}.")
             ended = end_matching(
-                db, self.core.clock(), lambda lease: ending if lease.facts.host == name else None
+                db,
+                self.core.lease_time(db),
+                lambda lease: ending if lease.facts.host == name else None,
             )
             self._record(db, "remove-host", host=name, ek=host.ek, leases=len(ended))
 
