@@ -11,7 +11,7 @@ import resource
 import select
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -62,14 +62,17 @@ def sha256_of(path: Path) -> str:
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterator[BinaryIO]:
+def replacing(
+    path: Path, mode: int = 0o644, *, durable: bool = True, named: bool = False
+) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only if the block succeeds.
 
     A pipe, a terminal or a name like /dev/stdout stays, and is sent the bytes at that point.
+    Until then the file has no name, so a killed process leaves nothing, unless `named` is set.
     """
     try:
         stream = _open_stream(path)
-        with _renamed(path, mode, durable) if stream is None else _sent(stream) as file:
+        with _renamed(path, mode, durable, named) if stream is None else _sent(stream) as file:
             yield file
     except OSError as error:
         raise BadInput(
@@ -79,14 +82,21 @@ def replacing(path: Path, mode: int = 0o644, *, durable: bool = True) -> Iterato
 
 
 @contextmanager
-def _renamed(path: Path, mode: int, durable: bool) -> Iterator[BinaryIO]:
+def _renamed(path: Path, mode: int, durable: bool, named: bool) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name[:50]}.{os.urandom(6).hex()}.partial")
+    unnamed = None
+    if not named:
+        with suppress(OSError):  # NFS, for one, has no such files
+            unnamed = os.open(path.parent, os.O_RDWR | os.O_TMPFILE, mode)
+    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
     try:
-        with open(os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode), "w+b") as file:
+        with open(os.open(partial, flags, mode) if unnamed is None else unnamed, "w+b") as file:
             yield file
             file.flush()
             if durable:
                 os.fsync(file.fileno())
+            if unnamed is not None:  # only with a `dir_fd` does Python follow this link
+                os.link(f"/proc/self/fd/{unnamed}", partial, src_dir_fd=unnamed)
         os.replace(partial, path)
     finally:
         if os.path.lexists(partial):

@@ -26,7 +26,7 @@ def back_up(folder: Path, output: Path) -> None:
     if output.exists():
         raise BadInput(f"{output} exists.", "Choose a new name, so that no backup is lost.")
     try:
-        with replacing(output, 0o600) as file:
+        with replacing(output, 0o600, named=True) as file:
             partial = Path(os.readlink(f"/proc/self/fd/{file.fileno()}"))
             with closing(Connection(partial)) as copy:
                 if isinstance(source, Path):

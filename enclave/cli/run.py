@@ -16,6 +16,7 @@ from attest.errors import BadInput, Problem, Refused
 from attest.files import replacing
 from enclave.cli.options import add_proxy_options, chosen_proxy, named_paths, read_secrets
 from enclave.cli.output import say
+from enclave.control.starting import Killed
 from enclave.denials.outputs import outputs
 from enclave.denials.summary import summary
 from enclave.run.report import EXIT_CODES, Ending, Outcome, Report, Result, Step
@@ -151,6 +152,8 @@ def _result(arguments: argparse.Namespace) -> Result:
     finished: list[Result] = []  # so that a failure to tidy up afterwards does not lose it
     try:
         return asyncio.run(_run(arguments, finished.append))
+    except Killed as killed:
+        return killed.result
     except KeyboardInterrupt:
         code, reason = 128 + signal.SIGINT, "The runner was interrupted, and ended at once."
         report = Report(outcome="interrupted", exit_code=code, code="interrupted", reason=reason)
@@ -201,11 +204,16 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
         waive=arguments.waive or (),
     )
     signals = _Signals()
-    async with runner, _bundle(arguments, verbose) as (bundle, manifest_mounts):
+    async with (
+        runner,
+        runner.starting(arguments.target.absolute().name) as starting,
+        _bundle(arguments, verbose) as (bundle, manifest_mounts),
+    ):
         signals.install()
         with outputs(arguments.audit) as (stdout, stderr, audit):
             result = await runner.run(
                 bundle,
+                starting=starting,
                 args=arguments.agent_args,
                 job=arguments.job,
                 receipt=arguments.receipt is not None,

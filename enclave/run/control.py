@@ -47,6 +47,16 @@ class Lease(_Message, tag="lease"):
     statement: str
 
 
+class Fingerprints(_Message, tag="fingerprints"):
+    """Of a secret's value: see `enclave.denials.masking`."""
+
+    secret: str
+    salt: Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+    length: Annotated[int, msgspec.Meta(ge=4, le=8)]
+    digests: bytes
+    unusual: bool
+
+
 class Starting(_Message, tag="starting"):
     pass
 
@@ -70,7 +80,18 @@ class Stopped(_Message, tag="stopped"):
     remedy: str
 
 
-Message = Ready | StepDone | TpmQuote | SgxQuote | Lease | Starting | Closed | Unclosed | Stopped
+Message = (
+    Ready
+    | StepDone
+    | TpmQuote
+    | SgxQuote
+    | Lease
+    | Fingerprints
+    | Starting
+    | Closed
+    | Unclosed
+    | Stopped
+)
 _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 

@@ -26,18 +26,20 @@ from enclave.run.supervisor import Supervisor
 
 
 class Instance:
-    def __init__(self, config: BundleConfig, launch: Launch, site: Site, guest: Booting) -> None:
-        self.id = os.urandom(6).hex()
+    def __init__(
+        self, config: BundleConfig, launch: Launch, site: Site, guest: Booting, run_id: str = ""
+    ) -> None:
+        self.id = run_id or os.urandom(6).hex()
         self.config = config
         self.measurement = launch.measurement
+        self.recorder = Recorder(self.id, config)
         self.supervisor = Supervisor(
-            config, launch, site.host, site.brokers, site.proxy, guest.began
+            config, launch, site.host, site.brokers, site.proxy, guest.began, self.recorder.masker
         )
         self._launch = launch
         self._site = site
         self._jail, self._console = guest.jail, guest.console
         self._network, self._grace = guest.network, guest.grace
-        self.recorder = Recorder(self.id, config)
         self._broker_trouble = ""
         self.porter = site.porter
 

@@ -21,9 +21,20 @@ TRANSITIONS: dict[State, dict[str, State]] = {
     },
     State.ATTESTED: {
         **dict.fromkeys(("step", "tpm-quote", "sgx-quote", "stopped", "lease"), State.ATTESTED),
+        "fingerprints": State.ATTESTED,
         "starting": State.RUNNING,
     },
     State.RUNNING: dict.fromkeys(
-        ("step", "tpm-quote", "sgx-quote", "stopped", "lease", "closed", "unclosed"), State.RUNNING
+        (
+            "step",
+            "tpm-quote",
+            "sgx-quote",
+            "stopped",
+            "lease",
+            "fingerprints",
+            "closed",
+            "unclosed",
+        ),
+        State.RUNNING,
     ),
 }

@@ -10,6 +10,7 @@ from attest.net.proxy import Proxy
 from enclave.backends import Launch
 from enclave.config import BundleConfig
 from enclave.denials.events import as_text
+from enclave.denials.masking import NameMasker
 from enclave.host import Host
 from enclave.run import control
 from enclave.run.addresses import Address
@@ -33,10 +34,12 @@ class Supervisor:
         brokers: Sequence[Address],
         proxy: Proxy | None,
         began: float,
+        masker: NameMasker,
     ) -> None:
         self._config = config
         self._launch = launch
         self._host = host
+        self._masker = masker
         self._brokers, self._proxy = brokers, proxy
         self._quotes = control.Throttle(QUOTES_PER_SECOND, QUOTE_BURST)
         self._first_pcrs: list[str] = []
@@ -82,8 +85,16 @@ class Supervisor:
                 return await self._tpm_quote(qualifying_data)
             case control.SgxQuote(report_data):
                 return await self._simulated_quote(report_data)
+        self._take_note(message)
+        self.state = TRANSITIONS[self.state][message.kind]
+        return {}
+
+    def _take_note(self, message: control.Message) -> None:
+        match message:
             case control.Lease(statement):
                 self.lease.accept(statement)
+            case control.Fingerprints():
+                self._masker.add(message, agent_runs=self.state is State.RUNNING)
             case control.Starting():
                 self.started_at = time.monotonic()
                 self.started.set()
@@ -93,8 +104,6 @@ class Supervisor:
                 self.closure.note(message)
             case control.Stopped():
                 self.end(self._ending_of(message))
-        self.state = TRANSITIONS[self.state][message.kind]
-        return {}
 
     async def watch_lease(self) -> None:
         await self.started.wait()

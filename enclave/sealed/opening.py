@@ -15,6 +15,7 @@ from attest.receipts import Expected, HeldFile, Receipt, open_receipt, require_e
 from enclave.guest.sealed import envelope
 from enclave.guest.sealed.archive import Label, Malformed, NewerFormat
 from enclave.guest.sealed.unpacking import Unpacker
+from enclave.leftovers import temporary_folder
 from enclave.private_paths import remember
 from enclave.sealed.keys import OwnerKey
 
@@ -131,18 +132,16 @@ def _explained(sealed: Path) -> Iterator[None]:
 def _appearing(folder: Path, size: int) -> Iterator[Path]:
     if os.path.lexists(folder):
         raise BadInput(f"{folder} exists.", "Name a new folder: nothing is overwritten.")
-    partial = folder.with_name(f".{folder.name[:50]}.{os.urandom(6).hex()}.partial")
     try:
         if shutil.disk_usage(folder.parent).free < size:
             raise BadInput(f"{folder.parent} has no room for {size:,} bytes.", "Free some.")
-        partial.mkdir(0o700)
-        yield partial
-        os.rename(partial, folder)
+        prefix = f".{folder.name[:50]}."
+        with temporary_folder(prefix, folder.parent, suffix=".partial", durable=True) as partial:
+            yield partial
+            os.rename(partial, folder)
         remember(folder, "plaintext")
     except OSError as error:
         raise BadInput(
             f"Cannot write {folder}: {error.strerror}.",
             "Check that its parent exists, is writable and has room.",
         ) from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
