@@ -8,7 +8,14 @@ from attest.broker import leases, relaying, results
 from attest.broker.core import Core, digest
 from attest.broker.leases import Lease
 from attest.broker.refusals import StrangerLog
-from attest.broker.secrets import SecretSource, SecretValue, are_stored, stored_value, unset
+from attest.broker.secrets import (
+    SecretSource,
+    SecretValue,
+    are_stored,
+    require_source,
+    stored_value,
+    unset,
+)
 from attest.broker.store import Queries
 from attest.errors import Refused
 from attest.wire import jwe
@@ -45,6 +52,8 @@ class Holders:
 
         def release(db: Queries) -> SecretValue:
             judge(db, lease := leases.reload(db, seen))  # another source may have taken seconds
+            if fetched:
+                require_source(core, db, source)
             secret = fetched or stored_value(core, db, agent, name)
             # The same version, to the same key, is the same release.
             if lease.held.get(name) != secret.version:
@@ -56,6 +65,7 @@ class Holders:
             fetched = None
             if not are_stored(core, self._secrets):
                 await leases.once_rated(core, seen, core.store.read, lambda db: judge(db, seen))
+                source = (await core.store.read(core.settings)).vault
                 if (fetched := await self._secrets.read(agent, name, seen.job)) is None:
                     raise unset(agent, name)
             # The record is durable before the secret leaves.

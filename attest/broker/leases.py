@@ -107,14 +107,6 @@ def end_matching(db: Queries, now: float, why: Callable[[Lease], Refused | None]
     return [lease.id for lease, _ in doomed]
 
 
-def forget_versions(db: Queries, now: float) -> None:
-    """Another source has its own numbers, so each lease's next release must count as a new one."""
-    for lease in leases_live_after(db, now):
-        if lease.held:
-            lease.held = dict.fromkeys(lease.held, 0)
-            lease.save(db)
-
-
 def count_live(db: Queries, agent: str, now: float, enough: int) -> int:
     """Stop at `enough`, so that an agent with no cap pays nothing for having many leases."""
     if not enough:

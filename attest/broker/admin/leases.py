@@ -1,6 +1,7 @@
 """Seeing what runs, and stopping it."""
 
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -10,6 +11,7 @@ from attest.broker.admin.jobs import known_job
 from attest.broker.hosts import RevocationKind, because, find_hosts, require_nothing_revoked
 from attest.broker.leases import Lease
 from attest.broker.store import Queries
+from attest.broker.vault_versions import number_of
 from attest.errors import BadInput, Refused, Unavailable
 from attest.policy.keys import DIGEST, JOB, NAME, PPID
 
@@ -142,7 +144,10 @@ class LeaseAdmin(AdminBase):
         with suppress(Unavailable):  # an owner who needs a lease's id cannot wait for Vault
             for secret in held:
                 found = await vault.version(*secret)
-                latest[secret] = found.version if found else 0
+                latest[secret] = 0
+                if found:
+                    number = partial(number_of, agent=secret[0], name=secret[1], found=found)
+                    latest[secret] = await self.core.store.read(number)
         return latest
 
     async def _status(
