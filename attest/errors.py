@@ -29,6 +29,24 @@ class Refused(Problem):
         self.args = (code, cause, remedy)
         self.code = code
 
+    @property
+    def whole(self) -> "Refused":
+        """With all of its reason, for the owner."""
+        return self
+
+
+class Withheld(Refused):
+    """A refusal whose own words leave out what its caller may not learn."""
+
+    def __init__(self, whole: Refused, cause: str, remedy: str = "") -> None:
+        super().__init__(whole.code, cause, remedy)
+        self._whole = Refused(whole.code, whole.cause, whole.remedy)
+
+    @property
+    def whole(self) -> Refused:
+        """With all of its reason, for the owner."""
+        return self._whole
+
 
 def other_format(what: object, found: object, known: object) -> BadInput:
     """For something stored in a format that this release does not read."""

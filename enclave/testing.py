@@ -145,6 +145,7 @@ async def _allow(
         await broker.set_secret(config.agent.name, name, os.fsencode(value))
     usual = {
         **config.grant_table(built.measurement),
+        "tcb_grace": 0,  # so that a lowered rating refuses at once
         **({"pcrs": {str(_PINNED_PCR): _VALUE_AT_BOOT}} if config.tpm else {}),
     }
     await broker.allow(read_grant({**usual, **keys}))

@@ -69,7 +69,8 @@ class AuditLog:
         """Add a record in the same transaction as the change that it describes."""
         head = db.notes.get(_UNSIGNED) or self._head(db)
         fields = {"format": FORMAT, "time": at, "actor": actor, "action": action}
-        outcome = {"refusal": {"code": refusal.code, "cause": refusal.cause}} if refusal else {}
+        whole = refusal and refusal.whole
+        outcome = {"refusal": {"code": whole.code, "cause": whole.cause}} if whole else {}
         record = _COMPACT.encode({**fields, **outcome, "details": msgspec.to_builtins(details)})
         head = head.after(record)
         db.run("INSERT INTO audit VALUES (?, ?, ?)", head.number, record, head.hash)

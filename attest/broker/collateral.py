@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from attest.broker.store import Queries, Store, mark_changed
-from attest.collateral import CollateralCache
+from attest.collateral import CollateralCache, Track
 from attest.net.proxy import Proxy
 
 SOURCE_LABEL = "collateral-source"
@@ -48,6 +48,7 @@ class Source(msgspec.Struct, frozen=True):
     url: str | None = None
     api_key: str | None = None
     ca: str | None = None  # PEM
+    track: Track = "early"
 
 
 def open_cache(
@@ -60,4 +61,5 @@ def open_cache(
         api_key=source.api_key,
         service_ca=source.ca,
         proxy=proxy,
+        track=source.track,
     )

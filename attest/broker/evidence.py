@@ -59,12 +59,12 @@ class Appraiser:
             mrsigner=quote.mrsigner,
             product=quote.isv_prod_id,
             svn=quote.isv_svn,
-            tcb_status=quote.tcb_status,
-            advisories=tuple(quote.advisory_ids),
             ppid=quote.ppid,
         )
         holds_key, text = _holds(key, wish, nonce), evidence.additional_evidence
-        return VerifiedEnclave(facts, wish, key, holds_key, sample, additional.tpm, text)
+        return VerifiedEnclave(
+            quote.rate(facts), wish, key, holds_key, sample, additional.tpm, text
+        )
 
     async def with_tpm(self, enclave: VerifiedEnclave, nonce: str) -> Facts:
         if (evidence := enclave.unverified_tpm) is None:

@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from attest.broker import jobs, leases, relaying, results, runs
+from attest.broker import confirmation, jobs, leases, notices, relaying, results, runs
 from attest.broker.challenges import Challenge
 from attest.broker.core import Core, digest
 from attest.broker.evidence import Appraiser, VerifiedEnclave
@@ -20,6 +20,7 @@ from attest.broker.secrets import SecretSource, are_stored, stored_version, unse
 from attest.broker.store import Queries
 from attest.errors import Problem, Refused
 from attest.policy import Facts, Grant, knows_code
+from attest.policy.disclosure import withhold
 from attest.policy.model import BROKER_AUDIENCE
 from attest.wire import jwe, kbs, statements
 from attest.wire.keys import from_jwk
@@ -50,8 +51,10 @@ class Exchange:
             raise Refused("protocol-version", f"This broker speaks KBS {kbs.VERSION} only.")
         if hello.tee != "sgx":
             raise Refused("unsupported-tee", "This broker releases secrets to SGX enclaves only.")
-        settings = await self._core.store.read(self._core.settings)
-        return Challenge.issue(settings.challenge_key, self._core.clock())
+        core = self._core
+        return await core.store.read(
+            lambda db: Challenge.issue(core.settings(db).challenge_key, core.lease_time(db))
+        )
 
     async def attest(
         self, caller: Caller, read: Callable[[], Awaitable[bytes]]
@@ -79,14 +82,26 @@ class Exchange:
                 error.__traceback__ = error.__context__ = None
             # A closure would tie the error to this frame, and the connection to both, in a cycle.
             await core.store.write(partial(self._turn_away, attempt=attempt, failure=error))
+            if isinstance(error, Refused) and attempt.facts and attempt.facts.host:
+                raise error.whole from None  # an enrolled host may know what it must change
             raise
 
     def _resume(self, db: Queries, caller: Caller) -> Challenge:
         challenge = Challenge.resume(self._core.settings(db).challenge_key, caller.session)
-        challenge.require_unused(db, self._core.clock())
+        challenge.require_unused(db, self._core.lease_time(db))
         return challenge
 
     def _judge(
+        self, db: Queries, attempt: _Attempt, enclave: VerifiedEnclave, facts: Facts
+    ) -> tuple[Lease | None, Facts, list[Grant]]:
+        try:
+            return self._apply_rules(db, attempt, enclave, facts)
+        except Refused as refusal:
+            if enclave.wish.lease:
+                raise  # only its holder gets far enough to hear why a lease was revoked
+            raise withhold(refusal, facts) from None
+
+    def _apply_rules(
         self, db: Queries, attempt: _Attempt, enclave: VerifiedEnclave, facts: Facts
     ) -> tuple[Lease | None, Facts, list[Grant]]:
         core, renewed = self._core, None
@@ -99,11 +114,11 @@ class Exchange:
             attempt.job = _claimed_job(db, enclave, facts.job, core.clock())
             lease_id = attempt.job.lease
         if lease_id is None:
-            count = leases.count_live(db, facts.agent, core.clock(), self._cap(db, facts))
+            count = leases.count_live(db, facts.agent, core.lease_time(db), self._cap(db, facts))
             attempt.facts = replace(facts, competing_leases=count)
         else:
             renewed = _own_lease(db, enclave, lease_id)
-            renewed.require_live(core.clock())
+            renewed.require_live(core.lease_time(db))
             attempt.facts = _since(renewed.facts, facts)
         return renewed, attempt.facts, leases.grants_for(core, db, attempt.facts)
 
@@ -138,7 +153,8 @@ class Exchange:
     ) -> dict[str, object]:
         """The decision that counts: one transaction with the nonce, the lease and the record."""
         core, now = self._core, round(self._core.clock(), 3)
-        attempt.challenge.burn(db, now)
+        lease_time = round(core.lease_time(db), 3)
+        attempt.challenge.burn(db, lease_time)
         renewed, facts, grants = self._judge(db, attempt, enclave, facts)
         if versions is None:
             versions = {name: stored_version(core, db, facts.agent, name) for name in facts.secrets}
@@ -150,7 +166,8 @@ class Exchange:
             facts=facts,
             started=renewed.started if renewed else now,
             renewed=now,
-            expires=round(now + min(grant.lifetime for grant in grants), 3),
+            expires=round(lease_time + min(grant.lifetime for grant in grants), 3),
+            began=renewed.since if renewed else lease_time,
         )
         if renewed:
             lease.held, lease.opening, lease.budget = renewed.held, renewed.opening, renewed.budget
@@ -165,7 +182,7 @@ class Exchange:
             "agent": facts.agent,
             "measurement": facts.measurement,
             "nonce": attempt.challenge.nonce,
-            "iat": now,
+            "iat": lease_time,
             "exp": lease.expires,
             "renew": min(grant.renew for grant in grants),
             "steady_pcrs": sorted({index for grant in grants for index in grant.steady_pcrs}),
@@ -191,6 +208,7 @@ class Exchange:
             job.begin(db, lease.id, lease.started)
             lease.budget = job.max_requests, job.max_bytes
             relaying.note_job_budgets(db, lease, grants)
+        notices.note_rating(db, facts)
         _, quote, collateral = enclave.sample
         lease.opening = runs.open_run(
             db,
@@ -213,7 +231,7 @@ class Exchange:
     def _turn_away(self, db: Queries, attempt: _Attempt, failure: Exception) -> None:
         core, enclave, peer = self._core, attempt.enclave, attempt.caller.peer
         try:
-            attempt.challenge.burn(db, core.clock())
+            attempt.challenge.burn(db, core.lease_time(db))
         except Refused:
             enclave = None  # it lost a race for its nonce: a copy, which anyone could have sent
         if not isinstance(failure, Refused):
@@ -225,16 +243,28 @@ class Exchange:
         asked = {"peer": peer, "lease": wish.lease, "job": wish.job}
         details = {**asked, "policy": core.settings(db).policy_version, "facts": facts}
         action = "renew" if wish.lease else "attest"
-        # Anyone with an SGX machine has genuine quotes, so those of unknown code are rationed too.
+        if failure.code == "unconfirmed-platform":
+            confirmation.note_waiting(db, facts, core.clock())
+        ended = _end_own_lease(db, enclave, failure, core.lease_time(db))
+        # Anyone with an SGX machine has genuine quotes, and a bundle is no secret. So only the
+        # end of a lease, and an enrolled host's run of known code, are sure of a record.
         known = knows_code(core.settings(db).policy, facts)
-        if known or self._strangers.has_room_for(failure, genuine=True):
+        sure = ended or (known and facts.host)
+        if sure or self._strangers.has_room_for(failure, genuine=True, known=known):
             core.record(db, f"agent:{facts.agent}", action, details, failure)
-        if wish.lease:
-            try:
-                lease = _own_lease(db, enclave, wish.lease)
-                lease.end(db, core.clock(), failure.code, failure.cause)
-            except Refused:
-                return  # not its lease to lose
+
+
+def _end_own_lease(db: Queries, enclave: VerifiedEnclave, failure: Refused, now: float) -> bool:
+    """A refused renewal ends its lease. Return whether this one did."""
+    if enclave.wish.lease is None:
+        return False
+    try:
+        lease = _own_lease(db, enclave, enclave.wish.lease)
+    except Refused:
+        return False  # not its lease to lose
+    was_open = not lease.ended
+    lease.end(db, now, failure.code, failure.cause)
+    return was_open
 
 
 def _claimed_job(db: Queries, enclave: VerifiedEnclave, job_id: str, now: float) -> Job:

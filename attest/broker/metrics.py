@@ -1,5 +1,6 @@
 """Prometheus's text format. Every label is a word of ours, so none needs escaping."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from attest.broker.http import Router
@@ -12,7 +13,8 @@ async def metrics_text(broker: Broker, router: Router, listener: Listener) -> st
     core = broker.core
 
     def from_store(db: Queries) -> tuple[int, int, int]:
-        [(live,)] = db.all("SELECT COUNT(*) FROM leases WHERE live_until > ?", core.clock())
+        now = core.lease_time(db)
+        [(live,)] = db.all("SELECT COUNT(*) FROM leases WHERE live_until > ?", now)
         [(records,)] = db.all("SELECT MAX(number) FROM audit")
         return live, records, core.settings(db).policy_version
 
@@ -25,6 +27,10 @@ async def metrics_text(broker: Broker, router: Router, listener: Listener) -> st
         '{{tee="{}",fmspc="{}",ca="{}"}}'.format(*held.family): held.expires.timestamp()
         for held in await broker.collateral()
     }
+    notices = await broker.warnings()
+    warnings = Counter(f'{{code="{notice.code}"}}' for notice in notices)
+    ends = [each.deadline for each in notices if each.code == "tcb-grace" and each.deadline]
+    grace = {"": min(ends).timestamp()} if ends else {}
     return "".join(
         [
             _family("requests_total", "Public requests, by `ok` or the error's code.", requests),
@@ -36,6 +42,8 @@ async def metrics_text(broker: Broker, router: Router, listener: Listener) -> st
             _family(
                 "collateral_expiry_seconds", "When collateral expires, in Unix time.", expiries
             ),
+            _family("warnings", "What `enclave broker warnings` lists, by code.", warnings),
+            _family("tcb_grace_end_seconds", "When the next grace ends, in Unix time.", grace),
             _family(
                 "simulated", "1 if it trusts simulated platforms.", int(core.identity.simulated)
             ),

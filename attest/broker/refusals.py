@@ -1,6 +1,6 @@
 """Auditing refusals of strangers, without letting strangers fill the disk."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from attest.broker.core import Core
 from attest.broker.limits import Budget
@@ -18,7 +18,9 @@ class StrangerLog:
     def __init__(self, core: Core) -> None:
         self._core = core
         # Apart, so that junk cannot hide the refusal of a changed bundle.
-        self._budgets = {kind: Budget(RECORDS_PER_SECOND, RECORDS_BURST) for kind in (False, True)}
+        self._budgets = defaultdict[tuple[bool, bool], Budget](
+            lambda: Budget(RECORDS_PER_SECOND, RECORDS_BURST)
+        )
         self._unrecorded: Counter[str] = Counter()
 
     def note(self, db: Queries, action: str, peer: str, refusal: Refused) -> None:
@@ -39,9 +41,12 @@ class StrangerLog:
             )
             self._unrecorded -= Counter(counts)
 
-    def has_room_for(self, refusal: Refused, *, genuine: bool = False) -> bool:
-        """If not, the refusal is counted. `genuine` callers have shown a quote, and no more."""
-        if self._budgets[genuine].spend():
+    def has_room_for(self, refusal: Refused, *, genuine: bool = False, known: bool = False) -> bool:
+        """If not, the refusal is counted.
+
+        `genuine` callers have shown a quote, and `known` ones a quote of code that a grant names.
+        """
+        if self._budgets[genuine, known].spend():
             return True
         self._unrecorded[refusal.code] += 1
         return False

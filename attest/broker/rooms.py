@@ -11,6 +11,7 @@ from attest.broker.holders import Caller, Holders, record
 from attest.broker.hosts import require_unrevoked
 from attest.broker.leases import Lease
 from attest.broker.messages import Word, decode
+from attest.broker.platforms import RatedQuote
 from attest.broker.store import Queries
 from attest.errors import Refused
 from attest.sgx import VerifiedQuote
@@ -59,11 +60,10 @@ class Vouching(Holders):
             _require_bound(request, quote, seen)
             return await core.store.write(issue)
 
-    def _require_granted(self, db: Queries, lease: Lease, quote: VerifiedQuote) -> None:
+    def _require_granted(self, db: Queries, lease: Lease, quote: RatedQuote) -> None:
         # 6. The lease stands, and would stand on the room's TCB too.
         leases.require_standing(self._core, db, lease)
-        rating = {"tcb_status": quote.tcb_status, "advisories": tuple(quote.advisory_ids)}
-        grants = leases.grants_for(self._core, db, msgspec.structs.replace(lease.facts, **rating))
+        grants = leases.grants_for(self._core, db, quote.rate(lease.facts))
         # 7. A grant that holds names this code as its room.
         require_unrevoked(db, "measurement", quote.mrenclave)
         if not any(quote.mrenclave in grant.rooms for grant in grants):

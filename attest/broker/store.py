@@ -110,6 +110,14 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             asked TEXT NOT NULL, done TEXT, PRIMARY KEY (lease, id))""",
         "CREATE TABLE shared (digest TEXT PRIMARY KEY, value BYTEA NOT NULL)",
     ),
+    (
+        "CREATE TABLE confirmed_platforms (ppid TEXT PRIMARY KEY, why TEXT NOT NULL)",
+        """CREATE TABLE waiting_platforms (ppid TEXT PRIMARY KEY, agent TEXT NOT NULL, host TEXT,
+            seen DOUBLE PRECISION NOT NULL)""",
+        """CREATE TABLE lowered_ratings (ppid TEXT, agent TEXT, facts TEXT NOT NULL,
+            PRIMARY KEY (ppid, agent))""",
+    ),
+    ("CREATE TABLE unclosed_leases (id TEXT PRIMARY KEY, content TEXT NOT NULL)",),
 )
 
 

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 from attest.collateral.archive import read_archive, write_archive
 from attest.collateral.editions import newest, refuse_rollback
 from attest.collateral.service import CollateralService
+from attest.collateral.superseded import Superseded, rates_alike, superseded_at
 from attest.errors import Problem, Refused, Unavailable
 from attest.net.proxy import Proxy
 from attest.sgx import INTEL_ROOT, Collateral, Family, UnverifiedQuote
@@ -18,6 +19,9 @@ from attest.sgx.endorsements import Endorsements, authenticate
 
 REFRESH_EVERY = timedelta(hours=6)  # a revocation should not wait for the month to end
 RETRY_AFTER = timedelta(seconds=30)
+
+# Intel publishes each TCB evaluation on its early track, and a year later on its standard one.
+Track = Literal["early", "standard"]
 
 
 class Shelf(Protocol):
@@ -59,8 +63,10 @@ class CollateralCache:
         api_key: str | None = None,
         service_ca: str | None = None,
         proxy: Proxy | None = None,
+        track: Track = "early",
     ) -> None:
         self._shelf = shelf
+        self._track = track
         self._root = root
         self._service = (
             CollateralService(service_url, api_key=api_key, ca=service_ca, proxy=proxy)
@@ -68,6 +74,7 @@ class CollateralCache:
             else None
         )
         self._in_force: dict[Family, Endorsements] = {}
+        self._superseded: list[Superseded] = []
         self._attempts: dict[Family, _Attempt] = {}
         self._shelf_lock = asyncio.Lock()
         self._fetch_locks: defaultdict[Family, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -94,6 +101,10 @@ class CollateralCache:
         held = self._in_force.get(quote.family)
         return held.collateral if held and held.is_current(at) else None
 
+    def superseded(self, family: Family) -> list[Superseded]:
+        """The family's former editions that rated otherwise. Call `get` first."""
+        return [each for each in self._superseded if each.endorsements.family == family]
+
     async def add(self, collateral: Collateral, at: datetime) -> Held:
         """Keep collateral that is authentic, current and no step back; else raise Refused."""
         offered = authenticate(collateral, self._root)
@@ -101,21 +112,32 @@ class CollateralCache:
         async with self._shelf_lock:
             while True:
                 seen = await self._entries()
-                stored = self._authenticated(seen)
+                stored, _ = self._authenticated(seen)
                 refuse_rollback(offered, stored)
                 merged = authenticate(newest(offered, stored), self._root)
-                entry = write_archive([merged.collateral])
-                if await self._shelf.put("/".join(merged.family), entry, seen):
-                    break
-            self._put_in_force([merged, *(e for e in stored if e.family != merged.family)])
-        return Held.of(merged)
+                # The former editions first, so that no reader finds the new one without them.
+                writes = {
+                    **{each.key: each.endorsements for each in self._ending(stored, merged, at)},
+                    "/".join(merged.family): merged,
+                }
+                for key, endorsements in writes.items():
+                    entry = write_archive([endorsements.collateral])
+                    if not await self._shelf.put(key, entry, seen):
+                        break
+                    seen = seen | {key: entry}
+                else:
+                    self._take_in(seen)
+                    return Held.of(merged)
 
     async def fetch(self, family: Family, at: datetime) -> Held:
         """Ask the service now, and `add` its answer."""
         if self._service is None:
             raise Unavailable("No collateral service is set.", "Name Intel's PCS, or a PCCS.")
         try:
-            held = await self._fetch_either_track(self._service, family, at)
+            if self._track == "early":
+                held = await self._add_as(family, await self._service.fetch(family, early=True), at)
+            else:
+                held = await self._fetch_standard(self._service, family, at)
         except Problem as problem:
             self._attempts[family] = _Attempt(at + RETRY_AFTER, problem.cause)
             raise
@@ -142,13 +164,12 @@ class CollateralCache:
         in_force = sorted((await self._load()).values(), key=lambda each: each.evaluation)
         return write_archive(e.collateral for e in in_force if e.is_current(at))
 
-    async def _fetch_either_track(
+    async def _fetch_standard(
         self, service: CollateralService, family: Family, at: datetime
     ) -> Held:
-        """Intel publishes an evaluation on its early track long before its standard one.
+        """Once an early evaluation is held, the standard track alone has nothing current.
 
-        Once an early one is held, the standard track alone would leave us with nothing current.
-        Moving to a later early one cannot be undone and may shut hosts out: that takes an `add`.
+        So keep that one fresh from the early track, but take no later one from there.
         """
         try:
             return await self._add_as(family, await service.fetch(family), at)
@@ -200,27 +221,56 @@ class CollateralCache:
 
     async def _load(self) -> dict[Family, Endorsements]:
         async with self._shelf_lock:
-            self._put_in_force(self._authenticated(await self._entries()))
+            self._take_in(await self._entries())
             return self._in_force
 
     async def _entries(self) -> dict[str, bytes]:
         return {key: await self._shelf.get(key) or b"" for key in await self._shelf.list()}
 
-    def _authenticated(self, entries: Mapping[str, bytes]) -> list[Endorsements]:
-        stored = []
+    def _authenticated(
+        self, entries: Mapping[str, bytes]
+    ) -> tuple[list[Endorsements], list[Superseded]]:
+        stored: list[Endorsements] = []
+        superseded: list[Superseded] = []
         for key, archive in entries.items():
             try:
-                entry = read_archive(archive)
-                stored += [authenticate(collateral, self._root) for collateral in entry]
+                entry = [authenticate(each, self._root) for each in read_archive(archive)]
             except Problem as problem:
                 # To skip it would be to forget how new it was, and so to allow a roll-back.
                 cause = f"The stored collateral {key!r} cannot be used. {problem.cause}"
                 raise Unavailable(cause, "Upgrade, or restore the store from a backup.") from None
-        return stored
+            if at := superseded_at(key):
+                superseded += [Superseded(at, each) for each in entry]
+            else:
+                stored += entry
+        return stored, superseded
 
-    def _put_in_force(self, stored: list[Endorsements]) -> None:
+    def _take_in(self, entries: Mapping[str, bytes]) -> None:
+        stored, superseded = self._authenticated(entries)
+        revoked = {serial for each in stored for serial in each.revoked_signers}
+        self._in_force = self._merged(stored)
+        self._superseded = [
+            each
+            for each in superseded
+            if revoked.isdisjoint(part.signer.serial_number for part in each.endorsements.parts)
+        ]
+
+    def _ending(
+        self, stored: list[Endorsements], new: Endorsements, at: datetime
+    ) -> list[Superseded]:
+        """The editions whose ratings `new` changes. Its QE identity serves other families too."""
+        after = self._merged([new, *(each for each in stored if each.family != new.family)])
+        return [
+            Superseded(at, old)
+            for family, old in self._merged(stored).items()
+            if old.is_current(at)
+            and family in after
+            and not rates_alike(old.collateral, after[family].collateral)
+        ]
+
+    def _merged(self, stored: list[Endorsements]) -> dict[Family, Endorsements]:
         in_force = {}
         for own in stored:
             with suppress(Refused):  # its signer has since been revoked: as good as absent
                 in_force[own.family] = authenticate(newest(own, stored), self._root)
-        self._in_force = in_force
+        return in_force

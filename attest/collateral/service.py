@@ -25,6 +25,7 @@ MAX_REPLY_BYTES = MAX_COLLATERAL_BYTES // 8  # so that four still fit when spell
 _INTEL_ROOT_CRL = "https://certificates.trustedservices.intel.com/IntelSGXRootCA.der"
 _API_PATH = re.compile(r"(/(sgx|tdx)/certification/v(?P<version>\d+))?/*$")
 _REMEDY = "Check the collateral service, or import collateral from a machine that reaches one."
+_NO_EARLY = "; a PCCS that is filled offline may hold the standard track alone"
 
 
 class _Reply(NamedTuple):
@@ -103,7 +104,8 @@ class CollateralService:
             url, headers=headers, ssl=self._tls, allow_redirects=False, **route
         ) as reply:
             if reply.status != 200:
-                raise ValueError(f"HTTP {reply.status} for {url}")
+                lacks_early = reply.status == 404 and url.endswith("update=early")
+                raise ValueError(f"HTTP {reply.status} for {url}{_NO_EARLY if lacks_early else ''}")
             body = bytearray()
             async for chunk in reply.content.iter_any():
                 body += chunk

@@ -1,15 +1,8 @@
 """Who may have which secret: a TOML file, and a pure function that applies it."""
 
-from attest.policy.decide import (
-    Decider,
-    Decision,
-    Facts,
-    Finding,
-    GrantFindings,
-    TpmFacts,
-    decide,
-    knows_code,
-)
+from attest.policy.decide import Decider, Decision, Finding, GrantFindings, decide, knows_code
+from attest.policy.facts import Facts, TpmFacts
+from attest.policy.grace import FormerRating
 from attest.policy.model import Grant, Policy
 from attest.policy.parse import MAX_POLICY_BYTES, load_policy_text, parse_policy
 
@@ -19,6 +12,7 @@ __all__ = [
     "Decision",
     "Facts",
     "Finding",
+    "FormerRating",
     "Grant",
     "GrantFindings",
     "Policy",

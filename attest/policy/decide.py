@@ -6,49 +6,20 @@ in a grant that holds. Every rule is written as what must be true, so that a mis
 
 import bisect
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
+from collections.abc import Container, Iterable, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 
 from attest.errors import Refused
-from attest.policy.model import Grant, Policy
+from attest.policy.disclosure import withhold
+from attest.policy.facts import Facts, TpmFacts
+from attest.policy.grace import accepts, grace_ends
+from attest.policy.model import ANY_PLATFORM, Grant, Policy
 
 _MAX_VALUES_SHOWN = 8
 _MAX_REMEMBERED = 256
-
-
-class TpmFacts(msgspec.Struct, frozen=True, kw_only=True):
-    """A quote by a key that is not enrolled proves nothing, and leaves every field empty."""
-
-    host: str | None = None
-    approved: bool = False
-    ppid: str | None = None  # the SGX platform that the host named when it enrolled
-    pcrs: dict[int, str] = {}  # SHA-256 bank, only those that the quote covers
-    secure_boot: bool | None = None
-    changed_pcrs: tuple[int, ...] = ()  # since the lease began
-
-
-class Facts(msgspec.Struct, frozen=True, kw_only=True):
-    # What the attester asks for.
-    agent: str
-    secrets: tuple[str, ...] = ()
-    job: str | None = None  # the broker checks it before it asks the policy
-    # What its verified quotes show.
-    measurement: str | None = None
-    mrsigner: str | None = None
-    product: int | None = None
-    svn: int | None = None
-    tcb_status: str | None = None
-    advisories: tuple[str, ...] | None = None
-    ppid: str | None = None
-    tpm: TpmFacts | None = None
-    # The agent's other live leases when this one began, counted up to its highest cap.
-    competing_leases: int | None = None
-
-    @property
-    def host(self) -> str | None:
-        return self.tpm.host if self.tpm and self.tpm.approved else None
+_NEVER = datetime.max.replace(tzinfo=UTC)
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -80,9 +51,12 @@ class Decision(msgspec.Struct, frozen=True):
         return [result.grant for result in self.grants if not result.failures]
 
 
-def decide(policy: Policy, facts: Facts, at: datetime) -> Decision:
+def decide(
+    policy: Policy, facts: Facts, at: datetime, confirmed: Container[str] | None = None
+) -> Decision:
+    """With `confirmed`, a grant that names no platform admits only those PPIDs."""
     results = tuple(
-        GrantFindings(number, grant, tuple(_findings(grant, facts, at)))
+        GrantFindings(number, grant, tuple(_findings(grant, facts, at, confirmed)))
         for number, grant in enumerate(policy.grants, 1)
         if grant.agent == facts.agent
     )
@@ -90,22 +64,54 @@ def decide(policy: Policy, facts: Facts, at: datetime) -> Decision:
 
 
 class Decider:
-    """Gives `decide(...).require()`'s answers, and remembers those that were a yes."""
+    """One policy, and the platforms that are confirmed. It remembers the answers that were yes."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, confirmed: Container[str] | None = None) -> None:
+        self._policy, self.confirmed = policy, confirmed
         self._expiries = sorted(grant.expires for grant in policy.grants if grant.expires)
-        self._allowed: dict[tuple[bytes, int], list[Grant]] = {}
+        self._allowed: dict[tuple[bytes, int], tuple[list[Grant], datetime | None, datetime]] = {}
+
+    def decide(self, facts: Facts, at: datetime) -> Decision:
+        """Every finding, in words that are for the owner."""
+        return decide(self._policy, facts, at, self.confirmed)
 
     def require(self, facts: Facts, at: datetime) -> list[Grant]:
-        # Time enters a decision only by which grants have expired, and a job by being there.
+        """The grants that hold, or else a refusal whose words the attester may hear."""
+        # Time enters a decision only by which grants and graces have ended, and a job by being
+        # there. A grace differs by platform, so each answer has the span in which none ends.
         alike = msgspec.structs.replace(facts, job="any") if facts.job else facts
         key = msgspec.msgpack.encode(alike), bisect.bisect_right(self._expiries, at)
-        if key not in self._allowed:
-            if len(self._allowed) >= _MAX_REMEMBERED:
-                self._allowed.clear()
-            self._allowed[key] = decide(self._policy, facts, at).require()
-        return list(self._allowed[key])
+        if known := self._allowed.get(key):
+            grants, start, end = known
+            if (start is None or start <= at) and at < end:
+                return list(grants)
+        try:
+            grants = self.decide(facts, at).require()
+        except Refused as refusal:
+            raise withhold(refusal, facts) from None
+        if len(self._allowed) >= _MAX_REMEMBERED:
+            self._allowed.clear()
+        ends = self._grace_ends(facts)
+        start = max((end for end in ends if end <= at), default=None)
+        self._allowed[key] = grants, start, min((end for end in ends if at < end), default=_NEVER)
+        return list(grants)
+
+    def grace_deadline(self, facts: Facts, at: datetime) -> datetime | None:
+        """When facts that pass at `at` will be refused because a grace ends, if they will."""
+        ahead = [end for end in self._grace_ends(facts) if at < end]
+        if ahead and not self.decide(facts, at).refusal:
+            for end in ahead:
+                if self.decide(facts, end - timedelta.resolution).refusal:
+                    return None  # a grant expires sooner
+                if self.decide(facts, end).refusal:
+                    return end
+        return None
+
+    def _grace_ends(self, facts: Facts) -> list[datetime]:
+        if not facts.former_ratings:
+            return []
+        grants = (grant for grant in self._policy.grants if grant.agent == facts.agent)
+        return sorted({end for each in grants if (end := grace_ends(each, facts.former_ratings))})
 
 
 def knows_code(policy: Policy, facts: Facts) -> bool:
@@ -138,7 +144,9 @@ def _nearest_miss(results: Sequence[GrantFindings]) -> Finding | None:
 _ALLOW = "If this is the bundle that you built, run `enclave broker allow BUNDLE`."
 
 
-def _findings(grant: Grant, facts: Facts, at: datetime) -> Iterator[Finding]:
+def _findings(
+    grant: Grant, facts: Facts, at: datetime, confirmed: Container[str] | None
+) -> Iterator[Finding]:
     yield _code(facts, [grant], passed=_names_code(grant, facts))
     if grant.expires is not None:
         yield Finding(
@@ -148,7 +156,7 @@ def _findings(grant: Grant, facts: Facts, at: datetime) -> Iterator[Finding]:
             "grant-expired",
             "Allow the bundle again, with a later expiry.",
         )
-    yield from _platform(grant, facts)
+    yield from _platform(grant, facts, at)
     yield from _host(grant, facts)
     if grant.job:
         yield Finding(
@@ -165,6 +173,16 @@ def _findings(grant: Grant, facts: Facts, at: datetime) -> Iterator[Finding]:
             f"Other leases at the start: {facts.competing_leases}; the cap is {grant.max_leases}.",
             "too-many-leases",
             "Wait for one to end, revoke one, or raise max_leases.",
+        )
+    # Last, so that a platform waits for the owner only once nothing else is wrong with its run.
+    if confirmed is not None and grant.ppids is None and ANY_PLATFORM not in grant.waive:
+        known = facts.ppid is not None and facts.ppid in confirmed
+        yield Finding(
+            "confirmed",
+            known,
+            f"The owner has {'' if known else 'not '}confirmed the SGX platform {facts.ppid}.",
+            "unconfirmed-platform",
+            f"If it is the owner's, they run `enclave broker platforms confirm {facts.ppid}`.",
         )
 
 
@@ -198,15 +216,19 @@ def _code(facts: Facts, grants: Sequence[Grant], *, passed: bool) -> Finding:
     return Finding("code", passed, detail, "measurement-mismatch", _ALLOW)
 
 
-def _platform(grant: Grant, facts: Facts) -> Iterator[Finding]:
+def _platform(grant: Grant, facts: Facts, at: datetime) -> Iterator[Finding]:
     advisories = facts.advisories or ()
-    status_accepted = facts.tcb_status in grant.tcb
+    passed, grace = accepts(grant, facts.tcb_status, facts.advisories), ""
+    if not passed and (ends := grace_ends(grant, facts.former_ratings)):
+        passed = at < ends
+        grace = f" Its grace {'ends' if passed else 'ended'} at {ends:%Y-%m-%d %H:%M:%S} UTC."
     yield Finding(
         "tcb",
-        status_accepted and facts.advisories is not None and set(advisories) <= {*grant.advisories},
+        passed,
         f"The platform's TCB status is {facts.tcb_status} (advisories: {_listed(advisories)}); "
-        f"the grant accepts {_listed(grant.tcb)} (advisories: {_listed(grant.advisories)}).",
-        "tcb-advisory" if status_accepted else "tcb-status",
+        f"the grant accepts {_listed(grant.tcb)} (advisories: {_listed(grant.advisories)})."
+        + grace,
+        "tcb-advisory" if facts.tcb_status in grant.tcb else "tcb-status",
         "Update the platform, or accept the risk in the grant with "
         f"tcb = {_extended(grant.tcb, [facts.tcb_status])} "
         f"and advisories = {_extended(grant.advisories, advisories)}.",

@@ -51,8 +51,7 @@ def _table(grant: Grant) -> dict[str, object]:
     written = msgspec.json.decode(msgspec.json.encode(grant))
     defaults = Grant(agent="")
     table = {key: written[key] for key in written if getattr(grant, key) != getattr(defaults, key)}
-    if grant.expires:
-        table["expires"] = grant.expires
+    table |= {key: getattr(grant, key) for key in ("expires", "tcb_grace_until") if key in table}
     if "renew" in table or "lifetime" in table:
         table |= {"renew": grant.renew, "lifetime": grant.lifetime}
     return table

@@ -1,5 +1,6 @@
 """The keys of a policy file, and how each value may be typed."""
 
+import re
 from datetime import UTC, date, datetime
 from typing import Any
 
@@ -14,12 +15,20 @@ from attest.documents import (
     Shape,
     Table,
     number,
+    parse_duration,
     shown,
     text,
 )
 from attest.errors import BadInput
 from attest.net.relay_keys import MAX_CA_CHARACTERS, RELAY_KEYS, read_certificates
-from attest.policy.model import BROKER_AUDIENCE, FORMAT, NAME_PATTERN, PCR_COUNT
+from attest.policy.model import (
+    ANY_PLATFORM,
+    BROKER_AUDIENCE,
+    FORMAT,
+    NAME_PATTERN,
+    NO_BUDGET,
+    PCR_COUNT,
+)
 from attest.sgx import parse_tcb_statuses
 
 MAX_GRANTS = 4096
@@ -68,6 +77,12 @@ def moment(typed: date | str) -> datetime:
         ) from None
 
 
+def _grace(typed: str | float) -> float:
+    """A duration that may be nothing, with or without a unit."""
+    nothing = re.fullmatch(r"\s*0(\.0)?\s*[smhd]?\s*", str(typed))
+    return 0.0 if nothing else parse_duration(typed)
+
+
 NAME = text(pattern=NAME_PATTERN, remedy="Use letters, digits, `.`, `_` and `-`.")
 DIGEST = _hex(64)
 PPID = _hex(32)
@@ -75,6 +90,11 @@ JOB = _hex(32)  # its id, or a lease's
 _AUDIENCE = text(_audience, pattern="[!-~]{1,256}", remedy="Use ASCII, with no spaces.")
 _ADVISORY = text(str.upper, pattern="[A-Za-z0-9-]{3,64}", remedy='Write it like "INTEL-SA-00615".')
 _PCR_KEY = text(int, pattern="[01]?[0-9]|2[0-3]", remedy="Use a PCR's number, from 0 to 23.")
+_MOMENT = Scalar((datetime, date, str), moment, {})
+_WAIVER = text(
+    pattern=f"{ANY_PLATFORM}|{NO_BUDGET}{NAME_PATTERN}",
+    remedy=f'Write "{ANY_PLATFORM}", or "{NO_BUDGET}" and the name of a relayed secret.',
+)
 _CA = text(read_certificates, limit=MAX_CA_CHARACTERS)
 
 _RELAY = Table(
@@ -92,6 +112,7 @@ GRANT = Table(
         "secrets": Key(_Several(NAME), "The agent's secrets that this grant releases."),
         "relay": Key(MapOf(NAME, _RELAY, MAX_ITEMS), "Those that it relays instead, by name."),
         "audiences": Key(_Several(_AUDIENCE), "Services for which the agent may get a token."),
+        "waive": Key(_Several(_WAIVER), "What a hardware broker need not demand of it."),
         "measurements": Key(_Several(DIGEST), "The code that may run, by MRENCLAVE."),
         "mrsigner": Key(DIGEST, "The code that may run, by its signer."),
         "product": Key(number(0, 0xFFFF), "The signer's product id."),
@@ -99,6 +120,11 @@ GRANT = Table(
         "rooms": Key(_Several(DIGEST), "The clean rooms that the agent may use, by MRENCLAVE."),
         "tcb": Key(_Several(text(_tcb_status)), "Accepted TCB statuses."),
         "advisories": Key(_Several(_ADVISORY), "Intel advisories whose risk is accepted."),
+        "tcb_grace": Key(
+            Scalar((str, int, float), _grace, {}),
+            "How long a rating that Intel lowers still counts.",
+        ),
+        "tcb_grace_until": Key(_MOMENT, "A date to which every such grace is extended."),
         "ppids": Key(_Several(PPID), "The only SGX platforms allowed."),
         "tpm": Key(BOOLEAN, "Whether a quote from an enrolled TPM is required."),
         "hosts": Key(_Several(NAME), "The only enrolled hosts allowed."),
@@ -106,7 +132,7 @@ GRANT = Table(
         "secure_boot": Key(BOOLEAN, "Whether a replayed event log must show Secure Boot on."),
         "steady_pcrs": Key(_Several(number(0, PCR_COUNT - 1)), "PCRs fixed during a lease."),
         "pcrs": Key(MapOf(_PCR_KEY, _Several(DIGEST), PCR_COUNT), "Allowed SHA-256 PCR values."),
-        "expires": Key(Scalar((datetime, date, str), moment, {}), "When the grant ends."),
+        "expires": Key(_MOMENT, "When the grant ends."),
         "job": Key(BOOLEAN, "Whether each run needs a job of the owner's."),
         "max_leases": Key(number(0, 1_000_000), "How many leases the agent may hold at once."),
         "renew": Key(DURATION, "How often a running agent attests again."),

@@ -15,6 +15,12 @@ _IMA_PCR = 10  # Linux extends it with every new file that it opens
 # another service is worth nothing here.
 BROKER_AUDIENCE = "enclave-runner-broker"
 
+NEEDS_TPM = ("hosts", "paired", "secure_boot", "steady_pcrs", "pcrs")
+
+# What a grant's `waive` may hold. A budget's waiver ends in the name of its secret.
+ANY_PLATFORM = "platforms"
+NO_BUDGET = "budget:"
+
 
 class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Fields are the keys of a [[grant]] table. None sets no condition; an empty list denies."""
@@ -24,6 +30,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     secrets: tuple[str, ...] = ()
     relay: dict[str, RelayRule] = {}  # those of the secrets that are spent, and never released
     audiences: tuple[str, ...] = ()
+    waive: tuple[str, ...] = ()  # what a hardware broker would otherwise demand
 
     measurements: tuple[str, ...] | None = None
     mrsigner: str | None = None
@@ -33,6 +40,8 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     tcb: tuple[str, ...] = ("UpToDate",)
     advisories: tuple[str, ...] = ()
+    tcb_grace: float = 30 * 86400.0  # seconds
+    tcb_grace_until: datetime | None = None
     ppids: tuple[str, ...] | None = None
 
     tpm: bool = True

@@ -9,14 +9,13 @@ from attest.files import read_limited
 from attest.inputs import decode_text
 from attest.net.relay_keys import relay_rule
 from attest.policy.keys import GRANT, POLICY
-from attest.policy.model import FORMAT, Grant, Policy
+from attest.policy.model import FORMAT, NEEDS_TPM, Grant, Policy
 from attest.policy.relaying import check_none_exposed
 
 MAX_POLICY_BYTES = 1024 * 1024
 _RENEWALS_PER_LIFETIME = 5
 _SHORTEST_RENEWAL = 0.05
 _SIGNER_KEYS = ("mrsigner", "product", "min_svn")
-_TPM_KEYS = ("hosts", "paired", "secure_boot", "steady_pcrs", "pcrs")
 
 
 def load_policy_text(path: Path) -> str:
@@ -79,7 +78,7 @@ def _settled(table: dict[str, Any], place: Place) -> dict[str, Any]:
         (place / "mrsigner").fault("mrsigner, product and min_svn go together.", "Give all three.")
     for name in fields.get("relay", {}).keys() - {*fields.get("secrets", ())}:
         (place / "relay" / name).fault("The grant gives no such secret.", "List it in `secrets`.")
-    for key in _TPM_KEYS:
+    for key in NEEDS_TPM:
         if fields.get("tpm") is False and fields.get(key, False) is not False:
             (place / key).fault("This needs a TPM.", "Remove it, or remove tpm = false.")
     if "renew" in fields or "lifetime" in fields:

@@ -1,9 +1,13 @@
-"""Which secrets a policy relays. A secret is relayed by every grant that gives it, or by none."""
+"""Which secrets a policy relays, and within what budgets.
+
+A secret is relayed by every grant that gives it, or by none.
+"""
 
 from collections.abc import Sequence
 
 from attest.documents import Place
-from attest.policy.model import Grant
+from attest.errors import Refused
+from attest.policy.model import NO_BUDGET, Grant
 
 
 def relayed_secrets(grants: Sequence[Grant]) -> set[tuple[str, str]]:
@@ -15,6 +19,45 @@ def exposed_by(grant: Grant, relayed: set[tuple[str, str]]) -> list[str]:
     """Those of the `relayed` secrets that this grant would release."""
     released = (name for name in grant.secrets if name not in grant.relay)
     return [name for name in released if (grant.agent, name) in relayed]
+
+
+def unbudgeted(grant: Grant) -> list[str]:
+    """The secrets that the grant relays with no budget, and with no waiver of one."""
+    return [
+        name
+        for name, rule in grant.relay.items()
+        if rule.max_requests is None
+        and rule.max_bytes is None
+        and NO_BUDGET + name not in grant.waive
+    ]
+
+
+def budget_refusal(grant: Grant) -> Refused | None:
+    """What a hardware broker says to `allow`, if the grant lacks a budget."""
+    if not (names := unbudgeted(grant)):
+        return None
+    waivers = " ".join(f"--waive {NO_BUDGET}{name}" for name in names)
+    return Refused(
+        "budget-needed",
+        f"A hijacked agent could spend {', '.join(names)} without limit.",
+        f"Set a budget with --max-requests N or --max-bytes SIZE, or add: {waivers}",
+    )
+
+
+def require_budgets(grants: Sequence[Grant]) -> None:
+    """What a hardware broker demands of a whole policy."""
+    lacking = [
+        f"\n  grant {number}: {grant.agent}/{name}"
+        for number, grant in enumerate(grants, 1)
+        for name in unbudgeted(grant)
+    ]
+    if lacking:
+        raise Refused(
+            "budget-needed",
+            f"A hijacked agent could spend these without limit:{''.join(lacking)}",
+            "Give each relay rule max_requests or max_bytes, "
+            f'or its grant waive = ["{NO_BUDGET}NAME"].',
+        )
 
 
 def check_none_exposed(grants: Sequence[Grant], place: Place) -> None:

@@ -23,6 +23,7 @@ MAX_QUOTE_BYTES = 32 * 1024  # real ones have about 5,000, and some drivers pad 
 Tee = Literal["sgx", "tdx"]
 
 _HEADER = struct.Struct("<HHI40x")
+_FLAGS = struct.Struct("<Q")
 _TEES: dict[int, Tee] = {0x00: "sgx", 0x81: "tdx"}
 _ECDSA_P256 = 2
 _SGX_REPORT_BYTES = 384
@@ -65,6 +66,7 @@ class UnverifiedQuote(Report, frozen=True, kw_only=True):
     """What some bytes claim. Anyone can write these."""
 
     version: int
+    sgx_flags: int | None  # the first half of an enclave's attributes
     signed: bytes
     signature: bytes
     attestation_key: bytes
@@ -128,6 +130,7 @@ def _parse(raw: bytes) -> UnverifiedQuote:
     return UnverifiedQuote(
         **msgspec.structs.asdict(_sgx_report(body) if tee == "sgx" else _tdx_report(body)),
         version=version,
+        sgx_flags=_FLAGS.unpack_from(body, _SGX_FLAGS)[0] if tee == "sgx" else None,
         signed=signed,
         signature=signature,
         attestation_key=attestation_key,

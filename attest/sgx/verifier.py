@@ -1,7 +1,8 @@
 """Decides whether a quote is authentic, and its platform good enough.
 
 The argument follows Intel's "ECDSA Quote Library API" and its Quote Verification Library. Steps 4
-to 6 are dcap-qvl's. The guards are checks that Intel's verifier makes and dcap-qvl does not.
+to 6 are dcap-qvl's. The guards are checks that dcap-qvl does not make: those of steps 2 and 3 are
+Intel's, and that of step 5 is Gramine's (tools/sgx/common/quote.c).
 
 1. The quote's PCK certificate chains to the trusted root. Stops: a platform of one's own making,
    the simulator included.
@@ -13,7 +14,9 @@ to 6 are dcap-qvl's. The guards are checks that Intel's verifier makes and dcap-
 4. No certificate is revoked; the PCK key signed the report of the quoting enclave (QE) that the QE
    identity describes; that report vouches for the attestation key; and that key signed the quote.
    Stops: forged or altered reports, and any other enclave posing as the QE.
-5. The workload is not open to debugging. Stops: a host that simply reads its memory.
+5. The workload is not open to debugging, and (guard) an enclave is initialised, runs in 64-bit mode
+   and has neither the provisioning key nor the launch key. Stops: a host that simply reads its
+   memory, or that launches the measured pages in a mode or with powers that nobody meant.
 6. The platform, the QE and any TDX module each meet a TCB level in every component, and none of
    those levels is revoked. Stops: known-broken microcode.
 7. The caller accepts the resulting status.
@@ -41,6 +44,14 @@ from attest.sgx.tcb import DEFAULT_TCB, require_tcb
 from attest.wire.keys import CURVE
 
 MAX_REMEMBERED_PLATFORMS = 1024
+
+# An attribute's name in Intel's manual, its bit, and whether it must be set.
+_ATTRIBUTES = (
+    ("INIT", 0x01, True),
+    ("MODE64BIT", 0x04, True),
+    ("PROVISIONKEY", 0x10, False),
+    ("EINITTOKEN_KEY", 0x20, False),
+)
 
 
 class VerifiedQuote(Report, frozen=True, kw_only=True):
@@ -128,6 +139,8 @@ def _appraise(
     for period in periods:
         period.require(at)
     rating = qvl.rate(raw, collateral, root, at)  # 4, 5 and 6
+    if quote.sgx_flags is not None:
+        _require_safe_attributes(quote.sgx_flags)  # 5
     return _Appraisal(
         rating,
         quote.ppid,
@@ -160,6 +173,20 @@ def _require_same_platform(quote: UnverifiedQuote, endorsements: Endorsements) -
             "bad-collateral",
             f"The collateral is for {theirs}, but the quote is from {ours}.",
             "Get the collateral for the quote's platform.",
+        )
+
+
+def _require_safe_attributes(flags: int) -> None:
+    wrong = [
+        f"{name} is {'clear' if wanted else 'set'}"
+        for name, bit, wanted in _ATTRIBUTES
+        if bool(flags & bit) != wanted
+    ]
+    if wrong:
+        raise Refused(
+            "unsafe-enclave",
+            f"The enclave was launched with unsafe attributes: {', '.join(wrong)}.",
+            "Launch it as a 64-bit enclave, without the provisioning key or the launch key.",
         )
 
 

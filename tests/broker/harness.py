@@ -26,7 +26,9 @@ HELLO = {"version": kbs.VERSION, "tee": "sgx", "extra-params": {}}
 
 
 def grant(**fields):
-    return Grant(**{"agent": AGENT, "measurements": (MEASUREMENT,), "secrets": ("key",)} | fields)
+    """With no grace, so that new collateral applies at once."""
+    usual = {"agent": AGENT, "measurements": (MEASUREMENT,), "secrets": ("key",), "tcb_grace": 0.0}
+    return Grant(**usual | fields)
 
 
 class Clock:

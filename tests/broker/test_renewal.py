@@ -76,7 +76,7 @@ async def test_new_collateral_shuts_every_door_with_no_renewal(site, code, monke
         assert (await guest.standing())["code"] == code
         with refused(code):
             await attempt()
-    assert len(calls) == 1
+    assert len(calls) == (2 if code == "tcb-status" else 1)  # once under each edition
 
 
 async def test_a_forged_quote_does_not_condemn_the_platform_that_it_names(site):

@@ -72,7 +72,7 @@ def test_each_rule_can_refuse(change, code):
     assert outcome(FACTS, replace(STRICT, **change)) == code
 
 
-@pytest.mark.parametrize("claim", Facts.__struct_fields__[2:])
+@pytest.mark.parametrize("claim", sorted({*Facts.__struct_fields__[2:]} - {"former_ratings"}))
 def test_a_missing_claim_denies(claim):
     assert outcome(replace(FACTS, **{claim: None}), STRICT) != "allowed"
 

@@ -46,9 +46,11 @@ class Scene:
 
     async def amend_grant(self, **changes):
         [grant] = parse_policy(await self.broker.policy()).grants
-        await self.broker.allow(msgspec.structs.replace(grant, **changes), only=True)
+        amended = msgspec.structs.replace(grant, **changes)
+        await self.broker.allow(amended, only=True, override=["all"])
 
     async def reissue_collateral(self, **faults):
+        await self.amend_grant(tcb_grace=0.0)
         collateral = self.vendor.collateral(evaluation=2, **faults)
         await self.broker.import_collateral(collateral.to_json())
 

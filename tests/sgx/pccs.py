@@ -11,7 +11,7 @@ from attest.sgx.endorsements import authenticate
 class Pccs:
     def __init__(self):
         self.requests = []
-        self.early = None  # what `update=early` gets
+        self.early = None  # what `update=early` gets, if the tracks differ
         self.fault = None  # a handler that answers in place of the real ones
 
     def serve(self, collateral, root=INTEL_ROOT):
@@ -36,10 +36,8 @@ class Pccs:
         tee, fmspc, ca = self.family
         asked = (request.match_info["tee"], request.match_info["route"], query)
         held = self.early or self.collateral  # CRLs come in one edition only
-        if asked[1] in ("tcb", "qe/identity"):
-            held = self.early if query.pop("update", None) == "early" else self.collateral
-        if held is None:
-            return web.Response(status=404)
+        if asked[1] in ("tcb", "qe/identity") and query.pop("update", None) != "early":
+            held = self.collateral
         if asked == (tee, "tcb", {"fmspc": fmspc.upper()}):
             body = _signed("tcbInfo", held.tcb_info, held.tcb_info_signature)
             return _reply(body, "TCB-Info-Issuer-Chain", held.tcb_info_issuer_chain)

@@ -19,6 +19,12 @@ NOW = datetime(2030, 6, 1, tzinfo=UTC)
 MRENCLAVE = bytes(range(32))
 REAL_SGX = "sgx-00606a000000-swhardeningneeded-automata"
 REAL_TDX = "tdx-b0c06f000000-uptodate-dcap-qvl"
+UNSAFE_ATTRIBUTES = [
+    (0x04, "INIT"),
+    (0x01, "MODE64BIT"),
+    (0x15, "PROVISIONKEY"),
+    (0x25, "EINITTOKEN_KEY"),
+]
 
 
 class Case(NamedTuple):
@@ -74,6 +80,11 @@ def signed_again(platform, quote, signed_length):
     key = ec.derive_private_key(int.from_bytes(platform.attestation_key), CURVE)
     signature = sign(key, quote[:signed_length])
     return quote[: signed_length + 4] + signature + quote[signed_length + 68 :]
+
+
+def with_flags(platform, quote, flags):
+    """The quote of the same enclave, had the host launched it with these attribute flags."""
+    return signed_again(platform, quote[:96] + struct.pack("<Q", flags) + quote[104:], 432)
 
 
 def amended(collateral, field, signer, change=lambda document: None, chain=None):

@@ -304,9 +304,10 @@ async def test_an_export_of_two_evaluations_imports_and_imports_again(offline, v
     assert await isolated.held() == await offline.held()
 
 
-async def test_an_early_evaluation_once_held_is_kept_fresh_but_never_advanced(
-    online, pccs, claim, vendor
+async def test_on_the_standard_track_an_early_evaluation_is_kept_fresh_but_never_advanced(
+    shelf, pccs, claim, vendor
 ):
+    online = CollateralCache(shelf, root=vendor.root, service_url=pccs.url, track="standard")
     await online.add(vendor.collateral(at=NOW, lifetime=DAY, evaluation=2), NOW)
     pccs.early = vendor.collateral(at=NOW + DAY, evaluation=2)
     assert await online.get(claim, NOW + DAY) == pccs.early

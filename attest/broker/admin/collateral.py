@@ -4,8 +4,10 @@ import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, reads
 from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.notices import Notice, current_notices
 from attest.broker.store import Queries, mark_changed
 from attest.collateral import CollateralCache, Held, read_archive
+from attest.errors import BadInput
 from attest.sgx import Family
 
 
@@ -16,7 +18,7 @@ class CollateralAdmin(AdminBase):
 
         def put(db: Queries) -> None:
             self.core.master.put(db, SOURCE_LABEL, msgspec.json.encode(source))
-            self._announce(db, "set-collateral-source", url=source.url)
+            self._announce(db, "set-collateral-source", url=source.url, track=source.track)
 
         await self.core.store.write(put)
 
@@ -24,16 +26,17 @@ class CollateralAdmin(AdminBase):
     async def import_collateral(self, archive: bytes) -> list[Held]:
         """Take an export or a collateral.json. Signatures, dates and roll-back are checked."""
         cache = await self._cache()
-        return [
-            await self._added(await cache.add(collateral, self.core.now()))
-            for collateral in read_archive(archive)
-        ]
+        if not (offered := read_archive(archive)):
+            raise BadInput("The export holds no collateral.", "Fetch some, and export again.")
+        return [await self._added(await cache.add(each, self.core.now())) for each in offered]
 
     @changes
     async def fetch_collateral(self, families: list[Family]) -> list[Held]:
         """Ask the source now for these families or, if none is named, for all that are held."""
         cache = await self._cache()
         wanted = families or [held.family for held in await cache.held()]
+        if not wanted:
+            raise BadInput("No collateral is held, so there is none to renew.", "Name an FMSPC.")
         return [await self._added(await cache.fetch(family, self.core.now())) for family in wanted]
 
     @reads
@@ -42,7 +45,15 @@ class CollateralAdmin(AdminBase):
 
     @reads
     async def export_collateral(self) -> bytes:
-        return await (await self._cache()).export(self.core.now())
+        archive = await (await self._cache()).export(self.core.now())
+        if not read_archive(archive):
+            raise BadInput("No collateral is current.", "Run `enclave broker collateral fetch`.")
+        return archive
+
+    @reads
+    async def warnings(self) -> list[Notice]:
+        """What will stop runs unless the owner acts, and when; and keys that have no budget."""
+        return await current_notices(self.core)
 
     async def _cache(self) -> CollateralCache:
         return await self.core.store.read(self.core.collateral)

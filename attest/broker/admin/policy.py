@@ -6,13 +6,14 @@ from attest.broker.admin.base import AdminBase, changes, checked, reads
 from attest.broker.audit import Entry
 from attest.broker.core import digest
 from attest.broker.hosts import require_nothing_revoked, require_unrevoked
-from attest.broker.leases import lease_by_id
+from attest.broker.leases import lease_by_id, leases_live_after
 from attest.broker.store import Queries, mark_changed
 from attest.documents import number
 from attest.errors import BadInput, Refused
-from attest.policy import Decision, Facts, Finding, Grant, decide, edit, parse_policy
+from attest.policy import Decision, Facts, Finding, Grant, Policy, decide, edit, parse_policy
+from attest.policy.carry import carry_over, read_restrictions, stated_by
 from attest.policy.keys import NAME
-from attest.policy.relaying import exposed_by, relayed_secrets
+from attest.policy.relaying import budget_refusal, exposed_by, relayed_secrets, require_budgets
 
 _ORDINAL = number(1, 2**62)
 
@@ -25,42 +26,52 @@ class PolicyVersion(msgspec.Struct, frozen=True):
 
 class Allowed(msgspec.Struct, frozen=True):
     version: int
-    grant: Grant
+    grant: Grant  # as it stands in the policy
     replaced: list[Grant]
+    carried: list[str] = []  # the restrictions that it took from the agent's earlier grants
+    refuses: dict[str, str] = {}  # why each running lease that it stops is refused
 
 
 class PolicyAdmin(AdminBase):
     @changes
-    async def allow(self, grant: Grant, *, only: bool = False) -> Allowed:
-        """Add a grant, in place of any for the same code or, with `only`, for the same agent."""
-        grant = edit.checked(grant)
+    async def allow(
+        self, grant: Grant, *, only: bool = False, override: list[str] | None = None
+    ) -> Allowed:
+        """Add a grant, in place of any for the same code or, with `only`, for the same agent.
 
-        def superseded(old: Grant) -> bool:
-            return old.agent == grant.agent and (only or _code(old) == _code(grant))
+        It takes on the restrictions of the agent's earlier grants, but for those named in
+        `override`: by default, those for which `grant` has a value of its own.
+        """
 
         def add(db: Queries) -> Allowed:
-            for measurement in grant.measurements or ():
-                require_unrevoked(db, "measurement", measurement)
-            now = self.core.settings(db)
-            if names := exposed_by(grant, relayed_secrets(now.policy.grants)):
-                raise Refused(
-                    "secret-relayed",
-                    f"This would release {grant.agent}/{names[0]}, which the policy relays.",
-                    "Give it `relay` in the manifest. To release it after all, first take the "
-                    "relay out with `enclave broker policy set`.",
-                )
-            replaced = [old for old in now.policy.grants if superseded(old)]
-            if replaced == [grant]:
-                return Allowed(now.policy_version, grant, [])
-            text = edit.with_grant(now.policy_text, now.policy, grant, superseded)
-            return Allowed(self._publish(db, text, "allow", grant=grant), grant, replaced)
+            allowed, text = self._plan(db, grant, only, override)
+            if not self.core.identity.simulated and (refusal := budget_refusal(allowed.grant)):
+                raise refusal
+            if text is None:
+                return allowed
+            version = self._publish(db, text, "allow", grant=allowed.grant, carried=allowed.carried)
+            return msgspec.structs.replace(allowed, version=version)
 
         return await self.core.store.write(add)
+
+    @reads
+    async def preview_allow(
+        self, grant: Grant, *, only: bool = False, override: list[str] | None = None
+    ) -> Allowed:
+        """What `allow` would make of a grant, even of one that lacks a budget."""
+        return await self.core.store.read(lambda db: self._plan(db, grant, only, override)[0])
 
     @changes
     async def set_policy(self, text: str) -> int:
         """Replace the whole policy, and return its version."""
+        self._vetted(text)
         return await self.core.store.write(lambda db: self._publish(db, text, "set-policy"))
+
+    @reads
+    async def check_policy(self, text: str) -> dict[str, str]:
+        """Refuse what `set_policy` would. Return why each running lease would be refused."""
+        policy = self._vetted(text)
+        return await self.core.store.read(lambda db: self._leases_refused(db, policy))
 
     @reads
     async def policy(self, version: int | None = None) -> str:
@@ -99,8 +110,9 @@ class PolicyAdmin(AdminBase):
                 facts = _refused_facts(db, record)
             else:
                 facts = lease_by_id(db, checked(NAME, lease, "lease")).facts
-            rules = self.core.settings(db).policy if policy is None else parse_policy(policy)
-            decision = decide(rules, facts, self.core.now())
+            settings = self.core.settings(db)
+            rules = settings.policy if policy is None else parse_policy(policy)
+            decision = decide(rules, facts, self.core.now(), settings.decider.confirmed)
             try:
                 require_nothing_revoked(db, facts)
             except Refused as revoked:
@@ -110,8 +122,51 @@ class PolicyAdmin(AdminBase):
 
         return await self.core.store.read(work)
 
+    def _plan(
+        self, db: Queries, asked: Grant, only: bool, override: list[str] | None
+    ) -> tuple[Allowed, str | None]:
+        """The outcome, and the policy's new text if it changes."""
+        asked, now = edit.checked(asked), self.core.settings(db)
+        for measurement in asked.measurements or ():
+            require_unrevoked(db, "measurement", measurement)
+        if names := exposed_by(asked, relayed_secrets(now.policy.grants)):
+            raise Refused(
+                "secret-relayed",
+                f"This would release {asked.agent}/{names[0]}, which the policy relays.",
+                "Give it `relay` in the manifest. To release it after all, first take the "
+                "relay out with `enclave broker policy set`.",
+            )
+        earlier = [old for old in now.policy.grants if old.agent == asked.agent]
+        overridden = stated_by(asked) if override is None else read_restrictions(override)
+        grant, carried = carry_over(asked, earlier, overridden, self.core.now())
+
+        def superseded(old: Grant) -> bool:
+            return old.agent == grant.agent and (only or _same_code(old, grant))
+
+        replaced = [old for old in earlier if superseded(old)]
+        if replaced == [grant]:
+            return Allowed(now.policy_version, grant, [], carried), None
+        text = edit.with_grant(now.policy_text, now.policy, grant, superseded)
+        refuses = self._leases_refused(db, parse_policy(text))
+        return Allowed(now.policy_version, grant, replaced, carried, refuses), text
+
+    def _vetted(self, text: str) -> Policy:
+        policy = parse_policy(text)
+        if not self.core.identity.simulated:
+            require_budgets(policy.grants)
+        return policy
+
+    def _leases_refused(self, db: Queries, policy: Policy) -> dict[str, str]:
+        """Those that the policy in force admits, and `policy` would not."""
+        in_force, at = self.core.settings(db).decider, self.core.now()
+        return {
+            lease.id: refusal.detail
+            for lease in leases_live_after(db, self.core.lease_time(db))
+            if (refusal := decide(policy, lease.facts, at, in_force.confirmed).refusal)
+            and not in_force.decide(lease.facts, at).refusal
+        }
+
     def _publish(self, db: Queries, text: str, action: str, **details: object) -> int:
-        parse_policy(text)
         version = self.core.settings(db).policy_version + 1
         row = (version, text, self._actor, self.core.clock())
         db.run("INSERT INTO policies VALUES (?, ?, ?, ?)", *row)
@@ -120,8 +175,10 @@ class PolicyAdmin(AdminBase):
         return version
 
 
-def _code(grant: Grant) -> tuple[object, ...]:
-    return grant.measurements, grant.mrsigner, grant.product
+def _same_code(old: Grant, new: Grant) -> bool:
+    if new.measurements is not None:
+        return old.measurements == new.measurements
+    return (old.measurements, old.mrsigner, old.product) == (None, new.mrsigner, new.product)
 
 
 def _refused_facts(db: Queries, record: int | None) -> Facts:

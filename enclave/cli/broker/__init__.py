@@ -5,6 +5,7 @@ import asyncio
 
 from enclave.cli.broker import (
     access,
+    allow,
     audit,
     budgets,
     collateral,
@@ -12,14 +13,19 @@ from enclave.cli.broker import (
     jobs,
     leases,
     lifecycle,
+    platforms,
     policy,
     secrets,
+    warnings,
 )
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    groups = lifecycle, secrets, policy, hosts, jobs, leases, budgets, collateral, audit, access
+    groups = (
+        *(lifecycle, secrets, allow, policy, hosts, platforms, jobs, leases),
+        *(budgets, collateral, warnings, audit, access),
+    )
     for group in groups:
         group.register(commands)
     # So that they may also come before the command's name.

@@ -1,10 +1,12 @@
 """collateral source, fetch, import, export and list."""
 
 import re
+import typing
 from pathlib import Path
 
+from attest.broker.admin import Admin
 from attest.broker.collateral import Source
-from attest.collateral import INTEL_PCS, MAX_ARCHIVE_BYTES, Held
+from attest.collateral import INTEL_PCS, MAX_ARCHIVE_BYTES, Held, Track
 from attest.errors import BadInput
 from attest.files import read_limited, write_whole
 from attest.sgx import Family
@@ -19,6 +21,7 @@ from enclave.cli.broker.common import (
     report,
     when,
 )
+from enclave.cli.broker.warnings import report_with_warnings
 from enclave.cli.options import add_proxy_options, chosen_proxy
 from enclave.cli.output import table
 
@@ -30,6 +33,12 @@ def register(commands: Commands) -> None:
     parser.add_argument("url", metavar="intel|URL|none", help="Intel's PCS, a PCCS, or no network")
     parser.add_argument("--api-key", action="store_true", help="read an API key from stdin")
     parser.add_argument("--ca", type=Path, metavar="FILE", help="the PCCS's own CA")
+    parser.add_argument(
+        "--track",
+        choices=typing.get_args(Track),
+        default="early",
+        help="standard calls a platform up to date for a year after a fix (default: %(default)s)",
+    )
     parser = command(collateral, "fetch", "ask the source now", _fetch)
     parser.add_argument("fmspcs", nargs="*", metavar="FMSPC", help="default: all that are held")
     parser.add_argument(
@@ -50,8 +59,9 @@ async def _source(arguments: Arguments) -> None:
     api_key = read_credential("API key") if arguments.api_key else None
     ca = read_ca(arguments.ca)
     async with connect(arguments) as admin:
-        await admin.set_collateral_source(Source(url, api_key, ca))
-    report(arguments, f"Collateral now comes from {url or 'imports alone'}.", url=url)
+        await admin.set_collateral_source(Source(url, api_key, ca, arguments.track))
+    origin = f"{url}, on Intel's {arguments.track} track" if url else "imports alone"
+    report(arguments, f"Collateral now comes from {origin}.", url=url, track=arguments.track)
 
 
 async def _fetch(arguments: Arguments) -> None:
@@ -63,13 +73,13 @@ async def _fetch(arguments: Arguments) -> None:
     if arguments.proxy and arguments.admin:
         raise BadInput("With --admin, it is the broker that fetches.", "Give `serve` the --proxy.")
     async with connect(arguments, chosen_proxy(arguments)) as admin:
-        _report(arguments, await admin.fetch_collateral(families))
+        await _report(arguments, admin, await admin.fetch_collateral(families))
 
 
 async def _import(arguments: Arguments) -> None:
     archive = read_limited(arguments.file, MAX_ARCHIVE_BYTES, "the collateral")
     async with connect(arguments) as admin:
-        _report(arguments, await admin.import_collateral(archive))
+        await _report(arguments, admin, await admin.import_collateral(archive))
 
 
 async def _export(arguments: Arguments) -> None:
@@ -80,11 +90,12 @@ async def _export(arguments: Arguments) -> None:
 
 async def _list(arguments: Arguments) -> None:
     async with connect(arguments) as admin:
-        _report(arguments, await admin.collateral())
+        await _report(arguments, admin, await admin.collateral())
 
 
-def _report(arguments: Arguments, held: list[Held]) -> None:
+async def _report(arguments: Arguments, admin: Admin, held: list[Held]) -> None:
     heads = ["tee", "fmspc", "ca", "evaluation", "expires"]
     rows = [(*each.family, each.evaluation, when(each.expires.timestamp())) for each in held]
     entries = [dict(zip(heads, row, strict=True)) for row in rows]
-    report(arguments, table(heads, rows, "No collateral."), collateral=entries)
+    text = table(heads, rows, "No collateral.")
+    await report_with_warnings(arguments, admin, text, collateral=entries)

@@ -7,6 +7,7 @@ from attest.broker.admin.leases import LeaseStatus
 from attest.broker.hosts import RevocationKind
 from attest.errors import BadInput
 from enclave.cli.broker.common import Arguments, Commands, command, connect, report, when
+from enclave.cli.broker.warnings import report_with_warnings
 from enclave.cli.output import table
 
 
@@ -29,6 +30,10 @@ def register(commands: Commands) -> None:
 async def _leases(arguments: Arguments) -> None:
     async with connect(arguments) as admin:
         leases = await admin.leases(ended=arguments.all)
+        await report_with_warnings(arguments, admin, _table(leases), leases=leases)
+
+
+def _table(leases: list[LeaseStatus]) -> str:
     heads = ["lease", "agent", "state", "host", "renewed", "secrets", "measurement"]
     rows = [
         (
@@ -42,7 +47,7 @@ async def _leases(arguments: Arguments) -> None:
         )
         for each in leases
     ]
-    report(arguments, table(heads, rows, "No leases."), leases=leases)
+    return table(heads, rows, "No leases.")
 
 
 def _held(lease: LeaseStatus) -> str:

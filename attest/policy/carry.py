@@ -1,0 +1,165 @@
+"""Carrying the restrictions of an agent's earlier grants over to its new one. Pure.
+
+Each restriction takes its strictest value among the grants. What loosens a grant (TCB statuses,
+advisories, audiences, waivers, longer leases or graces) is never carried.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+from msgspec.structs import replace
+
+from attest.documents import shown
+from attest.errors import BadInput, Refused
+from attest.net.relayed import RelayRule
+from attest.policy.model import NEEDS_TPM, PCR_COUNT, Grant
+
+_SWITCHES = ("tpm", "paired", "secure_boot", "job")
+_LISTS = ("ppids", "hosts")
+_TIMES = ("renew", "lifetime", "tcb_grace")
+_BUDGETS = ("max_requests", "max_bytes")
+_PLAIN = (*_SWITCHES, *_LISTS, *_TIMES, "steady_pcrs", "max_leases", "expires", "mrsigner")
+_DEFAULT = Grant(agent="")
+
+# By their keys in a policy. One PCR is `pcrs.N`, and `mrsigner` brings `product` and `min_svn`.
+RESTRICTIONS = (*_PLAIN, "pcrs", *_BUDGETS)
+
+
+def read_restrictions(words: Iterable[str]) -> set[str]:
+    """Names of restrictions as a user typed them, where `all` stands for every one."""
+    names = {word.strip().lower().replace("-", "_") for word in words}
+    known = {*RESTRICTIONS, *(f"pcrs.{index}" for index in range(PCR_COUNT)), "all"}
+    if unknown := sorted(names - known):
+        raise BadInput(
+            f"{shown(unknown[0])} is no restriction that is carried over.",
+            f"Write all, pcrs.N, or some of: {', '.join(RESTRICTIONS)}.",
+        )
+    return set(RESTRICTIONS) if "all" in names else names
+
+
+def stated_by(grant: Grant) -> set[str]:
+    """The restrictions for which the grant has a value of its own, and not the default."""
+    rules = grant.relay.values()
+    return {
+        *(key for key in _PLAIN if getattr(grant, key) != getattr(_DEFAULT, key)),
+        *(f"pcrs.{index}" for index in grant.pcrs),
+        *(key for key in _BUDGETS if any(getattr(rule, key) is not None for rule in rules)),
+    }
+
+
+def carry_over(
+    grant: Grant, earlier: Sequence[Grant], overridden: Collection[str], at: datetime
+) -> tuple[Grant, list[str]]:
+    """The grant under the restrictions of `earlier`, but for `overridden`, and those it gained.
+
+    Raises Refused if nothing could run under the result, so that the owner has to choose.
+    """
+    every = [grant, *earlier]
+    strictest: dict[str, Any] = {
+        **{key: any(_values(every, key)) for key in _SWITCHES},
+        **{key: _common(_values(every, key)) for key in _LISTS},
+        **{key: min(getattr(grant, key), *_shortened(earlier, key)) for key in _TIMES},
+        "steady_pcrs": _steady_pcrs(grant, earlier),
+        "max_leases": min(_values(every, "max_leases"), default=None),
+        "expires": min(_values([grant, *_not_renewed(earlier, at)], "expires"), default=None),
+        "pcrs": _pcrs(grant, earlier, overridden),
+        **({} if "mrsigner" in overridden else _signer(grant, earlier)),
+    }
+    changes = {
+        key: value
+        for key, value in strictest.items()
+        if key not in overridden and value != getattr(grant, key)
+    }
+    relay = {name: _budgeted(name, rule, earlier, overridden) for name, rule in grant.relay.items()}
+    result = replace(grant, **changes, relay=relay)
+    lowered = [
+        key
+        for key in _BUDGETS
+        if any(getattr(relay[name], key) != getattr(grant.relay[name], key) for name in relay)
+    ]
+    carried = [*changes, *lowered]
+    _require_usable(result, carried, at)
+    return result, carried
+
+
+def _values(holders: Iterable[object], key: str) -> list[Any]:
+    return [value for holder in holders if (value := getattr(holder, key)) is not None]
+
+
+def _common(lists: Sequence[Sequence[str]]) -> tuple[str, ...] | None:
+    if not lists:
+        return None
+    shared = set(lists[0]).intersection(*lists[1:])
+    return tuple(item for item in lists[0] if item in shared)
+
+
+def _shortened(earlier: Sequence[Grant], key: str) -> list[float]:
+    """A time that was left at its default is no restriction."""
+    default = getattr(_DEFAULT, key)
+    return [float("inf"), *(value for value in _values(earlier, key) if value < default)]
+
+
+def _steady_pcrs(grant: Grant, earlier: Sequence[Grant]) -> tuple[int, ...]:
+    added = {index for old in earlier for index in old.steady_pcrs} - {*grant.steady_pcrs}
+    return (*grant.steady_pcrs, *sorted(added))
+
+
+def _not_renewed(earlier: Sequence[Grant], at: datetime) -> list[Grant]:
+    """All but the expired grants whose secrets the owner has since granted again."""
+    live = [old for old in earlier if old.expires is None or at < old.expires]
+    granted = {name for old in live for name in old.secrets}
+    return [*live, *(old for old in earlier if not (live and granted.issuperset(old.secrets)))]
+
+
+def _pcrs(
+    grant: Grant, earlier: Sequence[Grant], overridden: Collection[str]
+) -> dict[int, tuple[str, ...]]:
+    pcrs = dict(grant.pcrs)
+    for old in earlier:
+        for index, values in old.pcrs.items():
+            if f"pcrs.{index}" not in overridden:
+                pcrs[index] = _common([pcrs.get(index, values), values]) or ()
+    return pcrs
+
+
+def _signer(grant: Grant, earlier: Sequence[Grant]) -> dict[str, object]:
+    """Beside measurements, a signer is a restriction. By itself, it only names other code."""
+    signed = [old for old in earlier if old.mrsigner and old.measurements is not None]
+    if not signed:
+        return {}
+    signed += [grant] if grant.mrsigner else []
+    (mrsigner, product), *others = {(each.mrsigner, each.product) for each in signed}
+    if others:
+        raise _conflict("they name different signers", "mrsigner")
+    return {"mrsigner": mrsigner, "product": product, "min_svn": max(_values(signed, "min_svn"))}
+
+
+def _budgeted(
+    name: str, rule: RelayRule, earlier: Sequence[Grant], overridden: Collection[str]
+) -> RelayRule:
+    rules = [rule, *(old.relay[name] for old in earlier if name in old.relay)]
+    carried = (key for key in _BUDGETS if key not in overridden)
+    return replace(rule, **{key: min(_values(rules, key), default=None) for key in carried})
+
+
+def _require_usable(grant: Grant, carried: Collection[str], at: datetime) -> None:
+    if "expires" in carried and grant.expires and grant.expires <= at:
+        raise _conflict(f"one expired at {grant.expires:%Y-%m-%d %H:%M:%S} UTC", "expires")
+    for key in _LISTS:
+        if key in carried and not getattr(grant, key):
+            raise _conflict(f"they have no {key} in common", key)
+    if "pcrs" in carried and not all(grant.pcrs.values()):
+        raise _conflict("they have no value of one PCR in common", "pcrs")
+    if "lifetime" in carried and grant.lifetime <= grant.renew:
+        raise _conflict(f"a lease would lapse after {grant.lifetime:g} s, unrenewed", "lifetime")
+    if not grant.tpm and (needy := [key for key in NEEDS_TPM if key in carried]):
+        raise _conflict("they set conditions that need a TPM", ",".join(needy))
+
+
+def _conflict(why: str, keys: str) -> Refused:
+    return Refused(
+        "restrictions-conflict",
+        f"Nothing could run under the restrictions of the agent's earlier grants: {why}.",
+        f"Give `{keys}` a value of its own, or go without it by adding --drop {keys}.",
+    )

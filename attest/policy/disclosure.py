@@ -1,0 +1,63 @@
+"""What a refused caller may be told: what it presented itself, and nothing of the policy.
+
+Anyone with an SGX machine can make a genuine quote. The measurements, platforms, hosts and PCR
+values that a policy allows would tell the holder of a stolen attestation key what to forge.
+"""
+
+from attest.errors import Refused, Withheld
+from attest.policy.facts import Facts
+
+_ASK_THE_OWNER = "The owner finds the whole reason with `enclave broker audit`."
+
+# Refusals whose own words hold nothing that the caller did not present.
+_HARMLESS = frozenset(
+    {
+        *("no-grant", "secret-not-granted", "missing-tpm", "unenrolled-tpm", "unapproved-host"),
+        *("pcr-changed", "secure-boot", "unconfirmed-platform"),
+        *("unknown-job", "job-used", "job-cancelled", "job-expired"),
+    }
+)
+
+
+def withhold(refusal: Refused, facts: Facts) -> Refused:
+    """The refusal of these facts, as their presenter may hear it. A new code tells nothing."""
+    if refusal.code in _HARMLESS or isinstance(refusal, Withheld):
+        return refusal
+    cause, remedy = _wording(facts).get(refusal.code, ("The policy refuses this run.", ""))
+    return Withheld(refusal, cause, f"{remedy} {_ASK_THE_OWNER}".lstrip())
+
+
+def _wording(facts: Facts) -> dict[str, tuple[str, str]]:
+    advisories = ", ".join(facts.advisories or ()) or "none"
+    rating = (
+        f"The platform's TCB status is {facts.tcb_status} (advisories: {advisories}), "
+        "which the policy does not accept.",
+        "Update the platform, or the owner accepts the risk with `allow --tcb` and `--advisory`.",
+    )
+    code, platform = f"The enclave's measurement is {facts.measurement}", f"platform {facts.ppid}"
+    return {
+        "measurement-mismatch": (
+            f"{code}, which the policy does not allow.",
+            "If this is the bundle that you built, run `enclave broker allow BUNDLE`.",
+        ),
+        "tcb-status": rating,
+        "tcb-advisory": rating,
+        "grant-expired": ("The grant has expired.", ""),
+        "platform-not-allowed": (f"The policy does not allow the {platform}.", ""),
+        "host-not-allowed": ("The policy does not allow this host.", ""),
+        "unpaired-platform": (f"This TPM was not enrolled with the {platform}.", ""),
+        "pcr-mismatch": ("The policy does not allow this host's PCR values.", ""),
+        "too-many-leases": ("The agent has as many leases as it may.", "Wait for one to end."),
+        "job-required": (
+            "This run needs a job, and names none.",
+            "The owner makes one with `enclave broker job create`; give its id to --job.",
+        ),
+        "job-mismatch": (
+            f"The job is not for {facts.agent} with measurement {facts.measurement}.",
+            "Run the bundle that the job was made for.",
+        ),
+        "measurement-revoked": (f"{code}, which the owner has revoked.", ""),
+        "platform-revoked": (f"The owner has revoked the {platform}.", ""),
+        "host-revoked": (f"The owner has revoked a host of the {platform}.", ""),
+        "job-revoked": (f"The owner has revoked the job {facts.job}.", ""),
+    }
