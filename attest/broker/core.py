@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.broker.audit import AuditLog
 from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.confirmation import confirmed_platforms
 from attest.broker.lease_clock import LeaseClock
 from attest.broker.platforms import Platforms
 from attest.broker.sealing import MasterKeys
@@ -95,7 +96,7 @@ class Core:
             self._settings = Settings(
                 revision=revision,
                 policy=policy,
-                decider=Decider(policy),
+                decider=Decider(policy, confirmed_platforms(db, self.identity)),
                 policy_version=version,
                 policy_text=text,
                 challenge_key=self.master.get(db, "key/challenge"),

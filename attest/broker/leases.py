@@ -7,10 +7,10 @@ import msgspec
 
 from attest.broker.core import Core
 from attest.broker.hosts import require_nothing_revoked
+from attest.broker.platforms import RatedQuote
 from attest.broker.store import Queries, T
 from attest.errors import Refused
 from attest.policy import Facts, Grant
-from attest.sgx import VerifiedQuote
 
 KEPT_AFTER_END = 3600.0  # seconds; the audit log keeps the rest
 _START_AGAIN = "Start the agent again."
@@ -162,10 +162,8 @@ async def once_rated(
     return await transact(work)
 
 
-def _take_rating(lease: Lease, sample: VerifiedQuote) -> None:
-    lease.facts = msgspec.structs.replace(
-        lease.facts, tcb_status=sample.tcb_status, advisories=sample.advisory_ids
-    )
+def _take_rating(lease: Lease, sample: RatedQuote) -> None:
+    lease.facts = sample.rate(lease.facts)
 
 
 def reload(db: Queries, rated: Lease) -> Lease:

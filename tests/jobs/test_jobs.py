@@ -107,7 +107,7 @@ async def test_a_refused_run_does_not_use_a_job_up(stage):
     await stage.broker.allow(msgspec.structs.replace(relaying(), measurements=both), only=True)
     await stage.broker.allow(grant(agent="other", tpm=False, secrets=()))
     job = await stage.broker.create_job(AGENT, measurement=MEASUREMENT.upper())
-    with refused("job-mismatch", MEASUREMENT, OTHER_MEASUREMENT):
+    with refused("job-mismatch", OTHER_MEASUREMENT):
         await begin(stage, job.id, measurement=OTHER_MEASUREMENT)
     with refused("job-mismatch", "other"):
         await guest_for(stage, job.id, agent="other", secrets=[]).attest(tpm=False)
@@ -184,7 +184,7 @@ async def test_revoking_a_job_stops_its_run_and_any_lease_that_it_could_hide_beh
     assert await stage.outcome() == "job-revoked"
     with refused("job-revoked", "it leaks"):
         await guest.attest(tpm=False)
-    with refused("job-required", "revoked a job"):
+    with refused("job-required", "needs a job"):
         await begin(stage)
     await bystander.attest(tpm=False)
     assert (await stage.broker.job(guest.job)).state == "revoked"

@@ -18,7 +18,7 @@ SEALED = {"inputs": {"/in": SealedInput(IN["/in"], "key")}, "outputs": {"/out": 
 async def test_code_that_is_allowed_later_cannot_take_a_job(stage):
     job = await stage.broker.create_job(AGENT, **SEALED)
     await stage.broker.allow(grant(measurements=(OTHER_MEASUREMENT,), tpm=False, secrets=()))
-    with refused("job-mismatch", MEASUREMENT, OTHER_MEASUREMENT):
+    with refused("job-mismatch", OTHER_MEASUREMENT):
         await begin(stage, job.id, measurement=OTHER_MEASUREMENT)
     await begin(stage, job.id)
 
