@@ -34,9 +34,14 @@ class Call:
         self.limits: tuple[int | None, int | None] = (None, None)  # requests, bytes
         self.admitted = False
         self.paid = self.sent = self.received = 0  # bytes
-        self.version: int | None = None  # of the secret, once it has been read
+        self.version: int | None = None  # of the secret, once that has left
         self.status: int | None = None  # the upstream's
         self.refusal: Refused | None = None
+
+    def leave(self, version: int, size: int) -> None:
+        """The key is leaving, with `size` bytes of the body. Until now, the call cost nothing."""
+        self.version = version
+        self.sent += size
 
     def submit_to(self, rules: Sequence[RelayRule]) -> RelayRule:
         """The rule that allows this call. Asked before it starts, and while it lasts."""

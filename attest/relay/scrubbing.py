@@ -4,6 +4,7 @@ import base64
 import re
 import string
 from functools import lru_cache
+from http import HTTPStatus
 
 from attest.errors import Refused
 from attest.relay.screening import HOP_BY_HOP, Headers
@@ -16,6 +17,10 @@ _USUAL = (string.ascii_letters + string.digits + "-_.~+/=%\\&#;").encode()
 _PRINTABLE = bytes(range(0x21, 0x7F))
 _SHORTEST_ENCODED = 8  # a shorter stretch of base64 would match by chance
 _LONGEST_ESCAPE = 8  # bytes for one mark
+_DISTINCT = 12  # characters, from which a key does not turn up inside other words by chance
+# No letter or digit comes before, unless it ends an escape such as %20 or \n.
+_WORD_START = r"(?:(?<![a-z0-9])|(?<=%..)|(?<=%25..)|(?<=\\.)|(?<=\\x..)|(?<=\\u....))"
+_CONTEXT = 8  # bytes before a word: the longest escape or scheme
 _ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 _CHARSET = re.compile(r'charset\*?\s*=\s*"?([^\s";,]*)')
 _LIKE_ASCII = re.compile(
@@ -25,19 +30,25 @@ _LIKE_ASCII = re.compile(
 
 
 class Scrubber:
-    """Masks the key with as many asterisks, so that lengths hold. One serves one response."""
+    """Masks the key with as many asterisks, so that lengths hold. One serves one response.
 
-    def __init__(self, key: str) -> None:
-        self._key = key
+    A short key counts only as a whole word. `scheme` is what stood before it in the request.
+    """
+
+    def __init__(self, key: str, scheme: str = "") -> None:
+        self._key, self._scheme = key, scheme.lower().encode()
+        self._is_ordinary = len(key) < _DISTINCT and (key.isalpha() or key.isdigit())
+        self._is_result = True
         self._landmark = max(re.split(b"[^a-z0-9]", key.lower().encode()), key=len)
         self._encoded = _in_base64(key)
         self._longest = _LONGEST_ESCAPE * len(key)
         self._alphabet = _PRINTABLE if key.encode().translate(None, _USUAL) else _USUAL
-        self._held = b""
+        self._held = self._passed = b""
 
     def headers(self, status: int, headers: Headers) -> Headers:
         """Those that go on, or a refusal if the body could hide the key."""
         kept = []
+        self._is_result = status < HTTPStatus.BAD_REQUEST
         for name, value in headers:
             lower = name.lower()
             if status in (101, 206) or _disguises(lower, value.lower()):
@@ -46,7 +57,9 @@ class Scrubber:
                     "The response is compressed, partial, or in a form that cannot be checked.",
                     "The upstream must honour Accept-Encoding: identity.",
                 )
-            if lower not in _DROPPED and self._key.lower() not in lower:
+            if lower not in _DROPPED and not _quoted(self._key).search(
+                name.encode(errors="replace")
+            ):
                 kept.append((name, self._mask(value.encode(errors="replace")).decode()))
         return kept
 
@@ -56,23 +69,42 @@ class Scrubber:
         Holding back only what begins the key would be less, and would give the key away: an agent
         that can have its guess echoed would learn from the delay whether the guess was right.
         """
-        data = self._mask(self._held + data)
+        data = self._mask(self._held + data, self._passed, ended=last, strict=self._is_result)
         tail = b"" if last else data[max(0, len(data) - self._longest + 1) :]
         self._held = tail[len(tail.rstrip(self._alphabet)) :]
-        return data[: len(data) - len(self._held)]
+        data = data[: len(data) - len(self._held)]
+        self._passed = (self._passed + data[-_CONTEXT:])[-_CONTEXT:]
+        return data
 
-    def _mask(self, data: bytes) -> bytes:
+    def _mask(
+        self, data: bytes, before: bytes = b"", *, ended: bool = True, strict: bool = False
+    ) -> bytes:
+        """With `strict`, refuse where masking could falsify ordinary text."""
         if self._landmark in data.lower():  # no escape touches it, and few chunks have it
-            data = _quoted(self._key).sub(lambda found: b"*" * len(found[0]), data)
+            text = bytearray(before + data)
+            for found in _quoted(self._key, ended).finditer(before + data, len(before)):
+                start, end = found.span()
+                lead = text[max(0, start - _CONTEXT) : start].lower()
+                is_echo = self._scheme and lead.endswith(self._scheme)
+                if strict and self._is_ordinary and not is_echo:
+                    raise Refused(
+                        "unscrubbable-response",
+                        "The response holds the key, a word so short that it may be ordinary text.",
+                        f"Use a key of {_DISTINCT} characters or more, even for a stand-in.",
+                    )
+                text[start:end] = b"*" * (end - start)
+            data = bytes(text[len(before) :])
         for form in self._encoded:
             data = data.replace(form, b"*" * len(form))
         return data
 
 
 @lru_cache(maxsize=64)
-def _quoted(key: str) -> re.Pattern[bytes]:
+def _quoted(key: str, ended: bool = True) -> re.Pattern[bytes]:
     """The key in either case, with each mark as it is or escaped for JSON, a URL or HTML."""
     pattern = "".join(each if each.isalnum() else _spellings(each) for each in key)
+    if len(key) < _DISTINCT:  # unless the text has ended, its last word may yet go on
+        pattern = _WORD_START + pattern + ("(?![a-z0-9])" if ended else "(?=[^a-z0-9])")
     return re.compile(pattern.encode(), re.IGNORECASE)
 
 

@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 import aiohttp
 from aiohttp import web
@@ -150,11 +151,12 @@ class Relay:
         try:
             async with opened.scope:
                 self._open.add(opened)
-                key = await self._key(call)
+                version, key = await self._key(call)
                 body = await self._body(opened, screened)
                 await opened.wait_for_check()
-                async with await self._upstreams.send(rule, screened, key, body) as reply:
-                    return await self._pass_back(opened, reply, Scrubber(key))
+                leave = partial(call.leave, version, len(body) if isinstance(body, bytes) else 0)
+                async with await self._upstreams.send(rule, screened, key, body, leave) as reply:
+                    return await self._pass_back(opened, reply, Scrubber(key, screened.scheme))
         except Exception as error:  # noqa: BLE001 (it becomes the call's refusal)
             call.refusal = call.refusal or _as_refusal(error)
             if opened.response is None:
@@ -166,7 +168,7 @@ class Relay:
             self._open.discard(opened)
             self._ledger.end(call)
 
-    async def _key(self, call: Call) -> str:
+    async def _key(self, call: Call) -> tuple[int, str]:
         agent = call.account.agent
         secret = await self._broker.secret_source.read(agent, call.name, call.lease.job)
         if secret is None:
@@ -178,8 +180,7 @@ class Relay:
                 f"The secret {agent}/{call.name} cannot stand in a header.",
                 f"A relayed key is one word of ASCII, of up to {MAX_KEY_BYTES:,} bytes.",
             )
-        call.version = secret.version
-        return value.decode()
+        return secret.version, value.decode()
 
     async def _body(self, opened: _Open, screened: Screened) -> bytes | AsyncIterator[bytes]:
         request = opened.request
@@ -187,7 +188,6 @@ class Relay:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if screened.length is not None and request.content.total_bytes == screened.length:
             # It is all here and paid for, and can leave in one write with the head.
-            opened.call.sent = screened.length
             return await request.content.read()
         return self._upload(opened)
 

@@ -3,13 +3,15 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.connector import Connection
+from aiohttp.tracing import Trace
 from yarl import URL
 
 from attest.broker.http import log
@@ -73,24 +75,55 @@ class _Resolver(AbstractResolver):
         pass
 
 
+class _Connector(aiohttp.TCPConnector):
+    """No connection is used again after it has carried a body.
+
+    An upstream that left the body unread takes it for the start of a request, and the next call
+    for the rest. The agent wrote that body, and could so have the key stored for it. No reply
+    shows whether a body was read.
+    """
+
+    def __init__(
+        self,
+        context: ssl.SSLContext,
+        resolver: AbstractResolver,
+        replacing: set[asyncio.Task[None]],
+    ) -> None:
+        super().__init__(ssl=context, resolver=resolver, limit=0)
+        self.replacing = replacing  # the tasks that are opening connections ahead of need
+
+    async def connect(
+        self,
+        req: aiohttp.ClientRequest,
+        traces: list[Trace],
+        timeout: aiohttp.ClientTimeout,
+    ) -> Connection:
+        connection = await super().connect(req, traces, timeout)
+        if req.headers.get("Connection") == "close":
+            assert connection.protocol is not None  # noqa: S101 (for the type checker)
+            connection.protocol.force_close()  # whatever the upstream answers
+            task = asyncio.create_task(self._replace(req, timeout))
+            self.replacing.add(task)
+            task.add_done_callback(self.replacing.discard)
+        return connection
+
+    async def _replace(self, like: aiohttp.ClientRequest, limits: aiohttp.ClientTimeout) -> None:
+        """Put a connection in the pool meanwhile, so that the next call waits for no handshake."""
+        with suppress(aiohttp.ClientError, OSError, Refused):  # the next call will find out
+            (await super().connect(like, [], limits)).release()
+
+
 class _Reply(aiohttp.ClientResponse):
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
-        protocol = connection.protocol
-        assert protocol is not None  # noqa: S101 (for the type checker)
         try:
-            await super().start(connection)
+            return await super().start(connection)
         except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
             # After these aiohttp would send some calls again, past the budget and the audit log.
             raise failure(error) from None
-        # An upstream that left a body unread takes it for the start of a request, and the next
-        # call for the rest. The agent wrote that body, and could so have the key stored for it.
-        sent = self.request_info.headers
-        has_body = sent.get("Content-Length", "0") != "0" or "Transfer-Encoding" in sent
-        if has_body and (self.status >= 300 or self.method == "DELETE"):
-            protocol.force_close()
-            if self.closed:  # the reply is whole, so the connection is back in the pool already
-                protocol.close()
-        return self
+
+
+async def _note_leaving(_session: object, context: SimpleNamespace, _details: object) -> None:
+    context.trace_request_ctx()
 
 
 class Upstreams:
@@ -100,12 +133,23 @@ class Upstreams:
         self._connect_to, self._proxy = connect_to, proxy
         self._sessions: dict[tuple[str, str | None, bool], aiohttp.ClientSession] = {}
         self._checked_until: dict[str, float] = {}
+        self._replacing: set[asyncio.Task[None]] = set()
+        self._tracing = aiohttp.TraceConfig()
+        self._tracing.on_request_headers_sent.append(_note_leaving)
 
     async def send(
-        self, rule: RelayRule, request: Screened, key: str, body: bytes | AsyncIterator[bytes]
+        self,
+        rule: RelayRule,
+        request: Screened,
+        key: str,
+        body: bytes | AsyncIterator[bytes],
+        on_leaving: Callable[[], None],
     ) -> aiohttp.ClientResponse:
+        """`on_leaving` is called once there is a connection, just before the first byte goes."""
         length = [("Content-Length", str(request.length))] if request.length else []
         headers, origin = [*request.headers_with(key), *length], f"https://{rule.authority}"
+        if body:  # see _Connector; this also tells the upstream to take no request from the body
+            headers.append(("Connection", "close"))
         route: dict[str, Any] = {}
         host, port, chosen = destination(self._connect_to, rule.host, rule.port)
         if self._proxy and self._proxy.carries(host):
@@ -121,6 +165,7 @@ class Upstreams:
                 headers=headers,
                 data=body or None,
                 allow_redirects=False,
+                trace_request_ctx=on_leaving,
                 **route,
             )
         except aiohttp.ClientError as error:
@@ -132,6 +177,9 @@ class Upstreams:
             raise
 
     async def close(self) -> None:
+        for task in self._replacing:
+            task.cancel()
+        await asyncio.gather(*self._replacing, return_exceptions=True)
         for session in self._sessions.values():
             await session.close()
 
@@ -159,13 +207,14 @@ class Upstreams:
             # By a proxy, it is the proxy's own name that gets looked up.
             resolver = _Resolver((), True) if proxied else _Resolver(self._connect_to, rule.private)
             self._sessions[trust] = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(ssl=context, resolver=resolver, limit=0),
+                connector=_Connector(context, resolver, self._replacing),
                 # No total: a stream lasts for as long as the agent listens and its lease holds.
                 timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 skip_auto_headers=("Accept", "Content-Type", "User-Agent"),
                 auto_decompress=False,
                 response_class=_Reply,
+                trace_configs=[self._tracing],
             )
         return self._sessions[trust]
 

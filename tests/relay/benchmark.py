@@ -29,6 +29,7 @@ from tests.relay.support import HOST, KEY, UPSTREAM_CA, Upstream
 TARGET_MS = 2.0
 CALLS = 100  # requests, and chunks, in each round
 PAUSE = 0.003  # between chunks, so that each travels alone
+GAP = 0.01  # between spaced requests
 BODY = b'{"messages": "%s"}' % (b"word " * 200)
 EVENT = b'data: {"sent": %f, "choices": [{"delta": {"content": "word"}}]}\n\n'
 
@@ -98,6 +99,12 @@ class Client(http.client.HTTPConnection):
             assert self.post("/v1/chat").read() == BODY
             yield time.monotonic() - began
 
+    def spaced(self):
+        """With a pause after each, in which the relay finishes opening its next connection."""
+        for each in self.requests():
+            yield each
+            time.sleep(GAP)
+
     def chunks(self):
         for line in self.post("/v1/chat?stream"):
             if line.strip():
@@ -153,7 +160,7 @@ def main(rounds="15"):
                 closing(Client(upstream_port, own_tls, KEY)) as direct,
                 closing(Client(port, support.trusting_relay(identity, HOST), token)) as relayed,
             ):
-                kinds = Client.requests, Client.chunks
+                kinds = Client.requests, Client.spaced, Client.chunks
                 worst = max(compare(kind, direct, relayed, cpu, int(rounds)) for kind in kinds)
     print(f"Adds under {TARGET_MS:g} ms to each: {'yes' if worst < TARGET_MS else 'NO'}")
     return int(worst >= TARGET_MS)

@@ -194,7 +194,8 @@ async def test_nor_the_rest_of_a_body_that_the_upstream_may_have_ignored(stage):
 
     stage.upstream.reply = reply
     for method, status, size, body, reused in [
-        ("POST", 200, 1, b"a body", True),
+        ("POST", 200, 1, b"a body", False),
+        ("POST", 200, 1, None, True),
         ("DELETE", 404, 1, None, True),
         ("DELETE", 200, 1, b"a body", False),
         ("POST", 301, 1, b"a body", False),

@@ -24,7 +24,7 @@ def scrubbed(key, *chunks):
 
 def test_no_way_of_cutting_a_body_lets_the_key_through():
     chance = random.Random(6)
-    for key in (KEY, "abab", 'a"b"\\{c}'):
+    for key in (KEY, "ab" * 6, 'a"b"\\{c}defg'):
         pieces = [key.encode(), key[:-1].encode(), key[1:].encode(), b"\n", b"x", b"\xff "]
         for _ in range(500):
             body = b"".join(chance.choices(pieces, k=6))
