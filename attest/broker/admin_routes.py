@@ -1,4 +1,4 @@
-"""The admin listener. All but its health checks need a named credential."""
+"""The admin listener's routes. Each needs a named credential."""
 
 from collections.abc import Awaitable, Callable
 
@@ -8,7 +8,7 @@ from aiohttp import web
 from attest.broker.admin import Admin
 from attest.broker.admin.base import OPERATIONS, shapes
 from attest.broker.core import digest
-from attest.broker.http import ALIVE, Call, Route
+from attest.broker.http import Call, Route
 from attest.broker.messages import ADMIN_PATH, decode
 from attest.broker.service import Broker
 from attest.errors import BadInput, Refused
@@ -22,8 +22,6 @@ class AdminRoutes:
         self.table = {
             ("POST", f"{ADMIN_PATH}/"): Route("admin", self._operate, MAX_ADMIN_BYTES),
             ("GET", "/metrics"): Route("metrics", self._metrics),
-            ("GET", "/healthz"): Route("health", lambda _: broker.health()),
-            ("GET", "/livez"): ALIVE,
         }
 
     async def _operate(self, call: Call) -> object:

@@ -98,6 +98,8 @@ def new_store(folder: Path, database: "Database | None") -> Iterator[Path]:
     partial = folder / f".{os.urandom(6).hex()}.partial"
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        for abandoned in folder.glob(f".{'[0-9a-f]' * 12}.partial*"):  # by a killed process
+            abandoned.unlink()
         # A log left by an earlier store would be replayed into the new one.
         if any(folder.glob(f"{STORE_FILE}*")):
             raise _taken(folder)

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from attest.broker.admin_routes import AdminRoutes
 from attest.broker.client import base_url
-from attest.broker.http import ALIVE, Route, Router, log, log_crash
+from attest.broker.http import Route, Router, log, log_crash
 from attest.broker.listener import Address, Certificates, Listener
 from attest.broker.metrics import metrics_text
 from attest.broker.public_routes import PublicRoutes
@@ -88,26 +88,26 @@ async def serve(
         stack.push_async_callback(broker.strangers.flush)
         door = await stack.enter_async_context(RelayDoor(broker, connect_to))
         certificates = Certificates(ca, names, door.tenant)
-        router = Router(PublicRoutes(broker, issuer).table)
+        router = Router(PublicRoutes(broker, issuer).table | _probes(broker))
         public = Listener(router, certificates)
         address, admin_address = await public.start(listen), None
         stack.push_async_callback(public.stop)
         listeners = [public]
         if admin_listen is not None:
             routes = AdminRoutes(broker, lambda: metrics_text(broker, router, public))
-            admin = Listener(Router(routes.table), Certificates(ca, names))
+            admin = Listener(Router(routes.table | _probes(broker)), Certificates(ca, names))
             admin_address = await admin.start(admin_listen)
             stack.push_async_callback(admin.stop)
             listeners.append(admin)
         relay_address = None
         if relay_listen is not None:
-            health = {("GET", "/healthz"): Route("health", lambda _: broker.health())}
-            relay = Listener(Router(health | {("GET", "/livez"): ALIVE}), certificates)
+            relay = Listener(Router(_probes(broker)), certificates)
             relay_address = await relay.start(relay_listen)
             stack.push_async_callback(relay.stop)
             listeners.append(relay)
         for chore, period in (
             (read_settings, _SETTINGS_EVERY),
+            (broker.note_clock_step, _SETTINGS_EVERY),
             (broker.tidy, _TIDY_EVERY),
             (refresh, _REFRESH_EVERY),
             (renew_vault_token, _REFRESH_EVERY),
@@ -115,6 +115,14 @@ async def serve(
             stack.push_async_callback(_cancel, asyncio.create_task(_repeat(chore, period)))
         drain = partial(_drain, broker, listeners, door)
         yield Server(address, admin_address, issuer, relay_address, drain)
+
+
+def _probes(broker: Broker) -> dict[tuple[str, str], Route]:
+    """Every listener has these, and they need no credential."""
+    return {
+        ("GET", "/healthz"): Route("health", lambda _: broker.health()),
+        ("GET", "/livez"): Route("alive", lambda _: broker.liveness()),
+    }
 
 
 async def _drain(

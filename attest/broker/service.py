@@ -9,6 +9,7 @@ from attest.broker import challenges, jobs, leases, relaying
 from attest.broker.admin import Admin
 from attest.broker.core import Clock, Core
 from attest.broker.folder import local_actor
+from attest.broker.health import WriteProbe
 from attest.broker.location import find_store, store_path
 from attest.broker.refusals import StrangerLog
 from attest.broker.sealing import KEY_BYTES, MasterKeys, key_id, save_keys
@@ -28,6 +29,7 @@ class Broker(Admin):
         self.secret_source = secrets
         self.strangers = StrangerLog(core)
         self.draining = False
+        self._writes = WriteProbe(core.store)
 
     @property
     def identity(self) -> BrokerIdentity:
@@ -38,21 +40,33 @@ class Broker(Admin):
         if self.draining:
             raise Unavailable("The broker is stopping.")
         await self.core.store.read(self.core.settings)
+        await self._writes.require_writable()
         return {"ok": True, "simulated": self.identity.simulated}
+
+    async def liveness(self) -> dict[str, bool]:
+        """Raise Unavailable only for what a restart may mend, and so not for a store that fails."""
+        self._writes.require_moving()
+        return {"ok": True}
 
     async def tidy(self) -> None:
         """Forget expired nonces, tokens, keys and leases. `serve` calls this by itself."""
 
         def sweep(db: Queries) -> None:
-            now = self.core.clock()
-            challenges.sweep(db, self.core.master, now)
-            leases.sweep(db, now)
+            self.core.lease_clock.save(db)
+            now, lease_time = self.core.clock(), self.core.lease_time(db)
+            challenges.sweep(db, self.core.master, lease_time)
+            leases.sweep(db, lease_time)
             relaying.sweep(db, now)
             jobs.sweep(self.core, db, now)
             db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
 
         await self.core.store.write(sweep)
         await self.strangers.flush()
+
+    async def note_clock_step(self) -> None:
+        """Tell other processes if the date has been set. `serve` calls this by itself."""
+        if await self.core.store.read(self.core.lease_clock.has_stepped):
+            await self.core.store.write(self.core.lease_clock.save)
 
     async def rotate_master_key(self) -> tuple[str, Path | None]:
         """Seal the store under the first supplied key, or else under a new one in the folder.
