@@ -4,12 +4,13 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
 
 from enclave.config import Limits
+from enclave.jail.delegation import is_ours
 from enclave.jail.spec import LimitName, Usage
 
 __all__ = ["Groups", "Parent", "find_parents", "own_parents"]
@@ -44,12 +45,14 @@ def find_parents(memberships: str, mountinfo: str) -> dict[LimitName, Parent]:
     unified = folders.get("")
     if unified and unified.name == _RUNNER_GROUP:
         unified = unified.parent  # we, or the runner that started us, stepped aside before
-    delegated = _enable_controllers(unified) if unified else set()
+    # systemd keeps the tree of its units in version 2, or else in a hierarchy of its own.
+    ours = functools.cache(lambda: is_ours(unified or folders.get("name=systemd")))
+    delegated = _enable_controllers(unified, ours) if unified else set()
     parents = {}
     for limit, controller in _CONTROLLERS.items():
         if unified and controller in delegated:
             parents[limit] = Parent(unified, 2)
-        elif controller in folders and os.access(folders[controller], os.W_OK):
+        elif controller in folders and os.access(folders[controller], os.W_OK) and ours():
             parents[limit] = Parent(folders[controller], 1)
     for parent in set(parents.values()):
         _sweep(parent.folder)
@@ -212,7 +215,7 @@ def _unescape(field: str) -> Path:
     return Path(re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field))
 
 
-def _enable_controllers(folder: Path) -> set[str]:
+def _enable_controllers(folder: Path, ours: Callable[[], bool]) -> set[str]:
     """Hand version 2 controllers down to the groups below `folder`, and say which are."""
     control = folder / "cgroup.subtree_control"
     try:
@@ -220,26 +223,32 @@ def _enable_controllers(folder: Path) -> set[str]:
             return set()
         offered = {*(folder / "cgroup.controllers").read_text().split()} & {*_CONTROLLERS.values()}
         enabled = {*control.read_text().split()}
-        if offered <= enabled or not _step_aside(folder):
+        if not (enabled or (offered and _holds_only_us(folder))) or not ours():
+            return set()
+        if offered <= enabled or not _holds_only_us(folder):
             return enabled
+        _step_aside(folder)
         control.write_text(" ".join(f"+{name}" for name in sorted(offered)))
     except OSError:
         return set()
     return offered
 
 
-def _step_aside(folder: Path) -> bool:
-    """A group that hands controllers down can hold no process. Move ours, and nobody else's."""
-    if not (folder / "cgroup.type").exists():
-        return True  # the machine's root group, which is exempt
-    members = [int(pid) for pid in (folder / "cgroup.procs").read_text().split()]
-    if not all(_descends_from_us(pid) for pid in members):
-        return False
-    (folder / _RUNNER_GROUP).mkdir(exist_ok=True)
-    for pid in members:
+def _holds_only_us(folder: Path) -> bool:
+    return all(map(_descends_from_us, _in_the_way(folder)))
+
+
+def _step_aside(folder: Path) -> None:
+    for pid in filter(_descends_from_us, _in_the_way(folder)):
+        (folder / _RUNNER_GROUP).mkdir(exist_ok=True)
         with contextlib.suppress(ProcessLookupError):
             (folder / _RUNNER_GROUP / "cgroup.procs").write_text(str(pid))
-    return True
+
+
+def _in_the_way(folder: Path) -> list[int]:
+    """A group that hands controllers down can hold no process, unless it is the machine's root."""
+    is_root = not (folder / "cgroup.type").exists()
+    return [] if is_root else [int(pid) for pid in (folder / "cgroup.procs").read_text().split()]
 
 
 def _descends_from_us(pid: int) -> bool:

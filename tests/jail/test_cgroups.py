@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from enclave.config import Limits
-from enclave.jail import cgroups
+from enclave.jail import cgroups, delegation
 from enclave.jail.cgroups import Groups, Parent, find_parents
 from enclave.jail.spec import Usage
 from tests.jail.harness import run, shell
@@ -17,6 +17,21 @@ from tests.jail.harness import run, shell
 def mount_line(point, kind="cgroup2", options="rw", root="/"):
     point = str(point).replace(" ", "\\040")
     return f"35 24 0:30 {root} {point} rw,nosuid shared:9 - {kind} cgroup {options}\n"
+
+
+@pytest.fixture(autouse=True)
+def systemctl(tmp_path, monkeypatch):
+    """It calls a unit delegated if asked just as this file says. The machine has no systemd."""
+    (tmp_path / "bin").mkdir()
+    script, question = tmp_path / "bin/systemctl", tmp_path / "question"
+    script.write_text(
+        f'#!/bin/sh\n[ "$*" = "$(cat {question})" ] && echo Delegate=yes || echo Delegate=no\n'
+    )
+    script.chmod(0o755)
+    question.write_text("--system show --property=Delegate -- run.scope")
+    monkeypatch.setenv("PATH", f"{script.parent}:{os.environ['PATH']}")
+    monkeypatch.setattr(delegation, "_BOOTED", str(tmp_path / "booted"))
+    return question
 
 
 @pytest.fixture
@@ -48,6 +63,44 @@ def test_a_group_shared_with_others_is_left_alone(scope):
     assert parents_in(scope) == {}
     assert not (scope / "enclave-runner").exists()
     assert (scope / "cgroup.subtree_control").read_text() == ""
+
+
+@pytest.mark.parametrize("enabled", ["", "memory pids"])
+def test_a_group_that_is_writable_but_not_delegated_is_left_alone(scope, systemctl, enabled):
+    systemctl.write_text("")
+    (scope / "cgroup.subtree_control").write_text(enabled)
+    assert parents_in(scope) == {}
+    assert not (scope / "enclave-runner").exists()
+    assert (scope / "cgroup.subtree_control").read_text() == enabled
+
+
+def test_version_1_groups_of_a_unit_need_delegation_too(scope, systemctl):
+    mountinfo = mount_line(scope.parent.parent, "cgroup", "rw,name=systemd")
+    mountinfo += mount_line(scope.parent.parent, "cgroup", "rw,memory")
+    memberships = "2:memory:/user.slice\n1:name=systemd:/user.slice/run.scope\n"
+    assert find_parents(memberships, mountinfo) == {"memory": Parent(scope.parent, 1)}
+    systemctl.write_text("")
+    assert find_parents(memberships, mountinfo) == {}
+
+
+def test_the_innermost_unit_decides_and_its_own_manager_is_asked(tmp_path, systemctl):
+    manager = tmp_path / "user.slice/user@1000.service"
+    group = manager / "app.slice/_cpu.scope/leaf"
+    group.mkdir(parents=True)
+    try:
+        os.setxattr(manager, "user.delegate", b"1")
+    except OSError:
+        pytest.skip("needs a file system with extended attributes")
+    assert delegation.is_ours(manager)
+    assert not delegation.is_ours(group)
+    systemctl.write_text("--user show --property=Delegate -- cpu.scope")
+    assert delegation.is_ours(group)
+
+
+def test_a_group_outside_any_unit_is_ours_only_where_there_is_no_systemd(tmp_path):
+    assert delegation.is_ours(tmp_path / "docker/a")
+    (tmp_path / "booted").mkdir()
+    assert not delegation.is_ours(tmp_path / "docker/a")
 
 
 def test_a_runner_that_stepped_aside_uses_what_was_delegated(scope):
