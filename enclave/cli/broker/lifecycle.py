@@ -3,8 +3,11 @@
 import asyncio
 import gc
 import logging
+import os
 import re
 import signal
+import socket
+from contextlib import suppress
 from pathlib import Path
 
 from attest.broker import backup
@@ -176,6 +179,7 @@ async def _serve(arguments: Arguments) -> None:
         report(
             arguments, "\n".join(lines), simulated=simulated, relay_url=server.relay_url, **fields
         )
+        _tell_systemd(b"READY=1")
         gc.freeze()  # the collector need not walk the imported modules again and again
         if await signals.get() == signal.SIGTERM:
             draining = server.drain(arguments.drain_delay, arguments.drain_time)
@@ -183,6 +187,13 @@ async def _serve(arguments: Arguments) -> None:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             for wait in waits:
                 wait.cancel()
+
+
+def _tell_systemd(state: bytes) -> None:
+    """As sd_notify does. `systemctl start` then returns once the broker listens, or has failed."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.sendto(state, re.sub("^@", "\0", address))
 
 
 def _seconds(typed: str) -> float:
