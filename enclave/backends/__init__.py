@@ -7,7 +7,7 @@ import msgspec
 from attest.errors import BadInput
 from enclave.bundle.stage import StagedBundle
 from enclave.gramine.identity import Enclave
-from enclave.jail.spec import Mount
+from enclave.jail.spec import Enclaves, Mount
 
 __all__ = ["BACKENDS", "Launch", "plan_launch"]
 
@@ -22,6 +22,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     cwd: str
     mounts: Sequence[Mount]
     enclave: Enclave | None = None  # of a bundle for Gramine
+    enclaves: Enclaves | None = None  # if each process is one
     host_folders: str = ""  # the jail's folder below which the host's are mounted
     library_os: bool = False  # stderr then arrives by TCP, and descriptor 2 is Gramine's own
 

@@ -10,11 +10,14 @@ import msgspec
 from attest.errors import BadInput, Unavailable
 from enclave.backends import Launch
 from enclave.bundle.stage import StagedBundle
+from enclave.config import BundleConfig, Sgx
 from enclave.gramine import places
 from enclave.gramine.checks import AESM_SOCKET, DEVICE, require_sgx
 from enclave.gramine.installation import INSTALL_REMEDY
+from enclave.gramine.sizing import HANDSHAKE_THREADS, RESTING_ENCLAVES, size_enclaves
 from enclave.gramine.staged import staged_enclave
-from enclave.jail.spec import Mount
+from enclave.jail.spec import Enclaves, Mount
+from enclave.limits.defaults import default_memory
 
 __all__ = ["launch_direct", "launch_sgx", "require_hardware"]
 
@@ -41,7 +44,7 @@ def launch_sgx(bundle: StagedBundle) -> Launch:
             _staged(bundle, places.SIGSTRUCT_FILE, places.SIGSTRUCT_FILE),
             *(Mount(Path(path), path, trusted=True) for path in libraries),
             Mount(Path(DEVICE), "/dev/sgx_enclave", device=True, trusted=True),
-            Mount(Path(AESM_SOCKET), "/var/run/aesmd/aesm.socket", trusted=True),
+            Mount(Path(AESM_SOCKET), "/var/run/aesmd/aesm.socket", service=True),
         ],
     )
 
@@ -70,6 +73,7 @@ def _launch(bundle: StagedBundle, pal: str, manifest_suffix: str) -> tuple[Launc
         raise Unavailable(
             f"This Gramine has no gramine-{pal}: {loader} is missing.", INSTALL_REMEDY
         )
+    enclaves = _real_enclaves if pal == "sgx" else _rehearsed_enclaves
     here = places.WORKING_FOLDER
     tools = f"{here}/{places.INSTALLATION}/{pal}"
     launch = Launch(
@@ -79,6 +83,7 @@ def _launch(bundle: StagedBundle, pal: str, manifest_suffix: str) -> tuple[Launc
         "agent; nothing protects it from the host",
         measurement=enclave.mrenclave,
         enclave=enclave,
+        enclaves=enclaves(bundle.config, bundle.config.gramine.sgx),
         argv=[f"{tools}/loader", f"{tools}/libpal.so", "init", places.APPLICATION],
         env={},
         cwd=here,
@@ -93,6 +98,26 @@ def _launch(bundle: StagedBundle, pal: str, manifest_suffix: str) -> tuple[Launc
         library_os=True,
     )
     return launch, loader
+
+
+def _real_enclaves(config: BundleConfig, sgx: Sgx) -> Enclaves:
+    """What does not fit in the processor's own memory is paged out to the host's RAM."""
+    sizing = size_enclaves(config, sgx)
+    most = sizing.most
+    if not config.limits.memory:
+        most = min(most, max(RESTING_ENCLAVES, default_memory() // sizing.size))
+    return Enclaves(size=sizing.size, most=most, spare_threads=HANDSHAKE_THREADS * most)
+
+
+def _rehearsed_enclaves(config: BundleConfig, sgx: Sgx) -> Enclaves:
+    """gramine-direct ignores an enclave's size and slots, and its pipes need no handshake."""
+    sizing = size_enclaves(config, sgx)
+    return Enclaves(
+        size=sizing.size,
+        most=sizing.most,
+        address_space=sizing.address_space,
+        threads=None if sgx.edmm else sizing.threads - HANDSHAKE_THREADS,
+    )
 
 
 def _staged(bundle: StagedBundle, path: str, target: str) -> Mount:

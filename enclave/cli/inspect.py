@@ -11,7 +11,7 @@ from enclave.bundle.read import hash_bundle, identified, require_unaltered
 from enclave.cli.output import say, show, show_json
 from enclave.description import describe_manifest
 from enclave.exposure import UNAVOIDABLE, exposures
-from enclave.gramine.translate import enclave_size, enclave_threads
+from enclave.gramine.sizing import size_enclaves
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -72,15 +72,17 @@ def describe(bundle: Bundle) -> dict[str, list[str]]:
 
 
 def _gramine(bundle: Bundle) -> dict[str, list[str]]:
-    gramine, limits = bundle.config.gramine, bundle.config.limits
+    gramine = bundle.config.gramine
     if gramine is None:
         return {}
     sgx = gramine.sgx
-    room = f"{enclave_size(sgx, limits) >> 20} MiB and {enclave_threads(sgx, limits)} threads"
+    sizing = size_enclaves(bundle.config, sgx)
+    room = f"{sizing.size >> 20} MiB and {sizing.threads} threads"
     return {
         "Enclave": [
             "the measurement is its MRENCLAVE; debugging is off",
             f"{room}{', growing on demand (EDMM)' * sgx.edmm}",
+            f"one for each process, and at most {sizing.most} at once",
             f"MRSIGNER {bundle.enclave.mrsigner if bundle.enclave else 'unknown'}",
             f"product {sgx.product}, security version {sgx.svn}",
         ],

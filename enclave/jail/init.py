@@ -49,9 +49,9 @@ class Descriptors(msgspec.Struct, frozen=True):
 
 
 def init_script(
-    spec: JailSpec, inherited: Descriptors, sockets: Sequence[tuple[int, int]]
+    spec: JailSpec, inherited: Descriptors, files: Sequence[str], sockets: Sequence[tuple[int, int]]
 ) -> Script:
-    """The runner is sent the jail's root folder, then a socket of each family and type given."""
+    """The runner is sent the jail's root folder, `files`, and a socket of each family and type."""
     script = Script(report_to=inherited.control)
     # Open at first. When the lifeline's signal brings us back here, it has moved to descriptor 0.
     script.call("fcntl", inherited.lifeline, fcntl.F_GETFD, on=(-errno.EBADF, "kill"))
@@ -63,7 +63,7 @@ def init_script(
     script.label("program")
     for group in inherited.cgroups:
         script.call("write", group, b"0", 1)
-    _send_descriptors(script, inherited.control, sockets)
+    _send_descriptors(script, inherited.control, files, sockets)
     script.call("read", inherited.control, b"?", 1, on=(0, "exit"))
     _become_program(script, spec, inherited)
     return script
@@ -114,9 +114,12 @@ def _reap_and_report(script: Script, lifeline: int) -> None:
     script.call("exit_group", 0)
 
 
-def _send_descriptors(script: Script, control: int, sockets: Sequence[tuple[int, int]]) -> None:
+def _send_descriptors(
+    script: Script, control: int, files: Sequence[str], sockets: Sequence[tuple[int, int]]
+) -> None:
     """A socket stays in the network namespace where it was made, whoever holds it."""
     calls: list[tuple[str, int | bytes, int]] = [("open", b"/", os.O_PATH)]
+    calls += [("open", _c_string(path), os.O_RDONLY) for path in files]
     calls += [("socket", family, kind) for family, kind in sockets]
     one_byte = script.place(struct.pack("<2Q", script.place(b"."), 1))
     for start in range(0, len(calls), BATCH):

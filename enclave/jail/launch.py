@@ -21,11 +21,14 @@ import subprocess
 import weakref
 from collections.abc import AsyncIterator
 
+import msgspec
+
 from attest.errors import BadInput, Problem, Unavailable
 from enclave.jail import init, landlock, mounts, network
 from enclave.jail.bubblewrap import OWN_FOLDERS_REMEDY, explain_failure, find_bubblewrap
 from enclave.jail.executable import FAILURE
 from enclave.jail.limits import Enforcer
+from enclave.jail.memory import SYSTEM_V_TABLES
 from enclave.jail.root import disown, is_host_root
 from enclave.jail.running import Jail, Started
 from enclave.jail.sampling import read_mounts
@@ -73,10 +76,12 @@ class _Launch:
         self._jail: Jail | None = None
 
     async def start(self) -> Jail:
-        spec = self._spec
+        spec = self._spec = self._with_services_forwarded()
         listeners = list(dict.fromkeys(spec.listeners))
         self._sockets_needed = network.sockets_needed(listeners)
         self._enforcer = Enforcer(spec, self._held)
+        sampled = "memory" in self._enforcer.sampled
+        self._tables = [path for path in SYSTEM_V_TABLES if sampled and os.path.exists(path)]
         self._scratch = mounts.scratch_sizes(spec)
         self._pinned = mounts.pin_mounts(spec, self._starting)
         self._ruleset = self._keep(landlock.create_ruleset()) if landlock.version() else None
@@ -89,7 +94,7 @@ class _Launch:
             compiled = compile_filter(pinned=self._enforcer.pins_cpus)
             self._filter.sendall(compiled, socket.MSG_NOSIGNAL)
 
-        pid, root, sockets = await self._receive_descriptors()
+        pid, (root, *tables), sockets = await self._receive_descriptors()
         program = os.pidfd_open(pid)
         self._held.callback(os.close, program)
         mounts.verify_mounts(self._pinned, root)
@@ -101,7 +106,7 @@ class _Launch:
             if report := await asyncio.get_running_loop().sock_recv(self._control, FAILURE.size):
                 raise self._explain_step(report)
         self._starting.close()
-        started = Started(pid, program, root, self._lifeline, bound, mount_table)
+        started = Started(pid, program, root, self._lifeline, bound, mount_table, tables)
         self._jail = Jail(spec, started, self._enforcer, self._held)
         return self._jail
 
@@ -124,6 +129,17 @@ class _Launch:
         timer.cancel()
         if cancelled:
             raise cancelled
+
+    def _with_services_forwarded(self) -> JailSpec:
+        if not any(mount.service for mount in self._spec.mounts):
+            return self._spec
+        from enclave.jail.forwarding import forward  # `tempfile` is slow to import
+
+        reachable = [
+            forward(mount, self._starting, self._held) if mount.service else mount
+            for mount in self._spec.mounts
+        ]
+        return msgspec.structs.replace(self._spec, mounts=reachable)
 
     def _spawn(self, hidden: list[str]) -> None:
         spec = self._spec
@@ -150,7 +166,7 @@ class _Launch:
                 lend(os.open(path, os.O_WRONLY)) for path in self._enforcer.groups.entrances()
             ]
             inherited = init.Descriptors(lifeline, control, self._stdio, groups, self._ruleset)
-            self._script = init.init_script(spec, inherited, self._sockets_needed)
+            self._script = init.init_script(spec, inherited, self._tables, self._sockets_needed)
             image = lend(_memory_file(self._script.link()))
             files = {path: lend(_memory_file(content)) for path, content in spec.files.items()}
             self._complaints = self._keep(_memory_file(b""))
@@ -181,21 +197,21 @@ class _Launch:
         self._process = process
         self._held.callback(os.close, self._exited)
 
-    async def _receive_descriptors(self) -> tuple[int, int, list[socket.socket]]:
-        """The process that waits to become the program, the jail's root, and its sockets."""
+    async def _receive_descriptors(self) -> tuple[int, list[int], list[socket.socket]]:
+        """The process that will be the program, the jail's root and tables, and its sockets."""
         space = socket.CMSG_SPACE(4 * init.BATCH) + socket.CMSG_SPACE(_CREDENTIALS.size)
-        root: int | None = None
+        files: list[int] = []
         sockets: list[socket.socket] = []
-        while root is None or len(sockets) < len(self._sockets_needed):
+        while not files or len(sockets) < len(self._sockets_needed):
             await self._wait_for_control()
             data, extras, flags, _ = self._control.recvmsg(
                 FAILURE.size, space, socket.MSG_CMSG_CLOEXEC
             )
             parts = {kind: content for _, kind, content in extras}
             for descriptor in array.array("i", parts.get(socket.SCM_RIGHTS, b"")):
-                if root is None:
-                    root = descriptor
-                    self._held.callback(os.close, root)
+                if len(files) <= len(self._tables):
+                    files.append(descriptor)
+                    self._held.callback(os.close, descriptor)
                 else:
                     sockets.append(self._held.enter_context(socket.socket(fileno=descriptor)))
             if flags & socket.MSG_CTRUNC:
@@ -204,7 +220,7 @@ class _Launch:
                 raise self._explain_step(data)
             if not data:
                 raise await self._explain_silence()
-        return _CREDENTIALS.unpack(parts[socket.SCM_CREDENTIALS])[0], root, sockets
+        return _CREDENTIALS.unpack(parts[socket.SCM_CREDENTIALS])[0], files, sockets
 
     async def _wait_for_control(self) -> None:
         """If bubblewrap fails before it releases its child, the child keeps the socket open."""

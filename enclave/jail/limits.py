@@ -39,7 +39,11 @@ class Enforcer:
         chosen = _check(spec.limits, spec.waive)
         defaulted = _check(spec.defaults, spec.waive) - chosen
         defaults = {name: getattr(spec.defaults, name) for name in defaulted}
-        self.limits = limits = msgspec.structs.replace(spec.limits, **defaults)
+        limits = msgspec.structs.replace(spec.limits, **defaults)
+        if spec.enclaves and spec.limits.processes:
+            processes = spec.limits.processes + spec.enclaves.spare_threads
+            limits = msgspec.structs.replace(limits, processes=processes)
+        self.limits, self._enclaves = limits, spec.enclaves
         grouped = limits.memory or limits.cpus or limits.processes
         self.groups = Groups(limits, own_parents() if grouped else {})
         held.callback(self.groups.remove)
@@ -79,20 +83,27 @@ class Enforcer:
         if self.limits.open_files:
             granted = self.lower(pid, resource.RLIMIT_NOFILE, self.limits.open_files)
             self.limits = msgspec.structs.replace(self.limits, open_files=granted)
+        if self._enclaves and (space := self._enclaves.address_space):
+            _lower(pid, resource.RLIMIT_AS, space)
         if self.limits.cpus and self.pins_cpus:
             cpus = sorted(os.sched_getaffinity(0))
             count = min(int(self.limits.cpus), len(cpus))
             os.sched_setaffinity(pid, {cpus[next(_turns) % len(cpus)] for _ in range(count)})
 
     def lower(self, pid: int, kind: int, value: int) -> int:
-        """Set a resource limit for good, to no more than the runner's own."""
-        _, ceiling = resource.getrlimit(kind)
-        if ceiling != resource.RLIM_INFINITY:
-            value = min(value, ceiling)
-        value = min(value, _LARGEST)  # a sparse file that an agent left can be longer
-        resource.prlimit(pid, kind, (value, value))
-        self.rlimits[kind] = value
-        return value
+        """Set a resource limit, and note it for the drift monitor."""
+        self.rlimits[kind] = _lower(pid, kind, value)
+        return self.rlimits[kind]
+
+
+def _lower(pid: int, kind: int, value: int) -> int:
+    """Set a resource limit for good, to no more than the runner's own."""
+    _, ceiling = resource.getrlimit(kind)
+    if ceiling != resource.RLIM_INFINITY:
+        value = min(value, ceiling)
+    value = min(value, _LARGEST)  # a sparse file that an agent left can be longer
+    resource.prlimit(pid, kind, (value, value))
+    return value
 
 
 def _check(limits: Limits, waive: frozenset[str]) -> set[LimitName]:

@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import resource
 import signal
 import socket
 import time
+from collections.abc import Callable
 
 import msgspec
 
 from enclave.jail import init
-from enclave.jail.limits import Enforcer
+from enclave.jail.limits import SAMPLE_SECONDS, Enforcer
+from enclave.jail.memory import MemoryMeter
 from enclave.jail.mounts import scratch_sizes
-from enclave.jail.sampling import memory_in_use, processes_in_use, read_mounts
-from enclave.jail.spec import Exit, JailSpec, LimitName, Listen, Usage
+from enclave.jail.sampling import live_processes, processes_in_use, read_mounts
+from enclave.jail.spec import Enclaves, Exit, JailSpec, LimitName, Listen, Usage
 
 __all__ = ["Jail", "Started"]
 
@@ -28,6 +31,7 @@ class Started(msgspec.Struct, frozen=True):
     lifeline: socket.socket
     sockets: dict[Listen, socket.socket]
     mounts: bytes  # its mountinfo
+    tables: list[int]  # of its System V objects, if its memory is sampled
 
 
 class Jail:
@@ -49,6 +53,7 @@ class Jail:
         self._began = time.monotonic()
         self._exit: asyncio.Future[Exit] = self._loop.create_future()
         self._limit: LimitName | None = None
+        self._by_enclaves = False
         self._clock_runs = False
         self._peaks: dict[LimitName, int] = {}
         self._watches = held.enter_context(contextlib.ExitStack())
@@ -61,7 +66,10 @@ class Jail:
             self._loop.add_reader(alarm, self._on_memory_alarm, alarm)
             self._watches.callback(self._loop.remove_reader, alarm)
         for name, seconds in enforcer.sampled.items():
-            self._watches.callback(asyncio.create_task(self._sample(name, seconds)).cancel)
+            sampling = self._sample(name, seconds, self._meter(name))
+            self._watches.callback(asyncio.create_task(sampling).cancel)
+        if spec.enclaves:
+            self._watches.callback(asyncio.create_task(self._sample_enclaves(spec.enclaves)).cancel)
         # If the host runs out of memory all the same, the kernel should pick from the jails.
         with contextlib.suppress(OSError), open(f"/proc/{self.pid}/oom_score_adj", "wb", 0) as file:
             file.write(b"1000")
@@ -114,21 +122,35 @@ class Jail:
             self._limit = self._limit or "memory"
             self.kill()
 
-    async def _sample(self, name: LimitName, seconds: float) -> None:
+    def _meter(self, name: LimitName) -> Callable[[int], int]:
+        if name == "memory":
+            return MemoryMeter(self.root, self.scratch, self._started.tables).measure
+        return functools.partial(processes_in_use, self.root)
+
+    async def _sample(self, name: LimitName, seconds: float, measure: Callable[[int], int]) -> None:
         limit: int = getattr(self.enforcer.limits, name)
-
-        def measure() -> int:
-            if name == "memory":
-                return memory_in_use(self.root, self.scratch, limit)
-            return processes_in_use(self.root, limit)
-
         try:
             while (peak := self._peaks.get(name, 0)) <= limit:
                 await asyncio.sleep(seconds)
-                self._peaks[name] = max(peak, await asyncio.to_thread(measure))
+                self._peaks[name] = max(peak, await asyncio.to_thread(measure, limit))
             self._limit = self._limit or name
         finally:
             self.kill()  # also if sampling failed: no limit, no run
+
+    async def _sample_enclaves(self, allowed: Enclaves) -> None:
+        """A process is seen long before SGX has filled its enclave."""
+        now: dict[str, int] = {}
+        try:
+            while not self._by_enclaves:
+                await asyncio.sleep(SAMPLE_SECONDS)
+                before, now = now, await asyncio.to_thread(live_processes, self.root)
+                # Gramine reports a child's end before its process has gone, so look twice.
+                too_many = len(now.keys() & before.keys()) > allowed.most
+                crowded = allowed.threads and max(now.values(), default=0) > allowed.threads
+                if (too_many or crowded) and not self._limit:
+                    self._limit, self._by_enclaves = "memory" if too_many else "processes", True
+        finally:
+            self.kill()
 
     def _finish(self) -> None:
         if self._exit.done():
@@ -145,6 +167,7 @@ class Jail:
                 usage = Usage(wall, cpu, memory, self._peaks.get("processes"))
         code = os.waitstatus_to_exitcode(status)
         limit = self._limit or ("memory" if code and self._groups.killed_for_memory() else None)
+        usage = self._groups.refine(usage)
         self._exit.set_result(
-            Exit(128 - code if code < 0 else code, code < 0, limit, self._groups.refine(usage))
+            Exit(128 - code if code < 0 else code, code < 0, limit, usage, self._by_enclaves)
         )

@@ -1,20 +1,23 @@
-"""Counts a jail's memory and processes through its own /proc, where no control group does."""
+"""Looks at a jail's processes through its own /proc."""
 
 import os
 import re
-from collections.abc import Iterable
+from pathlib import Path
 
 __all__ = [
+    "IN_FLIGHT",
+    "has_exited",
     "jail_proc",
     "jailed_processes",
-    "memory_in_use",
+    "live_processes",
     "processes_in_use",
     "read_mounts",
+    "read_sizes",
     "threads_of",
 ]
 
-_RESIDENT = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB$", re.MULTILINE)
-_PROPORTIONAL = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss):\s+(\d+) kB$", re.MULTILINE)
+IN_FLIGHT = re.compile(rb"^scm_fds:\s*[1-9]", re.MULTILINE)  # in a socket's fdinfo
+
 _GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
@@ -26,18 +29,10 @@ def processes_in_use(root: int, limit: int) -> int:
     return sum(len(threads_of(process)) for process in processes)
 
 
-def memory_in_use(root: int, scratch: Iterable[str], limit: int) -> int:
-    """Bytes held by the processes and the scratch folders."""
-    folders = [os.statvfs(f"/proc/self/fd/{root}{path}") for path in scratch]
-    in_files = sum((each.f_blocks - each.f_bfree) * each.f_frsize for each in folders)
-    resident = {process: _resident(process) for process in jailed_processes(root)}
-    if (rough := in_files + sum(resident.values())) <= limit:
-        return rough
-    # That counted a page once for each fork that shares it. The exact figure costs far more.
-    return in_files + sum(
-        _total(f"{process}/smaps_rollup", _PROPORTIONAL) or _resident(process)
-        for process in resident
-    )
+def live_processes(root: int) -> dict[str, int]:
+    """The number of threads in each process that still has its memory."""
+    threads = {process: threads_of(process) for process in jailed_processes(root)}
+    return {each: len(own) for each, own in threads.items() if not all(map(has_exited, own))}
 
 
 def jail_proc(root: int) -> str:
@@ -62,15 +57,19 @@ def threads_of(process: str) -> list[str]:
         return []
 
 
-def _resident(process: str) -> int:
-    """Any thread can speak for the process, and the first may have exited."""
-    sizes = (_total(f"{each}/status", _RESIDENT) for each in threads_of(process))
-    return next(filter(None, sizes), 0)
-
-
-def _total(path: str, fields: re.Pattern[bytes]) -> int:
+def has_exited(thread: str) -> bool:
+    """The kernel closes a zombie's /proc folder to ordinary users, though it holds nothing."""
     try:
-        with open(path, "rb") as file:
-            return 1024 * sum(int(size) for size in fields.findall(file.read()))
+        return Path(f"{thread}/statm").read_bytes().startswith(b"0 ")
+    except OSError:
+        return True
+
+
+def read_sizes(path: str, *fields: str) -> int:
+    """The sum, in bytes, of the named fields of a file such as /proc/meminfo."""
+    try:
+        text = Path(path).read_bytes()
     except _GONE_OR_HIDDEN:
         return 0
+    pattern = rf"(?m)^(?:{'|'.join(fields)}):\s+(\d+) kB$".encode()
+    return 1024 * sum(map(int, re.findall(pattern, text)))

@@ -8,7 +8,7 @@ import msgspec
 
 from enclave.config import Limits
 
-__all__ = ["Exit", "JailSpec", "LimitName", "Listen", "Mount", "Usage"]
+__all__ = ["Enclaves", "Exit", "JailSpec", "LimitName", "Listen", "Mount", "Usage"]
 
 LimitName = Literal["memory", "cpus", "processes", "open_files", "time"]
 
@@ -21,8 +21,10 @@ class Mount(msgspec.Struct, frozen=True):
     writable: bool = False
     device: bool = False  # device nodes in it work
     # No agent can ever write to the source or above it, as with the runner's own files. So links
-    # in its path are followed, and it is not searched for unix sockets. It may itself be one.
+    # in its path are followed, and it is not searched for unix sockets.
     trusted: bool = False
+    # The source is a service's unix socket. Each connection goes to whatever has that path by then.
+    service: bool = False
 
 
 class Listen(msgspec.Struct, frozen=True):
@@ -33,6 +35,17 @@ class Listen(msgspec.Struct, frozen=True):
     udp: bool = False
 
 
+class Enclaves(msgspec.Struct, frozen=True, kw_only=True):
+    """Says that each process is an enclave, whose memory no control group counts."""
+
+    size: int  # of each, in bytes
+    most: int  # at once; one more ends the run, as its `memory` limit
+    spare_threads: int = 0  # added to the `processes` limit, for those that only SGX needs
+    # Without SGX, the jail keeps each process to what the processor would have allowed it.
+    address_space: int | None = None
+    threads: int | None = None
+
+
 class JailSpec(msgspec.Struct, frozen=True):
     argv: Sequence[str]  # the first is the program's path in the jail
     env: Mapping[str, str] = {}
@@ -40,6 +53,7 @@ class JailSpec(msgspec.Struct, frozen=True):
     mounts: Sequence[Mount] = ()
     limits: Limits = Limits()
     defaults: Limits = Limits()  # for those that `limits` leaves out, where they can be enforced
+    enclaves: Enclaves | None = None
     files: Mapping[str, bytes] = {}  # read-only, by their path in the jail
     in_memory: Sequence[str] = ()  # more scratch folders, as large as the limits allow
     listeners: Sequence[Listen] = ()
@@ -66,3 +80,4 @@ class Exit(msgspec.Struct, frozen=True):
     signalled: bool
     limit: LimitName | None
     usage: Usage
+    by_enclaves: bool = False  # `limit` was reached by their number, or by the threads of one

@@ -4,7 +4,7 @@ import os
 
 from enclave.config import Limits
 
-__all__ = ["FILES", "OPEN_FILES", "OUTPUT", "PROCESSES", "jail_defaults"]
+__all__ = ["FILES", "OPEN_FILES", "OUTPUT", "PROCESSES", "default_memory", "jail_defaults"]
 
 PROCESSES = 4096
 OPEN_FILES = 8192
@@ -12,10 +12,15 @@ FILES = 1_000_000
 OUTPUT = 4 * 2**30
 
 
+def default_memory() -> int:
+    """Half of the host's RAM."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
 def jail_defaults() -> Limits:
     """All the CPUs is no ceiling, but as one group a thousand busy processes get one share."""
     return Limits(
-        memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2,
+        memory=default_memory(),
         cpus=os.cpu_count(),
         processes=PROCESSES,
         open_files=OPEN_FILES,

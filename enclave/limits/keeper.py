@@ -10,7 +10,7 @@ import msgspec
 from enclave.gateway.server import Gateway
 from enclave.jail.limits import sampled_every
 from enclave.jail.running import Jail
-from enclave.jail.spec import Exit
+from enclave.jail.spec import Enclaves, Exit
 from enclave.limits import defaults
 from enclave.limits.disk import Amount, DiskWatch
 from enclave.run.console import Console
@@ -71,9 +71,10 @@ class Keeper:
                 await self._disk.conclude()
             except OSError as error:
                 self._cannot_watch(error)
-        for limit in (ended.limit, self._disk and self._disk.reached):
-            if limit:
-                self._reached(limit)
+        if ended.limit:
+            self._reached(ended.limit, self._jail.spec.enclaves if ended.by_enclaves else None)
+        if self._disk and self._disk.reached:
+            self._reached(self._disk.reached)
 
     def limits_met(self, ended: Exit) -> Iterator[tuple[str, str]]:
         """The key and the reason of each, whether it ended the run or only made a call fail."""
@@ -108,6 +109,8 @@ class Keeper:
             if self._chosen.disk:
                 how["disk"] += ", and RLIMIT_FSIZE"
         how |= self._jail.enforcement
+        if enclaves := self._jail.spec.enclaves:
+            how["memory"] += f", and at most {enclaves.most} enclaves of {enclaves.size >> 20} MiB"
         return {name: how[name] + " (default)" * self._is_default(name) for name in self.limits}
 
     def usage(self, ended: Exit) -> RunUsage:
@@ -139,13 +142,29 @@ class Keeper:
     def _is_default(self, name: str) -> bool:
         return getattr(self._chosen, name) is None
 
-    def _reached(self, name: str) -> None:
-        self.endings[name] = limit_reached(name, default=self._is_default(name))
+    def _reached(self, name: str, enclaves: Enclaves | None = None) -> None:
+        ending = limit_reached(name, default=self._is_default(name))
+        self.endings[name] = _explain_enclaves(ending, enclaves) if enclaves else ending
         self._halt(self.endings[name])
 
     def _cannot_watch(self, error: OSError) -> None:
         reason = f"The runner cannot watch the run's folders: {error.strerror}."
         self._halt(Ending("drift", "limit-lost", reason))
+
+
+def _explain_enclaves(ending: Ending, enclaves: Enclaves) -> Ending:
+    if ending.limit == "memory":
+        reason = (
+            f"{ending.reason} Each process takes an enclave of {enclaves.size >> 20} MiB, and the "
+            f"limit has room for {enclaves.most}, the guest's own included."
+        )
+        return msgspec.structs.replace(ending, reason=reason)
+    return msgspec.structs.replace(
+        ending,
+        reason=f"A process had more than the {enclaves.threads} threads that its enclave has "
+        "room for, Gramine's and the guest's included. Under SGX, they would not start.",
+        remedy="Raise `enclave_threads` under [limits], or set edmm = true, and rebuild.",
+    )
 
 
 def _is_at(peak: int | None, limit: int | None) -> bool:

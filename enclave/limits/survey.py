@@ -14,14 +14,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from enclave.jail.sampling import jailed_processes, threads_of
+from enclave.jail.sampling import IN_FLIGHT, has_exited, jailed_processes, threads_of
 
 __all__ = ["Survey"]
 
 MAX_DEPTH = 64
 
 _GONE = (errno.ENOENT, errno.ESRCH, errno.ENOTDIR, errno.ELOOP)
-_IN_FLIGHT = re.compile(rb"^scm_fds:\s*[1-9]", re.MULTILINE)
 _DELETED_MAPPING = re.compile(rb"^(?:\S+ ){4}(\d+) +(/.*) \(deleted\)$", re.MULTILINE)
 
 
@@ -118,7 +117,7 @@ class Survey:
                     self._held.add(found.st_ino)
                 elif target.startswith("socket:"):  # descriptors can be parked in its queue
                     about = Path(f"{thread}/fdinfo/{number}").read_bytes()
-                    self.complete &= not _IN_FLIGHT.search(about)
+                    self.complete &= not IN_FLIGHT.search(about)
 
     @contextmanager
     def _attempt(self, thread: str | None = None) -> Iterator[None]:
@@ -127,7 +126,7 @@ class Survey:
         try:
             yield
         except OSError as error:
-            if error.errno not in _GONE and not (thread and _has_exited(thread)):
+            if error.errno not in _GONE and not (thread and has_exited(thread)):
                 self.complete = False
 
 
@@ -136,11 +135,3 @@ def _deleted_but_mapped(threads: Iterable[str], folders: tuple[str, ...]) -> lis
     maps = next(filter(None, (Path(f"{each}/maps").read_bytes() for each in threads)), b"")
     found = _DELETED_MAPPING.findall(maps)
     return [int(inode) for inode, path in found if os.fsdecode(path).startswith(folders)]
-
-
-def _has_exited(thread: str) -> bool:
-    """The kernel closes a zombie's /proc folder to ordinary users, though it holds nothing."""
-    try:
-        return Path(f"{thread}/statm").read_bytes().startswith(b"0 ")
-    except OSError:
-        return True

@@ -16,7 +16,7 @@ MIB = 2**20
 AWKWARD = "/a: b #c\"'\\ $(NODE_NAME) $$ {x} &y *z !!null ü 😀"
 # All that a manifest can ask of a pod.
 EVERYTHING = {
-    "gramine": Gramine(1, "1.9", "0" * 64, Sgx()),
+    "gramine": Gramine(3, "1.9", "0" * 64, Sgx()),
     "files": (Folder("/data", "read"), Folder("/out", "write"), Folder("/kept", "measured")),
     "network": (
         NetworkRule("api.example.com"),
@@ -26,7 +26,7 @@ EVERYTHING = {
         NetworkRule("2001:db8::7"),
     ),
     "limits": Limits(memory=512 * MIB, cpus=1.5, time=90.5),
-    "exec": Exec(time=5, memory=128 * MIB, processes=8, output=1000, calls=10),
+    "exec": Exec(time=5, memory=256 * MIB, processes=8, output=1000, calls=10),
 }
 
 

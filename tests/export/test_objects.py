@@ -55,23 +55,23 @@ def admits(objects, address, port):
 def test_the_container_gets_the_manifests_limits_and_its_devices():
     pod, containers = pod_for(bundle_of(**EVERYTHING))
     assert containers["agent"]["resources"]["limits"] == {
-        "memory": f"{512 + 2 * 128 + 256}Mi",
+        "memory": f"{512 + 2 * 256 + 256}Mi",
         "cpu": "1500m",
         "githedgehog.com/tpmrm": "1",
         "sgx.intel.com/enclave": "1",
-        "sgx.intel.com/epc": f"{1024 + 2 * 512}Mi",
+        "sgx.intel.com/epc": f"{512 + 2 * 256}Mi",
     }
     assert "githedgehog.com/tpmrm" in containers["enrol"]["resources"]["limits"]
     assert pod["activeDeadlineSeconds"] == 91 + 600
     mounts = {m["mountPath"]: m["readOnly"] for m in containers["agent"]["volumeMounts"]}
     assert (mounts["/mnt/0"], mounts["/mnt/1"], mounts["/var/run/aesmd"]) == (True, False, True)
-    assert mounts["/var/lib/enclave/enrolments"]
+    assert not mounts["/var/lib/enclave/enrolments"]  # it holds the queue for the node's TPM
 
 
 def test_with_edmm_the_address_space_is_not_reserved():
-    gramine = Gramine(1, "1.9", "", Sgx(edmm=True, enclave_size=2**36))
-    _, containers = pod_for(bundle_of(gramine=gramine, limits=Limits(memory=512 * MIB)))
-    assert containers["agent"]["resources"]["limits"]["sgx.intel.com/epc"] == "1024Mi"
+    gramine = Gramine(3, "1.9", "", Sgx(edmm=True, enclave_size=2**36))
+    _, containers = pod_for(bundle_of(gramine=gramine, limits=Limits()))
+    assert containers["agent"]["resources"]["limits"]["sgx.intel.com/epc"] == "2048Mi"
 
 
 def test_simulation_asks_for_no_device():

@@ -175,7 +175,9 @@ def _agent(bundle: Bundle, cluster: Cluster) -> Object:
         args.append(f"--mount={folder.path}=/mnt/{number}")
         mounts.append(mount(_volume(claim), f"/mnt/{number}", writable=folder.mode == "write"))
     if enrols(config):
-        mounts.append(mount("node", _ENROLMENTS))
+        # The pods of a node share a chip's quotes through a queue in this folder.
+        shares_chip = config.tpm and not config.broker.simulated
+        mounts.append(mount("node", _ENROLMENTS, writable=shares_chip))
     if not config.broker.simulated:
         mounts.append(mount("aesmd-socket", _AESM_FOLDER))
     elif config.gramine:

@@ -2,9 +2,10 @@
 
 import math
 
-from enclave.config import BundleConfig, Limits, Sgx
+from enclave.config import BundleConfig
 from enclave.export.kubernetes.common import MIB, Object, mebibytes
-from enclave.gramine.translate import enclave_size
+from enclave.gramine.sizing import DEFAULT_SIZE, RESTING_ENCLAVES, size_enclaves
+from enclave.room.view import room_config
 
 __all__ = ["RUNNER_MEMORY", "agent_resources"]
 
@@ -21,10 +22,9 @@ def agent_resources(config: BundleConfig, staged: int, devices: dict[str, str]) 
     memory = mebibytes((limits.memory or USUAL_MEMORY) + rooms + RUNNER_MEMORY)
     cpu = f"{math.ceil(round((limits.cpus or USUAL_CPUS) * 1000, 6))}m"
     if config.gramine and not config.broker.simulated:
-        epc = _enclave_memory(config.gramine.sgx, limits)
+        epc = _enclave_memory(config)
         if config.exec:
-            room = Sgx(edmm=config.gramine.sgx.edmm), Limits(memory=config.exec.memory)
-            epc += ROOMS * _enclave_memory(*room)
+            epc += ROOMS * _enclave_memory(room_config(config, config.exec))
         devices = {**devices, "sgx.intel.com/enclave": "1", "sgx.intel.com/epc": mebibytes(epc)}
     ceilings = {"memory": limits.memory and memory, "cpu": limits.cpus and cpu}
     return {
@@ -38,7 +38,11 @@ def agent_resources(config: BundleConfig, staged: int, devices: dict[str, str]) 
     }
 
 
-def _enclave_memory(sgx: Sgx, limits: Limits) -> int:
-    """With EDMM, an enclave's size is address space, and only what it uses is backed."""
-    size = enclave_size(sgx, limits)
-    return min(size, enclave_size(Sgx(), limits)) if sgx.edmm else size
+def _enclave_memory(config: BundleConfig) -> int:
+    """All that `memory` allows, and at least what a run starts with."""
+    if config.gramine is None:
+        return 0
+    sizing = size_enclaves(config, config.gramine.sgx)
+    # With EDMM, only what an enclave uses is backed, and its size may be far more than any node's.
+    size = min(sizing.size, DEFAULT_SIZE) if config.gramine.sgx.edmm else sizing.size
+    return max(config.limits.memory or 0, RESTING_ENCLAVES * size)
