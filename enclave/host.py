@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from attest.errors import BadInput, Refused
+from attest.errors import BadInput, Refused, Unavailable
 from attest.files import read_limited, write_whole
 from attest.identity import BrokerIdentity
 from enclave.home import make_private
+from enclave.leftovers import temporary_folder
 from enclave.tpm.batching import QuoteBatcher
 
 if TYPE_CHECKING:
     from enclave.tpm.quoting import TpmQuoter
     from sim.sgx.platform import Platform
+    from sim.tpm.software import SoftwareTpm
 
 FORMAT = 1
 MAX_RECORD_BYTES = 256 * 1024
@@ -68,6 +70,7 @@ class Host:
         self._resources = AsyncExitStack()
         self._opening = asyncio.Lock()
         self._quoter: TpmQuoter | None = None
+        self._software: SoftwareTpm | None = None
         self._batcher = QuoteBatcher(self._quote_now, self._tpm_queue)
         self.tcti: str | None = None
         self.simulate_debug = False  # a fault for tests, which every broker refuses
@@ -97,21 +100,27 @@ class Host:
             self._simulated_platform()
 
     async def open_tpm(self) -> "TpmQuoter":
+        """Connect to the TPM, having started it if it is a software one."""
         self.require(platform=False, tpm=True)
         async with self._opening:
             if self._quoter is None:
-                self.tcti = self._record.tcti
-                if self.tcti is None:
-                    from sim.tpm.software import SoftwareTpm
-
-                    software = SoftwareTpm(self._enrolment.tpm_state)
-                    self.tcti = (await self._resources.enter_async_context(software)).tcti
+                await self._resources.aclose()  # of one that has died, or was only half opened
+                self.tcti = self._record.tcti or await self._start_software_tpm()
                 from enclave.tpm.quoting import TpmQuoter
 
                 handle = self._record.ak_handle or 0
                 self._quoter = await asyncio.to_thread(TpmQuoter, self.tcti, handle)
                 self._resources.callback(self._quoter.close)
             return self._quoter
+
+    async def _start_software_tpm(self) -> str:
+        from sim.tpm.software import SoftwareTpm, working_place
+
+        # Recorded, for a SIGKILL to the whole control group leaves nobody to remove it.
+        folder = self._resources.enter_context(temporary_folder("enclave-tpm-", working_place()))
+        self._software = SoftwareTpm(self._enrolment.tpm_state, folder=folder)
+        await self._resources.enter_async_context(self._software)
+        return self._software.tcti
 
     async def tpm_quote(self, qualifying_data: bytes) -> dict[str, Any]:
         """Evidence for `qualifying_data`, from a quote that other runs may share."""
@@ -123,7 +132,13 @@ class Host:
 
     async def _quote_now(self, qualifying_data: bytes) -> dict[str, Any]:
         quoter = await self.open_tpm()
-        return await asyncio.to_thread(quoter.quote, qualifying_data)  # a chip takes 20-600 ms
+        try:
+            return await asyncio.to_thread(quoter.quote, qualifying_data)  # a chip takes 20-600 ms
+        except Unavailable:
+            if self._software is None or await asyncio.to_thread(self._software.answers):
+                raise
+        self._quoter = None  # swtpm has died, and another starts from the same state
+        return await asyncio.to_thread((await self.open_tpm()).quote, qualifying_data)
 
     def simulated_quote(self, measurement: str, report_data: bytes, **signer: Any) -> bytes:
         """`signer` may give `mrsigner`, `isv_prod_id` and `isv_svn`."""

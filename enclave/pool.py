@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Self, Unpack
 
-from attest.errors import BadInput
+from attest.errors import BadInput, Unavailable
+from enclave.control.starting import Killed
 from enclave.run.instance import Instance
 from enclave.run.report import Result
 from enclave.run.request import Request, RunOptions
@@ -25,9 +26,14 @@ class _Slot:
         self.task.add_done_callback(lambda _: self.settled.set())
 
     @property
-    def died_waiting(self) -> bool:
-        instance = self.instance
-        return bool(instance and instance.supervisor.booted.is_set() and instance.has_ended)
+    def is_lost(self) -> bool:
+        """Whether it failed to launch, was killed, or died while it waited."""
+        return self.task.done() or bool(self.instance and self.instance.has_ended)
+
+    def discard(self) -> None:
+        """End it. Whatever kept it from launching is raised by the next one that it stops."""
+        self.task.cancel()
+        self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def _live(self, launch: Launcher, serve: Server) -> Result:
         async with launch() as self.instance:
@@ -61,12 +67,17 @@ class Pool:
 
     async def ready(self) -> None:
         """Wait until the pool is full and booted. Raise what keeps an enclave from launching."""
+        self._discard_lost()
         self._refill()
         for slot in list(self._idle):
             await slot.settled.wait()
-            if slot.task.done() and slot in self._idle:
-                self._idle.remove(slot)
-                slot.task.result()
+            if slot.is_lost and slot in self._idle:
+                if slot.task.done():
+                    slot.task.result()
+                raise Unavailable(
+                    "An enclave of the pool ended before it was given a run.",
+                    "Unless it was killed, run the bundle once with `Runner.run` to see why.",
+                )
 
     async def run(self, **options: Unpack[RunOptions]) -> Result:
         """As `Runner.run`, in the enclave that has waited longest."""
@@ -78,17 +89,20 @@ class Pool:
         refilling = asyncio.create_task(self._refill_once_started(slot))
         try:
             return await slot.task
+        except Killed as killed:
+            return killed.result
         finally:
             refilling.cancel()
             self._refill()
 
     def _take(self) -> _Slot:
-        while self._idle:
-            slot = self._idle.pop(0)
-            if not slot.died_waiting:
-                return slot
-            slot.task.cancel()
-        return self._start()
+        self._discard_lost()
+        return self._idle.pop(0) if self._idle else self._start()
+
+    def _discard_lost(self) -> None:
+        for slot in [slot for slot in self._idle if slot.is_lost]:
+            self._idle.remove(slot)
+            slot.discard()
 
     async def _refill_once_started(self, slot: _Slot) -> None:
         """No sooner, or the replacement's boot would compete with this run's attestation."""

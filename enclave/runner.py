@@ -225,7 +225,7 @@ class Runner:
             guest = await stack.enter_async_context(boot(staged.config, launch, site))
             from enclave.run.instance import Instance  # while the guest boots
 
-            instance = Instance(staged.config, launch, site, guest)
+            instance = Instance(staged.config, launch, site, guest, run.id)
             instance.supervisor.record("measured", measuring)
             await stack.enter_async_context(instance.answering())
             await stack.enter_async_context(self._registry.launched(run, instance.live, staged))

@@ -5,7 +5,7 @@ That keeps a web server's imports out of the runner, and lets them overlap the g
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -16,7 +16,8 @@ from attest.errors import BadInput, Unavailable
 from attest.net.proxy import Proxy
 from attest.secret_text import secret_from_saved
 from enclave.config import BundleConfig, Secret
-from enclave.dev.process import take_or_start
+from enclave.dev.connection import Connection, Reply
+from enclave.dev.process import BrokerProcess, take_or_start
 from enclave.host import Enrolment
 
 if TYPE_CHECKING:
@@ -27,50 +28,65 @@ if TYPE_CHECKING:
 
 
 class DevelopmentOwner:
+    """If the broker's process dies, another takes over its address, but none of its leases."""
+
     def __init__(self, home: Path, connect_to: Sequence[str], proxy: Proxy | None = None) -> None:
         self._home = home
-        self._settings = {  # the last two are for its relay
+        self._settings: dict[str, object] = {  # the last two are for its relay
             "home": os.fsencode(home),
             "connect_to": list(connect_to),
             "proxy": proxy.as_typed() if proxy else ("", ""),
         }
-        self._turn = asyncio.Lock()
+        self._restarting = asyncio.Lock()
+        self._restarts: set[asyncio.Task[None]] = set()
+        self._jobs: dict[str, Connection] = {}  # where each is open, by its ticket
 
     async def __aenter__(self) -> Self:
-        self._process = take_or_start()
-        self.address = self._process.address
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._process.channel)
-        self._writer.write(msgspec.json.encode(self._settings) + b"\n")
+        process = take_or_start()
+        self._listener = process.listener
+        self.address: tuple[str, int] = self._listener.getsockname()
+        self._connection = await Connection(process, self._lost).open(self._settings)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._writer.close()
-        self._process.kill()
+        self._connection.close()
+        self._listener.close()
+        for restart in self._restarts:
+            restart.cancel()
+        await asyncio.gather(*self._restarts, return_exceptions=True)
 
     async def prepare(self, config: BundleConfig) -> None:
         """Wait for this host's enrolment, which only the very first run has to."""
         record = Enrolment(self._home, config.broker).load()
         if record is None or (config.tpm and record.ak_handle is None):
-            await self.ask("prepare", broker=config.broker.fingerprint, tpm=config.tpm)
+            fields = {"broker": config.broker.fingerprint, "tpm": config.tpm}
+            await self._ask(lambda connection: connection.send("prepare", **fields))
 
     @asynccontextmanager
     async def job(
         self, measurement: str, config: BundleConfig, given: Mapping[str, bytes | str], **terms: Any
     ) -> AsyncIterator[str]:
         """Yield a new job's id. Its secrets are held, apart from other runs', during the block."""
-        opened = await self.ask(
-            "open-job",
-            broker=config.broker.fingerprint,
-            agent=config.agent.name,
-            measurement=measurement,
-            secrets=_values(config, given),
+        # The job is closed by a ticket of ours, since a cancelled run never learns its id.
+        ticket = os.urandom(8).hex()
+        fields = {
+            "ticket": ticket,
+            "broker": config.broker.fingerprint,
+            "agent": config.agent.name,
+            "measurement": measurement,
+            "secrets": _values(config, given),
             **terms,
-        )
+        }
+
+        def open_job(connection: Connection) -> asyncio.Future[Reply]:
+            self._jobs[ticket] = connection
+            return connection.send("open-job", **fields)
+
         try:
-            yield opened["job"]
+            yield (await self._ask(open_job))["job"]
         finally:
-            with suppress(Unavailable):
-                await self.ask("close-job", job=opened["job"])
+            if connection := self._jobs.pop(ticket, None):
+                connection.send("close-job", ticket=ticket)
 
     async def serve_sealed(
         self, instance: "Instance", porter: "Porter", request: "Request"
@@ -88,26 +104,37 @@ class DevelopmentOwner:
             keep_receipt(self._home, job, result.receipt)
         return result
 
-    async def ask(self, kind: str, **fields: object) -> dict[str, Any]:
-        # Shielded: a cancelled run must not leave its reply for the next one to read.
-        line = await asyncio.shield(self._exchange(msgspec.json.encode({"kind": kind, **fields})))
-        if not line:
+    async def _ask(self, send: Callable[[Connection], Awaitable[Reply]]) -> dict[str, Any]:
+        reply = await send(await self._connected())
+        if reply is None:  # it may have died just before, unnoticed
+            reply = await send(await self._connected())
+        if reply is None:
             raise Unavailable(
-                "The development broker stopped.",
+                "The development broker stopped, and so did the one that was started in its place.",
                 f"Delete {self._home / 'dev'} to start it afresh, and build again.",
             )
-        reply: dict[str, Any] = msgspec.json.decode(line)
         if "error" in reply:
             raise Unavailable(reply["error"], reply["remedy"])
         return reply
 
-    async def _exchange(self, request: bytes) -> bytes:
-        async with self._turn:
-            try:
-                self._writer.write(request + b"\n")
-                return await self._reader.readline()
-            except ConnectionError:
-                return b""
+    async def _connected(self) -> Connection:
+        async with self._restarting:
+            if not self._connection.is_open:
+                process = BrokerProcess(self._listener)
+                self._connection = await Connection(process, self._lost).open(self._settings)
+            return self._connection
+
+    def _lost(self) -> None:
+        """Runs that are under way should hear that their leases are gone, and not wait to."""
+
+        async def restart() -> None:
+            with suppress(OSError):  # the next run tries again, and says why it cannot
+                await self._connected()
+
+        if self._connection in self._jobs.values():
+            task = asyncio.create_task(restart())
+            self._restarts.add(task)
+            task.add_done_callback(self._restarts.discard)
 
 
 def _values(config: BundleConfig, given: Mapping[str, bytes | str]) -> dict[str, bytes]:

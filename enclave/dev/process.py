@@ -16,16 +16,19 @@ _SERVER = "import sys; sys.path.append(sys.argv[1]); import enclave.dev.start as
 
 
 class BrokerProcess:
-    def __init__(self) -> None:
+    """`listener` is that of an earlier one, whose address this one takes over."""
+
+    def __init__(self, listener: socket.socket | None = None) -> None:
+        # It stays open here too, so that no other program can take the address of one that dies.
+        self.listener = listener or socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.channel, theirs = socket.socketpair()
-        with theirs, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-            self.address: tuple[str, int] = listener.getsockname()
+        with theirs:
             # It exits when its stdin closes, so it outlives no runner, however that ends.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _SERVER, _PACKAGES, str(listener.fileno())],
+                [sys.executable, "-P", "-c", _SERVER, _PACKAGES, str(self.listener.fileno())],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                pass_fds=[listener.fileno()],
+                pass_fds=[self.listener.fileno()],
                 start_new_session=True,
             )
 

@@ -40,6 +40,7 @@ class _Prepare(msgspec.Struct, tag_field="kind", tag="prepare"):
 
 
 class _OpenJob(msgspec.Struct, tag_field="kind", tag="open-job"):
+    ticket: str
     broker: str
     agent: str
     measurement: str
@@ -49,7 +50,7 @@ class _OpenJob(msgspec.Struct, tag_field="kind", tag="open-job"):
 
 
 class _CloseJob(msgspec.Struct, tag_field="kind", tag="close-job"):
-    job: str
+    ticket: str
 
 
 _Request = _Prepare | _OpenJob | _CloseJob
@@ -81,10 +82,11 @@ class _Owner:
         self._secrets = secrets
         self._no_tpm = no_tpm
         self._allowed: dict[str, Grant] = {}  # by measurement
+        self._tickets: dict[str, str] = {}  # each open job's id, by the runner's name for it
 
     async def handle(self, request: _Request) -> dict[str, str]:
         if isinstance(request, _CloseJob):
-            self._secrets.jobs.pop(request.job, None)
+            self._secrets.jobs.pop(self._tickets.pop(request.ticket, None), None)
             return {}
         if request.broker != self._broker.identity.fingerprint:
             raise BadInput(
@@ -100,6 +102,7 @@ class _Owner:
                 outputs=request.outputs,
             )
             self._secrets.jobs[job.id] = request
+            self._tickets[request.ticket] = job.id
             return {"job": job.id}
         if request.tpm and self._no_tpm:
             remedy = f"{self._no_tpm.remedy} Or set tpm = false under [attestation]."
@@ -150,10 +153,10 @@ async def _serve(listener: socket.socket) -> None:
     state, proxy = Path(os.fsdecode(settings.home)), Proxy.choose(*settings.proxy)
     connect_to = [ConnectTo.parse(text) for text in settings.connect_to]
 
-    def reply(answer: Problem | dict[str, str]) -> None:
+    def reply(answer: Problem | dict[str, str], **more: bool) -> None:
         if isinstance(answer, Problem):
             answer = {"error": answer.cause, "remedy": answer.remedy}
-        writer.write(msgspec.json.encode(answer) + b"\n")
+        writer.write(msgspec.json.encode({**answer, **more}) + b"\n")
 
     home, secrets = DevelopmentHome(state), _JobSecrets()
     try:
@@ -172,7 +175,7 @@ async def _serve(listener: socket.socket) -> None:
                     reply(problem)
     except Problem as problem:
         async for _ in reader:
-            reply(problem)
+            reply(problem, fatal=True)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import selectors
 import shutil
+import signal
 import socket
 import struct
 import subprocess
@@ -15,7 +16,7 @@ from typing import Self
 from attest.errors import Unavailable
 from attest.files import locked_folder, read_limited, write_whole
 
-__all__ = ["STATE_FILE", "SoftwareTpm", "find_swtpm"]
+__all__ = ["STATE_FILE", "SoftwareTpm", "find_swtpm", "working_place"]
 
 STATE_FILE = "tpm2-00.permall"  # swtpm's name for it; the file carries swtpm's format version
 MAX_STATE_BYTES = 1024 * 1024
@@ -54,22 +55,30 @@ def find_swtpm() -> str:
     )
 
 
+def working_place() -> Path:
+    """Where a software TPM's working folder belongs, wherever its state is kept."""
+    # Socket paths are short, swtpm's options split at commas, and Ubuntu's AppArmor profile lets
+    # swtpm into few places. /tmp suits all three.
+    return Path("/tmp" if os.access("/tmp", os.W_OK) else os.environ.get("TMPDIR", "/tmp"))  # noqa: S108
+
+
 class SoftwareTpm:
     """A TPM that has just booted from the state in a folder. Use it with `with` or `async with`.
 
     It runs on a private copy, so that many can start from one folder and a killed one harms
     nothing. With `persist`, one runs at a time, the folder may be new, and the state is saved
-    when the block ends.
+    when the block ends. It works in `folder`, which must be empty and private, or else in one of
+    its own, and removes that at the end.
     """
 
-    def __init__(self, state_folder: Path, *, persist: bool = False) -> None:
+    def __init__(
+        self, state_folder: Path, *, persist: bool = False, folder: Path | None = None
+    ) -> None:
         self._state = state_folder / STATE_FILE
         self._persist = persist
         self._cleanup = ExitStack()
-        # Socket paths are short, swtpm's options split at commas, and Ubuntu's AppArmor profile
-        # lets swtpm into few places. /tmp suits all three, wherever the state is kept.
-        base = "/tmp" if os.access("/tmp", os.W_OK) else os.environ.get("TMPDIR", "/tmp")  # noqa: S108
-        self._folder = Path(base, f"enclave-tpm-{os.urandom(8).hex()}")
+        self._is_given = folder is not None
+        self._folder = folder or working_place() / f"enclave-tpm-{os.urandom(8).hex()}"
         self.tcti = f"swtpm:path={self._folder}/tpm"
 
     def __enter__(self) -> Self:
@@ -106,6 +115,14 @@ class SoftwareTpm:
         """Whether no state has been saved for this TPM yet."""
         return not self._state.exists()
 
+    def answers(self) -> bool:
+        """Whether swtpm is running, and can be reached. It blocks."""
+        try:
+            self.command(_GET_RANDOM, bytes(2))
+        except OSError:
+            return False
+        return True
+
     def command(self, code: int, parameters: bytes, *handles: int) -> bytes:
         """Send a raw command, authorising its first handle, and return the response's body."""
         body = b"".join(handle.to_bytes(4) for handle in handles)
@@ -135,7 +152,7 @@ class SoftwareTpm:
                 "Enrol this host again with `enclave enrol`.",
             )
         try:
-            self._folder.mkdir(mode=0o700)
+            self._folder.mkdir(mode=0o700, exist_ok=self._is_given)
             stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
             if not self.is_new:
                 state = read_limited(self._state, MAX_STATE_BYTES, "the software TPM's state")
@@ -162,8 +179,7 @@ class SoftwareTpm:
                 )
             finally:
                 os.close(complaints_end)
-            # A line as well as the end of the file, since a forked child may hold the pipe too.
-            stack.callback(supervisor.communicate, b"\n")
+            stack.callback(_stop, supervisor)
             self._wait_until_ready(pipe.fileno())
 
     def _wait_until_ready(self, complaints: int) -> None:
@@ -172,8 +188,7 @@ class SoftwareTpm:
         with selectors.PollSelector() as selector:
             selector.register(complaints, selectors.EVENT_READ)
             while time.monotonic() < deadline:
-                with suppress(OSError):
-                    self.command(_GET_RANDOM, bytes(2))
+                if self.answers():
                     return
                 if selector.select(_POLL_SECONDS):
                     if not (more := os.read(complaints, 4096)):
@@ -196,3 +211,13 @@ class SoftwareTpm:
             "If the state is damaged or from a newer swtpm, remove that folder and enrol again. "
             "If AppArmor is in use, look for swtpm in `journalctl -k`.",
         )
+
+
+def _stop(supervisor: "subprocess.Popen[bytes]") -> None:
+    # The shell may have been killed, and left swtpm behind. Until the shell has been waited for,
+    # no other process group can have its number.
+    with suppress(ChildProcessError, ProcessLookupError):
+        if os.waitid(os.P_PID, supervisor.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            os.killpg(supervisor.pid, signal.SIGKILL)
+    # A line as well as the end of the file, since a forked child may hold the pipe too.
+    supervisor.communicate(b"\n")
