@@ -219,6 +219,8 @@ class Runner:
                 connect_to=self._connect_to,
                 proxy=self._proxy,
                 waive=self._waive,
+                bundle=staged.root,
+                home=self._home,
                 rooms=rooms,
                 porter=porter,
             )

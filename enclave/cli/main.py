@@ -27,6 +27,7 @@ COMMANDS = {
     "ps": "list the live runs",
     "kill": "end a live run, with every process that it started",
     "withdraw": "take a network rule from a live run, and close its connections",
+    "close": "close a run late, with the statement that its host kept",
     "seal": "encrypt a folder, as a run's input",
     "unseal": "check a run's sealed output against its receipt, and open it",
     "inspect": "show what a bundle may do",
@@ -65,6 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv` the process is ours, and must exit with the code that this returns."""
     if argv is not None:
         return _guarded(list(argv), is_ours=False)
+    _fill_standard_descriptors()
     gc.set_threshold(_YOUNG_OBJECTS)  # spares the imports the collector's walks
     words, codes = sys.argv[1:], list[int]()
     atexit.register(gc.freeze)
@@ -72,6 +74,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         atexit.register(_leave, codes)  # before any other handler, and so called after them
     codes.append(_guarded(words, is_ours=True))
     return codes[0]
+
+
+def _fill_standard_descriptors() -> None:
+    """Were stderr closed, the next file that we open would take its number, and its output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def _leave(codes: list[int]) -> None:

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 import msgspec
 
 from attest import ocsf
+from attest.files import write_all
 from attest.net.hosts import as_address
 from enclave.denials.events import Event, Observer, as_text
-from enclave.run.console import write_all
 from enclave.run.report import Report
 
 __all__ = ["Stream"]
@@ -147,6 +147,6 @@ class Stream:
         try:
             for line in iter(self._lines.get, None):
                 write_all(sink, line)
-        except (OSError, ValueError) as error:
-            trouble = getattr(error, "strerror", None) or str(error)
+        except Exception as error:  # noqa: BLE001 (the sink can be any caller's object)
+            trouble = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         self._trouble.set_result(trouble)

@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO
 
-from enclave.run.console import write_all
+from attest.files import write_all
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

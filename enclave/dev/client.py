@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from attest.errors import BadInput, Unavailable
+from attest.errors import BadInput, Problem, Unavailable
 from attest.net.proxy import Proxy
 from attest.secret_text import secret_from_saved
 from enclave.config import BundleConfig, Secret
 from enclave.dev.connection import Connection, Reply
 from enclave.dev.process import BrokerProcess, take_or_start
 from enclave.host import Enrolment
+from enclave.run.report import Ending
 
 if TYPE_CHECKING:
     from enclave.run.instance import Instance
@@ -101,7 +102,12 @@ class DevelopmentOwner:
         ):
             result = await instance.serve(msgspec.structs.replace(request, receipt=True), job)
         if result.receipt and porter.outputs:
-            keep_receipt(self._home, job, result.receipt)
+            try:
+                keep_receipt(self._home, job, result.receipt)
+            except Problem as problem:
+                remedy = "`enclave unseal --dev --unverified` opens its output."
+                loss = Ending("incomplete", "no-receipt", problem.cause, remedy)
+                return msgspec.structs.replace(result, report=result.report.with_loss(loss))
         return result
 
     async def _ask(self, send: Callable[[Connection], Awaitable[Reply]]) -> dict[str, Any]:
