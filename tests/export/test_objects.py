@@ -19,7 +19,6 @@ from enclave.guest.layout import GRACE_SECONDS
 from enclave.run.boot import SEALING_SECONDS
 from tests.export.support import (
     EVERYTHING,
-    MIB,
     bundle_of,
     by_kind,
     cluster_for,
