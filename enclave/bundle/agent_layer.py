@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from attest.errors import BadInput
-from attest.files import read_limited
-from attest.net.relay_keys import read_certificates
 from enclave.bundle import packs
 from enclave.bundle.ignore import IGNORE_NAME
 from enclave.bundle.index import FOLDER, is_within
@@ -21,8 +19,6 @@ from enclave.guest import layout
 from enclave.guest.importer import HOOK_SETTINGS
 from enclave.guest.layout import USER_ID
 from enclave.manifest import Manifest
-
-MAX_CA_BYTES = 2**20
 
 _ETC = {
     "/etc/nsswitch.conf": b"hosts: files dns\npasswd: files\ngroup: files\nservices: files\n",
@@ -83,7 +79,7 @@ def fill_agent(
     for path, data in (_ETC | NetworkPlan(config.network).files).items():
         layer.add(path, data)
     certifi = {path: data for each in below for path, data in each.summary.withheld.items()}
-    own = [*map(_certificates, manifest.ca_files), *_relay_anchors(config)]
+    own = [*_rule_anchors(manifest, certifi), *_relay_anchors(config)]
     add_ca_roots(layer, certifi, own, interpreter)
     return roots
 
@@ -100,6 +96,14 @@ def add_ca_roots(
         layer.add(place, roots)
 
 
+def _rule_anchors(manifest: Manifest, certifi: Mapping[str, bytes]) -> list[bytes]:
+    if not manifest.ca_hosts:
+        return []
+    from enclave.bundle.anchors import rule_anchors
+
+    return rule_anchors(manifest.ca_hosts, b"\n".join(certifi.values()))
+
+
 def _relay_anchors(config: BundleConfig) -> list[bytes]:
     if not config.relayed_hosts:
         return []
@@ -111,14 +115,6 @@ def _relay_anchors(config: BundleConfig) -> list[bytes]:
     from attest.relay.authority import anchor_pem
 
     return [anchor_pem(config.broker.relay_key, host) for host in sorted(config.relayed_hosts)]
-
-
-def _certificates(path: Path) -> bytes:
-    pem = read_limited(path, MAX_CA_BYTES, "a CA")
-    try:
-        return read_certificates(pem.decode("latin-1")).encode()
-    except BadInput:
-        raise BadInput(f"{path} holds no certificate.", "Give `ca` a PEM file.") from None
 
 
 def _require_entry(manifest: Manifest, interpreter: Interpreter, layers: list[Layer]) -> None:

@@ -32,12 +32,21 @@ _LEFT_OUT = re.compile(
     )
 )
 
-# The only changes to the standard library: lines added to the end of two modules.
+# The only changes to the standard library: lines added to the end of three modules.
 _AMENDMENTS = {
     "encodings/__init__.py": f"__import__('{IMPORTER}').install()",
     "pkgutil.py": (
         f"iter_importer_modules.register(__import__('{IMPORTER}').IndexFinder, "
         "lambda finder, prefix='': finder.iter_modules(prefix))"
+    ),
+    # OpenSSL holds no common name like `*.example.com` or `db` to an anchor's name constraints, yet
+    # matches a host against it. Through one, any authority could vouch for any host.
+    "ssl.py": (
+        "def _new_context(cls, *args, _new=SSLContext.__new__, **kwargs):\n"
+        "    context = _new(cls, *args, **kwargs)\n"
+        "    context._host_flags |= _ssl.HOSTFLAG_NEVER_CHECK_SUBJECT\n"
+        "    return context\n"
+        "SSLContext.__new__ = staticmethod(_new_context)"
     ),
 }
 # Python reads these before our importer is in place.

@@ -33,6 +33,8 @@ def check_network(rules: Entries, place: Place) -> None:
     usable = [(place / n, rule) for n, rule in enumerate(rules) if rule["host"] and rule["port"]]
     _check_unique((at, f"{rule['host']} port {rule['port']}") for at, rule in usable)
     for at, rule in usable:
+        if rule["ca_names"] and not rule["ca"] and not (at / "ca").faulty:
+            (at / "ca_names").fault("This has no effect without `ca`.", "Add `ca`, or remove it.")
         try:
             check_rule(rule["host"], rule["port"])
         except BadInput as problem:

@@ -97,7 +97,12 @@ NETWORK_RULE = Table(
             required=True,
         ),
         "port": Key(number(1, 65535), "The TCP port.", default=443),
-        "ca": Key(_LOCAL_PATH, "A PEM file of certificate authorities for the agent to trust."),
+        "ca": Key(_LOCAL_PATH, "A PEM file of certificate authorities that vouch for this host."),
+        "ca_names": Key(
+            ListOf(text(values.host), MAX_ENTRIES),
+            "The other names in the server's certificate, for which `ca` then vouches too.",
+            default=[],
+        ),
         "private": Key(
             BOOLEAN, "Whether the name may resolve to a non-public address.", default=False
         ),

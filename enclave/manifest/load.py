@@ -48,7 +48,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     requirements: Path | None
     measured_folders: dict[str, Path]
     host_folders: dict[str, Path]  # lacks those with no `from`, which a run must be given
-    ca_files: tuple[Path, ...]
+    ca_hosts: dict[Path, tuple[str, ...]]  # what each `ca` file may vouch for
+
+    @property
+    def ca_files(self) -> tuple[Path, ...]:
+        return tuple(self.ca_hosts)
 
     @property
     def folder(self) -> Path:
@@ -90,8 +94,10 @@ def load_manifest(path: Path) -> Manifest:
     )
     # A relayed host's CA is the relay's to trust, and not the agent's.
     relayed = {secret.relay.host for secret in secrets if secret.relay}
-    rules = values["network"]
-    ca_files = (file for n, file in sources.ca_files.items() if rules[n]["host"] not in relayed)
+    ca_hosts: dict[Path, tuple[str, ...]] = {}
+    for n, file in sources.ca_files.items():
+        if (rule := values["network"][n])["host"] not in relayed:
+            ca_hosts[file] = (*ca_hosts.get(file, ()), rule["host"], *rule["ca_names"])
     return Manifest(
         path=folder / path.name,
         agent=_build(
@@ -107,7 +113,7 @@ def load_manifest(path: Path) -> Manifest:
         requirements=sources.requirements,
         measured_folders=sources.measured_folders,
         host_folders=sources.host_folders,
-        ca_files=tuple(dict.fromkeys(ca_files)),
+        ca_hosts=ca_hosts,
     )
 
 

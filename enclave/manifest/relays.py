@@ -7,6 +7,7 @@ from typing import Any
 from attest.documents import Place, shown
 from attest.errors import BadInput
 from attest.files import read_limited
+from attest.inputs import decode_text
 from attest.net.relay_keys import MAX_CA_CHARACTERS, read_certificates
 from enclave.manifest.keys import NETWORK_RULE
 
@@ -43,7 +44,7 @@ def settle_relays(values: dict[str, Any], ca_files: Mapping[int, Path], top: Pla
 def _certificates(path: Path, place: Place) -> str | None:
     try:
         pem = read_limited(path, MAX_CA_CHARACTERS, "a relayed host's CA")
-        return read_certificates(pem.decode("latin-1"))
+        return read_certificates(decode_text(pem) or pem.decode("latin-1"))
     except BadInput as problem:
         place.fault(problem.cause, problem.remedy)
         return None

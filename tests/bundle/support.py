@@ -114,9 +114,9 @@ def write_wheel(folder, name, version, files, requires=()):
 
 
 def certificate_and_key():
-    """A new CA's certificate and private key, as PEM."""
+    """A new self-signed certificate and private key, as PEM."""
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=Own"
-    command += " -addext subjectAltName=IP:127.0.0.1"
+    command += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
     both = subprocess.run(
         [*command.split(), "-keyout", "-"], capture_output=True, check=True
     ).stdout

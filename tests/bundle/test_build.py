@@ -100,7 +100,7 @@ def test_folders_and_a_cas_key_are_treated_by_their_kind(plain, tmp_path):
     manifest = MANIFEST + (
         '[[files]]\npath = "/data"\nfrom = "data"\nmode = "measured"\n'
         '[[files]]\npath = "/srv/out"\nfrom = "out"\nmode = "write"\n'
-        '[[network]]\nhost = "example.com"\nca = "ca.pem"\n'
+        '[[network]]\nhost = "127.0.0.1"\nca = "ca.pem"\n'
     )
     files = {"enclave.toml": manifest, "data/é.txt": "1", "out/old": "", "ca.pem": certificate}
     folder = write_agent(copy_of(plain, tmp_path / "agent"), files)

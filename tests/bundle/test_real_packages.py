@@ -114,7 +114,7 @@ def own_ca():
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory, own_ca):
     files = {
-        "enclave.toml": WITH_REQUIREMENTS + '[[network]]\nhost = "a.test"\nca = "ca.pem"\n',
+        "enclave.toml": WITH_REQUIREMENTS + '[[network]]\nhost = "127.0.0.1"\nca = "ca.pem"\n',
         "requirements.txt": "\n".join(PACKAGES.split()),
         "ca.pem": own_ca[0],
     }

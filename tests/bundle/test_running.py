@@ -3,19 +3,18 @@
 import io
 import json
 import signal
-import ssl
 import subprocess
 import sys
 import zipfile
 
 import pytest
 
+from attest.certificates import Credential
 from enclave.bundle.stage import stage
 from enclave.jail.spec import Mount
 from tests.bundle.support import (
     WITH_REQUIREMENTS,
     build_without_broker,
-    certificate_and_key,
     run,
     write_agent,
     write_files,
@@ -59,6 +58,7 @@ ALIKE = {
         print(wire.WHOSE, zipped.WHOSE)
     """,
 }
+AUTHORITY = Credential.create("Own CA", ca=True)
 OWN = "WHOSE = 'the agent'\n"
 SUPPORTING = {
     "package/__init__.py": "",
@@ -135,7 +135,7 @@ def folder(tmp_path_factory):
         "enclave.toml": manifest,
         "requirements.txt": "--find-links ../wheels\ntool\n",
         "zipped.zip": zipped.getvalue(),
-        "ca.pem": certificate_and_key()[0],
+        "ca.pem": AUTHORITY.certificate_pem,
     }
     return write_agent(base / "agent", files | ALIKE | SUPPORTING | INSIDE)
 
@@ -181,10 +181,10 @@ def test_startup_hooks_wait_for_the_agent_and_our_modules_leave(bundle):
     assert run(bundle, "order.py").stdout == "set() True\n[]\n"
 
 
-def test_the_manifests_ca_is_trusted_by_default_and_through_certifi(folder, bundle):
-    own = ssl.PEM_cert_to_DER_cert((folder / "ca.pem").read_text()).hex()
+def test_the_manifests_ca_is_trusted_by_default_and_through_certifi(bundle):
+    own = AUTHORITY.certificate.subject.public_bytes().hex()
     by_default, through_certifi = json.loads(run(bundle, "roots.py").stdout)
-    assert own in by_default
+    assert any(own in root for root in by_default)
     assert len(by_default) > 50
     assert by_default == through_certifi
 

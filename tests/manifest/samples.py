@@ -30,6 +30,7 @@ sealed = true
 host = "api.example.com"
 port = 8443
 ca = "ca.pem"
+ca_names = ["api"]
 private = true
 why = "the model"
 
