@@ -91,7 +91,7 @@ class _Build:
         self._requirements = read_requirements(manifest.requirements, sealing=sealing)
         self._python = probe(base_executable())
         self._resolver = Resolver(
-            self._requirements, self._python, manifest.folder, cache.scratch()
+            self._requirements, self._python, manifest.folder, cache.scratch(), step
         )
 
     def run(

@@ -3,7 +3,9 @@
 import os
 import re
 import subprocess
-from collections.abc import Collection, Iterable
+import tempfile
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -25,6 +27,7 @@ class Resolver(msgspec.Struct, frozen=True):
     interpreter: Interpreter
     folder: Path  # the manifest's, where uv looks for its settings
     scratch: Path
+    step: Callable[[str], None]  # raises once the build has been cancelled
 
     def resolve(self, preferred: Iterable[LockedPackage] = ()) -> tuple[LockedPackage, ...]:
         """Choose versions, keeping the `preferred` ones where the requirements allow."""
@@ -97,16 +100,28 @@ class Resolver(msgspec.Struct, frozen=True):
             if environment.get(name):
                 environment[name] = os.path.abspath(environment[name])
         python = ["--python", self.interpreter.executable, "--no-python-downloads"]
-        done = subprocess.run(
-            [program, "pip", *words, *python, "--quiet", "--color=never"],
-            input="\n".join(stdin).encode(),
-            capture_output=True,
-            cwd=self.requirements.files[0].parent if self.requirements.files else self.folder,
-            env=environment,
-        )
-        if done.returncode:
-            said = without_credentials(done.stderr.decode(errors="replace")).strip()
-            raise BadInput(f"{failure}. uv says:\n{said[:MAX_MESSAGE]}", remedy)
+        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as errors:
+            given.write("\n".join(stdin).encode())
+            given.seek(0)
+            with subprocess.Popen(
+                [program, "pip", *words, *python, "--quiet", "--color=never"],
+                stdin=given,
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+                cwd=self.requirements.files[0].parent if self.requirements.files else self.folder,
+                env=environment,
+            ) as uv:
+                try:
+                    while uv.returncode is None:
+                        self.step("")
+                        with suppress(subprocess.TimeoutExpired):
+                            uv.wait(0.02)
+                finally:
+                    uv.kill()
+            if uv.returncode:
+                errors.seek(0)
+                said = without_credentials(errors.read().decode(errors="replace")).strip()
+                raise BadInput(f"{failure}. uv says:\n{said[:MAX_MESSAGE]}", remedy)
 
 
 def _parse_pin(line: str) -> tuple[LockedPackage, str]:
