@@ -58,6 +58,7 @@ async def restore(backup: Path, folder: Path) -> BrokerIdentity:
             # The backup knows nothing of the nonces, leases, jobs and join tokens spent since.
             challenges.void_all(db, core.master)
             db.run("DELETE FROM leases")
+            db.run("DELETE FROM unclosed_leases")  # any may have closed, or been revoked, since
             db.run("DELETE FROM join_tokens")
             jobs.cancel_unbegun(core, db)
             core.record(db, local_actor(), "restore", {})

@@ -6,13 +6,13 @@ from contextlib import suppress
 import msgspec
 
 from attest.broker.core import Core
-from attest.broker.hosts import require_nothing_revoked
-from attest.broker.platforms import RatedQuote
+from attest.broker.hosts import find_hosts, require_nothing_revoked
 from attest.broker.store import Queries, T
 from attest.errors import Refused
 from attest.policy import Facts, Grant
 
 KEPT_AFTER_END = 3600.0  # seconds; the audit log keeps the rest
+LAPSED = "lease-lapsed"
 _START_AGAIN = "Start the agent again."
 
 
@@ -40,7 +40,7 @@ class Lease(msgspec.Struct, kw_only=True):
         if self.ended:
             raise Refused(*self.ended, _START_AGAIN)
         if now >= self.expires:
-            raise Refused("lease-lapsed", "The lease lapsed unrenewed.", _START_AGAIN)
+            raise Refused(LAPSED, "The lease lapsed unrenewed.", _START_AGAIN)
 
     def hold(self, db: Queries, name: str, version: int) -> None:
         """Unlike `save`, this rewrites no index."""
@@ -49,12 +49,10 @@ class Lease(msgspec.Struct, kw_only=True):
         db.run("UPDATE leases SET content = ? WHERE id = ?", content, self.id)
 
     def save(self, db: Queries) -> None:
-        db.run(
-            "UPDATE leases SET content = ?, live_until = ? WHERE id = ?",
-            msgspec.json.encode(self).decode(),
-            self.expires,
-            self.id,
-        )
+        content = msgspec.json.encode(self).decode()
+        row = content, self.expires, self.id
+        if not db.run("UPDATE leases SET content = ?, live_until = ? WHERE id = ?", *row):
+            db.run("UPDATE unclosed_leases SET content = ? WHERE id = ?", content, self.id)
 
     def attach(self, db: Queries, session: str) -> None:
         """Save a new or renewed lease. The session that attested last speaks for it."""
@@ -71,7 +69,8 @@ class Lease(msgspec.Struct, kw_only=True):
         )
 
     def end(self, db: Queries, now: float, code: str, cause: str) -> None:
-        if not self.ended:
+        """The first reason stays, unless it is a lapse, after which the run could close late."""
+        if not self.ended or self.ended[0] == LAPSED:
             self.ended, self.expires = (code, cause), min(self.expires, now)
             self.save(db)
 
@@ -84,6 +83,12 @@ def lease_by_id(db: Queries, lease_id: str) -> Lease:
     if not row:
         raise Refused("unknown-lease", "This broker knows no such lease.", _START_AGAIN)
     return _DECODER.decode(row[0])
+
+
+def lease_of_run(db: Queries, lease_id: str) -> Lease:
+    """As `lease_by_id`, but a run that never closed is found however long ago it ended."""
+    row = db.one("SELECT content FROM unclosed_leases WHERE id = ?", lease_id)
+    return _DECODER.decode(row[0]) if row else lease_by_id(db, lease_id)
 
 
 def lease_by_session(db: Queries, session: str) -> Lease:
@@ -133,6 +138,21 @@ def require_standing(core: Core, db: Queries, lease: Lease) -> list[Grant]:
     return grants_for(core, db, lease.facts)
 
 
+def require_standing_but_for_time(core: Core, db: Queries, lease: Lease) -> None:
+    """For a late close: the lease may have lapsed, and nothing else may be wrong with it."""
+    if lease.ended and lease.ended[0] != LAPSED:
+        raise Refused(*lease.ended)
+    # Removing a host ends only the leases that are live at the time.
+    if (host := lease.facts.host) and not find_hosts(db, name=host):
+        raise Refused("unenrolled-tpm", f"The owner has removed the host {host}.")
+    grants_for(core, db, lease.facts)
+
+
+async def rate_by_quote(core: Core, lease: Lease, quote: bytes) -> None:
+    """As `rate_again`, for a lease so old that its platform's sample may be gone."""
+    _take_rating(lease, (await core.platforms.verify(quote, core.now()))[0])
+
+
 async def rate_again(core: Core, lease: Lease) -> None:
     """Bring the lease's facts up to today's collateral, or refuse a platform that it revokes."""
     _take_rating(lease, await core.platforms.rate(lease.platform, core.now()))
@@ -166,9 +186,9 @@ def _take_rating(lease: Lease, sample: RatedQuote) -> None:
     lease.facts = sample.rate(lease.facts)
 
 
-def reload(db: Queries, rated: Lease) -> Lease:
+def reload(db: Queries, rated: Lease, find: Callable[[Queries, str], Lease] = lease_by_id) -> Lease:
     """The lease as this transaction finds it, with the rating that it was just given."""
-    lease = lease_by_id(db, rated.id)
+    lease = find(db, rated.id)
     if lease.renewed == rated.renewed:  # or else a renewal has rated it since
         lease.facts = rated.facts
     return lease
@@ -180,6 +200,12 @@ async def check_standing(core: Core, lease: Lease) -> None:
 
 
 def sweep(db: Queries, now: float) -> None:
+    """Forget old leases, but set aside those of runs that may yet close late."""
+    db.run(
+        "INSERT INTO unclosed_leases SELECT id, content FROM leases JOIN runs ON lease = id "
+        "WHERE live_until < ? AND ending IS NULL",
+        now - KEPT_AFTER_END,
+    )
     db.run("DELETE FROM leases WHERE live_until < ?", now - KEPT_AFTER_END)
     db.run(
         "DELETE FROM samples WHERE NOT EXISTS "

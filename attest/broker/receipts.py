@@ -77,6 +77,7 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
         started=_moment(opening.started),
         last_attested=_moment(ending.last_attested),
         closed=_moment(ending.closed),
+        closed_late=ending.late,
         evidence=receipts.Evidence(
             nonce=opening.nonce,
             key=opening.key,
@@ -112,12 +113,18 @@ def _countersigned(core: Core, db: Queries, lease: str) -> tuple[runs.Opening, r
 
 def _not_closed(core: Core, db: Queries, lease: str) -> Refused:
     try:
-        leases.lease_by_id(db, lease).require_live(core.lease_time(db))
+        leases.lease_of_run(db, lease).require_live(core.lease_time(db))
     except Refused as refusal:
         why = "" if refusal.code == "unknown-lease" else f" {refusal.cause}"
         cause = f"The run never closed, so it has no receipt.{why}"
-        return Refused("never-closed", cause, "Trust no output of it.")
-    return Refused("not-closed", "The run has not closed yet.", "Ask again once it has ended.")
+        late = "If its host kept a closing statement, give that to `enclave close`."
+        remedy = late if refusal.code == leases.LAPSED else "Trust no output of it."
+        return Refused("never-closed", cause, remedy)
+    return Refused(
+        "not-closed",
+        "The run has not closed yet.",
+        "Ask again once it has ended. If it has, give its kept statement to `enclave close`.",
+    )
 
 
 def _calls(db: Queries, opening: runs.Opening) -> tuple[receipts.RelayedCall, ...]:

@@ -12,7 +12,7 @@ import msgspec
 
 from attest.broker.core import digest
 from attest.broker.store import Queries
-from attest.errors import Unavailable
+from attest.errors import Refused, Unavailable
 from attest.sgx import Collateral
 from attest.wire.encoding import b64, unb64url
 
@@ -56,6 +56,7 @@ class Ending(msgspec.Struct, frozen=True, kw_only=True):
     released: tuple[str, ...]
     last_attested: float
     closed: float
+    late: bool = False  # the statement came from the host's keeping, and not from the enclave
 
     @property
     def claims(self) -> dict[str, Any]:
@@ -90,6 +91,19 @@ def proof_of(db: Queries, opening: Opening) -> Proof:
         opening.quote_start + parts["quote_end"],
         Collateral.from_json(parts["collateral"]),
     )
+
+
+def first_quote(db: Queries, lease: str) -> bytes:
+    """The SGX quote with which a run began."""
+    row = db.one("SELECT opening FROM runs WHERE lease = ?", lease)
+    if row is None:
+        raise unknown_run()
+    opening = msgspec.json.decode(row[0], type=Opening)
+    return opening.quote_start + shared_value(db, opening.shared["quote_end"])
+
+
+def unknown_run() -> Refused:
+    return Refused("unknown-run", "The broker kept no evidence of this run's start.")
 
 
 def ending_of(db: Queries, lease: str) -> Ending | None:

@@ -71,6 +71,7 @@ class Observed(Part, frozen=True, kw_only=True):
     started: Moment  # when the evidence was appraised
     last_attested: Moment
     closed: Moment
+    closed_late: bool = False  # the host kept the statement, perhaps past the lease's end
     evidence: Evidence
 
 
@@ -86,6 +87,11 @@ class Closing(Part, frozen=True, kw_only=True):
     inputs: Digests
     outputs: Digests
     failures: Annotated[tuple[Text, ...], Meta(max_length=MAX_FILES)]
+
+    @property
+    def failed(self) -> bool:
+        """Whether the run ended in any way but with status 0 and all of its last work done."""
+        return self.ending != "exited" or self.exit_status != 0 or bool(self.failures)
 
 
 class Asserted(Closing, frozen=True, kw_only=True):

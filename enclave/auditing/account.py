@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from attest.receipts import HeldFile, Receipt, RelayedCall, VerifiedReceipt
+from attest.receipts import HeldFile, Observed, Receipt, RelayedCall, VerifiedReceipt
 
 SIMULATED = "No SGX hardware stands behind this receipt. The host could read or fake the enclave."
 
@@ -28,7 +28,16 @@ class Source(NamedTuple):
 
 def verdict(verified: VerifiedReceipt) -> str:
     under = "a SIMULATED root, not Intel's" if verified.simulated else "Intel's root"
-    return f"The receipt is authentic under {under}."
+    failed = ", but the run failed" if verified.receipt.asserted.failed else ""
+    return f"The receipt is authentic under {under}{failed}."
+
+
+def lateness(seen: Observed) -> str:
+    """What a late close leaves open."""
+    return (
+        f"The run closed late, at {moment(seen.closed)}, with a statement that its host had kept. "
+        f"It last attested at {moment(seen.last_attested)}, and may have run on since."
+    )
 
 
 def checks(verified: VerifiedReceipt) -> list[Check]:
@@ -90,6 +99,8 @@ def concerns(verified: VerifiedReceipt) -> Iterator[str]:
         yield f"The agent {outcome(verified.receipt)}."
     for failure in signed.failures:
         yield f"The enclave reported a failure as it closed: {failure}"
+    if seen.closed_late:
+        yield lateness(seen)
     if refused := sum(call.refusal is not None for call in seen.calls):
         yield f"The broker refused or cut short {counted(refused, 'relayed call')}."
     if seen.calls_unlisted:
@@ -128,7 +139,7 @@ def sources(verified: VerifiedReceipt) -> list[Source]:
         "Relayed calls": _call_totals(seen.calls, seen.calls_unlisted),
         "Started": [moment(seen.started)],
         "Last attested": [moment(seen.last_attested)],
-        "Closed": [moment(seen.closed)],
+        "Closed": [f"{moment(seen.closed)}{', late' if seen.closed_late else ''}"],
         "Broker": [seen.broker],
     }
     asserted = {

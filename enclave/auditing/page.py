@@ -98,11 +98,13 @@ def _page(title: str, body: Iterable[str], sha256: str, simulated: bool) -> str:
 def _summary(verified: VerifiedReceipt) -> str:
     receipt, seen = verified.receipt, verified.receipt.observed
     seconds = (seen.closed - seen.started).total_seconds()
+    # A late close, or a step of the broker's date, hides how long the run took.
+    after = "Later" if seen.closed_late or seconds < 0 else f"After {seconds:,.1f} seconds"
     where = f" on the host {seen.host.name}" if seen.host else ""
     calls = counted(len(seen.calls) + seen.calls_unlisted, "call")
     story = (
-        f"The agent {seen.agent} started{where} at {moment(seen.started)}. After {seconds:,.1f} "
-        f"seconds it {account.outcome(receipt)}. It was given "
+        f"The agent {seen.agent} started{where} at {moment(seen.started)}. {after} "
+        f"it {account.outcome(receipt)}. It was given "
         f"{counted(len(seen.released), 'secret')}, made {calls} through the owner's relay, read "
         f"{counted(len(receipt.asserted.inputs), 'sealed input')} and wrote "
         f"{counted(len(receipt.asserted.outputs), 'sealed output')}."
@@ -110,6 +112,8 @@ def _summary(verified: VerifiedReceipt) -> str:
     unchecked = [each.subject.lower() for each in account.checks(verified) if not each.passed]
     gaps = f"Not checked: {', '.join(unchecked)}." * bool(unchecked)
     words = _paragraphs(story, f"{account.verdict(verified)} {gaps}")
+    if receipt.asserted.failed:
+        return _box("attention", "Authentic, but the run failed", words)
     if verified.simulated:
         return _box("rehearsed", "Verified as a simulation", words)
     return _box("verified", "Verified", words)

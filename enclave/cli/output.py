@@ -9,6 +9,8 @@ from typing import TextIO
 
 from attest.errors import Unavailable
 
+RUN_FAILED = 3  # the exit code for evidence that is authentic, of a run that failed
+
 _OURS = "enclave:"
 
 

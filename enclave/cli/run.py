@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,7 +20,8 @@ from enclave.cli.output import say
 from enclave.control.starting import Killed
 from enclave.denials.outputs import outputs
 from enclave.denials.summary import summary
-from enclave.run.report import EXIT_CODES, Ending, Outcome, Report, Result, Step
+from enclave.run.addresses import NETWORK_PATIENCE
+from enclave.run.report import EXIT_CODES, WAITING, Ending, Outcome, Report, Result, Step
 from enclave.runner import Runner
 
 _OWN_FILES = ("report", "receipt", "audit")  # the options that name a file for the runner to write
@@ -225,7 +227,7 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
                 stderr=stderr,
                 audit=audit,
                 stop=signals.stop,
-                on_step=_show_step if verbose else None,
+                on_step=partial(_show_step, verbose=verbose),
             )
             on_result(result)
     if verbose:
@@ -284,8 +286,11 @@ async def _bundle(
         yield built.path, host_folders
 
 
-def _show_step(step: Step) -> None:
-    say(f"enclave: {step.name:<16}{step.seconds * 1000:8.1f} ms")
+def _show_step(step: Step, *, verbose: bool) -> None:
+    if step.name == WAITING:
+        say(f"enclave: cannot reach the broker yet; trying for {NETWORK_PATIENCE:.0f} s")
+    elif verbose:
+        say(f"enclave: {step.name:<16}{step.seconds * 1000:8.1f} ms")
 
 
 def _conclude(report: Report) -> int:

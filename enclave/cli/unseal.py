@@ -2,23 +2,36 @@
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 
 import msgspec
 
-from attest.errors import BadInput
+from attest.errors import BadInput, Problem
 from attest.files import read_limited
 from attest.identity import BrokerIdentity
 from attest.receipts import MAX_RECEIPT_BYTES, Receipt
+from enclave.auditing.account import lateness
 from enclave.cli.broker.common import connect, folder
-from enclave.cli.output import say, show, show_json
+from enclave.cli.output import RUN_FAILED, say, show, show_json
 from enclave.cli.seal import add_key_option, owner_key, tidy_up_on_sigterm
 from enclave.guest.sealed.archive import CONSOLE
 from enclave.home import state_folder
 from enclave.sealed.files import output_name, sealed_files
 from enclave.sealed.keys import OwnerKey
-from enclave.sealed.opening import Origin, read_label, unseal
+from enclave.sealed.opening import (
+    UNVERIFIED,
+    Origin,
+    Unsealed,
+    read_label,
+    unseal,
+    unseal_unverified,
+)
+from enclave.sealed.receipts import receipt_for
 
+OPENED_UNVERIFIED = 4  # the exit code
+
+_OR_UNVERIFIED = "With no receipt, --unverified opens the output and marks it so."
 _ENDINGS = {
     "exited": "The agent exited with status {}",
     "raised": "The agent died of an exception",
@@ -28,12 +41,17 @@ _ENDINGS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "The exit code is 0 for the whole output of a run that succeeded, 1 refused, 2 unusable "
+        "input, 3 opened and authentic but the run failed, 4 opened but unverified."
+    )
     add = parser.add_argument
     add("source", type=Path, metavar="FILE|DIR", help="a sealed file, or the folder that it is in")
     add("-o", "--output", type=Path, metavar="DIR", required=True, help="a new folder")
     add("--job", metavar="ID", help="for a run's output: the id that `job create` printed")
     add("--dev", action="store_true", help="it is from `run --dev`; of several, take the newest")
     add("--path", metavar="PATH", help="which output, if the job has several")
+    add("--unverified", action="store_true", help="if no receipt can be had, open it all the same")
     add_key_option(parser)
     add("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("the job's receipt, by default from your broker").add_argument
@@ -47,67 +65,114 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     tidy_up_on_sigterm()
     key = owner_key(arguments.key, create=False)
-    origin = _origin(arguments, key)
-    file = _file(arguments.source, origin, newest=arguments.dev)
+    job = _job(arguments, key)
+    try:
+        origin = _origin(arguments, job) if job is not None else None
+    except _NoReceipt as missing:
+        if not arguments.unverified:
+            missing.problem.remedy = f"{missing.problem.remedy} {_OR_UNVERIFIED}".lstrip()
+            raise missing.problem from None
+        return _open_unverified(arguments, key, job or "", missing.problem.cause)
+    file = _file(arguments.source, job, origin.path if origin else None, newest=arguments.dev)
     opened = unseal(file, arguments.output, key, origin)
+    failed = bool(opened.left_out or (origin and origin.receipt.asserted.failed))
     if arguments.json:
-        show_json({"ok": True, **msgspec.to_builtins(opened), **_facts(origin)})
-        return 0
-    sender = f"{origin.path} of job {origin.receipt.observed.job}" if origin else "sealed by you"
-    files = f"{opened.files:,} file{'s' * (opened.files != 1)}"
-    show(f"Unsealed {files} into {arguments.output}: {sender}.")
-    if origin:
-        for remark in _remarks(origin.receipt):
-            say(f"enclave: {remark}")
-    for line in opened.left_out:
-        say(f"enclave: warning: left out: {line}".replace("\n", "\\n"))
-    if origin and (console := arguments.output / CONSOLE.decode()).is_dir():
+        facts = {"verified": True, "run_failed": failed, **_facts(origin)}
+        show_json({"ok": True, **msgspec.to_builtins(opened), **facts})
+    else:
+        sender = f"{origin.path} of job {job}" if origin else "sealed by you"
+        show(f"Unsealed {_files(opened)} into {arguments.output}: {sender}.")
+        _remark(arguments, opened, _remarks(origin.receipt) if origin else [])
+    return RUN_FAILED if failed else 0
+
+
+def _open_unverified(arguments: argparse.Namespace, key: OwnerKey, job: str, why: str) -> int:
+    path = arguments.path and os.path.normpath(arguments.path)
+    file = _file(arguments.source, job, path, newest=arguments.dev)
+    opened = unseal_unverified(file, arguments.output, key, job)
+    if arguments.json:
+        facts = {"verified": False, "reason": why, "job": job}
+        show_json({"ok": False, "code": "unverified", **msgspec.to_builtins(opened), **facts})
+    else:
+        files = _files(opened)
+        show(f"UNVERIFIED: unsealed {files} into {arguments.output} with no receipt. {UNVERIFIED}")
+        _remark(arguments, opened, [why])
+    return OPENED_UNVERIFIED
+
+
+def _files(opened: Unsealed) -> str:
+    return f"{opened.files:,} {'file' if opened.files == 1 else 'files'}"
+
+
+def _remark(arguments: argparse.Namespace, opened: Unsealed, remarks: list[str]) -> None:
+    for remark in [*remarks, *(f"warning: left out: {line}" for line in opened.left_out)]:
+        say(f"enclave: {remark}".replace("\n", "\\n"))
+    if (arguments.job or arguments.dev) and (
+        console := arguments.output / CONSOLE.decode()
+    ).is_dir():
         say(f"enclave: Its stdout and stderr are in {console}.")
-    return 0
 
 
-def _origin(arguments: argparse.Namespace, key: OwnerKey) -> Origin | None:
-    job = arguments.job and arguments.job.strip().lower()
+class _NoReceipt(Exception):
+    """None can be had. A receipt that is false, or names another file, is a different matter."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+
+def _job(arguments: argparse.Namespace, key: OwnerKey) -> str | None:
+    if arguments.job is not None:
+        return str(arguments.job).strip().lower()
+    if arguments.dev:
+        return str(read_label(_file(arguments.source, None, None, newest=True), key)[0].get("job"))
+    for_a_job = ("receipt", "broker", "path", "dir", "admin", "unverified")
+    if given := [name for name in for_a_job if getattr(arguments, name)]:
+        raise BadInput(
+            f"--{given[0]} needs --job, or an older run's output and receipt would pass too.",
+            "Give the id that `enclave broker job create` printed, not one that the host names.",
+        )
+    return None
+
+
+def _origin(arguments: argparse.Namespace, job: str) -> Origin:
     if arguments.dev:
         from enclave.dev.sealing import origin_of
 
-        job = job or str(read_label(_file(arguments.source, None, newest=True), key)[0].get("job"))
-        origin = origin_of(state_folder(), job)
-    elif job is not None:
-        origin = Origin.of(job, *asyncio.run(_receipt_and_signer(arguments, job)))
-    elif any(getattr(arguments, name) for name in ("receipt", "broker", "path", "dir", "admin")):
-        raise BadInput(
-            "A receipt needs --job, or an older run's output and receipt would pass too.",
-            "Give the id that `enclave broker job create` printed, not one that the host names.",
-        )
+        try:
+            origin = origin_of(state_folder(), job)
+        except BadInput as problem:
+            raise _NoReceipt(problem) from None
+    elif arguments.receipt:
+        receipt = read_limited(arguments.receipt, MAX_RECEIPT_BYTES, "the receipt")
+        signer = BrokerIdentity.load(arguments.broker or folder(arguments) / "identity.json")
+        origin = Origin.of(job, receipt, signer)
     else:
-        return None
+        pinned = arguments.broker and BrokerIdentity.load(arguments.broker)
+        try:
+            receipt, signer = asyncio.run(_from_broker(arguments, job))
+        except Problem as problem:  # it has none, or is itself gone
+            raise _NoReceipt(problem) from None
+        origin = Origin.of(job, receipt, pinned or signer)
     return origin.at(arguments.path)
 
 
-async def _receipt_and_signer(
-    arguments: argparse.Namespace, job: str
-) -> tuple[bytes, BrokerIdentity]:
-    if arguments.receipt:
-        receipt = read_limited(arguments.receipt, MAX_RECEIPT_BYTES, "the receipt")
-        return receipt, BrokerIdentity.load(arguments.broker or folder(arguments) / "identity.json")
+async def _from_broker(arguments: argparse.Namespace, job: str) -> tuple[bytes, BrokerIdentity]:
     async with connect(arguments) as admin:
-        pinned = arguments.broker and BrokerIdentity.load(arguments.broker)
-        return await admin.receipt(job), pinned or await admin.identify()
+        return await receipt_for(admin, job, arguments.source), await admin.identify()
 
 
-def _file(source: Path, origin: Origin | None, *, newest: bool) -> Path:
+def _file(source: Path, job: str | None, path: str | None, *, newest: bool) -> Path:
     if not source.is_dir():
         return source
-    if origin:
-        expected = source / output_name(origin.receipt.observed.job or "", origin.path or "")
-        if expected.exists():
-            return expected
+    if job and path and (expected := source / output_name(job, path)).exists():
+        return expected
     files = sealed_files(source)
+    if of_job := [file for file in files if job and file.name.startswith(f"{job}.")]:
+        files, newest = of_job, False
     if not files or (len(files) > 1 and not newest):
         raise BadInput(
             f"{source} holds {len(files) or 'no'} sealed files.",
-            "Name the file, or the job whose output you want with --job.",
+            "Name the file, or the output that you want with --job and --path.",
         )
     return files[0]
 
@@ -117,15 +182,18 @@ def _facts(origin: Origin | None) -> dict[str, object]:
         return {"job": None}
     seen, signed = origin.receipt.observed, origin.receipt.asserted
     ending = {name: getattr(signed, name) for name in ("ending", "exit_status", "failures")}
-    return {"job": seen.job, "path": origin.path, "simulated": seen.simulated, **ending}
+    observed = {"simulated": seen.simulated, "closed_late": seen.closed_late}
+    return {"job": seen.job, "path": origin.path, **observed, **ending}
 
 
 def _remarks(receipt: Receipt) -> list[str]:
     signed = receipt.asserted
-    remarks = [f"warning: {failure}".replace("\n", "\\n") for failure in signed.failures]
+    remarks = [f"warning: {failure}" for failure in signed.failures]
     if (signed.ending, signed.exit_status) != ("exited", 0):
         how = _ENDINGS[signed.ending].format(signed.exit_status)
         remarks.append(f"warning: {how}, so its files may be unfinished.")
+    if receipt.observed.closed_late:
+        remarks.append(lateness(receipt.observed))
     if receipt.observed.simulated:
         remarks.append("SIMULATED: the host of this run could read everything.")
     return remarks

@@ -1,17 +1,17 @@
-"""The two questions that the runner itself asks a broker."""
+"""What the host itself asks a broker."""
 
 import asyncio
 import socket
 from collections.abc import Sequence
 from typing import Any
 
-from attest.errors import Unavailable
+from attest.errors import Refused, Unavailable
 from attest.identity import BrokerIdentity
 from attest.net.proxy import Proxy
 from attest.wire import kbs
 from enclave.gateway.dial import Dialler
 from enclave.guest.broker import BrokerConnection, pinned_context
-from enclave.guest.failures import Failure
+from enclave.guest.failures import Failure, Refusal
 from enclave.run.addresses import Address
 from enclave.run.report import Ending
 
@@ -47,14 +47,29 @@ async def fetch_receipt(
     return None
 
 
+async def close_late(
+    brokers: Sequence[Address], identity: BrokerIdentity, request: object, proxy: Proxy | None
+) -> str:
+    """Hand in a kept closing statement, and return the broker's countersignature."""
+    reply = await _ask(brokers, identity, proxy, kbs.CLOSE_PATH, request, refusable=True)
+    if reply is None:
+        raise Unavailable(
+            "No broker answered, or none was the one that the run's bundle pins.",
+            "Check the address, and that `enclave broker serve` is running. Then try again.",
+        )
+    return str(reply["countersignature"])
+
+
 async def _ask(
     brokers: Sequence[Address],
     identity: BrokerIdentity,
     proxy: Proxy | None,
     path: str,
     body: object = None,
+    *,
+    refusable: bool = False,
 ) -> dict[str, Any] | None:
-    """The first answer that any of them gives."""
+    """The first answer that any of them gives. With `refusable`, a refusal is raised as one."""
 
     def ask(connection: socket.socket) -> dict[str, Any]:
         connection.settimeout(_TIMEOUT)
@@ -66,6 +81,9 @@ async def _ask(
         try:
             connection = await Dialler(proxy=proxy).dial(*address, private=True, timeout=_TIMEOUT)
             return await asyncio.to_thread(ask, connection)
+        except Refusal as refusal:
+            if refusable and refusal.code != "impostor-broker":
+                raise Refused(refusal.code, refusal.cause, refusal.remedy) from None
         except (Failure, Unavailable, OSError, ValueError, LookupError):
             continue
     return None

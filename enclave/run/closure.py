@@ -1,21 +1,32 @@
 """How a run closed, as far as the runner can tell. Only the broker's signature makes it closed."""
 
-from attest.errors import Refused
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from attest.errors import Problem, Refused
 from attest.identity import BrokerIdentity
 from enclave.denials.events import as_text
 from enclave.run import control
 from enclave.run.report import Ending
 
 _UNTRUSTED = "Trust no output of it. `enclave broker audit` lists such runs."
+_JWS = re.compile(r"[\w-]+\.[\w-]+\.[\w-]+", re.ASCII)
 
 
 class Closure:
+    """Set `keep` to have a statement that no broker took written to the files that it returns."""
+
     def __init__(self, broker: BrokerIdentity) -> None:
         self._broker = broker
         self.countersignature = ""
         self.receipt: bytes | None = None
         self._failures: list[str] = []
         self._unclosed: control.Unclosed | None = None
+        self.keep: Callable[[str], list[Path]] | None = None
+        self.kept: list[Path] = []
+        self._keeping_trouble = ""
 
     def accept(self, countersignature: str, lease: str | None) -> None:
         from attest.wire import keys, statements  # not before the launch: see enclave/host.py
@@ -29,9 +40,32 @@ class Closure:
             raise Refused("bad-closing", "The runner refuses this close: it is another run's.")
         self.countersignature, self._failures = countersignature, claims["failures"]
         self._unclosed = None  # the broker came back
+        while self.kept:
+            with suppress(OSError):  # one that stays is harmless
+                self.kept.pop().unlink()
 
     def note(self, unclosed: control.Unclosed) -> None:
+        if self.countersignature:
+            return
         self._unclosed = unclosed
+        # At once, for the runner may be killed while the guest tries again. The agent can send
+        # this message too, so it gets one small file.
+        if self.keep and not self.kept and _JWS.fullmatch(unclosed.statement):
+            try:
+                self.kept = self.keep(unclosed.statement)
+            except Problem as problem:
+                self._keeping_trouble = f" Its statement is lost. {problem.cause}"
+
+    @property
+    def late_remedy(self) -> str:
+        """How the run can still close, or "" if it cannot."""
+        told = self._unclosed
+        if not (self.kept and told) or (told.refused and told.code != "lease-lapsed"):
+            return ""
+        import shlex
+
+        command = f"enclave close {shlex.quote(str(self.kept[0]))} --broker URL"
+        return f"Once the broker is back, run `{command}`. Or send that file to the owner."
 
     @property
     def trouble(self) -> str:
@@ -47,9 +81,8 @@ class Closure:
             return Ending("incomplete", "closing-failed", self.trouble, observer="guest")
         if needs_closing and not self.countersignature:
             cause = self.trouble or "Its guest ended without a closing statement."
-            return Ending(
-                "incomplete", "never-closed", f"The run never closed. {cause}", _UNTRUSTED
-            )
+            reason = f"The run never closed. {cause}{self._keeping_trouble}"
+            return Ending("incomplete", "never-closed", reason, _UNTRUSTED)
         if needs_receipt and self.receipt is None:
             return Ending(
                 "incomplete",

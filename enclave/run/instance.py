@@ -5,22 +5,29 @@ import os
 import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from attest.files import read_limited
 from enclave.backends import Launch
+from enclave.bundle.index import MAX_CONFIG_BYTES
 from enclave.config import BundleConfig
 from enclave.control.live import LiveRun
 from enclave.denials import hook
 from enclave.gateway import NetworkEvent
 from enclave.gateway.server import Gateway
+from enclave.guest import layout
 from enclave.jail.spec import Exit
 from enclave.limits.keeper import Keeper
+from enclave.run.addresses import patience_for
 from enclave.run.audit import Recorder
 from enclave.run.boot import CONTROL, REPORTS, Booting, Site
 from enclave.run.control import ControlEndpoint
-from enclave.run.report import EXIT_CODES, Ending, Report, Result, exit_code
+from enclave.run.lifecycle import State
+from enclave.run.report import EXIT_CODES, WAITING, Ending, Report, Result, exit_code
 from enclave.run.request import Request
 from enclave.run.supervisor import Supervisor
 
@@ -41,6 +48,7 @@ class Instance:
         self._jail, self._console = guest.jail, guest.console
         self._network, self._grace = guest.network, guest.grace
         self._broker_trouble = ""
+        self._patience = patience_for(host for host, _ in site.brokers)
         self.porter = site.porter
 
     @asynccontextmanager
@@ -116,7 +124,11 @@ class Instance:
             "job": job,
             "backend": self._launch.backend,
             "needs_closing": request.needs_closing,
+            "patience": self._patience,
         }
+        # Only the development broker makes a job unasked, and it forgets its runs when it exits.
+        if request.needs_closing and job == request.job_id:
+            supervisor.closure.keep = partial(self._keep_statement, request)
         supervisor.submit(order, request.on_step or (lambda _: None))
         self._jail.start_clock()
 
@@ -149,6 +161,19 @@ class Instance:
             supervisor.closure.receipt,
         )
 
+    def _keep_statement(self, request: Request, statement: str) -> list[Path]:
+        from enclave.run.kept_statement import KeptStatement, reported
+
+        manifest = Path(f"{self._site.bundle}{layout.CONFIG}")
+        kept = KeptStatement(
+            lease=self.supervisor.lease.id or "",
+            job=request.job_id,
+            statement=statement,
+            manifest=read_limited(manifest, MAX_CONFIG_BYTES, "the manifest").decode(),
+            reported=reported(self._launch.backend, request.args),
+        )
+        return kept.save(self.porter.outputs.values() if self.porter else (), self._site.home)
+
     async def _kill_when_ended(self) -> None:
         self.live.halt(await asyncio.shield(self.supervisor.ending))
 
@@ -160,6 +185,9 @@ class Instance:
 
     def _note(self, event: NetworkEvent) -> None:
         if event.kind == "broker":
+            is_first = not self._broker_trouble and self.supervisor.state is State.ATTESTING
+            if is_first and self._patience:
+                self.supervisor.record(WAITING, 0.0)
             self._broker_trouble = event.reason
         self.recorder.network(event)
 
@@ -173,7 +201,7 @@ class Instance:
             exit_code=exit_code(ending.outcome, ended.code),
             code=ending.code,
             reason=ending.reason,
-            remedy=ending.remedy,
+            remedy=supervisor.closure.late_remedy or ending.remedy,
             observer=ending.observer,
             id=self.id,
             agent=self.config.agent.name,
@@ -186,6 +214,7 @@ class Instance:
             sealed_outputs=dict(self.porter.written) if self.porter else {},
             closed=bool(supervisor.closure.countersignature),
             closing_trouble=supervisor.closure.trouble,
+            kept_statement=next(map(str, supervisor.closure.kept), None),
             secrets_released=tuple(secret.name for secret in delivered if not secret.relay),
             secrets_relayed=tuple(secret.name for secret in delivered if secret.relay),
             steps=tuple(supervisor.steps),

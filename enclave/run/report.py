@@ -9,6 +9,8 @@ from enclave.jail.spec import Usage
 
 FORMAT = 1
 
+WAITING = "waiting for the broker"  # the step of a run that could not reach it at first
+
 Outcome = Literal[
     "exited",  # the agent ended by itself, and `exit_code` is its own
     "interrupted",  # asked to stop; `exit_code` is still the agent's

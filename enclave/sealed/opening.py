@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +19,10 @@ from enclave.guest.sealed.unpacking import Unpacker
 from enclave.leftovers import temporary_folder
 from enclave.private_paths import remember
 from enclave.sealed.keys import OwnerKey
+
+WARNING_FILE = "ENCLAVE-UNVERIFIED.txt"
+UNVERIFIED = "Its host could have forged these files, and the run may have failed or been revoked."
+_SYNCING_THREADS = 16  # so that many files share each wait for the disk
 
 
 class Unsealed(msgspec.Struct, frozen=True):
@@ -72,6 +77,27 @@ def unseal(sealed: Path, folder: Path, key: OwnerKey, origin: Origin | None = No
             envelope.unseal(source, key.identities, unpacker)
         if origin:  # and this is of the very bytes that were unpacked
             origin.require(sealed, source.digest())
+    return Unsealed(unpacker.files, unpacker.bytes, tuple(unpacker.left_out))
+
+
+def unseal_unverified(sealed: Path, folder: Path, key: OwnerKey, job: str) -> Unsealed:
+    """Open what claims to be a job's output, with no receipt. A host can have made all of it.
+
+    `folder` gets a file that says so, named `WARNING_FILE`.
+    """
+
+    def check_label(label: Label) -> None:  # against slips: a forger writes what it likes here
+        if label.get("job") != job:
+            raise Refused("job-mismatch", f"{sealed} does not even claim to be job {job}'s output.")
+
+    with _reading(sealed) as file, _appearing(folder, os.fstat(file.fileno()).st_size) as partial:
+        unpacker = Unpacker(os.fsencode(partial), check_label)
+        with _explained(sealed):
+            envelope.unseal(_source(file), key.identities, unpacker)
+        warning = partial / WARNING_FILE
+        while warning.exists():  # the output has a file of that name, which is kept
+            warning = warning.with_name(f"_{warning.name}")
+        warning.write_text(f"UNVERIFIED: job {job} has no receipt. {UNVERIFIED}\n")
     return Unsealed(unpacker.files, unpacker.bytes, tuple(unpacker.left_out))
 
 
@@ -138,6 +164,7 @@ def _appearing(folder: Path, size: int) -> Iterator[Path]:
         prefix = f".{folder.name[:50]}."
         with temporary_folder(prefix, folder.parent, suffix=".partial", durable=True) as partial:
             yield partial
+            _sync(partial)  # or a power cut could leave empty files under the final name
             os.rename(partial, folder)
         remember(folder, "plaintext")
     except OSError as error:
@@ -145,3 +172,19 @@ def _appearing(folder: Path, size: int) -> Iterator[Path]:
             f"Cannot write {folder}: {error.strerror}.",
             "Check that its parent exists, is writable and has room.",
         ) from None
+
+
+def _sync(folder: Path) -> None:
+    """Wait until all that is in `folder` is on the disk."""
+
+    def sync(paths: list[str]) -> None:
+        for path in paths:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    paths = [f"{place}/{name}" for place, _, names in os.walk(folder) for name in (*names, ".")]
+    with ThreadPoolExecutor(_SYNCING_THREADS) as threads:
+        list(threads.map(sync, (paths[n::_SYNCING_THREADS] for n in range(_SYNCING_THREADS))))

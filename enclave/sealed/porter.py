@@ -10,7 +10,7 @@ import shutil
 import socket
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
@@ -18,7 +18,7 @@ from typing import BinaryIO, Literal
 import msgspec
 
 from attest.errors import BadInput, Problem
-from attest.files import replacing, sha256_of
+from attest.files import replacing, sha256_of, sync_folder
 from enclave.config import BundleConfig, Folder
 from enclave.guest import layout
 from enclave.guest.sealed import AGE
@@ -27,6 +27,7 @@ from enclave.jail.spec import Listen
 from enclave.sealed.files import output_name, sealed_files
 
 MAX_FRAME_BYTES = 2**20
+MAX_RESERVE_BYTES = 2**30  # left free on the host; on a smaller disk, a tenth of its room
 _CONSOLE_BYTES = 48 * 2**20  # both streams at their fullest, with padding
 
 
@@ -131,22 +132,29 @@ class Porter:
                 while frame := _frame(stream):
                     if not file.tell() and not frame.startswith(AGE):
                         raise BadInput(f"The output for {path} is not sealed.")
-                    if file.tell() + len(frame) > room:
+                    if file.tell() + len(frame) > (allowed := room(file.tell())):
                         raise BadInput(
-                            f"The output for {path} is larger than the {room:,} bytes allowed.",
+                            f"The output for {path} is larger than the {allowed:,} bytes allowed.",
                             "Raise `disk` under [limits], or make room on the host.",
                         )
                     file.write(frame)
+            with suppress(OSError):  # not every file system syncs folders
+                sync_folder(target.parent)
         except OSError as error:
             raise BadInput(f"The host cannot store {path}: {error.strerror}.") from None
         self.written[path] = str(target)
 
-    def _room(self, folder: Path) -> int:
-        """`disk`, with an allowance for the format; by default, half of what is free."""
-        disk = self._config.limits.disk
-        if disk is None:
-            return shutil.disk_usage(folder).free // 2
-        return disk + disk // 4 + _CONSOLE_BYTES * (self._config.agent.console == "sealed")
+    def _room(self, folder: Path) -> Callable[[int], int]:
+        """From the bytes written so far, how large the file may be.
+
+        That is `disk`, with an allowance for the format, or else all that is free but a reserve.
+        """
+        if disk := self._config.limits.disk:
+            console = _CONSOLE_BYTES if self._config.agent.console == "sealed" else 0
+            return lambda _: disk + disk // 4 + console
+        reserve = min(MAX_RESERVE_BYTES, shutil.disk_usage(folder).free // 10)
+        # Asked each time, because other runs may be writing to the same disk.
+        return lambda written: written + shutil.disk_usage(folder).free - reserve
 
 
 def _checked(folder: Folder, place: Path) -> Path:

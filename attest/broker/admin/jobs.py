@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from attest.broker import jobs, leases, runs
+from attest.broker import closing, jobs, leases, runs
 from attest.broker.admin.base import AdminBase, changes, checked, reads
+from attest.broker.holders import Caller
 from attest.broker.jobs import Confidences, Job, SealedInput
 from attest.broker.store import Queries, T
 from attest.documents import Shape, number
@@ -36,6 +37,7 @@ class JobStatus(Job, kw_only=True):
     state: State
     exit_status: int | None = None  # once it has closed, as the enclave asserted
     failures: tuple[str, ...] = ()  # what the enclave could not finish
+    closed_late: bool = False
 
 
 class JobAdmin(AdminBase):
@@ -133,12 +135,26 @@ class JobAdmin(AdminBase):
 
         return await issue(self.core, await self.core.store.read(lease_of))
 
+    @changes
+    async def close_late(self, kept: closing.Request) -> None:
+        """Close a run with the statement that its host kept. Doing it again changes nothing."""
+        core, caller = self.core, Caller(self._actor)
+        request = msgspec.structs.replace(kept, late=True)
+        if await closing.closed_already(core, request):
+            return
+        lease, asserted = await closing.authenticate(core, request)
+        try:
+            await closing.countersign(core, caller, request, lease, asserted)
+        except Refused as refusal:
+            await closing.record_refusal(core, caller, lease, refusal)
+            raise
+
     def _job_status(self, db: Queries, job: Job) -> JobStatus:
         fields = msgspec.structs.asdict(job)
         if job.lease and (ended := runs.ending_of(db, job.lease)):
             claims = ended.claims
             outcome = {"exit_status": claims["exit_status"], "failures": tuple(claims["failures"])}
-            return JobStatus(**fields, state="closed", **outcome)
+            return JobStatus(**fields, state="closed", closed_late=ended.late, **outcome)
         return JobStatus(**fields, state=self._unclosed_state(db, job))
 
     def _unclosed_state(self, db: Queries, job: Job) -> State:

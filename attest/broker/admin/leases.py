@@ -129,7 +129,7 @@ class LeaseAdmin(AdminBase):
 
     def _lease(self, db: Queries, lease: str) -> Lease:
         try:
-            return leases.lease_by_id(db, checked(NAME, lease, "lease"))
+            return leases.lease_of_run(db, checked(NAME, lease, "lease"))
         except Refused as refusal:
             raise BadInput(refusal.cause, "See `enclave broker leases`.") from None
 

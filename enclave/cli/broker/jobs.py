@@ -124,7 +124,8 @@ async def _show(arguments: Arguments) -> None:
 def _state(job: JobStatus) -> str:
     if job.state != "closed":
         return job.state
-    return f"closed, exit status {job.exit_status}{', incomplete' * bool(job.failures)}"
+    closed = "closed late" if job.closed_late else "closed"
+    return f"{closed}, exit status {job.exit_status}{', incomplete' if job.failures else ''}"
 
 
 async def _cancel(arguments: Arguments) -> None:

@@ -26,6 +26,7 @@ async def sealed_terms(arguments: argparse.Namespace, admin: Admin) -> dict[str,
     from enclave.cli.seal import owner_key
     from enclave.sealed.opening import Origin
     from enclave.sealed.orders import Candidate
+    from enclave.sealed.receipts import receipt_for
 
     key = owner_key(arguments.key, create=not arguments.input)
     files = _inputs(arguments.input or [])
@@ -37,7 +38,7 @@ async def sealed_terms(arguments: argparse.Namespace, admin: Admin) -> dict[str,
             inputs[path] = candidate.accept(None)
             continue
         job, output = sources[path]
-        origin = Origin.of(job, await admin.receipt(job), await admin.identify())
+        origin = Origin.of(job, await receipt_for(admin, job, files[path]), await admin.identify())
         signed = origin.receipt.asserted
         if not output and len(signed.outputs) > 1 and path not in signed.outputs:
             remedy = f"Write --from-job {path}={job}:{min(signed.outputs)}."
@@ -45,7 +46,8 @@ async def sealed_terms(arguments: argparse.Namespace, admin: Admin) -> dict[str,
         origin = origin.at(output or (path if path in signed.outputs else None))
         inputs[path] = candidate.accept(origin)
         ending = f"{signed.ending} with status {signed.exit_status}"
-        say(f"enclave: {path} starts as {origin.path} of job {job}, which {ending}.")
+        unfinished = " Its files may be unfinished." if signed.failed else ""
+        say(f"enclave: {path} starts as {origin.path} of job {job}, which {ending}.{unfinished}")
     outputs = {posixpath.normpath(path): [key.recipient] for path in arguments.output or ()}
     return {"inputs": inputs, "outputs": outputs}
 

@@ -17,7 +17,7 @@ from attest.tpm.pcr_files import pcrs_to_json
 from attest.tpm.public import spki_of
 from enclave.auditing import account
 from enclave.cli.main import REFUSED
-from enclave.cli.output import say, show, show_json
+from enclave.cli.output import RUN_FAILED, say, show, show_json
 from enclave.cli.verify.common import (
     accepted_tcb,
     add_trust_options,
@@ -29,6 +29,10 @@ from enclave.cli.verify.common import (
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "The exit code is 0 for a run that succeeded, 1 refused, 2 unusable input, 3 authentic but "
+        "the run failed."
+    )
     parser.add_argument("receipt", type=Path, metavar="FILE")
     broker = parser.add_mutually_exclusive_group(required=True)
     broker.add_argument(
@@ -83,7 +87,9 @@ def run(arguments: argparse.Namespace) -> int:
         show_json({"simulated": simulated} | _as_json(outcome))
     else:
         _describe(outcome, simulated)
-    return REFUSED if isinstance(outcome, Refused) else 0
+    if isinstance(outcome, Refused):
+        return REFUSED
+    return RUN_FAILED if outcome.receipt.asserted.failed else 0
 
 
 def _trusted(arguments: argparse.Namespace) -> tuple[BrokerIdentity, bytes]:
@@ -178,6 +184,7 @@ def _as_json(outcome: VerifiedReceipt | Refused) -> dict[str, object]:
     }
     return {
         "ok": True,
+        "run_failed": outcome.receipt.asserted.failed,
         "reason": account.verdict(outcome),
         "checks": [check._asdict() for check in account.checks(outcome)],
         "concerns": list(account.concerns(outcome)),
@@ -194,7 +201,7 @@ def _describe(outcome: VerifiedReceipt | Refused, simulated: bool) -> None:
     if isinstance(outcome, Refused):
         say(f"enclave: refused: {outcome}")
         return
-    lines = [f"OK. {account.verdict(outcome)}"]
+    lines = [f"{'FAILED' if outcome.receipt.asserted.failed else 'OK'}. {account.verdict(outcome)}"]
     lines += [f"Attention: {concern}" for concern in account.concerns(outcome)]
     for check in account.checks(outcome):
         lines.append(f"  {'ok' if check.passed else '--'} {check.subject:<14} {check.detail}")
