@@ -6,12 +6,8 @@ from contextlib import suppress
 import msgspec
 
 from attest.broker.core import Core
-<<<<<<< ours
 from attest.broker.hosts import find_hosts, require_nothing_revoked
-=======
-from attest.broker.hosts import require_nothing_revoked
 from attest.broker.platforms import RatedQuote
->>>>>>> theirs
 from attest.broker.store import Queries, T
 from attest.errors import Refused
 from attest.policy import Facts, Grant

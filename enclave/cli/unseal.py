@@ -17,8 +17,9 @@ from enclave.cli.output import RUN_FAILED, say, show, show_json
 from enclave.cli.seal import add_key_option, owner_key, tidy_up_on_sigterm
 from enclave.guest.sealed.archive import CONSOLE
 from enclave.home import state_folder
-from enclave.sealed.files import output_name, sealed_files
+from enclave.sealed.files import output_name, outputs_of, sealed_files
 from enclave.sealed.keys import OwnerKey
+from enclave.sealed.last_run import require_last_run_left_output
 from enclave.sealed.opening import (
     UNVERIFIED,
     Origin,
@@ -124,6 +125,8 @@ def _job(arguments: argparse.Namespace, key: OwnerKey) -> str | None:
     if arguments.job is not None:
         return str(arguments.job).strip().lower()
     if arguments.dev:
+        if arguments.source.is_dir():
+            require_last_run_left_output(state_folder(), arguments.source)
         return str(read_label(_file(arguments.source, None, None, newest=True), key)[0].get("job"))
     for_a_job = ("receipt", "broker", "path", "dir", "admin", "unverified")
     if given := [name for name in for_a_job if getattr(arguments, name)]:
@@ -167,7 +170,7 @@ def _file(source: Path, job: str | None, path: str | None, *, newest: bool) -> P
     if job and path and (expected := source / output_name(job, path)).exists():
         return expected
     files = sealed_files(source)
-    if of_job := [file for file in files if job and file.name.startswith(f"{job}.")]:
+    if of_job := job and outputs_of(job, source):
         files, newest = of_job, False
     if not files or (len(files) > 1 and not newest):
         raise BadInput(

@@ -117,8 +117,7 @@ class Instance:
         console.stdout.send_to(request.stdout)
         console.stderr.send_to(request.stderr)
         console.stdin.feed(request.stdin if self.config.agent.host_stdin else b"")
-        if self.porter:
-            self.porter.job = job
+        self._prepare_closing(request, job)
         order = {
             "args": list(request.args),
             "job": job,
@@ -126,9 +125,6 @@ class Instance:
             "needs_closing": request.needs_closing,
             "patience": self._patience,
         }
-        # Only the development broker makes a job unasked, and it forgets its runs when it exits.
-        if request.needs_closing and job == request.job_id:
-            supervisor.closure.keep = partial(self._keep_statement, request)
         supervisor.submit(order, request.on_step or (lambda _: None))
         self._jail.start_clock()
 
@@ -160,6 +156,19 @@ class Instance:
             console.stdout.truncated or console.stderr.truncated,
             supervisor.closure.receipt,
         )
+
+    def _prepare_closing(self, request: Request, job: str | None) -> None:
+        if self.porter:
+            self.porter.job = job
+        if job == request.job_id:
+            if request.needs_closing:
+                self.supervisor.closure.keep = partial(self._keep_statement, request)
+        elif job and self.porter:
+            # The development broker made this job. It forgets its runs, so none can close late.
+            from enclave.sealed.last_run import note_last_run
+
+            for folder in self.porter.outputs.values():
+                note_last_run(self._site.home, folder, job)
 
     def _keep_statement(self, request: Request, statement: str) -> list[Path]:
         from enclave.run.kept_statement import KeptStatement, reported

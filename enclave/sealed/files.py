@@ -20,3 +20,8 @@ def sealed_files(source: Path) -> list[Path]:
         # No links: an agent may once have had this folder to write to.
         found = [e for e in entries if e.name.endswith(SUFFIX) and e.is_file(follow_symlinks=False)]
     return [Path(e) for e in sorted(found, key=lambda e: e.stat().st_mtime_ns, reverse=True)]
+
+
+def outputs_of(job: str, folder: Path) -> list[Path]:
+    """The sealed files in `folder` that are named as this job's."""
+    return [file for file in sealed_files(folder) if file.name.startswith(f"{job}.")]
