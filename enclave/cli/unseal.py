@@ -105,9 +105,15 @@ def _files(opened: Unsealed) -> str:
     return f"{opened.files:,} {'file' if opened.files == 1 else 'files'}"
 
 
+def _one_line(text: str) -> str:
+    """The agent can choose it, and must not add a line that looks like ours."""
+    return text.replace("\n", "\\n")
+
+
 def _remark(arguments: argparse.Namespace, opened: Unsealed, remarks: list[str]) -> None:
-    for remark in [*remarks, *(f"warning: left out: {line}" for line in opened.left_out)]:
-        say(f"enclave: {remark}".replace("\n", "\\n"))
+    left_out = [f"warning: left out: {_one_line(line)}" for line in opened.left_out]
+    for remark in [*remarks, *left_out]:
+        say(f"enclave: {remark}")
     if (arguments.job or arguments.dev) and (
         console := arguments.output / CONSOLE.decode()
     ).is_dir():
@@ -191,7 +197,7 @@ def _facts(origin: Origin | None) -> dict[str, object]:
 
 def _remarks(receipt: Receipt) -> list[str]:
     signed = receipt.asserted
-    remarks = [f"warning: {failure}" for failure in signed.failures]
+    remarks = [f"warning: {_one_line(failure)}" for failure in signed.failures]
     if (signed.ending, signed.exit_status) != ("exited", 0):
         how = _ENDINGS[signed.ending].format(signed.exit_status)
         remarks.append(f"warning: {how}, so its files may be unfinished.")

@@ -43,8 +43,8 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     mounts: Sequence[Mount]
     connect_to: Sequence[ConnectTo]
     waive: frozenset[str]
-    bundle: Path = Path()  # the root of its staged copy
-    home: Path = Path()
+    bundle: Path  # the root of its staged copy
+    home: Path
     proxy: Proxy | None = None
     rooms: "Rooms | None" = None
     porter: "Porter | None" = None

@@ -12,8 +12,6 @@ from typing import BinaryIO
 from attest.files import write_all
 from enclave.run.report import Ending
 
-__all__ = ["MAX_CAPTURED_BYTES", "Console", "Input", "Output", "write_all"]
-
 MAX_CAPTURED_BYTES = 16 * 1024 * 1024
 MAX_LOG_BYTES = 16 * 1024
 _CHUNK_BYTES = 64 * 1024

@@ -33,6 +33,11 @@ class LeaseWatch:
         """Those that the policy does not let change during the lease."""
         return list(self._lease["steady_pcrs"])
 
+    @property
+    def deadline(self) -> float:
+        """When the lease lapses, on this machine's monotonic clock."""
+        return self._local(self._lease["exp"])
+
     def accept(self, statement: str) -> None:
         from attest.wire import keys, statements  # not before the launch: see enclave/host.py
 
@@ -59,7 +64,7 @@ class LeaseWatch:
 
     async def until_lost(self, investigate: Callable[[str], Awaitable[Ending | None]]) -> Ending:
         """While a renewal is overdue, `investigate(lease id)` may find a reason to stop early."""
-        while (left := self._local(self._lease["exp"]) - time.monotonic()) > 0:
+        while (left := self.deadline - time.monotonic()) > 0:
             period = self._lease["renew"]
             wait = self._local(self._lease["iat"]) + period * _OVERDUE_AT - time.monotonic()
             if wait <= 0:

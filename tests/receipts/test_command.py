@@ -134,7 +134,33 @@ def test_an_authentic_receipt_of_a_bad_run_calls_for_attention(verify, owner):
     code, _, err = verify(of=run)
     assert (code, "--accept-tcb UpToDate,OutOfDate" in err) == (1, True)
     code, out, _ = verify("--accept-tcb", "any", of=run)
-    assert (code, out.count("Attention: ")) == (0, 4)
+    assert (code, out.count("Attention: ")) == (3, 4)
+
+
+@pytest.mark.parametrize(
+    ("closing", "expected"),
+    [
+        ({}, 0),
+        ({"exit_status": 1}, 3),
+        ({"ending": "raised", "exit_status": 1}, 3),
+        ({"ending": "terminated", "exit_status": 143}, 3),
+        ({"ending": "crashed", "exit_status": 139}, 3),
+        ({"failures": ["no output was written"]}, 3),
+    ],
+)
+def test_a_failed_run_never_passes_for_a_success(verify, owner, closing, expected):
+    run, failed = owner.run(closing=closing), bool(expected)
+    code, out, _ = verify("--html", "page.html", of=run)
+    assert (code, "\nOK." in out, "\nFAILED." in out) == (expected, not failed, failed)
+    assert ("Authentic, but the run failed" in Page().texts) == failed
+    code, out, _ = verify("--json", of=run)
+    assert (code, json.loads(out)["ok"], json.loads(out)["run_failed"]) == (expected, True, failed)
+
+
+def test_a_late_close_calls_for_attention(verify, receipt):
+    code, out, _ = verify("--html", "page.html", of=observing(receipt, closed_late=True))
+    assert (code, "Attention: The run closed late" in out) == (0, True)
+    assert "Later it finished normally" in "".join(Page().texts)
 
 
 @pytest.mark.parametrize("readable", [True, False])
@@ -150,7 +176,7 @@ def test_an_agents_text_stays_text_on_the_page_and_the_terminal(verify, owner, r
         calls=(call(path=HOSTILE, method=HOSTILE, host=HOSTILE),),
     )
     run = replace(run, reported=Reported(backend=HOSTILE, args=(HOSTILE,)))
-    for words, expected in [([], 0), (["--output", "out.age"], 1)]:
+    for words, expected in [([], 3), (["--output", "out.age"], 1)]:
         code, out, err = verify("--html", "page.html", *words, of=run)
         page = Page()
         assert code == expected
@@ -158,7 +184,7 @@ def test_an_agents_text_stays_text_on_the_page_and_the_terminal(verify, owner, r
         assert page.attributes <= OUR_ATTRIBUTES
         assert "<script>alert(1)</script>" in "".join(page.texts)
         assert not {"\x1b", "\u202e"} & set(out + err + "".join(page.texts))
-        assert (out + err).count("\nOK.") == 1 - code
+        assert (out + err).count("\nOK.") == 0
 
 
 @pytest.mark.parametrize(

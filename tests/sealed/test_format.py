@@ -292,9 +292,14 @@ def test_a_slip_gets_advice_and_loses_nothing(tmp_path, monkeypatch, capsys, wor
     assert main(["seal", "plain/"]) == 0
     assert "Back it up" in capsys.readouterr().err
     assert (tmp_path / "home/owner/age.key").stat().st_mode & 0o777 == 0o600
-    before = read_tree(tmp_path)
+
+    def users_files():
+        ours = ("home/leftovers", "home/private-paths")
+        return {k: v for k, v in read_tree(tmp_path).items() if not k.startswith(ours)}
+
+    before = users_files()
     assert main(words.split()) in (1, 2)
     said = capsys.readouterr().err
     assert why in said
     assert "hunter2" not in said
-    assert read_tree(tmp_path) == before
+    assert users_files() == before
