@@ -6,7 +6,7 @@ from attest.broker.closing import Closer
 from attest.broker.enrolment import Registrar
 from attest.broker.exchange import Exchange
 from attest.broker.holders import Holders
-from attest.broker.http import ALIVE, Call, Route, json_response
+from attest.broker.http import Call, Route, json_response
 from attest.broker.messages import (
     ACTIVATE_PATH,
     ENROL_PATH,
@@ -47,8 +47,6 @@ class PublicRoutes:
             ("POST", ACTIVATE_PATH): Route("activate", self._activate, MAX_ENROLMENT_BYTES),
             ("GET", JWKS_PATH): Route("jwks", lambda _: broker.token_keys()),
             ("GET", "/.well-known/openid-configuration"): Route("discovery", self._discovery),
-            ("GET", "/healthz"): Route("health", lambda _: broker.health()),
-            ("GET", "/livez"): ALIVE,
         }
 
     async def _auth(self, call: Call) -> web.Response:

@@ -77,6 +77,7 @@ async def boot(config: BundleConfig, launch: Launch, site: Site) -> AsyncIterato
             mounts=[*launch.mounts, *host_folders],
             limits=config.limits,
             defaults=jail_defaults(),
+            enclaves=launch.enclaves,
             files=network.files,
             in_memory=[] if launch.library_os else [each.path for each in config.sealed],
             listeners=[CONTROL, *stderr, *calls, REPORTS, *network.listeners],

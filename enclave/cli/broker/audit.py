@@ -60,7 +60,7 @@ async def _audit(arguments: Arguments) -> None:
             when(record["time"]),
             record["actor"],
             record["action"],
-            f"refused: {record['refusal']['code']}" if "refusal" in record else "ok",
+            _outcome(record.get("refusal")),
         )
         for record in records
     ]
@@ -69,6 +69,12 @@ async def _audit(arguments: Arguments) -> None:
     fields = {"count": trail.head.number, "head": trail.head.hash, "records": records}
     text = "\n".join(filter(None, [listing, _unclosed_text(unclosed), verdict]))
     report(arguments, text, **fields, never_closed=unclosed)
+
+
+def _outcome(refusal: dict[str, str] | None) -> str:
+    if refusal is None:
+        return "ok"
+    return " ".join(f"refused: {refusal['code']}: {refusal['cause']}".split())  # on one line
 
 
 def _unclosed_text(runs: list[UnclosedRun]) -> str:
