@@ -1,5 +1,6 @@
 """What the owner should hear of before it stops a run, or costs money."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Literal
@@ -8,6 +9,7 @@ import msgspec
 
 from attest.broker import leases
 from attest.broker.core import Core
+from attest.broker.leases import Lease
 from attest.broker.store import Queries
 from attest.errors import Problem
 from attest.policy import Facts
@@ -71,11 +73,21 @@ async def _latest_facts(core: Core) -> list[Facts]:
     rows = await core.store.read(lambda db: db.all("SELECT facts FROM lowered_ratings"))
     found = [msgspec.json.decode(text, type=Facts) for (text,) in rows]
     live = await core.store.read(lambda db: leases.leases_live_after(db, core.lease_time(db)))
-    for lease in live:
+    for lease in _one_of_each(live):
         with suppress(Problem):  # it is refused already, or its collateral has its own notice
             await leases.rate_again(core, lease)
             found.append(lease.facts)
     return found
+
+
+def _one_of_each(live: list[Lease]) -> Iterable[Lease]:
+    """Thousands of leases may differ only in their jobs, which no warning depends on."""
+
+    def likeness(lease: Lease) -> tuple[str, bytes]:
+        facts = msgspec.structs.replace(lease.facts, job=None, competing_leases=None)
+        return lease.platform, msgspec.json.encode(facts)
+
+    return {likeness(lease): lease for lease in live}.values()
 
 
 def _grace(facts: Facts, ends: datetime) -> Notice:

@@ -6,6 +6,8 @@ import pytest
 
 from attest.sgx import QuoteVerifier, verify_quote
 from enclave.cli.main import main
+from tests.broker.harness import Machine
+from tests.receipts.support import Owner, with_evidence
 from tests.sgx.support import NOW, UNSAFE_ATTRIBUTES, quote_of, refusal, with_flags
 
 
@@ -28,6 +30,16 @@ def test_unsafe_attributes_are_refused_even_from_a_known_platform(
 def test_harmless_attributes_pass(vendor, platform, collateral, flags):
     quote = with_flags(platform, quote_of(platform), flags)
     assert verify_quote(quote, collateral, at=NOW, root=vendor.root).tcb_status == "UpToDate"
+
+
+def test_a_receipts_quote_is_held_to_the_same_attributes(vendor, platform):
+    owner = Owner(vendor, Machine(None, None, None, platform))
+    receipt = owner.run(quote={"tpm": False})
+    owner.verify(receipt)
+    for flags, name in UNSAFE_ATTRIBUTES:
+        quote = with_flags(platform, receipt.observed.evidence.sgx_quote, flags)
+        refused = refusal(owner.verify, with_evidence(receipt, sgx_quote=quote))
+        assert (refused.code, name in refused.cause) == ("unsafe-enclave", True)
 
 
 def test_the_command_refuses_the_provisioning_key(vendor, platform, collateral, tmp_path, capsys):
