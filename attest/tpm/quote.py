@@ -102,31 +102,38 @@ def parse_tpm_quote(message: bytes) -> UnverifiedTpmQuote:
     reader.sized()  # the signer's qualified name
     nonce = reader.sized()
     reader.take(_CLOCK_AND_FIRMWARE_BYTES)
-    selection: list[tuple[str, int]] = []
-    for _ in range(reader.number(4)):
-        bank, bitmap = reader.hash_name(), int.from_bytes(reader.sized(1), "little")
-        selection += [(bank, index) for index in range(bitmap.bit_length()) if bitmap >> index & 1]
+    selection = reader.selection()
     pcr_digest = reader.sized()
     reader.finish()
     return UnverifiedTpmQuote(nonce, selection, pcr_digest)
 
 
 def framed_signature(signature: bytes, message: bytes, ak: TpmKey) -> bytes:
-    """Make a TPMT_SIGNATURE of a plain one, RSASSA or DER ECDSA. Any other stays as it is."""
-    scheme, parts = Algorithm.RSASSA, []
+    """Make a TPMT_SIGNATURE of a plain one, RSA or DER ECDSA. Any other stays as it is."""
+    schemes, parts = [Algorithm.RSASSA, Algorithm.RSAPSS], []
     width = (ak.key_size + 7) // 8
     if isinstance(ak, ec.EllipticCurvePublicKey):
-        scheme = Algorithm.ECDSA
+        schemes = [Algorithm.ECDSA]
         with suppress(ValueError, OverflowError):
             parts = [number.to_bytes(width) for number in decode_dss_signature(signature)]
     elif len(signature) == width:
         parts = [signature]
-    if parts:  # it names no hash, but the TPM made the PCR digest with the same one
-        size = len(parse_tpm_quote(without_size_prefix(message)).pcr_digest)
-        for identifier, name in BANKS.items():
-            if HASHES[name].digest_size == size:
-                return scheme.to_bytes(2) + identifier.to_bytes(2) + b"".join(map(sized, parts))
-    return signature
+    if not parts:
+        return signature
+    # It names neither padding nor hash, but the TPM made the PCR digest with the same hash.
+    message = without_size_prefix(message)
+    size = len(parse_tpm_quote(message).pcr_digest)
+    readings = [
+        scheme.to_bytes(2) + identifier.to_bytes(2) + b"".join(map(sized, parts))
+        for identifier, name in BANKS.items()
+        if HASHES[name].digest_size == size
+        for scheme in schemes
+    ]
+    for reading in readings:
+        with suppress(Refused):
+            _check_signature(message, reading, ak)
+            return reading
+    return readings[0] if readings else signature
 
 
 def _check_signature(message: bytes, signature: bytes, ak: PublicKeyTypes) -> str:

@@ -105,6 +105,14 @@ class Reader:
             raise self.malformed(f"hash algorithm {identifier:#06x} is not supported")
         return BANKS[identifier]
 
+    def selection(self) -> list[tuple[str, int]]:
+        """A TPML_PCR_SELECTION, as banks and indices in the order in which a TPM takes them."""
+        chosen: list[tuple[str, int]] = []
+        for _ in range(self.number(4)):
+            bank, bitmap = self.hash_name(), int.from_bytes(self.sized(1), "little")
+            chosen += [(bank, index) for index in range(bitmap.bit_length()) if bitmap >> index & 1]
+        return chosen
+
     def finish(self) -> None:
         if self.remaining:
             raise self.malformed(f"{self.remaining} bytes follow its end")

@@ -3,15 +3,16 @@
 import argparse
 import asyncio
 import socket
-from contextlib import suppress
+import time
 from pathlib import Path
 
 from attest.broker.joining import Enrolled, JoinToken
 from attest.errors import Unavailable
 from enclave.cli.options import add_proxy_options, chosen_proxy
-from enclave.cli.output import show, show_json
+from enclave.cli.output import say, show, show_json
 from enclave.enrolment import adopt_platform, enrol_host, taking_turns
 from enclave.home import state_folder
+from enclave.run.addresses import parse_broker_url, patience_for
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -67,8 +68,17 @@ def _enrol(arguments: argparse.Namespace, token: JoinToken) -> int:
 def _at_any_broker(arguments: argparse.Namespace, token: JoinToken) -> Enrolled:
     options = {name: getattr(arguments, name) for name in ("name", "tcti", "ppid")}
     options["proxy"] = chosen_proxy(arguments)
-    *others, last = arguments.broker
-    for url in others:
-        with suppress(Unavailable):
-            return asyncio.run(enrol_host(state_folder(), url, token, **options))
-    return asyncio.run(enrol_host(state_folder(), last, token, **options))
+    patience = patience_for(parse_broker_url(url)[0] for url in arguments.broker)
+    deadline, has_said = time.monotonic() + patience, False
+    while True:
+        for url in arguments.broker:
+            try:
+                return asyncio.run(enrol_host(state_folder(), url, token, **options))
+            except Unavailable as error:
+                outage = error
+        if not outage.cause.startswith("Cannot reach the broker") or time.monotonic() >= deadline:
+            raise outage
+        if not has_said:  # a pod's network can come up after its init container starts
+            say(f"enclave: cannot reach the broker yet; trying for {patience:.0f} s")
+        has_said = True
+        time.sleep(1)

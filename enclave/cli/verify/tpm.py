@@ -1,15 +1,18 @@
 """`enclave verify tpm`: judge a TPM quote offline."""
 
 import argparse
+import os
+from contextlib import suppress
 from pathlib import Path
 
-from attest.errors import BadInput
+from attest.errors import BadInput, Refused
 from attest.files import read_limited
 from attest.tpm import Pcrs, load_attestation_key, replay_event_log, verify_tpm_quote
 from attest.tpm.pcr_files import MAX_PCR_FILE_BYTES, read_pcrs
-from attest.tpm.quote import framed_signature
-from attest.tpm.structures import PCR_COUNT
-from enclave.cli.verify.common import read_binary, unreadable_is_bad_input
+from attest.tpm.quote import framed_signature, parse_tpm_quote
+from attest.tpm.structures import MAX_STRUCTURE_BYTES, PCR_COUNT, without_size_prefix
+from attest.tpm.tool_files import read_key_file, read_printed
+from enclave.cli.verify.common import MAX_EVIDENCE_BYTES, read_binary, unreadable_is_bad_input
 from enclave.cli.verify.eventlog import report
 
 
@@ -17,11 +20,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("quote", type=Path, metavar="FILE", help="TPMS_ATTEST: raw, hex or base64")
     for option, summary in {
         "--signature": "TPMT_SIGNATURE, or a plain signature: raw, hex or base64",
-        "--ak": "the attestation key that you trust: PEM, DER or TPM2B_PUBLIC",
-        "--pcrs": "{bank: {index: hex}} as JSON, tpm2_pcrread's output, or tpm2_quote's file",
+        "--ak": "the attestation key that you trust: PEM, DER, or as tpm2-tools saves it",
+        "--pcrs": "{bank: {index: hex}} as JSON, or as tpm2_quote or tpm2_pcrread gives them",
     }.items():
         parser.add_argument(option, type=Path, metavar="FILE", required=True, help=summary)
-    parser.add_argument("--nonce", metavar="HEX", required=True, help="your challenge; '' for none")
+    parser.add_argument(
+        "--nonce", metavar="HEX|FILE", required=True, help="your challenge; '' for none"
+    )
     parser.add_argument("--eventlog", type=Path, metavar="FILE", help="the firmware's event log")
     parser.add_argument(
         "--moved-pcr",
@@ -38,12 +43,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     nonce = _nonce(arguments.nonce)
-    pcrs = read_pcrs(read_limited(arguments.pcrs, MAX_PCR_FILE_BYTES, "the PCR values"))
+    saved_pcrs = read_limited(arguments.pcrs, MAX_PCR_FILE_BYTES, "the PCR values")
     log = read_binary(arguments.eventlog, "the event log") if arguments.eventlog else None
-    message = read_binary(arguments.quote, "the quote")
-    signature = read_binary(arguments.signature, "the signature")
+    message = _read(arguments.quote, "quoted", "the quote")
+    signature = _read(arguments.signature, "sig", "the signature")
     with unreadable_is_bad_input():
-        ak = load_attestation_key(read_binary(arguments.ak, "the attestation key"))
+        ak = load_attestation_key(read_key_file(read_binary(arguments.ak, "the attestation key")))
+        pcrs = read_pcrs(saved_pcrs, _selection(message))
         if log is not None and arguments.moved_pcr:
             log = replay_event_log(log).without(arguments.moved_pcr)
         verified = verify_tpm_quote(
@@ -70,6 +76,16 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _read(path: Path, field: str, what: str) -> bytes:
+    return read_printed(read_limited(path, MAX_EVIDENCE_BYTES, what), field, what)
+
+
+def _selection(message: bytes) -> list[tuple[str, int]]:
+    with suppress(Refused):  # the verifier says what is wrong with it, signature first
+        return parse_tpm_quote(without_size_prefix(message)).selection
+    return []
+
+
 def _names(pcrs: Pcrs) -> list[str]:
     return [f"{bank}:{index}" for bank, values in pcrs.items() for index in values]
 
@@ -78,6 +94,9 @@ def _nonce(text: str) -> bytes:
     try:
         return bytes.fromhex(text.strip().lower().removeprefix("0x").replace(":", ""))
     except ValueError:
+        if os.path.isfile(text):  # as `tpm2_quote -q` takes it: byte for byte
+            return read_limited(Path(text), MAX_STRUCTURE_BYTES, "the nonce")
         raise BadInput(
-            f"--nonce {text[:80]!r} is not hex.", "Write two digits for each byte, as in 09af."
+            f"--nonce {text[:80]!r} is not hex, nor a file.",
+            "Write two digits for each byte, as in 09af.",
         ) from None
