@@ -22,7 +22,7 @@ __all__ = ["QuoteBatcher"]
 Evidence = dict[str, Any]
 Quote = Callable[[bytes], Awaitable[Evidence]]
 
-_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.02
 _PATIENCE = 2.5  # seconds, after which the process whose turn it is counts as stopped
 _REQUEST = re.compile(r"[0-9a-f]{64}\.[0-9a-f]{16}")
 

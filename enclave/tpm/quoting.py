@@ -36,6 +36,7 @@ class TpmQuoter:
         self._tcti = tcti
         self._ak_handle = ak_handle
         self._closed = False
+        self._pcrs: list[bytes] = []  # as last read
         self._session: _Session | None = None
         self._firmware_log = _read_firmware_log() if tcti in _FIRST_CHIP else None
         with self._connected():
@@ -86,13 +87,17 @@ class TpmQuoter:
     def _quote_with_values(
         self, session: "_Session", qualifying_data: bytes
     ) -> tuple[bytes, bytes, list[bytes]]:
-        """A quote holds only a digest of the PCRs, and the kernel may extend one at any moment."""
+        """A quote holds only a digest of the PCRs, and the kernel may extend one at any moment.
+
+        Reading them takes three commands, so the last values serve for as long as they fit it.
+        """
         for _ in range(_ATTEMPTS):
-            before = session.read_pcrs()
             message, signature = session.quote(self._ak, qualifying_data)
             signed = parse_tpm_quote(message).pcr_digest
-            if hashlib.sha256(b"".join(before)).digest() == signed:
-                return message, signature, before
+            if not self._pcrs or _digest(self._pcrs) != signed:
+                self._pcrs = session.read_pcrs()
+            if _digest(self._pcrs) == signed:
+                return message, signature, self._pcrs
         raise Unavailable(
             f"The TPM's PCRs changed during each of {_ATTEMPTS} attempts to quote them.",
             "Try again when the machine is quieter, or narrow its IMA policy.",
@@ -105,6 +110,10 @@ def extend_pcr(tcti: str, index: int, digest: bytes) -> None:
         raise BadInput(f"Extending takes a PCR from 0 to {PCR_COUNT - 1} and a 32-byte digest.")
     with closing(_Session(tcti)) as session:
         session.extend(index, digest)
+
+
+def _digest(pcrs: list[bytes]) -> bytes:
+    return hashlib.sha256(b"".join(pcrs)).digest()
 
 
 def _read_firmware_log() -> UnverifiedEventLog | None:

@@ -53,16 +53,23 @@ def test_threads_each_get_their_own_quote(tpm, identity):
 
 
 def disturb(monkeypatch, tpm, times):
-    """Extend PCR 10 between reading and quoting, as the kernel's IMA does."""
+    """Extend PCR 10 between quoting and reading, as the kernel's IMA does."""
     read, remaining = quoting._Session.read_pcrs, iter(range(times))
 
-    def read_then_extend(session):
-        values = read(session)
+    def extend_then_read(session):
         if next(remaining, None) is not None:
             extend_pcr(tpm.tcti, 10, bytes(32))
-        return values
+        return read(session)
 
-    monkeypatch.setattr(quoting._Session, "read_pcrs", read_then_extend)
+    monkeypatch.setattr(quoting._Session, "read_pcrs", extend_then_read)
+
+
+def test_values_kept_from_the_last_quote_never_hide_a_change(tpm, identity):
+    with closing(TpmQuoter(tpm.tcti, identity.ak_handle)) as quoter:
+        quoter.quote(NONCE)
+        extend_pcr(tpm.tcti, 7, bytes(32))
+        verified = verify_tpm_quote(**arguments_of(quoter.quote(NONCE)))
+    assert verified.pcrs["sha256"][7] == sha256(bytes(64))
 
 
 def test_a_pcr_that_moves_is_read_again(tpm, identity, monkeypatch):
