@@ -1,8 +1,8 @@
 """What the relay adds to a request and to a streamed chunk: `python -m tests.relay.benchmark`.
 
-Client, broker and upstream are three processes, with kept-alive TLS on loopback. Both budgets are
-set, and the audit log is on disk. Each round times the same calls direct and relayed. An optional
-argument is the number of rounds. Exits 1 if a target is missed.
+Client, broker and upstream are three processes, with TLS on loopback, which the client keeps alive.
+Both budgets are set, and the audit log is on disk. Each round times the same calls direct and
+relayed. An optional argument is the number of rounds. Exits 1 if a target is missed.
 """
 
 import asyncio
@@ -87,8 +87,8 @@ class Client(http.client.HTTPConnection):
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.auto_open, self._key = False, key  # a closed connection is an error
 
-    def post(self, target):
-        self.request("POST", target, BODY, {"Authorization": f"Bearer {self._key}"})
+    def post(self, target, body=BODY):
+        self.request("POST", target, body, {"Authorization": f"Bearer {self._key}"})
         response = self.getresponse()
         assert response.status == 200, response.read()
         return response
@@ -141,6 +141,23 @@ def compare(kind, direct, relayed, cpu, rounds):
     return added
 
 
+def cost_of_a_body(relayed, cpu, rounds):
+    """A call with a body gives up its upstream connection. One with none, in turn, keeps it."""
+    times, spent = {BODY: [], b"": []}, {BODY: [], b"": []}
+    for _ in range(rounds):
+        for body in times:
+            before, taken = cpu(), []
+            for _ in range(CALLS // 5):
+                began = time.monotonic()
+                assert relayed.post("/v1/chat", body).read() == BODY
+                taken.append(time.monotonic() - began)
+                time.sleep(GAP)
+            times[body].append(median(taken))
+            spent[body].append(cpu() - before)
+    latency, work = (paired_ratio(each[BODY], each[b""]) for each in (times, spent))
+    print(f"a body    {latency.median:.2f}x the time of none, {work.median:.2f}x the broker's CPU")
+
+
 def main(rounds="15"):
     with tempfile.TemporaryDirectory() as top, forked(be_upstream) as upstream:
         folder, upstream_port = Path(top), upstream.recv()
@@ -162,6 +179,7 @@ def main(rounds="15"):
             ):
                 kinds = Client.requests, Client.spaced, Client.chunks
                 worst = max(compare(kind, direct, relayed, cpu, int(rounds)) for kind in kinds)
+                cost_of_a_body(relayed, cpu, 5 * int(rounds))
     print(f"Adds under {TARGET_MS:g} ms to each: {'yes' if worst < TARGET_MS else 'NO'}")
     return int(worst >= TARGET_MS)
 
