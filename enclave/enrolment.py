@@ -1,22 +1,39 @@
 """Joins this host to a broker: proves that an attestation key lives in a genuine TPM."""
 
 import asyncio
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from attest.broker.joining import Enrolled, JoinToken, enrol
-from attest.errors import BadInput
+from attest.errors import BadInput, Refused
 from attest.files import locked_folder
 from attest.net.proxy import Proxy
+from attest.tpm import TpmPublic
 from enclave.home import make_private
 from enclave.host import Enrolment, HostRecord
-from enclave.tpm import HARDWARE_TCTI
-from enclave.tpm.enrolment import activate, endorsement
+from enclave.tpm import HARDWARE_TCTI, as_tcti
+from enclave.tpm.enrolment import Endorsement, activate, endorsement, other_endorsement
 from sim.sgx.platform import Platform
 from sim.tpm.software import SoftwareTpm
 from sim.tpm.vendor import TpmFactory
+
+_ABOUT_THE_CERTIFICATE = (
+    *("untrusted-ek", "ek-signature", "ek-expired", "weak-hash"),
+    *("malformed-certificate", "not-endorsement-key"),
+)
+
+
+class Joined(NamedTuple):
+    """How an enrolment ended."""
+
+    host: str
+    pending: bool  # until the owner approves it
+    ek: str  # what the owner approves: the SHA-256 of the endorsement key's DER public key
+    uncertified: str  # why no certificate vouches for that key; empty if one does
 
 
 async def enrol_host(
@@ -28,7 +45,7 @@ async def enrol_host(
     tcti: str | None = None,
     ppid: str | None = None,
     proxy: Proxy | None = None,
-) -> Enrolled:
+) -> Joined:
     """Without `tcti`, use the machine's TPM or, for a simulated broker, make a software one."""
     enrolment = Enrolment(home, token.identity)
     platform = _platform(token)
@@ -40,24 +57,55 @@ async def enrol_host(
             software = SoftwareTpm(enrolment.tpm_state, persist=True)
             address = (await stack.enter_async_context(software)).tcti
         else:
-            address = tcti = tcti or HARDWARE_TCTI
+            address = tcti = as_tcti(tcti) if tcti else HARDWARE_TCTI
 
-        keys = await asyncio.to_thread(endorsement, address)
-        enrolled = await enrol(
-            url,
-            token,
-            ek_public=keys.ek_public,
-            ek_certificate=keys.ek_certificate,
-            ek_chain=keys.ek_chain,
-            ak_public=keys.ak_public,
-            ppid=Platform.from_json(platform).ppid if platform else ppid,
-            name=name,
-            activate=partial(activate, address, keys),
-            proxy=proxy,
-        )
+        async def apply(keys: Endorsement) -> Enrolled:
+            return await enrol(
+                url,
+                token,
+                ek_public=keys.ek_public,
+                ek_certificate=keys.ek_certificate,
+                ek_chain=keys.ek_chain,
+                ak_public=keys.ak_public,
+                ppid=Platform.from_json(platform).ppid if platform else ppid,
+                name=name,
+                activate=partial(activate, address, keys),
+                proxy=proxy,
+            )
+
+        enrolled, keys, uncertified = await _with_best_ek(address, apply)
     record = HostRecord(name=enrolled.host, platform=platform, ak_handle=keys.ak_handle, tcti=tcti)
     enrolment.save(record)
-    return enrolled
+    ek = hashlib.sha256(TpmPublic.parse(keys.ek_public).spki).hexdigest()
+    return Joined(enrolled.host, enrolled.pending, ek, uncertified)
+
+
+async def _with_best_ek(
+    tcti: str, apply: Callable[[Endorsement], Awaitable[Enrolled]]
+) -> tuple[Enrolled, Endorsement, str]:
+    """Offer each certificate in turn. If the broker takes none, ask for the owner's approval."""
+    tried: list[Endorsement] = []
+    causes: list[str] = []
+    keys: Endorsement | None = await asyncio.to_thread(endorsement, tcti)
+    while keys:
+        tried.append(keys)
+        if keys.ek_certificate:
+            try:
+                return await apply(keys), keys, ""
+            except Refused as refusal:
+                if refusal.code not in _ABOUT_THE_CERTIFICATE:
+                    raise
+                causes.append(refusal.cause)
+        keys = await asyncio.to_thread(other_endorsement, tcti, tried)
+    why = " ".join(dict.fromkeys(causes)) or "Its TPM has no valid certificate."
+    *others, last = (each._replace(ek_certificate=None, ek_chain=[]) for each in tried)
+    for keys in others:
+        try:
+            return await apply(keys), keys, why
+        except Refused as refusal:
+            if refusal.code != "host-name-taken":  # it may have enrolled before, by a later EK
+                raise
+    return await apply(last), last, why
 
 
 @contextmanager

@@ -22,6 +22,10 @@ MAX_REPLY_BYTES = 64 * 1024 * 1024
 _TIMEOUT = 120.0
 
 
+class Unreachable(Unavailable):
+    """The broker gave no answer at all."""
+
+
 def base_url(url: str) -> str:
     """`https://HOST[:PORT]`, from that or from `HOST[:PORT]`."""
     try:
@@ -75,10 +79,10 @@ async def fetch(
         ) from None
     except (aiohttp.ClientError, OSError, ValueError) as error:
         if trouble := client_trouble(proxy, error):
-            raise Unavailable(
+            raise Unreachable(
                 f"Cannot reach the broker at {url}: {trouble}.", PROXY_REMEDY
             ) from None
-        raise Unavailable(
+        raise Unreachable(
             f"Cannot reach the broker at {url}: {client_failure(error)}.",
             "Check that `enclave broker serve` is listening there.",
         ) from None

@@ -55,9 +55,9 @@ class Registrar:
         ek_public, ak_public = self._vet(db, application)
         ek, ak, name = digest(ek_public.spki), digest(ak_public.spki), application.name
         known = find_hosts(db, name=name)
-        approved = application.ek_certificate is not None or any(
-            host.approved and host.ppid == application.ppid for host in known
-        )
+        was_approved = any(host.approved and host.ppid == application.ppid for host in known)
+        is_certified = application.ek_certificate is not None
+        approved = was_approved or (is_certified and not self._claims_a_grant(db, application))
         token = digest(application.token)
         db.run("UPDATE join_tokens SET uses = uses - 1 WHERE digest = ?", token)
         db.run("DELETE FROM hosts WHERE name = ?", name)
@@ -68,6 +68,17 @@ class Registrar:
             db, f"host:{name}", "enrol", details | {"approved": approved, "token": token[:16]}
         )
         return Enrolled(name, pending=not approved)
+
+    def _claims_a_grant(self, db: Queries, application: Application) -> bool:
+        """Whether the host has itself chosen a name to which the policy gives something."""
+        if self._core.identity.simulated:
+            return False
+        grants = self._core.settings(db).policy.grants
+        return any(application.name in (grant.hosts or ()) for grant in grants) and not db.one(
+            "SELECT 1 FROM join_tokens WHERE digest = ? AND host = ?",
+            digest(application.token),
+            application.name,
+        )
 
     def _vet(self, db: Queries, application: Application) -> tuple[TpmPublic, TpmPublic]:
         self._require_token(db, application)
@@ -85,7 +96,7 @@ class Registrar:
                 )
         except BadInput as problem:
             raise Refused("malformed-tpm-evidence", problem.cause, problem.remedy) from None
-        _require_own_name(db, application.name, digest(ek.spki), digest(ak.spki))
+        _require_own_name(db, application, digest(ek.spki), digest(ak.spki))
         require_unrevoked(db, "platform", application.ppid)
         return ek, ak
 
@@ -107,12 +118,15 @@ class Registrar:
             )
 
 
-def _require_own_name(db: Queries, name: str, ek: str, ak: str) -> None:
+def _require_own_name(db: Queries, application: Application, ek: str, ak: str) -> None:
     """One TPM has one name, so that neither a grant nor a revocation can be slipped by renaming."""
+    name = application.name
     require_unrevoked(db, "host", name)
     for host in [*find_hosts(db, ek=ek), *find_hosts(db, ak=ak), *find_hosts(db, name=name)]:
         require_unrevoked(db, "host", host.name)
-        if (host.name, host.ek) != (name, ek):
+        # A TPM may come back with another of its EKs. Only a genuine one proves that it has the AK.
+        is_same = host.ek == ek or (host.ak == ak and application.ek_certificate is not None)
+        if host.name != name or not is_same:
             clash = "Another TPM" if host.name == name else "This TPM"
             raise Refused(
                 "host-name-taken",

@@ -119,7 +119,7 @@ class Activation(msgspec.Struct):
 
 class Enrolled(msgspec.Struct, frozen=True):
     host: str
-    pending: bool  # until the owner approves a TPM that has no certificate
+    pending: bool  # until the owner approves it
 
 
 def decode(body: bytes | str, shape: type[T], what: str = "The request") -> T:

@@ -6,11 +6,12 @@ import socket
 import time
 from pathlib import Path
 
-from attest.broker.joining import Enrolled, JoinToken
+from attest.broker.client import Unreachable
+from attest.broker.joining import JoinToken
 from attest.errors import Unavailable
 from enclave.cli.options import add_proxy_options, chosen_proxy
 from enclave.cli.output import say, show, show_json
-from enclave.enrolment import adopt_platform, enrol_host, taking_turns
+from enclave.enrolment import Joined, adopt_platform, enrol_host, taking_turns
 from enclave.home import state_folder
 from enclave.run.addresses import parse_broker_url, patience_for
 
@@ -23,7 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ppid", metavar="HEX", help="the SGX platform to pair the TPM with")
     tpm = parser.add_mutually_exclusive_group()
     tpm.add_argument(
-        "--tcti", help="the TPM: by default /dev/tpmrm0, or for a simulated broker a new swtpm"
+        "--tcti",
+        help="the TPM, as a device or a TCTI: by default /dev/tpmrm0, "
+        "or for a simulated broker a new swtpm",
     )
     tpm.add_argument(
         "--no-tpm", action="store_true", help="take a simulated broker's SGX platform alone"
@@ -50,22 +53,26 @@ def run(arguments: argparse.Namespace) -> int:
 def _enrol(arguments: argparse.Namespace, token: JoinToken) -> int:
     if arguments.no_tpm:
         adopt_platform(state_folder(), token)
-        host, pending = None, False
+        fields: dict[str, object] = {"host": None, "pending": False}
         text = "This host now has a simulated SGX platform, for bundles with tpm = false."
     else:
-        enrolled = _at_any_broker(arguments, token)
-        host, pending = enrolled.host, enrolled.pending
-        text = f"Enrolled as {host}{' (SIMULATED)' if token.identity.simulated else ''}."
-        if pending:
-            text += " Its TPM has no valid certificate, so it waits for the owner's approval."
+        joined = _at_any_broker(arguments, token)
+        fields = {"host": joined.host, "pending": joined.pending, "ek": joined.ek}
+        text = f"Enrolled as {joined.host}{' (SIMULATED)' if token.identity.simulated else ''}."
+        if joined.pending:
+            why = joined.uncertified or "A grant names this host, and the join token does not."
+            text += (
+                f" {why} So it waits for the owner's approval, with "
+                f"`enclave broker hosts approve`. Its endorsement key is {joined.ek}."
+            )
     if arguments.json:
-        show_json({"ok": True, "host": host, "pending": pending})
+        show_json({"ok": True, **fields})
     else:
         show(text)
     return 0
 
 
-def _at_any_broker(arguments: argparse.Namespace, token: JoinToken) -> Enrolled:
+def _at_any_broker(arguments: argparse.Namespace, token: JoinToken) -> Joined:
     options = {name: getattr(arguments, name) for name in ("name", "tcti", "ppid")}
     options["proxy"] = chosen_proxy(arguments)
     patience = patience_for(parse_broker_url(url)[0] for url in arguments.broker)
@@ -76,7 +83,7 @@ def _at_any_broker(arguments: argparse.Namespace, token: JoinToken) -> Enrolled:
                 return asyncio.run(enrol_host(state_folder(), url, token, **options))
             except Unavailable as error:
                 outage = error
-        if not outage.cause.startswith("Cannot reach the broker") or time.monotonic() >= deadline:
+        if not isinstance(outage, Unreachable) or time.monotonic() >= deadline:
             raise outage
         if not has_said:  # a pod's network can come up after its init container starts
             say(f"enclave: cannot reach the broker yet; trying for {patience:.0f} s")

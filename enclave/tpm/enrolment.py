@@ -3,18 +3,20 @@
 Where keys and certificates are kept is fixed by the TCG EK Credential Profile.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from attest.errors import BadInput, Problem, Refused, Unavailable
 from attest.inputs import decode_certificates
+from attest.tpm import MAX_INTERMEDIATES
 from attest.tpm.certificate import Certificate
 from attest.tpm.public import CONFINED, Attribute, TpmPublic, spki_of
 from enclave.tpm.binding import describe, load_binding, unreachable
 
-__all__ = ["Endorsement", "activate", "endorsement"]
+__all__ = ["Endorsement", "activate", "endorsement", "other_endorsement"]
 
 # Elliptic curves come first: a chip can take a minute to derive an RSA key.
 _EK_KINDS = {
@@ -34,6 +36,8 @@ _EK_HANDLES = range(0x81010000, 0x81010100)
 _AK_HANDLES = range(0x81018000, 0x81020000)  # clear of the handles that other tools assume
 _AK_LABEL = b"enclave-runner"
 
+_Ek = tuple[Any, bytes, Certificate | None]  # the loaded key, its TPM2B_PUBLIC and its certificate
+
 
 class Endorsement(NamedTuple):
     ek_public: bytes  # TPM2B_PUBLIC
@@ -47,11 +51,23 @@ def endorsement(tcti: str) -> Endorsement:
     """Find the EK, and find or make our attestation key. It takes one persistent handle."""
     with _connect(tcti) as tpm:
         with tpm.transient():
-            _, ek_public, certificate = tpm.find_ek()
-        ak_handle, ak_public = tpm.persist_ak()
-        # Nobody renews an EK certificate. Without one, the owner can still approve the host.
-        der = certificate.der if certificate and datetime.now(UTC) < certificate.not_after else None
-        return Endorsement(ek_public, der, tpm.read_chain(), ak_public, ak_handle)
+            _, ek_public, certificate = tpm.find_certified_ek() or tpm.find_uncertified_ek()
+        return _endorse(tpm, ek_public, certificate)
+
+
+def other_endorsement(tcti: str, tried: Collection[Endorsement]) -> Endorsement | None:
+    """The next EK that has a certificate. Of a TPM's two, a broker may trust only one."""
+    with _connect(tcti) as tpm:
+        with tpm.transient():
+            found = tpm.find_certified_ek(besides=[_ek_spki(each.ek_public) for each in tried])
+        return _endorse(tpm, *found[1:]) if found else None
+
+
+def _endorse(tpm: "_Tpm", ek_public: bytes, certificate: Certificate | None) -> Endorsement:
+    ak_handle, ak_public = tpm.persist_ak()
+    # Nobody renews an EK certificate. Without one, the owner can still approve the host.
+    der = certificate.der if certificate and datetime.now(UTC) < certificate.not_after else None
+    return Endorsement(ek_public, der, tpm.read_chain(), ak_public, ak_handle)
 
 
 def activate(
@@ -59,7 +75,7 @@ def activate(
 ) -> bytes:
     """Recover the secret that `attest.tpm.make_credential` wrapped for this EK and AK."""
     with _connect(tcti) as tpm, tpm.transient():
-        return tpm.activate(endorsement.ak_handle, credential_blob, encrypted_secret)
+        return tpm.activate(endorsement, credential_blob, encrypted_secret)
 
 
 @contextmanager
@@ -102,27 +118,45 @@ class _Tpm:
         """Unloads the keys and sessions of a block. A TPM has room for as few as three."""
         return self._loaded
 
-    def find_ek(self) -> tuple[Any, bytes, Certificate | None]:
-        """The first EK that matches its certificate or, failing that, one without."""
-        kept = [self._open(handle) for handle in self._handles(_EK_HANDLES)]
-        kept = [(key, public) for key, public in kept if _ek_spki(public)]
+    def find_certified_ek(self, besides: Collection[bytes | None] = ()) -> _Ek | None:
+        """The first EK that matches its certificate, and whose key is none of `besides`."""
         for kind, certificate in self._ek_certificates():
             wanted = spki_of(certificate.key)
-            for key, public in kept:
-                if _ek_spki(public) == wanted:
-                    return key, public, certificate
-            key, public = self._derive_ek(kind)
-            if _ek_spki(public) == wanted:
-                return key, public, certificate
-            self._loaded.close()  # the certificate is stale, as after a change of seed
-        key, public = kept[0] if kept else self._derive_ek(_UNCERTIFIED_KIND)
+            if wanted not in besides and (found := self._load_ek(kind, wanted)):
+                return *found, certificate
+        return None
+
+    def find_uncertified_ek(self) -> _Ek:
+        """A persistent EK, or else the standard one."""
+        key, public = next(iter(self._persistent_eks()), None) or self._derive_ek(_UNCERTIFIED_KIND)
         return key, public, None
+
+    def _find_again(self, public: bytes) -> Any:
+        wanted = _ek_spki(public)
+        for kind, certificate in self._ek_certificates():
+            if spki_of(certificate.key) == wanted and (found := self._load_ek(kind, wanted)):
+                return found[0]
+        return self.find_uncertified_ek()[0]
+
+    def _load_ek(self, kind: str, wanted: bytes | None) -> tuple[Any, bytes] | None:
+        for key, public in self._persistent_eks():
+            if _ek_spki(public) == wanted:
+                return key, public
+        key, public = self._derive_ek(kind)
+        if _ek_spki(public) == wanted:
+            return key, public
+        self._loaded.close()  # the certificate is stale, as after a change of seed
+        return None
+
+    def _persistent_eks(self) -> list[tuple[Any, bytes]]:
+        kept = [self._open(handle) for handle in self._handles(_EK_HANDLES)]
+        return [(key, public) for key, public in kept if _ek_spki(public)]
 
     def read_chain(self) -> list[bytes]:
         """The certificates run on from one index to the next."""
         stored = b"".join(map(self._read_nv, self._handles(_CHAIN_INDICES)))
         with suppress(Problem):  # then the broker must know the intermediates itself
-            return decode_certificates(stored, "the EK's chain")
+            return decode_certificates(stored, "the EK's chain")[:MAX_INTERMEDIATES]
         return []
 
     def persist_ak(self) -> tuple[int, bytes]:
@@ -144,16 +178,16 @@ class _Tpm:
             self._esys.evict_control(tss.ESYS_TR.OWNER, key, free)
             return free, public
 
-    def activate(self, ak_handle: int, credential_blob: bytes, encrypted_secret: bytes) -> bytes:
+    def activate(self, keys: Endorsement, credential_blob: bytes, encrypted_secret: bytes) -> bytes:
         tss = self._tss
         try:
             blob, _ = tss.TPM2B_ID_OBJECT.unmarshal(credential_blob)
             secret, _ = tss.TPM2B_ENCRYPTED_SECRET.unmarshal(encrypted_secret)
         except tss.TSS2_Exception:
             raise BadInput("The broker's challenge is not a TPM credential.") from None
-        ak, _ = self._open(ak_handle)
-        ek, public, _ = self.find_ek()
-        session = self._authorise_ek(TpmPublic.parse(public))
+        ak, _ = self._open(keys.ak_handle)
+        ek = self._find_again(keys.ek_public)
+        session = self._authorise_ek(TpmPublic.parse(keys.ek_public))
         try:
             return bytes(self._esys.activate_credential(ak, ek, blob, secret, session2=session))
         except tss.TSS2_Exception as error:
@@ -192,7 +226,13 @@ class _Tpm:
 
     def _derive_ek(self, kind: str) -> tuple[Any, bytes]:
         utils = self._tss.utils
-        _, template = utils.create_ek_template(kind, utils.NVReadEK(self._esys))
+
+        def read(index: int) -> bytes:
+            if data := self._read_nv(index):
+                return data
+            raise utils.NoSuchIndex(index)
+
+        _, template = utils.create_ek_template(kind, read)
         return self._derive(template)
 
     def _derive(self, template: Any) -> tuple[Any, bytes]:
@@ -205,12 +245,22 @@ class _Tpm:
         return key, self._esys.read_public(key)[0].marshal()
 
     def _read_nv(self, index: int) -> bytes:
-        try:
-            return bytes(self._tss.utils.NVReadEK(self._esys)(index))
-        except self._tss.TSS2_Exception as error:
-            if error.error != self._tss.TPM2_RC.NV_UNINITIALIZED:
-                raise
+        """Nothing, if the index is absent, was never written, or is not ours to read."""
+        tss = self._tss
+        if not self._handles(range(index, index + 1)):
             return b""
+        public, _ = self._esys.nv_read_public(self._esys.tr_from_tpmpublic(index))
+        flags, known = int(public.nvPublic.attributes), tss.TPMA_NV
+        if not flags & known.WRITTEN or flags & known.READLOCKED:
+            return b""
+        read = partial(tss.utils.NVReadEK, self._esys)
+        if flags & known.OWNERREAD:  # first, as a wrong guess here never counts towards a lockout
+            try:
+                return bytes(read(tss.ESYS_TR.OWNER)(index))
+            except tss.TSS2_Exception:
+                if not flags & known.AUTHREAD:
+                    raise
+        return bytes(read()(index)) if flags & known.AUTHREAD else b""
 
     def _handles(self, span: range) -> list[int]:
         found: list[int] = []

@@ -24,8 +24,7 @@ def challenge(identity, ak_public=None):
     return make_credential(TpmPublic.parse(identity.ek_public), name, SECRET)
 
 
-def store(tpm, folder, index, data, size=None):
-    attributes = "ownerwrite|ownerread|authread|no_da"
+def store(tpm, folder, index, data, size=None, attributes="ownerwrite|ownerread|authread|no_da"):
     tool(tpm, "nvdefine", hex(index), "-s", size or len(data), "-a", attributes)
     if data:
         (folder / "nv").write_bytes(data)

@@ -51,7 +51,7 @@ class HostAdmin(AdminBase):
 
     @changes
     async def approve_host(self, name: str, ek: str) -> None:
-        """Vouch for a TPM that has no certificate. `ek` is what the owner has checked."""
+        """Vouch for the TPM of a pending host. `ek` is what the owner has checked."""
         ek = checked(DIGEST, ek, "ek")
 
         def approve(db: Queries) -> None:

@@ -35,13 +35,13 @@ def register(commands: Commands) -> None:
 
     hosts = group(commands, "hosts", "manage enrolled hosts and trusted TPM vendors")
     command(hosts, "list", "show the hosts that have enrolled", _list)
-    parser = command(hosts, "approve", "vouch for a TPM that has no certificate", _approve)
+    parser = command(hosts, "approve", "vouch for the TPM of a pending host", _approve)
     parser.add_argument("name", metavar="NAME")
     parser.add_argument(
         "--ek",
         required=True,
         metavar="HEX",
-        help="SHA-256 of the endorsement key's DER public key, from the cloud's own record",
+        help="SHA-256 of the EK's DER public key, from the cloud's record or the machine itself",
     )
     parser = command(hosts, "remove", "forget a host, and end its leases", _remove)
     parser.add_argument("name", metavar="NAME")
