@@ -12,6 +12,7 @@ from attest.broker import Broker, open_broker, serve
 from attest.errors import BadInput, Problem
 from attest.net.connect_to import ConnectTo
 from attest.policy.parse import read_grant
+from attest.secret_text import secret_from_saved
 from enclave.backends import Launch
 from enclave.bundle.build import Built, build
 from enclave.config import BundleConfig
@@ -142,7 +143,8 @@ async def _allow(
             "Give a value for just those, with secrets={NAME: VALUE}.",
         )
     for name, value in secrets.items():
-        await broker.set_secret(config.agent.name, name, os.fsencode(value))
+        saved = secret_from_saved(os.fsencode(value), f"The secret {name!r}")
+        await broker.set_secret(config.agent.name, name, saved)
     usual = {
         **config.grant_table(built.measurement),
         "tcb_grace": 0,  # so that a lowered rating refuses at once

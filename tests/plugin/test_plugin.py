@@ -21,7 +21,7 @@ from enclave import BadInput
 
 def test_no_fault_outlasts_its_run_even_inside_an_event_loop(enclave_sim):
     async def main():
-        return enclave_sim.run(secrets=SECRETS)
+        return enclave_sim.run(secrets={"model-key": "sk-test\\r\\n"})
     assert asyncio.run(main()).exit_code == 0
 
 def test_the_policy_decides(enclave_sim):
