@@ -53,15 +53,18 @@ def test_threads_each_get_their_own_quote(tpm, identity):
 
 
 def disturb(monkeypatch, tpm, times):
-    """Extend PCR 10 between quoting and reading, as the kernel's IMA does."""
-    read, remaining = quoting._Session.read_pcrs, iter(range(times))
+    """Extend PCR 10 on both sides of a quote, as the kernel's IMA may."""
+    quote, remaining = quoting._Session.quote, iter(range(times))
 
-    def extend_then_read(session):
-        if next(remaining, None) is not None:
-            extend_pcr(tpm.tcti, 10, bytes(32))
-        return read(session)
+    def disturbed(*request):
+        if next(remaining, None) is None:
+            return quote(*request)
+        extend_pcr(tpm.tcti, 10, bytes(32))
+        signed = quote(*request)
+        extend_pcr(tpm.tcti, 10, bytes(32))
+        return signed
 
-    monkeypatch.setattr(quoting._Session, "read_pcrs", extend_then_read)
+    monkeypatch.setattr(quoting._Session, "quote", disturbed)
 
 
 def test_values_kept_from_the_last_quote_never_hide_a_change(tpm, identity):
@@ -73,7 +76,7 @@ def test_values_kept_from_the_last_quote_never_hide_a_change(tpm, identity):
 
 
 def test_a_pcr_that_moves_is_read_again(tpm, identity, monkeypatch):
-    disturb(monkeypatch, tpm, times=2)
+    disturb(monkeypatch, tpm, times=1)
     verified = verify_tpm_quote(**arguments_of(quote_of(tpm, identity)))
     assert verified.pcrs["sha256"][10] == sha256(sha256(bytes(64)) + bytes(32))
 
