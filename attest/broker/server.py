@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from attest.broker.admin_routes import AdminRoutes
+from attest.broker.announcer import Announcer
 from attest.broker.client import base_url
 from attest.broker.http import Route, Router, log, log_crash
 from attest.broker.listener import Address, Certificates, Listener
@@ -110,6 +111,7 @@ async def serve(
             (broker.note_clock_step, _SETTINGS_EVERY),
             (broker.tidy, _TIDY_EVERY),
             (refresh, _REFRESH_EVERY),
+            (Announcer(core).announce, _REFRESH_EVERY),
             (renew_vault_token, _REFRESH_EVERY),
         ):
             stack.push_async_callback(_cancel, asyncio.create_task(_repeat(chore, period)))
