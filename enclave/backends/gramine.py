@@ -22,6 +22,7 @@ from enclave.limits.defaults import default_memory
 __all__ = ["launch_direct", "launch_sgx", "require_hardware"]
 
 _TOPOLOGY = "/sys/devices/system"  # Gramine reads the processors' layout as it starts
+_ENDING_SECONDS = 1.0  # more than in a rehearsal, so that a busy host does not end a run that fits
 
 
 def launch_direct(bundle: StagedBundle) -> Launch:
@@ -106,7 +107,12 @@ def _real_enclaves(config: BundleConfig, sgx: Sgx) -> Enclaves:
     most = sizing.most
     if not config.limits.memory:
         most = min(most, max(RESTING_ENCLAVES, default_memory() // sizing.size))
-    return Enclaves(size=sizing.size, most=most, spare_threads=HANDSHAKE_THREADS * most)
+    return Enclaves(
+        size=sizing.size,
+        most=most,
+        ending_seconds=_ENDING_SECONDS,
+        spare_threads=HANDSHAKE_THREADS * most,
+    )
 
 
 def _rehearsed_enclaves(config: BundleConfig, sgx: Sgx) -> Enclaves:

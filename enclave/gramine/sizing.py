@@ -25,7 +25,7 @@ _MIB, _GIB = 2**20, 2**30
 RESTING_ENCLAVES = 2  # the guest's supervisor, and the agent
 DEFAULT_SIZE = _GIB
 DEFAULT_TOTAL = 16 * _GIB  # of all a run's enclaves, where the manifest sets no `memory`
-USUAL_SIZE = 256 * _MIB  # not halved to make room for a child: `import openai` needs it
+USUAL_SIZE = 256 * _MIB  # not halved to make room for a child: NumPy needs it
 MIN_SIZE = 128 * _MIB  # Gramine, Python and the guest leave about half of this
 MAX_SIZE_WITHOUT_EDMM = 64 * _GIB
 MAX_SIZE = 1024 * _GIB
@@ -44,7 +44,7 @@ MAX_DEFAULT_THREADS = 512
 
 _STACK_BYTES = 4 * _MIB  # what a running thread takes from the enclave
 _SLOT_BYTES = 360 * 1024  # what Gramine sets aside for each slot: its stacks and saved state
-_LOADER_BYTES = _MIB  # Gramine's platform layer and the manifest
+_LOADER_BYTES = 4 * _MIB  # Gramine's platform layer and the manifest, rounded up
 
 # Libraries that would start a thread for each of the host's cores read these.
 _POOL_VARIABLES = (

@@ -139,18 +139,25 @@ class Jail:
 
     async def _sample_enclaves(self, allowed: Enclaves) -> None:
         """A process is seen long before SGX has filled its enclave."""
-        now: dict[str, int] = {}
         try:
-            while not self._by_enclaves:
+            while not (reached := await self._reached_by(allowed)):
                 await asyncio.sleep(SAMPLE_SECONDS)
-                before, now = now, await asyncio.to_thread(live_processes, self.root)
-                # Gramine reports a child's end before its process has gone, so look twice.
-                too_many = len(now.keys() & before.keys()) > allowed.most
-                crowded = allowed.threads and max(now.values(), default=0) > allowed.threads
-                if (too_many or crowded) and not self._limit:
-                    self._limit, self._by_enclaves = "memory" if too_many else "processes", True
+            if not self._limit:
+                self._limit, self._by_enclaves = reached, True
         finally:
             self.kill()
+
+    async def _reached_by(self, allowed: Enclaves) -> LimitName | None:
+        threads = await asyncio.to_thread(live_processes, self.root)
+        if allowed.threads and max(threads.values(), default=0) > allowed.threads:
+            return "processes"
+        if len(threads) <= allowed.most:
+            return None
+        # Gramine reports a child's end before its process has gone, and the next may have begun.
+        await asyncio.sleep(allowed.ending_seconds)
+        earlier = list(threads)[:-1]  # /proc lists them in the order of their ids
+        remaining = await asyncio.to_thread(live_processes, self.root)
+        return "memory" if len(remaining.keys() & earlier) >= allowed.most else None
 
     def _finish(self) -> None:
         if self._exit.done():

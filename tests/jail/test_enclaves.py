@@ -36,6 +36,18 @@ def test_an_enclave_that_has_ended_makes_room_for_the_next(runners):
     assert runners("unprivileged")(spec).exit.code == 0
 
 
+def test_an_enclave_that_is_just_ending_may_overlap_with_the_next(runners):
+    code = """
+        import time
+        for seconds in (0.15, 0.15, 0.5):
+            if os.fork() == 0:
+                time.sleep(seconds)
+                os._exit(0)
+        time.sleep(0.5)
+        """
+    assert runners("unprivileged")(python(code, enclaves=three(ending_seconds=0.4))).exit.code == 0
+
+
 def test_a_rehearsal_cannot_map_more_than_an_enclave_holds(runners):
     code = "import mmap; say([outcome(mmap.mmap, -1, size << 20) for size in (64, 128)])"
     spec = python(code, enclaves=three(address_space=120 * MIB))
