@@ -89,12 +89,12 @@ class Runner:
     async def __aenter__(self) -> Self:
         allow_more_open_files()
         remove_leftovers()
-        resources = AsyncExitStack()
-        if self._owner:
-            await resources.enter_async_context(self._owner)
-            self._brokers = [self._owner.address]
-        await resources.enter_async_context(self._registry)
-        self._resources = resources
+        async with AsyncExitStack() as resources:
+            await resources.enter_async_context(self._registry)
+            if self._owner:
+                await resources.enter_async_context(self._owner)
+                self._brokers = [self._owner.address]
+            self._resources = resources.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:

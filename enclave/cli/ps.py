@@ -3,7 +3,7 @@
 import argparse
 
 from enclave.cli.output import say, show, show_json, table
-from enclave.control.client import Answer, list_runs
+from enclave.control.client import Answer, list_runs, other_homes
 
 _HEADS = ("id", "agent", "state", "backend", "age", "pid", "connections", "egress", "network")
 
@@ -33,6 +33,8 @@ def conclude(arguments: argparse.Namespace, answer: Answer, text: str, ok: bool)
         show(text)
         for sentence in answer.silent:
             say(f"enclave: {sentence}")
+        if not answer.runs and (count := other_homes()):  # as after `sudo`, or beside a service
+            say(f"enclave: Runners with another ENCLAVE_HOME, which were not asked: {count}.")
     return 0 if ok else 1
 
 

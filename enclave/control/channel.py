@@ -4,13 +4,19 @@ Each `Runner` has an abstract unix socket. That is no file, so nothing outlasts 
 no jail can reach it, having a network namespace of its own. But it has no permissions either: any
 user can connect to one or take a name, so each end asks the kernel who the other is.
 
+A command in another network namespace cannot see the socket either. So that it does not report
+that there are no runs, each runner also locks one byte of ENCLAVE_HOME, at the number in its name.
+
 A connection carries one line of JSON each way.
 """
 
+import fcntl
 import os
 import socket
 import struct
+from collections.abc import Iterable
 from hashlib import sha256
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -19,8 +25,11 @@ __all__ = [
     "MAX_REPLY_BYTES",
     "MAX_REQUEST_BYTES",
     "PATIENCE_SECONDS",
+    "RUNNER_NUMBERS",
     "Peer",
     "RunInfo",
+    "has_other_runner",
+    "mark_presence",
     "name_prefix",
     "peer_of",
 ]
@@ -29,8 +38,11 @@ FORMAT = 1
 MAX_REQUEST_BYTES = 4096
 MAX_REPLY_BYTES = 64 * 2**20
 PATIENCE_SECONDS = 10.0
+RUNNER_NUMBERS = 2**62  # each runner takes one below this, at random
 
 _CREDENTIALS = struct.Struct("=iII")
+_LOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # not every build of Python names these
 
 
 class RunInfo(TypedDict):
@@ -60,3 +72,17 @@ def name_prefix(home: Path) -> str:
 def peer_of(connection: socket.socket) -> Peer:
     packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return Peer(*_CREDENTIALS.unpack(packed)[:2])
+
+
+def mark_presence(home: int, number: int) -> None:
+    """Show that runner `number` lives, until the descriptor `home` is closed."""
+    fcntl.fcntl(home, _F_OFD_SETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, number, 1, 0))
+
+
+def has_other_runner(home: int, known: Iterable[int]) -> bool:
+    """Whether any runner lives whose number is not among those `known`."""
+    edges = [-1, *sorted(number for number in known if number < RUNNER_NUMBERS), RUNNER_NUMBERS]
+    gaps = [(low + 1, high - low - 1) for low, high in pairwise(edges) if high - low > 1]
+    asked = (_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0) for start, length in gaps)
+    found = (_LOCK.unpack(fcntl.fcntl(home, _F_OFD_GETLK, question))[0] for question in asked)
+    return any(kind != fcntl.F_UNLCK for kind in found)

@@ -16,7 +16,7 @@ from enclave.control import channel
 from enclave.control.channel import FORMAT, RunInfo
 from enclave.home import state_folder
 
-__all__ = ["Answer", "kill", "kill_all", "list_runs", "withdraw"]
+__all__ = ["Answer", "kill", "kill_all", "list_runs", "other_homes", "withdraw"]
 
 ID_LENGTH = 12
 _BACKLOG_WAIT = struct.pack("2l", 0, 200_000)  # for room in a queue that a stranger may be filling
@@ -83,7 +83,8 @@ def _ask(home: Path | None, **request: str | None) -> Answer:
     silent: list[str] = []
     with ExitStack() as held:
         waiting = held.enter_context(selectors.DefaultSelector())
-        for name in _names(home):
+        names = _names(home)
+        for name in names:
             connection = held.enter_context(socket.socket(socket.AF_UNIX))
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _BACKLOG_WAIT)
             try:
@@ -96,14 +97,43 @@ def _ask(home: Path | None, **request: str | None) -> Answer:
             except ConnectionError:
                 pass  # it has just exited
         replies = _collect(waiting, home, silent)
+    if _has_unseen_runner(home, names):
+        silent.append(
+            "A runner with this ENCLAVE_HOME is out of this command's reach, as in another "
+            "container or network namespace. Give the command there."
+        )
     runs = sorted((run for each in replies for run in each["runs"]), key=lambda r: -r["seconds"])
     return Answer(runs, sum(each["closed"] for each in replies), silent)
 
 
+def other_homes(home: Path | None = None) -> int:
+    """How many runners in sight keep their state elsewhere, and so are never asked."""
+    ours = channel.name_prefix(home or state_folder())
+    return sum(not name.startswith(ours) for name in _listed("enclave-runner/[0-9a-f]{32}/"))
+
+
 def _names(home: Path) -> list[str]:
+    return _listed(channel.name_prefix(home))
+
+
+def _listed(prefix: str) -> list[str]:
     listed = Path("/proc/net/unix").read_bytes().decode("latin-1")
-    pattern = rf" @({channel.name_prefix(home)}[0-9a-f]{{16}})$"
-    return sorted(set(re.findall(pattern, listed, re.MULTILINE)))
+    return sorted(set(re.findall(rf" @({prefix}[0-9a-f]{{16}})$", listed, re.MULTILINE)))
+
+
+def _has_unseen_runner(home: Path, names: list[str]) -> bool:
+    try:
+        folder = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
+    except FileNotFoundError:
+        return False
+
+    def besides(seen: list[str]) -> bool:
+        return channel.has_other_runner(folder, (int(name[-16:], 16) for name in seen))
+
+    try:
+        return besides(names) and besides(_names(home))  # else it has only just started
+    finally:
+        os.close(folder)
 
 
 def _is_ours(uid: int, home: Path) -> bool:

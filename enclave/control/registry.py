@@ -9,13 +9,14 @@ import os
 import socket
 import weakref
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from enclave.bundle.stage import StagedBundle
-from enclave.control.channel import name_prefix, peer_of
+from enclave.control.channel import RUNNER_NUMBERS, mark_presence, name_prefix, peer_of
 from enclave.control.starting import Killed, StartingRun
+from enclave.home import make_private
 from enclave.run.report import Ending
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ __all__ = ["Registry"]
 MONITOR_SECONDS = 2.0
 _ACCEPT_RETRY_SECONDS = 0.1
 
-_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_presences: weakref.WeakSet[ExitStack] = weakref.WeakSet()
 
 
 class Registry:
@@ -38,10 +39,17 @@ class Registry:
         self._monitor: Monitor | None = None
 
     async def __aenter__(self) -> Self:
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        _listeners.add(self._listener)
-        self._listener.bind(f"\0{name_prefix(self._home)}{os.urandom(8).hex()}")
-        self._listener.listen(socket.SOMAXCONN)
+        number = int.from_bytes(os.urandom(8)) % RUNNER_NUMBERS
+        with ExitStack() as held:
+            self._listener = held.enter_context(socket.socket(socket.AF_UNIX))
+            self._listener.setblocking(False)
+            self._listener.bind(f"\0{name_prefix(self._home)}{number:016x}")
+            self._listener.listen(socket.SOMAXCONN)
+            home = os.open(make_private(self._home), os.O_RDONLY | os.O_DIRECTORY)
+            held.callback(os.close, home)
+            mark_presence(home, number)
+            self._presence = held.pop_all()
+        _presences.add(self._presence)
         self._accepting = asyncio.create_task(self._accept())
         return self
 
@@ -51,7 +59,7 @@ class Registry:
             # Not cancelled: whoever killed the last run is still owed the answer.
             await asyncio.gather(self._accepting, *self._tasks, return_exceptions=True)
         finally:
-            self._listener.close()
+            self._presence.close()
 
     def runs(self) -> list["LiveRun | StartingRun"]:
         """Those that have not ended, oldest first."""
@@ -121,10 +129,10 @@ class Registry:
         task.add_done_callback(self._tasks.discard)
 
 
-def _close_listeners() -> None:
-    """A fork of the runner must not keep its name alive."""
-    for listener in list(_listeners):
-        listener.close()
+def _close_presences() -> None:
+    """A fork of the runner must not keep its name or its lock alive."""
+    for presence in list(_presences):
+        presence.close()
 
 
-os.register_at_fork(after_in_child=_close_listeners)
+os.register_at_fork(after_in_child=_close_presences)

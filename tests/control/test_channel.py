@@ -15,7 +15,7 @@ from enclave.config import NetworkRule
 from enclave.control import channel, client, live
 from enclave.control.registry import Registry
 from tests.jail.harness import NOBODY
-from tests.support import REPOSITORY
+from tests.support import ENCLAVE, REPOSITORY, enclave
 
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="needs root, to be a second user")
 LIST = b'{"format": 1, "do": "list", "id": null}\n'
@@ -106,10 +106,10 @@ async def test_junk_is_turned_away_with_a_reason(tmp_path):
 
 def test_kill_9_leaves_no_socket_and_no_file_even_if_the_runner_has_forked(tmp_path):
     code = """if True:
-        import asyncio, os, sys
+        import asyncio, os, pathlib, sys
         from enclave.control.registry import Registry
         async def main():
-            async with Registry(sys.argv[1]):
+            async with Registry(pathlib.Path(sys.argv[1])):
                 if os.fork() == 0:
                     print(flush=True)
                     os._exit(len(sys.stdin.read()))
@@ -125,6 +125,7 @@ def test_kill_9_leaves_no_socket_and_no_file_even_if_the_runner_has_forked(tmp_p
         runner.kill()
         runner.wait()
         assert (len(names), client._names(tmp_path), os.listdir(tmp_path)) == (1, [], [])
+        assert client.list_runs(tmp_path).silent == []
 
 
 @pytest.mark.parametrize("host", ["api.example.com", "*.example.com", "192.0.2.7", "2001:db8::7"])
@@ -140,3 +141,24 @@ async def test_a_runner_that_hangs_up_is_not_taken_for_one_with_no_runs(tmp_path
             await asyncio.to_thread(call.recv, 999)
         [sentence] = (await asking).silent
     assert sentence.startswith(f"The runner {os.getpid()} does not answer.")
+
+
+@needs_root
+async def test_a_runner_in_another_network_namespace_is_not_taken_for_none(tmp_path):
+    def kill_all_from_elsewhere():
+        words = ["unshare", "--net", *ENCLAVE, "kill", "--all"]
+        env = {**os.environ, "ENCLAVE_HOME": str(tmp_path)}
+        done = subprocess.run(words, env=env, capture_output=True, text=True)
+        return done.returncode, "out of this command's reach" in done.stderr
+
+    async with Registry(tmp_path), Registry(tmp_path):
+        assert kill_all_from_elsewhere() == (1, True)
+        assert await asyncio.to_thread(client.kill_all, tmp_path) == ([], 0, [])
+    assert kill_all_from_elsewhere() == (0, False)
+
+
+async def test_a_kill_that_finds_nothing_says_that_other_homes_have_runners(tmp_path):
+    async with Registry(tmp_path / "service"):
+        done = enclave("kill", "--all", env={"ENCLAVE_HOME": tmp_path / "own"})
+    assert (done.returncode, done.stdout) == (0, "No run was killed.\n")
+    assert "Runners with another ENCLAVE_HOME, which were not asked" in done.stderr
