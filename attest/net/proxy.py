@@ -40,7 +40,7 @@ class Proxy(msgspec.Struct, frozen=True):
         if not url:
             return None
         lists = [exceptions] if isinstance(exceptions, str) else exceptions
-        listed = ",".join(lists) or os.environ.get(EXCEPTIONS_VARIABLE, "")
+        listed = ",".join(lists) if lists else os.environ.get(EXCEPTIONS_VARIABLE, "")
         return cls(*_read_url(url), _read_exceptions(listed))
 
     def as_typed(self) -> tuple[str, str]:

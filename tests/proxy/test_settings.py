@@ -79,6 +79,7 @@ def test_the_environment_is_the_default(monkeypatch):
         monkeypatch.setenv(name, value)
     assert Proxy.choose() == proxy
     assert Proxy.choose("") is None
+    assert Proxy.choose(None, [""]).carries("corp.example")
 
 
 def test_one_private_answer_is_enough():
