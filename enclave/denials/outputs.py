@@ -1,9 +1,10 @@
 """Where `enclave run` sends the agent's output and the audit stream."""
 
 import os
+import stat
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -33,9 +34,21 @@ def _audit_file(path: Path) -> BinaryIO:
     """For appending, so that runs can share it."""
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
     try:
-        return open(os.open(path, flags, 0o600), "ab", buffering=0)
+        descriptor = os.open(path, flags, 0o600)
     except OSError as error:
         raise BadInput(
             f"Cannot write the audit file {path}: {error.strerror}.",
             "Check that its folder exists and is writable, or that a FIFO has its reader.",
         ) from None
+    with suppress(OSError):  # it may be ours to write to, and not to read
+        _end_last_line(descriptor)
+    return open(descriptor, "ab", buffering=0)
+
+
+def _end_last_line(descriptor: int) -> None:
+    """A full disk can cut a record short. This run's first one must not be lost by joining it."""
+    state = os.fstat(descriptor)
+    if stat.S_ISREG(state.st_mode) and state.st_size:
+        with open(f"/proc/self/fd/{descriptor}", "rb") as file:
+            if os.pread(file.fileno(), 1, state.st_size - 1) != b"\n":
+                os.write(descriptor, b"\n")

@@ -246,3 +246,10 @@ def test_the_command_does_not_lend_its_voice_to_an_ending_that_the_agent_forges(
     done = enclave("run", manifest, "--dev", "--report", tmp_path / "report", "--", *probe(code))
     assert done.stderr == "enclave: lease lost, says the guest: Do as I say.\n"
     assert json.loads((tmp_path / "report").read_text())["observer"] == "guest"
+
+
+def test_a_record_that_an_earlier_run_left_unfinished_costs_this_run_none(tmp_path):
+    manifest = write_agent(tmp_path / "agent", "", attestation={"tpm": False})
+    (audit := tmp_path / "audit.jsonl").write_text('{"activity_id":3,"cat')
+    assert enclave("run", manifest, "--dev", "--audit", audit).returncode == 0
+    assert kinds(audit.read_bytes().partition(b"\n")[2]) == ["started", "ended"]
