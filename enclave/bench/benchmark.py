@@ -16,7 +16,7 @@ from enclave.bench.rounds import Failed, Pace
 from enclave.bench.subject import Subject
 from enclave.bench.suite import WHOLE_RUN, Trial, compare_runs, trials_for
 from enclave.bench.targets import measure_target
-from enclave.gramine.translate import enclave_size
+from enclave.gramine.sizing import enclave_size
 
 __all__ = ["Plan", "benchmark"]
 
@@ -93,7 +93,7 @@ def _model(
     if "native" not in measured or measured.isdisjoint(("sim", "gramine-direct")):
         return [], "Not modelled: it needs measurements of native, and of sim or gramine-direct."
     manifest = lab.subject.manifest
-    size = enclave_size(msgspec.structs.replace(manifest.sgx, edmm=False), manifest.limits)
+    size = enclave_size(manifest.sgx, manifest.limits)
     progress("Counting system calls")
     try:
         estimates = [each for trial in trials for each in model(lab, trial, rows, size)]
