@@ -117,7 +117,8 @@ class Runner:
         """Attest the bundle, run its agent to the end, and report.
 
         Once an enclave is launched every outcome is a `Result`, a refusal included; what keeps
-        one from launching raises a `Problem`. Cancelling kills the agent at once.
+        one from launching raises a `Problem`. Cancelling kills the agent at once. `starting`
+        is the run's entry from `Runner.starting`, if the caller had to build the bundle first.
         """
         request = Request(**options)
 
@@ -161,10 +162,7 @@ class Runner:
                 )
             if instance.porter:
                 return await self._owner.serve_sealed(instance, instance.porter, request)
-            async with self._owner.job(
-                instance.measurement, instance.config, request.secrets
-            ) as job:
-                return await instance.serve(request, job)
+            return await self._owner.serve(instance, request)
         if request.secrets:
             raise BadInput(
                 "Secrets come from the broker, never from the host.",

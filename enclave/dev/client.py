@@ -5,8 +5,8 @@ That keeps a web server's imports out of the runner, and lets them overlap the g
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from enclave.run.report import Result
     from enclave.run.request import Request
     from enclave.sealed.porter import Porter
+
+_BROKERS_VERDICTS = ("refused", "lease-lost")
 
 
 class DevelopmentOwner:
@@ -63,19 +65,17 @@ class DevelopmentOwner:
             fields = {"broker": config.broker.fingerprint, "tpm": config.tpm}
             await self._ask(lambda connection: connection.send("prepare", **fields))
 
-    @asynccontextmanager
-    async def job(
-        self, measurement: str, config: BundleConfig, given: Mapping[str, bytes | str], **terms: Any
-    ) -> AsyncIterator[str]:
-        """Yield a new job's id. Its secrets are held, apart from other runs', during the block."""
+    async def serve(self, instance: "Instance", request: "Request", **terms: Any) -> "Result":
+        """Order the run as a job, whose secrets are held apart from other runs' until it ends."""
+        config = instance.config
         # The job is closed by a ticket of ours, since a cancelled run never learns its id.
         ticket = os.urandom(8).hex()
         fields = {
             "ticket": ticket,
             "broker": config.broker.fingerprint,
             "agent": config.agent.name,
-            "measurement": measurement,
-            "secrets": _values(config, given),
+            "measurement": instance.measurement,
+            "secrets": _values(config, request.secrets),
             **terms,
         }
 
@@ -84,10 +84,15 @@ class DevelopmentOwner:
             return connection.send("open-job", **fields)
 
         try:
-            yield (await self._ask(open_job))["job"]
+            result = await instance.serve(request, (await self._ask(open_job))["job"])
         finally:
             if connection := self._jobs.pop(ticket, None):
                 connection.send("close-job", ticket=ticket)
+        if connection and not connection.is_open and result.report.outcome in _BROKERS_VERDICTS:
+            remedy = "The development broker died during this run, and forgot it. Run it again."
+            report = msgspec.structs.replace(result.report, remedy=remedy)
+            return msgspec.structs.replace(result, report=report)
+        return result
 
     async def serve_sealed(
         self, instance: "Instance", porter: "Porter", request: "Request"
@@ -95,15 +100,12 @@ class DevelopmentOwner:
         """Order the run as its owner would, and keep its receipt for `enclave unseal --dev`."""
         from enclave.dev.sealing import keep_receipt, sealed_terms
 
-        config = instance.config
-        async with (
-            sealed_terms(self._home, config, porter, request.inputs) as terms,
-            self.job(instance.measurement, config, request.secrets, **terms) as job,
-        ):
-            result = await instance.serve(msgspec.structs.replace(request, receipt=True), job)
+        request = msgspec.structs.replace(request, receipt=True)
+        async with sealed_terms(self._home, instance.config, porter, request.inputs) as terms:
+            result = await self.serve(instance, request, **terms)
         if result.receipt and porter.outputs:
             try:
-                keep_receipt(self._home, job, result.receipt)
+                keep_receipt(self._home, str(result.report.job), result.receipt)
             except Problem as problem:
                 remedy = "`enclave unseal --dev --unverified` opens its output."
                 loss = Ending("incomplete", "no-receipt", problem.cause, remedy)

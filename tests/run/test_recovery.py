@@ -92,6 +92,7 @@ async def test_a_run_whose_broker_dies_does_not_pass_for_closed(runner, bundle):
     stop.set()
     report = (await running).report
     assert (report.outcome, report.exit_code, report.closed) == ("lease-lost", 126, False)
+    assert report.remedy.startswith("The development broker died during this run")
 
 
 async def test_a_broker_that_could_not_start_is_tried_again(runner, bundle):
