@@ -134,9 +134,10 @@ def _remove(name: str, parent: int) -> None:
     except OSError as error:
         if error.errno != errno.ENOTEMPTY:
             raise
-        os.chmod(name, 0o700, dir_fd=parent)
-        with _opened(name, parent) as folder:
-            _empty(folder)
+        with _opened(name, parent, _FOLDER | os.O_PATH) as handle:
+            os.chmod(f"/proc/self/fd/{handle}", 0o700)  # it may have been made read-only
+            with _opened(".", handle) as folder:
+                _empty(folder)
         os.rmdir(name, dir_fd=parent)
 
 
