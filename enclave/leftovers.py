@@ -41,7 +41,7 @@ def temporary_folder(
         import tempfile
 
         parent = Path(tempfile.gettempdir())
-    token = os.urandom(8).hex()
+    token = os.urandom(6).hex()
     folder = parent.resolve() / f"{prefix}{token}{suffix}"
     record = make_private(make_private(state_folder()) / "leftovers") / token
     facts = {"path": str(folder), "place": _place(folder.parent)}

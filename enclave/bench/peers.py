@@ -150,7 +150,8 @@ def _podman(program: Program, private: Path) -> Iterator[Launcher]:
     """With a store of its own, so that the user's containers and settings play no part."""
     words = [find("podman", "podman"), "--runtime", find("runc", "runc"), "--storage-driver=vfs"]
     words += ["--cgroup-manager=cgroupfs", "--events-backend=none"]
-    for flag in ("root", "runroot", "tmpdir", "network-config-dir"):
+    words.append(f"--runroot={private / 'run'}")  # podman refuses a path of over 50 characters
+    for flag in ("root", "tmpdir", "network-config-dir"):
         words.append(f"--{flag}={private / flag}")
     settings = private / "containers.conf"
     settings.write_text('[containers]\ndefault_ulimits = []\n[engine]\nlock_type = "file"\n')

@@ -78,7 +78,7 @@ def test_unseals_plaintext_goes_with_the_next_command(tmp_path, records):
     assert subprocess.run(words, cwd=tmp_path).returncode == -signal.SIGKILL
     [plain] = tmp_path.glob(".opened.*/claim.txt")
 
-    done = enclave("ps", cwd="/")
+    done = enclave("--version", cwd="/")
     assert (done.returncode, done.stderr) == (0, "")
     assert (plain.parent.exists(), os.listdir(records)) == (False, [])
 
@@ -180,7 +180,7 @@ def test_a_mount_is_not_entered_and_is_named(tmp_path, precious):
     (folder / "mounted").mkdir()
     script = 'mount --bind "$1" "$2"; shift 2; exec "$@"'
     words = ["unshare", "--mount", "sh", "-ec", script, "-", precious, folder / "mounted"]
-    done = subprocess.run([*words, *ENCLAVE, "ps"], capture_output=True, text=True)
+    done = subprocess.run([*words, *ENCLAVE, "--version"], capture_output=True, text=True)
     assert done.stderr == (
         f"enclave: warning: Cannot remove {folder}, which a killed command left: "
         "Device or resource busy.\n"
