@@ -30,12 +30,18 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 @contextmanager
 def temporary_folder(
-    prefix: str, parent: Path | None = None, *, suffix: str = "", durable: bool = False
+    prefix: str,
+    parent: Path | None = None,
+    *,
+    suffix: str = "",
+    durable: bool = False,
+    containers: bool = False,
 ) -> Iterator[Path]:
     """Yield a new, private folder in `parent`, by default the system's temporary one.
 
     It is removed when the block ends, unless the block has renamed it. With `durable` its record
-    outlasts a power cut too. Raises OSError if `parent` cannot take the folder.
+    outlasts a power cut too. With `containers`, the mounts in it go with it, and so do the control
+    groups whose names start with its own. Raises OSError if `parent` cannot take the folder.
     """
     if parent is None:
         import tempfile
@@ -44,7 +50,7 @@ def temporary_folder(
     token = os.urandom(6).hex()
     folder = parent.resolve() / f"{prefix}{token}{suffix}"
     record = make_private(make_private(state_folder()) / "leftovers") / token
-    facts = {"path": str(folder), "place": _place(folder.parent)}
+    facts = {"path": str(folder), "place": _place(folder.parent), "containers": containers}
     with ExitStack() as held:
         with _explained(record):
             descriptor = os.open(record, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -101,6 +107,8 @@ def _remove_if_ours(folder: Path, facts: dict[str, Any]) -> bool:
     try:
         with _opened(folder) as descriptor:
             if _identity(os.fstat(descriptor)) == facts.get("identity"):
+                if facts["containers"]:
+                    _remove_container_traces(folder)
                 _empty(descriptor)
             elif "identity" in facts or os.listdir(descriptor):
                 return True  # something else has taken its name
@@ -110,6 +118,21 @@ def _remove_if_ours(folder: Path, facts: dict[str, Any]) -> bool:
     except FileNotFoundError:
         return folder.parent.is_dir() and _place(folder.parent) == facts["place"]
     return True
+
+
+def _remove_container_traces(folder: Path) -> None:
+    """What a container runtime leaves when it is killed. Neither step deletes any data."""
+    import subprocess
+
+    table = Path("/proc/self/mounts").read_text(errors="replace")
+    for point in reversed([line.split()[1] for line in table.splitlines()]):
+        if Path(point).is_relative_to(folder):
+            with suppress(OSError):  # the folder is then reported as busy
+                subprocess.run(["umount", "--lazy", point], capture_output=True)
+    for group, _, _ in os.walk("/sys/fs/cgroup", topdown=False):
+        if f"/{folder.name}" in group:
+            with suppress(OSError):
+                os.rmdir(group)
 
 
 def _empty(folder: int) -> None:

@@ -157,10 +157,9 @@ class Lab:
 def open_lab(subject: Subject | None, sgx_broker: Path | None = None) -> Iterator[Lab]:
     """With no subject, the built-in agent."""
     with ExitStack() as held:
-        folder, private = (
-            held.enter_context(temporary_folder("enclave-bench-", parent))
-            for parent in (None, _IN_MEMORY)
-        )
+        folder = held.enter_context(temporary_folder("enclave-bench-"))
+        in_memory = temporary_folder("enclave-bench-", _IN_MEMORY, containers=True)
+        private = held.enter_context(in_memory)
         subject = subject or held.enter_context(built_in(folder / "agent"))
         yield Lab(subject, folder, private, held, sgx_broker)
 

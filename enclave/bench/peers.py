@@ -108,16 +108,16 @@ def _oci(
     program: Program, private: Path, runtime: str, options: Callable[[Job], list[str]]
 ) -> Iterator[Launcher]:
     words, env = [runtime, "--root", str(private / "state")], _tool_environment()
+    name = _name_for(private)
 
     def launch(job: Job) -> Command:
         (private / "config.json").write_text(json.dumps(_oci_config(program, job, name)))
         return Command([*words, *options(job), "run", "--bundle", private, name], env)
 
-    with _traceless(private) as name:
-        try:
-            yield launch
-        finally:
-            _tidy([*words, *options(Job()), "delete", "--force", name], env)
+    try:
+        yield launch
+    finally:
+        _tidy([*words, *options(Job()), "delete", "--force", name], env)
 
 
 def _runc(program: Program, private: Path) -> AbstractContextManager[Launcher]:
@@ -153,7 +153,7 @@ def _podman(program: Program, private: Path) -> Iterator[Launcher]:
     words.append(f"--runroot={private / 'run'}")  # podman refuses a path of over 50 characters
     for flag in ("root", "tmpdir", "network-config-dir"):
         words.append(f"--{flag}={private / flag}")
-    settings = private / "containers.conf"
+    settings, name = private / "containers.conf", _name_for(private)
     settings.write_text('[containers]\ndefault_ulimits = []\n[engine]\nlock_type = "file"\n')
     env = _tool_environment() | {"CONTAINERS_CONF": str(settings), "XDG_RUNTIME_DIR": str(private)}
 
@@ -163,18 +163,17 @@ def _podman(program: Program, private: Path) -> Iterator[Launcher]:
         run = ["run", *_engine_options(program, job), *own, "--rootfs", str(program.root)]
         return Command([*words, *run, *program.argv(job)], {**env, **program.secret_env})
 
-    with _traceless(private) as name:
-        try:
-            call(Command([*words, "ps"], env))  # rootless, this starts a process that stays
-            yield launch
-        finally:
-            _tidy([*words, "rm", "--all", "--force", "--time=0"], env)
-            _tidy([*words, "system", "migrate"], env)  # and this ends it
+    try:
+        call(Command([*words, "ps"], env))  # rootless, this starts a process that stays
+        yield launch
+    finally:
+        _tidy([*words, "rm", "--all", "--force", "--time=0"], env)
+        _tidy([*words, "system", "migrate"], env)  # and this ends it
 
 
 @contextmanager
 def _docker(program: Program, private: Path) -> Iterator[Launcher]:
-    docker, name = find("docker", "docker.io"), _unique_name()
+    docker, name = find("docker", "docker.io"), _name_for(private)
     env = {key: value for key, value in os.environ.items() if key.startswith("DOCKER_")}
     env |= _tool_environment()
     archive = program.root.with_name("image.tar")
@@ -193,25 +192,9 @@ def _docker(program: Program, private: Path) -> Iterator[Launcher]:
         _tidy([docker, "rmi", "--force", name], env)
 
 
-@contextmanager
-def _traceless(private: Path) -> Iterator[str]:
-    """Yield a name for control groups. Then remove what a runtime that was killed leaves."""
-    name = _unique_name()
-    try:
-        yield name
-    finally:
-        table = Path("/proc/self/mounts").read_text(errors="replace")
-        for point in reversed([line.split()[1] for line in table.splitlines()]):
-            if Path(point).is_relative_to(private):
-                _tidy(["umount", "--lazy", point], _tool_environment())
-        for folder, _, _ in os.walk("/sys/fs/cgroup", topdown=False):
-            if name in Path(folder).parts:
-                with suppress(OSError):
-                    os.rmdir(folder)
-
-
-def _unique_name() -> str:
-    return f"enclave-bench-{os.urandom(6).hex()}"
+def _name_for(private: Path) -> str:
+    """A control group of this name is removed with the benchmark's folder, even after a kill."""
+    return f"{private.parent.name}-{private.name}"
 
 
 def _tool_environment() -> dict[str, str]:

@@ -14,6 +14,7 @@ from attest.errors import Unavailable
 from enclave import leftovers
 from enclave.leftovers import remove_leftovers, temporary_folder
 from tests.agents import write_agent
+from tests.bench.support import traces
 from tests.jail.harness import NOBODY
 from tests.run.processes import alive, descendants
 from tests.support import ENCLAVE, REPOSITORY, enclave, eventually
@@ -104,18 +105,24 @@ def test_nothing_stays_of_a_run_that_is_killed_with_all_its_processes(tmp_path, 
 
 
 @pytest.mark.slow
-def test_the_benchmarks_secrets_go_with_the_next_command(tmp_path, records):
-    code = "import os, time; os.write(1, b'up'); time.sleep(200)"
+@pytest.mark.parametrize("on", ["native", "podman"])
+def test_the_benchmarks_secrets_go_with_the_next_command(tmp_path, records, on):
+    code = "import time\nopen('/out/begun', 'w').close()\ntime.sleep(200)"
     secrets = [{"name": "key", "file": "/run/secrets/key"}]
-    manifest = write_agent(tmp_path / "agent", code, secrets=secrets, attestation={"tpm": False})
+    files = [{"path": "/out", "from": "out", "mode": "write"}]
+    manifest = write_agent(tmp_path / "agent", code, secrets=secrets, files=files)
     (tmp_path / "key").write_text("sk-bench-0123456789")
-    words = [*ENCLAVE, "bench", manifest, "--secret", f"key={tmp_path}/key", "--on", "native"]
-    with subprocess.Popen(words, stderr=subprocess.DEVNULL) as bench:
+    (scratch := tmp_path / "scratch").mkdir()
+    words = [*ENCLAVE, "bench", manifest, "--secret", f"key={tmp_path}/key", "--on", on]
+    options = {"env": {**os.environ, "TMPDIR": str(scratch)}, "stdout": subprocess.PIPE}
+    with subprocess.Popen(words, text=True, **options) as bench:
         try:
-            eventually(lambda: any(b"agent.py" in w for w in descendants(bench.pid).values()), 200)
+            eventually(lambda: bench.poll() is not None or any(scratch.glob("*/*/0/begun")), 200)
         finally:
             children = descendants(bench.pid)
             bench.kill()
+        if "not measured" in (said := bench.stdout.read()):
+            pytest.skip(said)
     eventually(lambda: not alive(children))
     folders = recorded(records)
     [secret] = (file for folder in folders for file in folder.glob("secrets/key"))
@@ -123,6 +130,7 @@ def test_the_benchmarks_secrets_go_with_the_next_command(tmp_path, records):
 
     assert enclave("--version").stderr == ""
     assert [folder.exists() for folder in folders] == [False, False]
+    assert [trace for trace in traces() if secret.parts[3] in trace] == []
 
 
 def recorded(records):
