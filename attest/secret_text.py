@@ -36,8 +36,8 @@ def secret_from_saved(saved: bytes, what: str, *, raw: bool = False) -> bytes:
 def _without_additions(saved: bytes, what: str) -> bytes:
     text = _text(saved)
     if text is not None:
-        line = text.lstrip("\ufeff").rstrip("\r\n")
-        if "\n" not in line and "\r" not in line:
+        line, _, rest = text.lstrip("\ufeff").replace("\r", "\n").partition("\n")
+        if not rest.strip():
             return line.encode()
     if (text is not None and saved.startswith(_UTF16_MARKS)) or _UNMARKED_UTF16.fullmatch(saved):
         raise BadInput(

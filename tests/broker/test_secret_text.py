@@ -15,7 +15,7 @@ PEM = "-----BEGIN KEY-----\nAAAA\n-----END KEY-----\n"
 @pytest.mark.parametrize(
     "line", ["sk-123", " two words\t", "pässwörd", "x" * MAX_SECRET_BYTES], ids=len
 )
-@pytest.mark.parametrize("end", ["", "\n", "\r\n", "\r", "\n\n"])
+@pytest.mark.parametrize("end", ["", "\n", "\r\n", "\r", "\n \n"])
 def test_one_line_gives_the_same_value_however_it_was_saved(line, end):
     text = line + end
     for saved in (
