@@ -1,4 +1,4 @@
-"""What a receipt says. Where a field stands tells whose word it is."""
+"""What a receipt says. Fields are grouped by who vouches for them."""
 
 from datetime import datetime
 from typing import Annotated, Literal

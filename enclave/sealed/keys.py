@@ -9,7 +9,7 @@ from typing import Self
 import pyrage
 
 from attest.errors import BadInput
-from attest.files import read_limited, write_whole
+from attest.files import read_limited, sync_folder, write_whole
 from attest.inputs import decode_text
 from enclave.guest.sealed.archive import Label
 from enclave.guest.sealed.envelope import new_key
@@ -36,6 +36,7 @@ def create_key_file(path: Path) -> bool:
         return False
     finally:
         fresh.unlink()
+    sync_folder(path.parent)  # nothing else opens what is sealed from now on
     return True
 
 

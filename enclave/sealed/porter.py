@@ -135,7 +135,9 @@ class Porter:
                     if file.tell() + len(frame) > (allowed := room(file.tell())):
                         raise BadInput(
                             f"The output for {path} is larger than the {allowed:,} bytes allowed.",
-                            "Raise `disk` under [limits], or make room on the host.",
+                            "Raise `disk` under [limits]."
+                            if self._config.limits.disk
+                            else "Make room on the host.",
                         )
                     file.write(frame)
             with suppress(OSError):  # not every file system syncs folders

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from attest.broker.admin import Admin
-from attest.errors import BadInput
+from attest.errors import BadInput, Refused
 from enclave.cli.output import say
 
 
@@ -17,6 +17,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--output", action="append", metavar="PATH", help="a folder to seal for you at the end")
     about = "the input for PATH is that job's output: its only one, or the one at OUTPUT or PATH"
     add("--from-job", action="append", metavar="[PATH=]ID[:OUTPUT]", help=about)
+    add("--allow-failed", action="store_true", help="take the output of a job that failed")
     add("--key", type=Path, metavar="FILE", help="your age key, as for `enclave seal`")
 
 
@@ -46,8 +47,13 @@ async def sealed_terms(arguments: argparse.Namespace, admin: Admin) -> dict[str,
         origin = origin.at(output or (path if path in signed.outputs else None))
         inputs[path] = candidate.accept(origin)
         ending = f"{signed.ending} with status {signed.exit_status}"
-        unfinished = " Its files may be unfinished." if signed.failed else ""
-        say(f"enclave: {path} starts as {origin.path} of job {job}, which {ending}.{unfinished}")
+        if signed.failed and not arguments.allow_failed:
+            raise Refused(
+                "run-failed",
+                f"Job {job} failed, so its output may be unfinished: it {ending}.",
+                "Look at it with `enclave unseal`. To go on from it, add --allow-failed.",
+            )
+        say(f"enclave: {path} starts as {origin.path} of job {job}, which {ending}.")
     outputs = {posixpath.normpath(path): [key.recipient] for path in arguments.output or ()}
     return {"inputs": inputs, "outputs": outputs}
 
