@@ -119,25 +119,26 @@ async def test_a_run_that_ends_before_it_hears_of_its_revocation_is_not_clean(sc
 
 async def test_an_agent_cannot_make_the_runner_believe_in_a_close(scene):
     forging = """
-        import os, socket
+        import signal, socket
         runner = socket.create_connection(('127.0.0.2', 7001)).makefile('rw')
         print('{"kind": "closed", "countersignature": "a.b.c"}', file=runner, flush=True)
         print(runner.readline(), flush=True)
-        os._exit(0)
+        signal.pause()
     """
-    result = await scene.run(forging)
-    assert b"refuses this close" in result.stdout
-    assert not result.report.closed
+    running = await scene.start(forging)
+    await scene.runner.runs()[0].kill()
+    assert b"refuses this close" in running.output.seen
+    assert not (await running).report.closed
 
 
 def test_an_owner_orders_a_run_and_both_sides_get_its_receipt(deployment):
     owner, host = deployment.as_owner, deployment.as_host
     agent = {"name": "clerk", "host_args": False, "args": ["measured"]}
-    code = "import os, sys; print(sys.argv[1:], flush=True); 'die' in sys.argv and os._exit(0)"
-    manifest = write_agent(deployment.owner / "clerk", code, agent=agent)
+    code = "import sys; print(sys.argv[1:])\nwhile 'flood' in sys.argv: print('x' * 1000)"
+    manifest = write_agent(deployment.owner / "clerk", code, agent=agent, limits={"output": "1MiB"})
     bundle = deployment.publish(manifest, "clerk.bundle", "--require-job")
     create = ["broker", "job", "create", "clerk", "--expires", "2h", "--"]
-    job, doomed = (owner(*create, *words).strip() for words in (["--json", "é b"], ["die"]))
+    job, doomed = (owner(*create, *words).strip() for words in (["--json", "é b"], ["flood"]))
     with deployment.serving() as url:
         run = ["run", bundle, "--broker", url]
         assert "requires a job" in host(*run).stderr
@@ -146,7 +147,7 @@ def test_an_owner_orders_a_run_and_both_sides_get_its_receipt(deployment):
         done = host(*run, "--job", job, "--receipt", "receipt.json")
         assert (done.returncode, done.stdout) == (0, "['measured', '--json', 'é b']\n")
         died = host(*run, "--job", doomed, "--receipt", "none.json")
-    assert (died.returncode, "never closed" in died.stderr) == (126, True)
+    assert (died.returncode, "there is no receipt" in died.stderr) == (137, True)
     assert [path.name for path in deployment.host.glob("*.json*")] == ["receipt.json"]
 
     hosts_copy = json.loads((deployment.host / "receipt.json").read_text())
