@@ -203,8 +203,8 @@ async def check_standing(core: Core, lease: Lease) -> None:
 def sweep(db: Queries, now: float) -> None:
     """Forget old leases, but set aside those of runs that may yet close late."""
     db.run(
-        "INSERT INTO unclosed_leases SELECT id, content FROM leases JOIN runs ON lease = id "
-        "WHERE live_until < ? AND ending IS NULL",
+        "INSERT INTO unclosed_leases SELECT id, content FROM leases WHERE live_until < ? "
+        "AND (SELECT ending IS NULL FROM runs WHERE lease = leases.id)",
         now - KEPT_AFTER_END,
     )
     db.run("DELETE FROM leases WHERE live_until < ?", now - KEPT_AFTER_END)
