@@ -1,5 +1,5 @@
 """Runs manifests/claims-triage against a local stand-in for its model, breaks the rules, and then
-runs it on sealed files.
+runs it on sealed files, under Gramine too if that is installed.
 
 All of it goes through the public API and the command line, in a temporary folder, with no traffic
 beyond loopback once the agent's packages are downloaded.
@@ -99,17 +99,40 @@ class Demo:
         show(f"   It prints its key, and has only a token: {token}...")
         show(f"   An unlisted call with that token is blocked: GET /v1/files: {refusal}")
 
-    async def sealed_run(self) -> None:
+    async def sealed_run(self) -> str:
         show("\n4. The first agent again, with sealed = true on /data and /out")
         shutil.copy(EXAMPLE / "agent.py", self._agent)
         manifest, sealed = self._agent / "enclave.toml", "\nsealed = true"
         text = manifest.read_text().replace('mode = "write"', 'mode = "write"' + sealed)
         manifest.write_text(text.replace('mode = "measured"', 'mode = "read"' + sealed))
-        bundle, host = await self._build("sealed.bundle"), self._folder / "host"
+        result, opened = await self._run_sealed(self._runner, "sealed", gramine=False)
+        claims = opened.count("## ")
+        show("   The host holds ciphertext alone: data.age, and the output.")
+        show(f"   The owner unseals it: report.md, with {claims} claims triaged.")
+        show("   The receipt verifies offline, against the bundle, that input and that output.")
+        show(f"   Read it in a browser: {OUT / 'sealed.html'}")
+        show(f"   {result.report.protection}.")
+        return opened
+
+    async def gramine_run(self, runner: enclave.Runner, expected: str) -> None:
+        show("\n5. The same again under Gramine, the library OS that runs it on SGX")
+        if not shutil.which("gramine-direct"):
+            show("   Skipped: Gramine is not installed. See docs/sgx.md.")
+            return
+        result, opened = await self._run_sealed(runner, "gramine", gramine=True)
+        _expect(opened == expected, result)
+        show("   The report is the same, byte for byte, and its receipt verifies too.")
+        show(f"   {result.report.protection}.")
+
+    async def _run_sealed(
+        self, runner: enclave.Runner, name: str, *, gramine: bool
+    ) -> tuple[enclave.Result, str]:
+        """Seal, run, unseal and verify. Return the result and the opened report."""
+        bundle, host = await self._build(f"{name}.bundle", gramine), self._folder / f"{name}-host"
         host.mkdir()
-        claims, receipt = host / "data.age", self._folder / "receipt.json"
+        claims, receipt = host / "data.age", self._folder / f"{name}.json"
         _command("seal", self._agent / "data", "-o", claims)
-        result = await self._runner.run(
+        result = await runner.run(
             bundle,
             inputs={"/data": claims},
             mounts={"/data": claims, "/out": host},
@@ -119,24 +142,21 @@ class Demo:
         _expect(result.exit_code == 0 and result.receipt is not None, result)
         [report] = host.glob("*.out.age")
         _expect(not any(b"C-1001" in each.read_bytes() for each in host.iterdir()), result)
-        show(f"   The host holds ciphertext alone: {claims.name} and {report.name}")
 
-        _command("unseal", report, "-o", self._folder / "opened", "--dev")
-        opened = (self._folder / "opened" / "report.md").read_text()
+        _command("unseal", report, "-o", self._folder / f"{name}-opened", "--dev")
+        opened = (self._folder / f"{name}-opened" / "report.md").read_text()
         _expect("## C-1001" in opened, result)
-        show(f"   The owner unseals it: report.md, with {opened.count('## ')} claims triaged.")
 
         receipt.write_bytes(result.receipt or b"")
         files = ["--bundle", bundle, "--input", claims, "--output", report]
-        page = OUT / "receipt.html"
+        page = OUT / f"{name}.html"
         verdict = _command("verify", "receipt", receipt, "--dev", *files, "--html", page)
         _expect(verdict["ok"] and verdict["simulated"], result)
-        show("   The receipt verifies offline, against the bundle, that input and that output.")
-        show(f"   Read it in a browser: {page}")
-        show(f"\n{result.report.protection}.")
+        return result, opened
 
-    async def _build(self, name: str) -> Path:
-        return (await enclave.build(self._agent, self._folder / name, dev=True)).path
+    async def _build(self, name: str, gramine: bool = False) -> Path:
+        built = await enclave.build(self._agent, self._folder / name, dev=True, gramine=gramine)
+        return built.path
 
     async def _run(self, bundle: Path) -> enclave.Result:
         return await self._runner.run(bundle, mounts={"/out": OUT}, secrets=self._secrets)
@@ -167,17 +187,17 @@ async def main() -> None:
     key = f"sk-demo-{secrets.token_hex(16)}"
     with tempfile.TemporaryDirectory(prefix="enclave-demo-") as folder:
         os.environ["ENCLAVE_HOME"] = f"{folder}/state"
-        async with (
-            ModelApi(key) as api,
-            enclave.Runner(
-                dev=True, connect_to=[f"api.openai.com:443:127.0.0.1:{api.port}"]
-            ) as runner,
-        ):
-            demo = Demo(Path(folder), runner, key)
-            demo.copy_example(api.ca_pem)
-            await demo.tampered_run(await demo.honest_run(api), api)
-            await demo.stray_run()
-            await demo.sealed_run()
+        async with ModelApi(key) as api:
+            reroute = [f"api.openai.com:443:127.0.0.1:{api.port}"]
+            async with enclave.Runner(dev=True, connect_to=reroute) as runner:
+                demo = Demo(Path(folder), runner, key)
+                demo.copy_example(api.ca_pem)
+                await demo.tampered_run(await demo.honest_run(api), api)
+                await demo.stray_run()
+                report = await demo.sealed_run()
+            gramine = enclave.Runner(dev=True, connect_to=reroute, backend="gramine-direct")
+            async with gramine as runner:
+                await demo.gramine_run(runner, report)
 
 
 if __name__ == "__main__":

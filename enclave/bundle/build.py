@@ -121,7 +121,7 @@ class _Build:
         signed = None
         if packager:
             self._step("Measuring and signing the enclave")
-            self._warnings += compatibility_warnings(agent, config)
+            self._warnings += compatibility_warnings(agent)
             last = self._cache.uncached()
             signed = packager.fill(last, layers, config, roots)
             layers.append(last)

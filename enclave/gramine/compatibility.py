@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from enclave.bundle.index import is_within
 from enclave.bundle.layers import Layer
-from enclave.config import BundleConfig
 from enclave.guest import layout
 
 __all__ = ["compatibility_warnings", "warnings_for"]
@@ -21,41 +20,23 @@ _LACKING = {
     "multiprocessing.pool.Pool": _NO_SHARING,
     "multiprocessing.pool.ThreadPool": "It needs a shared lock. Use ThreadPoolExecutor.",
     "concurrent.futures.ProcessPoolExecutor": _NO_SHARING,
+    "os.mkfifo": "Use os.pipe.",
     "fcntl.flock": "Use fcntl.lockf.",
     **dict.fromkeys(("os.symlink", "os.link"), "Gramine has no links. Copy the file."),
 }
-_STARTS_CHILDREN = (
-    *("subprocess.", "multiprocessing.Process", "asyncio.create_subprocess_"),
-    *("os.fork", "os.system", "os.popen"),
-)
 
 
-def compatibility_warnings(agent: Layer, config: BundleConfig) -> Iterator[str]:
+def compatibility_warnings(agent: Layer) -> Iterator[str]:
     for entry in agent.summary.entries:
         is_source = entry.path.endswith(".py") and 0 < entry.size <= MAX_SOURCE_BYTES
         if is_source and is_within(entry.path, layout.AGENT_FOLDER):
-            yield from warnings_for(entry.path, agent.read(entry), config)
+            yield from warnings_for(entry.path, agent.read(entry))
 
 
-def warnings_for(path: str, source: bytes, config: BundleConfig) -> Iterator[str]:
-    used = _names_used(source)
-    for name, line in used.items():
+def warnings_for(path: str, source: bytes) -> Iterator[str]:
+    for name, line in _names_used(source).items():
         if name in _LACKING:
             yield f"{path}:{line} uses {name}, which fails under Gramine. {_LACKING[name]}"
-    in_memory = any(secret.file for secret in config.secrets) or any(
-        name.startswith("tempfile.") for name in used
-    )
-    child = next((name for name in used if name.startswith(_STARTS_CHILDREN)), None)
-    if child and config.sealed:
-        yield (
-            f"{path}:{used[child]} uses {child}. Under Gramine a child finds sealed folders empty, "
-            "and what it writes there is lost, so pass data by a pipe."
-        )
-    if child and in_memory:
-        yield (
-            f"{path}:{used[child]} uses {child}. Under Gramine each process has a /tmp and a "
-            f"{layout.SECRETS_FOLDER} of its own, so pass data by a pipe or a variable."
-        )
 
 
 def _names_used(source: bytes) -> dict[str, int]:

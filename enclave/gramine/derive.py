@@ -21,7 +21,7 @@ from enclave.config import BundleConfig, Gramine
 from enclave.gramine import places, sigstruct
 from enclave.gramine.identity import Enclave
 from enclave.gramine.installation import Installation
-from enclave.gramine.translate import FORMAT, translate
+from enclave.gramine.translate import FORMAT, OLDEST_FORMAT, translate
 
 __all__ = ["derive_enclave"]
 
@@ -39,7 +39,7 @@ def derive_enclave(
     gramine: Installation,
 ) -> Enclave:
     """`entries` must come from hashing the files, never from the bundle's own index."""
-    if needs.format != FORMAT:
+    if not OLDEST_FORMAT <= needs.format <= FORMAT:
         raise BadInput(
             f"The bundle's Gramine manifest has format {needs.format}; this release's is {FORMAT}.",
             "Build and run with the same release of enclave-runner.",

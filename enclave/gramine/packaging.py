@@ -14,6 +14,7 @@ from enclave.config import BundleConfig, Gramine, Sgx
 from enclave.gramine import places, sigstruct
 from enclave.gramine.identity import Enclave
 from enclave.gramine.installation import find_gramine
+from enclave.gramine.shim import compile_shim
 from enclave.gramine.translate import FORMAT, translate
 from enclave.guest import importer, layout
 
@@ -55,6 +56,9 @@ class Packager:
         packs.add_index(layer, "system", rest, {})
         whole_tree = {"": "system", **dict.fromkeys(_UNINDEXED), **roots}
         packs.add_roots(layer, whole_tree, importer.GRAMINE_ROOTS)
+        layer.add(places.SHIM_FILE, compile_shim(config))
+        loader = Path(self._gramine.folder, places.GLIBC, places.LOADER)
+        layer.add(places.TRUE_LOADER, loader.read_bytes())
 
         entries += layer.summary.entries
         manifest = translate(config, self.needs.sgx, entries, self._gramine.files)

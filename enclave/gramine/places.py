@@ -15,6 +15,11 @@ HOST_FOLDERS = "host"
 LIBRARY_OS = "libsysdb.so"
 SGX_PAL = "sgx/libpal.so"
 GLIBC = "runtime/glibc"
+LOADER = "ld-linux-x86-64.so.2"  # in that folder
+
+# Inside the enclave.
+SHIM_FILE = f"{WORKING_FOLDER}/shim"
+TRUE_LOADER = f"{WORKING_FOLDER}/{LOADER}"
 
 # The two files of a bundle that MRENCLAVE cannot cover, because they are made from the rest.
 MANIFEST_FILE = f"{WORKING_FOLDER}/{APPLICATION}.manifest"

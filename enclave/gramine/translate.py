@@ -11,29 +11,20 @@ from attest.errors import BadInput
 from enclave.bundle import index
 from enclave.bundle.index import FOLDER, Entry, is_within
 from enclave.bundle.stage import launch_command
-from enclave.config import BundleConfig, Limits, Sgx
+from enclave.config import BundleConfig, Sgx
 from enclave.gramine import places
+from enclave.gramine.sizing import size_enclaves
 from enclave.guest import importer, layout
 
-__all__ = ["FORMAT", "enclave_size", "enclave_threads", "translate"]
+__all__ = ["FORMAT", "translate"]
 
 # Raise it when the same bundle would get another manifest.
-FORMAT = 2
+FORMAT = 3
+OLDEST_FORMAT = 2
 
-_MIB = 2**20
-DEFAULT_SIZE = 1024 * _MIB
-DEFAULT_SIZE_WITH_EDMM = 64 * 1024 * _MIB  # address space; pages are added as they are used
-OWN_MEMORY = 256 * _MIB  # for Gramine, mapped libraries and threads' stacks
-DEFAULT_THREADS = 64
-OWN_THREADS = 4  # three of Gramine's, and the one that renews the lease
-MAX_DEFAULT_THREADS = 512
 STACK = "4M"  # Gramine's 256K is too little for Python's recursion limit
 OPEN_FILES = 4096
-MAX_SIZE_WITHOUT_EDMM = 64 * 2**30
-MAX_SIZE = 2**40
-_BYTES_PER_THREAD = 2**19  # Gramine's own stacks and state for it, rounded up
 
-_IN_MEMORY = ("/tmp", layout.SECRETS_FOLDER, importer.PRIVATE_MEMORY)  # noqa: S108
 # Valid TOML that Gramine's parser refuses: three apostrophes, and an escape with lower-case hex.
 _UNREADABLE = re.compile(r"'''|[\x01-\x07\x0b\x0e-\x1f\x7f]")
 _BOOTSTRAP_SOURCE = re.compile(
@@ -45,22 +36,26 @@ def translate(
     config: BundleConfig, sgx: Sgx, entries: Iterable[Entry], gramine_files: Mapping[str, str]
 ) -> dict[str, Any]:
     """`gramine_files` is `Installation.files`. Every default of graminelibos is spelt out."""
-    _check_size(config, sgx)
+    sizing = size_enclaves(config, sgx)
     covered = sorted(
         (entry for entry in entries if entry.path not in places.LAUNCH_FILES),
         key=lambda entry: entry.path,
     )
-    sealed = [folder.path for folder in config.sealed]
-    of_the_host = [f.path for f in config.files if f.mode != "measured" and not f.sealed]
+    of_the_host = folders_of_the_host(config, "read", "write")
+    in_memory = folders_in_memory(config)
+    in_memory.insert(2, importer.PRIVATE_MEMORY)
     argv, environment = launch_command()
     glibc = f"{places.INSTALLATION}/{places.GLIBC}"
+    # The shim takes the loader's place, so no trusted loader may lie beneath it. Format 2 has none.
+    shim = places.TREE + places.SHIM_FILE
+    has_shim = any(entry.path == places.SHIM_FILE for entry in covered)
     trusted = {
         # Never opened. It puts every file of the bundle, listed here or not, into MRENCLAVE.
         index.INDEX_MEMBER: index.measure(index.encode_index(covered)),
         **{
             f"{places.INSTALLATION}/{name}": digest
             for name, digest in sorted(gramine_files.items())
-            if is_within(name, places.GLIBC)
+            if is_within(name, places.GLIBC) and not (has_shim and name.endswith(places.LOADER))
         },
         **{places.TREE + entry.path: entry.sha256 for entry in covered if _is_trusted(entry)},
     }
@@ -79,7 +74,7 @@ def translate(
             },
             "argv": argv,
             # glibc would reserve 64 MiB for each thread's arena, which a fork must then copy.
-            "env": {**environment, "MALLOC_ARENA_MAX": "1"},
+            "env": {**environment, **sizing.variables, "MALLOC_ARENA_MAX": "1"},
             "log_level": "error",
             "uid": layout.USER_ID,
             "gid": layout.USER_ID,
@@ -89,23 +84,24 @@ def translate(
             "start_dir": layout.AGENT_FOLDER,
             "mounts": [
                 _mount(layout.GLIBC_FOLDER, glibc),
+                *([_mount(f"{layout.GLIBC_FOLDER}/{places.LOADER}", shim)] if has_shim else []),
                 _mount(importer.UNVERIFIED, places.MIRROR),
-                *({"type": "tmpfs", "path": path} for path in (*_IN_MEMORY, *sealed)),
+                *({"type": "tmpfs", "path": path} for path in in_memory),
                 *(_mount(path, places.HOST_FOLDERS + path) for path in of_the_host),
             ],
         },
         "sys": {
             "enable_sigterm_injection": True,
             "stack": {"size": STACK},
-            "fds": {"limit": max(OPEN_FILES, config.limits.open_files or 0)},
+            "fds": {"limit": descriptor_limit(config)},
         },
         "sgx": {
             "debug": False,
             "enable_stats": False,
             "remote_attestation": "dcap",
             "file_check_policy": "strict",
-            "enclave_size": f"{enclave_size(sgx, config.limits) // _MIB}M",
-            "max_threads": enclave_threads(sgx, config.limits),
+            "enclave_size": f"{sizing.size >> 20}M",
+            "max_threads": sizing.threads,
             "edmm_enable": sgx.edmm,
             "use_exinfo": sgx.edmm,  # pages that are added on first use need the fault's address
             "isvprodid": sgx.product,
@@ -122,38 +118,19 @@ def translate(
     }
 
 
-def enclave_size(sgx: Sgx, limits: Limits) -> int:
-    """In bytes. SGX demands a power of two."""
-    if sgx.enclave_size:
-        return sgx.enclave_size
-    if sgx.edmm:
-        wanted = max(DEFAULT_SIZE_WITH_EDMM, (limits.memory or 0) + OWN_MEMORY)
-    else:
-        wanted = limits.memory + OWN_MEMORY if limits.memory else DEFAULT_SIZE
-    return 1 << (wanted - 1).bit_length()
+def folders_in_memory(config: BundleConfig) -> list[str]:
+    """The agent's folders that lie in enclave memory."""
+    return ["/tmp", layout.SECRETS_FOLDER, *(each.path for each in config.sealed)]  # noqa: S108
 
 
-def enclave_threads(sgx: Sgx, limits: Limits) -> int:
-    if sgx.enclave_threads:
-        return sgx.enclave_threads
-    if sgx.edmm:
-        return OWN_THREADS  # more are added on demand
-    return min(limits.processes or DEFAULT_THREADS, MAX_DEFAULT_THREADS) + OWN_THREADS
+def folders_of_the_host(config: BundleConfig, *modes: str) -> list[str]:
+    """The unsealed folders that have one of these modes."""
+    return [each.path for each in config.files if each.mode in modes and not each.sealed]
 
 
-def _check_size(config: BundleConfig, sgx: Sgx) -> None:
-    size, threads = enclave_size(sgx, config.limits), enclave_threads(sgx, config.limits)
-    largest = MAX_SIZE if sgx.edmm else MAX_SIZE_WITHOUT_EDMM
-    if size > largest:
-        raise BadInput(
-            f"An enclave of {size >> 30} GiB is over the limit of {largest >> 30} GiB.",
-            "Under [limits], lower `enclave_size`" + ("." if sgx.edmm else " or set edmm = true."),
-        )
-    if threads * _BYTES_PER_THREAD > size * 3 // 4:
-        raise BadInput(
-            f"{threads} threads leave too little of an enclave of {size >> 20} MiB.",
-            "Under [limits], lower `enclave_threads` or raise `enclave_size`.",
-        )
+def descriptor_limit(config: BundleConfig) -> int:
+    """How many descriptors Gramine gives each process."""
+    return max(OPEN_FILES, config.limits.open_files or 0)
 
 
 def _check_names(paths: Iterable[str]) -> None:

@@ -1,7 +1,7 @@
-"""Runs the agent in the guest's own process, as `python agent.py` or `python -m agent` would.
+"""Runs the agent in this process, as `python agent.py` or `python -m agent` would.
 
-A second interpreter would cost as much as the attestation. Our modules leave `sys.modules` here,
-so guest code that outlives this call, in a thread, must already have imported all that it needs.
+Our modules leave `sys.modules` here, so guest code that the agent can call later must already have
+imported all of ours that it needs.
 """
 
 import builtins
@@ -22,7 +22,7 @@ _LAUNCH_FLAGS = {
     "ignore_environment": 0,
     "safe_path": False,
 }
-_hidden: list[ModuleType] = []  # kept alive for the guest's threads
+_hidden: list[ModuleType] = []  # kept alive for the hooks that refer to them
 
 
 class Uncaught(SystemExit):

@@ -1,35 +1,71 @@
-"""`import enclave_agent`: the little that an agent may ask of its guest."""
+"""`import enclave_agent`: the little that an agent may ask of its supervisor."""
 
+import marshal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from attest.wire import kbs
+from enclave.guest import layout
 from enclave.guest.failures import Outage, Refusal
-from enclave.guest.handshake import Attester
-from enclave.guest.renewal import with_retries
 
 NAME = "enclave_agent"
-_TIMEOUT = 20.0
 
 
-def offer(attester: Attester, config: dict[str, Any]) -> None:
-    def token(audience: str) -> str:
-        """A fresh JWT for an audience that the policy grants. Blocks while the broker is asked."""
-        wish = {"audience": audience}
-        reply = with_retries(lambda: attester.ask_as_holder(kbs.TOKEN_PATH, wish, _TIMEOUT))
-        return str(reply["token"])
-
+def offer(config: dict[str, Any]) -> None:
+    """Make the module importable."""
     members: dict[str, object] = {"token": token, "Refused": Refusal, "Unavailable": Outage}
+    members |= dict.fromkeys(("run_code", "code_tool"), _no_room)
     if config["exec"]:
-        from enclave.guest.room.caller import Caller
-
-        members |= Caller(attester, config).offered()
-    else:
-        members |= dict.fromkeys(("run_code", "code_tool"), _no_room)
+        members |= _room_members(config["exec"])
     sys.meta_path.append(_LastResort(members))
+
+
+def token(audience: str) -> str:
+    """A fresh JWT for an audience that the policy grants. Blocks while the broker is asked."""
+    return str(_ask("token", f"{audience}"))
+
+
+def _room_members(limits: dict[str, Any]) -> dict[str, object]:
+    from enclave.guest.room.result import CodeResult, tool_definition
+    from enclave.guest.room.snippet import gathered
+
+    def run_code(code: str, files: Mapping[str, bytes | str] | None = None) -> CodeResult:
+        """Run a script in a fresh room, with `files` in its working folder. Blocks until it ends.
+
+        Whatever the script does is a result. Raises `Refused` or `Unavailable` if there is no
+        room to trust, or if a secret would enter it.
+        """
+        return CodeResult(*_ask("run_code", gathered(code, files or {})))
+
+    def code_tool(shape: str) -> dict[str, Any]:
+        """`run_code` as a tool for "openai", "openai-responses" or "anthropic"."""
+        return tool_definition(shape, limits)
+
+    return {"run_code": run_code, "code_tool": code_tool, "CodeResult": CodeResult}
+
+
+def _ask(name: str, argument: Any) -> Any:
+    import _socket
+
+    connection = _socket.socket(_socket.AF_UNIX)
+    try:
+        connection.settimeout(None)
+        connection.connect(layout.CALLS_ADDRESS)
+        connection.sendall(marshal.dumps((name, argument)))
+        connection.shutdown(_socket.SHUT_WR)
+        reply = b"".join(iter(lambda: connection.recv(65536), b""))
+        result, failure = marshal.loads(reply)  # noqa: S302 (from the supervisor; a cut one fails)
+    except (ConnectionError, EOFError):
+        raise Outage(
+            "no-answer", "The supervisor gave no answer.", "Raise `processes` under [limits]."
+        ) from None
+    finally:
+        connection.close()
+    if failure:
+        raise (Refusal if failure[0] else Outage)(*failure[1:])
+    return result
 
 
 def _no_room(*_: object, **__: object) -> None:

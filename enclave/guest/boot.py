@@ -4,7 +4,6 @@ Python starts with `-I -S`, so no variable, `.pth` file or `sitecustomize` has h
 agent's folder is not on the path.
 """
 
-import gc
 import sys
 
 
@@ -18,15 +17,8 @@ def boot() -> None:
         from enclave.guest.room.main import main as be_room
 
         be_room()
-    if importer.UNDER_GRAMINE:
-        from enclave.guest.link import connect_stderr
-
-        connect_stderr()
-    gc.disable()  # imports make next to no garbage
     from enclave.guest.main import main
 
-    gc.freeze()  # and what they made need not be walked again, in the agent's time or at its exit
-    gc.enable()
     main()
 
 

@@ -34,7 +34,6 @@ class BrokerConnection:
                 "Check the broker's address, or build again with this broker's identity.json.",
             ) from None
         self._lines = self._socket.makefile("rb")
-        self._address = self._socket.getsockname()
         self.cookie = cookie
         self.max_reply_bytes = kbs.MAX_MESSAGE_BYTES
 
@@ -48,16 +47,8 @@ class BrokerConnection:
         self._lines.close()
         self._socket.close()
 
-    def resume(self, timeout: float) -> bool:
-        """Whether it is still ours: the agent may have closed it, and used its number again."""
-        try:
-            if self._socket.getsockname() == self._address:
-                self._socket.settimeout(timeout)
-                return True
-        except OSError:
-            pass
-        self._socket.detach()
-        return False
+    def set_timeout(self, seconds: float) -> None:
+        self._socket.settimeout(seconds)
 
     def request(self, path: str, body: object = None, bearer: str = "") -> dict[str, Any]:
         """POST `body`, or GET if there is none. Only a 200 returns."""

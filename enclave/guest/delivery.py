@@ -7,6 +7,7 @@ from enclave.guest.failures import Failure
 
 # Each secret's name, by every value that it has had. None of these may enter or leave a clean room.
 delivered: dict[bytes, str] = {}
+variables: dict[bytes, bytes] = {}  # for the agent's environment
 
 
 def deliver(secret: dict[str, Any], value: bytes) -> None:
@@ -20,15 +21,14 @@ def deliver(secret: dict[str, Any], value: bytes) -> None:
             "Deliver it with `file` in place of `env`.",
         )
     else:
-        # Set after exec, so /proc/PID/environ does not show it.
-        os.environb[secret["env"].encode()] = value
+        variables[secret["env"].encode()] = value
 
 
 def _write_file(name: str, path: str, value: bytes) -> None:
     # A reader sees the old version or the new one, never half of either.
     partial = f"{path}.{os.urandom(4).hex()}"
     try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.makedirs(os.path.dirname(path), 0o755, exist_ok=True)
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(value)
         os.replace(partial, path)

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from attest.wire import closing, jwe, kbs, statements
 from attest.wire.encoding import b64, canonical_json
 from attest.wire.keys import CURVE, from_jwk
-from enclave.guest import layout
+from enclave.guest import fingerprints, layout
 from enclave.guest.broker import BrokerConnection, pinned_context
 from enclave.guest.delivery import deliver
 from enclave.guest.failures import Outage, Refusal
@@ -87,7 +87,8 @@ class Attester:
             kept = self._kept.pop()
         except IndexError:
             return None
-        return kept if kept.resume(timeout) else None
+        kept.set_timeout(timeout)
+        return kept
 
     def _connect(self, timeout: float, cookie: str = "") -> BrokerConnection:
         return BrokerConnection(connect(layout.BROKER_ADDRESS, timeout), self._tls, cookie)
@@ -129,7 +130,7 @@ class Attester:
             runner.ask("lease", statement=grant["lease"])
             finished("verified")
 
-            if self._fetch_secrets(broker, grant["secrets"]):
+            if self._fetch_secrets(broker, runner, grant["secrets"]):
                 finished("secret released")
             if is_first:
                 held.pop_all()
@@ -160,7 +161,9 @@ class Attester:
             raise Refusal("impostor-broker", "The lease answers another challenge.")
         self.lease, self.lease_began = lease, began
 
-    def _fetch_secrets(self, broker: BrokerConnection, versions: dict[str, object]) -> bool:
+    def _fetch_secrets(
+        self, broker: BrokerConnection, runner: RunnerLink, versions: dict[str, object]
+    ) -> bool:
         """Fetch each secret once, and a file again when its version changes. A token never does."""
         held = self._secret_versions
         due = [
@@ -179,7 +182,9 @@ class Attester:
             else:
                 agent = self._config["agent"]["name"]
                 sealed = broker.request(kbs.secret_path(agent, secret["name"]))
-            deliver(secret, jwe.decrypt(sealed, self._key))
+            value = jwe.decrypt(sealed, self._key)
+            fingerprints.tell(runner, self._config, secret["name"], value)
+            deliver(secret, value)
             held[secret["name"]] = versions[secret["name"]]
         return bool(due)
 

@@ -25,13 +25,6 @@ def connect(address: tuple[str, int], timeout: float) -> socket.socket:
     return connection
 
 
-def connect_stderr() -> None:
-    """Give stderr a stream of its own, which children inherit. Gramine has one for both."""
-    with connect(layout.STDERR_ADDRESS, _TIMEOUT) as connection:
-        connection.settimeout(None)
-        os.dup2(connection.fileno(), 2)
-
-
 class RunnerLink:
     def __init__(self, timeout: float = _TIMEOUT) -> None:
         self._socket = connect(layout.RUNNER_ADDRESS, timeout)

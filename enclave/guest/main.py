@@ -1,71 +1,78 @@
-"""The guest: attests, takes delivery of the secrets, and only then becomes the agent."""
+"""Where the guest forks: into the supervisor, and the process that becomes the agent."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` is slow to import
+import gc
 import io
 import json
 import os
 import sys
 import time
+from functools import partial
 from typing import Any, NoReturn
 
 from enclave.guest import agent_module, layout
-from enclave.guest.agent import run_agent
-from enclave.guest.closing import Closing
-from enclave.guest.failures import Failure
-from enclave.guest.handshake import Attester
-from enclave.guest.link import RunnerLink, stop
-from enclave.guest.privacy import protect
-from enclave.guest.renewal import attest_first, give_back, keep_renewing
+from enclave.guest.agent import Uncaught, run_agent
+from enclave.guest.child import UNDER_GRAMINE, Child, replace
 
 
 def main() -> NoReturn:
+    """Return in neither process. The agent's leaves by `SystemExit`."""
     with open(layout.CONFIG, "rb") as file:
         manifest = file.read()
     config = json.loads(manifest)
-    agent = config["agent"]
-    attester = Attester(config)
+    if UNDER_GRAMINE:
+        _connect_stderr()
+    mode = config["agent"]["console"]
+    captures = mode == "sealed" or (mode == "plain" and bool(config["secrets"]))
+    child = Child(partial(_become_agent, config), captures=captures)
+
+    gc.disable()  # imports make next to no garbage
+    from enclave.guest.supervisor import supervise
+
+    gc.freeze()
+    gc.enable()
+    supervise(config, manifest, child, captures=captures)
+
+
+def _connect_stderr() -> None:
+    """Give stderr a stream of its own, which children inherit. Gramine has one for both."""
+    import _socket
+
+    connection = _socket.socket()
+    connection.connect(layout.STDERR_ADDRESS)
+    replace(2, connection.detach())
+
+
+def _become_agent(config: dict[str, Any], order: dict[str, Any]) -> NoReturn:
+    agent, first_process, supervisor = config["agent"], os.getpid(), os.getppid()
+    os.environ.update(agent["env"])
+    # Set after exec, so /proc/PID/environ does not show them.
+    os.environb.update(order["secrets"])
+    time.tzset()
+    if order["file_size"]:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, order["file_size"])
+    _prepare_streams(agent, [each["path"] for each in config["files"] if each["sealed"]])
+    agent_module.offer(config)
     try:
-        with RunnerLink() as runner:
-            order = runner.await_order()
-            ordered = time.monotonic()
-            host_args = _host_args(agent, order)
-            attester.job = order["job"]
-            attest_first(attester, runner)
-            _prepare_process(agent)
-            sealed_outputs = protect(config, attester.order)
-            closing = Closing(attester, manifest, order)
-            if sealed_outputs and (limit := config["limits"]["time"]):
-                closing.terminate_at(ordered + limit + layout.GRACE_SECONDS)
-            runner.ask("starting")
-    except Failure as failure:
-        give_back(attester)
-        stop(failure)
-    agent_module.offer(attester, config)
-    keep_renewing(attester, closing.termination.pause)
-    job_args = attester.order["args"] if attester.order else []
-    try:
-        run_agent(agent["entry"], [*agent["args"], *job_args, *host_args])
-    except BaseException as leaving:
-        closing.note_exit(leaving)
+        run_agent(agent["entry"], order["args"])
+    except (Uncaught, KeyboardInterrupt):
+        if os.getpid() == first_process:
+            os.kill(supervisor, _signal.SIGUSR1)  # its exit code alone would not show that
         raise
 
 
-def _host_args(agent: dict[str, Any], order: dict[str, Any]) -> list[str]:
-    # The runner checks this too, but the runner belongs to the host.
-    if order["args"] and not agent["host_args"]:
-        raise Failure("host-args", "The host passed arguments, and the manifest admits none.")
-    return [str(word) for word in order["args"]]
-
-
-def _prepare_process(agent: dict[str, Any]) -> None:
-    os.environ.update(agent["env"])
-    time.tzset()
+def _prepare_streams(agent: dict[str, Any], sealed: list[str]) -> None:
     if not agent["host_stdin"]:
-        nothing = os.open(os.devnull, os.O_RDONLY)
-        os.dup2(nothing, 0)
-        os.close(nothing)
-        if sys.modules["_enclave_importer"].UNDER_GRAMINE:
-            # There /dev/tty is the host's stdin and stdout. Children inherit this mode.
-            os.chmod("/dev/tty", 0o200)
+        replace(0, os.open(os.devnull, os.O_RDONLY))
+    if UNDER_GRAMINE:
+        # There /dev/tty is the host's stdin and stdout. Children inherit this mode.
+        os.chmod("/dev/tty", 0o400 * agent["host_stdin"] | 0o200 * (agent["console"] == "raw"))
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Its far end is a pipe, but someone is probably watching.
         sys.stdout.reconfigure(line_buffering=True)
+    if sealed and agent["console"] == "plain":
+        from enclave.guest.sealed.tracebacks import withhold_messages
+
+        withhold_messages(sealed)

@@ -1,10 +1,12 @@
-"""Gets the first lease, keeps it current, and ends the process when it is lost."""
+"""Gets the first lease, keeps it current, and ends the run when it is lost."""
 
 import _thread
 import os
+import signal
 import time
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from contextlib import suppress
+from typing import TypeVar
 
 from attest.wire import kbs
 from enclave.guest.failures import Failure, Outage, Refusal
@@ -13,7 +15,7 @@ from enclave.guest.link import RunnerLink, stop
 
 _ATTEMPTS = 5
 _TIMEOUT = 20.0
-_FIRST_PAUSE = 0.1
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _FINISH_TIMEOUT = 2.0
 _SHORT_RUN = 10.0  # seconds
 # Early enough for the exchange to finish within the period.
@@ -21,15 +23,18 @@ _RENEW_AT = 0.8
 # An exchange was held up, or overtaken by an earlier one that was. They say nothing of the lease.
 _STALE = ("nonce-expired", "unknown-session", "not-attested")
 
-_exchanging = _thread.allocate_lock()
-_closing = _thread.allocate_lock()
-
 _T = TypeVar("_T")
-Pause = Callable[[float], None]  # may return early
 
 
-def attest_first(attester: Attester, runner: RunnerLink) -> None:
-    with_retries(lambda: attester.attest(runner, _TIMEOUT))
+def attest_first(attester: Attester, runner: RunnerLink, patience: float) -> None:
+    """Go on trying for `patience` seconds, as a pod's network can come up after it has started."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            return with_retries(lambda: attester.attest(runner, _TIMEOUT))
+        except Outage as outage:
+            if outage.code != "broker-unreachable" or time.monotonic() >= deadline:
+                raise
 
 
 def with_retries(ask: Callable[[], _T]) -> _T:
@@ -38,60 +43,76 @@ def with_retries(ask: Callable[[], _T]) -> _T:
         try:
             return ask()
         except Outage:
-            time.sleep(backoff(attempt, _TIMEOUT))
+            time.sleep(backoff(attempt, _LONGEST_PAUSE))
     return ask()
-
-
-def keep_renewing(attester: Attester, pause: Pause) -> None:
-    # Below `threading`, so that an agent which joins all of its threads does not wait for ours.
-    _thread.start_new_thread(_renew_until_lost, (attester, pause))
-
-
-def stop_renewing() -> None:
-    _closing.acquire()
-    # Native code must not be running in that thread while the interpreter is torn down.
-    _exchanging.acquire(timeout=1)
 
 
 def give_back(attester: Attester) -> None:
     """The lease of a run that could not start. If this fails, it lapses."""
     if attester.lease:
-        try:
+        with suppress(Failure):
             attester.ask_as_holder(kbs.FINISH_PATH, {}, _FINISH_TIMEOUT)
-        except Failure:
-            return
 
 
-def _renew_until_lost(attester: Attester, pause: Pause) -> NoReturn:
-    try:
-        while True:
-            due = attester.lease_began + attester.lease["renew"] * _RENEW_AT
-            while (left := due - time.monotonic()) > 0:
-                pause(min(left, _SHORT_RUN))
-                attester.hang_up()
-            _renew(attester, pause)
-    except Failure as failure:
-        lost = Refusal(failure.code, failure.cause, failure.remedy)
-    except Exception as error:  # noqa: BLE001 (whatever stops renewal must stop the agent)
-        lost = Refusal("renewal-failed", f"Renewing the lease failed: {type(error).__name__}.")
-    _closing.acquire()  # a late renewal may have lost only to the close, whose answer counts
-    stop(lost)
+class Renewal:
+    """Renews in a thread. If the lease is lost, it kills the process `agent` and then its own."""
 
+    def __init__(self, attester: Attester, agent: int) -> None:
+        self._attester = attester
+        self._agent: int | None = agent
+        self._ending = _thread.allocate_lock()
+        self._stopped = False
 
-def _renew(attester: Attester, pause: Pause) -> None:
-    period = attester.lease["renew"]
-    attempt = 0
-    while True:
+    def start(self) -> None:
+        _thread.start_new_thread(self._renew_until_lost, ())
+
+    def note_agent_ended(self) -> None:
+        """From now on a lost lease stops nothing: the outputs are sealed, and the close decides."""
+        with self._ending:
+            self._agent = None
+
+    def stop(self) -> None:
+        self.note_agent_ended()
+        self._stopped = True
+
+    def _renew_until_lost(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the loop
+        attester = self._attester
         try:
-            with _exchanging, RunnerLink() as runner:
-                return attester.attest(runner, min(_TIMEOUT, max(period, 1.0)))
-        except (Outage, Refusal, OSError) as outage:
-            if isinstance(outage, Refusal) and outage.code not in _STALE:
-                raise
-            if time.monotonic() >= attester.lease_lapses:
-                raise Refusal("lease-lapsed", f"The lease lapsed unrenewed. {outage}") from None
-        pause(backoff(attempt, period / 4))
-        attempt += 1
+            while not self._stopped:
+                due = attester.lease_began + attester.lease["renew"] * _RENEW_AT
+                while (left := due - time.monotonic()) > 0:
+                    time.sleep(min(left, _SHORT_RUN))
+                    attester.hang_up()
+                self._renew()
+        except Failure as failure:
+            self._lose(Refusal(failure.code, failure.cause, failure.remedy))
+        except Exception as error:  # noqa: BLE001 (whatever stops renewal must stop the agent)
+            cause = f"Renewing the lease failed: {type(error).__name__}."
+            self._lose(Refusal("renewal-failed", cause))
+
+    def _renew(self) -> None:
+        attester, attempt = self._attester, 0
+        period = attester.lease["renew"]
+        while not self._stopped:
+            try:
+                with RunnerLink() as runner:
+                    return attester.attest(runner, min(_TIMEOUT, max(period, 1.0)))
+            except (Outage, Refusal, OSError) as outage:
+                if isinstance(outage, Refusal) and outage.code not in _STALE:
+                    raise
+                if time.monotonic() >= attester.lease_lapses:
+                    raise Refusal("lease-lapsed", f"The lease lapsed unrenewed. {outage}") from None
+            time.sleep(backoff(attempt, period / 4))
+            attempt += 1
+        return None
+
+    def _lose(self, refusal: Refusal) -> None:
+        with self._ending:
+            if self._agent:
+                with suppress(ProcessLookupError):
+                    os.kill(self._agent, signal.SIGKILL)
+                stop(refusal)
 
 
 def backoff(attempt: int, longest: float) -> float:

@@ -73,6 +73,7 @@ async def booted_room(launch: Launch, limits: Limits, waive: frozenset[str]) -> 
             mounts=launch.mounts,
             limits=limits,
             defaults=jail_defaults(),
+            enclaves=launch.enclaves,
             listeners=[_CONTROL],
             stdout=theirs,
             stderr=theirs,

@@ -34,9 +34,26 @@ def write_sample(folder):
             f"data/{AWKWARD_NAME}": "awkward",
         },
         files=[{"path": "/data", "from": "data"}, {"path": "/app/out", "mode": "write"}],
-        limits={"enclave_size": "256MiB", "enclave_threads": 8},
+        limits={"enclave_size": "256MiB", "enclave_threads": 16},
         attestation={"product": 7, "svn": 2},
     )
+
+
+def supervised(code):
+    """Python that runs `code` where an agent runs: in a child, which a supervisor serves."""
+    return f"""
+import os, sys
+sys.path.insert(0, {layout.GUEST_FOLDER!r})
+from enclave.guest.child import Child
+def become(_):
+    exec({code!r}, {{}})
+    sys.exit()
+child = Child(become, captures=False)
+from enclave.guest.serving import ChildServer
+server = ChildServer(child, {{}})
+child.start({{}})
+os._exit(server.run())
+"""
 
 
 class Unpacked:

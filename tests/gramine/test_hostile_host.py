@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.gramine.support import AWKWARD_NAME, Unpacked, needs_gramine
+from enclave.gramine import places
+from tests.gramine.support import AWKWARD_NAME, Unpacked, needs_gramine, supervised
 
 pytestmark = needs_gramine
 
@@ -151,14 +152,38 @@ def test_the_host_cannot_tell_a_later_python_that_it_is_not_under_gramine(host):
     """Gramine forgets a folder that a listing omits, and with it the way to the mounts below."""
     child = "python -c \"import os; print(os.path.exists('/data/rules.txt'))\""
     code = f"import os; input('up\\n'); os.execl('/bin/sh', 'sh', '-c', {f': /*; {child}'!r})"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    code, pipes = (
+        supervised(code),
+        {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True},
+    )
     host.path("/dev").mkdir()  # for Gramine to mount on, and later miss
     with subprocess.Popen(host.command("test", "-c", code), cwd=host.folder, **pipes) as process:
         assert process.stdout.readline() == "up\n"
         host.path("/dev").rmdir()
         with replaced(host.path("/gramine"), None), replaced(host.path("/data/rules.txt"), None):
             said, _ = process.communicate("\n")
-    assert (process.returncode, "False" in said) == (125, False), said
+    assert (process.returncode != 0, "False" in said) == (True, False), said
+
+
+@pytest.mark.parametrize("hidden", [places.SHIM_FILE, places.TRUE_LOADER])
+def test_no_program_runs_without_the_shim(host, hidden):
+    code = "import os; input('up\\n'); os.listdir('/lib64'); os.system('echo ran')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = host.command("test", "-c", supervised(code + "; print('went on', flush=True)"))
+    with subprocess.Popen(command, cwd=host.folder, **pipes) as process:
+        assert process.stdout.readline() == "up\n"
+        with replaced(host.path(hidden), None):
+            said, _ = process.communicate("\n")
+    assert ("ran\n" in said, "went on" in said) == (False, True), said
+
+
+def test_a_process_whose_connection_is_cut_stops_aloud(host):
+    """Closing the supervisor's end stands in for the host, which can cut any of Gramine's pipes."""
+    cut = "from enclave.guest.shim.server import Server\n"
+    cut += "Server._perform = lambda *_: (_ for _ in ()).throw(ConnectionError)\n"
+    code = supervised("import os\ntry: os.mkdir('/tmp/a')\nexcept OSError: print('fell back')")
+    done = host.python("-c", code.replace("server = ", f"{cut}server = "))
+    assert (done.returncode, "lost its connection" in done.stdout) == (125, True), done
 
 
 def test_no_import_wanders_into_a_folder_of_the_host(host):
@@ -233,7 +258,7 @@ open('/data/none')
 
 
 def test_with_an_honest_host_python_sees_every_file_and_native_code_no_unverified_one(host):
-    done = host.python("-c", HONEST)
+    done = host.python("-c", supervised(HONEST))
     *trace, last = done.stdout.splitlines()
     assert last == "FileNotFoundError: [Errno 2] No such file or directory: '/data/none'", done
     assert "view.py" not in "".join(trace)

@@ -83,11 +83,10 @@ def test_neither_the_order_of_entries_nor_the_manifests_own_file_counts():
 @pytest.mark.parametrize(
     ("limits", "sgx", "size", "threads"),
     [
-        (Limits(), {}, "1024M", 68),
-        (Limits(memory=256 << 20, processes=10), {}, "512M", 14),
-        (Limits(memory=2 << 30, processes=100_000), {}, "4096M", 516),
-        (Limits(), {"edmm": True}, "65536M", 4),
-        (Limits(memory=8 << 30), {"enclave_size": 1 << 28, "enclave_threads": 9}, "256M", 9),
+        (Limits(), {}, "1024M", 74),
+        (Limits(memory=512 << 20, processes=20), {}, "256M", 30),
+        (Limits(), {"edmm": True}, "1024M", 12),
+        (Limits(memory=8 << 30), {"enclave_size": 1 << 28, "enclave_threads": 19}, "256M", 19),
     ],
 )
 def test_size_and_threads_follow_the_limits_unless_they_are_set(limits, sgx, size, threads):
@@ -142,7 +141,7 @@ def test_each_opening_to_the_host_is_named_and_waived_by_its_name():
         ("import multiprocessing as mp\nmp.Lock()", ":2 uses multiprocessing.Lock"),
         ("from concurrent.futures import ProcessPoolExecutor as P\nP()", "ProcessPoolExecutor"),
         ("import fcntl, os.path\nfcntl.flock(1, 2)", "Use fcntl.lockf"),
-        ("import subprocess\nsubprocess.run([])", "/run/secrets of its own"),
+        ("import subprocess\nsubprocess.run([])", None),
         ("import threading\nthreading.Lock()  # multiprocessing.Lock", None),
         ("from . import multiprocessing\nmultiprocessing.Lock()", None),
         ("def (", None),
@@ -150,5 +149,5 @@ def test_each_opening_to_the_host_is_named_and_waived_by_its_name():
     ],
 )
 def test_the_build_warns_of_what_gramine_lacks(source, warned):
-    found = list(warnings_for("/app/a.py", source.encode(), OPEN))
+    found = list(warnings_for("/app/a.py", source.encode()))
     assert [warned in each for each in found] == ([True] if warned else [])

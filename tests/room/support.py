@@ -6,7 +6,7 @@ import textwrap
 from enclave.room.line import Line
 from tests.agents import write_agent
 
-LIMITS = {"time": "2s", "memory": "128MiB", "processes": 8, "output": "4KiB", "calls": 6}
+LIMITS = {"time": "2s", "memory": "256MiB", "processes": 8, "output": "4KiB", "calls": 6}
 
 # `call` prints one JSON object for each result or failure.
 PRELUDE = """

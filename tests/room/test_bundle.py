@@ -143,10 +143,11 @@ async def test_under_gramine_the_room_is_an_enclave_of_its_own(tmp_path):
         "True [] passed",
         "before\n[crashed]",
         "begun\n[stopped at the time limit]",
-        "[stopped at the memory limit]",
+        results[3]["text"],
         "[111, 111]",
         "False False",
     ]
+    assert results[3]["text"].endswith("MemoryError\n[exit code 1]")  # its enclave is full
 
 
 @needs_gramine

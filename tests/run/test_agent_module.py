@@ -30,12 +30,14 @@ async def another_agent(scene, folder, **files):
 async def test_tokens_are_fresh_across_renewals_and_for_granted_audiences_alone(scene):
     await scene.amend_grant(audiences=("vault",), renew=0.05, lifetime=60.0)
     result = await scene.run("""
-        import enclave_agent, gc
-        [guest] = [each for each in gc.get_objects() if type(each).__name__ == 'Attester']
-        terms = set()
-        while len(terms) < 3:
-            terms.add(guest.lease['nonce'])
+        import enclave_agent, os, time
+        for _ in range(6):
             print(enclave_agent.token('vault'))
+            time.sleep(0.05)
+        if not os.fork():
+            print(enclave_agent.token('vault'))
+            os._exit(0)
+        os.wait()
         try:
             enclave_agent.token('payroll')
         except enclave_agent.Refused as refusal:
@@ -43,7 +45,7 @@ async def test_tokens_are_fresh_across_renewals_and_for_granted_audiences_alone(
     """)
     *tokens, code = result.stdout.decode().split()
     assert (result.exit_code, code) == (0, "audience-not-granted"), result.stderr
-    assert len(set(tokens)) == len(tokens)
+    assert len(set(tokens)) == 7
     issuer, keys = "https://broker.enclave-runner.internal", await scene.broker.token_keys()
     verifier = TokenVerifier(keys, issuer=issuer, audience="vault", simulated=True)
     assert {verifier.verify(token).lease for token in tokens} == {result.report.lease}

@@ -5,14 +5,18 @@ import os
 
 import pytest
 
+import enclave
+from attest.policy import Grant
+from enclave.bundle import build as building
 from enclave.tpm.quoting import extend_pcr
+from tests.agents import write_agent
 
 PATIENT = "import time; print('up'); time.sleep(200)"
-# The renewal thread's next exchange never returns.
+# A stopped supervisor passes nothing on, so the agent writes to the host itself.
 SILENCING = f"""
-import gc, threading
-[guest] = [each for each in gc.get_objects() if type(each).__name__ == 'Attester']
-guest.attest = lambda *_: threading.Event().wait()
+import os, signal
+sys.stdout = open(f'/proc/{{os.getppid()}}/fd/1', 'w', 1)
+os.kill(os.getppid(), signal.SIGSTOP)
 {PATIENT}
 """
 
@@ -98,11 +102,30 @@ async def test_a_capped_lease_is_given_back_however_the_agent_exits(scene):
     assert await scene.broker.leases() == []
 
 
-async def test_an_agent_that_gives_its_lease_back_cannot_run_on(scene):
-    await scene.amend_grant(renew=0.3, lifetime=100.0, max_leases=1)
-    giving_back = SILENCING.replace(PATIENT, "guest.ask_as_holder('/enclave/v1/finish', {}, 20)")
-    report = (await scene.run(f"{giving_back}\n{PATIENT}")).report
+async def test_a_guest_that_gives_its_lease_back_cannot_run_on(scene, tmp_path, monkeypatch):
+    sources = building.guest_sources()
+    giving_back = b"\nRenewal._renew_until_lost = lambda self: give_back(self._attester)\n"
+    sources["enclave/guest/renewal.py"] += giving_back
+    monkeypatch.setattr(building, "guest_sources", lambda: sources)
+    identity = scene.deployment.broker / "identity.json"
+    built = await enclave.build(write_agent(tmp_path / "a"), tmp_path / "b", broker=identity)
+    measurements = (built.measurement,)
+    await scene.broker.allow(Grant(agent="probe", measurements=measurements, renew=0.3), only=True)
+    report = (await scene.run(PATIENT, bundle=built.path)).report
     assert (report.exit_code, report.code) == (126, "lease-finished")
+
+
+async def test_native_code_that_holds_the_gil_keeps_its_lease(scene):
+    await scene.amend_grant(renew=0.3, lifetime=1.5)
+    result = await scene.run("import ctypes; ctypes.PyDLL(None).sleep(3); print('awake')")
+    assert (result.report.outcome, result.report.closed, result.stdout) == ("exited", 1, b"awake\n")
+
+
+async def test_nor_can_it_outlive_a_lease_that_is_revoked(scene):
+    await scene.amend_grant(renew=0.3, lifetime=30.0)
+    running = await scene.start("import ctypes; print('up'); ctypes.PyDLL(None).sleep(200)")
+    await revoke_lease(scene)
+    assert (await running).report.code == "lease-revoked"
 
 
 async def test_a_silenced_agent_cannot_hide_a_changed_pcr_by_asking_for_quotes(scene):

@@ -209,19 +209,19 @@ async def test_one_run_quoting_as_another(scene, tmp_path):
     built = await enclave.build(manifest, tmp_path / "b", broker=identity)
     await scene.broker.allow(Grant(agent="thief", measurements=(built.measurement,)))
     code = """
-        import gc, json, os
-        [guest] = [each for each in gc.get_objects() if type(each).__name__ == 'Attester']
-        names = guest.attest.__globals__
+        import json, os
+        sys.path.insert(0, '/enclave/guest')
+        from enclave.guest.handshake import Attester, RunnerLink
         config = json.load(open('/enclave/config.json'))
         config['agent']['name'] = 'probe'
         config['secrets'] = [{'name': 'key', 'env': 'KEY', 'file': None}]
-        with names['RunnerLink']() as runner:
+        with RunnerLink() as runner:
             try:
                 runner.ask('sgx-quote', report_data='A' * 86 + '==', measurement='00' * 32)
             except Exception as error:
                 print('unknown field `measurement`' in error.cause)
             try:
-                type(guest)(config).attest(runner, 10)
+                Attester(config).attest(runner, 10)
             except Exception as error:
                 print(error.code, 'KEY' in os.environ)
     """

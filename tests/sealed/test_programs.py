@@ -37,6 +37,8 @@ PROGRAMS = {
     ),
     "outliving": ("import subprocess; subprocess.Popen(['python', '-c', 'import time; "
                   "time.sleep(99)']); print('left')", b"left\n"),
+    "exec": ("os.execv('/bin/sh', ['sh', '-c', 'echo $KEY'])", b"[secret key]\n"),
+    "no descriptors": ("os.closerange(3, 4096); print(KEY)", b"[secret key]\n"),
     "closed": ("print('said'); sys.stdout.close(); os.close(1); os.close(2)", b"said\n"),
 }  # fmt: skip
 
@@ -105,15 +107,36 @@ async def test_files_that_python_would_close_at_exit_are_whole(site):
     assert zipfile.ZipFile(io.BytesIO(files["zip"])).read("a") == b"whole"
 
 
-async def test_a_handler_that_interrupts_a_print_keeps_its_last_words(site):
-    code = """import signal
-def ring(_, frame):
-    if frame.f_code.co_name == 'feed':
-        print('bye')
-        os._exit(0)
-signal.signal(signal.SIGALRM, ring)
-signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
-while True:
-    print('.')"""
+async def test_native_code_that_holds_the_gil_can_write_any_amount(site):
+    code = "import ctypes; ctypes.PyDLL(None).write(1, b'x' * 300_000 + KEY.encode(), 300_019)"
     result = await masked(site, code)
-    assert (result.exit_code, result.stdout[-4:]) == (0, b"bye\n"), result.stderr
+    assert (result.exit_code, result.stdout) == (0, b"x" * 300_000 + b"[secret key]")
+
+
+@pytest.mark.parametrize(
+    ("leave", "ending", "status", "last"),
+    [
+        ("os._exit(0)", "exited", 0, b""),
+        ("os.execv('/bin/sh', ['sh', '-c', 'echo more >> out/a; echo sh'])", "exited", 0, b"sh\n"),
+        ("ctypes.string_at(0)", "crashed", 139, b""),
+        ("os.kill(os.getpid(), 9)", "crashed", 137, b""),
+    ],
+)
+async def test_an_abrupt_end_keeps_the_output_and_the_console(site, leave, ending, status, last):
+    code = f"import ctypes, os; open('out/a', 'w').write('so far '); print('said'); {leave}"
+    result = await site.run(code, await site.build({"console": "sealed"}))
+    files, said = site.output(result), site.origin.receipt.asserted
+    assert files["a"] == (b"so far more\n" if last else b"so far ")
+    assert (files["enclave-console/stdout"], result.stdout) == (b"said\n" + last, b"")
+    assert (said.ending, said.exit_status, result.exit_code) == (ending, status, status)
+
+
+async def test_a_child_reads_and_writes_the_sealed_folders(site):
+    code = """
+        import subprocess
+        child = "import os; [n] = os.listdir('/data'); open('out/sum', 'w').write(str(4 + 100))"
+        subprocess.run(['python', '-c', child], check=True)
+        subprocess.run('read n < /data/n; echo $((n + 4)) > out/shell', shell=True, check=True)
+    """
+    result = await site.run(code, data={"n": b"100\n"})
+    assert site.output(result) == {"sum": b"104", "shell": b"104\n"}, result.stderr

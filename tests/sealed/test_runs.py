@@ -298,17 +298,17 @@ CALLING_THE_PORTER = """
     ask(store.replace(b'/app/out', b'/data'))
     ask(b'{"kind": "fetch", "path": "/etc"}')
     ask(store, frame(b'age-encryption.org/v1\\n'))
-    os._exit(0)
+    os.kill(os.getppid(), 9)
 """
 
 
 @slow
 async def test_the_agent_can_leave_no_plain_or_partial_file_on_the_host(site):
-    result = await site.run(CALLING_THE_PORTER)
+    result = await site.run(CALLING_THE_PORTER, await site.build({"console": "raw"}))
     reasons = "is not sealed", "no such sealed folder", "no such sealed folder", "cut short"
     for reason, line in zip(reasons, result.stdout.decode().splitlines(), strict=True):
         assert reason in line
-    assert (result.report.outcome, result.exit_code) == ("incomplete", 126)
+    assert (result.exit_code, result.report.closed) == (137, False)
     assert os.listdir(site.out) == []
 
 

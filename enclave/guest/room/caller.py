@@ -1,7 +1,6 @@
 """The agent's side of a call. No text of the host's choosing comes out of it: a model reads it."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -13,7 +12,7 @@ from enclave.guest.failures import Failure, Outage, Refusal
 from enclave.guest.handshake import Attester
 from enclave.guest.room import terms
 from enclave.guest.room.line import Ended, Line
-from enclave.guest.room.result import CodeResult, tool_definition
+from enclave.guest.room.result import CodeResult
 from enclave.guest.room.screen import find_secret, plain_text
 
 _BROKER_TIMEOUT = 20.0
@@ -32,20 +31,8 @@ class Caller:
         self._limits = config["exec"]
         self._broker = from_jwk(config["broker"]["statement_key"])
 
-    def offered(self) -> dict[str, object]:
-        return {"run_code": self.run_code, "code_tool": self.code_tool, "CodeResult": CodeResult}
-
-    def code_tool(self, shape: str) -> dict[str, Any]:
-        """`run_code` as a tool for "openai", "openai-responses" or "anthropic"."""
-        return tool_definition(shape, self._limits)
-
-    def run_code(self, code: str, files: Mapping[str, bytes | str] | None = None) -> CodeResult:
-        """Run a script in a fresh room, with `files` in its working folder. Blocks until it ends.
-
-        Whatever the script does is a result. Raises `Refused` or `Unavailable` if there is no
-        room to trust, or if a secret would enter it.
-        """
-        passed = _gathered(code, files or {})
+    def run_code(self, passed: dict[str, bytes]) -> tuple[object, ...]:
+        """Run the script in `passed` in a fresh room, and return the fields of a `CodeResult`."""
         for name, content in passed.items():
             if secret := find_secret(name.encode() + b"\n" + content, delivered.copy()):
                 raise Refusal(
@@ -54,7 +41,7 @@ class Caller:
                 )
         try:
             with Line(terms.ROOMS_ADDRESS) as runner:
-                return self._call(runner, passed)
+                return tuple(self._call(runner, passed))
         except Ended as ended:
             failure = _failure(str(ended))
         except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -113,28 +100,3 @@ def _screened(result: dict[str, bytes], cap: int) -> CodeResult:
     stdout, stderr = (text[:cap].decode(errors="ignore") for text in texts)
     outcome = "time-limit" if code is None else "crashed" if code < 0 else "exited"
     return CodeResult(outcome, code, stdout, stderr, cut)
-
-
-def _gathered(code: str, files: Mapping[str, bytes | str]) -> dict[str, bytes]:
-    if not isinstance(code, str) or not isinstance(files, Mapping):
-        raise TypeError("run_code takes a script as a str, and files as {name: content}.")
-    if len(files) > terms.MAX_FILES:
-        raise ValueError(f"A call takes at most {terms.MAX_FILES} files. Pass an archive.")
-    passed = {terms.SNIPPET_NAME: code.encode(errors="backslashreplace")}
-    for name, content in files.items():
-        if not isinstance(name, str) or not isinstance(content, str | bytes | bytearray):
-            raise TypeError("A file's name is a str, and its content is bytes or a str.")
-        plain = name.isprintable() and {"", ".", ".."}.isdisjoint(name.split("/"))
-        if not plain or len(name.encode()) > terms.MAX_NAME_BYTES:
-            raise ValueError(
-                f"A file's name is a relative path of at most {terms.MAX_NAME_BYTES} bytes, "
-                "like 'data/a.csv'."
-            )
-        if any(
-            f"{a}/".startswith(f"{b}/") for old in passed for a, b in ((old, name), (name, old))
-        ):
-            raise ValueError(f"A file's name is {terms.SNIPPET_NAME}, or another file's folder.")
-        passed[name] = content.encode() if isinstance(content, str) else bytes(content)
-    if sum(map(len, passed.values())) > terms.MAX_INPUT_BYTES:
-        raise ValueError(f"The script and its files exceed {terms.MAX_INPUT_BYTES:,} bytes.")
-    return passed

@@ -9,13 +9,14 @@ from attest.wire import rooms, statements
 from attest.wire.encoding import b64
 from attest.wire.keys import CURVE, from_jwk, to_jwk
 from enclave.guest import layout
+from enclave.guest.child import Child
 from enclave.guest.quotes import sgx_quote
 from enclave.guest.room.line import Line
 from enclave.guest.room.terms import LOOK_AHEAD_BYTES
-from enclave.guest.room.worker import Worker
+from enclave.guest.room.worker import run_snippet
 
 
-def keep(worker: Worker) -> None:
+def keep(child: Child) -> None:
     with open(layout.CONFIG, "rb") as file:
         config = json.load(file)
     broker, key = from_jwk(config["broker"]["statement_key"]), ec.generate_private_key(CURVE)
@@ -35,14 +36,11 @@ def keep(worker: Worker) -> None:
             runner.tell("refused", body="forged-snippet")
             return
         del order, snippet  # they count towards the room's memory
-        code = worker.run(
-            files, config["exec"]["time"], config["exec"]["output"] + LOOK_AHEAD_BYTES
-        )
-        result = {
-            "ending": json.dumps([code, worker.truncated]).encode(),
-            "stdout": bytes(worker.stdout),
-            "stderr": bytes(worker.stderr),
-        }
+        seconds, cap = config["exec"]["time"], config["exec"]["output"] + LOOK_AHEAD_BYTES
+        code, streams = run_snippet(child, files, seconds, cap)
+        truncated = any(stream.truncated for stream in streams.values())
+        result = {name: bytes(stream.data) for name, stream in streams.items()}
+        result["ending"] = json.dumps([code, truncated]).encode()
         runner.tell("result", body=rooms.seal(rooms.RESULT, result, key, caller))
 
 

@@ -6,10 +6,11 @@ The host reads every `Failure`, so none may name a file or say what is wrong ins
 import errno
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
+from enclave.guest.console import Kept
 from enclave.guest.failures import Failure, Refusal
 from enclave.guest.sealed import archive, carriage, envelope
 from enclave.guest.sealed.archive import Malformed, NewerFormat
@@ -36,10 +37,19 @@ class SealedFolders:
         for path in self._modes.keys() - self.outputs:
             _make_read_only(path)
 
-    def opened(self) -> Digests:
-        return {"inputs": self._opened}
+    def seal_outputs(self, console: Mapping[str, Kept]) -> tuple[Digests, list[str]]:
+        """Return the digests of inputs and outputs, and what failed. The first holds `console`."""
+        sealed, failures = {}, []
+        for path in self.outputs:  # one that fails costs no other
+            try:
+                sealed[path] = self._seal(path, console if path == self.outputs[0] else {})
+            except Failure as failure:
+                failures.append(failure.cause)
+            except Exception as error:  # noqa: BLE001 (its message could name a file)
+                failures.append(f"Sealing {path} failed with {type(error).__name__}.")
+        return {"inputs": self._opened, "outputs": sealed}, failures
 
-    def seal(self, path: str, console: Callable[[], dict[str, bytes]] | None) -> Digests:
+    def _seal(self, path: str, console: Mapping[str, Kept]) -> str:
         label = {"key": envelope.new_key(), "job": self._job["id"], "path": path}
         digest = sha256()
         with carriage.storing(path) as send:
@@ -49,7 +59,7 @@ class SealedFolders:
                 send(data)
 
             envelope.seal(label, _members(path, console), self._job["outputs"][path], write)
-        return {"outputs": {path: digest.hexdigest()}}
+        return digest.hexdigest()
 
 
 def _matching(job: dict[str, Any] | None, modes: dict[str, str]) -> dict[str, Any]:
@@ -112,7 +122,7 @@ def _needs_files_beside_it(path: str) -> bool:
     return header.startswith(b"SQLite format 3\0") and header.endswith(b"\2\2")
 
 
-def _members(path: str, console: Callable[[], dict[str, bytes]] | None) -> Iterator[bytes]:
+def _members(path: str, console: Mapping[str, Kept]) -> Iterator[bytes]:
     omitted: list[str] = []
     count = 0
 
@@ -126,8 +136,8 @@ def _members(path: str, console: Callable[[], dict[str, bytes]] | None) -> Itera
     if console:
         folder = b"%s/%s" % (archive.FILES, archive.CONSOLE)
         yield archive.folder_header(folder)
-        for name, content in console().items():
-            yield from archive.member(folder + b"/" + name.encode(), content)
+        for name, stream in console.items():
+            yield from archive.member(folder + b"/" + name.encode(), stream.content())
     if count > _MAX_OMISSIONS:
         omitted.append(f"and {count - _MAX_OMISSIONS:,} more")
     if omitted:

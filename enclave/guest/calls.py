@@ -1,0 +1,53 @@
+"""Answers what an agent asks through `enclave_agent`, with a connection for each call."""
+
+import _thread
+import marshal
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from attest.wire import kbs
+from enclave.guest import layout
+from enclave.guest.failures import Failure, Refusal
+from enclave.guest.handshake import Attester
+from enclave.guest.loop import Loop
+from enclave.guest.renewal import with_retries
+
+_TIMEOUT = 20.0
+
+
+def answer_calls(loop: Loop, attester: Attester, config: dict[str, Any]) -> None:
+    """A call is `(name, argument)`. Its reply is `(result, None)`, or `(None, failure)`."""
+
+    def token(audience: str) -> str:
+        request = {"audience": audience}
+        reply = with_retries(lambda: attester.ask_as_holder(kbs.TOKEN_PATH, request, _TIMEOUT))
+        return str(reply["token"])
+
+    calls: dict[str, Callable[[Any], object]] = {"token": token}
+    if config["exec"]:
+        from enclave.guest.room.caller import Caller
+
+        calls["run_code"] = Caller(attester, config).run_code
+
+    def answer(connection: socket.socket) -> None:
+        with connection, suppress(OSError, EOFError, ValueError, TypeError, KeyError):
+            with connection.makefile("rb") as call:
+                name, argument = marshal.loads(call.read())  # noqa: S302 (from inside the enclave)
+            reply: tuple[Any, Any]
+            try:
+                reply = calls[name](argument), None
+            except Failure as failure:
+                refused = isinstance(failure, Refusal)
+                reply = None, (refused, failure.code, failure.cause, failure.remedy)
+            connection.sendall(marshal.dumps(reply))
+
+    def accept() -> None:
+        with suppress(OSError, RuntimeError):  # at a limit; the caller gets no reply
+            _thread.start_new_thread(answer, (listener.accept()[0],))
+
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(layout.CALLS_ADDRESS)
+    listener.listen()
+    loop.watch(listener.fileno(), accept)

@@ -1,0 +1,60 @@
+"""The process that becomes the agent, or a clean room's script.
+
+It is forked at boot, before the supervisor has a key or has imported what attests. So the
+supervisor goes on whatever the child does: holding the GIL, calling `os._exit` or `exec`, crashing.
+"""
+
+import marshal
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from enclave.guest import shim
+from enclave.guest.failures import Failure
+
+UNDER_GRAMINE: bool = sys.modules["_enclave_importer"].UNDER_GRAMINE
+STREAMS = {"stdout": 1, "stderr": 2}
+
+
+class Child:
+    """`become` is called in the child, with its order. `captures` takes its stdout and stderr."""
+
+    def __init__(self, become: Callable[[dict[str, Any]], NoReturn], *, captures: bool) -> None:
+        orders, self._orders = os.pipe()
+        # Under Gramine no pipe may have several writers, so there the shim carries the console.
+        pipes = {name: os.pipe() for name in STREAMS if captures and not UNDER_GRAMINE}
+        self.pid = os.fork()
+        for ours, theirs in ((self._orders, orders), *pipes.values()):
+            os.close(theirs if self.pid else ours)
+        if self.pid == 0:
+            order = _await_order(orders)
+            os.setpgid(0, 0)  # so that what it sends to its group spares the supervisor
+            for name, number in STREAMS.items() if captures else ():
+                path = f"{shim.CONSOLE}/{name}"
+                replace(number, pipes[name][1] if pipes else os.open(path, os.O_WRONLY))
+            become(order)
+        self.console = {name: ours for name, (ours, _) in pipes.items()}
+
+    def start(self, order: dict[str, Any]) -> None:
+        with open(self._orders, "wb") as pipe:
+            pipe.write(marshal.dumps(order))
+
+    def poll(self) -> int | None:
+        """Its exit code once it has ended, which is negative after a signal."""
+        ended, status = os.waitpid(self.pid, os.WNOHANG)
+        return os.waitstatus_to_exitcode(status) if ended else None
+
+
+def replace(number: int, descriptor: int) -> None:
+    """Move `descriptor` to a standard stream's number."""
+    os.dup2(descriptor, number)
+    os.close(descriptor)
+
+
+def _await_order(orders: int) -> dict[str, Any]:
+    with open(orders, "rb") as pipe:
+        try:
+            return dict(marshal.loads(pipe.read()))  # noqa: S302 (from its own parent)
+        except (EOFError, ValueError, OSError):  # the supervisor has stopped, or the host cut it
+            os._exit(Failure.exit_code)

@@ -1,0 +1,83 @@
+"""Serves a running child: its console, and under Gramine its files and pipes too."""
+
+import errno
+import os
+import signal
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from enclave.guest.child import UNDER_GRAMINE, Child
+from enclave.guest.console import Masked, Sink
+from enclave.guest.loop import Loop
+
+if TYPE_CHECKING:
+    from enclave.guest.shim.files import Refused
+
+_CHUNK = 64 * 1024
+_LARGEST_PIPE = 2**20
+
+
+class ChildServer:
+    """Make it in the main thread, before the child starts. `sinks` are by the streams' names."""
+
+    def __init__(self, child: Child, sinks: Mapping[str, Sink]) -> None:
+        self.loop = Loop()
+        self.failures: list[str] = []  # what keeps the run from passing for a clean one
+        self._child, self._sinks, self._pipes = child, sinks, dict(child.console)
+        self._said: set[str] = set()
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # so that it wakes the loop
+        for name, pipe in self._pipes.items():
+            os.set_blocking(pipe, False)
+            self.loop.watch(pipe, partial(self._copy, name))
+        if UNDER_GRAMINE:
+            from enclave.guest.shim.server import Server
+
+            Server(self.loop, {name: sink.take for name, sink in sinks.items()}, self._refuse)
+
+    def run(self, seconds: float | None = None) -> int | None:
+        """Return the child's exit code, negative after a signal, or None if the time ran out."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        code = self._child.poll()
+        while code is None:
+            left = None if deadline is None else deadline - time.monotonic()
+            if left is not None and left <= 0:
+                break
+            if self.loop.step(left):
+                code = self._child.poll()
+        self._finish()
+        return code
+
+    def _finish(self) -> None:
+        """Take what the child wrote last. Its own children may never stop writing."""
+        for name, sink in self._sinks.items():
+            for _ in range(_LARGEST_PIPE // _CHUNK):
+                if not self._copy(name):
+                    break
+            with suppress(OSError):
+                sink.take(b"")
+
+    def _copy(self, name: str) -> bool:
+        try:
+            if data := os.read(self._pipes[name], _CHUNK):
+                return bool(self._sinks[name].take(data))
+        except (BlockingIOError, KeyError):
+            return False
+        except OSError:
+            pass  # the host's reader has gone, and the agent should see that
+        self.loop.ignore(self._pipes[name])
+        os.close(self._pipes.pop(name))
+        return False
+
+    def _refuse(self, refusal: "Refused") -> None:
+        """The caller gets only an errno, and its own stderr may lead nowhere."""
+        text = str(refusal.strerror)
+        if text in self._said:
+            return
+        self._said.add(text)
+        if refusal.errno == errno.EIO:  # few programs check for that one
+            self.failures.append(text)
+        with suppress(OSError):
+            self._sinks.get("stderr", Masked(2, {})).take(f"enclave: {text}\n".encode())

@@ -1,0 +1,190 @@
+/* Fork and exec. Each process gets a connection of its own, and keeps it across an exec. */
+#include "shim.h"
+
+#include <elf.h>
+#include <sched.h>
+#include <signal.h>
+
+#define MAX_INTERPRETERS 4
+
+static long fork_process(const struct frame *call) {
+    const long *a = call->argument;
+    /* Gramine's vfork is a fork, so the child can move to its own stack afterwards. */
+    long child = call->number == SYS_clone ? CALL(clone, a[0], 0, a[2], a[3], a[4]) : pass_on(call);
+    if (child == 0)
+        intercept(true);
+    return child;
+}
+
+/* The supervisor shares nothing with its one child, which joins when it first needs to. */
+static long fork_supervisor(const struct frame *call) {
+    long child = fork_process(call);
+    if (child == 0) {
+        is_supervisor = false;
+        long nothing = CALL(open, "/dev/null", O_RDONLY);
+        CALL(dup2, nothing, LINK_FD);
+        CALL(close, nothing);
+    }
+    return child;
+}
+
+/* The parent joins on the child's behalf, so that nothing that they share is closed meanwhile. */
+static long fork_with_link(const struct frame *call) {
+    struct request join = {.operation = OP_JOIN, .a = state.process};
+    long link = dial(&join);
+    if (link < 0)
+        return -EAGAIN;
+    guard_before_fork();
+    long child = fork_process(call);
+    if (child == 0) {
+        if (CALL(dup2, link, LINK_FD) < 0)
+            stop("enclave: a child process has no descriptor for the supervisor. Stopping.\n");
+        state.process = join.a;
+    }
+    forget(link);
+    CALL(close, link);
+    if (child == 0) {
+        guard_in_child();
+        drop_mappings(true);
+        reattach_readers();
+    }
+    return child;
+}
+
+long clone_call(struct frame *call) {
+    bool is_clone = call->number == SYS_clone;
+    if (is_clone && call->argument[0] & CLONE_THREAD)
+        return start_thread(call);
+    lock();
+    long child = is_supervisor ? fork_supervisor(call) : fork_with_link(call);
+    if (child == 0) {
+        close_own_folders();
+        if (is_clone && call->argument[1])
+            call->stack = call->argument[1];
+    }
+    unlock();
+    return child;
+}
+
+static long read_at(long fd, void *buffer, long length, long offset) {
+    bool is_shared = described(fd) && described(fd)->kind == SHARED_FILE;
+    return is_shared ? transfer(fd, false, buffer, length, offset)
+                     : CALL(pread64, fd, buffer, length, offset);
+}
+
+/* A static program has no loader, and one in Go makes system calls without the C library. */
+static bool would_evade_shim(long fd, const Elf64_Ehdr *file) {
+    bool has_loader = false;
+    Elf64_Phdr segment;
+    char note[16] = {0};
+    for (int index = 0; index < file->e_phnum; index++) {
+        long offset = file->e_phoff + index * sizeof segment;
+        if (read_at(fd, &segment, sizeof segment, offset) != sizeof segment)
+            return true;
+        has_loader |= segment.p_type == PT_INTERP;
+        if (segment.p_type == PT_NOTE && read_at(fd, note, 15, segment.p_offset) != 15)
+            return true;
+        if (after(note + sizeof(Elf64_Nhdr), "Go"))
+            return true;
+    }
+    return !has_loader;
+}
+
+/* Gramine can run only what it can open itself. */
+static long copy_program(long fd) {
+    char buffer[4 * PATH_MAX];
+    CALL(unlink, PROGRAM_COPY);
+    long copy = CALL(open, PROGRAM_COPY, O_WRONLY | O_CREAT, 0700), result = copy, offset = 0;
+    while (result >= 0 && (result = read_at(fd, buffer, sizeof buffer, offset)) > 0)
+        offset += result = CALL(write, copy, buffer, result);
+    CALL(close, copy);
+    return result;
+}
+
+static long replace_program(const char *path, char *const *argv, char *const *envp) {
+    write_back_mappings();
+    lock();
+    long fd = CALL(open, STATE_FILE, O_WRONLY | O_CREAT | O_TRUNC, 0600), result = fd;
+    if (fd >= 0) {
+        result = CALL(write, fd, &state, sizeof state) == sizeof state ? 0 : -ENOMEM;
+        CALL(close, fd);
+    }
+    if (result == 0) {
+        intercept(false);
+        result = CALL(execve, path, argv, envp);
+        intercept(true);
+    }
+    CALL(unlink, STATE_FILE);
+    unlock();
+    return result;
+}
+
+/* `line` follows a script's "#!": an interpreter, and at most one argument. */
+static long interpret(char *line, const char *path, char *const *argv, char *const *envp, int depth) {
+    long count = 0, used = 0;
+    while (argv && argv[count])
+        count++;
+    char *words[count + 4], *end = line;
+    while (*end && *end != '\n')
+        end++;
+    while (end > line && (end[-1] == ' ' || end[-1] == '\t'))
+        end--;
+    for (*end = 0; *line && used < 2;) {
+        while (*line == ' ' || *line == '\t')
+            *line++ = 0;
+        words[used++] = line;
+        while (*line && *line != ' ' && *line != '\t')
+            line++;
+    }
+    if (!used || depth == MAX_INTERPRETERS)
+        return used ? -ELOOP : -ENOEXEC;
+    words[used++] = (char *)path;
+    for (long index = 1; index < count; index++)
+        words[used++] = argv[index];
+    words[used] = NULL;
+    return execute(words[0], words, envp, depth + 1);
+}
+
+long execute(const char *path, char *const *argv, char *const *envp, int depth) {
+    char absolute[PATH_MAX];
+    union {
+        char text[257];
+        Elf64_Ehdr elf;
+    } head = {0};
+    bool is_rewritten, is_shared = resolve(AT_FDCWD, path, absolute, &is_rewritten);
+    const char *local = is_shared ? PROGRAM_COPY : is_rewritten ? absolute : path;
+    long result = is_shared ? ASK(ACCESS, .a = X_OK, .data = absolute, .length = strlen(absolute))
+                            : CALL(access, local, X_OK);
+    long fd = result < 0 ? result : open_path(path, O_RDONLY | O_CLOEXEC, 0);
+    if (fd < 0)
+        return fd;
+    result = read_at(fd, head.text, sizeof head.text - 1, 0);
+    if (result >= 0 && after(head.text, ELFMAG)) {
+        if (would_evade_shim(fd, &head.elf))
+            result = ASK(REFUSE_PROGRAM);
+        else if (is_shared)
+            result = copy_program(fd);
+    } else if (result >= 0 && !after(head.text, "#!")) {
+        result = -ENOEXEC;
+    }
+    if (close_descriptors(&(struct frame){{fd}, .number = SYS_close}) == PASS)
+        CALL(close, fd);
+    if (result < 0)
+        return result == -EISDIR ? -EACCES : result;
+    return head.text[0] == '#' ? interpret(head.text + 2, path, argv, envp, depth)
+                               : replace_program(local, argv, envp);
+}
+
+/* The other half of `replace_program`, in the new program. Signals are still blocked. */
+void take_over_state(void) {
+    long fd = CALL(open, STATE_FILE, O_RDONLY);
+    if (CALL(read, fd, &state, sizeof state) != sizeof state)
+        stop("enclave: a program was started by a way that evades the shim. Stopping.\n");
+    CALL(close, fd);
+    CALL(unlink, STATE_FILE);
+    for (fd = 0; fd < MAX_DESCRIPTORS; fd++)
+        if (described(fd) && CALL(fcntl, fd, F_GETFD) < 0)
+            forget(fd);
+    drop_mappings(false);
+    unlock();
+}

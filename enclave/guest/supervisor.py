@@ -1,0 +1,138 @@
+"""The guest's first process. It attests, starts the agent, keeps its lease, and closes its run."""
+
+import os
+import resource
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from attest.wire import closing as endings
+from enclave.guest import delivery, layout
+from enclave.guest.calls import answer_calls
+from enclave.guest.child import STREAMS, Child
+from enclave.guest.closing import close
+from enclave.guest.console import Kept, Masked, Sink
+from enclave.guest.failures import Failure, Refusal
+from enclave.guest.handshake import Attester
+from enclave.guest.link import RunnerLink, stop
+from enclave.guest.renewal import Renewal, attest_first, give_back
+from enclave.guest.serving import ChildServer
+
+if TYPE_CHECKING:
+    from enclave.guest.sealed.folders import SealedFolders
+
+
+def supervise(config: dict[str, Any], manifest: bytes, child: Child, *, captures: bool) -> NoReturn:
+    """`captures` says whether the child's console comes here."""
+    try:
+        _supervise(config, manifest, child, captures)
+    except Exception as error:  # noqa: BLE001 (a traceback could show the host a name or a value)
+        with suppress(OSError):
+            os.kill(child.pid, signal.SIGKILL)
+        stop(Failure("guest-failed", f"The supervisor failed with {type(error).__name__}."))
+
+
+def _supervise(config: dict[str, Any], manifest: bytes, child: Child, captures: bool) -> NoReturn:
+    attester = Attester(config)
+    kept = {name: Kept() for name in STREAMS if config["agent"]["console"] == "sealed"}
+    masked = {name: Masked(STREAMS[name], delivery.delivered) for name in STREAMS if captures}
+    sinks: Mapping[str, Sink] = kept or masked
+    server = ChildServer(child, sinks)
+    answer_calls(server.loop, attester, config)
+    renewal = Renewal(attester, child.pid)
+    try:
+        with RunnerLink() as runner:
+            order = runner.await_order()
+            host_args = _host_args(config["agent"], order)
+            attester.job = order["job"]
+            attest_first(attester, runner, order.get("patience", 0))
+            renewal.start()  # now, because a large input can take longer to open than a lease lasts
+            folders = _open_sealed(config, attester.order)
+            ending = _Ending(child.pid, kills=bool(folders and folders.outputs))
+            runner.ask("starting")
+    except Failure as failure:
+        renewal.stop()
+        give_back(attester)
+        stop(failure)
+    job_args = attester.order["args"] if attester.order else []
+    args = [*config["agent"]["args"], *job_args, *host_args]
+    with suppress(BrokenPipeError):  # it was terminated meanwhile
+        # The runner can cap a file's size only once it has seen the folders, after the fork.
+        file_size = resource.getrlimit(resource.RLIMIT_FSIZE) if config["limits"]["disk"] else None
+        child.start({"args": args, "secrets": delivery.variables, "file_size": file_size})
+
+    code = server.run()
+    assert code is not None  # noqa: S101 (it had no time limit)
+    how, status = ending.of(code)
+    renewal.note_agent_ended()
+    files, failures = folders.seal_outputs(kept) if folders else ({}, [])
+    outcome = {"ending": how, "exit_status": status, "failures": [*server.failures, *failures]}
+    renewal.stop()
+    close(attester, manifest, order, {"inputs": {}, "outputs": {}, **files, **outcome})
+    if status == 128 + signal.SIGKILL and code < 0:
+        os.kill(os.getpid(), signal.SIGKILL)  # the runner tells that from an exit code
+    os._exit(status)
+
+
+def _host_args(agent: dict[str, Any], order: dict[str, Any]) -> list[str]:
+    # The runner checks this too, but the runner belongs to the host.
+    if order["args"] and not agent["host_args"]:
+        raise Failure("host-args", "The host passed arguments, and the manifest admits none.")
+    return [str(word) for word in order["args"]]
+
+
+def _open_sealed(config: dict[str, Any], job: dict[str, Any] | None) -> "SealedFolders | None":
+    if any(folder["sealed"] for folder in config["files"]):
+        from enclave.guest.sealed.folders import SealedFolders  # only such a bundle has pyrage
+
+        folders = SealedFolders(config, job)
+        folders.open_inputs()
+        return folders
+    if job and (job["inputs"] or job["outputs"]):
+        cause = "The job has sealed folders, and this bundle has none."
+        raise Refusal("job-mismatch", cause, "Run the bundle that the job was made for.")
+    return None
+
+
+class _Ending:
+    """Passes SIGTERM on to the agent, and works out how it ended.
+
+    With `kills`, an agent that outstays its grace is killed here, so that its outputs are sealed.
+    """
+
+    def __init__(self, agent: int, *, kills: bool) -> None:
+        self._agent: int | None = agent
+        self._kills = kills
+        self._raised = self._killed = False
+        signal.signal(signal.SIGTERM, self._terminate)
+        signal.signal(signal.SIGALRM, self._kill)
+        signal.signal(signal.SIGUSR1, self._note_exception)
+
+    def of(self, code: int) -> tuple[str, int]:
+        """The ending and the exit status. `code` is negative after a signal."""
+        self._agent = None
+        if code == -signal.SIGTERM or (code == -signal.SIGKILL and self._killed):
+            return endings.TERMINATED, 128 + signal.SIGTERM
+        status = 128 - code if code < 0 else code
+        if self._raised and code in (1, -signal.SIGINT):
+            return endings.RAISED, status
+        return endings.CRASHED if code < 0 else endings.EXITED, status
+
+    def _terminate(self, *_: object) -> None:
+        self._send(signal.SIGTERM)
+        if self._kills:
+            self._kills = False
+            signal.setitimer(signal.ITIMER_REAL, layout.GRACE_SECONDS)
+
+    def _kill(self, *_: object) -> None:
+        self._killed = True
+        self._send(signal.SIGKILL)
+
+    def _note_exception(self, *_: object) -> None:
+        self._raised = True
+
+    def _send(self, number: int) -> None:
+        if self._agent:
+            with suppress(ProcessLookupError):
+                os.kill(self._agent, number)

@@ -1,0 +1,234 @@
+"""An agent's processes share files and pipes as on Linux. Under Gramine, the shim sees to that."""
+
+import pytest
+
+from tests.run.test_conformance import backend, bundle, echo_port, owner, printed, run
+
+__all__ = ["backend", "bundle", "echo_port", "owner", "run"]
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.slow]
+
+PRELUDE = """
+import errno, fcntl, mmap, os, select, signal, socket, sqlite3, subprocess, tempfile, threading
+def sh(command, **options):
+    return subprocess.run(command, shell=True, stdout=subprocess.PIPE, text=True, **options).stdout
+def child(work):
+    if not (pid := os.fork()):
+        os._exit(work() or 0)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+def error_of(call, *arguments):
+    try:
+        call(*arguments)
+    except OSError as error:
+        return errno.errorcode[error.errno]
+"""
+
+# Each prints what Linux gives, which `sim` shows.
+PROGRAMS = {
+    "one pipe, several writers": (
+        "print(sh('echo a; /bin/sh -c \"echo b\"; (echo c); echo d > /dev/stdout').split())",
+        ["['a', 'b', 'c', 'd']"],
+    ),
+    "one pipe, several readers": (
+        "print(sh('read a; (read b; echo $b); read c; echo $a $c', input='1\\n2\\n3\\n').split())",
+        ["['2', '1', '3']"],
+    ),
+    "a pipeline, and a full pipe": (
+        """
+flood = "python -c 'print(\\"x\\" * 3_000_000)'"
+print(sh(flood + " | python -c 'print(len(input()))'"), end='')
+""",
+        ["3000000"],
+    ),
+    "a pipe's edges": (
+        """
+r, w = os.pipe()
+os.set_blocking(r, False)
+print(error_of(os.read, r, 1), select.select([r], [w], [], 0) == ([], [w], []))
+os.writev(w, [b'a', b'bc'])
+print(os.read(r, 1), select.select([r], [], [], 5)[0] == [r], os.read(r, 9))
+print(select.select([r], [], [], 0)[0], error_of(os.lseek, r, 0, 0), error_of(os.write, r, b'x'))
+os.close(w)
+print(select.select([r], [], [], 5)[0] == [r], os.read(r, 1))
+r, w = os.pipe()
+os.close(r)
+print(error_of(os.write, w, b'x'))
+""",
+        ["EAGAIN True", "b'a' True b'bc'", "[] ESPIPE EBADF", "True b''", "EPIPE"],
+    ),
+    "a signal ends a blocked read": (
+        """
+signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+signal.setitimer(signal.ITIMER_REAL, 0.2)
+try:
+    os.read(os.pipe()[0], 1)
+except ZeroDivisionError:
+    print('interrupted')
+""",
+        ["interrupted"],
+    ),
+    "asyncio's subprocesses": (
+        """
+import asyncio
+async def main():
+    pipe = subprocess.PIPE
+    process = await asyncio.create_subprocess_shell('read a; (echo $a)', stdin=pipe, stdout=pipe)
+    print((await process.communicate(b'hello\\n'))[0])
+asyncio.run(main())
+""",
+        [r"b'hello\n'"],
+    ),
+    "threads": (
+        """
+def work(name):
+    for _ in range(50):
+        with open('/tmp/log', 'a') as file:
+            file.write(name)
+threads = [threading.Thread(target=work, args=name) for name in 'abcd']
+[each.start() for each in threads], [each.join() for each in threads]
+print(sorted(open('/tmp/log').read()) == sorted('abcd' * 50))
+""",
+        ["True"],
+    ),
+    "appends and offsets": (
+        """
+for path, mode in ('/out/log', 'a'), ('/tmp/log', 'w'):
+    with open(path, mode, buffering=1) as log:
+        log.write('1 ')
+        log.flush()
+        subprocess.run('echo 2; (echo 3)', shell=True, stdout=log)
+        log.write('4\\n')
+    sh(f'echo 5 >> {path}')
+    print(*open(path).read().split(), os.path.getsize(path))
+""",
+        ["1 2 3 4 5 10"] * 2,
+    ),
+    "one /tmp and one /run/secrets": (
+        """
+with tempfile.TemporaryDirectory() as folder:
+    os.chdir(folder)
+    os.makedirs('a/b')
+    print(sh('cd a/b && echo x > ../made && test -s /run/secrets/pem && echo ../*'), end='')
+    print(os.getcwd() == folder, sorted(os.listdir('a')), open('../../data/fact.txt').read())
+    print(error_of(os.rename, 'a/made', '/out/moved'), error_of(open, 'a/made/'))
+    os.chdir('/app')
+print(os.listdir('/tmp'), os.path.exists('helper.py'))
+""",
+        ["../b ../made", "True ['b', 'made'] measured", "EXDEV ENOTDIR", "[] True"],
+    ),
+    "a script that the agent wrote": (
+        """
+with open('/tmp/script', 'w') as file:
+    file.write('#!/bin/sh -e\\necho $0 $1\\n')
+print(error_of(subprocess.run, ['/tmp/script']))
+os.chmod('/tmp/script', 0o700)
+subprocess.run(['/tmp/script', 'word'])
+with open('/tmp/shell', 'wb', opener=lambda *it: os.open(*it, 0o700)) as file:
+    file.write(open('/bin/sh', 'rb').read())
+os.system('/tmp/shell -c "echo copied"')
+""",
+        ["EACCES", "/tmp/script word", "copied"],
+    ),
+    "locks": (
+        """
+held = open('/tmp/lock', 'w')
+fcntl.lockf(held, fcntl.LOCK_EX)
+def take():
+    return bool(error_of(fcntl.lockf, open('/tmp/lock', 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB))
+print(child(take))
+held.close()
+print(child(take))
+""",
+        ["1", "0"],
+    ),
+    "SQLite in two processes": (
+        """
+db = sqlite3.connect('/tmp/db', isolation_level=None)
+db.execute('create table t as select 4 as n')
+insert = "import sqlite3; d = sqlite3.connect('/tmp/db'); d.execute('insert into t values (100)')"
+subprocess.run(['python', '-c', insert + '; d.commit()'], check=True)
+print(*db.execute('select sum(n) from t').fetchone())
+""",
+        ["104"],
+    ),
+    "mapped files": (
+        """
+with open('/tmp/map', 'w+b') as file:
+    file.truncate(5)
+    with mmap.mmap(file.fileno(), 0) as shared:
+        shared[:] = b'hello'
+    print(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)[:], sh('read a < /tmp/map; echo $a'))
+""",
+        ["b'hello' hello", ""],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+async def test_a_program_gives_the_answer_that_linux_gives(run, name):
+    code, lines = PROGRAMS[name]
+    result = await run(PRELUDE + code)
+    assert (printed(result), result.stderr) == (lines, b"")
+
+
+@pytest.fixture
+def under_gramine(run, backend):
+    if backend == "sim":
+        pytest.skip("Linux can share these")
+    return lambda code: run(PRELUDE + code)
+
+
+async def test_a_socket_passes_to_one_child_and_a_second_user_fails_aloud(under_gramine):
+    result = await under_gramine("""
+ours, theirs = socket.socketpair()
+send = lambda: print(error_of(theirs.send, b'once'))
+child(send), child(send), send()
+print(ours.recv(99))
+""")
+    assert result.stdout.split() == [b"None", b"EIO", b"EIO", b"b'once'"]
+    assert b"Under Gramine, a unix socket cannot be used by two processes" in result.stderr
+    assert (result.report.outcome, result.exit_code) == ("incomplete", 126)
+
+
+async def test_a_socket_in_use_at_a_fork_is_not_the_childs_to_use(under_gramine):
+    result = await under_gramine("""
+import time
+ours, theirs = socket.socketpair()
+threading.Thread(target=theirs.recv, args=[1], daemon=True).start()
+time.sleep(1)
+child(lambda: print(error_of(theirs.send, b'x')))
+os._exit(0)
+""")
+    assert result.stdout == b"EIO\n"
+
+
+async def test_an_offset_that_two_processes_advance_fails_aloud(under_gramine):
+    result = await under_gramine("""
+note = os.open('/in/note.txt', os.O_RDONLY)
+child(lambda: print(os.read(note, 4)))
+print(error_of(os.read, note, 4), os.lseek(note, 5, 0), os.read(note, 3))
+""")
+    assert result.stdout == b"b'from'\nEIO 5 b'the'\n"
+    assert b"one offset in a read-only file" in result.stderr
+
+
+async def test_a_write_that_a_mapped_copy_would_miss_fails_aloud(under_gramine):
+    result = await under_gramine("""
+file = os.open('/tmp/map', os.O_RDWR | os.O_CREAT)
+os.write(file, b'old')
+view = mmap.mmap(file, 0, access=mmap.ACCESS_READ)
+print(error_of(os.pwrite, file, b'new', 0), error_of(mmap.mmap, file, 0))
+view.close()
+print(error_of(os.pwrite, file, b'new', 0))
+""")
+    assert printed(result) == ["EBUSY EBUSY", "None"]
+    assert b"enclaves share no memory" in result.stderr
+
+
+async def test_a_program_that_would_evade_the_shim_is_not_started(under_gramine):
+    result = await under_gramine("""
+with open('/tmp/static', 'wb', opener=lambda *it: os.open(*it, 0o700)) as file:
+    file.write(open('/gramine/shim', 'rb').read())
+print(error_of(os.execv, '/tmp/static', ['static']))
+""")
+    assert printed(result) == ["EPERM"]
+    assert b"statically linked" in result.stderr
