@@ -35,7 +35,7 @@ def answer_calls(loop: Loop, attester: Attester, config: dict[str, Any]) -> None
         with connection, suppress(OSError, EOFError, ValueError, TypeError, KeyError):
             with connection.makefile("rb") as call:
                 name, argument = marshal.loads(call.read())  # noqa: S302 (from inside the enclave)
-            reply: tuple[Any, Any]
+            reply: Any
             try:
                 reply = calls[name](argument), None
             except Failure as failure:
