@@ -13,7 +13,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from attest.wire.encoding import b64
 
@@ -34,9 +34,13 @@ class QuoteBatcher:
         self._quote, self._queue = quote, queue
         self._waiting: list[tuple[bytes, asyncio.Future[Evidence]]] = []
         self._worker: asyncio.Task[None] | None = None
+        self._polling = asyncio.Lock()  # only this process's oldest request watches the queue
 
     async def quote(self, qualifying_data: bytes) -> Evidence:
         """Evidence from a quote that begins after this call, so its PCRs are no older."""
+        if folder := self._queue():
+            with suppress(OSError):  # on a full or read-only disk, share within this process
+                return await self._through_queue(folder, qualifying_data)
         answer: asyncio.Future[Evidence] = asyncio.get_running_loop().create_future()
         self._waiting.append((qualifying_data, answer))
         if self._worker is None or self._worker.done():
@@ -44,7 +48,7 @@ class QuoteBatcher:
         return await answer
 
     async def close(self) -> None:
-        """Cancel the quote in progress, and every call that waits."""
+        """Stop the task that serves calls made without a queue, and cancel those that wait."""
         if self._worker:
             self._worker.cancel()
             await asyncio.wait([self._worker])
@@ -54,7 +58,7 @@ class QuoteBatcher:
     async def _serve(self) -> None:
         while batch := self._waiting.copy():
             try:
-                results = await _quote_all(self._quote_in_turn, [data for data, _ in batch])
+                results = await _quote_all(self._quote, [data for data, _ in batch])
             except Exception as error:  # noqa: BLE001 (each caller raises it)
                 for _, answer in batch:
                     if not answer.cancelled():
@@ -65,11 +69,16 @@ class QuoteBatcher:
                         answer.set_result(evidence)
             del self._waiting[: len(batch)]
 
-    async def _quote_in_turn(self, data: bytes) -> Evidence:
-        if folder := self._queue():
-            with suppress(OSError):  # a full or read-only disk costs only the sharing
-                return await _through_queue(folder, self._quote, data)
-        return await self._quote(data)
+    async def _through_queue(self, folder: Path, data: bytes) -> Evidence:
+        """A request is a file named for its data. Whoever gets the lock answers all of them."""
+        folder.mkdir(mode=0o700, exist_ok=True)
+        own = folder / f"{data.hex()}.{os.urandom(8).hex()}"
+        with own.open("xb+") as request:
+            try:
+                async with self._polling:
+                    return await _await_answer(self._quote, data, own, request)
+            finally:
+                own.unlink(missing_ok=True)
 
 
 async def _quote_all(quote: Quote, leaves: Sequence[bytes]) -> list[Evidence]:
@@ -77,33 +86,22 @@ async def _quote_all(quote: Quote, leaves: Sequence[bytes]) -> list[Evidence]:
 
     root, paths = build_tree(leaves)
     evidence = await quote(root)
-    above = evidence.get("batch_path", [])
-    return [
-        {**evidence, "batch_path": [*map(b64, path), *above]} if path else evidence
-        for path in paths
-    ]
+    return [{**evidence, "batch_path": [*map(b64, path)]} if path else evidence for path in paths]
 
 
-async def _through_queue(folder: Path, quote: Quote, data: bytes) -> Evidence:
-    """A request is a file named for its data. Whoever gets the lock answers all that are there."""
-    folder.mkdir(mode=0o700, exist_ok=True)
-    own, lock = folder / f"{data.hex()}.{os.urandom(8).hex()}", folder / "lock"
-    with own.open("xb+") as request:
-        try:
-            deadline = time.monotonic() + _PATIENCE
-            while True:
-                with _try_lock(lock) as has_turn:
-                    request.seek(0)
-                    with suppress(ValueError):  # there is no answer yet, or only part of one
-                        return dict(json.loads(request.readline()))
-                    if has_turn:
-                        return await _answer_all(quote, data, own)
-                if time.monotonic() > deadline:
-                    lock.unlink(missing_ok=True)  # two turns at once are slower, and no less right
-                    deadline += _PATIENCE
-                await asyncio.sleep(_POLL_SECONDS)
-        finally:
-            own.unlink(missing_ok=True)
+async def _await_answer(quote: Quote, data: bytes, own: Path, request: BinaryIO) -> Evidence:
+    lock, deadline = own.with_name("lock"), time.monotonic() + _PATIENCE
+    while True:
+        with _try_lock(lock) as has_turn:
+            request.seek(0)
+            with suppress(ValueError):  # there is no answer yet, or only part of one
+                return dict(json.loads(request.readline()))
+            if has_turn:
+                return await _answer_all(quote, data, own)
+        if time.monotonic() > deadline:
+            lock.unlink(missing_ok=True)  # two turns at once are slower, and no less right
+            deadline += _PATIENCE
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _answer_all(quote: Quote, data: bytes, own: Path) -> Evidence:

@@ -105,8 +105,8 @@ async def test_runners_share_the_next_quote_and_never_one_that_has_begun(source,
     source.running.clear()
     asked = {"first": ask(runners[0], "first")}
     await until(lambda: source.signed)
-    asked |= {f"n{each}": ask(runners[1 + each % 3], f"n{each}") for each in range(9)}
-    await until(lambda: len(requests_in(tmp_path)) == 4)
+    asked |= {f"n{each}": ask(runners[each % 4], f"n{each}") for each in range(9)}
+    await until(lambda: len(requests_in(tmp_path)) == 10)
     source.running.set()
     for nonce, task in asked.items():
         verify(await task, nonce)
@@ -122,13 +122,26 @@ async def test_a_runner_that_ends_in_its_turn_leaves_the_rest_their_quote(source
     lost = ask(ending, "lost")
     await until(lambda: source.signed)
     cancelled, waiting = ask(other, "cancelled"), ask(other, "nonce")
-    await until(lambda: len(requests_in(tmp_path)) == 3)
+    await until(lambda: len(requests_in(tmp_path)) == 4)
     cancelled.cancel()
-    await ending.close()
+    lost.cancel()
     source.running.set()
     verify(await waiting, "nonce")
     assert lost.cancelled()
     assert requests_in(tmp_path) == []
+
+
+async def test_a_request_joins_the_queue_behind_none_of_its_own_runner(source, tmp_path):
+    """Or a renewal that follows a drift check would wait for four quotes."""
+    leader, runner = (QuoteBatcher(source, lambda: tmp_path) for _ in range(2))
+    source.running.clear()
+    asked = []
+    for batcher in (leader, runner, runner):
+        asked.append(ask(batcher, f"n{len(asked)}"))
+        await until(lambda: len(requests_in(tmp_path)) == len(asked))
+    source.running.set()
+    await asyncio.gather(*asked)
+    assert len(source.signed) == 2
 
 
 async def test_a_runner_that_is_suspended_in_its_turn_is_passed_over(source, tmp_path, monkeypatch):
