@@ -55,6 +55,7 @@ async def test_init_uses_enclave_home(broker, monkeypatch, tmp_path):
     assert (made["identity"], made["simulated"]) == (f"{tmp_path}/home/broker/identity.json", False)
     assert "already holds" in await broker("init", "--simulated", local=False, code=2)
     assert "No leases" in await broker("leases", local=False)
+    assert "platforms confirm" in await broker("init", "--dir", tmp_path / "other", local=False)
 
 
 @pytest.mark.parametrize(

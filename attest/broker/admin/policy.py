@@ -7,7 +7,7 @@ from attest.broker.audit import Entry
 from attest.broker.core import digest
 from attest.broker.hosts import require_nothing_revoked, require_unrevoked
 from attest.broker.leases import lease_by_id, leases_live_after
-from attest.broker.store import Queries, mark_changed
+from attest.broker.store import Queries, mark_changed, put_setting, setting
 from attest.documents import number
 from attest.errors import BadInput, Refused
 from attest.policy import Decision, Facts, Finding, Grant, Policy, decide, edit, parse_policy
@@ -16,6 +16,7 @@ from attest.policy.keys import NAME
 from attest.policy.relaying import budget_refusal, exposed_by, relayed_secrets, require_budgets
 
 _ORDINAL = number(1, 2**62)
+_LAST_EDIT = "policy-edit"  # a setting: the latest version that was set, its base and its author
 
 
 class PolicyVersion(msgspec.Struct, frozen=True):
@@ -62,16 +63,31 @@ class PolicyAdmin(AdminBase):
         return await self.core.store.read(lambda db: self._plan(db, grant, only, override)[0])
 
     @changes
-    async def set_policy(self, text: str) -> int:
-        """Replace the whole policy, and return its version."""
+    async def set_policy(self, text: str, *, based_on: int | None = None) -> int:
+        """Replace the whole policy, and return its version.
+
+        With `based_on`, the version that was edited, refuse to undo a change made since then.
+        """
         self._vetted(text)
-        return await self.core.store.write(lambda db: self._publish(db, text, "set-policy"))
+
+        def put(db: Queries) -> int:
+            self._require_no_change_since(db, based_on)
+            version = self._publish(db, text, "set-policy")
+            put_setting(db, _LAST_EDIT, f"{version} {based_on} {self._actor}")
+            return version
+
+        return await self.core.store.write(put)
 
     @reads
-    async def check_policy(self, text: str) -> dict[str, str]:
+    async def check_policy(self, text: str, *, based_on: int | None = None) -> dict[str, str]:
         """Refuse what `set_policy` would. Return why each running lease would be refused."""
         policy = self._vetted(text)
-        return await self.core.store.read(lambda db: self._leases_refused(db, policy))
+
+        def check(db: Queries) -> dict[str, str]:
+            self._require_no_change_since(db, based_on)
+            return self._leases_refused(db, policy)
+
+        return await self.core.store.read(check)
 
     @reads
     async def policy(self, version: int | None = None) -> str:
@@ -155,6 +171,19 @@ class PolicyAdmin(AdminBase):
         if not self.core.identity.simulated:
             require_budgets(policy.grants)
         return policy
+
+    def _require_no_change_since(self, db: Queries, based_on: int | None) -> None:
+        """But for the caller's own edits of that version, so that a file can be set again."""
+        current = self.core.settings(db).policy_version
+        own_edit = setting(db, _LAST_EDIT) == f"{current} {based_on} {self._actor}"
+        if based_on not in (None, current) and not own_edit:
+            raise Refused(
+                "policy-changed",
+                f"This is an edit of policy version {based_on}, but version {current} is in force. "
+                "Setting it would undo the changes in between.",
+                "Make the edit again in a fresh `enclave broker policy show`. "
+                "To undo those changes, delete the file's line that names the version.",
+            )
 
     def _leases_refused(self, db: Queries, policy: Policy) -> dict[str, str]:
         """Those that the policy in force admits, and `policy` would not."""

@@ -34,6 +34,10 @@ from enclave.cli.output import show
 DEFAULT_LISTEN = "127.0.0.1:8443"
 DRAIN_TIME = 20.0
 _SIMULATED = "SIMULATED: it trusts made-up platforms, so it hides nothing from a host."
+_HARDWARE_STEPS = """Before the first run:
+  enclave broker collateral source intel   to verify SGX quotes
+  enclave broker hosts trust FILE          for the vendors of your hosts' TPMs
+  enclave broker platforms confirm PPID    for each SGX machine; no other gets a secret"""
 
 
 def register(commands: Commands) -> None:
@@ -98,13 +102,13 @@ async def _init(arguments: Arguments) -> None:
     key_file = MasterKeys(home).own_file
     notes = [f"Master key: {key_file} (keep a copy apart from backups)"] * key_file.exists()
     if not identity.simulated:
-        notes.append("Next: `enclave broker collateral source` and `enclave broker hosts trust`.")
+        notes.append(_HARDWARE_STEPS)
     _report_made(arguments, "Made", identity, notes)
 
 
 async def _restore(arguments: Arguments) -> None:
     identity = await backup.restore(arguments.file, folder(arguments))
-    note = "Repeat any revocation or change of policy that came after the backup."
+    note = "Repeat any revocation, removal or change of policy that came after the backup."
     _report_made(arguments, "Restored", identity, [note])
 
 

@@ -1,11 +1,16 @@
 """policy show, set, history and explain."""
 
+import re
 from pathlib import Path
 
-from attest.policy import Decision, Facts, load_policy_text, parse_policy
+from attest.policy import Decision, Facts, Grant, load_policy_text, parse_policy
 from attest.policy.relaying import unbudgeted
 from enclave.cli.broker.common import Arguments, Commands, command, connect, group, report, when
 from enclave.cli.output import table
+
+# `show` writes this line and `set` takes it out again, so that no edit undoes a later change.
+_BASE_LINE = "# Based on policy version {}. `policy set` refuses to undo a later change.\n"
+_BASE = re.compile(r"^# Based on policy version ([0-9]{1,18})\b.*\n?", re.MULTILINE)
 
 
 def register(commands: Commands) -> None:
@@ -25,18 +30,24 @@ def register(commands: Commands) -> None:
 
 async def _show(arguments: Arguments) -> None:
     async with connect(arguments) as admin:
-        text = await admin.policy(arguments.version)
-    report(arguments, text.rstrip("\n").expandtabs(4), policy=text)
+        current = (await admin.policy_history())[-1].version
+        text = await admin.policy(current if arguments.version is None else arguments.version)
+    shown = _BASE_LINE.format(current) + text.rstrip("\n").expandtabs(4)
+    report(arguments, shown, policy=text, based_on=current)
 
 
 async def _set(arguments: Arguments) -> None:
     text = load_policy_text(arguments.file)
+    based_on = min(map(int, _BASE.findall(text)), default=None)
+    text = _BASE.sub("", text)
     grants = parse_policy(text).grants
     async with connect(arguments) as admin:
-        stopped = await admin.check_policy(text)
-        version = None if arguments.dry_run else await admin.set_policy(text)
+        withdrawn = _code(parse_policy(await admin.policy()).grants) - _code(grants)
+        stopped = await admin.check_policy(text, based_on=based_on)
+        version = None if arguments.dry_run else await admin.set_policy(text, based_on=based_on)
     head = f"Policy version {version} is in force" if version else "The policy can be used"
     lines = [f"{head}, with {len(grants)} grant(s)."]
+    lines += [f"It no longer allows {code}." for code in sorted(withdrawn)]
     lines += [f"It refuses the running lease {lease}: {why}" for lease, why in stopped.items()]
     lines += [
         f"{grant.agent}/{name} has no budget, which a hardware broker would refuse."
@@ -44,6 +55,18 @@ async def _set(arguments: Arguments) -> None:
         for name in unbudgeted(grant)
     ]
     report(arguments, "\n".join(lines), version=version, grants=grants, refuses=stopped)
+
+
+def _code(grants: tuple[Grant, ...]) -> set[str]:
+    return {
+        f"{grant.agent} with {code}"
+        for grant in grants
+        for code in (
+            [f"signer {grant.mrsigner}"]
+            if grant.measurements is None
+            else [f"measurement {each}" for each in grant.measurements]
+        )
+    }
 
 
 async def _history(arguments: Arguments) -> None:
