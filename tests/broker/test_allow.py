@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
+from attest.broker.remote import remote_admin
 from attest.net.relayed import RelayRule
 from attest.policy import parse_policy
 from tests.broker.hardware import Commands, hardware_site
@@ -103,6 +104,70 @@ async def test_allow_names_new_calls_and_a_looser_grant_that_stays(site, broker)
     assert "new          DELETE /v1/** at api.example.com with key\n" in shown
     assert "Another grant may admit this code" in shown
     assert "Another grant" not in await broker.allow("--only", relay=wider)
+
+
+@pytest.mark.parametrize(
+    "change", [{"host": "api.example.org"}, {"port": 8443}, {"private": True}], ids=str
+)
+async def test_a_relayed_key_goes_to_another_server_only_when_asked(site, broker, change):
+    await broker.allow(relay=RULE)
+    before = await site.broker.policy()
+    rebuilt = {"measurement": OTHER_MEASUREMENT, "relay": replace(RULE, **change)}
+    refusal = await broker.allow("--only", "--drop=all", "--json", **rebuilt, code=1)
+    assert refusal["code"] == "widening-unasked"
+    assert "and not to api.example.com" in await broker.allow("--dry-run", **rebuilt)
+    assert await site.broker.policy() == before
+    await broker.allow("--widen", **rebuilt)
+    assert (await newest(site)).relay["key"] == rebuilt["relay"]
+
+
+@pytest.mark.parametrize(
+    ("narrowed", "said"),
+    [
+        ({"secrets": ()}, "give back the secret key"),
+        ({"relay": {"key": replace(RULE, allow=())}}, "give back POST /v1/chat"),
+        ({"relay": {"key": replace(RULE, header="x-api-key")}}, "key in any usual header"),
+    ],
+)
+async def test_the_same_bundle_does_not_undo_the_owners_edit(site, broker, narrowed, said):
+    await site.broker.allow(grant(**narrowed))
+    assert said in await broker.allow(relay=RULE, code=1)
+    await broker.allow("--widen", relay=RULE)
+    await broker.allow(relay=RULE)
+    assert (await newest(site)).relay == {"key": RULE}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+async def test_an_edit_does_not_undo_a_later_allow(site, broker, tmp_path, encoding):
+    file = tmp_path / "policy.toml"
+    await broker.allow()
+    shown = await broker("policy", "show")
+    for cap in (5, 6):  # the same file can be set again
+        file.write_text(f"{shown}max_leases = {cap}\n", encoding, newline="\r\n")
+        await broker("policy", "set", file)
+    assert "Based on" not in await site.broker.policy()
+    await broker.allow("--require-job", measurement=OTHER_MEASUREMENT)
+    for options in ([], ["--dry-run"]):
+        refusal = await broker("policy", "set", file, "--json", *options, code=1)
+        assert refusal["code"] == "policy-changed"
+    assert (await newest(site)).job
+
+    file.write_text(shown.partition("\n")[2])
+    said = await broker("policy", "set", file)
+    assert f"no longer allows triage with measurement {OTHER_MEASUREMENT}" in said
+    assert MEASUREMENT not in said
+    file.write_text(await broker("policy", "show", "--version", 1))
+    await broker("policy", "set", file)
+    assert await site.broker.policy() == await site.broker.policy(1)
+
+
+async def test_of_two_admins_who_edit_one_version_the_second_is_refused(site):
+    version = (await site.broker.policy_history())[-1].version
+    other = remote_admin(site.server.admin_url, await site.broker.add_credential("other"))
+    await other.set_policy("format = 1 # theirs", based_on=version)
+    with refused("policy-changed", f"version {version + 1} is in force"):
+        await site.broker.set_policy("format = 1 # ours", based_on=version)
+    assert "theirs" in await site.broker.policy()
 
 
 async def test_a_hardware_broker_demands_a_budget_or_its_waiver(sqlite_folder, machine, capsys):

@@ -14,6 +14,7 @@ from attest.policy.carry import RESTRICTIONS
 from attest.policy.model import ANY_PLATFORM, NO_BUDGET
 from attest.policy.parse import read_grant
 from attest.policy.relaying import budget_refusal
+from attest.policy.widening import additions, widening_refusal
 from enclave.cli.broker.common import Arguments, Commands, command, connect, duration, when
 from enclave.cli.broker.warnings import report_with_warnings
 from enclave.config import BundleConfig
@@ -53,6 +54,11 @@ def register(commands: Commands) -> None:
         action="append",
         help="do not carry this restriction over from earlier grants, such as expires; or all",
     )
+    parser.add_argument(
+        "--widen",
+        action="store_true",
+        help="relay a key to another server, or give back what the policy took from this bundle",
+    )
     for option, key, value, meaning in _LISTS:
         parser.add_argument(option, dest=key, metavar=value, action="append", help=meaning)
     parser.add_argument("--pcr", metavar="N=HEX", action="append", help="require this PCR value")
@@ -90,6 +96,8 @@ async def _allow(arguments: Arguments) -> None:
         ]
         allowed, version = await admin.preview_allow(asked, **terms), None
         demands, advice = _demands(config, allowed.grant, arguments)
+        if not arguments.widen and (widening := widening_refusal(allowed.grant, earlier)):
+            demands.append(widening)
         if not arguments.dry_run:
             if demands:
                 causes, remedies = zip(
@@ -104,7 +112,7 @@ async def _allow(arguments: Arguments) -> None:
             *_reach(config),
             *(("exposed", f"{each.name}: {each.risk}") for each in exposed),
             ("carried over", ", ".join(allowed.carried)),
-            ("new", ", ".join(_additions(grant, earlier))),
+            ("new", ", ".join(additions(grant, earlier))),
         ]
         notes = [
             *await _missing(admin, grant, simulated=identity.simulated),
@@ -252,23 +260,6 @@ def _reach(config: BundleConfig) -> list[tuple[str, str]]:
         ("network", ", ".join(f"{rule.host}:{rule.port}" for rule in config.network) or "none"),
         ("files", ", ".join(files) or "none"),
     ]
-
-
-def _additions(grant: Grant, earlier: list[Grant]) -> list[str]:
-    """The secrets and relayed calls that none of the agent's earlier grants gave."""
-
-    def gifts(giver: Grant) -> list[str]:
-        return [
-            *(f"the secret {name}" for name in giver.secrets),
-            *(
-                f"{call} at {rule.authority} with {name}"
-                for name, rule in giver.relay.items()
-                for call in rule.allow
-            ),
-        ]
-
-    given = {gift for old in earlier for gift in gifts(old)}
-    return [gift for gift in gifts(grant) if gift not in given] if earlier else []
 
 
 def _effects(config: BundleConfig, allowed: Allowed, earlier: list[Grant]) -> list[str]:
