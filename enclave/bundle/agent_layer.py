@@ -11,6 +11,7 @@ from enclave.bundle.index import FOLDER, is_within
 from enclave.bundle.layers import Layer
 from enclave.bundle.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
 from enclave.bundle.probe import Interpreter
+from enclave.bundle.selection import Selection
 from enclave.bundle.sources import Sources
 from enclave.config import BundleConfig
 from enclave.denials import hook
@@ -34,31 +35,26 @@ def fill_agent(
     config: BundleConfig,
     interpreter: Interpreter,
     below: Collection[Layer],
-    withheld: Collection[Path],
+    selection: Selection,
 ) -> dict[str, str | None]:
-    """Return which pack answers for which folder.
-
-    `withheld` are the owner's files that stay out, besides those that always do.
-    """
+    """Return which pack answers for which folder."""
     measured = {layout.AGENT_FOLDER: manifest.folder, **manifest.measured_folders}
     mounted = [folder.path for folder in config.files if folder.mode != "measured"]
-    kept_out = {path.resolve() for path in (*withheld, *manifest.host_folders.values())}
     files: dict[str, Path] = {}
     for root, folder in sorted(measured.items()):
         inner = [other for other in (*measured, *mounted) if other.startswith(f"{root}/")]
         layer.add_folder(root)
-        for relative, source in Sources(
-            folder, manifest.folder.resolve(), kept_out, layer.summary.warnings
-        ):
+        for relative, source in Sources(folder, selection, measured=root != layout.AGENT_FOLDER):
             path = f"{root}/{relative}"
             if any(is_within(path, other) for other in inner):
                 continue  # another folder is seen there
             if source:
                 layer.add_file(path, source)
                 files[path] = source
+                selection.taken_in.add(source)
             else:
                 layer.add_folder(path)
-    _require_entry(manifest, interpreter, [layer, *below])
+    _require_entry(manifest, interpreter, [layer, *below], selection)
     packs.add_pack(layer, "agent", measured, {})
     # After the index, so that no import can wander into a folder that the host fills.
     for path in mounted:
@@ -117,15 +113,19 @@ def _relay_anchors(config: BundleConfig) -> list[bytes]:
     return [anchor_pem(config.broker.relay_key, host) for host in sorted(config.relayed_hosts)]
 
 
-def _require_entry(manifest: Manifest, interpreter: Interpreter, layers: list[Layer]) -> None:
+def _require_entry(
+    manifest: Manifest, interpreter: Interpreter, layers: list[Layer], selection: Selection
+) -> None:
     entry = manifest.agent.entry
     paths = {each.path for layer in layers for each in layer.summary.entries if each.mode != FOLDER}
     if entry.endswith(".py"):
         if os.path.normpath(f"{layout.AGENT_FOLDER}/{entry}") not in paths:
+            steps = map(str, [Path(entry), *Path(entry).parents])
+            why = [
+                f"Left out {s}: {selection.left_out[s]}." for s in steps if s in selection.left_out
+            ]
             raise BadInput(
-                "\n".join(
-                    [f"The entry {entry} is not in the bundle.", *layers[0].summary.warnings]
-                ),
+                " ".join([f"The entry {entry} is not in the bundle.", *why]),
                 f"Check `entry` in {manifest.path}, and {IGNORE_NAME}.",
             )
         return

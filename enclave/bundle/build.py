@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 import attest.wire
 import enclave.guest
@@ -15,6 +16,7 @@ from attest.identity import BrokerIdentity
 from enclave.bundle import archive, index, packs
 from enclave.bundle.agent_layer import fill_agent
 from enclave.bundle.cache import LayerCache
+from enclave.bundle.history import note_build
 from enclave.bundle.interpreter import fill_interpreter
 from enclave.bundle.layers import Layer, write_archive
 from enclave.bundle.lock import FORMAT, LOCK_NAME, Lock, LockedPython, read_lock, write_lock
@@ -22,13 +24,13 @@ from enclave.bundle.probe import base_executable, probe
 from enclave.bundle.requirements import read_requirements
 from enclave.bundle.resolver import Resolver
 from enclave.bundle.sbom import bill_of_materials
+from enclave.bundle.selection import Selection
 from enclave.config import BundleConfig
 from enclave.gramine.compatibility import compatibility_warnings
 from enclave.gramine.identity import Enclave
 from enclave.gramine.packaging import Packager
 from enclave.gramine.sigstruct import Signer
 from enclave.guest import layout
-from enclave.home import cache_folder, state_folder
 from enclave.manifest import Manifest, load_manifest
 
 __all__ = ["Built", "build"]
@@ -39,6 +41,8 @@ class Built(msgspec.Struct, frozen=True):
     measurement: str  # what a broker must allow: for Gramine, MRENCLAVE
     config: BundleConfig
     warnings: tuple[str, ...]
+    left_out: dict[str, str]  # the reason for each, by its path from the manifest's folder
+    taken_in: tuple[str, ...]  # the owner's files other than Python code, named likewise
     enclave: Enclave | None = None
     signing_request: bytes = b""  # what an external key would sign
 
@@ -105,9 +109,12 @@ class _Build:
         self._step("Adding the agent")
         config = self._manifest.config(broker, packager.needs if packager else None)
         agent = self._cache.uncached()
-        own = [self._manifest.path, *self._requirements.files, output]
-        withheld = [*own, state_folder(), cache_folder()]
-        roots = fill_agent(agent, self._manifest, config, self._python, layers, withheld)
+        own = dict.fromkeys(self._requirements.files, "the build reads it")
+        own[output] = "it is the bundle"
+        selection = Selection(self._manifest, own, old.left_out if old else ())
+        roots = fill_agent(agent, self._manifest, config, self._python, layers, selection)
+        self._warnings += selection.warnings
+        lock = replace(lock, left_out=selection.for_the_lock(locked=locked))
         layers.append(agent)
         agent.add(index.SBOM, bill_of_materials(config, lock, layers))
         if config.exec:
@@ -131,6 +138,7 @@ class _Build:
         with replacing(output, durable=False) as file:
             digest = write_archive(layers, file)
             self._step("")  # the last chance to be cancelled
+        note_build(output, selection.taken_in)
         if lock != old:
             try:
                 write_lock(self._lock_path, lock)
@@ -138,10 +146,13 @@ class _Build:
                 self._warnings.append(f"{error.cause} The next build may choose other versions.")
         self._warnings += [warning for layer in layers for warning in layer.summary.warnings]
         warnings = tuple(dict.fromkeys(self._warnings))
+        built = Built(output, digest, config, warnings, *selection.listing())
         if signed is None:
-            return Built(output, digest, config, warnings)
-        enclave = signed.enclave
-        return Built(output, enclave.mrenclave, config, warnings, enclave, signed.request)
+            return built
+        enclave, request = signed.enclave, signed.request
+        return replace(
+            built, measurement=enclave.mrenclave, enclave=enclave, signing_request=request
+        )
 
     def _lock(self, old: Lock | None, python: LockedPython, locked: bool) -> Lock:
         """The lock to obey: the old one, changed no further than the inputs demand."""

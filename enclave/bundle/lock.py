@@ -43,11 +43,13 @@ class LockedPython(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     sha256: str  # of the interpreter's layer, shared libraries and importer included
 
 
-class Lock(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Lock(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     format: int
     requirements: str  # their digest
     python: LockedPython
     packages: tuple[LockedPackage, ...]
+    # From the manifest's folder: what only the building machine knew to keep out of the bundle.
+    left_out: tuple[str, ...] = ()
 
 
 def normalized(name: str) -> str:

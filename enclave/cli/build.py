@@ -10,8 +10,11 @@ import msgspec
 from attest.errors import BadInput
 from attest.files import write_whole
 from enclave.building import build
+from enclave.bundle.build import Built
+from enclave.bundle.selection import forget
 from enclave.cli.output import say, show, show_json
 from enclave.gramine.sigstruct import REQUEST_BYTES
+from enclave.manifest import load_manifest
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +25,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--broker", type=Path, metavar="IDENTITY", help="pin this broker's identity.json"
     )
     pinned.add_argument("--dev", action="store_true", help="pin this machine's development broker")
-    parser.add_argument(
+    locking = parser.add_mutually_exclusive_group()
+    locking.add_argument(
         "--locked", action="store_true", help="fail if enclave.lock is missing or out of date"
+    )
+    locking.add_argument(
+        "--forget",
+        action="append",
+        type=Path,
+        metavar="PATH",
+        help="stop leaving this out for having been sealed, mounted, written or used as a secret",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("Gramine and SGX").add_argument
@@ -43,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput("Only an enclave for Gramine is signed.", "Add --gramine.")
     if request and request.exists() and request.stat().st_size not in (0, REQUEST_BYTES):
         raise BadInput(f"{request} exists and is not a signing request.", "Choose another name.")
+    if arguments.forget:
+        forget(load_manifest(arguments.manifest), arguments.forget)
     options = ("broker", "dev", "gramine", "signing_key", "signature", "public_key", "locked")
     building = build(
         arguments.manifest,
@@ -67,10 +80,13 @@ def run(arguments: argparse.Namespace) -> int:
                 "bytes": size,
                 "agent": built.config.agent.name,
                 "simulated": built.config.broker.simulated,
+                "left_out": built.left_out,
+                "taken_in": built.taken_in,
                 "warnings": built.warnings,
             }
         )
         return 0
+    _list_files(built)
     for warning in built.warnings:
         say(f"enclave: warning: {warning}")
     kind = ", for a simulated broker" if built.config.broker.simulated else ""
@@ -80,3 +96,13 @@ def run(arguments: argparse.Namespace) -> int:
         show(f"Signer      {enclave.mrsigner} (MRSIGNER)")
         show(f"Needs       Gramine {gramine.version}, build {gramine.build}")
     return 0
+
+
+def _list_files(built: Built) -> None:
+    left_out = [f"{name}: {reason}" for name, reason in built.left_out.items()]
+    for heading, lines in (
+        ("Left out:", left_out),
+        ("Taken in besides Python code, for the host to read:", built.taken_in),
+    ):
+        if lines:
+            say("\n  ".join([heading, *(line.replace("\n", "\\n") for line in lines)]))

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 from attest.errors import BadInput
+from enclave.bundle.history import bundles_holding
 from enclave.cli.output import say, show, show_json
 from enclave.sealed.files import SUFFIX
 from enclave.sealed.keys import OwnerKey, create_key_file, default_key_file
@@ -46,6 +47,11 @@ def run(arguments: argparse.Namespace) -> int:
     if output.is_dir():
         output /= f"{named.name}{SUFFIX}"
     digest = seal(folder, output, owner_key(arguments.key, create=True))
+    for bundle, file in bundles_holding(folder).items():
+        say(
+            f"enclave: warning: {bundle} was built with {folder / file} in it, for a host to read. "
+            "Build it again, which now leaves that folder out, and hand over no earlier copy."
+        )
     if arguments.json:
         show_json({"ok": True, "path": str(output), "sha256": digest})
     else:
