@@ -131,11 +131,14 @@ async def test_a_deployment_in_which_only_the_proxy_knows_any_name(tinyproxy, tm
         words = ["run", manifest, "--dev", "--proxy", tinyproxy.url(), *detour]
         return enclave(*words, env={"KEY": KEY})
 
-    async with Upstream(HOST, "api.example.com") as upstream:
-        detour = ["--connect-to", f":443:moved.test:{upstream.port}"]
+    # Two certificates: the agent trusts `ca` for the direct host alone, and the relay for its own.
+    async with Upstream(HOST) as relayed, Upstream("api.example.com") as direct:
+        detour = ["--connect-to", f"{HOST}:443:moved.test:{relayed.port}"]
+        detour += ["--connect-to", f"api.example.com:443:moved.test:{direct.port}"]
         done = await asyncio.to_thread(in_development if dev else with_a_broker, detour)
     assert succeed(done) == "fine\nfine\n"
     assert tinyproxy.password not in done.stderr
-    assert [request.headers["X-Api-Key"] == KEY for request in upstream.seen] == [True, False]
+    assert [request.headers["X-Api-Key"] == KEY for request in relayed.seen] == [True]
+    assert [request.headers["X-Api-Key"] == KEY for request in direct.seen] == [False]
     hosts = [line.split()[1].partition(":")[0] for line in tinyproxy.asked()]
     assert (hosts.count("moved.test"), "broker.test" in hosts) == (2, not dev)
