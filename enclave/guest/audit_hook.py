@@ -39,7 +39,8 @@ _stand_ins: str
 _own_names: "tuple[str, ...]"
 _readable: "tuple[str, ...]"
 _writable: "tuple[str, ...]"
-_alone = False  # no other process can be in the jail, so far
+_supervisor = 0  # the id of the guest's own process, whose doings are not the agent's
+_alone = False  # the agent has started no other process, so far
 _spawner: object = None  # the code that last started a process
 
 _bound: "set[int]" = set()
@@ -59,7 +60,7 @@ def _hook(event: str, arguments: "Arguments") -> None:
 
 
 def _tell(kind: str, number: int, name: str) -> None:
-    if (kind, number, name) in _told:
+    if (kind, number, name) in _told or posix.getpid() == _supervisor:
         return
     if len(_told) >= MAX_REMEMBERED:
         _told.clear()
@@ -169,8 +170,9 @@ def _binding(arguments: "Arguments") -> None:
 
 def _spawning(_: "Arguments") -> None:
     global _alone, _spawner
-    _alone = False
-    _spawner = sys._getframe(2).f_code
+    if posix.getpid() != _supervisor:  # whose fork at boot makes the agent's own process
+        _alone = False
+        _spawner = sys._getframe(2).f_code
 
 
 def _dying(arguments: "Arguments") -> None:
@@ -215,9 +217,11 @@ _WATCHED: "dict[str, Callable[[Arguments], None]]" = {
 
 def install(settings: "dict[str, Any]") -> None:
     """`settings` is what `enclave.denials.hook.settings` wrote at the build."""
-    global _runner, _of_the_runner, _stand_ins, _own_names, _readable, _writable, _alone
+    global _runner, _of_the_runner, _stand_ins, _own_names, _readable, _writable
+    global _alone, _supervisor
     _runner, _of_the_runner = settings["runner"], settings["of_the_runner"]
     _stand_ins, _own_names = settings["stand_ins"], settings["own_names"]
     _readable, _writable = settings["readable"], settings["writable"]
     _alone = sys.orig_argv[-1:] == [settings["first_script"]]
+    _supervisor = posix.getpid() if _alone else 0
     sys.addaudithook(_hook)
