@@ -9,10 +9,13 @@ import hmac
 import re
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from attest.errors import Refused
 from attest.net.hosts import patterns_for
 from enclave.config import BundleConfig
-from enclave.denials.events import MAX_TEXT, WITHHELD
+from enclave.denials.events import MAX_TEXT, WITHHELD, Event
+from enclave.gateway.events import OTHER_SERVER
 from enclave.guest import fingerprints, layout
 
 __all__ = ["NameMasker"]
@@ -58,6 +61,12 @@ class NameMasker:
             size = fingerprints.DIGEST_BYTES
             for at in range(0, len(told.digests), size):
                 self._secrets[told.digests[at : at + size]] = told.secret
+
+    def event(self, event: Event) -> Event:
+        """The event with each name that the agent chose as it may be shown."""
+        words, before_name, server = event.reason.partition(OTHER_SERVER)
+        reason = words + before_name + self.host(server)
+        return replace(event, reason=reason, host=self.host(event.host), path=self.path(event.path))
 
     def host(self, name: str) -> str:
         """A host name or an address, as it may be shown."""

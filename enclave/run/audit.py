@@ -31,12 +31,13 @@ MAX_OF_A_KIND = 100
 
 
 class Recorder:
-    """A repeated event is recorded once."""
+    """A repeated event is recorded once. The names in it are masked before anything shows them."""
 
     def __init__(self, run: str, config: BundleConfig) -> None:
         self._run, self._config = run, config
         self.limits: dict[str, float] = asdict(config.limits)  # or, once known, those in force
         self.masker = NameMasker(config)
+        self._seen: set[Event] = set()  # before masking, which can make two alike
         self._events: dict[Event, Change | None] = {}
         self._counts: Counter[tuple[Observer, Kind]] = Counter()
         self._stream: Stream | None = None
@@ -47,7 +48,11 @@ class Recorder:
             kind = "connected"
         crowded = kind == "limit" and event.port and (event.host, event.port) != BROKER_ADDRESS
         name = "connections" if crowded else ""
-        self.record(Event(kind, "gateway", event.reason, event.host, event.port, name=name))
+        told = Event(kind, "gateway", event.reason, event.host, event.port, name=name)
+        if event.kind == "broker":  # the operator chose its address
+            self._keep(told, told)
+        else:
+            self.record(told)
 
     def limit(self, name: str, reason: str, observer: Observer = "runner") -> None:
         """`name` is the key under [limits]. Keep running totals out of `reason`."""
@@ -62,9 +67,10 @@ class Recorder:
 
     def record(self, event: Event, folder: str = "") -> None:
         """`folder` is the one that would have to be given, for a refused file."""
-        reason, host, path = map(as_text, (event.reason, event.host, event.path))
-        event = replace(event, reason=reason, host=host, path=path)
-        if event in self._events:
+        self._keep(event, self.masker.event(event), folder)
+
+    def _keep(self, event: Event, masked: Event, folder: str = "") -> None:
+        if event in self._seen:
             return
         source = event.observer, event.kind
         self._counts[source] += 1
@@ -73,9 +79,14 @@ class Recorder:
             self.record(Event("flood", "runner", reason, name=event.kind))
         if self._counts[source] > MAX_OF_A_KIND:
             return
-        self._events[event] = self._change_for(event, folder)
+        self._seen.add(event)
+        reason, host, path = map(as_text, (masked.reason, masked.host, masked.path))
+        shown = replace(masked, reason=reason, host=host, path=path)
+        # A change spells out the host or the folder, so none is made from a masked one.
+        is_whole = masked.host == event.host and f"{masked.path}/".startswith(f"{folder}/")
+        self._events[shown] = self._change_for(shown, folder) if is_whole else None
         if self._stream:
-            self._stream.event(_explained(event, self._events[event]))
+            self._stream.event(_explained(shown, self._events[shown]))
 
     @contextmanager
     def recording(self, sink: BinaryIO | None, simulated: bool, **facts: object) -> Iterator[None]:
