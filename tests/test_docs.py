@@ -7,9 +7,10 @@ import pytest
 from tests.support import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+CHECKED = [*PAGES, REPOSITORY / "CHANGELOG.md"]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", CHECKED, ids=lambda page: page.name)
 def test_links_and_named_tests_exist(page):
     text = page.read_text()
     sources = "".join(path.read_text() for path in (REPOSITORY / "tests").rglob("test_*.py"))
@@ -26,7 +27,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", CHECKED, ids=lambda page: page.name)
 def test_linked_sections_exist(page):
     links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text())
     assert [
