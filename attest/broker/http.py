@@ -38,14 +38,6 @@ class Route(NamedTuple):
     limit: int = SMALL_BODY_BYTES
 
 
-async def _alive(_: Call) -> object:
-    """Whatever the store's state, which a restart would not mend."""
-    return {"ok": True}
-
-
-ALIVE = Route("alive", _alive)
-
-
 class Router:
     def __init__(self, routes: Mapping[tuple[str, str], Route]) -> None:
         self._routes = routes
