@@ -13,7 +13,14 @@ from enclave.config import Limits
 from enclave.jail.delegation import is_ours
 from enclave.jail.spec import LimitName, Usage
 
-__all__ = ["Groups", "Parent", "find_parents", "own_parents"]
+__all__ = [
+    "Groups",
+    "Parent",
+    "find_memory_limit",
+    "find_parents",
+    "own_memory_limit",
+    "own_parents",
+]
 
 _CONTROLLERS: dict[LimitName, str] = {"memory": "memory", "cpus": "cpu", "processes": "pids"}
 _RUNNER_GROUP = "enclave-runner"
@@ -32,11 +39,31 @@ class Parent(msgspec.Struct, frozen=True):
 
 @functools.cache
 def own_parents() -> Mapping[LimitName, Parent]:
-    own = Path("/proc/self")
+    return find_parents(*_own_tables())
+
+
+@functools.cache
+def own_memory_limit() -> int | None:
+    """What a container or a unit allows the runner and its jails together."""
+    return find_memory_limit(*_own_tables())
+
+
+def find_memory_limit(memberships: str, mountinfo: str) -> int | None:
+    """The lowest limit on our group or any above it."""
+    folders, limits = _own_folders(memberships, mountinfo), []
+    for controller, file in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        own = folders.get(controller)
+        for folder in (own, *own.parents) if own else ():
+            with contextlib.suppress(OSError, ValueError):  # "max" is none
+                limits.append(int((folder / file).read_bytes()))
+    return min(limits, default=None)
+
+
+def _own_tables() -> list[str]:
     try:
-        return find_parents(*(os.fsdecode((own / n).read_bytes()) for n in ("cgroup", "mountinfo")))
+        return [os.fsdecode(Path("/proc/self", n).read_bytes()) for n in ("cgroup", "mountinfo")]
     except FileNotFoundError:
-        return {}
+        return ["", ""]
 
 
 def find_parents(memberships: str, mountinfo: str) -> dict[LimitName, Parent]:

@@ -10,8 +10,9 @@ import errno
 import functools
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from attest.errors import Unavailable
 from enclave.jail.libc import system_call
@@ -20,6 +21,8 @@ from enclave.jail.spec import Mount
 __all__ = ["disown", "is_host_root"]
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+# The jail has a network of its own, and none of the file systems that are mounted below /proc.
+_NOT_SHARED = ("/proc/sys/net", "/proc/sys/fs/binfmt_misc", "/proc/fs/nfsd")
 _CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
 _READ_ONLY, _NO_SUID, _REMOUNT, _BIND = 1, 2, 0x20, 0x1000
 
@@ -62,7 +65,10 @@ def _adjust(program: int, devices: list[str], private: list[str]) -> None:
             flags = _REMOUNT | _BIND | _READ_ONLY | _NO_SUID
             system_call("mount", None, os.fsencode(path), None, flags, None)
         for path in private:
-            system_call("mount", b"/dev/null", os.fsencode(path), None, _BIND, None)
+            if os.path.isdir(path):
+                system_call("mount", b"none", os.fsencode(path), b"tmpfs", _READ_ONLY, None)
+            elif os.path.exists(path):  # some are in the host's namespaces alone
+                system_call("mount", b"/dev/null", os.fsencode(path), None, _BIND, None)
     except OSError as error:
         if os.geteuid():
             raise Unavailable(
@@ -77,6 +83,17 @@ def _adjust(program: int, devices: list[str], private: list[str]) -> None:
 
 @functools.cache
 def _private_proc_files() -> list[str]:
-    with os.scandir("/proc") as entries:
-        files = [entry for entry in entries if entry.is_file(follow_symlinks=False)]
-    return [file.path for file in files if not file.stat().st_mode & stat.S_IROTH]
+    return list(_private_below("/proc"))
+
+
+def _private_below(folder: str) -> Iterator[str]:
+    with suppress(FileNotFoundError, PermissionError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.isdigit() or entry.is_symlink() or entry.path in _NOT_SHARED:
+                continue
+            mode = entry.stat().st_mode
+            if mode & stat.S_IROTH:
+                if entry.is_dir():
+                    yield from _private_below(entry.path)
+            elif mode & stat.S_IRUSR or folder == "/proc":
+                yield entry.path

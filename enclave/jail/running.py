@@ -140,8 +140,10 @@ class Jail:
     async def _sample_enclaves(self, allowed: Enclaves) -> None:
         """A process is seen long before SGX has filled its enclave."""
         try:
-            while not (reached := await self._reached_by(allowed)):
+            reached = None
+            while not reached:
                 await asyncio.sleep(SAMPLE_SECONDS)
+                reached = await self._reached_by(allowed)
             if not self._limit:
                 self._limit, self._by_enclaves = reached, True
         finally:

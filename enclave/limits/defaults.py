@@ -3,6 +3,7 @@
 import os
 
 from enclave.config import Limits
+from enclave.jail.cgroups import own_memory_limit
 
 __all__ = ["FILES", "OPEN_FILES", "OUTPUT", "PROCESSES", "default_memory", "jail_defaults"]
 
@@ -11,10 +12,14 @@ OPEN_FILES = 8192
 FILES = 1_000_000
 OUTPUT = 4 * 2**30
 
+_RUNNER_MEMORY = 128 * 2**20
+
 
 def default_memory() -> int:
-    """Half of the host's RAM."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    """Half of the host's RAM, or less in a container, whose limit could kill the runner too."""
+    half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    outer = own_memory_limit()
+    return half if outer is None else min(half, max(outer // 2, outer - _RUNNER_MEMORY))
 
 
 def jail_defaults() -> Limits:

@@ -11,6 +11,7 @@ from enclave.config import Limits
 from enclave.jail import cgroups, delegation
 from enclave.jail.cgroups import Groups, Parent, find_parents
 from enclave.jail.spec import Usage
+from enclave.limits import defaults
 from tests.jail.harness import run, shell
 
 
@@ -139,6 +140,16 @@ def test_version_1_in_a_container_that_sees_part_of_the_tree(tmp_path):
     mountinfo += mount_line(tmp_path, "cgroup", "rw,pids")
     memberships = "3:cpu,cpuacct:/docker/a\n2:memory:/docker/a\n1:pids:/..\n"
     assert find_parents(memberships, mountinfo) == {"cpus": Parent(tmp_path, 1)}
+
+
+@pytest.mark.parametrize(("outer", "default"), [(512, 384), (128, 64)])
+def test_the_default_for_memory_stays_below_a_containers_limit(scope, monkeypatch, outer, default):
+    (scope / "memory.max").write_text("max\n")
+    (scope.parent / "memory.max").write_text(f"{outer << 20}\n")
+    (scope.parent.parent / "memory.max").write_text(f"{1 << 40}\n")
+    tables = "0::/user.slice/run.scope\n", mount_line(scope.parent.parent)
+    monkeypatch.setattr(defaults, "own_memory_limit", lambda: cgroups.find_memory_limit(*tables))
+    assert defaults.jail_defaults().memory == default << 20
 
 
 def test_any_group_name_is_found_below_any_mount_point():

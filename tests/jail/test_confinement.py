@@ -110,6 +110,20 @@ def test_the_hosts_settings_and_devices_are_not_the_programs(jailed, user):
     assert (settings, devices, private, null) == (True, [], [], 1)
 
 
+def test_nothing_in_proc_that_only_root_may_read_can_be_read(jailed):
+    code = """
+        found = []
+        for folder, folders, files in os.walk("/proc"):
+            folders[:] = [name for name in folders if not name.isdigit() and name != "net"]
+            for path in (f"{folder}/{name}" for name in folders + files):
+                about = os.lstat(path)
+                if about.st_uid == os.getuid() and about.st_mode & 0o404 == 0o400:
+                    found.append(path)
+        say(found)
+        """
+    assert jailed(python(code)).said == []
+
+
 def test_nothing_set_id_and_no_device_is_left_in_a_write_folder(jailed, folder):
     spec = python(
         """
