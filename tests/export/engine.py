@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from enclave.bench.peers import _traceless
+from enclave.leftovers import temporary_folder
 from tests.tools import tool
 
 # Every pod gets this one range, which stands in for the kubelet's id-mapped volumes.
@@ -73,12 +73,10 @@ def running_podman():
     if os.geteuid():
         pytest.skip("these tests map users and own files as a kubelet does, which takes root")
     # Open to the pods' users, short enough for a socket, and fit to be part of an image's name.
-    folder = Path("/tmp", f"enclave-oci-{os.urandom(4).hex()}")
-    with ExitStack() as stack:
-        folder.mkdir()
-        stack.callback(shutil.rmtree, folder)
+    own_folder = temporary_folder("enclave-oci-", Path("/tmp"), containers=True)
+    with own_folder as folder, ExitStack() as stack:
         folder.chmod(0o755)
-        podman = Podman(folder, stack.enter_context(_traceless(folder)))
+        podman = Podman(folder, cgroup=folder.name)
         stack.callback(podman, "rm", "--all", "--force", "--time=0")
         yield podman
 
