@@ -9,7 +9,7 @@ __all__ = ["MAX_TEXT", "WITHHELD", "Event", "Kind", "Observer", "as_text"]
 MAX_TEXT = 512  # characters of any one field, before they are escaped
 WITHHELD = "[withheld]"  # stands for a name that may hold a secret
 
-# The agent shares a process with the guest, so it can forge or silence the guest's word.
+# The agent shares a jail with the guest, so it can forge or silence the guest's word.
 Observer = Literal["gateway", "runner", "guest"]
 
 Kind = Literal[

@@ -16,6 +16,7 @@ from enclave.home import make_private
 from enclave.leftovers import temporary_folder
 from enclave.sealed.files import sealed_files
 from enclave.sealed.keys import OwnerKey, create_key_file, default_key_file
+from enclave.sealed.last_run import require_last_run_left_output
 from enclave.sealed.opening import Origin
 from enclave.sealed.orders import Candidate
 from enclave.sealed.porter import Porter
@@ -48,8 +49,14 @@ def _input(home: Path, key: OwnerKey, source: Path, spare: Path) -> tuple[Path, 
         seal(source, spare, key)
         files = [spare]
     candidate = Candidate(files[0], key)
-    job = candidate.claimed_job
-    return files[0], candidate.accept(origin_of(home, job) if job else None)
+    origin = origin_of(home, candidate.claimed_job) if candidate.claimed_job else None
+    accepted = candidate.accept(origin)
+    if origin:
+        if source.is_dir():
+            require_last_run_left_output(home, source)
+        remedy = "To go on from it, open it with `enclave unseal --dev` and give that folder."
+        candidate.require_finished(origin, remedy)
+    return files[0], accepted
 
 
 def keep_receipt(home: Path, job: str, receipt: bytes) -> None:

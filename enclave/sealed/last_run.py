@@ -24,7 +24,7 @@ def require_last_run_left_output(home: Path, folder: Path) -> None:
         if not outputs_of(_record(home, folder).read_text(), folder):
             raise BadInput(
                 f"The last run with --dev left no output in {folder}.",
-                "See why it ended. To open an earlier run's output, name its file.",
+                "See why it ended. To use an earlier run's output, name its file.",
             )
 
 

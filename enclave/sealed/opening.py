@@ -114,10 +114,19 @@ def read_label(sealed: Path, key: OwnerKey) -> tuple[Label, str]:
     with _reading(sealed) as file, _explained(sealed):
         source = _source(file)
         try:
-            envelope.unseal(source, key.identities, Unpacker(b"", stop))
+            envelope.unseal(source, key.identities, Unpacker(None, stop))
         except _Found as found:
             return found.args[0], source.digest()
         raise Malformed("it has no label")
+
+
+def read_left_out(sealed: Path, key: OwnerKey, origin: Origin) -> list[str]:
+    """What the guest could not pack into a run's output. The list is at the file's end."""
+    with _reading(sealed) as file, _explained(sealed):
+        unpacker, source = Unpacker(None), _source(file)
+        envelope.unseal(source, key.identities, unpacker)
+        origin.require(sealed, source.digest())
+    return unpacker.left_out
 
 
 def require_own(sealed: Path, label: Label, key: OwnerKey, option: str) -> None:

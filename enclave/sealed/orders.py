@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from attest.broker.jobs import SealedInput
-from attest.errors import BadInput
+from attest.errors import BadInput, Refused
 from enclave.sealed.keys import OwnerKey
-from enclave.sealed.opening import Origin, read_label, require_own
+from enclave.sealed.opening import Origin, read_label, read_left_out, require_own
 
 
 class Candidate:
@@ -25,3 +25,16 @@ class Candidate:
         if self._label["key"].strip().upper() in self._key.identities:
             raise BadInput(f"{self._file} names the owner's own key as its key.", "Seal it again.")
         return SealedInput(self._digest, self._label["key"])
+
+    def require_finished(self, origin: Origin, remedy: str) -> None:
+        """Refuse an accepted output for which `unseal` would say that it may be unfinished."""
+        signed = origin.receipt.asserted
+        if signed.failed:
+            why = f"it {signed.ending} with status {signed.exit_status}"
+        elif read_left_out(self._file, self._key, origin):
+            why = "some of its entries could not be sealed"
+        else:
+            return
+        job = origin.receipt.observed.job
+        cause = f"Job {job} failed, so its output may be unfinished: {why}."
+        raise Refused("run-failed", cause, remedy)

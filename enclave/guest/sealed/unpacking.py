@@ -22,10 +22,16 @@ _OWN_ENTRIES = 5  # `files`, the console's folder with its two files, and what w
 
 
 class Unpacker:
-    """`on_label` may raise, to stop before any file is made. `skip` names a folder to pass over."""
+    """`on_label` may raise, to stop before any file is made. `skip` names a folder to pass over.
+
+    With no `root`, the archive is only read.
+    """
 
     def __init__(
-        self, root: bytes, on_label: Callable[[Label], None] = lambda _: None, skip: bytes = b""
+        self,
+        root: bytes | None,
+        on_label: Callable[[Label], None] = lambda _: None,
+        skip: bytes = b"",
     ) -> None:
         self._root, self._on_label, self._skip = root, on_label, skip
         self.left_out: list[str] = []
@@ -71,7 +77,7 @@ class Unpacker:
     def _make(self, path: bytes, info: tarfile.TarInfo) -> _Parser[None]:
         if self.bytes + info.size > archive.MAX_BYTES:
             raise Malformed(f"it claims more than {archive.MAX_BYTES >> 40} TiB")
-        if path.partition(b"/")[0] == self._skip:
+        if self._root is None or path.partition(b"/")[0] == self._skip:
             yield from _copy(info.size, len)
             return
         try:
