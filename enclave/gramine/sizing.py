@@ -34,10 +34,10 @@ MAX_SIZE = 1024 * _GIB
 HANDSHAKE_THREADS = 2
 # With the IPC worker, the timers' worker, and a thread that has ended but still holds its slot.
 _GRAMINE_THREADS = HANDSHAKE_THREADS + 3
-# The main thread, the lease's, two for pipes and a listener. The agent's process has fewer of ours.
+# Its main thread and the lease's, and one for each of three `enclave_agent` calls in flight.
 _SUPERVISOR_THREADS = 5
 OWN_THREADS = _GRAMINE_THREADS + _SUPERVISOR_THREADS
-# Each slot beyond those serves a thread of the agent's, and in the supervisor its clean-room call.
+# Each slot beyond those serves a thread of the agent's, and in the supervisor a call that it makes.
 MIN_THREADS = OWN_THREADS + 2
 DEFAULT_THREADS = 64
 MAX_DEFAULT_THREADS = 512
