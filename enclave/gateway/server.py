@@ -25,8 +25,9 @@ from enclave.jail.spec import Listen
 MAX_CONNECTIONS = 256
 MAX_BROKER_CONNECTIONS = 16  # counted apart, so that a busy agent cannot crowd out a renewal
 CONNECT_SECONDS = 30.0
-DRAIN_SECONDS = 1.0
+DRAIN_SECONDS = 10.0  # that an exited agent's last bytes may stand still
 _ACCEPT_RETRY_SECONDS = 0.1
+_TLS_HANDSHAKE = b"\x16"
 WITHDRAWN = "its rule was withdrawn from this run"
 _UNLISTED = "no [[network]] rule allows it"
 
@@ -52,6 +53,7 @@ class Gateway:
         proxy: Proxy | None = None,
     ) -> None:
         self.usage = NetworkUsage()
+        self.undelivered = False  # `drain` gave up on bytes that the agent had written
         self._plan = plan
         self._sockets = {listen: sockets[listen] for listen in plan.listeners}
         self._connect_to = connect_to
@@ -115,9 +117,14 @@ class Gateway:
         self._drop(self._clients, list(self._clients))
 
     async def drain(self) -> None:
-        """An agent may write and exit at once. What it wrote should still arrive."""
-        deadline = self._loop.time() + DRAIN_SECONDS
-        while self._has_unsent() and self._loop.time() < deadline:  # noqa: ASYNC110
+        """Deliver what an agent wrote before it exited, for as long as its peer takes bytes."""
+        sent, deadline = -1, 0.0
+        while self._has_unsent():
+            if sent != self.usage.bytes_sent:
+                sent, deadline = self.usage.bytes_sent, self._loop.time() + DRAIN_SECONDS
+            elif self._loop.time() > deadline:
+                self.undelivered = True
+                break
             await asyncio.sleep(0.001)
         self.cut()
 
@@ -139,9 +146,12 @@ class Gateway:
 
     def _has_unsent(self) -> bool:
         listeners = (each for listen, each in self._sockets.items() if listen != BROKER)
-        return any(map(is_readable, listeners)) or any(
-            server.sending if isinstance(server, Tunnel) else is_readable(client)
-            for client, server in self._clients.items()
+        return not self._is_cut and (
+            any(map(is_readable, listeners))
+            or any(
+                server.sending if isinstance(server, Tunnel) else _has_payload(client)
+                for client, server in self._clients.items()
+            )
         )
 
     async def _close(self) -> None:
@@ -273,3 +283,11 @@ class Gateway:
         tunnel = Tunnel(client, server, check, self._pipes, NetworkUsage(), on_close)
         self._broker_clients[client] = tunnel
         tunnel.start()
+
+
+def _has_payload(client: socket.socket) -> bool:
+    """Whether a client whose host is still being dialled has sent more than a TLS greeting."""
+    try:
+        return client.recv(1, socket.MSG_PEEK) not in (b"", _TLS_HANDSHAKE)
+    except OSError:
+        return False

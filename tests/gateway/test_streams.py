@@ -150,3 +150,34 @@ async def test_what_an_agent_wrote_just_before_it_ended_still_arrives():
         listener.setblocking(False)
         with listener.accept()[0] as server:
             assert server.recv(99, socket.MSG_WAITALL) == b"last line"
+
+
+def fill_and_close(client):
+    """Write until every buffer on the way is full, and return how many bytes that took."""
+    client.settimeout(0.2)
+    sent = 0
+    with suppress(TimeoutError):
+        while True:
+            sent += client.send(bytes(1 << 16))
+    client.shutdown(socket.SHUT_WR)
+    return sent
+
+
+async def test_an_exited_agents_upload_reaches_a_slow_peer_whole(monkeypatch):
+    monkeypatch.setattr("enclave.gateway.server.DRAIN_SECONDS", 0.6)
+    async with both_ends() as (jail, client, server):
+        sent = await asyncio.to_thread(fill_and_close, client)
+        draining, received = asyncio.create_task(jail.gateway.drain()), 0
+        while data := await receive(server, sent // 20):
+            received += len(data)
+            await asyncio.sleep(0.06)
+        await draining
+        assert (received, jail.gateway.undelivered) == (sent, False)
+
+
+async def test_bytes_that_a_peer_never_takes_count_as_undelivered(monkeypatch):
+    monkeypatch.setattr("enclave.gateway.server.DRAIN_SECONDS", 0.05)
+    async with both_ends() as (jail, client, _):
+        await asyncio.to_thread(fill_and_close, client)
+        await jail.gateway.drain()
+        assert jail.gateway.undelivered

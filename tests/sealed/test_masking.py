@@ -62,9 +62,8 @@ def test_overlapping_secrets_never_pass_however_they_are_cut():
 
 def test_a_flooded_sealed_console_keeps_its_start_and_its_end():
     kept = Kept()
-    with open(kept.descriptor, "wb"):
-        for data in [b"first", *[bytes(2**20)] * 20, b"Traceback"]:
-            kept.take(data, False)
+    for data in [b"first", *[bytes(2**20)] * 20, b"Traceback"]:
+        kept.take(data)
     content = kept.content()
     assert (content[:5], content[-9:]) == (b"first", b"Traceback")
     assert b"%s bytes are left out" % f"{20 * 2**20 + 14 - MAX_KEPT_BYTES:,}".encode() in content
