@@ -12,6 +12,7 @@ from msgspec import Meta
 from attest.broker import jobs, leases, runs
 from attest.broker.core import Core, digest
 from attest.broker.holders import Caller, record
+from attest.broker.hosts import find_hosts
 from attest.broker.leases import Lease
 from attest.broker.messages import Word, decode
 from attest.broker.refusals import StrangerLog
@@ -111,6 +112,7 @@ def _close(
     #    lapsed gets a receipt that says it closed late.
     if request.late:
         leases.require_standing_but_for_time(core, db, lease)
+        _require_host_enrolled(db, lease)
     else:
         leases.require_standing(core, db, lease)
     # 4. Its files are the job's, so a hijacked agent cannot claim to have read another.
@@ -139,6 +141,14 @@ def _close(
     outcome = {"exit_status": asserted.exit_status, "failures": len(asserted.failures)}
     record(core, db, caller, lease, "close", {**outcome, "late": request.late, **digests})
     return countersignature
+
+
+def _require_host_enrolled(db: Queries, lease: Lease) -> None:
+    """Removing a host ends only its live leases, and another machine may have its name by now."""
+    if host := runs.opening_of(db, lease.id).host:
+        enrolled = find_hosts(db, name=host["name"], ek=host["ek"])
+        if not any(each.approved for each in enrolled):
+            raise Refused("unenrolled-tpm", f"The owner has removed the host {host['name']}.")
 
 
 def _require_as_ordered(db: Queries, asserted: Asserted) -> None:

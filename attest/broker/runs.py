@@ -93,12 +93,16 @@ def proof_of(db: Queries, opening: Opening) -> Proof:
     )
 
 
-def first_quote(db: Queries, lease: str) -> bytes:
-    """The SGX quote with which a run began."""
+def opening_of(db: Queries, lease: str) -> Opening:
     row = db.one("SELECT opening FROM runs WHERE lease = ?", lease)
     if row is None:
         raise unknown_run()
-    opening = msgspec.json.decode(row[0], type=Opening)
+    return msgspec.json.decode(row[0], type=Opening)
+
+
+def first_quote(db: Queries, lease: str) -> bytes:
+    """The SGX quote with which a run began."""
+    opening = opening_of(db, lease)
     return opening.quote_start + shared_value(db, opening.shared["quote_end"])
 
 
