@@ -67,7 +67,7 @@ class Instance:
                 proxy=site.proxy,
                 on_event=self._note,
             )
-            await stack.enter_async_context(gateway)
+            self._gateway = await stack.enter_async_context(gateway)
             line, record = self._jail.sockets[REPORTS], self.recorder.record
             reports = hook.GuestReports(line, self.config, network, gateway.host_at, record)
             self._reports = stack.enter_context(reports)
@@ -145,6 +145,9 @@ class Instance:
         ending = self._ending(ended, request)
         self.live.record_end(ending, self._keeper.limits_met(ended))
         report = self._report(ended, request, job).with_loss(console.fault())
+        if self._gateway.undelivered:
+            reason = "What the agent sent last was not delivered: the peer stopped reading."
+            report = report.with_loss(Ending("incomplete", "undelivered", reason))
         report = await self.recorder.finish(report, report.observer)
         if report.audit_trouble:
             reason = f"The audit stream is incomplete: {report.audit_trouble}."

@@ -49,7 +49,7 @@ async def test_ps_lists_a_run_and_kill_ends_its_whole_tree_and_no_other(runs):
         before = set(descendants(os.getpid()))
         run = await runs.start(STUBBORN_TREE)
         tree = set(descendants(run.live.jail.pid)) | {run.live.jail.pid}
-        assert len(tree - before) == 2
+        assert len(tree - before) == 3  # the supervisor, the agent and its child
 
         head, *rows = (line.split() for line in (await command("ps")).stdout.splitlines())
         assert head[:4] == ["ID", "AGENT", "STATE", "BACKEND"]

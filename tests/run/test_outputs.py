@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import socket
 import subprocess
 
 import pytest
@@ -185,3 +186,22 @@ def test_a_non_blocking_stdin_that_is_empty_has_not_ended():
     with Slow(reader) as source, open(stdin.theirs, "rb") as agents_end:
         stdin.feed(source)
         assert agents_end.read() == b"late"
+
+
+@slow
+async def test_an_upload_that_its_peer_never_took_fails_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("enclave.gateway.server.DRAIN_SECONDS", 0.2)
+    code = """
+        import contextlib, socket
+        peer = socket.create_connection(('upload.example', 80), timeout=0.5)
+        with contextlib.suppress(TimeoutError):
+            while True:
+                peer.sendall(b'x' * 2**16)
+    """
+    manifest = write_agent(tmp_path / "a", code, network=[{"host": "upload.example", "port": 80}])
+    built = await enclave.build(manifest, tmp_path / "a.bundle", dev=True)
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        route = f"upload.example:80:127.0.0.1:{deaf.getsockname()[1]}"
+        async with enclave.Runner(dev=True, connect_to=[route]) as runner:
+            report = (await runner.run(built.path)).report
+    assert (report.outcome, report.code, report.exit_code) == ("incomplete", "undelivered", 126)
