@@ -45,6 +45,7 @@ def shared_streams(tmp_path, *command, only_below=""):
     log = tmp_path / "trace"
     calls = "trace=read,write,clone,clone3,fork,vfork,execve"
     strace = ["strace", "-f", "--seccomp-bpf", "-y", "-s0", "-e", calls, "-o", log]
+    strace.append("--pidns-translation")  # a fork in the jail returns the jail's own number
     done = subprocess.run([*strace, *command], capture_output=True, text=True)
     process, parent, begun, watched, uses = {}, {}, {}, set(), []
     for task, call in re.findall(r"(?m)^(\d+) +(.*)", log.read_text()):
@@ -52,7 +53,7 @@ def shared_streams(tmp_path, *command, only_below=""):
             begun[task] = call
             continue
         call = begun.pop(task, "") + call if call.startswith("<...") else call
-        if made := re.match(r"(?:clone3?|v?fork)\(.* = (\d+)", call):
+        if made := re.match(r"(?:clone3?|v?fork)\(.* = (?:\d+ /\* )?(\d+)", call):
             (process if "CLONE_THREAD" in call else parent)[made[1]] = task
         elif call.startswith("execve") and only_below in call:
             watched.add(task)
