@@ -133,7 +133,7 @@ def _check_room_for_guest(sgx: Sgx, limits: Limits, size: int, threads: int) -> 
         raise BadInput(
             f"Under Gramine a run or a clean room starts with {RESTING_ENCLAVES} enclaves of "
             f"{size >> 20} MiB, which do not fit in a `memory` of {limits.memory >> 20} MiB.",
-            f"{remedy}, or lower `enclave_size`." if sgx.enclave_size else f"{remedy}.",
+            f"{remedy}, or lower or remove `enclave_size`." if sgx.enclave_size else f"{remedy}.",
         )
     if threads < MIN_THREADS and not sgx.edmm:
         raise BadInput(

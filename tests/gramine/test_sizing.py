@@ -54,7 +54,7 @@ def test_no_run_may_have_more_enclave_memory_than_its_limit():
     ("sgx", "memory", "cause"),
     [
         ({}, 255 * MIB, "2 enclaves of 128 MiB.*Raise `memory` to 256MiB"),
-        ({"enclave_size": 2**30}, 2**30, "2048MiB or more, or lower `enclave_size`"),
+        ({"enclave_size": 2**30}, 2**30, "2048MiB or more, or lower or remove `enclave_size`"),
         ({"enclave_size": 2**36, "edmm": True}, 2**30, "do not fit in a `memory` of 1024 MiB"),
         ({"enclave_threads": 4}, None, "4 threads are too few.*`enclave_threads` to 12"),
         ({"enclave_threads": 11}, None, "11 threads are too few"),

@@ -108,10 +108,11 @@ async def test_hogs_leave_a_neighbouring_run_and_the_host_unharmed(runs):
             time.sleep(0.02)
         time.sleep(20)
     """
+    room_for_enclaves = {"memory": "4GiB", "enclave_size": "256MiB"}  # each fork takes one
     out = runs.folder()
     async with runs.beside_a_neighbour():
         before = set(descendants(os.getpid()))
-        forked = await runs.run(fork_loop, TIGHT)
+        forked = await runs.run(fork_loop, TIGHT | room_for_enclaves)
         hogged = await runs.run(memory_hog, TIGHT)
         filled = await runs.run(disk_filler, TIGHT, out)
         assert alive(set(descendants(os.getpid())) - before) == []
@@ -122,7 +123,10 @@ async def test_hogs_leave_a_neighbouring_run_and_the_host_unharmed(runs):
         denied = [each.name for each in forked.report.denials]
         assert ("processes" in denied) == bool(forked.report.usage.refused_forks)
         assert (forked.report.usage.peak_processes or 0) <= 16
-    assert_ended_by(hogged, "memory")
+    if runs.backend == "sim":
+        assert_ended_by(hogged, "memory")
+    else:  # an enclave cannot grow
+        assert (hogged.exit_code, hogged.stderr.split()[-1]) == (1, b"MemoryError"), hogged
     assert_ended_by(filled, "disk")
     assert sum(file.stat().st_size for file in out.iterdir()) >= 8 * MIB
     assert filled.report.usage.wall_seconds < 20
