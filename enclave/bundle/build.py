@@ -1,6 +1,7 @@
 """Builds a bundle: the same inputs give the same bytes in any folder, at any time, as any user."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -19,12 +20,15 @@ from enclave.bundle.cache import LayerCache
 from enclave.bundle.history import note_build
 from enclave.bundle.interpreter import fill_interpreter
 from enclave.bundle.layers import Layer, write_archive
+from enclave.bundle.local_files import offered_files, required_files
 from enclave.bundle.lock import FORMAT, LOCK_NAME, Lock, LockedPython, read_lock, write_lock
+from enclave.bundle.pins import obeys
 from enclave.bundle.probe import base_executable, probe
-from enclave.bundle.requirements import read_requirements
+from enclave.bundle.requirements import read_requirements, require_python
 from enclave.bundle.resolver import Resolver
 from enclave.bundle.sbom import bill_of_materials
 from enclave.bundle.selection import Selection
+from enclave.bundle.uv import Uv
 from enclave.config import BundleConfig
 from enclave.gramine.compatibility import compatibility_warnings
 from enclave.gramine.identity import Enclave
@@ -92,11 +96,13 @@ class _Build:
         self._warnings: list[str] = []
         self._lock_path = manifest.folder / LOCK_NAME
         sealing = any(folder.sealed for folder in manifest.files)
-        self._requirements = read_requirements(manifest.requirements, sealing=sealing)
         self._python = probe(base_executable())
-        self._resolver = Resolver(
-            self._requirements, self._python, manifest.folder, cache.scratch(), step
-        )
+        folder = manifest.requirements.parent if manifest.requirements else manifest.folder
+        self._uv = Uv(self._python.executable, folder, os.environ, step)
+        self._requirements = read_requirements(manifest.requirements, self._uv, sealing=sealing)
+        require_python(self._requirements.project, self._python.version)
+        self._local_files = required_files(self._requirements.project)
+        self._resolver = Resolver(self._requirements, self._uv, cache.scratch())
 
     def run(
         self, output: Path, broker: BrokerIdentity, locked: bool, packager: Packager | None
@@ -109,7 +115,7 @@ class _Build:
         self._step("Adding the agent")
         config = self._manifest.config(broker, packager.needs if packager else None)
         agent = self._cache.uncached()
-        own = dict.fromkeys(self._requirements.files, "the build reads it")
+        own = dict.fromkeys(self._requirements.project.files, "the build reads it")
         own[output] = "it is the bundle"
         selection = Selection(self._manifest, own, old.left_out if old else ())
         roots = fill_agent(agent, self._manifest, config, self._python, layers, selection)
@@ -156,45 +162,60 @@ class _Build:
 
     def _lock(self, old: Lock | None, python: LockedPython, locked: bool) -> Lock:
         """The lock to obey: the old one, changed no further than the inputs demand."""
-        digest = self._requirements.digest
-        if old and (old.requirements, old.python) == (digest, python):
-            return old
-        if locked:
+        stale = self._stale_packages(old) if old else "is missing"
+        other_python = _other_python(old.python, python) if old else None
+        if locked and (reason := other_python or stale):
             raise BadInput(
-                f"{self._lock_path} {_outdated(old, python)}.",
+                f"{self._lock_path} {reason}.",
                 "Build with the inputs that it was written for, or without --locked to update it.",
             )
-        if old and old.python != python:
-            self._warnings.append(f"{LOCK_NAME} {_outdated(old, python)}, and has been updated.")
+        if old and locked:
+            return old
+        if other_python:
+            self._warnings.append(f"{LOCK_NAME} {other_python}, and has been updated.")
+        packages = old.packages if old else ()
         same_python = old is not None and old.python.version == python.version
-        if old and same_python and old.requirements == digest:
-            return Lock(FORMAT, digest, python, old.packages)
-        self._step("Resolving packages")
-        packages = self._resolver.resolve(old.packages if old else ())
-        if old and same_python:
-            # A version that stays keeps its hashes, whatever the index says of it today.
-            known = {(each.name, each.version): each for each in old.packages}
-            packages = tuple(
-                known.get((each.name, each.version), each) if each.version else each
-                for each in packages
-            )
-        return Lock(FORMAT, digest, python, packages)
+        if stale or not same_python:
+            self._step("Resolving packages")
+            packages = self._resolver.resolve(packages, keep_hashes=same_python)
+        digest = self._requirements.digest
+        return Lock(FORMAT, digest, python, packages, local_files=self._local_files)
+
+    def _stale_packages(self, lock: Lock) -> str | None:
+        """Why the lock's packages are not what the project asks for."""
+        project = self._requirements.project
+        if lock.requirements != self._requirements.digest:
+            return "was written for other requirements"
+        for package in lock.packages:
+            now = self._local_files.get(package.name)
+            if now and lock.local_files.get(package.name, now) != now:
+                return f"was written before the file of {package.name} changed"
+            if not package.is_strong:
+                return f"has only an MD5 hash for {package.name}"
+            if not obeys(package, project.pins):
+                return f"disagrees with {project.lock or project.files[0]} about {package.name}"
+        return None
 
     def _fill_interpreter(self, layer: Layer) -> None:
         self._step(f"Packing Python {self._python.version}")
         fill_interpreter(layer, self._python)
 
     def _packages(self, lock: Lock, interpreter: Layer) -> Layer:
+        # A local file that the lock does not know must meet uv's check, as it would with no cache.
+        offered = offered_files(self._resolver.locations(), self._uv.folder, lock.packages)
+        hashes = {each.partition(":")[2] for package in lock.packages for each in package.hashes}
+        unknown = sorted({*offered, *self._local_files.values()} - hashes)
+
         def fill(layer: Layer) -> None:
             from enclave.bundle.packages import fill_packages
 
             self._step(f"Installing {len(lock.packages)} packages")
-            prefix = self._resolver.scratch / "packages"
-            self._resolver.install(lock.packages, prefix)
+            prefix = self._cache.scratch() / "packages"
+            self._resolver.install(lock.packages, prefix, afresh=bool(unknown))
             self._step("Compiling the packages")
             fill_packages(layer, prefix, lock.packages, self._python, interpreter)
 
-        return self._cache.get("packages", [lock.python, lock.packages], fill)
+        return self._cache.get("packages", [lock.python, lock.packages, unknown], fill)
 
     def _guest(self, interpreter: Layer) -> Layer:
         sources = guest_sources()
@@ -220,13 +241,11 @@ def guest_sources() -> dict[str, bytes]:
     return sources
 
 
-def _outdated(old: Lock | None, python: LockedPython) -> str:
-    if old is None:
-        return "is missing"
-    if old.python == python:
-        return "was written for other requirements"
+def _other_python(old: LockedPython, python: LockedPython) -> str | None:
+    if old == python:
+        return None
     return (
-        f"was written for Python {old.python.version} ({old.python.sha256[:12]}), not for this "
+        f"was written for Python {old.version} ({old.sha256[:12]}), not for this "
         f"machine's {python.version} ({python.sha256[:12]}, with its libraries and our importer)"
     )
 

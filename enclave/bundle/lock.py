@@ -4,6 +4,7 @@ It says what the bytes are, never where they came from, so it holds no address a
 """
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +23,8 @@ _HEADING = "# Written by `enclave build`. Commit it. Delete it to take the newes
 
 # These become lines of a requirements file, so nothing in them may read as an option.
 _Word = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._+!-]*\Z")]
-_Hash = Annotated[str, msgspec.Meta(pattern=r"\Asha(256|384|512):[0-9a-f]{64,128}\Z")]
+HASH = r"\A(sha(256|384|512):[0-9a-f]{64,128}|md5:[0-9a-f]{32})\Z"
+_Hash = Annotated[str, msgspec.Meta(pattern=HASH)]
 
 
 class LockedPackage(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -37,6 +39,11 @@ class LockedPackage(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
         if not (self.hashes or self.commit):
             raise ValueError(f"{self.name} has no hash")
 
+    @property
+    def is_strong(self) -> bool:
+        """Nothing is installed by an MD5 hash: a lock that holds one is out of date."""
+        return strong(self.hashes) == self.hashes
+
 
 class LockedPython(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     version: str
@@ -50,6 +57,12 @@ class Lock(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     packages: tuple[LockedPackage, ...]
     # From the manifest's folder: what only the building machine knew to keep out of the bundle.
     left_out: tuple[str, ...] = ()
+    # The SHA-256 of each file that was required by its path, by the package's name.
+    local_files: dict[str, str] = {}
+
+
+def strong(hashes: Iterable[str]) -> tuple[str, ...]:
+    return tuple(each for each in hashes if not each.startswith("md5:"))
 
 
 def normalized(name: str) -> str:

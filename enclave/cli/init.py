@@ -8,7 +8,9 @@ import shutil
 import unicodedata
 from pathlib import Path
 
+from attest.documents import load_toml
 from attest.errors import BadInput
+from enclave.bundle.project import MAX_FILE_BYTES
 from enclave.cli.output import show
 
 _MANIFEST = """\
@@ -62,6 +64,10 @@ def run(arguments: argparse.Namespace) -> int:
     text = _MANIFEST.format(name=_agent_name(folder), tpm="false" if lacking else "true")
     if (folder / "requirements.txt").is_file():
         text = text.replace("# requirements", "requirements")
+    elif _lists_dependencies(folder / "pyproject.toml"):
+        text = text.replace(
+            '# requirements = "requirements.txt"', 'requirements = "pyproject.toml"'
+        )
 
     folder.mkdir(parents=True, exist_ok=True)
     for path, content in ((manifest, text), (agent, _AGENT)):
@@ -72,6 +78,11 @@ def run(arguments: argparse.Namespace) -> int:
         show(f"The manifest has tpm = false. To add TPM attestation: {lacking}; set tpm = true.")
     show(f"Next: enclave run {shlex.quote(str(manifest))} --dev")
     return 0
+
+
+def _lists_dependencies(path: Path) -> bool:
+    project = path.is_file() and load_toml(path, MAX_FILE_BYTES, "the project").get("project")
+    return isinstance(project, dict) and "dependencies" in project
 
 
 def _agent_name(folder: Path) -> str:

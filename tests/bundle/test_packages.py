@@ -151,7 +151,7 @@ def test_a_local_folder_cannot_be_pinned(tmp_path):
 def test_only_what_decides_the_result_outdates_a_lock(tmp_path):
     def digest(text, encoding="utf-8"):
         (tmp_path / "r.txt").write_bytes(text.encode(encoding))
-        return read_requirements(tmp_path / "r.txt").digest
+        return read_requirements(tmp_path / "r.txt", uv=None).digest
 
     base = digest("a==1\nb @ https://me:one@host.test/b.whl\n")
     untidy = "# why\r\n-i https://x.test\r\nb @ \\\r\n https://host.test/b.whl?key=2\r\n a==1 # so"

@@ -19,7 +19,7 @@ READERS = {
     "manifest": load_manifest,
     "policy": lambda path: parse_policy(path.read_text()),
     "lock": read_lock,
-    "project": read_requirements,
+    "project": lambda path: read_requirements(path, uv=None),
 }
 
 
