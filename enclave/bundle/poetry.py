@@ -33,7 +33,7 @@ class _Settings(msgspec.Struct):
 
 
 class _Origin(msgspec.Struct):
-    type: str
+    type: Literal["legacy", "git", "url", "file", "directory"]
     url: str
     reference: str = ""
     resolved_reference: str = ""
