@@ -66,6 +66,28 @@ except ZeroDivisionError:
 """,
         ["interrupted"],
     ),
+    "every signal ends a blocked write": (
+        """
+r, w = os.pipe()
+signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+for _ in range(40):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        while True:
+            os.write(w, bytes(500_000))
+    except ZeroDivisionError:
+        continue
+print('interrupted')
+""",
+        ["interrupted"],
+    ),
+    "a child that writes more than it reads": (
+        """
+expand = ['python', '-c', 'import os\\nwhile data := os.read(0, 65536): os.write(1, data * 30)']
+print(len(subprocess.run(expand, input=bytes(600_000), stdout=subprocess.PIPE).stdout))
+""",
+        ["18000000"],
+    ),
     "asyncio's subprocesses": (
         """
 import asyncio
@@ -160,6 +182,30 @@ with open('/tmp/map', 'w+b') as file:
 """,
         ["b'hello' hello", ""],
     ),
+    "a read of a mapped file, and a new file of its name": (
+        """
+with open('/tmp/map', 'w+b', 0) as file:
+    file.write(b'hello')
+    shared = mmap.mmap(file.fileno(), 0)
+    shared[1:3] = b'EL'
+    print(file.seek(1), file.read(), os.pread(file.fileno(), 2, 2))
+os.remove('/tmp/map')
+print(open('/tmp/map', 'wb', 0).write(b'new'), open('/tmp/map').read())
+""",
+        ["1 b'ELlo' b'Ll'", "3 new"],
+    ),
+    "a file that shrinks and grows": (
+        """
+def shrink_by_opening(path, size):
+    open(path, 'w').close()
+for shrink, size in (shrink_by_opening, 0), (os.truncate, 0), (os.truncate, 70_000):
+    open('/tmp/file', 'wb', 0).write(b'x' * 200_000)
+    shrink('/tmp/file', size)
+    os.truncate('/tmp/file', 200_000)
+    print(open('/tmp/file', 'rb').read().count(b'x'))
+""",
+        ["0", "0", "70000"],
+    ),
 }
 
 
@@ -222,6 +268,70 @@ print(error_of(os.pwrite, file, b'new', 0))
 """)
     assert printed(result) == ["EBUSY EBUSY", "None"]
     assert b"enclaves share no memory" in result.stderr
+
+
+async def test_a_mapped_file_stays_guarded_after_a_rename_and_from_other_processes(under_gramine):
+    result = await under_gramine("""
+file = os.open('/tmp/map', os.O_RDWR | os.O_CREAT)
+os.write(file, b'old')
+view = mmap.mmap(file, 0)
+os.rename('/tmp/map', '/tmp/moved')
+print(error_of(open('/tmp/moved', 'r+b', 0).write, b'new'))
+child(lambda: print(error_of(os.pread, file, 3, 0)))
+""")
+    assert printed(result) == ["EBUSY", "EBUSY"]
+
+
+async def test_a_child_cannot_touch_memory_that_only_seems_shared(under_gramine):
+    result = await under_gramine("""
+file = os.open('/tmp/map', os.O_RDWR | os.O_CREAT)
+os.write(file, b'a')
+print(child(lambda view=mmap.mmap(file, 0, access=mmap.ACCESS_READ): view[0]))
+for view in mmap.mmap(-1, 1), mmap.mmap(file, 0):
+    print(child(lambda: view[0]), child(lambda: view.write(b'x')))
+""")
+    assert printed(result) == ["97", "-11 -11", "-11 -11"]
+
+
+# A buffer that cannot take the reply ends a connection as a cut does. Gramine reports SIGPWR for a
+# child that the host has killed.
+LOST_CHILDREN = {
+    "cut": "child(lambda: ctypes.CDLL(None).read(r, None, 1))",
+    "killed": "os.system('kill -30 $$')",
+    "waitid": "os.waitid(os.P_PID, os.fork() or signal.raise_signal(30), os.WEXITED)",
+}
+
+
+@pytest.mark.parametrize("way", LOST_CHILDREN)
+async def test_a_lost_child_makes_the_run_incomplete(under_gramine, way):
+    result = await under_gramine(
+        f"import ctypes\nr, w = os.pipe()\nos.write(w, b'x')\n{LOST_CHILDREN[way]}"
+    )
+    assert b"What it wrote may be cut short" in result.stderr
+    assert (result.report.outcome, result.exit_code) == ("incomplete", 126)
+
+
+async def test_no_descendant_reaches_the_hosts_terminal(under_gramine):
+    result = await under_gramine("sh('( (echo $KEY > /dev/tty); true ); true')")
+    assert (printed(result), result.stderr.count(b"/dev/tty: Permission denied")) == ([], 1)
+
+
+async def test_no_folder_takes_a_fifo(under_gramine):
+    result = await under_gramine(
+        "print({error_of(os.mkfifo, x) for x in ('/tmp/f', 'f', '/in/f')})"
+    )
+    assert printed(result) == ["{'EPERM'}"]
+
+
+async def test_a_write_that_evades_the_shim_fails(under_gramine):
+    result = await under_gramine("""
+import ctypes
+code = mmap.mmap(-1, 8, mmap.MAP_PRIVATE, 7)
+code[:] = bytes.fromhex('b801000000 0f05 c3')  # mov $SYS_write, %eax; syscall; ret
+write = ctypes.CFUNCTYPE(ctypes.c_long)(ctypes.addressof(ctypes.c_char.from_buffer(code)))
+print(errno.errorcode.get(-write(os.pipe()[1], b'x', 1)))
+""")
+    assert printed(result) == ["EPIPE"]
 
 
 async def test_a_program_that_would_evade_the_shim_is_not_started(under_gramine):

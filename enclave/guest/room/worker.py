@@ -7,6 +7,7 @@ import os
 import signal
 
 from enclave.guest.child import Child
+from enclave.guest.failures import Failure
 from enclave.guest.room.terms import WORK_FOLDER
 from enclave.guest.serving import ChildServer
 
@@ -40,4 +41,4 @@ def run_snippet(
     code = server.run(seconds)
     if code == -signal.SIGKILL:
         os._exit(128 + signal.SIGKILL)  # only the runner can tell whether a limit did that
-    return code, streams
+    return Failure.exit_code if code == 0 and server.failures else code, streams

@@ -15,11 +15,11 @@ MAX_PAYLOAD_BYTES = 2**20
 # A request is five numbers (operation, id, a, b, length), then `length` bytes.
 # A reply is three (result or minus errno, extra, length), then `length` bytes.
 OPERATIONS = (
-    *("join", "attach", "release", "claim", "refuse_program", "pipe"),
+    *("join", "attach", "release", "claim", "refuse_program", "lose_child", "ping", "pipe"),
     *("open", "stat", "access", "mkdir", "rmdir", "unlink", "rename", "chmod", "truncate"),
     *("read", "write", "pending", "seek", "status", "name", "entries"),
     *("resize", "sync", "set_mode", "allow_locks", "map"),
 )
 
-# In each process's private memory. A shared file's stand-in has its inode's number after this.
+# In each process's private memory. A shared file's stand-in has the file's identity after this.
 STAND_IN = "/gramine/memory/shim-"

@@ -94,6 +94,12 @@ _Noreturn void stop(const char *reason) {
     struct description *errors = described(2);
     long fd = errors && errors->kind != LOCAL ? CALL(open, "/dev/tty", O_WRONLY) : 2;
     CALL(write, fd, reason, strlen(reason));
+    if (CALL(getppid, 0) > 1) { /* its parent might ignore an exit code; see `wait_call` */
+        unsigned long nothing[4] = {0};
+        CALL(rt_sigaction, SIGPWR, nothing, 0, sizeof *nothing);
+        CALL(tgkill, CALL(getpid, 0), CALL(gettid, 0), SIGPWR);
+        CALL(rt_sigprocmask, SIG_SETMASK, &(unsigned long){~(1UL << (SIGPWR - 1))}, 0, sizeof(long));
+    }
     for (;;)
         CALL(exit_group, 125);
 }
@@ -108,8 +114,18 @@ __attribute__((used)) static long dispatch(struct frame *call) {
     case SYS_execve:
         return execute((char *)a[0], (char **)a[1], (char **)a[2], 0);
     case SYS_exit_group:
-        write_back_mappings();
+        before_exit();
         return PASS;
+    case SYS_wait4:
+    case SYS_waitid:
+        return wait_call(call);
+    case SYS_poll: case SYS_ppoll: case SYS_select: case SYS_pselect6:
+    case SYS_epoll_wait: case SYS_epoll_pwait:
+        __atomic_add_fetch(&state.polls, 1, __ATOMIC_RELAXED);
+        return PASS;
+    case SYS_mknod: /* every process that opened a FIFO would go on from one TLS state */
+    case SYS_mknodat:
+        return -EPERM;
     case SYS_pipe:
         return make_pipe((int *)a[0], 0);
     case SYS_pipe2:

@@ -4,7 +4,9 @@ import errno
 import os
 import stat
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import count
 
 from enclave.guest.shim import STAND_IN
 
@@ -12,6 +14,10 @@ _STATUS = struct.Struct("<3Q3I4xQ3q6q24x")  # the kernel's `struct stat`
 _ENTRY = struct.Struct("<QqHB")  # and its `struct linux_dirent64`, which a name follows
 _DT_DIR, _DT_REG = 4, 8
 _BLOCK_BYTES = 64 * 1024  # programs size their buffers by it, and each request has a fixed cost
+_SMALLEST_BUFFER = 16  # of a file in Gramine's memory
+
+# By path. Gramine's inode number is a weak hash of the path, so it cannot tell files apart.
+_identities: defaultdict[bytes, int] = defaultdict(count(1).__next__)
 
 
 class Refused(OSError):
@@ -31,19 +37,34 @@ def status_of(file: bytes | int) -> bytes:
     return packed_status(found.st_mode, found.st_dev, found.st_ino, found.st_size)
 
 
+def unlink(path: bytes) -> None:
+    os.unlink(path)
+    _identities.pop(path, None)
+
+
+def rename(old: bytes, new: bytes) -> None:
+    os.rename(old, new)
+    _identities[new] = _identities[old]
+    if old != new:
+        del _identities[old]
+
+
 class File:
     """One `open` of a file or a folder."""
 
     def __init__(self, path: bytes, flags: int, mode: int) -> None:
         self.path = path.rstrip(b"/")
-        if flags & os.O_TRUNC and _mappings and os.path.exists(path):
-            found = os.stat(path)
-            require_unmapped(found.st_ino, 0, found.st_size)
-        self.fd = os.open(path, flags & ~os.O_APPEND, mode)
-        self.inode = os.fstat(self.fd).st_ino
+        self.fd = os.open(path, flags & ~(os.O_APPEND | os.O_TRUNC), mode)
+        self.identity = _identities[self.path]
         self.can_write = flags & os.O_ACCMODE != os.O_RDONLY
         self._entries: list[bytes] | None = None
         self._listed = 0
+        try:
+            if flags & os.O_TRUNC and self.can_write:
+                self.resize(0)
+        except OSError:
+            self.close()
+            raise
 
     def close(self) -> None:
         os.close(self.fd)
@@ -52,21 +73,32 @@ class File:
     def size(self) -> int:
         return os.fstat(self.fd).st_size
 
-    def read(self, offset: int, length: int) -> bytes:
-        """A negative offset is the file's own."""
-        return os.read(self.fd, length) if offset < 0 else os.pread(self.fd, length, offset)
+    def read(self, process: int, offset: int, length: int) -> tuple[bytes, int]:
+        """A negative offset is the file's own. With a mapping, also returns where it read."""
+        start = offset
+        if _mappings:
+            start = os.lseek(self.fd, 0, os.SEEK_CUR) if offset < 0 else offset
+            end = min(start + length, self.size)
+            require_unmapped(self.identity, start, end, by_writers=True, unless_by=process)
+        return os.read(self.fd, length) if offset < 0 else os.pread(self.fd, length, offset), start
 
     def write(self, offset: int, data: bytes, appends: bool) -> int:
         if offset >= 0:
-            require_unmapped(self.inode, offset, offset + len(data))
+            require_unmapped(self.identity, offset, offset + len(data))
             return os.pwrite(self.fd, data, offset)
         if appends or _mappings:
             offset = os.lseek(self.fd, 0, os.SEEK_END if appends else os.SEEK_CUR)
-            require_unmapped(self.inode, offset, offset + len(data))
+            require_unmapped(self.identity, offset, offset + len(data))
         return os.write(self.fd, data)
 
     def resize(self, size: int) -> None:
-        require_unmapped(self.inode, size, self.size)
+        if size < 0:
+            raise OSError(errno.EINVAL, "a negative size")
+        require_unmapped(self.identity, size, before := self.size)
+        # Gramine keeps up to twice the new size in memory, and shows it if the file grows again.
+        end = min(before, max(2 * size, _SMALLEST_BUFFER))
+        for start in range(size, end, _BLOCK_BYTES):
+            os.pwrite(self.fd, bytes(min(_BLOCK_BYTES, end - start)), start)
         os.ftruncate(self.fd, size)
 
     def seek(self, offset: int, whence: int) -> int:
@@ -99,18 +131,18 @@ class File:
 
     def allow_locks(self) -> None:
         """Gramine keeps every lock in this process, under the name of the caller's stand-in."""
-        os.close(os.open(f"{STAND_IN}{self.inode}", os.O_CREAT, stat.S_IRUSR))
+        os.close(os.open(f"{STAND_IN}{self.identity}", os.O_CREAT, stat.S_IRUSR))
 
 
 class Mapping:
     """A part of a file of which one process holds a copy, made with `MAP_SHARED`."""
 
-    def __init__(self, file: File, start: int, length: int, writable: bool) -> None:
+    def __init__(self, process: int, file: File, start: int, length: int, writable: bool) -> None:
         if writable and not file.can_write:
             raise PermissionError(errno.EACCES, "not open for writing")
-        self.inode, self.start, self.end = file.inode, start, start + length
-        self.writable = writable
-        require_unmapped(self.inode, self.start, self.end, by_writers=not writable)
+        self.identity, self.start, self.end = file.identity, start, start + length
+        self.process, self.writable = process, writable
+        require_unmapped(self.identity, self.start, self.end, by_writers=not writable)
         self._fd = os.dup(file.fd)
         _mappings.append(self)
 
@@ -130,14 +162,17 @@ class Mapping:
 _mappings: list[Mapping] = []
 
 
-def require_unmapped(inode: int, start: int, end: int, *, by_writers: bool = False) -> None:
+def require_unmapped(
+    identity: int, start: int, end: int, *, by_writers: bool = False, unless_by: int = 0
+) -> None:
     """Refuse what a mapped copy of these bytes would miss, or would later overwrite."""
     for each in _mappings:
-        overlaps = each.inode == inode and max(start, each.start) < min(end, each.end)
-        if overlaps and (each.writable or not by_writers):
+        overlaps = each.identity == identity and max(start, each.start) < min(end, each.end)
+        if overlaps and (each.writable or not by_writers) and each.process != unless_by:
             raise Refused(
                 errno.EBUSY,
                 "Under Gramine, a mapped part of a file cannot also be written or mapped for "
-                "writing, because enclaves share no memory. Use read and write. For SQLite in "
-                "several processes, use its default journal in place of WAL.",
+                "writing, and one that is mapped for writing cannot be read by another process, "
+                "because enclaves share no memory. Use read and write. For SQLite in several "
+                "processes, use its default journal in place of WAL.",
             )

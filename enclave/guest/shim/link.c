@@ -3,7 +3,6 @@
 #include "shim.h"
 
 #include <linux/futex.h>
-#include <signal.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 

@@ -6,7 +6,7 @@
 
 /* Needs the lock. The supervisor drops what lies beyond the file's end. */
 static long write_back(const struct mapping *it) {
-    for (long done = 0; it->writable && done < it->length; done += MAX_PAYLOAD_BYTES) {
+    for (long done = 0; it->id && it->writable && done < it->length; done += MAX_PAYLOAD_BYTES) {
         long part = it->length - done < MAX_PAYLOAD_BYTES ? it->length - done : MAX_PAYLOAD_BYTES;
         char *data = (char *)it->address + done;
         long result = ASK_LOCKED(WRITE, it->id, it->offset + done, .data = data, .length = part);
@@ -24,33 +24,58 @@ void write_back_mappings(void) {
     unlock();
 }
 
-/* After a fork or an exec. A child that writes to its parent's copy dies, and loses nothing. */
-void drop_mappings(bool in_child) {
-    for (struct mapping *it = state.mappings; state.mapped; it++, state.mapped--)
-        if (!in_child)
-            ASK_LOCKED(RELEASE, it->id);
-        else if (it->writable)
-            CALL(mprotect, it->address, it->length, PROT_READ);
+/* `buffer` was read from `file` at `offset`, and this process's copies are newer. Needs the lock. */
+void overlay_mappings(long file, long offset, char *buffer, long length) {
+    for (struct mapping *it = state.mappings; it < state.mappings + state.mapped; it++) {
+        long start = offset > it->offset ? offset : it->offset, end = it->offset + it->length;
+        end = offset + length < end ? offset + length : end;
+        if (it->file == file && it->writable && start < end)
+            memcpy(buffer + start - offset, (char *)it->address + start - it->offset, end - start);
+    }
 }
 
-static long map_file(const long *a, long file) {
+/* Needs the lock. */
+static void release(struct mapping *it) {
+    if (it->id)
+        ASK_LOCKED(RELEASE, it->id);
+    *it = state.mappings[--state.mapped];
+}
+
+/* After a fork or an exec. A child's copy of writable memory would go out of date unnoticed, so a
+ * child that touches it dies. The supervisor counts a child among the holders of the others. */
+void drop_mappings(bool in_child) {
+    for (int index = state.mapped - 1; index >= 0; index--) {
+        struct mapping *it = state.mappings + index;
+        if (in_child && it->writable) {
+            CALL(mprotect, it->address, it->length, PROT_NONE);
+            it->id = 0;
+        }
+        if (!in_child || it->writable)
+            release(it);
+    }
+}
+
+/* `file` is all zeros for anonymous memory. */
+static long map(const long *a, struct description file) {
     long length = (a[1] + PAGE - 1) & -PAGE, access = (int)a[2], flags = (int)a[3], offset = a[5];
     bool is_shared = (flags & MAP_TYPE) != MAP_PRIVATE;
-    struct mapping it = {0, 0, length, offset, is_shared && access & PROT_WRITE};
+    struct mapping it = {0, file.file, 0, length, offset, is_shared && access & PROT_WRITE};
     if (offset < 0 || offset % PAGE || length <= 0)
         return -EINVAL;
-    if (is_shared && (it.id = ASK(MAP, file, offset, it.writable ? length : -length)) < 0)
+    if (is_shared && file.id && (it.id = ASK(MAP, file.id, offset, it.writable ? length : -length)) < 0)
         return it.id;
     flags = (flags & ~MAP_TYPE) | MAP_PRIVATE | MAP_ANONYMOUS;
     long result = it.address = CALL(mmap, a[0], length, PROT_READ | PROT_WRITE, flags, -1);
-    if (result >= 0 && (result = transfer((int)a[4], false, (char *)result, length, offset)) >= 0)
+    if (result >= 0 && file.id)
+        result = transfer((int)a[4], false, (char *)result, length, offset);
+    if (result >= 0)
         result = CALL(mprotect, it.address, length, access);
     lock();
     if (is_shared && result >= 0 && state.mapped == MAX_MAPPINGS)
         result = -ENOMEM;
     if (is_shared && result >= 0)
         state.mappings[state.mapped++] = it;
-    else if (is_shared)
+    else if (it.id)
         ASK_LOCKED(RELEASE, it.id);
     unlock();
     if (result < 0 && it.address >= 0)
@@ -61,8 +86,12 @@ static long map_file(const long *a, long file) {
 long mapping_call(const struct frame *call) {
     const long *a = call->argument;
     if (call->number == SYS_mmap) {
-        struct description *file = a[3] & MAP_ANONYMOUS ? NULL : described(a[4]);
-        return file && file->kind == SHARED_FILE ? map_file(a, file->id) : PASS;
+        if (a[3] & MAP_ANONYMOUS) {
+            bool is_shared = (a[3] & MAP_TYPE) != MAP_PRIVATE && a[2] & PROT_WRITE;
+            return is_shared ? map(a, (struct description){0}) : PASS;
+        }
+        struct description *file = described(a[4]);
+        return file && file->kind == SHARED_FILE ? map(a, *file) : PASS;
     }
     if (!state.mapped)
         return PASS;
@@ -73,12 +102,11 @@ long mapping_call(const struct frame *call) {
         if (it->address >= end || it->address + it->length <= start)
             continue;
         result = write_back(it);
-        if (call->number == SYS_munmap && (it->address < start || it->address + it->length > end))
+        bool is_part = it->address < start || it->address + it->length > end;
+        if (call->number == SYS_munmap && is_part && it->id)
             result = -EINVAL; /* the part that stayed would no longer be written back */
-        if (call->number == SYS_munmap && result >= 0) {
-            ASK_LOCKED(RELEASE, it->id);
-            *it = state.mappings[--state.mapped];
-        }
+        if (call->number == SYS_munmap && result >= 0)
+            release(it);
     }
     unlock();
     return result < 0 ? result : PASS;

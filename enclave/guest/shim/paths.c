@@ -99,7 +99,7 @@ static long open_shared(const char *path, long flags, long mode) {
     lock();
     struct request open = {OP_OPEN, 0, flags, less_umask(mode), path, .length = strlen(path)};
     long id = ask_locked(&open), fd = id;
-    if (id >= 0 && !open.extra) { /* the console, which has no inode */
+    if (id >= 0 && !open.extra) { /* the console, which is no file */
         fd = open_pipe_end(id, WRITER, flags);
     } else if (id >= 0) {
         char stand_in[sizeof STAND_IN + 21];
@@ -107,6 +107,8 @@ static long open_shared(const char *path, long flags, long mode) {
         flags &= O_ACCMODE | O_APPEND | O_CLOEXEC | O_NONBLOCK;
         fd = adopt(CALL(open, stand_in, flags | O_CREAT, 0600), id, SHARED_FILE);
         CALL(unlink, stand_in);
+        if (fd >= 0)
+            described(fd)->file = open.extra;
     }
     unlock();
     return fd;
@@ -178,8 +180,6 @@ static long shared_path_call(long number, const char *path, const long *a) {
         return ASK_PATH(CHMOD, path, .a = a[0] & 07777);
     case SYS_truncate:
         return ASK_PATH(TRUNCATE, path, .a = a[0]);
-    case SYS_mknod: case SYS_mknodat:
-        return -EPERM;
     }
     if ((result = ASK_PATH(STAT, path, .answer = &status, .room = sizeof status)) < 0)
         return result;
@@ -246,11 +246,11 @@ long path_call(struct frame *call) {
     case SYS_rename: case SYS_renameat:
         return rename_call(call, call->number == SYS_renameat);
     case SYS_open: case SYS_creat: case SYS_stat: case SYS_lstat: case SYS_access: case SYS_mkdir:
-    case SYS_rmdir: case SYS_unlink: case SYS_chmod: case SYS_truncate: case SYS_mknod:
+    case SYS_rmdir: case SYS_unlink: case SYS_chmod: case SYS_truncate:
     case SYS_chdir: case SYS_readlink: case SYS_statfs: case SYS_chown: case SYS_lchown:
         return named_call(call, 0);
     case SYS_openat: case SYS_newfstatat: case SYS_faccessat: case SYS_mkdirat: case SYS_unlinkat:
-    case SYS_fchmodat: case SYS_mknodat: case SYS_readlinkat: case SYS_fchownat:
+    case SYS_fchmodat: case SYS_readlinkat: case SYS_fchownat:
         return named_call(call, 1);
     }
     return PASS;

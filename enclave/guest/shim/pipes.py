@@ -50,8 +50,8 @@ class Reader:
             self._signalled.remove(process)
         return data if data or not self.writer else None, takes_back
 
-    def take(self, data: bytes) -> int:
-        room = _CAPACITY - len(self.data)
+    def take(self, data: bytes, overfills: bool) -> int:
+        room = len(data) if overfills else _CAPACITY - len(self.data)
         if room < min(len(data), _ATOMIC_BYTES):
             raise BlockingIOError(errno.EAGAIN, "the pipe is full")
         self.data += data[:room]
@@ -62,18 +62,18 @@ class Reader:
 class Writer:
     """The end that is written to. `take` returns how much it took, and `end` follows the last."""
 
-    def __init__(self, take: Callable[[bytes], int], end: Callable[[], None]) -> None:
-        self._take: Callable[[bytes], int] | None = take
+    def __init__(self, take: Callable[[bytes, bool], int], end: Callable[[], None]) -> None:
+        self._take: Callable[[bytes, bool], int] | None = take
         self._end = end
         self._stand_in: socket | None = None
 
     def attach(self, _process: int, stand_in: socket) -> None:
         self._stand_in = stand_in
 
-    def write(self, _offset: int, data: bytes, _appends: bool) -> int:
+    def write(self, _offset: int, data: bytes, overfills: bool) -> int:
         if not self._take:
             raise BrokenPipeError(errno.EPIPE, "no reader is left")
-        return self._take(data)
+        return self._take(data, overfills)
 
     def break_off(self) -> None:
         self._take = None

@@ -3,16 +3,21 @@
 
 #include <elf.h>
 #include <sched.h>
-#include <signal.h>
+#include <sys/wait.h>
 
 #define MAX_INTERPRETERS 4
 
 static long fork_process(const struct frame *call) {
     const long *a = call->argument;
+    /* A child gets the mode that keeps it from the host's terminal only while that is open. */
+    long terminal = CALL(open, "/dev/tty", O_PATH);
+    if (terminal < 0)
+        return -EAGAIN;
     /* Gramine's vfork is a fork, so the child can move to its own stack afterwards. */
     long child = call->number == SYS_clone ? CALL(clone, a[0], 0, a[2], a[3], a[4]) : pass_on(call);
     if (child == 0)
         intercept(true);
+    CALL(close, terminal);
     return child;
 }
 
@@ -64,6 +69,31 @@ long clone_call(struct frame *call) {
     }
     unlock();
     return child;
+}
+
+/* Gramine reports SIGPWR for a child that the host ended. Its pipes then end as if it had finished,
+ * and its parent may ignore its status, so the supervisor is told. */
+long wait_call(const struct frame *call) {
+    const long *a = call->argument;
+    siginfo_t own = {0};
+    bool is_waitid = call->number == SYS_waitid;
+    siginfo_t *info = is_waitid && a[2] ? (siginfo_t *)a[2] : &own;
+    int *status = !is_waitid && a[1] ? (int *)a[1] : &own.si_status;
+    long result = is_waitid ? CALL(waitid, a[0], a[1], info, a[3], a[4])
+                            : CALL(wait4, a[0], status, a[2], a[3]);
+    bool was_killed = is_waitid && !result && info->si_pid && info->si_code == CLD_KILLED;
+    if (was_killed ? info->si_status == SIGPWR : result > 0 && *status == SIGPWR)
+        ASK(LOSE_CHILD);
+    return result;
+}
+
+/* A process must not end well if its connection was cut while it was idle, or if it lost a child. */
+void before_exit(void) {
+    write_back_mappings();
+    while (wait_call(&(struct frame){{-1, 0, WNOHANG}, .number = SYS_wait4}) > 0)
+        continue;
+    if (state.process)
+        ASK(PING);
 }
 
 static long read_at(long fd, void *buffer, long length, long offset) {
@@ -182,9 +212,9 @@ void take_over_state(void) {
         stop("enclave: a program was started by a way that evades the shim. Stopping.\n");
     CALL(close, fd);
     CALL(unlink, STATE_FILE);
+    drop_mappings(false); /* first, because a parent goes on as soon as a pipe closes */
     for (fd = 0; fd < MAX_DESCRIPTORS; fd++)
         if (described(fd) && CALL(fcntl, fd, F_GETFD) < 0)
             forget(fd);
-    drop_mappings(false);
     unlock();
 }

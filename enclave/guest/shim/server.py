@@ -7,6 +7,7 @@ import stat
 import struct
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import partial
 from itertools import count
 from typing import TypeVar
@@ -70,7 +71,7 @@ class Server:
     def _join(self, _number: int, parent: int, connection: socket.socket) -> int:
         process = next(self._numbers)
         inherited = self._held.get(parent, ())
-        self._held[process] = {n for n in inherited if not isinstance(self._kept[n], files.Mapping)}
+        self._held[process] = {n for n in inherited if not _is_writable_copy(self._kept[n])}
         self._holders.update(self._held[process])
         self._loop.watch(connection.fileno(), partial(self._answer, process, connection))
         return process
@@ -100,6 +101,8 @@ class Server:
             reply = -(error.errno or errno.EIO)
         except (ValueError, OverflowError):
             reply = -errno.EINVAL
+        except KeyError:  # another thread has just closed it
+            reply = -errno.EBADF
         except MemoryError:
             reply = -errno.ENOMEM
         if isinstance(reply, tuple):
@@ -142,15 +145,25 @@ class Server:
             "it could not share files and pipes safely. Use a build that is linked with glibc.",
         )
 
+    def _lose_child(self, *_: object) -> Reply:
+        raise Refused(
+            errno.EIO,
+            "One of the agent's processes was ended from outside, or lost its connection to the "
+            "supervisor. What it wrote may be cut short.",
+        )
+
+    def _ping(self, *_: object) -> Reply:
+        return 0
+
     def _pipe(self, *_: object) -> Reply:
         reader, writer = new_pipe()
         return self._keep(reader), self._keep(writer), b""
 
     def _open(self, _: int, flags: int, mode: int, path: bytes) -> Reply:
         if take := self._console.get(path):
-            return self._keep(Writer(take, lambda: None))
+            return self._keep(Writer(lambda data, _: take(data), lambda: None))
         file = File(path, flags, mode)
-        return self._keep(file), file.inode - (file.inode >> 63 << 64), b""
+        return self._keep(file), file.identity, b""
 
     def _stat(self, _: int, _a: int, _b: int, path: bytes) -> Reply:
         return files.status_of(path)
@@ -166,31 +179,31 @@ class Server:
         os.rmdir(path)
 
     def _unlink(self, _: int, _a: int, _b: int, path: bytes) -> None:
-        os.unlink(path)
+        files.unlink(path)
 
     def _rename(self, _: int, _a: int, _b: int, paths: bytes) -> None:
         old, _nul, new = paths.partition(b"\0")
-        os.rename(old, new)
+        files.rename(old, new)
 
     def _chmod(self, _: int, mode: int, _b: int, path: bytes) -> None:
         os.chmod(path, mode)
 
     def _truncate(self, _: int, size: int, _b: int, path: bytes) -> None:
-        found = os.stat(path)
-        files.require_unmapped(found.st_ino, size, found.st_size)
-        os.truncate(path, size)
+        with closing(File(path, os.O_WRONLY, 0)) as file:
+            file.resize(size)
 
     def _read(self, number: int, offset: int, length: int, _: bytes) -> Reply:
         if isinstance(reader := self._kept[number], Reader):
             data, takes_back = reader.read(self._process, length)
             return -errno.EAGAIN if data is None else len(data), takes_back, data or b""
-        data = self._get(number, File, errno.EBADF).read(offset, length)
-        return len(data), 0, data
+        data, start = self._get(number, File, errno.EBADF).read(self._process, offset, length)
+        return len(data), start, data
 
-    def _write(self, number: int, offset: int, appends: int, data: bytes) -> Reply:
+    def _write(self, number: int, offset: int, extends: int, data: bytes) -> Reply:
+        """`extends` appends to a file, and overfills a pipe."""
         if isinstance(kept := self._kept[number], Reader):
             return -errno.EBADF
-        return kept.write(offset, data, bool(appends))
+        return kept.write(offset, data, bool(extends))
 
     def _pending(self, number: int, *_: object) -> Reply:
         if isinstance(kept := self._kept[number], File):
@@ -227,7 +240,12 @@ class Server:
 
     def _map(self, number: int, offset: int, length: int, _: bytes) -> Reply:
         """`length` is negative if the copy is for reading alone."""
-        return self._keep(files.Mapping(self._get(number, File), offset, abs(length), length > 0))
+        file = self._get(number, File)
+        return self._keep(files.Mapping(self._process, file, offset, abs(length), length > 0))
+
+
+def _is_writable_copy(kept: Kept) -> bool:
+    return isinstance(kept, files.Mapping) and kept.writable
 
 
 def _receive(connection: socket.socket) -> tuple[int, int, int, int, bytes]:

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <sys/mman.h>
@@ -37,13 +38,16 @@ enum kind {
 struct description {
     long id;
     long turn; /* GUARDED: how many claims on it this process knows of */
+    long file; /* SHARED_FILE: the file's identity */
+    long polls; /* WRITER: `state.polls` when a write last overfilled the pipe */
     int descriptors;
     enum kind kind;
     bool must_claim, is_stream, was_in_use;
 };
 
 struct mapping {
-    long id, address, length, offset;
+    long id, file; /* both 0 for anonymous memory */
+    long address, length, offset;
     bool writable;
 };
 
@@ -51,6 +55,7 @@ struct mapping {
 struct state {
     long process; /* the supervisor's number for this process; 0 until it has joined */
     unsigned long signal_mask;
+    long polls; /* how many times it has called poll or its like */
     char cwd[PATH_MAX]; /* empty unless it is in a shared folder */
     int mapped;
     struct mapping mappings[MAX_MAPPINGS];
@@ -123,9 +128,12 @@ void close_own_folders(void);
 /* mappings.c */
 long mapping_call(const struct frame *call);
 void write_back_mappings(void);
+void overlay_mappings(long file, long offset, char *buffer, long length);
 void drop_mappings(bool in_child);
 
 /* processes.c */
 long clone_call(struct frame *call);
+long wait_call(const struct frame *call);
+void before_exit(void);
 long execute(const char *path, char *const *argv, char *const *envp, int depth);
 void take_over_state(void);

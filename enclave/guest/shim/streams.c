@@ -5,14 +5,22 @@
 #include "shim.h"
 
 #include <poll.h>
-#include <signal.h>
 #include <sys/ioctl.h>
+#include <sys/socket.h>
 
 #define FULL_PIPE_PAUSE 1000000 /* nanoseconds */
 
+/* Code that evades the shim must fail to write to a stand-in, which several processes may hold. */
+static long attach(long id) {
+    long fd = dial(&(struct request){.operation = OP_ATTACH, .id = id, .a = state.process});
+    if (fd >= 0)
+        CALL(shutdown, fd, SHUT_WR);
+    return fd;
+}
+
 /* Returns the stand-in for an end of a pipe. Needs the lock. */
 long open_pipe_end(long id, enum kind kind, long flags) {
-    long fd = dial(&(struct request){.operation = OP_ATTACH, .id = id, .a = state.process});
+    long fd = attach(id);
     if (fd >= 0) {
         CALL(fcntl, fd, F_SETFD, flags & O_CLOEXEC ? FD_CLOEXEC : 0);
         CALL(fcntl, fd, F_SETFL, flags & O_NONBLOCK);
@@ -49,7 +57,7 @@ void reattach_readers(void) {
         struct description *it = state.descriptions + place;
         if (!it->descriptors || it->kind != READER)
             continue;
-        long own = dial(&(struct request){.operation = OP_ATTACH, .id = it->id, .a = state.process});
+        long own = attach(it->id);
         for (long fd = 0; fd < MAX_DESCRIPTORS; fd++) {
             if (state.slot[fd] != place)
                 continue;
@@ -61,33 +69,53 @@ void reattach_readers(void) {
     }
 }
 
-static long transfer_once(long fd, bool writes, char *buffer, long length, long offset) {
+/* Whether any of `signals` has a handler that ends a blocked call. */
+static bool would_interrupt(unsigned long signals) {
+    struct {
+        unsigned long handler, flags, restorer, mask;
+    } action;
+    for (int number = 1; signals; number++, signals >>= 1)
+        if (signals & 1 && CALL(rt_sigaction, number, 0, &action, sizeof action.mask) == 0)
+            if (action.handler > (unsigned long)SIG_IGN && !(action.flags & SA_RESTART))
+                return true;
+    return false;
+}
+
+/* poll calls even a full pipe writable, which promises that one small write will not block.
+ * Python's `communicate` would deadlock if it did, so that write may overfill the pipe. */
+static bool may_overfill(struct description *it, long length) {
+    long polls = __atomic_load_n(&state.polls, __ATOMIC_RELAXED);
+    if (it->kind != WRITER || length > PIPE_BUF || it->polls == polls)
+        return false;
+    it->polls = polls;
+    return true;
+}
+
+/* `has_waited` says that this call has already found the pipe full or empty. */
+static long transfer_once(long fd, bool writes, char *buffer, long length, long offset,
+                          bool has_waited) {
     long result = -EBADF;
     lock();
     struct description *it = described(fd);
     if (it && it->kind >= SHARED_FILE && writes) {
-        bool appends = it->kind == SHARED_FILE && CALL(fcntl, fd, F_GETFL) & O_APPEND;
-        result = ASK_LOCKED(WRITE, it->id, offset, appends, .data = buffer, .length = length);
+        bool extends = it->kind == SHARED_FILE ? CALL(fcntl, fd, F_GETFL) & O_APPEND
+                                               : has_waited && may_overfill(it, length);
+        result = ASK_LOCKED(WRITE, it->id, offset, extends, .data = buffer, .length = length);
     } else if (it && it->kind >= SHARED_FILE) {
         struct request read = {OP_READ, it->id, offset, length, .answer = buffer, .room = length};
         result = ask_locked(&read);
-        if (read.extra)
+        if (it->kind == SHARED_FILE)
+            overlay_mappings(it->file, read.extra, buffer, result);
+        else if (read.extra)
             CALL(read, fd, &read.extra, 1);
     }
+    /* A signal that came during the request is handled by `unlock`, too soon to end the wait. */
+    unsigned long pending = 0;
+    if (result == -EAGAIN && !(CALL(fcntl, fd, F_GETFL) & O_NONBLOCK))
+        CALL(rt_sigpending, &pending, sizeof pending);
+    result = would_interrupt(pending & ~state.signal_mask) ? -EINTR : result;
     unlock();
     return result;
-}
-
-/* Which signal came is not known here, so a call goes on only if every handler asks for that. */
-static bool handlers_restart_calls(void) {
-    struct {
-        unsigned long handler, flags, restorer, mask;
-    } action;
-    for (int number = 1; number <= 64; number++)
-        if (CALL(rt_sigaction, number, 0, &action, sizeof action.mask) == 0)
-            if (action.handler > (unsigned long)SIG_IGN && !(action.flags & SA_RESTART))
-                return false;
-    return true;
 }
 
 /* Returns 0 to try again. Signals get their turn here, as they would in a blocking call. */
@@ -98,19 +126,22 @@ static long await_pipe(long fd, bool writes) {
         result = CALL(nanosleep, &((struct timespec){0, FULL_PIPE_PAUSE}));
     else if (blocks)
         result = CALL(poll, &((struct pollfd){fd, POLLIN, 0}), 1, -1);
-    return !blocks ? -EAGAIN : result == -EINTR && !handlers_restart_calls() ? -EINTR : 0;
+    /* Which signal came is not known here, so a call goes on only if every handler asks for that. */
+    return !blocks ? -EAGAIN : result == -EINTR && would_interrupt(~0UL) ? -EINTR : 0;
 }
 
 /* A read or a write of a shared file or a pipe, which is whole wherever the kernel's would be. */
 long transfer(long fd, bool writes, char *buffer, long length, long offset) {
     struct description *it = described(fd);
-    bool is_file = it && it->kind == SHARED_FILE;
+    bool is_file = it && it->kind == SHARED_FILE, has_waited = false;
     long done = 0, result = 0;
     while (done < length && result >= 0) {
         long part = length - done < MAX_PAYLOAD_BYTES ? length - done : MAX_PAYLOAD_BYTES;
-        result = transfer_once(fd, writes, buffer + done, part, offset < 0 ? offset : offset + done);
+        long at = offset < 0 ? offset : offset + done;
+        result = transfer_once(fd, writes, buffer + done, part, at, has_waited);
         if (result == -EAGAIN && !is_file) {
             result = await_pipe(fd, writes);
+            has_waited = true;
             continue;
         }
         done += result > 0 ? result : 0;
@@ -122,7 +153,10 @@ long transfer(long fd, bool writes, char *buffer, long length, long offset) {
     return done ? done : result;
 }
 
-static long transfer_vector(long fd, bool writes, const struct iovec *parts, long count) {
+static long transfer_vector(const struct frame *call, long fd, enum kind kind) {
+    const struct iovec *parts = (struct iovec *)call->argument[1];
+    long count = (int)call->argument[2];
+    bool writes = call->number == SYS_writev;
     char joined[PIPE_BUF]; /* so much is written at once, whatever other writers do */
     size_t size = 0;
     long index = 0, done = 0, result = 0;
@@ -135,7 +169,7 @@ static long transfer_vector(long fd, bool writes, const struct iovec *parts, lon
     for (; index < count; index++) {
         result = transfer(fd, writes, parts[index].iov_base, parts[index].iov_len, OWN_OFFSET);
         done += result > 0 ? result : 0;
-        bool could_block = !writes && done && described(fd)->kind != SHARED_FILE;
+        bool could_block = !writes && done && kind != SHARED_FILE;
         if (result < (long)parts[index].iov_len || could_block)
             break;
     }
@@ -158,7 +192,7 @@ static long shared_call(const struct frame *call, long fd, struct description it
         return transfer(fd, call->number == SYS_pwrite64, (char *)a[1], a[2], a[3]);
     case SYS_readv:
     case SYS_writev:
-        return transfer_vector(fd, call->number == SYS_writev, (struct iovec *)a[1], (int)a[2]);
+        return transfer_vector(call, fd, it.kind);
     case SYS_lseek:
         return ASK(SEEK, it.id, a[1], (int)a[2]);
     case SYS_fstat:
