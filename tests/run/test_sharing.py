@@ -137,6 +137,16 @@ print(os.listdir('/tmp'), os.path.exists('helper.py'))
 """,
         ["../b ../made", "True ['b', 'made'] measured", "EXDEV ENOTDIR", "[] True"],
     ),
+    "read-only folders": (
+        """
+for file in '/in/note.txt', '/data/fact.txt', 'helper.py':
+    changes = (os.remove,), (os.rename, file + '2'), (os.chmod, 0), (os.truncate, 0), (open, 'a')
+    print(*{error_of(call, file, *rest) for call, *rest in changes}, os.access(file, os.W_OK))
+print(error_of(os.mkdir, '/in/new'), error_of(os.mkdir, '/in'), error_of(open, '/in/new', 'w'))
+print(error_of(open, '/in/new', 'r+'), open('/in/note.txt').read())
+""",
+        [*["EROFS False"] * 3, "EROFS EEXIST EROFS", "ENOENT from the host"],
+    ),
     "a script that the agent wrote": (
         """
 with open('/tmp/script', 'w') as file:

@@ -17,6 +17,11 @@ static bool is_shared(const char *path) {
     return is_within(path, memory_folders) || is_within(path, host_folders);
 }
 
+/* `path` is absolute and not shared. These three are Gramine's own, and never reach the host. */
+static bool is_read_only(const char *path) {
+    return *path && !is_within(path, "/dev\0/proc\0/gramine/memory\0");
+}
+
 /* Gramine gives this process empty ones of its own. Code that evades the shim must not use them. */
 void close_own_folders(void) {
     for (const char *folder = memory_folders; *folder; folder += strlen(folder) + 1)
@@ -151,6 +156,8 @@ __attribute__((noinline)) static long rename_call(const struct frame *call, int 
         return ASK(RENAME, .data = both, .length = target - both + strlen(target));
     if (first || second)
         return *both && *target ? -EXDEV : -ENOENT;
+    if (is_read_only(both) || is_read_only(target))
+        return -EROFS;
     return first_moved || second_moved ? CALL(rename, both, target) : PASS;
 }
 
@@ -186,6 +193,32 @@ static long shared_path_call(long number, const char *path, const long *a) {
     if (number == SYS_statfs) /* Gramine gives the same made-up figures for every folder */
         return CALL(statfs, "/dev", a[0]);
     return number == SYS_readlink || number == SYS_readlinkat ? -EINVAL : 0; /* or else chown */
+}
+
+/* Linux's error for a change to a read-only folder, or else PASS. Gramine lets some seem to work. */
+static long refuse_change(long number, const char *path, const long *a) {
+    bool creates = false;
+    switch (number) {
+    case SYS_creat: case SYS_rmdir: case SYS_unlink: case SYS_unlinkat:
+        return -EROFS;
+    case SYS_mkdir: case SYS_mkdirat:
+        return CALL(access, path, F_OK) ? -EROFS : -EEXIST;
+    case SYS_open: case SYS_openat:
+        creates = a[0] & O_CREAT;
+        if (a[0] & (O_ACCMODE | O_TRUNC))
+            break;
+        return creates && CALL(access, path, F_OK) ? -EROFS : PASS;
+    case SYS_access: case SYS_faccessat:
+        if (!(a[0] & W_OK))
+            return PASS;
+        break;
+    case SYS_chmod: case SYS_fchmodat: case SYS_truncate:
+    case SYS_chown: case SYS_lchown: case SYS_fchownat:
+        break;
+    default:
+        return PASS;
+    }
+    return creates ? -EROFS : CALL(access, path, F_OK) ?: -EROFS;
 }
 
 static long descriptor_by_name(long number, long fd, char *name, const long *a) {
@@ -225,6 +258,9 @@ __attribute__((noinline)) static long named_call(const struct frame *call, int p
         return shared_path_call(call->number, path, a + place + 1);
     if ((fd = descriptor_named(path)) >= 0)
         return descriptor_by_name(call->number, fd, path, a + place + 1);
+    long refusal = is_read_only(path) ? refuse_change(call->number, path, a + place + 1) : PASS;
+    if (refusal != PASS)
+        return refusal;
     struct frame rewritten = *call;
     rewritten.argument[place] = (long)path;
     return is_rewritten ? pass_on(&rewritten) : PASS;
