@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from attest.broker.admin import Admin
-from attest.errors import BadInput, Refused
+from attest.errors import BadInput
 from enclave.cli.output import say
 
 
@@ -47,12 +47,9 @@ async def sealed_terms(arguments: argparse.Namespace, admin: Admin) -> dict[str,
         origin = origin.at(output or (path if path in signed.outputs else None))
         inputs[path] = candidate.accept(origin)
         ending = f"{signed.ending} with status {signed.exit_status}"
-        if signed.failed and not arguments.allow_failed:
-            raise Refused(
-                "run-failed",
-                f"Job {job} failed, so its output may be unfinished: it {ending}.",
-                "Look at it with `enclave unseal`. To go on from it, add --allow-failed.",
-            )
+        if not arguments.allow_failed:
+            remedy = "Look at it with `enclave unseal`. To go on from it, add --allow-failed."
+            await asyncio.to_thread(candidate.require_finished, origin, remedy)
         say(f"enclave: {path} starts as {origin.path} of job {job}, which {ending}.")
     outputs = {posixpath.normpath(path): [key.recipient] for path in arguments.output or ()}
     return {"inputs": inputs, "outputs": outputs}
