@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from attest.broker.core import Core
-from attest.broker.hosts import find_hosts, require_nothing_revoked
+from attest.broker.hosts import require_nothing_revoked
 from attest.broker.platforms import RatedQuote
 from attest.broker.store import Queries, T
 from attest.errors import Refused
@@ -143,9 +143,6 @@ def require_standing_but_for_time(core: Core, db: Queries, lease: Lease) -> None
     """For a late close: the lease may have lapsed, and nothing else may be wrong with it."""
     if lease.ended and lease.ended[0] != LAPSED:
         raise Refused(*lease.ended)
-    # Removing a host ends only the leases that are live at the time.
-    if (host := lease.facts.host) and not find_hosts(db, name=host):
-        raise Refused("unenrolled-tpm", f"The owner has removed the host {host}.")
     grants_for(core, db, lease.facts)
 
 
