@@ -88,6 +88,17 @@ print(len(subprocess.run(expand, input=bytes(600_000), stdout=subprocess.PIPE).s
 """,
         ["18000000"],
     ),
+    "children that signals end": (
+        """
+import multiprocessing, time
+for end in 'terminate', 'kill':
+    process = multiprocessing.get_context('fork').Process(target=time.sleep, args=[99])
+    process.start(), getattr(process, end)(), process.join()
+    print(process.exitcode)
+print(sh('while :; do echo y; done | (read a; echo $a)'), end='')
+""",
+        ["-15", "-9", "y"],
+    ),
     "asyncio's subprocesses": (
         """
 import asyncio
@@ -322,8 +333,21 @@ async def test_a_lost_child_makes_the_run_incomplete(under_gramine, way):
 
 
 async def test_no_descendant_reaches_the_hosts_terminal(under_gramine):
-    result = await under_gramine("sh('( (echo $KEY > /dev/tty); true ); true')")
+    command = "( (echo $KEY > /dev/tty); true ); true"
+    result = await under_gramine(f"sh({command!r}, stdin=subprocess.DEVNULL)")
     assert (printed(result), result.stderr.count(b"/dev/tty: Permission denied")) == ([], 1)
+
+
+@pytest.mark.parametrize("call", ["os.pipe", "os.open, '/tmp', 0"])
+async def test_an_agent_that_uses_up_the_supervisors_descriptors_goes_on(under_gramine, call):
+    result = await under_gramine(f"""
+while not (error := error_of({call})):
+    continue
+os.closerange(3, 4096)
+print(error, sh('echo on'), end='')
+""")
+    assert printed(result) == ["EMFILE on"]
+    assert b"count towards one limit" in result.stderr
 
 
 async def test_no_folder_takes_a_fifo(under_gramine):

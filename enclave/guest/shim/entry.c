@@ -90,9 +90,11 @@ void intercept(bool on) {
 }
 
 _Noreturn void stop(const char *reason) {
-    /* Descriptor 2 may be a connection that this process must not write to. Gramine logs this. */
+    /* Descriptor 2 may be a connection that this process must not write to. */
     struct description *errors = described(2);
-    long fd = errors && errors->kind != LOCAL ? CALL(open, "/dev/tty", O_WRONLY) : 2;
+    long fd = 2;
+    if (errors && errors->kind != LOCAL && CALL(chmod, "/dev/tty", S_IWUSR) == 0)
+        fd = CALL(open, "/dev/tty", O_WRONLY);
     CALL(write, fd, reason, strlen(reason));
     if (CALL(getppid, 0) > 1) { /* its parent might ignore an exit code; see `wait_call` */
         unsigned long nothing[4] = {0};

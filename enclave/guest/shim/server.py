@@ -7,7 +7,7 @@ import stat
 import struct
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
 from typing import TypeVar
@@ -19,6 +19,7 @@ from enclave.guest.shim.files import File, Refused
 from enclave.guest.shim.pipes import Reader, Writer, new_pipe
 
 _REQUEST, _REPLY = struct.Struct("<5q"), struct.Struct("<3q")
+_SPARE_DESCRIPTORS = 8  # for renewing the lease, and for refusing the next connection
 _NO_CLAIM = {
     True: "Under Gramine, a unix socket cannot be used by two processes that share it through a "
     "fork, because they would reuse an encryption nonce. Use a pipe, or a connection for each.",
@@ -61,14 +62,15 @@ class Server:
             connection = self._listener.accept()[0]
             operation, number, process, _, _ = _receive(connection)
             joins = shim.OPERATIONS[operation] == "join"
-            result = self._operations[operation](number, process, connection)
+            result, _, _ = self._perform(operation, [number, process, connection])
             connection.sendall(_REPLY.pack(result, 0, 0))
         except OSError:
             return  # the host dialled, or the caller has died
-        if not joins and isinstance(end := self._kept.get(number), Reader | Writer):
+        if not joins and result == 0 and isinstance(end := self._kept.get(number), Reader | Writer):
             end.attach(process, connection)
 
     def _join(self, _number: int, parent: int, connection: socket.socket) -> int:
+        _require_spare_descriptors()
         process = next(self._numbers)
         inherited = self._held.get(parent, ())
         self._held[process] = {n for n in inherited if not _is_writable_copy(self._kept[n])}
@@ -77,6 +79,7 @@ class Server:
         return process
 
     def _attach(self, number: int, process: int, _connection: socket.socket) -> int:
+        _require_spare_descriptors()
         return 0 if number in self._held.get(process, ()) else -errno.EBADF
 
     def _answer(self, process: int, connection: socket.socket) -> None:
@@ -162,6 +165,8 @@ class Server:
     def _open(self, _: int, flags: int, mode: int, path: bytes) -> Reply:
         if take := self._console.get(path):
             return self._keep(Writer(lambda data, _: take(data), lambda: None))
+        if len(self._kept) > _SPARE_DESCRIPTORS:  # the check is slow
+            _require_spare_descriptors()
         file = File(path, flags, mode)
         return self._keep(file), file.identity, b""
 
@@ -242,6 +247,20 @@ class Server:
         """`length` is negative if the copy is for reading alone."""
         file = self._get(number, File)
         return self._keep(files.Mapping(self._process, file, offset, abs(length), length > 0))
+
+
+def _require_spare_descriptors() -> None:
+    """A socket counts against both Gramine's limit and the host's."""
+    try:
+        with ExitStack() as spares:
+            for _ in range(_SPARE_DESCRIPTORS):
+                spares.enter_context(socket.socket())
+    except OSError:
+        raise Refused(
+            errno.EMFILE,
+            "Under Gramine, the pipes and writable files of all the agent's processes count "
+            "towards one limit. Close some, or raise `open_files` under [limits].",
+        ) from None
 
 
 def _is_writable_copy(kept: Kept) -> bool:
