@@ -314,6 +314,22 @@ for view in mmap.mmap(-1, 1), mmap.mmap(file, 0):
     assert printed(result) == ["97", "-11 -11", "-11 -11"]
 
 
+@pytest.mark.parametrize(
+    ("end", "said", "outcome"),
+    [("os._exit(0)", b"new", "exited"), ("signal.raise_signal(15)", b"old", "incomplete")],
+)
+async def test_a_childs_change_to_a_mapping_is_kept_or_reported(under_gramine, end, said, outcome):
+    result = await under_gramine(f"""
+file = os.open('/tmp/map', os.O_RDWR | os.O_CREAT)
+os.write(file, b'old')
+child(lambda: ((view := mmap.mmap(file, 0)).write(b'new'), {end}))
+os.listdir('/tmp')
+print(os.pread(file, 3, 0).decode(), end='')
+""")
+    assert (result.stdout, result.report.outcome) == (said, outcome)
+    assert (b"loses its changes to a mapped file" in result.stderr) == (outcome == "incomplete")
+
+
 # A buffer that cannot take the reply ends a connection as a cut does. Gramine reports SIGPWR for a
 # child that the host has killed.
 LOST_CHILDREN = {

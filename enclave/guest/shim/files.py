@@ -143,6 +143,8 @@ class Mapping:
         self.identity, self.start, self.end = file.identity, start, start + length
         self.process, self.writable = process, writable
         require_unmapped(self.identity, self.start, self.end, by_writers=not writable)
+        # SQLite rebuilds its -shm file, so nothing is lost with that.
+        self.must_write_back = writable and not file.path.endswith(b"-shm")
         self._fd = os.dup(file.fd)
         _mappings.append(self)
 

@@ -41,7 +41,7 @@ static void release(struct mapping *it) {
     *it = state.mappings[--state.mapped];
 }
 
-/* After a fork or an exec. A child's copy of writable memory would go out of date unnoticed, so a
+/* At a fork, exec or exit. A child's copy of writable memory would go out of date unnoticed, so a
  * child that touches it dies. The supervisor counts a child among the holders of the others. */
 void drop_mappings(bool in_child) {
     for (int index = state.mapped - 1; index >= 0; index--) {

@@ -92,8 +92,11 @@ void before_exit(void) {
     write_back_mappings();
     while (wait_call(&(struct frame){{-1, 0, WNOHANG}, .number = SYS_wait4}) > 0)
         continue;
+    lock();
+    drop_mappings(false); /* or the supervisor would take their changes for lost */
     if (state.process)
-        ASK(PING);
+        ASK_LOCKED(PING);
+    unlock();
 }
 
 static long read_at(long fd, void *buffer, long length, long offset) {

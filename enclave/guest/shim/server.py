@@ -26,6 +26,10 @@ _NO_CLAIM = {
     False: "Under Gramine, two processes cannot go on from one offset in a read-only file that "
     "they share through a fork. Open it in each, or seek first.",
 }
+_LOST_MAPPING = (
+    "Under Gramine, a process that a signal ends loses its changes to a mapped file, and one had "
+    "a file mapped for writing. Close the mapping first, or use write."
+)
 
 Kept = File | files.Mapping | Reader | Writer
 Reply = int | bytes | tuple[int, int, bytes] | None  # a result, an answer, or all three parts
@@ -92,6 +96,8 @@ class Server:
             self._loop.ignore(connection.fileno())
             connection.close()
             for number in list(self._held[process]):
+                if isinstance(kept := self._kept[number], files.Mapping) and kept.must_write_back:
+                    self._refuse(Refused(errno.EIO, _LOST_MAPPING))
                 self._perform(shim.OPERATIONS.index("release"), [number])
             del self._held[process]
 
