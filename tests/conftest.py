@@ -41,6 +41,7 @@ def _isolated_environment(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("ENCLAVE_HOME", str(folder / "home"))
         patch.setenv("ENCLAVE_CACHE", str(REPOSITORY / ".cache" / "builds"))
+        patch.setenv("PIP_CONFIG_FILE", os.devnull)
         patch.setenv("UV_CONFIG_FILE", str(uv_config))
         yield
 

@@ -13,6 +13,7 @@ from attest.documents import bounded_loads
 from attest.errors import BadInput
 from enclave.bundle.lock import LOCK_NAME, LockedPackage, strong
 from enclave.bundle.pins import Pin, parse_pin, pinned
+from enclave.bundle.pip_settings import Setting, pip_settings
 from enclave.bundle.project import Project, index_option, relock
 from enclave.bundle.requirements import Requirements
 from enclave.bundle.uv import Uv, without_credentials
@@ -31,7 +32,7 @@ class Resolver:
         self._own, self._project = requirements.own, requirements.project
         self._uv = replace(uv, environment={**self._project.variables, **uv.environment})
         self._scratch = scratch
-        self._indexes = _added_indexes(self._project, os.environ)
+        self._indexes = _added_indexes(self._project, pip_settings(os.environ))
         self._input = [str(file) for file in self._project.files[:1]]
         if self._project.translation:
             text = tomli_w.dumps(self._project.translation)
@@ -187,14 +188,13 @@ class Resolver:
         return str(self._scratch / name)
 
 
-def _added_indexes(project: Project, environment: Mapping[str, str]) -> list[str]:
+def _added_indexes(project: Project, pip: Mapping[str, Setting]) -> list[str]:
     """The project's, and then pip's. As lines of requirements, they yield to uv's own settings."""
     lines = list(project.indexes)
-    for url in environment.get("PIP_EXTRA_INDEX_URL", "").split():
-        lines.append(index_option("--extra-index-url", url, "PIP_EXTRA_INDEX_URL"))
-    url = environment.get("PIP_INDEX_URL", "").strip()
-    if url and not any(map(_DEFAULT_INDEX.match, (*project.locations, *lines))):
-        lines.append(index_option("--index-url", url, "PIP_INDEX_URL"))
+    extra, default = pip["extra-index-url"], pip["index-url"]
+    lines += [index_option("--extra-index-url", url, extra.source) for url in extra.value.split()]
+    if default.value and not any(map(_DEFAULT_INDEX.match, (*project.locations, *lines))):
+        lines.append(index_option("--index-url", default.value, default.source))
     return lines
 
 

@@ -450,6 +450,20 @@ def test_pips_variables_are_obeyed_after_uvs_settings(
     assert resolved(folder) == {digest(wheels[index])}
 
 
+def test_an_index_that_only_pip_conf_names_is_obeyed(indexes, tmp_path, monkeypatch):
+    indexes.add("public", "small", "9.0")
+    wheel, conf = indexes.add("private", "small", "1.0"), tmp_path / "pip.conf"
+    monkeypatch.setenv("UV_DEFAULT_INDEX", indexes.url("public"))
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(conf))
+    monkeypatch.setattr("enclave.bundle.pip_settings._files", lambda _: [conf])  # not the machine's
+    text = f"[global]\r\nextra_index_url =\r\n  {indexes.url('private')}\r\n"
+    conf.write_text(text, encoding="utf-8-sig")
+    assert resolved(listing(tmp_path, "small")) == {digest(wheel)}
+    conf.write_text(text, encoding="utf-16")
+    with pytest.raises(BadInput, match=r"pip\.conf is not an INI file in UTF-8"):
+        resolved(listing(tmp_path, "small"))
+
+
 @pytest.mark.parametrize(
     ("python", "cause"),
     [(">=4", r"requires Python >=4, but .* 3\.\d+"), ("^3.11", "not a range of versions")],
