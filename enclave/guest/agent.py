@@ -7,8 +7,9 @@ imported all of ours that it needs.
 import builtins
 import os
 import sys
+from io import TextIOWrapper
 from types import ModuleType
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from enclave.guest import layout
 
@@ -74,11 +75,24 @@ def _start_as_plain_python(first_folder: str, importer: ModuleType) -> None:
     sys.path[:] = [*extra, *(path for path in sys.path if path not in late)]
     _hide({*_OUR_PACKAGES, *_shadowed_by([first_folder, *extra])})
     sys.flags = _PlainFlags.of(sys.flags)  # type: ignore[assignment]
-    if os.environ.get("PYTHONUNBUFFERED"):
-        for stream in (sys.stdout, sys.stderr):
-            stream.reconfigure(write_through=True, line_buffering=True)  # type: ignore[union-attr]
+    _obey_variables()
     site.main()
     sys.path.insert(0, first_folder)
+
+
+def _obey_variables() -> None:
+    """Apply the start-up variables that the manifest may set."""
+    stdin, stdout, stderr = cast("list[TextIOWrapper]", [sys.stdin, sys.stdout, sys.stderr])
+    if os.environ.get("PYTHONUNBUFFERED"):
+        for stream in (stdout, stderr):
+            stream.reconfigure(write_through=True, line_buffering=True)
+    if chosen := os.environ.get("PYTHONIOENCODING"):
+        encoding, _, errors = chosen.partition(":")
+        for stream in (stdin, stdout):
+            stream.reconfigure(encoding=encoding or None, errors=errors or "strict")
+        stderr.reconfigure(encoding=encoding or None, errors="backslashreplace")
+    if os.environ.get("PYTHONFAULTHANDLER"):
+        __import__("faulthandler").enable()
 
 
 def _shadowed_by(folders: list[str]) -> set[str]:

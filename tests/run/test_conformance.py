@@ -15,6 +15,7 @@ from tests.run.scene import Watched
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 SECRETS = {"key": "value-in-a-variable", "pem": b"value\0in a file\n"}
+START_UP = {"PYTHONFAULTHANDLER": "1", "PYTHONIOENCODING": "utf-8:replace"}
 HELPER = "def double(number):\n    return 2 * number\n"
 
 
@@ -53,7 +54,7 @@ async def bundle(owner, tmp_path_factory):
     folder = tmp_path_factory.mktemp("probe")
     manifest = write_agent(
         folder / "agent",
-        agent={"env": {"MODEL": "small"}, "host_stdin": True},
+        agent={"env": {"MODEL": "small", **START_UP}, "host_stdin": True},
         files_in_folder={"helper.py": HELPER, "data/fact.txt": "measured"},
         files=[
             {"path": "/data", "from": "data", "mode": "measured"},
@@ -135,6 +136,11 @@ async def test_secrets_arguments_variables_and_stdin_arrive(run, monkeypatch):
         r"b'VALUE\x00IN A FILE\n' 0o100600",
         "['two words', 'é'] typed /app",
     ]
+
+
+async def test_the_agents_own_process_obeys_start_up_variables(run):
+    result = await run("import faulthandler; print(faulthandler.is_enabled(), '\\ud800')")
+    assert printed(result) == ["True ?"]
 
 
 async def test_each_folder_keeps_its_mode(run, tmp_path):
