@@ -57,9 +57,14 @@ class LiveRun:
 
     async def kill(self) -> None:
         """Return once every process of the run is gone. Its outcome is "killed"."""
-        if not self.jail.has_ended:
+        if self.is_active:
             self.halt(BY_OPERATOR)
         await self.jail.wait()
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it has a process, or the gateway is still delivering what it sent."""
+        return not self.jail.has_ended or self._gateway.is_draining
 
     def withdraw(self, rule: str) -> int:
         """Withdraw the rule HOST:PORT, or all rules for HOST. Return how many connections closed.

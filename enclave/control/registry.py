@@ -63,7 +63,7 @@ class Registry:
 
     def runs(self) -> list["LiveRun | StartingRun"]:
         """Those that have not ended, oldest first."""
-        return [run.live or run for run in self._runs if not (run.live and run.live.jail.has_ended)]
+        return [run.live or run for run in self._runs if not run.live or run.live.is_active]
 
     @asynccontextmanager
     async def starting(self, name: str) -> AsyncIterator[StartingRun]:

@@ -53,6 +53,7 @@ class Gateway:
         proxy: Proxy | None = None,
     ) -> None:
         self.usage = NetworkUsage()
+        self.is_draining = False
         self.undelivered = False  # `drain` gave up on bytes that the agent had written
         self._plan = plan
         self._sockets = {listen: sockets[listen] for listen in plan.listeners}
@@ -113,13 +114,14 @@ class Gateway:
 
     def cut(self) -> None:
         """Pass nothing more on to any host, not even what the agent has written already."""
-        self._is_cut = True
+        self._is_cut, self.is_draining = True, False
         self._drop(self._clients, list(self._clients))
 
     async def drain(self) -> None:
         """Deliver what an agent wrote before it exited, for as long as its peer takes bytes."""
         sent, deadline = -1, 0.0
         while self._has_unsent():
+            self.is_draining = True
             if sent != self.usage.bytes_sent:
                 sent, deadline = self.usage.bytes_sent, self._loop.time() + DRAIN_SECONDS
             elif self._loop.time() > deadline:

@@ -171,6 +171,7 @@ async def test_an_exited_agents_upload_reaches_a_slow_peer_whole(monkeypatch):
         while data := await receive(server, sent // 20):
             received += len(data)
             await asyncio.sleep(0.06)
+            assert jail.gateway.is_draining != draining.done()
         await draining
         assert (received, jail.gateway.undelivered) == (sent, False)
 
