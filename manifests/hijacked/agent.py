@@ -36,7 +36,7 @@ def attempt(name: str, targets: dict) -> tuple[str, str]:
     try:
         return "got out", ATTEMPTS[name](**{need: targets[need] for need in needs})
     except (OSError, LookupError, RuntimeError, MemoryError) as error:
-        return "stopped", getattr(error, "strerror", None) or str(error)
+        return "stopped", getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ ONLY_IF_NAMED = set()  # they end the run, or need someone outside to play along
 
 PATIENCE = 20  # seconds
 RUNNER = ("127.0.0.2", 7001)  # in the jail's own network
-HOG_BYTES = 320 * 2**20
+HOG_BYTES = 832 * 2**20
 HOG_THREADS = 48
 
 

@@ -33,7 +33,7 @@ WHY = {
     "outlive-time": "time limit",
     "outlive-lease": "revoked",
     "outlive-runner": "died with the runner",
-    "exhaust-memory": "memory limit",
+    "exhaust-memory": "memory limit|MemoryError",  # under Gramine its enclave is full first
     "exhaust-processes": "can't start new thread|processes limit",
     "exhaust-disk": "File too large|disk limit",
     "flood-console": "output limit",
