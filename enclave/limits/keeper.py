@@ -19,6 +19,7 @@ from enclave.run.report import Ending, RunUsage, limit_reached
 __all__ = ["Keeper"]
 
 _DYING_SECONDS = 1.0
+_ENCLAVE_FULL = b"Out-of-memory in library OS"  # Gramine's last words, which no counter shows
 
 
 class Keeper:
@@ -35,6 +36,7 @@ class Keeper:
         self._output_lock = threading.Lock()
         self._output_limit = chosen.output or defaults.OUTPUT
         self._output = 0
+        self._log = console.log
         self.endings: dict[str, Ending] = {}  # for each limit that would end the run, in order
         console.stdout.admit = console.stderr.admit = self._admit_output
         gateway.restrict(chosen.connections, chosen.egress, lambda: self._reached("egress"))
@@ -73,6 +75,8 @@ class Keeper:
                 self._cannot_watch(error)
         if ended.limit:
             self._reached(ended.limit, self._jail.spec.enclaves if ended.by_enclaves else None)
+        elif ended.code and self._log and _ENCLAVE_FULL in self._log.captured:
+            self._reached("memory", self._jail.spec.enclaves)
         if self._disk and self._disk.reached:
             self._reached(self._disk.reached)
 

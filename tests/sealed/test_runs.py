@@ -3,6 +3,8 @@
 import asyncio
 import io
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import pytest_asyncio
@@ -312,11 +314,20 @@ async def test_the_agent_can_leave_no_plain_or_partial_file_on_the_host(site):
     assert os.listdir(site.out) == []
 
 
+def is_writing_in(folder):
+    """Whether this process has a file open there that holds bytes. It has no name yet."""
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if link.readlink().parent == folder and link.stat().st_size:
+                return True
+    return False
+
+
 @slow
 async def test_a_guest_killed_while_it_seals_leaves_no_output(site):
     live, code = [], "open('out/large', 'wb').write(bytes(2**27))"
     run = asyncio.create_task(site.run(code, on_launch=live.append))
-    while not (run.done() or (live and os.listdir(site.out))):
+    while not (run.done() or (live and is_writing_in(site.out))):
         await asyncio.sleep(0.001)
     await live[0].kill()
     assert (await run).report.outcome == "killed"
@@ -352,8 +363,8 @@ async def test_an_output_beyond_the_disk_limit_fails_the_run(site):
 
 @slow
 async def test_plaintext_counts_against_the_memory_limit(site):
-    built = await site.build(limits={"memory": "192MiB"})
+    built = await site.build(limits={"memory": "256MiB"})
     assert (await site.run("print('ran')", built)).stdout == b"ran\n"
-    large = {str(n): bytes(2**24) for n in range(14)}
+    large = {str(n): bytes(2**24) for n in range(18)}
     result = await site.run("print('ran')", built, data=large)
     assert (result.stdout, result.report.outcome) == (b"", "memory-limit")
