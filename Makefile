@@ -12,7 +12,7 @@ test: setup $(WHEELS)/.ready  ## The quick suite
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-sgx: setup $(WHEELS)/.ready  ## The conformance suite under gramine-sgx; fails without SGX
-	ENCLAVE_TEST_SGX=1 $(BIN)/pytest tests/run/test_conformance.py
+	ENCLAVE_TEST_SGX=1 $(BIN)/pytest tests/enclave/run/test_conformance.py
 
 bench: setup  ## The overhead against a plain container
 	@scripts/system-packages.sh runc podman strace tinyproxy-bin
@@ -22,7 +22,7 @@ test-slow: setup $(WHEELS)/.ready  ## Installation, large packages and load
 	$(BIN)/pytest -m slow
 
 test-postgres: setup $(WHEELS)/.ready  ## The broker's, relay's and jobs' tests again, on PostgreSQL
-	$(BIN)/pytest -n 2 --dist loadfile --store postgres tests/broker tests/relay tests/jobs --ignore tests/broker/replicas
+	$(BIN)/pytest -n 2 --dist loadfile --store postgres tests/attest/broker tests/attest/relay tests/attest/broker/runs --ignore tests/attest/broker/replicas
 
 lint: setup
 	$(BIN)/ruff check .

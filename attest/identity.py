@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
+from attest.base.files import read_limited
 from attest.errors import BadInput, other_format
-from attest.files import read_limited
 from attest.wire.encoding import canonical_json
 
 FORMAT = 1

@@ -144,7 +144,7 @@ class DiscoveredVerifier:
         return self._verifier if time.monotonic() - self._asked <= max_age else None
 
     async def _fetch(self) -> TokenVerifier:
-        from attest.broker.client import fetch
+        from attest.client.connection import fetch
 
         status, body = await fetch(self._issuer, JWKS_PATH, self._tls, limit=MAX_KEY_SET_BYTES)
         if status != 200:

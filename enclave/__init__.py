@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from attest.errors import BadInput, Problem, Refused, Unavailable
+    from enclave.builder.build import Built
     from enclave.building import build
-    from enclave.bundle.build import Built
     from enclave.control.live import LiveRun
-    from enclave.pool import Pool
-    from enclave.run.report import Report, Result, Step
-    from enclave.runner import Runner
+    from enclave.events.report import Report, Result, Step
+    from enclave.run.pool import Pool
+    from enclave.run.runner import Runner
 
 __all__ = [
     "BadInput",
@@ -33,11 +33,11 @@ __all__ = [
 
 _MODULES = {
     **dict.fromkeys(("BadInput", "Problem", "Refused", "Unavailable"), "attest.errors"),
-    **dict.fromkeys(("Report", "Result", "Step"), "enclave.run.report"),
-    "Built": "enclave.bundle.build",
+    **dict.fromkeys(("Report", "Result", "Step"), "enclave.events.report"),
+    "Built": "enclave.builder.build",
     "LiveRun": "enclave.control.live",
-    "Pool": "enclave.pool",
-    "Runner": "enclave.runner",
+    "Pool": "enclave.run.pool",
+    "Runner": "enclave.run.runner",
     "build": "enclave.building",
 }
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
-from enclave.bundle.build import Built
-from enclave.bundle.build import build as build_bundle
+from enclave.backends.gramine import sigstruct
+from enclave.builder.build import Built
+from enclave.builder.build import build as build_bundle
 from enclave.dev.building import build_for_development
-from enclave.gramine import sigstruct
 
 PathLike = str | os.PathLike[str]
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from attest.base.net.relayed import RelayRule
 from attest.identity import BrokerIdentity
-from attest.net.relayed import RelayRule
 
 
 class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

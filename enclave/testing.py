@@ -8,22 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, Unpack, get_args
 
+from attest.base.net.connect_to import ConnectTo
+from attest.base.secret_text import secret_from_saved
 from attest.broker import Broker, open_broker, serve
 from attest.errors import BadInput, Problem
-from attest.net.connect_to import ConnectTo
 from attest.policy.parse import read_grant
-from attest.secret_text import secret_from_saved
 from enclave.backends import Launch
-from enclave.bundle.build import Built, build
+from enclave.builder.build import Built, build
 from enclave.config import BundleConfig
 from enclave.dev.first_run import enrol_this_machine
-from enclave.host import Enrolment, Host
+from enclave.events.report import Result
+from enclave.host.identity import Enrolment, Host
+from enclave.host.simulation import init_simulated_broker, load_vendor
+from enclave.host.tpm.quoting import extend_pcr
 from enclave.manifest import load_manifest
-from enclave.run.report import Result
 from enclave.run.request import RunOptions
-from enclave.runner import PathLike, Runner
-from enclave.simulation import init_simulated_broker, load_vendor
-from enclave.tpm.quoting import extend_pcr
+from enclave.run.runner import PathLike, Runner
 from sim.sgx.platform import Platform
 
 __all__ = ["FAULTS", "Fault", "Simulator"]

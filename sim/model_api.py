@@ -18,7 +18,7 @@ from typing import Any, Self
 import msgspec
 from aiohttp import web
 
-from attest.certificates import Credential, server_extensions
+from attest.base.certificates import Credential, server_extensions
 
 __all__ = ["LABEL", "ModelApi"]
 

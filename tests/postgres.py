@@ -17,8 +17,8 @@ from pathlib import Path
 import pytest
 
 from attest.broker.folder import run_apart
-from attest.broker.location import STORE_FILE, URL_FILE, named_database
-from attest.broker.sqlite import Connection
+from attest.broker.store.location import STORE_FILE, URL_FILE, named_database
+from attest.broker.store.sqlite import Connection
 
 _chosen = []  # the cluster, during a pass on PostgreSQL
 
@@ -111,7 +111,7 @@ class Cluster:
 
     def adopt(self, folder):
         """Put a broker's store in a new database, with no record of a move."""
-        from attest.broker.postgres.copying import in_bulk, upload
+        from attest.broker.store.postgres.copying import in_bulk, upload
 
         name_database(folder, self.new_database())
         with closing(Connection(folder / STORE_FILE)) as source:
@@ -159,7 +159,7 @@ def sql(folder, statement, *parameters):
     if not is_postgres(folder):
         with closing(sqlite3.connect(folder / STORE_FILE, isolation_level=None)) as db:
             return db.execute(statement, parameters).fetchall()
-    from attest.broker.postgres.copying import in_bulk
+    from attest.broker.store.postgres.copying import in_bulk
 
     return run_apart(
         in_bulk(named_database(folder), lambda db: db.all(statement, *parameters), write=True)

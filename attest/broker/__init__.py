@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from attest.broker.folder import Simulation, init_broker
-    from attest.broker.secrets import SecretSource, SecretValue
-    from attest.broker.server import Server, serve
+    from attest.broker.http.server import Server, serve
+    from attest.broker.secrets.sources import SecretSource, SecretValue
     from attest.broker.service import Broker, open_broker
 
 __all__ = [
@@ -23,13 +23,13 @@ __all__ = [
 # Imported on first use: a host that only enrols needs no server, nor an admin command aiohttp.
 _HOMES = {
     "Broker": "service",
-    "SecretSource": "secrets",
-    "SecretValue": "secrets",
-    "Server": "server",
+    "SecretSource": "secrets.sources",
+    "SecretValue": "secrets.sources",
+    "Server": "http.server",
     "Simulation": "folder",
     "init_broker": "folder",
     "open_broker": "service",
-    "serve": "server",
+    "serve": "http.server",
 }
 
 

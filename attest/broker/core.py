@@ -7,19 +7,19 @@ from datetime import UTC, datetime
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from attest.broker.audit import AuditLog
-from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
-from attest.broker.confirmation import confirmed_platforms
-from attest.broker.lease_clock import LeaseClock
-from attest.broker.platforms import Platforms
-from attest.broker.sealing import MasterKeys
-from attest.broker.store import Queries, Store, require_in_use, setting
-from attest.broker.vault import LABEL as VAULT_LABEL
-from attest.broker.vault import Vault, VaultSource
+from attest.base.net.proxy import Proxy
+from attest.broker.attestation.platforms import Platforms
+from attest.broker.audit.log import AuditLog
+from attest.broker.secrets.vault import LABEL as VAULT_LABEL
+from attest.broker.secrets.vault import Vault, VaultSource
+from attest.broker.store.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.store.confirmation import confirmed_platforms
+from attest.broker.store.encryption import MasterKeys
+from attest.broker.store.lease_clock import LeaseClock
+from attest.broker.store.schema import Queries, Store, require_in_use, setting
 from attest.collateral import CollateralCache
 from attest.errors import Refused
 from attest.identity import BrokerIdentity
-from attest.net.proxy import Proxy
 from attest.policy import Decider, Policy, parse_policy
 from attest.wire.keys import CURVE
 

@@ -15,25 +15,25 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from attest.broker import challenges
-from attest.broker.audit import AuditLog
-from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
+from attest.base.certificates import Credential
+from attest.base.files import sync_folder, write_whole
+from attest.broker.attestation import challenges
+from attest.broker.audit.log import AuditLog
 from attest.broker.core import digest, private_bytes
-from attest.broker.location import STORE_FILE, named_database
-from attest.broker.results import new_token_key
-from attest.broker.sealing import KEY_BYTES, MasterKeys, save_keys
-from attest.broker.sqlite import Connection, SqliteStore
-from attest.broker.store import Queries, T, migrate
-from attest.certificates import Credential
+from attest.broker.leases.results import new_token_key
+from attest.broker.store.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.store.encryption import KEY_BYTES, MasterKeys, save_keys
+from attest.broker.store.location import STORE_FILE, named_database
+from attest.broker.store.schema import Queries, T, migrate
+from attest.broker.store.sqlite import Connection, SqliteStore
 from attest.errors import BadInput
-from attest.files import sync_folder, write_whole
 from attest.identity import BrokerIdentity
 from attest.policy.edit import EMPTY_POLICY
 from attest.sgx import INTEL_ROOT, Collateral
 from attest.wire.keys import CURVE, to_jwk
 
 if TYPE_CHECKING:
-    from attest.broker.postgres import Database
+    from attest.broker.store.postgres import Database
 
 IDENTITY_FILE = "identity.json"
 VENDORS_FILE = "simulation.json"
@@ -87,7 +87,7 @@ def run_apart(coroutine: Coroutine[object, object, T]) -> T:
 def new_store(folder: Path, database: "Database | None") -> Iterator[Path]:
     """Yield an empty file. If the block succeeds it fills `database`, or else is the store."""
     if database:
-        from attest.broker.postgres import copying
+        from attest.broker.store.postgres import copying
 
         run_apart(copying.in_bulk(database, copying.require_empty))
     try:

@@ -4,18 +4,18 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import cast
 
-from attest.broker import client
 from attest.broker.admin import Admin
 from attest.broker.admin.access import AdminCredential
 from attest.broker.admin.base import OPERATIONS, shapes
-from attest.broker.messages import ADMIN_PATH
+from attest.client import connection
+from attest.evidence.messages import ADMIN_PATH
 
 __all__ = ["remote_admin"]
 
 
 def remote_admin(url: str, credential: AdminCredential) -> Admin:
     """The methods of an open broker, called through its admin listener."""
-    return cast(Admin, _Remote(client.base_url(url), credential))
+    return cast(Admin, _Remote(connection.base_url(url), credential))
 
 
 class _Remote:
@@ -31,7 +31,7 @@ class _Remote:
             arguments = signature.bind(None, *positional, **named).arguments
             del arguments["self"]
             path, credential = f"{ADMIN_PATH}/{name}", self._credential
-            return await client.call(
+            return await connection.call(
                 self._url, credential.identity, path, arguments, shapes(name)[1], credential.token
             )
 

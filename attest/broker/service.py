@@ -5,20 +5,22 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from attest.broker import challenges, jobs, leases, relaying
+from attest.base.net.proxy import Proxy
 from attest.broker.admin import Admin
+from attest.broker.attestation import challenges
+from attest.broker.audit.refusals import StrangerLog
 from attest.broker.core import Clock, Core
 from attest.broker.folder import local_actor
-from attest.broker.health import WriteProbe
-from attest.broker.location import find_store, store_path
-from attest.broker.refusals import StrangerLog
-from attest.broker.sealing import KEY_BYTES, MasterKeys, key_id, save_keys
-from attest.broker.secrets import ConfiguredSecrets, SecretSource
-from attest.broker.sqlite import SqliteStore
-from attest.broker.store import Queries, Store, is_outdated, require_in_use, setting, upgrade
+from attest.broker.leases import records, relaying
+from attest.broker.runs import jobs
+from attest.broker.secrets.sources import ConfiguredSecrets, SecretSource
+from attest.broker.store.encryption import KEY_BYTES, MasterKeys, key_id, save_keys
+from attest.broker.store.health import WriteProbe
+from attest.broker.store.location import find_store, store_path
+from attest.broker.store.schema import Queries, Store, is_outdated, require_in_use, setting, upgrade
+from attest.broker.store.sqlite import SqliteStore
 from attest.errors import BadInput, Unavailable
 from attest.identity import BrokerIdentity
-from attest.net.proxy import Proxy
 
 
 class Broker(Admin):
@@ -55,7 +57,7 @@ class Broker(Admin):
             self.core.lease_clock.save(db)
             now, lease_time = self.core.clock(), self.core.lease_time(db)
             challenges.sweep(db, self.core.master, lease_time)
-            leases.sweep(db, lease_time)
+            records.sweep(db, lease_time)
             relaying.sweep(db, now)
             jobs.sweep(self.core, db, now)
             db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
@@ -142,6 +144,6 @@ async def _open_store(folder: Path, scratch: bool, own: bool) -> Store:
     place = store_path(folder) if scratch else find_store(folder, own=own)
     if isinstance(place, Path):
         return SqliteStore.open(place, scratch=scratch)
-    from attest.broker.postgres.copying import open_postgres
+    from attest.broker.store.postgres.copying import open_postgres
 
     return await open_postgres(place)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import msgspec
 
+from attest.base.inputs import decode_text
 from attest.errors import BadInput, other_format
-from attest.inputs import decode_text
 from attest.sgx import Collateral
 
 FORMAT = 1

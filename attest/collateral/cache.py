@@ -8,12 +8,12 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple, Protocol, Self
 
+from attest.base.net.proxy import Proxy
 from attest.collateral.archive import read_archive, write_archive
 from attest.collateral.editions import newest, refuse_rollback
 from attest.collateral.service import CollateralService
 from attest.collateral.superseded import Superseded, rates_alike, superseded_at
 from attest.errors import Problem, Refused, Unavailable
-from attest.net.proxy import Proxy
 from attest.sgx import INTEL_ROOT, Collateral, Family, UnverifiedQuote
 from attest.sgx.endorsements import Endorsements, authenticate
 

@@ -9,9 +9,9 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
+from attest.base.inputs import decode_binary
+from attest.base.net.proxy import Proxy, client_failure, client_options, client_trouble
 from attest.errors import BadInput, Unavailable
-from attest.inputs import decode_binary
-from attest.net.proxy import Proxy, client_failure, client_options, client_trouble
 from attest.sgx import MAX_COLLATERAL_BYTES, Collateral, Family
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from attest.documents import shown
+from attest.base.documents import shown
+from attest.base.net.relayed import RelayRule
 from attest.errors import BadInput, Refused
-from attest.net.relayed import RelayRule
 from attest.policy.model import NEEDS_TPM, PCR_COUNT, Grant
 
 _SWITCHES = ("tpm", "paired", "secure_boot", "job")

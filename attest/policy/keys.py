@@ -4,7 +4,7 @@ import re
 from datetime import UTC, date, datetime
 from typing import Any
 
-from attest.documents import (
+from attest.base.documents import (
     BOOLEAN,
     DURATION,
     Key,
@@ -19,8 +19,8 @@ from attest.documents import (
     shown,
     text,
 )
+from attest.base.net.relay_keys import MAX_CA_CHARACTERS, RELAY_KEYS, read_certificates
 from attest.errors import BadInput
-from attest.net.relay_keys import MAX_CA_CHARACTERS, RELAY_KEYS, read_certificates
 from attest.policy.model import (
     ANY_PLATFORM,
     BROKER_AUDIENCE,

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import msgspec
 
-from attest.net.relayed import RelayRule
+from attest.base.net.relayed import RelayRule
 
 FORMAT = 1
 PCR_COUNT = 24

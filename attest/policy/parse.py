@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from attest.documents import Place, parse_toml, shown
+from attest.base.documents import Place, parse_toml, shown
+from attest.base.files import read_limited
+from attest.base.inputs import decode_text
+from attest.base.net.relay_keys import relay_rule
 from attest.errors import BadInput
-from attest.files import read_limited
-from attest.inputs import decode_text
-from attest.net.relay_keys import relay_rule
 from attest.policy.keys import GRANT, POLICY
 from attest.policy.model import FORMAT, NEEDS_TPM, Grant, Policy
 from attest.policy.relaying import check_none_exposed

@@ -5,7 +5,7 @@ A secret is relayed by every grant that gives it, or by none.
 
 from collections.abc import Sequence
 
-from attest.documents import Place
+from attest.base.documents import Place
 from attest.errors import Refused
 from attest.policy.model import NO_BUDGET, Grant
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 
+from attest.base.net.relayed import RelayRule
 from attest.errors import Refused
-from attest.net.relayed import RelayRule
 from attest.policy.model import Grant
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from attest.base.inputs import decode_text
 from attest.errors import BadInput, Refused, other_format
 from attest.identity import BrokerIdentity
-from attest.inputs import decode_text
 from attest.receipts.dsse import Envelope
 from attest.receipts.model import FORMAT, MAX_RECEIPT_BYTES, Receipt
 from attest.wire.keys import from_jwk

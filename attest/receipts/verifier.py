@@ -29,9 +29,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from attest.broker import binding
-from attest.broker.messages import AdditionalEvidence
 from attest.errors import Refused
+from attest.evidence import binding
+from attest.evidence.messages import AdditionalEvidence
 from attest.identity import BrokerIdentity
 from attest.receipts.closing import read_closing
 from attest.receipts.model import Observed, Receipt

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from attest.certificates import Credential, key_usage
+from attest.base.certificates import Credential, key_usage
 from attest.wire.keys import CURVE, from_jwk, to_jwk
 
 __all__ = ["anchor_pem", "issuer_for"]

@@ -10,13 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
-from attest.broker import leases, relaying, runs
+from attest.base.net.relayed import RelayRule
 from attest.broker.core import Core
-from attest.broker.leases import Lease
-from attest.broker.relaying import Account
-from attest.broker.store import Queries, T
+from attest.broker.leases import records, relaying
+from attest.broker.leases.records import Lease
+from attest.broker.leases.relaying import Account
+from attest.broker.runs import records as runs
+from attest.broker.store.schema import Queries, T
 from attest.errors import Refused
-from attest.net.relayed import RelayRule
 from attest.relay.screening import Screened, choose_rule
 
 MAX_SET_ASIDE = 256 * 1024  # bytes at a time, so that few of a stream's chunks wait for the disk
@@ -60,14 +61,14 @@ class Ledger:
     async def rules(self, call: Call) -> list[RelayRule]:
         """Those that hold now for the call's lease and secret, or else a refusal."""
         rated = call.lease
-        return await leases.once_rated(
+        return await records.once_rated(
             self._core, rated, self._core.store.read, lambda db: self._rules(db, call, rated)
         )
 
     def _rules(self, db: Queries, call: Call, rated: Lease) -> list[RelayRule]:
         """`rated` has the newest rating, and after one try is no longer the call's own."""
-        lease = call.lease = leases.reload(db, rated)
-        return relaying.rules_for(lease, leases.require_standing(self._core, db, lease), call.name)
+        lease = call.lease = records.reload(db, rated)
+        return relaying.rules_for(lease, records.require_standing(self._core, db, lease), call.name)
 
     async def admit(self, call: Call, length: int) -> RelayRule:
         """The decision that counts: durable, with its charge and record, before the key leaves."""
@@ -87,7 +88,7 @@ class Ledger:
             self._note_for_receipt(db, call, None)
             return rule, paid
 
-        rule, call.paid = await leases.once_rated(self._core, rated, self._spend, work)
+        rule, call.paid = await records.once_rated(self._core, rated, self._spend, work)
         call.admitted = True
         return rule
 

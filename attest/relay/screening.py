@@ -10,11 +10,11 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from attest.broker.relaying import TOKEN
+from attest.base.net.calls import METHODS, matches, normal_path
+from attest.base.net.hosts import as_name
+from attest.base.net.relayed import RelayRule
+from attest.broker.leases.relaying import TOKEN
 from attest.errors import Refused
-from attest.net.calls import METHODS, matches, normal_path
-from attest.net.hosts import as_name
-from attest.net.relayed import RelayRule
 
 Headers = Sequence[tuple[str, str]]
 

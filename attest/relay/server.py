@@ -19,13 +19,13 @@ import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from attest.broker import relaying
-from attest.broker.http import FAILURE_DELAY, json_response, log, log_crash
-from attest.broker.limits import Budget
-from attest.broker.listener import Peer
+from attest.base.net.connect_to import ConnectTo
+from attest.base.rate_limits import Budget
+from attest.broker.http.handling import FAILURE_DELAY, json_response, log, log_crash
+from attest.broker.http.listener import Peer
+from attest.broker.leases import relaying
 from attest.broker.service import Broker
 from attest.errors import Problem, Refused
-from attest.net.connect_to import ConnectTo
 from attest.relay import upstream
 from attest.relay.ledger import Call, Ledger
 from attest.relay.screening import Head, Screened, find_token, screen

@@ -14,19 +14,19 @@ from aiohttp.connector import Connection
 from aiohttp.tracing import Trace
 from yarl import URL
 
-from attest.broker.http import log
-from attest.errors import Refused
-from attest.net.connect_to import ConnectTo, destination
-from attest.net.hosts import authority
-from attest.net.proxy import (
+from attest.base.net.connect_to import ConnectTo, destination
+from attest.base.net.hosts import authority
+from attest.base.net.proxy import (
     LOOK_UP_SECONDS,
     Proxy,
     client_options,
     client_trouble,
     first_not_public,
 )
-from attest.net.public import is_public
-from attest.net.relayed import RelayRule
+from attest.base.net.public import is_public
+from attest.base.net.relayed import RelayRule
+from attest.broker.http.handling import log
+from attest.errors import Refused
 from attest.relay.screening import Screened
 
 CONNECT_SECONDS = 30.0

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from attest.base.inputs import decode_binary, decode_text
 from attest.errors import BadInput
-from attest.inputs import decode_binary, decode_text
 
 MAX_COLLATERAL_BYTES = 1024 * 1024  # real collateral has about 20,000
 

@@ -6,8 +6,8 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 
+from attest.base.inputs import decode_binary, decode_text
 from attest.errors import BadInput, Refused
-from attest.inputs import decode_binary, decode_text
 from attest.tpm.structures import BANKS, HASHES, PCR_COUNT, Pcrs, Reader
 
 MAX_PCR_FILE_BYTES = 256 * 1024

@@ -2,7 +2,7 @@
 
 import re
 
-from attest.inputs import decode_binary, decode_text
+from attest.base.inputs import decode_binary, decode_text
 from attest.tpm.structures import Reader
 
 __all__ = ["read_key_file", "read_printed"]

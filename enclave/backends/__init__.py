@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from attest.errors import BadInput
+from enclave.backends.gramine.identity import Enclave
 from enclave.bundle.stage import StagedBundle
-from enclave.gramine.identity import Enclave
 from enclave.jail.spec import Enclaves, Mount
 
 __all__ = ["BACKENDS", "Launch", "plan_launch"]
@@ -34,13 +34,13 @@ def _sim(bundle: StagedBundle) -> Launch:
 
 
 def _gramine_direct(bundle: StagedBundle) -> Launch:
-    from enclave.backends.gramine import launch_direct
+    from enclave.backends.gramine.launch import launch_direct
 
     return launch_direct(bundle)
 
 
 def _gramine_sgx(bundle: StagedBundle) -> Launch:
-    from enclave.backends.gramine import launch_sgx
+    from enclave.backends.gramine.launch import launch_sgx
 
     return launch_sgx(bundle)
 

@@ -2,7 +2,7 @@
 
 from enclave.backends import Launch
 from enclave.bundle.stage import StagedBundle, launch_command
-from enclave.guest import layout
+from enclave.contract import layout
 from enclave.jail.spec import Mount
 
 
@@ -10,7 +10,7 @@ def launch(bundle: StagedBundle) -> Launch:
     argv, env = launch_command()
     enclave = None
     if bundle.config.gramine:  # one bundle has one measurement, whatever runs it
-        from enclave.gramine.staged import staged_enclave
+        from enclave.backends.gramine.staged import staged_enclave
 
         enclave, _ = staged_enclave(bundle, bundle.config.gramine)
     of_the_host = {folder.path for folder in bundle.config.files if folder.mode != "measured"}

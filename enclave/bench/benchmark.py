@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import Unavailable
+from enclave.backends.gramine.sizing import enclave_size
 from enclave.bench.lab import Lab, open_lab
 from enclave.bench.machine import describe
 from enclave.bench.model import model
@@ -16,7 +17,6 @@ from enclave.bench.rounds import Failed, Pace
 from enclave.bench.subject import Subject
 from enclave.bench.suite import WHOLE_RUN, Trial, compare_runs, trials_for
 from enclave.bench.targets import measure_target
-from enclave.gramine.sizing import enclave_size
 
 __all__ = ["Plan", "benchmark"]
 

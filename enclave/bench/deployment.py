@@ -9,13 +9,13 @@ from contextlib import ExitStack, contextmanager
 from itertools import takewhile
 from pathlib import Path
 
-from attest.broker.location import FILE_VARIABLE, URL_VARIABLE
+from attest.broker.store.location import FILE_VARIABLE, URL_VARIABLE
 from attest.errors import Unavailable
+from enclave.base.home import state_folder
 from enclave.bench.processes import Command, call, last_words, server
 from enclave.bench.subject import Subject
 from enclave.bundle.read import hash_bundle
-from enclave.exposure import exposures
-from enclave.home import state_folder
+from enclave.manifest.exposure import exposures
 
 __all__ = ["Deployment", "enclave_command"]
 

@@ -10,18 +10,18 @@ from pathlib import Path
 
 import msgspec
 
+from attest.base.files import sha256_of
 from attest.errors import BadInput, Unavailable
-from attest.files import sha256_of
+from enclave.backends.gramine.checks import DEVICE
+from enclave.base.leftovers import temporary_folder
 from enclave.bench.deployment import Deployment, enclave_command
 from enclave.bench.peers import PEERS, Launcher
 from enclave.bench.processes import Command, Timed, call, time_command
 from enclave.bench.program import Job, Program, plain_program
 from enclave.bench.rounds import Failed
 from enclave.bench.subject import Checker, Subject, built_in
-from enclave.gramine.checks import DEVICE
+from enclave.events.report import Report, Step
 from enclave.jail.spec import Mount
-from enclave.leftovers import temporary_folder
-from enclave.run.report import Report, Step
 
 __all__ = ["DEV", "Lab", "Run", "open_lab"]
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from attest.errors import Unavailable
+from enclave.base.release import VERSION
 from enclave.bench.lab import SGX_DEVICE
 from enclave.bench.processes import Command, call, find
-from enclave.release import VERSION
 
 __all__ = ["describe"]
 

@@ -16,7 +16,7 @@ from typing import Any
 from attest.errors import Unavailable
 from enclave.bench.processes import Command, call, find
 from enclave.bench.program import Job, Program
-from enclave.guest import layout
+from enclave.contract import layout
 
 __all__ = ["PEERS", "Launcher"]
 

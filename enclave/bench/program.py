@@ -16,9 +16,9 @@ from enclave.bundle.archive import read_archive
 from enclave.bundle.read import open_bundle
 from enclave.bundle.stage import ENVIRONMENT
 from enclave.config import Limits, NetworkRule
-from enclave.gateway import ConnectTo, NetworkPlan
-from enclave.guest import layout
+from enclave.contract import layout
 from enclave.jail.spec import Mount
+from enclave.services.gateway import ConnectTo, NetworkPlan
 
 __all__ = ["Job", "Program", "plain_program", "routes_for"]
 

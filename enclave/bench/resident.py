@@ -11,8 +11,8 @@ from typing import Any
 
 from attest.errors import Problem
 from enclave.bench.processes import answer, requests
-from enclave.run.report import Result
-from enclave.runner import Runner
+from enclave.events.report import Result
+from enclave.run.runner import Runner
 
 
 class _Output(io.BytesIO):

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from attest.base.files import read_limited
+from attest.base.inputs import decode_text
 from attest.errors import BadInput
-from attest.files import read_limited
-from attest.inputs import decode_text
 from enclave.bench.stats import Ratio, paired_ratio, percentile
 
 __all__ = ["BACKENDS", "MEANINGS", "Estimate", "Results", "Row", "Target", "load_results", "row"]

@@ -6,7 +6,7 @@ import ssl
 import threading
 from contextlib import suppress
 
-from attest.certificates import Credential, server_extensions
+from attest.base.certificates import Credential, server_extensions
 from enclave.bench.processes import answer, requests
 from enclave.bench.workloads import EVENT, HOST
 from sim.model_api import ModelApi

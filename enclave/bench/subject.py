@@ -14,8 +14,8 @@ from enclave.bench import workloads
 from enclave.bench.processes import last_words, worker
 from enclave.bench.rounds import Failed
 from enclave.dev.client import secret_value
-from enclave.gateway import ConnectTo
 from enclave.manifest import Manifest, load_manifest
+from enclave.services.gateway import ConnectTo
 
 __all__ = ["Checker", "Subject", "built_in", "users_agent"]
 

@@ -20,8 +20,8 @@ from attest.errors import Unavailable
 from enclave.bench.processes import Command, answer, find, requests, server, worker
 from enclave.bench.rounds import Failed
 from enclave.config import NetworkRule
-from enclave.gateway import NetworkPlan
-from enclave.gateway.server import Gateway
+from enclave.services.gateway import NetworkPlan
+from enclave.services.gateway.server import Gateway
 
 __all__ = ["Tunnel", "open_tunnels"]
 

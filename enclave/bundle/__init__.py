@@ -1,1 +1,1 @@
-"""Bundles: building one, reading one, and staging one for a run."""
+"""The format of a bundle: reading one, comparing two, and staging one for a run."""

@@ -10,12 +10,12 @@ from typing import IO, cast
 import msgspec
 
 from attest.errors import BadInput
+from enclave.backends.gramine.identity import Enclave
+from enclave.backends.gramine.places import LAUNCH_FILES
 from enclave.bundle import index
 from enclave.bundle.index import FILE, FOLDER, PROGRAM, Entry
 from enclave.config import BundleConfig
-from enclave.gramine.identity import Enclave
-from enclave.gramine.places import LAUNCH_FILES
-from enclave.guest import layout
+from enclave.contract import layout
 
 END = bytes(2 * tarfile.BLOCKSIZE)
 CHUNK = 2**20

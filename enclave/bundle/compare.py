@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
+from enclave.backends.gramine.places import LAUNCH_FILES
 from enclave.bundle.archive import Bundle
 from enclave.bundle.index import CONTENTS, FOLDER, PROGRAM, SBOM, is_within
-from enclave.gramine.places import LAUNCH_FILES
-from enclave.guest import layout
+from enclave.contract import layout
 from enclave.guest.importer import MODULES
 
 __all__ = ["Difference", "differences"]

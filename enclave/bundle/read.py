@@ -46,13 +46,13 @@ def identified(bundle: "Bundle") -> "Bundle":
     """Check its room, and add MRENCLAVE if it is for Gramine, which takes the same Gramine."""
     config = bundle.config
     if config.exec and not bundle.altered:
-        from enclave.room.view import require_pinned
+        from enclave.bundle.room_view import require_pinned
 
         require_pinned(bundle, config.exec)
     if config.gramine is None or bundle.altered:
         return bundle
-    from enclave.gramine.derive import derive_enclave
-    from enclave.gramine.installation import find_gramine
+    from enclave.backends.gramine.derive import derive_enclave
+    from enclave.backends.gramine.installation import find_gramine
 
     files = bundle.launch_files
     enclave = derive_enclave(config, config.gramine, bundle.entries, files, find_gramine())

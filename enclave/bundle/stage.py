@@ -8,7 +8,7 @@ kernel moves `ctime` on every write, and no call sets it back.
     stages/DIGEST.RANDOM/measured   what hashing it showed
     stages/DIGEST.RANDOM/seal       the paths of those and their fingerprint, written last
     stages/DIGEST.RANDOM/from-XXXX  marks a bundle file that was found to have this digest
-    stages/DIGEST.RANDOM/enclave    its MRENCLAVE, which `enclave.gramine.staged` keeps
+    stages/DIGEST.RANDOM/enclave    its MRENCLAVE, which `enclave.backends.gramine.staged` keeps
     stages/DIGEST.RANDOM/room       with [exec], the clean room's view of the copy
 
 A run holds a shared lock on its copy's folder, and only a copy that nobody holds is collected.
@@ -24,13 +24,13 @@ from pathlib import Path
 
 import msgspec
 
+from attest.base.files import locked_folder
 from attest.errors import Unavailable
-from attest.files import locked_folder
+from enclave.base.home import make_private, state_folder
 from enclave.bundle.index import Entry, decode_config, parents
 from enclave.bundle.read import open_bundle
 from enclave.config import BundleConfig
-from enclave.guest import layout
-from enclave.home import make_private, state_folder
+from enclave.contract import layout
 
 __all__ = ["StagedBundle", "launch_command", "stage"]
 
@@ -150,7 +150,7 @@ def _make_copy(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
         )
         paths = ["measured", "root", *(f"root{path}" for path in sorted(inside))]
         if measured.config.exec:
-            from enclave.room.view import link_room
+            from enclave.bundle.room_view import link_room
 
             paths += link_room(partial, measured.entries)
         folder = held.enter_context(locked_folder(partial, fcntl.LOCK_SH))

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from attest.base.files import read_limited, write_whole
 from attest.errors import BadInput
-from attest.files import read_limited, write_whole
 from enclave.bench.benchmark import USUAL, Plan, benchmark
 from enclave.bench.compare import check_comparable, regressions
 from enclave.bench.report import charts, text

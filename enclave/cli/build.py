@@ -7,13 +7,13 @@ from pathlib import Path
 
 import msgspec
 
+from attest.base.files import write_whole
 from attest.errors import BadInput
-from attest.files import write_whole
+from enclave.backends.gramine.sigstruct import REQUEST_BYTES
+from enclave.builder.build import Built
+from enclave.builder.selection import forget
 from enclave.building import build
-from enclave.bundle.build import Built
-from enclave.bundle.selection import forget
 from enclave.cli.output import say, show, show_json
-from enclave.gramine.sigstruct import REQUEST_BYTES
 from enclave.manifest import load_manifest
 
 

@@ -5,17 +5,17 @@ import asyncio
 from contextlib import nullcontext
 from pathlib import Path
 
+from attest.base.files import replacing
 from attest.errors import BadInput, Unavailable
-from attest.files import replacing
 from attest.identity import BrokerIdentity
 from attest.receipts import open_receipt
 from enclave.cli.broker.common import connect
 from enclave.cli.options import add_proxy_options, chosen_proxy
 from enclave.cli.output import RUN_FAILED, show, show_json
+from enclave.events.kept_statement import KeptStatement
+from enclave.owner.receipts import hand_in
 from enclave.run.addresses import parse_broker_url
 from enclave.run.brokers import close_late, fetch_receipt
-from enclave.run.kept_statement import KeptStatement
-from enclave.sealed.receipts import hand_in
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,11 +4,11 @@ import argparse
 
 import msgspec
 
-from enclave.checks import Check
+from enclave.backends.gramine.checks import gramine_check, sgx_checks
+from enclave.base.checks import Check
 from enclave.cli.output import show, show_json
-from enclave.gramine.checks import gramine_check, sgx_checks
+from enclave.host.tpm.checks import checks as tpm_checks
 from enclave.jail.checks import checks as jail_checks
-from enclave.tpm.checks import checks as tpm_checks
 
 _ESSENTIAL = "The jail, which every run needs"
 

@@ -6,13 +6,13 @@ import socket
 import time
 from pathlib import Path
 
-from attest.broker.client import Unreachable
-from attest.broker.joining import JoinToken
+from attest.client.connection import Unreachable
+from attest.client.joining import JoinToken
 from attest.errors import Unavailable
+from enclave.base.home import state_folder
 from enclave.cli.options import add_proxy_options, chosen_proxy
 from enclave.cli.output import say, show, show_json
-from enclave.enrolment import Joined, adopt_platform, enrol_host, taking_turns
-from enclave.home import state_folder
+from enclave.host.enrolment import Joined, adopt_platform, enrol_host, taking_turns
 from enclave.run.addresses import parse_broker_url, patience_for
 
 

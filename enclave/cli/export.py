@@ -6,13 +6,13 @@ from pathlib import Path
 
 import msgspec
 
+from enclave.base.private_paths import remember
+from enclave.base.release import VERSION
 from enclave.bundle.read import read_bundle
 from enclave.cli.output import say, show, show_json, table
 from enclave.export import places
 from enclave.export.kubernetes import options
 from enclave.export.kubernetes.files import prerequisites, write_objects
-from enclave.private_paths import remember
-from enclave.release import VERSION
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,9 +8,9 @@ import shutil
 import unicodedata
 from pathlib import Path
 
-from attest.documents import load_toml
+from attest.base.documents import load_toml
 from attest.errors import BadInput
-from enclave.bundle.project import MAX_FILE_BYTES
+from enclave.builder.packages.project import MAX_FILE_BYTES
 from enclave.cli.output import show
 
 _MANIFEST = """\

@@ -6,12 +6,12 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import BadInput, Unavailable
+from enclave.backends.gramine.sizing import size_enclaves
 from enclave.bundle.archive import Bundle
 from enclave.bundle.read import hash_bundle, identified, require_unaltered
 from enclave.cli.output import say, show, show_json
-from enclave.description import describe_manifest
-from enclave.exposure import UNAVOIDABLE, exposures
-from enclave.gramine.sizing import size_enclaves
+from enclave.manifest.description import describe_manifest
+from enclave.manifest.exposure import UNAVOIDABLE, exposures
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

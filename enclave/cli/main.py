@@ -16,9 +16,9 @@ from itertools import pairwise
 from typing import Any, NoReturn
 
 from attest.errors import BadInput, Problem, Refused
+from enclave.base.leftovers import remove_leftovers
 from enclave.cli.output import say, show_json
 from enclave.cli.path_options import remembering
-from enclave.leftovers import remove_leftovers
 
 COMMANDS = {
     "init": "write a small agent and its manifest, ready to run",
@@ -149,7 +149,7 @@ def _own_words(words: list[str]) -> list[str]:
 
 
 def _overview(words: list[str]) -> int:
-    from enclave.release import VERSION
+    from enclave.base.release import VERSION
 
     parser = _Parser(
         prog="enclave", description="Run a Python agent on a host that you do not trust."

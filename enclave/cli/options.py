@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from attest.base.files import read_limited
+from attest.base.net.proxy import EXCEPTIONS_VARIABLE, URL_VARIABLE, Proxy
+from attest.base.secret_text import MAX_SAVED_BYTES
 from attest.errors import BadInput
-from attest.files import read_limited
-from attest.net.proxy import EXCEPTIONS_VARIABLE, URL_VARIABLE, Proxy
-from attest.secret_text import MAX_SAVED_BYTES
 from enclave.cli.output import say
 
 

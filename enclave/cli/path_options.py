@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from enclave.private_paths import Kind, remember
+from enclave.base.private_paths import Kind, remember
 
 SECRET_OPTIONS = ("credential", "token", "key", "signing_key")
 SECRET_VARIABLES = ("ENCLAVE_MASTER_KEY_FILE", "ENCLAVE_STORE_URL_FILE")

@@ -13,16 +13,16 @@ from typing import BinaryIO
 
 import msgspec
 
+from attest.base.files import replacing
 from attest.errors import BadInput, Problem, Refused
-from attest.files import replacing
 from enclave.cli.options import add_proxy_options, chosen_proxy, named_paths, read_secrets
 from enclave.cli.output import say
 from enclave.control.starting import Killed
-from enclave.denials.outputs import outputs
-from enclave.denials.summary import summary
+from enclave.events.outputs import outputs
+from enclave.events.report import EXIT_CODES, WAITING, Ending, Outcome, Report, Result, Step
+from enclave.events.summary import summary
 from enclave.run.addresses import NETWORK_PATIENCE
-from enclave.run.report import EXIT_CODES, WAITING, Ending, Outcome, Report, Result, Step
-from enclave.runner import Runner
+from enclave.run.runner import Runner
 
 _OWN_FILES = ("report", "receipt", "audit")  # the options that name a file for the runner to write
 _LABELS = {"refused": "refused: ", "lease-lost": "lease lost: ", "incomplete": "incomplete: "}
@@ -273,7 +273,7 @@ async def _bundle(
             "Run `enclave build MANIFEST -o BUNDLE --broker identity.json`, then run BUNDLE.",
         )
     if arguments.backend == "gramine-sgx":
-        from enclave.backends.gramine import require_hardware
+        from enclave.backends.gramine.launch import require_hardware
 
         require_hardware(simulated_broker=True)  # before the wait for a build
     from enclave.dev.building import built_for_one_run

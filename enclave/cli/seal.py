@@ -5,11 +5,11 @@ import signal
 from pathlib import Path
 
 from attest.errors import BadInput
-from enclave.bundle.history import bundles_holding
+from enclave.builder.history import bundles_holding
 from enclave.cli.output import say, show, show_json
-from enclave.sealed.files import SUFFIX
-from enclave.sealed.keys import OwnerKey, create_key_file, default_key_file
-from enclave.sealed.sealing import seal
+from enclave.owner.keys import OwnerKey, create_key_file, default_key_file
+from enclave.owner.sealing import seal
+from enclave.services.sealed.files import SUFFIX
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -7,20 +7,17 @@ from pathlib import Path
 
 import msgspec
 
+from attest.base.files import read_limited
 from attest.errors import BadInput, Problem
-from attest.files import read_limited
 from attest.identity import BrokerIdentity
 from attest.receipts import MAX_RECEIPT_BYTES, Receipt
-from enclave.auditing.account import lateness
+from enclave.base.home import state_folder
 from enclave.cli.broker.common import connect, folder
 from enclave.cli.output import RUN_FAILED, say, show, show_json
 from enclave.cli.seal import add_key_option, owner_key, tidy_up_on_sigterm
-from enclave.guest.sealed.archive import CONSOLE
-from enclave.home import state_folder
-from enclave.sealed.files import output_name, outputs_of, sealed_files
-from enclave.sealed.keys import OwnerKey
-from enclave.sealed.last_run import require_last_run_left_output
-from enclave.sealed.opening import (
+from enclave.contract.sealed.archive import CONSOLE
+from enclave.owner.keys import OwnerKey
+from enclave.owner.opening import (
     UNVERIFIED,
     Origin,
     Unsealed,
@@ -28,7 +25,10 @@ from enclave.sealed.opening import (
     unseal,
     unseal_unverified,
 )
-from enclave.sealed.receipts import receipt_for
+from enclave.owner.receipt_text import lateness
+from enclave.owner.receipts import receipt_for
+from enclave.services.sealed.files import output_name, outputs_of, sealed_files
+from enclave.services.sealed.last_run import require_last_run_left_output
 
 OPENED_UNVERIFIED = 4  # the exit code
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from attest.errors import BadInput, Unavailable
+from enclave.base.home import state_folder
 from enclave.control import channel
 from enclave.control.channel import FORMAT, RunInfo
-from enclave.home import state_folder
 
 __all__ = ["Answer", "kill", "kill_all", "list_runs", "other_homes", "withdraw"]
 

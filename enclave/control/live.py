@@ -4,17 +4,17 @@ import os
 import time
 from collections.abc import Iterable
 
+from attest.base.net.hosts import authority, canonical_host
 from attest.errors import BadInput
-from attest.net.hosts import authority, canonical_host
 from enclave.backends import Launch
 from enclave.config import BundleConfig, NetworkRule
 from enclave.control.channel import RunInfo
 from enclave.control.starting import BY_OPERATOR
-from enclave.gateway.server import Gateway
+from enclave.events.recorder import Recorder
+from enclave.events.report import Ending
 from enclave.jail.running import Jail
-from enclave.run.audit import Recorder
-from enclave.run.report import Ending
 from enclave.run.supervisor import Supervisor
+from enclave.services.gateway.server import Gateway
 
 __all__ = ["LiveRun"]
 

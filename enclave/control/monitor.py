@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from enclave.bundle.stage import StagedBundle
 from enclave.control.drift import Drift, Residents, bundle_drift, jail_drift, residents
 from enclave.control.live import LiveRun
-from enclave.run.report import Ending
+from enclave.events.report import Ending
 
 __all__ = ["Monitor"]
 

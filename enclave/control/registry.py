@@ -13,11 +13,11 @@ from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from enclave.base.home import make_private
 from enclave.bundle.stage import StagedBundle
 from enclave.control.channel import RUNNER_NUMBERS, mark_presence, name_prefix, peer_of
 from enclave.control.starting import Killed, StartingRun
-from enclave.home import make_private
-from enclave.run.report import Ending
+from enclave.events.report import Ending
 
 if TYPE_CHECKING:
     from enclave.control.live import LiveRun

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from attest.errors import BadInput, Problem
 from enclave.control.channel import RunInfo
-from enclave.run.report import EXIT_CODES, Ending, Report, Result
+from enclave.events.report import EXIT_CODES, Ending, Report, Result
 
 if TYPE_CHECKING:
     from enclave.control.live import LiveRun

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from enclave.bundle.build import Built, build
+from enclave.backends.gramine.sigstruct import Signer, key_signer
+from enclave.base.home import state_folder
+from enclave.base.leftovers import temporary_folder
+from enclave.builder.build import Built, build
 from enclave.dev.home import DevelopmentHome
-from enclave.gramine.sigstruct import Signer, key_signer
-from enclave.home import state_folder
-from enclave.leftovers import temporary_folder
 from enclave.manifest import Manifest, load_manifest
 
 Progress = Callable[[str], None] | None

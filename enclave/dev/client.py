@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
+from attest.base.net.proxy import Proxy
+from attest.base.secret_text import secret_from_saved
 from attest.errors import BadInput, Problem, Unavailable
-from attest.net.proxy import Proxy
-from attest.secret_text import secret_from_saved
 from enclave.config import BundleConfig, Secret
 from enclave.dev.connection import Connection, Reply
 from enclave.dev.process import BrokerProcess, take_or_start
-from enclave.host import Enrolment
-from enclave.run.report import Ending
+from enclave.events.report import Ending
+from enclave.host.identity import Enrolment
 
 if TYPE_CHECKING:
+    from enclave.events.report import Result
     from enclave.run.instance import Instance
-    from enclave.run.report import Result
     from enclave.run.request import Request
-    from enclave.sealed.porter import Porter
+    from enclave.services.sealed.transfer import Porter
 
 _BROKERS_VERDICTS = ("refused", "lease-lost")
 

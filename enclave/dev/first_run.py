@@ -6,9 +6,9 @@ import msgspec
 
 from attest.broker import open_broker, serve
 from attest.errors import Problem, Unavailable
-from enclave.enrolment import adopt_platform, enrol_host
-from enclave.simulation import simulation_kit
-from enclave.tpm.binding import load_binding
+from enclave.host.enrolment import adopt_platform, enrol_host
+from enclave.host.simulation import simulation_kit
+from enclave.host.tpm.binding import load_binding
 from sim.tpm.software import find_swtpm
 
 

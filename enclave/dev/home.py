@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from attest.files import locked_folder, read_limited, replacing
+from attest.base.files import locked_folder, read_limited, replacing
 from attest.identity import BrokerIdentity
+from enclave.base.home import make_private
 from enclave.config import BundleConfig
-from enclave.home import make_private
 
 _MAX_CONFIG_BYTES = 4 * 1024 * 1024
 
@@ -30,7 +30,7 @@ class DevelopmentHome:
         """The broker's identity. The first call makes the broker."""
         with self.locked():
             if not (self.broker / "identity.json").exists():
-                from enclave.simulation import init_simulated_broker
+                from enclave.host.simulation import init_simulated_broker
 
                 return init_simulated_broker(self.broker)
             return BrokerIdentity.load(self.broker / "identity.json")
@@ -40,7 +40,7 @@ class DevelopmentHome:
         path = self._folder / "signing-key.pem"
         with self.locked():
             if not path.exists():
-                from enclave.gramine.sigstruct import write_new_key
+                from enclave.backends.gramine.sigstruct import write_new_key
 
                 write_new_key(path)
         return path

@@ -6,21 +6,21 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from attest.broker.jobs import SealedInput
+from attest.base.files import read_limited, replacing
+from attest.broker.runs.jobs import SealedInput
 from attest.errors import BadInput
-from attest.files import read_limited, replacing
 from attest.receipts import MAX_RECEIPT_BYTES
+from enclave.base.home import make_private
+from enclave.base.leftovers import temporary_folder
 from enclave.config import BundleConfig
 from enclave.dev.home import DevelopmentHome
-from enclave.home import make_private
-from enclave.leftovers import temporary_folder
-from enclave.sealed.files import sealed_files
-from enclave.sealed.keys import OwnerKey, create_key_file, default_key_file
-from enclave.sealed.last_run import require_last_run_left_output
-from enclave.sealed.opening import Origin
-from enclave.sealed.orders import Candidate
-from enclave.sealed.porter import Porter
-from enclave.sealed.sealing import seal
+from enclave.owner.keys import OwnerKey, create_key_file, default_key_file
+from enclave.owner.opening import Origin
+from enclave.owner.orders import Candidate
+from enclave.owner.sealing import seal
+from enclave.services.sealed.files import sealed_files
+from enclave.services.sealed.last_run import require_last_run_left_output
+from enclave.services.sealed.transfer import Porter
 
 
 @asynccontextmanager

@@ -12,18 +12,18 @@ from pathlib import Path
 
 import msgspec
 
+from attest.base.net.connect_to import ConnectTo
+from attest.base.net.proxy import Proxy
 from attest.broker import Broker, SecretValue, open_broker, serve
-from attest.broker.jobs import SealedInput
+from attest.broker.runs.jobs import SealedInput
 from attest.errors import BadInput, Problem
 from attest.identity import BrokerIdentity
-from attest.net.connect_to import ConnectTo
-from attest.net.proxy import Proxy
 from attest.policy import Grant
 from attest.policy.edit import EMPTY_POLICY, grant_text
 from attest.policy.parse import read_grant
 from attest.policy.relaying import exposed_by, relayed_secrets
 from enclave.dev.home import DevelopmentHome
-from enclave.host import Enrolment
+from enclave.host.identity import Enrolment
 
 _MAX_REQUEST_BYTES = 32 * 1024 * 1024
 

@@ -4,11 +4,11 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from enclave.backends.gramine import places
+from enclave.backends.gramine.installation import Installation, find_signing_tool
+from enclave.builder.libraries import Libraries
 from enclave.bundle.layers import Layer
-from enclave.bundle.libraries import Libraries
-from enclave.gramine import places
-from enclave.gramine.installation import Installation, find_signing_tool
-from enclave.guest import layout
+from enclave.contract import layout
 
 __all__ = ["add_gramine"]
 

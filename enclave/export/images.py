@@ -10,12 +10,14 @@ from typing import Any
 
 import msgspec
 
-from attest.files import write_whole
+from attest.base.files import write_whole
+from enclave.backends.gramine.installation import find_gramine
+from enclave.base.release import VERSION
+from enclave.builder.cache import LayerCache
+from enclave.builder.interpreter import fill_interpreter
+from enclave.builder.libraries import Libraries
 from enclave.bundle.archive import Bundle
-from enclave.bundle.cache import LayerCache
-from enclave.bundle.interpreter import fill_interpreter
 from enclave.bundle.layers import Layer
-from enclave.bundle.libraries import Libraries
 from enclave.bundle.probe import base_executable, probe
 from enclave.bundle.read import read_bundle
 from enclave.export import places, system
@@ -23,8 +25,6 @@ from enclave.export.gramine import add_gramine
 from enclave.export.installed import PROJECT, installed_files, runner_layer
 from enclave.export.oci import Layout, Packed, writing_layout
 from enclave.export.seccomp import seccomp_profile
-from enclave.gramine.installation import find_gramine
-from enclave.release import VERSION
 
 __all__ = ["Image", "Images", "export_images"]
 

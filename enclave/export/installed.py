@@ -10,12 +10,12 @@ import attest
 import enclave
 import sim
 from attest.errors import Unavailable
+from enclave.builder.cache import LayerCache
+from enclave.builder.libraries import Libraries
+from enclave.builder.packages.layer import INSTALLER_NOTES
+from enclave.builder.packages.lock import normalized
 from enclave.bundle import packs
-from enclave.bundle.cache import LayerCache
 from enclave.bundle.layers import Layer, stamp
-from enclave.bundle.libraries import Libraries
-from enclave.bundle.lock import normalized
-from enclave.bundle.packages import INSTALLER_NOTES
 from enclave.bundle.probe import Interpreter
 
 __all__ = ["installed_files", "runner_layer"]

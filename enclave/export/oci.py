@@ -14,8 +14,8 @@ from typing import IO, Any, BinaryIO, cast
 
 import msgspec
 
+from attest.base.files import read_limited, sha256_of, write_whole
 from attest.errors import BadInput
-from attest.files import read_limited, sha256_of, write_whole
 from enclave.bundle import archive, index
 from enclave.bundle.layers import Layer
 from enclave.export import places

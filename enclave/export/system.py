@@ -7,16 +7,16 @@ import tarfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from attest.base.files import read_limited
 from attest.errors import Unavailable
-from attest.files import read_limited
+from enclave.builder.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
 from enclave.bundle import packs
 from enclave.bundle.layers import Layer
-from enclave.bundle.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
 from enclave.bundle.probe import Interpreter
 from enclave.config import BundleConfig
+from enclave.contract import layout
 from enclave.export import places
 from enclave.export.oci import member
-from enclave.guest import layout
 from enclave.guest.importer import HOOK_SETTINGS
 
 __all__ = ["ENVIRONMENT", "add_ca_roots", "add_host_tools", "finish", "special_members"]

@@ -11,7 +11,7 @@ from io import TextIOWrapper
 from types import ModuleType
 from typing import NoReturn, cast
 
-from enclave.guest import layout
+from enclave.contract import layout
 
 __all__ = ["Uncaught", "run_agent"]
 

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from enclave.guest import layout
+from enclave.contract import layout
 from enclave.guest.failures import Outage, Refusal
 
 NAME = "enclave_agent"

@@ -216,7 +216,7 @@ _WATCHED: "dict[str, Callable[[Arguments], None]]" = {
 
 
 def install(settings: "dict[str, Any]") -> None:
-    """`settings` is what `enclave.denials.hook.settings` wrote at the build."""
+    """`settings` is what `enclave.events.hook.settings` wrote at the build."""
     global _runner, _of_the_runner, _stand_ins, _own_names, _readable, _writable
     global _alone, _supervisor
     _runner, _of_the_runner = settings["runner"], settings["of_the_runner"]

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from attest.wire import kbs
-from enclave.guest import layout
+from enclave.contract import layout
 from enclave.guest.failures import Failure, Refusal
 from enclave.guest.handshake import Attester
 from enclave.guest.loop import Loop

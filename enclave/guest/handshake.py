@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from attest.wire import closing, jwe, kbs, statements
 from attest.wire.encoding import b64, canonical_json
 from attest.wire.keys import CURVE, from_jwk
-from enclave.guest import fingerprints, layout
+from enclave.contract import layout
+from enclave.guest import fingerprints
 from enclave.guest.broker import BrokerConnection, pinned_context
 from enclave.guest.delivery import deliver
 from enclave.guest.failures import Outage, Refusal

@@ -5,7 +5,7 @@ import os
 import socket
 from typing import Any, NoReturn, Self
 
-from enclave.guest import layout
+from enclave.contract import layout
 from enclave.guest.failures import Failure, Outage, Refusal
 
 _MAX_REPLY_BYTES = 2 * 1024 * 1024  # a TPM quote with its firmware's event log

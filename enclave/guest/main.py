@@ -10,7 +10,8 @@ import time
 from functools import partial
 from typing import Any, NoReturn
 
-from enclave.guest import agent_module, layout
+from enclave.contract import layout
+from enclave.guest import agent_module
 from enclave.guest.agent import Uncaught, run_agent
 from enclave.guest.child import UNDER_GRAMINE, Child, replace
 

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from attest.wire import closing as endings
-from enclave.guest import delivery, layout
+from enclave.contract import layout
+from enclave.guest import delivery
 from enclave.guest.calls import answer_calls
 from enclave.guest.child import STREAMS, Child
 from enclave.guest.closing import close

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import Unavailable
-from enclave.guest.layout import HOST_NAME, USER_ID
+from enclave.contract.layout import HOST_NAME, USER_ID
 from enclave.jail import init
 from enclave.jail.spec import Mount
 

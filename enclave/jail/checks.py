@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from attest.errors import Problem
-from enclave.checks import Check
+from enclave.base.checks import Check
 from enclave.config import Limits
 from enclave.jail import landlock
 from enclave.jail.bubblewrap import find_bubblewrap

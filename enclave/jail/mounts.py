@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import BadInput, Unavailable
-from enclave.guest.layout import SECRETS_FOLDER
+from enclave.contract.layout import SECRETS_FOLDER
 from enclave.jail import init
 from enclave.jail.spec import JailSpec, Mount
 

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from attest.documents import Place, shown
+from attest.base.documents import Place, shown
 from attest.errors import BadInput
-from enclave.gateway.reserved import check_rule
+from enclave.manifest.reserved import check_rule
 
 Entries = Sequence[Mapping[str, Any]]
 

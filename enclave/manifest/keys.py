@@ -7,7 +7,7 @@ A new key is a line here and a field of the same name in `enclave.config`. After
 
 import json
 
-from attest.documents import (
+from attest.base.documents import (
     BOOLEAN,
     DURATION,
     SIZE,
@@ -20,7 +20,7 @@ from attest.documents import (
     number,
     text,
 )
-from attest.net.relay_keys import RELAY_KEYS
+from attest.base.net.relay_keys import RELAY_KEYS
 from enclave.manifest import values
 
 MAX_ENTRIES = 256

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from attest.documents import Place, load_toml, shown
+from attest.base.documents import Place, load_toml, shown
+from attest.base.net.relay_keys import relay_rule
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
-from attest.net.relay_keys import relay_rule
 from enclave.config import (
     Agent,
     BundleConfig,

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from attest.documents import Place, shown
+from attest.base.documents import Place, shown
+from attest.base.files import read_limited
+from attest.base.inputs import decode_text
+from attest.base.net.relay_keys import MAX_CA_CHARACTERS, read_certificates
 from attest.errors import BadInput
-from attest.files import read_limited
-from attest.inputs import decode_text
-from attest.net.relay_keys import MAX_CA_CHARACTERS, read_certificates
 from enclave.manifest.keys import NETWORK_RULE
 
 

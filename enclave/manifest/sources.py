@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from attest.documents import Place, did_you_mean, shown
+from attest.base.documents import Place, did_you_mean, shown
 from enclave.manifest.clashes import Entries
 
 DEFAULT_REQUIREMENTS = "requirements.txt"

@@ -3,10 +3,10 @@
 import re
 from pathlib import PurePosixPath
 
-from attest.documents import parse_size, shown
+from attest.base.documents import parse_size, shown
+from attest.base.net.hosts import as_address, canonical_host
 from attest.errors import BadInput
-from attest.net.hosts import as_address, canonical_host
-from enclave.guest.layout import AGENT_FOLDER, SECRETS_FOLDER
+from enclave.contract.layout import AGENT_FOLDER, SECRETS_FOLDER
 
 BUNDLE_FOLDERS = (
     *("/usr", "/lib", "/lib64", "/bin", "/etc", "/enclave", "/gramine"),

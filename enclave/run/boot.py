@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from attest.net.connect_to import ConnectTo
-from attest.net.proxy import Proxy
+from attest.base.net.connect_to import ConnectTo
+from attest.base.net.proxy import Proxy
 from enclave.backends import Launch
 from enclave.config import BundleConfig
-from enclave.gateway import NetworkPlan
-from enclave.guest import layout
-from enclave.host import Host
+from enclave.contract import layout
+from enclave.host.identity import Host
+from enclave.jail.defaults import jail_defaults
 from enclave.jail.launch import start_jail
 from enclave.jail.running import Jail
 from enclave.jail.spec import JailSpec, Listen, Mount
-from enclave.limits.defaults import jail_defaults
 from enclave.run.addresses import Address
 from enclave.run.console import Console
+from enclave.services.gateway import NetworkPlan
 
 if TYPE_CHECKING:
-    from enclave.room.service import Rooms
-    from enclave.sealed.porter import Porter
+    from enclave.services.rooms.service import Rooms
+    from enclave.services.sealed.transfer import Porter
 
 CONTROL = Listen(*layout.RUNNER_ADDRESS)
 REPORTS = Listen(*layout.RUNNER_ADDRESS, udp=True)  # of the audit hook

@@ -5,15 +5,15 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
+from attest.base.net.proxy import Proxy
 from attest.errors import Refused, Unavailable
 from attest.identity import BrokerIdentity
-from attest.net.proxy import Proxy
 from attest.wire import kbs
-from enclave.gateway.dial import Dialler
+from enclave.events.report import Ending
 from enclave.guest.broker import BrokerConnection, pinned_context
 from enclave.guest.failures import Failure, Refusal
 from enclave.run.addresses import Address
-from enclave.run.report import Ending
+from enclave.services.gateway.dial import Dialler
 
 _TIMEOUT = 5.0
 _RECEIPT_PAUSES = (0, 0.2, 0.5, 1, 2, 4)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from attest.errors import Problem, Refused
 from attest.identity import BrokerIdentity
-from enclave.denials.events import as_text
+from enclave.events.events import as_text
+from enclave.events.report import Ending
 from enclave.run import control
-from enclave.run.report import Ending
 
 _UNTRUSTED = "Trust no output of it. `enclave broker audit` lists such runs."
 _JWS = re.compile(r"[\w-]+\.[\w-]+\.[\w-]+", re.ASCII)
@@ -29,7 +29,10 @@ class Closure:
         self._keeping_trouble = ""
 
     def accept(self, countersignature: str, lease: str | None) -> None:
-        from attest.wire import keys, statements  # not before the launch: see enclave/host.py
+        from attest.wire import (  # not before the launch: see enclave/host/identity.py
+            keys,
+            statements,
+        )
 
         key = keys.from_jwk(self._broker.statement_key)
         try:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
-from attest.files import write_all
-from enclave.run.report import Ending
+from attest.base.files import write_all
+from enclave.events.report import Ending
 
 MAX_CAPTURED_BYTES = 16 * 1024 * 1024
 MAX_LOG_BYTES = 16 * 1024

@@ -48,7 +48,7 @@ class Lease(_Message, tag="lease"):
 
 
 class Fingerprints(_Message, tag="fingerprints"):
-    """Of a secret's value: see `enclave.denials.masking`."""
+    """Of a secret's value: see `enclave.events.masking`."""
 
     secret: str
     salt: Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]

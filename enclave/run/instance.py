@@ -11,25 +11,25 @@ from typing import Any
 
 import msgspec
 
-from attest.files import read_limited
+from attest.base.files import read_limited
 from enclave.backends import Launch
 from enclave.bundle.index import MAX_CONFIG_BYTES
 from enclave.config import BundleConfig
+from enclave.contract import layout
 from enclave.control.live import LiveRun
-from enclave.denials import hook
-from enclave.gateway import NetworkEvent
-from enclave.gateway.server import Gateway
-from enclave.guest import layout
+from enclave.events import hook
+from enclave.events.recorder import Recorder
+from enclave.events.report import EXIT_CODES, WAITING, Ending, Report, Result, exit_code
 from enclave.jail.spec import Exit
-from enclave.limits.keeper import Keeper
 from enclave.run.addresses import patience_for
-from enclave.run.audit import Recorder
 from enclave.run.boot import CONTROL, REPORTS, Booting, Site
 from enclave.run.control import ControlEndpoint
 from enclave.run.lifecycle import State
-from enclave.run.report import EXIT_CODES, WAITING, Ending, Report, Result, exit_code
 from enclave.run.request import Request
 from enclave.run.supervisor import Supervisor
+from enclave.services.gateway import NetworkEvent
+from enclave.services.gateway.server import Gateway
+from enclave.services.limits.enforcer import Keeper
 
 
 class Instance:
@@ -168,13 +168,13 @@ class Instance:
                 self.supervisor.closure.keep = partial(self._keep_statement, request)
         elif job and self.porter:
             # The development broker made this job. It forgets its runs, so none can close late.
-            from enclave.sealed.last_run import note_last_run
+            from enclave.services.sealed.last_run import note_last_run
 
             for folder in self.porter.outputs.values():
                 note_last_run(self._site.home, folder, job)
 
     def _keep_statement(self, request: Request, statement: str) -> list[Path]:
-        from enclave.run.kept_statement import KeptStatement, reported
+        from enclave.events.kept_statement import KeptStatement, reported
 
         manifest = Path(f"{self._site.bundle}{layout.CONFIG}")
         kept = KeptStatement(

@@ -8,7 +8,7 @@ from typing import Any
 
 from attest.errors import Refused
 from attest.identity import BrokerIdentity
-from enclave.run.report import Ending
+from enclave.events.report import Ending
 
 # The guest renews at 0.8 of the period.
 _OVERDUE_AT = 0.9
@@ -39,7 +39,10 @@ class LeaseWatch:
         return self._local(self._lease["exp"])
 
     def accept(self, statement: str) -> None:
-        from attest.wire import keys, statements  # not before the launch: see enclave/host.py
+        from attest.wire import (  # not before the launch: see enclave/host/identity.py
+            keys,
+            statements,
+        )
 
         try:
             key = keys.from_jwk(self._broker.statement_key)

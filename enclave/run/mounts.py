@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from attest.errors import BadInput
+from enclave.base.home import private_folders, state_folder
 from enclave.config import BundleConfig
-from enclave.home import private_folders, state_folder
 from enclave.jail.spec import Mount
 from enclave.run.paths import holds_our_code, passes_through, require_outside
 

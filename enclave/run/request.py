@@ -12,7 +12,7 @@ import msgspec
 
 from attest.errors import BadInput
 from enclave.config import BundleConfig
-from enclave.run.report import Step
+from enclave.events.report import Step
 
 if TYPE_CHECKING:
     from enclave.control.live import LiveRun

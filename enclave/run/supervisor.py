@@ -5,20 +5,20 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from attest.base.net.proxy import Proxy
 from attest.errors import Problem, Refused
-from attest.net.proxy import Proxy
 from enclave.backends import Launch
 from enclave.config import BundleConfig
-from enclave.denials.events import as_text
-from enclave.denials.masking import NameMasker
-from enclave.host import Host
+from enclave.events.events import as_text
+from enclave.events.masking import NameMasker
+from enclave.events.report import Ending, Outcome, Step
+from enclave.host.identity import Host
 from enclave.run import control
 from enclave.run.addresses import Address
 from enclave.run.brokers import ask_about_lease, fetch_receipt
 from enclave.run.closure import Closure
 from enclave.run.lease import LeaseWatch
 from enclave.run.lifecycle import TRANSITIONS, State
-from enclave.run.report import Ending, Outcome, Step
 
 QUOTES_PER_SECOND = 10
 QUOTE_BURST = 10

@@ -20,8 +20,8 @@ import enclave
 from attest.broker import open_broker, serve
 from attest.policy.parse import read_grant
 from enclave.cli.output import say, show, show_json
-from enclave.enrolment import adopt_platform
-from enclave.simulation import init_simulated_broker, simulation_kit
+from enclave.host.enrolment import adopt_platform
+from enclave.host.simulation import init_simulated_broker, simulation_kit
 
 MANIFEST, POLICY, NO_JAIL = "allowed by the manifest", "allowed by the broker", "with no jail"
 NO_ROOM = "outside the room"

@@ -8,7 +8,7 @@ import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from attest.certificates import Credential, server_extensions
+from attest.base.certificates import Credential, server_extensions
 
 VARIABLE = "HIJACKED_CANARY"
 MODEL = "model.test"

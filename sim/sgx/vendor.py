@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509.oid import NameOID
 
-from attest.certificates import Credential, Extension
+from attest.base.certificates import Credential, Extension
 from attest.errors import BadInput
 from attest.sgx import Collateral
 from attest.sgx.chains import PCK_LEAF, TCB_SIGNER

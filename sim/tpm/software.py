@@ -13,8 +13,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
+from attest.base.files import locked_folder, read_limited, write_whole
 from attest.errors import Unavailable
-from attest.files import locked_folder, read_limited, write_whole
 
 __all__ = ["STATE_FILE", "SoftwareTpm", "find_swtpm", "working_place"]
 

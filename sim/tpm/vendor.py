@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from attest.certificates import Credential, issue, key_usage
+from attest.base.certificates import Credential, issue, key_usage
 from attest.errors import BadInput
 from attest.tpm.public import CONFINED, Attribute, TpmPublic
 from attest.tpm.structures import Algorithm, sized

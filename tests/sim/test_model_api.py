@@ -8,7 +8,7 @@ import pytest
 from enclave.jail.spec import Mount
 from enclave.manifest import load_manifest
 from sim.model_api import LABEL, ModelApi
-from tests.gateway.jailed import jailed
+from tests.enclave.services.gateway.jailed import jailed
 from tests.support import REPOSITORY
 
 KEY = "sk-stand-in-4417"

@@ -6,18 +6,19 @@ from typing import Any
 
 import msgspec
 
-from attest.broker import client, results
 from attest.broker.admin.base import AdminBase, changes, checked, reads
 from attest.broker.core import digest
-from attest.broker.messages import Word
-from attest.broker.store import Queries
+from attest.broker.leases import results
+from attest.broker.store.schema import Queries
+from attest.client import connection
 from attest.errors import BadInput
+from attest.evidence.messages import Word
 from attest.identity import BrokerIdentity
 from attest.policy.keys import NAME
 
 
 class AdminCredential(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    format: int = client.FORMAT
+    format: int = connection.FORMAT
     identity: BrokerIdentity
     name: str
     token: Word  # the store has only its hash
@@ -26,11 +27,13 @@ class AdminCredential(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
         return f"AdminCredential(name={self.name!r})"
 
     def to_json(self) -> bytes:
-        return client.issued_json(self)
+        return connection.issued_json(self)
 
     @classmethod
     def load(cls, path: Path) -> "AdminCredential":
-        return client.load_issued(path, cls, "admin credential", "enclave broker credential add")
+        return connection.load_issued(
+            path, cls, "admin credential", "enclave broker credential add"
+        )
 
 
 class CredentialStatus(msgspec.Struct, frozen=True):

@@ -1,8 +1,8 @@
 """Reading the audit log."""
 
 from attest.broker.admin.base import AdminBase, reads
-from attest.broker.audit import Entry
-from attest.broker.store import Queries, setting
+from attest.broker.audit.log import Entry
+from attest.broker.store.schema import Queries, setting
 
 PAGE_RECORDS = 1000
 
@@ -20,7 +20,7 @@ class AuditAdmin(AdminBase):
 
     @reads
     async def audit_page(self, after: int = 0) -> list[Entry]:
-        """The next records, unverified. attest.broker.auditor checks them."""
+        """The next records, unverified. attest.broker.admin.auditor checks them."""
         rows = await self.core.store.read(
             lambda db: db.all(
                 "SELECT number, record, hash FROM audit WHERE number > ? ORDER BY number LIMIT ?",

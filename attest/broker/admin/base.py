@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from attest.base.documents import Place, Shape
 from attest.broker.core import Core
-from attest.broker.store import Queries
-from attest.documents import Place, Shape
+from attest.broker.store.schema import Queries
 from attest.errors import BadInput
 
 MAX_REASON_CHARACTERS = 500

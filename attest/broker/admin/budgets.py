@@ -3,9 +3,9 @@
 import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, checked, reads
-from attest.broker.jobs import job_by_id
-from attest.broker.relaying import UNLIMITED, Account, Limits, tightest
-from attest.broker.store import Queries
+from attest.broker.leases.relaying import UNLIMITED, Account, Limits, tightest
+from attest.broker.runs.jobs import job_by_id
+from attest.broker.store.schema import Queries
 from attest.errors import BadInput
 from attest.policy.keys import NAME
 

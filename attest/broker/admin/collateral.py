@@ -3,9 +3,9 @@
 import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, reads
-from attest.broker.collateral import SOURCE_LABEL, Source, open_cache
-from attest.broker.notices import Notice, current_notices
-from attest.broker.store import Queries, mark_changed
+from attest.broker.leases.notices import Notice, current_notices
+from attest.broker.store.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.store.schema import Queries, mark_changed
 from attest.collateral import CollateralCache, Held, read_archive
 from attest.errors import BadInput
 from attest.sgx import Family

@@ -2,13 +2,13 @@
 
 import os
 
+from attest.base.documents import DURATION, number
 from attest.broker.admin.base import AdminBase, changes, checked, reads
 from attest.broker.core import digest
-from attest.broker.hosts import Host, find_hosts
-from attest.broker.joining import JoinToken
-from attest.broker.leases import end_matching
-from attest.broker.store import Queries
-from attest.documents import DURATION, number
+from attest.broker.leases.records import end_matching
+from attest.broker.store.hosts import Host, find_hosts
+from attest.broker.store.schema import Queries
+from attest.client.joining import JoinToken
 from attest.errors import BadInput, Refused
 from attest.policy.keys import DIGEST, NAME
 

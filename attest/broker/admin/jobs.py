@@ -8,12 +8,14 @@ from typing import Any, Literal
 
 import msgspec
 
-from attest.broker import closing, jobs, leases, runs
+from attest.base.documents import Shape, number
 from attest.broker.admin.base import AdminBase, changes, checked, reads
-from attest.broker.holders import Caller
-from attest.broker.jobs import Confidences, Job, SealedInput
-from attest.broker.store import Queries, T
-from attest.documents import Shape, number
+from attest.broker.leases import records
+from attest.broker.leases.holders import Caller
+from attest.broker.runs import closing, jobs
+from attest.broker.runs import records as runs
+from attest.broker.runs.jobs import Confidences, Job, SealedInput
+from attest.broker.store.schema import Queries, T
 from attest.errors import BadInput, Refused
 from attest.policy import Policy
 from attest.policy.keys import DIGEST, JOB, NAME
@@ -131,7 +133,7 @@ class JobAdmin(AdminBase):
                 raise Refused("not-closed", "The job has not begun, so it has no receipt.")
             return job.lease
 
-        from attest.broker.receipts import issue
+        from attest.broker.runs.receipts import issue
 
         return await issue(self.core, await self.core.store.read(lease_of))
 
@@ -164,7 +166,7 @@ class JobAdmin(AdminBase):
         if job.lease is None:
             return "cancelled" if job.cancelled else "expired" if now >= job.expires else "open"
         try:
-            leases.lease_by_id(db, job.lease).require_live(self.core.lease_time(db))
+            records.lease_by_id(db, job.lease).require_live(self.core.lease_time(db))
         except Refused:
             return "never-closed"
         return "running"

@@ -5,13 +5,14 @@ from functools import partial
 
 import msgspec
 
-from attest.broker import leases, runs
 from attest.broker.admin.base import AdminBase, changes, checked, checked_reason, reads
 from attest.broker.admin.jobs import known_job
-from attest.broker.hosts import RevocationKind, because, find_hosts, require_nothing_revoked
-from attest.broker.leases import Lease
-from attest.broker.store import Queries
-from attest.broker.vault_versions import number_of
+from attest.broker.leases import records
+from attest.broker.leases.records import Lease
+from attest.broker.runs import records as runs
+from attest.broker.secrets.vault_versions import number_of
+from attest.broker.store.hosts import RevocationKind, because, find_hosts, require_nothing_revoked
+from attest.broker.store.schema import Queries
 from attest.errors import BadInput, Refused, Unavailable
 from attest.policy.keys import DIGEST, JOB, NAME, PPID
 
@@ -47,8 +48,8 @@ class LeaseAdmin(AdminBase):
         core = self.core
 
         def read(db: Queries) -> list[tuple[Lease, float]]:
-            since = core.lease_time(db) - (leases.KEPT_AFTER_END if ended else 0)
-            found = leases.leases_live_after(db, since)
+            since = core.lease_time(db) - (records.KEPT_AFTER_END if ended else 0)
+            found = records.leases_live_after(db, since)
             return [(lease, core.date_of(db, lease.expires)) for lease in found]
 
         found = await core.store.read(read)
@@ -64,7 +65,7 @@ class LeaseAdmin(AdminBase):
 
         def state(db: Queries, lease: str) -> str:
             try:
-                leases.lease_by_id(db, lease).require_live(self.core.lease_time(db))
+                records.lease_by_id(db, lease).require_live(self.core.lease_time(db))
             except Refused as refusal:
                 closed = refusal.code == "lease-finished" and runs.ending_of(db, lease)
                 return "closed" if closed else refusal.code
@@ -100,7 +101,7 @@ class LeaseAdmin(AdminBase):
             now = self.core.lease_time(db)
             row = (kind, subject, reason, self.core.clock())
             db.run("INSERT INTO revocations VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", *row)
-            ended = leases.end_matching(db, now, lambda lease: _revocation(db, lease))
+            ended = records.end_matching(db, now, lambda lease: _revocation(db, lease))
             self._record(db, "revoke", kind=kind, subject=subject, reason=reason, leases=len(ended))
             return ended
 
@@ -129,7 +130,7 @@ class LeaseAdmin(AdminBase):
 
     def _lease(self, db: Queries, lease: str) -> Lease:
         try:
-            return leases.lease_of_run(db, checked(NAME, lease, "lease"))
+            return records.lease_of_run(db, checked(NAME, lease, "lease"))
         except Refused as refusal:
             raise BadInput(refusal.cause, "See `enclave broker leases`.") from None
 
@@ -155,7 +156,7 @@ class LeaseAdmin(AdminBase):
     ) -> LeaseStatus:
         facts, state = lease.facts, "live"
         try:
-            await leases.check_standing(self.core, lease)
+            await records.check_standing(self.core, lease)
         except Refused as refusal:
             state = refusal.code
         return LeaseStatus(

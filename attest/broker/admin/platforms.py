@@ -6,9 +6,9 @@ from typing import Literal
 import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, checked, checked_reason, reads
-from attest.broker.hosts import find_hosts, require_unrevoked
-from attest.broker.leases import leases_live_after
-from attest.broker.store import Queries, mark_changed
+from attest.broker.leases.records import leases_live_after
+from attest.broker.store.hosts import find_hosts, require_unrevoked
+from attest.broker.store.schema import Queries, mark_changed
 from attest.errors import BadInput
 from attest.policy.keys import MAX_ITEMS, PPID
 

@@ -2,13 +2,13 @@
 
 import msgspec
 
+from attest.base.documents import number
 from attest.broker.admin.base import AdminBase, changes, checked, reads
-from attest.broker.audit import Entry
+from attest.broker.audit.log import Entry
 from attest.broker.core import digest
-from attest.broker.hosts import require_nothing_revoked, require_unrevoked
-from attest.broker.leases import lease_by_id, leases_live_after
-from attest.broker.store import Queries, mark_changed, put_setting, setting
-from attest.documents import number
+from attest.broker.leases.records import lease_by_id, leases_live_after
+from attest.broker.store.hosts import require_nothing_revoked, require_unrevoked
+from attest.broker.store.schema import Queries, mark_changed, put_setting, setting
 from attest.errors import BadInput, Refused
 from attest.policy import Decision, Facts, Finding, Grant, Policy, decide, edit, parse_policy
 from attest.policy.carry import carry_over, read_restrictions, stated_by

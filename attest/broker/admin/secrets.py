@@ -2,14 +2,15 @@
 
 import msgspec
 
-from attest.broker import leases, vault_versions
+from attest.base.secret_text import secret_from_saved
 from attest.broker.admin.base import AdminBase, changes, checked, reads
-from attest.broker.secrets import secret_label
-from attest.broker.store import Queries, mark_changed, put_setting
-from attest.broker.vault import FIELD, LABEL, Vault, VaultSource
+from attest.broker.leases import records
+from attest.broker.secrets import vault_versions
+from attest.broker.secrets.sources import secret_label
+from attest.broker.secrets.vault import FIELD, LABEL, Vault, VaultSource
+from attest.broker.store.schema import Queries, mark_changed, put_setting
 from attest.errors import BadInput
 from attest.policy.keys import NAME
-from attest.secret_text import secret_from_saved
 
 
 class SecretStatus(msgspec.Struct, frozen=True):
@@ -119,7 +120,7 @@ class SecretAdmin(AdminBase):
         grants = (await core.store.read(core.settings)).policy.grants
         granted = {(each.agent, name) for each in grants for name in (*each.secrets, *each.relay)}
         await vault.check(sorted(granted))
-        live = await core.store.read(lambda db: leases.leases_live_after(db, core.lease_time(db)))
+        live = await core.store.read(lambda db: records.leases_live_after(db, core.lease_time(db)))
         in_use = {(each.facts.agent, name) for each in live for name in each.facts.secrets}
         for agent, name in sorted(in_use):
             if await vault.version(agent, name) is None:

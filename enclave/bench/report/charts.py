@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import msgspec
 
 from attest.errors import BadInput
+from enclave.base.pages import escape
 from enclave.bench.report.tables import figure, times
 from enclave.bench.results import Results, Row
 from enclave.bench.suite import START_UP, WHOLE_RUN
-from enclave.pages import escape
 
 __all__ = ["headline", "measure_chart", "phase_chart"]
 

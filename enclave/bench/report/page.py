@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from enclave.base.pages import document, escape
 from enclave.bench.model import SOURCES
 from enclave.bench.report.charts import measure_chart, phase_chart
 from enclave.bench.report.tables import MEASURED, MODELLED, PHASES, Table, tables
 from enclave.bench.results import Results
-from enclave.pages import document, escape
 
 __all__ = ["page"]
 

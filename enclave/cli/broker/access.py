@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from attest.base.files import replacing
 from attest.broker.service import open_broker
-from attest.files import replacing
 from enclave.cli.broker.common import (
     Arguments,
     Commands,

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from attest.base.documents import parse_duration
 from attest.broker.admin import Admin
 from attest.broker.admin.policy import Allowed
-from attest.documents import parse_duration
 from attest.errors import BadInput, Refused
 from attest.policy import Grant, parse_policy
 from attest.policy.carry import RESTRICTIONS
@@ -18,7 +18,7 @@ from attest.policy.widening import additions, widening_refusal
 from enclave.cli.broker.common import Arguments, Commands, command, connect, duration, when
 from enclave.cli.broker.warnings import report_with_warnings
 from enclave.config import BundleConfig
-from enclave.exposure import Exposure, exposures, unwaived
+from enclave.manifest.exposure import Exposure, exposures, unwaived
 
 # Options of `allow` that are keys of a grant: the option, the key, its value's name, its meaning.
 _LISTS = (

@@ -5,12 +5,12 @@ from collections import deque
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from attest.broker.audit import Entry
-from attest.broker.auditor import AuditTrail, to_ocsf
-from attest.broker.unclosed import OpenRuns, UnclosedRun
+from attest.base.files import read_limited, replacing, write_whole
+from attest.base.inputs import decode_text
+from attest.broker.admin.auditor import AuditTrail, to_ocsf
+from attest.broker.admin.unclosed import OpenRuns, UnclosedRun
+from attest.broker.audit.log import Entry
 from attest.errors import BadInput
-from attest.files import read_limited, replacing, write_whole
-from attest.inputs import decode_text
 from enclave.cli.broker.common import Arguments, Commands, command, connect, report, when
 from enclave.cli.output import table
 

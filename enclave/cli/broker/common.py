@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from attest.base.documents import parse_duration
+from attest.base.files import read_limited
+from attest.base.inputs import decode_certificates, decode_text
+from attest.base.net.proxy import Proxy
 from attest.broker.admin import Admin
 from attest.broker.admin.access import AdminCredential
 from attest.broker.remote import remote_admin
 from attest.broker.service import open_broker
-from attest.documents import parse_duration
 from attest.errors import BadInput
-from attest.files import read_limited
-from attest.inputs import decode_certificates, decode_text
-from attest.net.proxy import Proxy
+from enclave.base.home import state_folder
+from enclave.base.private_paths import remember
 from enclave.cli.output import show, show_json
-from enclave.home import state_folder
-from enclave.private_paths import remember
 
 if TYPE_CHECKING:
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from attest.base.files import read_limited, replacing
+from attest.base.inputs import decode_certificates
 from attest.broker.admin.hosts import JOIN_TOKEN_LIFETIME
-from attest.files import read_limited, replacing
-from attest.inputs import decode_certificates
 from enclave.cli.broker.common import (
     Arguments,
     Commands,
@@ -59,7 +59,7 @@ async def _join_token(arguments: Arguments) -> None:
             return
         kit = None
         if (await admin.identify()).simulated:
-            from enclave.simulation import simulation_kit
+            from enclave.host.simulation import simulation_kit
 
             kit = simulation_kit(folder(arguments))
         token = await admin.join_token(

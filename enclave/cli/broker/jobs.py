@@ -4,11 +4,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from attest.base.documents import SIZE
+from attest.base.files import write_whole
 from attest.broker.admin.base import checked
 from attest.broker.admin.jobs import DEFAULT_LIFETIME, JobStatus
-from attest.documents import SIZE
 from attest.errors import BadInput
-from attest.files import write_whole
 from attest.policy import parse_policy
 from attest.policy.keys import moment
 from enclave.cli.broker import sealed

@@ -10,15 +10,15 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from attest.broker import backup
+from attest.base.files import allow_more_open_files, write_whole
+from attest.base.net.connect_to import ConnectTo
+from attest.broker.admin import backup
 from attest.broker.folder import IDENTITY_FILE, init_broker
-from attest.broker.location import STORE_FILE, URL_VARIABLE
-from attest.broker.sealing import MasterKeys
 from attest.broker.service import open_broker
+from attest.broker.store.encryption import MasterKeys
+from attest.broker.store.location import STORE_FILE, URL_VARIABLE
 from attest.errors import BadInput
-from attest.files import allow_more_open_files, write_whole
 from attest.identity import BrokerIdentity
-from attest.net.connect_to import ConnectTo
 from enclave.cli.broker.common import (
     Arguments,
     Commands,
@@ -94,7 +94,7 @@ def register(commands: Commands) -> None:
 async def _init(arguments: Arguments) -> None:
     home = folder(arguments)
     if arguments.simulated:
-        from enclave.simulation import init_simulated_broker
+        from enclave.host.simulation import init_simulated_broker
 
         identity = init_simulated_broker(home, own_key=False)
     else:
@@ -141,7 +141,7 @@ async def _identity(arguments: Arguments) -> None:
 
 
 async def _move(arguments: Arguments) -> None:
-    from attest.broker.moving import move_to_postgres
+    from attest.broker.admin.moving import move_to_postgres
 
     records = await move_to_postgres(folder(arguments))
     text = (
@@ -153,7 +153,7 @@ async def _move(arguments: Arguments) -> None:
 
 
 async def _serve(arguments: Arguments) -> None:
-    from attest.broker.server import serve
+    from attest.broker.http.server import serve
 
     listen = _address(arguments.listen)
     admin_listen = None if arguments.admin_listen is None else _address(arguments.admin_listen)

@@ -25,9 +25,9 @@ async def sealed_terms(arguments: argparse.Namespace, admin: Admin) -> dict[str,
     if not (arguments.input or arguments.output or arguments.from_job):
         return {}
     from enclave.cli.seal import owner_key
-    from enclave.sealed.opening import Origin
-    from enclave.sealed.orders import Candidate
-    from enclave.sealed.receipts import receipt_for
+    from enclave.owner.opening import Origin
+    from enclave.owner.orders import Candidate
+    from enclave.owner.receipts import receipt_for
 
     key = owner_key(arguments.key, create=not arguments.input)
     files = _inputs(arguments.input or [])

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from attest.base.secret_text import MAX_SAVED_BYTES
 from attest.broker.admin.secrets import SecretStatus
-from attest.broker.vault import VaultSource
+from attest.broker.secrets.vault import VaultSource
 from attest.errors import BadInput
-from attest.secret_text import MAX_SAVED_BYTES
 from enclave.cli.broker.common import (
     Arguments,
     Commands,

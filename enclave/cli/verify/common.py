@@ -8,9 +8,9 @@ from pathlib import Path
 
 from cryptography import x509
 
+from attest.base.files import read_limited
+from attest.base.inputs import decode_binary, decode_certificates
 from attest.errors import BadInput, Refused
-from attest.files import read_limited
-from attest.inputs import decode_binary, decode_certificates
 from attest.sgx import (
     INTEL_ROOT,
     TcbRefused,

@@ -4,8 +4,8 @@ import argparse
 import hashlib
 from pathlib import Path
 
-from attest.files import read_limited
-from attest.inputs import decode_binary, decode_certificates, decode_text
+from attest.base.files import read_limited
+from attest.base.inputs import decode_binary, decode_certificates, decode_text
 from attest.tpm import TpmPublic, VerifiedEk, verify_ek_certificate
 from attest.tpm.certificate import without_nv_header
 from enclave.cli.output import show, show_json

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from attest.base.files import read_limited
+from attest.base.inputs import decode_binary
 from attest.collateral import MAX_ARCHIVE_BYTES, read_archive
 from attest.errors import BadInput, Problem, Refused
-from attest.files import read_limited
-from attest.inputs import decode_binary
 from attest.sgx import (
     INTEL_ROOT,
     MAX_QUOTE_BYTES,

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import msgspec
 
+from attest.base.files import read_limited, sha256_of, write_whole
 from attest.errors import BadInput, Refused
-from attest.files import read_limited, sha256_of, write_whole
 from attest.identity import BrokerIdentity
 from attest.receipts import MAX_RECEIPT_BYTES, Expected, HeldFile, VerifiedReceipt, verify_receipt
 from attest.sgx import INTEL_ROOT, TcbRefused
 from attest.tpm import load_attestation_key
 from attest.tpm.pcr_files import pcrs_to_json
 from attest.tpm.public import spki_of
-from enclave.auditing import account
 from enclave.cli.main import REFUSED
 from enclave.cli.output import RUN_FAILED, say, show, show_json
 from enclave.cli.verify.common import (
@@ -26,6 +25,7 @@ from enclave.cli.verify.common import (
     tcb_remedy,
     unreadable_is_bad_input,
 )
+from enclave.owner import receipt_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -95,9 +95,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _trusted(arguments: argparse.Namespace) -> tuple[BrokerIdentity, bytes]:
     if not arguments.dev:
         return BrokerIdentity.load(arguments.broker), read_root(arguments.root)
+    from enclave.base.home import state_folder
     from enclave.dev.home import DevelopmentHome
-    from enclave.home import state_folder
-    from enclave.simulation import load_vendor
+    from enclave.host.simulation import load_vendor
 
     folder = DevelopmentHome(state_folder()).broker
     if not folder.is_dir():
@@ -133,7 +133,7 @@ def _expected(arguments: argparse.Namespace) -> Expected:
 
 def _measure(path: Path) -> tuple[str, str]:
     from enclave.bundle.read import read_bundle
-    from enclave.guest.layout import CONFIG
+    from enclave.contract.layout import CONFIG
 
     bundle = read_bundle(path)
     return bundle.measurement, next(each.sha256 for each in bundle.entries if each.path == CONFIG)
@@ -163,7 +163,7 @@ def _require_replaceable(page: Path | None) -> None:
 def _write_page(
     path: Path, outcome: VerifiedReceipt | Refused, receipt: bytes, simulated: bool
 ) -> None:
-    from enclave.auditing.page import receipt_page, refusal_page
+    from enclave.owner.receipt_page import receipt_page, refusal_page
 
     sha256 = hashlib.sha256(receipt).hexdigest()
     if isinstance(outcome, Refused):  # or an earlier page would go on saying "Verified"
@@ -185,9 +185,9 @@ def _as_json(outcome: VerifiedReceipt | Refused) -> dict[str, object]:
     return {
         "ok": True,
         "run_failed": outcome.receipt.asserted.failed,
-        "reason": account.verdict(outcome),
-        "checks": [check._asdict() for check in account.checks(outcome)],
-        "concerns": list(account.concerns(outcome)),
+        "reason": receipt_text.verdict(outcome),
+        "checks": [check._asdict() for check in receipt_text.checks(outcome)],
+        "concerns": list(receipt_text.concerns(outcome)),
         "quote": msgspec.structs.asdict(outcome.quote)
         | {"report_data": outcome.quote.report_data.hex()},
         "tpm": tpm,
@@ -197,15 +197,17 @@ def _as_json(outcome: VerifiedReceipt | Refused) -> dict[str, object]:
 
 def _describe(outcome: VerifiedReceipt | Refused, simulated: bool) -> None:
     if simulated:
-        show(f"SIMULATED: {account.SIMULATED}")
+        show(f"SIMULATED: {receipt_text.SIMULATED}")
     if isinstance(outcome, Refused):
         say(f"enclave: refused: {outcome}")
         return
-    lines = [f"{'FAILED' if outcome.receipt.asserted.failed else 'OK'}. {account.verdict(outcome)}"]
-    lines += [f"Attention: {concern}" for concern in account.concerns(outcome)]
-    for check in account.checks(outcome):
+    lines = [
+        f"{'FAILED' if outcome.receipt.asserted.failed else 'OK'}. {receipt_text.verdict(outcome)}"
+    ]
+    lines += [f"Attention: {concern}" for concern in receipt_text.concerns(outcome)]
+    for check in receipt_text.checks(outcome):
         lines.append(f"  {'ok' if check.passed else '--'} {check.subject:<14} {check.detail}")
-    for source in account.sources(outcome):
+    for source in receipt_text.sources(outcome):
         lines.append(source.title)
         for name, values in source.facts.items():
             for number, value in enumerate(values or ["none"]):

@@ -5,8 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from attest.base.files import read_limited
 from attest.errors import BadInput, Refused
-from attest.files import read_limited
 from attest.tpm import Pcrs, load_attestation_key, replay_event_log, verify_tpm_quote
 from attest.tpm.pcr_files import MAX_PCR_FILE_BYTES, read_pcrs
 from attest.tpm.quote import framed_signature, parse_tpm_quote

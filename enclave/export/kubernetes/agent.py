@@ -8,15 +8,15 @@ import math
 import os
 
 from attest.errors import BadInput
+from enclave.backends.gramine.checks import AESM_SOCKET
 from enclave.bundle.archive import Bundle
 from enclave.config import BundleConfig, Folder
+from enclave.contract import layout
 from enclave.export import places
 from enclave.export.kubernetes import common
 from enclave.export.kubernetes.common import Cluster, Object, literal, mount, object_name
 from enclave.export.kubernetes.network import egress_rules
 from enclave.export.kubernetes.resources import agent_resources
-from enclave.gramine.checks import AESM_SOCKET
-from enclave.guest import layout
 
 __all__ = ["TOKEN_KEY", "TOKEN_SECRET", "agent_objects", "claims", "enrols"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from attest.net.proxy import EXCEPTIONS_VARIABLE, URL_VARIABLE, Proxy
+from attest.base.net.proxy import EXCEPTIONS_VARIABLE, URL_VARIABLE, Proxy
 from enclave.export import places
 
 Object = dict[str, Any]

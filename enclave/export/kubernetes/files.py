@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from attest.base.files import write_whole
 from attest.errors import BadInput
-from attest.files import write_whole
 from enclave.bundle.archive import Bundle
 from enclave.config import BundleConfig
 from enclave.export.kubernetes import agent, yaml

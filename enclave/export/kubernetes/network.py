@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from attest.net.hosts import as_address
-from attest.net.proxy import Proxy
-from attest.net.public import GLOBAL_IPV6, SPECIAL_IPV4, SPECIAL_IPV6
+from attest.base.net.hosts import as_address
+from attest.base.net.proxy import Proxy
+from attest.base.net.public import GLOBAL_IPV6, SPECIAL_IPV4, SPECIAL_IPV6
 from enclave.config import BundleConfig, NetworkRule
 from enclave.export import places
 from enclave.export.kubernetes.common import BROKER_LABELS, Cluster, Object

@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Callable, Iterable
 
-from attest.documents import shown
+from attest.base.documents import shown
+from attest.base.net.hosts import authority
+from attest.base.net.proxy import Proxy
 from attest.errors import BadInput
-from attest.net.hosts import authority
-from attest.net.proxy import Proxy
 from enclave.bundle.archive import Bundle
 from enclave.export.kubernetes.common import Cluster, object_name, service_host
 from enclave.run.addresses import parse_broker_url

@@ -2,10 +2,10 @@
 
 import math
 
+from enclave.backends.gramine.sizing import DEFAULT_SIZE, RESTING_ENCLAVES, size_enclaves
+from enclave.bundle.room_view import room_config
 from enclave.config import BundleConfig
 from enclave.export.kubernetes.common import MIB, Object, mebibytes
-from enclave.gramine.sizing import DEFAULT_SIZE, RESTING_ENCLAVES, size_enclaves
-from enclave.room.view import room_config
 
 __all__ = ["RUNNER_MEMORY", "agent_resources"]
 

@@ -7,10 +7,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.wire import kbs, rooms, statements
 from attest.wire.keys import CURVE, from_jwk, to_jwk
+from enclave.contract import rooms as terms
 from enclave.guest.delivery import delivered
 from enclave.guest.failures import Failure, Outage, Refusal
 from enclave.guest.handshake import Attester
-from enclave.guest.room import terms
 from enclave.guest.room.line import Ended, Line
 from enclave.guest.room.result import CodeResult
 from enclave.guest.room.screen import find_secret, plain_text

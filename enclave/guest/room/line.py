@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from enclave.contract.rooms import MAX_LINE_BYTES
 from enclave.guest.link import RunnerLink, connect
-from enclave.guest.room.terms import MAX_LINE_BYTES
 
 _CONNECT_TIMEOUT = 60.0
 

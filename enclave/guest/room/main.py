@@ -4,9 +4,9 @@ import os
 import sys
 from typing import Any, NoReturn
 
+from enclave.contract.rooms import SNIPPET_NAME, WORK_FOLDER
 from enclave.guest.agent import run_agent
 from enclave.guest.child import UNDER_GRAMINE, Child, replace
-from enclave.guest.room.terms import SNIPPET_NAME, WORK_FOLDER
 
 
 def main() -> NoReturn:
@@ -14,7 +14,7 @@ def main() -> NoReturn:
     # First, so that the process which runs the snippet never holds the room's key or its line.
     child = Child(_become_snippet, captures=True)
 
-    from enclave.guest.room.keeper import keep
+    from enclave.guest.room.server import keep
 
     keep(child)
     os._exit(0)

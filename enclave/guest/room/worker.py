@@ -6,9 +6,9 @@ Being a process apart, it can crash or spin in native code and still have its ou
 import os
 import signal
 
+from enclave.contract.rooms import WORK_FOLDER
 from enclave.guest.child import Child
 from enclave.guest.failures import Failure
-from enclave.guest.room.terms import WORK_FOLDER
 from enclave.guest.serving import ChildServer
 
 

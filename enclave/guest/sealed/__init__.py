@@ -1,3 +1,1 @@
-"""Sealed folders: their format, which the owner's side shares, and the guest's use of it."""
-
-AGE = b"age-encryption.org/v1\n"  # how every sealed file begins
+"""The guest's work on sealed folders: opening the inputs, and sealing the outputs."""

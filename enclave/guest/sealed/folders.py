@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
+from enclave.contract.sealed import archive, envelope
+from enclave.contract.sealed.archive import Malformed, NewerFormat
+from enclave.contract.sealed.unpacking import Unpacker
 from enclave.guest.console import Kept
 from enclave.guest.failures import Failure, Refusal
-from enclave.guest.sealed import archive, carriage, envelope
-from enclave.guest.sealed.archive import Malformed, NewerFormat
-from enclave.guest.sealed.unpacking import Unpacker
+from enclave.guest.sealed import transfer
 
 _MAX_OMISSIONS = 64  # listed; the rest are counted
 
@@ -52,7 +53,7 @@ class SealedFolders:
     def _seal(self, path: str, console: Mapping[str, Kept]) -> str:
         label = {"key": envelope.new_key(), "job": self._job["id"], "path": path}
         digest = sha256()
-        with carriage.storing(path) as send:
+        with transfer.storing(path) as send:
 
             def write(data: bytes) -> None:
                 digest.update(data)
@@ -81,7 +82,7 @@ def _matching(job: dict[str, Any] | None, modes: dict[str, str]) -> dict[str, An
 
 def _open(path: str, wanted: str, key: str) -> None:
     """The bytes that are hashed are the bytes that are unpacked: the host sends them only once."""
-    pieces, trouble = envelope.Hashed(carriage.fetch(path, wanted)), None
+    pieces, trouble = envelope.Hashed(transfer.fetch(path, wanted)), None
     try:
         envelope.unseal(pieces, [key], Unpacker(os.fsencode(path), skip=archive.CONSOLE))
     except Malformed as error:

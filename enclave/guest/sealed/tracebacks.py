@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from types import TracebackType
 
-from enclave.guest import layout
+from enclave.contract import layout
 
 _WITHHELD = '[withheld from the host; console = "sealed" keeps it]'
 _OF_THE_BUNDLE = (f"{layout.AGENT_FOLDER}/", f"{layout.GUEST_FOLDER}/", "/usr/", "<frozen ")

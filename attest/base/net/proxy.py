@@ -1,0 +1,175 @@
+"""`--proxy`: an HTTP proxy that connections leave by, and the hosts that go round it."""
+
+import base64
+import ipaddress
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import msgspec
+
+from attest.base.net.hosts import as_address, authority, canonical_host
+from attest.base.net.public import is_public
+from attest.errors import BadInput
+
+URL_VARIABLE = "ENCLAVE_PROXY"
+EXCEPTIONS_VARIABLE = "ENCLAVE_NO_PROXY"
+PROXY_REMEDY = f"Check --proxy or ${URL_VARIABLE}, or list the host in --no-proxy."
+MAX_URL = 2048
+MAX_EXCEPTIONS = 1024
+LOOK_UP_SECONDS = 2.0  # behind a proxy, this machine often cannot look up outside names at all
+
+_Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+class Proxy(msgspec.Struct, frozen=True):
+    host: str
+    port: int
+    userinfo: str = ""  # as in the URL: USER:PASSWORD, percent-encoded
+    exceptions: tuple[str | _Network, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Proxy({self.host!r}, {self.port})"
+
+    @classmethod
+    def choose(cls, url: str | None = None, exceptions: Sequence[str] = ()) -> "Proxy | None":
+        """What is given, else what the environment says. An empty `url` means no proxy."""
+        url = (os.environ.get(URL_VARIABLE, "") if url is None else url).strip()
+        if not url:
+            return None
+        lists = [exceptions] if isinstance(exceptions, str) else exceptions
+        listed = ",".join(lists) if lists else os.environ.get(EXCEPTIONS_VARIABLE, "")
+        return cls(*_read_url(url), _read_exceptions(listed))
+
+    def as_typed(self) -> tuple[str, str]:
+        """The URL and the exceptions, for `choose` in another process."""
+        return self.url, ",".join(map(str, self.exceptions))
+
+    def carries(self, host: str) -> bool:
+        """Loopback never goes by the proxy, where it would mean another machine."""
+        if address := as_address(host):
+            networks = (each for each in self.exceptions if not isinstance(each, str))
+            local = address.is_loopback or address.is_unspecified
+            return not (local or "*" in self.exceptions or any(address in net for net in networks))
+        names = ("localhost", *(each for each in self.exceptions if isinstance(each, str)))
+        dotted = "." + host.lower().removesuffix(".")
+        return not any(name == "*" or dotted.endswith(f".{name}") for name in names)
+
+    def connect_request(self, host: str, port: int) -> bytes:
+        target = authority(host, port)
+        lines = [f"{name}: {value}" for name, value in {"Host": target, **self.headers}.items()]
+        return "\r\n".join([f"CONNECT {target} HTTP/1.1", *lines, "", ""]).encode()
+
+    def refusal(self, status: int) -> str:
+        """In our own words: the proxy's could quote the request, with its credentials."""
+        reason = {403: "does not allow that host or port", 407: "wants a user and password"}
+        if self.userinfo:
+            reason[401] = reason[407] = "does not accept the user and password"
+        why = reason.get(status, "did not make the connection")
+        return f"{self.name} {why} (status {status})"
+
+    @property
+    def name(self) -> str:
+        return f"the proxy at {authority(self.host, self.port)}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        credentials = base64.b64encode(unquote_to_bytes(self.userinfo)).decode()
+        return {"Proxy-Authorization": f"Basic {credentials}"} if credentials else {}
+
+    @property
+    def url(self) -> str:
+        """With the password, so never for a message."""
+        userinfo = f"{self.userinfo}@" if self.userinfo else ""
+        return f"http://{userinfo}{authority(self.host, self.port)}"
+
+
+def client_options(proxy: Proxy | None, url: str) -> dict[str, Any]:
+    """What an aiohttp request for `url` needs in order to go the right way.
+
+    The password is never in the URL, which aiohttp would decode its own way, and quote in errors.
+    """
+    if proxy is None or not proxy.carries(urlsplit(url).hostname or ""):
+        return {}
+    # With no tunnel, the request itself is for the proxy, and aiohttp would drop `proxy_headers`.
+    where = "headers" if url.startswith("http://") else "proxy_headers"
+    return {"proxy": f"http://{authority(proxy.host, proxy.port)}", where: proxy.headers}
+
+
+def client_trouble(proxy: Proxy | None, error: Exception) -> str | None:
+    """What the proxy did, if this error of aiohttp's is the proxy's doing."""
+    import aiohttp
+
+    if proxy and isinstance(error, aiohttp.ClientHttpProxyError):
+        return proxy.refusal(error.status)
+    if proxy and isinstance(error, aiohttp.ClientConnectorError):
+        reached_for = error.host, error.port
+        if reached_for == (proxy.host, proxy.port):
+            return f"{proxy.name} cannot be reached"
+    return None
+
+
+def client_failure(error: Exception) -> str:
+    """Never an HTTP error's own text, which can quote credentials from the request or its echo."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    reason = getattr(error, "certificate_error", None) or getattr(error, "os_error", None)
+    return str(reason or "") or type(reason or error).__name__
+
+
+def first_not_public(found: Sequence[str]) -> str | None:
+    """A proxy that is given a name may pick any of its addresses, so one is enough to refuse."""
+    return next((address for address in found if not is_public(address)), None)
+
+
+def _read_url(url: str) -> tuple[str, int, str]:
+    """No error quotes the URL, which may hold a password."""
+    remedy = (
+        "Write it as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT. "
+        "Percent-encode any / ? # or space in the password."
+    )
+    if len(url) > MAX_URL:
+        raise BadInput(f"The proxy's URL is longer than {MAX_URL:,} characters.", remedy)
+    if not url.isprintable():
+        raise BadInput("The proxy's URL holds a control character, or is not UTF-8.", remedy)
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        host, port = canonical_host(parts.hostname or ""), parts.port
+    except (ValueError, BadInput):
+        raise BadInput("The proxy's URL has no usable host and port.", remedy) from None
+    if parts.scheme != "http":
+        raise BadInput(
+            "Only a proxy that is spoken to in plain HTTP will do: not https:// or SOCKS.",
+            "Give its http:// address. What passes through it keeps its own TLS.",
+        )
+    if parts.path.strip("/") or parts.query or parts.fragment or port == 0:
+        raise BadInput("The proxy's URL has more than a host and a port.", remedy)
+    userinfo = parts.netloc.rpartition("@")[0]
+    if userinfo and ":" not in userinfo:
+        raise BadInput("The proxy's URL has a user and no password.", remedy)
+    return host, port or 80, userinfo
+
+
+def _read_exceptions(listed: str) -> tuple[str | _Network, ...]:
+    words = re.findall(r"[^\s,;]+", listed)
+    if len(words) > MAX_EXCEPTIONS:
+        raise BadInput(
+            f"There are more than {MAX_EXCEPTIONS:,} exceptions to the proxy.",
+            "A name covers those below it, and a range such as 10.0.0.0/8 many addresses.",
+        )
+    return tuple(map(_read_exception, words))
+
+
+def _read_exception(word: str) -> str | _Network:
+    try:
+        if "/" in word:
+            return ipaddress.ip_network(word, strict=False)
+        host = word if word == "*" else canonical_host(word.removeprefix("*").removeprefix("."))
+    except (ValueError, BadInput):
+        raise BadInput(
+            f"The proxy exception {word[:260]!r} is not a name, an address or a range.",
+            "Write it like corp.example, 192.0.2.7 or 10.0.0.0/8, with no port.",
+        ) from None
+    return ipaddress.ip_network(host) if as_address(host) else host

@@ -1,0 +1,71 @@
+"""Runs that never closed. They are found in the audit log, from which none can be quietly cut."""
+
+from typing import Any
+
+import msgspec
+
+from attest.broker.admin import Admin
+from attest.broker.admin.leases import MAX_ASKED
+from attest.broker.audit.log import Entry
+
+__all__ = ["OpenRuns", "UnclosedRun"]
+
+
+class UnclosedRun(msgspec.Struct, kw_only=True):
+    lease: str
+    job: str | None
+    agent: str
+    measurement: str
+    host: str | None
+    started: float
+    why: str = ""  # the code with which its lease ended
+
+
+class OpenRuns:
+    """Show it every record, in order."""
+
+    def __init__(self) -> None:
+        self._runs: dict[str, UnclosedRun] = {}
+
+    def see(self, entry: Entry) -> None:
+        fields = entry.fields
+        action, details, refusal = fields["action"], fields["details"], fields.get("refusal")
+        if action == "attest" and not refusal:
+            self._runs[details["lease"]] = _begun(fields)
+        elif action == "close" and not refusal:
+            self._runs.pop(details["lease"], None)
+        elif action == "revoke" and details["kind"] == "lease":
+            self._blame(details["subject"], "lease-revoked")
+        elif action == "finish" and not refusal:
+            self._blame(details["lease"], "given-back")
+        elif action in ("renew", "close") and refusal:
+            self._blame(details.get("lease"), refusal["code"])
+
+    async def never_closed(self, admin: Admin) -> list[UnclosedRun]:
+        """Those that are neither running, nor have closed since the last record."""
+        runs = list(self._runs.values())
+        states: dict[str, str] = {}
+        for start in range(0, len(runs), MAX_ASKED):
+            states |= await admin.lease_states(
+                [run.lease for run in runs[start : start + MAX_ASKED]]
+            )
+        found = []
+        for run in runs:
+            if (state := states[run.lease]) not in ("live", "closed"):
+                forgotten = state in ("unknown-lease", "lease-finished")
+                run.why = (run.why or "lease-ended") if forgotten else state
+                found.append(run)
+        return found
+
+    def _blame(self, lease: str | None, why: str) -> None:
+        if (run := self._runs.get(lease or "")) and not run.why:
+            run.why = why
+
+
+def _begun(fields: dict[str, Any]) -> UnclosedRun:
+    details = fields["details"]
+    return UnclosedRun(
+        **{name: details[name] for name in ("lease", "job", "measurement", "host")},
+        agent=fields["actor"].removeprefix("agent:"),
+        started=fields["time"],
+    )

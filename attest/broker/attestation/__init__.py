@@ -1,0 +1,1 @@
+"""Enrolling hosts, and attesting enclaves."""

@@ -1,0 +1,140 @@
+"""Admitting a host: a join token, a trusted endorsement key, and proof that one TPM holds it.
+
+The broker keeps nothing between the two steps. The secret that it wraps for the TPM is a MAC of
+the whole application, so the keys that were checked are the keys that get enrolled.
+"""
+
+import hmac
+
+import msgspec
+
+from attest.broker.attestation.challenges import Challenge
+from attest.broker.core import Core, digest
+from attest.broker.store.hosts import find_hosts, require_unrevoked
+from attest.broker.store.schema import Queries
+from attest.errors import BadInput, Refused
+from attest.evidence.messages import Activation, Application, CredentialChallenge, Enrolled, decode
+from attest.tpm import TpmPublic, make_credential, verify_ek_certificate
+
+
+class Registrar:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    async def begin(self, body: bytes) -> CredentialChallenge:
+        application = decode(body, Application)
+
+        def work(db: Queries) -> CredentialChallenge:
+            ek, ak = self._vet(db, application)
+            key = self._core.settings(db).challenge_key
+            challenge = Challenge.issue(key, self._core.lease_time(db))
+            secret = _secret(key, challenge, application)
+            return CredentialChallenge(challenge.session, *make_credential(ek, ak.name, secret))
+
+        return await self._core.store.read(work)
+
+    async def finish(self, body: bytes, peer: str) -> Enrolled:
+        core, activation = self._core, decode(body, Activation)
+        application = activation.application
+
+        def burn(db: Queries) -> bytes:
+            key = core.settings(db).challenge_key
+            challenge = Challenge.resume(key, activation.session)
+            challenge.burn(db, core.lease_time(db))
+            return _secret(key, challenge, application)
+
+        await core.store.read(lambda db: self._require_token(db, application))
+        if not hmac.compare_digest(await core.store.write(burn), activation.secret):
+            raise Refused(
+                "activation-failed",
+                "The TPM did not prove that it holds both the endorsement and attestation keys.",
+            )
+        return await core.store.write(lambda db: self._admit(db, application, peer))
+
+    def _admit(self, db: Queries, application: Application, peer: str) -> Enrolled:
+        ek_public, ak_public = self._vet(db, application)
+        ek, ak, name = digest(ek_public.spki), digest(ak_public.spki), application.name
+        known = find_hosts(db, name=name)
+        was_approved = any(host.approved and host.ppid == application.ppid for host in known)
+        is_certified = application.ek_certificate is not None
+        approved = was_approved or (is_certified and not self._claims_a_grant(db, application))
+        token = digest(application.token)
+        db.run("UPDATE join_tokens SET uses = uses - 1 WHERE digest = ?", token)
+        db.run("DELETE FROM hosts WHERE name = ?", name)
+        row = (name, ek, ak, application.ppid, int(approved), self._core.clock())
+        db.run("INSERT INTO hosts VALUES (?, ?, ?, ?, ?, ?)", *row)
+        details = {"peer": peer, "ek": ek, "ak": ak, "ppid": application.ppid}
+        self._core.record(
+            db, f"host:{name}", "enrol", details | {"approved": approved, "token": token[:16]}
+        )
+        return Enrolled(name, pending=not approved)
+
+    def _claims_a_grant(self, db: Queries, application: Application) -> bool:
+        """Whether the host has itself chosen a name to which the policy gives something."""
+        if self._core.identity.simulated:
+            return False
+        grants = self._core.settings(db).policy.grants
+        return any(application.name in (grant.hosts or ()) for grant in grants) and not db.one(
+            "SELECT 1 FROM join_tokens WHERE digest = ? AND host = ?",
+            digest(application.token),
+            application.name,
+        )
+
+    def _vet(self, db: Queries, application: Application) -> tuple[TpmPublic, TpmPublic]:
+        self._require_token(db, application)
+        try:
+            ek, ak = TpmPublic.parse(application.ek_public), TpmPublic.parse(application.ak_public)
+            ek.require_endorsement_key()
+            ak.require_attestation_key()
+            if application.ek_certificate is not None:
+                verify_ek_certificate(
+                    application.ek_certificate,
+                    roots=[bytes(der) for (der,) in db.all("SELECT certificate FROM tpm_roots")],
+                    intermediates=application.ek_chain,
+                    ek=ek,
+                    at=self._core.now(),
+                )
+        except BadInput as problem:
+            raise Refused("malformed-tpm-evidence", problem.cause, problem.remedy) from None
+        _require_own_name(db, application, digest(ek.spki), digest(ak.spki))
+        require_unrevoked(db, "platform", application.ppid)
+        return ek, ak
+
+    def _require_token(self, db: Queries, application: Application) -> None:
+        row = db.one(
+            "SELECT host FROM join_tokens WHERE digest = ? AND uses > 0 AND expires > ?",
+            digest(application.token),
+            self._core.clock(),
+        )
+        if row is None:
+            raise Refused(
+                "bad-join-token",
+                "The join token is unknown, used up or expired.",
+                "Make another with `enclave broker join-token`.",
+            )
+        if row[0] not in (None, application.name):
+            raise Refused(
+                "bad-join-token", f"The join token is for the host {row[0]}.", "Enrol by that name."
+            )
+
+
+def _require_own_name(db: Queries, application: Application, ek: str, ak: str) -> None:
+    """One TPM has one name, so that neither a grant nor a revocation can be slipped by renaming."""
+    name = application.name
+    require_unrevoked(db, "host", name)
+    for host in [*find_hosts(db, ek=ek), *find_hosts(db, ak=ak), *find_hosts(db, name=name)]:
+        require_unrevoked(db, "host", host.name)
+        # A TPM may come back with another of its EKs. Only a genuine one proves that it has the AK.
+        is_same = host.ek == ek or (host.ak == ak and application.ek_certificate is not None)
+        if host.name != name or not is_same:
+            clash = "Another TPM" if host.name == name else "This TPM"
+            raise Refused(
+                "host-name-taken",
+                f"{clash} is already enrolled as {host.name}.",
+                f"Change the name, or the owner runs `enclave broker hosts remove {host.name}`.",
+            )
+
+
+def _secret(key: bytes, challenge: Challenge, application: Application) -> bytes:
+    bound = msgspec.json.encode([challenge.session, application])
+    return hmac.digest(key, b"enrolment\0" + bound, "sha256")

@@ -1,0 +1,89 @@
+"""Vouching for a clean room to the lease holder that called it. The room itself gets nothing."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from attest.broker.attestation.platforms import RatedQuote
+from attest.broker.core import digest
+from attest.broker.leases import records
+from attest.broker.leases.holders import Caller, Holders, record
+from attest.broker.leases.records import Lease
+from attest.broker.store.hosts import require_unrevoked
+from attest.broker.store.schema import Queries
+from attest.errors import Refused
+from attest.evidence.messages import Word, decode
+from attest.sgx import VerifiedQuote
+from attest.wire import rooms, statements
+from attest.wire.encoding import canonical_json
+
+__all__ = ["Vouching"]
+
+_Key = Annotated[dict[Word, Word], Meta(max_length=4)]
+_HOST_LIED = "The host passed on something other than this call's own room."
+
+
+class _Evidence(msgspec.Struct):
+    """The host's word, until the quote is found to cover it."""
+
+    lease: Word
+    caller: _Key
+    room: _Key
+    quote: bytes
+
+
+class _Request(msgspec.Struct):
+    caller: _Key  # the holder's own word, over its pinned TLS
+    evidence: _Evidence
+
+
+class Vouching(Holders):
+    async def vouch(self, caller: Caller, body: bytes) -> str:
+        core = self._core
+
+        def issue(db: Queries) -> str:
+            lease = records.reload(db, seen)
+            self._require_granted(db, lease, quote)
+            keys = {"caller": request.caller, "room": request.evidence.room}
+            noted = {"room": quote.mrenclave, "keys": digest(canonical_json(keys))}
+            record(core, db, caller, lease, "room", noted)
+            claims = {"lease": lease.id, "measurement": quote.mrenclave, **keys}
+            return statements.sign(rooms.VOUCHER, claims, core.statement_key)
+
+        # 1. The caller holds a live lease.
+        async with self._holding(caller, "room") as seen:
+            await records.rate_again(core, seen)
+            request = decode(body, _Request)
+            # 2. The quote comes from an unrevoked platform under our root, and no debug enclave.
+            quote, _ = await core.platforms.verify(request.evidence.quote, core.now())
+            _require_bound(request, quote, seen)
+            return await core.store.write(issue)
+
+    def _require_granted(self, db: Queries, lease: Lease, quote: RatedQuote) -> None:
+        # 6. The lease stands, and would stand on the room's TCB too.
+        records.require_standing(self._core, db, lease)
+        grants = records.grants_for(self._core, db, quote.rate(lease.facts))
+        # 7. A grant that holds names this code as its room.
+        require_unrevoked(db, "measurement", quote.mrenclave)
+        if not any(quote.mrenclave in grant.rooms for grant in grants):
+            raise Refused(
+                "room-not-granted",
+                f"The room's measurement is {quote.mrenclave}, which no grant of this agent names.",
+                "If this is the bundle that you built, run `enclave broker allow BUNDLE`.",
+            )
+
+
+def _require_bound(request: _Request, quote: VerifiedQuote, lease: Lease) -> None:
+    evidence = request.evidence
+    # 3. It covers the room's key, so the host has not put its own there.
+    if quote.report_data != rooms.report_data(evidence.lease, evidence.caller, evidence.room):
+        raise Refused("binding-mismatch", "The room's quote does not cover these keys.", _HOST_LIED)
+    # 4. It was made for this lease and this call, so no earlier snippet has had the room's key.
+    if evidence.lease != lease.id:
+        raise Refused("room-of-another-lease", "The room attested for another lease.", _HOST_LIED)
+    if evidence.caller != request.caller:
+        raise Refused("room-of-another-call", "The room attested for another call.", _HOST_LIED)
+    # 5. It shares the caller's platform, and so whatever the grant asks of that and of its host.
+    if quote.ppid != lease.facts.ppid:
+        raise Refused("room-elsewhere", "The room is not on the caller's platform.", _HOST_LIED)

@@ -1,0 +1,1 @@
+"""The broker's listeners and routes. Handlers only translate between HTTP and calls."""

@@ -1,0 +1,1 @@
+"""Leases, and what they entitle their holders to."""

@@ -1,0 +1,105 @@
+"""What the owner should hear of before it stops a run, or costs money."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+import msgspec
+
+from attest.broker.core import Core
+from attest.broker.leases import records
+from attest.broker.leases.records import Lease
+from attest.broker.store.schema import Queries
+from attest.errors import Problem
+from attest.policy import Facts
+from attest.policy.relaying import unbudgeted
+
+EXPIRY_NOTICE = timedelta(days=7)
+
+
+class Notice(msgspec.Struct, frozen=True):
+    """One warning. `code` is stable, for programs."""
+
+    code: Literal["tcb-grace", "collateral-expiring", "unconfirmed-platform", "no-budget"]
+    text: str
+    deadline: datetime | None = None
+
+
+def note_rating(db: Queries, facts: Facts) -> None:
+    """As a run begins. It may be over before the owner looks, and the next one be refused."""
+    if facts.former_ratings:
+        db.run(
+            "INSERT INTO lowered_ratings VALUES (?, ?, ?) "
+            "ON CONFLICT (ppid, agent) DO UPDATE SET facts = excluded.facts",
+            *(facts.ppid, facts.agent, msgspec.json.encode(facts).decode()),
+        )
+    else:
+        db.run("DELETE FROM lowered_ratings WHERE ppid = ? AND agent = ?", facts.ppid, facts.agent)
+
+
+async def current_notices(core: Core) -> list[Notice]:
+    """Under the policy and the collateral that are in force now."""
+    settings, now = await core.store.read(core.settings), core.now()
+    notices = []
+    for facts in await _latest_facts(core):
+        if ends := settings.decider.grace_deadline(facts, now):
+            notices.append(_grace(facts, ends))
+        refusal = settings.decider.decide(facts, now).refusal
+        if refusal and refusal.code == "unconfirmed-platform":
+            notices.append(Notice("unconfirmed-platform", f"{refusal.detail} {refusal.remedy}"))
+    for held in await (await core.store.read(core.collateral)).held():
+        if held.expires - now < EXPIRY_NOTICE:
+            text = (
+                f"The collateral for {held.family} lasts until {_utc(held.expires)}, and no run "
+                "on those platforms outlasts it. Fetch or import a later edition."
+            )
+            notices.append(Notice("collateral-expiring", text, held.expires))
+    if not core.identity.simulated:
+        notices += [
+            Notice(
+                "no-budget",
+                f"A grant relays {grant.agent}/{name} with no budget and no waiver. "
+                "Allow its bundle again with --max-requests or --max-bytes.",
+            )
+            for grant in settings.policy.grants
+            for name in unbudgeted(grant)
+        ]
+    return list(dict.fromkeys(notices))
+
+
+async def _latest_facts(core: Core) -> list[Facts]:
+    """Of the last run of each agent on a platform with a lowered rating, and of live leases."""
+    rows = await core.store.read(lambda db: db.all("SELECT facts FROM lowered_ratings"))
+    found = [msgspec.json.decode(text, type=Facts) for (text,) in rows]
+    live = await core.store.read(lambda db: records.leases_live_after(db, core.lease_time(db)))
+    for lease in _one_of_each(live):
+        with suppress(Problem):  # it is refused already, or its collateral has its own notice
+            await records.rate_again(core, lease)
+            found.append(lease.facts)
+    return found
+
+
+def _one_of_each(live: list[Lease]) -> Iterable[Lease]:
+    """Thousands of leases may differ only in their jobs, which no warning depends on."""
+
+    def likeness(lease: Lease) -> tuple[str, bytes]:
+        facts = msgspec.structs.replace(lease.facts, job=None, competing_leases=None)
+        return lease.platform, msgspec.json.encode(facts)
+
+    return {likeness(lease): lease for lease in live}.values()
+
+
+def _grace(facts: Facts, ends: datetime) -> Notice:
+    advisories = ", ".join(facts.advisories or ()) or "none"
+    text = (
+        f"Intel now rates the platform {facts.ppid}{f' of {facts.host}' if facts.host else ''} "
+        f"{facts.tcb_status} (advisories: {advisories}). Its grace for {facts.agent} ends at "
+        f"{_utc(ends)}, and so do its leases. "
+        "Update the platform, or extend the grace with tcb_grace_until."
+    )
+    return Notice("tcb-grace", text, ends)
+
+
+def _utc(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"

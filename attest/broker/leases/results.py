@@ -1,0 +1,133 @@
+"""Result tokens: EAT Attestation Results, as ES256 JWTs. attest.tokens reads them."""
+
+import hashlib
+import json
+import math
+import os
+from typing import Any
+
+import jwt
+import msgspec
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from attest.broker.core import Core, private_bytes
+from attest.broker.leases.records import Lease
+from attest.broker.store.encryption import MasterKeys
+from attest.broker.store.schema import Queries, mark_changed, put_setting
+from attest.errors import Refused
+from attest.policy import Facts
+from attest.policy.model import BROKER_AUDIENCE
+from attest.tokens import ALGORITHM, CLAIM, EAR_PROFILE, TokenVerifier
+from attest.wire.encoding import b64url, canonical_json
+from attest.wire.keys import CURVE, to_jwk
+
+TOKEN_LIFETIME = 300
+_CLOCK_SKEW = 60
+
+# Trustworthiness claims, from draft-ietf-rats-ar4si. 2 to 31 affirm, and 32 to 95 warn.
+_NO_CLAIM = 0
+_AFFIRMED = 2
+_KNOWN_VULNERABILITIES = 32
+
+
+def new_token_key(db: Queries, master: MasterKeys, now: float, *, overlap: bool = True) -> str:
+    """Sign with a new key. The old one is published until its last token has expired."""
+    key = ec.generate_private_key(CURVE)
+    jwk = to_jwk(key.public_key())
+    key_id = b64url(hashlib.sha256(canonical_json(jwk)).digest())  # RFC 7638
+    db.run("DELETE FROM token_keys WHERE published_until < ? OR ? = 0", now, int(overlap))
+    db.run(
+        "UPDATE token_keys SET published_until = ? WHERE published_until IS NULL",
+        now + TOKEN_LIFETIME + _CLOCK_SKEW,
+    )
+    published = {**jwk, "kid": key_id, "alg": ALGORITHM, "use": "sig"}
+    db.run("INSERT INTO token_keys VALUES (?, ?, NULL)", key_id, json.dumps(published))
+    master.put(db, "key/token", private_bytes(key))
+    put_setting(db, "token-key", key_id)
+    mark_changed(db)
+    return key_id
+
+
+def key_set(db: Queries, now: float) -> dict[str, Any]:
+    rows = db.all(
+        "SELECT jwk FROM token_keys WHERE published_until IS NULL OR published_until > ?", now
+    )
+    return {"keys": [json.loads(jwk) for (jwk,) in rows]}
+
+
+def lease_of_token(core: Core, db: Queries, token: str) -> str:
+    """Any issuer will do under our own key, for replicas may go by different addresses."""
+    now = core.clock()
+    try:
+        issuer = str(jwt.decode(token, options={"verify_signature": False}).get("iss"))
+    except (jwt.PyJWTError, ValueError, RecursionError):
+        issuer = ""  # and the verifier says what is wrong
+    verifier = TokenVerifier(
+        key_set(db, now),
+        issuer=issuer,
+        audience=BROKER_AUDIENCE,
+        simulated=core.identity.simulated,
+    )
+    result = verifier.verify(token, at=now)
+    if result.broker != core.fingerprint:
+        raise Refused("bad-token", "Another broker issued this token.")
+    return result.lease
+
+
+def mint(core: Core, db: Queries, lease: Lease, issuer: str, audience: str) -> tuple[str, str]:
+    """A token for a lease in good standing, and its `jti`."""
+    settings, facts, now = core.settings(db), lease.facts, core.clock()
+    simulated = core.identity.simulated
+    token_id = os.urandom(16).hex()
+    policy_id = f"policy:enclave-runner/{settings.policy_version}"
+    claims = {
+        "iss": issuer,
+        "aud": audience,
+        "sub": facts.agent,
+        "jti": token_id,
+        "iat": int(now),
+        "exp": min(int(now) + TOKEN_LIFETIME, math.ceil(core.date_of(db, lease.expires))),
+        "eat_profile": EAR_PROFILE,
+        "ear.verifier-id": {"developer": "enclave-runner", "build": "enclave-runner broker"},
+        "submods": {
+            name: appraisal | {"ear.appraisal-policy-id": policy_id}
+            for name, appraisal in _appraisals(facts, simulated=simulated).items()
+        },
+        CLAIM: {
+            "broker": core.fingerprint,
+            "simulated": simulated,
+            "agent": facts.agent,
+            "measurement": facts.measurement,
+            "mrsigner": facts.mrsigner,
+            "product": facts.product,
+            "svn": facts.svn,
+            "tcb_status": facts.tcb_status,
+            "advisories": facts.advisories,
+            "host": facts.host,
+            "lease": lease.id,
+            "attested": int(lease.renewed),
+        },
+    }
+    payload, headers = msgspec.json.encode(claims), {"kid": settings.token_key_id}
+    return jwt.api_jws.encode(payload, settings.token_key, ALGORITHM, headers), token_id
+
+
+def _appraisals(facts: Facts, *, simulated: bool) -> dict[str, dict[str, object]]:
+    """Named as Trustee names them: the enclave is cpu0, and the TPM cpu1."""
+    current = facts.tcb_status == "UpToDate" and not facts.advisories
+    vectors = {
+        "cpu0": {
+            "hardware": _AFFIRMED if current else _KNOWN_VULNERABILITIES,
+            "executables": _AFFIRMED,
+            "runtime-opaque": _AFFIRMED,
+        }
+    }
+    if facts.host:
+        vectors["cpu1"] = {"instance-identity": _AFFIRMED}
+    if simulated:  # a host can make a simulated platform say anything, so we vouch for nothing
+        vectors = {name: dict.fromkeys(vector, _NO_CLAIM) for name, vector in vectors.items()}
+    statuses = {_NO_CLAIM: "none", _AFFIRMED: "affirming", _KNOWN_VULNERABILITIES: "warning"}
+    return {
+        name: {"ear.status": statuses[max(vector.values())], "ear.trustworthiness-vector": vector}
+        for name, vector in vectors.items()
+    }

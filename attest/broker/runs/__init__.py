@@ -1,0 +1,1 @@
+"""Jobs, the record of each run, its closing and its receipt."""

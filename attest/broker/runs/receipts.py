@@ -1,0 +1,149 @@
+"""Makes a closed run's receipt. It is large, so it is made when someone asks, and not kept."""
+
+import asyncio
+from datetime import UTC, datetime
+
+import msgspec
+
+from attest import receipts
+from attest.broker.core import Core, digest
+from attest.broker.leases import records
+from attest.broker.runs import records as runs
+from attest.broker.store.schema import Queries
+from attest.errors import BadInput, Refused
+from attest.wire import statements
+
+# The relay, perhaps in another process, notes how a call ended a moment after it has.
+_SETTLING_SECONDS = 3.0
+_SETTLING_POLL = 0.02
+
+
+async def issue(core: Core, lease: str) -> bytes:
+    for _ in range(int(_SETTLING_SECONDS / _SETTLING_POLL)):
+        if not await core.store.read(lambda db: _is_settling(core, db, lease)):
+            break
+        await asyncio.sleep(_SETTLING_POLL)
+    receipt = await core.store.read(lambda db: _gather(core, db, lease))
+    return receipts.sign(receipt, core.statement_key)
+
+
+async def issue_to_bearer(core: Core, countersignature: str) -> bytes:
+    """For the run's host. A lease's id would not do: every service that saw a token knows it."""
+    try:
+        claims = _verified(core, countersignature)
+    except ValueError:
+        raise Refused("bad-countersignature", "This broker closed no such run.") from None
+    return await issue(core, str(claims["lease"]))
+
+
+def _verified(core: Core, countersignature: str) -> dict[str, object]:
+    return statements.verify(statements.CLOSED, countersignature, core.statement_key.public_key())
+
+
+def _is_settling(core: Core, db: Queries, lease: str) -> bool:
+    if not db.one("SELECT 1 FROM run_calls WHERE lease = ? AND done IS NULL LIMIT 1", lease):
+        return False
+    ending = runs.ending_of(db, lease)
+    return ending is not None and core.clock() < ending.closed + _SETTLING_SECONDS
+
+
+def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
+    opening, ending = _countersigned(core, db, lease)
+    proof = runs.proof_of(db, opening)
+    manifest = runs.shared_value(db, ending.claims["manifest_sha256"]).decode()
+    asserted = receipts.read_closing(
+        ending.statement,
+        manifest,
+        key=opening.key,
+        broker=core.fingerprint,
+        lease=lease,
+        job=opening.job,
+    )
+    calls = _calls(db, opening)
+    [(count,)] = db.all("SELECT COUNT(*) FROM run_calls WHERE lease = ?", lease)
+    observed = receipts.Observed(
+        broker=core.fingerprint,
+        simulated=core.identity.simulated,
+        lease=lease,
+        job=opening.job,
+        agent=opening.agent,
+        measurement=opening.measurement,
+        tcb_status=opening.tcb_status,
+        advisories=opening.advisories,
+        host=receipts.EnrolledHost(**opening.host) if opening.host else None,
+        policy_version=opening.policy_version,
+        released=ending.released,
+        calls=calls,
+        calls_unlisted=count - len(calls),
+        started=_moment(opening.started),
+        last_attested=_moment(ending.last_attested),
+        closed=_moment(ending.closed),
+        closed_late=ending.late,
+        evidence=receipts.Evidence(
+            nonce=opening.nonce,
+            key=opening.key,
+            additional_evidence=proof.additional_evidence,
+            sgx_quote=proof.quote,
+            collateral=proof.collateral,
+        ),
+    )
+    reported = msgspec.convert(ending.reported, receipts.Reported)
+    return receipts.Receipt(observed=observed, asserted=asserted, reported=reported)
+
+
+def _countersigned(core: Core, db: Queries, lease: str) -> tuple[runs.Opening, runs.Ending]:
+    """Checked, or our signature would bless a record that someone else rewrote."""
+    row = db.one("SELECT opening, ending, countersignature FROM runs WHERE lease = ?", lease)
+    if row is None:
+        raise BadInput("This broker knows no such run or job.", "See `enclave broker audit`.")
+    opening, ending, countersignature = row
+    if ending is None:
+        raise _not_closed(core, db, lease)
+    try:
+        claims = _verified(core, countersignature or "")
+    except ValueError:
+        raise runs.altered() from None
+    signed = claims["lease"], claims["opening"], claims["ending"]
+    if signed != (lease, digest(opening), digest(ending)):
+        raise runs.altered()
+    return (
+        msgspec.json.decode(opening, type=runs.Opening),
+        msgspec.json.decode(ending, type=runs.Ending),
+    )
+
+
+def _not_closed(core: Core, db: Queries, lease: str) -> Refused:
+    try:
+        records.lease_of_run(db, lease).require_live(core.lease_time(db))
+    except Refused as refusal:
+        why = "" if refusal.code == "unknown-lease" else f" {refusal.cause}"
+        cause = f"The run never closed, so it has no receipt.{why}"
+        late = "If its host kept a closing statement, give that to `enclave close`."
+        remedy = late if refusal.code == records.LAPSED else "Trust no output of it."
+        return Refused("never-closed", cause, remedy)
+    return Refused(
+        "not-closed",
+        "The run has not closed yet.",
+        "Ask again once it has ended. If it has, give its kept statement to `enclave close`.",
+    )
+
+
+def _calls(db: Queries, opening: runs.Opening) -> tuple[receipts.RelayedCall, ...]:
+    rows = db.all(
+        "SELECT began, asked, done FROM run_calls WHERE lease = ? ORDER BY began, id LIMIT ?",
+        opening.lease,
+        receipts.MAX_CALLS,
+    )
+    hidden = {"path": None} if opening.private else {}  # the host may carry the receipt
+    return tuple(
+        receipts.RelayedCall(
+            time=_moment(began),
+            **msgspec.json.decode(asked) | hidden,
+            **msgspec.json.decode(done or "{}"),
+        )
+        for began, asked, done in rows
+    )
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)

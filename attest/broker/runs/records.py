@@ -1,0 +1,156 @@
+"""What the broker keeps of every run, for good: all that its receipt is later made from.
+
+Large values that many runs share are kept once, by digest.
+"""
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from attest.broker.core import digest
+from attest.broker.store.schema import Queries
+from attest.errors import Refused, Unavailable
+from attest.sgx import Collateral
+from attest.wire.encoding import b64, unb64url
+
+# An SGX quote's header, report and signature. What follows is the same for all of a platform's.
+_OWN_QUOTE_BYTES = 500
+
+
+class Proof(msgspec.Struct, frozen=True):
+    """An attestation as it arrived, and what it was appraised with."""
+
+    additional_evidence: str
+    quote: bytes
+    collateral: Collateral
+
+
+class Opening(msgspec.Struct, frozen=True, kw_only=True):
+    """A run's first attestation."""
+
+    lease: str
+    job: str | None
+    private: bool  # see Job.is_private
+    agent: str
+    measurement: str
+    tcb_status: str
+    advisories: tuple[str, ...]
+    host: dict[str, str] | None  # its name, and its keys' digests
+    policy_version: int
+    started: float
+    nonce: str
+    key: dict[str, str]
+    around_event_log: tuple[str, str]  # the additional evidence, before and after
+    quote_start: bytes
+    shared: dict[str, str]  # digests of "collateral", "quote_end" and "event_log"
+
+
+class Ending(msgspec.Struct, frozen=True, kw_only=True):
+    """A run's close."""
+
+    statement: str  # the enclave's; it names its manifest by digest
+    reported: dict[str, Any]  # the host's word
+    released: tuple[str, ...]
+    last_attested: float
+    closed: float
+    late: bool = False  # the statement came from the host's keeping, and not from the enclave
+
+    @property
+    def claims(self) -> dict[str, Any]:
+        claims: dict[str, Any] = json.loads(unb64url(self.statement.split(".")[1]))
+        return claims
+
+
+def open_run(db: Queries, proof: Proof, event_log: bytes | None, **fields: Any) -> str:
+    """Keep an `Opening`, and return its digest. `event_log` is the one within the evidence."""
+    text, log = proof.additional_evidence, b64(event_log or b"")
+    before, found, after = text.partition(log) if log else (text, "", "")
+    parts = {"quote_end": _named(proof.quote[_OWN_QUOTE_BYTES:])}
+    parts["collateral"] = _named_collateral(proof.collateral)
+    if found:
+        parts["event_log"] = _named(found.encode())
+    keep_shared(db, dict(parts.values()))
+    opening = Opening(
+        **fields,
+        around_event_log=(before, after),
+        quote_start=proof.quote[:_OWN_QUOTE_BYTES],
+        shared={part: name for part, (name, _) in parts.items()},
+    )
+    content = msgspec.json.encode(opening).decode()
+    db.run("INSERT INTO runs VALUES (?, ?, NULL, NULL)", opening.lease, content)
+    return digest(content)
+
+
+def proof_of(db: Queries, opening: Opening) -> Proof:
+    parts = {part: shared_value(db, name) for part, name in opening.shared.items()}
+    return Proof(
+        parts.get("event_log", b"").decode().join(opening.around_event_log),
+        opening.quote_start + parts["quote_end"],
+        Collateral.from_json(parts["collateral"]),
+    )
+
+
+def opening_of(db: Queries, lease: str) -> Opening:
+    row = db.one("SELECT opening FROM runs WHERE lease = ?", lease)
+    if row is None:
+        raise unknown_run()
+    return msgspec.json.decode(row[0], type=Opening)
+
+
+def first_quote(db: Queries, lease: str) -> bytes:
+    """The SGX quote with which a run began."""
+    opening = opening_of(db, lease)
+    return opening.quote_start + shared_value(db, opening.shared["quote_end"])
+
+
+def unknown_run() -> Refused:
+    return Refused("unknown-run", "The broker kept no evidence of this run's start.")
+
+
+def ending_of(db: Queries, lease: str) -> Ending | None:
+    row = db.one("SELECT ending FROM runs WHERE lease = ?", lease)
+    return msgspec.json.decode(row[0], type=Ending) if row and row[0] else None
+
+
+def keep_shared(db: Queries, values: Mapping[str, bytes]) -> None:
+    """By their digests. Nearly always they are there already, and this costs one small query."""
+    marks = ", ".join("?" * len(values))
+    present = db.all(f"SELECT digest FROM shared WHERE digest IN ({marks})", *values)  # noqa: S608
+    for name in values.keys() - {name for (name,) in present}:
+        db.run("INSERT INTO shared VALUES (?, ?)", name, values[name])
+
+
+def shared_value(db: Queries, name: str) -> bytes:
+    row = db.one("SELECT value FROM shared WHERE digest = ?", name)
+    if not row or digest(value := bytes(row[0])) != name:
+        raise altered()
+    return value
+
+
+def altered() -> Unavailable:
+    return Unavailable("The store's record of the run is missing or altered.", "Restore a backup.")
+
+
+def note_call(db: Queries, lease: str, call: str, at: float, asked: str, done: str | None) -> None:
+    """A relayed call, unless its run has closed. `done` is None while it is in progress."""
+    db.run(
+        "INSERT INTO run_calls SELECT lease, ?, ?, ?, ? FROM runs "
+        "WHERE lease = ? AND ending IS NULL",
+        *(call, at, asked, done, lease),
+    )
+
+
+def settle_call(db: Queries, lease: str, call: str, done: str) -> None:
+    db.run("UPDATE run_calls SET done = ? WHERE lease = ? AND id = ?", done, lease, call)
+
+
+def _named(value: bytes) -> tuple[str, bytes]:
+    return digest(value), value
+
+
+@functools.lru_cache(maxsize=64)
+def _named_collateral(collateral: Collateral) -> tuple[str, bytes]:
+    return _named(collateral.to_json())

@@ -1,0 +1,1 @@
+"""Where the values of secrets come from: the broker's store, or Vault."""

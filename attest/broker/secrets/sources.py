@@ -1,0 +1,130 @@
+"""Where secrets' values come from."""
+
+from typing import NamedTuple, Protocol
+
+from attest.broker.core import Core
+from attest.broker.secrets import vault_versions
+from attest.broker.secrets.vault import Vault, Version
+from attest.broker.store.schema import Queries
+from attest.errors import Refused, Unavailable
+
+
+class SecretValue(NamedTuple):
+    version: int
+    value: bytes
+
+    def __repr__(self) -> str:
+        return f"SecretValue(version={self.version})"
+
+
+class SecretSource(Protocol):
+    """Asked only after policy has allowed the release. None means that there is no such secret.
+
+    Raise Unavailable for an outage, which running agents outlast until their leases lapse.
+    """
+
+    async def version(self, agent: str, name: str, job: str | None) -> int | None: ...
+
+    async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None: ...
+
+
+class ConfiguredSecrets:
+    """What `enclave broker secret set` put in the store or, if the owner named one, Vault's."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    async def version(self, agent: str, name: str, job: str | None) -> int | None:
+        found = await self._core.store.read(
+            lambda db: self._core.settings(db).vault or _version(db, agent, name)
+        )
+        if not isinstance(found, Vault):
+            return found
+        return await self._number(found, agent, name, await found.version(agent, name))
+
+    async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None:
+        core = self._core
+        found = await core.store.read(
+            lambda db: core.settings(db).vault or _value(core, db, agent, name)
+        )
+        if not isinstance(found, Vault):
+            return found
+        latest = await found.read(agent, name)
+        number = await self._number(found, agent, name, latest[0] if latest else None)
+        return SecretValue(number, latest[1]) if latest and number else None
+
+    async def _number(
+        self, vault: Vault, agent: str, name: str, found: Version | None
+    ) -> int | None:
+        """Our number for what Vault has answered, unless the owner has changed source meanwhile."""
+        core = self._core
+
+        def look_up(db: Queries) -> int | None:
+            require_source(core, db, vault)
+            return vault_versions.recorded_number(db, agent, name, found) if found else None
+
+        if (known := await core.store.read(look_up)) or found is None:
+            return known
+
+        def assign(db: Queries) -> int:
+            if known := look_up(db):
+                return known
+            number = vault_versions.number_of(db, agent, name, found)
+            vault_versions.remember(db, agent, name, found, number)
+            about = {"agent": agent, "name": name, "version": number}
+            in_vault = {"vault_version": found.version, "written": found.created_time.isoformat()}
+            core.record(db, "broker", "vault-secret", about | in_vault)
+            return number
+
+        return await core.store.write(assign)
+
+
+def are_stored(core: Core, source: SecretSource) -> bool:
+    """As last read. If so, the transaction that allows a release can look its secret up too."""
+    return type(source) is ConfiguredSecrets and not core.has_vault
+
+
+def stored_version(core: Core, db: Queries, agent: str, name: str) -> int:
+    require_source(core, db, None)
+    if (version := _version(db, agent, name)) is None:
+        raise unset(agent, name)
+    return version
+
+
+def stored_value(core: Core, db: Queries, agent: str, name: str) -> SecretValue:
+    require_source(core, db, None)
+    if (secret := _value(core, db, agent, name)) is None:
+        raise unset(agent, name)
+    return secret
+
+
+def unset(agent: str, name: str) -> Refused:
+    return Refused(
+        "secret-not-set",
+        f"The secret {agent}/{name} has no value.",
+        f"Give it one with `enclave broker secret set {agent}/{name}`.",
+    )
+
+
+def secret_label(agent: str, name: str) -> str:
+    return f"secret/{agent}/{name}"
+
+
+def require_source(core: Core, db: Queries, vault: Vault | None) -> None:
+    """What was read from `vault`, or with None from the store, is void after a change of source."""
+    current = core.settings(db).vault
+    if (current and current.source) != (vault and vault.source):
+        raise Unavailable("The broker's source of secrets has just changed.", "Try again.")
+
+
+def _value(core: Core, db: Queries, agent: str, name: str) -> SecretValue | None:
+    if (version := _version(db, agent, name)) is None:
+        return None
+    return SecretValue(version, core.master.get(db, secret_label(agent, name)))
+
+
+def _version(db: Queries, agent: str, name: str) -> int | None:
+    row = db.one(
+        "SELECT version FROM secrets WHERE agent = ? AND name = ? AND present = 1", agent, name
+    )
+    return row[0] if row else None

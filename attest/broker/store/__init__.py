@@ -1,0 +1,1 @@
+"""The broker's database, on SQLite or PostgreSQL. All SQL lies here."""

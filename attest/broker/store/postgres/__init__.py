@@ -1,0 +1,6 @@
+"""The store on PostgreSQL, which replicas share. docs/replicas.md describes it."""
+
+from attest.broker.store.postgres.database import Database
+from attest.broker.store.postgres.store import CommitInDoubt, PostgresStore
+
+__all__ = ["CommitInDoubt", "Database", "PostgresStore"]

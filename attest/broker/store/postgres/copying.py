@@ -1,0 +1,97 @@
+"""Work on a whole store: bringing it up to date, and copying it to or from a SQLite file.
+
+Tables are found in SQLite's own catalogue, so a migration that adds one needs no change here.
+"""
+
+from collections.abc import Callable
+from typing import cast
+
+from attest.broker.store.postgres.database import Database
+from attest.broker.store.postgres.session import Session
+from attest.broker.store.postgres.store import PostgresStore
+from attest.broker.store.schema import (
+    MIGRATIONS,
+    Queries,
+    T,
+    is_outdated,
+    migrate,
+    stored_format,
+    upgrade,
+)
+from attest.broker.store.sqlite import Connection
+from attest.errors import BadInput
+
+
+async def in_bulk(database: Database, work: Callable[[Session], T], *, write: bool = False) -> T:
+    """One transaction, on a connection of its own and with no time limit to speak of."""
+    store = PostgresStore(database, bulk=True)
+    try:
+        return await (store.write if write else store.read)(lambda db: work(cast(Session, db)))
+    finally:
+        await store.close()
+
+
+async def open_postgres(database: Database) -> PostgresStore:
+    def look(db: Queries) -> bool:
+        require_broker(db)
+        return is_outdated(db)
+
+    store = PostgresStore(database)
+    try:
+        if await store.read(look):
+            await in_bulk(database, upgrade, write=True)
+    except BaseException:
+        await store.close()
+        raise
+    return store
+
+
+def holds_broker(db: Queries) -> bool:
+    # Not to_regclass, whose cache may not know of a table made while we waited for the lock.
+    mine = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'settings'"
+    return db.one(mine) is not None
+
+
+def require_broker(db: Queries) -> None:
+    if not holds_broker(db):
+        raise BadInput(
+            "The database holds no broker.",
+            "Fill it with `enclave broker init`, `move` or `restore`, or correct its URL.",
+        )
+
+
+def require_empty(db: Queries) -> None:
+    if holds_broker(db):
+        raise BadInput("The database already holds a broker.", "Use it, or name an empty one.")
+
+
+def upload(source: Connection, target: Session) -> None:
+    """`source` has today's format."""
+    require_empty(target)
+    migrate(target, 0)
+    for table in _tables(source):
+        target.run(f"DELETE FROM {table}")  # noqa: S608 (rows that a migration put there)
+        target.load(table, source.raw.execute(f"SELECT * FROM {table}"))  # noqa: S608
+
+
+def download(source: Session, target: Connection) -> None:
+    """`target` is empty, and takes the source's format, so that a backup can precede an upgrade."""
+    require_broker(source)
+    target.begin()
+    for statements in MIGRATIONS[: stored_format(source)]:
+        for statement in statements:
+            target.run(statement)
+    for table in _tables(target):
+        marks = ", ".join("?" * len(target.all(f"PRAGMA table_info({table})")))
+        target.run(f"DELETE FROM {table}")  # noqa: S608
+        target.raw.executemany(f"INSERT INTO {table} VALUES ({marks})", source.dump(table))  # noqa: S608
+    target.run("COMMIT")
+
+
+def _tables(db: Connection) -> list[str]:
+    """Quoted, in the order of their making."""
+    rows = db.all(
+        "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%' "
+        "ORDER BY rowid"
+    )
+    return ['"{}"'.format(name.replace('"', '""')) for (name,) in rows]

@@ -1,0 +1,1 @@
+"""What hosts and other services use to talk to a broker."""

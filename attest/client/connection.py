@@ -1,0 +1,145 @@
+"""Talking to a broker, over TLS that trusts the owner's CA and no other."""
+
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from attest.base.files import read_limited
+from attest.base.inputs import decode_text
+from attest.base.net.proxy import (
+    PROXY_REMEDY,
+    Proxy,
+    client_failure,
+    client_options,
+    client_trouble,
+)
+from attest.broker.store.schema import T
+from attest.errors import BadInput, Refused, Unavailable, other_format
+from attest.identity import BrokerIdentity
+from attest.wire import kbs
+
+FORMAT = 1
+MAX_FILE_BYTES = 256 * 1024
+MAX_REPLY_BYTES = 64 * 1024 * 1024
+_TIMEOUT = 120.0
+
+
+class Unreachable(Unavailable):
+    """The broker gave no answer at all."""
+
+
+def base_url(url: str) -> str:
+    """`https://HOST[:PORT]`, from that or from `HOST[:PORT]`."""
+    try:
+        parts = urlsplit(url.strip() if "://" in url else f"https://{url.strip()}")
+        extras = parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc
+        if parts.scheme == "https" and parts.hostname and parts.port != 0 and not extras:
+            return f"https://{parts.netloc}"
+    except ValueError:
+        pass
+    raise BadInput("That is not a broker's address.", "Write https://HOST:PORT, and nothing else.")
+
+
+async def fetch(
+    url: str,
+    path: str,
+    tls: ssl.SSLContext,
+    *,
+    body: bytes | None = None,
+    headers: Mapping[str, str] | None = None,
+    limit: int = MAX_REPLY_BYTES,
+    proxy: Proxy | None = None,
+) -> tuple[int, bytes]:
+    """POST `body`, or GET if there is none."""
+    import aiohttp
+
+    url, reply = base_url(url), bytearray()
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT, sock_connect=10)) as http,
+            http.request(
+                "GET" if body is None else "POST",
+                url + path,
+                data=body,
+                headers=headers,
+                ssl=tls,
+                server_hostname=kbs.BROKER_NAME,
+                allow_redirects=False,
+                **client_options(proxy, url),
+            ) as response,
+        ):
+            async for chunk in response.content.iter_any():
+                reply += chunk
+                if len(reply) > limit:
+                    raise Unavailable(f"{url} sent more than {limit:,} bytes, the limit.")
+            return response.status, bytes(reply)
+    except aiohttp.ClientConnectorCertificateError:
+        raise Refused(
+            "impostor-broker",
+            f"The server at {url} is not the broker that was expected.",
+            "Check the address, and that the file came from this broker.",
+        ) from None
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        if trouble := client_trouble(proxy, error):
+            raise Unreachable(
+                f"Cannot reach the broker at {url}: {trouble}.", PROXY_REMEDY
+            ) from None
+        raise Unreachable(
+            f"Cannot reach the broker at {url}: {client_failure(error)}.",
+            "Check that `enclave broker serve` is listening there.",
+        ) from None
+
+
+async def call(
+    url: str,
+    identity: BrokerIdentity,
+    path: str,
+    request: object,
+    shape: Any,
+    bearer: str = "",
+    proxy: Proxy | None = None,
+) -> Any:
+    """Return the reply as `shape`, or raise what the broker raised."""
+    tls = ssl.create_default_context(cadata=identity.ca)
+    tls.minimum_version = ssl.TLSVersion.TLSv1_3
+    headers = {"Authorization": f"Bearer {bearer}"} if bearer else {}
+    body = msgspec.json.encode(request)
+    status, reply = await fetch(url, path, tls, body=body, headers=headers, proxy=proxy)
+    try:
+        if status == 200:
+            return msgspec.json.decode(reply, type=shape)
+        failure = msgspec.json.decode(reply, type=dict[str, str])
+    except msgspec.MsgspecError:
+        raise Unavailable(
+            f"The broker's reply, with status {status}, cannot be read.",
+            "Use the same release of enclave-runner as the broker.",
+        ) from None
+    words = failure.get("detail", f"The broker answered {status}."), failure.get("remedy", "")
+    if status == 401:
+        raise Refused(failure.get("code", "refused"), *words)
+    raise BadInput(*words) if status in (400, 404, 413) else Unavailable(*words)
+
+
+def load_issued(path: Path, shape: type[T], what: str, command: str) -> T:
+    """Read a file that a broker issued. No message quotes it, because it holds a secret."""
+    text = decode_text(read_limited(path, MAX_FILE_BYTES, f"the {what}")) or ""
+    try:
+        document = msgspec.json.decode(text, type=dict[str, Any])
+        if isinstance(document.get("format"), int) and document["format"] > FORMAT:
+            raise other_format(path, document["format"], FORMAT)
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
+            cadata=document["identity"]["ca"]
+        )
+        return msgspec.convert(document, shape)
+    except (msgspec.MsgspecError, ValueError, LookupError, TypeError, OSError, RecursionError):
+        raise BadInput(
+            f"{path} is not a whole {what}.", f"Use the file that `{command}` wrote."
+        ) from None
+
+
+def issued_json(value: msgspec.Struct) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"

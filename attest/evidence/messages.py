@@ -1,0 +1,133 @@
+"""The requests that strangers may send, and their limits."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, field
+
+from attest.broker.store.schema import T
+from attest.errors import Refused
+from attest.policy.model import NAME_PATTERN, PCR_COUNT
+from attest.tpm import MAX_INTERMEDIATES
+from attest.tpm.batch import HASH_BYTES, MAX_PATH_LENGTH
+from attest.wire import kbs
+
+ENROL_PATH = "/enclave/v1/enrol"
+ACTIVATE_PATH = "/enclave/v1/activate"
+ADMIN_PATH = "/enclave/v1/admin"
+
+MAX_SECRETS = 256
+
+Name = Annotated[str, Meta(pattern=rf"\A{NAME_PATTERN}\Z")]
+Word = Annotated[str, Meta(pattern=r"\A[!-~]{1,256}\Z")]
+Blob = Annotated[bytes, Meta(max_length=16 * 1024)]  # base64 on the wire, like all bytes
+TreeHash = Annotated[bytes, Meta(min_length=HASH_BYTES, max_length=HASH_BYTES)]
+PcrValue = Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")]
+
+
+class Hello(msgspec.Struct):
+    version: Word
+    tee: Word
+
+
+class RuntimeData(msgspec.Struct, rename="kebab"):
+    nonce: Word
+    tee_pubkey: Annotated[dict[Word, Word], Meta(max_length=8)]
+
+
+class SgxEvidence(msgspec.Struct):
+    quote: bytes
+
+
+class TeeEvidence(msgspec.Struct):
+    primary_evidence: SgxEvidence
+    additional_evidence: str
+
+
+class Attestation(msgspec.Struct, rename="kebab"):
+    runtime_data: RuntimeData
+    tee_evidence: TeeEvidence
+    init_data: None = None  # we check none, so we accept none
+
+
+class TpmQuote(msgspec.Struct):
+    signature: Blob
+    message: Blob
+    pcrs: Annotated[list[PcrValue], Meta(max_length=PCR_COUNT)]
+
+
+class TpmEvidence(msgspec.Struct):
+    ak_public: Blob
+    tpm_quote: TpmQuote
+    event_log: bytes | None = None
+    # From this attestation to what the TPM signed, if several shared the quote.
+    batch_path: Annotated[tuple[TreeHash, ...], Meta(max_length=MAX_PATH_LENGTH)] = ()
+
+
+class Wish(msgspec.Struct, forbid_unknown_fields=True):
+    """What the guest asks for. The SGX quote covers it."""
+
+    version: Literal[1]
+    broker: Word
+    agent: Name
+    secrets: Annotated[tuple[Name, ...], Meta(max_length=MAX_SECRETS)]
+    job: Word | None = None
+    lease: Word | None = None
+    proof: Annotated[str, Meta(max_length=1024)] | None = None  # of the lease's key, to renew
+
+
+class AdditionalEvidence(msgspec.Struct):
+    wish: Wish = field(name=kbs.EXTENSION)
+    tpm: TpmEvidence | None = None
+
+
+class TokenRequest(msgspec.Struct):
+    audience: Word
+
+
+class RelayRequest(msgspec.Struct):
+    secret: Name
+
+
+class ReceiptRequest(msgspec.Struct):
+    countersignature: str
+
+
+class Application(msgspec.Struct, kw_only=True):
+    """A host's request to enrol. Both steps carry it."""
+
+    token: Word
+    name: Name
+    ek_public: Blob
+    ek_certificate: Blob | None
+    ek_chain: Annotated[list[Blob], Meta(max_length=MAX_INTERMEDIATES)]
+    ak_public: Blob
+    ppid: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")] | None
+
+
+class CredentialChallenge(msgspec.Struct):
+    session: str
+    credential_blob: bytes
+    encrypted_secret: bytes
+
+
+class Activation(msgspec.Struct):
+    application: Application
+    session: Word
+    secret: Blob
+
+
+class Enrolled(msgspec.Struct, frozen=True):
+    host: str
+    pending: bool  # until the owner approves it
+
+
+def decode(body: bytes | str, shape: type[T], what: str = "The request") -> T:
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise Refused(
+            "malformed-request",
+            f"{what} cannot be read: {error!s:.200}.",
+            "Use the same release of enclave-runner as the broker.",
+        ) from None

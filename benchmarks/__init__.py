@@ -1,0 +1,1 @@
+"""The project's own benchmarks. They are not in the wheel."""

@@ -1,1 +1,0 @@
-"""A verified receipt, for people to read."""

@@ -1,0 +1,71 @@
+"""Warns of what an agent's own code seems to use that Gramine lacks. A guess from names alone."""
+
+import ast
+import warnings
+from collections.abc import Iterator
+
+from enclave.bundle.index import is_within
+from enclave.bundle.layers import Layer
+from enclave.contract import layout
+
+__all__ = ["compatibility_warnings", "warnings_for"]
+
+MAX_SOURCE_BYTES = 2**20
+
+_SHARED = "Lock RLock Semaphore BoundedSemaphore Condition Event Barrier Queue SimpleQueue"
+_SHARED += " JoinableQueue Pool Value Array shared_memory"
+_NO_SHARING = "Gramine has no memory shared between processes. Use threads, or Process and Pipe."
+_LACKING = {
+    **{f"multiprocessing.{name}": _NO_SHARING for name in _SHARED.split()},
+    "multiprocessing.pool.Pool": _NO_SHARING,
+    "multiprocessing.pool.ThreadPool": "It needs a shared lock. Use ThreadPoolExecutor.",
+    "concurrent.futures.ProcessPoolExecutor": _NO_SHARING,
+    "os.mkfifo": "Use os.pipe.",
+    "fcntl.flock": "Use fcntl.lockf.",
+    **dict.fromkeys(("os.symlink", "os.link"), "Gramine has no links. Copy the file."),
+}
+
+
+def compatibility_warnings(agent: Layer) -> Iterator[str]:
+    for entry in agent.summary.entries:
+        is_source = entry.path.endswith(".py") and 0 < entry.size <= MAX_SOURCE_BYTES
+        if is_source and is_within(entry.path, layout.AGENT_FOLDER):
+            yield from warnings_for(entry.path, agent.read(entry))
+
+
+def warnings_for(path: str, source: bytes) -> Iterator[str]:
+    for name, line in _names_used(source).items():
+        if name in _LACKING:
+            yield f"{path}:{line} uses {name}, which fails under Gramine. {_LACKING[name]}"
+
+
+def _names_used(source: bytes) -> dict[str, int]:
+    """Each imported name that the code mentions, in full, with a line on which it does."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return {}
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                top = alias.name.partition(".")[0]
+                imported[alias.asname or top] = alias.name if alias.asname else top
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            imported |= {a.asname or a.name: f"{node.module}.{a.name}" for a in node.names}
+    used: dict[str, int] = {}
+    for node in nodes:
+        if isinstance(node, ast.Name | ast.Attribute) and (name := _full_name(node, imported)):
+            used.setdefault(name, node.lineno)
+    return used
+
+
+def _full_name(node: ast.expr, imported: dict[str, str]) -> str | None:
+    attributes: list[str] = []
+    while isinstance(node, ast.Attribute):
+        attributes.insert(0, node.attr)
+        node = node.value
+    if isinstance(node, ast.Name) and node.id in imported:
+        return ".".join([imported[node.id], *attributes])
+    return None

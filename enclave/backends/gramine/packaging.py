@@ -1,0 +1,87 @@
+"""The layer that `build --gramine` adds: the rest of the index, the manifest and the SIGSTRUCT."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from enclave.backends.gramine import places, sigstruct
+from enclave.backends.gramine.identity import Enclave
+from enclave.backends.gramine.installation import find_gramine
+from enclave.backends.gramine.shim import compile_shim
+from enclave.backends.gramine.translate import FORMAT, translate
+from enclave.bundle import packs
+from enclave.bundle.index import RESERVED, is_within
+from enclave.bundle.layers import Layer, check_entries
+from enclave.config import BundleConfig, Gramine, Sgx
+from enclave.contract import layout
+from enclave.guest import importer
+
+__all__ = ["Packager", "Signed"]
+
+MANY_TRUSTED_FILES = 3000
+# Gramine provides these, except for /run itself, which is the host's word like any other folder.
+_PROVIDED = (*(folder for folder in RESERVED if folder != "/run"), layout.SECRETS_FOLDER)
+_UNINDEXED = (*_PROVIDED, layout.GLIBC_FOLDER, places.WORKING_FOLDER, "/enclave")
+
+
+class Signed(msgspec.Struct, frozen=True):
+    enclave: Enclave
+    request: bytes  # what was signed, and what any other key would have to sign
+
+
+class Packager:
+    def __init__(self, sgx: Sgx, signer: sigstruct.Signer) -> None:
+        self._gramine = find_gramine()
+        self._signer = signer
+        self.needs = Gramine(FORMAT, self._gramine.version, self._gramine.build, sgx)
+
+    def fill(
+        self,
+        layer: Layer,
+        below: Sequence[Layer],
+        config: BundleConfig,
+        roots: Mapping[str, str | None],
+    ) -> Signed:
+        """`roots` says which pack answers for which folder in the layers `below`."""
+        entries = [entry for each in below for entry in each.summary.entries]
+        check_entries(entries)
+        amended = {path for each in below for path in each.summary.withheld}
+        rest = [
+            entry
+            for entry in entries
+            if entry.path in amended or not any(is_within(entry.path, root) for root in roots)
+        ]
+        packs.add_index(layer, "system", rest, {})
+        whole_tree = {"": "system", **dict.fromkeys(_UNINDEXED), **roots}
+        packs.add_roots(layer, whole_tree, importer.GRAMINE_ROOTS)
+        layer.add(places.SHIM_FILE, compile_shim(config))
+        loader = Path(self._gramine.folder, places.GLIBC, places.LOADER)
+        layer.add(places.TRUE_LOADER, loader.read_bytes())
+
+        entries += layer.summary.entries
+        manifest = translate(config, self.needs.sgx, entries, self._gramine.files)
+        text = self._gramine.render(manifest)
+        unsigned = self._gramine.unsigned_sigstruct(text)
+        signed = sigstruct.sign(unsigned, self._signer)
+        layer.add(places.MANIFEST_FILE, text.encode())
+        layer.add(places.SIGSTRUCT_FILE, signed)
+        layer.summary.warnings += self._warnings(len(manifest["sgx"]["trusted_files"]))
+        return Signed(sigstruct.identify(signed, unsigned), sigstruct.signing_request(unsigned))
+
+    def _warnings(self, trusted_files: int) -> Iterator[str]:
+        if trusted_files > MANY_TRUSTED_FILES:
+            yield (
+                f"Gramine must read a list of {trusted_files:,} files whenever a process starts, "
+                "which is slow. Put many small data files in one archive."
+            )
+        libc = Path(self._gramine.folder, places.GLIBC, "libc.so.6").read_bytes()
+        theirs = re.search(rb"release version 2\.(\d+)", libc)
+        ours = re.search(r"2\.(\d+)", os.confstr("CS_GNU_LIBC_VERSION") or "")
+        if theirs and ours and int(ours[1]) > int(theirs[1]):
+            yield (
+                f"This machine's glibc 2.{ours[1]} is newer than Gramine's 2.{int(theirs[1])}, "
+                "which replaces it, so Python may not start. Build on an older distribution."
+            )

@@ -1,0 +1,1 @@
+"""What every command shares on this machine: its folders, and its temporary files."""

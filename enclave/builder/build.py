@@ -1,0 +1,275 @@
+"""Builds a bundle: the same inputs give the same bytes in any folder, at any time, as any user."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+import attest.wire
+import enclave.contract
+import enclave.guest
+from attest.base.files import replacing
+from attest.errors import BadInput
+from attest.identity import BrokerIdentity
+from enclave.backends.gramine.compatibility import compatibility_warnings
+from enclave.backends.gramine.identity import Enclave
+from enclave.backends.gramine.packaging import Packager
+from enclave.backends.gramine.sigstruct import Signer
+from enclave.builder.agent_layer import fill_agent
+from enclave.builder.cache import LayerCache
+from enclave.builder.history import note_build
+from enclave.builder.interpreter import fill_interpreter
+from enclave.builder.packages.local_files import offered_files, required_files
+from enclave.builder.packages.lock import (
+    FORMAT,
+    LOCK_NAME,
+    Lock,
+    LockedPython,
+    read_lock,
+    write_lock,
+)
+from enclave.builder.packages.pins import obeys
+from enclave.builder.packages.requirements import read_requirements, require_python
+from enclave.builder.packages.resolver import Resolver
+from enclave.builder.packages.uv import Uv
+from enclave.builder.sbom import bill_of_materials
+from enclave.builder.selection import Selection
+from enclave.bundle import archive, index, packs
+from enclave.bundle.layers import Layer, write_archive
+from enclave.bundle.probe import base_executable, probe
+from enclave.config import BundleConfig
+from enclave.contract import layout
+from enclave.manifest import Manifest, load_manifest
+
+__all__ = ["Built", "build"]
+
+
+class Built(msgspec.Struct, frozen=True):
+    path: Path
+    measurement: str  # what a broker must allow: for Gramine, MRENCLAVE
+    config: BundleConfig
+    warnings: tuple[str, ...]
+    left_out: dict[str, str]  # the reason for each, by its path from the manifest's folder
+    taken_in: tuple[str, ...]  # the owner's files other than Python code, named likewise
+    enclave: Enclave | None = None
+    signing_request: bytes = b""  # what an external key would sign
+
+
+async def build(
+    manifest: Path | Manifest,
+    output: Path,
+    *,
+    broker: BrokerIdentity,
+    signer: Signer | None = None,
+    locked: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> Built:
+    """Write the bundle to `output`, whole or not at all, and `enclave.lock` beside the manifest.
+
+    With a `signer`, it is packaged for Gramine too. With `locked`, a lock that is missing or would
+    have to change is an error. `progress` is called on the event loop as each slow step begins. A
+    cancelled build stops at its next step.
+    """
+    loop = asyncio.get_running_loop()
+    cancelled = threading.Event()
+
+    def step(text: str) -> None:
+        if cancelled.is_set():
+            raise asyncio.CancelledError
+        if progress and text:
+            loop.call_soon_threadsafe(progress, text)
+
+    def work() -> Built:
+        loaded = manifest if isinstance(manifest, Manifest) else load_manifest(manifest)
+        _check_output(Path(output))
+        packager = Packager(loaded.sgx, signer) if signer else None
+        with LayerCache() as cache:
+            return _Build(loaded, cache, step).run(Path(output), broker, locked, packager)
+
+    try:
+        return await asyncio.to_thread(work)
+    finally:
+        cancelled.set()
+
+
+class _Build:
+    def __init__(self, manifest: Manifest, cache: LayerCache, step: Callable[[str], None]) -> None:
+        self._manifest = manifest
+        self._cache = cache
+        self._step = step
+        self._warnings: list[str] = []
+        self._lock_path = manifest.folder / LOCK_NAME
+        sealing = any(folder.sealed for folder in manifest.files)
+        self._python = probe(base_executable())
+        folder = manifest.requirements.parent if manifest.requirements else manifest.folder
+        self._uv = Uv(self._python.executable, folder, os.environ, step)
+        self._requirements = read_requirements(manifest.requirements, self._uv, sealing=sealing)
+        require_python(self._requirements.project, self._python.version)
+        self._local_files = required_files(self._requirements.project)
+        self._resolver = Resolver(self._requirements, self._uv, cache.scratch())
+
+    def run(
+        self, output: Path, broker: BrokerIdentity, locked: bool, packager: Packager | None
+    ) -> Built:
+        old = read_lock(self._lock_path)
+        interpreter = self._cache.get("interpreter", self._python, self._fill_interpreter)
+        lock = self._lock(old, LockedPython(self._python.version, interpreter.digest), locked)
+        layers = [interpreter, self._packages(lock, interpreter), self._guest(interpreter)]
+
+        self._step("Adding the agent")
+        config = self._manifest.config(broker, packager.needs if packager else None)
+        agent = self._cache.uncached()
+        own = dict.fromkeys(self._requirements.project.files, "the build reads it")
+        own[output] = "it is the bundle"
+        selection = Selection(self._manifest, own, old.left_out if old else ())
+        roots = fill_agent(agent, self._manifest, config, self._python, layers, selection)
+        self._warnings += selection.warnings
+        lock = replace(lock, left_out=selection.for_the_lock(locked=locked))
+        layers.append(agent)
+        agent.add(index.SBOM, bill_of_materials(config, lock, layers))
+        if config.exec:
+            from enclave.builder.room_layer import build_room
+
+            self._step("Measuring the clean room")
+            room, config = build_room(config, config.exec, layers, roots, self._python, self._cache)
+            layers.append(room)
+        agent.add(layout.CONFIG, msgspec.json.encode(config, order="deterministic"))
+
+        signed = None
+        if packager:
+            self._step("Measuring and signing the enclave")
+            self._warnings += compatibility_warnings(agent)
+            last = self._cache.uncached()
+            signed = packager.fill(last, layers, config, roots)
+            layers.append(last)
+
+        self._step("Writing the bundle")
+        # Not synced: a bundle that a crash has torn fails its measurement, and is quickly rebuilt.
+        with replacing(output, durable=False) as file:
+            digest = write_archive(layers, file)
+            self._step("")  # the last chance to be cancelled
+        note_build(output, selection.taken_in)
+        if lock != old:
+            try:
+                write_lock(self._lock_path, lock)
+            except BadInput as error:
+                self._warnings.append(f"{error.cause} The next build may choose other versions.")
+        self._warnings += [warning for layer in layers for warning in layer.summary.warnings]
+        warnings = tuple(dict.fromkeys(self._warnings))
+        built = Built(output, digest, config, warnings, *selection.listing())
+        if signed is None:
+            return built
+        enclave, request = signed.enclave, signed.request
+        return replace(
+            built, measurement=enclave.mrenclave, enclave=enclave, signing_request=request
+        )
+
+    def _lock(self, old: Lock | None, python: LockedPython, locked: bool) -> Lock:
+        """The lock to obey: the old one, changed no further than the inputs demand."""
+        stale = self._stale_packages(old) if old else "is missing"
+        other_python = _other_python(old.python, python) if old else None
+        if locked and (reason := other_python or stale):
+            raise BadInput(
+                f"{self._lock_path} {reason}.",
+                "Build with the inputs that it was written for, or without --locked to update it.",
+            )
+        if old and locked:
+            return old
+        if other_python:
+            self._warnings.append(f"{LOCK_NAME} {other_python}, and has been updated.")
+        packages = old.packages if old else ()
+        same_python = old is not None and old.python.version == python.version
+        if stale or not same_python:
+            self._step("Resolving packages")
+            packages = self._resolver.resolve(packages, keep_hashes=same_python)
+        digest = self._requirements.digest
+        return Lock(FORMAT, digest, python, packages, local_files=self._local_files)
+
+    def _stale_packages(self, lock: Lock) -> str | None:
+        """Why the lock's packages are not what the project asks for."""
+        project = self._requirements.project
+        if lock.requirements != self._requirements.digest:
+            return "was written for other requirements"
+        for package in lock.packages:
+            now = self._local_files.get(package.name)
+            if now and lock.local_files.get(package.name, now) != now:
+                return f"was written before the file of {package.name} changed"
+            if not package.is_strong:
+                return f"has only an MD5 hash for {package.name}"
+            if not obeys(package, project.pins):
+                return f"disagrees with {project.lock or project.files[0]} about {package.name}"
+        return None
+
+    def _fill_interpreter(self, layer: Layer) -> None:
+        self._step(f"Packing Python {self._python.version}")
+        fill_interpreter(layer, self._python)
+
+    def _packages(self, lock: Lock, interpreter: Layer) -> Layer:
+        # A local file that the lock does not know must meet uv's check, as it would with no cache.
+        offered = offered_files(self._resolver.locations(), self._uv.folder, lock.packages)
+        hashes = {each.partition(":")[2] for package in lock.packages for each in package.hashes}
+        unknown = sorted({*offered, *self._local_files.values()} - hashes)
+
+        def fill(layer: Layer) -> None:
+            from enclave.builder.packages.layer import fill_packages
+
+            self._step(f"Installing {len(lock.packages)} packages")
+            prefix = self._cache.scratch() / "packages"
+            self._resolver.install(lock.packages, prefix, afresh=bool(unknown))
+            self._step("Compiling the packages")
+            fill_packages(layer, prefix, lock.packages, self._python, interpreter)
+
+        return self._cache.get("packages", [lock.python, lock.packages, unknown], fill)
+
+    def _guest(self, interpreter: Layer) -> Layer:
+        sources = guest_sources()
+
+        def fill(layer: Layer) -> None:
+            for name, source in sources.items():
+                layer.add(f"{layout.GUEST_FOLDER}/{name}", source)
+            bytecode = packs.compile_modules(layer, layout.GUEST_FOLDER, self._python)
+            packs.add_pack(layer, "guest", [layout.GUEST_FOLDER], bytecode)
+
+        return self._cache.get("guest", [interpreter.digest, sources], fill)
+
+
+def guest_sources() -> dict[str, bytes]:
+    """Our code that runs inside, under empty parents so that none of the runner's comes along."""
+    sources = {}
+    for package in (attest.wire, enclave.contract, enclave.guest):
+        parent, name = package.__name__.split(".")
+        folder = Path(package.__path__[0])
+        sources[f"{parent}/__init__.py"] = b""
+        for path in sorted(folder.rglob("*.py")):
+            sources[f"{parent}/{name}/{path.relative_to(folder)}"] = path.read_bytes()
+    return sources
+
+
+def _other_python(old: LockedPython, python: LockedPython) -> str | None:
+    if old == python:
+        return None
+    return (
+        f"was written for Python {old.version} ({old.sha256[:12]}), not for this "
+        f"machine's {python.version} ({python.sha256[:12]}, with its libraries and our importer)"
+    )
+
+
+def _check_output(output: Path) -> None:
+    """A slip of the hand must not cost the user a file."""
+    if not output.parent.is_dir():
+        raise BadInput(f"The folder {output.parent} does not exist.", "Create it first.")
+    replaceable = output.is_file() and (output.suffix == ".bundle" or _is_bundle(output))
+    if output.exists() and not replaceable:
+        raise BadInput(
+            f"{output} exists and is not a bundle.", "Choose another name for the output."
+        )
+
+
+def _is_bundle(path: Path) -> bool:
+    with open(path, "rb") as file:
+        start = file.read(len(archive.END))
+    return not start or archive.is_bundle(start)

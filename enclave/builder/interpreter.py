@@ -1,0 +1,129 @@
+"""The interpreter's layer: Python, its standard library, and the shared libraries of both."""
+
+import fnmatch
+import hashlib
+import os
+import pprint
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from attest.errors import Unavailable
+from enclave.builder.libraries import LOADER, Libraries
+from enclave.bundle import packs
+from enclave.bundle.layers import Layer
+from enclave.bundle.probe import GUEST_PREFIX, Interpreter
+from enclave.contract import layout
+from enclave.guest import importer
+
+IMPORTER = "_enclave_importer"
+SHELL = "/bin/sh"  # for `shell=True` and `os.system`
+
+_LEFT_OUT = re.compile(
+    "|".join(
+        fnmatch.translate(pattern)
+        for group in (
+            "test tests idlelib tkinter turtledemo turtle.py ensurepip __phello__",
+            "_tkinter.* _test* _ctypes_test.* _xxtestfuzz.* xxlimited* xxsubtype.*",
+            # What the machine's owner installed, and what describes this one installation.
+            "site-packages dist-packages sitecustomize.py __pycache__ *.pyc lib-dynload",
+            "config-3* _sysconfigdata* _sysconfig_vars* build-details.json EXTERNALLY-MANAGED",
+        )
+        for pattern in group.split()
+    )
+)
+
+# The only changes to the standard library: lines added to the end of three modules.
+_AMENDMENTS = {
+    "encodings/__init__.py": f"__import__('{IMPORTER}').install()",
+    "pkgutil.py": (
+        f"iter_importer_modules.register(__import__('{IMPORTER}').IndexFinder, "
+        "lambda finder, prefix='': finder.iter_modules(prefix))"
+    ),
+    # OpenSSL holds no common name like `*.example.com` or `db` to an anchor's name constraints, yet
+    # matches a host against it. Through one, any authority could vouch for any host.
+    "ssl.py": (
+        "def _new_context(cls, *args, _new=SSLContext.__new__, **kwargs):\n"
+        "    context = _new(cls, *args, **kwargs)\n"
+        "    context._host_flags |= _ssl.HOSTFLAG_NEVER_CHECK_SUBJECT\n"
+        "    return context\n"
+        "SSLContext.__new__ = staticmethod(_new_context)"
+    ),
+}
+# Python reads these before our importer is in place.
+_BOOTSTRAP = ("encodings/__init__", "encodings/aliases", IMPORTER)
+_UNCHECKED_PYC = (1).to_bytes(4, "little")
+
+# glibc loads the first three by itself. Wheels may take the others for granted.
+_ALWAYS = "libgcc_s.so.1 libnss_files.so.2 libnss_dns.so.2"
+_ALWAYS += " libm.so.6 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1"
+
+
+def fill_interpreter(layer: Layer, interpreter: Interpreter) -> None:
+    stdlib = interpreter.guest_stdlib
+    libraries = Libraries(layer, interpreter)
+    for path in (layout.PYTHON, layout.PYTHON.removesuffix("3")):
+        linkage = libraries.add_native(path, Path(interpreter.executable))
+        if linkage is None or linkage.loader != LOADER:
+            raise Unavailable(
+                f"{interpreter.executable} does not use glibc's loader at {LOADER}.",
+                "Build with a distribution's Python, or one from uv, pyenv or conda.",
+            )
+    for name in (os.path.basename(LOADER), *_ALWAYS.split()):
+        libraries.add(name)
+    libraries.add_native(SHELL, Path(SHELL))
+
+    layer.add_folder(f"{stdlib}/lib-dynload")  # Python looks for it even if it is empty
+    for name, source in _files(layer, Path(interpreter.extensions)):
+        libraries.add_native(f"{stdlib}/lib-dynload/{name}", source)
+    for name, source in _files(layer, Path(interpreter.stdlib)):
+        amendment = f"\n{_AMENDMENTS[name]}\n" if name in _AMENDMENTS else ""
+        layer.add(f"{stdlib}/{name}", _without_shebang(source, interpreter) + amendment.encode())
+    layer.add(f"{stdlib}/{interpreter.sysconfig_module}.py", _sysconfig_data(interpreter))
+    layer.add(f"{stdlib}/{IMPORTER}.py", Path(importer.__file__).read_bytes())
+
+    bytecode = packs.compile_modules(layer, stdlib, interpreter)
+    for module in _BOOTSTRAP:
+        folder, name = os.path.split(f"{stdlib}/{module}")
+        code = bytecode[f"{folder}/{name}.py"]
+        start = (
+            bytes.fromhex(interpreter.magic) + _UNCHECKED_PYC + hashlib.sha256(code).digest()[:8]
+        )
+        layer.add(f"{folder}/__pycache__/{name}.{interpreter.cache_tag}.pyc", start + code)
+    packs.add_pack(layer, "stdlib", [stdlib], bytecode)
+
+
+def _files(layer: Layer, folder: Path, above: str = "") -> Iterator[tuple[str, Path]]:
+    if not folder.is_dir():
+        return
+    layer.depend_on(folder)
+    for name in sorted(os.listdir(folder)):
+        source = folder / name
+        if _LEFT_OUT.match(name):
+            continue
+        if source.is_file():
+            layer.depend_on(source)
+            yield above + name, source
+        elif not source.is_symlink():
+            yield from _files(layer, source, f"{above}{name}/")
+
+
+def _without_shebang(source: Path, interpreter: Interpreter) -> bytes:
+    """Some installers write their prefix into the first line of modules that double as scripts."""
+    data = source.read_bytes()
+    first, newline, rest = data.partition(b"\n")
+    if first.startswith(b"#!") and interpreter.prefix.encode() in first:
+        return f"#!{layout.PYTHON}".encode() + newline + rest
+    return data
+
+
+def _sysconfig_data(interpreter: Interpreter) -> bytes:
+    """The interpreter's build variables, less the folders in which it was built and installed."""
+    variables = dict(interpreter.sysconfig)
+    moves = {str(variables.get(name)): "." for name in ("abs_builddir", "abs_srcdir")}
+    moves |= {str(variables.get("prefix")): GUEST_PREFIX, interpreter.prefix: GUEST_PREFIX}
+    for old in sorted((old for old in moves if old.startswith("/") and old != "/"), reverse=True):
+        for name, value in variables.items():
+            if isinstance(value, str):
+                variables[name] = value.replace(old, moves[old])
+    return f"build_time_vars = {pprint.pformat(variables, width=10**6)}\n".encode()

@@ -1,0 +1,1 @@
+"""Resolves, locks and installs the Python packages of an agent."""

@@ -1,0 +1,145 @@
+"""The packages' layer: what uv installed, less every trace of where and when."""
+
+import base64
+import csv
+import io
+import os
+import re
+from collections.abc import Collection
+from importlib.metadata import PathDistribution
+from pathlib import Path
+
+import msgspec
+
+from attest.errors import BadInput
+from enclave.builder.libraries import Libraries
+from enclave.builder.packages.lock import LOCK_NAME, LockedPackage, normalized
+from enclave.bundle import packs
+from enclave.bundle.index import CONTENTS, Contents, Entry
+from enclave.bundle.layers import Distribution, Layer
+from enclave.bundle.probe import GUEST_PREFIX, Interpreter
+from enclave.contract import layout
+
+SCRIPTS = os.path.dirname(layout.PYTHON)
+CERTIFI_ROOTS = "certifi/cacert.pem"
+
+INSTALLER_NOTES = re.compile(
+    r".*\.dist-info/(direct_url\.json|uv_cache\.json|uv_build\.json|REQUESTED|INSTALLER|RECORD)"
+)
+# Installers fall back on the second form when the interpreter's path is long or has spaces.
+_SHEBANG = re.compile(rb"#![^\n]*python[^\n]*\n|#!/bin/sh\n'''exec' [^\n]*\n' '''\n")
+_LICENCE_NAME = re.compile(r"(?!UNKNOWN)[\w.+() ,-]{1,120}")
+_CONSOLE_SCRIPT = """\
+#!{python}
+import sys
+from {module} import {name}
+if __name__ == "__main__":
+    sys.exit({function}())
+"""
+
+
+def fill_packages(
+    layer: Layer,
+    prefix: Path,
+    locked: Collection[LockedPackage],
+    interpreter: Interpreter,
+    interpreter_layer: Layer,
+) -> None:
+    """Take in the installation at `prefix`, which must hold the `locked` packages and no others."""
+    site = interpreter.site_packages
+    folders = sorted({path.resolve() for path in prefix.glob("**/*-packages/*.dist-info")})
+    folders = [folder for folder in folders if folder.parent.parent.name.startswith("python3")]
+    versions = _versions(folders, locked)
+    installed = {folder: _installed_files(folder, prefix.resolve(), site) for folder in folders}
+    # Where two packages bring the same file, the installer has kept one.
+    files = {path: source for own in installed.values() for path, source in own.items()}
+    scripts = {path: text for folder in folders for path, text in _console_scripts(folder).items()}
+    for path, source in sorted(files.items()):
+        if path == f"{site}/{CERTIFI_ROOTS}":
+            layer.summary.withheld[path] = source.read_bytes()
+        elif os.path.dirname(path) == SCRIPTS:
+            layer.add(path, scripts.get(path) or _script(source), executable=True)
+        else:
+            layer.add_file(path, source)
+    added = {entry.path: entry for entry in layer.summary.entries}
+    for folder, own in installed.items():
+        record = f"{site}/{folder.name}/RECORD"
+        layer.add(record, _record([added.get(path, path) for path in (*own, record)], site))
+        layer.summary.distributions.append(_described(folder, record))
+    layer.add(CONTENTS, msgspec.json.encode(Contents(interpreter.version, site, versions)))
+    Libraries(layer, interpreter, [interpreter_layer]).satisfy(files)
+    packs.add_pack(layer, "packages", [site], packs.compile_modules(layer, site, interpreter))
+
+
+def _versions(folders: list[Path], locked: Collection[LockedPackage]) -> dict[str, str]:
+    distributions = [PathDistribution(folder) for folder in folders]
+    versions = {normalized(each.name): each.version for each in distributions}
+    if differing := sorted(versions.keys() ^ {package.name for package in locked}):
+        raise BadInput(
+            f"{LOCK_NAME} and the requirements disagree about {', '.join(differing)}.",
+            f"Restore {LOCK_NAME} from version control, or delete it.",
+        )
+    return dict(sorted(versions.items()))
+
+
+def _described(folder: Path, record: str) -> Distribution:
+    metadata = PathDistribution(folder).metadata
+    # The older field is free text, and often the whole licence.
+    spdx = metadata.get_all("License-Expression", [])
+    licence = next(filter(_LICENCE_NAME.fullmatch, spdx or metadata.get_all("License", [])), "")
+    name = normalized(metadata["Name"])
+    return Distribution(name, metadata["Version"], record, licence, bool(spdx))
+
+
+def _installed_files(folder: Path, prefix: Path, site: str) -> dict[str, Path]:
+    """One package's files, by their path in the guest."""
+    files = {}
+    with open(folder / "RECORD", newline="", encoding="utf-8") as record:
+        names = sorted(row[0] for row in csv.reader(record) if row)
+    for name in names:
+        source = Path(os.path.normpath(folder.parent / name))
+        if INSTALLER_NOTES.fullmatch(name) or "__pycache__" in name.split("/"):
+            continue
+        if not source.is_relative_to(prefix):
+            raise BadInput(
+                f"{folder.name} claims a file outside its installation: {name!r}.",
+                "Do not use this package.",
+            )
+        if source.is_file() and source.is_relative_to(folder.parent):
+            files[f"{site}/{source.relative_to(folder.parent)}"] = source
+        elif source.is_file():
+            files[f"{GUEST_PREFIX}/{source.relative_to(prefix)}"] = source
+    return files
+
+
+def _console_scripts(folder: Path) -> dict[str, bytes]:
+    """Written here, because the installer's wording changes from release to release."""
+    return {
+        f"{SCRIPTS}/{point.name}": _CONSOLE_SCRIPT.format(
+            python=layout.PYTHON,
+            module=point.module,
+            name=point.attr.partition(".")[0],
+            function=point.attr,
+        ).encode()
+        for point in PathDistribution(folder).entry_points
+        if point.group in ("console_scripts", "gui_scripts") and point.attr
+    }
+
+
+def _script(source: Path) -> bytes:
+    data = source.read_bytes()
+    shebang = _SHEBANG.match(data)
+    return f"#!{layout.PYTHON}\n".encode() + data[shebang.end() :] if shebang else data
+
+
+def _record(files: list[Entry | str], site: str) -> bytes:
+    """A RECORD for the files as they are in the bundle. A bare path is listed with no hash."""
+    text = io.StringIO()
+    rows = csv.writer(text, lineterminator="\n")
+    for file in files:
+        if isinstance(file, str):
+            rows.writerow([os.path.relpath(file, site), "", ""])
+        else:
+            digest = base64.urlsafe_b64encode(bytes.fromhex(file.sha256)).rstrip(b"=").decode()
+            rows.writerow([os.path.relpath(file.path, site), f"sha256={digest}", file.size])
+    return text.getvalue().encode()

@@ -1,0 +1,133 @@
+"""What a project has fixed about a package, with `--hash` or in a lock of its own."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+from msgspec.structs import replace
+from packaging.markers import Marker
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.version import InvalidVersion, Version
+
+from attest.errors import BadInput
+from enclave.builder.packages.lock import HASH, LockedPackage, normalized, strong
+from enclave.builder.packages.uv import without_credentials
+
+ARCHIVE = re.compile(r"(?P<name>[\w.-]+?)-(?P<version>\d[^/-]*?)(-[^/]*\.whl|\.tar\.gz|\.zip)")
+_UNNAMED = re.compile(rf"(.*/)?{ARCHIVE.pattern}(\[.*\])?(#\S*)?(\s*;(?P<marker>.*))?")
+_COMMIT = re.compile(r"git\+\S*@([0-9a-f]{40})\b")
+
+
+class Pin(msgspec.Struct, frozen=True):
+    """From an index it may have a version; from a URL or a path it has an `address`."""
+
+    name: str
+    version: str | None = None
+    address: str | None = None
+    hashes: tuple[str, ...] = ()
+    marker: str = ""
+
+    @property
+    def commit(self) -> str | None:
+        """The commit, if the address is a Git repository's and names one."""
+        found = _COMMIT.match(self.address or "")
+        return found[1] if found else None
+
+    def applies(self) -> bool:
+        """Whether its marker holds. The interpreter that runs this is the one that is bundled."""
+        try:
+            return not self.marker or Marker(self.marker).evaluate()
+        except (ValueError, KeyError):
+            raise BadInput(
+                f"The marker `{self.marker}` of {self.name} cannot be evaluated.", "Correct it."
+            ) from None
+
+    def describes(self, package: LockedPackage) -> bool:
+        """Whether `package` is this release, leaving its hashes aside."""
+        if self.address:
+            return not package.version and self.commit in (None, package.commit)
+        return not self.version or same_version(self.version, package.version or "")
+
+
+def parse_pin(line: str) -> Pin | None:
+    """A line of a requirements file. None if it does not show the package's name."""
+    text, *options = re.split(r"\s+--(?=hash|config-settings)", line.strip())
+    given = [re.sub(r"\Ahash[\s=]*", "", each) for each in options if each.startswith("hash")]
+    hashes = checked_hashes((each.strip("'\"") for each in given), text)
+    if "@ " not in text and (file := _UNNAMED.fullmatch(text)):
+        address = re.sub(r"(\[[^/]*\])?\s*(;.*)?\Z", "", text)
+        name = normalized(text.partition("@")[0] if re.match(r"[\w.-]+@", text) else file["name"])
+        return Pin(name, None, re.sub(r"\A[\w.-]+@", "", address), hashes, file["marker"] or "")
+    try:
+        wish = Requirement(text)
+    except InvalidRequirement:
+        if hashes:
+            raise BadInput(
+                f"Cannot tell which package the hashes of `{without_credentials(text)}` are for.",
+                "Write it as `name==version` or `name @ URL`.",
+            ) from None
+        return None
+    exact = [s.version for s in wish.specifier if s.operator == "==" and "*" not in s.version]
+    return Pin(
+        normalized(wish.name), min(exact, default=None), wish.url, hashes, str(wish.marker or "")
+    )
+
+
+def checked_hashes(hashes: Iterable[str], owner: str) -> tuple[str, ...]:
+    """In the form and order that the lock has."""
+    found = sorted({each.lower() for each in hashes})
+    if not all(re.match(HASH, each) for each in found):
+        raise BadInput(
+            f"A hash of `{without_credentials(owner)}` is malformed.",
+            "Write it as sha256: and 64 hexadecimal digits.",
+        )
+    return tuple(found)
+
+
+def pinned(package: LockedPackage, pins: Iterable[Pin]) -> LockedPackage:
+    """`package` with the hashes that every pin of it allows, in place of the index's."""
+    given = [
+        set(strong(pin.hashes) or pin.hashes)
+        for pin in pins
+        if pin.name == package.name and pin.hashes and not _is_other_version(pin, package)
+    ]
+    if not given:
+        return package
+    if not (allowed := set.intersection(*given)):
+        raise BadInput(
+            f"The requirements give {package.name} two sets of hashes with none in common.",
+            "Keep the right one.",
+        )
+    return replace(package, hashes=tuple(sorted(allowed)))
+
+
+def obeys(package: LockedPackage, pins: Iterable[Pin]) -> bool:
+    """Whether a lock that holds `package` can install nothing that the `pins` rule out."""
+    own = [pin for pin in pins if pin.name == package.name]
+    if own and not any(pin.describes(package) for pin in own):
+        return False
+    allowed = strong(pinned(package, own).hashes)
+    return not allowed or set(package.hashes) <= set(allowed)
+
+
+def same_version(one: str, other: str) -> bool:
+    """As `==one` would judge `other`: 1.0 is 1.0.0, and also 1.0+cpu."""
+    try:
+        return Version(one) in (Version(other), Version(Version(other).public))
+    except InvalidVersion:
+        return one == other
+
+
+def local_path(address: str, folder: Path) -> Path | None:
+    """Where an address leads on this machine, with `folder` as uv's working folder."""
+    address = os.path.expandvars(address.replace("${PROJECT_ROOT}", str(folder)))
+    if address.startswith("file:"):
+        return folder / unquote(urlsplit(address).path)
+    return None if "://" in address else folder / os.path.expanduser(address.partition("#")[0])
+
+
+def _is_other_version(pin: Pin, package: LockedPackage) -> bool:
+    return bool(pin.version and package.version and not pin.describes(package))

@@ -1,0 +1,62 @@
+"""What a project asks for, in one form whichever tool it is written for."""
+
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from attest.base.documents import load_toml
+from attest.errors import BadInput
+from enclave.builder.packages.pins import Pin
+
+MAX_FILE_BYTES = 4 * 2**20
+MAX_LOCK_BYTES = 32 * 2**20
+
+_Shape = TypeVar("_Shape")
+
+
+class Project(msgspec.Struct, frozen=True):
+    """`requirements`, `uv_lock` and `poetry` each read one kind of project into this."""
+
+    files: tuple[Path, ...] = ()  # the one that the manifest names, then the others that were read
+    wishes: tuple[str, ...] = ()  # what decides the result: a change outdates enclave.lock
+    direct: tuple[Pin, ...] = ()  # the requirements that it names itself
+    python: str = ""  # its `requires-python`
+    pins: tuple[Pin, ...] = ()  # those whose markers hold
+    lock: Path | None = None  # its own lock, in which every package that it needs must have a pin
+    overrides: tuple[str, ...] = ()  # those under which that lock was made
+    # Options of a requirements file that say where packages are: its own, and those that we add.
+    locations: tuple[str, ...] = ()
+    indexes: tuple[str, ...] = ()
+    # A pyproject.toml for uv to read in place of one that it does not understand.
+    translation: dict[str, Any] | None = None
+    variables: dict[str, str] = {}  # for uv, unless the user has set them
+
+
+def shaped(document: object, shape: type[_Shape], path: Path, remedy: str) -> _Shape:
+    """The part of a TOML document that `shape` describes."""
+    try:
+        return msgspec.convert(document, shape)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{path} cannot be read: {error}.", remedy) from None
+
+
+def read_own_lock(path: Path, shape: type[_Shape]) -> _Shape:
+    """Read uv.lock or poetry.lock."""
+    return shaped(load_toml(path, MAX_LOCK_BYTES, "the lock"), shape, path, relock(path))
+
+
+def relock(lock: Path) -> str:
+    """The remedy for a uv.lock or a poetry.lock that is damaged or out of date."""
+    return f"Run `{lock.stem} lock` in {lock.parent}."
+
+
+def index_option(option: str, url: str, origin: object) -> str:
+    """A line of a requirements file, in which `url` cannot begin another line or option."""
+    if not re.fullmatch(r"[^\s-]\S*", url):
+        raise BadInput(
+            f"An index's address in {origin} is empty or has a space in it.",
+            "Give a URL, with %20 for a space.",
+        )
+    return f"{option} {url}"

@@ -1,0 +1,131 @@
+"""The bundle's bill of materials, in CycloneDX 1.6.
+
+It is measured, so it follows from the layers and the lock alone: no time, no serial number, no
+index's address, and nothing from the build machine's package manager.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from urllib.parse import quote
+
+import msgspec
+
+from enclave.base.release import VERSION
+from enclave.builder.interpreter import SHELL
+from enclave.builder.libraries import libraries_in
+from enclave.builder.packages.lock import Lock, LockedPackage
+from enclave.bundle import index
+from enclave.bundle.index import Entry
+from enclave.bundle.layers import Distribution, Layer, check_entries
+from enclave.config import BundleConfig
+from enclave.contract import layout
+
+_Component = dict[str, object]
+
+# Where auditwheel puts the libraries that it grafts into a wheel.
+_GRAFTED = re.compile(r"\.libs/[^/]+\.so(\.[^/]+)?\Z")
+
+
+def bill_of_materials(config: BundleConfig, lock: Lock, layers: Sequence[Layer]) -> bytes:
+    entries = [entry for layer in layers for entry in layer.summary.entries]
+    files = {entry.path: entry for entry in entries}
+    locked = {package.name: package for package in lock.packages}
+    distributions = [each for layer in layers for each in layer.summary.distributions]
+    components = [
+        _python(lock.python.version, files[layout.PYTHON]),
+        _tree("framework", "enclave-runner guest", layout.GUEST_FOLDER, entries)
+        | {"version": VERSION},
+        *(_package(each, locked[each.name], files[each.record]) for each in distributions),
+        *_system_files(entries, files),
+        *(
+            _tree("data", folder.path, folder.path, entries)
+            for folder in config.files
+            if folder.mode == "measured"
+        ),
+        *_gramine(config),
+    ]
+    agent = _tree("application", config.agent.name, layout.AGENT_FOLDER, entries)
+    builder = {"type": "application", "name": "enclave-runner", "version": VERSION}
+    document = {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "version": 1,
+        "metadata": {"tools": {"components": [builder]}, "component": agent},
+        "components": components,
+        "dependencies": [
+            {"ref": agent["bom-ref"], "dependsOn": [each["bom-ref"] for each in components]}
+        ],
+    }
+    return msgspec.json.encode(document)
+
+
+def _python(version: str, program: Entry) -> _Component:
+    return _file("platform", "CPython", program) | {
+        "version": version,
+        "purl": f"pkg:generic/cpython@{quote(version)}",
+        "cpe": f"cpe:2.3:a:python:python:{version}:*:*:*:*:*:*:*",
+    }
+
+
+def _package(installed: Distribution, locked: LockedPackage, record: Entry) -> _Component:
+    """Its own hash is of RECORD, which lists its files' hashes. The lock's are of downloads."""
+    purl = f"pkg:pypi/{installed.name}@{quote(installed.version)}"
+    commit = {"commit": locked.commit} if locked.commit else {}
+    component = _file("library", installed.name, record, **commit)
+    component |= {"bom-ref": purl, "version": installed.version, "purl": purl}
+    if installed.licence:
+        named = {"license": {"name": installed.licence}}
+        component["licenses"] = [{"expression": installed.licence} if installed.spdx else named]
+    if locked.hashes:
+        hashes = [_hash(*each.split(":")) for each in locked.hashes]
+        component["externalReferences"] = [{"type": "distribution", "url": purl, "hashes": hashes}]
+    return component
+
+
+def _system_files(entries: Sequence[Entry], files: Mapping[str, Entry]) -> Iterator[_Component]:
+    shared = [entry for entry in entries if ".so" in entry.path]
+    grafted = [entry.path for entry in shared if entry.sha256 and _GRAFTED.search(entry.path)]
+    for path in sorted([*libraries_in(shared).values(), *grafted]):
+        yield _file("library", os.path.basename(path), files[path])
+    if SHELL in files:
+        yield _file("application", "sh", files[SHELL])
+    yield _file("data", "CA roots", files[layout.CA_BUNDLE])
+
+
+def _gramine(config: BundleConfig) -> Iterator[_Component]:
+    """The host supplies it, and MRENCLAVE covers it."""
+    if gramine := config.gramine:
+        yield {
+            "type": "operating-system",
+            "bom-ref": "gramine",
+            "name": "Gramine",
+            "version": gramine.version,
+            "purl": f"pkg:generic/gramine@{quote(gramine.version)}",
+            "properties": _properties(build=gramine.build),
+        }
+
+
+def _tree(kind: str, name: str, folder: str, entries: Iterable[Entry]) -> _Component:
+    """A folder's hash is that of an index of it alone."""
+    prefix = f"{folder}/"
+    inside = check_entries([entry for entry in entries if entry.path.startswith(prefix)])
+    return _file(kind, name, Entry(prefix, index.FOLDER, sha256=index.measure(inside)))
+
+
+def _file(kind: str, name: str, entry: Entry, **properties: str) -> _Component:
+    return {
+        "type": kind,
+        "bom-ref": entry.path,
+        "name": name,
+        "hashes": [_hash("sha256", entry.sha256)],
+        "properties": _properties(path=entry.path, **properties),
+    }
+
+
+def _hash(algorithm: str, digest: str) -> dict[str, str]:
+    return {"alg": algorithm.replace("sha", "SHA-"), "content": digest}
+
+
+def _properties(**values: str) -> list[dict[str, str]]:
+    return [{"name": f"enclave-runner:{name}", "value": value} for name, value in values.items()]

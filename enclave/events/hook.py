@@ -1,0 +1,157 @@
+"""The other end of the guest's audit hook: what the build tells it, and what the runner hears."""
+
+import asyncio
+import marshal
+import posixpath
+import socket
+from collections.abc import Callable
+from typing import Self
+
+from attest.base.net.hosts import as_address, as_name
+from enclave.config import BundleConfig
+from enclave.contract import layout
+from enclave.events.events import Event, Kind
+from enclave.jail.address_plan import NetworkPlan
+from enclave.manifest.reserved import STAND_INS
+
+__all__ = ["GuestReports", "settings"]
+
+MAX_REPORT_BYTES = 4200
+# The kernel drops what a flood sends beyond these, so it costs the runner little.
+REPORTS_PER_TURN = 100
+PAUSE_SECONDS = 0.1
+_LAST_REPORTS = 1000  # more than a socket's buffer holds
+
+_OF_THE_RUNNER = (layout.RUNNER_ADDRESS, layout.STDERR_ADDRESS, layout.PORTER_ADDRESS)
+_LIMITS = {  # those that only make a call fail
+    b"processes": "A process died of being refused a new process or thread.",
+    b"open_files": "A process died of having too many open files.",
+}
+_SCRATCH = ("/tmp/", "/dev/", "/proc/self/", "/gramine/", f"{layout.SECRETS_FOLDER}/")  # noqa: S108
+# A file that is missing from these is missing on any machine, or is a library looking about.
+_ORDINARY = (
+    *("/usr/", "/enclave/", f"{layout.AGENT_FOLDER}/", "/lib/", "/lib64/", "/bin/", "/proc/"),
+    *("/sys/", "/etc/ssl/", "/etc/pki/", "/etc/xdg/", "/etc/mime.types", "/etc/boto.cfg"),
+    *("/etc/os-release", "/etc/lsb-release", "/etc/debian_version", "/etc/redhat-release"),
+    *("/etc/localtime", "/etc/timezone", "/etc/zoneinfo/", "/var/db/zoneinfo"),
+    *("/etc/sysconfig/clock", "/etc/conf.d/clock", "/etc/machine-id", "/var/lib/dbus/machine-id"),
+)
+
+
+def _is_on(config: BundleConfig) -> bool:
+    """Reports show the host what the agent tried, so by default only where nothing is hidden."""
+    chosen = config.agent.audit_hook
+    return (config.broker.simulated and not config.sealed) if chosen is None else chosen
+
+
+def settings(config: BundleConfig) -> bytes:
+    """For the bundle, where it is measured: the host cannot turn the hook on."""
+    if not _is_on(config):
+        return b""
+    # No name in a sealed folder is ever reported, not even for a write to a sealed input.
+    writable = [each for each in config.files if each.mode == "write" or each.sealed]
+    values = {
+        "runner": layout.RUNNER_ADDRESS,
+        "of_the_runner": tuple(address for address, _ in _OF_THE_RUNNER),
+        "stand_ins": str(STAND_INS.network_address).removesuffix("0.0"),
+        "own_names": ("localhost", layout.HOST_NAME, "::1", "::", "0.0.0.0", ""),  # noqa: S104
+        "first_script": layout.BOOT_SCRIPT,
+        "readable": (*(f"{each.path}/" for each in config.files), *_SCRATCH, *_ORDINARY),
+        "writable": (*(f"{each.path}/" for each in writable), *_SCRATCH),
+    }
+    return marshal.dumps(values, 2)  # later versions depend on reference counts
+
+
+class GuestReports:
+    """Hears the hook, or whatever in the jail poses as it. The words of each event are ours.
+
+    `host_at` says which host an address stands for. `record` is `Recorder.record`.
+    """
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        config: BundleConfig,
+        plan: NetworkPlan,
+        host_at: Callable[[str, int], str],
+        record: Callable[[Event, str], None],
+    ) -> None:
+        self._listener, self._config, self._plan = listener, config, plan
+        self._host_at, self._record = host_at, record
+        self._pause: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        self._listen()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.remove_reader(self._listener)
+        if self._pause:
+            self._pause.cancel()
+
+    def drain(self, most: int = _LAST_REPORTS) -> None:
+        for _ in range(most):
+            try:
+                report = self._listener.recv(MAX_REPORT_BYTES)
+            except OSError:
+                return
+            self.hear(report)
+
+    def hear(self, report: bytes) -> None:
+        """What is malformed, or tells of something that the manifest allows, is passed over."""
+        word, number, name = (*report.split(b" ", 2), b"", b"")[:3]
+        if not (number.isdigit() and len(number) <= 5 and name):
+            return
+        match word:
+            case b"read":
+                self._file("read", name, is_folder=number != b"0")
+            case b"write":
+                self._file("write", name, is_folder=number != b"0")
+            case b"socket":
+                self._file("socket", name, is_folder=False)
+            case b"resolve" | b"connect" | b"udp" if 0 < int(number) < 65536:
+                self._peer(word, name, int(number))
+            case b"limit" if name in _LIMITS:
+                self._record(Event("limit", "guest", _LIMITS[name], name=name.decode()), "")
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._listener, self._take_a_turn)
+
+    def _take_a_turn(self) -> None:
+        self._loop.remove_reader(self._listener)
+        self._pause = self._loop.call_later(PAUSE_SECONDS, self._listen)
+        self.drain(REPORTS_PER_TURN)
+
+    def _file(self, kind: Kind, name: bytes, *, is_folder: bool) -> None:
+        path = name.decode(errors="surrogateescape")
+        if posixpath.normpath(f"/{path.lstrip('/')}") != path:
+            return
+        given = next((f for f in self._config.files if f"{path}/".startswith(f"{f.path}/")), None)
+        if given and (kind != "write" or given.mode == "write"):
+            return
+        reason = "it is in no folder that the manifest gives"
+        if given:
+            reason = f"{given.path} is read-only"
+        elif kind == "write":
+            reason = "only /tmp and `write` folders can be written to"
+        folder = given.path if given else path if is_folder else posixpath.dirname(path)
+        self._record(Event(kind, "guest", reason, path=path), folder)
+
+    def _peer(self, word: bytes, name: bytes, port: int) -> None:
+        address = as_address(name.decode("latin-1"))
+        host = str(address) if address else as_name(name)
+        if host is None or (word == b"resolve" and (address or self._plan.knows(host))):
+            return  # a connection follows, and is reported if it is refused
+        if address and address in STAND_INS:
+            host = self._host_at(host, port)
+        elif host == "localhost" and not self._plan.rule_for(host, port):
+            host = self._plan.stand_ins[host]  # a rule for the address needs no `private`
+        if word == b"udp":
+            self._record(Event("udp", "guest", "only TCP leaves the jail", host, port), "")
+        elif not self._allows(host, port):
+            self._record(Event("connect", "guest", "no [[network]] rule allows it", host, port), "")
+
+    def _allows(self, host: str, port: int) -> bool:
+        named = self._host_at(host, port) if as_address(host) else host
+        return self._plan.rule_for(named, port) is not None

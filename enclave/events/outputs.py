@@ -1,0 +1,54 @@
+"""Where `enclave run` sends the agent's output and the audit stream."""
+
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from attest.errors import BadInput
+
+__all__ = ["outputs"]
+
+
+@contextmanager
+def outputs(audit: Path | None) -> Iterator[tuple[BinaryIO | None, BinaryIO, BinaryIO | None]]:
+    """Yield stdout, stderr and the audit file."""
+    with ExitStack() as stack:
+        file = stack.enter_context(_audit_file(audit)) if audit else None
+        yield _standard(1, stack) if sys.stdout else None, _standard(2, stack), file
+
+
+def _standard(descriptor: int, stack: ExitStack) -> BinaryIO:
+    stream = os.fdopen(descriptor, "wb", buffering=0, closefd=False)
+    if not stream.isatty():
+        return stream
+    from enclave.events.terminal import TerminalFilter
+
+    return cast("BinaryIO", stack.enter_context(TerminalFilter(stream)))
+
+
+def _audit_file(path: Path) -> BinaryIO:
+    """For appending, so that runs can share it."""
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
+    try:
+        descriptor = os.open(path, flags, 0o600)
+    except OSError as error:
+        raise BadInput(
+            f"Cannot write the audit file {path}: {error.strerror}.",
+            "Check that its folder exists and is writable, or that a FIFO has its reader.",
+        ) from None
+    with suppress(OSError):  # it may be ours to write to, and not to read
+        _end_last_line(descriptor)
+    return open(descriptor, "ab", buffering=0)
+
+
+def _end_last_line(descriptor: int) -> None:
+    """A full disk can cut a record short. This run's first one must not be lost by joining it."""
+    state = os.fstat(descriptor)
+    if stat.S_ISREG(state.st_mode) and state.st_size:
+        with open(f"/proc/self/fd/{descriptor}", "rb") as file:
+            if os.pread(file.fileno(), 1, state.st_size - 1) != b"\n":
+                os.write(descriptor, b"\n")

@@ -1,0 +1,151 @@
+"""One run's recorder. All that is worth auditing passes through it, on the event loop's thread.
+
+recorder = Recorder(run_id, config)
+with recorder.recording(sink, simulated=True, backend="sim"):
+    recorder.limit("memory", "the run reached its memory limit")
+    report = await recorder.finish(report)
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, BinaryIO
+
+from msgspec.structs import asdict, replace
+
+from enclave.config import BundleConfig
+from enclave.contract.layout import BROKER_ADDRESS
+from enclave.events.events import Event, Kind, Observer, as_text
+from enclave.events.masking import NameMasker
+from enclave.events.report import Report
+from enclave.services.gateway import NetworkEvent
+
+if TYPE_CHECKING:
+    from enclave.events.changes import Change
+    from enclave.events.stream import Stream
+
+__all__ = ["MAX_OF_A_KIND", "Recorder"]
+
+# Distinct events of one kind from one observer. So a flood crowds out only its own like.
+MAX_OF_A_KIND = 100
+
+
+class Recorder:
+    """A repeated event is recorded once. The names in it are masked before anything shows them."""
+
+    def __init__(self, run: str, config: BundleConfig) -> None:
+        self._run, self._config = run, config
+        self.limits: dict[str, float] = asdict(config.limits)  # or, once known, those in force
+        self.masker = NameMasker(config)
+        self._seen: set[Event] = set()  # before masking, which can make two alike
+        self._events: dict[Event, Change | None] = {}
+        self._counts: Counter[tuple[Observer, Kind]] = Counter()
+        self._stream: Stream | None = None
+
+    def network(self, event: NetworkEvent) -> None:
+        kind: Kind = "unreachable" if event.kind == "broker" else event.kind
+        if event.allowed and kind == "connect":
+            kind = "connected"
+        crowded = kind == "limit" and event.port and (event.host, event.port) != BROKER_ADDRESS
+        name = "connections" if crowded else ""
+        told = Event(kind, "gateway", event.reason, event.host, event.port, name=name)
+        if event.kind == "broker":  # the operator chose its address
+            self._keep(told, told)
+        else:
+            self.record(told)
+
+    def limit(self, name: str, reason: str, observer: Observer = "runner") -> None:
+        """`name` is the key under [limits]. Keep running totals out of `reason`."""
+        self.record(Event("limit", observer, reason, name=name))
+
+    def withdrawn(self, host: str, port: int | None, reason: str) -> None:
+        self.record(Event("withdrawn", "runner", reason, host, port))
+
+    def drift(self, name: str, reason: str) -> None:
+        """`name` is a stable word, such as "mounts"."""
+        self.record(Event("drift", "runner", reason, name=name))
+
+    def record(self, event: Event, folder: str = "") -> None:
+        """`folder` is the one that would have to be given, for a refused file."""
+        self._keep(event, self.masker.event(event), folder)
+
+    def _keep(self, event: Event, masked: Event, folder: str = "") -> None:
+        if event in self._seen:
+            return
+        source = event.observer, event.kind
+        self._counts[source] += 1
+        if self._counts[source] == MAX_OF_A_KIND + 1:
+            reason = f"further `{event.kind}` events from the {event.observer} are left out"
+            self.record(Event("flood", "runner", reason, name=event.kind))
+        if self._counts[source] > MAX_OF_A_KIND:
+            return
+        self._seen.add(event)
+        reason, host, path = map(as_text, (masked.reason, masked.host, masked.path))
+        shown = replace(masked, reason=reason, host=host, path=path)
+        # A change spells out the host or the folder, so none is made from a masked one.
+        is_whole = masked.host == event.host and f"{masked.path}/".startswith(f"{folder}/")
+        self._events[shown] = self._change_for(shown, folder) if is_whole else None
+        if self._stream:
+            self._stream.event(_explained(shown, self._events[shown]))
+
+    @contextmanager
+    def recording(self, sink: BinaryIO | None, simulated: bool, **facts: object) -> Iterator[None]:
+        """Stream to `sink`. Even a run that is cancelled gets its last record."""
+        if sink is not None:
+            from enclave.events.stream import Stream
+
+            self._stream = Stream(sink, self._run, self._config.agent.name, simulated=simulated)
+            self._stream.started(**facts)
+            for event, change in self._events.items():  # from while it waited in a pool
+                self._stream.event(_explained(event, change))
+        try:
+            yield
+        finally:
+            self._end(None, "runner")
+
+    async def finish(self, report: Report, observer: Observer = "runner") -> Report:
+        """End the stream, and complete the report. `observer` is who said why the run ended."""
+        stream = self._end(report, observer)
+        return replace(
+            report,
+            denials=self._denials(),
+            denials_left_out=self._left_out(),
+            audit_trouble=await stream.flushed() if stream else "",
+        )
+
+    def _end(self, report: Report | None, observer: Observer) -> "Stream | None":
+        stream, self._stream = self._stream, None
+        if stream:
+            stream.ended(report, observer, self._left_out())
+        return stream
+
+    def _left_out(self) -> int:
+        return sum(max(0, count - MAX_OF_A_KIND) for count in self._counts.values())
+
+    def _change_for(self, event: Event, folder: str) -> "Change | None":
+        if not event.is_denial:
+            return None
+        from enclave.events.changes import change_for  # the parser stays off a clean run's path
+
+        return change_for(event, self._config, self.limits, folder)
+
+    def _denials(self) -> tuple[Event, ...]:
+        denials = {event: change for event, change in self._events.items() if event.is_denial}
+        if not denials:
+            return ()
+        from enclave.events.changes import reconciled
+
+        seen = {_subject(e) for e in denials if e.observer != "guest"}
+        return tuple(
+            _explained(event, change)
+            for event, change in reconciled(denials).items()
+            if event.observer != "guest" or _subject(event) not in seen
+        )
+
+
+def _subject(event: Event) -> tuple[object, ...]:
+    return event.kind, event.host, event.port, event.name
+
+
+def _explained(event: Event, change: "Change | None") -> Event:
+    return replace(event, allow=change.toml()) if change else event

@@ -1,0 +1,155 @@
+"""What the runner says about a run. It is the host's word: nothing here is signed."""
+
+from typing import Literal, cast
+
+import msgspec
+
+from enclave.events.events import Event, Observer
+from enclave.jail.spec import Usage
+
+FORMAT = 1
+
+WAITING = "waiting for the broker"  # the step of a run that could not reach it at first
+
+Outcome = Literal[
+    "exited",  # the agent ended by itself, and `exit_code` is its own
+    "interrupted",  # asked to stop; `exit_code` is still the agent's
+    "time-limit",
+    "memory-limit",
+    "processes-limit",
+    "disk-limit",
+    "files-limit",
+    "output-limit",
+    "egress-limit",
+    "drift",  # the host changed the bundle's copy or the jail
+    "killed",
+    "refused",
+    "lease-lost",
+    "incomplete",  # a result of it was lost, or it lacks the close or the receipt that it needs
+    "not-started",
+]
+
+EXIT_CODES: dict[Outcome, int] = {
+    "time-limit": 124,
+    "not-started": 125,
+    "refused": 126,
+    "lease-lost": 126,
+    "memory-limit": 137,
+    "processes-limit": 137,
+    "disk-limit": 137,
+    "files-limit": 137,
+    "output-limit": 137,
+    "egress-limit": 137,
+    "drift": 137,
+    "killed": 137,
+}
+
+
+def exit_code(outcome: Outcome, agents_own: int) -> int:
+    if outcome == "incomplete":
+        return agents_own or EXIT_CODES["lease-lost"]
+    return EXIT_CODES.get(outcome, agents_own)
+
+
+class Step(msgspec.Struct, frozen=True):
+    name: str
+    seconds: float
+
+
+class Ending(msgspec.Struct, frozen=True):
+    """Why a run ended, when that was not the agent's own doing."""
+
+    outcome: Outcome
+    code: str
+    reason: str
+    remedy: str = ""
+    limit: str | None = None
+    observer: Observer = "runner"
+
+
+def limit_reached(name: str, *, default: bool) -> Ending:
+    """`name` is the key under [limits]."""
+    outcome = cast(Outcome, f"{name}-limit")
+    reason = f"The run reached {'the default' if default else 'its'} {name} limit."
+    remedy = f"To allow more, {'set' if default else 'raise'} `{name}` under [limits] and rebuild."
+    return Ending(outcome, outcome, reason, remedy, name)
+
+
+class RunUsage(Usage, frozen=True):
+    """What the jail counted, and what the runner and the gateway did. Sizes are in bytes."""
+
+    peak_disk: int = 0  # added to scratch and writable folders, as sampled
+    peak_files: int = 0
+    peak_open_files: int | None = None  # of one process, as sampled
+    output: int = 0
+    connections: int = 0
+    peak_connections: int = 0
+    egress: int = 0
+    ingress: int = 0
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    outcome: Outcome
+    exit_code: int
+    code: str = ""
+    reason: str = ""
+    remedy: str = ""
+    observer: Observer = "runner"  # whose words those three are: the agent can forge the guest's
+    id: str | None = None
+    agent: str | None = None
+    measurement: str | None = None
+    backend: str | None = None
+    simulated: bool | None = None
+    protection: str | None = None
+    lease: str | None = None
+    job: str | None = None
+    sealed_outputs: dict[str, str] = {}  # each one's file on the host, by its path in the manifest
+    closed: bool = False  # the broker countersigned the run's closing statement
+    closing_trouble: str = ""  # the guest's word on why not, or on what it could not finish
+    kept_statement: str | None = None  # the file with which a run that did not close still can
+    secrets_released: tuple[str, ...] = ()
+    secrets_relayed: tuple[str, ...] = ()  # the agent got only a token for these
+    steps: tuple[Step, ...] = ()
+    denials: tuple[Event, ...] = ()
+    denials_left_out: int = 0  # events of a flood
+    audit_trouble: str = ""  # why the audit stream is incomplete
+    limit: str | None = None  # the one that ended the run
+    limits: dict[str, float] = {}  # those in force, defaults included
+    enforcement: dict[str, str] = {}
+    usage: RunUsage | None = None
+    withdrawn: tuple[str, ...] = ()  # network rules, as HOST:PORT
+    gramine_log: str = ""  # what Gramine itself said, apart from the agent's stderr
+
+    def with_loss(self, loss: Ending | None) -> "Report":
+        """The report once a result has been lost. An earlier fault stays, and this one is added."""
+        if loss is None:
+            return self
+        if self.outcome not in ("exited", "interrupted"):
+            return msgspec.structs.replace(self, reason=f"{self.reason} {loss.reason}")
+        return msgspec.structs.replace(
+            self,
+            outcome=loss.outcome,
+            exit_code=exit_code(loss.outcome, self.exit_code),
+            code=loss.code,
+            reason=loss.reason,
+            remedy=loss.remedy,
+            observer=loss.observer,
+        )
+
+    def to_json(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+class Result(msgspec.Struct, frozen=True):
+    """The report, and whatever output was not sent to a file of the caller's."""
+
+    report: Report
+    stdout: bytes
+    stderr: bytes
+    truncated: bool  # there was more than `console.MAX_CAPTURED_BYTES` of either
+    receipt: bytes | None = None  # if `receipt=True` asked for it, and the run closed
+
+    @property
+    def exit_code(self) -> int:
+        return self.report.exit_code

@@ -1,0 +1,1 @@
+"""This machine as an attester: its enrolment, its TPM and its platform."""

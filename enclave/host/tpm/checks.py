@@ -1,0 +1,50 @@
+"""What `enclave doctor` reports about TPMs."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from attest.errors import Problem
+from enclave.base.checks import Check
+from enclave.host.tpm import HARDWARE_DEVICE
+from enclave.host.tpm.binding import device_problem, load_binding
+from enclave.host.tpm.quoting import FIRMWARE_LOG
+from sim.tpm.software import SoftwareTpm, find_swtpm
+
+__all__ = ["checks"]
+
+
+def checks() -> list[Check]:
+    return [
+        _check("TPM library", _library),
+        _check("software TPM", _software),
+        _check("hardware TPM", _hardware),
+    ]
+
+
+def _check(name: str, probe: Callable[[], str]) -> Check:
+    try:
+        return Check(name, True, probe())
+    except Problem as problem:
+        return Check(name, False, problem.cause, problem.remedy)
+
+
+def _library() -> str:
+    load_binding()
+    return "tpm2-pytss loads"
+
+
+def _software() -> str:
+    with tempfile.TemporaryDirectory() as folder, SoftwareTpm(Path(folder), persist=True):
+        return f"{find_swtpm()} starts and answers"
+
+
+def _hardware() -> str:
+    if not os.path.exists(HARDWARE_DEVICE):
+        return f"none at {HARDWARE_DEVICE}; --dev and simulated brokers do not need one"
+    if problem := device_problem(HARDWARE_DEVICE):
+        raise problem
+    if os.access(FIRMWARE_LOG, os.R_OK):
+        return f"{HARDWARE_DEVICE}, with its event log"
+    return f"{HARDWARE_DEVICE}; {FIRMWARE_LOG} is unreadable, so Secure Boot cannot be proved"

@@ -1,0 +1,1 @@
+"""What the owner does away from the host: seal, unseal, and read receipts."""

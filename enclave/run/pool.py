@@ -1,0 +1,122 @@
+"""Enclaves that are started ahead of need. Each has attested nothing yet, and serves one run."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Self, Unpack
+
+from attest.errors import BadInput, Unavailable
+from enclave.control.starting import Killed
+from enclave.events.report import Result
+from enclave.run.instance import Instance
+from enclave.run.request import Request, RunOptions
+
+MAX_SIZE = 1024
+
+Launcher = Callable[[], AbstractAsyncContextManager[Instance]]
+Server = Callable[[Instance, Request], Awaitable[Result]]
+
+
+class _Slot:
+    def __init__(self, launch: Launcher, serve: Server) -> None:
+        self.request: asyncio.Future[Request] = asyncio.get_running_loop().create_future()
+        self.settled = asyncio.Event()  # booted, or failed to
+        self.instance: Instance | None = None
+        self.task = asyncio.create_task(self._live(launch, serve))
+        self.task.add_done_callback(lambda _: self.settled.set())
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it failed to launch, was killed, or died while it waited."""
+        return self.task.done() or bool(self.instance and self.instance.has_ended)
+
+    def discard(self) -> None:
+        """End it. Whatever kept it from launching is raised by the next one that it stops."""
+        self.task.cancel()
+        self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def _live(self, launch: Launcher, serve: Server) -> Result:
+        async with launch() as self.instance:
+            await self.instance.booted()
+            self.settled.set()
+            return await serve(self.instance, await self.request)
+
+
+class Pool:
+    """Made by `Runner.pool`. A run that finds it empty waits for a fresh enclave to boot."""
+
+    def __init__(self, launch: Launcher, serve: Server, size: int) -> None:
+        if not 1 <= size <= MAX_SIZE:
+            raise BadInput(f"A pool's size is from 1 to {MAX_SIZE}, not {size}.")
+        self._launch, self._serve, self._size = launch, serve, size
+        self._idle: list[_Slot] = []
+        self._tasks: set[asyncio.Task[Result]] = set()
+        self._open = False
+
+    async def __aenter__(self) -> Self:
+        self._open = True
+        self._refill()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open = False
+        tasks = {*self._tasks, *(slot.task for slot in self._idle)}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def ready(self) -> None:
+        """Wait until the pool is full and booted. Raise what keeps an enclave from launching."""
+        self._discard_lost()
+        self._refill()
+        for slot in list(self._idle):
+            await slot.settled.wait()
+            if slot.is_lost and slot in self._idle:
+                if slot.task.done():
+                    slot.task.result()
+                raise Unavailable(
+                    "An enclave of the pool ended before it was given a run.",
+                    "Unless it was killed, run the bundle once with `Runner.run` to see why.",
+                )
+
+    async def run(self, **options: Unpack[RunOptions]) -> Result:
+        """As `Runner.run`, in the enclave that has waited longest."""
+        if not self._open:
+            raise RuntimeError("use the Pool in an `async with` block")
+        request = Request(**options)
+        slot = self._take()
+        slot.request.set_result(request)
+        refilling = asyncio.create_task(self._refill_once_started(slot))
+        try:
+            return await slot.task
+        except Killed as killed:
+            return killed.result
+        finally:
+            refilling.cancel()
+            self._refill()
+
+    def _take(self) -> _Slot:
+        self._discard_lost()
+        return self._idle.pop(0) if self._idle else self._start()
+
+    def _discard_lost(self) -> None:
+        for slot in [slot for slot in self._idle if slot.is_lost]:
+            self._idle.remove(slot)
+            slot.discard()
+
+    async def _refill_once_started(self, slot: _Slot) -> None:
+        """No sooner, or the replacement's boot would compete with this run's attestation."""
+        await slot.settled.wait()
+        if slot.instance:
+            await slot.instance.supervisor.started.wait()
+            self._refill()
+
+    def _refill(self) -> None:
+        while self._open and len(self._idle) < self._size:
+            self._idle.append(self._start())
+
+    def _start(self) -> _Slot:
+        slot = _Slot(self._launch, self._serve)
+        self._tasks.add(slot.task)
+        slot.task.add_done_callback(self._tasks.discard)
+        return slot

@@ -1,0 +1,57 @@
+"""Just enough of RFC 1035 to answer a jail's look-ups. No query is ever passed on."""
+
+import socket
+import struct
+from typing import NamedTuple
+
+from attest.base.net.hosts import as_name
+from enclave.events.network import escaped
+
+MAX_QUERY = 512
+
+OK, SERVER_FAILURE, NO_SUCH_NAME = 0, 2, 3
+
+_HEADER = struct.Struct("!HHHHHH")
+_RESPONSE, _OPCODE, _AUTHORITATIVE = 0x8000, 0x7800, 0x0400
+_RECURSION_DESIRED, _RECURSION_AVAILABLE = 0x0100, 0x0080
+_IPV4_ADDRESS = b"\0\1\0\1"  # type A, class IN
+_POINTER_TO_QUESTION = b"\xc0\x0c"
+_MAX_LABEL = 63
+_TTL = 3600
+
+
+class Query(NamedTuple):
+    id: int
+    flags: int
+    question: bytes
+    name: str  # canonical if `is_host_name`, else escaped
+    is_host_name: bool
+
+    def reply(self, code: int, address: str | None = None) -> bytes:
+        """Only a question for an IPv4 address gets `address`. Any other finds no record."""
+        answer = b""
+        if address and self.question.endswith(_IPV4_ADDRESS):
+            answer = _POINTER_TO_QUESTION + _IPV4_ADDRESS + struct.pack("!IH", _TTL, 4)
+            answer += socket.inet_aton(address)
+        flags = _RESPONSE | _AUTHORITATIVE | _RECURSION_AVAILABLE | self.flags & _RECURSION_DESIRED
+        return _HEADER.pack(self.id, flags | code, 1, bool(answer), 0, 0) + self.question + answer
+
+
+def parse_query(packet: bytes) -> Query | None:
+    """None for anything but a plain query with one question."""
+    if len(packet) < _HEADER.size:
+        return None
+    query_id, flags, questions, *_ = _HEADER.unpack_from(packet)
+    if flags & (_RESPONSE | _OPCODE) or questions != 1:
+        return None
+    labels, at = [], _HEADER.size
+    while at < len(packet) and 0 < packet[at] <= _MAX_LABEL:
+        labels.append(packet[at + 1 : at + 1 + packet[at]])
+        at += 1 + packet[at]
+    end = at + 1 + len(_IPV4_ADDRESS)
+    if end > len(packet) or packet[at] != 0:
+        return None
+    # A dot within a label must not pass for one between labels.
+    raw = b".".join(label.replace(b".", b"\\.") for label in labels)
+    name = as_name(raw)
+    return Query(query_id, flags, packet[_HEADER.size : end], name or escaped(raw), bool(name))

@@ -1,0 +1,249 @@
+"""Carries one connection's bytes, in the kernel, from socket to pipe to socket.
+
+A direction reads again only when all that it last read is written. That is the back-pressure, and
+why a stream of any length takes no memory.
+"""
+
+import asyncio
+import os
+import select
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+
+from attest.errors import Refused
+from enclave.events.network import NetworkUsage
+from enclave.services.gateway.tls import ACCESS_DENIED, OpeningCheck
+
+_SPLICE_BYTES = 1 << 20  # an upper bound: the pipe takes what its 16 slots hold
+_COPY_BYTES = 16 * 1024
+_SPLICE_FLAGS = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
+_LAST_WORDS_SECONDS = 5.0
+_KEEPALIVE_SECONDS = 60
+
+Pipe = tuple[int, int]
+
+
+class Pipes:
+    """A direction needs a pipe only while bytes are in it, so most of the time one serves all."""
+
+    def __init__(self) -> None:
+        self._spare: Pipe | None = None
+
+    def take(self) -> Pipe:
+        pipe, self._spare = self._spare, None
+        return pipe or os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def give_back(self, empty: Pipe) -> None:
+        self.close()
+        self._spare = empty
+
+    def close(self) -> None:
+        _close_pipe(self._spare)
+        self._spare = None
+
+
+def _close_pipe(pipe: Pipe | None) -> None:
+    for end in pipe or ():
+        os.close(end)
+
+
+def reset(connection: socket.socket) -> None:
+    """Close so that the peer sees an error, and cannot take a cut stream for a whole one."""
+    with suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+
+
+def is_readable(connection: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+class Tunnel:
+    """Owns both sockets. `on_close` is called once, with the refusal if the check made one."""
+
+    def __init__(
+        self,
+        client: socket.socket,
+        server: socket.socket,
+        check: OpeningCheck | None,
+        pipes: Pipes,
+        usage: NetworkUsage,
+        on_close: Callable[[Refused | None], None],
+        may_send: Callable[[int], bool] = lambda _: True,
+    ) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.pipes = pipes
+        self._client, self._server = client, server
+        self._usage = usage
+        self._on_close = on_close
+        self._may_send = may_send
+        self._deadline: asyncio.TimerHandle | None = None
+        self.was_reset = False
+        for end in (client, server):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # The client's own keep-alives end at the gateway, and a NAT forgets a silent connection.
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
+        self._up = _Flow(self, client, server, check)
+        self._down = _Flow(self, server, client, None)
+
+    def start(self) -> None:
+        self._up.read()  # most clients have spoken by now, but in some protocols the server starts
+        for flow in (self._down, self._up):
+            if not (flow.ended or flow.stalled):
+                flow.await_input()
+
+    @property
+    def sending(self) -> bool:
+        """Whether bytes from the client, or its end of stream, have yet to be passed on."""
+        return not self._up.ended and (self._up.stalled or is_readable(self._client))
+
+    def admits(self, flow: "_Flow", pending: int) -> bool:
+        return flow is self._down or self._may_send(pending)
+
+    def count(self, flow: "_Flow", moved: int) -> None:
+        if flow is self._up:
+            self._usage.bytes_sent += moved
+        else:
+            self._usage.bytes_received += moved
+
+    def flow_ended(self, flow: "_Flow") -> None:
+        if self._up.ended and self._down.ended:
+            self.close()
+        elif flow.whole:
+            with suppress(OSError):
+                flow.sink.shutdown(socket.SHUT_WR)
+
+    def sink_failed(self, flow: "_Flow", error: OSError) -> None:
+        """What that peer said before it went, such as HTTP's 413, is still to be delivered."""
+        self.was_reset |= not isinstance(error, BrokenPipeError)
+        self._deadline = self._deadline or self.loop.call_later(_LAST_WORDS_SECONDS, self.close)
+        self.flow_ended(flow)
+
+    def close(self, refusal: Refused | None = None) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        if refusal:
+            with suppress(OSError):
+                self._client.send(ACCESS_DENIED)
+        self._up.stop()
+        self._down.stop()
+        for flow in (self._up, self._down):
+            if flow.whole:
+                flow.sink.close()
+            else:
+                reset(flow.sink)
+        self._on_close(refusal)
+
+
+class _Flow:
+    """One direction. It waits either for its source to be readable or its sink to be writable."""
+
+    def __init__(
+        self, tunnel: Tunnel, source: socket.socket, sink: socket.socket, check: OpeningCheck | None
+    ) -> None:
+        self._tunnel = tunnel
+        self._source, self.sink = source, sink
+        self._check = check
+        self._pipe: Pipe | None = None
+        self._in_pipe = 0
+        self._copied = b""
+        self.stalled = False
+        self.ended = False
+        self.whole = False  # the source's end of stream was passed on
+
+    def await_input(self) -> None:
+        self._tunnel.loop.add_reader(self._source.fileno(), self.read)
+
+    def read(self) -> None:
+        try:
+            more = bool(self._check is None and self._splice_in()) or self._copy_in()
+        except BlockingIOError:
+            return
+        except Refused as refusal:
+            self._tunnel.close(refusal)
+        except OSError:
+            self._tunnel.close()
+        else:
+            if more:
+                self._write()
+            else:
+                self._pass_on_end()
+
+    def _splice_in(self) -> int:
+        """Zero also when TCP's urgent byte is next, which only an ordinary read steps over."""
+        self._pipe = self._tunnel.pipes.take()
+        try:
+            self._in_pipe = os.splice(
+                self._source.fileno(), self._pipe[1], _SPLICE_BYTES, flags=_SPLICE_FLAGS
+            )
+        except BlockingIOError:
+            pass
+        finally:
+            self._release_empty_pipe()
+        return self._in_pipe
+
+    def _copy_in(self) -> bool:
+        data = self._source.recv(_COPY_BYTES, socket.MSG_DONTWAIT)
+        self._copied = self._check.feed(data) if self._check else data
+        if self._check and self._check.done:
+            self._check = None
+        return bool(data)
+
+    def _write(self) -> None:
+        if not self._tunnel.admits(self, self._in_pipe or len(self._copied)):
+            self._tunnel.close()
+            return
+        moved = 0
+        try:
+            if self._pipe:
+                moved = os.splice(
+                    self._pipe[0], self.sink.fileno(), self._in_pipe, flags=_SPLICE_FLAGS
+                )
+                self._in_pipe -= moved
+                self._release_empty_pipe()
+            elif self._copied:
+                moved = self.sink.send(self._copied)
+                self._copied = self._copied[moved:]
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self.stop()
+            self._tunnel.sink_failed(self, error)
+            return
+        self._tunnel.count(self, moved)
+        if self.stalled != bool(self._pipe or self._copied):
+            self._stop_waiting()
+            self.stalled = not self.stalled
+            if self.stalled:
+                self._tunnel.loop.add_writer(self.sink.fileno(), self._write)
+            else:
+                self.await_input()
+
+    def _release_empty_pipe(self) -> None:
+        if self._pipe and not self._in_pipe:
+            self._tunnel.pipes.give_back(self._pipe)
+            self._pipe = None
+
+    def _pass_on_end(self) -> None:
+        self.stop()
+        # A failed write takes the error that this read would otherwise have given.
+        self.whole = not self._tunnel.was_reset
+        self._tunnel.flow_ended(self)
+
+    def _stop_waiting(self) -> None:
+        if self.stalled:
+            self._tunnel.loop.remove_writer(self.sink.fileno())
+        else:
+            self._tunnel.loop.remove_reader(self._source.fileno())
+
+    def stop(self) -> None:
+        if not self.ended:
+            self.ended = True
+            self._stop_waiting()
+            _close_pipe(self._pipe)  # never given back: it holds this connection's bytes
+            self._pipe = None

@@ -1,0 +1,175 @@
+"""Holds one run to its limits on disk, output and network, and accounts for all of its limits."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+
+import msgspec
+
+from enclave.events.report import Ending, RunUsage, limit_reached
+from enclave.jail import defaults
+from enclave.jail.limits import sampled_every
+from enclave.jail.running import Jail
+from enclave.jail.spec import Enclaves, Exit
+from enclave.run.console import Console
+from enclave.services.gateway.server import Gateway
+from enclave.services.limits.disk import Amount, DiskWatch
+
+__all__ = ["Keeper"]
+
+_DYING_SECONDS = 1.0
+_ENCLAVE_FULL = b"Out-of-memory in library OS"  # Gramine's last words, which no counter shows
+
+
+class Keeper:
+    """`halt` ends the run, for the reason given."""
+
+    def __init__(
+        self, jail: Jail, gateway: Gateway, console: Console, halt: Callable[[Ending], None]
+    ) -> None:
+        self._jail, self._gateway, self._halt = jail, gateway, halt
+        self._chosen = chosen = jail.spec.limits
+        self._loop = asyncio.get_running_loop()
+        self._disk: DiskWatch | None = None
+        self._held = ExitStack()
+        self._output_lock = threading.Lock()
+        self._output_limit = chosen.output or defaults.OUTPUT
+        self._output = 0
+        self._log = console.log
+        self.endings: dict[str, Ending] = {}  # for each limit that would end the run, in order
+        console.stdout.admit = console.stderr.admit = self._admit_output
+        gateway.restrict(chosen.connections, chosen.egress, lambda: self._reached("egress"))
+
+    def close(self) -> None:
+        self._held.close()
+
+    async def prepare(self) -> None:
+        """Call it before the guest gets its order."""
+        try:
+            self._disk = DiskWatch(self._chosen, self._jail, self._held)
+            await self._disk.prepare()
+        except OSError as error:
+            # A guest that has just died has no folders left, and its own story to tell.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._jail.wait(), _DYING_SECONDS)
+            if not self._jail.has_ended:
+                self._cannot_watch(error)
+
+    async def watch(self) -> None:
+        if self._disk:
+            try:
+                await self._disk.watch()
+            except OSError as error:
+                self._cannot_watch(error)
+            if self._disk.reached:
+                self._reached(self._disk.reached)
+
+    async def conclude(self, ended: Exit) -> None:
+        """Count what the run did in its last moments."""
+        await self._gateway.drain()
+        if self._disk:
+            try:
+                await self._disk.conclude()
+            except OSError as error:
+                self._cannot_watch(error)
+        if ended.limit:
+            self._reached(ended.limit, self._jail.spec.enclaves if ended.by_enclaves else None)
+        elif ended.code and self._log and _ENCLAVE_FULL in self._log.captured:
+            self._reached("memory", self._jail.spec.enclaves)
+        if self._disk and self._disk.reached:
+            self._reached(self._disk.reached)
+
+    def limits_met(self, ended: Exit) -> Iterator[tuple[str, str]]:
+        """The key and the reason of each, whether it ended the run or only made a call fail."""
+        usage, limits = self.usage(ended), self._jail.enforcer.limits
+        if usage.refused_forks:
+            yield "processes", "A new process or thread was refused."
+        uncounted = usage.refused_forks is None and "processes" not in self.endings
+        if uncounted and _is_at(usage.peak_processes, limits.processes):
+            yield "processes", "The run had all the processes and threads that it may."
+        if _is_at(usage.peak_open_files, limits.open_files):
+            yield "open_files", "A process had all the open files that it may."
+        if self._disk and "disk" not in self.endings:
+            for path in sorted(self._disk.filled):  # no key, as a larger `disk` may not help
+                yield "", f"{path} was full, at {self._jail.scratch[path]:,} bytes."
+        yield from ((name, ending.reason) for name, ending in self.endings.items())
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """Each limit in force, be it the manifest's or a default."""
+        values = msgspec.structs.asdict(self._jail.enforcer.limits)
+        values |= {"output": self._output_limit, "connections": self._gateway.max_connections}
+        if self._disk:
+            values |= {"disk": self._disk.limit.bytes, "files": self._disk.limit.files}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def enforcement(self) -> dict[str, str]:
+        how = {"output": "counted by the runner"}
+        how |= dict.fromkeys(("connections", "egress"), "counted by the gateway")
+        if self._disk:
+            how |= dict.fromkeys(("disk", "files"), sampled_every(self._disk.interval))
+            if self._chosen.disk:
+                how["disk"] += ", and RLIMIT_FSIZE"
+        how |= self._jail.enforcement
+        if enclaves := self._jail.spec.enclaves:
+            how["memory"] += f", and at most {enclaves.most} enclaves of {enclaves.size >> 20} MiB"
+        return {name: how[name] + " (default)" * self._is_default(name) for name in self.limits}
+
+    def usage(self, ended: Exit) -> RunUsage:
+        network, disk = self._gateway.usage, self._disk
+        peak = disk.peak if disk else Amount()
+        counted = msgspec.structs.asdict(ended.usage)
+        counted["peak_processes"] = ended.usage.peak_processes or (disk and disk.peak_threads)
+        return RunUsage(
+            **counted,
+            peak_disk=peak.bytes,
+            peak_files=peak.files,
+            peak_open_files=disk.peak_open_files if disk else None,
+            output=min(self._output, self._output_limit),
+            connections=network.connections,
+            peak_connections=network.peak_connections,
+            egress=network.bytes_sent,
+            ingress=network.bytes_received,
+        )
+
+    def _admit_output(self, chunk: bytes) -> bytes:
+        """Called by the threads that copy stdout and stderr."""
+        with self._output_lock:
+            room = self._output_limit - self._output
+            self._output += len(chunk)
+        if 0 <= room < len(chunk):
+            self._loop.call_soon_threadsafe(self._reached, "output")
+        return chunk[: max(0, room)]
+
+    def _is_default(self, name: str) -> bool:
+        return getattr(self._chosen, name) is None
+
+    def _reached(self, name: str, enclaves: Enclaves | None = None) -> None:
+        ending = limit_reached(name, default=self._is_default(name))
+        self.endings[name] = _explain_enclaves(ending, enclaves) if enclaves else ending
+        self._halt(self.endings[name])
+
+    def _cannot_watch(self, error: OSError) -> None:
+        reason = f"The runner cannot watch the run's folders: {error.strerror}."
+        self._halt(Ending("drift", "limit-lost", reason))
+
+
+def _explain_enclaves(ending: Ending, enclaves: Enclaves) -> Ending:
+    if ending.limit == "memory":
+        reason = (
+            f"{ending.reason} Each process takes an enclave of {enclaves.size >> 20} MiB, and the "
+            f"limit has room for {enclaves.most}, the guest's own included."
+        )
+        return msgspec.structs.replace(ending, reason=reason)
+    return msgspec.structs.replace(
+        ending,
+        reason=f"A process had more than the {enclaves.threads} threads that its enclave has "
+        "room for, Gramine's and the guest's included. Under SGX, they would not start.",
+        remedy="Raise `enclave_threads` under [limits], or set edmm = true, and rebuild.",
+    )
+
+
+def _is_at(peak: int | None, limit: int | None) -> bool:
+    return peak is not None and limit is not None and peak >= limit

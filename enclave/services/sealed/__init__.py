@@ -1,0 +1,1 @@
+"""Carries sealed files between the host's folders and a guest."""

@@ -1,0 +1,183 @@
+"""Carries sealed files between the host's folders and one guest. It holds no key.
+
+The folders are not in the jail. The agent can call here as the guest does, so all that is on offer
+is to read this run's ciphertext, and to write one file for each output, under a name of ours.
+"""
+
+import asyncio
+import os
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import msgspec
+
+from attest.base.files import replacing, sha256_of, sync_folder
+from attest.errors import BadInput, Problem
+from enclave.config import BundleConfig, Folder
+from enclave.contract import layout
+from enclave.contract.sealed import AGE
+from enclave.guest.sealed.transfer import FRAME_PREFIX_BYTES, MAX_LINE_BYTES
+from enclave.jail.spec import Listen
+from enclave.services.sealed.files import output_name, sealed_files
+
+MAX_FRAME_BYTES = 2**20
+MAX_RESERVE_BYTES = 2**30  # left free on the host; on a smaller disk, a tenth of its room
+_CONSOLE_BYTES = 48 * 2**20  # both streams at their fullest, with padding
+
+
+class _Request(msgspec.Struct, forbid_unknown_fields=True):
+    kind: Literal["fetch", "store"]
+    path: str
+    digest: str = ""
+
+
+class Porter:
+    """`places` has the host's side of each sealed folder. Set `job` before the guest's order."""
+
+    listener = Listen(*layout.PORTER_ADDRESS)
+
+    def __init__(self, config: BundleConfig, places: Mapping[str, Path]) -> None:
+        self._config = config
+        given = {os.path.normpath(path): Path(place) for path, place in places.items()}
+        self.sources = {each.path: _checked(each, given[each.path]) for each in config.sealed}
+        self.outputs = {f.path: self.sources[f.path] for f in config.sealed if f.mode == "write"}
+        self._connection: socket.socket | None = None
+        self._closing = False
+        self.job: str | None = None
+        self.written: dict[str, str] = {}  # each output's file, by its path in the manifest
+
+    def require_inputs(self) -> None:
+        """Before the guest attests, which uses up the job."""
+        for path, source in self.sources.items():
+            if path not in self.outputs and not sealed_files(source):
+                raise BadInput(
+                    f"{source} holds no .age file for the sealed folder {path}.",
+                    f"The owner makes one with `enclave seal`. Give it with --mount {path}=FILE.",
+                )
+
+    @asynccontextmanager
+    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
+        # A thread, so that a slow disk holds up this run and no other.
+        thread = threading.Thread(target=self._accept, args=[listener.dup()], daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._closing = True
+            for each in filter(None, (listener, self._connection)):
+                with suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
+            await asyncio.to_thread(thread.join)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with listener, suppress(OSError):
+            listener.setblocking(True)
+            while not self._closing:
+                self._connection = connection = listener.accept()[0]
+                with connection, connection.makefile("rb") as stream, suppress(OSError):
+                    connection.setblocking(True)
+                    if not self._closing:
+                        self._answer(connection, stream)
+
+    def _answer(self, connection: socket.socket, stream: BinaryIO) -> None:
+        try:
+            request = self._read_request(stream)
+            if request.kind == "fetch":
+                with self._find(request.path, request.digest) as file:
+                    connection.sendall(b"{}\n")
+                    connection.sendfile(file)
+            else:
+                connection.sendall(b"{}\n")
+                self._store(request.path, stream)
+                connection.sendall(b"{}\n")
+        except Problem as problem:
+            reply = {"error": problem.cause, "remedy": problem.remedy}
+            connection.sendall(msgspec.json.encode(reply) + b"\n")
+
+    def _read_request(self, stream: BinaryIO) -> _Request:
+        try:
+            request = msgspec.json.decode(stream.readline(MAX_LINE_BYTES), type=_Request)
+        except (ValueError, RecursionError, msgspec.MsgspecError):
+            raise BadInput("The porter cannot read that request.") from None
+        if request.path not in (self.sources if request.kind == "fetch" else self.outputs):
+            raise BadInput("The manifest has no such sealed folder.")
+        return request
+
+    def _find(self, path: str, digest: str) -> BinaryIO:
+        """The guest checks the digest itself, so a lone file needs no look here."""
+        try:
+            files = sealed_files(self.sources[path])
+            for file in files:
+                if len(files) == 1 or sha256_of(file) == digest:
+                    return open(file, "rb")
+        except OSError as error:
+            cause = f"The host cannot read the input for {path}: {error.strerror}."
+            raise BadInput(cause, "Check its permissions.") from None
+        raise BadInput(
+            f"No .age file in the host's folder for {path} has the job's digest, {digest[:64]}.",
+            f"Put the file that the owner registered there, or give --mount {path}=FILE.",
+        )
+
+    def _store(self, path: str, stream: BinaryIO) -> None:
+        target = self.outputs[path] / output_name(self.job or "", path)
+        try:
+            room = self._room(target.parent)
+            with replacing(target) as file:
+                while frame := _frame(stream):
+                    if not file.tell() and not frame.startswith(AGE):
+                        raise BadInput(f"The output for {path} is not sealed.")
+                    if file.tell() + len(frame) > (allowed := room(file.tell())):
+                        raise BadInput(
+                            f"The output for {path} is larger than the {allowed:,} bytes allowed.",
+                            "Raise `disk` under [limits]."
+                            if self._config.limits.disk
+                            else "Make room on the host.",
+                        )
+                    file.write(frame)
+            with suppress(OSError):  # not every file system syncs folders
+                sync_folder(target.parent)
+        except OSError as error:
+            raise BadInput(f"The host cannot store {path}: {error.strerror}.") from None
+        self.written[path] = str(target)
+
+    def _room(self, folder: Path) -> Callable[[int], int]:
+        """From the bytes written so far, how large the file may be.
+
+        That is `disk`, with an allowance for the format, or else all that is free but a reserve.
+        """
+        if disk := self._config.limits.disk:
+            console = _CONSOLE_BYTES if self._config.agent.console == "sealed" else 0
+            return lambda _: disk + disk // 4 + console
+        reserve = min(MAX_RESERVE_BYTES, shutil.disk_usage(folder).free // 10)
+        # Asked each time, because other runs may be writing to the same disk.
+        return lambda written: written + shutil.disk_usage(folder).free - reserve
+
+
+def _checked(folder: Folder, place: Path) -> Path:
+    try:
+        if folder.mode == "write":
+            place.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=place).close()  # now, and not once the work is done
+        else:
+            place.stat()
+    except OSError as error:
+        raise BadInput(
+            f"Cannot use {place} for the sealed folder {folder.path}: {error.strerror}.",
+            f"Give --mount {folder.path}={'DIR' if folder.mode == 'write' else 'FILE'}.",
+        ) from None
+    return place.absolute()
+
+
+def _frame(stream: BinaryIO) -> bytes:
+    prefix = stream.read(FRAME_PREFIX_BYTES)
+    size = int.from_bytes(prefix, "big")
+    frame = stream.read(min(size, MAX_FRAME_BYTES))
+    if len(prefix) < FRAME_PREFIX_BYTES or len(frame) < size:
+        raise BadInput("The output was cut short.")
+    return frame

@@ -1,0 +1,141 @@
+"""Paths, patterns, and `relay` as it is typed in a manifest and in a policy."""
+
+import contextlib
+import posixpath
+import random
+from urllib.parse import unquote
+
+import pytest
+
+from attest.base.net.calls import matches, normal_path, read_pattern
+from attest.errors import BadInput, Refused
+from attest.policy import parse_policy
+from attest.policy.edit import EMPTY_POLICY, grant_text
+from attest.relay.screening import Head, choose_rule, screen
+from enclave.config import NetworkRule
+from enclave.manifest import load_manifest
+from tests.agents import write_agent
+from tests.attest.relay.support import HOST, UPSTREAM_CA, relaying, rule
+
+PIECES = [*"//./a;\\%?# ", "..", "%2e", "%2F", "%5c", "%25", "%41", "%3a", "%00", "%c0%af", "\xe9"]
+PIECES += ["%ef%bc%8f", "%e2%80%a5", "%c3%a9", "%20"]  # a wide solidus, a two-dot leader
+
+
+def test_a_normal_path_means_the_same_to_a_server_that_decodes_and_resolves_it():
+    chance, accepted = random.Random(6), 0
+    for _ in range(5000):
+        try:
+            path = normal_path("/" + "".join(chance.choices(PIECES, k=chance.randrange(6))))
+        except ValueError:
+            continue
+        accepted += 1
+        decoded = unquote(unquote(path)).replace("\\", "/")
+        assert normal_path(path) == path
+        assert posixpath.normpath(decoded).rstrip("/") == decoded.rstrip("/")
+        assert decoded.count("/") == path.count("/")
+    assert accepted > 500
+
+
+def test_any_head_is_screened_or_refused():
+    chance = random.Random(6)
+    names = ["Host", "Authorization", "Content-Length", "Transfer-Encoding", "Connection", "X"]
+    token = "enclave-lease-" + "a" * 64
+    values = [*PIECES, HOST, token, "Bearer ", "chunked", "7", ":", ",", "\udcff"]
+    for _ in range(3000):
+        headers = [(chance.choice(names), "".join(chance.choices(values, k=2))) for _ in range(2)]
+        headers[chance.randrange(3) :] = [("Host", HOST), ("X-Api-Key", token)]
+        head = Head(HOST, "POST", "/" + "".join(chance.choices(values, k=2)), (1, 1), headers)
+        with contextlib.suppress(Refused):
+            assert token not in str(screen(head))
+
+
+def screened(header):
+    headers = [("Host", HOST), (header, "enclave-lease-" + "a" * 64)]
+    return screen(Head(HOST, "POST", "/v1/chat", (1, 1), headers))
+
+
+def test_the_key_goes_in_no_header_that_a_server_keeps_or_quotes():
+    usual = "Authorization X-Api-Key api-key apikey X-Goog-Api-Key xi-api-key X-Auth-Token"
+    for header in f"{usual} Private-Token X-Subscription-Token Ocp-Apim-Subscription-Key".split():
+        assert choose_rule(screened(header), [rule()]) == rule()
+    kept = "X-Amz-Meta-Key X-Goog-Meta-Api-Key X-Author X-Keywords X-Cache-Key X-Csrf-Token"
+    for header in f"{kept} X-Idempotency-Key Helicone-Property-Key X_Api_Key".split():
+        with pytest.raises(Refused, match="may not go in the header"):
+            choose_rule(screened(header), [rule()])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "allowed", "refused"),
+    [
+        ("post  /v1/%63hat", ["POST /v1/chat"], ["GET /v1/chat", "POST /v1/chats", "POST /v1"]),
+        ("GET /a/*", ["GET /a/b"], ["GET /a", "GET /a/", "GET /a/b/c"]),
+        ("GET /a/**", ["GET /a/b", "GET /a/b/c/"], ["GET /a", "GET /a/", "GET /ab/c"]),
+        ("POST /m/*:generate", ["POST /m/x:generate"], ["POST /m/:generate", "POST /m/x:tune"]),
+        ("* /**", ["DELETE /", "GET /a/b"], ["TRACE /", "CONNECT /"]),
+    ],
+)
+def test_patterns(pattern, allowed, refused):
+    calls = [*allowed, *refused]
+    assert [call for call in calls if matches(read_pattern(pattern), *call.split())] == allowed
+
+
+def manifest(folder, network=(), **relay):
+    relay = {"host": HOST, "allow": ["POST /v1/chat"]} | relay
+    secret = {"name": "key", "env": "KEY", "relay": {k: v for k, v in relay.items() if v}}
+    files = {"ca.pem": UPSTREAM_CA.to_pem()}
+    return load_manifest(
+        write_agent(folder, secrets=[secret], network=list(network), files_in_folder=files)
+    )
+
+
+def test_a_relay_brings_its_own_network_rule(tmp_path):
+    read = manifest(tmp_path, host="API.Model.test.", port=8443, max_bytes="1KiB")
+    assert read.network == (NetworkRule(HOST, 8443, why="to spend key"),)
+    assert read.secrets[0].relay == rule(
+        allow=("POST /v1/chat",), port=8443, max_bytes=1024, ca=None
+    )
+
+
+def test_the_hosts_rule_gives_port_and_trust_to_the_relay_and_not_the_agent(tmp_path):
+    read = manifest(tmp_path, [{"host": HOST, "port": 8443, "ca": "ca.pem", "private": True}])
+    assert read.secrets[0].relay == rule(allow=("POST /v1/chat",), port=8443, private=True)
+    assert (read.ca_files, len(read.network)) == ((), 1)
+
+
+@pytest.mark.parametrize(
+    ("relay", "words"),
+    [
+        ({"host": "*.model.test"}, "relay.host: This is a wildcard"),
+        ({"host": "https://me:hunter2@a.test"}, "Write one name"),
+        ({"host": "192.0.2.7"}, "goes by server name"),
+        ({"host": None}, "relay.host: This is missing"),
+        ({"allow": None}, "relay.allow: This is missing"),
+        ({"allow": "POST /v1"}, "square brackets"),
+        ({"allow": ["/v1/chat"]}, "not a method and a path"),
+        ({"allow": ["TRACE /"]}, "not a method and a path"),
+        ({"allow": ["GET /a?b=1"]}, "no host and no query"),
+        ({"allow": ["GET /**/a"]}, "too many stars"),
+        ({"port": 70000}, "out of range"),
+        ({"max_request": 5}, "Did you mean `max_requests`"),
+        ({"network": [{"host": HOST}, {"host": HOST, "port": 80}]}, "another port"),
+        ({"network": [{"host": HOST}], "port": 8443}, "another port"),
+        ({"network": [{"host": HOST, "ca": "agent.py"}]}, "network#1.ca: This holds no cert"),
+        ({"network": [{"host": HOST, "ca": "none.pem"}]}, "There is no file"),
+    ],
+)
+def test_a_mistake_in_a_manifest_is_explained(tmp_path, relay, words):
+    with pytest.raises(BadInput, match=words) as caught:
+        manifest(tmp_path, **relay)
+    assert "hunter2" not in str(caught.value)
+    assert len(caught.value.cause.splitlines()) == 1
+
+
+def test_a_policy_reads_back_what_allow_wrote():
+    written = relaying(port=8443, header="x-key", max_requests=0, max_bytes=5, private=True)
+    assert parse_policy(EMPTY_POLICY + grant_text(written)).grants == (written,)
+
+
+def test_a_misspelt_name_does_not_leave_the_secret_released():
+    text = EMPTY_POLICY + grant_text(relaying()).replace("relay.key", "relay.kye")
+    with pytest.raises(BadInput, match=r"relay\.kye: The grant gives no such secret"):
+        parse_policy(text)

@@ -1,0 +1,35 @@
+"""A run waits for a network that comes up late, and not for a broker on its own machine."""
+
+import asyncio
+
+import pytest
+
+from enclave.events.report import WAITING
+from enclave.run.addresses import patience_for
+from tests.support import until
+
+
+@pytest.mark.parametrize(
+    ("hosts", "seconds"),
+    [
+        (["127.0.0.1", "127.8.9.1", "::1", "LocalHost."], 0),
+        (["broker.example.com"], 60),
+        (["127.0.0.1", "192.0.2.1"], 60),
+        (["2001:db8::1"], 60),
+    ],
+)
+def test_only_another_machine_is_waited_for(hosts, seconds):
+    assert patience_for(hosts) == seconds
+
+
+@pytest.mark.slow
+async def test_a_run_starts_once_its_broker_can_be_reached(scene, monkeypatch):
+    monkeypatch.setattr("enclave.run.instance.patience_for", lambda _: 60.0)
+    await scene.stop_serving()
+    steps = []
+    running = asyncio.create_task(scene.run(on_step=lambda step: steps.append(step.name)))
+    await until(lambda: WAITING in steps)
+    await asyncio.sleep(3)  # longer than the guest's usual retries
+    await scene.start_serving()
+    result = await running
+    assert (result.exit_code, result.stdout, steps.count(WAITING)) == (0, b"the agent ran\n", 1)

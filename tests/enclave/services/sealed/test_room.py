@@ -1,0 +1,46 @@
+"""With no `disk` limit, the host keeps any output that leaves it a reserve."""
+
+import io
+import types
+
+import pytest
+
+from attest.errors import BadInput
+from enclave.config import Agent, Folder, Limits
+from enclave.contract.sealed import AGE
+from enclave.services.sealed import transfer as porter_module
+from enclave.services.sealed.transfer import Porter
+
+FRAME = AGE.ljust(2**16, b"x")
+
+
+def store(tmp_path, monkeypatch, *, frames, free):
+    """`free` gives the disk's room, in frames, once so many have been written."""
+    stream = io.BytesIO((len(FRAME).to_bytes(4) + FRAME) * frames + bytes(4))
+
+    def usage(_):
+        written = max(0, stream.tell() // (len(FRAME) + 4) - 1)
+        return types.SimpleNamespace(free=free(written) * len(FRAME))
+
+    monkeypatch.setattr(porter_module, "shutil", types.SimpleNamespace(disk_usage=usage))
+    sealed = [Folder("/out", "write", sealed=True)]
+    config = types.SimpleNamespace(sealed=sealed, limits=Limits(), agent=Agent("a", "a.py"))
+    Porter(config, {"/out": tmp_path})._store("/out", stream)
+    return [path.stat().st_size // len(FRAME) for path in tmp_path.iterdir()]
+
+
+def test_an_output_may_take_nine_tenths_of_a_small_disk(tmp_path, monkeypatch):
+    with pytest.raises(BadInput, match="larger than the 5,898,240 bytes"):
+        store(tmp_path, monkeypatch, frames=91, free=lambda written: 100 - written)
+    assert list(tmp_path.iterdir()) == []
+    assert store(tmp_path, monkeypatch, frames=90, free=lambda written: 100 - written) == [90]
+
+
+def test_a_large_disk_keeps_no_more_than_the_full_reserve(tmp_path, monkeypatch):
+    monkeypatch.setattr(porter_module, "MAX_RESERVE_BYTES", 2 * len(FRAME))
+    assert store(tmp_path, monkeypatch, frames=98, free=lambda written: 100 - written) == [98]
+
+
+def test_the_reserve_holds_while_another_run_writes_too(tmp_path, monkeypatch):
+    with pytest.raises(BadInput, match="larger than"):
+        store(tmp_path, monkeypatch, frames=60, free=lambda written: 100 - 2 * written)
