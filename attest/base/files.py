@@ -1,12 +1,10 @@
 """Reading files with a size limit, writing them whole or not at all, and locking folders."""
 
-import codecs
 import errno
 import fcntl
 import hashlib
 import io
 import os
-import re
 import resource
 import select
 import stat
@@ -15,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from attest.base.text import as_text
 from attest.errors import BadInput
 
 _HELD_BYTES = 16 * 2**20  # in memory, on their way to a stream
@@ -40,20 +39,8 @@ def read_limited(path: Path, limit: int, what: str) -> bytes:
 
 
 def read_text(path: Path, limit: int, what: str) -> str:
-    """Return a file's text, however it was saved, with plain line ends."""
-    try:
-        text = decode_saved(read_limited(path, limit, what))
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise BadInput(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
-
-
-def decode_saved(data: bytes) -> str:
-    """As editors and shells save text: UTF-8 with or without its mark, or UTF-16 with one."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig")
+    """Return a file's text, with plain line ends. `what` names it in errors."""
+    return as_text(read_limited(path, limit, what), str(path))
 
 
 def sha256_of(path: Path) -> str:

@@ -3,7 +3,7 @@
 import binascii
 import re
 
-from attest.base.files import decode_saved
+from attest.base.text import decode
 from attest.errors import BadInput
 
 __all__ = ["decode_binary", "decode_certificates", "decode_text"]
@@ -21,7 +21,7 @@ _LONG_LENGTHS = (0x81, 0x82, 0x83)  # no certificate is short enough for DER's s
 def decode_text(data: bytes) -> str | None:
     """The text in a file saved as UTF-8, or as UTF-16 with its mark; None if it is binary."""
     try:
-        text = decode_saved(data).rstrip("\0")
+        text = decode(data).rstrip("\0")
     except UnicodeDecodeError:
         return None
     return None if _CONTROL.search(text) or (data.endswith(b"\0") and not text) else text

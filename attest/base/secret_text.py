@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from attest.base.files import decode_saved
+from attest.base.text import decode
 from attest.errors import BadInput
 from attest.wire.kbs import MAX_SECRET_BYTES
 
@@ -49,7 +49,7 @@ def _without_additions(saved: bytes, what: str) -> bytes:
 
 def _text(saved: bytes) -> str | None:
     try:
-        text = decode_saved(saved)
+        text = decode(saved)
     except UnicodeDecodeError:
         return None
     # One random key in 32,768 starts with a UTF-16 mark, and most of those decode.

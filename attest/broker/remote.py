@@ -15,7 +15,7 @@ __all__ = ["remote_admin"]
 
 def remote_admin(url: str, credential: AdminCredential) -> Admin:
     """The methods of an open broker, called through its admin listener."""
-    return cast(Admin, _Remote(connection.base_url(url), credential))
+    return cast(Admin, _Remote(connection.broker_url(url).origin, credential))
 
 
 class _Remote:

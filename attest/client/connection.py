@@ -3,21 +3,14 @@
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, TypeVar
 
 import msgspec
 
-from attest.base.files import read_limited
-from attest.base.inputs import decode_text
-from attest.base.net.proxy import (
-    PROXY_REMEDY,
-    Proxy,
-    client_failure,
-    client_options,
-    client_trouble,
-)
-from attest.broker.store.schema import T
+from attest.base.files import read_text
+from attest.base.net import requests
+from attest.base.net.proxy import PROXY_REMEDY, Proxy
+from attest.base.net.urls import Url, parse_url
 from attest.errors import BadInput, Refused, Unavailable, other_format
 from attest.identity import BrokerIdentity
 from attest.wire import kbs
@@ -27,21 +20,16 @@ MAX_FILE_BYTES = 256 * 1024
 MAX_REPLY_BYTES = 64 * 1024 * 1024
 _TIMEOUT = 120.0
 
+T = TypeVar("T")
+
 
 class Unreachable(Unavailable):
     """The broker gave no answer at all."""
 
 
-def base_url(url: str) -> str:
-    """`https://HOST[:PORT]`, from that or from `HOST[:PORT]`."""
-    try:
-        parts = urlsplit(url.strip() if "://" in url else f"https://{url.strip()}")
-        extras = parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc
-        if parts.scheme == "https" and parts.hostname and parts.port != 0 and not extras:
-            return f"https://{parts.netloc}"
-    except ValueError:
-        pass
-    raise BadInput("That is not a broker's address.", "Write https://HOST:PORT, and nothing else.")
+def broker_url(typed: str) -> Url:
+    """Read a broker's address, with or without `https://`."""
+    return parse_url(typed, "The broker's address")
 
 
 async def fetch(
@@ -55,43 +43,35 @@ async def fetch(
     proxy: Proxy | None = None,
 ) -> tuple[int, bytes]:
     """POST `body`, or GET if there is none."""
-    import aiohttp
-
-    url, reply = base_url(url), bytearray()
+    server = broker_url(url)
     try:
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT, sock_connect=10)) as http,
-            http.request(
-                "GET" if body is None else "POST",
-                url + path,
-                data=body,
-                headers=headers,
-                ssl=tls,
-                server_hostname=kbs.BROKER_NAME,
-                allow_redirects=False,
-                **client_options(proxy, url),
-            ) as response,
-        ):
-            async for chunk in response.content.iter_any():
-                reply += chunk
-                if len(reply) > limit:
-                    raise Unavailable(f"{url} sent more than {limit:,} bytes, the limit.")
-            return response.status, bytes(reply)
-    except aiohttp.ClientConnectorCertificateError:
+        reply = await requests.request(
+            "GET" if body is None else "POST",
+            server,
+            path,
+            tls=tls,
+            limit=limit,
+            timeout=_TIMEOUT,
+            body=body,
+            headers=headers,
+            proxy=proxy,
+            server_name=kbs.BROKER_NAME,
+        )
+    except requests.UntrustedServer:
         raise Refused(
             "impostor-broker",
-            f"The server at {url} is not the broker that was expected.",
+            f"The server at {server.origin} is not the broker that was expected.",
             "Check the address, and that the file came from this broker.",
         ) from None
-    except (aiohttp.ClientError, OSError, ValueError) as error:
-        if trouble := client_trouble(proxy, error):
-            raise Unreachable(
-                f"Cannot reach the broker at {url}: {trouble}.", PROXY_REMEDY
-            ) from None
+    except requests.ReplyTooLarge:
+        raise Unavailable(f"{server.origin} sent more than {limit:,} bytes, the limit.") from None
+    except requests.RequestFailed as failure:
+        remedy = "Check that `enclave broker serve` is listening there."
         raise Unreachable(
-            f"Cannot reach the broker at {url}: {client_failure(error)}.",
-            "Check that `enclave broker serve` is listening there.",
+            f"Cannot reach the broker at {server.origin}: {failure}.",
+            PROXY_REMEDY if isinstance(failure, requests.ProxyFailed) else remedy,
         ) from None
+    return reply.status, reply.body
 
 
 async def call(
@@ -126,7 +106,7 @@ async def call(
 
 def load_issued(path: Path, shape: type[T], what: str, command: str) -> T:
     """Read a file that a broker issued. No message quotes it, because it holds a secret."""
-    text = decode_text(read_limited(path, MAX_FILE_BYTES, f"the {what}")) or ""
+    text = read_text(path, MAX_FILE_BYTES, f"the {what}")
     try:
         document = msgspec.json.decode(text, type=dict[str, Any])
         if isinstance(document.get("format"), int) and document["format"] > FORMAT:

@@ -19,12 +19,11 @@ from attest.base.net.hosts import authority
 from attest.base.net.proxy import (
     LOOK_UP_SECONDS,
     Proxy,
-    client_options,
-    client_trouble,
     first_not_public,
 )
 from attest.base.net.public import is_public
 from attest.base.net.relayed import RelayRule
+from attest.base.net.requests import ProxyFailed, explain_failure
 from attest.broker.http.handling import log
 from attest.errors import Refused
 from attest.relay.screening import Screened
@@ -156,7 +155,11 @@ class Upstreams:
             if not (rule.private or chosen):
                 await self._refuse_if_private(host)
             origin = f"https://{authority(host, port)}"
-            route = {"server_hostname": rule.host, **client_options(self._proxy, origin)}
+            route = {
+                "server_hostname": rule.host,
+                "proxy": self._proxy.address,
+                "proxy_headers": self._proxy.headers,
+            }
             headers.append(("Host", rule.authority))
         try:
             return await self._session(rule, bool(route)).request(
@@ -169,7 +172,7 @@ class Upstreams:
                 **route,
             )
         except aiohttp.ClientError as error:
-            if route and (trouble := client_trouble(self._proxy, error)):
+            if route and isinstance(trouble := explain_failure(error, self._proxy), ProxyFailed):
                 log.warning("Cannot relay to %s: %s.", rule.host, trouble)  # not the agent's to see
                 raise Refused(
                     "proxy-failed", "The owner's proxy did not pass the call on."

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from enclave.cli.output import printable
+from attest.base.text import printable
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;

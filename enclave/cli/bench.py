@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from attest.base.files import read_limited, write_whole
+from attest.base.text import printable
 from attest.errors import BadInput
 from enclave.bench.benchmark import USUAL, Plan, benchmark
 from enclave.bench.compare import check_comparable, regressions
@@ -22,7 +23,7 @@ from enclave.bench.subject import Subject, users_agent
 from enclave.bench.suite import MEASURES, START_UP
 from enclave.bench.targets import TARGETS
 from enclave.cli.options import named_paths, read_secrets
-from enclave.cli.output import printable, say, show, show_json
+from enclave.cli.output import say, show, show_json
 
 MAX_MARKDOWN_BYTES = 4 * 1024 * 1024
 _OF_AN_AGENT = ("secret", "mount", "connect_to", "expect", "agent_args")

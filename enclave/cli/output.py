@@ -7,19 +7,12 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
+from attest.base.text import printable
 from attest.errors import Unavailable
 
 RUN_FAILED = 3  # the exit code for evidence that is authentic, of a run that failed
 
 _OURS = "enclave:"
-
-
-def printable(text: str) -> str:
-    """Escape all that a terminal would act on rather than show, except for line breaks."""
-    return "".join(
-        char if char.isprintable() or char == "\n" else char.encode("unicode_escape").decode()
-        for char in text
-    )
 
 
 def show(text: str = "") -> None:

@@ -1,10 +1,9 @@
 """Where the owner's brokers and relays listen."""
 
-import ipaddress
 from collections.abc import Iterable
-from urllib.parse import urlsplit
 
-from attest.errors import BadInput
+from attest.base.net.hosts import as_address
+from attest.base.net.urls import parse_url
 
 Address = tuple[str, int]
 
@@ -17,20 +16,11 @@ def patience_for(hosts: Iterable[str]) -> float:
 
 
 def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower().rstrip(".") == "localhost"
+    address = as_address(host)
+    return address.is_loopback if address else host == "localhost"
 
 
 def parse_broker_url(url: str, what: str = "broker") -> Address:
-    try:
-        parts = urlsplit(url if "://" in url else f"https://{url}")
-        extras = parts.path.strip("/") or parts.query or parts.fragment or parts.username
-        if parts.scheme == "https" and parts.hostname and parts.port != 0 and not extras:
-            return parts.hostname, parts.port or 443
-    except ValueError:
-        pass
-    raise BadInput(
-        f"--{what} is not a {what}'s address.", "Write it as https://HOST:PORT, with nothing else."
-    )
+    """The host and port in the value of `--broker`, or of the option that `what` names."""
+    server = parse_url(url, f"The address in --{what}")
+    return server.host, server.port

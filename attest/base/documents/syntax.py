@@ -5,7 +5,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from attest.base.files import decode_saved, read_limited
+from attest.base.files import read_limited
+from attest.base.text import as_text
 from attest.errors import BadInput
 
 MAX_KEY_PARTS = 32
@@ -44,11 +45,7 @@ def load_toml(path: Path, limit: int, what: str) -> dict[str, Any]:
 
 def parse_toml(data: bytes, source: Path | str) -> dict[str, Any]:
     """Accept UTF-8 with or without a BOM, UTF-16 with one, and any kind of line end."""
-    try:
-        content = re.sub(r"\r\n?", "\n", decode_saved(data))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{source}: line {line} is not UTF-8 text.", "Save it as UTF-8.") from None
+    content = as_text(data, str(source))
     try:
         return bounded_loads(content)
     except TooComplex as error:
@@ -70,8 +67,6 @@ def _syntax_remedy(message: str, content: str) -> str:
     # The line itself is not repeated: it might hold a secret that was pasted by mistake.
     position = re.search(r"at line (\d+)", message)
     line = content.split("\n")[int(position[1]) - 1 if position else -1]
-    if "\0" in content:
-        return "Save it as UTF-8."
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return 'That line has curly quotes. Use straight ones: ".'
     if re.search("[\u00a0\u200b\u202f\ufeff]", line):

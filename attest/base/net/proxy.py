@@ -5,19 +5,18 @@ import ipaddress
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
-from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.parse import unquote_to_bytes
 
 import msgspec
 
 from attest.base.net.hosts import as_address, authority, canonical_host
 from attest.base.net.public import is_public
+from attest.base.net.urls import parse_url
 from attest.errors import BadInput
 
 URL_VARIABLE = "ENCLAVE_PROXY"
 EXCEPTIONS_VARIABLE = "ENCLAVE_NO_PROXY"
 PROXY_REMEDY = f"Check --proxy or ${URL_VARIABLE}, or list the host in --no-proxy."
-MAX_URL = 2048
 MAX_EXCEPTIONS = 1024
 LOOK_UP_SECONDS = 2.0  # behind a proxy, this machine often cannot look up outside names at all
 
@@ -80,43 +79,15 @@ class Proxy(msgspec.Struct, frozen=True):
         return {"Proxy-Authorization": f"Basic {credentials}"} if credentials else {}
 
     @property
+    def address(self) -> str:
+        """The URL without the password, which aiohttp would quote in its errors."""
+        return f"http://{authority(self.host, self.port)}"
+
+    @property
     def url(self) -> str:
         """With the password, so never for a message."""
         userinfo = f"{self.userinfo}@" if self.userinfo else ""
         return f"http://{userinfo}{authority(self.host, self.port)}"
-
-
-def client_options(proxy: Proxy | None, url: str) -> dict[str, Any]:
-    """What an aiohttp request for `url` needs in order to go the right way.
-
-    The password is never in the URL, which aiohttp would decode its own way, and quote in errors.
-    """
-    if proxy is None or not proxy.carries(urlsplit(url).hostname or ""):
-        return {}
-    # With no tunnel, the request itself is for the proxy, and aiohttp would drop `proxy_headers`.
-    where = "headers" if url.startswith("http://") else "proxy_headers"
-    return {"proxy": f"http://{authority(proxy.host, proxy.port)}", where: proxy.headers}
-
-
-def client_trouble(proxy: Proxy | None, error: Exception) -> str | None:
-    """What the proxy did, if this error of aiohttp's is the proxy's doing."""
-    import aiohttp
-
-    if proxy and isinstance(error, aiohttp.ClientHttpProxyError):
-        return proxy.refusal(error.status)
-    if proxy and isinstance(error, aiohttp.ClientConnectorError):
-        reached_for = error.host, error.port
-        if reached_for == (proxy.host, proxy.port):
-            return f"{proxy.name} cannot be reached"
-    return None
-
-
-def client_failure(error: Exception) -> str:
-    """Never an HTTP error's own text, which can quote credentials from the request or its echo."""
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror
-    reason = getattr(error, "certificate_error", None) or getattr(error, "os_error", None)
-    return str(reason or "") or type(reason or error).__name__
 
 
 def first_not_public(found: Sequence[str]) -> str | None:
@@ -125,31 +96,14 @@ def first_not_public(found: Sequence[str]) -> str | None:
 
 
 def _read_url(url: str) -> tuple[str, int, str]:
-    """No error quotes the URL, which may hold a password."""
     remedy = (
         "Write it as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT. "
-        "Percent-encode any / ? # or space in the password."
+        "Percent-encode any / ? # or space in the password. What passes through keeps its own TLS."
     )
-    if len(url) > MAX_URL:
-        raise BadInput(f"The proxy's URL is longer than {MAX_URL:,} characters.", remedy)
-    if not url.isprintable():
-        raise BadInput("The proxy's URL holds a control character, or is not UTF-8.", remedy)
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        host, port = canonical_host(parts.hostname or ""), parts.port
-    except (ValueError, BadInput):
-        raise BadInput("The proxy's URL has no usable host and port.", remedy) from None
-    if parts.scheme != "http":
-        raise BadInput(
-            "Only a proxy that is spoken to in plain HTTP will do: not https:// or SOCKS.",
-            "Give its http:// address. What passes through it keeps its own TLS.",
-        )
-    if parts.path.strip("/") or parts.query or parts.fragment or port == 0:
-        raise BadInput("The proxy's URL has more than a host and a port.", remedy)
-    userinfo = parts.netloc.rpartition("@")[0]
-    if userinfo and ":" not in userinfo:
+    parsed = parse_url(url, "The proxy's URL", remedy, schemes=("http",), with_userinfo=True)
+    if parsed.userinfo and ":" not in parsed.userinfo:
         raise BadInput("The proxy's URL has a user and no password.", remedy)
-    return host, port or 80, userinfo
+    return parsed.host, parsed.port, parsed.userinfo
 
 
 def _read_exceptions(listed: str) -> tuple[str | _Network, ...]:

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from attest.base.certificates import Credential
 from attest.base.net.connect_to import ConnectTo
 from attest.base.net.hosts import authority
+from attest.base.net.urls import parse_url
 from attest.broker.http.admin_routes import AdminRoutes
 from attest.broker.http.announcer import Announcer
 from attest.broker.http.handling import Route, Router, log, log_crash
@@ -19,7 +19,6 @@ from attest.broker.http.metrics import metrics_text
 from attest.broker.http.public_routes import PublicRoutes
 from attest.broker.http.relay_dispatch import RelayDoor
 from attest.broker.service import Broker
-from attest.client.connection import base_url
 from attest.errors import BadInput, Problem
 from attest.wire import kbs
 
@@ -65,13 +64,14 @@ async def serve(
     The relay shares `listen`, and has `relay_listen` to itself. `connect_to` reroutes its calls.
     """
     core = broker.core
-    issuer = base_url(public_url or kbs.BROKER_NAME)
+    public_address = parse_url(public_url or kbs.BROKER_NAME, "The public URL")
+    issuer = public_address.origin
     if not issuer.isascii():
         raise BadInput("The public URL is not ASCII.", "Write its host in the xn-- form.")
     ca = Credential.from_pem(
         (await core.store.read(lambda db: core.master.get(db, "key/ca"))).decode()
     )
-    names = [kbs.BROKER_NAME, *([urlsplit(issuer).hostname or ""] if public_url else [])]
+    names = [kbs.BROKER_NAME, *([public_address.host] if public_url else [])]
 
     async def read_settings() -> None:
         await core.store.read(core.settings)

@@ -1,6 +1,5 @@
 """Secrets' values from a Vault KV version 2 engine. docs/vault.md describes the layout."""
 
-import ipaddress
 import re
 import ssl
 from collections.abc import Sequence
@@ -8,10 +7,11 @@ from contextlib import suppress
 from datetime import datetime
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 
+from attest.base.net import requests
+from attest.base.net.urls import Url, parse_url
 from attest.base.secret_text import secret_from_saved
 from attest.broker.store.schema import T
 from attest.errors import BadInput, Refused, Unavailable
@@ -87,7 +87,8 @@ class Vault:
     """Only Vault's own word that a secret is absent gives None. All else is an outage."""
 
     def __init__(self, source: VaultSource) -> None:
-        self.url, self.source = _base_url(source.url), source
+        self._server = _server(source.url)
+        self.url, self.source = self._server.origin, source
         if not (_PATH.fullmatch(source.mount) and _PATH.fullmatch(source.prefix)):
             raise BadInput("That is not a path in Vault.", "Write it like secret, or team/agents.")
         if not re.fullmatch(r"[!-~]+", source.token):
@@ -222,28 +223,22 @@ class Vault:
         raise self._outage(f"gave no usable answer for {what} (status {status})")
 
     async def _request(self, method: str, path: str, json: object = None) -> tuple[int, bytes]:
-        import aiohttp  # slow to import, and most admin commands never get here
-
-        body = bytearray()
         try:
-            async with (
-                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT)) as http,
-                http.request(
-                    method,
-                    f"{self.url}/v1/{path}",
-                    headers={"X-Vault-Token": self.source.token},
-                    json=json,
-                    ssl=self._tls,
-                    allow_redirects=False,  # one could take the token elsewhere
-                ) as response,
-            ):
-                async for chunk in response.content.iter_any():
-                    body += chunk
-                    if len(body) > MAX_REPLY_BYTES:
-                        raise self._outage(f"sent more than {MAX_REPLY_BYTES:,} bytes")
-                return response.status, bytes(body)
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise self._outage(f"cannot be reached ({type(error).__name__})") from None
+            reply = await requests.request(
+                method,
+                self._server,
+                f"/v1/{path}",
+                tls=self._tls,
+                limit=MAX_REPLY_BYTES,
+                timeout=TIMEOUT,
+                body=None if json is None else msgspec.json.encode(json),
+                headers={"X-Vault-Token": self.source.token, "Content-Type": "application/json"},
+            )
+        except requests.UntrustedServer:  # its reason would name the host
+            raise self._outage("cannot be reached: its certificate is not trusted") from None
+        except requests.RequestFailed as failure:
+            raise self._outage(f"cannot be reached: {failure}") from None
+        return reply.status, reply.body
 
     @staticmethod
     def _outage(what: str) -> Unavailable:
@@ -260,19 +255,11 @@ def _unfit_token(why: str) -> BadInput:
     return BadInput(f"The Vault token {why}.", _MAKE_ANOTHER)
 
 
-def _base_url(url: str) -> str:
-    try:
-        parts = urlsplit(url.strip())
-        extras = parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc
-        plain = parts.hostname and parts.port != 0 and not extras
-        if plain and (
-            parts.scheme == "https"
-            or (parts.scheme == "http" and ipaddress.ip_address(parts.hostname or "").is_loopback)
-        ):
-            return f"{parts.scheme}://{parts.netloc}"
-    except ValueError:
-        pass
-    raise BadInput(
-        "That is not a safe address for Vault.",
-        "Write https://HOST:PORT. Plain http:// will do for a loopback address, such as 127.0.0.1.",
+def _server(typed: str) -> Url:
+    remedy = (
+        "Write https://HOST:PORT. Plain http:// will do for a loopback address, such as 127.0.0.1."
     )
+    server = parse_url(typed, "Vault's address", remedy, schemes=("https", "http"))
+    if server.scheme == "http" and not server.is_loopback:
+        raise BadInput("That is not a safe address for Vault.", remedy)
+    return server

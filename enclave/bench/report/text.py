@@ -3,11 +3,11 @@
 import re
 import textwrap
 
+from attest.base.text import printable
 from attest.errors import BadInput
 from enclave.bench.model import SOURCES
 from enclave.bench.report.tables import MODELLED, Table, tables
 from enclave.bench.results import Results
-from enclave.cli.output import printable
 
 __all__ = ["markdown", "terminal", "with_block_replaced"]
 

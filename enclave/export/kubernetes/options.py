@@ -130,13 +130,7 @@ def read_options(given: argparse.Namespace, bundle: Bundle, release: str) -> Clu
 
 def _url(typed: str, option: str) -> str:
     """Written anew, so that nothing but a host and a port reaches an object."""
-    try:
-        host, port = parse_broker_url(typed.strip())
-        if re.fullmatch(r"[\w.:-]{1,253}", host, re.ASCII):
-            return f"https://{authority(host, port)}"
-    except BadInput:
-        pass
-    raise BadInput(f"--{option} is not an address.", "Write https://HOST:PORT, and nothing else.")
+    return f"https://{authority(*parse_broker_url(typed, option))}"
 
 
 def _claims(pairs: Iterable[str]) -> dict[str, str]:

@@ -261,7 +261,7 @@ async def test_the_command_checks_a_source_and_keeps_its_token_sealed(site, vaul
     ("slip", "words"),
     [
         ({"url": "http://vault.test:8200"}, "not a safe address"),
-        ({"url": "https://user:word@vault.test"}, "not a safe address"),
+        ({"url": "https://user:word@vault.test"}, "more than a host and a port"),
         ({"prefix": "a/../sys"}, "not a path"),
         ({"token": "a\r\nX: y"}, "not a Vault token"),
         ({"ca": "junk"}, "not a PEM"),

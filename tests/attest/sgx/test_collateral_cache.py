@@ -234,9 +234,9 @@ def test_addresses_follow_the_api():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"service_url": "pccs.example:8081"}, "not a plain"),
-        ({"service_url": "https://me:pw@pccs.example"}, "not a plain"),
-        ({"service_url": "https://pccs.example:port"}, "not a plain"),
+        ({"service_url": "ftp://pccs.example"}, "must begin with https"),
+        ({"service_url": "https://me:pw@pccs.example"}, "more than a host"),
+        ({"service_url": "https://pccs.example:port"}, "no usable host"),
         ({"service_url": "https://pccs.example/sgx/certification/v3/"}, "version 4"),
         ({"service_url": "http://pccs.example", "api_key": "k"}, "in the clear"),
         ({"service_url": "https://pccs.example", "api_key": "a\nb"}, "characters"),

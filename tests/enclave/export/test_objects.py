@@ -199,8 +199,8 @@ def test_any_name_gives_a_label_of_its_own():
         (SGX, "--privileged --seccomp-profile a.json", "no seccomp profile"),
         (SGX, "--proxy-secret proxy", "proxy's address"),
         (SGX, "--proxy http://user:hunter2@proxy:3128", "password would be written"),
-        (SGX, "--broker https://user:hunter2@broker", "not an address"),
-        (SGX, "--public-url https://$(HOME)", "not an address"),
+        (SGX, "--broker https://user:hunter2@broker", "more than a host and a port"),
+        (SGX, "--public-url https://$(HOME)", "no usable host and port"),
     ],
 )
 def test_what_cannot_work_is_refused_and_nothing_is_written(sections, words, cause, tmp_path):

@@ -35,8 +35,8 @@ def test_credentials_are_sent_as_basic_and_never_shown(userinfo):
 @pytest.mark.parametrize(
     ("typed", "cause"),
     [
-        ("https://ada:hunter2@proxy.corp", "plain HTTP"),
-        ("socks5://ada:hunter2@proxy.corp:1080", "plain HTTP"),
+        ("https://ada:hunter2@proxy.corp", "must begin with http://"),
+        ("socks5://ada:hunter2@proxy.corp:1080", "must begin with http://"),
         ("http://ada:hunter2/x@proxy.corp", "no usable host"),
         ("http://ada:hunter2@proxy.corp:99999", "no usable host"),
         ("http://ada:hunter2@proxy.corp/proxy.pac", "more than a host"),
