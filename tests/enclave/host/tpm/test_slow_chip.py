@@ -11,8 +11,8 @@ from enclave.host.simulation import simulation_kit
 from sim.tpm.software import SoftwareTpm
 from sim.tpm.vendor import TpmFactory
 from tests.agents import write_agent
-from tests.attest.tpm.chip import Chip
 from tests.deployment import Deployment, succeed
+from tests.enclave.host.tpm.chip import Chip
 
 RUNS = 12
 AGENT = "import time; time.sleep(12); print('finished')"

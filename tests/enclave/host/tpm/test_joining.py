@@ -12,8 +12,8 @@ from enclave.cli.main import main
 from enclave.host.identity import Enrolment
 from enclave.host.tpm.enrolment import activate, endorsement
 from sim.tpm.vendor import TpmVendor
-from tests.attest.tpm.chip import Chip
-from tests.attest.tpm.test_enrolment import SECRET, certify_ek, challenge, handles, store
+from tests.enclave.host.tpm.chip import Chip
+from tests.enclave.host.tpm.test_enrolment import SECRET, certify_ek, challenge, handles, store
 from tests.support import until
 
 LOOPBACK = ("127.0.0.1", 0)
