@@ -1,6 +1,7 @@
 """Sizes and durations, as people write them."""
 
 import re
+from contextlib import suppress
 
 from attest.base.documents.faults import shown
 from attest.base.documents.shapes import Scalar, Schema
@@ -39,9 +40,18 @@ def parse_size(value: str | int) -> int:
     return size
 
 
-def parse_duration(value: str | float) -> float:
-    """Seconds, from a number of them or from text such as "90s", "10 min" or "1h30m"."""
+def parse_duration(
+    value: str | float, *, unit_optional: bool = False, allow_zero: bool = False
+) -> float:
+    """Seconds, from a number of them or from text such as "90s", "10 min" or "1h30m".
+
+    With `unit_optional`, the text "90" means seconds too, as it must on a command line.
+    """
     seconds = value
+    if isinstance(value, str):
+        with suppress(ValueError):
+            if unit_optional or (allow_zero and float(value) == 0):
+                seconds = float(value)
     if isinstance(seconds, str):
         if len(seconds) > _MAX_AMOUNT or not re.fullmatch(_DURATION, seconds):
             raise BadInput(
@@ -49,8 +59,9 @@ def parse_duration(value: str | float) -> float:
             )
         parts = re.findall(_DURATION_PART, seconds)
         seconds = sum(float(amount) * _SECONDS[unit.lower()] for amount, unit in parts)
-    if not 0 < seconds <= MAX_DURATION:
-        raise BadInput(f"{shown(value)} is out of range.", "Use more than 0, up to 3650d.")
+    if not (0 < seconds <= MAX_DURATION or (allow_zero and seconds == 0)):
+        least = "0 or more" if allow_zero else "more than 0"
+        raise BadInput(f"{shown(value)} is out of range.", f"Use {least}, up to 3650d.")
     return float(seconds)
 
 
