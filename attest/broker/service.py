@@ -11,9 +11,10 @@ from attest.broker.attestation import challenges
 from attest.broker.audit.refusals import StrangerLog
 from attest.broker.core import Clock, Core
 from attest.broker.folder import local_actor
-from attest.broker.leases import records, relaying
+from attest.broker.leases import records
 from attest.broker.runs import jobs
 from attest.broker.secrets.sources import ConfiguredSecrets, SecretSource
+from attest.broker.store import relay
 from attest.broker.store.encryption import KEY_BYTES, MasterKeys, key_id, save_keys
 from attest.broker.store.health import WriteProbe
 from attest.broker.store.location import find_store, store_path
@@ -58,7 +59,7 @@ class Broker(Admin):
             now, lease_time = self.core.clock(), self.core.lease_time(db)
             challenges.sweep(db, self.core.master, lease_time)
             records.sweep(db, lease_time)
-            relaying.sweep(db, now)
+            relay.sweep(db, now)
             jobs.sweep(self.core, db, now)
             db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
 

@@ -18,18 +18,17 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from attest.base.certificates import Credential, key_usage
 from attest.wire.keys import CURVE, from_jwk, to_jwk
 
-__all__ = ["anchor_pem", "issuer_for"]
-
 _SINCE = datetime(2000, 1, 1, tzinfo=UTC)
 _NO_EXPIRY = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)  # RFC 5280 section 4.1.2.5
 
 
 def anchor_pem(relay_key: Mapping[str, str], host: str) -> bytes:
-    """For a bundle's roots. Through it, the relay's key can vouch for `host` and nothing else."""
+    """A root for a bundle, under which the relay's key can vouch for `host` and nothing else."""
     return _anchor(relay_key, host).public_bytes(serialization.Encoding.PEM)
 
 
 def issuer_for(key: ec.EllipticCurvePrivateKey, host: str) -> Credential:
+    """The CA that issues the relay's certificates for `host`."""
     return Credential(_anchor(to_jwk(key.public_key()), host), key)
 
 
@@ -58,6 +57,6 @@ def _anchor(relay_key: Mapping[str, str], host: str) -> x509.Certificate:
         (key_id, False),
     ):
         builder = builder.add_extension(extension, critical)
-    # The format demands a signature. This key is everyone's, and no certificate names it.
+    # The format demands a signature. This key is public knowledge, and no certificate names it.
     filler = ec.derive_private_key(1, CURVE)
     return builder.sign(filler, hashes.SHA256(), ecdsa_deterministic=True)

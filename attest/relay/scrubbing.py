@@ -3,6 +3,7 @@
 import base64
 import re
 import string
+from collections.abc import Mapping
 from functools import lru_cache
 from http import HTTPStatus
 
@@ -20,7 +21,7 @@ _LONGEST_ESCAPE = 8  # bytes for one mark
 _DISTINCT = 12  # characters, from which a key does not turn up inside other words by chance
 # No letter or digit comes before, unless it ends an escape such as %20 or \n.
 _WORD_START = r"(?:(?<![a-z0-9])|(?<=%..)|(?<=%25..)|(?<=\\.)|(?<=\\x..)|(?<=\\u....))"
-_CONTEXT = 8  # bytes before a word: the longest escape or scheme
+_CONTEXT = 8  # bytes before a word: the longest escape or prefix
 _ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 _CHARSET = re.compile(r'charset\*?\s*=\s*"?([^\s";,]*)')
 _LIKE_ASCII = re.compile(
@@ -30,38 +31,26 @@ _LIKE_ASCII = re.compile(
 
 
 class Scrubber:
-    """Masks the key with as many asterisks, so that lengths hold. One serves one response.
+    """Masks secret values in one response. `values` is as in `Authorised.scrub`."""
 
-    A short key counts only as a whole word. `scheme` is what stood before it in the request.
-    """
-
-    def __init__(self, key: str, scheme: str = "") -> None:
-        self._key, self._scheme = key, scheme.lower().encode()
-        self._is_ordinary = len(key) < _DISTINCT and (key.isalpha() or key.isdigit())
-        self._is_result = True
-        self._landmark = max(re.split(b"[^a-z0-9]", key.lower().encode()), key=len)
-        self._encoded = _in_base64(key)
-        self._longest = _LONGEST_ESCAPE * len(key)
-        self._alphabet = _PRINTABLE if key.encode().translate(None, _USUAL) else _USUAL
-        self._held = self._passed = b""
+    def __init__(self, values: Mapping[str, str]) -> None:
+        # The longest first, or masking one value could hide another that contains it.
+        longest_first = sorted(values, key=len, reverse=True)
+        self._maskers = [_Masker(value, values[value]) for value in longest_first]
 
     def headers(self, status: int, headers: Headers) -> Headers:
-        """Those that go on, or a refusal if the body could hide the key."""
-        kept = []
-        self._is_result = status < HTTPStatus.BAD_REQUEST
+        """The headers to pass on, or a refusal if the body could hide a secret."""
         for name, value in headers:
-            lower = name.lower()
-            if status in (101, 206) or _disguises(lower, value.lower()):
+            if status in (101, 206) or _disguises(name.lower(), value.lower()):
                 raise Refused(
                     "unscrubbable-response",
                     "The response is compressed, partial, or in a form that cannot be checked.",
                     "The upstream must honour Accept-Encoding: identity.",
                 )
-            if lower not in _DROPPED and not _quoted(self._key).search(
-                name.encode(errors="replace")
-            ):
-                kept.append((name, self._mask(value.encode(errors="replace")).decode()))
-        return kept
+        headers = [(name, value) for name, value in headers if name.lower() not in _DROPPED]
+        for masker in self._maskers:
+            headers = masker.headers(status, headers)
+        return headers
 
     def feed(self, data: bytes, *, last: bool = False) -> bytes:
         """Return all but an unfinished word, so that a line or an event is never held back.
@@ -69,6 +58,36 @@ class Scrubber:
         Holding back only what begins the key would be less, and would give the key away: an agent
         that can have its guess echoed would learn from the delay whether the guess was right.
         """
+        for masker in self._maskers:
+            data = masker.feed(data, last)
+        return data
+
+
+class _Masker:
+    """Replaces one key with as many asterisks, so that lengths hold.
+
+    A short key counts only as a whole word. `prefix` is what stood before it in the request.
+    """
+
+    def __init__(self, key: str, prefix: str) -> None:
+        self._key, self._prefix = key, prefix.lower().encode()
+        self._is_ordinary = len(key) < _DISTINCT and (key.isalpha() or key.isdigit())
+        self._is_result = True
+        self._longest_run = max(re.split(b"[^a-z0-9]", key.lower().encode()), key=len)
+        self._encoded = _in_base64(key)
+        self._longest = _LONGEST_ESCAPE * len(key)
+        self._alphabet = _PRINTABLE if key.encode().translate(None, _USUAL) else _USUAL
+        self._held = self._passed = b""
+
+    def headers(self, status: int, headers: Headers) -> Headers:
+        self._is_result = status < HTTPStatus.BAD_REQUEST
+        return [
+            (name, self._mask(value.encode(errors="replace")).decode())
+            for name, value in headers
+            if not _quoted(self._key).search(name.encode(errors="replace"))
+        ]
+
+    def feed(self, data: bytes, last: bool) -> bytes:
         data = self._mask(self._held + data, self._passed, ended=last, strict=self._is_result)
         tail = b"" if last else data[max(0, len(data) - self._longest + 1) :]
         self._held = tail[len(tail.rstrip(self._alphabet)) :]
@@ -80,12 +99,12 @@ class Scrubber:
         self, data: bytes, before: bytes = b"", *, ended: bool = True, strict: bool = False
     ) -> bytes:
         """With `strict`, refuse where masking could falsify ordinary text."""
-        if self._landmark in data.lower():  # no escape touches it, and few chunks have it
+        if self._longest_run in data.lower():  # no escape touches it, and few chunks have it
             text = bytearray(before + data)
             for found in _quoted(self._key, ended).finditer(before + data, len(before)):
                 start, end = found.span()
                 lead = text[max(0, start - _CONTEXT) : start].lower()
-                is_echo = self._scheme and lead.endswith(self._scheme)
+                is_echo = self._prefix and lead.endswith(self._prefix)
                 if strict and self._is_ordinary and not is_echo:
                     raise Refused(
                         "unscrubbable-response",

@@ -8,36 +8,29 @@
 """
 
 import asyncio
-import re
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import AsyncIterator, Hashable
+from contextlib import AbstractContextManager, suppress
+from typing import Protocol
 
 import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from attest.base.net.connect_to import ConnectTo
 from attest.base.rate_limits import Budget
-from attest.broker.http.handling import FAILURE_DELAY, json_response, log, log_crash
-from attest.broker.http.listener import Peer
-from attest.broker.leases import relaying
-from attest.broker.service import Broker
+from attest.base.serving import FAILURE_DELAY, json_response, log, log_crash
 from attest.errors import Problem, Refused
-from attest.relay import upstream
-from attest.relay.ledger import Call, Ledger
-from attest.relay.screening import Head, Screened, find_token, screen
+from attest.relay.credentials import find_credential
+from attest.relay.ledger import Call, Entry, Ledger
+from attest.relay.screening import Head, Screened, screen
 from attest.relay.scrubbing import Scrubber
-
-__all__ = ["Relay"]
+from attest.relay.upstream import Upstreams, failure
 
 MAX_CALLS = 1024  # at once
 MAX_CALLS_PER_BUDGET = 256
-MAX_KEY_BYTES = 4096
-CHECK_EVERY = 0.2  # seconds between looks at the calls in progress
-CHECK_HOLDS = 1.0  # a call waits while its last good look is older than this
+CHECK_EVERY = 0.2  # seconds between checks of the leases of calls in progress
+CHECK_HOLDS = 1.0  # a call pauses while its last successful check is older than this
 _CHECK_PATIENCE = 2.0
 _FLUSH_EVERY = 0.1
 REFUSALS_PER_SECOND = 20
@@ -59,18 +52,34 @@ _WORTH_RETRYING = (
 _BROKEN = (aiohttp.ClientError, HttpProcessingError, web.RequestPayloadError, OSError)
 
 
+class Peer(Protocol):
+    """An agent's connection, as the listener keeps it."""
+
+    server_name: str  # from the TLS handshake
+
+    def drop(self) -> None:
+        """Close the connection at once."""
+
+    def note_failure(self) -> None:
+        """Make this connection one of the first to be closed when the listener is full."""
+
+    def spared(self) -> AbstractContextManager[None]:
+        """Keep the connection open during the block, even if the listener is full."""
+
+
 class _Open:
     """A call in progress, and the means to end it from outside."""
 
-    def __init__(self, call: Call, request: web.BaseRequest) -> None:
-        self.call, self.request = call, request
+    def __init__(self, call: Call, entry: Entry, request: web.BaseRequest) -> None:
+        self.call, self.entry, self.request = call, entry, request
+        self.admitted = False
         self.scope = asyncio.timeout(None)
         self.response: web.StreamResponse | None = None
         self.over = False
-        self.checked = time.monotonic()  # when the last good look began; admission is the first
+        self.checked = time.monotonic()  # when the last successful check began
 
     async def wait_for_check(self) -> None:
-        """So a slow store pauses a stream, and yet no revocation is outlasted by over a second."""
+        """Pause while the store is slow, so that no call outlasts a revocation by over a second."""
         began = time.monotonic()
         while (now := time.monotonic()) - self.checked > CHECK_HOLDS:
             if now - began > _CHECK_PATIENCE:
@@ -85,25 +94,26 @@ class _Open:
 
 
 class Relay:
-    def __init__(self, broker: Broker, connect_to: Sequence[ConnectTo]) -> None:
-        self._broker, self._store = broker, broker.core.store
-        self._ledger = Ledger(broker.core)
-        self._upstreams = upstream.Upstreams(connect_to, broker.core.proxy)
+    """The HTTP handler for connections to relayed hosts."""
+
+    def __init__(self, ledger: Ledger, upstreams: Upstreams) -> None:
+        self._ledger, self._upstreams = ledger, upstreams
         self._open: set[_Open] = set()
-        self._busy: Counter[relaying.Account] = Counter()
+        self._busy: Counter[Hashable] = Counter()  # calls in progress, by account
         self._capacity = MAX_CALLS
         self._refusals = Budget(REFUSALS_PER_SECOND, REFUSALS_BURST)
-        self._chores = [asyncio.create_task(chore()) for chore in (self._watch, self._keep_books)]
+        self._tasks = [asyncio.create_task(loop()) for loop in (self._watch, self._flush_ledger)]
 
     async def close(self) -> None:
+        """Cut the calls in progress, and write their last records."""
         self._capacity = 0
         while self._busy:
             for each in self._open:
                 each.cut(_unavailable("The relay is stopping."))
             await asyncio.sleep(0.01)
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.wait(self._chores)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
         await self._upstreams.close()
         await self._ledger.flush()
 
@@ -122,41 +132,47 @@ class Relay:
         head = Head(peer.server_name, request.method, request.raw_path, request.version, headers)
         address = request.remote or ""
         try:
-            token = find_token(head)
-            lease, name = await self._store.read(lambda db: relaying.holder_of(db, token))
+            call = Call(address, head.server_name, find_credential(head))
+            entry = await self._ledger.authorise(call)
         except Refused as refusal:
-            await self._broker.strangers.write("relay", address, refusal)
+            await self._ledger.record_unauthenticated(address, refusal)
             raise
-        call = Call(address, head.server_name, lease, name)
+        opened = _Open(call, entry, request)
         try:
-            call.request = screen(head)
+            call.request = screen(call.credential.remove_token(head))
             busy = self._busy
-            if busy.total() >= self._capacity or busy[call.account] >= MAX_CALLS_PER_BUDGET:
+            if busy.total() >= self._capacity or busy[entry.account] >= MAX_CALLS_PER_BUDGET:
                 raise Refused("too-many-calls", "Too many calls are in progress.", "Try again.")
-            self._busy[call.account] += 1
+            self._busy[entry.account] += 1
             try:
                 with peer.spared():
-                    return await self._relay(_Open(call, request), call.request, peer)
+                    return await self._relay(opened, call.request, peer)
             finally:
-                self._busy -= Counter([call.account])
+                self._busy -= Counter([entry.account])
         except Refused as refusal:
-            if not call.admitted:
+            if not opened.admitted:
                 call.refusal = refusal
-                await self._ledger.refuse(call)
+                await entry.record_refusal()
             raise
 
     async def _relay(self, opened: _Open, screened: Screened, peer: Peer) -> web.StreamResponse:
-        call = opened.call
-        rule = await self._ledger.admit(call, screened.length or 0)
+        call, entry = opened.call, opened.entry
+        rule = await entry.admit(screened.length or 0)
+        opened.admitted = True
         try:
             async with opened.scope:
                 self._open.add(opened)
-                version, key = await self._key(call)
+                name, version, secret = await entry.read_secret()
+                request, scrub = await call.credential.authorise(screened, name, secret)
                 body = await self._body(opened, screened)
                 await opened.wait_for_check()
-                leave = partial(call.leave, version, len(body) if isinstance(body, bytes) else 0)
-                async with await self._upstreams.send(rule, screened, key, body, leave) as reply:
-                    return await self._pass_back(opened, reply, Scrubber(key, screened.scheme))
+
+                def on_sending() -> None:  # a call that never gets this far is refunded
+                    call.version = version
+                    call.sent += len(body) if isinstance(body, bytes) else 0
+
+                async with await self._upstreams.send(rule, request, body, on_sending) as reply:
+                    return await self._pass_back(opened, reply, Scrubber(scrub))
         except Exception as error:  # noqa: BLE001 (it becomes the call's refusal)
             call.refusal = call.refusal or _as_refusal(error)
             if opened.response is None:
@@ -166,21 +182,7 @@ class Relay:
         finally:
             opened.over = True
             self._open.discard(opened)
-            self._ledger.end(call)
-
-    async def _key(self, call: Call) -> tuple[int, str]:
-        agent = call.account.agent
-        secret = await self._broker.secret_source.read(agent, call.name, call.lease.job)
-        if secret is None:
-            raise Refused("secret-not-set", f"The secret {agent}/{call.name} has no value.")
-        value = secret.value.strip()
-        if len(value) > MAX_KEY_BYTES or not re.fullmatch(b"[!-~]+", value):
-            raise Refused(
-                "unusable-secret",
-                f"The secret {agent}/{call.name} cannot stand in a header.",
-                f"A relayed key is one word of ASCII, of up to {MAX_KEY_BYTES:,} bytes.",
-            )
-        return secret.version, value.decode()
+            entry.record_end()
 
     async def _body(self, opened: _Open, screened: Screened) -> bytes | AsyncIterator[bytes]:
         request = opened.request
@@ -194,7 +196,7 @@ class Relay:
     async def _upload(self, opened: _Open) -> AsyncIterator[bytes]:
         try:
             while data := await opened.request.content.readany():
-                await self._ledger.afford(opened.call, len(data))
+                await opened.entry.charge(len(data))
                 await opened.wait_for_check()
                 opened.call.sent += len(data)
                 yield data
@@ -209,7 +211,7 @@ class Relay:
         call.status = reply.status
         headers = scrubber.headers(reply.status, [*reply.headers.items()])
         if not content.at_eof():
-            await self._ledger.afford(call, reply.content_length or 0)
+            await opened.entry.charge(reply.content_length or 0)
         await opened.wait_for_check()
         # Both have the standard reason phrase: the upstream's could quote the key.
         if content.is_eof() and not content.at_eof() and reply.content_length:
@@ -220,7 +222,7 @@ class Relay:
         await response.prepare(opened.request)
         while not content.at_eof():
             data = await content.readany()
-            await self._ledger.afford(call, len(data))
+            await opened.entry.charge(len(data))
             call.received += len(data)
             await opened.wait_for_check()
             if clean := scrubber.feed(data, last=content.at_eof()):
@@ -229,21 +231,21 @@ class Relay:
         return response
 
     async def _watch(self) -> None:
-        """The store is the only channel, so a revocation by any process reaches every relay."""
+        """Poll the ledger, so that a revocation by any process reaches every relay."""
         while True:
             await asyncio.sleep(CHECK_EVERY)
-            alike: dict[tuple[str, str], list[_Open]] = {}
+            alike: dict[Hashable, list[_Open]] = {}
             for each in self._open:
                 if each.request.transport is None:
                     each.cut(Refused("hung-up", "The agent closed the connection."))
-                alike.setdefault((each.call.lease.id, each.call.name), []).append(each)
+                alike.setdefault(each.entry.holder, []).append(each)
             await asyncio.gather(*map(self._check, alike.values()))
 
     async def _check(self, alike: list[_Open]) -> None:
         began = time.monotonic()
         try:
             async with asyncio.timeout(_CHECK_PATIENCE):
-                rules = await self._ledger.rules(alike[0].call)
+                rules = await alike[0].entry.current_rules()
         except Exception as error:  # noqa: BLE001 (what cannot be checked must not go on)
             late = isinstance(error, TimeoutError)
             refusal = _unavailable("The lease cannot be checked.") if late else _as_refusal(error)
@@ -252,12 +254,12 @@ class Relay:
             return
         for each in alike:
             try:
-                each.call.submit_to(rules)
+                each.entry.apply(rules)
                 each.checked = began
             except Refused as refusal:
                 each.cut(refusal)
 
-    async def _keep_books(self) -> None:
+    async def _flush_ledger(self) -> None:
         while True:
             await asyncio.sleep(_FLUSH_EVERY)
             with suppress(Problem):  # the records are kept for the next try
@@ -268,7 +270,7 @@ def _as_refusal(error: Exception) -> Refused:
     if isinstance(error, Refused):
         return error
     if isinstance(error, _BROKEN):
-        return upstream.failure(error)
+        return failure(error)
     if isinstance(error, Problem):
         log.warning("The relay cannot work: %s", error.cause)
     else:

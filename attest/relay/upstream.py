@@ -16,15 +16,11 @@ from yarl import URL
 
 from attest.base.net.connect_to import ConnectTo, destination
 from attest.base.net.hosts import authority
-from attest.base.net.proxy import (
-    LOOK_UP_SECONDS,
-    Proxy,
-    first_not_public,
-)
+from attest.base.net.proxy import LOOK_UP_SECONDS, Proxy, first_not_public
 from attest.base.net.public import is_public
 from attest.base.net.relayed import RelayRule
 from attest.base.net.requests import ProxyFailed, explain_failure
-from attest.broker.http.handling import log
+from attest.base.serving import log
 from attest.errors import Refused
 from attest.relay.screening import Screened
 
@@ -33,6 +29,7 @@ _CHECK_EVERY = 60.0
 
 
 def usable_addresses(found: Sequence[str], *, private: bool) -> list[str]:
+    """The public addresses, or with `private` all of them. Refuses if none is left."""
     if usable := [address for address in found if private or is_public(address)]:
         return usable
     raise _not_public("The host resolves to no public address.")
@@ -121,7 +118,7 @@ class _Reply(aiohttp.ClientResponse):
             raise failure(error) from None
 
 
-async def _note_leaving(_session: object, context: SimpleNamespace, _details: object) -> None:
+async def _note_sending(_session: object, context: SimpleNamespace, _details: object) -> None:
     context.trace_request_ctx()
 
 
@@ -134,19 +131,20 @@ class Upstreams:
         self._checked_until: dict[str, float] = {}
         self._replacing: set[asyncio.Task[None]] = set()
         self._tracing = aiohttp.TraceConfig()
-        self._tracing.on_request_headers_sent.append(_note_leaving)
+        self._tracing.on_request_headers_sent.append(_note_sending)
 
     async def send(
         self,
         rule: RelayRule,
         request: Screened,
-        key: str,
         body: bytes | AsyncIterator[bytes],
-        on_leaving: Callable[[], None],
+        on_sending: Callable[[], None],
     ) -> aiohttp.ClientResponse:
-        """`on_leaving` is called once there is a connection, just before the first byte goes."""
-        length = [("Content-Length", str(request.length))] if request.length else []
-        headers, origin = [*request.headers_with(key), *length], f"https://{rule.authority}"
+        """`on_sending` is called once there is a connection, just before the first byte goes."""
+        headers = [*request.headers, ("Accept-Encoding", "identity")]
+        origin = f"https://{rule.authority}"
+        if request.length:
+            headers.append(("Content-Length", str(request.length)))
         if body:  # see _Connector; this also tells the upstream to take no request from the body
             headers.append(("Connection", "close"))
         route: dict[str, Any] = {}
@@ -168,12 +166,12 @@ class Upstreams:
                 headers=headers,
                 data=body or None,
                 allow_redirects=False,
-                trace_request_ctx=on_leaving,
+                trace_request_ctx=on_sending,
                 **route,
             )
         except aiohttp.ClientError as error:
-            if route and isinstance(trouble := explain_failure(error, self._proxy), ProxyFailed):
-                log.warning("Cannot relay to %s: %s.", rule.host, trouble)  # not the agent's to see
+            if route and isinstance(why := explain_failure(error, self._proxy), ProxyFailed):
+                log.warning("Cannot relay to %s: %s.", rule.host, why)  # kept from the agent
                 raise Refused(
                     "proxy-failed", "The owner's proxy did not pass the call on."
                 ) from None
@@ -187,7 +185,7 @@ class Upstreams:
             await session.close()
 
     async def _refuse_if_private(self, host: str) -> None:
-        """As far as this machine can tell. The proxy gets the name, for its rules go by names."""
+        """A best effort: the proxy is given the name, and does its own look-up."""
         loop = asyncio.get_running_loop()
         if loop.time() < self._checked_until.get(host, 0.0):
             return
@@ -207,7 +205,7 @@ class Upstreams:
                 context.load_verify_locations(cadata=rule.ca)
             else:
                 context.load_default_certs()
-            # By a proxy, it is the proxy's own name that gets looked up.
+            # With a proxy, only the proxy's own name is looked up, and it may be private.
             resolver = _Resolver((), True) if proxied else _Resolver(self._connect_to, rule.private)
             self._sessions[trust] = aiohttp.ClientSession(
                 connector=_Connector(context, resolver, self._replacing),
@@ -223,7 +221,7 @@ class Upstreams:
 
 
 def failure(error: Exception) -> Refused:
-    """In our own words: an error's text can quote the request, or the upstream's echo of it."""
+    """The refusal for a failed call. It omits the error's text, which can quote the request."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         why = getattr(error.certificate_error, "verify_message", "it is not valid")
         return Refused(

@@ -1,11 +1,23 @@
-"""Where a relayed secret may be spent. A manifest proposes this, and the policy decides."""
+"""Relayed secrets: the token that an agent holds instead, and the rule for spending one."""
+
+import os
+import re
 
 import msgspec
+
+TOKEN = re.compile("enclave-lease-[0-9a-f]{64}")
+
+
+def new_token() -> str:
+    """A lease token. It is random, so it reveals nothing about the lease or the secret."""
+    return f"enclave-lease-{os.urandom(32).hex()}"
 
 
 class RelayRule(
     msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 ):
+    """Where a relayed secret may be spent. A manifest proposes this, and the policy decides."""
+
     host: str  # one canonical name
     port: int = 443
     allow: tuple[str, ...]  # "METHOD /path"; see attest.base.net.calls

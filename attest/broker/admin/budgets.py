@@ -3,14 +3,17 @@
 import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, checked, reads
-from attest.broker.leases.relaying import UNLIMITED, Account, Limits, tightest
+from attest.broker.leases.relaying import UNLIMITED, Limits, tightest
 from attest.broker.runs.jobs import job_by_id
+from attest.broker.store import relay as tables
 from attest.broker.store.schema import Queries
 from attest.errors import BadInput
 from attest.policy.keys import NAME
 
 
 class Spending(msgspec.Struct, frozen=True):
+    """What one job or measurement has spent of one secret, and its limits."""
+
     agent: str
     name: str
     holder: str  # a job's id, or else a measurement
@@ -21,11 +24,17 @@ class Spending(msgspec.Struct, frozen=True):
 
 
 class BudgetAdmin(AdminBase):
+    """The owner's commands for the relay's budgets."""
+
     @reads
     async def budgets(self) -> list[Spending]:
+        """Every budget of which anything is spent."""
+
         def read(db: Queries) -> list[Spending]:
-            rows = db.all("SELECT * FROM relay_spending ORDER BY 1, 2, 3")
-            return [Spending(*row, *self._limits(db, Account(*row[:3]))) for row in rows]  # type: ignore[call-arg]
+            return [
+                Spending(*account, requests, size, *self._limits(db, account))
+                for account, requests, size in tables.all_spending(db)
+            ]
 
         return await self.core.store.read(read)
 
@@ -36,18 +45,7 @@ class BudgetAdmin(AdminBase):
         holder = None if holder is None else checked(NAME, holder, "holder").lower()
 
         def reset(db: Queries) -> int:
-            count = db.run(
-                "DELETE FROM relay_spending "
-                "WHERE agent = ? AND name = ? AND holder = COALESCE(?, holder)",
-                agent,
-                name,
-                holder,
-            )
-            lifted = db.run(
-                "DELETE FROM job_budgets "
-                "WHERE agent = ? AND name = ? AND measurement = COALESCE(?, measurement)",
-                *(agent, name, holder),
-            )
+            count, lifted = tables.reset(db, agent, name, holder)
             if not (count or lifted):
                 raise BadInput("Nothing of that budget is spent.", "See `enclave broker budgets`.")
             self._record(db, "reset-budget", agent=agent, name=name, holder=holder)
@@ -55,9 +53,9 @@ class BudgetAdmin(AdminBase):
 
         return await self.core.store.write(reset)
 
-    def _limits(self, db: Queries, account: Account) -> Limits:
+    def _limits(self, db: Queries, account: tables.Account) -> Limits:
         code, own = account.holder, UNLIMITED
-        if db.one("SELECT 1 FROM jobs WHERE id = ?", account.holder):
+        if tables.is_job(db, account.holder):
             job = job_by_id(db, account.holder)
             code, own = job.measurement or "", (job.max_requests, job.max_bytes)
         return tightest(

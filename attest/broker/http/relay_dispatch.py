@@ -18,7 +18,9 @@ from attest.broker.store.schema import Queries
 MAX_HEADERS = 64
 
 
-class RelayDoor:
+class RelayDispatcher:
+    """Starts the relay on demand, and gives each relayed host its certificates."""
+
     def __init__(self, broker: Broker, connect_to: Sequence[ConnectTo]) -> None:
         self._broker, self._connect_to = broker, connect_to
         self._tenants: dict[str, Tenant] = {}
@@ -34,7 +36,7 @@ class RelayDoor:
 
         self._key = await core.store.read(read)
         usual = sys.unraisablehook
-        # `ssl` prints a server name that is not ASCII, which would hand strangers our log.
+        # `ssl` prints a server name that is not ASCII, which would let anyone write to the log.
         sys.unraisablehook = lambda it: it.exc_type is UnicodeDecodeError or usual(it)
         self._stack.callback(setattr, sys, "unraisablehook", usual)
         return self
@@ -54,9 +56,13 @@ class RelayDoor:
         return self._tenants.get(host)
 
     def _start(self, certificates: Certificates) -> Listener:
+        from attest.broker.leases.ledger import StoreLedger
         from attest.relay.server import Relay
+        from attest.relay.upstream import Upstreams
 
-        relay = Relay(self._broker, self._connect_to)
+        broker = self._broker
+        ledger = StoreLedger(broker.core, broker.secret_source, broker.strangers)
+        relay = Relay(ledger, Upstreams(self._connect_to, broker.core.proxy))
         listener = Listener(relay, certificates, max_headers=MAX_HEADERS)
         self._stack.push_async_callback(listener.stop)
         self._stack.push_async_callback(relay.close)

@@ -17,7 +17,7 @@ from attest.broker.http.handling import Route, Router, log, log_crash
 from attest.broker.http.listener import Address, Certificates, Listener
 from attest.broker.http.metrics import metrics_text
 from attest.broker.http.public_routes import PublicRoutes
-from attest.broker.http.relay_dispatch import RelayDoor
+from attest.broker.http.relay_dispatch import RelayDispatcher
 from attest.broker.service import Broker
 from attest.errors import BadInput, Problem
 from attest.wire import kbs
@@ -87,7 +87,7 @@ async def serve(
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(broker.strangers.flush)
-        door = await stack.enter_async_context(RelayDoor(broker, connect_to))
+        door = await stack.enter_async_context(RelayDispatcher(broker, connect_to))
         certificates = Certificates(ca, names, door.tenant)
         router = Router(PublicRoutes(broker, issuer).table | _probes(broker))
         public = Listener(router, certificates)
@@ -128,7 +128,11 @@ def _probes(broker: Broker) -> dict[tuple[str, str], Route]:
 
 
 async def _drain(
-    broker: Broker, listeners: Sequence[Listener], door: RelayDoor, delay: float, patience: float
+    broker: Broker,
+    listeners: Sequence[Listener],
+    door: RelayDispatcher,
+    delay: float,
+    patience: float,
 ) -> None:
     broker.draining = True
     await asyncio.sleep(delay)

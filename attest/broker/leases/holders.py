@@ -79,10 +79,10 @@ class Holders:
         def issue(db: Queries) -> str:
             lease = records.reload(db, seen)
             self._lease_of(db, caller)  # a delayed request must not replace its retry's token
-            relaying.rules_for(lease, records.require_standing(core, db, lease), name)
-            relaying.require_no_budget_escaped(db, lease, name)
+            grants = records.require_standing(core, db, lease)
+            placeholder = relaying.issue_placeholder(db, lease, grants, name)
             record(core, db, caller, lease, "relay-token", {"secret": name})
-            return relaying.issue_token(db, lease, name)
+            return placeholder
 
         async with self._holding(caller, "relay-token") as seen:
             token = await records.once_rated(core, seen, core.store.write, issue)

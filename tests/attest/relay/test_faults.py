@@ -112,7 +112,7 @@ async def test_a_call_that_left_and_broke_off_is_charged(stage):
 
 
 def scrubbed(key, status, *chunks):
-    scrubber = Scrubber(key, "Bearer ")
+    scrubber = Scrubber({key: "Bearer "})
     scrubber.headers(status, [])
     return b"".join(map(scrubber.feed, chunks)) + scrubber.feed(b"", last=True)
 

@@ -8,9 +8,9 @@ import pytest
 from aiohttp import web
 
 from attest.broker import open_broker
+from attest.broker.leases.ledger import StoreLedger
 from attest.errors import BadInput, Refused, Unavailable
 from attest.policy.edit import EMPTY_POLICY, grant_text
-from attest.relay.ledger import Ledger
 from enclave.host.simulation import load_vendor
 from tests.attest.broker.harness import AGENT, MEASUREMENT, OTHER_MEASUREMENT, grant, refused
 from tests.attest.relay.support import HOST, KEY, relaying, rule, token_of
@@ -267,7 +267,7 @@ async def test_a_tcb_downgrade_stops_a_call_that_was_waiting_for_a_refund(stage,
     await stage.allow(max_requests=1)
     assert await stage.outcome() == 200
     worse = load_vendor(stage.folder).collateral(evaluation=2, tcb_status="OutOfDate")
-    spend, to_come = Ledger._spend, [worse]
+    spend, to_come = StoreLedger.spend, [worse]
 
     async def downgraded_between_tries(ledger, work):
         if to_come:
@@ -277,5 +277,5 @@ async def test_a_tcb_downgrade_stops_a_call_that_was_waiting_for_a_refund(stage,
             await stage.broker.import_collateral(to_come.pop().to_json())
         return await spend(ledger, work)
 
-    monkeypatch.setattr(Ledger, "_spend", downgraded_between_tries)
+    monkeypatch.setattr(StoreLedger, "spend", downgraded_between_tries)
     assert (await stage.outcome(), len(stage.upstream.seen)) == ("tcb-status", 1)

@@ -18,7 +18,7 @@ MASK = "*" * len(KEY)
 
 
 def scrubbed(key, *chunks):
-    scrubber = Scrubber(key)
+    scrubber = Scrubber({key: ""})
     return b"".join(map(scrubber.feed, chunks)) + scrubber.feed(b"", last=True)
 
 
@@ -68,23 +68,23 @@ def test_so_is_any_mix_of_escapes_in_either_case(escape):
 def test_only_a_charset_that_spells_ascii_as_ascii_passes():
     for charset in ("UTF-8", '"utf8"', "us-ascii", "ISO-8859-15", "windows-1252", "Shift_JIS"):
         headers = [("Content-Type", f"text/plain; charset={charset}; x=1")]
-        assert Scrubber(KEY).headers(200, headers) == headers
+        assert Scrubber({KEY: ""}).headers(200, headers) == headers
     for charset in ("utf-16le", "unicode", "cp500", "'utf-32'", "utf-8; charset=csUnicode"):
         with pytest.raises(Refused, match="cannot be checked"):
-            Scrubber(KEY).headers(200, [("Content-Type", f"text/plain; charset={charset}")])
+            Scrubber({KEY: ""}).headers(200, [("Content-Type", f"text/plain; charset={charset}")])
 
 
 def test_only_an_unfinished_word_is_held_back():
     for chunk in (b"data: sk-real\n\n", b'{"a": "sk-real"}', b"word "):
-        assert Scrubber(KEY).feed(chunk) == chunk
-    assert Scrubber(KEY).feed(b"two words") == b"two "
-    assert len(Scrubber(KEY).feed(b"x" * 1000)) > 1000 - 10 * len(KEY)
+        assert Scrubber({KEY: ""}).feed(chunk) == chunk
+    assert Scrubber({KEY: ""}).feed(b"two words") == b"two "
+    assert len(Scrubber({KEY: ""}).feed(b"x" * 1000)) > 1000 - 10 * len(KEY)
 
 
 def test_what_is_held_back_does_not_confirm_a_guess():
     for length in range(1, len(KEY)):
         right, wrong = f"> {KEY[:length]}", f"> {KEY[: length - 1]}Z"
-        assert Scrubber(KEY).feed(right.encode()) == Scrubber(KEY).feed(wrong.encode())
+        assert Scrubber({KEY: ""}).feed(right.encode()) == Scrubber({KEY: ""}).feed(wrong.encode())
 
 
 async def test_an_echo_is_scrubbed_from_status_headers_and_body(stage):
@@ -104,7 +104,7 @@ async def test_an_echo_is_scrubbed_from_status_headers_and_body(stage):
 
 
 def test_a_header_named_after_the_key_is_dropped():
-    assert Scrubber("sk-AbC").headers(200, [("X-Sk-Abc", "1"), ("X-Other", "2")]) == [
+    assert Scrubber({"sk-AbC": ""}).headers(200, [("X-Sk-Abc", "1"), ("X-Other", "2")]) == [
         ("X-Other", "2")
     ]
 

@@ -11,7 +11,9 @@ from attest.base.net.calls import matches, normal_path, read_pattern
 from attest.errors import BadInput, Refused
 from attest.policy import parse_policy
 from attest.policy.edit import EMPTY_POLICY, grant_text
-from attest.relay.screening import Head, choose_rule, screen
+from attest.relay.credentials import find_credential
+from attest.relay.ledger import Call
+from attest.relay.screening import Head, screen
 from enclave.config import NetworkRule
 from enclave.manifest import load_manifest
 from tests.agents import write_agent
@@ -46,22 +48,23 @@ def test_any_head_is_screened_or_refused():
         headers[chance.randrange(3) :] = [("Host", HOST), ("X-Api-Key", token)]
         head = Head(HOST, "POST", "/" + "".join(chance.choices(values, k=2)), (1, 1), headers)
         with contextlib.suppress(Refused):
-            assert token not in str(screen(head))
+            assert token not in str(screen(find_credential(head).remove_token(head)))
 
 
-def screened(header):
+def call_with(header):
     headers = [("Host", HOST), (header, "enclave-lease-" + "a" * 64)]
-    return screen(Head(HOST, "POST", "/v1/chat", (1, 1), headers))
+    credential = find_credential(head := Head(HOST, "POST", "/v1/chat", (1, 1), headers))
+    return Call("", HOST, credential, screen(credential.remove_token(head)))
 
 
 def test_the_key_goes_in_no_header_that_a_server_keeps_or_quotes():
     usual = "Authorization X-Api-Key api-key apikey X-Goog-Api-Key xi-api-key X-Auth-Token"
     for header in f"{usual} Private-Token X-Subscription-Token Ocp-Apim-Subscription-Key".split():
-        assert choose_rule(screened(header), [rule()]) == rule()
+        assert call_with(header).choose_rule([rule()]) == rule()
     kept = "X-Amz-Meta-Key X-Goog-Meta-Api-Key X-Author X-Keywords X-Cache-Key X-Csrf-Token"
     for header in f"{kept} X-Idempotency-Key Helicone-Property-Key X_Api_Key".split():
         with pytest.raises(Refused, match="may not go in the header"):
-            choose_rule(screened(header), [rule()])
+            call_with(header).choose_rule([rule()])
 
 
 @pytest.mark.parametrize(
