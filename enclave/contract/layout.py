@@ -22,6 +22,7 @@ BROKER_ADDRESS = ("127.0.0.2", 7002)
 # Gramine would send stderr to stdout. The gateway reserves this address and never gives it out.
 STDERR_ADDRESS = ("127.77.0.0", 7001)
 # Sealed files come and go here. The gateway's stand-ins never reach so high.
-PORTER_ADDRESS = ("127.77.255.0", 7001)
+TRANSFER_ADDRESS = ("127.77.255.0", 7001)
+PORTER_ADDRESS = TRANSFER_ADDRESS
 # Between the agent and the supervisor. An abstract socket, which Gramine encrypts.
 CALLS_ADDRESS = b"\0enclave-calls"
