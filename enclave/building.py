@@ -1,15 +1,18 @@
 """`enclave.build`: a bundle for the owner's broker, or for the development one."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
-from enclave.backends.gramine import sigstruct
+from enclave.backends import DEFAULT, get_backend
+from enclave.backends.seam import Backend, Signing
+from enclave.base.home import state_folder
 from enclave.builder.build import Built
 from enclave.builder.build import build as build_bundle
-from enclave.dev.building import build_for_development
+from enclave.dev.home import DevelopmentHome
 
 PathLike = str | os.PathLike[str]
 
@@ -20,6 +23,7 @@ async def build(
     *,
     broker: PathLike | None = None,
     dev: bool = False,
+    backend: str | None = None,
     gramine: bool = False,
     signing_key: PathLike | None = None,
     signature: PathLike | None = None,
@@ -29,38 +33,42 @@ async def build(
 ) -> Built:
     """Package an agent. `broker` is the path of the identity.json to pin.
 
-    With `gramine`, the enclave is signed with `signing_key`, or takes the `signature` that
-    `public_key`'s holder made of an earlier build's `signing_request`, or gets a throwaway key.
+    It is packaged for `backend`; `gramine` means "gramine-sgx", whose bundles run on all three.
+    Such an enclave is signed with `signing_key`, or takes the `signature` that `public_key`'s
+    holder made of an earlier build's `signing_request`, or gets a throwaway key.
     """
     if dev == (broker is not None):
         raise BadInput(
             "A bundle pins exactly one broker.",
             "Give --dev, or --broker identity.json (dev=True, or broker=PATH).",
         )
-    signer = _given_signer(signing_key, signature, public_key)
-    if signer and not gramine:
-        raise BadInput("Only an enclave for Gramine is signed.", "Add --gramine (gramine=True).")
-    paths = Path(manifest), Path(output)
+    files = [None if path is None else Path(path) for path in (signing_key, signature, public_key)]
+    name = chosen_backend(backend, gramine=gramine, signed=any(files)).name
+    home = DevelopmentHome(state_folder())
     if broker is None:
-        return await build_for_development(
-            *paths, gramine=gramine, signer=signer, locked=locked, progress=progress
-        )
-    if gramine:
-        signer = signer or sigstruct.throwaway_signer
-    identity = BrokerIdentity.load(Path(broker))
-    return await build_bundle(
-        *paths, broker=identity, signer=signer, locked=locked, progress=progress
+        identity = await asyncio.to_thread(home.identity)
+        files.append(home.broker.with_name("signing-key.pem"))
+    else:
+        identity = BrokerIdentity.load(Path(broker))
+    built = await build_bundle(
+        Path(manifest),
+        Path(output),
+        broker=identity,
+        backend=name,
+        signing=Signing(*files),
+        locked=locked,
+        progress=progress,
     )
+    if broker is None:
+        home.remember(built.measurement, built.config)
+    return built
 
 
-def _given_signer(
-    key: PathLike | None, signature: PathLike | None, public_key: PathLike | None
-) -> sigstruct.Signer | None:
-    if signature is None and public_key is None:
-        return None if key is None else sigstruct.key_signer(Path(key))
-    if signature is None or public_key is None or key is not None:
-        raise BadInput(
-            "An enclave has one signature.",
-            "Give either --signing-key, or --signature with --public-key.",
-        )
-    return sigstruct.external_signer(Path(signature), Path(public_key))
+def chosen_backend(name: str | None, *, gramine: bool, signed: bool) -> Backend:
+    """Return the backend that a build's options choose, if those options agree."""
+    if name and gramine:
+        raise BadInput("A bundle is packaged for one backend.", "Give --gramine or --backend.")
+    backend = get_backend("gramine-sgx" if gramine else name or DEFAULT)
+    if signed and not backend.signing_request_bytes:
+        raise BadInput("Only an enclave for Gramine is signed.", "Add --gramine (gramine=True).")
+    return backend

@@ -1,60 +1,60 @@
-"""How a staged bundle is started. Every backend runs the same guest in the same jail."""
+"""The table of backends. A new one is a folder here, with a `Backend` in it, and a row below."""
 
-from collections.abc import Callable, Mapping, Sequence
-
-import msgspec
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from attest.errors import BadInput
-from enclave.backends.gramine.identity import Enclave
+from enclave.backends.seam import Backend, Launch
 from enclave.bundle.stage import StagedBundle
-from enclave.jail.spec import Enclaves, Mount
 
-__all__ = ["BACKENDS", "Launch", "plan_launch"]
+if TYPE_CHECKING:
+    from enclave.bundle.archive import Bundle
 
-
-class Launch(msgspec.Struct, frozen=True, kw_only=True):
-    backend: str
-    simulated: bool  # whether the runner, not a CPU, signs the SGX quote
-    protection: str  # in plain words, for the report
-    measurement: str
-    argv: Sequence[str]
-    env: Mapping[str, str]
-    cwd: str
-    mounts: Sequence[Mount]
-    enclave: Enclave | None = None  # of a bundle for Gramine
-    enclaves: Enclaves | None = None  # if each process is one
-    host_folders: str = ""  # the jail's folder below which the host's are mounted
-    library_os: bool = False  # stderr then arrives by TCP, and descriptor 2 is Gramine's own
+__all__ = ["BACKENDS", "Launch", "backend_of", "get_backend", "plan_launch", "plans_slowly"]
 
 
-def _sim(bundle: StagedBundle) -> Launch:
-    from enclave.backends.sim import launch
+class Row(NamedTuple):
+    """A backend's class, by name, so that a run imports no backend but its own."""
 
-    return launch(bundle)
-
-
-def _gramine_direct(bundle: StagedBundle) -> Launch:
-    from enclave.backends.gramine.launch import launch_direct
-
-    return launch_direct(bundle)
+    module: str
+    attribute: str
+    # Recognises the bundles that this backend measures, and runs unless another is chosen.
+    owns: Callable[["Bundle | StagedBundle"], object] = lambda bundle: False
 
 
-def _gramine_sgx(bundle: StagedBundle) -> Launch:
-    from enclave.backends.gramine.launch import launch_sgx
-
-    return launch_sgx(bundle)
-
-
-BACKENDS: dict[str, Callable[[StagedBundle], Launch]] = {
-    "sim": _sim,
-    "gramine-direct": _gramine_direct,
-    "gramine-sgx": _gramine_sgx,
+DEFAULT = "sim"  # for the bundles that no row owns
+BACKENDS = {
+    "sim": Row("enclave.backends.sim", "Sim"),
+    "gramine-direct": Row("enclave.backends.gramine.backend", "GramineDirect"),
+    "gramine-sgx": Row(
+        "enclave.backends.gramine.backend", "GramineSgx", lambda b: b.config.gramine
+    ),
 }
 
 
-def plan_launch(bundle: StagedBundle, backend: str | None) -> Launch:
-    """No backend falls back on another. The first plan for a Gramine bundle takes a second."""
-    name = backend or ("gramine-sgx" if bundle.config.gramine else "sim")
+def get_backend(name: str) -> Backend:
+    """Import the backend that `--backend` names."""
     if name not in BACKENDS:
         raise BadInput(f"There is no backend {name!r}.", f"Choose from: {', '.join(BACKENDS)}.")
-    return BACKENDS[name](bundle)
+    row = BACKENDS[name]
+    backend: type[Backend] = getattr(importlib.import_module(row.module), row.attribute)
+    return backend(name)
+
+
+def backend_of(bundle: "Bundle | StagedBundle") -> Backend:
+    """Return the backend that measures this bundle, and that runs it by default."""
+    return get_backend(next((name for name, row in BACKENDS.items() if row.owns(bundle)), DEFAULT))
+
+
+def plan_launch(bundle: StagedBundle, name: str | None) -> Launch:
+    """Check the machine, measure the bundle and plan its run. No backend falls back on another."""
+    owner = backend_of(bundle)
+    backend = get_backend(name) if name else owner
+    backend.require(simulated_broker=bundle.config.broker.simulated)
+    return backend.launch(bundle, owner.measure_staged(bundle))
+
+
+def plans_slowly(bundle: StagedBundle, name: str | None) -> bool:
+    """Whether `plan_launch` can block. If not, it takes less time than a hop to a thread."""
+    return backend_of(bundle).slow or get_backend(name or DEFAULT).slow

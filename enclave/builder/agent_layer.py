@@ -7,12 +7,12 @@ from pathlib import Path
 from attest.errors import BadInput
 from enclave.builder.ignore import IGNORE_NAME
 from enclave.builder.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
+from enclave.builder.probe import Interpreter
 from enclave.builder.selection import Selection
 from enclave.builder.sources import Sources
 from enclave.bundle import packs
 from enclave.bundle.index import FOLDER, is_within
 from enclave.bundle.layers import Layer
-from enclave.bundle.probe import Interpreter
 from enclave.config import BundleConfig
 from enclave.contract import layout
 from enclave.contract.layout import USER_ID

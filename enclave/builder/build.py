@@ -15,11 +15,11 @@ import enclave.guest
 from attest.base.files import replacing
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
-from enclave.backends.gramine.compatibility import compatibility_warnings
-from enclave.backends.gramine.identity import Enclave
-from enclave.backends.gramine.packaging import Packager
-from enclave.backends.gramine.sigstruct import Signer
+from enclave.backends import DEFAULT, get_backend
+from enclave.backends.seam import Enclave, Measurement, Packager, Signing
+from enclave.base.home import state_folder
 from enclave.builder.agent_layer import fill_agent
+from enclave.builder.bytecode import compile_modules
 from enclave.builder.cache import LayerCache
 from enclave.builder.history import note_build
 from enclave.builder.interpreter import fill_interpreter
@@ -36,11 +36,11 @@ from enclave.builder.packages.pins import obeys
 from enclave.builder.packages.requirements import read_requirements, require_python
 from enclave.builder.packages.resolver import Resolver
 from enclave.builder.packages.uv import Uv
+from enclave.builder.probe import base_executable, probe
 from enclave.builder.sbom import bill_of_materials
 from enclave.builder.selection import Selection
 from enclave.bundle import archive, index, packs
 from enclave.bundle.layers import Layer, write_archive
-from enclave.bundle.probe import base_executable, probe
 from enclave.config import BundleConfig
 from enclave.contract import layout
 from enclave.manifest import Manifest, load_manifest
@@ -64,16 +64,19 @@ async def build(
     output: Path,
     *,
     broker: BrokerIdentity,
-    signer: Signer | None = None,
+    backend: str = DEFAULT,
+    signing: Signing | None = None,
+    signer: object = None,
     locked: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> Built:
     """Write the bundle to `output`, whole or not at all, and `enclave.lock` beside the manifest.
 
-    With a `signer`, it is packaged for Gramine too. With `locked`, a lock that is missing or would
-    have to change is an error. `progress` is called on the event loop as each slow step begins. A
-    cancelled build stops at its next step.
+    With `locked`, a lock that is missing or would have to change is an error. `progress` is called
+    on the event loop as each slow step begins. A cancelled build stops at its next step.
     """
+    if signer:  # until enclave.dev.building passes `backend` and `signing`
+        backend, signing = "gramine-sgx", Signing(state_folder() / "dev" / "signing-key.pem")
     loop = asyncio.get_running_loop()
     cancelled = threading.Event()
 
@@ -86,7 +89,7 @@ async def build(
     def work() -> Built:
         loaded = manifest if isinstance(manifest, Manifest) else load_manifest(manifest)
         _check_output(Path(output))
-        packager = Packager(loaded.sgx, signer) if signer else None
+        packager = get_backend(backend).packager(loaded, signing or Signing())
         with LayerCache() as cache:
             return _Build(loaded, cache, step).run(Path(output), broker, locked, packager)
 
@@ -112,16 +115,14 @@ class _Build:
         self._local_files = required_files(self._requirements.project)
         self._resolver = Resolver(self._requirements, self._uv, cache.scratch())
 
-    def run(
-        self, output: Path, broker: BrokerIdentity, locked: bool, packager: Packager | None
-    ) -> Built:
+    def run(self, output: Path, broker: BrokerIdentity, locked: bool, packager: Packager) -> Built:
         old = read_lock(self._lock_path)
         interpreter = self._cache.get("interpreter", self._python, self._fill_interpreter)
         lock = self._lock(old, LockedPython(self._python.version, interpreter.digest), locked)
         layers = [interpreter, self._packages(lock, interpreter), self._guest(interpreter)]
 
         self._step("Adding the agent")
-        config = self._manifest.config(broker, packager.needs if packager else None)
+        config = packager.configure(self._manifest.config(broker))
         agent = self._cache.uncached()
         own = dict.fromkeys(self._requirements.project.files, "the build reads it")
         own[output] = "it is the bundle"
@@ -130,22 +131,21 @@ class _Build:
         self._warnings += selection.warnings
         lock = replace(lock, left_out=selection.for_the_lock(locked=locked))
         layers.append(agent)
-        agent.add(index.SBOM, bill_of_materials(config, lock, layers))
+        agent.add(index.SBOM, bill_of_materials(config, lock, layers, packager.components))
         if config.exec:
             from enclave.builder.room_layer import build_room
 
             self._step("Measuring the clean room")
-            room, config = build_room(config, config.exec, layers, roots, self._python, self._cache)
+            room, config = build_room(
+                config, config.exec, layers, roots, self._python, self._cache, packager
+            )
             layers.append(room)
         agent.add(layout.CONFIG, msgspec.json.encode(config, order="deterministic"))
 
-        signed = None
-        if packager:
-            self._step("Measuring and signing the enclave")
-            self._warnings += compatibility_warnings(agent)
-            last = self._cache.uncached()
-            signed = packager.fill(last, layers, config, roots)
-            layers.append(last)
+        self._step(packager.progress)
+        last = self._cache.uncached()
+        measured = packager.fill(last, layers, config, roots)
+        layers.append(last)
 
         self._step("Writing the bundle")
         # Not synced: a bundle that a crash has torn fails its measurement, and is quickly rebuilt.
@@ -160,13 +160,8 @@ class _Build:
                 self._warnings.append(f"{error.cause} The next build may choose other versions.")
         self._warnings += [warning for layer in layers for warning in layer.summary.warnings]
         warnings = tuple(dict.fromkeys(self._warnings))
-        built = Built(output, digest, config, warnings, *selection.listing())
-        if signed is None:
-            return built
-        enclave, request = signed.enclave, signed.request
-        return replace(
-            built, measurement=enclave.mrenclave, enclave=enclave, signing_request=request
-        )
+        value, enclave, request = msgspec.structs.astuple(measured or Measurement(digest))
+        return Built(output, value, config, warnings, *selection.listing(), enclave, request)
 
     def _lock(self, old: Lock | None, python: LockedPython, locked: bool) -> Lock:
         """The lock to obey: the old one, changed no further than the inputs demand."""
@@ -231,7 +226,7 @@ class _Build:
         def fill(layer: Layer) -> None:
             for name, source in sources.items():
                 layer.add(f"{layout.GUEST_FOLDER}/{name}", source)
-            bytecode = packs.compile_modules(layer, layout.GUEST_FOLDER, self._python)
+            bytecode = compile_modules(layer, layout.GUEST_FOLDER, self._python)
             packs.add_pack(layer, "guest", [layout.GUEST_FOLDER], bytecode)
 
         return self._cache.get("guest", [interpreter.digest, sources], fill)

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from attest.errors import Unavailable
+from enclave.builder.bytecode import compile_modules
 from enclave.builder.libraries import LOADER, Libraries
+from enclave.builder.probe import GUEST_PREFIX, Interpreter
 from enclave.bundle import packs
 from enclave.bundle.layers import Layer
-from enclave.bundle.probe import GUEST_PREFIX, Interpreter
 from enclave.contract import layout
 from enclave.guest import importer
 
@@ -82,7 +83,7 @@ def fill_interpreter(layer: Layer, interpreter: Interpreter) -> None:
     layer.add(f"{stdlib}/{interpreter.sysconfig_module}.py", _sysconfig_data(interpreter))
     layer.add(f"{stdlib}/{IMPORTER}.py", Path(importer.__file__).read_bytes())
 
-    bytecode = packs.compile_modules(layer, stdlib, interpreter)
+    bytecode = compile_modules(layer, stdlib, interpreter)
     for module in _BOOTSTRAP:
         folder, name = os.path.split(f"{stdlib}/{module}")
         code = bytecode[f"{folder}/{name}.py"]

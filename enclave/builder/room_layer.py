@@ -1,16 +1,15 @@
 """The layer that [exec] adds to a bundle: the files that are the room's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
-from enclave.backends.gramine.packaging import Packager
+from enclave.backends.seam import Packager, Roots
 from enclave.builder.agent_layer import add_ca_roots
 from enclave.builder.cache import LayerCache
-from enclave.builder.room_signer import public_signer
+from enclave.builder.probe import Interpreter
 from enclave.bundle import index, packs
 from enclave.bundle.layers import Layer, Summary
-from enclave.bundle.probe import Interpreter
 from enclave.bundle.room_view import room_config, room_entries
 from enclave.config import BundleConfig, Exec
 from enclave.contract import layout
@@ -24,9 +23,10 @@ def build_room(
     agent: BundleConfig,
     terms: Exec,
     below: Sequence[Layer],
-    roots: Mapping[str, str | None],
+    roots: Roots,
     interpreter: Interpreter,
     cache: LayerCache,
+    packager: Packager,
 ) -> tuple[Layer, BundleConfig]:
     """Return the layer, and the agent's configuration with the room's measurement pinned in it."""
     config = room_config(agent, terms)
@@ -46,20 +46,19 @@ def build_room(
     covered = {entry.path for entry in own.summary.entries}
     seen = room_entries(entry for each in below for entry in each.summary.entries).values()
     entries = [*(entry for entry in seen if entry.path not in covered), *own.summary.entries]
-    if config.gramine:
-        whole = Layer(own.file, Summary(entries=entries, withheld=certifi))
-        last = cache.uncached()
-        signed = Packager(config.gramine.sgx, public_signer).fill(last, [whole], config, roots)
-        parts, measurement = [own, last], signed.enclave.mrenclave
+    whole, last = Layer(own.file, Summary(entries=entries, withheld=certifi)), cache.uncached()
+    if measured := packager.for_room(config).fill(last, [whole], config, roots):
+        measurement = measured.value
     else:
-        parts, measurement = [own], index.measure(index.encode_index(entries))
+        measurement = index.measure(index.encode_index([*entries, *last.summary.entries]))
 
     layer = cache.uncached()
-    for part in parts:
+    for part in (own, last):
         for entry in part.summary.entries:
             if entry.mode == index.FOLDER:
                 layer.add_folder(index.ROOM + entry.path)
             else:
-                layer.add(index.ROOM + entry.path, part.read(entry))
+                executable = entry.mode == index.PROGRAM
+                layer.add(index.ROOM + entry.path, part.read(entry), executable=executable)
     pinned = msgspec.structs.replace(terms, measurement=measurement)
     return layer, msgspec.structs.replace(agent, exec=pinned)

@@ -27,7 +27,9 @@ _Component = dict[str, object]
 _GRAFTED = re.compile(r"\.libs/[^/]+\.so(\.[^/]+)?\Z")
 
 
-def bill_of_materials(config: BundleConfig, lock: Lock, layers: Sequence[Layer]) -> bytes:
+def bill_of_materials(
+    config: BundleConfig, lock: Lock, layers: Sequence[Layer], of_backend: Iterable[_Component]
+) -> bytes:
     entries = [entry for layer in layers for entry in layer.summary.entries]
     files = {entry.path: entry for entry in entries}
     locked = {package.name: package for package in lock.packages}
@@ -43,7 +45,7 @@ def bill_of_materials(config: BundleConfig, lock: Lock, layers: Sequence[Layer])
             for folder in config.files
             if folder.mode == "measured"
         ),
-        *_gramine(config),
+        *of_backend,
     ]
     agent = _tree("application", config.agent.name, layout.AGENT_FOLDER, entries)
     builder = {"type": "application", "name": "enclave-runner", "version": VERSION}
@@ -91,19 +93,6 @@ def _system_files(entries: Sequence[Entry], files: Mapping[str, Entry]) -> Itera
     if SHELL in files:
         yield _file("application", "sh", files[SHELL])
     yield _file("data", "CA roots", files[layout.CA_BUNDLE])
-
-
-def _gramine(config: BundleConfig) -> Iterator[_Component]:
-    """The host supplies it, and MRENCLAVE covers it."""
-    if gramine := config.gramine:
-        yield {
-            "type": "operating-system",
-            "bom-ref": "gramine",
-            "name": "Gramine",
-            "version": gramine.version,
-            "purl": f"pkg:generic/gramine@{quote(gramine.version)}",
-            "properties": _properties(build=gramine.build),
-        }
 
 
 def _tree(kind: str, name: str, folder: str, entries: Iterable[Entry]) -> _Component:

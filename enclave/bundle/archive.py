@@ -10,10 +10,8 @@ from typing import IO, cast
 import msgspec
 
 from attest.errors import BadInput
-from enclave.backends.gramine.identity import Enclave
-from enclave.backends.gramine.places import LAUNCH_FILES
 from enclave.bundle import index
-from enclave.bundle.index import FILE, FOLDER, PROGRAM, Entry
+from enclave.bundle.index import FILE, FOLDER, LAUNCH_FILES, PROGRAM, Entry
 from enclave.config import BundleConfig
 from enclave.contract import layout
 
@@ -40,16 +38,10 @@ class Bundle(msgspec.Struct, frozen=True):
     altered: tuple[str, ...]
     launch_files: dict[str, bytes]  # Gramine's manifest and SIGSTRUCT, as the bundle gives them
     sbom: bytes | None
-    enclave: Enclave | None = None  # once derived from all of the above
 
-    @property
-    def measurement(self) -> str:
-        """What a broker must allow. An altered bundle has one that no build produced."""
-        if self.enclave:
-            return self.enclave.mrenclave
-        if self.config.gramine and not self.altered:
-            raise RuntimeError("use read_bundle, which derives MRENCLAVE")
-        return self.digest
+    def holds(self, path: str) -> bool:
+        """Whether the bundle has a file at this path in the guest."""
+        return any(entry.path == path and entry.mode != FOLDER for entry in self.entries)
 
 
 def header(name: str, mode: str, size: int) -> bytes:

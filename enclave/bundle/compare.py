@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from enclave.backends.gramine.places import LAUNCH_FILES
 from enclave.bundle.archive import Bundle
-from enclave.bundle.index import CONTENTS, FOLDER, PROGRAM, SBOM, is_within
+from enclave.bundle.index import CONTENTS, FOLDER, LAUNCH_FILES, PROGRAM, SBOM, is_within
 from enclave.contract import layout
 from enclave.guest.importer import MODULES
 

@@ -30,6 +30,8 @@ RESERVED = ("/dev", "/proc", "/run", "/sys", "/tmp")  # noqa: S108
 CONTENTS = "/enclave/contents.json"
 SBOM = "/enclave/sbom.cdx.json"
 ROOM = "/enclave/room"  # the files that the clean room has in place of the agent's
+# Gramine's manifest and SIGSTRUCT. They are made from the other files, so MRENCLAVE omits them.
+LAUNCH_FILES = ("/gramine/enclave.manifest", "/gramine/enclave.sig")
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):

@@ -1,62 +1,30 @@
-"""Measuring a bundle without running it."""
+"""Opens and hashes a bundle's file."""
 
+import importlib
 import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import msgspec
+from typing import TYPE_CHECKING, Any
 
 from attest.errors import BadInput, Refused
 
 if TYPE_CHECKING:
     from enclave.bundle.archive import Bundle
 
-__all__ = [
-    "altered",
-    "hash_bundle",
-    "identified",
-    "open_bundle",
-    "read_bundle",
-    "require_unaltered",
-]
 
-
-def read_bundle(path: Path) -> "Bundle":
-    """Hash all of a bundle's bytes, and return what they show, its measurement included.
-
-    Refuses a bundle that is not as its build left it.
-    """
-    bundle = hash_bundle(path)
-    require_unaltered(bundle.altered)
-    return identified(bundle)
+def read_bundle(path: Path) -> Any:
+    """Moved to enclave.backends.measuring. This name goes once its importers have followed."""
+    return importlib.import_module("enclave.backends.measuring").read_bundle(path)
 
 
 def hash_bundle(path: Path) -> "Bundle":
-    """The part of `read_bundle` that needs no Gramine, and judges nothing."""
+    """Hash all of a bundle's bytes, and return what they show without judging it."""
     from enclave.bundle.archive import read_archive  # tarfile stays off the path of a run
 
     with open_bundle(path) as descriptor:
         return read_archive(descriptor, path)
-
-
-def identified(bundle: "Bundle") -> "Bundle":
-    """Check its room, and add MRENCLAVE if it is for Gramine, which takes the same Gramine."""
-    config = bundle.config
-    if config.exec and not bundle.altered:
-        from enclave.bundle.room_view import require_pinned
-
-        require_pinned(bundle, config.exec)
-    if config.gramine is None or bundle.altered:
-        return bundle
-    from enclave.backends.gramine.derive import derive_enclave
-    from enclave.backends.gramine.installation import find_gramine
-
-    files = bundle.launch_files
-    enclave = derive_enclave(config, config.gramine, bundle.entries, files, find_gramine())
-    return msgspec.structs.replace(bundle, enclave=enclave)
 
 
 def altered(how: str) -> Refused:

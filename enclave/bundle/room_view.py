@@ -6,11 +6,9 @@ Staged, the view is a bundle like any other, so every backend launches and measu
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from enclave.backends.gramine.places import LAUNCH_FILES
 from enclave.bundle import index
 from enclave.bundle.index import FOLDER, Entry, is_within, parents
 from enclave.bundle.read import altered
@@ -19,11 +17,6 @@ from enclave.config import Agent, BundleConfig, Exec, Limits, Sgx
 from enclave.contract import layout
 from enclave.contract.rooms import SNIPPET_NAME
 from enclave.guest import importer
-
-if TYPE_CHECKING:
-    from enclave.bundle.archive import Bundle
-
-__all__ = ["link_room", "require_pinned", "room_config", "room_entries", "staged_room"]
 
 # A manifest can put no folder of its own in any of these.
 _SHARED_FOLDERS = ("/bin", "/usr", layout.GLIBC_FOLDER, layout.GUEST_FOLDER)
@@ -64,21 +57,6 @@ def room_entries(entries: Iterable[Entry]) -> dict[str, Entry]:
             shared[entry.path] = entry
     covered = {entry.path for entry in own.values()}
     return {path: entry for path, entry in shared.items() if path not in covered} | own
-
-
-def require_pinned(bundle: "Bundle", terms: Exec) -> None:
-    """Derive the room's measurement from the bundle's bytes, believing no number in it."""
-    entries, config = room_entries(bundle.entries).values(), room_config(bundle.config, terms)
-    measurement = index.measure(index.encode_index(entries))
-    if config.gramine:
-        from enclave.backends.gramine.derive import derive_enclave
-        from enclave.backends.gramine.installation import find_gramine
-
-        files = {path: bundle.launch_files.get(index.ROOM + path, b"") for path in LAUNCH_FILES}
-        enclave = derive_enclave(config, config.gramine, entries, files, find_gramine())
-        measurement = enclave.mrenclave
-    if measurement != terms.measurement:
-        raise altered("its room is not the one that its configuration pins")
 
 
 def link_room(copy: Path, entries: Iterable[Entry]) -> list[str]:

@@ -8,7 +8,7 @@ kernel moves `ctime` on every write, and no call sets it back.
     stages/DIGEST.RANDOM/measured   what hashing it showed
     stages/DIGEST.RANDOM/seal       the paths of those and their fingerprint, written last
     stages/DIGEST.RANDOM/from-XXXX  marks a bundle file that was found to have this digest
-    stages/DIGEST.RANDOM/enclave    its MRENCLAVE, which `enclave.backends.gramine.staged` keeps
+    stages/DIGEST.RANDOM/enclave    its MRENCLAVE, if it is for Gramine
     stages/DIGEST.RANDOM/room       with [exec], the clean room's view of the copy
 
 A run holds a shared lock on its copy's folder, and only a copy that nobody holds is collected.
@@ -65,6 +65,10 @@ class StagedBundle(msgspec.Struct, frozen=True):
         ):
             return seal.fingerprint == _fingerprint(folder, seal.paths)
         return False
+
+    def holds(self, path: str) -> bool:
+        """Whether the bundle has a file at this path in the guest."""
+        return os.path.isfile(f"{self.root}{path}")
 
     def read(self, path: str) -> bytes:
         return Path(f"{self.root}{path}").read_bytes()

@@ -9,10 +9,10 @@ import msgspec
 
 from attest.base.files import write_whole
 from attest.errors import BadInput
-from enclave.backends.gramine.sigstruct import REQUEST_BYTES
+from enclave.backends import BACKENDS
 from enclave.builder.build import Built
 from enclave.builder.selection import forget
-from enclave.building import build
+from enclave.building import build, chosen_backend
 from enclave.cli.output import say, show, show_json
 from enclave.manifest import load_manifest
 
@@ -36,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="stop leaving this out for having been sealed, mounted, written or used as a secret",
     )
+    parser.add_argument("--backend", metavar="B", help=f"package for one of {', '.join(BACKENDS)}")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("Gramine and SGX").add_argument
     add("--gramine", action="store_true", help="package for Gramine; the measurement is MRENCLAVE")
@@ -50,16 +51,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     request = arguments.signing_request
-    if request and not arguments.gramine:
-        raise BadInput("Only an enclave for Gramine is signed.", "Add --gramine.")
-    if request and request.exists() and request.stat().st_size not in (0, REQUEST_BYTES):
+    backend = chosen_backend(arguments.backend, gramine=arguments.gramine, signed=bool(request))
+    sizes = (0, backend.signing_request_bytes)
+    if request and request.exists() and request.stat().st_size not in sizes:
         raise BadInput(f"{request} exists and is not a signing request.", "Choose another name.")
     if arguments.forget:
         forget(load_manifest(arguments.manifest), arguments.forget)
-    options = ("broker", "dev", "gramine", "signing_key", "signature", "public_key", "locked")
+    options = ("broker", "dev", "signing_key", "signature", "public_key", "locked")
     building = build(
         arguments.manifest,
         arguments.output,
+        backend=backend.name,
         progress=say if sys.stderr.isatty() else None,
         **{name: getattr(arguments, name) for name in options},
     )

@@ -8,10 +8,12 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import Refused
+from enclave.backends import DEFAULT, backend_of
+from enclave.backends.seam import Measurement
 from enclave.bundle.archive import Bundle
 from enclave.bundle.compare import Difference, differences
 from enclave.bundle.read import hash_bundle
-from enclave.cli.inspect import identified_if_possible, known_measurement
+from enclave.cli.inspect import measure_if_possible
 from enclave.cli.output import say, show, show_json
 
 _HEADINGS = {
@@ -37,12 +39,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    first, second = _read(arguments.first), _read(arguments.second)
-    measurements = [known_measurement(first), known_measurement(second)]
+    first, second = hash_bundle(arguments.first), hash_bundle(arguments.second)
+    measured = _measure(first, arguments.first), _measure(second, arguments.second)
+    measurements = [each.value if each else None for each in measured]
     # Another signing key changes a file, but not MRENCLAVE.
     same = measurements[0] and measurements[0] == measurements[1]
     found = [] if same else differences(first, second)
-    before, after = (each or "(no MRENCLAVE on this machine)" for each in measurements)
+    before, after = (
+        value or f"(no {backend_of(bundle).measurement_name} on this machine)"
+        for value, bundle in zip(measurements, (first, second), strict=True)
+    )
     if arguments.json:
         show_json(
             {
@@ -53,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     elif not found:
         show(f"Both measure {before}")
-        if first.enclave != second.enclave:
+        if measured[0] != measured[1]:
             show("They are signed with different keys.")
     else:
         show(f"- {before}  {arguments.first}")
@@ -68,13 +74,14 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if found else 0
 
 
-def _read(path: Path) -> Bundle:
-    bundle = hash_bundle(path)
+def _measure(bundle: Bundle, path: Path) -> Measurement | None:
+    """An altered bundle is not refused, since finding what changed is this command's job."""
     try:
-        return identified_if_possible(bundle)
-    except Refused as refusal:  # finding what was altered is this command's job
+        if not bundle.altered:
+            return measure_if_possible(bundle)
+    except Refused as refusal:
         say(f"enclave: warning: {path}: {refusal.cause}")
-        return bundle
+    return Measurement(bundle.digest) if backend_of(bundle).name == DEFAULT else None
 
 
 def _line(change: Difference) -> str:

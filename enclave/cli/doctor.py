@@ -4,7 +4,7 @@ import argparse
 
 import msgspec
 
-from enclave.backends.gramine.checks import gramine_check, sgx_checks
+from enclave.backends import BACKENDS, get_backend
 from enclave.base.checks import Check
 from enclave.cli.output import show, show_json
 from enclave.host.tpm.checks import checks as tpm_checks
@@ -19,12 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    groups = {
-        _ESSENTIAL: jail_checks(),
-        "TPM attestation": tpm_checks(),
-        "Gramine, for gramine-direct and gramine-sgx": [gramine_check()],
-        "SGX, for gramine-sgx": sgx_checks(),
-    }
+    groups = {_ESSENTIAL: jail_checks(), "TPM attestation": tpm_checks()}
+    for name in BACKENDS:
+        groups |= get_backend(name).checks()
     ok = all(check.ok for check in groups[_ESSENTIAL])
     if arguments.json:
         found = [check for group in groups.values() for check in group]

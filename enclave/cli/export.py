@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
+from enclave.backends.measuring import read_bundle
 from enclave.base.private_paths import remember
 from enclave.base.release import VERSION
-from enclave.bundle.read import read_bundle
 from enclave.cli.output import say, show, show_json, table
 from enclave.export import places
 from enclave.export.kubernetes import options

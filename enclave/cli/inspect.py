@@ -6,9 +6,11 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import BadInput, Unavailable
-from enclave.backends.gramine.sizing import size_enclaves
+from enclave.backends import backend_of
+from enclave.backends.measuring import measure
+from enclave.backends.seam import Measurement
 from enclave.bundle.archive import Bundle
-from enclave.bundle.read import hash_bundle, identified, require_unaltered
+from enclave.bundle.read import hash_bundle, require_unaltered
 from enclave.cli.output import say, show, show_json
 from enclave.manifest.description import describe_manifest
 from enclave.manifest.exposure import UNAVOIDABLE, exposures
@@ -26,11 +28,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.sbom:
         show_json(_sbom(bundle))
         return 0
-    bundle = identified_if_possible(bundle)
+    measured = measure_if_possible(bundle)
     if arguments.json:
-        show_json(_as_json(bundle))
+        show_json(_as_json(bundle, measured))
         return 0
-    for label, lines in describe(bundle).items():
+    for label, lines in _describe(bundle, measured).items():
         for number, line in enumerate(lines or ["none"]):
             show(f"{'' if number else label:<13}" + line.replace("\n", "\\n"))
     return 0
@@ -43,27 +45,24 @@ def _sbom(bundle: Bundle) -> dict[str, object]:
         raise BadInput("The bundle has no readable bill of materials.", "Build it again.") from None
 
 
-def identified_if_possible(bundle: Bundle) -> Bundle:
-    """A reviewer without the bundle's Gramine can still read all but its measurement."""
+def measure_if_possible(bundle: Bundle) -> Measurement | None:
+    """Warn and return None if this machine lacks the backend: a reviewer can read all the rest."""
     try:
-        return identified(bundle)
+        return measure(bundle)
     except Unavailable as problem:
-        say(f"enclave: warning: MRENCLAVE cannot be derived here. {problem}")
-        return bundle
+        name = backend_of(bundle).measurement_name
+        say(f"enclave: warning: {name} cannot be derived here. {problem}")
+        return None
 
 
-def known_measurement(bundle: Bundle) -> str | None:
-    return None if bundle.config.gramine and not bundle.enclave else bundle.measurement
-
-
-def describe(bundle: Bundle) -> dict[str, list[str]]:
+def _describe(bundle: Bundle, measured: Measurement | None) -> dict[str, list[str]]:
     """All that the bundle may do, in plain words, under headings."""
     config = bundle.config
     broker = "SIMULATED: hides nothing from the host" if config.broker.simulated else "hardware"
     return {
         "Agent": [config.agent.name],
-        "Measurement": [known_measurement(bundle) or "unknown on this machine"],
-        **_gramine(bundle),
+        "Measurement": [measured.value if measured else "unknown on this machine"],
+        **backend_of(bundle).describe(config, measured),
         **describe_manifest(config),
         "Broker": [f"{config.broker.fingerprint} ({broker})"],
         "Python": [bundle.contents.python],
@@ -71,31 +70,12 @@ def describe(bundle: Bundle) -> dict[str, list[str]]:
     }
 
 
-def _gramine(bundle: Bundle) -> dict[str, list[str]]:
-    gramine = bundle.config.gramine
-    if gramine is None:
-        return {}
-    sgx = gramine.sgx
-    sizing = size_enclaves(bundle.config, sgx)
-    room = f"{sizing.size >> 20} MiB and {sizing.threads} threads"
-    return {
-        "Enclave": [
-            "the measurement is its MRENCLAVE; debugging is off",
-            f"{room}{', growing on demand (EDMM)' * sgx.edmm}",
-            f"one for each process, and at most {sizing.most} at once",
-            f"MRSIGNER {bundle.enclave.mrsigner if bundle.enclave else 'unknown'}",
-            f"product {sgx.product}, security version {sgx.svn}",
-        ],
-        "Gramine": [f"{gramine.version}, build {gramine.build}"],
-    }
-
-
-def _as_json(bundle: Bundle) -> dict[str, object]:
+def _as_json(bundle: Bundle, measured: Measurement | None) -> dict[str, object]:
     broker = bundle.config.broker
     return {
         "ok": True,
-        "measurement": known_measurement(bundle),
-        **(msgspec.to_builtins(bundle.enclave) or {}),
+        "measurement": measured and measured.value,
+        **(msgspec.to_builtins(measured and measured.enclave) or {}),
         "exposures": msgspec.to_builtins(exposures(bundle.config)),
         "unavoidable": UNAVOIDABLE,
         **msgspec.to_builtins(bundle.config),

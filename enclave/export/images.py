@@ -12,14 +12,13 @@ import msgspec
 
 from attest.base.files import write_whole
 from enclave.backends.gramine.installation import find_gramine
+from enclave.backends.measuring import MeasuredBundle, read_bundle
 from enclave.base.release import VERSION
 from enclave.builder.cache import LayerCache
 from enclave.builder.interpreter import fill_interpreter
 from enclave.builder.libraries import Libraries
-from enclave.bundle.archive import Bundle
+from enclave.builder.probe import base_executable, probe
 from enclave.bundle.layers import Layer
-from enclave.bundle.probe import base_executable, probe
-from enclave.bundle.read import read_bundle
 from enclave.export import places, system
 from enclave.export.gramine import add_gramine
 from enclave.export.installed import PROJECT, installed_files, runner_layer
@@ -61,7 +60,7 @@ class _Maker:
         self._base = cache.get("interpreter", python, lambda new: fill_interpreter(new, python))
         self._packed_base = self._pack(self._base)
 
-    def agent(self, path: Path, bundle: Bundle) -> Image:
+    def agent(self, path: Path, bundle: MeasuredBundle) -> Image:
         self._step("Packing the runner")
         config = bundle.config
         files = installed_files(["tpm"] if config.tpm else [])

@@ -10,13 +10,14 @@ import attest
 import enclave
 import sim
 from attest.errors import Unavailable
+from enclave.builder.bytecode import compile_modules
 from enclave.builder.cache import LayerCache
 from enclave.builder.libraries import Libraries
 from enclave.builder.packages.layer import INSTALLER_NOTES
 from enclave.builder.packages.lock import normalized
+from enclave.builder.probe import Interpreter
 from enclave.bundle import packs
 from enclave.bundle.layers import Layer, stamp
-from enclave.bundle.probe import Interpreter
 
 __all__ = ["installed_files", "runner_layer"]
 
@@ -54,7 +55,7 @@ def runner_layer(
         for path, source in placed.items():
             layer.add_file(path, source)
         Libraries(layer, interpreter, [below]).satisfy(placed)
-        packs.add_pack(layer, "packages", [site], packs.compile_modules(layer, site, interpreter))
+        packs.add_pack(layer, "packages", [site], compile_modules(layer, site, interpreter))
 
     stamps = {name: stamp(source) for name, source in files.items()}
     return cache.get("runner", [below.digest, stamps], fill)

@@ -10,9 +10,9 @@ from pathlib import Path
 from attest.base.files import read_limited
 from attest.errors import Unavailable
 from enclave.builder.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
+from enclave.builder.probe import Interpreter
 from enclave.bundle import packs
 from enclave.bundle.layers import Layer
-from enclave.bundle.probe import Interpreter
 from enclave.config import BundleConfig
 from enclave.contract import layout
 from enclave.export import places

@@ -2,7 +2,7 @@
 
 import ast
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from enclave.bundle.index import is_within
 from enclave.bundle.layers import Layer
@@ -26,11 +26,13 @@ _LACKING = {
 }
 
 
-def compatibility_warnings(agent: Layer) -> Iterator[str]:
-    for entry in agent.summary.entries:
-        is_source = entry.path.endswith(".py") and 0 < entry.size <= MAX_SOURCE_BYTES
-        if is_source and is_within(entry.path, layout.AGENT_FOLDER):
-            yield from warnings_for(entry.path, agent.read(entry))
+def compatibility_warnings(layers: Iterable[Layer]) -> Iterator[str]:
+    """Yield the warnings for each Python file in the agent's folder."""
+    for layer in layers:
+        for entry in layer.summary.entries:
+            is_source = entry.path.endswith(".py") and 0 < entry.size <= MAX_SOURCE_BYTES
+            if is_source and is_within(entry.path, layout.AGENT_FOLDER):
+                yield from warnings_for(entry.path, layer.read(entry))
 
 
 def warnings_for(path: str, source: bytes) -> Iterator[str]:

@@ -16,12 +16,12 @@ import msgspec
 from attest.base.documents import bounded_loads
 from attest.errors import BadInput, Unavailable
 from enclave.backends.gramine import places, sigstruct
-from enclave.backends.gramine.identity import Enclave
-from enclave.backends.gramine.installation import Installation
+from enclave.backends.gramine.installation import Installation, gramine_of
 from enclave.backends.gramine.translate import FORMAT, OLDEST_FORMAT, translate
+from enclave.backends.seam import Enclave
 from enclave.bundle.index import MAX_ENTRIES, Entry
 from enclave.bundle.read import altered
-from enclave.config import BundleConfig, Gramine
+from enclave.config import BundleConfig
 
 __all__ = ["derive_enclave"]
 
@@ -33,12 +33,12 @@ _MAX_TABLES = 4 * MAX_ENTRIES  # a trusted file's heading counts as three
 
 def derive_enclave(
     config: BundleConfig,
-    needs: Gramine,
     entries: Iterable[Entry],
     launch_files: Mapping[str, bytes],
     gramine: Installation,
 ) -> Enclave:
     """`entries` must come from hashing the files, never from the bundle's own index."""
+    needs = gramine_of(config)
     if not OLDEST_FORMAT <= needs.format <= FORMAT:
         raise BadInput(
             f"The bundle's Gramine manifest has format {needs.format}; this release's is {FORMAT}.",

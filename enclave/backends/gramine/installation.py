@@ -10,10 +10,9 @@ from typing import Any
 
 import msgspec
 
-from attest.errors import Unavailable
+from attest.errors import BadInput, Unavailable
 from enclave.backends.gramine import places
-
-__all__ = ["Installation", "find_gramine", "find_signing_tool"]
+from enclave.config import BundleConfig, Gramine
 
 SUPPORTED = "1.9"
 INSTALL_REMEDY = f"Install Gramine {SUPPORTED}, as docs/sgx.md describes."
@@ -45,6 +44,16 @@ class Installation(msgspec.Struct, frozen=True):
 
     def unsigned_sigstruct(self, manifest: str) -> bytes:
         return bytes.fromhex(_call(self.python, "measure", {"manifest": manifest})["sigstruct"])
+
+
+def gramine_of(config: BundleConfig) -> Gramine:
+    """Return the Gramine that a bundle was packaged for."""
+    if config.gramine is None:
+        raise BadInput(
+            "This bundle has no Gramine manifest, which gramine-direct and gramine-sgx need.",
+            "Build it with `enclave build --gramine`.",
+        )
+    return config.gramine
 
 
 def find_signing_tool() -> Path:

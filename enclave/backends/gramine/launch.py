@@ -8,12 +8,12 @@ from pathlib import Path
 import msgspec
 
 from attest.errors import BadInput, Unavailable
-from enclave.backends import Launch
 from enclave.backends.gramine import places
 from enclave.backends.gramine.checks import AESM_SOCKET, DEVICE, require_sgx
-from enclave.backends.gramine.installation import INSTALL_REMEDY
+from enclave.backends.gramine.installation import INSTALL_REMEDY, gramine_of
 from enclave.backends.gramine.sizing import HANDSHAKE_THREADS, RESTING_ENCLAVES, size_enclaves
 from enclave.backends.gramine.staged import staged_enclave
+from enclave.backends.seam import Launch
 from enclave.bundle.stage import StagedBundle
 from enclave.config import BundleConfig, Sgx
 from enclave.jail.defaults import default_memory
@@ -31,7 +31,6 @@ def launch_direct(bundle: StagedBundle) -> Launch:
 
 
 def launch_sgx(bundle: StagedBundle) -> Launch:
-    require_hardware(simulated_broker=bundle.config.broker.simulated)
     launch, loader = _launch(bundle, "sgx", ".manifest.sgx")
     libraries = _libraries_of(loader)
     return msgspec.structs.replace(
@@ -63,12 +62,8 @@ def require_hardware(*, simulated_broker: bool) -> None:
 
 def _launch(bundle: StagedBundle, pal: str, manifest_suffix: str) -> tuple[Launch, Path]:
     """What the `gramine-direct` and `gramine-sgx` scripts would start, and the loader's file."""
-    if bundle.config.gramine is None:
-        raise BadInput(
-            f"This bundle has no Gramine manifest, which gramine-{pal} needs.",
-            "Build it with `enclave build --gramine`.",
-        )
-    enclave, gramine = staged_enclave(bundle, bundle.config.gramine)
+    sgx = gramine_of(bundle.config).sgx
+    enclave, gramine = staged_enclave(bundle)
     loader = Path(gramine.folder, pal, "loader")
     if not loader.exists():
         raise Unavailable(
@@ -84,7 +79,7 @@ def _launch(bundle: StagedBundle, pal: str, manifest_suffix: str) -> tuple[Launc
         "agent; nothing protects it from the host",
         measurement=enclave.mrenclave,
         enclave=enclave,
-        enclaves=enclaves(bundle.config, bundle.config.gramine.sgx),
+        enclaves=enclaves(bundle.config, sgx),
         argv=[f"{tools}/loader", f"{tools}/libpal.so", "init", places.APPLICATION],
         env={},
         cwd=here,

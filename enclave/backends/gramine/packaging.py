@@ -2,16 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
 
 from enclave.backends.gramine import places, sigstruct
-from enclave.backends.gramine.identity import Enclave
-from enclave.backends.gramine.installation import find_gramine
+from enclave.backends.gramine.compatibility import compatibility_warnings
+from enclave.backends.gramine.installation import find_gramine, gramine_of
+from enclave.backends.gramine.room_signer import public_signer
 from enclave.backends.gramine.shim import compile_shim
 from enclave.backends.gramine.translate import FORMAT, translate
+from enclave.backends.seam import Measurement, Packager, Roots
 from enclave.bundle import packs
 from enclave.bundle.index import RESERVED, is_within
 from enclave.bundle.layers import Layer, check_entries
@@ -19,33 +22,41 @@ from enclave.config import BundleConfig, Gramine, Sgx
 from enclave.contract import layout
 from enclave.guest import importer
 
-__all__ = ["Packager", "Signed"]
-
 MANY_TRUSTED_FILES = 3000
 # Gramine provides these, except for /run itself, which is the host's word like any other folder.
 _PROVIDED = (*(folder for folder in RESERVED if folder != "/run"), layout.SECRETS_FOLDER)
 _UNINDEXED = (*_PROVIDED, layout.GLIBC_FOLDER, places.WORKING_FOLDER, "/enclave")
 
 
-class Signed(msgspec.Struct, frozen=True):
-    enclave: Enclave
-    request: bytes  # what was signed, and what any other key would have to sign
+class GraminePackager(Packager):
+    """Packages for this machine's Gramine, and signs the enclave."""
 
+    progress = "Measuring and signing the enclave"
 
-class Packager:
     def __init__(self, sgx: Sgx, signer: sigstruct.Signer) -> None:
-        self._gramine = find_gramine()
-        self._signer = signer
-        self.needs = Gramine(FORMAT, self._gramine.version, self._gramine.build, sgx)
+        self._gramine = gramine = find_gramine()
+        self._sgx, self._signer = sgx, signer
+        self.components = [  # the host supplies Gramine, and MRENCLAVE covers it
+            {
+                "type": "operating-system",
+                "bom-ref": "gramine",
+                "name": "Gramine",
+                "version": gramine.version,
+                "purl": f"pkg:generic/gramine@{quote(gramine.version)}",
+                "properties": [{"name": "enclave-runner:build", "value": gramine.build}],
+            }
+        ]
+
+    def configure(self, config: BundleConfig) -> BundleConfig:
+        needs = Gramine(FORMAT, self._gramine.version, self._gramine.build, self._sgx)
+        return msgspec.structs.replace(config, gramine=needs)
+
+    def for_room(self, config: BundleConfig) -> Packager:
+        return GraminePackager(gramine_of(config).sgx, public_signer)
 
     def fill(
-        self,
-        layer: Layer,
-        below: Sequence[Layer],
-        config: BundleConfig,
-        roots: Mapping[str, str | None],
-    ) -> Signed:
-        """`roots` says which pack answers for which folder in the layers `below`."""
+        self, layer: Layer, below: Sequence[Layer], config: BundleConfig, roots: Roots
+    ) -> Measurement:
         entries = [entry for each in below for entry in each.summary.entries]
         check_entries(entries)
         amended = {path for each in below for path in each.summary.withheld}
@@ -62,14 +73,16 @@ class Packager:
         layer.add(places.TRUE_LOADER, loader.read_bytes())
 
         entries += layer.summary.entries
-        manifest = translate(config, self.needs.sgx, entries, self._gramine.files)
+        manifest = translate(config, self._sgx, entries, self._gramine.files)
         text = self._gramine.render(manifest)
         unsigned = self._gramine.unsigned_sigstruct(text)
         signed = sigstruct.sign(unsigned, self._signer)
         layer.add(places.MANIFEST_FILE, text.encode())
         layer.add(places.SIGSTRUCT_FILE, signed)
+        layer.summary.warnings += compatibility_warnings(below)
         layer.summary.warnings += self._warnings(len(manifest["sgx"]["trusted_files"]))
-        return Signed(sigstruct.identify(signed, unsigned), sigstruct.signing_request(unsigned))
+        enclave = sigstruct.identify(signed, unsigned)
+        return Measurement(enclave.mrenclave, enclave, sigstruct.signing_request(unsigned))
 
     def _warnings(self, trusted_files: int) -> Iterator[str]:
         if trusted_files > MANY_TRUSTED_FILES:

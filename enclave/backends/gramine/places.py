@@ -3,6 +3,8 @@
 The names are fixed and relative, so MRENCLAVE depends on no machine's folders.
 """
 
+from enclave.bundle.index import LAUNCH_FILES
+
 WORKING_FOLDER = "/gramine"
 APPLICATION = "enclave"  # Gramine adds .manifest, .manifest.sgx and .sig
 
@@ -21,7 +23,4 @@ LOADER = "ld-linux-x86-64.so.2"  # in that folder
 SHIM_FILE = f"{WORKING_FOLDER}/shim"
 TRUE_LOADER = f"{WORKING_FOLDER}/{LOADER}"
 
-# The two files of a bundle that MRENCLAVE cannot cover, because they are made from the rest.
-MANIFEST_FILE = f"{WORKING_FOLDER}/{APPLICATION}.manifest"
-SIGSTRUCT_FILE = f"{WORKING_FOLDER}/{APPLICATION}.sig"
-LAUNCH_FILES = (MANIFEST_FILE, SIGSTRUCT_FILE)
+MANIFEST_FILE, SIGSTRUCT_FILE = LAUNCH_FILES

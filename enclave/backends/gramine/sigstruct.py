@@ -12,24 +12,11 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
-from attest.base.files import read_limited, write_whole
+from attest.base.files import locked_folder, read_limited, write_whole
 from attest.errors import BadInput
-from enclave.backends.gramine.identity import Enclave
-
-__all__ = [
-    "REQUEST_BYTES",
-    "Signer",
-    "external_signer",
-    "identify",
-    "key_signer",
-    "sign",
-    "signing_request",
-    "throwaway_signer",
-    "write_new_key",
-]
+from enclave.backends.seam import Enclave, Signing
 
 MAX_KEY_BYTES = 64 * 1024
-REQUEST_BYTES = 256
 _EXPONENT, _KEY_BITS = 3, 3072
 _NUMBER_BYTES = _KEY_BITS // 8
 _HEADER, _BODY = slice(0, 128), slice(900, 1028)
@@ -76,9 +63,24 @@ def identify(sigstruct: bytes, unsigned: bytes) -> Enclave:
     )
 
 
-def throwaway_signer(data: bytes) -> tuple[int, bytes]:
-    """Nobody can sign with this key again, so there is none to guard and MRSIGNER means nothing."""
-    return _signature(_new_key(), data)
+def choose_signer(signing: Signing) -> Signer:
+    """Return the signer that a build's options ask for."""
+    if signing.signature or signing.public_key:
+        if signing.key or not (signing.signature and signing.public_key):
+            raise BadInput(
+                "An enclave has one signature.",
+                "Give either --signing-key, or --signature with --public-key.",
+            )
+        return external_signer(signing.signature, signing.public_key)
+    if signing.key:
+        return key_signer(signing.key)
+    if signing.default_key:
+        with locked_folder(signing.default_key.parent):  # several first builds may start at once
+            if not signing.default_key.exists():
+                write_new_key(signing.default_key)
+        return key_signer(signing.default_key)
+    # Nobody can sign with this key again, so there is none to guard and MRSIGNER means nothing.
+    return lambda data: _signature(_new_key(), data)
 
 
 def key_signer(path: Path) -> Signer:

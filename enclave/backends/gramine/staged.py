@@ -8,12 +8,11 @@ from pathlib import Path
 import msgspec
 
 from attest.base.files import replacing
-from enclave.backends.gramine import places
-from enclave.backends.gramine.identity import Enclave
 from enclave.backends.gramine.installation import Installation, find_gramine, find_signing_tool
+from enclave.backends.seam import Enclave
+from enclave.bundle.index import LAUNCH_FILES
 from enclave.bundle.read import require_unaltered
 from enclave.bundle.stage import StagedBundle
-from enclave.config import Gramine
 
 __all__ = ["staged_enclave"]
 
@@ -29,12 +28,12 @@ class _Record(msgspec.Struct, frozen=True):
     stamps: list[tuple[str, int, int, int]]
 
 
-def staged_enclave(bundle: StagedBundle, needs: Gramine) -> tuple[Enclave, Installation]:
+def staged_enclave(bundle: StagedBundle) -> tuple[Enclave, Installation]:
     """The record goes with the copy, and holds only while no file of Gramine's changes."""
     path = bundle.root.with_name("enclave")
     if not (record := _current_record(path)):
         with _deriving:
-            record = _current_record(path) or _new_record(path, bundle, needs)
+            record = _current_record(path) or _new_record(path, bundle)
     return record.enclave, record.gramine
 
 
@@ -46,16 +45,15 @@ def _current_record(path: Path) -> _Record | None:
     return None
 
 
-def _new_record(path: Path, bundle: StagedBundle, needs: Gramine) -> _Record:
+def _new_record(path: Path, bundle: StagedBundle) -> _Record:
     from enclave.backends.gramine.derive import derive_enclave
 
     entries, changed = bundle.measured()
     require_unaltered(changed)
     gramine = find_gramine()
     stamps = _stamps(gramine)
-    present = {entry.path for entry in entries if entry.sha256}
-    files = {name: bundle.read(name) for name in places.LAUNCH_FILES if name in present}
-    enclave = derive_enclave(bundle.config, needs, entries, files, gramine)
+    files = {name: bundle.read(name) for name in LAUNCH_FILES if bundle.holds(name)}
+    enclave = derive_enclave(bundle.config, entries, files, gramine)
     record = _Record(FORMAT, enclave, gramine, stamps)
     with replacing(path, durable=False) as file:
         file.write(msgspec.json.encode(record))

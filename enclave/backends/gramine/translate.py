@@ -39,7 +39,7 @@ def translate(
     """`gramine_files` is `Installation.files`. Every default of graminelibos is spelt out."""
     sizing = size_enclaves(config, sgx)
     covered = sorted(
-        (entry for entry in entries if entry.path not in places.LAUNCH_FILES),
+        (entry for entry in entries if entry.path not in index.LAUNCH_FILES),
         key=lambda entry: entry.path,
     )
     of_the_host = folders_of_the_host(config, "read", "write")

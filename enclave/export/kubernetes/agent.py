@@ -9,7 +9,7 @@ import os
 
 from attest.errors import BadInput
 from enclave.backends.gramine.checks import AESM_SOCKET
-from enclave.bundle.archive import Bundle
+from enclave.backends.measuring import MeasuredBundle
 from enclave.config import BundleConfig, Folder
 from enclave.contract import layout
 from enclave.export import places
@@ -33,7 +33,7 @@ _AESM_FOLDER = os.path.dirname(AESM_SOCKET)
 _BLOCK = 4096
 
 
-def agent_objects(bundle: Bundle, cluster: Cluster) -> list[Object]:
+def agent_objects(bundle: MeasuredBundle, cluster: Cluster) -> list[Object]:
     config = bundle.config
     _check(config, cluster)
     name = object_name(config.agent.name)
@@ -108,7 +108,7 @@ def _check(config: BundleConfig, cluster: Cluster) -> None:
         )
 
 
-def _pod(bundle: Bundle, cluster: Cluster) -> Object:
+def _pod(bundle: MeasuredBundle, cluster: Cluster) -> Object:
     config, time = bundle.config, bundle.config.limits.time
     volumes = [{"name": "state", "emptyDir": {}}, common.scratch_volume()]
     claimed = claims(config, cluster)
@@ -167,7 +167,7 @@ def _enrol(config: BundleConfig, cluster: Cluster) -> Object:
     }
 
 
-def _agent(bundle: Bundle, cluster: Cluster) -> Object:
+def _agent(bundle: MeasuredBundle, cluster: Cluster) -> Object:
     config = bundle.config
     args = ["run", places.BUNDLE, "--verbose", *(f"--broker={url}" for url in cluster.broker_urls)]
     mounts = _own_folders()

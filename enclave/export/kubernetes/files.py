@@ -5,7 +5,7 @@ from pathlib import Path
 
 from attest.base.files import write_whole
 from attest.errors import BadInput
-from enclave.bundle.archive import Bundle
+from enclave.backends.measuring import MeasuredBundle
 from enclave.config import BundleConfig
 from enclave.export.kubernetes import agent, yaml
 from enclave.export.kubernetes.broker import broker_objects
@@ -16,7 +16,7 @@ __all__ = ["prerequisites", "write_objects"]
 _HEADER = b"# Written by `enclave export kubernetes`, which will replace this file.\n"
 
 
-def write_objects(bundle: Bundle, cluster: Cluster, folder: Path) -> list[Path]:
+def write_objects(bundle: MeasuredBundle, cluster: Cluster, folder: Path) -> list[Path]:
     """Two files, because they belong in two clusters if the owner does not trust the agent's."""
     files = {
         folder / "agent.yaml": yaml.documents(agent.agent_objects(bundle, cluster)),

@@ -9,7 +9,7 @@ from attest.base.documents import shown
 from attest.base.net.hosts import authority
 from attest.base.net.proxy import Proxy
 from attest.errors import BadInput
-from enclave.bundle.archive import Bundle
+from enclave.backends.measuring import MeasuredBundle
 from enclave.export.kubernetes.common import Cluster, object_name, service_host
 from enclave.run.addresses import parse_broker_url
 
@@ -94,7 +94,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_options(given: argparse.Namespace, bundle: Bundle, release: str) -> Cluster:
+def read_options(given: argparse.Namespace, bundle: MeasuredBundle, release: str) -> Cluster:
     if given.schedule and given.job:
         raise BadInput("A job runs once, so it cannot have a schedule.", "Leave one of them out.")
     if given.group and not given.privileged:

@@ -13,7 +13,7 @@ import msgspec
 import pytest
 
 from attest.identity import BrokerIdentity
-from enclave.backends import sim
+from enclave.backends import plan_launch
 from enclave.builder import build as building
 from enclave.bundle import index
 from enclave.bundle.layers import Layer, write_archive
@@ -85,7 +85,7 @@ def run(bundle, *command, files=None, mounts=(), env=None):
         tempfile.TemporaryFile("w+") as stdout,
         tempfile.TemporaryFile("w+") as stderr,
     ):
-        code = asyncio.run(confined(sim.launch(staged), stdout, stderr))
+        code = asyncio.run(confined(plan_launch(staged, "sim"), stdout, stderr))
         stdout.seek(0)
         stderr.seek(0)
         return subprocess.CompletedProcess(command, code, stdout.read(), stderr.read())

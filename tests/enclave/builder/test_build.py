@@ -17,11 +17,11 @@ import msgspec
 import pytest
 
 from attest.errors import BadInput
+from enclave.backends.measuring import read_bundle
 from enclave.builder import build as building
 from enclave.builder import cache, elf
 from enclave.builder.libraries import loader_cache
 from enclave.bundle.layers import Layer
-from enclave.bundle.read import read_bundle
 from tests.enclave.builder.support import BROKER, MANIFEST, build, certificate_and_key, write_agent
 from tests.support import REPOSITORY
 

@@ -12,9 +12,9 @@ import tomllib
 import pytest
 
 from attest.errors import BadInput
+from enclave.backends.measuring import read_bundle
 from enclave.builder.packages.lock import read_lock
 from enclave.builder.packages.requirements import read_requirements
-from enclave.bundle.read import read_bundle
 from tests.enclave.builder.support import (
     MANIFEST,
     WITH_REQUIREMENTS,

@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
+from enclave.backends.measuring import read_bundle
 from enclave.base import private_paths
 from enclave.builder.packages.lock import read_lock
-from enclave.bundle.read import read_bundle
 from enclave.cli.main import main
 from tests.enclave.builder.support import MANIFEST, write_agent, write_files
 from tests.support import ENCLAVE, enclave

@@ -11,9 +11,10 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 from packageurl import PackageURL
 
+from enclave.backends.measuring import read_bundle
 from enclave.base.release import VERSION
 from enclave.bundle.index import SBOM
-from enclave.bundle.read import hash_bundle, read_bundle
+from enclave.bundle.read import hash_bundle
 from enclave.cli.main import main
 from tests.enclave.builder.support import (
     WITH_REQUIREMENTS,
@@ -66,7 +67,7 @@ def test_a_changed_sbom_changes_the_measurement(plain, tmp_path, capsys):
     path.write_bytes(plain.path.read_bytes().replace(b"pkg:pypi/certifi@", b"pkg:pypi/certify@"))
     edited = hash_bundle(path)
     assert edited.altered == (SBOM,)
-    assert edited.measurement != plain.measurement
+    assert edited.digest != plain.measurement
     assert main(["inspect", str(path), "--sbom"]) == 1
     assert "has been altered" in capsys.readouterr().err
 

@@ -69,7 +69,7 @@ def test_a_changed_byte_changes_the_measurement(bundle, old, new, altered):
     first = staged_once(bundle)
     overwrite(bundle, old, new)
     second, read = staged_once(bundle), hash_bundle(bundle)
-    assert first.digest != second.digest == read.measurement
+    assert first.digest != second.digest == read.digest
     assert read.altered == (altered,)
     assert (second.root / "app/agent.py").read_bytes() in bundle.read_bytes()
 
@@ -187,7 +187,7 @@ def test_no_damage_passes_for_the_original_with_other_contents(bundle):
         except BadInput:
             outcomes.add("refused")
         else:
-            same = read.measurement == original.measurement
+            same = read.digest == original.digest
             assert read == original if same else read.altered  # only padding is free to change
             outcomes.add(same)
     assert outcomes == {"refused", True, False}

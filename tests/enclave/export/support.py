@@ -2,11 +2,8 @@
 
 import argparse
 
-import msgspec
-
 from attest.identity import BrokerIdentity
-from enclave.backends.gramine.identity import Enclave
-from enclave.bundle.archive import Bundle
+from enclave.backends.measuring import MeasuredBundle
 from enclave.bundle.index import Contents, Entry
 from enclave.config import Agent, BundleConfig, Exec, Folder, Gramine, Limits, NetworkRule, Sgx
 from enclave.export.kubernetes import options
@@ -33,16 +30,13 @@ EVERYTHING = {
 def bundle_of(name="triage", *, simulated=False, **sections):
     broker = BrokerIdentity(simulated=simulated, ca="", statement_key={})
     config = BundleConfig(Agent(name, "agent.py", host_args=True), broker, **sections)
-    fields = dict.fromkeys(Bundle.__struct_fields__) | {
-        "digest": "ab" * 32,
+    fields = dict.fromkeys(MeasuredBundle.__struct_fields__) | {
+        "measurement": ("cd" if config.gramine else "ab") * 32,
         "config": config,
         "contents": Contents("3.11", "", {}),
         "entries": [Entry("/app/agent.py", "644", 64 * MIB)],
     }
-    if config.gramine:
-        known = dict.fromkeys(field.name for field in msgspec.structs.fields(Enclave))
-        fields["enclave"] = Enclave(**known | {"mrenclave": "cd" * 32})
-    return Bundle(**fields)
+    return MeasuredBundle(**fields)
 
 
 def cluster_for(bundle, *words):

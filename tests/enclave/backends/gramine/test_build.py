@@ -17,8 +17,8 @@ from enclave.backends import plan_launch
 from enclave.backends.gramine import sigstruct
 from enclave.backends.gramine.installation import find_gramine
 from enclave.backends.gramine.places import MANIFEST_FILE, SIGSTRUCT_FILE
+from enclave.backends.measuring import read_bundle
 from enclave.bundle.layers import Layer, write_archive
-from enclave.bundle.read import read_bundle
 from enclave.bundle.stage import stage
 from tests.deployment import Deployment, succeed
 from tests.enclave.backends.gramine.support import AWKWARD_NAME, needs_gramine, write_sample
