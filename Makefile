@@ -22,7 +22,7 @@ test-slow: setup $(WHEELS)/.ready  ## Installation, large packages and load
 	$(BIN)/pytest -m slow
 
 test-postgres: setup $(WHEELS)/.ready  ## The broker's, relay's and jobs' tests again, on PostgreSQL
-	$(BIN)/pytest -n 2 --dist loadfile --store postgres tests/attest/broker tests/attest/relay tests/attest/broker/runs --ignore tests/attest/broker/replicas
+	$(BIN)/pytest -n 2 --dist loadfile --store postgres tests/attest/broker tests/attest/relay --ignore tests/attest/broker/replicas
 
 lint: setup
 	$(BIN)/ruff check .

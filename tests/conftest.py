@@ -15,6 +15,16 @@ def pytest_addoption(parser):
     parser.addoption("--store", choices=stores, default="sqlite", help="for the tests' brokers")
 
 
+def pytest_terminal_summary(terminalreporter, config):
+    """Add a line for each skipped test to the file from which .ci/run makes its summary."""
+    is_worker = hasattr(config, "workerinput")  # of xdist, whose first process has every report
+    if (path := os.environ.get("CI_SKIPS")) and not is_worker:
+        with open(path, "a") as file:
+            for report in terminalreporter.stats.get("skipped", ()):
+                reason = " ".join(report.longrepr[2].removeprefix("Skipped: ").split())
+                print(f"{report.nodeid.partition('::')[0]}: {reason:.200}", file=file)
+
+
 @pytest.fixture(scope="session")
 def cluster():
     """A PostgreSQL server that tests share, and so none may stop."""
@@ -59,5 +69,6 @@ def vectors() -> Path:
     """Public evidence from real machines, kept beside the repository."""
     folder = REPOSITORY.parent / "shared" / "vectors"
     if not folder.is_dir():
-        pytest.skip(f"no public test vectors at {folder}")
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"no public test vectors at {folder}")
     return folder
