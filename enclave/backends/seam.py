@@ -9,6 +9,7 @@ import msgspec
 
 from enclave.base.checks import Check
 from enclave.bundle import index
+from enclave.bundle.identity import Enclave
 from enclave.bundle.stage import StagedBundle
 from enclave.config import BundleConfig
 from enclave.jail.spec import Enclaves, Mount
@@ -18,15 +19,6 @@ if TYPE_CHECKING:
     from enclave.manifest import Manifest
 
 Roots = Mapping[str, str | None]  # the name of the pack that holds each folder's modules
-
-
-class Enclave(msgspec.Struct, frozen=True, kw_only=True):
-    """The identity of an SGX enclave, as its quotes state it."""
-
-    mrenclave: str
-    mrsigner: str
-    product: int
-    svn: int
 
 
 class Measurement(msgspec.Struct, frozen=True):
@@ -48,6 +40,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     env: Mapping[str, str]
     cwd: str
     mounts: Sequence[Mount]
+    tee: str = "sgx"  # the kind of evidence, by which the runner chooses its source of quotes
     enclave: Enclave | None = None
     enclaves: Enclaves | None = None  # set if each process is an enclave
     host_folders: str = ""  # the jail's folder below which the host's are mounted

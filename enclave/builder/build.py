@@ -16,7 +16,7 @@ from attest.base.files import replacing
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
 from enclave.backends import DEFAULT, get_backend
-from enclave.backends.seam import Enclave, Measurement, Packager, Signing
+from enclave.backends.seam import Measurement, Packager, Signing
 from enclave.base.home import state_folder
 from enclave.builder.agent_layer import fill_agent
 from enclave.builder.bytecode import compile_modules
@@ -40,6 +40,7 @@ from enclave.builder.probe import base_executable, probe
 from enclave.builder.sbom import bill_of_materials
 from enclave.builder.selection import Selection
 from enclave.bundle import archive, index, packs
+from enclave.bundle.identity import Enclave
 from enclave.bundle.layers import Layer, write_archive
 from enclave.config import BundleConfig
 from enclave.contract import layout

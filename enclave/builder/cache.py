@@ -18,15 +18,20 @@ from pathlib import Path
 import msgspec
 
 from attest.base.files import replacing
-from enclave import bundle
 from enclave.base.home import cache_folder, make_private
 from enclave.bundle.layers import Layer, Summary, stamp
-from enclave.contract import layout
-from enclave.guest import importer
 
 MAX_CACHE_BYTES = 4 * 2**30
 ABANDONED_SECONDS = 24 * 3600
 _LENGTH_BYTES = 8
+
+# Our code that fills a cached layer, and all that it imports: folders, or modules without `.py`.
+LAYER_CODE = (
+    *("attest/base", "attest/errors", "attest/identity", "attest/wire"),
+    *("enclave/base", "enclave/builder", "enclave/bundle", "enclave/config", "enclave/contract"),
+    *("enclave/export/installed", "enclave/guest/importer"),
+)
+_SOURCE_ROOT = Path(__file__).parents[2]
 
 
 class LayerCache(ExitStack):
@@ -95,10 +100,8 @@ class LayerCache(ExitStack):
 
 @functools.cache
 def _builder_digest() -> str:
-    """Another release of the builder may make another layer from the same inputs."""
-    files = [
-        *sorted(Path(__file__).parent.rglob("*.py")),
-        *sorted(Path(bundle.__file__).parent.glob("*.py")),
-        *map(Path, (importer.__file__, layout.__file__)),
-    ]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    """Part of every key, since other code may make another layer from the same inputs."""
+    files = []
+    for path in map(_SOURCE_ROOT.joinpath, LAYER_CODE):
+        files += sorted(path.rglob("*.py")) if path.is_dir() else [path.with_suffix(".py")]
+    return hashlib.sha256(msgspec.json.encode([file.read_bytes() for file in files])).hexdigest()

@@ -18,7 +18,7 @@ from attest.errors import BadInput, Unavailable
 from enclave.backends.gramine import places, sigstruct
 from enclave.backends.gramine.installation import Installation, gramine_of
 from enclave.backends.gramine.translate import FORMAT, OLDEST_FORMAT, translate
-from enclave.backends.seam import Enclave
+from enclave.bundle.identity import Enclave
 from enclave.bundle.index import MAX_ENTRIES, Entry
 from enclave.bundle.read import altered
 from enclave.config import BundleConfig

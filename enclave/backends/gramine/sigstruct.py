@@ -14,7 +14,8 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from attest.base.files import locked_folder, read_limited, write_whole
 from attest.errors import BadInput
-from enclave.backends.seam import Enclave, Signing
+from enclave.backends.seam import Signing
+from enclave.bundle.identity import Enclave
 
 MAX_KEY_BYTES = 64 * 1024
 _EXPONENT, _KEY_BITS = 3, 3072

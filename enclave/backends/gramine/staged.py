@@ -9,7 +9,7 @@ import msgspec
 
 from attest.base.files import replacing
 from enclave.backends.gramine.installation import Installation, find_gramine, find_signing_tool
-from enclave.backends.seam import Enclave
+from enclave.bundle.identity import Enclave
 from enclave.bundle.index import LAUNCH_FILES
 from enclave.bundle.read import require_unaltered
 from enclave.bundle.stage import StagedBundle

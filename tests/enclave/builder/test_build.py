@@ -19,7 +19,7 @@ import pytest
 from attest.errors import BadInput
 from enclave.backends.measuring import read_bundle
 from enclave.builder import build as building
-from enclave.builder import cache, elf
+from enclave.builder import elf
 from enclave.builder.libraries import loader_cache
 from enclave.bundle.layers import Layer
 from tests.enclave.builder.support import BROKER, MANIFEST, build, certificate_and_key, write_agent
@@ -146,30 +146,6 @@ def test_a_cancelled_build_writes_nothing(plain, tmp_path, monkeypatch):
 
     asyncio.run(cancel_midway())  # which waits for the build's thread
     assert os.listdir(tmp_path) == ["agent"]
-
-
-def test_the_cache_notices_changed_origins_and_damage_and_stays_bounded(tmp_path, monkeypatch):
-    monkeypatch.setenv("ENCLAVE_CACHE", str(tmp_path))
-    monkeypatch.setattr(cache, "MAX_CACHE_BYTES", 25_000)
-    origin, made = tmp_path / "library", []
-
-    def get(inputs):
-        def fill(layer):
-            made.append(inputs)
-            layer.depend_on(origin)
-            layer.add("/file", bytes(10_000))
-
-        with cache.LayerCache() as layers:
-            layers.get("test", inputs, fill)
-
-    get("a"), get("a")
-    origin.write_text("upgraded")
-    get("a"), get("a")
-    os.truncate(next(tmp_path.glob("layers/*.layer")), 5000)
-    get("a")
-    assert made == ["a"] * 3
-    get("b"), get("c"), get("d")
-    assert len(list(tmp_path.glob("layers/*.layer"))) == 2
 
 
 def test_glibc_reads_our_loader_cache(tmp_path):

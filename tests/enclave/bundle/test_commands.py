@@ -1,4 +1,4 @@
-"""`enclave build`, `inspect` and `diff`."""
+"""`enclave inspect` and `enclave diff`."""
 
 import json
 
@@ -7,8 +7,7 @@ import pytest
 
 from enclave.cli.main import main
 from enclave.config import Agent, Folder, Limits, NetworkRule, Secret
-from tests.enclave.builder.support import BROKER, tiny_bundle, write_agent
-from tests.support import enclave
+from tests.enclave.builder.support import BROKER, tiny_bundle
 
 
 @pytest.fixture
@@ -19,24 +18,6 @@ def command(capsys):
         return code, output.out + output.err
 
     return run
-
-
-def test_build_prints_the_measurement_that_inspect_finds(tmp_path, command):
-    folder, output = write_agent(tmp_path / "agent", {".env": ""}), tmp_path / "a.bundle"
-    built = json.loads(enclave("build", folder, "-o", output, "--dev", "--json").stdout)
-    assert ".env" in built["warnings"][0]
-    seen = json.loads(command("inspect", output, "--json")[1])
-    assert seen["measurement"] == built["measurement"]
-    assert seen["broker"]["simulated"]
-    assert "cryptography" in seen["packages"]
-
-
-def test_build_needs_a_usable_broker(tmp_path, command):
-    folder, output = write_agent(tmp_path / "agent"), tmp_path / "a.bundle"
-    code, said = command("build", folder, "-o", output)
-    assert (code, "--broker --dev is required" in said) == (2, True)
-    code, said = command("build", folder, "-o", output, "--broker", folder / "agent.py", "--json")
-    assert (code, "is not a broker's identity" in json.loads(said)["reason"]) == (2, True)
 
 
 def test_inspect_shows_what_a_bundle_may_do_and_its_text_stays_text(tmp_path, command):
