@@ -5,11 +5,11 @@ import re
 from attest.errors import BadInput
 
 
-def decode(data: bytes) -> str:
-    """Decode UTF-8, or what a byte-order mark names. Raises UnicodeDecodeError."""
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Decode UTF-8, or what a byte-order mark names. `errors` is as for `bytes.decode`."""
     import webencodings  # most runs decode no file
 
-    return str(webencodings.decode(data, webencodings.UTF8, errors="strict")[0])
+    return str(webencodings.decode(data, webencodings.UTF8, errors=errors)[0])
 
 
 def as_text(data: bytes, source: str) -> str:

@@ -61,8 +61,9 @@ def parse_url(
         allowed = " or ".join(f"{scheme}://" for scheme in schemes)
         raise BadInput(f"{what} must begin with {allowed}.", remedy)
     userinfo, at, server = parts.netloc.rpartition("@")
-    has_path = parts.path.strip("/") and not with_path
-    if has_path or (at and not with_userinfo) or parts.query or parts.fragment:
+    # An unescaped slash in a password would make part of the password the host.
+    bad_path = (with_userinfo and "@" in parts.path) if with_path else parts.path.strip("/")
+    if bad_path or (at and not with_userinfo) or parts.query or parts.fragment:
         raise BadInput(f"{what} has more than a host and a port.", remedy)
     port = port or _DEFAULT_PORTS[parts.scheme]
     return Url(parts.scheme, host, port, f"{parts.scheme}://{server}", parts.path, userinfo)
