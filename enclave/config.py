@@ -13,6 +13,8 @@ from attest.identity import BrokerIdentity
 
 
 class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The manifest's [agent]: what runs, and what the host may give it."""
+
     name: str
     entry: str  # a path ending in .py, relative to the working directory, or else a module
     args: tuple[str, ...] = ()
@@ -24,6 +26,8 @@ class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Folder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One [[files]] entry. `path` is where the agent sees it."""
+
     path: str
     mode: Literal["measured", "read", "write"]
     why: str = ""
@@ -31,6 +35,8 @@ class Folder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class NetworkRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One [[network]] entry: a host and port that the agent may connect to."""
+
     host: str  # lower-case ASCII with no trailing dot, "*.suffix", or a canonical IP address
     port: int = 443
     private: bool = False
@@ -38,6 +44,8 @@ class NetworkRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Secret(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One [[secrets]] entry: its name at the broker, and where the agent finds it."""
+
     name: str
     env: str | None = None
     file: str | None = None  # below /run/secrets
@@ -45,7 +53,7 @@ class Secret(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """None means that the manifest sets no limit."""
+    """The manifest's [limits]. None means that it sets no limit."""
 
     memory: int | None = None  # bytes
     cpus: float | None = None
@@ -60,7 +68,7 @@ class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Sgx(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """None means that it follows from the limits."""
+    """The settings of an SGX enclave. None means that one follows from the limits."""
 
     enclave_size: int | None = None  # bytes
     enclave_threads: int | None = None
@@ -90,6 +98,8 @@ class Exec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """All that a bundle's measurement fixes about what its agent may do."""
+
     agent: Agent
     broker: BrokerIdentity
     files: tuple[Folder, ...] = ()
@@ -106,12 +116,12 @@ class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def rooms(self) -> tuple[str, ...]:
-        """For the `rooms` of its grant."""
+        """The clean room's measurement, if there is one, for the grant's `rooms`."""
         return (self.exec.measurement,) if self.exec else ()
 
     @property
     def relays(self) -> dict[str, RelayRule]:
-        """By the secret's name."""
+        """The rule of each relayed secret, by the secret's name."""
         return {secret.name: secret.relay for secret in self.secrets if secret.relay}
 
     @property

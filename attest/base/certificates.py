@@ -4,7 +4,7 @@ import ipaddress
 import os
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -16,8 +16,6 @@ from attest.wire.keys import CURVE
 
 if TYPE_CHECKING:
     import ssl
-
-__all__ = ["Credential", "Extension", "issue", "key_usage", "server_extensions"]
 
 Extension = tuple[x509.ExtensionType, bool]  # the flag says whether it is critical
 
@@ -44,27 +42,11 @@ class Credential(NamedTuple):
 
     @classmethod
     def create(
-        cls,
-        subject: str | x509.Name,
-        issuer: "Credential | None" = None,
-        *,
-        ca: bool = False,
-        not_before: datetime | None = None,
-        not_after: datetime | None = None,
-        extensions: Iterable[Extension] = (),
+        cls, subject: str | x509.Name, issuer: "Credential | None" = None, **options: Any
     ) -> "Credential":
-        """Make a key and certify it as `issue` does. With no issuer, it signs itself."""
+        """Make a key and certify it with the `options` of `issue`. With no issuer, self-sign."""
         key = ec.generate_private_key(CURVE)
-        certificate = issue(
-            subject,
-            key.public_key(),
-            issuer or key,
-            ca=ca,
-            not_before=not_before,
-            not_after=not_after,
-            extensions=extensions,
-        )
-        return cls(certificate, key)
+        return cls(issue(subject, key.public_key(), issuer or key, **options), key)
 
     @classmethod
     def from_pem(cls, text: str) -> "Credential":
@@ -120,12 +102,7 @@ def issue(
     else:
         issuer_name, signer = subject, issuer
     now = datetime.now(UTC)
-    builder = x509.CertificateBuilder(
-        issuer_name=issuer_name,
-        subject_name=subject,
-        public_key=public_key,
-        serial_number=x509.random_serial_number(),
-    )
+    builder = x509.CertificateBuilder(issuer_name, subject, public_key, x509.random_serial_number())
     builder = builder.not_valid_before(not_before or now - _CLOCK_SKEW)
     builder = builder.not_valid_after(not_after or now + _TEN_YEARS)
     defaults: list[Extension] = [

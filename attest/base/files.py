@@ -44,6 +44,7 @@ def read_text(path: Path, limit: int, what: str) -> str:
 
 
 def sha256_of(path: Path) -> str:
+    """A file's SHA-256 digest, in hex."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -119,10 +120,8 @@ def _open_stream(path: Path) -> int | None:
         kind = "a folder" if stat.S_ISDIR(found.st_mode) else "a disk or a socket"
         raise BadInput(f"Cannot write {path}: it is {kind}.", "Name a file.")
     # In a folder such as /tmp, anyone could have put it there to read what we write.
-    if os.stat(path.parent).st_mode & stat.S_IWOTH and os.lstat(path).st_uid not in (
-        0,
-        os.geteuid(),
-    ):
+    is_shared = os.stat(path.parent).st_mode & stat.S_IWOTH
+    if is_shared and os.lstat(path).st_uid not in (0, os.geteuid()):
         raise BadInput(f"Cannot write {path}: it is another user's pipe or link.", "Name a file.")
     return os.open(path, os.O_WRONLY | os.O_NOCTTY)
 
@@ -153,33 +152,40 @@ def write_all(sink: BinaryIO, data: bytes) -> None:
 
 
 def write_whole(path: Path, data: bytes, mode: int = 0o644) -> None:
+    """Replace a file with `data`, atomically and durably."""
     with replacing(path, mode) as file:
         file.write(data)
 
 
-def sync_folder(folder: Path) -> None:
-    """Make a new name in `folder` outlast a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+@contextmanager
+def opened(path: Path | str, flags: int, folder: int | None = None) -> Iterator[int]:
+    """Yield a descriptor from `os.open`, and close it afterwards. `folder` is its `dir_fd`."""
+    descriptor = os.open(path, flags, dir_fd=folder)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a new name in `folder` outlast a power cut."""
+    with opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
+        os.fsync(descriptor)
 
 
 @contextmanager
 def locked_folder(folder: Path, operation: int = fcntl.LOCK_EX) -> Iterator[int]:
     """Hold a `flock` on a folder during the block, and yield its descriptor."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
         fcntl.flock(descriptor, operation)
-        yield descriptor
-    finally:
-        # Closing alone would leave the lock with any child that was forked meanwhile.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+        try:
+            yield descriptor
+        finally:
+            # Closing alone would leave the lock with any child that was forked meanwhile.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def allow_more_open_files() -> None:
-    """A tunnel or a relayed call holds two descriptors; the usual 1,024 soon run out."""
+    """Raise the limit on descriptors: each tunnel or relayed call holds two."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -6,11 +6,9 @@ import re
 from attest.base.text import decode
 from attest.errors import BadInput
 
-__all__ = ["decode_binary", "decode_certificates", "decode_text"]
-
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _HEX = re.compile(r"[0-9a-fA-F]+")
-_HEX_DECORATION = re.compile(r"0[xX]|\\x|[:,]")
+_HEX_DECORATION = re.compile(r"0[xX]|[:,]")
 _PEM = re.compile(r"-----BEGIN ([A-Z0-9 ]{1,40})-----([^-]*)-----END \1-----")
 _PEM_START = "-----BEGIN "
 _FROM_URL = str.maketrans("-_", "+/", "=")
@@ -33,7 +31,7 @@ def decode_binary(data: bytes, what: str) -> bytes:
     if text is None:
         return data
     if _PEM_START not in text:
-        return _spelled(text, what)
+        return _from_hex_or_base64(text, what)
     blocks = _pem_blocks(text, what)
     if len(blocks) != 1:
         raise BadInput(f"Found {len(blocks)} PEM blocks in {what}.", "Give a file with just one.")
@@ -44,7 +42,7 @@ def decode_certificates(data: bytes, what: str) -> list[bytes]:
     """Split a file into one or more DER certificates, whose contents are not looked at."""
     text = decode_text(data)
     if text is not None and _PEM_START not in text:
-        data = _spelled(text, what)
+        data = _from_hex_or_base64(text, what)
         text = decode_text(data)  # Kubernetes, for one, wraps PEM in base64
     if text is None and not data.startswith(bytes([_SEQUENCE])):
         text = data.decode("latin-1")  # remarks around PEM blocks come in any encoding
@@ -58,7 +56,7 @@ def decode_certificates(data: bytes, what: str) -> list[bytes]:
     return certificates
 
 
-def _spelled(text: str, what: str) -> bytes:
+def _from_hex_or_base64(text: str, what: str) -> bytes:
     compact = "".join(text.split()).strip("\"'")
     if not compact:
         raise BadInput(f"There is nothing in {what}.", "Check that this is the right file.")

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-__all__ = ["FAILURE", "HIGH", "INFORMATIONAL", "MEDIUM", "SUCCESS", "base_event"]
-
 VERSION = "1.3.0"
 INFORMATIONAL, MEDIUM, HIGH = 1, 3, 4  # severity_id
 SUCCESS, FAILURE = 1, 2  # status_id

@@ -1,4 +1,4 @@
-"""The one rule for what editors and shells add to a secret, however its value reaches us."""
+"""Removes what editors and shells add to a secret. One rule serves every source of secrets."""
 
 import codecs
 import re
@@ -6,8 +6,6 @@ import re
 from attest.base.text import decode
 from attest.errors import BadInput
 from attest.wire.kbs import MAX_SECRET_BYTES
-
-__all__ = ["MAX_SAVED_BYTES", "secret_from_saved"]
 
 MAX_SAVED_BYTES = 2 * MAX_SECRET_BYTES + 8  # the longest line in UTF-16, with its mark and end
 

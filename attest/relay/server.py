@@ -31,7 +31,7 @@ MAX_CALLS = 1024  # at once
 MAX_CALLS_PER_BUDGET = 256
 CHECK_EVERY = 0.2  # seconds between checks of the leases of calls in progress
 CHECK_HOLDS = 1.0  # a call pauses while its last successful check is older than this
-_CHECK_PATIENCE = 2.0
+_CHECK_TIMEOUT = 2.0
 _FLUSH_EVERY = 0.1
 REFUSALS_PER_SECOND = 20
 REFUSALS_BURST = 200
@@ -67,7 +67,7 @@ class Peer(Protocol):
         """Keep the connection open during the block, even if the listener is full."""
 
 
-class _Open:
+class _ActiveCall:
     """A call in progress, and the means to end it from outside."""
 
     def __init__(self, call: Call, entry: Entry, request: web.BaseRequest) -> None:
@@ -82,7 +82,7 @@ class _Open:
         """Pause while the store is slow, so that no call outlasts a revocation by over a second."""
         began = time.monotonic()
         while (now := time.monotonic()) - self.checked > CHECK_HOLDS:
-            if now - began > _CHECK_PATIENCE:
+            if now - began > _CHECK_TIMEOUT:
                 raise _unavailable("The lease cannot be checked.")
             await asyncio.sleep(CHECK_EVERY / 4)
 
@@ -98,7 +98,7 @@ class Relay:
 
     def __init__(self, ledger: Ledger, upstreams: Upstreams) -> None:
         self._ledger, self._upstreams = ledger, upstreams
-        self._open: set[_Open] = set()
+        self._open: set[_ActiveCall] = set()
         self._busy: Counter[Hashable] = Counter()  # calls in progress, by account
         self._capacity = MAX_CALLS
         self._refusals = Budget(REFUSALS_PER_SECOND, REFUSALS_BURST)
@@ -137,7 +137,7 @@ class Relay:
         except Refused as refusal:
             await self._ledger.record_unauthenticated(address, refusal)
             raise
-        opened = _Open(call, entry, request)
+        active = _ActiveCall(call, entry, request)
         try:
             call.request = screen(call.credential.remove_token(head))
             busy = self._busy
@@ -146,85 +146,87 @@ class Relay:
             self._busy[entry.account] += 1
             try:
                 with peer.spared():
-                    return await self._relay(opened, call.request, peer)
+                    return await self._relay(active, call.request, peer)
             finally:
                 self._busy -= Counter([entry.account])
         except Refused as refusal:
-            if not opened.admitted:
+            if not active.admitted:
                 call.refusal = refusal
                 await entry.record_refusal()
             raise
 
-    async def _relay(self, opened: _Open, screened: Screened, peer: Peer) -> web.StreamResponse:
-        call, entry = opened.call, opened.entry
+    async def _relay(
+        self, active: _ActiveCall, screened: Screened, peer: Peer
+    ) -> web.StreamResponse:
+        call, entry = active.call, active.entry
         rule = await entry.admit(screened.length or 0)
-        opened.admitted = True
+        active.admitted = True
         try:
-            async with opened.scope:
-                self._open.add(opened)
+            async with active.scope:
+                self._open.add(active)
                 name, version, secret = await entry.read_secret()
                 request, scrub = await call.credential.authorise(screened, name, secret)
-                body = await self._body(opened, screened)
-                await opened.wait_for_check()
+                body = await self._body(active, screened)
+                await active.wait_for_check()
 
                 def on_sending() -> None:  # a call that never gets this far is refunded
                     call.version = version
                     call.sent += len(body) if isinstance(body, bytes) else 0
 
                 async with await self._upstreams.send(rule, request, body, on_sending) as reply:
-                    return await self._pass_back(opened, reply, Scrubber(scrub))
+                    return await self._pass_back(active, reply, Scrubber(scrub))
         except Exception as error:  # noqa: BLE001 (it becomes the call's refusal)
             call.refusal = call.refusal or _as_refusal(error)
-            if opened.response is None:
+            if active.response is None:
                 raise call.refusal from None
             peer.drop()  # with no last chunk, so that the client cannot take a part for the whole
-            return opened.response
+            return active.response
         finally:
-            opened.over = True
-            self._open.discard(opened)
+            active.over = True
+            self._open.discard(active)
             entry.record_end()
 
-    async def _body(self, opened: _Open, screened: Screened) -> bytes | AsyncIterator[bytes]:
-        request = opened.request
+    async def _body(self, active: _ActiveCall, screened: Screened) -> bytes | AsyncIterator[bytes]:
+        request = active.request
         if "Expect" in request.headers and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if screened.length is not None and request.content.total_bytes == screened.length:
             # It is all here and paid for, and can leave in one write with the head.
             return await request.content.read()
-        return self._upload(opened)
+        return self._upload(active)
 
-    async def _upload(self, opened: _Open) -> AsyncIterator[bytes]:
+    async def _upload(self, active: _ActiveCall) -> AsyncIterator[bytes]:
         try:
-            while data := await opened.request.content.readany():
-                await opened.entry.charge(len(data))
-                await opened.wait_for_check()
-                opened.call.sent += len(data)
+            while data := await active.request.content.readany():
+                await active.entry.charge(len(data))
+                await active.wait_for_check()
+                active.call.sent += len(data)
                 yield data
         except Exception as error:  # this runs in a task of the HTTP client's
-            opened.cut(_as_refusal(error))
+            active.cut(_as_refusal(error))
             raise
 
     async def _pass_back(
-        self, opened: _Open, reply: aiohttp.ClientResponse, scrubber: Scrubber
+        self, active: _ActiveCall, reply: aiohttp.ClientResponse, scrubber: Scrubber
     ) -> web.StreamResponse:
-        call, content = opened.call, reply.content
+        call, content = active.call, reply.content
         call.status = reply.status
         headers = scrubber.headers(reply.status, [*reply.headers.items()])
         if not content.at_eof():
-            await opened.entry.charge(reply.content_length or 0)
-        await opened.wait_for_check()
+            await active.entry.charge(reply.content_length or 0)
+        await active.wait_for_check()
         # Both have the standard reason phrase: the upstream's could quote the key.
         if content.is_eof() and not content.at_eof() and reply.content_length:
             call.received = reply.content_length
             body = scrubber.feed(content.read_nowait(), last=True)
             return web.Response(status=reply.status, headers=headers, body=body)  # in one write
-        response = opened.response = web.StreamResponse(status=reply.status, headers=headers)
-        await response.prepare(opened.request)
+        response = active.response = web.StreamResponse(status=reply.status, headers=headers)
+        await response.prepare(active.request)
         while not content.at_eof():
             data = await content.readany()
-            await opened.entry.charge(len(data))
+            await active.entry.charge(len(data))
             call.received += len(data)
-            await opened.wait_for_check()
+            await active.wait_for_check()
             if clean := scrubber.feed(data, last=content.at_eof()):
                 await response.write(clean)
         await response.write_eof(scrubber.feed(b"", last=True))
@@ -234,17 +236,17 @@ class Relay:
         """Poll the ledger, so that a revocation by any process reaches every relay."""
         while True:
             await asyncio.sleep(CHECK_EVERY)
-            alike: dict[Hashable, list[_Open]] = {}
+            alike: dict[Hashable, list[_ActiveCall]] = {}
             for each in self._open:
                 if each.request.transport is None:
                     each.cut(Refused("hung-up", "The agent closed the connection."))
                 alike.setdefault(each.entry.holder, []).append(each)
             await asyncio.gather(*map(self._check, alike.values()))
 
-    async def _check(self, alike: list[_Open]) -> None:
+    async def _check(self, alike: list[_ActiveCall]) -> None:
         began = time.monotonic()
         try:
-            async with asyncio.timeout(_CHECK_PATIENCE):
+            async with asyncio.timeout(_CHECK_TIMEOUT):
                 rules = await alike[0].entry.current_rules()
         except Exception as error:  # noqa: BLE001 (what cannot be checked must not go on)
             late = isinstance(error, TimeoutError)

@@ -7,10 +7,12 @@ from attest.errors import Unavailable
 
 
 def state_folder() -> Path:
+    """ENCLAVE_HOME, or else this user's XDG folder for state."""
     return _folder("ENCLAVE_HOME", "XDG_STATE_HOME", ".local/state")
 
 
 def cache_folder() -> Path:
+    """ENCLAVE_CACHE, or else this user's XDG folder for caches."""
     return _folder("ENCLAVE_CACHE", "XDG_CACHE_HOME", ".cache")
 
 

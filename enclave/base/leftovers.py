@@ -16,10 +16,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from attest.base.files import opened, sync_folder
 from attest.errors import Unavailable
 from enclave.base.home import make_private, state_folder
-
-__all__ = ["remove_leftovers", "temporary_folder"]
 
 # A folder that is not found may be on an unplugged disk, or in another container's /tmp.
 KEEP_RECORD_SECONDS = 30 * 24 * 3600
@@ -68,30 +67,30 @@ def temporary_folder(
 def remove_leftovers() -> list[str]:
     """Remove the folders of this user's dead processes. Return a sentence for each that stays."""
     failures = []
-    with suppress(OSError), _opened(state_folder() / "leftovers") as records:
+    with suppress(OSError), opened(state_folder() / "leftovers", _FOLDER) as records:
         state = os.fstat(records)
-        # Root may be looking at another user's ENCLAVE_HOME, and must not act on that user's word.
+        # Root may be looking at another user's ENCLAVE_HOME, and must not trust its records.
         if state.st_uid == os.geteuid() and not state.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             for token in os.listdir(records):
                 with suppress(OSError):  # it is locked, or another command has just removed it
-                    failures += _settle(token, records)
+                    failures += _clean_up(token, records)
     return failures
 
 
-def _settle(token: str, records: int) -> list[str]:
-    with _opened(token, records, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK) as record:
+def _clean_up(token: str, records: int) -> list[str]:
+    with opened(token, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, records) as record:
         fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        is_settled = time.time() - os.fstat(record).st_mtime > KEEP_RECORD_SECONDS
+        can_forget = time.time() - os.fstat(record).st_mtime > KEEP_RECORD_SECONDS
         # An empty record may be one that its process is about to lock.
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             facts = json.loads(os.read(record, MAX_RECORD_BYTES))
             folder = Path(facts["path"])
             try:
                 if token in folder.name and _remove_if_ours(folder, facts):
-                    is_settled = True
+                    can_forget = True
             except OSError as error:
                 return [f"Cannot remove {folder}, which a killed command left: {error.strerror}."]
-        if is_settled:
+        if can_forget:
             os.unlink(token, dir_fd=records)
     return []
 
@@ -105,7 +104,7 @@ def _finish(record: Path, folder: Path, facts: dict[str, Any]) -> None:
 def _remove_if_ours(folder: Path, facts: dict[str, Any]) -> bool:
     """Return whether the recorded folder is now known to be gone."""
     try:
-        with _opened(folder) as descriptor:
+        with opened(folder, _FOLDER) as descriptor:
             if _identity(os.fstat(descriptor)) == facts.get("identity"):
                 if facts["containers"]:
                     _remove_container_traces(folder)
@@ -121,7 +120,7 @@ def _remove_if_ours(folder: Path, facts: dict[str, Any]) -> bool:
 
 
 def _remove_container_traces(folder: Path) -> None:
-    """What a container runtime leaves when it is killed. Neither step deletes any data."""
+    """Remove the mounts and control groups of a killed container runtime. No data is deleted."""
     import subprocess
 
     table = Path("/proc/self/mounts").read_text(errors="replace")
@@ -136,7 +135,7 @@ def _remove_container_traces(folder: Path) -> None:
 
 
 def _empty(folder: int) -> None:
-    """Follow no link and enter no mount. What cannot go does not keep the rest from going."""
+    """Remove all that can be removed, without following a link or entering a mount."""
     failure = None
     for name in os.listdir(folder):
         try:
@@ -157,15 +156,15 @@ def _remove(name: str, parent: int) -> None:
     except OSError as error:
         if error.errno != errno.ENOTEMPTY:
             raise
-        with _opened(name, parent, _FOLDER | os.O_PATH) as handle:
+        with opened(name, _FOLDER | os.O_PATH, parent) as handle:
             os.chmod(f"/proc/self/fd/{handle}", 0o700)  # it may have been made read-only
-            with _opened(".", handle) as folder:
+            with opened(".", _FOLDER, handle) as folder:
                 _empty(folder)
         os.rmdir(name, dir_fd=parent)
 
 
 def _identity(state: os.stat_result) -> list[int]:
-    """Without the device's number, which can change at a reboot."""
+    """Identifies a folder without the device's number, which can change at a reboot."""
     return [state.st_ino, state.st_uid]
 
 
@@ -182,8 +181,7 @@ def _write(record: Path, descriptor: int, facts: dict[str, Any], *, durable: boo
         file.flush()
         if durable:
             os.fsync(descriptor)
-            with _opened(record.parent) as records:
-                os.fsync(records)
+            sync_folder(record.parent)
 
 
 @contextmanager
@@ -195,12 +193,3 @@ def _explained(record: Path) -> Iterator[None]:
             f"Cannot record a temporary folder in {record.parent}: {error.strerror}.",
             "Make room there, or set ENCLAVE_HOME to a folder that you can write to.",
         ) from None
-
-
-@contextmanager
-def _opened(path: Path | str, folder: int | None = None, flags: int = _FOLDER) -> Iterator[int]:
-    descriptor = os.open(path, flags, dir_fd=folder)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)

@@ -1,3 +1,3 @@
-"""Spelled out, because importing `importlib.metadata` would slow every build and run."""
+"""The version, written here because importing `importlib.metadata` would slow every run."""
 
 VERSION = "0.1.0"

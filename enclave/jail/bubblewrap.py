@@ -14,14 +14,6 @@ from enclave.contract.layout import HOST_NAME, USER_ID
 from enclave.jail import init
 from enclave.jail.spec import Mount
 
-__all__ = [
-    "OWN_FOLDERS_REMEDY",
-    "Bubblewrap",
-    "explain_failure",
-    "find_bubblewrap",
-    "kernel_version",
-]
-
 OWN_FOLDERS_REMEDY = (
     "Run as the user who owns the folder, or open it to this one. "
     "In the jail, root has no rights to other users' files."
@@ -29,6 +21,8 @@ OWN_FOLDERS_REMEDY = (
 
 _OLDEST = (0, 5)
 _OLDEST_KERNEL = (5, 11)
+_SYSCTL = Path("/proc/sys")
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 _INSTALL = "sudo apt-get install bubblewrap"
 _APPARMOR_REMEDY = """\
 Let bubblewrap alone make user namespaces:
@@ -43,6 +37,8 @@ docs/images.md has the narrowest settings."""
 
 
 class Bubblewrap(msgspec.Struct, frozen=True):
+    """An installed `bwrap`."""
+
     path: str
     version: tuple[int, ...]
 
@@ -64,17 +60,9 @@ class Bubblewrap(msgspec.Struct, frozen=True):
         words: list[object] = [self.path, "--as-pid-1", "--new-session", "--cap-drop", "ALL"]
         words += [f"--unshare-{kind}" for kind in ("user", "pid", "net", "ipc", "uts", "cgroup")]
         if self.version >= (0, 8):
-            words += ["--disable-userns"]  # a second lock: the filter refuses them too
-        words += [
-            "--uid",
-            USER_ID,
-            "--gid",
-            USER_ID,
-            "--hostname",
-            HOST_NAME,
-            "--seccomp",
-            seccomp,
-        ]
+            words += ["--disable-userns"]  # the seccomp filter refuses them too
+        words += ["--uid", USER_ID, "--gid", USER_ID, "--hostname", HOST_NAME]
+        words += ["--seccomp", seccomp]
         words += ["--perms", "0500", "--file", init_image, init.PATH]
         # /proc is read-only because root needs no capability to write to /proc/sys.
         words += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
@@ -99,6 +87,7 @@ class Bubblewrap(msgspec.Struct, frozen=True):
 
 
 def find_bubblewrap() -> Bubblewrap:
+    """The `bwrap` on PATH. Raises Unavailable if it or the kernel cannot make a jail."""
     system = os.uname()
     if system.machine != "x86_64" or kernel_version() < _OLDEST_KERNEL:
         raise Unavailable(
@@ -117,23 +106,24 @@ def find_bubblewrap() -> Bubblewrap:
 
 
 def kernel_version() -> tuple[int, ...]:
+    """The running kernel's version, as up to three numbers."""
     return _version(os.uname().release)
 
 
-def explain_failure(bubblewrap: Bubblewrap, complaint: str, root: Path = Path("/")) -> Unavailable:
-    """Find why bubblewrap gave up, from its `complaint` and the settings below `root`."""
+def explain_failure(bubblewrap: Bubblewrap, stderr: str) -> Unavailable:
+    """Find why bubblewrap gave up, from its `stderr` and this machine's settings."""
 
     def setting(name: str) -> str:
-        path = root / "proc/sys" / name.replace(".", "/")
+        path = _SYSCTL / name.replace(".", "/")
         return path.read_text().strip() if os.access(path, os.R_OK) else ""
 
     def because(cause: str, remedy: str) -> Unavailable:
-        return Unavailable(f"Cannot confine the program: {cause} ({complaint}).", remedy)
+        return Unavailable(f"Cannot confine the program: {cause} ({stderr}).", remedy)
 
-    if re.search("source.*Permission denied", complaint):
+    if re.search("source.*Permission denied", stderr):
         return because("a folder to mount is out of reach", OWN_FOLDERS_REMEDY)
     denied = r"namespace|[ug]id map|loopback|mount proc|make / slave|pivot_|hostname|not implem"
-    if not re.search(denied, complaint):
+    if not re.search(denied, stderr):
         return because("bubblewrap failed", "Run `enclave doctor`.")
     for name, value in (
         ("user.max_user_namespaces", 15000),
@@ -141,12 +131,12 @@ def explain_failure(bubblewrap: Bubblewrap, complaint: str, root: Path = Path("/
     ):
         if setting(name) == "0":
             return because("user namespaces are switched off", f"Run: sudo sysctl {name}={value}")
-    if "ENOSPC" in complaint:
+    if "ENOSPC" in stderr:
         return because(
             "this user has no namespaces left",
             "Run fewer agents at once, or raise the user.max_*_namespaces settings with sysctl.",
         )
-    if any((root / mark).exists() for mark in (".dockerenv", "run/.containerenv")):
+    if any(map(os.path.exists, _CONTAINER_MARKS)):
         return because("this container forbids namespaces or mounts", _CONTAINER_REMEDY)
     if setting("kernel.apparmor_restrict_unprivileged_userns") == "1":
         remedy = _APPARMOR_REMEDY.format(path=bubblewrap.path)

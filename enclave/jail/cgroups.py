@@ -13,18 +13,10 @@ from enclave.config import Limits
 from enclave.jail.delegation import is_ours
 from enclave.jail.spec import LimitName, Usage
 
-__all__ = [
-    "Groups",
-    "Parent",
-    "find_memory_limit",
-    "find_parents",
-    "own_memory_limit",
-    "own_parents",
-]
-
 _CONTROLLERS: dict[LimitName, str] = {"memory": "memory", "cpus": "cpu", "processes": "pids"}
 _RUNNER_GROUP = "enclave-runner"
 _JAIL_GROUP = re.compile(r"enclave-(\d{1,7})-[0-9a-f]{8}")  # with its runner's process id
+_SWAP_FILES = ("memory.swap.max", "memory.memsw.limit_in_bytes")
 _PERIOD = 100_000  # microseconds
 _LEAST_QUOTA = 1_000
 _MOST_PROCESSES = 2**22
@@ -39,6 +31,7 @@ class Parent(msgspec.Struct, frozen=True):
 
 @functools.cache
 def own_parents() -> Mapping[LimitName, Parent]:
+    """Where this process can set each limit."""
     return find_parents(*_own_tables())
 
 
@@ -54,7 +47,7 @@ def find_memory_limit(memberships: str, mountinfo: str) -> int | None:
     for controller, file in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
         own = folders.get(controller)
         for folder in (own, *own.parents) if own else ():
-            with contextlib.suppress(OSError, ValueError):  # "max" is none
+            with contextlib.suppress(OSError, ValueError):  # "max" means no limit
                 limits.append(int((folder / file).read_bytes()))
     return min(limits, default=None)
 
@@ -71,7 +64,7 @@ def find_parents(memberships: str, mountinfo: str) -> dict[LimitName, Parent]:
     folders = _own_folders(memberships, mountinfo)
     unified = folders.get("")
     if unified and unified.name == _RUNNER_GROUP:
-        unified = unified.parent  # we, or the runner that started us, stepped aside before
+        unified = unified.parent  # we, or the runner that started us, moved to a subgroup before
     # systemd keeps the tree of its units in version 2, or else in a hierarchy of its own.
     ours = functools.cache(lambda: is_ours(unified or folders.get("name=systemd")))
     delegated = _enable_controllers(unified, ours) if unified else set()
@@ -101,8 +94,8 @@ class Groups:
                     self._set(limit, value, parent)
                     self.enforced[limit] = parent
 
-    def entrances(self) -> list[Path]:
-        """Files to write 0 to. `tasks` moves one thread, which spares a lock on every process."""
+    def membership_files(self) -> list[Path]:
+        """A process joins by writing 0 to each. `tasks` moves one thread, with no global lock."""
         return [
             parent.folder / self._name / ("tasks" if parent.version == 1 else "cgroup.procs")
             for parent in set(self.enforced.values())
@@ -124,14 +117,14 @@ class Groups:
         return alarm
 
     def reached_memory_limit(self) -> bool:
-        """Whether an alarm can be ours: it also rings when a group above runs out."""
+        """Whether an alarm can be ours: it also fires when a group above runs out."""
         return any(self._count("memory", f"memory.{kind}failcnt") for kind in ("", "memsw."))
 
     def killed_for_memory(self) -> bool:
         files = ("memory.events", "memory.oom_control")
         return any(self._count("memory", file, "oom_kill") for file in files)
 
-    def refine(self, usage: Usage) -> Usage:
+    def add_counters(self, usage: Usage) -> Usage:
         memory = self._count("memory", "memory.peak")
         memory = memory or self._count("memory", "memory.max_usage_in_bytes")
         return msgspec.structs.replace(
@@ -143,7 +136,7 @@ class Groups:
 
     def members(self) -> set[str]:
         """The host's ids of the processes in any of the groups."""
-        files = (each.with_name("cgroup.procs") for each in self.entrances())
+        files = (each.with_name("cgroup.procs") for each in self.membership_files())
         return {pid for file in files for pid in file.read_text().split()}
 
     def hold(self, memberships: bytes) -> bool:
@@ -177,9 +170,7 @@ class Groups:
             self._made.add(parent)
         for file, setting in _settings(limit, value, parent.version).items():
             # Where the kernel does not count swap, it has no file to limit it.
-            if file not in ("memory.swap.max", "memory.memsw.limit_in_bytes") or (
-                (folder / file).exists()
-            ):
+            if file not in _SWAP_FILES or (folder / file).exists():
                 (folder / file).write_text(str(setting))
                 self._written[folder / file] = str(setting)
 
@@ -254,7 +245,7 @@ def _enable_controllers(folder: Path, ours: Callable[[], bool]) -> set[str]:
             return set()
         if offered <= enabled or not _holds_only_us(folder):
             return enabled
-        _step_aside(folder)
+        _move_us_to_subgroup(folder)
         control.write_text(" ".join(f"+{name}" for name in sorted(offered)))
     except OSError:
         return set()
@@ -262,17 +253,17 @@ def _enable_controllers(folder: Path, ours: Callable[[], bool]) -> set[str]:
 
 
 def _holds_only_us(folder: Path) -> bool:
-    return all(map(_descends_from_us, _in_the_way(folder)))
+    return all(map(_descends_from_us, _blocking_processes(folder)))
 
 
-def _step_aside(folder: Path) -> None:
-    for pid in filter(_descends_from_us, _in_the_way(folder)):
+def _move_us_to_subgroup(folder: Path) -> None:
+    for pid in filter(_descends_from_us, _blocking_processes(folder)):
         (folder / _RUNNER_GROUP).mkdir(exist_ok=True)
         with contextlib.suppress(ProcessLookupError):
             (folder / _RUNNER_GROUP / "cgroup.procs").write_text(str(pid))
 
 
-def _in_the_way(folder: Path) -> list[int]:
+def _blocking_processes(folder: Path) -> list[int]:
     """A group that hands controllers down can hold no process, unless it is the machine's root."""
     is_root = not (folder / "cgroup.type").exists()
     return [] if is_root else [int(pid) for pid in (folder / "cgroup.procs").read_text().split()]

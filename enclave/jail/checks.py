@@ -14,13 +14,11 @@ from enclave.jail.launch import start_jail
 from enclave.jail.limits import DELEGATE
 from enclave.jail.spec import JailSpec, LimitName, Listen, Mount
 
-__all__ = ["checks"]
-
 _LIMITS = Limits(memory=2**28, cpus=1, processes=16, time=30)
 
 
 def checks() -> list[Check]:
-    """A check fails only if no agent can run. A weaker wall is told in its detail."""
+    """A check fails only if no agent can run. Weaker confinement shows in its detail."""
     try:
         bubblewrap = find_bubblewrap()
         with ThreadPoolExecutor(1) as thread:  # the caller's may have a loop of its own

@@ -1,11 +1,9 @@
-"""What holds where a manifest sets no limit: room for any honest agent, and less than the host."""
+"""Default limits: enough for any honest agent, and less than the host has."""
 
 import os
 
 from enclave.config import Limits
 from enclave.jail.cgroups import own_memory_limit
-
-__all__ = ["FILES", "OPEN_FILES", "OUTPUT", "PROCESSES", "default_memory", "jail_defaults"]
 
 PROCESSES = 4096
 OPEN_FILES = 8192
@@ -23,7 +21,7 @@ def default_memory() -> int:
 
 
 def jail_defaults() -> Limits:
-    """All the CPUs is no ceiling, but as one group a thousand busy processes get one share."""
+    """The default limits. That on CPUs groups the processes, so that many get only one share."""
     return Limits(
         memory=default_memory(),
         cpus=os.cpu_count(),

@@ -10,19 +10,17 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-__all__ = ["is_ours"]
-
 _BOOTED = "/run/systemd/system"  # what sd_booted looks for
 _UNIT = re.compile(r"_?(.+\.(?:service|scope|slice|socket|mount|swap))")
 _USER_MANAGER = re.compile(r"user@\d+\.service")
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 def is_ours(group: Path | None) -> bool:
-    """`group` is the runner's own folder in the hierarchy where systemd would keep its units."""
+    """Whether the runner may manage `group`, its folder in the hierarchy of systemd's units."""
     for folder in (group, *group.parents) if group else ():
         if unit := _UNIT.fullmatch(folder.name):  # the innermost decides
-            return _is_marked(folder) or _is_said_to_be_delegated(unit[1], folder)
+            return _is_marked(folder) or _systemctl_says_delegated(unit[1], folder)
     return not os.path.isdir(_BOOTED)
 
 
@@ -33,15 +31,15 @@ def _is_marked(folder: Path) -> bool:
     return False
 
 
-def _is_said_to_be_delegated(unit: str, folder: Path) -> bool:
+def _systemctl_says_delegated(unit: str, folder: Path) -> bool:
     of_a_user = any(_USER_MANAGER.fullmatch(each.name) for each in folder.parents)
     command = ["systemctl", "--user" if of_a_user else "--system", "show", "--property=Delegate"]
     with suppress(OSError, subprocess.TimeoutExpired):
-        said = subprocess.run(
+        answer = subprocess.run(
             [*command, "--", unit],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
-        return said.stdout.split() == [b"Delegate=yes"]
+        return answer.stdout.split() == [b"Delegate=yes"]
     return False

@@ -9,8 +9,6 @@ import struct
 
 import msgspec
 
-__all__ = ["CODE", "FAILURE", "QUIT", "RESTART", "Script"]
-
 _BASE = 0x400000
 _CODE_AT = _BASE + 0x100
 _DATA_AT = _BASE + 0x1000  # the first word points to the first step, the second names a descriptor

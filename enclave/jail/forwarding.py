@@ -15,8 +15,6 @@ import msgspec
 
 from enclave.jail.spec import Mount
 
-__all__ = ["forward"]
-
 MAX_CONNECTIONS = 8  # at once; any more wait their turn
 RESTART_SECONDS = 5.0  # for which a connection waits for a service that is away
 

@@ -1,9 +1,10 @@
-"""Process 1 of the jail, which bubblewrap starts once the walls stand.
+"""Process 1 of the jail, which bubblewrap starts once the namespaces and mounts are ready.
 
-It ties the jail's life to the runner's. bubblewrap's `--die-with-parent` cannot: it follows one
-thread, and is armed so late that a runner killed during start-up leaves the jail behind. Here the
-program starts only on a word from the runner, which comes after the lifeline is armed. So a runner
-that dies earlier never says the word, and one that dies later breaks the lifeline.
+It ends the jail when the runner dies, by watching the lifeline: a socket whose other end only the
+runner holds. bubblewrap's `--die-with-parent` follows one thread, and is armed so late that a
+runner killed during start-up leaves the jail behind. Here the program starts only on a message
+from the runner, which comes after the lifeline is armed. So a runner that dies earlier never sends
+it, and one that dies later closes the lifeline.
 """
 
 import errno
@@ -19,8 +20,6 @@ import msgspec
 from attest.errors import BadInput
 from enclave.jail.executable import QUIT, RESTART, Script
 from enclave.jail.spec import JailSpec
-
-__all__ = ["BATCH", "PATH", "REPORT", "Descriptors", "init_script"]
 
 PATH = "/.init"
 BATCH = 250  # descriptors in one message; the kernel takes 253
@@ -38,7 +37,7 @@ class Descriptors(msgspec.Struct, frozen=True):
     """What process 1 inherits. The program gets `stdio` alone."""
 
     lifeline: int  # the jail ends when its other end closes; carries the `REPORT`
-    control: int  # carries descriptors out and the word in, and closes when the program starts
+    control: int  # carries descriptors out and the start message in; closes at the exec
     stdio: Sequence[int | None]  # None is the jail's own /dev/null
     cgroups: Sequence[int]  # files that take a process into a group
     landlock: int | None
@@ -55,7 +54,7 @@ def init_script(
     script = Script(report_to=inherited.control)
     # Open at first. When the lifeline's signal brings us back here, it has moved to descriptor 0.
     script.call("fcntl", inherited.lifeline, fcntl.F_GETFD, on=(-errno.EBADF, "kill"))
-    _forget_the_caller(script)
+    _reset_inherited_state(script)
     _arm_lifeline(script, inherited.lifeline)
     script.call("fork", on=(0, "program"))
     _reap_and_report(script, inherited.lifeline)
@@ -69,7 +68,7 @@ def init_script(
     return script
 
 
-def _forget_the_caller(script: Script) -> None:
+def _reset_inherited_state(script: Script) -> None:
     """Undo what survives an exec: ignored and blocked signals, and the umask."""
     nothing = script.place(bytes(32))
     for number in range(1, signal.NSIG):

@@ -1,4 +1,4 @@
-"""A second wall around files, and the only complete one around the host's unix sockets.
+"""Landlock: a second barrier around files, and the only complete one around unix sockets.
 
 A process under Landlock cannot mount, so the rules cannot come before bubblewrap. The runner adds
 them once the jail's folders exist, and the program's process takes them on just before its exec.
@@ -12,10 +12,9 @@ import stat
 import struct
 from collections.abc import Iterable
 
+from attest.base.files import opened
 from enclave.jail.libc import system_call
 from enclave.jail.spec import Mount
-
-__all__ = ["add_rules", "create_ruleset", "guards_sockets", "version"]
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER = 1 << 0, 1 << 1, 1 << 2, 1 << 3
 _MAKE_DEVICES = 1 << 6 | 1 << 11
@@ -31,7 +30,7 @@ _FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _REACH_SOCKET
 
 @functools.cache
 def version() -> int:
-    """The kernel's Landlock ABI, or 0. So is 1, which forbids every rename across folders."""
+    """The kernel's Landlock ABI, or 0. Version 1 counts as 0, as it forbids moving files."""
     try:
         found = system_call("landlock_create_ruleset", None, 0, 1)
     except OSError:
@@ -40,10 +39,12 @@ def version() -> int:
 
 
 def guards_sockets() -> bool:
+    """Whether Landlock can keep a jail from the host's unix sockets."""
     return version() >= 9
 
 
 def create_ruleset() -> int:
+    """The descriptor of a ruleset that allows nothing yet."""
     scopes = _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if version() >= 6 else 0
     attributes = struct.pack("<3Q", _handled(), 0, scopes)
     return system_call("landlock_create_ruleset", attributes, len(attributes), 0)
@@ -62,11 +63,8 @@ def add_rules(
             | (_REACH_SOCKET if mount.trusted and mount.source.is_socket() else 0)
         )
     for path, allowed in rights.items():
-        opened = os.open(f".{path}", os.O_PATH | os.O_NOFOLLOW, dir_fd=root)
-        try:
-            _allow(ruleset, opened, allowed)
-        finally:
-            os.close(opened)
+        with opened(f".{path}", os.O_PATH | os.O_NOFOLLOW, root) as descriptor:
+            _allow(ruleset, descriptor, allowed)
     for descriptor in stdio:
         _allow_reopening(ruleset, descriptor)
 

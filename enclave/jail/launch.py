@@ -3,7 +3,7 @@
 1. The runner checks the mounts, makes control groups, and starts bubblewrap.
 2. bubblewrap builds the namespaces and the file tree, loads the filter, and starts `init.py`.
 3. That forks. The child joins the groups, sends out the root folder and new sockets, and waits.
-4. The runner checks what was mounted, binds the sockets, finishes the walls, and says the word.
+4. The runner checks what was mounted, binds the sockets, sets limits, and lets the child go on.
 5. The child becomes the program.
 """
 
@@ -29,16 +29,14 @@ from enclave.jail.bubblewrap import OWN_FOLDERS_REMEDY, explain_failure, find_bu
 from enclave.jail.executable import FAILURE
 from enclave.jail.limits import Enforcer
 from enclave.jail.memory import SYSTEM_V_TABLES
-from enclave.jail.root import disown, is_host_root
+from enclave.jail.root import drop_root_rights, is_host_root
 from enclave.jail.running import Jail, Started
 from enclave.jail.sampling import read_mounts
 from enclave.jail.seccomp import compile_filter
 from enclave.jail.spec import JailSpec
 
-__all__ = ["start_jail"]
-
-_PATIENCE_SECONDS = 10  # for bubblewrap to end by itself; a dead network mount can hang it
-_MAX_COMPLAINT = 2000
+_EXIT_SECONDS = 10  # for bubblewrap to end by itself; a dead network mount can hang it
+_MAX_STDERR = 2000
 _CREDENTIALS = struct.Struct("<3i")
 _KEY_NAMES = "/proc/keys"  # lists the keys of the runner's user
 
@@ -99,7 +97,7 @@ class _Launch:
         self._held.callback(os.close, program)
         mounts.verify_mounts(self._pinned, root)
         bound = network.bind_listeners(listeners, sockets)
-        await self._finish_walls(pid, program, root)
+        await self._finish_confinement(pid, program, root)
         mount_table = read_mounts(root)
         with contextlib.suppress(ConnectionError):  # killed already, as `wait` will tell
             self._control.send(b"!", socket.MSG_NOSIGNAL)
@@ -119,7 +117,7 @@ class _Launch:
         self._lifeline.shutdown(socket.SHUT_WR)
         self._starting.close()
         loop = asyncio.get_running_loop()
-        timer = loop.call_later(_PATIENCE_SECONDS, os.killpg, self._process.pid, signal.SIGKILL)
+        timer = loop.call_later(_EXIT_SECONDS, os.killpg, self._process.pid, signal.SIGKILL)
         cancelled = None
         while self._process.poll() is None:
             try:
@@ -163,13 +161,14 @@ class _Launch:
                 self._copy_stream(each) for each in (spec.stdin, spec.stdout, spec.stderr)
             ]
             groups = [
-                lend(os.open(path, os.O_WRONLY)) for path in self._enforcer.groups.entrances()
+                lend(os.open(path, os.O_WRONLY))
+                for path in self._enforcer.groups.membership_files()
             ]
             inherited = init.Descriptors(lifeline, control, self._stdio, groups, self._ruleset)
             self._script = init.init_script(spec, inherited, self._tables, self._sockets_needed)
             image = lend(_memory_file(self._script.link()))
             files = {path: lend(_memory_file(content)) for path, content in spec.files.items()}
-            self._complaints = self._keep(_memory_file(b""))
+            self._stderr = self._keep(_memory_file(b""))
             command = self._bubblewrap.command(
                 mounts=[each.mount for each in self._pinned],
                 files=files,
@@ -182,8 +181,8 @@ class _Launch:
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                stdout=self._complaints,
-                stderr=self._complaints,
+                stdout=self._stderr,
+                stderr=self._stderr,
                 pass_fds=(*inherited.numbers(), *files.values(), image, seccomp),
                 env={},
                 start_new_session=True,  # Ctrl-C is the runner's to handle
@@ -219,7 +218,7 @@ class _Launch:
             if len(data) == FAILURE.size:
                 raise self._explain_step(data)
             if not data:
-                raise await self._explain_silence()
+                raise await self._explain_early_exit()
         return _CREDENTIALS.unpack(parts[socket.SCM_CREDENTIALS])[0], files, sockets
 
     async def _wait_for_control(self) -> None:
@@ -236,13 +235,13 @@ class _Launch:
         finally:
             loop.remove_reader(self._exited)
 
-    async def _finish_walls(self, pid: int, program: int, root: int) -> None:
-        self._enforcer.restrain(pid)
+    async def _finish_confinement(self, pid: int, program: int, root: int) -> None:
+        self._enforcer.apply(pid)
         if self._ruleset is not None:
             streams = [each for each in self._stdio if each is not None]
             landlock.add_rules(self._ruleset, root, self._spec.mounts, self._scratch, streams)
         if is_host_root():
-            await disown(program, self._spec.mounts)
+            await drop_root_rights(program, self._spec.mounts)
 
     def _copy_stream(self, descriptor: int | None) -> int | None:
         if descriptor is None:
@@ -276,10 +275,10 @@ class _Launch:
             f"The jail's set-up failed at {call}: {reason}.", "Run `enclave doctor`."
         )
 
-    async def _explain_silence(self) -> Unavailable:
+    async def _explain_early_exit(self) -> Unavailable:
         await _readable(self._exited)
-        if said := os.pread(self._complaints, _MAX_COMPLAINT, 0).decode(errors="replace").strip():
-            return explain_failure(self._bubblewrap, said)
+        if text := os.pread(self._stderr, _MAX_STDERR, 0).decode(errors="replace").strip():
+            return explain_failure(self._bubblewrap, text)
         return Unavailable(
             "The jail was killed while it started.", "Raise the memory limit, if there is one."
         )

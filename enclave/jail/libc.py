@@ -3,8 +3,6 @@
 import ctypes
 import os
 
-__all__ = ["system_call"]
-
 _NUMBERS = {
     "mount": 165,
     "unshare": 272,
@@ -16,6 +14,7 @@ _syscall = ctypes.CDLL(None, use_errno=True).syscall
 
 
 def system_call(name: str, *arguments: int | bytes | None) -> int:
+    """Make the call and return its result, or raise OSError."""
     words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
     result: int = _syscall(ctypes.c_long(_NUMBERS[name]), *words)
     if result < 0:

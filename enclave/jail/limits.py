@@ -14,21 +14,20 @@ from enclave.jail.bubblewrap import kernel_version
 from enclave.jail.cgroups import Groups, own_parents
 from enclave.jail.spec import JailSpec, LimitName
 
-__all__ = ["DEFAULT_SAMPLE_SECONDS", "DELEGATE", "SAMPLE_SECONDS", "Enforcer", "sampled_every"]
-
 SAMPLE_SECONDS = 0.05
 DEFAULT_SAMPLE_SECONDS = 0.25  # a default leaves the host room to overshoot into
-DELEGATE = f"systemd-run {'--user ' * bool(os.getuid())}--scope -p Delegate=yes enclave run ..."
+DELEGATE = f"systemd-run {'--user ' if os.getuid() else ''}--scope -p Delegate=yes enclave run ..."
 
 _LARGEST = 2**63 - 1
 _SAMPLED = "sampled"
 _PINNED = "CPU affinity"
 _RLIMIT = "RLIMIT_NPROC"
 # Spreads pinned jails over the CPUs. Not by process id, which is 1 in every container.
-_turns = itertools.count(int.from_bytes(os.urandom(2)))
+_next_cpu = itertools.count(int.from_bytes(os.urandom(2)))
 
 
 def sampled_every(seconds: float) -> str:
+    """How `Enforcer.how` names sampling at this interval."""
     return f"{_SAMPLED} every {seconds * 1000:.0f} ms"
 
 
@@ -55,7 +54,7 @@ class Enforcer:
             if parent := self.groups.enforced.get(name):
                 self.how[name] = f"cgroup v{parent.version}"
             elif name == "cpus" and name in defaulted:
-                self.limits = msgspec.structs.replace(limits, cpus=None)  # pinning shares nothing
+                self.limits = msgspec.structs.replace(limits, cpus=None)  # only a group helps
             elif fallback == _SAMPLED:
                 self.sampled[name] = SAMPLE_SECONDS if name in chosen else DEFAULT_SAMPLE_SECONDS
                 self.how[name] = sampled_every(self.sampled[name])
@@ -74,7 +73,7 @@ class Enforcer:
     def pins_cpus(self) -> bool:
         return self.how.get("cpus") == _PINNED
 
-    def restrain(self, pid: int) -> None:
+    def apply(self, pid: int) -> None:
         """Set what the process, which is yet to become the program, will pass to its children."""
         # A core file would hold secrets. A limit of 1 also stops a pipe to a crash reporter.
         self.lower(pid, resource.RLIMIT_CORE, 1)
@@ -88,7 +87,7 @@ class Enforcer:
         if self.limits.cpus and self.pins_cpus:
             cpus = sorted(os.sched_getaffinity(0))
             count = min(int(self.limits.cpus), len(cpus))
-            os.sched_setaffinity(pid, {cpus[next(_turns) % len(cpus)] for _ in range(count)})
+            os.sched_setaffinity(pid, {cpus[next(_next_cpu) % len(cpus)] for _ in range(count)})
 
     def lower(self, pid: int, kind: int, value: int) -> int:
         """Set a resource limit, and note it for the drift monitor."""

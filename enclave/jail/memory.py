@@ -7,20 +7,11 @@ System V segments and sockets' queues, and can unmap shared pages without freein
 import os
 import re
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
-from enclave.jail.sampling import (
-    IN_FLIGHT,
-    has_exited,
-    jail_proc,
-    jailed_processes,
-    read_sizes,
-    threads_of,
-)
-
-__all__ = ["SYSTEM_V_TABLES", "MemoryMeter"]
+from enclave.jail import sampling
+from enclave.jail.sampling import read_proc, read_sizes, threads_of
 
 # These show the IPC namespace of whoever opened them, so the jail opens them for the runner.
 SYSTEM_V_TABLES = ("/proc/sysvipc/shm", "/proc/sysvipc/sem")
@@ -41,7 +32,7 @@ class MemoryMeter:
 
     def __init__(self, root: int, scratch: Iterable[str], tables: Iterable[int]) -> None:
         self._root, self._scratch, self._tables = root, list(scratch), list(tables)
-        self._net = Path(jail_proc(root), "1/net")
+        self._net = f"{sampling.jail_proc(root)}/1/net"
         with socket.socket(socket.AF_UNIX) as sample:
             self._socket_buffer = sample.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
         # The host's shared memory that was not the run's: the least seen, and the latest certain.
@@ -49,7 +40,7 @@ class MemoryMeter:
 
     def measure(self, limit: int) -> int:
         """Bytes in use. The slow ways of counting are tried only where `limit` may be passed."""
-        processes = jailed_processes(self._root)
+        processes = sampling.jailed_processes(self._root)
         private = {each: _status(each, "RssAnon", "VmSwap", "VmPTE") for each in processes}
         own = sum(private.values())
         shared = self._in_scratch() + sum(map(_in_system_v, self._tables))
@@ -81,21 +72,23 @@ class MemoryMeter:
             for inode, extent in _shared_mappings(threads):
                 extents[inode] = max(extent, extents.get(inode, 0))
         known = sum(sized.values())
-        could_hold = _UNBOUNDED if hides_descriptors else _unsized(extents, sized)
+        unsized = sum(extent for inode, extent in extents.items() if inode not in sized)
+        could_hold = _UNBOUNDED if hides_descriptors else unsized
         if not could_hold:
             self._of_others = on_host - known
         return known + max(0, min(could_hold, on_host - known - self._of_others))
 
     def _in_unix_sockets(self) -> int:
-        sockets = _read(self._net / "unix").count(b"\n") - 1
+        sockets = read_proc(f"{self._net}/unix").count(b"\n") - 1
         return max(0, sockets - FREE_UNIX_SOCKETS) * self._socket_buffer
 
     def _in_hosts_sockets(self) -> int:
         """TCP's and UDP's totals are of the whole host, and quick to read."""
-        return _PAGE * sum(map(int, re.findall(rb" mem (\d+)", _read(self._net / "sockstat"))))
+        pages = re.findall(rb" mem (\d+)", read_proc(f"{self._net}/sockstat"))
+        return _PAGE * sum(map(int, pages))
 
     def _in_ip_sockets(self) -> int:
-        tables = b"".join(_read(self._net / name) for name in ("tcp", "tcp6", "udp", "udp6"))
+        tables = b"".join(read_proc(f"{self._net}/{n}") for n in ("tcp", "tcp6", "udp", "udp6"))
         return sum(int(sent, 16) + int(received, 16) for sent, received in _QUEUES.findall(tables))
 
 
@@ -104,7 +97,7 @@ def _shared_on_host() -> int:
 
 
 def _status(process: str, *fields: str) -> int:
-    """Any thread can speak for the process, and the first may have exited."""
+    """Sizes from the first thread that shows any: all share them, but one may have exited."""
     sizes = (read_sizes(f"{each}/status", *fields) for each in threads_of(process))
     return next(filter(None, sizes), 0)
 
@@ -137,25 +130,16 @@ def _size_memfds(thread: str, sized: dict[int, int]) -> bool:
                     found = os.stat(f"{thread}/fd/{number}")
                     sized[found.st_ino] = 512 * found.st_blocks
                 elif target.startswith("socket:"):  # descriptors can be parked in its queue
-                    seen_all &= not IN_FLIGHT.search(_read(Path(f"{thread}/fdinfo/{number}")))
+                    seen_all &= not sampling.IN_FLIGHT.search(
+                        read_proc(f"{thread}/fdinfo/{number}")
+                    )
     except (*_GONE, PermissionError):
-        return has_exited(thread)
+        return sampling.has_exited(thread)
     return seen_all
 
 
 def _shared_mappings(threads: Iterable[str]) -> Iterator[tuple[int, int]]:
     """The inode of each, and how far into its file it reaches."""
-    maps = next(filter(None, (_read(Path(each, "maps")) for each in threads)), b"")
+    maps = next(filter(None, (read_proc(f"{each}/maps") for each in threads)), b"")
     for start, end, offset, inode in _SHARED_MAPPING.findall(maps):
         yield int(inode), int(offset, 16) + int(end, 16) - int(start, 16)
-
-
-def _unsized(extents: Mapping[int, int], sized: Mapping[int, int]) -> int:
-    return sum(extent for inode, extent in extents.items() if inode not in sized)
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except (*_GONE, PermissionError):
-        return b""

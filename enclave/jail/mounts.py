@@ -15,14 +15,6 @@ from enclave.contract.layout import SECRETS_FOLDER
 from enclave.jail import init
 from enclave.jail.spec import JailSpec, Mount
 
-__all__ = [
-    "PinnedMount",
-    "find_sockets",
-    "pin_mounts",
-    "scratch_sizes",
-    "verify_mounts",
-]
-
 MAX_HIDDEN_SOCKETS = 256  # each is a mount, and up to four of bubblewrap's 9,000 arguments
 
 _LONGEST_PATH = 2048  # bytes below a mount: bubblewrap must name it all within PATH_MAX
@@ -39,6 +31,7 @@ class PinnedMount(msgspec.Struct, frozen=True):
 
 
 def scratch_sizes(spec: JailSpec) -> dict[str, int]:
+    """The size in bytes of each folder that the jail keeps in memory, by its path."""
     limits = spec.limits
     sizes = {**_SCRATCH, _TMP: limits.disk or _SCRATCH[_TMP]}
     sizes |= dict.fromkeys(spec.in_memory, limits.memory or spec.defaults.memory or _SCRATCH[_TMP])

@@ -13,8 +13,6 @@ from collections.abc import Sequence
 from attest.errors import BadInput, Unavailable
 from enclave.jail.spec import Listen
 
-__all__ = ["MAX_LISTENERS", "bind_listeners", "sockets_needed"]
-
 MAX_LISTENERS = 900  # the jail makes them all at once, within the usual 1,024 descriptors
 
 _IP_FREEBIND = 15

@@ -18,8 +18,6 @@ from attest.errors import Unavailable
 from enclave.jail.libc import system_call
 from enclave.jail.spec import Mount
 
-__all__ = ["disown", "is_host_root"]
-
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 # The jail has a network of its own, and none of the file systems that are mounted below /proc.
 _NOT_SHARED = ("/proc/sys/net", "/proc/sys/fs/binfmt_misc", "/proc/fs/nfsd")
@@ -28,7 +26,7 @@ _READ_ONLY, _NO_SUID, _REMOUNT, _BIND = 1, 2, 0x20, 0x1000
 
 
 def is_host_root() -> bool:
-    """The root of a rootless container is not: it owns neither the devices nor /proc."""
+    """Whether this user owns the devices or /proc. The root of a rootless container does not."""
     return _owns(os.devnull) or _owns("/proc")
 
 
@@ -49,7 +47,7 @@ def _refusal(path: str, flags: int) -> int | None:
     return None
 
 
-async def disown(program: int, mounts: Sequence[Mount]) -> None:
+async def drop_root_rights(program: int, mounts: Sequence[Mount]) -> None:
     """Adjust the mounts around the pidfd `program`, from a thread that enters them and ends."""
     devices = [f"/dev/{name}" for name in _DEVICES] + [m.target for m in mounts if m.device]
     with ThreadPoolExecutor(1) as throwaway:

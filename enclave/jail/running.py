@@ -19,11 +19,9 @@ from enclave.jail.mounts import scratch_sizes
 from enclave.jail.sampling import live_processes, processes_in_use, read_mounts
 from enclave.jail.spec import Enclaves, Exit, JailSpec, LimitName, Listen, Usage
 
-__all__ = ["Jail", "Started"]
-
 
 class Started(msgspec.Struct, frozen=True):
-    """What the launch got hold of."""
+    """The descriptors and facts that the launch hands to a `Jail`."""
 
     pid: int
     program: int  # a pidfd
@@ -35,7 +33,7 @@ class Started(msgspec.Struct, frozen=True):
 
 
 class Jail:
-    """Made by `start_jail`. Its methods belong to the event loop's thread."""
+    """A running jail, from `start_jail`. Call its methods on the event loop's thread."""
 
     def __init__(
         self, spec: JailSpec, started: Started, enforcer: Enforcer, held: contextlib.ExitStack
@@ -91,7 +89,7 @@ class Jail:
                 signal.pidfd_send_signal(self._started.program, signal.SIGTERM)
 
     def kill(self) -> None:
-        """Have process 1 kill all at once. The program could wait long for its turn to die."""
+        """Kill every process, through process 1, which no CPU limit slows down."""
         if not (self._exit.done() or self.is_dying):
             self.is_dying = True
             with contextlib.suppress(OSError):  # it has exited
@@ -99,7 +97,7 @@ class Jail:
             self._groups.unthrottle()
 
     def cap_file_size(self, size: int) -> None:
-        """Call it before the program has started another."""
+        """Limit the size of any one file. Call it before the program has started another."""
         self.enforcer.lower(self.pid, resource.RLIMIT_FSIZE, size)
 
     def read_mounts(self) -> bytes:
@@ -135,10 +133,10 @@ class Jail:
                 self._peaks[name] = max(peak, await asyncio.to_thread(measure, limit))
             self._limit = self._limit or name
         finally:
-            self.kill()  # also if sampling failed: no limit, no run
+            self.kill()  # also if sampling failed, for then nothing enforces the limit
 
     async def _sample_enclaves(self, allowed: Enclaves) -> None:
-        """A process is seen long before SGX has filled its enclave."""
+        """End a run with too many enclaves. A process shows long before SGX fills its enclave."""
         try:
             reached = None
             while not reached:
@@ -176,7 +174,7 @@ class Jail:
                 usage = Usage(wall, cpu, memory, self._peaks.get("processes"))
         code = os.waitstatus_to_exitcode(status)
         limit = self._limit or ("memory" if code and self._groups.killed_for_memory() else None)
-        usage = self._groups.refine(usage)
+        usage = self._groups.add_counters(usage)
         self._exit.set_result(
             Exit(128 - code if code < 0 else code, code < 0, limit, usage, self._by_enclaves)
         )

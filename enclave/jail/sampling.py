@@ -4,18 +4,6 @@ import os
 import re
 from pathlib import Path
 
-__all__ = [
-    "IN_FLIGHT",
-    "has_exited",
-    "jail_proc",
-    "jailed_processes",
-    "live_processes",
-    "processes_in_use",
-    "read_mounts",
-    "read_sizes",
-    "threads_of",
-]
-
 IN_FLIGHT = re.compile(rb"^scm_fds:\s*[1-9]", re.MULTILINE)  # in a socket's fdinfo
 
 _GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
@@ -36,12 +24,13 @@ def live_processes(root: int) -> dict[str, int]:
 
 
 def jail_proc(root: int) -> str:
+    """The path of the jail's own /proc, from a descriptor of its root folder."""
     return f"/proc/self/fd/{root}/proc"
 
 
 def read_mounts(root: int) -> bytes:
-    with open(f"{jail_proc(root)}/1/mountinfo", "rb") as file:
-        return file.read()
+    """The jail's mountinfo."""
+    return Path(f"{jail_proc(root)}/1/mountinfo").read_bytes()
 
 
 def jailed_processes(root: int) -> list[str]:
@@ -51,14 +40,23 @@ def jailed_processes(root: int) -> list[str]:
 
 
 def threads_of(process: str) -> list[str]:
+    """The folder in /proc of each of a process's threads."""
     try:
         return [f"{process}/task/{name}" for name in os.listdir(f"{process}/task")]
     except _GONE_OR_HIDDEN:
         return []
 
 
+def read_proc(path: str) -> bytes:
+    """A file of /proc, or nothing if its process is gone or hidden."""
+    try:
+        return Path(path).read_bytes()
+    except _GONE_OR_HIDDEN:
+        return b""
+
+
 def has_exited(thread: str) -> bool:
-    """The kernel closes a zombie's /proc folder to ordinary users, though it holds nothing."""
+    """Whether a thread has no memory left. The kernel may hide a zombie's /proc folder."""
     try:
         return Path(f"{thread}/statm").read_bytes().startswith(b"0 ")
     except OSError:
@@ -67,9 +65,5 @@ def has_exited(thread: str) -> bool:
 
 def read_sizes(path: str, *fields: str) -> int:
     """The sum, in bytes, of the named fields of a file such as /proc/meminfo."""
-    try:
-        text = Path(path).read_bytes()
-    except _GONE_OR_HIDDEN:
-        return 0
     pattern = rf"(?m)^(?:{'|'.join(fields)}):\s+(\d+) kB$".encode()
-    return 1024 * sum(map(int, re.findall(pattern, text)))
+    return 1024 * sum(map(int, re.findall(pattern, read_proc(path))))

@@ -8,8 +8,6 @@ import os
 from attest.errors import Unavailable
 from enclave.jail.syscalls import Rule, rules
 
-__all__ = ["compile_filter"]
-
 _ALLOW, _ERRNO = 0x7FFF0000, 0x00050000
 _OTHER_ARCHITECTURES = 2  # the attribute that says what 32-bit and x32 calls get
 _MASKED_EQUAL = 7

@@ -8,8 +8,6 @@ import msgspec
 
 from enclave.config import Limits
 
-__all__ = ["Enclaves", "Exit", "JailSpec", "LimitName", "Listen", "Mount", "Usage"]
-
 LimitName = Literal["memory", "cpus", "processes", "open_files", "time"]
 
 
@@ -48,6 +46,8 @@ class Enclaves(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class JailSpec(msgspec.Struct, frozen=True):
+    """A program, and all that it may see and use."""
+
     argv: Sequence[str]  # the first is the program's path in the jail
     env: Mapping[str, str] = {}
     cwd: str = "/"
@@ -77,6 +77,8 @@ class Usage(msgspec.Struct, frozen=True):
 
 
 class Exit(msgspec.Struct, frozen=True):
+    """How a jail ended, and the limit that ended it, if one did."""
+
     code: int  # 128 + n after signal n
     signalled: bool
     limit: LimitName | None

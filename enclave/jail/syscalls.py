@@ -13,8 +13,6 @@ from collections.abc import Iterator
 
 import msgspec
 
-__all__ = ["Rule", "rules"]
-
 _PLAIN = {
     "Descriptors": """read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2
         lseek close close_range dup dup2 dup3 flock pipe pipe2 sendfile copy_file_range

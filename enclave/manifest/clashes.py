@@ -11,7 +11,22 @@ from enclave.manifest.reserved import check_rule
 Entries = Sequence[Mapping[str, Any]]
 
 
+def check_clashes(values: Mapping[str, Any], top: Place) -> None:
+    """Note each such mistake in a manifest's values."""
+    agent, folders = values["agent"] or {}, values["files"]
+    check_folders(folders, top / "files")
+    has_sealed_output = any(each["sealed"] and each["mode"] == "write" for each in folders)
+    if agent.get("console") == "sealed" and not has_sealed_output:
+        (top / "agent" / "console").fault(
+            "A sealed console needs a sealed output to go into.",
+            'Add a [[files]] entry with mode = "write" and sealed = true.',
+        )
+    check_network(values["network"], top / "network")
+    _check_secrets(values["secrets"], agent.get("env") or (), top)
+
+
 def check_folders(folders: Entries, place: Place) -> None:
+    """Note folders that overlap, and measured ones that ask to be sealed."""
     _check_apart(folders, "path", place)
     for n, folder in enumerate(folders):
         if folder["sealed"] and folder["mode"] == "measured":
@@ -21,15 +36,8 @@ def check_folders(folders: Entries, place: Place) -> None:
             )
 
 
-def check_console(console: str | None, folders: Entries, place: Place) -> None:
-    if console == "sealed" and not any(f["sealed"] and f["mode"] == "write" for f in folders):
-        place.fault(
-            "A sealed console needs a sealed output to go into.",
-            'Add a [[files]] entry with mode = "write" and sealed = true.',
-        )
-
-
 def check_network(rules: Entries, place: Place) -> None:
+    """Note rules that repeat, or that the gateway cannot serve."""
     usable = [(place / n, rule) for n, rule in enumerate(rules) if rule["host"] and rule["port"]]
     _check_unique((at, f"{rule['host']} port {rule['port']}") for at, rule in usable)
     for at, rule in usable:
@@ -41,7 +49,7 @@ def check_network(rules: Entries, place: Place) -> None:
             (at / "host").fault(problem.cause, problem.remedy)
 
 
-def check_secrets(secrets: Entries, variables: Iterable[str], top: Place) -> None:
+def _check_secrets(secrets: Entries, variables: Iterable[str], top: Place) -> None:
     place = top / "secrets"
     _check_unique((place / n / "name", secret["name"]) for n, secret in enumerate(secrets))
     _check_unique(

@@ -2,10 +2,8 @@
 
 import shlex
 
-from enclave.config import BundleConfig, Limits
+from enclave.config import BundleConfig, Folder, Limits, NetworkRule
 from enclave.manifest.exposure import UNAVOIDABLE, exposures
-
-__all__ = ["describe_manifest"]
 
 _FOLDER_MODES = {
     "measured": "in the bundle, read-only",
@@ -24,24 +22,14 @@ _CONSOLES = {
 
 
 def describe_manifest(config: BundleConfig) -> dict[str, list[str]]:
+    """Lines of text, by heading."""
     agent = config.agent
     entry = [agent.entry] if agent.entry.endswith(".py") else ["-m", agent.entry]
     return {
         "Runs": [shlex.join(["python", *entry, *agent.args])],
         "Environment": [f"{name}={shlex.quote(value)}" for name, value in agent.env.items()],
-        "Network": [
-            _with_reason(
-                f"{rule.host} port {rule.port}{', private addresses too' * rule.private}", rule.why
-            )
-            for rule in config.network
-        ],
-        "Files": [
-            _with_reason(
-                f"{each.path}: {(_SEALED_MODES if each.sealed else _FOLDER_MODES)[each.mode]}",
-                each.why,
-            )
-            for each in config.files
-        ],
+        "Network": [_with_reason(_host(rule), rule.why) for rule in config.network],
+        "Files": [_with_reason(_folder(folder), folder.why) for folder in config.files],
         "Console": [_CONSOLES[agent.console]],
         "Secrets": [
             f"{secret.name} in {' and '.join(filter(None, (secret.env, secret.file)))}"
@@ -65,6 +53,14 @@ def _clean_room(config: BundleConfig) -> list[str]:
         f"{room.calls} calls, each with {room.time:.10g} s, {room.memory / 2**20:.10g} MiB, "
         f"{room.processes} processes and {room.output} bytes of output",
     ]
+
+
+def _host(rule: NetworkRule) -> str:
+    return f"{rule.host} port {rule.port}" + (", private addresses too" if rule.private else "")
+
+
+def _folder(folder: Folder) -> str:
+    return f"{folder.path}: {(_SEALED_MODES if folder.sealed else _FOLDER_MODES)[folder.mode]}"
 
 
 def _with_reason(text: str, why: str) -> str:

@@ -6,8 +6,6 @@ import msgspec
 
 from enclave.config import BundleConfig
 
-__all__ = ["UNAVOIDABLE", "Exposure", "exposures", "unwaived"]
-
 _HTTPS_PORT = 443
 
 # True of every bundle, so there is nothing to decide and nothing to waive.
@@ -28,6 +26,7 @@ class Exposure(msgspec.Struct, frozen=True):
 
 
 def exposures(config: BundleConfig) -> list[Exposure]:
+    """All that this manifest opens to the host."""
     found = []
     if config.agent.console != "sealed":
         masks = ", with no secret masked" if config.agent.console == "raw" else ""
@@ -60,6 +59,6 @@ def exposures(config: BundleConfig) -> list[Exposure]:
 
 
 def unwaived(found: Iterable[Exposure], waivers: Collection[str]) -> list[Exposure]:
-    """Each of `waivers` is a name, or several joined by commas."""
+    """Those that no waiver names. A waiver is a name, or several joined by commas."""
     names = {*waivers, *(name.strip() for words in waivers for name in words.split(","))}
     return [exposure for exposure in found if exposure.name not in names]

@@ -14,7 +14,6 @@ from attest.base.documents import (
     Key,
     ListOf,
     MapOf,
-    Scalar,
     Table,
     choice,
     number,
@@ -121,15 +120,12 @@ SECRET = Table(
 
 LIMITS = Table(
     {
-        "memory": Key(
-            Scalar((str, int), values.memory, SIZE.schema()), 'Memory in all, like "512MiB".'
-        ),
+        "memory": Key(values.MEMORY, 'Memory in all, like "512MiB".'),
         "cpus": Key(number(0.01, 4096, whole=False), "How many processors' worth of time."),
         "processes": Key(number(1, 1 << 22), "How many processes and threads at once."),
         "time": Key(DURATION, 'How long a run may last, like "10m".'),
         "disk": Key(
-            Scalar((str, int), values.disk, SIZE.schema()),
-            'What a run may add to its scratch and writable folders, like "1GiB".',
+            values.DISK, 'What a run may add to its scratch and writable folders, like "1GiB".'
         ),
         "files": Key(number(1, 1 << 32), "How many files and folders it may add there."),
         "open_files": Key(number(32, 1 << 20), "How many descriptors each process may have."),
@@ -137,7 +133,7 @@ LIMITS = Table(
         "connections": Key(number(1, 4096), "How many connections to hosts at once."),
         "egress": Key(SIZE, 'What it may send to hosts in all, like "100MiB".'),
         "enclave_size": Key(
-            Scalar((str, int), values.enclave_size, SIZE.schema()),
+            values.ENCLAVE_SIZE,
             'With --gramine, each process\'s enclave: a power of two, like "2GiB".',
         ),
         "enclave_threads": Key(
@@ -160,12 +156,10 @@ ATTESTATION = Table(
 EXEC = Table(
     {
         "time": Key(DURATION, "How long one snippet may run.", default="10s"),
-        "memory": Key(
-            Scalar((str, int), values.memory, SIZE.schema()), "A room's memory.", default="256MiB"
-        ),
+        "memory": Key(values.MEMORY, "A room's memory.", default="256MiB"),
         "processes": Key(number(1, 4096), "A snippet's processes and threads.", default=64),
         "output": Key(
-            Scalar((str, int), values.room_output, SIZE.schema()),
+            values.ROOM_OUTPUT,
             "How much of each of stdout and stderr is returned.",
             default="64KiB",
         ),
@@ -194,5 +188,6 @@ MANIFEST = Table(
 
 
 def json_schema() -> str:
+    """The manifest's JSON Schema, for editors."""
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "enclave.toml"}
     return json.dumps(head | MANIFEST.schema(), indent=2)

@@ -22,9 +22,9 @@ from enclave.config import (
     Secret,
     Sgx,
 )
-from enclave.manifest import clashes
+from enclave.manifest.clashes import check_clashes
 from enclave.manifest.keys import FORMAT_VERSION, MANIFEST
-from enclave.manifest.relays import settle_relays
+from enclave.manifest.relays import link_relays
 from enclave.manifest.sources import Sources
 
 MANIFEST_NAME = "enclave.toml"
@@ -34,7 +34,7 @@ _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    """Every Path is absolute. The folders' dicts are keyed by the path that the agent sees."""
+    """A checked manifest. Paths are absolute, and folders are keyed as the agent sees them."""
 
     path: Path
     agent: Agent
@@ -80,12 +80,8 @@ def load_manifest(path: Path) -> Manifest:
     values = MANIFEST.read(document, top)
     folder = path.parent.resolve()
     sources = Sources(folder, values, top)
-    clashes.check_folders(values["files"], top / "files")
-    console = (values["agent"] or {}).get("console")
-    clashes.check_console(console, values["files"], top / "agent" / "console")
-    clashes.check_network(values["network"], top / "network")
-    clashes.check_secrets(values["secrets"], (values["agent"] or {}).get("env") or (), top)
-    settle_relays(values, sources.ca_files, top)
+    check_clashes(values, top)
+    link_relays(values, sources.ca_files, top)
     top.raise_faults()
 
     secrets = tuple(

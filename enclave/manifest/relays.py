@@ -6,13 +6,13 @@ from typing import Any
 
 from attest.base.documents import Place, shown
 from attest.base.files import read_limited
-from attest.base.inputs import decode_text
 from attest.base.net.relay_keys import MAX_CA_CHARACTERS, read_certificates
+from attest.base.text import decode
 from attest.errors import BadInput
 from enclave.manifest.keys import NETWORK_RULE
 
 
-def settle_relays(values: dict[str, Any], ca_files: Mapping[int, Path], top: Place) -> None:
+def link_relays(values: dict[str, Any], ca_files: Mapping[int, Path], top: Place) -> None:
     """Give each relayed host one network rule, and each relay that rule's port, ca and private.
 
     `ca_files` are by the index of their rule.
@@ -44,7 +44,7 @@ def settle_relays(values: dict[str, Any], ca_files: Mapping[int, Path], top: Pla
 def _certificates(path: Path, place: Place) -> str | None:
     try:
         pem = read_limited(path, MAX_CA_CHARACTERS, "a relayed host's CA")
-        return read_certificates(decode_text(pem) or pem.decode("latin-1"))
+        return read_certificates(decode(pem, "replace"))  # remarks may be in any encoding
     except BadInput as problem:
         place.fault(problem.cause, problem.remedy)
         return None

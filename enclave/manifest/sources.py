@@ -67,7 +67,7 @@ class Sources:
             self._check_nothing_inside(at, source)
 
     def _check_nothing_inside(self, place: Place, writable: Path) -> None:
-        """Else a run could change the next build, or plant a link for the next mount to follow."""
+        """Without this check, a run could change the next build, or leave a link for a mount."""
         for other, path in self._found:
             if other is not place and path.is_relative_to(writable):
                 other.fault(
@@ -83,13 +83,13 @@ class Sources:
         self._found.append((place, path))
         if not os.path.exists(path):
             if needed:
-                place.fault(f"There is no {kind} at {shown(str(path))}.", _neighbours(path))
+                place.fault(f"There is no {kind} at {shown(str(path))}.", _suggest_similar(path))
         elif not (os.path.isdir if kind == "folder" else os.path.isfile)(path):
             place.fault(f"{shown(typed)} is not a {kind}.", f"Name a {kind}.")
         return path
 
 
-def _neighbours(missing: Path) -> str:
+def _suggest_similar(missing: Path) -> str:
     otherwise = "Paths are relative to the manifest."
     try:
         names = [name for name in os.listdir(missing.parent) if name.isprintable()]

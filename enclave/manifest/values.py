@@ -1,10 +1,12 @@
 """The manifest's single values, each from how it is typed to its canonical form."""
 
 import re
+from functools import partial
 from pathlib import PurePosixPath
 
-from attest.base.documents import parse_size, shown
+from attest.base.documents import SIZE, Scalar, parse_size, shown
 from attest.base.net.hosts import as_address, canonical_host
+from attest.base.net.urls import parse_url
 from attest.errors import BadInput
 from enclave.contract.layout import AGENT_FOLDER, SECRETS_FOLDER
 
@@ -35,6 +37,7 @@ _SCHEME_PORTS |= {"postgresql": 5432, "mysql": 3306, "redis": 6379, "rediss": 63
 
 
 def entry(typed: str) -> str:
+    """A relative path to a .py file, or a module's name."""
     if typed.endswith(".py"):
         path = _plain_path(typed)
         if path.is_absolute():
@@ -51,6 +54,7 @@ def entry(typed: str) -> str:
 
 
 def variable(name: str) -> str:
+    """A variable's name, unless it would change which code is loaded."""
     steers = name.startswith(_STEERING_PREFIXES) or name in _STEERING_NAMES
     if steers and name not in HARMLESS_PYTHON_VARIABLES:
         raise BadInput(
@@ -61,6 +65,7 @@ def variable(name: str) -> str:
 
 
 def guest_folder(typed: str) -> str:
+    """An absolute path that is clear of the bundle's own folders."""
     path = _plain_path(typed)
     if not path.is_absolute():
         raise BadInput(
@@ -78,6 +83,7 @@ def guest_folder(typed: str) -> str:
 
 
 def secret_file(typed: str) -> str:
+    """A path below the folder for secrets."""
     path = _plain_path(typed)
     if PurePosixPath(SECRETS_FOLDER) not in path.parents:
         raise BadInput(
@@ -100,12 +106,14 @@ def _plain_path(typed: str) -> PurePosixPath:
 
 
 def host(typed: str) -> str:
+    """A host name, an IP address, or `*.` and a domain."""
     written = typed.strip()
     if re.fullmatch(r"[0-9a-fA-F:.]+/[0-9]+", written):
         raise BadInput(f"{shown(typed)} is a range of addresses.", "List each address.")
     if "/" in written or "@" in written or re.fullmatch(r"(\[.*\]|[^:]+):[0-9]+", written):
         # The value is not repeated, because a URL can hold a password.
-        raise BadInput("This is a URL or has a port, but must be a host alone.", _unpack(written))
+        remedy = _advice_for_url(written)
+        raise BadInput("This is a URL or has a port, but must be a host alone.", remedy)
     if "*" not in written:
         return canonical_host(written)
     suffix = written.removeprefix("*.")
@@ -117,20 +125,19 @@ def host(typed: str) -> str:
     return f"*.{suffix}"
 
 
-def _unpack(url: str) -> str:
-    from urllib.parse import urlsplit
-
+def _advice_for_url(typed: str) -> str:
+    scheme, _, rest = typed.partition("://") if "://" in typed else ("https", "", typed)
+    server = re.split("[/?#]", rest.removeprefix("//"))[0].rpartition("@")[2]
+    star = "*." if server.startswith("*.") else ""
     try:
-        parts = urlsplit(url if "//" in url else f"//{url}")
-        name = parts.hostname or ""
-        canonical_host(name.removeprefix("*."))
-        port = parts.port or _SCHEME_PORTS.get(parts.scheme or "https")
-    except (ValueError, BadInput):
-        name, port = "api.example.com", 443
-    return f'Write host = "{name}" and ' + (f"port = {port}." if port else "its port.")
+        url = parse_url(server.removeprefix(star), "The host")
+    except BadInput:
+        return 'Write host = "api.example.com" and port = 443.'
+    port = url.port if re.search(":[0-9]+$", server) else _SCHEME_PORTS.get(scheme.lower())
+    return f'Write host = "{star}{url.host}" and ' + (f"port = {port}." if port else "its port.")
 
 
-def enclave_size(typed: str | int) -> int:
+def _enclave_size(typed: str | int) -> int:
     size = parse_size(typed)
     if size < MIN_ENCLAVE_SIZE or size & (size - 1):
         enough = max(MIN_ENCLAVE_SIZE, 1 << (size - 1).bit_length())
@@ -141,9 +148,8 @@ def enclave_size(typed: str | int) -> int:
     return size
 
 
-def room_output(typed: str | int) -> int:
-    size = parse_size(typed)
-    if size > MAX_ROOM_OUTPUT:
+def _room_output(typed: str | int) -> int:
+    if (size := parse_size(typed)) > MAX_ROOM_OUTPUT:
         raise BadInput(
             f"{size:,} bytes is more than a room can return.",
             f"Give at most {MAX_ROOM_OUTPUT >> 20}MiB.",
@@ -151,19 +157,17 @@ def room_output(typed: str | int) -> int:
     return size
 
 
-def memory(typed: str | int) -> int:
-    return _size_from(MIN_MEMORY, typed, "for Python to start")
-
-
-def disk(typed: str | int) -> int:
-    return _size_from(MIN_DISK, typed, "for the secrets and a few temporary files")
-
-
-def _size_from(least: int, typed: str | int, purpose: str) -> int:
-    size = parse_size(typed)
-    if size < least:
+def _size_from(least: int, purpose: str, typed: str | int) -> int:
+    if (size := parse_size(typed)) < least:
         raise BadInput(
             f"{size:,} bytes is too little {purpose}.",
             f'Give at least {least >> 20}MiB, with its unit, like "512MiB".',
         )
     return size
+
+
+_size = partial(Scalar, (str, int), schema=SIZE.schema())
+ENCLAVE_SIZE = _size(_enclave_size)
+ROOM_OUTPUT = _size(_room_output)
+MEMORY = _size(partial(_size_from, MIN_MEMORY, "for Python to start"))
+DISK = _size(partial(_size_from, MIN_DISK, "for the secrets and a few temporary files"))

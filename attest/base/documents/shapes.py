@@ -13,10 +13,13 @@ Schema = dict[str, Any]
 
 
 class Shape(Protocol):
+    """A rule for one value of a document."""
+
     def read(self, value: object, place: Place) -> Any:
         """Return the value in its canonical form, or note a fault and return None."""
 
-    def schema(self) -> Schema: ...
+    def schema(self) -> Schema:
+        """The JSON Schema of the values that `read` accepts."""
 
 
 _KINDS = {
@@ -88,6 +91,8 @@ def text(
 
 
 def choice(*words: str) -> Scalar:
+    """Text that is one of `words`."""
+
     def check(value: str) -> str:
         if value not in words:
             raise BadInput(f"{shown(value)} is not a choice.", did_you_mean(value, words))
@@ -97,6 +102,8 @@ def choice(*words: str) -> Scalar:
 
 
 def number(least: float, most: float, *, whole: bool = True) -> Scalar:
+    """A number from `least` to `most`, inclusive."""
+
     def check(value: float) -> float:
         if not least <= value <= most:
             raise BadInput(f"{shown(value)} is out of range.", f"Use {least} to {most}.")
@@ -110,6 +117,8 @@ BOOLEAN = Scalar((bool,), bool, {"type": "boolean"})
 
 
 class Key(NamedTuple):
+    """One key of a `Table`. `description` goes into the schema, and into errors."""
+
     shape: Shape
     description: str
     required: bool = False

@@ -40,6 +40,7 @@ def bounded_loads(content: str, max_tables: int = MAX_TABLES) -> dict[str, Any]:
 
 
 def load_toml(path: Path, limit: int, what: str) -> dict[str, Any]:
+    """Read a TOML file of up to `limit` bytes. `what` names it in errors."""
     return parse_toml(read_limited(path, limit, what), path)
 
 

@@ -1,2 +1,1 @@
-"""Hosts, addresses and HTTP calls, as the manifest, the policy, the gateway and the relay share
-them. No I/O."""
+"""Hosts, URLs, proxies and HTTP requests, as the manifest, policy, gateway and relay use them."""

@@ -40,9 +40,9 @@ class ConnectTo(msgspec.Struct, frozen=True):
         return self.port in (None, port) and self.host in (None, *patterns_for(host))
 
 
-def destination(detours: Sequence[ConnectTo], host: str, port: int) -> tuple[str, int, bool]:
+def destination(routes: Sequence[ConnectTo], host: str, port: int) -> tuple[str, int, bool]:
     """Where to connect, and whether the operator chose that host, which may then be private."""
-    for detour in detours:
-        if detour.matches(host, port):
-            return detour.to_host or host, detour.to_port or port, detour.to_host is not None
+    for route in routes:
+        if route.matches(host, port):
+            return route.to_host or host, route.to_port or port, route.to_host is not None
     return host, port, False

@@ -24,6 +24,8 @@ _Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 class Proxy(msgspec.Struct, frozen=True):
+    """An HTTP proxy. Its repr leaves out the password."""
+
     host: str
     port: int
     userinfo: str = ""  # as in the URL: USER:PASSWORD, percent-encoded
@@ -47,7 +49,7 @@ class Proxy(msgspec.Struct, frozen=True):
         return self.url, ",".join(map(str, self.exceptions))
 
     def carries(self, host: str) -> bool:
-        """Loopback never goes by the proxy, where it would mean another machine."""
+        """Whether `host` is reached by the proxy. Loopback never is: it would be the proxy's."""
         if address := as_address(host):
             networks = (each for each in self.exceptions if not isinstance(each, str))
             local = address.is_loopback or address.is_unspecified
@@ -62,7 +64,7 @@ class Proxy(msgspec.Struct, frozen=True):
         return "\r\n".join([f"CONNECT {target} HTTP/1.1", *lines, "", ""]).encode()
 
     def refusal(self, status: int) -> str:
-        """In our own words: the proxy's could quote the request, with its credentials."""
+        """Explain a status. The proxy's own text could quote the request's credentials."""
         reason = {403: "does not allow that host or port", 407: "wants a user and password"}
         if self.userinfo:
             reason[401] = reason[407] = "does not accept the user and password"
@@ -91,7 +93,7 @@ class Proxy(msgspec.Struct, frozen=True):
 
 
 def first_not_public(found: Sequence[str]) -> str | None:
-    """A proxy that is given a name may pick any of its addresses, so one is enough to refuse."""
+    """The first address that is not public. A proxy that is given a name may pick any."""
     return next((address for address in found if not is_public(address)), None)
 
 

@@ -40,6 +40,7 @@ _NAT64 = IPv6Network("64:ff9b::/96")
 
 @lru_cache(maxsize=1024)
 def is_public(text: str) -> bool:
+    """Whether `text` is an IP address of the public Internet."""
     address = as_address(text)
     if address is None:
         return False

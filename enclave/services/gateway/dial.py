@@ -43,9 +43,11 @@ async def system_resolve(name: str) -> list[str]:
 
 
 class Dialler:
+    """Connects to hosts, directly or by a proxy, and remembers look-ups for a few seconds."""
+
     def __init__(self, resolve: Resolve = system_resolve, proxy: Proxy | None = None) -> None:
         self._resolve, self._proxy = resolve, proxy
-        self._turns = asyncio.Semaphore(MAX_LOOKUPS)
+        self._lookup_slots = asyncio.Semaphore(MAX_LOOKUPS)
         self._answers: dict[str, tuple[float, Sequence[str]]] = {}
         self._unknown_until: dict[str, float] = {}  # of the manifest's own names, so it is small
 
@@ -60,7 +62,7 @@ class Dialler:
         try:
             if not (self._proxy and self._proxy.carries(host)):
                 usable = await self._usable(host, private, deadline)
-                return await _connect_first(usable[:MAX_ADDRESSES], port, deadline)
+                return await _connect_first(usable, port, deadline)
             if wildcard and not private:  # the proxy's own look-up could get another answer
                 host = (await self._usable(host, private, deadline))[0]
             elif not private:
@@ -72,17 +74,19 @@ class Dialler:
             raise Unavailable(error.strerror or "it cannot be reached") from None
 
     async def _usable(self, host: str, private: bool, deadline: float) -> Sequence[str]:
-        found = self._known(host) or await self._look_up(host, deadline)
+        if not (found := self._known(host)):
+            async with asyncio.timeout_at(deadline), self._lookup_slots:
+                found = await self._ask(host)
         # The addresses that are checked are the ones dialled: no second look-up follows.
         if usable := found if private else [*filter(is_public, found)]:
             return usable
         raise _not_public(found[0])
 
     async def _refuse_if_private(self, host: str, deadline: float) -> None:
-        """As far as this machine can tell. The proxy gets the name, for its rules go by names."""
+        """A best effort: the proxy is given the name, and does its own look-up."""
         if not (found := self._known(host)) and not self._is_unknown(host):
-            # The wait for a turn is no failed look-up: the agent can take every turn.
-            async with asyncio.timeout_at(deadline), self._turns:
+            # Waiting for a slot must not count as a failed look-up: the agent can fill them all.
+            async with asyncio.timeout_at(deadline), self._lookup_slots:
                 if not self._is_unknown(host):
                     try:
                         found = await asyncio.wait_for(self._ask(host), LOOK_UP_SECONDS)
@@ -97,7 +101,7 @@ class Dialler:
     async def _by_proxy(self, proxy: Proxy, host: str, port: int, deadline: float) -> socket.socket:
         try:
             usable = await self._usable(proxy.host, True, deadline)
-            connection = await _connect_first(usable[:MAX_ADDRESSES], proxy.port, deadline)
+            connection = await _connect_first(usable, proxy.port, deadline)
         except OSError as error:
             why = error.strerror or "no answer"
             raise Unavailable(f"{proxy.name} cannot be reached: {why}") from None
@@ -109,12 +113,8 @@ class Dialler:
             raise
         return connection
 
-    async def _look_up(self, name: str, deadline: float) -> Sequence[str]:
-        async with asyncio.timeout_at(deadline), self._turns:
-            return await self._ask(name)
-
     async def _ask(self, name: str) -> Sequence[str]:
-        if found := self._known(name):  # by another connection, while this one waited its turn
+        if found := self._known(name):  # by another connection, while this one waited for a slot
             return found
         if not (found := _alternate(await self._resolve(name))):
             raise Unavailable("the name has no address")
@@ -136,7 +136,7 @@ def _not_public(address: str) -> Refused:
 
 
 def _alternate(addresses: Sequence[str]) -> list[str]:
-    """Take IPv4 and IPv6 in turn, so that a family that is broken costs one stagger."""
+    """Take IPv4 and IPv6 in turn, so that a broken family delays a connection only once."""
     families: dict[bool, list[str]] = {}
     for address in dict.fromkeys(addresses):
         families.setdefault(":" in address, []).append(address)
@@ -145,7 +145,7 @@ def _alternate(addresses: Sequence[str]) -> list[str]:
 
 async def _connect_first(addresses: Sequence[str], port: int, deadline: float) -> socket.socket:
     """Start on each address in turn, and keep the connection that is made first."""
-    untried = list(addresses)
+    untried = list(addresses[:MAX_ADDRESSES])
     attempts: dict[socket.socket, str] = {}
     failure = errno.EHOSTUNREACH
     try:

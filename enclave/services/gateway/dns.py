@@ -21,6 +21,8 @@ _TTL = 3600
 
 
 class Query(NamedTuple):
+    """A DNS query with one question."""
+
     id: int
     flags: int
     question: bytes

@@ -25,6 +25,8 @@ _HEALTH = f"GET /healthz HTTP/1.1\r\nHost: {BROKER_NAME}\r\n\r\n".encode()
 
 
 class Replicas:
+    """Connects to one of the addresses of a broker or a relay."""
+
     def __init__(
         self, what: str, addresses: Sequence[Address], dialler: Dialler, ca: str | None
     ) -> None:
@@ -39,7 +41,7 @@ class Replicas:
         order = list(self._addresses)
         if self._ca:
             self._addresses.rotate(-1)
-            # If none is ready, the guest had better hear why from one of them.
+            # If none is ready, connect all the same, so that the guest is told why.
             if ready := await self._first_ready(order):
                 order.sort(key=lambda address: address != ready)
         failures = []

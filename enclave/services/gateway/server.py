@@ -25,7 +25,7 @@ from enclave.services.gateway.tunnel import Pipes, Tunnel, is_readable, reset
 MAX_CONNECTIONS = 256
 MAX_BROKER_CONNECTIONS = 16  # counted apart, so that a busy agent cannot crowd out a renewal
 CONNECT_SECONDS = 30.0
-DRAIN_SECONDS = 10.0  # that an exited agent's last bytes may stand still
+DRAIN_SECONDS = 10.0  # for which an exited agent's last bytes may make no progress
 _ACCEPT_RETRY_SECONDS = 0.1
 _TLS_HANDSHAKE = b"\x16"
 WITHDRAWN = "its rule was withdrawn from this run"
@@ -71,7 +71,7 @@ class Gateway:
         self._broker_clients: _Clients = {}
         self._retries: dict[Listen, asyncio.TimerHandle] = {}
         self._rules: weakref.WeakKeyDictionary[socket.socket, NetworkRule | None]
-        self._rules = weakref.WeakKeyDictionary()  # that each client's connection rests on
+        self._rules = weakref.WeakKeyDictionary()  # the rule that allowed each client's connection
         self._withdrawn: set[NetworkRule] = set()
         self._abandoned: weakref.WeakSet[asyncio.Task[None]] = weakref.WeakSet()  # while dialling
         self._is_cut = False
@@ -280,7 +280,7 @@ class Gateway:
             reset(client)
             self._report(NetworkEvent(True, "broker", *self._first_broker, problem.cause))
             return
-        # The relay shares the broker's port. By this door it would escape limits and withdrawals.
+        # The relay shares this port. Reached here, it would escape limits and withdrawals.
         check = OpeningCheck(BROKER_NAME)
         tunnel = Tunnel(client, server, check, self._pipes, NetworkUsage(), on_close)
         self._broker_clients[client] = tunnel
@@ -288,7 +288,7 @@ class Gateway:
 
 
 def _has_payload(client: socket.socket) -> bool:
-    """Whether a client whose host is still being dialled has sent more than a TLS greeting."""
+    """Whether a client whose host is still being dialled has sent anything but a TLS handshake."""
     try:
         return client.recv(1, socket.MSG_PEEK) not in (b"", _TLS_HANDSHAKE)
     except OSError:

@@ -93,8 +93,8 @@ def _starts_tls(data: bytearray) -> bool | None:
         return None
     if data[1] == 3 or data[0] == _APPLICATION_DATA:
         return data[1] == 3
-    # Some servers overlook a wrong version (rustls takes DTLS's), but so begins a little-endian
-    # length, too.
+    # Some servers overlook a wrong version (rustls takes DTLS's), but a little-endian length
+    # can begin with the same bytes.
     if len(data) <= _RECORD_HEADER:
         return None
     # A ClientHello starts with 1, as do the two short records that a server may skip before it.
@@ -103,7 +103,7 @@ def _starts_tls(data: bytearray) -> bool | None:
 
 
 def _server_name(message: bytes) -> bytes | None:
-    """RFC 8446 section 4.1.2 and RFC 6066 section 3. What two parsers could read apart is refused.
+    """RFC 8446 section 4.1.2 and RFC 6066 section 3. Anything ambiguous is refused.
 
     An Encrypted ClientHello is judged by its outer name: nothing tells it from the decoy that
     browsers send to every site (RFC 9849 section 6.2).

@@ -19,7 +19,7 @@ from enclave.services.gateway.tls import ACCESS_DENIED, OpeningCheck
 _SPLICE_BYTES = 1 << 20  # an upper bound: the pipe takes what its 16 slots hold
 _COPY_BYTES = 16 * 1024
 _SPLICE_FLAGS = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
-_LAST_WORDS_SECONDS = 5.0
+_LINGER_SECONDS = 5.0
 _KEEPALIVE_SECONDS = 60
 
 Pipe = tuple[int, int]
@@ -57,6 +57,7 @@ def reset(connection: socket.socket) -> None:
 
 
 def is_readable(connection: socket.socket) -> bool:
+    """Whether a read would return at once."""
     poller = select.poll()
     poller.register(connection, select.POLLIN)
     return bool(poller.poll(0))
@@ -69,7 +70,7 @@ class Tunnel:
         self,
         client: socket.socket,
         server: socket.socket,
-        check: OpeningCheck | None,
+        check: OpeningCheck,
         pipes: Pipes,
         usage: NetworkUsage,
         on_close: Callable[[Refused | None], None],
@@ -119,9 +120,9 @@ class Tunnel:
                 flow.sink.shutdown(socket.SHUT_WR)
 
     def sink_failed(self, flow: "_Flow", error: OSError) -> None:
-        """What that peer said before it went, such as HTTP's 413, is still to be delivered."""
+        """Still deliver what that peer sent before it closed, such as HTTP's 413."""
         self.was_reset |= not isinstance(error, BrokenPipeError)
-        self._deadline = self._deadline or self.loop.call_later(_LAST_WORDS_SECONDS, self.close)
+        self._deadline = self._deadline or self.loop.call_later(_LINGER_SECONDS, self.close)
         self.flow_ended(flow)
 
     def close(self, refusal: Refused | None = None) -> None:

@@ -109,10 +109,10 @@ class Stage:
 
     async def start(self):
         enter = self._running.enter_async_context
-        detours = [ConnectTo.parse(f"*.test:443:127.0.0.1:{self.upstream.port}")]
+        routes = [ConnectTo.parse(f"*.test:443:127.0.0.1:{self.upstream.port}")]
         self.broker = await enter(open_broker(self.folder, clock=self.clock))
         self.server = await enter(
-            serve(self.broker, LOOPBACK, relay_listen=LOOPBACK, connect_to=detours)
+            serve(self.broker, LOOPBACK, relay_listen=LOOPBACK, connect_to=routes)
         )
         self.address = self.server.address
         self.tls = trusting_relay(self.broker.identity, HOST, "other.test", "localhost")

@@ -101,8 +101,8 @@ async def test_both_sdks_stream_unchanged_and_trust_the_relay_for_nothing_else(t
         Upstream("bank.test", ca=issuer_for(private_key(key), hosts[0])) as impostor,
     ):
         upstream.reply = in_step_with_the_agent
-        detours = [f"bank.test:443:127.0.0.1:{impostor.port}", f"::127.0.0.1:{upstream.port}"]
-        async with enclave.Runner(dev=True, backend=backend, connect_to=detours) as runner:
+        routes = [f"bank.test:443:127.0.0.1:{impostor.port}", f"::127.0.0.1:{upstream.port}"]
+        async with enclave.Runner(dev=True, backend=backend, connect_to=routes) as runner:
             secrets = {"openai": "sk-first", "anthropic": "sk-second"}
             result = await runner.run(built.path, secrets=secrets, stdout=output)
 

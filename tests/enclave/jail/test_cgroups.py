@@ -111,9 +111,9 @@ def test_a_runner_that_stepped_aside_uses_what_was_delegated(scope):
 
 def test_limits_are_written_and_counters_read(scope):
     groups = Groups(Limits(memory=1 << 26, cpus=1.5, processes=9), parents_in(scope))
-    (entrance,) = groups.entrances()
-    group = entrance.parent
-    assert (entrance.name, group.parent) == ("cgroup.procs", scope)
+    (file,) = groups.membership_files()
+    group = file.parent
+    assert (file.name, group.parent) == ("cgroup.procs", scope)
     assert {file.name: file.read_text() for file in group.iterdir()} == {
         "memory.max": "67108864",
         "memory.oom.group": "1",
@@ -126,7 +126,7 @@ def test_limits_are_written_and_counters_read(scope):
     (group / "memory.peak").write_text("5000\n")
     (group / "pids.events").write_text("max 3\n")
     assert groups.killed_for_memory()
-    assert groups.refine(Usage(1.0, 0.5, 7)) == Usage(1.0, 0.5, 5000, None, 3)
+    assert groups.add_counters(Usage(1.0, 0.5, 7)) == Usage(1.0, 0.5, 5000, None, 3)
 
 
 def test_a_limit_that_cannot_be_written_is_not_claimed(tmp_path):
@@ -166,7 +166,7 @@ async def test_the_program_alone_enters_a_real_version_2_group(monkeypatch):
         pytest.skip("needs a version 2 group to write to")
     group = own / f"enclave-{os.getpid()}-22222222"
     group.mkdir()
-    monkeypatch.setattr(Groups, "entrances", lambda _: [group / "cgroup.procs"])
+    monkeypatch.setattr(Groups, "membership_files", lambda _: [group / "cgroup.procs"])
     try:
         ran = await run(shell("grep -h ^0:: /proc/1/cgroup /proc/2/cgroup"))
     finally:

@@ -63,8 +63,8 @@ async def test_nothing_is_inherited(monkeypatch):
     assert rest.output.split() == ["0", "1", "2", "0022", "SigBlk:", "0" * 16, "SigIgn:", "0" * 16]
 
 
-@pytest.mark.parametrize("walls", [(), ("no-landlock",)])
-def test_only_scratch_and_write_folders_take_writes(runners, user, walls, folder):
+@pytest.mark.parametrize("options", [(), ("no-landlock",)])
+def test_only_scratch_and_write_folders_take_writes(runners, user, options, folder):
     for name in ("in", "out"):
         (folder / name).mkdir()
         (folder / name).chmod(0o755 if user == "root" else 0o777)
@@ -83,7 +83,7 @@ def test_only_scratch_and_write_folders_take_writes(runners, user, walls, folder
         mounts=[Mount(folder / "in", "/in"), Mount(folder / "out", "/out", writable=True)],
         files={"/etc/hosts": b""},
     )
-    root, writable, hosts, unlisted, temporary, sizes = runners(user, *walls)(spec).said
+    root, writable, hosts, unlisted, temporary, sizes = runners(user, *options)(spec).said
     assert " ".join(root) == ".init bin dev etc in lib lib64 main.py out proc run tmp usr"
     assert writable == ["/out", "/tmp", "/dev/shm", "/run/secrets"]
     assert (hosts, unlisted, temporary) == ("EROFS", "ENOENT", ["new"])

@@ -167,15 +167,17 @@ async def test_a_jail_outlives_the_thread_that_started_it():
 
 
 async def test_fifty_jails_stay_apart():
-    door, loop = Listen("127.0.0.2", 443), asyncio.get_running_loop()
+    listener, loop = Listen("127.0.0.2", 443), asyncio.get_running_loop()
     all_running = asyncio.Barrier(50)
 
     async def one(number):
         script = f"echo {number} >> /tmp/mine; exec 3<>/dev/tcp/127.0.0.2/443; read n <&3; "
         script += 'echo "$n" $(</tmp/mine) >&3'
-        spec = shell("exec /bin/bash /script", files={"/script": script.encode()}, listeners=[door])
+        spec = shell(
+            "exec /bin/bash /script", files={"/script": script.encode()}, listeners=[listener]
+        )
         async with start_jail(spec) as jail:
-            connection, _ = await loop.sock_accept(jail.sockets[door])
+            connection, _ = await loop.sock_accept(jail.sockets[listener])
             with connection:
                 await all_running.wait()
                 await loop.sock_sendall(connection, b"%d\n" % number)

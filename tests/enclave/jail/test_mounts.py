@@ -27,10 +27,10 @@ def serve(folder):
     return server
 
 
-@pytest.mark.parametrize("walls", [(), ("no-landlock",)])
+@pytest.mark.parametrize("options", [(), ("no-landlock",)])
 @pytest.mark.parametrize("writable", [False, True])
-def test_a_hosts_unix_socket_is_reachable_only_by_name(runners, user, walls, writable, folder):
-    jailed = runners(user, *walls)
+def test_a_hosts_unix_socket_is_reachable_only_by_name(runners, user, options, writable, folder):
+    jailed = runners(user, *options)
     as_folder = [
         Mount(folder, "/data", trusted=True),
         Mount(folder / "deep", "/data/deep", writable),
@@ -41,7 +41,7 @@ def test_a_hosts_unix_socket_is_reachable_only_by_name(runners, user, walls, wri
         trusted = jailed(python(CONNECT, mounts=[by_name])).said
         with pytest.raises(BadInput, match="is a unix socket"):
             jailed(python(CONNECT, mounts=[Mount(by_name.source, by_name.target)]))
-    by_landlock = landlock.guards_sockets() and not walls
+    by_landlock = landlock.guards_sockets() and not options
     assert (plain, trusted) == ("EACCES" if by_landlock else "ECONNREFUSED", "ok")
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from attest.errors import BadInput, Unavailable
 from enclave.jail import seccomp
-from enclave.jail.bubblewrap import Bubblewrap, explain_failure, find_bubblewrap
+from enclave.jail.bubblewrap import _CONTAINER_MARKS, Bubblewrap, explain_failure, find_bubblewrap
 from enclave.jail.checks import checks
 from enclave.jail.launch import start_jail
 from enclave.jail.spec import JailSpec, Listen, Mount
@@ -80,7 +80,7 @@ def test_where_namespaces_are_really_forbidden_the_doctor_says_so():
 
 
 @pytest.mark.parametrize(
-    ("complaint", "files", "remedy"),
+    ("stderr", "files", "remedy"),
     [
         ("setting up uid map: Permission denied", APPARMOR, "profile bwrap /opt/bwrap flags"),
         ("loopback: Failed RTM_NEWADDR: Operation not permitted", APPARMOR, "apparmor_parser"),
@@ -99,13 +99,16 @@ def test_where_namespaces_are_really_forbidden_the_doctor_says_so():
         ("Can't find source path /x", APPARMOR, "enclave doctor"),
     ],
 )
-def test_each_restriction_gets_its_remedy(tmp_path, complaint, files, remedy):
+def test_each_restriction_gets_its_remedy(tmp_path, monkeypatch, stderr, files, remedy):
     """The machines are staged: their settings are plain files."""
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    problem = explain_failure(Bubblewrap("/opt/bwrap", (0, 9)), complaint, tmp_path)
-    assert complaint in problem.cause
+    marks = [f"{tmp_path}{mark}" for mark in _CONTAINER_MARKS]
+    monkeypatch.setattr("enclave.jail.bubblewrap._CONTAINER_MARKS", marks)
+    monkeypatch.setattr("enclave.jail.bubblewrap._SYSCTL", tmp_path / "proc/sys")
+    problem = explain_failure(Bubblewrap("/opt/bwrap", (0, 9)), stderr)
+    assert stderr in problem.cause
     assert remedy in problem.remedy
 
 

@@ -133,6 +133,10 @@ MISTAKES = [
     (network("http://example.com"), 'host = "example.com" and port = 80'),
     (network("db.example.com:5432"), 'host = "db.example.com" and port = 5432'),
     (network("[::1]:80"), 'host = "::1" and port = 80'),
+    (network("postgres://me:hunter2@db.example/a?ssl=1"), 'host = "db.example" and port = 5432'),
+    (network("https://*.example.com:8443/"), 'host = "*.example.com" and port = 8443'),
+    (network("amqp://queue.example.com"), 'host = "queue.example.com" and its port'),
+    (network("https://me:hunter2/@example.com"), 'host = "api.example.com" and port = 443'),
     (network("10.0.0.0/8"), "range of addresses"),
     *((network(host), "not a usable wildcard") for host in ["*", "*.com", "a.*.com", "*.10.0.0.1"]),
     *(

@@ -27,9 +27,9 @@ async def stage(tmp_path):
         yield stage
 
 
-def relay_by(monkeypatch, proxy, *detours):
+def relay_by(monkeypatch, proxy, *routes):
     """Before the relay's first call."""
-    upstreams = Upstreams([ConnectTo.parse(text) for text in detours], proxy)
+    upstreams = Upstreams([ConnectTo.parse(text) for text in routes], proxy)
     monkeypatch.setattr("attest.relay.upstream.Upstreams", lambda *_: upstreams)
 
 
@@ -114,28 +114,28 @@ async def test_a_deployment_in_which_only_the_proxy_knows_any_name(tinyproxy, tm
         secrets=[{"name": "key", "env": "KEY", "relay": {"host": HOST, "allow": ["POST /v1/*"]}}],
     )
 
-    def with_a_broker(detour):
+    def with_a_broker(route):
         bundle = deployment.publish(manifest, "probe.bundle")
         deployment.as_owner("broker", "secret", "set", "probe/key", stdin=KEY)
         deployment.host_env["ENCLAVE_PROXY"] = tinyproxy.url()
-        with deployment.serving("127.0.0.1:0", "--proxy", tinyproxy.url(), *detour) as url:
+        with deployment.serving("127.0.0.1:0", "--proxy", tinyproxy.url(), *route) as url:
             url = url.replace("127.0.0.1", "broker.test")
             deployment.enrol(url)
-            done = deployment.as_host("run", bundle, "--broker", url, *detour)
+            done = deployment.as_host("run", bundle, "--broker", url, *route)
         log = (deployment.owner / "broker.log").read_text()
         assert "can read a password in --proxy" in log
         assert tinyproxy.password not in log
         return done
 
-    def in_development(detour):
-        words = ["run", manifest, "--dev", "--proxy", tinyproxy.url(), *detour]
+    def in_development(route):
+        words = ["run", manifest, "--dev", "--proxy", tinyproxy.url(), *route]
         return enclave(*words, env={"KEY": KEY})
 
     # Two certificates: the agent trusts `ca` for the direct host alone, and the relay for its own.
     async with Upstream(HOST) as relayed, Upstream("api.example.com") as direct:
-        detour = ["--connect-to", f"{HOST}:443:moved.test:{relayed.port}"]
-        detour += ["--connect-to", f"api.example.com:443:moved.test:{direct.port}"]
-        done = await asyncio.to_thread(in_development if dev else with_a_broker, detour)
+        route = ["--connect-to", f"{HOST}:443:moved.test:{relayed.port}"]
+        route += ["--connect-to", f"api.example.com:443:moved.test:{direct.port}"]
+        done = await asyncio.to_thread(in_development if dev else with_a_broker, route)
     assert succeed(done) == "fine\nfine\n"
     assert tinyproxy.password not in done.stderr
     assert [request.headers["X-Api-Key"] == KEY for request in relayed.seen] == [True]

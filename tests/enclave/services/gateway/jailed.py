@@ -53,13 +53,13 @@ async def jailed(program, rules, *, connect_to=(), ca_pem="", env=None, mounts=(
             stdout=output.fileno(),
             stderr=errors.fileno(),
         )
-        detours = [ConnectTo.parse(text) for text in connect_to]
+        routes = [ConnectTo.parse(text) for text in connect_to]
         async with (
             start_jail(spec) as jail,
             Gateway(
                 plan,
                 jail.sockets,
-                connect_to=detours,
+                connect_to=routes,
                 brokers=[],
                 on_event=events.append,
                 resolve=resolve,

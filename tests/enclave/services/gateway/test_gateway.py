@@ -90,8 +90,8 @@ async def test_an_address_rule_needs_neither_private_nor_a_look_up(port):
 
 
 async def test_connect_to_reroutes_an_allowed_host_and_allows_no_other(port):
-    detours = [f"other.example.com:443:127.0.0.1:{port}", f"{HOST}:443:127.0.0.1:{port}"]
-    async with gateway_for(NetworkRule(HOST), connect_to=detours) as jail:
+    routes = [f"other.example.com:443:127.0.0.1:{port}", f"{HOST}:443:127.0.0.1:{port}"]
+    async with gateway_for(NetworkRule(HOST), connect_to=routes) as jail:
         assert await echoes(jail, 443)
         assert await jail.look_up("other.example.com") == (NO_SUCH_NAME, None)
 

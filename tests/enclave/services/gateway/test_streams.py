@@ -29,8 +29,8 @@ async def tunnel_to(handle):
 async def both_ends():
     """Blocking sockets for a client and its server, for use while the gateway stands still."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        detour = f"::127.0.0.1:{listener.getsockname()[1]}"
-        async with gateway_for(RULE, connect_to=[detour]) as jail:
+        route = f"::127.0.0.1:{listener.getsockname()[1]}"
+        async with gateway_for(RULE, connect_to=[route]) as jail:
             client = socket.create_connection(jail.address(443))
             server, _ = await asyncio.to_thread(listener.accept)
             with client, server:
@@ -143,8 +143,8 @@ async def test_an_idle_connection_costs_the_gateway_two_descriptors():
 
 async def test_what_an_agent_wrote_just_before_it_ended_still_arrives():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        detour = f"::127.0.0.1:{listener.getsockname()[1]}"
-        async with gateway_for(RULE, connect_to=[detour]) as jail:
+        route = f"::127.0.0.1:{listener.getsockname()[1]}"
+        async with gateway_for(RULE, connect_to=[route]) as jail:
             with socket.create_connection(jail.address(443)) as client:
                 client.sendall(b"last line")
         listener.setblocking(False)
