@@ -44,7 +44,7 @@ print(json.load(api.getresponse())["error"]["code"])
 """
 
 
-class Demo:
+class _Demo:
     def __init__(self, folder: Path, runner: enclave.Runner, key: str) -> None:
         self._folder = folder
         self._agent = folder / "claims-triage"
@@ -183,14 +183,14 @@ def _expect(as_it_should_be: bool, result: enclave.Result) -> None:
         raise enclave.Problem(f"That did not go as it should:\n{details.decode()}")
 
 
-async def main() -> None:
+async def _main() -> None:
     key = f"sk-demo-{secrets.token_hex(16)}"
     with tempfile.TemporaryDirectory(prefix="enclave-demo-") as folder:
         os.environ["ENCLAVE_HOME"] = f"{folder}/state"
         async with ModelApi(key) as api:
             reroute = [f"api.openai.com:443:127.0.0.1:{api.port}"]
             async with enclave.Runner(dev=True, connect_to=reroute) as runner:
-                demo = Demo(Path(folder), runner, key)
+                demo = _Demo(Path(folder), runner, key)
                 demo.copy_example(api.ca_pem)
                 await demo.tampered_run(await demo.honest_run(api), api)
                 await demo.stray_run()
@@ -202,6 +202,6 @@ async def main() -> None:
 
 if __name__ == "__main__":
     try:
-        asyncio.run(main())
+        asyncio.run(_main())
     except enclave.Problem as problem:
         sys.exit(f"demo: {problem}")

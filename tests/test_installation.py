@@ -43,7 +43,8 @@ def test_init_and_run_work_from_an_installed_copy(tmp_path, source, tpm):
     pins = REPOSITORY / "requirements" / "dev.txt"
     uv("pip", "install", "--python", tmp_path / "venv", "-c", pins, source(tmp_path))
     done = subprocess.run(
-        "enclave init a && enclave run a/enclave.toml --dev -v",
+        "enclave init a && enclave run a/enclave.toml --dev -v --receipt receipt.json"
+        " && enclave verify receipt receipt.json --dev --html page.html",
         shell=True,
         cwd=tmp_path,
         env=os.environ
@@ -53,6 +54,7 @@ def test_init_and_run_work_from_an_installed_copy(tmp_path, source, tpm):
     )
     assert done.returncode == 0, done.stderr
     assert "Hello from inside the enclave." in done.stdout
+    assert "Verified as a simulation" in (tmp_path / "page.html").read_text()  # needs templates
     assert tomllib.loads((tmp_path / "a/enclave.toml").read_text())["attestation"]["tpm"] is tpm
     assert ("TPM quote" in done.stderr) is tpm
     assert ("enclave-runner[tpm]" in done.stdout) is not tpm

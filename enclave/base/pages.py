@@ -1,38 +1,27 @@
-"""HTML pages in one file, which load nothing and run nothing."""
+"""Renders the HTML and SVG that we write: single files, which load nothing and run nothing."""
 
-import html
-from collections.abc import Iterable
+import jinja2
+from markupsafe import Markup
 
 from attest.base.text import printable
 
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
-       max-width: 960px; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.6rem; margin-bottom: .2rem }
-h2 { font-size: 1.15rem; margin: 2rem 0 .6rem }
-p { color: #5b6675; margin: .4rem 0 }
-.scroll { overflow-x: auto }
-table { border-collapse: collapse; width: 100%; font-size: 14px; margin: .5rem 0 }
-th, td { padding: .25rem .6rem; text-align: left; vertical-align: top }
-th { color: #5b6675; font-weight: 600 }
-.number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
-.bad { color: #b42318; font-weight: 600 }"""
+
+def _without_control_characters(value: object) -> object:
+    """XML allows none, and they can disguise text. Markup is what our own macros produced."""
+    return value if isinstance(value, Markup) else printable(str(value))
 
 
-def escape(text: str) -> str:
-    return html.escape(printable(text))  # XML admits no control character
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.PackageLoader("enclave", "."),
+    autoescape=True,
+    finalize=_without_control_characters,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
 
 
-def document(title: str, style: str, body: Iterable[str]) -> str:
-    """`title` is text. `style` and `body` go in as they are."""
-    return "\n".join(
-        [
-            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            '<meta http-equiv="Content-Security-Policy" '
-            "content=\"default-src 'none'; style-src 'unsafe-inline'\">",
-            f"<title>{escape(title)}</title>\n<style>{_STYLE}{style}</style>",
-            *body,
-            "</html>\n",
-        ]
-    )
+def render(template: str, **values: object) -> str:
+    """Fill in a template, named by its path under `enclave/`. Every value is escaped."""
+    return _ENVIRONMENT.get_template(template).render(values)

@@ -1,4 +1,4 @@
-"""One whole benchmark: sets up, measures what was asked for, and tidies away."""
+"""One whole benchmark: sets up, measures what was asked for, and cleans up."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -18,15 +18,15 @@ from enclave.bench.subject import Subject
 from enclave.bench.suite import WHOLE_RUN, Trial, compare_runs, trials_for
 from enclave.bench.targets import measure_target
 
-__all__ = ["Plan", "benchmark"]
-
 ROUNDS = {False: 15, True: 7}
 QUICK_SECONDS = 12.0  # for each of a quick suite's two launches
-# Docker is asked for by name, because an image is imported into a daemon that others may use.
+# Docker is measured only on request, because it imports an image into a shared daemon.
 USUAL = tuple(name for name in MEANINGS if name != "docker")
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """What to measure, on which backends and peers, and for how many rounds."""
+
     subject: Subject | None = None  # None is the built-in agent
     measures: Sequence[str] = ()  # of the built-in suite
     targets: Sequence[str] = ()
@@ -45,9 +45,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def benchmark(plan: Plan, progress: Callable[[str], None] = lambda _: None) -> Results:
+    """Carry out `plan`. A peer that is missing or fails gets a row that says why."""
     load = os.getloadavg()[0]
-    hurry = QUICK_SECONDS if plan.quick and not plan.rounds else None
-    pace = Pace(plan.most_rounds, plan.quick, hurry, progress)
+    time_limit = QUICK_SECONDS if plan.quick and not plan.rounds else None
+    pace = Pace(plan.most_rounds, plan.quick, time_limit, progress)
     trials = trials_for(plan.measures, plan.quick)
     if subject := plan.subject:
         trials = [Trial([WHOLE_RUN], subject.args, network=bool(subject.manifest.network))]
@@ -63,8 +64,8 @@ def benchmark(plan: Plan, progress: Callable[[str], None] = lambda _: None) -> R
                 absent[name] = f"Name it with --on {name}: it imports an image into the daemon."
         rows: list[Row] = []
         for trial in trials:
-            # In a hurry, the rounds of start-up have to do as the workloads' warm-up.
-            warm_up = not (hurry and rows)
+            # Under a time limit, the start-up rounds also serve as the workloads' warm-up.
+            warm_up = not (time_limit and rows)
             rows += compare_runs(lab, trial, absent, msgspec.structs.replace(pace, warm_up=warm_up))
         modelled, note = _model(lab, trials, rows, progress)
         targets = [row for name in plan.targets for row in measure_target(lab, name, pace)]

@@ -3,12 +3,11 @@
 from attest.errors import BadInput
 from enclave.bench.results import Results, Row
 
-__all__ = ["check_comparable", "regressions"]
-
 TOLERANCE = 1.05
 
 
 def check_comparable(old: Results, agent: str | None, quick: bool) -> None:
+    """Refuse old results that are of another agent, or of workloads of another size."""
     if old.agent != agent:
         raise BadInput(
             f"The old results are of {old.agent or 'the built-in suite'}.",
@@ -22,7 +21,7 @@ def check_comparable(old: Results, agent: str | None, quick: bool) -> None:
 
 
 def regressions(old: Results, new: Results) -> list[str]:
-    """Say what got worse, among our own rows. A peer's slowness is not ours."""
+    """Describe each of our own rows that got worse. A peer that got slower is ignored."""
     check_comparable(old, new.agent, new.quick)
     before = {(r.measure, r.on): r for r in (*old.rows, *old.targets) if r.ours and r.samples}
     pairs = [

@@ -12,15 +12,14 @@ from pathlib import Path
 from attest.broker.store.location import FILE_VARIABLE, URL_VARIABLE
 from attest.errors import Unavailable
 from enclave.base.home import state_folder
-from enclave.bench.processes import Command, call, last_words, server
+from enclave.bench.processes import Command, call, output_tail, server
 from enclave.bench.subject import Subject
 from enclave.bundle.read import hash_bundle
 from enclave.manifest.exposure import exposures
 
-__all__ = ["Deployment", "enclave_command"]
-
 
 def enclave_command(home: Path, *words: str | Path, env: Mapping[str, str] = {}) -> Command:
+    """The `enclave` command as a user starts it, with its state in `home`."""
     script = Path(sys.executable).with_name("enclave")
     program = [str(script)] if script.exists() else [sys.executable, "-P", "-m", "enclave"]
     env = {**os.environ, **env, "ENCLAVE_HOME": str(home)}
@@ -31,9 +30,9 @@ def enclave_command(home: Path, *words: str | Path, env: Mapping[str, str] = {})
 
 
 class Deployment:
-    """Simulated, or else served from a throwaway copy of a broker that this host has joined.
+    """A new simulated broker, or a throwaway copy of one that this host has joined.
 
-    `private` is in memory, and takes the broker's keys and the secrets.
+    The broker's keys and the secrets go in `private`, which must be in memory.
     """
 
     def __init__(
@@ -41,7 +40,7 @@ class Deployment:
     ) -> None:
         self._subject, self._folder, self._owner = subject, folder, private
         self._broker = private / "broker"
-        self._bundles: dict[bool, Path] = {}
+        self._bundles: dict[str, Path] = {}
         self.host = state_folder() if copy_of else folder / "host"
         folder.mkdir()
         if copy_of:
@@ -59,17 +58,16 @@ class Deployment:
             call(enclave_command(self.host, "enrol", *words, *tpm))
 
     def bundle(self, backend: str) -> Path:
-        """Built and allowed on first use."""
-        gramine = backend != "sim"
-        if gramine not in self._bundles:
+        """The subject's bundle for this backend, which is built and allowed on first use."""
+        if backend not in self._bundles:
             path = self._folder / f"{backend}.bundle"
-            words = [self._subject.manifest.path, "-o", path, *["--gramine"] * gramine]
-            self._as_owner("build", *map(str, words), "--broker", self._broker / "identity.json")
+            options = [f"--backend={backend}", f"--broker={self._broker / 'identity.json'}"]
+            self._as_owner("build", self._subject.manifest.path, "-o", path, *options)
             # The host is the owner here, and the grant goes when the benchmark ends.
-            exposed = exposures(hash_bundle(path).config) if gramine else ()
+            exposed = exposures(hash_bundle(path).config)
             self._as_owner("broker", "allow", path, *(f"--waive={each.name}" for each in exposed))
-            self._bundles[gramine] = path
-        return self._bundles[gramine]
+            self._bundles[backend] = path
+        return self._bundles[backend]
 
     def _as_owner(self, *words: str | Path, stdin: bytes = b"") -> None:
         call(enclave_command(self._owner, *words), stdin)
@@ -81,6 +79,6 @@ class Deployment:
         with log.open("wb") as file, server(serve, file.fileno()) as broker:
             lines = list(takewhile(lambda line: line != b"}\n", broker.stdout or ()))
             if not (url := json.loads(b"".join(lines or [b"{"]) + b"}").get("url")):
-                said = last_words(b"".join(lines) + log.read_bytes())
+                said = output_tail(b"".join(lines) + log.read_bytes())
                 raise Unavailable(f"The benchmark's broker did not start: {said}")
             yield url

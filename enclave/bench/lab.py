@@ -12,7 +12,7 @@ import msgspec
 
 from attest.base.files import sha256_of
 from attest.errors import BadInput, Unavailable
-from enclave.backends.gramine.checks import DEVICE
+from enclave.backends import get_backend
 from enclave.base.leftovers import temporary_folder
 from enclave.bench.deployment import Deployment, enclave_command
 from enclave.bench.peers import PEERS, Launcher
@@ -23,20 +23,21 @@ from enclave.bench.subject import Checker, Subject, built_in
 from enclave.events.report import Report, Step
 from enclave.jail.spec import Mount
 
-__all__ = ["DEV", "Lab", "Run", "open_lab"]
-
 DEV = "--dev"  # `sim`, with the development broker in place of a running one
 MAX_COPIED_BYTES = 256 * 1024 * 1024
-SGX_DEVICE = Path(DEVICE)
 _IN_MEMORY = Path("/dev/shm")  # noqa: S108 (we make a private folder in it)
 
 
 class Run(msgspec.Struct, frozen=True):
+    """One run: its timing from outside, and the steps that the runner reported."""
+
     timed: Timed
     steps: Sequence[Step]
 
 
 class Lab:
+    """Runs one agent on each peer and backend, and checks every run's output."""
+
     def __init__(
         self,
         subject: Subject,
@@ -54,7 +55,7 @@ class Lab:
     def lacks(self, name: str) -> str | None:
         """Why this peer or backend cannot be measured here, if it cannot."""
         if name not in self._launchers:
-            self.deployment("sim").bundle("sim")  # all need it, so its failure is nobody's row
+            self.deployment("sim").bundle("sim")  # every peer needs it, so a failure is fatal
             try:
                 self._launchers[name] = self._peer(name) if name in PEERS else self._ours(name)
             except (Unavailable, Failed) as problem:
@@ -84,7 +85,10 @@ class Lab:
         return Run(timed, msgspec.json.decode(self._report.read_bytes(), type=Report).steps)
 
     def deployment(self, backend: str) -> Deployment:
-        return self._hardware if backend == "gramine-sgx" else self._simulated
+        """The broker and host for a backend. Raises Unavailable if it cannot run here."""
+        chosen = get_backend(backend)
+        chosen.require(simulated_broker=not chosen.hardware)
+        return self._hardware if chosen.hardware else self._simulated
 
     @cached_property
     def _simulated(self) -> Deployment:
@@ -92,8 +96,6 @@ class Lab:
 
     @cached_property
     def _hardware(self) -> Deployment:
-        if not SGX_DEVICE.exists():
-            raise Unavailable(f"This machine has no SGX: {SGX_DEVICE} is missing.")
         if self._sgx_broker is None:
             raise Unavailable("It needs a hardware broker.", "Give --sgx-broker DIR.")
         return self._deploy("hardware", self._sgx_broker)
@@ -101,19 +103,23 @@ class Lab:
     @cached_property
     def program(self) -> Program:
         bundle = self._simulated.bundle("sim")
-        return plain_program(self.subject, bundle, self.folder / "root", self._corner("secrets"))
+        return plain_program(
+            self.subject, bundle, self.folder / "root", self._private_dir("secrets")
+        )
 
     def _deploy(self, name: str, copy_of: Path | None) -> Deployment:
-        return Deployment(self.subject, self.folder / name, self._corner(name), self._held, copy_of)
+        return Deployment(
+            self.subject, self.folder / name, self._private_dir(name), self._held, copy_of
+        )
 
-    def _corner(self, name: str) -> Path:
+    def _private_dir(self, name: str) -> Path:
         (self._private / name).mkdir()
         return self._private / name
 
     def _peer(self, name: str) -> Launcher:
         program = self.program
-        launch = self._held.enter_context(PEERS[name](program, self._corner(name)))
-        # Python alone, to tell a runtime that does not work here from an agent that fails in it.
+        launch = self._held.enter_context(PEERS[name](program, self._private_dir(name)))
+        # Start Python alone first, to tell a broken runtime from an agent that fails in it.
         try:
             time_command(launch(Job(words=["-c", "pass"])), timeout=60)
         except Failed as failure:
@@ -155,7 +161,7 @@ class Lab:
 
 @contextmanager
 def open_lab(subject: Subject | None, sgx_broker: Path | None = None) -> Iterator[Lab]:
-    """With no subject, the built-in agent."""
+    """Set up a lab for `subject` or for the built-in agent, and remove it afterwards."""
     with ExitStack() as held:
         folder = held.enter_context(temporary_folder("enclave-bench-"))
         in_memory = temporary_folder("enclave-bench-", _IN_MEMORY, containers=True)

@@ -12,8 +12,6 @@ from enclave.bench.processes import Command, find
 from enclave.bench.results import Estimate, Row
 from enclave.bench.suite import Trial
 
-__all__ = ["ASSUMPTIONS", "SOURCES", "Counts", "count", "estimate", "model"]
-
 CYCLES_PER_EXIT = (8_200, 24_000)
 SLOWDOWN = (1.048, 1.25)
 BUILD_SECONDS_PER_GB = (0.07 * 1.9, 5.4)
@@ -50,13 +48,15 @@ _CLONE_THREAD = 0x10000
 
 
 class Counts(msgspec.Struct):
+    """The system calls in a part of a trace, and those of them that start a process."""
+
     calls: int = 0
     forks: int = 0
     execs: int = 0
 
 
 def model(lab: Lab, trial: Trial, rows: Sequence[Row], enclave_bytes: int) -> list[Estimate]:
-    """Trace one native run. Raw arguments keep the agent's strings out of the trace."""
+    """Estimate from a trace of one native run. The trace holds none of the agent's strings."""
     log = lab.folder / "trace"
     strace: list[str | Path] = [find("strace", "strace"), "-f", "-qq", "-e", "raw=all", "-o", log]
 
@@ -98,6 +98,7 @@ def count(trace: Iterable[str], *, split: bool) -> list[Counts]:
 
 
 def estimate(base: Row, counts: Counts, enclave_bytes: int, *, launch: bool, tpm: bool) -> Estimate:
+    """Add the published costs, at their lowest and highest, to a measured row."""
     # The trace does not show clone3's flags, so a process made by it counts when it calls execve.
     enclaves = launch + max(counts.forks, counts.execs)
     low, high = (

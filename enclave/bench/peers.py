@@ -18,8 +18,6 @@ from enclave.bench.processes import Command, call, find
 from enclave.bench.program import Job, Program
 from enclave.contract import layout
 
-__all__ = ["PEERS", "Launcher"]
-
 Launcher = Callable[[Job], Command]
 
 _CPU_PERIOD = 100_000
@@ -117,7 +115,7 @@ def _oci(
     try:
         yield launch
     finally:
-        _tidy([*words, *options(Job()), "delete", "--force", name], env)
+        _clean_up([*words, *options(Job()), "delete", "--force", name], env)
 
 
 def _runc(program: Program, private: Path) -> AbstractContextManager[Launcher]:
@@ -167,8 +165,8 @@ def _podman(program: Program, private: Path) -> Iterator[Launcher]:
         call(Command([*words, "ps"], env))  # rootless, this starts a process that stays
         yield launch
     finally:
-        _tidy([*words, "rm", "--all", "--force", "--time=0"], env)
-        _tidy([*words, "system", "migrate"], env)  # and this ends it
+        _clean_up([*words, "rm", "--all", "--force", "--time=0"], env)
+        _clean_up([*words, "system", "migrate"], env)  # and this ends it
 
 
 @contextmanager
@@ -188,8 +186,8 @@ def _docker(program: Program, private: Path) -> Iterator[Launcher]:
         call(Command([docker, "import", archive, name], env))
         yield launch
     finally:
-        _tidy([docker, "rm", "--force", name], env)
-        _tidy([docker, "rmi", "--force", name], env)
+        _clean_up([docker, "rm", "--force", name], env)
+        _clean_up([docker, "rmi", "--force", name], env)
 
 
 def _name_for(private: Path) -> str:
@@ -202,7 +200,7 @@ def _tool_environment() -> dict[str, str]:
     return {"PATH": path, "HOME": os.path.expanduser("~")}
 
 
-def _tidy(argv: list[str], env: dict[str, str]) -> None:
+def _clean_up(argv: list[str], env: dict[str, str]) -> None:
     with suppress(Unavailable, OSError):  # there was nothing to remove
         call(Command(argv, env))
 

@@ -20,20 +20,6 @@ from attest.errors import Unavailable
 from enclave.bench import stopwatch
 from enclave.bench.rounds import Failed
 
-__all__ = [
-    "Ask",
-    "Command",
-    "Timed",
-    "answer",
-    "call",
-    "find",
-    "last_words",
-    "requests",
-    "server",
-    "time_command",
-    "worker",
-]
-
 MAX_RUN_SECONDS = 900
 MAX_QUOTED = 300
 _EXIT_SECONDS = 20
@@ -43,12 +29,16 @@ Ask = Callable[..., Any]
 
 
 class Command(msgspec.Struct, frozen=True):
+    """A program to start, with its whole environment."""
+
     argv: Sequence[str | Path]
     env: Mapping[str, str]
     cwd: Path = Path("/")
 
 
 class Timed(msgspec.Struct, frozen=True):
+    """What the stopwatch saw of one command and all of its descendants."""
+
     code: int | None  # None if it ran out of time
     seconds: float
     stamps: list[float]  # when each of the first lines of stdout arrived
@@ -59,6 +49,7 @@ class Timed(msgspec.Struct, frozen=True):
 
 
 def find(program: str, package: str) -> str:
+    """The program's path. Raises Unavailable, naming the package, if it is missing."""
     path = shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
     if path is None:
         raise Unavailable(f"{program} is not installed.", f"Install the package {package}.")
@@ -68,7 +59,7 @@ def find(program: str, package: str) -> str:
 def time_command(
     command: Command, timeout: float = MAX_RUN_SECONDS, secrets: Iterable[bytes] = ()
 ) -> Timed:
-    """Raises Failed unless it exits with 0. Reports quote its output, less `secrets`."""
+    """Time a command, and raise Failed unless it exits with 0. `secrets` are masked."""
     request = ([str(word) for word in command.argv], dict(command.env), str(command.cwd), timeout)
     with _child([sys.executable, "-I", "-S", stopwatch.__file__]) as watch:
         _send(watch, marshal.dumps(request))
@@ -83,7 +74,7 @@ def time_command(
     if timed.code is None:
         raise Failed(f"it was still running after {timeout:g} s")
     if timed.code:
-        raise Failed(f"exit code {timed.code}: {last_words(timed.stderr or timed.stdout)}")
+        raise Failed(f"exit code {timed.code}: {output_tail(timed.stderr or timed.stdout)}")
     return timed
 
 
@@ -93,20 +84,21 @@ def call(command: Command, stdin: bytes = b"") -> bytes:
         command.argv, env=command.env, cwd=command.cwd, input=stdin, capture_output=True
     )
     if done.returncode:
-        raise Unavailable(last_words(done.stderr or done.stdout).removeprefix("enclave: "))
+        raise Unavailable(output_tail(done.stderr or done.stdout).removeprefix("enclave: "))
     return done.stdout
 
 
-def last_words(output: bytes) -> str:
+def output_tail(output: bytes) -> str:
+    """The last two lines of a program's output, shortened for an error message."""
     lines = output[-4096:].decode(errors="replace").strip().splitlines()
-    return " ".join(" ".join(lines[-2:]).split())[-MAX_QUOTED:] or "it said nothing"
+    return " ".join(" ".join(lines[-2:]).split())[-MAX_QUOTED:] or "it printed nothing"
 
 
 @contextmanager
 def _child(
     argv: Sequence[str | Path], env: Mapping[str, str] | None = None, **options: Any
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """A process that ends when its stdin does. Ctrl-C reaches us alone, and we end it in order."""
+    """A process that ends when its stdin closes. Ctrl-C reaches only us, and we then end it."""
     pipe = subprocess.PIPE
     with subprocess.Popen(
         argv, env=env, stdin=pipe, stdout=pipe, start_new_session=True, **options
@@ -123,8 +115,10 @@ def _child(
 @contextmanager
 def server(command: Command, stderr: int | None = None) -> Iterator["subprocess.Popen[bytes]"]:
     """A process that ends on SIGTERM, which it gets even if we are killed."""
-    tie = partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM), 0, 0, 0)
-    with _child(command.argv, command.env, stderr=stderr, preexec_fn=tie) as process:
+    end_with_parent = partial(
+        ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM), 0, 0, 0
+    )
+    with _child(command.argv, command.env, stderr=stderr, preexec_fn=end_with_parent) as process:
         try:
             yield process
         finally:
@@ -148,15 +142,17 @@ def worker(module: str, env: Mapping[str, str] | None = None) -> Iterator[Ask]:
 
 
 def requests() -> Iterator[Any]:
+    """In a worker: each request from the parent, until its stdin closes."""
     return map(json.loads, sys.stdin)
 
 
 def answer(**reply: object) -> None:
+    """In a worker: reply to the latest request."""
     print(json.dumps(reply), flush=True)
 
 
 def _send(process: "subprocess.Popen[bytes]", data: bytes) -> None:
     if process.stdin:
-        with suppress(BrokenPipeError):  # the missing reply will tell
+        with suppress(BrokenPipeError):  # the caller notices that no reply comes
             process.stdin.write(data)
             process.stdin.flush()

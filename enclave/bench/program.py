@@ -20,8 +20,6 @@ from enclave.contract import layout
 from enclave.jail.spec import Mount
 from enclave.services.gateway import ConnectTo, NetworkPlan
 
-__all__ = ["Job", "Program", "plain_program", "routes_for"]
-
 Route = tuple[str, int, str, int]
 
 
@@ -35,6 +33,8 @@ class Job(msgspec.Struct, frozen=True):
 
 
 class Program(msgspec.Struct, frozen=True, kw_only=True):
+    """The agent's files, command line and environment, as a container runtime needs them."""
+
     root: Path
     words: Sequence[str]  # for Python
     env: Mapping[str, str]
@@ -48,7 +48,7 @@ class Program(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def plain_program(subject: Subject, bundle: Path, root: Path, private: Path) -> Program:
-    """Unpack the tree as staging does, but apart: container runtimes write to their root."""
+    """Unpack the bundle into a copy of its own, because container runtimes write to their root."""
     manifest = subject.manifest
     with open_bundle(bundle) as descriptor:
         read_archive(descriptor, bundle, copy_to=root)
@@ -117,6 +117,6 @@ def _cannot_reroute(host: str, remedy: str) -> BadInput:
 
 
 def _without(text: bytes, hosts: str) -> bytes:
-    """A second address for a rerouted name would lead to the real host."""
+    """Drop the hosts file's lines for rerouted names, which would lead to the real host."""
     names = {word.encode() for word in hosts.split()[1::2]}
     return b"".join(line for line in text.splitlines(True) if names.isdisjoint(line.split()))

@@ -2,7 +2,7 @@
 
 A hosts file can change an address but not a port, and a forwarder would slow the baseline. So the
 hosts file gives each rerouted name a loopback address, and this swaps it at `connect`. A client
-that bypasses Python's sockets finds nobody there.
+that bypasses Python's sockets finds nothing listening there.
 """
 
 import json
@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 
-def main() -> None:
+def _main() -> None:
     routes = {(a, b): (c, d) for a, b, c, d in json.loads(sys.argv[1])}
 
     def patch(name: str) -> None:
@@ -36,4 +36,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _main()

@@ -16,7 +16,7 @@ from enclave.run.runner import Runner
 
 
 class _Output(io.BytesIO):
-    """Notes when the agent first speaks. The runner writes to it from a thread."""
+    """Records the time of the agent's first output. The runner writes to it from a thread."""
 
     def __init__(self, on_first: Callable[[], object] = lambda: None) -> None:
         super().__init__()

@@ -7,17 +7,14 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from attest.base.files import read_limited
-from attest.base.inputs import decode_text
-from attest.errors import BadInput
+from attest.base.files import read_text
+from attest.errors import BadInput, other_format
+from enclave.backends import BACKENDS
 from enclave.bench.stats import Ratio, paired_ratio, percentile
-
-__all__ = ["BACKENDS", "MEANINGS", "Estimate", "Results", "Row", "Target", "load_results", "row"]
 
 FORMAT = 1
 MAX_RESULTS_BYTES = 16 * 1024 * 1024
 
-BACKENDS = ("sim", "gramine-direct", "gramine-sgx")
 MEANINGS = {
     "native": "a plain process",
     "runc": "a plain container",
@@ -30,6 +27,7 @@ MEANINGS = {
 }
 
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+Status = Literal["measured", "not measured", "failed"]
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -46,9 +44,11 @@ class Target(msgspec.Struct, frozen=True):
 
 
 class Row(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One measure on one backend or peer, or the reason why it has no samples."""
+
     measure: str
     on: str
-    status: Literal["measured", "not measured", "failed"]
+    status: Status
     why: str = ""
     unit: str = ""
     samples: tuple[Amount, ...] = ()
@@ -74,7 +74,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Estimate(msgspec.Struct, frozen=True, kw_only=True):
-    """Modelled, not measured."""
+    """The range that one measure might have under SGX. It is modelled, not measured."""
 
     measure: str
     based_on: str
@@ -88,6 +88,8 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Results(msgspec.Struct, frozen=True, kw_only=True):
+    """All that one benchmark found, and the machine that it ran on."""
+
     format: int
     agent: str | None  # None is the built-in suite
     quick: bool
@@ -98,6 +100,10 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     modelled: tuple[Estimate, ...]
     model_note: str  # the size that was assumed, or why there is no estimate
 
+    @property
+    def has_tee(self) -> bool:
+        return any(row.on == "gramine-sgx" and row.samples for row in self.rows)
+
 
 def row(
     measure: str,
@@ -107,6 +113,7 @@ def row(
     baseline: str = "",
     baseline_samples: Sequence[float] = (),
 ) -> Row:
+    """Summarise samples. The nth of `baseline_samples` must be from the same round."""
     return Row(
         measure=measure,
         on=on,
@@ -126,14 +133,11 @@ class _Versioned(msgspec.Struct):
 
 
 def load_results(path: Path) -> Results:
-    data = read_limited(path, MAX_RESULTS_BYTES, "a benchmark's results")
+    """Read the results that `-o` saved or `--json` printed."""
+    text = read_text(path, MAX_RESULTS_BYTES, "a benchmark's results")
     try:
-        text = decode_text(data) or ""
         if (found := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
-            raise BadInput(
-                f"{path} has format {found}, and this program reads format {FORMAT}.",
-                "Upgrade enclave-runner, or measure again.",
-            )
+            raise other_format(path, found, FORMAT)
         return msgspec.json.decode(text, type=Results)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise BadInput(

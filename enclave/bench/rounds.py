@@ -1,4 +1,4 @@
-"""Interleaved rounds: every trial once a round, so that all meet the same machine."""
+"""Interleaved rounds: every trial once a round, so that a drift in speed affects all alike."""
 
 import random
 import time
@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 import msgspec
-
-__all__ = ["Failed", "Pace", "Taken", "interleave"]
 
 MAX_ROUNDS = 1000
 LEAST_ROUNDS = 3
@@ -20,6 +18,8 @@ class Failed(Exception):
 
 
 class Pace(msgspec.Struct, frozen=True):
+    """How many rounds to take, and where to report progress."""
+
     rounds: int
     quick: bool = False  # smaller workloads
     seconds: float | None = None  # past LEAST_ROUNDS, begin no round that would end after this
@@ -27,12 +27,11 @@ class Pace(msgspec.Struct, frozen=True):
     warm_up: bool = True
 
 
-class Taken(Generic[Sample]):
-    """The nth samples of all trials come from one round."""
+class Taken(msgspec.Struct, Generic[Sample]):
+    """Each trial's samples, or why it failed. The nth samples of all trials are from one round."""
 
-    def __init__(self, samples: dict[str, list[Sample]]) -> None:
-        self.samples = samples
-        self.failures: dict[str, str] = {}
+    samples: dict[str, list[Sample]]
+    failures: dict[str, str] = {}
 
 
 def interleave(title: str, trials: Mapping[str, Callable[[], Sample]], pace: Pace) -> Taken[Sample]:

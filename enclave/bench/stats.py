@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import msgspec
 
-__all__ = ["Ratio", "paired_ratio", "percentile"]
-
 CONFIDENCE = 0.95
 
 
 class Ratio(msgspec.Struct, frozen=True):
+    """A median ratio, with its confidence interval."""
+
     median: float
     low: float
     high: float
@@ -19,7 +19,7 @@ class Ratio(msgspec.Struct, frozen=True):
 
 
 def percentile(values: Sequence[float], share: float) -> float:
-    """By nearest rank, so it is always a value that was seen."""
+    """The percentile by nearest rank, which is always one of the values."""
     return sorted(values)[math.ceil(share * len(values)) - 1]
 
 

@@ -19,8 +19,8 @@ ORPHAN_SECONDS = 5.0
 _SET_CHILD_SUBREAPER = 36
 
 
-def _hold(argv: list[str], env: dict[str, str]) -> tuple[int, int, int, int]:
-    """Fork, so that the fork is not timed. Return the id, a trigger, stdout and stderr."""
+def _fork_waiting(argv: list[str], env: dict[str, str]) -> tuple[int, int, int, int]:
+    """Fork before the timing starts. Return the pid, a pipe that starts it, stdout and stderr."""
     gate, out, err = os.pipe(), os.pipe(), os.pipe()
     if (pid := os.fork()) == 0:
         try:
@@ -42,7 +42,7 @@ def _hold(argv: list[str], env: dict[str, str]) -> tuple[int, int, int, int]:
 
 
 def _time(argv: list[str], env: dict[str, str], timeout: float) -> dict[str, object]:
-    pid, trigger, out, err = _hold(argv, env)
+    pid, trigger, out, err = _fork_waiting(argv, env)
     process = os.pidfd_open(pid)
     output = {out: bytearray(), err: bytearray()}
     watched, stamps, seconds = [0, process, out, err], list[float](), None
@@ -75,9 +75,9 @@ def _time(argv: list[str], env: dict[str, str], timeout: float) -> dict[str, obj
     }
 
 
-def _reap(main: int, patience: float) -> tuple[int, float, int]:
+def _reap(main: int, grace_seconds: float) -> tuple[int, float, int]:
     code, cpu, memory = 0, 0.0, 0
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + grace_seconds
     while True:
         if time.monotonic() >= deadline:
             _kill_children()
@@ -104,7 +104,7 @@ def _kill_children() -> None:
             continue
 
 
-def main() -> None:
+def _main() -> None:
     argv, env, cwd, timeout = marshal.load(sys.stdin.buffer)  # noqa: S302 (from our parent)
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.chdir(cwd)
@@ -112,4 +112,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _main()

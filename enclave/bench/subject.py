@@ -11,13 +11,11 @@ import tomli_w
 
 from attest.errors import BadInput
 from enclave.bench import workloads
-from enclave.bench.processes import last_words, worker
+from enclave.bench.processes import output_tail, worker
 from enclave.bench.rounds import Failed
 from enclave.dev.client import secret_value
 from enclave.manifest import Manifest, load_manifest
 from enclave.services.gateway import ConnectTo
-
-__all__ = ["Checker", "Subject", "built_in", "users_agent"]
 
 # With no argument this is the trivial agent. It shows that it has the secret, but not the value.
 _AGENT = """\
@@ -32,6 +30,8 @@ elif sys.argv[1:]:
 
 
 class Subject(msgspec.Struct, frozen=True, kw_only=True):
+    """An agent with all that its runs need."""
+
     manifest: Manifest
     secrets: Mapping[str, bytes]
     mounts: Mapping[str, Path] = {}
@@ -42,7 +42,7 @@ class Subject(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Checker:
-    """A run must print what is expected and, unless it varies, do just what the first one did."""
+    """Checks that a run prints what is expected and, unless it varies, matches the first run."""
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
@@ -51,7 +51,7 @@ class Checker:
     def check(self, args: Sequence[str], stdout: bytes, written: Mapping[str, str]) -> None:
         expect = self._subject.expect
         if expect is not None and expect not in stdout:
-            raise Failed(f"its output lacks {os.fsdecode(expect)!r}: {last_words(stdout)}")
+            raise Failed(f"its output lacks {os.fsdecode(expect)!r}: {output_tail(stdout)}")
         if self._subject.varies:
             return
         first_stdout, first_written = self._first.setdefault(tuple(args), (stdout, written))
@@ -71,7 +71,7 @@ def users_agent(
     args: Sequence[str],
     expect: str | None,
 ) -> Subject:
-    """Secrets that are not given come from the caller's variables, as under `run --dev`."""
+    """Check the user's options. A secret that is not given comes from its variable."""
     manifest = load_manifest(path)
     _check_names("secret", secrets, [secret.name for secret in manifest.secrets])
     folders = {**manifest.host_folders, **{os.path.normpath(p): d for p, d in mounts.items()}}

@@ -11,8 +11,6 @@ from enclave.bench.results import Row, row
 from enclave.bench.rounds import Failed, Pace, interleave
 from enclave.bench.workloads import WORKLOADS
 
-__all__ = ["MEASURES", "Trial", "compare_runs", "trials_for"]
-
 START_UP = "start-up"
 WHOLE_RUN = "whole run"
 MEASURES = (START_UP, *WORKLOADS)
@@ -87,7 +85,7 @@ def compare_runs(lab: Lab, trial: Trial, absent: Mapping[str, str | None], pace:
         ours, theirs = ([ms[measure] for _, ms in taken.samples.get(n, ())] for n in (on, baseline))
         found = row(measure, on, "ms", ours, baseline, theirs if on != baseline else ())
         runs = [run for run, _ in taken.samples[on]]
-        if len(trial.measures) > 1 or on == "docker":  # whose daemon does the work, out of sight
+        if len(trial.measures) > 1 or on == "docker":  # we cannot see its daemon's usage
             return found
         return msgspec.structs.replace(
             found,

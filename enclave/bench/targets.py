@@ -11,12 +11,10 @@ from attest.errors import Unavailable
 from enclave.bench.deployment import enclave_command
 from enclave.bench.lab import DEV, Lab
 from enclave.bench.processes import Ask, worker
-from enclave.bench.results import Row, Target, row
+from enclave.bench.results import Row, Status, Target, row
 from enclave.bench.rounds import LEAST_ROUNDS, Failed, Pace, Sample, interleave
 from enclave.bench.suite import trials_for
 from enclave.bench.tunnels import Tunnel, open_tunnels
-
-__all__ = ["TARGETS", "measure_target"]
 
 FEW, MANY = 10, 100
 MAX_BURST_ROUNDS = 6
@@ -24,7 +22,7 @@ MAX_BURST_ROUNDS = 6
 Samples = Mapping[str, Sequence[float]]  # ours first, and then the baseline's
 
 
-class Goal(msgspec.Struct, frozen=True):
+class _Goal(msgspec.Struct, frozen=True):
     target: Target
     on: str
     unit: str
@@ -126,64 +124,61 @@ def _concurrent(lab: Lab, name: str, pace: Pace) -> list[Samples]:
     ]
 
 
-class Experiment:
+class _Experiment:
     """`take` gives the samples for each of its goals."""
 
-    def __init__(self, take: Callable[[Lab, str, Pace], list[Samples]], *goals: Goal) -> None:
+    def __init__(self, take: Callable[[Lab, str, Pace], list[Samples]], *goals: _Goal) -> None:
         self.take, self.goals = take, goals
 
 
-def _pool(backend: str) -> Experiment:
+def _pool(backend: str) -> _Experiment:
     target = Target(f"Pool on {backend}, submit to first line", "under", 1.0)
-    return Experiment(_resident, Goal(target, backend, "ms", "runc"))
+    return _Experiment(_resident, _Goal(target, backend, "ms", "runc"))
 
 
-def _on_sim(title: str, bound: float, baseline: str) -> Goal:
-    return Goal(Target(title, "at most", bound), "sim", "ms", baseline)
+def _on_sim(title: str, bound: float, baseline: str) -> _Goal:
+    return _Goal(Target(title, "at most", bound), "sim", "ms", baseline)
 
 
 TARGETS = {
-    "cold": Experiment(_cold, _on_sim("Cold enclave run", 1.5, "podman")),
-    "dev": Experiment(_cold, _on_sim("Cold enclave run --dev", 3.0, "podman")),
-    "resident": Experiment(_resident, _on_sim("From a resident Runner", 2.5, "runc")),
+    "cold": _Experiment(_cold, _on_sim("Cold enclave run", 1.5, "podman")),
+    "dev": _Experiment(_cold, _on_sim("Cold enclave run --dev", 3.0, "podman")),
+    "resident": _Experiment(_resident, _on_sim("From a resident Runner", 2.5, "runc")),
     "pool": _pool("sim"),
     "pool-gramine": _pool("gramine-direct"),
-    "steady-cpu": Experiment(_steady, _on_sim("Steady state, CPU", 1.03, "runc")),
-    "steady-files": Experiment(_steady, _on_sim("Steady state, files", 1.03, "runc")),
-    "steady-agent-loop": Experiment(_steady, _on_sim("Steady state, agent loop", 1.03, "runc")),
-    "gateway": Experiment(
+    "steady-cpu": _Experiment(_steady, _on_sim("Steady state, CPU", 1.03, "runc")),
+    "steady-files": _Experiment(_steady, _on_sim("Steady state, files", 1.03, "runc")),
+    "steady-agent-loop": _Experiment(_steady, _on_sim("Steady state, agent loop", 1.03, "runc")),
+    "gateway": _Experiment(
         _gateway,
-        Goal(Target("Gateway, throughput", "at least", 3.0), "gateway", "MiB/s", "tinyproxy"),
-        Goal(Target("Gateway, connect and echo", "at most", 1.5), "gateway", "ms", "tinyproxy"),
+        _Goal(Target("Gateway, throughput", "at least", 3.0), "gateway", "MiB/s", "tinyproxy"),
+        _Goal(Target("Gateway, connect and echo", "at most", 1.5), "gateway", "ms", "tinyproxy"),
     ),
-    "concurrent": Experiment(
+    "concurrent": _Experiment(
         _concurrent,
         _on_sim(f"{MANY} at once with none failing, time per run", 1.3, f"{FEW} at once"),
-        Goal(Target(f"{MANY} at once, runner memory per run", "under", 5.0), "sim", "MB"),
+        _Goal(Target(f"{MANY} at once, runner memory per run", "under", 5.0), "sim", "MB"),
     ),
 }
 
 
 def measure_target(lab: Lab, name: str, pace: Pace) -> list[Row]:
+    """Run one of `TARGETS`, and return a row for each of its goals."""
     experiment = TARGETS[name]
-    blanks = [
-        Row(
-            measure=name if len(experiment.goals) == 1 else f"{name}, {goal.unit}",
-            on=goal.on,
-            status="measured",
-            target=goal.target,
-        )
-        for goal in experiment.goals
-    ]
+    goals = experiment.goals
+    measures = [name if len(goals) == 1 else f"{name}, {goal.unit}" for goal in goals]
     try:
         taken = experiment.take(lab, name, pace)
     except (Unavailable, Failed) as problem:
-        status = "failed" if isinstance(problem, Failed) else "not measured"
+        status: Status = "failed" if isinstance(problem, Failed) else "not measured"
         why = " ".join(str(problem).split())
-        return [msgspec.structs.replace(blank, status=status, why=why) for blank in blanks]
+        return [
+            Row(measure=measure, on=goal.on, status=status, why=why, target=goal.target)
+            for measure, goal in zip(measures, goals, strict=True)
+        ]
     rows = []
-    for blank, goal, samples in zip(blanks, experiment.goals, taken, strict=True):
+    for measure, goal, samples in zip(measures, goals, taken, strict=True):
         ours, *theirs = samples.values()
-        found = row(blank.measure, goal.on, goal.unit, ours, goal.baseline, *theirs)
+        found = row(measure, goal.on, goal.unit, ours, goal.baseline, *theirs)
         rows.append(msgspec.structs.replace(found, target=goal.target))
     return rows

@@ -23,8 +23,6 @@ from enclave.config import NetworkRule
 from enclave.services.gateway import NetworkPlan
 from enclave.services.gateway.server import Gateway
 
-__all__ = ["Tunnel", "open_tunnels"]
-
 HOST = "api.example.com"  # never looked up: the gateway is told that it is on loopback
 LOOPBACK = "127.0.0.1"
 CONNECTS = 200
@@ -32,6 +30,8 @@ MEBIBYTES = 128
 
 
 class Tunnel(msgspec.Struct, frozen=True):
+    """A way to the echo server through one proxy."""
+
     address: tuple[str, int]
     hello: bytes
     request: bytes = b""
@@ -78,6 +78,7 @@ class Tunnel(msgspec.Struct, frozen=True):
 
 @contextmanager
 def open_tunnels(folder: Path) -> Iterator[dict[str, Tunnel]]:
+    """Start the echo server and both proxies, and yield a tunnel through each."""
     tinyproxy, hello = find("tinyproxy", "tinyproxy-bin"), _client_hello()
     with ExitStack() as stack:
         port = stack.enter_context(worker(__name__))(echo=len(hello))["port"]
@@ -104,7 +105,7 @@ def _tinyproxy(program: str, config: Path, only_port: int) -> Iterator[tuple[str
                 raise Unavailable(f"tinyproxy ended with code {process.returncode}.")
             time.sleep(0.01)
         yield address
-        process.kill()  # it takes its time over SIGTERM
+        process.kill()  # it is slow to exit on SIGTERM
 
 
 def _listens(address: tuple[str, int]) -> bool:

@@ -28,20 +28,20 @@ TOOL = {
 }
 
 
-def cpu(scale: int) -> object:
+def _cpu(scale: int) -> object:
     state = 1
     for number in range(scale * 300_000):
         state = (state * 31 + number) % 1_000_003
     return state
 
 
-def memory(scale: int) -> object:
+def _memory(scale: int) -> object:
     """Fresh pages, then scattered reads of them."""
     block = bytearray(range(256)) * (scale * 80_000)
     return sum(block[n * 1_299_709 % len(block)] for n in range(scale * 60_000))
 
 
-def system_calls(scale: int) -> object:
+def _system_calls(scale: int) -> object:
     reader, writer = os.pipe()
     moved = 0
     for _ in range(scale * 10_000):
@@ -50,7 +50,7 @@ def system_calls(scale: int) -> object:
     return moved
 
 
-def files(scale: int) -> object:
+def _files(scale: int) -> object:
     checksum, block = 0, bytes(range(256)) * 128
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(scale):
@@ -63,7 +63,7 @@ def files(scale: int) -> object:
     return checksum
 
 
-def tls(scale: int) -> object:
+def _tls(scale: int) -> object:
     """A new connection and handshake for each request."""
     digest = hashlib.sha256()
     for number in range(scale * 10):
@@ -73,7 +73,7 @@ def tls(scale: int) -> object:
     return digest.hexdigest()
 
 
-def streaming(scale: int) -> object:
+def _streaming(scale: int) -> object:
     """Small events, a TLS record each, as a model streams its tokens."""
     address = (HOST, int(os.environ["STREAM_PORT"]))
     with _CONTEXT.wrap_socket(socket.create_connection(address), server_hostname=HOST) as stream:
@@ -84,12 +84,12 @@ def streaming(scale: int) -> object:
     return events
 
 
-def subprocesses(scale: int) -> object:
+def _subprocesses(scale: int) -> object:
     commands = ([sys.executable, "-c", f"print({n} * 7)"] for n in range(max(1, scale * 3 // 2)))
     return sum(int(subprocess.check_output(command)) for command in commands)
 
 
-def agent_loop(scale: int) -> object:
+def _agent_loop(scale: int) -> object:
     """Each turn asks the model, runs its tool call on a database, and streams the answer."""
     digest = hashlib.sha256()
     with (
@@ -133,20 +133,21 @@ def _chat(
 _CONTEXT = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 WORKLOADS: dict[str, Callable[[int], object]] = {
-    "cpu": cpu,
-    "memory": memory,
-    "syscalls": system_calls,
-    "files": files,
-    "tls": tls,
-    "streaming": streaming,
-    "subprocess": subprocesses,
-    "agent-loop": agent_loop,
+    "cpu": _cpu,
+    "memory": _memory,
+    "syscalls": _system_calls,
+    "files": _files,
+    "tls": _tls,
+    "streaming": _streaming,
+    "subprocess": _subprocesses,
+    "agent-loop": _agent_loop,
 }
 
 
 def main(scale: str, *names: str) -> None:
+    """Run the named workloads, each between its two lines of output."""
     _CONTEXT.load_verify_locations("ca.pem")
-    "warm".encode("idna")  # imported on first use, which would fall to one workload
+    "warm".encode("idna")  # import the codec now, so that no workload pays for it
     for name in names:
         # Not `os.write`: on a masked console that line would wait for the GIL, and so start the
         # clock late, in our favour. A flush has left the enclave when it returns.

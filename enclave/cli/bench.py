@@ -16,7 +16,6 @@ from attest.errors import BadInput
 from enclave.bench.benchmark import USUAL, Plan, benchmark
 from enclave.bench.compare import check_comparable, regressions
 from enclave.bench.report import charts, text
-from enclave.bench.report.page import page
 from enclave.bench.results import MEANINGS, Results, load_results
 from enclave.bench.rounds import LEAST_ROUNDS, MAX_ROUNDS
 from enclave.bench.subject import Subject, users_agent
@@ -30,6 +29,7 @@ _OF_AN_AGENT = ("secret", "mount", "connect_to", "expect", "agent_args")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options."""
     parser.epilog = (
         f"Measures: {', '.join(MEASURES)}. Targets: {', '.join(TARGETS)}. The exit code is 1 if "
         "a run on one of our backends failed, or --compare found a regression."
@@ -65,6 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Measure, or read saved results. Then present them, and compare them with old ones."""
     plan = _plan(arguments)
     _check_outputs(arguments, plan)
     old = load_results(arguments.compare) if arguments.compare else None
@@ -142,7 +143,7 @@ def _names(lists: Sequence[str] | None, flag: str, known: Sequence[str]) -> list
 
 
 def _check_outputs(arguments: argparse.Namespace, plan: Plan) -> None:
-    """Now, and not after minutes of measuring."""
+    """Refuse an unusable output now, and not after minutes of measuring."""
     for path in filter(None, (arguments.output, arguments.html, arguments.svg, arguments.markdown)):
         if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise BadInput(
@@ -165,7 +166,7 @@ def _write(arguments: argparse.Namespace, results: Results) -> None:
     if arguments.output:
         write_whole(arguments.output, msgspec.json.format(msgspec.json.encode(results)) + b"\n")
     if arguments.html:
-        write_whole(arguments.html, page(results).encode())
+        write_whole(arguments.html, charts.page(results).encode())
     if arguments.markdown:
         write_whole(arguments.markdown, _markdown_page(arguments.markdown, text.markdown(results)))
     if arguments.svg:
@@ -187,7 +188,7 @@ def _warn(plan: Plan, ask: bool) -> None:
 
 @contextmanager
 def _orderly_signals() -> Iterator[None]:
-    """The first signal ends the benchmark. Later ones would cut its tidying short."""
+    """The first signal ends the benchmark. Later ones would interrupt its clean-up."""
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     before = {n: signal.getsignal(n) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
 

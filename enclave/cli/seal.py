@@ -13,6 +13,7 @@ from enclave.services.sealed.files import SUFFIX
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options."""
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="(default: DIR.age)")
     add_key_option(parser)
@@ -20,11 +21,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def add_key_option(parser: argparse.ArgumentParser) -> None:
+    """Add `--key`, whose value `owner_key` takes."""
     about = "the owner's age key (default: owner/age.key, under ENCLAVE_HOME)"
     parser.add_argument("--key", type=Path, metavar="FILE", help=about)
 
 
 def owner_key(given: Path | None, *, create: bool) -> OwnerKey:
+    """Load the given key, or else the default one, which `create` makes if it is missing."""
     default = default_key_file()
     if given is None and create and create_key_file(default):
         say(f"enclave: made your key, {default}. Back it up: nothing else opens your files.")
@@ -33,14 +36,16 @@ def owner_key(given: Path | None, *, create: bool) -> OwnerKey:
     return OwnerKey.load(given or default)
 
 
-def tidy_up_on_sigterm() -> None:
+def interrupt_on_sigterm() -> None:
+    """Treat SIGTERM and SIGHUP as Ctrl-C, so that partial files are removed."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    tidy_up_on_sigterm()
+    """Seal the folder, and warn of any bundle that already holds its plaintext."""
+    interrupt_on_sigterm()
     folder: Path = arguments.folder
     named = folder if folder.name not in ("", "..") else folder.resolve()
     output = arguments.output or Path(f"{named}{SUFFIX}")

@@ -14,7 +14,7 @@ from attest.receipts import MAX_RECEIPT_BYTES, Receipt
 from enclave.base.home import state_folder
 from enclave.cli.broker.common import connect, folder
 from enclave.cli.output import RUN_FAILED, say, show, show_json
-from enclave.cli.seal import add_key_option, owner_key, tidy_up_on_sigterm
+from enclave.cli.seal import add_key_option, interrupt_on_sigterm, owner_key
 from enclave.contract.sealed.archive import CONSOLE
 from enclave.owner.keys import OwnerKey
 from enclave.owner.opening import (
@@ -42,6 +42,7 @@ _ENDINGS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options."""
     parser.epilog = (
         "The exit code is 0 for the whole output of a run that succeeded, 1 refused, 2 unusable "
         "input, 3 opened and authentic but the run failed, 4 opened but unverified."
@@ -64,7 +65,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    tidy_up_on_sigterm()
+    """Check who made the sealed file, and open it into a new folder."""
+    interrupt_on_sigterm()
     key = owner_key(arguments.key, create=False)
     job = _job(arguments, key)
     try:
@@ -106,7 +108,7 @@ def _files(opened: Unsealed) -> str:
 
 
 def _one_line(text: str) -> str:
-    """The agent can choose it, and must not add a line that looks like ours."""
+    """Escape line breaks, so that an agent's text cannot add a line that looks like ours."""
     return text.replace("\n", "\\n")
 
 
@@ -114,14 +116,13 @@ def _remark(arguments: argparse.Namespace, opened: Unsealed, remarks: list[str])
     left_out = [f"warning: left out: {_one_line(line)}" for line in opened.left_out]
     for remark in [*remarks, *left_out]:
         say(f"enclave: {remark}")
-    if (arguments.job or arguments.dev) and (
-        console := arguments.output / CONSOLE.decode()
-    ).is_dir():
+    console = arguments.output / CONSOLE.decode()
+    if (arguments.job or arguments.dev) and console.is_dir():
         say(f"enclave: Its stdout and stderr are in {console}.")
 
 
 class _NoReceipt(Exception):
-    """None can be had. A receipt that is false, or names another file, is a different matter."""
+    """No receipt is available. This does not cover one that is forged or names another file."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -159,7 +160,7 @@ def _origin(arguments: argparse.Namespace, job: str) -> Origin:
         pinned = arguments.broker and BrokerIdentity.load(arguments.broker)
         try:
             receipt, signer = asyncio.run(_from_broker(arguments, job))
-        except Problem as problem:  # it has none, or is itself gone
+        except Problem as problem:  # the broker has no receipt, or cannot be reached
             raise _NoReceipt(problem) from None
         origin = Origin.of(job, receipt, pinned or signer)
     return origin.at(arguments.path)

@@ -9,7 +9,7 @@ from typing import Self
 import pyrage
 
 from attest.base.files import read_limited, sync_folder, write_whole
-from attest.base.inputs import decode_text
+from attest.base.text import as_text
 from attest.errors import BadInput
 from enclave.base.home import make_private, state_folder
 from enclave.contract.sealed.archive import Label
@@ -19,11 +19,12 @@ MAX_KEY_FILE_BYTES = 64 * 1024
 
 
 def default_key_file(home: Path | None = None) -> Path:
+    """Where the owner's key is kept unless `--key` names another."""
     return (home or state_folder()) / "owner" / "age.key"
 
 
 def create_key_file(path: Path) -> bool:
-    """Unless it exists. Of several first commands at once, one key wins."""
+    """Make a key unless one exists, and say whether we did. Of racing commands, one wins."""
     if os.path.lexists(path):
         return False
     make_private(path.parent.parent)
@@ -36,12 +37,12 @@ def create_key_file(path: Path) -> bool:
         return False
     finally:
         fresh.unlink()
-    sync_folder(path.parent)  # nothing else opens what is sealed from now on
+    sync_folder(path.parent)  # losing the key would lose every file that it seals
     return True
 
 
 class OwnerKey:
-    """New files are for the first identity. The others still open old ones."""
+    """The owner's age identities. New files are sealed to the first; all open old files."""
 
     def __init__(self, identities: Sequence[str]) -> None:
         parsed = [pyrage.x25519.Identity.from_str(each) for each in identities]
@@ -51,11 +52,11 @@ class OwnerKey:
     @classmethod
     def load(cls, path: Path) -> Self:
         """Read a file like those that `age-keygen` writes."""
-        text = decode_text(read_limited(path, MAX_KEY_FILE_BYTES, "the owner's key")) or ""
-        lines = [line.strip() for line in text.splitlines()]
+        data = read_limited(path, MAX_KEY_FILE_BYTES, "the owner's key")
         try:
+            lines = [line.strip() for line in as_text(data, str(path)).splitlines()]
             return cls([line for line in lines if line and not line.startswith("#")])
-        except (pyrage.IdentityError, IndexError):
+        except (BadInput, pyrage.IdentityError, IndexError):
             raise BadInput(
                 f"{path} is not an age key file.",
                 "Give one that `age-keygen -o FILE` wrote: lines that start with AGE-SECRET-KEY-1.",
@@ -66,7 +67,7 @@ class OwnerKey:
         return {"key": key, "mark": _mark(self.identities[0], key)}
 
     def has_sealed(self, label: Label) -> bool:
-        """age names no sender: whoever knows the public key can make a file that this one opens."""
+        """Whether this key sealed the file. Anyone can encrypt to it, so only the mark tells."""
         given = ascii(label.get("mark"))
         marks = (ascii(_mark(each, label["key"])) for each in self.identities)
         return any(hmac.compare_digest(given, mark) for mark in marks)

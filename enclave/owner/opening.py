@@ -26,9 +26,11 @@ _SYNCING_THREADS = 16  # so that many files share each wait for the disk
 
 
 class Unsealed(msgspec.Struct, frozen=True):
+    """What was unpacked from a sealed file."""
+
     files: int
     bytes: int
-    left_out: tuple[str, ...]  # what the guest could not pack, in words that the agent can choose
+    left_out: tuple[str, ...]  # what the guest could not pack; the agent controls this text
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -45,7 +47,7 @@ class Origin(msgspec.Struct, frozen=True):
         return cls(opened)
 
     def at(self, path: str | None) -> "Origin":
-        """One output, so that the host cannot pass another for it. None is the only one."""
+        """Narrow to the output at `path`, or to the only one, so the host cannot swap outputs."""
         signed = self.receipt.asserted
         if not signed.outputs:
             cause = " ".join(["The run closed with no sealed output.", *signed.failures])
@@ -68,14 +70,14 @@ def unseal(sealed: Path, folder: Path, key: OwnerKey, origin: Origin | None = No
         if origin is None:
             require_own(sealed, label, key, "--job ID (or --dev)")
 
-    with _reading(sealed) as file, _appearing(folder, os.fstat(file.fileno()).st_size) as partial:
+    with _reading(sealed) as file, _new_folder(folder, os.fstat(file.fileno()).st_size) as partial:
         if origin:  # so that a forgery is never even parsed
             origin.require(sealed, _source(file).digest())
             file.seek(0)
         unpacker, source = Unpacker(os.fsencode(partial), check_label), _source(file)
         with _explained(sealed):
             envelope.unseal(source, key.identities, unpacker)
-        if origin:  # and this is of the very bytes that were unpacked
+        if origin:  # again, for the bytes that were unpacked, in case the file has changed
             origin.require(sealed, source.digest())
     return Unsealed(unpacker.files, unpacker.bytes, tuple(unpacker.left_out))
 
@@ -86,11 +88,11 @@ def unseal_unverified(sealed: Path, folder: Path, key: OwnerKey, job: str) -> Un
     `folder` gets a file that says so, named `WARNING_FILE`.
     """
 
-    def check_label(label: Label) -> None:  # against slips: a forger writes what it likes here
+    def check_label(label: Label) -> None:  # catches mistakes only: a label can be forged
         if label.get("job") != job:
             raise Refused("job-mismatch", f"{sealed} does not even claim to be job {job}'s output.")
 
-    with _reading(sealed) as file, _appearing(folder, os.fstat(file.fileno()).st_size) as partial:
+    with _reading(sealed) as file, _new_folder(folder, os.fstat(file.fileno()).st_size) as partial:
         unpacker = Unpacker(os.fsencode(partial), check_label)
         with _explained(sealed):
             envelope.unseal(_source(file), key.identities, unpacker)
@@ -130,6 +132,7 @@ def read_left_out(sealed: Path, key: OwnerKey, origin: Origin) -> list[str]:
 
 
 def require_own(sealed: Path, label: Label, key: OwnerKey, option: str) -> None:
+    """Refuse a file that this key did not seal. `option` is how to name a run's job instead."""
     if not key.has_sealed(label):
         raise Refused(
             "unknown-sender",
@@ -164,7 +167,7 @@ def _explained(sealed: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _appearing(folder: Path, size: int) -> Iterator[Path]:
+def _new_folder(folder: Path, size: int) -> Iterator[Path]:
     if os.path.lexists(folder):
         raise BadInput(f"{folder} exists.", "Name a new folder: nothing is overwritten.")
     try:

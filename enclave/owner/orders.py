@@ -14,10 +14,10 @@ class Candidate:
     def __init__(self, file: Path, key: OwnerKey) -> None:
         self._file, self._key = file, key
         self._label, self._digest = read_label(file, key)
-        self.claimed_job = str(self._label.get("job", ""))  # anyone's word, until `accept`
+        self.claimed_job = str(self._label.get("job", ""))  # unverified until `accept`
 
     def accept(self, origin: Origin | None) -> SealedInput:
-        """With no `origin`, the owner must have sealed it."""
+        """Check that `origin`, or else the owner, made the file, and return its digest and key."""
         if origin:
             origin.require(self._file, self._digest)
         else:

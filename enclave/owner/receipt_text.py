@@ -15,25 +15,30 @@ SIMULATED = "No SGX hardware stands behind this receipt. The host could read or 
 
 
 class Check(NamedTuple):
+    """One thing that verification did or did not check."""
+
     subject: str
-    passed: bool  # or else it was not made: one that fails leaves no verified receipt
+    passed: bool  # False means not made: a check that fails refuses the whole receipt
     detail: str
 
 
 class Source(NamedTuple):
+    """The facts that one party vouches for, and how far they can be trusted."""
+
     title: str
-    worth: str
+    reliability: str
     facts: dict[str, list[str]]
 
 
 def verdict(verified: VerifiedReceipt) -> str:
+    """One sentence on whether the receipt is authentic, and under which root."""
     under = "a SIMULATED root, not Intel's" if verified.simulated else "Intel's root"
     failed = ", but the run failed" if verified.receipt.asserted.failed else ""
     return f"The receipt is authentic under {under}{failed}."
 
 
 def lateness(seen: Observed) -> str:
-    """What a late close leaves open."""
+    """Explain that a run which closed late may have gone on after it last attested."""
     return (
         f"The run closed late, at {moment(seen.closed)}, with a statement that its host had kept. "
         f"It last attested at {moment(seen.last_attested)}, and may have run on since."
@@ -41,15 +46,13 @@ def lateness(seen: Observed) -> str:
 
 
 def checks(verified: VerifiedReceipt) -> list[Check]:
+    """Each check, in the order in which it is shown."""
     signed, matched = verified.receipt.asserted, verified.matched
     enclave = "A simulated enclave" if verified.simulated else "A genuine SGX enclave"
+    signature = "The trusted broker signed the receipt, and it has not changed since."
     job = [Check("Job", True, "It is the expected job.")] if matched.job else []
     return [
-        Check(
-            "Signature",
-            True,
-            "The trusted broker signed the receipt, and it has not changed since.",
-        ),
+        Check("Signature", True, signature),
         Check("Enclave", True, f"{enclave} proved its code to that broker as the run began."),
         _host_check(verified),
         Check("Closing", True, "The same enclave signed the outcome, digests and manifest."),
@@ -87,13 +90,13 @@ def _files_check(kind: str, held: Sequence[HeldFile], digests: Mapping[str, str]
         if any(file.sha256 == digest and file.path in (None, path) for file in held)
     ]
     missing = [path for path in digests if path not in matched]
-    words = [f"The given files match {', '.join(matched)}."] * bool(matched)
-    words += [f"No file was given for {', '.join(missing)}."] * bool(missing)
+    lists = {"The given files match": matched, "No file was given for": missing}
+    words = [f"{lead} {', '.join(paths)}." for lead, paths in lists.items() if paths]
     return Check(subject, not missing, " ".join(words))
 
 
 def concerns(verified: VerifiedReceipt) -> Iterator[str]:
-    """An authentic receipt can record a run that went badly."""
+    """What went badly in the run, although its receipt is authentic."""
     seen, signed = verified.receipt.observed, verified.receipt.asserted
     if signed.exit_status or signed.ending != "exited":
         yield f"The agent {outcome(verified.receipt)}."
@@ -111,6 +114,7 @@ def concerns(verified: VerifiedReceipt) -> Iterator[str]:
 
 
 def outcome(receipt: Receipt) -> str:
+    """How the agent ended, in words that follow its name."""
     status = receipt.asserted.exit_status
     exited = "exited with a failure" if status else "finished normally"
     how = {
@@ -123,6 +127,7 @@ def outcome(receipt: Receipt) -> str:
 
 
 def sources(verified: VerifiedReceipt) -> list[Source]:
+    """The receipt's facts, grouped by who vouches for them."""
     receipt = verified.receipt
     seen, signed, reported = receipt.observed, receipt.asserted, receipt.reported
     boot = {True: ", Secure Boot on", False: ", Secure Boot off", None: ""}
@@ -172,11 +177,13 @@ def sources(verified: VerifiedReceipt) -> list[Source]:
 
 
 def moment(time: datetime) -> str:
+    """A time to the second, with its zone."""
     return f"{time:%Y-%m-%d %H:%M:%S %Z}"
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}" if number else f"no {noun}s"
+    """A number and its noun, such as "no calls", "1 call" or "1,200 calls"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}" if number else f"no {noun}s"
 
 
 def _platform(receipt: Receipt) -> str:
@@ -186,8 +193,8 @@ def _platform(receipt: Receipt) -> str:
 def _call_totals(calls: Sequence[RelayedCall], unlisted: int) -> list[str]:
     routes = Counter(
         f"to {call.host} with {call.secret}"
-        + f", refused or cut short: {call.refusal}" * bool(call.refusal)
+        + (f", refused or cut short: {call.refusal}" if call.refusal else "")
         for call in calls
     )
     totals = [f"{count:,} {route}" for route, count in routes.items()]
-    return totals + [f"{unlisted:,} more, in the broker's audit log"] * bool(unlisted)
+    return [*totals, f"{unlisted:,} more, in the broker's audit log"] if unlisted else totals

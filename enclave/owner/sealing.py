@@ -27,13 +27,13 @@ def seal(folder: Path, output: Path, key: OwnerKey) -> str:
     def refuse(path: bytes, why: str) -> NoReturn:
         raise BadInput(
             f"{folder / os.fsdecode(path)} {why}.",
-            "A sealed folder holds folders and regular files that keep still. Mend or move it.",
+            "A sealed folder holds folders and regular files that do not change. Fix or move it.",
         )
 
     digest = hashlib.sha256()
     members = archive.folder_members(os.fsencode(folder), refuse)
     # Not synced: a file that a crash has torn fails its digest, and the folder is still there.
-    with replacing(output, durable=False) as file, _writing_behind(file, digest) as write:
+    with replacing(output, durable=False) as file, _background_writer(file, digest) as write:
         envelope.seal(key.new_label(), members, [key.recipient], write)
     return digest.hexdigest()
 
@@ -48,13 +48,14 @@ def _check(folder: Path, output: Path) -> None:
 
 
 def is_sealed(path: Path) -> bool:
+    """Whether the file begins as an age file does."""
     with open(path, "rb") as file:
         return file.read(len(AGE)) == AGE
 
 
 @contextmanager
-def _writing_behind(file: BinaryIO, digest: "hashlib._Hash") -> Iterator[envelope.Write]:
-    """The cipher holds Python's lock, so a thread hashes and writes, in a few large calls."""
+def _background_writer(file: BinaryIO, digest: "hashlib._Hash") -> Iterator[envelope.Write]:
+    """Hash and write in a thread. The cipher holds the GIL, so the thread takes large batches."""
     # Used in turn: fresh memory would cost more than the copy into it.
     buffers = deque(memoryview(bytearray(_BATCH_BYTES)) for _ in range(_BATCHES))
     waiting: deque[Future[None]] = deque()

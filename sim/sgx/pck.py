@@ -22,6 +22,7 @@ class _SgxType(core.Enumerated):  # type: ignore[misc]
 def sgx_extension(
     *, ppid: bytes, cpu_svn: bytes, pce_svn: int, pce_id: bytes, fmspc: bytes
 ) -> x509.UnrecognizedExtension:
+    """The extension that states a platform's identity and security versions."""
     tcb = [*map(core.Integer, [*cpu_svn, pce_svn]), core.OctetString(cpu_svn)]
     entries = [
         core.OctetString(ppid),

@@ -21,12 +21,14 @@ SIMULATED_MRSIGNER = b"simulated signer".ljust(32, b"\0")
 _REPORT = struct.Struct("<16s32xQQ32s32x32s96xHH60x64s")  # sgx_report_body_t
 _INITTED, _DEBUG, _MODE64BIT = 0x01, 0x02, 0x04
 _XFRM_X87_SSE = 0x03
-_ECDSA = ec.ECDSA(hashes.SHA256())  # the first one imports more, which must not hold up a quote
+_ECDSA = ec.ECDSA(hashes.SHA256())  # made early, because the first use imports modules
 
 _Stored = TypeVar("_Stored")
 
 
 class Platform(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+    """One machine's quoting enclave: its attestation key, and the chain that certifies it."""
+
     format: int = FORMAT
     ppid: str
     pck_serial: str  # hex; what a CRL lists to revoke this platform
@@ -83,7 +85,8 @@ def enclave_report(
     isv_svn: int,
     report_data: bytes,
 ) -> bytes:
-    # `struct` would cut or pad them without a word.
+    """Pack a report's body, for an initialised 64-bit enclave."""
+    # `struct` would silently cut or pad them.
     if len(mrenclave) != 32 or len(mrsigner) != 32 or len(report_data) > 64:
         raise BadInput("A measurement has 32 bytes, and report data at most 64.")
     flags |= _INITTED | _MODE64BIT
@@ -93,11 +96,13 @@ def enclave_report(
 
 
 def sign(key: ec.EllipticCurvePrivateKey, message: bytes) -> bytes:
+    """An ECDSA signature in the form that quotes use: r, then s."""
     r, s = decode_dss_signature(key.sign(message, _ECDSA))
     return r.to_bytes(32) + s.to_bytes(32)
 
 
 def load_stored(data: bytes | str, shape: type[_Stored], what: str) -> _Stored:
+    """Decode a file of the simulation, after checking its format. `what` names it in errors."""
     try:
         document = msgspec.json.decode(data, type=dict[str, object])
         if document.get("format") != FORMAT:

@@ -1,4 +1,4 @@
-"""Plays Intel's part: certifies platforms and publishes collateral, good or bad to order."""
+"""Plays Intel's part: certifies platforms and publishes collateral, sound or faulty."""
 
 import hashlib
 import os
@@ -56,6 +56,8 @@ class _Stored(msgspec.Struct):
 
 
 class Vendor(NamedTuple):
+    """The three keys with which Intel would certify platforms and sign collateral."""
+
     root_ca: Credential
     pck_ca: Credential
     tcb_signer: Credential

@@ -21,7 +21,7 @@ __all__ = ["STATE_FILE", "SoftwareTpm", "find_swtpm", "working_place"]
 STATE_FILE = "tpm2-00.permall"  # swtpm's name for it; the file carries swtpm's format version
 MAX_STATE_BYTES = 1024 * 1024
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _POLL_SECONDS = 0.001
 _HEADER = struct.Struct(">HII")  # tag, size, and command or response code
 _NO_SESSIONS, _SESSIONS = 0x8001, 0x8002
@@ -47,6 +47,7 @@ exec rm -rf -- "$2"
 
 
 def find_swtpm() -> str:
+    """The path of swtpm. Raises Unavailable, with the remedy, if it is not installed."""
     if program := shutil.which("swtpm"):
         return os.path.abspath(program)
     raise Unavailable(
@@ -92,7 +93,7 @@ class SoftwareTpm:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         with self._cleanup:
-            # A chip keeps what was done to it even if the caller fails, but half a chip is no use.
+            # Keep changes even after a failure, as a chip does, unless the TPM is only half made.
             if self._persist and not (failure and self.is_new):
                 self._save()
 
@@ -131,7 +132,7 @@ class SoftwareTpm:
             _SESSIONS if handles else _NO_SESSIONS, _HEADER.size + len(body), code
         )
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as response:
-            connection.settimeout(_PATIENCE_SECONDS)
+            connection.settimeout(_TIMEOUT_SECONDS)
             connection.connect(f"{self._folder}/tpm")
             connection.sendall(header + body)
             if len(header := response.read(_HEADER.size)) != _HEADER.size:
@@ -165,37 +166,37 @@ class SoftwareTpm:
 
     def _launch(self, stack: ExitStack) -> None:
         command = ["/bin/sh", "-c", _SUPERVISOR, "supervisor", find_swtpm(), str(self._folder)]
-        complaints, complaints_end = os.pipe()
-        with open(complaints, "rb", buffering=0) as pipe:
+        stderr, stderr_writer = os.pipe()
+        with open(stderr, "rb", buffering=0) as pipe:
             try:
                 supervisor = subprocess.Popen(
                     command,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
-                    stderr=complaints_end,
+                    stderr=stderr_writer,
                     cwd=self._folder,
                     env={"PATH": os.environ.get("PATH", "") + os.pathsep + os.defpath},
                     start_new_session=True,
                 )
             finally:
-                os.close(complaints_end)
+                os.close(stderr_writer)
             stack.callback(_stop, supervisor)
             self._wait_until_ready(pipe.fileno())
 
-    def _wait_until_ready(self, complaints: int) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+    def _wait_until_ready(self, stderr: int) -> None:
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         said = b""
         with selectors.PollSelector() as selector:
-            selector.register(complaints, selectors.EVENT_READ)
+            selector.register(stderr, selectors.EVENT_READ)
             while time.monotonic() < deadline:
                 if self.answers():
                     return
                 if selector.select(_POLL_SECONDS):
-                    if not (more := os.read(complaints, 4096)):
+                    if not (more := os.read(stderr, 4096)):
                         words = " ".join(said.decode(errors="replace").split()).rstrip(".")
                         raise self._failure(words or "it exited")
                     said += more
-        raise self._failure(f"it gave no answer in {_PATIENCE_SECONDS} s")
+        raise self._failure(f"it gave no answer in {_TIMEOUT_SECONDS} s")
 
     def _save(self) -> None:
         # After a stop without this, a TPM assumes a password guess, and in the end locks itself.
@@ -219,5 +220,5 @@ def _stop(supervisor: "subprocess.Popen[bytes]") -> None:
     with suppress(ChildProcessError, ProcessLookupError):
         if os.waitid(os.P_PID, supervisor.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             os.killpg(supervisor.pid, signal.SIGKILL)
-    # A line as well as the end of the file, since a forked child may hold the pipe too.
+    # Send a line too: closing the pipe is not enough if a forked child also holds it.
     supervisor.communicate(b"\n")

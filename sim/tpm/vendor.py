@@ -73,6 +73,8 @@ class TpmFactory(NamedTuple):
 
 
 class TpmVendor(NamedTuple):
+    """The root authority that a simulated broker trusts for endorsement keys."""
+
     credential: Credential
 
     @classmethod

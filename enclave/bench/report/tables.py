@@ -4,16 +4,12 @@ from collections.abc import Sequence
 
 import msgspec
 
-from enclave.bench.model import ASSUMPTIONS
+from enclave.bench.model import ASSUMPTIONS, SOURCES
 from enclave.bench.results import MEANINGS, Results, Row
 from enclave.bench.suite import START_UP, WHOLE_RUN
 
-__all__ = ["MEASURED", "MODELLED", "PHASES", "TARGETS", "Table", "figure", "tables", "times"]
-
 MEASURED = "Measured"
 PHASES = "Where a run's time goes, ms"
-TARGETS = "Targets"
-MODELLED = "SGX estimate: modelled, not measured"
 
 
 class Table(msgspec.Struct, frozen=True):
@@ -24,21 +20,28 @@ class Table(msgspec.Struct, frozen=True):
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
     words: int = 1  # how many columns, from the left, hold words and not numbers
+    sources: "Table | None" = None  # of the constants, if the figures are modelled
+
+    @property
+    def has_head(self) -> bool:
+        return bool(self.rows) and any(self.head)
 
 
 def figure(value: float) -> str:
+    """A number with about three significant digits."""
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
 def times(value: float) -> str:
+    """A ratio, such as 1.25x."""
     return f"{figure(value)}x"
 
 
 def tables(results: Results) -> list[Table]:
+    """Every table that has something to show, in the report's order."""
     facts = [["Date", results.date], *map(list, results.machine.items())]
-    facts += [["Workloads", "a tenth of their size (--quick)"]] * (
-        results.quick and not results.agent
-    )
+    if results.quick and not results.agent:
+        facts.append(["Workloads", "a tenth of their size (--quick)"])
     found = [
         _targets(results.targets),
         _labels(results.rows),
@@ -47,7 +50,7 @@ def tables(results: Results) -> list[Table]:
         _modelled(results),
         Table("Machine", ["", ""], facts, words=2),
     ]
-    return [table for table in found if table.rows or (table.title == MODELLED and table.notes)]
+    return [table for table in found if table.rows or (table.sources and table.notes)]
 
 
 def _ratio(row: Row) -> list[str]:
@@ -77,10 +80,8 @@ def _measured(rows: Sequence[Row]) -> Table:
     tried = [row for row in rows if row.status != "not measured"]
     cells = []
     for number, row in enumerate(tried):
-        name = [
-            row.measure if not number or tried[number - 1].measure != row.measure else "",
-            row.on,
-        ]
+        repeats = number and tried[number - 1].measure == row.measure
+        name = ["" if repeats else row.measure, row.on]
         if row.status == "failed":
             cells.append([*name, f"FAILED: {row.why}"])
             continue
@@ -130,7 +131,7 @@ def _targets(rows: Sequence[Row]) -> Table:
     if any(line[-1].endswith("?") for line in cells):
         notes.append("A question mark means that the interval includes the target.")
     notes.append("Our runs give both quotes and receive one secret. None involves a TEE.")
-    return Table(TARGETS, ["", "ours", "peer", "ratio", "interval", "target", ""], cells, notes)
+    return Table("Targets", ["", "ours", "peer", "ratio", "interval", "target", ""], cells, notes)
 
 
 def _modelled(results: Results) -> Table:
@@ -138,18 +139,12 @@ def _modelled(results: Results) -> Table:
     for each in results.modelled:
         ends = (each.low_ms, each.high_ms)
         ratios = [times(end / each.baseline_ms) for end in ends if each.baseline_ms]
-        cells.append(
-            [
-                each.measure,
-                each.based_on,
-                figure(each.based_on_ms),
-                f"{each.system_calls:,}",
-                str(each.enclaves),
-                " to ".join(map(figure, ends)),
-                " to ".join(ratios),
-            ]
-        )
+        measured = [each.measure, each.based_on, figure(each.based_on_ms)]
+        counts = [f"{each.system_calls:,}", str(each.enclaves)]
+        cells.append([*measured, *counts, " to ".join(map(figure, ends)), " to ".join(ratios)])
     baseline = results.modelled[0].baseline if cells else ""
     head = ["", "from", "its ms", "system calls", "enclaves built", "modelled ms", f"to {baseline}"]
     note = f"{results.model_note} {ASSUMPTIONS}" if cells else results.model_note
-    return Table(MODELLED, head, cells, [note] if note else [], words=2)
+    title = "SGX estimate: modelled, not measured"
+    sources = Table("", ["Constant", "Source"], SOURCES, words=2)
+    return Table(title, head, cells, [note] if note else [], words=2, sources=sources)

@@ -1,57 +1,52 @@
-"""For a terminal, and for a page of documentation."""
+"""Results as text for a terminal, and as Markdown for a page of documentation."""
 
 import re
 import textwrap
 
 from attest.base.text import printable
 from attest.errors import BadInput
-from enclave.bench.model import SOURCES
-from enclave.bench.report.tables import MODELLED, Table, tables
+from enclave.bench.report.tables import Table, tables
 from enclave.bench.results import Results
-
-__all__ = ["markdown", "terminal", "with_block_replaced"]
 
 BEGIN, END = "<!-- enclave bench: begin -->", "<!-- enclave bench: end -->"
 _WIDTH = 100
 
 
 def terminal(results: Results) -> str:
+    """The tables with columns columns, each followed by its notes."""
     blocks = []
     for table in tables(results):
-        notes = list(table.notes)
-        if table.title == MODELLED and table.rows:
-            notes += [f"- {constant}. {source}." for constant, source in SOURCES]
-        wrapped = (
-            textwrap.fill(
-                note,
-                _WIDTH,
-                initial_indent="  ",
-                subsequent_indent="  " * (1 + note.startswith("-")),
-            )
-            for note in notes
-        )
-        blocks.append("\n".join([table.title, *_aligned(table), *wrapped]))
+        wrapped = [_indented(note, "  ") for note in table.notes]
+        if table.sources and table.rows:
+            wrapped += [_indented("- {}. {}.".format(*row), "    ") for row in table.sources.rows]
+        blocks.append("\n".join([table.title, *aligned(table), *wrapped]))
     return "\n\n".join(blocks)
 
 
-def _aligned(table: Table) -> list[str]:
-    lines = [table.head, *table.rows] if table.rows and any(table.head) else table.rows
+def _indented(text: str, later_lines: str) -> str:
+    return textwrap.fill(text, _WIDTH, initial_indent="  ", subsequent_indent=later_lines)
+
+
+def aligned(table: Table) -> list[str]:
+    """The table's lines, with words to the left of their columns and numbers to the right."""
+    lines = [table.head, *table.rows] if table.has_head else table.rows
     size = len(table.head)
     cells = [line if len(line) == size else line[:-1] for line in lines]
     widths = [
         max((len(line[n]) for line in cells if n < len(line)), default=0) for n in range(size)
     ]
     shown = []
-    for line, aligned in zip(lines, cells, strict=True):
+    for line, columns in zip(lines, cells, strict=True):
         padded = (
             cell.ljust(widths[n]) if n < table.words else cell.rjust(widths[n])
-            for n, cell in enumerate(aligned)
+            for n, cell in enumerate(columns)
         )
-        shown.append("  ".join(["", *padded, *line[len(aligned) :]]).rstrip())
+        shown.append("  ".join(["", *padded, *line[len(columns) :]]).rstrip())
     return shown
 
 
 def markdown(results: Results) -> str:
+    """The tables between two markers, by which a later benchmark finds and replaces them."""
     blocks = []
     for table in tables(results):
         size = len(table.head)
@@ -68,6 +63,7 @@ def markdown(results: Results) -> str:
 
 
 def with_block_replaced(page: str, block: str) -> str:
+    """`page` with `block` in place of what lay between the markers."""
     before, _, rest = page.partition(BEGIN)
     _, found, after = rest.partition(END)
     if not found:

@@ -65,7 +65,7 @@ def test_a_trial_that_fails_once_keeps_no_sample():
     assert (taken.samples, taken.failures) == ({"sound": [5] * 6}, {"flaky": "wrong answer"})
 
 
-def test_a_hurry_cuts_whole_rounds_and_keeps_the_least():
+def test_a_time_limit_cuts_whole_rounds_and_keeps_the_least():
     taken = interleave("", dict.fromkeys("ab", time.monotonic), Pace(50, seconds=1e-12))
     assert [len(samples) for samples in taken.samples.values()] == [LEAST_ROUNDS] * 2
 

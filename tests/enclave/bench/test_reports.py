@@ -11,7 +11,6 @@ import pytest
 
 from attest.errors import BadInput
 from enclave.bench.report import charts, text
-from enclave.bench.report.page import page
 from enclave.bench.results import Estimate, Row, Target, load_results
 from enclave.cli.main import main
 from tests.agents import write_agent
@@ -109,7 +108,7 @@ def test_damaged_results_are_refused_or_shown(tmp_path):
         except BadInput:
             refused += 1
             continue
-        assert all(form(loaded) for form in (text.terminal, text.markdown, page))
+        assert all(form(loaded) for form in (text.terminal, text.markdown, charts.page))
         with suppress(BadInput):
             charts.headline(loaded)
     assert 0 < refused < 400
