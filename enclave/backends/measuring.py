@@ -1,4 +1,4 @@
-"""Measures a bundle without running it, believing no number that it holds."""
+"""Measures a bundle without running it, and without trusting any digest that it states."""
 
 from pathlib import Path
 

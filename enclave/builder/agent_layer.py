@@ -37,7 +37,7 @@ def fill_agent(
     below: Collection[Layer],
     selection: Selection,
 ) -> dict[str, str | None]:
-    """Return which pack answers for which folder."""
+    """Add the agent's files, and return which pack holds each folder's modules."""
     measured = {layout.AGENT_FOLDER: manifest.folder, **manifest.measured_folders}
     mounted = [folder.path for folder in config.files if folder.mode != "measured"]
     files: dict[str, Path] = {}
@@ -47,7 +47,7 @@ def fill_agent(
         for relative, source in Sources(folder, selection, measured=root != layout.AGENT_FOLDER):
             path = f"{root}/{relative}"
             if any(is_within(path, other) for other in inner):
-                continue  # another folder is seen there
+                continue  # another folder covers it in the guest
             if source:
                 layer.add_file(path, source)
                 files[path] = source
@@ -56,7 +56,7 @@ def fill_agent(
                 layer.add_folder(path)
     _require_entry(manifest, interpreter, [layer, *below], selection)
     packs.add_pack(layer, "agent", measured, {})
-    # After the index, so that no import can wander into a folder that the host fills.
+    # After the index, so that nothing is imported from a folder that the host fills.
     for path in mounted:
         layer.add_folder(path)
     roots: dict[str, str | None] = {
@@ -83,7 +83,7 @@ def fill_agent(
 def add_ca_roots(
     layer: Layer, certifi: Mapping[str, bytes], own: Collection[bytes], interpreter: Interpreter
 ) -> None:
-    """One list of roots, in each place where a client looks when it has no variable to go by."""
+    """Write one list of roots to each place where clients look for it by default."""
     roots = b"\n".join([*certifi.values(), *own])
     places = {layout.CA_BUNDLE, *certifi}
     if interpreter.guest_ca_file.startswith(("/usr/", "/etc/")):

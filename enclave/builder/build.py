@@ -36,7 +36,7 @@ from enclave.builder.packages.pins import obeys
 from enclave.builder.packages.requirements import read_requirements, require_python
 from enclave.builder.packages.resolver import Resolver
 from enclave.builder.packages.uv import Uv
-from enclave.builder.probe import base_executable, probe
+from enclave.builder.probe import probe
 from enclave.builder.sbom import bill_of_materials
 from enclave.builder.selection import Selection
 from enclave.bundle import archive, index, packs
@@ -46,10 +46,10 @@ from enclave.config import BundleConfig
 from enclave.contract import layout
 from enclave.manifest import Manifest, load_manifest
 
-__all__ = ["Built", "build"]
-
 
 class Built(msgspec.Struct, frozen=True):
+    """The result of a build."""
+
     path: Path
     measurement: str  # what a broker must allow: for Gramine, MRENCLAVE
     config: BundleConfig
@@ -108,7 +108,7 @@ class _Build:
         self._warnings: list[str] = []
         self._lock_path = manifest.folder / LOCK_NAME
         sealing = any(folder.sealed for folder in manifest.files)
-        self._python = probe(base_executable())
+        self._python = probe()
         folder = manifest.requirements.parent if manifest.requirements else manifest.folder
         self._uv = Uv(self._python.executable, folder, os.environ, step)
         self._requirements = read_requirements(manifest.requirements, self._uv, sealing=sealing)
@@ -234,7 +234,7 @@ class _Build:
 
 
 def guest_sources() -> dict[str, bytes]:
-    """Our code that runs inside, under empty parents so that none of the runner's comes along."""
+    """Return our code that runs inside. Parent packages are empty, to keep the runner's out."""
     sources = {}
     for package in (attest.wire, enclave.contract, enclave.guest):
         parent, name = package.__name__.split(".")
@@ -255,7 +255,7 @@ def _other_python(old: LockedPython, python: LockedPython) -> str | None:
 
 
 def _check_output(output: Path) -> None:
-    """A slip of the hand must not cost the user a file."""
+    """Refuse to overwrite a file that is not a bundle."""
     if not output.parent.is_dir():
         raise BadInput(f"The folder {output.parent} does not exist.", "Create it first.")
     replaceable = output.is_file() and (output.suffix == ".bundle" or _is_bundle(output))

@@ -25,7 +25,7 @@ marshal.dump([compiled(*job) for job in marshal.loads(sys.stdin.buffer.read())],
 
 
 def compile_modules(layer: Layer, root: str, interpreter: Interpreter) -> dict[str, bytes]:
-    """Bytecode by path. A file that does not compile is left to fail when it is imported."""
+    """Return bytecode by path. A file that does not compile is left to fail when imported."""
     jobs = [
         (entry.path, layer.read(entry))
         for entry in sorted(layer.summary.entries, key=lambda entry: entry.path)

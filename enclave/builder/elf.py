@@ -19,13 +19,15 @@ _SECTION_TABLE = (slice(0x28, 0x30), slice(0x3C, 0x40))  # e_shoff; e_shnum and 
 
 
 class Linkage(msgspec.Struct, frozen=True):
+    """What an ELF file asks of the dynamic loader."""
+
     loader: str | None
     needed: list[str]
     search_paths: list[str]  # each a list of folders, joined by colons
 
 
 def read_linkage(file: BinaryIO) -> Linkage | None:
-    """None for anything but a well-formed x86-64 ELF file."""
+    """Return its linkage, or None for anything but a well-formed x86-64 ELF file."""
     loader, needed, search_paths = None, [], []
     try:
         elf = ELFFile(file)

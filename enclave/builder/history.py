@@ -30,7 +30,7 @@ def note_build(bundle: Path, files: Iterable[Path]) -> None:
     with suppress(Problem):
         entry = make_private(state_folder() / FOLDER) / hashlib.sha256(build.bundle).hexdigest()
         write_whole(entry, msgspec.json.encode(build), 0o600)
-        _standing_builds()
+        _existing_builds()
 
 
 def bundles_holding(folder: Path) -> dict[Path, Path]:
@@ -38,12 +38,12 @@ def bundles_holding(folder: Path) -> dict[Path, Path]:
     prefix = bytes(folder.resolve()).rstrip(b"/") + b"/"
     return {
         Path(os.fsdecode(build.bundle)): Path(os.fsdecode(min(held).removeprefix(prefix)))
-        for build in _standing_builds()
+        for build in _existing_builds()
         if (held := [file for file in build.files if file.startswith(prefix)])
     }
 
 
-def _standing_builds() -> list[_Build]:
+def _existing_builds() -> list[_Build]:
     """Drops the records of bundles that are gone, or have been replaced."""
     builds = []
     for entry in (state_folder() / FOLDER).glob("[0-9a-f]*"):

@@ -40,11 +40,11 @@ class IgnoreLists:
     @classmethod
     def of_git(cls, folder: Path) -> "IgnoreLists":
         """Those of the repository that holds `folder`, or with none, those from `folder` down."""
-        trail = [folder, *folder.parents]
-        top = next((each for each in trail if os.path.lexists(each / ".git")), folder)
+        ancestors = [folder, *folder.parents]
+        top = next((each for each in ancestors if os.path.lexists(each / ".git")), folder)
         lists = cls(GIT_IGNORE_NAME, top)
         # A build is asked for even in a folder that git ignores as a whole, as with `*`.
-        for step in reversed(trail[: trail.index(top)]):
+        for step in reversed(ancestors[: ancestors.index(top)]):
             while found := lists._deciding(step, is_folder=True):
                 if not found[1].ignores:
                     break

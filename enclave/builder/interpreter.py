@@ -61,6 +61,7 @@ _ALWAYS += " libm.so.6 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1"
 
 
 def fill_interpreter(layer: Layer, interpreter: Interpreter) -> None:
+    """Add Python, its standard library with bytecode, a shell, and their shared libraries."""
     stdlib = interpreter.guest_stdlib
     libraries = Libraries(layer, interpreter)
     for path in (layout.PYTHON, layout.PYTHON.removesuffix("3")):

@@ -89,7 +89,7 @@ class Libraries:
     def satisfy(self, files: Mapping[str, Path]) -> None:
         """Add what the native code among `files`, by guest path, needs and does not bring.
 
-        Such code is a stranger's, so its search path never selects a file of this machine.
+        That code is untrusted, so its search path never selects a file of this machine.
         """
         names = {os.path.basename(path) for path in files}
         for path, source in files.items():

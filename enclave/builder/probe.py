@@ -10,7 +10,7 @@ from attest.errors import Unavailable
 
 GUEST_PREFIX = "/usr"
 
-_QUESTIONS = """
+_PROBE_SCRIPT = """
 import _imp, importlib.util, json, os, platform, site, ssl, sys, sysconfig
 data = sysconfig._get_sysconfigdata_name()
 print(json.dumps({
@@ -33,7 +33,7 @@ print(json.dumps({
 
 
 class Interpreter(msgspec.Struct, frozen=True):
-    """Paths are this machine's, except for `site_packages` and those named `guest_`."""
+    """A Python. Paths are this machine's, except for `site_packages` and the `guest_` ones."""
 
     executable: str
     implementation: str
@@ -64,13 +64,12 @@ class Interpreter(msgspec.Struct, frozen=True):
         return os.path.isdir(f"{self.prefix}/conda-meta")
 
 
-def base_executable() -> str:
-    """The interpreter that runs the build, outside any virtual environment."""
-    return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-
-
-def probe(executable: str) -> Interpreter:
-    found = msgspec.json.decode(run_isolated(executable, _QUESTIONS, cached=True), type=Interpreter)
+def probe() -> Interpreter:
+    """Describe the interpreter that runs this build, outside any virtual environment."""
+    executable = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    found = msgspec.json.decode(
+        run_isolated(executable, _PROBE_SCRIPT, cached=True), type=Interpreter
+    )
     if (found.implementation, found.platform) != ("cpython", "linux-x86_64"):
         raise Unavailable(
             f"Bundles hold CPython for Linux on x86-64; this is {found.implementation} on "
@@ -91,9 +90,9 @@ def run_isolated(executable: str, code: str, stdin: bytes = b"", *, cached: bool
         env={"PYTHONHASHSEED": "0", **loader},
     )
     if done.returncode:
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise Unavailable(
-            f"{executable} cannot go into a bundle: {last_words or f'it gave {done.returncode}'}.",
+            f"{executable} cannot go into a bundle: {cause or f'exit code {done.returncode}'}.",
             "Install enclave-runner with a complete CPython, 3.11 or later, that has `ssl`.",
         )
     return done.stdout

@@ -1,4 +1,4 @@
-"""Knows by name and content what must not enter a bundle, wherever it was made or copied from."""
+"""Recognises, by name or content, the files and folders that must not enter a bundle."""
 
 import base64
 import fnmatch

@@ -16,12 +16,10 @@ from enclave.contract import layout
 from enclave.guest import importer
 from enclave.jail.address_plan import NetworkPlan
 
-__all__ = ["build_room"]
-
 
 def build_room(
     agent: BundleConfig,
-    terms: Exec,
+    limits: Exec,
     below: Sequence[Layer],
     roots: Roots,
     interpreter: Interpreter,
@@ -29,7 +27,7 @@ def build_room(
     packager: Packager,
 ) -> tuple[Layer, BundleConfig]:
     """Return the layer, and the agent's configuration with the room's measurement pinned in it."""
-    config = room_config(agent, terms)
+    config = room_config(agent, limits)
     # With no index for /app, the boot script knows that it is in a room.
     roots = {root: layer for root, layer in roots.items() if layer not in (None, "agent")}
     certifi = {path: data for each in below for path, data in each.summary.withheld.items()}
@@ -60,5 +58,5 @@ def build_room(
             else:
                 executable = entry.mode == index.PROGRAM
                 layer.add(index.ROOM + entry.path, part.read(entry), executable=executable)
-    pinned = msgspec.structs.replace(terms, measurement=measurement)
+    pinned = msgspec.structs.replace(limits, measurement=measurement)
     return layer, msgspec.structs.replace(agent, exec=pinned)

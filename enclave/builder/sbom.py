@@ -30,6 +30,7 @@ _GRAFTED = re.compile(r"\.libs/[^/]+\.so(\.[^/]+)?\Z")
 def bill_of_materials(
     config: BundleConfig, lock: Lock, layers: Sequence[Layer], of_backend: Iterable[_Component]
 ) -> bytes:
+    """Return the document as JSON. `of_backend` are the components that the host supplies."""
     entries = [entry for layer in layers for entry in layer.summary.entries]
     files = {entry.path: entry for entry in entries}
     locked = {package.name: package for package in lock.packages}

@@ -1,4 +1,4 @@
-"""What a build knows of the owner's files beyond their content, and its account of them."""
+"""Records which of the owner's files a build takes in, and why it leaves the others out."""
 
 import filecmp
 import os
@@ -17,14 +17,14 @@ from enclave.base.private_paths import CONFIDENTIAL, REASONS
 from enclave.builder.ignore import IGNORE_NAME
 from enclave.builder.packages.lock import LOCK_NAME, read_lock, write_lock
 from enclave.builder.recognition import SEALED, Finding, by_content
+from enclave.contract.sealed import SUFFIX
 from enclave.manifest import Manifest
-from enclave.services.sealed.files import SUFFIX
 
 CODE_SUFFIXES = (".py", ".pyi")
 
 
 class Selection:
-    """Files are named by their path from the manifest's folder.
+    """The files of one build, each named by its path from the manifest's folder.
 
     `own` has the build's own files, each with the reason why it stays out. `locked` is what the
     lock leaves out.

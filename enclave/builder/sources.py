@@ -25,7 +25,9 @@ class Sources:
         top = selection.folder if self._root.is_relative_to(selection.folder) else self._root
         self._own_lists = IgnoreLists(IGNORE_NAME, top)
         self._git_lists = None if measured else IgnoreLists.of_git(self._root)
-        self._opened: set[Path] = set()  # ignored by git, and entered for a `!` line's sake
+        self._opened: set[Path] = (
+            set()
+        )  # ignored by git, and entered because a `!` line names a path inside
 
     def __iter__(self) -> Iterator[tuple[str, Path | None]]:
         """Each file's relative path and real path. A folder has None for the second."""
@@ -55,11 +57,11 @@ class Sources:
                     f"--forget {shlex.quote(str(folder))}.",
                 )
 
-    def _walk(self, trail: tuple[Path, ...], above: str) -> Iterator[tuple[str, Path | None]]:
-        for name in sorted(os.listdir(trail[-1])):
-            relative, source = above + name, trail[-1] / name
+    def _walk(self, ancestors: tuple[Path, ...], above: str) -> Iterator[tuple[str, Path | None]]:
+        for name in sorted(os.listdir(ancestors[-1])):
+            relative, source = above + name, ancestors[-1] / name
             self._count += 1
-            if self._count > MAX_ENTRIES or len(trail) > MAX_DEPTH:
+            if self._count > MAX_ENTRIES or len(ancestors) > MAX_DEPTH:
                 raise BadInput(
                     f"{self._root} has more than {MAX_ENTRIES:,} files or {MAX_DEPTH} levels.",
                     f"List what the agent does not need in {IGNORE_NAME}.",
@@ -67,17 +69,17 @@ class Sources:
             seen = self._root / relative  # differs from `source` below a link
             if (seen != source and self._is_listed(seen)) or not self._admits(source):
                 continue
-            real = self._follow(source, trail) if source.is_symlink() else source
+            real = self._follow(source, ancestors) if source.is_symlink() else source
             if real and real.is_dir():
                 # Git keeps no empty folder, so a clone would not have it.
-                if inside := list(self._walk((*trail, real), f"{relative}/")):
+                if inside := list(self._walk((*ancestors, real), f"{relative}/")):
                     yield relative, None
                     yield from inside
             elif real:
                 yield relative, real
 
     def _admits(self, path: Path) -> bool:
-        """What a clone would conclude too comes first, so that the lock has to name little."""
+        """Rules that a clone can apply too come first, so that the lock must list few files."""
         selection = self._selection
         if path in selection.withheld:
             selection.leave_out(path, selection.withheld[path], warn=False)
@@ -115,12 +117,12 @@ class Sources:
             self._selection.leave_out(path, reason, warn=False)
         return bool(ignored)
 
-    def _follow(self, link: Path, trail: tuple[Path, ...]) -> Path | None:
+    def _follow(self, link: Path, ancestors: tuple[Path, ...]) -> Path | None:
         """A link is copied as what it points to, if that would enter the bundle anyway."""
         real = Path(os.path.realpath(link))
         if not real.is_relative_to(self._root):
             fault = "it is a link out of the folder"
-        elif not real.exists() or any(folder.is_relative_to(real) for folder in trail):
+        elif not real.exists() or any(folder.is_relative_to(real) for folder in ancestors):
             fault = "it is a broken or circular link"
         else:
             inner = real.relative_to(self._root)

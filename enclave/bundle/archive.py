@@ -20,7 +20,7 @@ CHUNK = 2**20
 MAX_HEADER_BYTES = 16 * 1024
 
 _LAUNCH_FILES = (*LAUNCH_FILES, *(index.ROOM + path for path in LAUNCH_FILES))
-_KEPT = {
+_READ_WHOLE = {
     **dict.fromkeys((layout.CONFIG, index.CONTENTS), index.MAX_CONFIG_BYTES),
     **dict.fromkeys(_LAUNCH_FILES, index.MAX_LAUNCH_FILE_BYTES),
     index.SBOM: index.MAX_SBOM_BYTES,
@@ -28,7 +28,7 @@ _KEPT = {
 
 
 class Bundle(msgspec.Struct, frozen=True):
-    """A bundle as its bytes show it to be."""
+    """What hashing a bundle's bytes showed. It may have been altered."""
 
     digest: str  # of its index
     config: BundleConfig
@@ -45,6 +45,7 @@ class Bundle(msgspec.Struct, frozen=True):
 
 
 def header(name: str, mode: str, size: int) -> bytes:
+    """Return the tar header of a member, with a fixed owner and time."""
     member = tarfile.TarInfo(name)
     member.type = tarfile.DIRTYPE if mode == FOLDER else tarfile.REGTYPE
     member.mode, member.size, member.mtime = _permissions(mode), size, index.MTIME
@@ -52,15 +53,17 @@ def header(name: str, mode: str, size: int) -> bytes:
 
 
 def padding(size: int) -> bytes:
+    """Return the zeros that fill a member's last block."""
     return bytes(-size % tarfile.BLOCKSIZE)
 
 
 def is_bundle(start: bytes) -> bool:
+    """Whether a file that starts with these bytes is a bundle."""
     return start.startswith(index.INDEX_MEMBER.encode() + b"\0")
 
 
 def claimed_digest(descriptor: int, path: Path) -> str:
-    """What the bundle says of itself: good for a guess, never for a decision."""
+    """Return the digest of the stored index. It is unverified, so use it only as a hint."""
     return index.measure(_Reader(descriptor, path).stored_index)
 
 
@@ -146,8 +149,8 @@ class _Reader:
             path, mode = _path_and_mode(member)
             tree.admit(path, mode, member.size)
             chunks = self._chunks(member)
-            if path in _KEPT:
-                kept[path] = self._whole(member, _KEPT[path])
+            if path in _READ_WHOLE:
+                kept[path] = self._whole(member, _READ_WHOLE[path])
                 chunks = iter([kept[path]])
             if copy_to:
                 chunks = _copying(chunks, f"{copy_to}{path}", mode)
@@ -164,7 +167,7 @@ class _Reader:
                 raise ValueError(f"it has no {path}")
         if copy_to:
             for folder in ("", *tree.folders):
-                _settle(f"{copy_to}{folder}", FOLDER)
+                set_metadata(f"{copy_to}{folder}", FOLDER)
         return entries, kept
 
     def _whole(self, member: tarfile.TarInfo, limit: int) -> bytes:
@@ -207,11 +210,11 @@ def _copying(chunks: Iterator[bytes], target: str, mode: str) -> Iterator[bytes]
         for chunk in chunks:
             file.write(chunk)
             yield chunk
-    _settle(target, mode)
+    set_metadata(target, mode)
 
 
-def _settle(target: str, mode: str) -> None:
-    """Neither the umask nor the time of staging may show in a run."""
+def set_metadata(target: str, mode: str) -> None:
+    """Fix a staged file's mode and time, so that the umask and the clock cannot show in a run."""
     os.chmod(target, _permissions(mode))
     os.utime(target, (index.MTIME, index.MTIME))
 

@@ -6,11 +6,9 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from enclave.bundle.archive import Bundle
-from enclave.bundle.index import CONTENTS, FOLDER, LAUNCH_FILES, PROGRAM, SBOM, is_within
+from enclave.bundle.index import CONTENTS, FILE, FOLDER, LAUNCH_FILES, PROGRAM, SBOM, is_within
 from enclave.contract import layout
 from enclave.guest.importer import MODULES
-
-__all__ = ["Difference", "differences"]
 
 
 class Difference(msgspec.Struct, frozen=True):
@@ -23,7 +21,7 @@ class Difference(msgspec.Struct, frozen=True):
 
 
 def differences(first: Bundle, second: Bundle) -> list[Difference]:
-    """Causes before effects. The list is empty only if they hold the same files."""
+    """List the changes, settings before files. It is empty only if they hold the same files."""
     if first.digest == second.digest:
         return []
     found = [
@@ -79,11 +77,10 @@ def _versions(bundle: Bundle) -> dict[str, str]:
 
 
 def _files(bundle: Bundle) -> dict[str, str]:
+    kinds = {FILE: "bytes", PROGRAM: "bytes, executable"}
     return {
-        entry.path: "folder"
-        if entry.mode == FOLDER
-        else f"{entry.size:,} bytes{', executable' * (entry.mode == PROGRAM)}, {entry.sha256}"
-        for entry in bundle.entries
+        e.path: "folder" if e.mode == FOLDER else f"{e.size:,} {kinds[e.mode]}, {e.sha256}"
+        for e in bundle.entries
     }
 
 

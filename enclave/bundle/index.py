@@ -44,6 +44,8 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=
 
 
 class Index(msgspec.Struct, frozen=True):
+    """The first member of a bundle."""
+
     format: int
     entries: list[Entry]
 
@@ -57,14 +59,17 @@ class Contents(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def encode_index(entries: Iterable[Entry]) -> bytes:
+    """Return the index of these entries, in its one canonical form."""
     return msgspec.json.encode(Index(FORMAT, sorted(entries, key=lambda entry: entry.path)))
 
 
 def measure(index: bytes) -> str:
+    """Return the digest of an encoded index."""
     return hashlib.sha256(index).hexdigest()
 
 
 def decode_config(data: bytes) -> BundleConfig:
+    """Read a bundle's configuration, or raise BadInput."""
     try:
         config = msgspec.json.decode(data, type=BundleConfig)
         _check_names(config)
@@ -86,6 +91,7 @@ def _check_names(config: BundleConfig) -> None:
 
 
 def is_within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or lies below it."""
     return f"{path}/".startswith(f"{folder}/")
 
 

@@ -40,6 +40,7 @@ class Summary(msgspec.Struct):
 
 
 def stamp(path: str | Path) -> Stamp | None:
+    """Return a value that changes whenever the file does, or None if it is missing."""
     try:
         state = os.stat(path)
     except OSError:
@@ -48,6 +49,8 @@ def stamp(path: str | Path) -> Stamp | None:
 
 
 class Layer:
+    """Tar members in a file, and the summary of them."""
+
     def __init__(self, file: BinaryIO, summary: Summary | None = None) -> None:
         self.file = file
         self.summary = summary or Summary()

@@ -25,6 +25,7 @@ def add_pack(
 def add_index(
     layer: Layer, name: str, entries: Iterable[Entry], bytecode: Mapping[str, bytes]
 ) -> None:
+    """Add a pack of this bytecode, and an index of the hashes of `entries`."""
     pack = bytearray()
 
     def store(data: bytes) -> Blob:
@@ -46,5 +47,5 @@ def add_index(
 
 
 def add_roots(layer: Layer, roots: Mapping[str, str | None], path: str = ROOTS) -> None:
-    """Record which pack answers for which folder. None leaves a folder to Python's own finder."""
+    """Record which pack holds each folder's modules. None leaves it to Python's own finder."""
     layer.add(path, marshal.dumps(sorted(roots.items(), reverse=True), PLAIN_MARSHAL))

@@ -28,6 +28,7 @@ def hash_bundle(path: Path) -> "Bundle":
 
 
 def altered(how: str) -> Refused:
+    """Return the refusal of a bundle that differs from what was built."""
     return Refused(
         "altered-bundle",
         f"The bundle has been altered since it was built: {how}.",
@@ -36,12 +37,14 @@ def altered(how: str) -> Refused:
 
 
 def require_unaltered(paths: Sequence[str]) -> None:
+    """Refuse a bundle in which any of these paths disagrees with the index."""
     if paths:
         raise altered(f"{paths[0]!r} is not what its index says")
 
 
 @contextmanager
 def open_bundle(path: Path) -> Iterator[int]:
+    """Yield a descriptor of the bundle, which must be a regular file."""
     remedy = "Give the file that `enclave build` wrote."
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not make us wait

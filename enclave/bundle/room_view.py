@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from enclave.bundle import index
 from enclave.bundle.index import FOLDER, Entry, is_within, parents
@@ -28,22 +29,23 @@ _SHARED_FILES = {
         for part in ("pack", "index")
     ),
 }
-_OWN_PROCESSES, _OWN_UNDER_GRAMINE = 1, 8  # the keeper; and Gramine's threads in both processes
+_OWN_PROCESSES = 1  # the room's server, which forks the worker
+_OWN_UNDER_GRAMINE = 8  # with Gramine's threads in both processes
 
 
-def room_config(config: BundleConfig, terms: Exec) -> BundleConfig:
-    """No files, network rules, secrets, arguments or variables."""
+def room_config(config: BundleConfig, limits: Exec) -> BundleConfig:
+    """Return the room's configuration: no files, network rules, secrets, arguments or variables."""
     gramine = config.gramine
     own = _OWN_UNDER_GRAMINE if gramine else _OWN_PROCESSES
     return BundleConfig(
         agent=Agent(config.agent.name, SNIPPET_NAME),
         broker=config.broker,
         limits=Limits(
-            memory=terms.memory, cpus=config.limits.cpus, processes=terms.processes + own
+            memory=limits.memory, cpus=config.limits.cpus, processes=limits.processes + own
         ),
         tpm=False,
-        gramine=gramine and msgspec.structs.replace(gramine, sgx=Sgx(edmm=gramine.sgx.edmm)),
-        exec=msgspec.structs.replace(terms, measurement=""),
+        gramine=gramine and replace(gramine, sgx=Sgx(edmm=gramine.sgx.edmm)),
+        exec=replace(limits, measurement=""),
     )
 
 
@@ -52,7 +54,7 @@ def room_entries(entries: Iterable[Entry]) -> dict[str, Entry]:
     shared, own = {}, {}
     for entry in entries:
         if entry.path.startswith(f"{index.ROOM}/"):
-            own[entry.path] = _moved(entry, entry.path.removeprefix(index.ROOM))
+            own[entry.path] = replace(entry, path=entry.path.removeprefix(index.ROOM))
         elif entry.path in _SHARED_FILES or any(is_within(entry.path, f) for f in _SHARED_FOLDERS):
             shared[entry.path] = entry
     covered = {entry.path for entry in own.values()}
@@ -60,7 +62,9 @@ def room_entries(entries: Iterable[Entry]) -> dict[str, Entry]:
 
 
 def link_room(copy: Path, entries: Iterable[Entry]) -> list[str]:
-    """Make the room's tree beside the agent's, of the same inodes. Return what to seal."""
+    """Hard-link the room's tree beside the agent's. Return the paths to fingerprint."""
+    from enclave.bundle.archive import set_metadata  # tarfile stays off the path of later runs
+
     view, root = room_entries(entries), copy / "room" / "root"
     if not getattr(view.get(index.ROOM + layout.CONFIG), "sha256", ""):
         raise altered("its room has no configuration")
@@ -71,19 +75,15 @@ def link_room(copy: Path, entries: Iterable[Entry]) -> list[str]:
     for source, entry in view.items():
         if entry.mode != FOLDER:
             os.link(f"{copy}/root{source}", f"{root}{entry.path}")
-    for folder in folders:  # neither the umask nor the time of staging may show in a room
-        os.chmod(f"{root}{folder}", 0o755)  # noqa: S103
-        os.utime(f"{root}{folder}", (index.MTIME, index.MTIME))
+    for folder in folders:
+        set_metadata(f"{root}{folder}", FOLDER)
     root.with_name("measured").write_bytes(msgspec.json.encode((list(view.values()), [])))
     root.with_name("digest").write_text(index.measure(index.encode_index(view.values())))
     return ["room/measured", "room/digest", *(f"room/root{folder}" for folder in sorted(folders))]
 
 
 def staged_room(bundle: StagedBundle) -> StagedBundle:
+    """Return the clean room of a staged bundle that has [exec], as a bundle of its own."""
     folder = bundle.root.with_name("room")
     config = index.decode_config(bundle.read(index.ROOM + layout.CONFIG))
     return StagedBundle((folder / "digest").read_text(), config, folder / "root")
-
-
-def _moved(entry: Entry, path: str) -> Entry:
-    return msgspec.structs.replace(entry, path=path)

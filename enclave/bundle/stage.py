@@ -32,8 +32,6 @@ from enclave.bundle.read import open_bundle
 from enclave.config import BundleConfig
 from enclave.contract import layout
 
-__all__ = ["StagedBundle", "launch_command", "stage"]
-
 FORMAT = 2
 MAX_IDLE_COPIES = 8
 MAX_IDLE_SECONDS = 14 * 24 * 3600
@@ -51,6 +49,8 @@ ENVIRONMENT = {
 
 
 class StagedBundle(msgspec.Struct, frozen=True):
+    """A bundle's measured copy, from which runs start."""
+
     digest: str  # of the index; the measurement, unless the bundle is for Gramine
     config: BundleConfig
     root: Path
@@ -125,7 +125,7 @@ def _measure(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
         if copy := _known_copy(stages, bundle, held):  # made while we waited
             return copy
         before = os.fstat(bundle)
-        _outwait(before.st_ctime_ns)
+        _wait_past(before.st_ctime_ns)
         if any(stages.glob(f"{archive.claimed_digest(bundle, path)}.*")):
             digest = archive.read_archive(bundle, path).digest
             copy = _hold_intact(list(stages.glob(f"{digest}.*")), held)
@@ -160,7 +160,7 @@ def _make_copy(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
         folder = held.enter_context(locked_folder(partial, fcntl.LOCK_SH))
         seal = _Seal(FORMAT, _fingerprint(folder, paths), paths)
         (partial / "seal").write_bytes(msgspec.json.encode(seal))
-        _outwait((partial / "seal").stat().st_ctime_ns)
+        _wait_past((partial / "seal").stat().st_ctime_ns)
         return partial.rename(stages / f"{measured.digest}{partial.suffix}")
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
@@ -195,7 +195,7 @@ def _mark(state: os.stat_result) -> str:
     return f"from-{state.st_dev}-{state.st_ino}-{state.st_size}-{state.st_ctime_ns}"
 
 
-def _outwait(ctime_ns: int) -> None:
+def _wait_past(ctime_ns: int) -> None:
     """Return once any further write is sure to get a later ctime."""
     tick = CLOCK_TICK_NS if ctime_ns % 10**9 else 10**9 + CLOCK_TICK_NS  # some keep whole seconds
     time.sleep(max(0, min(tick, ctime_ns + tick - time.time_ns())) / 1e9)

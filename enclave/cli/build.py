@@ -18,6 +18,7 @@ from enclave.manifest import load_manifest
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `enclave build`."""
     parser.add_argument("manifest", type=Path, help="enclave.toml, or the folder that holds it")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="BUNDLE")
     pinned = parser.add_mutually_exclusive_group(required=True)
@@ -50,6 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Build the bundle, and print its measurement and what went into it."""
     request = arguments.signing_request
     backend = chosen_backend(arguments.backend, gramine=arguments.gramine, signed=bool(request))
     sizes = (0, backend.signing_request_bytes)

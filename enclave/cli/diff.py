@@ -33,12 +33,14 @@ _LINES_PER_PART = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `enclave diff`."""
     parser.add_argument("first", type=Path, metavar="A")
     parser.add_argument("second", type=Path, metavar="B")
     parser.add_argument("--json", action="store_true", help="print one object with every change")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the differences, and return 1 if there are any."""
     first, second = hash_bundle(arguments.first), hash_bundle(arguments.second)
     measured = _measure(first, arguments.first), _measure(second, arguments.second)
     measurements = [each.value if each else None for each in measured]

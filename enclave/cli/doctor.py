@@ -1,4 +1,4 @@
-"""`enclave doctor`"""
+"""`enclave doctor`: check what this machine has for the jail, the TPM and each backend."""
 
 import argparse
 
@@ -14,11 +14,13 @@ _ESSENTIAL = "The jail, which every run needs"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `enclave doctor`."""
     parser.epilog = "Exits with 0 if this machine can confine an agent, and 1 if it cannot."
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print every check, and return 1 if the jail cannot be built."""
     groups = {_ESSENTIAL: jail_checks(), "TPM attestation": tpm_checks()}
     for name in BACKENDS:
         groups |= get_backend(name).checks()

@@ -16,6 +16,7 @@ from enclave.export.kubernetes.files import prerequisites, write_objects
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `enclave export`."""
     forms = parser.add_subparsers(dest="form", required=True, metavar="FORM")
 
     def form(name: str, summary: str) -> argparse.ArgumentParser:
@@ -34,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Write the form that was asked for."""
     (_oci if arguments.form == "oci" else _kubernetes)(arguments)
     return 0
 

@@ -1,4 +1,4 @@
-"""`enclave init`"""
+"""`enclave init`: start a project with a manifest and a small agent."""
 
 import argparse
 import importlib.util
@@ -52,10 +52,12 @@ print("The root folder holds only:", *sorted(os.listdir("/")))
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `enclave init`."""
     parser.add_argument("folder", type=Path, metavar="DIR", help="an agent.py in it is kept")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Write a manifest, and an agent if the folder has none."""
     folder: Path = arguments.folder
     manifest, agent = folder / "enclave.toml", folder / "agent.py"
     if manifest.exists():

@@ -17,12 +17,14 @@ from enclave.manifest.exposure import UNAVOIDABLE, exposures
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `enclave inspect`."""
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--sbom", action="store_true", help="print its CycloneDX bill of materials")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the bundle's measurement and settings, or its bill of materials."""
     bundle = hash_bundle(arguments.bundle)
     require_unaltered(bundle.altered)
     if arguments.sbom:

@@ -10,8 +10,6 @@ from enclave.builder.libraries import Libraries
 from enclave.bundle.layers import Layer
 from enclave.contract import layout
 
-__all__ = ["add_gramine"]
-
 FOLDER = "/usr/lib/gramine"
 BINDINGS = "/usr/lib/python3/gramine-packages"  # `find_gramine` looks for such a folder by its tool
 
@@ -22,7 +20,7 @@ _LAUNCH_FILES = ("direct/libpal.so", places.SGX_PAL)
 def add_gramine(
     layer: Layer, libraries: Libraries, gramine: Installation, present: Collection[str]
 ) -> None:
-    """`present` names the top-level packages that the image's Python already has."""
+    """Add Gramine. `present` names the top-level packages that the image's Python already has."""
     for name in sorted({*gramine.files, *_LAUNCH_FILES}):
         if (source := Path(gramine.folder, name)).exists():
             layer.add_file(f"{FOLDER}/{name}", source)

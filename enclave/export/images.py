@@ -17,7 +17,7 @@ from enclave.base.release import VERSION
 from enclave.builder.cache import LayerCache
 from enclave.builder.interpreter import fill_interpreter
 from enclave.builder.libraries import Libraries
-from enclave.builder.probe import base_executable, probe
+from enclave.builder.probe import probe
 from enclave.bundle.layers import Layer
 from enclave.export import places, system
 from enclave.export.gramine import add_gramine
@@ -25,37 +25,39 @@ from enclave.export.installed import PROJECT, installed_files, runner_layer
 from enclave.export.oci import Layout, Packed, writing_layout
 from enclave.export.seccomp import seccomp_profile
 
-__all__ = ["Image", "Images", "export_images"]
-
 
 class Image(msgspec.Struct, frozen=True):
+    """One image that was written."""
+
     name: str  # in the layout
     digest: str
     size: int  # compressed
 
 
 class Images(msgspec.Struct, frozen=True):
+    """The result of an export."""
+
     images: list[Image]
     warnings: list[str]
 
 
 def export_images(bundle: Path | None, folder: Path, step: Callable[[str], None]) -> Images:
-    """Without a bundle, the broker's image alone."""
+    """Write the agent's image and the broker's, or with no bundle the broker's alone."""
     read = read_bundle(bundle) if bundle else None
     with LayerCache() as cache, writing_layout(folder) as layout:
-        maker = _Maker(layout, cache, step)
-        images = [maker.agent(bundle, read)] if bundle and read else []
-        images.append(maker.broker())
+        builder = _ImageBuilder(layout, cache, step)
+        images = [builder.agent(bundle, read)] if bundle and read else []
+        images.append(builder.broker())
     if bundle:
         write_whole(folder / places.SECCOMP_FILE, seccomp_profile())
-    return Images(images, list(dict.fromkeys(maker.warnings)))
+    return Images(images, list(dict.fromkeys(builder.warnings)))
 
 
-class _Maker:
+class _ImageBuilder:
     def __init__(self, layout: Layout, cache: LayerCache, step: Callable[[str], None]) -> None:
         self._layout, self._cache, self._step = layout, cache, step
         self.warnings: list[str] = []
-        self._python = python = probe(base_executable())
+        self._python = python = probe()
         step(f"Packing Python {python.version}")
         self._base = cache.get("interpreter", python, lambda new: fill_interpreter(new, python))
         self._packed_base = self._pack(self._base)

@@ -5,6 +5,7 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import attest
 import enclave
@@ -14,19 +15,16 @@ from enclave.builder.bytecode import compile_modules
 from enclave.builder.cache import LayerCache
 from enclave.builder.libraries import Libraries
 from enclave.builder.packages.layer import INSTALLER_NOTES
-from enclave.builder.packages.lock import normalized
 from enclave.builder.probe import Interpreter
 from enclave.bundle import packs
 from enclave.bundle.layers import Layer, stamp
-
-__all__ = ["installed_files", "runner_layer"]
 
 PROJECT = "enclave-runner"
 _FOR_BUILDS = ("uv",)  # an image runs bundles, and builds none
 
 
 def installed_files(extras: Collection[str]) -> dict[str, Path]:
-    """By their paths below site-packages."""
+    """Return our files and our dependencies', by their paths below site-packages."""
     files: dict[str, Path] = {}
     for distribution in _closure(extras):
         if distribution.files is None:
@@ -37,17 +35,19 @@ def installed_files(extras: Collection[str]) -> dict[str, Path]:
         for file in distribution.files:
             ours = distribution.name == PROJECT
             # Our own record may hold just a pointer to a checkout, so its sources follow below.
-            if _travels(file.as_posix()) and (not ours or file.parts[0].endswith(".dist-info")):
+            if _is_portable(file.as_posix()) and (not ours or file.parts[0].endswith(".dist-info")):
                 files[file.as_posix()] = Path(file.locate())
     for package in (attest, enclave, sim):
         folder = Path(package.__path__[0])
-        files |= {str(path.relative_to(folder.parent)): path for path in folder.rglob("*.py")}
+        sources = [*folder.rglob("*.py"), *folder.rglob("templates/*.*")]
+        files |= {str(path.relative_to(folder.parent)): path for path in sources}
     return dict(sorted(files.items()))
 
 
 def runner_layer(
     files: dict[str, Path], interpreter: Interpreter, below: Layer, cache: LayerCache
 ) -> Layer:
+    """Return the cached layer that holds `files` in site-packages."""
     site = interpreter.site_packages
     placed = {f"{site}/{name}": source for name, source in files.items()}
 
@@ -61,7 +61,7 @@ def runner_layer(
     return cache.get("runner", [below.digest, stamps], fill)
 
 
-def _travels(name: str) -> bool:
+def _is_portable(name: str) -> bool:
     """Scripts, bytecode and an installer's notes tell where and when it was installed."""
     outside = name.startswith(("../", "/"))
     return not (outside or name.endswith(".pyc") or INSTALLER_NOTES.fullmatch(name))
@@ -86,4 +86,4 @@ def _closure(extras: Collection[str]) -> Iterator[metadata.Distribution]:
         yield distribution
         for needed in map(Requirement, distribution.requires or ()):
             if not needed.marker or needed.marker.evaluate({"extra": extra}):
-                waiting += [(normalized(needed.name), each) for each in ("", *needed.extras)]
+                waiting += [(canonicalize_name(needed.name), each) for each in ("", *needed.extras)]

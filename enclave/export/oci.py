@@ -1,5 +1,6 @@
 """Writes an OCI image layout (image-spec 1.1) in which no byte depends on the time or the user."""
 
+import functools
 import gzip
 import hashlib
 import os
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Any, BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import msgspec
 
@@ -19,8 +20,6 @@ from attest.errors import BadInput
 from enclave.bundle import archive, index
 from enclave.bundle.layers import Layer
 from enclave.export import places
-
-__all__ = ["Blob", "Layout", "member", "writing_layout"]
 
 MAX_INDEX_BYTES = 2**20
 
@@ -42,6 +41,8 @@ class Blob(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class Packed(msgspec.Struct, frozen=True):
+    """A compressed layer."""
+
     blob: Blob
     diff_id: str  # the digest before compression
 
@@ -55,6 +56,8 @@ def member(path: str, mode: int = 0o755, *, owner: int = 0, link: str = "") -> t
 
 
 class Layout:
+    """The blobs and manifests of an export that is being written."""
+
     def __init__(self, blobs: Path) -> None:
         self._blobs = blobs
         self.manifests: list[dict[str, Any]] = []
@@ -134,7 +137,7 @@ class _Index(msgspec.Struct):
 
 
 def _require_ours(folder: Path) -> None:
-    """A slip of the hand must not cost the user an image."""
+    """Refuse to overwrite an image layout that another tool wrote."""
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is not a folder.", "Choose another name for the output.")
     names = "index.json", "blobs", "oci-layout", places.SECCOMP_FILE
@@ -165,13 +168,10 @@ def _tar(layer: Layer, extras: Iterable[tarfile.TarInfo]) -> Iterator[bytes]:
             stored = cast(tarfile.TarInfo, members.next())
             if entry.mode != index.FOLDER:
                 yield archive.header(entry.path.lstrip("/"), entry.mode, entry.size)
-                yield from _chunks(cast(BinaryIO, members.extractfile(stored)))
+                read = cast(BinaryIO, members.extractfile(stored)).read
+                yield from iter(functools.partial(read, archive.CHUNK), b"")
                 yield archive.padding(entry.size)
     yield archive.END
-
-
-def _chunks(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: file.read(archive.CHUNK), b"")
 
 
 def _encode(value: object) -> bytes:

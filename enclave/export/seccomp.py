@@ -6,8 +6,6 @@ import msgspec
 
 from enclave.jail.syscalls import rules
 
-__all__ = ["BEYOND_THE_JAIL", "seccomp_profile"]
-
 # The jail's own filter lies within this one, and keeps every one of these from the agent.
 BEYOND_THE_JAIL = {
     "bubblewrap builds the jail": "unshare mount umount2 pivot_root sethostname capset",

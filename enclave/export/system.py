@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import tarfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from attest.base.files import read_limited
@@ -18,8 +18,6 @@ from enclave.contract import layout
 from enclave.export import places
 from enclave.export.oci import member
 from enclave.guest.importer import HOOK_SETTINGS
-
-__all__ = ["ENVIRONMENT", "add_ca_roots", "add_host_tools", "finish", "special_members"]
 
 MAX_ROOTS_BYTES = 8 * 2**20
 ENVIRONMENT = {
@@ -47,7 +45,8 @@ _ETC = {
 
 
 def add_host_tools(libraries: Libraries, config: BundleConfig) -> None:
-    """Each is named with its Debian package. The libraries are loaded by name, at run time."""
+    """Add the programs that a run starts, and the libraries that it loads by name."""
+    # Each with its Debian package, for the error.
     programs = {"/usr/bin/bwrap": "bubblewrap", "/bin/true": "coreutils"}  # `true` for `doctor`
     loaded = {"libseccomp.so.2": "libseccomp2"}
     if config.tpm:
@@ -65,7 +64,7 @@ def add_host_tools(libraries: Libraries, config: BundleConfig) -> None:
 
 
 def add_ca_roots(layer: Layer, interpreter: Interpreter) -> None:
-    """This machine's, for the relay's upstreams, Vault and collateral. Certificates alone."""
+    """Add this machine's CA certificates, for the relay's upstreams, Vault and collateral."""
     for path in map(Path, (*_ROOTS_FILES, interpreter.ca_file)):
         if path.is_file():
             pem = read_limited(path, MAX_ROOTS_BYTES, "the CA roots")
@@ -75,10 +74,8 @@ def add_ca_roots(layer: Layer, interpreter: Interpreter) -> None:
 
 
 def finish(layer: Layer, interpreter: Interpreter, below: Sequence[Layer]) -> None:
-    roots: Mapping[str, str] = {
-        interpreter.guest_stdlib: "stdlib",
-        interpreter.site_packages: "packages",
-    }
+    """Add the `enclave` command, /etc and the importer's settings to an image's last layer."""
+    roots = {interpreter.guest_stdlib: "stdlib", interpreter.site_packages: "packages"}
     packs.add_roots(layer, roots)
     layer.add(HOOK_SETTINGS, b"")
     layer.add(places.COMMAND, _COMMAND.encode(), executable=True)
@@ -90,6 +87,7 @@ def finish(layer: Layer, interpreter: Interpreter, below: Sequence[Layer]) -> No
 
 
 def special_members() -> Iterable[tarfile.TarInfo]:
+    """Return the folders and links that a layer cannot express."""
     return (
         member(places.SCRATCH, 0o1777),
         member(places.HOME, 0o700, owner=places.USER_ID),

@@ -13,6 +13,7 @@ _SIGNING_DATE = datetime.date(2000, 1, 1)  # fixed, so that a rebuild asks for t
 
 
 def describe(request: "dict[str, object]") -> "dict[str, object]":
+    """Return Gramine's version and its folder."""
     import graminelibos
 
     return {"version": graminelibos.__version__, "folder": graminelibos._CONFIG_PKGLIBDIR}
@@ -48,6 +49,7 @@ def render(request: "dict[str, object]") -> "dict[str, object]":
 
 
 def measure(request: "dict[str, object]") -> "dict[str, object]":
+    """Return the unsigned SIGSTRUCT of a manifest, which holds its MRENCLAVE."""
     import graminelibos
 
     with tempfile.NamedTemporaryFile() as file:

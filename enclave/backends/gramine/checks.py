@@ -1,4 +1,4 @@
-"""What an SGX host must have. `enclave doctor` shows it all, and a run stops for what is vital."""
+"""What an SGX host must have. `enclave doctor` shows every check; a run needs three of them."""
 
 import os
 import re
@@ -8,8 +8,6 @@ from attest.errors import Problem, Unavailable
 from enclave.backends.gramine.installation import find_gramine
 from enclave.base.checks import Check
 
-__all__ = ["AESM_SOCKET", "DEVICE", "gramine_check", "require_sgx", "sgx_checks"]
-
 # The paths that Gramine's loader opens.
 DEVICE = "/dev/sgx_enclave"
 AESM_SOCKET = "/var/run/aesmd/aesm.socket"
@@ -18,15 +16,17 @@ _PROVISIONING_DEVICE = "/dev/sgx_provision"
 _PROVIDER = "libdcap_quoteprov.so.1"
 _PROVIDER_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "usr/local/lib")
 _PROVIDER_SETTINGS = "/etc/sgx_default_qcnl.conf"
-_THIS_MACHINE = Path("/")
+_ROOT = Path("/")
 
 
-def sgx_checks(root: Path = _THIS_MACHINE) -> list[Check]:
-    return [*_vital(root), _provisioning(root), _quote_provider(root)]
+def sgx_checks() -> list[Check]:
+    """Check the processor, the devices and the services that give quotes."""
+    return [_processor(), _device(), _aesm(), _provisioning(), _quote_provider()]
 
 
-def require_sgx(root: Path = _THIS_MACHINE) -> None:
-    if missing := [check for check in _vital(root) if not check.ok]:
+def require_sgx() -> None:
+    """Raise Unavailable if this machine lacks something without which no enclave can run."""
+    if missing := [check for check in (_processor(), _device(), _aesm()) if not check.ok]:
         raise Unavailable(
             f"This machine cannot run an SGX enclave: {'; '.join(c.detail for c in missing)}.",
             f"{missing[0].remedy} `enclave doctor` says more. To rehearse with no hardware "
@@ -35,6 +35,7 @@ def require_sgx(root: Path = _THIS_MACHINE) -> None:
 
 
 def gramine_check() -> Check:
+    """Check that a supported Gramine is installed."""
     try:
         gramine = find_gramine()
     except Problem as problem:
@@ -42,12 +43,8 @@ def gramine_check() -> Check:
     return Check("Gramine", True, f"version {gramine.version}, build {gramine.build}")
 
 
-def _vital(root: Path) -> list[Check]:
-    return [_processor(root), _device(root), _aesm(root)]
-
-
-def _processor(root: Path) -> Check:
-    with open(root / "proc/cpuinfo") as file:
+def _processor() -> Check:
+    with open(_ROOT / "proc/cpuinfo") as file:
         flags = next((line for line in file if line.startswith("flags")), "").split()
     if "sgx" not in flags:
         remedy = "Use an SGX machine (docs/sgx.md), with SGX switched on in its firmware."
@@ -58,8 +55,8 @@ def _processor(root: Path) -> Check:
     return Check("SGX processor", True, "SGX with flexible launch control")
 
 
-def _device(root: Path) -> Check:
-    path = _below(root, DEVICE)
+def _device() -> Check:
+    path = _below(DEVICE)
     if not os.path.exists(path):
         remedy = f"Use Linux 5.11 or later. In a container, pass {DEVICE} in."
         return Check("SGX device", False, f"{DEVICE} is missing", remedy)
@@ -72,28 +69,28 @@ def _device(root: Path) -> Check:
     return Check("SGX device", True, DEVICE)
 
 
-def _aesm(root: Path) -> Check:
-    path = _below(root, AESM_SOCKET)
+def _aesm() -> Check:
+    path = _below(AESM_SOCKET)
     if os.access(path, os.W_OK) and path.is_socket():
         return Check("AESM", True, f"its socket is at {AESM_SOCKET}")
     remedy = "Install sgx-aesm-service and its ECDSA and quote-ex plugins, and start aesmd."
     return Check("AESM", False, f"there is no usable AESM socket at {AESM_SOCKET}", remedy)
 
 
-def _provisioning(root: Path) -> Check:
-    """Not vital: AESM opens it, and may run outside this container."""
-    if os.path.exists(_below(root, _PROVISIONING_DEVICE)):
+def _provisioning() -> Check:
+    """A run does not require it: AESM opens it, and may run outside this container."""
+    if os.path.exists(_below(_PROVISIONING_DEVICE)):
         return Check("provisioning device", True, _PROVISIONING_DEVICE)
     detail = f"{_PROVISIONING_DEVICE} is missing"
     return Check("provisioning device", False, detail, "AESM needs it, wherever AESM runs.")
 
 
-def _quote_provider(root: Path) -> Check:
-    if not any(os.path.exists(root / folder / _PROVIDER) for folder in _PROVIDER_FOLDERS):
+def _quote_provider() -> Check:
+    if not any(os.path.exists(_ROOT / folder / _PROVIDER) for folder in _PROVIDER_FOLDERS):
         remedy = "Install libsgx-dcap-default-qpl where AESM runs."
         return Check("quote provider", False, f"{_PROVIDER} is missing", remedy)
     try:
-        settings = _below(root, _PROVIDER_SETTINGS).read_text(errors="replace")
+        settings = _below(_PROVIDER_SETTINGS).read_text(errors="replace")
     except OSError:
         settings = ""
     # Its JSON has comments, and its older form is NAME=VALUE.
@@ -103,5 +100,5 @@ def _quote_provider(root: Path) -> Check:
     return Check("quote provider", False, "it has no certificate service to ask", remedy)
 
 
-def _below(root: Path, path: str) -> Path:
-    return root / path.lstrip("/")
+def _below(path: str) -> Path:
+    return _ROOT / path.lstrip("/")

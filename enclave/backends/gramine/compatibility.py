@@ -1,4 +1,4 @@
-"""Warns of what an agent's own code seems to use that Gramine lacks. A guess from names alone."""
+"""Warns where an agent's own code seems to use what Gramine lacks, judging by names alone."""
 
 import ast
 import warnings
@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from enclave.bundle.index import is_within
 from enclave.bundle.layers import Layer
 from enclave.contract import layout
-
-__all__ = ["compatibility_warnings", "warnings_for"]
 
 MAX_SOURCE_BYTES = 2**20
 
@@ -36,6 +34,7 @@ def compatibility_warnings(layers: Iterable[Layer]) -> Iterator[str]:
 
 
 def warnings_for(path: str, source: bytes) -> Iterator[str]:
+    """Yield a warning for each name in one source file that fails under Gramine."""
     for name, line in _names_used(source).items():
         if name in _LACKING:
             yield f"{path}:{line} uses {name}, which fails under Gramine. {_LACKING[name]}"

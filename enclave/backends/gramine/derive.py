@@ -1,4 +1,4 @@
-"""Works out a bundle's MRENCLAVE from its files and this machine's Gramine, believing no number.
+"""Derives a bundle's MRENCLAVE from its files and this machine's Gramine, trusting no stored one.
 
 A bundle could show harmless files and carry the manifest of another enclave. So:
 
@@ -23,8 +23,6 @@ from enclave.bundle.index import MAX_ENTRIES, Entry
 from enclave.bundle.read import altered
 from enclave.config import BundleConfig
 
-__all__ = ["derive_enclave"]
-
 # Gramine has a TOML parser of its own. Without comments and other kinds of string, nothing is left
 # that it could read otherwise than ours does.
 _PLAIN_TOML = re.compile(r'(?:[A-Za-z0-9_ \n\[\]{},=.-]|"(?:[^"\\\n]|\\.)*+"(?!"))*+')
@@ -37,7 +35,7 @@ def derive_enclave(
     launch_files: Mapping[str, bytes],
     gramine: Installation,
 ) -> Enclave:
-    """`entries` must come from hashing the files, never from the bundle's own index."""
+    """Return the enclave's identity. `entries` must come from hashing, not from the index."""
     needs = gramine_of(config)
     if not OLDEST_FORMAT <= needs.format <= FORMAT:
         raise BadInput(

@@ -25,6 +25,8 @@ _GLIBC_FILE = re.compile(r"(?!lib(mbed|ra_tls|secret_prov))[\w-]+\.so\.\d+")
 
 
 class Installation(msgspec.Struct, frozen=True):
+    """The Gramine on this machine, and the calls that need its Python bindings."""
+
     version: str
     folder: str
     python: tuple[str, ...]  # an interpreter, then the folders to add to its path
@@ -57,6 +59,7 @@ def gramine_of(config: BundleConfig) -> Gramine:
 
 
 def find_signing_tool() -> Path:
+    """Return `gramine-sgx-sign` on PATH, from which the rest of Gramine is found."""
     for folder in os.get_exec_path():
         tool = Path(folder, "gramine-sgx-sign")
         if tool.is_absolute() and os.access(tool, os.X_OK):
@@ -65,6 +68,7 @@ def find_signing_tool() -> Path:
 
 
 def find_gramine() -> Installation:
+    """Find and hash this machine's Gramine, or raise Unavailable."""
     python, described = _find_bindings(find_signing_tool())
     version, folder = described["version"], Path(described["folder"])
     if not re.match(rf"{re.escape(SUPPORTED)}(?!\d)", version):
@@ -123,10 +127,10 @@ def _call(python: tuple[str, ...], action: str, request: dict[str, Any]) -> dict
         )
         if done.returncode == 0:
             return msgspec.json.decode(done.stdout, type=dict[str, Any])
-        trouble = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     except (OSError, subprocess.TimeoutExpired, msgspec.MsgspecError) as error:
-        trouble = str(error)
+        cause = str(error)
     raise Unavailable(
-        f"Gramine's graminelibos failed under {interpreter}: {trouble}",
+        f"Gramine's graminelibos failed under {interpreter}: {cause}",
         "Check that `gramine-sgx-sign --help` works. If it does not, reinstall Gramine.",
     )

@@ -19,18 +19,17 @@ from enclave.config import BundleConfig, Sgx
 from enclave.jail.defaults import default_memory
 from enclave.jail.spec import Enclaves, Mount
 
-__all__ = ["launch_direct", "launch_sgx", "require_hardware"]
-
 _TOPOLOGY = "/sys/devices/system"  # Gramine reads the processors' layout as it starts
 _ENDING_SECONDS = 1.0  # more than in a rehearsal, so that a busy host does not end a run that fits
 
 
 def launch_direct(bundle: StagedBundle) -> Launch:
-    launch, _ = _launch(bundle, "direct", ".manifest")
-    return launch
+    """Plan a run under the library OS alone."""
+    return _launch(bundle, "direct", ".manifest")[0]
 
 
 def launch_sgx(bundle: StagedBundle) -> Launch:
+    """Plan a run in SGX enclaves, which also needs the signature, the device and AESM."""
     launch, loader = _launch(bundle, "sgx", ".manifest.sgx")
     libraries = _libraries_of(loader)
     return msgspec.structs.replace(
@@ -50,6 +49,7 @@ def launch_sgx(bundle: StagedBundle) -> Launch:
 
 
 def require_hardware(*, simulated_broker: bool) -> None:
+    """Raise unless this machine has SGX and the broker can verify real quotes."""
     require_sgx()
     if simulated_broker:
         raise BadInput(

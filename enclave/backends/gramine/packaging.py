@@ -11,7 +11,6 @@ import msgspec
 from enclave.backends.gramine import places, sigstruct
 from enclave.backends.gramine.compatibility import compatibility_warnings
 from enclave.backends.gramine.installation import find_gramine, gramine_of
-from enclave.backends.gramine.room_signer import public_signer
 from enclave.backends.gramine.shim import compile_shim
 from enclave.backends.gramine.translate import FORMAT, translate
 from enclave.backends.seam import Measurement, Packager, Roots
@@ -23,7 +22,7 @@ from enclave.contract import layout
 from enclave.guest import importer
 
 MANY_TRUSTED_FILES = 3000
-# Gramine provides these, except for /run itself, which is the host's word like any other folder.
+# Gramine provides these, except for /run itself, which the host could fill like any other.
 _PROVIDED = (*(folder for folder in RESERVED if folder != "/run"), layout.SECRETS_FOLDER)
 _UNINDEXED = (*_PROVIDED, layout.GLIBC_FOLDER, places.WORKING_FOLDER, "/enclave")
 
@@ -52,7 +51,7 @@ class GraminePackager(Packager):
         return msgspec.structs.replace(config, gramine=needs)
 
     def for_room(self, config: BundleConfig) -> Packager:
-        return GraminePackager(gramine_of(config).sgx, public_signer)
+        return GraminePackager(gramine_of(config).sgx, sigstruct.room_signer)
 
     def fill(
         self, layer: Layer, below: Sequence[Layer], config: BundleConfig, roots: Roots

@@ -15,8 +15,6 @@ from enclave.backends.gramine.translate import (
 from enclave.config import BundleConfig
 from enclave.guest import shim
 
-__all__ = ["compile_shim"]
-
 _SOURCES = Path(shim.__file__).parent
 # It is loaded before any C library, and nothing relocates it.
 _OPTIONS = (
@@ -27,7 +25,7 @@ _TIMEOUT_SECONDS = 300
 
 
 def compile_shim(config: BundleConfig) -> bytes:
-    """The same sources, folders and compiler give the same bytes."""
+    """Return the shim as a program. The same sources, folders and compiler give the same bytes."""
     in_memory = [*folders_in_memory(config), shim.CONSOLE]
     of_the_host = folders_of_the_host(config, "write")
     settings = {
@@ -57,11 +55,11 @@ def compile_shim(config: BundleConfig) -> bytes:
             )
             if done.returncode == 0:
                 return output.read_bytes()
-            trouble = done.stderr.decode(errors="replace").strip()
+            cause = done.stderr.decode(errors="replace").strip()
         except (OSError, subprocess.TimeoutExpired) as error:
-            trouble = str(error)
+            cause = str(error)
     raise Unavailable(
-        f"A bundle for Gramine needs a C compiler, and `cc` failed: {trouble}",
+        f"A bundle for Gramine needs a C compiler, and `cc` failed: {cause}",
         "Install gcc and libc6-dev.",
     )
 

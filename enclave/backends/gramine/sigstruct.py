@@ -1,7 +1,7 @@
 """SIGSTRUCT, the signed statement that SGX wants before it starts an enclave.
 
 The layout is that of Intel's SDM, volume 3D, "Enclave Signature Structure". Signing happens here
-and not in graminelibos, so that a private key never leaves this process, or need not enter it.
+and not in graminelibos, so that no other process sees the private key, and an HSM can keep it.
 """
 
 import hashlib
@@ -31,10 +31,12 @@ Signer = Callable[[bytes], tuple[int, bytes]]
 
 
 def signing_request(sigstruct: bytes) -> bytes:
+    """Return the 256 bytes of a SIGSTRUCT that its signature covers."""
     return sigstruct[_HEADER] + sigstruct[_BODY]
 
 
 def sign(unsigned: bytes, signer: Signer) -> bytes:
+    """Return the SIGSTRUCT with a signature, once that has been verified."""
     modulus, signature = signer(signing_request(unsigned))
     try:
         return _with_signature(unsigned, modulus, signature)
@@ -85,6 +87,7 @@ def choose_signer(signing: Signing) -> Signer:
 
 
 def key_signer(path: Path) -> Signer:
+    """Return a signer with the private key in a PEM file."""
     text = read_limited(path, MAX_KEY_BYTES, "the signing key")
     try:
         key = serialization.load_pem_private_key(text, password=None)
@@ -100,6 +103,7 @@ def key_signer(path: Path) -> Signer:
 
 
 def external_signer(signature: Path, public_key: Path) -> Signer:
+    """Return a signer that hands back a signature made elsewhere, such as in an HSM."""
     text = read_limited(public_key, MAX_KEY_BYTES, "the public key")
     load = serialization.load_pem_public_key if b"-----" in text else None
     try:
@@ -117,7 +121,21 @@ def external_signer(signature: Path, public_key: Path) -> Signer:
     return lambda _: (key.public_numbers().n, given)
 
 
+def room_signer(data: bytes) -> tuple[int, bytes]:
+    """Sign with a key that anyone can work out, so that a room's MRSIGNER entitles it to nothing.
+
+    SGX starts no unsigned enclave. The owner's key would let a snippet pass a grant by `mrsigner`,
+    and derive the owner's sealing keys. A random key would change the agent's MRENCLAVE each build.
+    """
+    p, q = 3 * 2**1534 + 3797, 7 * 2**1533 + 3069  # the first suitable primes after round numbers
+    d = pow(_EXPONENT, -1, (p - 1) * (q - 1))
+    crt = rsa.rsa_crt_dmp1(d, p), rsa.rsa_crt_dmq1(d, q), rsa.rsa_crt_iqmp(p, q)
+    key = rsa.RSAPrivateNumbers(p, q, d, *crt, rsa.RSAPublicNumbers(_EXPONENT, p * q))
+    return _signature(key.private_key(), data)
+
+
 def write_new_key(path: Path) -> None:
+    """Write a private key that can sign enclaves, for its owner alone to read."""
     form = serialization.PrivateFormat.TraditionalOpenSSL
     pem = _new_key().private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption())
     write_whole(path, pem, 0o600)

@@ -11,15 +11,6 @@ import msgspec
 from attest.errors import BadInput
 from enclave.config import BundleConfig, Limits, Sgx
 
-__all__ = [
-    "DEFAULT_SIZE",
-    "HANDSHAKE_THREADS",
-    "RESTING_ENCLAVES",
-    "Sizing",
-    "enclave_size",
-    "size_enclaves",
-]
-
 _MIB, _GIB = 2**20, 2**30
 
 RESTING_ENCLAVES = 2  # the guest's supervisor, and the agent
@@ -80,7 +71,7 @@ class Sizing(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def size_enclaves(config: BundleConfig, sgx: Sgx) -> Sizing:
-    """Raise BadInput if no run could start within the limits."""
+    """Size a bundle's enclaves, or raise BadInput if no run could start within its limits."""
     limits = config.limits
     if config.gramine and config.gramine.format <= 2:
         return _size_format_2(sgx, limits)

@@ -14,8 +14,6 @@ from enclave.bundle.index import LAUNCH_FILES
 from enclave.bundle.read import require_unaltered
 from enclave.bundle.stage import StagedBundle
 
-__all__ = ["staged_enclave"]
-
 FORMAT = 1
 
 _deriving = threading.Lock()  # a pool asks for the same bundle many times at once
@@ -29,7 +27,7 @@ class _Record(msgspec.Struct, frozen=True):
 
 
 def staged_enclave(bundle: StagedBundle) -> tuple[Enclave, Installation]:
-    """The record goes with the copy, and holds only while no file of Gramine's changes."""
+    """Return its identity and its Gramine, derived again whenever a file of Gramine's changes."""
     path = bundle.root.with_name("enclave")
     if not (record := _current_record(path)):
         with _deriving:

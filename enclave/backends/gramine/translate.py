@@ -17,8 +17,6 @@ from enclave.config import BundleConfig, Sgx
 from enclave.contract import layout
 from enclave.guest import importer
 
-__all__ = ["FORMAT", "translate"]
-
 # Raise it when the same bundle would get another manifest.
 FORMAT = 3
 OLDEST_FORMAT = 2
@@ -36,7 +34,7 @@ _BOOTSTRAP_SOURCE = re.compile(
 def translate(
     config: BundleConfig, sgx: Sgx, entries: Iterable[Entry], gramine_files: Mapping[str, str]
 ) -> dict[str, Any]:
-    """`gramine_files` is `Installation.files`. Every default of graminelibos is spelt out."""
+    """Return the manifest, with each default spelt out. `gramine_files` is `Installation.files`."""
     sizing = size_enclaves(config, sgx)
     covered = sorted(
         (entry for entry in entries if entry.path not in index.LAUNCH_FILES),

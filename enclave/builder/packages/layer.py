@@ -10,11 +10,12 @@ from importlib.metadata import PathDistribution
 from pathlib import Path
 
 import msgspec
+from packaging.utils import canonicalize_name
 
 from attest.errors import BadInput
 from enclave.builder.bytecode import compile_modules
 from enclave.builder.libraries import Libraries
-from enclave.builder.packages.lock import LOCK_NAME, LockedPackage, normalized
+from enclave.builder.packages.lock import LOCK_NAME, LockedPackage
 from enclave.builder.probe import GUEST_PREFIX, Interpreter
 from enclave.bundle import packs
 from enclave.bundle.index import CONTENTS, Contents, Entry
@@ -74,7 +75,7 @@ def fill_packages(
 
 def _versions(folders: list[Path], locked: Collection[LockedPackage]) -> dict[str, str]:
     distributions = [PathDistribution(folder) for folder in folders]
-    versions = {normalized(each.name): each.version for each in distributions}
+    versions = {canonicalize_name(each.name): each.version for each in distributions}
     if differing := sorted(versions.keys() ^ {package.name for package in locked}):
         raise BadInput(
             f"{LOCK_NAME} and the requirements disagree about {', '.join(differing)}.",
@@ -88,7 +89,7 @@ def _described(folder: Path, record: str) -> Distribution:
     # The older field is free text, and often the whole licence.
     spdx = metadata.get_all("License-Expression", [])
     licence = next(filter(_LICENCE_NAME.fullmatch, spdx or metadata.get_all("License", [])), "")
-    name = normalized(metadata["Name"])
+    name = canonicalize_name(metadata["Name"])
     return Distribution(name, metadata["Version"], record, licence, bool(spdx))
 
 

@@ -1,12 +1,14 @@
 """Packages that come from files on this machine, which can change under the same name."""
 
-import hashlib
 import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
+from attest.base.files import sha256_of
 from attest.errors import BadInput
-from enclave.builder.packages.lock import LockedPackage, normalized
+from enclave.builder.packages.lock import LockedPackage
 from enclave.builder.packages.pins import ARCHIVE, local_path, same_version
 from enclave.builder.packages.project import Project
 
@@ -32,7 +34,7 @@ def offered_files(
         for files in (place, *(place / name for name in versions)):
             for name in os.listdir(files) if os.access(f"{files}/", os.R_OK) else ():
                 found = ARCHIVE.fullmatch(name)
-                version = found and versions.get(normalized(found["name"]))
+                version = found and versions.get(canonicalize_name(found["name"]))
                 if found and version and same_version(version, found["version"]):
                     hashes.add(_hash(files / name))
     return sorted(hashes)
@@ -48,7 +50,6 @@ def _folders(locations: Iterable[str], folder: Path) -> Iterator[Path]:
 
 def _hash(path: Path) -> str:
     try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256_of(path)
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.", "Make it readable.") from None

@@ -3,7 +3,6 @@
 It says what the bytes are, never where they came from, so it holds no address and no credential.
 """
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -28,7 +27,7 @@ _Hash = Annotated[str, msgspec.Meta(pattern=HASH)]
 
 
 class LockedPackage(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """From an index it has a version, from a URL only hashes, and from Git only a commit."""
+    """A package: with a version from an index, only hashes from a URL, or a commit from Git."""
 
     name: _Word
     version: _Word | None = None
@@ -46,11 +45,15 @@ class LockedPackage(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
 
 
 class LockedPython(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The interpreter that a build used."""
+
     version: str
     sha256: str  # of the interpreter's layer, shared libraries and importer included
 
 
 class Lock(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The contents of `enclave.lock`."""
+
     format: int
     requirements: str  # their digest
     python: LockedPython
@@ -62,14 +65,12 @@ class Lock(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
 
 
 def strong(hashes: Iterable[str]) -> tuple[str, ...]:
+    """Return the hashes that are not MD5."""
     return tuple(each for each in hashes if not each.startswith("md5:"))
 
 
-def normalized(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
 def read_lock(path: Path) -> Lock | None:
+    """Read a lock, or return None if there is none."""
     if not path.exists():
         return None
     try:
@@ -86,4 +87,5 @@ def read_lock(path: Path) -> Lock | None:
 
 
 def write_lock(path: Path, lock: Lock) -> None:
+    """Write a lock, whole or not at all."""
     write_whole(path, (_HEADING + tomli_w.dumps(msgspec.to_builtins(lock))).encode())

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -10,10 +10,11 @@ import msgspec
 from msgspec.structs import replace
 from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from attest.errors import BadInput
-from enclave.builder.packages.lock import HASH, LockedPackage, normalized, strong
+from enclave.builder.packages.lock import HASH, LockedPackage, strong
 from enclave.builder.packages.uv import without_credentials
 
 ARCHIVE = re.compile(r"(?P<name>[\w.-]+?)-(?P<version>\d[^/-]*?)(-[^/]*\.whl|\.tar\.gz|\.zip)")
@@ -22,7 +23,7 @@ _COMMIT = re.compile(r"git\+\S*@([0-9a-f]{40})\b")
 
 
 class Pin(msgspec.Struct, frozen=True):
-    """From an index it may have a version; from a URL or a path it has an `address`."""
+    """A requirement: perhaps with a version if from an index, or else with an `address`."""
 
     name: str
     version: str | None = None
@@ -53,16 +54,17 @@ class Pin(msgspec.Struct, frozen=True):
 
 
 def parse_pin(line: str) -> Pin | None:
-    """A line of a requirements file. None if it does not show the package's name."""
+    """Parse a line of a requirements file. Return None if it does not show the package's name."""
     text, *options = re.split(r"\s+--(?=hash|config-settings)", line.strip())
     given = [re.sub(r"\Ahash[\s=]*", "", each) for each in options if each.startswith("hash")]
     hashes = checked_hashes((each.strip("'\"") for each in given), text)
     if "@ " not in text and (file := _UNNAMED.fullmatch(text)):
         address = re.sub(r"(\[[^/]*\])?\s*(;.*)?\Z", "", text)
-        name = normalized(text.partition("@")[0] if re.match(r"[\w.-]+@", text) else file["name"])
-        return Pin(name, None, re.sub(r"\A[\w.-]+@", "", address), hashes, file["marker"] or "")
+        name = text.partition("@")[0] if re.match(r"[\w.-]+@", text) else file["name"]
+        address = re.sub(r"\A[\w.-]+@", "", address)
+        return Pin(canonicalize_name(name), None, address, hashes, file["marker"] or "")
     try:
-        wish = Requirement(text)
+        parsed = Requirement(text)
     except InvalidRequirement:
         if hashes:
             raise BadInput(
@@ -70,14 +72,29 @@ def parse_pin(line: str) -> Pin | None:
                 "Write it as `name==version` or `name @ URL`.",
             ) from None
         return None
-    exact = [s.version for s in wish.specifier if s.operator == "==" and "*" not in s.version]
-    return Pin(
-        normalized(wish.name), min(exact, default=None), wish.url, hashes, str(wish.marker or "")
-    )
+    exact = [s.version for s in parsed.specifier if s.operator == "==" and "*" not in s.version]
+    version, marker = min(exact, default=None), str(parsed.marker or "")
+    return Pin(canonicalize_name(parsed.name), version, parsed.url, hashes, marker)
+
+
+def parse_output(output: str, lock: Path | None = None) -> Iterator[Pin]:
+    """Yield each requirement that uv printed. Unless it comes from `lock`, it needs a hash."""
+    origin = f" in {lock}" if lock else ""
+    for line in map(str.strip, output.replace("\\\n", " ").splitlines()):
+        if not line or line.startswith(("#", "--")):
+            continue
+        pin = parse_pin(line)
+        if not pin or not (lock or pin.hashes or pin.commit):
+            raise BadInput(
+                f"No hash can pin the requirement `{without_credentials(line)}`{origin}.",
+                "Put a local package in the agent's folder, or build a wheel of it and require "
+                "that.",
+            )
+        yield pin
 
 
 def checked_hashes(hashes: Iterable[str], owner: str) -> tuple[str, ...]:
-    """In the form and order that the lock has."""
+    """Validate hashes, and return them in the form and order that the lock has."""
     found = sorted({each.lower() for each in hashes})
     if not all(re.match(HASH, each) for each in found):
         raise BadInput(

@@ -9,9 +9,10 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
 from attest.errors import BadInput
-from enclave.builder.packages.lock import normalized
 from enclave.builder.packages.pins import Pin, checked_hashes
 from enclave.builder.packages.project import Project, index_option, read_own_lock, relock, shaped
 
@@ -77,8 +78,8 @@ def with_poetry(project: Project, dependencies: list[str], table: dict[str, Any]
     locked = _locked(lock) if lock else []
     urls = {each.name: each.url for each in settings.source if each.name.lower() != _PUBLIC}
     chosen = _chosen_sources(settings, urls, path, has_lock=lock is not None)
-    wishes = _parsed(dependencies, path)
-    direct = {normalized(wish.name) for wish in wishes}
+    wanted = _parsed(dependencies, path)
+    direct = {canonicalize_name(requirement.name) for requirement in wanted}
 
     addresses = {}
     for package, pin in locked:
@@ -91,24 +92,25 @@ def with_poetry(project: Project, dependencies: list[str], table: dict[str, Any]
             urls.setdefault(origin.reference, origin.url)
             chosen.setdefault(pin.name, origin.reference)
         if pin.name not in direct:
-            wishes += _parsed([pin.name], path)  # uv gives a source to direct dependencies alone
-    for wish in wishes:
-        if address := addresses.get(normalized(wish.name)):
-            wish.url, wish.specifier = address, Requirement(wish.name).specifier
+            wanted += _parsed([pin.name], path)  # uv gives a source to direct dependencies alone
+    for requirement in wanted:
+        if address := addresses.get(canonicalize_name(requirement.name)):
+            requirement.url, requirement.specifier = address, SpecifierSet()
 
     indexes = [{"name": _word(name), "url": urls[name], "explicit": True} for name in urls]
     sources = {n: {"index": _word(source)} for n, source in chosen.items() if n not in addresses}
     translation = {
-        "project": {"name": "enclave-agent", "version": "0", "dependencies": [*map(str, wishes)]},
+        "project": {"name": "enclave-agent", "version": "0", "dependencies": [*map(str, wanted)]},
         # As a workspace of its own, so that uv looks for none in the folders above.
         "tool": {"uv": {"index": indexes, "sources": sources, "workspace": {}}},
     }
     all_placed = bool(locked) and all(package.groups is not None for package, _ in locked)
     choices = [[(each.name, each.priority) for each in settings.source], settings.dependencies]
+    encoded = [msgspec.json.encode(each).decode() for each in choices if each]
     return replace(
         project,
         files=(path, lock) if lock else (path,),
-        wishes=(*project.wishes, *(msgspec.json.encode(each).decode() for each in choices if each)),
+        digest_inputs=(*project.digest_inputs, *encoded),
         python=project.python or _standard_range(python),
         pins=tuple(pin for _, pin in locked),
         lock=lock,
@@ -138,7 +140,7 @@ def _locked(path: Path) -> list[tuple[_Package, Pin]]:
         )
     locked = []
     for package in lock.package:
-        markers, name = package.markers, normalized(package.name)
+        markers, name = package.markers, canonicalize_name(package.name)
         marker = markers if isinstance(markers, str) else markers.get("main", "")
         hashes = checked_hashes((file.hash for file in package.files), f"{name} in {path}")
         pin = Pin(name, package.version, None, hashes, marker)
@@ -163,7 +165,7 @@ def _chosen_sources(
     settings: _Settings, urls: dict[str, str], path: Path, *, has_lock: bool
 ) -> dict[str, str]:
     """The source that `[tool.poetry.dependencies]` names for each package."""
-    chosen = {}
+    chosen: dict[str, str] = {}
     for name, given in settings.dependencies.items():
         is_source_alone = isinstance(given, dict) and given.keys() <= {"source"}
         if not (has_lock or is_source_alone):
@@ -181,7 +183,7 @@ def _chosen_sources(
                 f"{path} takes {name} from the source {source!r}, which it does not define.",
                 "Add it under [[tool.poetry.source]].",
             )
-        chosen[normalized(name)] = declared[0]
+        chosen[canonicalize_name(name)] = declared[0]
     return chosen
 
 

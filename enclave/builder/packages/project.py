@@ -20,7 +20,7 @@ class Project(msgspec.Struct, frozen=True):
     """`requirements`, `uv_lock` and `poetry` each read one kind of project into this."""
 
     files: tuple[Path, ...] = ()  # the one that the manifest names, then the others that were read
-    wishes: tuple[str, ...] = ()  # what decides the result: a change outdates enclave.lock
+    digest_inputs: tuple[str, ...] = ()  # a change to any of these outdates enclave.lock
     direct: tuple[Pin, ...] = ()  # the requirements that it names itself
     python: str = ""  # its `requires-python`
     pins: tuple[Pin, ...] = ()  # those whose markers hold

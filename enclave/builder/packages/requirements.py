@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
 
 from attest.base.documents import load_toml
 from attest.base.files import read_text
 from attest.errors import BadInput
-from enclave.builder.packages.lock import normalized
 from enclave.builder.packages.pins import Pin, parse_pin
 from enclave.builder.packages.poetry import uses_poetry, with_poetry
 from enclave.builder.packages.project import MAX_FILE_BYTES, Project, shaped
@@ -32,6 +32,8 @@ _UV_CHOICES = ("sources", "constraint-dependencies", "override-dependencies")
 
 
 class Requirements(msgspec.Struct, frozen=True):
+    """What the agent and the guest need installed."""
+
     project: Project
     # Unchanged by comments, order, a move to a mirror, or a new password.
     digest: str
@@ -62,13 +64,13 @@ class _UvTables(msgspec.Struct, rename="kebab"):
 
 
 def read_requirements(path: Path | None, uv: Uv, *, sealing: bool = False) -> Requirements:
-    """`path` is a requirements file or a pyproject.toml."""
+    """Read a requirements file or a pyproject.toml, and add what the guest needs."""
     own = (*ALWAYS, FOR_SEALING) if sealing else ALWAYS
     project = Project()
     if path:
         project = _read_pyproject(path, uv) if path.suffix == ".toml" else _read_list(path)
-    wishes = sorted(map(without_credentials, (*own, *project.wishes)))
-    return Requirements(project, hashlib.sha256("\n".join(wishes).encode()).hexdigest(), own)
+    digest_inputs = sorted(map(without_credentials, (*own, *project.digest_inputs)))
+    return Requirements(project, hashlib.sha256("\n".join(digest_inputs).encode()).hexdigest(), own)
 
 
 def require_python(project: Project, version: str) -> None:
@@ -91,7 +93,7 @@ def require_python(project: Project, version: str) -> None:
 
 def _read_list(path: Path) -> Project:
     files: list[Path] = []
-    wishes, locations, direct = [], [], []
+    digest_inputs, locations, direct = [], [], []
     for inclusion, line, file in _lines(path, files):
         if links := _FIND_LINKS.fullmatch(line):
             beside = file.parent / links[2]  # uv also tries this before its working folder
@@ -101,12 +103,12 @@ def _read_list(path: Path) -> Project:
         elif _WHERE_FROM.match(line):
             locations.append(line)
         else:
-            wishes.append(inclusion + " ".join(line.split()))
+            digest_inputs.append(inclusion + " ".join(line.split()))
             if not line.startswith("-") and (pin := parse_pin(line)):
                 direct.append(pin)
     return Project(
         tuple(files),
-        tuple(wishes),
+        tuple(digest_inputs),
         tuple(direct),
         pins=tuple(pin for pin in direct if pin.hashes and pin.applies()),
         locations=tuple(locations),
@@ -149,13 +151,13 @@ def _read_pyproject(path: Path, uv: Uv) -> Project:
         )
     tables = shaped(tools.uv, _UvTables, path, remedy)
     chosen = {key: tools.uv[key] for key in _UV_CHOICES if key in tools.uv}
-    wishes = (*metadata.dependencies, msgspec.json.encode(chosen, order="sorted").decode())
+    digest_inputs = (*metadata.dependencies, msgspec.json.encode(chosen, order="sorted").decode())
     # These may remove a dependency, which a lock is then right to lack.
     changed = map(str, (*tables.override_dependencies, *tables.exclude_dependencies))
-    doubtful = {pin.name for pin in map(parse_pin, changed) if pin}
+    removable = {pin.name for pin in map(parse_pin, changed) if pin}
     listed = [_placed(pin, tables) for pin in map(parse_pin, metadata.dependencies) if pin]
-    direct = [pin for pin in listed if pin.address or pin.name not in doubtful]
-    project = Project((path,), wishes, tuple(direct), metadata.requires_python)
+    direct = [pin for pin in listed if pin.address or pin.name not in removable]
+    project = Project((path,), digest_inputs, tuple(direct), metadata.requires_python)
     if lock := find_uv_lock(path.parent):
         # With UV_CONFIG_FILE, `uv lock` still reads the project's overrides, and `uv pip` does not.
         overrides = tuple(each for each in tables.override_dependencies if isinstance(each, str))
@@ -175,7 +177,7 @@ def _placed(pin: Pin, tables: _UvTables) -> Pin:
     """`pin` with the path that `[tool.uv.sources]` gives it here, if any."""
     for name, given in tables.sources.items():
         for source in given if isinstance(given, list) else [given]:
-            marked = Pin(normalized(name), marker=str(source.get("marker", "")))
+            marked = Pin(canonicalize_name(name), marker=str(source.get("marker", "")))
             if marked.name == pin.name and "path" in source and marked.applies():
                 return replace(pin, address=str(source["path"]))
     return pin

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from attest.base.documents import bounded_loads
 from attest.errors import BadInput
 from enclave.builder.packages.lock import LOCK_NAME, LockedPackage, strong
-from enclave.builder.packages.pins import Pin, parse_pin, pinned
+from enclave.builder.packages.pins import Pin, parse_output, pinned
 from enclave.builder.packages.pip_settings import Setting, pip_settings
 from enclave.builder.packages.project import Project, index_option, relock
 from enclave.builder.packages.requirements import Requirements
-from enclave.builder.packages.uv import Uv, without_credentials
+from enclave.builder.packages.uv import Uv
 
 _COMPILE = ["pip", "compile", "--no-header", "--no-annotate"]
 _INSTALL = ["pip", "install", "--quiet", "--no-deps", "--verify-hashes", "--no-compile-bytecode"]
@@ -26,7 +26,7 @@ _CHECK_INDEX = "Check the requirements, the index's credentials, and that this m
 
 
 class Resolver:
-    """`scratch` is a private folder that lasts as long as the build."""
+    """Runs uv for one project. `scratch` is a private folder that lasts as long as the build."""
 
     def __init__(self, requirements: Requirements, uv: Uv, scratch: Path) -> None:
         self._own, self._project = requirements.own, requirements.project
@@ -83,10 +83,10 @@ class Resolver:
         """The indexes and `--find-links` that uv would search, from all of its settings."""
         words = [*_COMPILE, "-", "--offline", "--emit-index-url", "--emit-find-links"]
         try:
-            said = self._uv.run(words, [*self._project.locations, *self._indexes], "", "")
+            output = self._uv.run(words, [*self._project.locations, *self._indexes], "", "")
         except BadInput:  # such as a folder that is gone, which an installation would report
             return []
-        return [line.partition(" ")[2] for line in said.splitlines() if line.startswith("--")]
+        return [line.partition(" ")[2] for line in output.splitlines() if line.startswith("--")]
 
     def _require_current(self, lock: Path) -> None:
         """The project's own lock must hold all that the project needs. The guest may add more."""
@@ -136,10 +136,10 @@ class Resolver:
     ) -> str:
         pins = self._project.pins if self._project.lock else ()
         count = Counter(pin.name for pin in pins)
-        # uv prefers the versions that it finds in its output. That is all that can be said of a
-        # package of which a lock has several versions and no markers.
-        liked: list[Pin | LockedPackage] = [*pins, *(p for p in preferred if not count[p.name])]
-        result = self._written("pins.txt", _versions(liked))
+        # uv prefers the versions that it finds in its output file. Where a lock has several
+        # versions of a package and no markers, a preference is all that uv can be given.
+        unpinned = [package for package in preferred if not count[package.name]]
+        result = self._written("pins.txt", _versions([*pins, *unpinned]))
         options = ["--quiet", "--generate-hashes", "--strip-extras", "--output-file", result]
         if exact := _versions(pin for pin in pins if count[pin.name] == 1):
             options += ["--constraints", self._written("exact.txt", exact)]
@@ -156,13 +156,13 @@ class Resolver:
         failure = f"{package.name} has only an MD5 hash, and no file of it matches"
         refusal = BadInput(f"{failure}.", _CHECK_INDEX)
         for url in [address] if address else self._files(package):
-            wish = f"{package.name} @ {url}"
+            line = f"{package.name} @ {url}"
             words = [*_COMPILE, "-", "--no-deps", "--generate-hashes"]
-            ((file, _),) = _parsed(self._uv.run(words, [*places, wish], _UNRESOLVED, _CHECK_INDEX))
+            ((file, _),) = _parsed(self._uv.run(words, [*places, line], _UNRESOLVED, _CHECK_INDEX))
             # uv checks a hash only as it installs.
             words = [*_INSTALL, "-r", "-", "--reinstall", "--target", str(self._scratch / "trial")]
             try:
-                self._uv.run(words, [*places, wish + _hash_options(weak)], failure, _CHECK_INDEX)
+                self._uv.run(words, [*places, line + _hash_options(weak)], failure, _CHECK_INDEX)
                 hashes.update(strong(file.hashes))
             except BadInput as error:
                 refusal = error
@@ -174,8 +174,8 @@ class Resolver:
         """The addresses of its wheels that suit this machine, or else of its source."""
         exact = self._written("exact.txt", _versions([package]))
         words = [*_COMPILE, *self._input, "-", "--no-deps", "--format=pylock.toml", "-c", exact]
-        said = self._uv.run(words, [*self._indexes, package.name], _UNRESOLVED, _CHECK_INDEX)
-        (found,) = (p for p in bounded_loads(said)["packages"] if p["name"] == package.name)
+        output = self._uv.run(words, [*self._indexes, package.name], _UNRESOLVED, _CHECK_INDEX)
+        (found,) = (p for p in bounded_loads(output)["packages"] if p["name"] == package.name)
         return [each.get("url") or each["path"] for each in found.get("wheels") or [found["sdist"]]]
 
     def _overrides(self, commits: Iterable[str]) -> list[str]:
@@ -208,17 +208,7 @@ def _hash_options(hashes: Iterable[str]) -> str:
 
 def _parsed(output: str) -> list[tuple[LockedPackage, str]]:
     """uv's result, as what the lock keeps of each package and the address that it leaves out."""
-    packages = []
-    for line in output.replace("\\\n", " ").splitlines():
-        if not line.strip() or line[:2] in ("--", "# "):
-            continue
-        pin = parse_pin(line)
-        if not pin or not (pin.hashes or pin.commit):
-            raise BadInput(
-                f"No hash can pin the requirement `{without_credentials(line.strip())}`.",
-                "Put a local package in the agent's folder, or build a wheel of it and require "
-                "that.",
-            )
-        package = LockedPackage(pin.name, pin.version, pin.commit, pin.hashes)
-        packages.append((package, pin.address or ""))
-    return packages
+    return [
+        (LockedPackage(pin.name, pin.version, pin.commit, pin.hashes), pin.address or "")
+        for pin in parse_output(output)
+    ]

@@ -19,10 +19,13 @@ _QUERY = re.compile(r"(://[^\s?]*)\?[^\s#`)]*")
 
 
 def without_credentials(text: str) -> str:
+    """Remove the user, password and query from each URL in `text`."""
     return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
 
 
 class Uv(msgspec.Struct, frozen=True):
+    """How to run uv for one build."""
+
     python: str
     folder: Path  # where it looks for its settings, and where relative paths start
     environment: Mapping[str, str]
@@ -65,7 +68,7 @@ class Uv(msgspec.Struct, frozen=True):
                     uv.kill()
             if uv.returncode:
                 errors.seek(0)
-                said = without_credentials(errors.read().decode(errors="replace")).strip()
-                raise BadInput(f"{failure}. uv says:\n{said[:MAX_MESSAGE]}", remedy)
+                cause = without_credentials(errors.read().decode(errors="replace")).strip()
+                raise BadInput(f"{failure}. uv says:\n{cause[:MAX_MESSAGE]}", remedy)
             output.seek(0)
             return output.read().decode()

@@ -7,8 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from attest.errors import BadInput
-from enclave.builder.packages.pins import parse_pin
+from enclave.builder.packages.pins import parse_output
 from enclave.builder.packages.project import Project, index_option, read_own_lock, relock
 from enclave.builder.packages.uv import Uv, without_credentials
 
@@ -39,7 +38,7 @@ def find_uv_lock(folder: Path) -> Path | None:
 
 
 def with_uv_lock(project: Project, path: Path, explicit: list[str], uv: Uv) -> Project:
-    """`explicit` are the addresses of the indexes that serve only the packages that name them."""
+    """Add the lock's pins. The `explicit` indexes serve only the packages that name them."""
     packages = read_own_lock(path, _Lock).package
     export = ["export", "--frozen", "--format=requirements.txt", "--no-default-groups"]
     export += ["--no-emit-project", "--no-header", "--no-annotate"]
@@ -47,18 +46,7 @@ def with_uv_lock(project: Project, path: Path, explicit: list[str], uv: Uv) -> P
     environment = {name: value for name, value in uv.environment.items() if name != "UV_LOCKED"}
     exporter = replace(uv, environment=environment)
     listed = exporter.run(export, (), f"{path} cannot be read", relock(path))
-    pins = []
-    for line in listed.replace("\\\n", " ").splitlines():
-        if not line.strip() or line.startswith(("#", "--")):
-            continue
-        if (pin := parse_pin(line)) is None:
-            raise BadInput(
-                f"No hash can pin the requirement `{without_credentials(line)}` in {path}.",
-                "Put a local package in the agent's folder, or build a wheel of it and require "
-                "that.",
-            )
-        if pin.applies():
-            pins.append(pin)
+    pins = [pin for pin in parse_output(listed, path) if pin.applies()]
     names = {pin.name for pin in pins}
     used = Counter(each.source.get("registry", "") for each in packages if each.name in names)
     # An index that only the locking machine's settings named is still where its packages are.
@@ -74,5 +62,5 @@ def _public_index(uv: Uv) -> str:
     """The one that uv takes when nothing is set, and for which the user may have set a mirror."""
     bare = {name: value for name, value in uv.environment.items() if not name.startswith("UV_")}
     words = ["pip", "compile", "-", "--no-config", "--no-cache", "--no-header", "--emit-index-url"]
-    said = replace(uv, environment=bare).run(words, (), "uv does not work", "Install it again.")
-    return said.split()[-1]
+    output = replace(uv, environment=bare).run(words, (), "uv does not work", "Install it again.")
+    return output.split()[-1]

@@ -18,8 +18,6 @@ from enclave.export.kubernetes.common import Cluster, Object, literal, mount, ob
 from enclave.export.kubernetes.network import egress_rules
 from enclave.export.kubernetes.resources import agent_resources
 
-__all__ = ["TOKEN_KEY", "TOKEN_SECRET", "agent_objects", "claims", "enrols"]
-
 TOKEN_SECRET = "enclave-join-token"  # noqa: S105 (a name)
 TOKEN_KEY = "token.json"  # noqa: S105
 NODE_FOLDER = "/var/lib/enclave-pods"
@@ -34,6 +32,7 @@ _BLOCK = 4096
 
 
 def agent_objects(bundle: MeasuredBundle, cluster: Cluster) -> list[Object]:
+    """Return the NetworkPolicy, and the Job or CronJob."""
     config = bundle.config
     _check(config, cluster)
     name = object_name(config.agent.name)
@@ -74,11 +73,12 @@ def agent_objects(bundle: MeasuredBundle, cluster: Cluster) -> list[Object]:
 
 
 def enrols(config: BundleConfig) -> bool:
+    """Whether a node must enrol with the broker before it runs this bundle."""
     return config.tpm or config.broker.simulated
 
 
 def claims(config: BundleConfig, cluster: Cluster) -> dict[Folder, str]:
-    """The PersistentVolumeClaim of each host folder. No label holds the dot that parts the two."""
+    """Return each host folder's PersistentVolumeClaim: by default AGENT.FOLDER."""
     return {
         folder: cluster.claims.get(folder.path)
         or f"{object_name(config.agent.name)}.{object_name(folder.path[1:])}"
@@ -141,7 +141,7 @@ def _prepare(cluster: Cluster) -> Object:
         "name": "prepare",
         "image": cluster.image,
         "command": [layout.PYTHON, "-I", "-c", code],
-        "resources": _small({}),
+        "resources": _init_resources({}),
         "securityContext": common.unprivileged() | root | capabilities,
         "volumeMounts": [mount("node", "/node", writable=True)],
     }
@@ -157,8 +157,8 @@ def _enrol(config: BundleConfig, cluster: Cluster) -> Object:
         "image": cluster.image,
         "args": args if config.tpm else [*args, "--no-tpm"],
         "env": [node, *common.proxy_variables(cluster)],
-        "resources": _small(_tpm(config, cluster)),
-        "securityContext": _jailer(cluster) if opens_device else common.unprivileged(),
+        "resources": _init_resources(_tpm(config, cluster)),
+        "securityContext": _jail_privileges(cluster) if opens_device else common.unprivileged(),
         "volumeMounts": [
             *_own_folders(),
             mount("node", _ENROLMENTS, writable=True),
@@ -195,12 +195,12 @@ def _agent(bundle: MeasuredBundle, cluster: Cluster) -> Object:
         "args": [*map(literal, args)],
         "env": common.proxy_variables(cluster) or None,
         "resources": agent_resources(config, staged, _tpm(config, cluster)),
-        "securityContext": _jailer(cluster),
+        "securityContext": _jail_privileges(cluster),
         "volumeMounts": mounts,
     }
 
 
-def _jailer(cluster: Cluster) -> Object:
+def _jail_privileges(cluster: Cluster) -> Object:
     """What it takes to build the jail: see docs/images.md. Never root, and no capability."""
     if cluster.privileged:
         return {"privileged": True, "readOnlyRootFilesystem": True}
@@ -221,7 +221,7 @@ def _tpm(config: BundleConfig, cluster: Cluster) -> dict[str, str]:
     return {cluster.tpm_resource: "1"} if chip and not cluster.privileged else {}
 
 
-def _small(devices: dict[str, str]) -> Object:
+def _init_resources(devices: dict[str, str]) -> Object:
     memory = {"memory": "256Mi"}
     return {"requests": {"cpu": "100m", **memory, **devices}, "limits": memory | devices}
 

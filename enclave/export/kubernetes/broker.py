@@ -4,8 +4,6 @@ from enclave.export import places
 from enclave.export.kubernetes import common
 from enclave.export.kubernetes.common import BROKER, BROKER_LABELS, Cluster, Object
 
-__all__ = ["broker_objects"]
-
 ADMIN_PORT = 8444
 DRAIN_DELAY = 5  # for the Service to stop sending to a replica
 DRAIN_TIME = 20
@@ -14,6 +12,8 @@ _SECRETS = "/run/secrets/broker"
 
 
 def broker_objects(cluster: Cluster) -> list[Object]:
+    """Return its NetworkPolicy, Service, PodDisruptionBudget and Deployment."""
+
     def make(version: str, kind: str, **spec: object) -> Object:
         head = common.head(version, kind, BROKER, cluster.broker_namespace, BROKER_LABELS)
         return {**head, "spec": spec}

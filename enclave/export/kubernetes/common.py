@@ -13,7 +13,6 @@ Object = dict[str, Any]
 
 BROKER = "enclave-broker"  # its Deployment, Service and Secret
 BROKER_LABELS = {"app.kubernetes.io/name": BROKER}
-MIB = 2**20
 
 
 class Cluster(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,6 +44,7 @@ class Cluster(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def service_host(namespace: str) -> str:
+    """Return the DNS name of the broker's Service."""
     return f"{BROKER}.{namespace}.svc"
 
 
@@ -58,25 +58,24 @@ def object_name(text: str, limit: int = 52) -> str:
 
 
 def short_digest(value: object) -> str:
+    """Return eight hexadecimal digits that tell one name from another."""
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:8]
 
 
 def literal(text: str) -> str:
-    """The kubelet expands `$(NAME)` in arguments and variables, and turns `$$` into `$`."""
+    """Escape `$`, since the kubelet expands `$(NAME)` in arguments and variables."""
     return text.replace("$", "$$")
 
 
-def mebibytes(size: int) -> str:
-    return f"{-(-size // MIB)}Mi"
-
-
 def head(version: str, kind: str, name: str, namespace: str, labels: dict[str, str]) -> Object:
+    """Return the fields that every object starts with."""
     labels = {**labels, "app.kubernetes.io/part-of": "enclave-runner"}
     metadata = {"name": name, "namespace": namespace, "labels": labels}
     return {"apiVersion": version, "kind": kind, "metadata": metadata}
 
 
 def pod_basics(groups: tuple[int, ...] = ()) -> Object:
+    """Return the settings of a pod that runs as our user, with no API token."""
     return {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # the broker's Service would set ENCLAVE_BROKER_* variables
@@ -92,6 +91,7 @@ def pod_basics(groups: tuple[int, ...] = ()) -> Object:
 
 
 def unprivileged() -> Object:
+    """Return the security context of a container with no privilege."""
     return {
         "allowPrivilegeEscalation": False,
         "readOnlyRootFilesystem": True,
@@ -100,18 +100,22 @@ def unprivileged() -> Object:
 
 
 def scratch_volume() -> Object:
+    """Return the volume for /tmp."""
     return {"name": "scratch", "emptyDir": {"medium": "Memory", "sizeLimit": "64Mi"}}
 
 
 def secret_volume(name: str, secret: str) -> Object:
+    """Return a volume of a Secret that the pod's group can read."""
     return {"name": name, "secret": {"secretName": secret, "defaultMode": 0o440}}
 
 
 def mount(volume: str, path: str, *, writable: bool = False) -> Object:
+    """Return a volume mount, read-only unless asked."""
     return {"name": volume, "mountPath": path, "readOnly": not writable}
 
 
 def proxy_variables(cluster: Cluster) -> list[Object]:
+    """Return the variables that send a container through the cluster's proxy."""
     if cluster.proxy is None:
         return []
     exceptions = ",".join(map(str, cluster.proxy.exceptions))

@@ -11,13 +11,11 @@ from enclave.export.kubernetes import agent, yaml
 from enclave.export.kubernetes.broker import broker_objects
 from enclave.export.kubernetes.common import BROKER, Cluster
 
-__all__ = ["prerequisites", "write_objects"]
-
 _HEADER = b"# Written by `enclave export kubernetes`, which will replace this file.\n"
 
 
 def write_objects(bundle: MeasuredBundle, cluster: Cluster, folder: Path) -> list[Path]:
-    """Two files, because they belong in two clusters if the owner does not trust the agent's."""
+    """Write two files, as they belong in two clusters if the owner does not trust the agent's."""
     files = {
         folder / "agent.yaml": yaml.documents(agent.agent_objects(bundle, cluster)),
         folder / "broker.yaml": yaml.documents(broker_objects(cluster)),
@@ -36,6 +34,7 @@ def write_objects(bundle: MeasuredBundle, cluster: Cluster, folder: Path) -> lis
 
 
 def prerequisites(config: BundleConfig, cluster: Cluster) -> list[str]:
+    """List what the owner must create in the cluster before applying the objects."""
     here, there = cluster.namespace, cluster.broker_namespace
     needs = [f"Secret {there}/{BROKER}, with store-url, master-key and store-ca.crt"]
     if agent.enrols(config):

@@ -10,10 +10,9 @@ from enclave.export import places
 from enclave.export.kubernetes.common import BROKER_LABELS, Cluster, Object
 from enclave.run.addresses import parse_broker_url
 
-__all__ = ["egress_rules"]
-
 
 def egress_rules(config: BundleConfig, cluster: Cluster) -> list[Object]:
+    """Return the rules that reach DNS, the broker, the proxy and the manifest's hosts."""
     # The operator chose these, so the gateway lets them be private.
     wanted = [NetworkRule(*parse_broker_url(url), private=True) for url in cluster.brokers]
     # Calls to a relayed host go to the broker, and the gateway never dials the host itself.

@@ -13,8 +13,6 @@ from enclave.backends.measuring import MeasuredBundle
 from enclave.export.kubernetes.common import Cluster, object_name, service_host
 from enclave.run.addresses import parse_broker_url
 
-__all__ = ["add_options", "read_options"]
-
 MAX_OPTION = 512
 MAX_ARGUMENT = 32 * 1024
 TPM_RESOURCE = "githedgehog.com/tpmrm"  # what Keylime's k8s-tpm-device-plugin calls /dev/tpmrm0
@@ -45,6 +43,7 @@ def _argument(typed: str) -> str:
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    """Add an option for each field of `Cluster`."""
     image = _like(_IMAGE, "registry.example.com/team/name@sha256:HEX")
     namespace = _like(_LABEL, "my-team")
 
@@ -95,6 +94,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(given: argparse.Namespace, bundle: MeasuredBundle, release: str) -> Cluster:
+    """Check the options against each other, and fill in the defaults."""
     if given.schedule and given.job:
         raise BadInput("A job runs once, so it cannot have a schedule.", "Leave one of them out.")
     if given.group and not given.privileged:

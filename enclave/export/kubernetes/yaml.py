@@ -7,13 +7,11 @@ rules, to which `y`, `1e3` and `0o7` are no strings.
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-__all__ = ["documents"]
-
 _BARE_KEY = re.compile(r"(?!(?i:no|on|yes|off|null|true|false)$)[a-z][A-Za-z0-9./-]+")
 
 
 def documents(values: Iterable[Mapping[str, object]]) -> str:
-    """A key whose value is None is left out."""
+    """Return a YAML document for each value. A key whose value is None is left out."""
     return "".join("\n".join(["---", *_lines(value), ""]) for value in values)
 
 

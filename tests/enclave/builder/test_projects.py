@@ -236,21 +236,23 @@ def test_a_projects_lock_gives_the_versions_and_hashes(indexes, tmp_path, tool):
 
 @pytest.mark.parametrize("tool", ["uv", "poetry"])
 @pytest.mark.parametrize(
-    ("wish", "cause"),
+    ("requirement", "cause"),
     [
         ("tool", "out of date: it does not hold the tool"),
         ("small[more]", "out of date: it does not hold the inner"),
         ("small>1", "cannot be resolved to the versions in"),
     ],
 )
-def test_a_projects_lock_that_is_out_of_date_is_refused(indexes, tmp_path, tool, wish, cause):
+def test_a_projects_lock_that_is_out_of_date_is_refused(
+    indexes, tmp_path, tool, requirement, cause
+):
     small = indexes.add("public", "small", "1.0", ["inner; extra == 'more'"])
     folder = project(tmp_path, ["small"])
     uv_lock(folder) if tool == "uv" else poetry_lock(folder, (small, {}))
     for name in ("small", "inner", "tool"):
         indexes.add("public", name, "2.0")
     with pytest.raises(BadInput, match=rf"(?s){cause}.*Run `{tool} lock`"):
-        resolved(project(tmp_path, [wish]))
+        resolved(project(tmp_path, [requirement]))
     assert "/public/tool/" not in indexes.asked
 
 

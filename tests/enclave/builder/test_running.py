@@ -215,7 +215,7 @@ def test_changed_bytecode_never_runs(bundle):
     assert pack in done.stderr
 
 
-def test_a_hosts_folder_is_imported_from_only_at_the_agents_wish(bundle, tmp_path):
+def test_a_hosts_folder_is_imported_from_only_if_the_agent_asks(bundle, tmp_path):
     mounts = [Mount(write_files(tmp_path, {"planted.py": "print('planted')"}), "/app/out")]
     assert run(bundle, "guarded.py", "out.planted", mounts=mounts).stdout == "ModuleNotFoundError\n"
     assert run(bundle, "generated.py", mounts=mounts).stdout == "planted\n"

@@ -106,13 +106,14 @@ def machine(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(checks, "_ROOT", tmp_path)
     with socket.socket(socket.AF_UNIX) as aesm:
         aesm.bind("var/run/aesmd/aesm.socket")
         yield tmp_path
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "cause", "vital"),
+    ("name", "text", "cause", "required"),
     [
         ("proc/cpuinfo", "flags : fpu sgx_lc", "offers no SGX", True),
         ("proc/cpuinfo", "flags : fpu sgx", "launch control", True),
@@ -123,18 +124,18 @@ def machine(tmp_path, monkeypatch):
         ("etc/sgx_default_qcnl.conf", '// "pccs_url": "x"', "no certificate service", False),
     ],
 )
-def test_each_missing_part_is_named(machine, name, text, cause, vital):
-    *_, provider = healthy = checks.sgx_checks(machine)
+def test_each_missing_part_is_named(machine, name, text, cause, required):
+    *_, provider = healthy = checks.sgx_checks()
     assert all(check.ok for check in healthy)
     assert provider.detail.endswith("https://pccs/")
     (machine / name).unlink()
     if text:
         (machine / name).write_text(text)
-    [failed] = [check for check in checks.sgx_checks(machine) if not check.ok]
+    [failed] = [check for check in checks.sgx_checks() if not check.ok]
     assert cause in failed.detail
     assert failed.remedy
-    with pytest.raises(api.Unavailable, match=cause) if vital else nullcontext():
-        checks.require_sgx(machine)
+    with pytest.raises(api.Unavailable, match=cause) if required else nullcontext():
+        checks.require_sgx()
 
 
 @no_sgx
