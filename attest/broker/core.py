@@ -1,6 +1,5 @@
 """What every part of an open broker shares: the store, the keys, the clock and the settings."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
@@ -8,15 +7,17 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.base.net.proxy import Proxy
-from attest.broker.attestation.platforms import Platforms
+from attest.broker.appraisal import Platforms
 from attest.broker.audit.log import AuditLog
-from attest.broker.secrets.vault import LABEL as VAULT_LABEL
-from attest.broker.secrets.vault import Vault, VaultSource
+from attest.broker.audit.refusals import RefusalLog
 from attest.broker.store.collateral import SOURCE_LABEL, Source, open_cache
-from attest.broker.store.confirmation import confirmed_platforms
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.lease_clock import LeaseClock
+from attest.broker.store.platforms import confirmed_platforms
+from attest.broker.store.policies import latest_policy
 from attest.broker.store.schema import Queries, Store, require_in_use, setting
+from attest.broker.vault import LABEL as VAULT_LABEL
+from attest.broker.vault import Vault, VaultSource
 from attest.collateral import CollateralCache
 from attest.errors import Refused
 from attest.identity import BrokerIdentity
@@ -27,7 +28,7 @@ Clock = Callable[[], float]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """What changes only by an admin's hand, and is costly to read."""
+    """What only an admin changes. It is slow to read, so it is cached by revision."""
 
     revision: str
     policy: Policy
@@ -42,6 +43,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Core:
+    """The state that all parts of an open broker share."""
+
     def __init__(self, store: Store, db: Queries, master: MasterKeys, clock: Clock) -> None:
         self.store, self.master, self.clock = store, master, clock
         self.lease_clock = LeaseClock(clock)
@@ -55,8 +58,9 @@ class Core:
         self.sgx_root = master.get(db, "sgx-root")
         self.platforms = Platforms(store, self.sgx_root, self.collateral)
         self._audit = AuditLog(self.statement_key)
+        self.refusals = RefusalLog(store, self.record)
         self._settings: Settings | None = None
-        self.relayed_hosts: set[str] = set()  # as last read, for a TLS handshake cannot wait
+        self.relayed_hosts: set[str] = set()  # as last read, since TLS handshakes cannot wait
         self.proxy: Proxy | None = None  # for the relay's calls, and for collateral
         self._collateral: tuple[str, Source, CollateralCache] | None = None
 
@@ -69,7 +73,7 @@ class Core:
 
     @property
     def has_vault(self) -> bool:
-        """As last read."""
+        """Whether secrets came from Vault when the settings were last read."""
         return bool(self._settings and self._settings.vault)
 
     def record(
@@ -89,14 +93,14 @@ class Core:
             revision = db.notes["revision"] = setting(db, "revision")
         if self._settings is None or self._settings.revision != revision:
             require_in_use(db)
-            [(version, text)] = db.all(
-                "SELECT version, content FROM policies ORDER BY version DESC LIMIT 1"
-            )
+            version, text = latest_policy(db)
+            # A simulated broker makes its platforms up itself, so none needs confirming.
+            confirmed = None if self.identity.simulated else frozenset(confirmed_platforms(db))
             key_id, policy = setting(db, "token-key"), parse_policy(text)
             self._settings = Settings(
                 revision=revision,
                 policy=policy,
-                decider=Decider(policy, confirmed_platforms(db, self.identity)),
+                decider=Decider(policy, confirmed),
                 policy_version=version,
                 policy_text=text,
                 challenge_key=self.master.get(db, "key/challenge"),
@@ -127,14 +131,10 @@ class Core:
 
 
 def private_key(scalar: bytes) -> ec.EllipticCurvePrivateKey:
+    """The P-256 key that `private_bytes` stored."""
     return ec.derive_private_key(int.from_bytes(scalar), CURVE)
 
 
 def private_bytes(key: ec.EllipticCurvePrivateKey) -> bytes:
+    """A P-256 key in the form in which the store keeps it."""
     return key.private_numbers().private_value.to_bytes(32)
-
-
-def digest(value: str | bytes) -> str:
-    """Stands in the store for a bearer token, or names a public key."""
-    data = value.encode(errors="backslashreplace") if isinstance(value, str) else value
-    return hashlib.sha256(data).hexdigest()

@@ -17,13 +17,15 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.base.certificates import Credential
 from attest.base.files import sync_folder, write_whole
-from attest.broker.attestation import challenges
 from attest.broker.audit.log import AuditLog
-from attest.broker.core import digest, private_bytes
+from attest.broker.core import private_bytes
 from attest.broker.leases.results import new_token_key
 from attest.broker.store.collateral import SOURCE_LABEL, Source, open_cache
 from attest.broker.store.encryption import KEY_BYTES, MasterKeys, save_keys
+from attest.broker.store.hosts import add_tpm_root
 from attest.broker.store.location import STORE_FILE, named_database
+from attest.broker.store.nonces import void_challenges
+from attest.broker.store.policies import add_policy
 from attest.broker.store.schema import Queries, T, migrate
 from attest.broker.store.sqlite import Connection, SqliteStore
 from attest.errors import BadInput
@@ -66,11 +68,11 @@ def init_broker(
             save_keys(master.own_file, [os.urandom(KEY_BYTES)])
         with closing(Connection(path)) as db:
             db.begin()
-            identity = _furnish(db, master, simulation)
+            identity = _populate(db, master, simulation)
             db.prepare_commit()
-            db.run("COMMIT")
+            db.raw.commit()
         if simulation:
-            run_apart(_stock(path, simulation))
+            run_apart(_add_collateral(path, simulation))
             if simulation.vendors:
                 write_whole(folder / VENDORS_FILE, simulation.vendors, 0o600)
     write_whole(folder / IDENTITY_FILE, identity.to_json())
@@ -129,7 +131,7 @@ def _taken(folder: Path) -> BadInput:
     )
 
 
-def _furnish(db: Queries, master: MasterKeys, simulation: Simulation | None) -> BrokerIdentity:
+def _populate(db: Queries, master: MasterKeys, simulation: Simulation | None) -> BrokerIdentity:
     now = time.time()
     label = "simulated broker" if simulation else "broker"
     ca = Credential.create(
@@ -156,11 +158,10 @@ def _furnish(db: Queries, master: MasterKeys, simulation: Simulation | None) -> 
     }.items():
         master.put(db, name, value)
     new_token_key(db, master, now)
-    db.run("INSERT INTO policies VALUES (1, ?, ?, ?)", EMPTY_POLICY, local_actor(), now)
+    add_policy(db, 1, EMPTY_POLICY, local_actor(), now)
     if simulation:
-        root = simulation.tpm_root
-        db.run("INSERT INTO tpm_roots VALUES (?, ?)", digest(root), root)
-    challenges.void_all(db, master)
+        add_tpm_root(db, simulation.tpm_root)
+    void_challenges(db, master)
     audit = AuditLog(statement_key)
     audit.start(db)
     details = {"broker": identity.fingerprint, "simulated": identity.simulated}
@@ -168,7 +169,7 @@ def _furnish(db: Queries, master: MasterKeys, simulation: Simulation | None) -> 
     return identity
 
 
-async def _stock(path: Path, simulation: Simulation) -> None:
+async def _add_collateral(path: Path, simulation: Simulation) -> None:
     store = SqliteStore.open(path)
     try:
         cache = open_cache(store, simulation.sgx_root, Source())

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from attest.base.net.proxy import Proxy
 from attest.broker.admin import Admin
-from attest.broker.attestation import challenges
-from attest.broker.audit.refusals import StrangerLog
 from attest.broker.core import Clock, Core
 from attest.broker.folder import local_actor
-from attest.broker.leases import records
-from attest.broker.runs import jobs
 from attest.broker.secrets.sources import ConfiguredSecrets, SecretSource
 from attest.broker.store import relay
 from attest.broker.store.encryption import KEY_BYTES, MasterKeys, key_id, save_keys
 from attest.broker.store.health import WriteProbe
+from attest.broker.store.hosts import sweep_join_tokens
+from attest.broker.store.jobs import sweep_jobs
+from attest.broker.store.leases import sweep_leases
 from attest.broker.store.location import find_store, store_path
+from attest.broker.store.nonces import sweep_nonces
 from attest.broker.store.schema import Queries, Store, is_outdated, require_in_use, setting, upgrade
 from attest.broker.store.sqlite import SqliteStore
 from attest.errors import BadInput, Unavailable
@@ -30,12 +30,12 @@ class Broker(Admin):
     def __init__(self, core: Core, secrets: SecretSource) -> None:
         super().__init__(core, local_actor())
         self.secret_source = secrets
-        self.strangers = StrangerLog(core)
         self.draining = False
         self._writes = WriteProbe(core.store)
 
     @property
     def identity(self) -> BrokerIdentity:
+        """What bundles pin: the contents of identity.json."""
         return self.core.identity
 
     async def health(self) -> dict[str, bool]:
@@ -57,14 +57,14 @@ class Broker(Admin):
         def sweep(db: Queries) -> None:
             self.core.lease_clock.save(db)
             now, lease_time = self.core.clock(), self.core.lease_time(db)
-            challenges.sweep(db, self.core.master, lease_time)
-            records.sweep(db, lease_time)
+            sweep_nonces(db, self.core.master, lease_time)
+            sweep_leases(db, lease_time)
             relay.sweep(db, now)
-            jobs.sweep(self.core, db, now)
-            db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
+            sweep_jobs(db, self.core.master, now)
+            sweep_join_tokens(db, now)
 
         await self.core.store.write(sweep)
-        await self.strangers.flush()
+        await self.core.refusals.flush()
 
     async def note_clock_step(self) -> None:
         """Tell other processes if the date has been set. `serve` calls this by itself."""

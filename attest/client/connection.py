@@ -3,7 +3,7 @@
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self
 
 import msgspec
 
@@ -19,8 +19,6 @@ FORMAT = 1
 MAX_FILE_BYTES = 256 * 1024
 MAX_REPLY_BYTES = 64 * 1024 * 1024
 _TIMEOUT = 120.0
-
-T = TypeVar("T")
 
 
 class Unreachable(Unavailable):
@@ -104,22 +102,30 @@ async def call(
     raise BadInput(*words) if status in (400, 404, 413) else Unavailable(*words)
 
 
-def load_issued(path: Path, shape: type[T], what: str, command: str) -> T:
-    """Read a file that a broker issued. No message quotes it, because it holds a secret."""
-    text = read_text(path, MAX_FILE_BYTES, f"the {what}")
-    try:
-        document = msgspec.json.decode(text, type=dict[str, Any])
-        if isinstance(document.get("format"), int) and document["format"] > FORMAT:
-            raise other_format(path, document["format"], FORMAT)
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
-            cadata=document["identity"]["ca"]
-        )
-        return msgspec.convert(document, shape)
-    except (msgspec.MsgspecError, ValueError, LookupError, TypeError, OSError, RecursionError):
-        raise BadInput(
-            f"{path} is not a whole {what}.", f"Use the file that `{command}` wrote."
-        ) from None
+class IssuedFile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A file that a broker issued. It holds a secret, so no message quotes it."""
 
+    format: int = FORMAT
+    identity: BrokerIdentity
 
-def issued_json(value: msgspec.Struct) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+    DESCRIPTION: ClassVar[tuple[str, str]]  # what it is called, and the command that writes one
+
+    def to_json(self) -> bytes:
+        """The file's contents."""
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Read the file, or raise BadInput."""
+        what, command = cls.DESCRIPTION
+        text = read_text(path, MAX_FILE_BYTES, f"the {what}")
+        try:
+            document = msgspec.json.decode(text, type=dict[str, Any])
+            if isinstance(document.get("format"), int) and document["format"] > FORMAT:
+                raise other_format(path, document["format"], FORMAT)
+            ca = document["identity"]["ca"]
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=ca)
+            return msgspec.convert(document, cls)
+        except (msgspec.MsgspecError, ValueError, LookupError, TypeError, OSError, RecursionError):
+            remedy = f"Use the file that `{command}` wrote."
+            raise BadInput(f"{path} is not a whole {what}.", remedy) from None

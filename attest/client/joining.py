@@ -4,9 +4,7 @@ import asyncio
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
-
-import msgspec
+from typing import ClassVar
 
 from attest.base.net.proxy import Proxy
 from attest.client import connection
@@ -14,36 +12,28 @@ from attest.errors import BadInput
 from attest.evidence.messages import (
     ACTIVATE_PATH,
     ENROL_PATH,
+    NAME_PATTERN,
     Activation,
     Application,
     CredentialChallenge,
     Enrolled,
     Word,
 )
-from attest.identity import BrokerIdentity
-from attest.policy.model import NAME_PATTERN
 
 __all__ = ["Enrolled", "JoinToken", "enrol"]
 
 
-class JoinToken(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class JoinToken(connection.IssuedFile, frozen=True, kw_only=True):
     """All that a host needs from the owner. Whoever holds it can enrol a TPM."""
 
-    format: int = connection.FORMAT
-    identity: BrokerIdentity
     token: Word
     host: str | None = None  # the one name that it admits
     simulation: dict[str, str] | None = None  # a simulated platform, and a maker of software TPMs
 
+    DESCRIPTION: ClassVar = "join token", "enclave broker join-token"
+
     def __repr__(self) -> str:
         return f"JoinToken(host={self.host!r})"
-
-    def to_json(self) -> bytes:
-        return connection.issued_json(self)
-
-    @classmethod
-    def load(cls, path: Path) -> "JoinToken":
-        return connection.load_issued(path, cls, "join token", "enclave broker join-token")
 
 
 async def enrol(

@@ -24,19 +24,22 @@ RETRY_AFTER = timedelta(seconds=30)
 Track = Literal["early", "standard"]
 
 
-class Shelf(Protocol):
-    """Durable storage that holds the cache's entries and nothing else."""
+class Storage(Protocol):
+    """A durable map that holds the cache's entries and nothing else."""
 
-    async def get(self, key: str, /) -> bytes | None: ...
+    async def get(self, key: str, /) -> bytes | None:
+        """The value under `key`, if there is one."""
 
     async def put(self, key: str, value: bytes, seen: Mapping[str, bytes], /) -> bool:
-        """Only if the whole shelf is still as `seen`, for other processes may share it."""
+        """Write only if all entries are still as `seen`, since other processes may share them."""
 
     async def list(self) -> Iterable[str]:
         """The keys."""
 
 
 class Held(NamedTuple):
+    """A summary of one family's collateral."""
+
     family: Family
     evaluation: int
     expires: datetime
@@ -56,7 +59,7 @@ class CollateralCache:
 
     def __init__(
         self,
-        shelf: Shelf,
+        storage: Storage,
         *,
         root: bytes = INTEL_ROOT,
         service_url: str | None = None,
@@ -65,7 +68,7 @@ class CollateralCache:
         proxy: Proxy | None = None,
         track: Track = "early",
     ) -> None:
-        self._shelf = shelf
+        self._storage = storage
         self._track = track
         self._root = root
         self._service = (
@@ -76,11 +79,11 @@ class CollateralCache:
         self._in_force: dict[Family, Endorsements] = {}
         self._superseded: list[Superseded] = []
         self._attempts: dict[Family, _Attempt] = {}
-        self._shelf_lock = asyncio.Lock()
+        self._storage_lock = asyncio.Lock()
         self._fetch_locks: defaultdict[Family, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def reloaded(self) -> Self:
-        """A cache that will read the shelf again, and asks the service no sooner than this one."""
+        """A cache that reads its storage again, and asks the service no sooner than this one."""
         fresh = copy.copy(self)
         fresh._in_force = {}
         return fresh
@@ -109,7 +112,7 @@ class CollateralCache:
         """Keep collateral that is authentic, current and no step back; else raise Refused."""
         offered = authenticate(collateral, self._root)
         offered.require_current(at)
-        async with self._shelf_lock:
+        async with self._storage_lock:
             while True:
                 seen = await self._entries()
                 stored, _ = self._authenticated(seen)
@@ -122,7 +125,7 @@ class CollateralCache:
                 }
                 for key, endorsements in writes.items():
                     entry = write_archive([endorsements.collateral])
-                    if not await self._shelf.put(key, entry, seen):
+                    if not await self._storage.put(key, entry, seen):
                         break
                     seen = seen | {key: entry}
                 else:
@@ -155,7 +158,7 @@ class CollateralCache:
         return failures
 
     async def held(self) -> list[Held]:
-        """What is on the shelf, expired or not."""
+        """What is in storage, expired or not."""
         return sorted(map(Held.of, (await self._load()).values()))
 
     async def export(self, at: datetime) -> bytes:
@@ -220,12 +223,12 @@ class CollateralCache:
         return None
 
     async def _load(self) -> dict[Family, Endorsements]:
-        async with self._shelf_lock:
+        async with self._storage_lock:
             self._take_in(await self._entries())
             return self._in_force
 
     async def _entries(self) -> dict[str, bytes]:
-        return {key: await self._shelf.get(key) or b"" for key in await self._shelf.list()}
+        return {key: await self._storage.get(key) or b"" for key in await self._storage.list()}
 
     def _authenticated(
         self, entries: Mapping[str, bytes]

@@ -19,7 +19,7 @@ class Superseded(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Its name on the shelf."""
+        """Its name in storage."""
         return f"{_PREFIX}{'/'.join(self.endorsements.family)}/{self.at.isoformat()}"
 
 

@@ -1,15 +1,14 @@
 """The requests that strangers may send, and their limits."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, field
 
-from attest.broker.store.schema import T
 from attest.errors import Refused
-from attest.policy.model import NAME_PATTERN, PCR_COUNT
 from attest.tpm import MAX_INTERMEDIATES
 from attest.tpm.batch import HASH_BYTES, MAX_PATH_LENGTH
+from attest.tpm.structures import PCR_COUNT
 from attest.wire import kbs
 
 ENROL_PATH = "/enclave/v1/enrol"
@@ -17,7 +16,9 @@ ACTIVATE_PATH = "/enclave/v1/activate"
 ADMIN_PATH = "/enclave/v1/admin"
 
 MAX_SECRETS = 256
+NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,252}"  # of an agent, a secret or a host
 
+T = TypeVar("T")
 Name = Annotated[str, Meta(pattern=rf"\A{NAME_PATTERN}\Z")]
 Word = Annotated[str, Meta(pattern=r"\A[!-~]{1,256}\Z")]
 Blob = Annotated[bytes, Meta(max_length=16 * 1024)]  # base64 on the wire, like all bytes

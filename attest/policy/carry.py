@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from attest.base.documents import shown
 from attest.base.net.relayed import RelayRule
 from attest.errors import BadInput, Refused
-from attest.policy.model import NEEDS_TPM, PCR_COUNT, Grant
+from attest.policy.model import NEEDS_TPM, Grant
+from attest.tpm.structures import PCR_COUNT
 
 _SWITCHES = ("tpm", "paired", "secure_boot", "job")
 _LISTS = ("ppids", "hosts")

@@ -21,15 +21,10 @@ from attest.base.documents import (
 )
 from attest.base.net.relay_keys import MAX_CA_CHARACTERS, RELAY_KEYS, read_certificates
 from attest.errors import BadInput
-from attest.policy.model import (
-    ANY_PLATFORM,
-    BROKER_AUDIENCE,
-    FORMAT,
-    NAME_PATTERN,
-    NO_BUDGET,
-    PCR_COUNT,
-)
+from attest.evidence.messages import NAME_PATTERN
+from attest.policy.model import ANY_PLATFORM, BROKER_AUDIENCE, FORMAT, NO_BUDGET
 from attest.sgx import parse_tcb_statuses
+from attest.tpm.structures import PCR_COUNT
 
 MAX_GRANTS = 4096
 MAX_ITEMS = 4096

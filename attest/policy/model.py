@@ -5,10 +5,9 @@ from datetime import datetime
 import msgspec
 
 from attest.base.net.relayed import RelayRule
+from attest.tpm.structures import PCR_COUNT
 
 FORMAT = 1
-PCR_COUNT = 24
-NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,252}"  # of an agent, a secret or a host
 _IMA_PCR = 10  # Linux extends it with every new file that it opens
 
 # The audience of the token that /attest returns. No grant may name it, so that a token shown to

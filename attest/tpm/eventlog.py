@@ -4,11 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from attest.errors import Refused
-from attest.tpm.events import MAX_EVENT_LOG_BYTES, NO_ACTION, Event, parse_events
+from attest.tpm.events import NO_ACTION, Event, parse_events
 from attest.tpm.secure_boot import SECURE_BOOT_PCR, secure_boot_state
 from attest.tpm.structures import HASHES, Pcrs, digest
-
-__all__ = ["MAX_EVENT_LOG_BYTES", "UnverifiedEventLog", "replay_event_log"]
 
 _STARTUP_LOCALITY = b"StartupLocality\0"
 _LOCALITIES = (b"\x00", b"\x03", b"\x04")

@@ -5,7 +5,8 @@ from typing import Any
 
 from attest.base import ocsf
 from attest.broker.admin import Admin
-from attest.broker.audit.log import Entry, Head
+from attest.broker.audit.log import Head
+from attest.broker.store.audit import Entry
 from attest.errors import Refused
 from attest.identity import BrokerIdentity
 from attest.wire.keys import from_jwk

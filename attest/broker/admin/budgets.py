@@ -4,8 +4,8 @@ import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, checked, reads
 from attest.broker.leases.relaying import UNLIMITED, Limits, tightest
-from attest.broker.runs.jobs import job_by_id
 from attest.broker.store import relay as tables
+from attest.broker.store.jobs import job_by_id
 from attest.broker.store.schema import Queries
 from attest.errors import BadInput
 from attest.policy.keys import NAME

@@ -2,11 +2,14 @@
 
 import os
 
+from msgspec.structs import replace
+
 from attest.base.documents import DURATION, number
-from attest.broker.admin.base import AdminBase, changes, checked, reads
-from attest.broker.core import digest
-from attest.broker.leases.records import end_matching
+from attest.broker.admin.base import AdminBase, changes, changes_store, checked, reads, reads_store
+from attest.broker.store import hosts
+from attest.broker.store.encryption import digest
 from attest.broker.store.hosts import Host, find_hosts
+from attest.broker.store.leases import end_matching
 from attest.broker.store.schema import Queries
 from attest.client.joining import JoinToken
 from attest.errors import BadInput, Refused
@@ -17,9 +20,16 @@ MAX_USES = 1_000_000
 
 
 class HostAdmin(AdminBase):
-    @changes
-    async def join_token(
-        self, *, uses: int = 1, lifetime: float = JOIN_TOKEN_LIFETIME, host: str | None = None
+    """Join tokens, enrolled hosts, and the TPM vendors that are trusted."""
+
+    @changes_store
+    def join_token(
+        self,
+        db: Queries,
+        *,
+        uses: int = 1,
+        lifetime: float = JOIN_TOKEN_LIFETIME,
+        host: str | None = None,
     ) -> JoinToken:
         """A token that enrols up to `uses` TPMs, by the name `host` if that is given."""
         checked(number(1, MAX_USES), uses, "uses")
@@ -27,100 +37,81 @@ class HostAdmin(AdminBase):
         if host is not None:
             checked(NAME, host, "host")
         token = os.urandom(32).hex()
-
-        def add(db: Queries) -> None:
-            stored = digest(token)
-            db.run("INSERT INTO join_tokens VALUES (?, ?, ?, ?)", stored, uses, host, expires)
-            self._record(db, "join-token", token=stored[:16], uses=uses, host=host, expires=expires)
-
-        await self.core.store.write(add)
+        hosts.add_join_token(db, token, uses, host, expires)
+        short = digest(token)[:16]
+        self._record(db, "join-token", token=short, uses=uses, host=host, expires=expires)
         return JoinToken(identity=self.core.identity, token=token, host=host)
 
-    @changes
-    async def cancel_join_tokens(self) -> int:
-        def cancel(db: Queries) -> int:
-            count = db.run("DELETE FROM join_tokens WHERE uses > 0")
-            self._record(db, "cancel-join-tokens", count=count)
-            return count
+    @changes_store
+    def cancel_join_tokens(self, db: Queries) -> int:
+        """Void every token that has a use left, and return their number."""
+        count = hosts.delete_join_tokens(db)
+        self._record(db, "cancel-join-tokens", count=count)
+        return count
 
-        return await self.core.store.write(cancel)
+    @reads_store
+    def hosts(self, db: Queries) -> list[Host]:
+        """Every enrolled host, approved or not."""
+        return find_hosts(db)
 
-    @reads
-    async def hosts(self) -> list[Host]:
-        return await self.core.store.read(find_hosts)
-
-    @changes
-    async def approve_host(self, name: str, ek: str) -> None:
+    @changes_store
+    def approve_host(self, db: Queries, name: str, ek: str) -> None:
         """Vouch for the TPM of a pending host. `ek` is what the owner has checked."""
-        ek = checked(DIGEST, ek, "ek")
-
-        def approve(db: Queries) -> None:
-            if (enrolled := _host(db, name).ek) != ek:
-                raise Refused(
-                    "ek-mismatch",
-                    f"{name} enrolled with the endorsement key {enrolled}, not {ek}.",
-                    "Another machine may have used the join token. Remove the host.",
-                )
-            db.run("UPDATE hosts SET approved = 1 WHERE name = ?", name)
-            self._record(db, "approve-host", host=name, ek=ek)
-
-        await self.core.store.write(approve)
-
-    @changes
-    async def remove_host(self, name: str) -> None:
-        """Forget a host and end its leases. With a join token, it can enrol again."""
-
-        def remove(db: Queries) -> None:
-            host = _host(db, name)
-            db.run("DELETE FROM hosts WHERE name = ?", name)
-            ending = Refused("unenrolled-tpm", f"The owner has removed the host {name}.")
-            ended = end_matching(
-                db,
-                self.core.lease_time(db),
-                lambda lease: ending if lease.facts.host == name else None,
+        ek, host = checked(DIGEST, ek, "ek"), known_host(db, name)
+        if host.ek != ek:
+            raise Refused(
+                "ek-mismatch",
+                f"{name} enrolled with the endorsement key {host.ek}, not {ek}.",
+                "Another machine may have used the join token. Remove the host.",
             )
-            self._record(db, "remove-host", host=name, ek=host.ek, leases=len(ended))
+        hosts.put_host(db, replace(host, approved=True))
+        self._record(db, "approve-host", host=name, ek=ek)
 
-        await self.core.store.write(remove)
+    @changes_store
+    def remove_host(self, db: Queries, name: str) -> None:
+        """Forget a host and end its leases. With a join token, it can enrol again."""
+        host, now = known_host(db, name), self.core.lease_time(db)
+        hosts.delete_host(db, name)
+        ending = Refused("unenrolled-tpm", f"The owner has removed the host {name}.")
+        ended = end_matching(db, now, lambda lease: ending if lease.facts.host == name else None)
+        self._record(db, "remove-host", host=name, ek=host.ek, leases=len(ended))
 
     @changes
     async def trust_tpm_vendors(self, roots: list[bytes]) -> dict[str, str]:
         """Accept EK certificates that chain to these, given as DER. Return all that are trusted."""
-        subjects = {digest(der): _subject(der) for der in roots}
+        subjects = _subjects(roots)  # slow, so it holds up no other write
 
         def add(db: Queries) -> None:
             for der in roots:
-                db.run(
-                    "INSERT INTO tpm_roots VALUES (?, ?) ON CONFLICT DO NOTHING", digest(der), der
-                )
+                hosts.add_tpm_root(db, der)
             self._record(db, "trust-tpm-vendors", roots=subjects)
 
         await self.core.store.write(add)
         return await self.tpm_vendors()
 
-    @changes
-    async def distrust_tpm_vendor(self, fingerprint: str) -> None:
-        """Hosts that have already enrolled under it stay."""
+    @changes_store
+    def distrust_tpm_vendor(self, db: Queries, fingerprint: str) -> None:
+        """Stop trusting a root. Hosts that have already enrolled under it stay."""
         fingerprint = checked(DIGEST, fingerprint, "fingerprint")
-
-        def remove(db: Queries) -> None:
-            if not db.run("DELETE FROM tpm_roots WHERE digest = ?", fingerprint):
-                raise BadInput("That root is not trusted.", "See `enclave broker hosts trust`.")
-            self._record(db, "distrust-tpm-vendor", root=fingerprint)
-
-        await self.core.store.write(remove)
+        if not hosts.delete_tpm_root(db, fingerprint):
+            raise BadInput("That root is not trusted.", "See `enclave broker hosts trust`.")
+        self._record(db, "distrust-tpm-vendor", root=fingerprint)
 
     @reads
     async def tpm_vendors(self) -> dict[str, str]:
         """Each trusted root's subject, by its SHA-256 fingerprint."""
-        rows = await self.core.store.read(lambda db: db.all("SELECT * FROM tpm_roots ORDER BY 1"))
-        return {fingerprint: _subject(bytes(der)) for fingerprint, der in rows}
+        return _subjects(await self.core.store.read(hosts.tpm_roots))
 
 
-def _host(db: Queries, name: str) -> Host:
+def known_host(db: Queries, name: str) -> Host:
+    """The host that an admin has named, or BadInput."""
     for host in find_hosts(db, name=checked(NAME, name, "host")):
         return host
     raise BadInput(f"No host has enrolled as {name}.", "See `enclave broker hosts list`.")
+
+
+def _subjects(roots: list[bytes]) -> dict[str, str]:
+    return {digest(der): _subject(der) for der in roots}
 
 
 def _subject(der: bytes) -> str:

@@ -7,14 +7,17 @@ from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from attest.base.documents import Shape, number
-from attest.broker.admin.base import AdminBase, changes, checked, reads
-from attest.broker.leases import records
+from attest.broker.admin.base import AdminBase, changes, changes_store, checked, reads, reads_store
 from attest.broker.leases.holders import Caller
-from attest.broker.runs import closing, jobs
-from attest.broker.runs import records as runs
-from attest.broker.runs.jobs import Confidences, Job, SealedInput
+from attest.broker.runs import closing
+from attest.broker.runs.jobs import SealedInput
+from attest.broker.store import runs
+from attest.broker.store.jobs import Job, JobSecrets, find_job, latest_jobs
+from attest.broker.store.leases import lease_by_id
+from attest.broker.store.revocations import revocation_reason
 from attest.broker.store.schema import Queries, T
 from attest.errors import BadInput, Refused
 from attest.policy import Policy
@@ -36,6 +39,8 @@ State = Literal["open", "expired", "cancelled", "revoked", "running", "closed", 
 
 
 class JobStatus(Job, kw_only=True):
+    """A job, and what became of it."""
+
     state: State
     exit_status: int | None = None  # once it has closed, as the enclave asserted
     failures: tuple[str, ...] = ()  # what the enclave could not finish
@@ -43,6 +48,8 @@ class JobStatus(Job, kw_only=True):
 
 
 class JobAdmin(AdminBase):
+    """Jobs, and the receipts of their runs."""
+
     @changes
     async def create_job(
         self,
@@ -66,7 +73,7 @@ class JobAdmin(AdminBase):
             raise BadInput("A job's expiry must lie in the future, and within 366 days.")
         inputs, outputs, now = _folders(inputs), _folders(outputs), round(self.core.clock(), 3)
         keys = {path: _word(each.key, "An input's key") for path, each in inputs.items()}
-        confidences, agent = Confidences(_arguments(args), keys), checked(NAME, agent, "agent")
+        secrets, agent = JobSecrets(_arguments(args), keys), checked(NAME, agent, "agent")
         if measurement is None:
             settings = await self.core.store.read(self.core.settings)
             measurement = _only_code(settings.policy, agent, self.core.now())
@@ -84,72 +91,50 @@ class JobAdmin(AdminBase):
         )
 
         def add(db: Queries) -> None:
-            job.add(self.core, db, confidences)
+            job.add(db, self.core.master, secrets)
             terms = {name: getattr(job, name) for name in _AUDITED}
             self._record(db, "add-job", job=job.id, **terms)
 
         await self.core.store.write(add)
         return job
 
-    @changes
-    async def cancel_job(self, job: str) -> None:
+    @changes_store
+    def cancel_job(self, db: Queries, job: str) -> None:
         """Withdraw a job that has not begun, and erase its arguments and keys."""
+        found = known_job(db, job)
+        if found.lease:
+            remedy = f"Stop it with `enclave broker revoke --job {found.id}`."
+            raise BadInput("The job has begun.", remedy)
+        if not found.cancelled:
+            found.cancel(db, self.core.master)
+            self._record(db, "cancel-job", job=found.id)
 
-        def cancel(db: Queries) -> None:
-            found = known_job(db, job)
-            if found.lease:
-                raise BadInput(
-                    "The job has begun.", f"Stop it with `enclave broker revoke --job {found.id}`."
-                )
-            if not found.cancelled:
-                found.cancel(self.core, db)
-                self._record(db, "cancel-job", job=found.id)
+    @reads_store
+    def job(self, db: Queries, job: str) -> JobStatus:
+        """A job's terms, and what became of it."""
+        return self._job_status(db, known_job(db, job))
 
-        await self.core.store.write(cancel)
-
-    @reads
-    async def job(self, job: str) -> JobStatus:
-        return await self.core.store.read(lambda db: self._job_status(db, known_job(db, job)))
-
-    @reads
-    async def jobs(self, last: int = 100) -> list[JobStatus]:
+    @reads_store
+    def jobs(self, db: Queries, last: int = 100) -> list[JobStatus]:
         """The latest jobs, oldest first."""
         count = checked(number(1, MAX_LISTED), last, "last")
-        return await self.core.store.read(
-            lambda db: [self._job_status(db, job) for job in jobs.latest_jobs(db, count)]
-        )
+        return [self._job_status(db, job) for job in latest_jobs(db, count)]
 
     @reads
     async def receipt(self, run: str) -> bytes:
         """The receipt of a run, by its lease's id or its job's."""
-        wanted: str = checked(JOB, run, "id")
-
-        def lease_of(db: Queries) -> str:
-            try:
-                job = jobs.job_by_id(db, wanted)
-            except Refused:
-                return wanted
-            if job.lease is None:
-                raise Refused("not-closed", "The job has not begun, so it has no receipt.")
-            return job.lease
-
         from attest.broker.runs.receipts import issue
 
-        return await issue(self.core, await self.core.store.read(lease_of))
+        wanted = checked(JOB, run, "id")
+        job = await self.core.store.read(lambda db: find_job(db, wanted))
+        if job and job.lease is None:
+            raise Refused("not-closed", "The job has not begun, so it has no receipt.")
+        return await issue(self.core, job.lease if job and job.lease else wanted)
 
     @changes
     async def close_late(self, kept: closing.Request) -> None:
         """Close a run with the statement that its host kept. Doing it again changes nothing."""
-        core, caller = self.core, Caller(self._actor)
-        request = msgspec.structs.replace(kept, late=True)
-        if await closing.closed_already(core, request):
-            return
-        lease, asserted = await closing.authenticate(core, request)
-        try:
-            await closing.countersign(core, caller, request, lease, asserted)
-        except Refused as refusal:
-            await closing.record_refusal(core, caller, lease, refusal)
-            raise
+        await closing.close_for_owner(self.core, Caller(self._actor), replace(kept, late=True))
 
     def _job_status(self, db: Queries, job: Job) -> JobStatus:
         fields = msgspec.structs.asdict(job)
@@ -161,28 +146,25 @@ class JobAdmin(AdminBase):
 
     def _unclosed_state(self, db: Queries, job: Job) -> State:
         now = self.core.clock()
-        if db.one("SELECT 1 FROM revocations WHERE kind = 'job' AND subject = ?", job.id):
+        if revocation_reason(db, "job", job.id) is not None:
             return "revoked"
         if job.lease is None:
             return "cancelled" if job.cancelled else "expired" if now >= job.expires else "open"
         try:
-            records.lease_by_id(db, job.lease).require_live(self.core.lease_time(db))
+            lease_by_id(db, job.lease).require_live(self.core.lease_time(db))
         except Refused:
             return "never-closed"
         return "running"
 
 
-_AUDITED = (
-    *("agent", "measurement", "inputs", "outputs"),
-    *("max_requests", "max_bytes", "expires"),
-)
+_AUDITED = ("agent", "measurement", "inputs", "outputs", "max_requests", "max_bytes", "expires")
 
 
 def known_job(db: Queries, job: str) -> Job:
-    try:
-        return jobs.job_by_id(db, checked(JOB, job, "job"))
-    except Refused as refusal:
-        raise BadInput(refusal.cause, "See `enclave broker job list`.") from None
+    """The job that an admin has named, or BadInput."""
+    if found := find_job(db, checked(JOB, job, "job")):
+        return found
+    raise BadInput("This broker knows no such job.", "See `enclave broker job list`.")
 
 
 def _only_code(policy: Policy, agent: str, now: datetime) -> str:
@@ -201,7 +183,7 @@ def _only_code(policy: Policy, agent: str, now: datetime) -> str:
             f"The policy allows no code for {agent}.", "Run `enclave broker allow BUNDLE` first."
         )
     more = len(choices) - _MAX_CHOICES_SHOWN
-    shown = ", ".join(choices[:_MAX_CHOICES_SHOWN]) + f" and {more:,} more" * (more > 0)
+    shown = ", ".join(choices[:_MAX_CHOICES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
     raise BadInput(
         f"A job is for one measurement, and for {agent} the policy allows {shown}.",
         "Name it with --measurement. `enclave inspect BUNDLE` prints a bundle's.",

@@ -5,14 +5,38 @@ from functools import partial
 
 import msgspec
 
-from attest.broker.admin.base import AdminBase, changes, checked, checked_reason, reads
+from attest.broker.admin.base import (
+    AdminBase,
+    changes_store,
+    checked,
+    checked_reason,
+    reads,
+    reads_store,
+)
+from attest.broker.admin.hosts import known_host
 from attest.broker.admin.jobs import known_job
-from attest.broker.leases import records
-from attest.broker.leases.records import Lease
-from attest.broker.runs import records as runs
+from attest.broker.leases.standing import check_standing
 from attest.broker.secrets.vault_versions import number_of
-from attest.broker.store.hosts import RevocationKind, because, find_hosts, require_nothing_revoked
+from attest.broker.store import runs
+from attest.broker.store.leases import (
+    KEPT_AFTER_END,
+    Lease,
+    end_matching,
+    lease_by_id,
+    lease_of_run,
+    leases_live_after,
+)
+from attest.broker.store.revocations import (
+    Revocation,
+    RevocationKind,
+    add_revocation,
+    because,
+    lift_revocation,
+    list_revocations,
+    require_nothing_revoked,
+)
 from attest.broker.store.schema import Queries
+from attest.broker.store.secrets import secret_versions
 from attest.errors import BadInput, Refused, Unavailable
 from attest.policy.keys import DIGEST, JOB, NAME, PPID
 
@@ -21,6 +45,8 @@ MAX_ASKED = 1000
 
 
 class LeaseStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """A lease as the owner sees it."""
+
     id: str
     agent: str
     measurement: str | None
@@ -34,22 +60,17 @@ class LeaseStatus(msgspec.Struct, frozen=True, kw_only=True):
     outdated: list[str]  # the secrets that have since been changed or deleted
 
 
-class Revocation(msgspec.Struct, frozen=True):
-    kind: RevocationKind
-    subject: str
-    reason: str
-    created: float
-
-
 class LeaseAdmin(AdminBase):
+    """Leases and revocations."""
+
     @reads
     async def leases(self, *, ended: bool = False) -> list[LeaseStatus]:
         """The live leases and, with `ended`, those of the last hour too."""
         core = self.core
 
         def read(db: Queries) -> list[tuple[Lease, float]]:
-            since = core.lease_time(db) - (records.KEPT_AFTER_END if ended else 0)
-            found = records.leases_live_after(db, since)
+            since = core.lease_time(db) - (KEPT_AFTER_END if ended else 0)
+            found = leases_live_after(db, since)
             return [(lease, core.date_of(db, lease.expires)) for lease in found]
 
         found = await core.store.read(read)
@@ -57,90 +78,66 @@ class LeaseAdmin(AdminBase):
         latest = await self._latest(held)
         return [await self._status(lease, expires, latest) for lease, expires in found]
 
-    @reads
-    async def lease_states(self, ids: list[str]) -> dict[str, str]:
+    @reads_store
+    def lease_states(self, db: Queries, ids: list[str]) -> dict[str, str]:
         """For each: "live", "closed", or the code with which it ended. Policy is not asked."""
         if len(ids) > MAX_ASKED:
             raise BadInput(f"Ask about up to {MAX_ASKED:,} leases at a time.")
 
-        def state(db: Queries, lease: str) -> str:
+        def state(lease: str) -> str:
             try:
-                records.lease_by_id(db, lease).require_live(self.core.lease_time(db))
+                lease_by_id(db, checked(NAME, lease, "lease")).require_live(now)
             except Refused as refusal:
                 closed = refusal.code == "lease-finished" and runs.ending_of(db, lease)
                 return "closed" if closed else refusal.code
             return "live"
 
-        ids = [checked(NAME, lease, "lease") for lease in ids]
-        return await self.core.store.read(lambda db: {lease: state(db, lease) for lease in ids})
+        now = self.core.lease_time(db)
+        return {lease: state(lease) for lease in ids}
 
-    @changes
-    async def revoke_lease(self, lease: str, reason: str = "") -> None:
+    @changes_store
+    def revoke_lease(self, db: Queries, lease: str, reason: str = "") -> None:
         """End one run. The same code can still start another."""
         cause = f"The owner has revoked the lease{because(checked_reason(reason))}"
-
-        def end(db: Queries) -> None:
-            self._lease(db, lease).end(db, self.core.lease_time(db), "lease-revoked", cause)
-            self._record(db, "revoke", kind="lease", subject=lease, reason=reason)
-
-        await self.core.store.write(end)
-
-    @changes
-    async def revoke(self, kind: RevocationKind, subject: str, reason: str = "") -> list[str]:
-        """Refuse this from now on, whatever the policy says. Return the leases that it ends."""
-        subject = checked(_SUBJECTS[kind], subject, kind)
-        checked_reason(reason)
-
-        def revoke(db: Queries) -> list[str]:
-            if kind == "host" and not find_hosts(db, name=subject):
-                raise BadInput(
-                    f"No host has enrolled as {subject}.", "See `enclave broker hosts list`."
-                )
-            if kind == "job":
-                known_job(db, subject)
-            now = self.core.lease_time(db)
-            row = (kind, subject, reason, self.core.clock())
-            db.run("INSERT INTO revocations VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", *row)
-            ended = records.end_matching(db, now, lambda lease: _revocation(db, lease))
-            self._record(db, "revoke", kind=kind, subject=subject, reason=reason, leases=len(ended))
-            return ended
-
-        return await self.core.store.write(revoke)
-
-    @changes
-    async def unrevoke(self, kind: RevocationKind, subject: str) -> None:
-        """Admit new attestations again. The leases that were ended stay ended."""
-        subject = checked(_SUBJECTS[kind], subject, kind)
-
-        def lift(db: Queries) -> None:
-            if not db.run("DELETE FROM revocations WHERE kind = ? AND subject = ?", kind, subject):
-                raise BadInput(
-                    f"That {kind} is not revoked.", "See `enclave broker revoke --list`."
-                )
-            self._record(db, "unrevoke", kind=kind, subject=subject)
-
-        await self.core.store.write(lift)
-
-    @reads
-    async def revocations(self) -> list[Revocation]:
-        rows = await self.core.store.read(
-            lambda db: db.all("SELECT * FROM revocations ORDER BY created")
-        )
-        return [Revocation(*row) for row in rows]
-
-    def _lease(self, db: Queries, lease: str) -> Lease:
         try:
-            return records.lease_of_run(db, checked(NAME, lease, "lease"))
+            found = lease_of_run(db, checked(NAME, lease, "lease"))
         except Refused as refusal:
             raise BadInput(refusal.cause, "See `enclave broker leases`.") from None
+        found.end(db, self.core.lease_time(db), "lease-revoked", cause)
+        self._record(db, "revoke", kind="lease", subject=lease, reason=reason)
+
+    @changes_store
+    def revoke(
+        self, db: Queries, kind: RevocationKind, subject: str, reason: str = ""
+    ) -> list[str]:
+        """Refuse this from now on, whatever the policy says. Return the leases that it ends."""
+        subject, reason = checked(_SUBJECTS[kind], subject, kind), checked_reason(reason)
+        if kind == "host":
+            known_host(db, subject)
+        if kind == "job":
+            known_job(db, subject)
+        add_revocation(db, Revocation(kind, subject, reason, self.core.clock()))
+        ended = end_matching(db, self.core.lease_time(db), lambda lease: _revocation(db, lease))
+        self._record(db, "revoke", kind=kind, subject=subject, reason=reason, leases=len(ended))
+        return ended
+
+    @changes_store
+    def unrevoke(self, db: Queries, kind: RevocationKind, subject: str) -> None:
+        """Admit new attestations again. The leases that were ended stay ended."""
+        subject = checked(_SUBJECTS[kind], subject, kind)
+        if not lift_revocation(db, kind, subject):
+            raise BadInput(f"That {kind} is not revoked.", "See `enclave broker revoke --list`.")
+        self._record(db, "unrevoke", kind=kind, subject=subject)
+
+    @reads_store
+    def revocations(self, db: Queries) -> list[Revocation]:
+        """Everything that is revoked, oldest first."""
+        return list_revocations(db)
 
     async def _latest(self, held: set[tuple[str, str]]) -> dict[tuple[str, str], int]:
         """Secrets' versions, with 0 for one that is deleted."""
         if (vault := (await self.core.store.read(self.core.settings)).vault) is None:
-            rows = await self.core.store.read(
-                lambda db: db.all("SELECT agent, name, version, present FROM secrets")
-            )
-            return {(agent, name): version * present for agent, name, version, present in rows}
+            return await self.core.store.read(secret_versions)
         latest = {}
         with suppress(Unavailable):  # an owner who needs a lease's id cannot wait for Vault
             for secret in held:
@@ -156,7 +153,7 @@ class LeaseAdmin(AdminBase):
     ) -> LeaseStatus:
         facts, state = lease.facts, "live"
         try:
-            await records.check_standing(self.core, lease)
+            await check_standing(self.core, lease)
         except Refused as refusal:
             state = refusal.code
         return LeaseStatus(

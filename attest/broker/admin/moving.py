@@ -13,13 +13,12 @@ from pathlib import Path
 from attest.base.files import locked_folder
 from attest.broker.core import Core
 from attest.broker.folder import local_actor
+from attest.broker.store.audit import count_entries
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.location import URL_VARIABLE, named_database, store_path
 from attest.broker.store.schema import MOVED, Queries, mark_changed, put_setting, setting, upgrade
 from attest.broker.store.sqlite import Connection, SqliteStore
 from attest.errors import BadInput, Problem
-
-__all__ = ["move_to_postgres"]
 
 _FINAL = "done"
 _ORIGIN = "moved-from"
@@ -79,8 +78,7 @@ async def _move(folder: Path, path: Path) -> int:
             await store.write(lambda db: _mark(db, ""))
             raise
         await store.write(lambda db: _mark(db, _FINAL))
-        [(copied,)] = await store.read(lambda db: db.all("SELECT MAX(number) FROM audit"))
-        return int(copied)
+        return await store.read(count_entries)
     finally:
         await store.close()
 

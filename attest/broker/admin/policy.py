@@ -1,14 +1,16 @@
 """The policy's versions, and trying one out."""
 
 import msgspec
+from msgspec.structs import replace
 
 from attest.base.documents import number
-from attest.broker.admin.base import AdminBase, changes, checked, reads
-from attest.broker.audit.log import Entry
-from attest.broker.core import digest
-from attest.broker.leases.records import lease_by_id, leases_live_after
-from attest.broker.store.hosts import require_nothing_revoked, require_unrevoked
-from attest.broker.store.schema import Queries, mark_changed, put_setting, setting
+from attest.broker.admin.base import AdminBase, changes_store, checked, reads_store
+from attest.broker.store.audit import last_entry_with_facts
+from attest.broker.store.encryption import digest
+from attest.broker.store.leases import lease_by_id, leases_live_after
+from attest.broker.store.policies import PolicyVersion, add_policy, policy_text, policy_versions
+from attest.broker.store.revocations import require_nothing_revoked, require_unrevoked
+from attest.broker.store.schema import Queries, put_setting, setting
 from attest.errors import BadInput, Refused
 from attest.policy import Decision, Facts, Finding, Grant, Policy, decide, edit, parse_policy
 from attest.policy.carry import carry_over, read_restrictions, stated_by
@@ -19,13 +21,9 @@ _ORDINAL = number(1, 2**62)
 _LAST_EDIT = "policy-edit"  # a setting: the latest version that was set, its base and its author
 
 
-class PolicyVersion(msgspec.Struct, frozen=True):
-    version: int
-    author: str
-    created: float
-
-
 class Allowed(msgspec.Struct, frozen=True):
+    """What `allow` did, or would do."""
+
     version: int
     grant: Grant  # as it stands in the policy
     replaced: list[Grant]
@@ -34,109 +32,88 @@ class Allowed(msgspec.Struct, frozen=True):
 
 
 class PolicyAdmin(AdminBase):
-    @changes
-    async def allow(
-        self, grant: Grant, *, only: bool = False, override: list[str] | None = None
+    """Reading, changing and trying out the policy."""
+
+    @changes_store
+    def allow(
+        self, db: Queries, grant: Grant, *, only: bool = False, override: list[str] | None = None
     ) -> Allowed:
         """Add a grant, in place of any for the same code or, with `only`, for the same agent.
 
         It takes on the restrictions of the agent's earlier grants, but for those named in
         `override`: by default, those for which `grant` has a value of its own.
         """
+        allowed, text = self._plan(db, grant, only, override)
+        if not self.core.identity.simulated and (refusal := budget_refusal(allowed.grant)):
+            raise refusal
+        if text is None:
+            return allowed
+        version = self._publish(db, text, "allow", grant=allowed.grant, carried=allowed.carried)
+        return replace(allowed, version=version)
 
-        def add(db: Queries) -> Allowed:
-            allowed, text = self._plan(db, grant, only, override)
-            if not self.core.identity.simulated and (refusal := budget_refusal(allowed.grant)):
-                raise refusal
-            if text is None:
-                return allowed
-            version = self._publish(db, text, "allow", grant=allowed.grant, carried=allowed.carried)
-            return msgspec.structs.replace(allowed, version=version)
-
-        return await self.core.store.write(add)
-
-    @reads
-    async def preview_allow(
-        self, grant: Grant, *, only: bool = False, override: list[str] | None = None
+    @reads_store
+    def preview_allow(
+        self, db: Queries, grant: Grant, *, only: bool = False, override: list[str] | None = None
     ) -> Allowed:
         """What `allow` would make of a grant, even of one that lacks a budget."""
-        return await self.core.store.read(lambda db: self._plan(db, grant, only, override)[0])
+        return self._plan(db, grant, only, override)[0]
 
-    @changes
-    async def set_policy(self, text: str, *, based_on: int | None = None) -> int:
+    @changes_store
+    def set_policy(self, db: Queries, text: str, *, based_on: int | None = None) -> int:
         """Replace the whole policy, and return its version.
 
         With `based_on`, the version that was edited, refuse to undo a change made since then.
         """
-        self._vetted(text)
+        self._vetted(db, text, based_on)
+        version = self._publish(db, text, "set-policy")
+        put_setting(db, _LAST_EDIT, f"{version} {based_on} {self._actor}")
+        return version
 
-        def put(db: Queries) -> int:
-            self._require_no_change_since(db, based_on)
-            version = self._publish(db, text, "set-policy")
-            put_setting(db, _LAST_EDIT, f"{version} {based_on} {self._actor}")
-            return version
-
-        return await self.core.store.write(put)
-
-    @reads
-    async def check_policy(self, text: str, *, based_on: int | None = None) -> dict[str, str]:
+    @reads_store
+    def check_policy(
+        self, db: Queries, text: str, *, based_on: int | None = None
+    ) -> dict[str, str]:
         """Refuse what `set_policy` would. Return why each running lease would be refused."""
-        policy = self._vetted(text)
+        return self._leases_refused(db, self._vetted(db, text, based_on))
 
-        def check(db: Queries) -> dict[str, str]:
-            self._require_no_change_since(db, based_on)
-            return self._leases_refused(db, policy)
-
-        return await self.core.store.read(check)
-
-    @reads
-    async def policy(self, version: int | None = None) -> str:
+    @reads_store
+    def policy(self, db: Queries, version: int | None = None) -> str:
         """The text of one version, by default the one in force."""
+        if version is None:
+            return self.core.settings(db).policy_text
+        return policy_text(db, checked(_ORDINAL, version, "version"))
 
-        def read(db: Queries) -> str:
-            if version is None:
-                return self.core.settings(db).policy_text
-            wanted = checked(_ORDINAL, version, "version")
-            if row := db.one("SELECT content FROM policies WHERE version = ?", wanted):
-                return str(row[0])
-            raise BadInput(
-                f"There is no version {version}.", "See `enclave broker policy history`."
-            )
+    @reads_store
+    def policy_history(self, db: Queries) -> list[PolicyVersion]:
+        """Who set each version, and when."""
+        return policy_versions(db)
 
-        return await self.core.store.read(read)
-
-    @reads
-    async def policy_history(self) -> list[PolicyVersion]:
-        rows = await self.core.store.read(
-            lambda db: db.all("SELECT version, author, created FROM policies ORDER BY version")
-        )
-        return [PolicyVersion(*row) for row in rows]
-
-    @reads
-    async def explain(
-        self, *, lease: str | None = None, record: int | None = None, policy: str | None = None
+    @reads_store
+    def explain(
+        self,
+        db: Queries,
+        *,
+        lease: str | None = None,
+        record: int | None = None,
+        policy: str | None = None,
     ) -> tuple[Facts, Decision]:
         """Decide again, changing nothing: on a lease's facts, a refusal's, or the last refusal's.
 
         `policy` is a text to try in place of the one in force.
         """
-
-        def work(db: Queries) -> tuple[Facts, Decision]:
-            if lease is None:
-                facts = _refused_facts(db, record)
-            else:
-                facts = lease_by_id(db, checked(NAME, lease, "lease")).facts
-            settings = self.core.settings(db)
-            rules = settings.policy if policy is None else parse_policy(policy)
-            decision = decide(rules, facts, self.core.now(), settings.decider.confirmed)
-            try:
-                require_nothing_revoked(db, facts)
-            except Refused as revoked:
-                refusal = Finding("revoked", False, revoked.cause, revoked.code, revoked.remedy)
-                decision = Decision(decision.grants, refusal)
-            return facts, decision
-
-        return await self.core.store.read(work)
+        if lease is None:
+            facts = _refused_facts(db, record)
+        else:
+            facts = lease_by_id(db, checked(NAME, lease, "lease")).facts
+        settings = self.core.settings(db)
+        rules = settings.policy if policy is None else parse_policy(policy)
+        decision = decide(rules, facts, self.core.now(), settings.decider.confirmed)
+        try:
+            require_nothing_revoked(db, facts)
+        except Refused as revoked:
+            refusal = Finding("revoked", False, revoked.cause, revoked.code, revoked.remedy)
+            decision = Decision(decision.grants, refusal)
+        return facts, decision
 
     def _plan(
         self, db: Queries, asked: Grant, only: bool, override: list[str] | None
@@ -166,15 +143,12 @@ class PolicyAdmin(AdminBase):
         refuses = self._leases_refused(db, parse_policy(text))
         return Allowed(now.policy_version, grant, replaced, carried, refuses), text
 
-    def _vetted(self, text: str) -> Policy:
+    def _vetted(self, db: Queries, text: str, based_on: int | None) -> Policy:
         policy = parse_policy(text)
         if not self.core.identity.simulated:
             require_budgets(policy.grants)
-        return policy
-
-    def _require_no_change_since(self, db: Queries, based_on: int | None) -> None:
-        """But for the caller's own edits of that version, so that a file can be set again."""
         current = self.core.settings(db).policy_version
+        # The caller's own edit of that version is no conflict, so that a file can be set again.
         own_edit = setting(db, _LAST_EDIT) == f"{current} {based_on} {self._actor}"
         if based_on not in (None, current) and not own_edit:
             raise Refused(
@@ -184,6 +158,7 @@ class PolicyAdmin(AdminBase):
                 "Make the edit again in a fresh `enclave broker policy show`. "
                 "To undo those changes, delete the file's line that names the version.",
             )
+        return policy
 
     def _leases_refused(self, db: Queries, policy: Policy) -> dict[str, str]:
         """Those that the policy in force admits, and `policy` would not."""
@@ -197,9 +172,7 @@ class PolicyAdmin(AdminBase):
 
     def _publish(self, db: Queries, text: str, action: str, **details: object) -> int:
         version = self.core.settings(db).policy_version + 1
-        row = (version, text, self._actor, self.core.clock())
-        db.run("INSERT INTO policies VALUES (?, ?, ?, ?)", *row)
-        mark_changed(db)
+        add_policy(db, version, text, self._actor, self.core.clock())
         self._record(db, action, policy=version, sha256=digest(text), **details)
         return version
 
@@ -212,16 +185,9 @@ def _same_code(old: Grant, new: Grant) -> bool:
 
 def _refused_facts(db: Queries, record: int | None) -> Facts:
     first, last = (0, 2**62) if record is None else [checked(_ORDINAL, record, "record")] * 2
-    row = db.one(
-        "SELECT number, record, hash FROM audit WHERE number BETWEEN ? AND ? AND record LIKE ? "
-        "ORDER BY number DESC LIMIT 1",
-        first,
-        last,
-        '%,"facts":{"agent":%',  # inside a JSON string, these quotes would be escaped
-    )
-    if row is None:
+    if (entry := last_entry_with_facts(db, first, last)) is None:
         raise BadInput(
             "The audit log has no such refusal of a genuine enclave.",
             "Run the agent once, or name a running one with --lease.",
         )
-    return msgspec.convert(Entry(*row).fields["details"]["facts"], Facts, str_keys=True)
+    return msgspec.convert(entry.fields["details"]["facts"], Facts, str_keys=True)

@@ -6,7 +6,7 @@ import msgspec
 
 from attest.broker.admin import Admin
 from attest.broker.admin.leases import MAX_ASKED
-from attest.broker.audit.log import Entry
+from attest.broker.store.audit import Entry
 
 __all__ = ["OpenRuns", "UnclosedRun"]
 

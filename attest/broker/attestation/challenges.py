@@ -9,13 +9,12 @@ import os
 
 import msgspec
 
-from attest.broker.store.encryption import KEY_BYTES, MasterKeys
-from attest.broker.store.schema import Queries, mark_changed, put_setting, setting
+from attest.broker.store.nonces import is_used, mark_used, swept_until
+from attest.broker.store.schema import Queries
 from attest.errors import Refused
 from attest.wire.encoding import b64
 
 LIFETIME = 120.0
-_CLOCK_SKEW = 30.0  # between processes that share a store
 _EXPIRY_BYTES = 6
 _BODY_BYTES = _EXPIRY_BYTES + 16
 _TAG_BYTES = 16
@@ -23,6 +22,8 @@ _AGAIN = "Ask for a new challenge."
 
 
 class Challenge(msgspec.Struct, frozen=True):
+    """A nonce, and the session cookie from which any replica can derive it again."""
+
     session: str  # the cookie
     nonce: str
     expires: float
@@ -49,31 +50,14 @@ class Challenge(msgspec.Struct, frozen=True):
         return cls((body + tag).hex(), b64(nonce), int.from_bytes(body[:_EXPIRY_BYTES]) / 1000)
 
     def require_unused(self, db: Queries, now: float) -> None:
-        # The sweep's mark holds when the clock does not: setting it back revives no nonce.
-        if self.expires <= max(now, float(setting(db, "swept-until") or 0)):
+        # The time of the last sweep counts too, so that setting the clock back revives no nonce.
+        if self.expires <= max(now, swept_until(db)):
             raise Refused(
                 "nonce-expired", f"The nonce expired {LIFETIME:.0f} s after it was issued.", _AGAIN
             )
-        if db.one("SELECT 1 FROM burnt WHERE nonce = ?", self.nonce):
+        if is_used(db, self.nonce):
             raise Refused("nonce-reused", "The nonce has been used before.", _AGAIN)
 
     def burn(self, db: Queries, now: float) -> None:
         self.require_unused(db, now)
-        db.run("INSERT INTO burnt VALUES (?, ?)", self.nonce, self.expires)
-
-
-def sweep(db: Queries, master: MasterKeys, now: float) -> None:
-    if float(setting(db, "swept-until") or 0) > now:
-        void_all(db, master)  # the clock was set back, and the mark would refuse new nonces too
-    [(latest,)] = db.all("SELECT MAX(expires) FROM burnt WHERE expires <= ?", now - _CLOCK_SKEW)
-    if latest is not None:
-        db.run("DELETE FROM burnt WHERE expires <= ?", latest)
-        put_setting(db, "swept-until", repr(latest))
-
-
-def void_all(db: Queries, master: MasterKeys) -> None:
-    """Disown every challenge issued so far, by changing the key."""
-    master.put(db, "key/challenge", os.urandom(KEY_BYTES))
-    db.run("DELETE FROM burnt")
-    put_setting(db, "swept-until", "")
-    mark_changed(db)
+        mark_used(db, self.nonce, self.expires)

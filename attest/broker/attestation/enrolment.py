@@ -9,8 +9,17 @@ import hmac
 import msgspec
 
 from attest.broker.attestation.challenges import Challenge
-from attest.broker.core import Core, digest
-from attest.broker.store.hosts import find_hosts, require_unrevoked
+from attest.broker.core import Core
+from attest.broker.store.encryption import digest
+from attest.broker.store.hosts import (
+    Host,
+    find_hosts,
+    host_of_join_token,
+    put_host,
+    tpm_roots,
+    use_join_token,
+)
+from attest.broker.store.revocations import require_unrevoked
 from attest.broker.store.schema import Queries
 from attest.errors import BadInput, Refused
 from attest.evidence.messages import Activation, Application, CredentialChallenge, Enrolled, decode
@@ -18,12 +27,12 @@ from attest.tpm import TpmPublic, make_credential, verify_ek_certificate
 
 
 class Registrar:
+    """Runs the two steps of enrolment, and audits their refusals."""
+
     def __init__(self, core: Core) -> None:
         self._core = core
 
-    async def begin(self, body: bytes) -> CredentialChallenge:
-        application = decode(body, Application)
-
+    async def begin(self, body: bytes, peer: str) -> CredentialChallenge:
         def work(db: Queries) -> CredentialChallenge:
             ek, ak = self._vet(db, application)
             key = self._core.settings(db).challenge_key
@@ -31,11 +40,16 @@ class Registrar:
             secret = _secret(key, challenge, application)
             return CredentialChallenge(challenge.session, *make_credential(ek, ak.name, secret))
 
-        return await self._core.store.read(work)
+        async with self._core.refusals.auditing("enrol", peer):
+            application = decode(body, Application)
+            return await self._core.store.read(work)
 
     async def finish(self, body: bytes, peer: str) -> Enrolled:
-        core, activation = self._core, decode(body, Activation)
-        application = activation.application
+        async with self._core.refusals.auditing("enrol", peer):
+            return await self._activate(decode(body, Activation), peer)
+
+    async def _activate(self, activation: Activation, peer: str) -> Enrolled:
+        core, application = self._core, activation.application
 
         def burn(db: Queries) -> bytes:
             key = core.settings(db).challenge_key
@@ -59,10 +73,8 @@ class Registrar:
         is_certified = application.ek_certificate is not None
         approved = was_approved or (is_certified and not self._claims_a_grant(db, application))
         token = digest(application.token)
-        db.run("UPDATE join_tokens SET uses = uses - 1 WHERE digest = ?", token)
-        db.run("DELETE FROM hosts WHERE name = ?", name)
-        row = (name, ek, ak, application.ppid, int(approved), self._core.clock())
-        db.run("INSERT INTO hosts VALUES (?, ?, ?, ?, ?, ?)", *row)
+        use_join_token(db, application.token)
+        put_host(db, Host(name, ek, ak, application.ppid, approved, self._core.clock()))
         details = {"peer": peer, "ek": ek, "ak": ak, "ppid": application.ppid}
         self._core.record(
             db, f"host:{name}", "enrol", details | {"approved": approved, "token": token[:16]}
@@ -74,11 +86,8 @@ class Registrar:
         if self._core.identity.simulated:
             return False
         grants = self._core.settings(db).policy.grants
-        return any(application.name in (grant.hosts or ()) for grant in grants) and not db.one(
-            "SELECT 1 FROM join_tokens WHERE digest = ? AND host = ?",
-            digest(application.token),
-            application.name,
-        )
+        is_granted = any(application.name in (grant.hosts or ()) for grant in grants)
+        return is_granted and not self._require_token(db, application)
 
     def _vet(self, db: Queries, application: Application) -> tuple[TpmPublic, TpmPublic]:
         self._require_token(db, application)
@@ -89,7 +98,7 @@ class Registrar:
             if application.ek_certificate is not None:
                 verify_ek_certificate(
                     application.ek_certificate,
-                    roots=[bytes(der) for (der,) in db.all("SELECT certificate FROM tpm_roots")],
+                    roots=tpm_roots(db),
                     intermediates=application.ek_chain,
                     ek=ek,
                     at=self._core.now(),
@@ -100,26 +109,17 @@ class Registrar:
         require_unrevoked(db, "platform", application.ppid)
         return ek, ak
 
-    def _require_token(self, db: Queries, application: Application) -> None:
-        row = db.one(
-            "SELECT host FROM join_tokens WHERE digest = ? AND uses > 0 AND expires > ?",
-            digest(application.token),
-            self._core.clock(),
-        )
-        if row is None:
-            raise Refused(
-                "bad-join-token",
-                "The join token is unknown, used up or expired.",
-                "Make another with `enclave broker join-token`.",
-            )
-        if row[0] not in (None, application.name):
-            raise Refused(
-                "bad-join-token", f"The join token is for the host {row[0]}.", "Enrol by that name."
-            )
+    def _require_token(self, db: Queries, application: Application) -> bool:
+        """Return whether the owner, in making the token, chose the host's name."""
+        host = host_of_join_token(db, application.token, self._core.clock())
+        if host not in (None, application.name):
+            cause = f"The join token is for the host {host}."
+            raise Refused("bad-join-token", cause, "Enrol by that name.")
+        return host is not None
 
 
 def _require_own_name(db: Queries, application: Application, ek: str, ak: str) -> None:
-    """One TPM has one name, so that neither a grant nor a revocation can be slipped by renaming."""
+    """One TPM has one name, so that neither a grant nor a revocation can be evaded by renaming."""
     name = application.name
     require_unrevoked(db, "host", name)
     for host in [*find_hosts(db, ek=ek), *find_hosts(db, ak=ak), *find_hosts(db, name=name)]:

@@ -4,8 +4,9 @@ import hmac
 
 import msgspec
 
-from attest.broker.attestation.platforms import Sample
-from attest.broker.core import Core, digest
+from attest.broker.appraisal import Sample
+from attest.broker.core import Core
+from attest.broker.store.encryption import digest
 from attest.broker.store.hosts import Host, find_hosts
 from attest.errors import Refused
 from attest.evidence import binding

@@ -8,17 +8,18 @@ from msgspec.structs import replace
 
 from attest.broker.attestation.challenges import Challenge
 from attest.broker.attestation.evidence import Appraiser, VerifiedEnclave
-from attest.broker.audit.refusals import StrangerLog
-from attest.broker.core import Core, digest
-from attest.broker.leases import notices, records, relaying, results
+from attest.broker.core import Core
+from attest.broker.leases import relaying, results
 from attest.broker.leases.holders import Caller, record
-from attest.broker.leases.records import Lease
-from attest.broker.runs import jobs
-from attest.broker.runs import records as runs
-from attest.broker.runs.jobs import Job
+from attest.broker.leases.standing import grants_for
+from attest.broker.runs.jobs import order_of, require_claimable
 from attest.broker.secrets.sources import SecretSource, are_stored, stored_version, unset
-from attest.broker.store import confirmation
+from attest.broker.store import runs
+from attest.broker.store.encryption import digest
 from attest.broker.store.hosts import Host, find_hosts
+from attest.broker.store.jobs import RESUME_SECONDS, Job, job_by_id
+from attest.broker.store.leases import Lease, count_live, lease_by_id
+from attest.broker.store.platforms import keep_sample, note_rating, note_waiting
 from attest.broker.store.schema import Queries
 from attest.errors import Problem, Refused
 from attest.evidence.messages import Hello, decode
@@ -41,11 +42,8 @@ class _Attempt:
 
 
 class Exchange:
-    def __init__(
-        self, core: Core, secrets: SecretSource, strangers: StrangerLog, issuer: str
-    ) -> None:
-        self._core, self._secrets, self._strangers = core, secrets, strangers
-        self._issuer = issuer
+    def __init__(self, core: Core, secrets: SecretSource, issuer: str) -> None:
+        self._core, self._secrets, self._issuer = core, secrets, issuer
         self._appraiser = Appraiser(core)
 
     async def challenge(self, body: bytes) -> Challenge:
@@ -64,11 +62,8 @@ class Exchange:
     ) -> dict[str, object]:
         """Any attempt burns the nonce, even one whose body cannot be read."""
         core = self._core
-        try:
+        async with core.refusals.auditing("attest", caller.peer):
             challenge = await core.store.read(lambda db: self._resume(db, caller))
-        except Refused as refusal:
-            await self._strangers.write("attest", caller.peer, refusal)
-            raise
         attempt = _Attempt(caller, challenge)
         try:
             enclave = attempt.enclave = await self._appraiser.enclave(await read(), challenge.nonce)
@@ -117,13 +112,13 @@ class Exchange:
             attempt.job = _claimed_job(db, enclave, facts.job, core.clock())
             lease_id = attempt.job.lease
         if lease_id is None:
-            count = records.count_live(db, facts.agent, core.lease_time(db), self._cap(db, facts))
+            count = count_live(db, facts.agent, core.lease_time(db), self._cap(db, facts))
             attempt.facts = replace(facts, competing_leases=count)
         else:
             renewed = _own_lease(db, enclave, lease_id)
             renewed.require_live(core.lease_time(db))
             attempt.facts = _since(renewed.facts, facts)
-        return renewed, attempt.facts, records.grants_for(core, db, attempt.facts)
+        return renewed, attempt.facts, grants_for(core, db, attempt.facts)
 
     def _cap(self, db: Queries, facts: Facts) -> int:
         """The agent's highest max_leases, or 0 if it has none."""
@@ -176,7 +171,7 @@ class Exchange:
             lease.held, lease.opening, lease.budget = renewed.held, renewed.opening, renewed.budget
         else:
             self._begin(db, attempt, enclave, lease, grants)
-        enclave.sample.keep(db)
+        keep_sample(db, lease.platform, enclave.sample.quote)
         lease.attach(db, digest(attempt.challenge.session))
         seen = {"ppid": facts.ppid, "tcb_status": facts.tcb_status, "secrets": versions}
         record(core, db, attempt.caller, lease, "renew" if renewed else "attest", seen)
@@ -194,7 +189,8 @@ class Exchange:
         token, _ = results.mint(core, db, lease, self._issuer, BROKER_AUDIENCE)
         ours: dict[str, object] = {"lease": statement, "secrets": versions}
         if attempt.job:
-            ours["order"] = jwe.encrypt(attempt.job.order(core, db), from_jwk(lease.key))
+            order = order_of(attempt.job, attempt.job.secrets(db, core.master))
+            ours["order"] = jwe.encrypt(order, from_jwk(lease.key))
         return {"token": token, kbs.EXTENSION: ours}
 
     def _begin(
@@ -211,7 +207,7 @@ class Exchange:
             job.begin(db, lease.id, lease.started)
             lease.budget = job.max_requests, job.max_bytes
             relaying.note_job_budgets(db, lease, grants)
-        notices.note_rating(db, facts)
+        note_rating(db, facts)
         _, quote, collateral = enclave.sample
         lease.opening = runs.open_run(
             db,
@@ -240,20 +236,20 @@ class Exchange:
         if not isinstance(failure, Refused):
             return
         if enclave is None:
-            self._strangers.note(db, "attest", peer, failure)
+            core.refusals.note(db, "attest", peer, failure)
             return
         facts, wish = attempt.facts or enclave.facts, enclave.wish
         asked = {"peer": peer, "lease": wish.lease, "job": wish.job}
         details = {**asked, "policy": core.settings(db).policy_version, "facts": facts}
         action = "renew" if wish.lease else "attest"
         if failure.code == "unconfirmed-platform":
-            confirmation.note_waiting(db, facts, core.clock())
+            note_waiting(db, facts, core.clock())
         ended = _end_own_lease(db, enclave, failure, core.lease_time(db))
         # Anyone with an SGX machine has genuine quotes, and a bundle is no secret. So only the
         # end of a lease, and an enrolled host's run of known code, are sure of a record.
         known = knows_code(core.settings(db).policy, facts)
         sure = ended or (known and facts.host)
-        if sure or self._strangers.has_room_for(failure, genuine=True, known=known):
+        if sure or core.refusals.has_room_for(failure, genuine=True, known=known):
             core.record(db, f"agent:{facts.agent}", action, details, failure)
 
 
@@ -272,18 +268,17 @@ def _end_own_lease(db: Queries, enclave: VerifiedEnclave, failure: Refused, now:
 
 def _claimed_job(db: Queries, enclave: VerifiedEnclave, job_id: str, now: float) -> Job:
     """One that is open, or that this very key has just begun without hearing the answer."""
-    job = jobs.job_by_id(db, job_id)
-    recent = enclave.holds_key and now < (job.began or 0) + jobs.RESUME_SECONDS
-    if job.lease and recent and records.lease_by_id(db, job.lease).key == enclave.key:
+    job = job_by_id(db, job_id)
+    recent = enclave.holds_key and now < (job.began or 0) + RESUME_SECONDS
+    if job.lease and recent and lease_by_id(db, job.lease).key == enclave.key:
         return job
-    job.require_open(now)
-    job.require_for(enclave.facts)
+    require_claimable(job, enclave.facts, now)
     return job
 
 
 def _own_lease(db: Queries, enclave: VerifiedEnclave, lease_id: str) -> Lease:
     """The lease that an enclave wants renewed, if it began with this key, code and request."""
-    lease, facts = records.lease_by_id(db, lease_id), enclave.facts
+    lease, facts = lease_by_id(db, lease_id), enclave.facts
     began = (lease.key, lease.job, lease.facts.agent, lease.facts.measurement, lease.facts.ppid)
     if began != (enclave.key, enclave.wish.job, facts.agent, facts.measurement, facts.ppid):
         raise Refused("not-lease-holder", "The lease belongs to another key, enclave or job.")

@@ -5,20 +5,18 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from attest.broker.attestation.platforms import RatedQuote
-from attest.broker.core import digest
-from attest.broker.leases import records
+from attest.broker.appraisal import RatedQuote
 from attest.broker.leases.holders import Caller, Holders, record
-from attest.broker.leases.records import Lease
-from attest.broker.store.hosts import require_unrevoked
+from attest.broker.leases.standing import grants_for, rate_again, reload, require_standing
+from attest.broker.store.encryption import digest
+from attest.broker.store.leases import Lease
+from attest.broker.store.revocations import require_unrevoked
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
 from attest.evidence.messages import Word, decode
 from attest.sgx import VerifiedQuote
 from attest.wire import rooms, statements
 from attest.wire.encoding import canonical_json
-
-__all__ = ["Vouching"]
 
 _Key = Annotated[dict[Word, Word], Meta(max_length=4)]
 _HOST_LIED = "The host passed on something other than this call's own room."
@@ -43,7 +41,7 @@ class Vouching(Holders):
         core = self._core
 
         def issue(db: Queries) -> str:
-            lease = records.reload(db, seen)
+            lease = reload(db, seen)
             self._require_granted(db, lease, quote)
             keys = {"caller": request.caller, "room": request.evidence.room}
             noted = {"room": quote.mrenclave, "keys": digest(canonical_json(keys))}
@@ -53,7 +51,7 @@ class Vouching(Holders):
 
         # 1. The caller holds a live lease.
         async with self._holding(caller, "room") as seen:
-            await records.rate_again(core, seen)
+            await rate_again(core, seen)
             request = decode(body, _Request)
             # 2. The quote comes from an unrevoked platform under our root, and no debug enclave.
             quote, _ = await core.platforms.verify(request.evidence.quote, core.now())
@@ -62,8 +60,8 @@ class Vouching(Holders):
 
     def _require_granted(self, db: Queries, lease: Lease, quote: RatedQuote) -> None:
         # 6. The lease stands, and would stand on the room's TCB too.
-        records.require_standing(self._core, db, lease)
-        grants = records.grants_for(self._core, db, quote.rate(lease.facts))
+        require_standing(self._core, db, lease)
+        grants = grants_for(self._core, db, quote.rate(lease.facts))
         # 7. A grant that holds names this code as its room.
         require_unrevoked(db, "measurement", quote.mrenclave)
         if not any(quote.mrenclave in grant.rooms for grant in grants):

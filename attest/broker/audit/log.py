@@ -3,11 +3,11 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from attest.broker.store.audit import Entry, add_entry
 from attest.broker.store.schema import Queries, put_setting, setting
 from attest.errors import Refused, Unavailable
 from attest.wire import statements
@@ -20,6 +20,8 @@ _COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
 class Head(msgspec.Struct, frozen=True):
+    """The number of a record, and the hash of the chain up to it."""
+
     number: int = 0
     hash: str = _GENESIS
 
@@ -38,18 +40,9 @@ class Head(msgspec.Struct, frozen=True):
         return cls(claims["number"], claims["hash"])
 
 
-class Entry(msgspec.Struct, frozen=True):
-    number: int
-    record: str  # JSON; the hash covers exactly this text
-    hash: str
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = json.loads(self.record)
-        return fields
-
-
 class AuditLog:
+    """Appends records, and signs the head once for each commit."""
+
     def __init__(self, key: ec.EllipticCurvePrivateKey) -> None:
         self._key = key
         self._last_signed: dict[str, Head] = {}
@@ -73,11 +66,11 @@ class AuditLog:
         outcome = {"refusal": {"code": whole.code, "cause": whole.cause}} if whole else {}
         record = _COMPACT.encode({**fields, **outcome, "details": msgspec.to_builtins(details)})
         head = head.after(record)
-        db.run("INSERT INTO audit VALUES (?, ?, ?)", head.number, record, head.hash)
+        add_entry(db, Entry(head.number, record, head.hash))
         self._advance(db, head)
 
     def _head(self, db: Queries) -> Head:
-        """Checked, or our next signature would bless a chain that someone else rewrote."""
+        """Verify the stored head, so that we never sign a chain that someone else rewrote."""
         statement = setting(db, "audit-head")
         try:
             return self._last_signed.get(statement) or Head.verify(

@@ -1,16 +1,14 @@
 """From requests to calls, and from failures to KBS's error replies."""
 
 import asyncio
-import logging
-import traceback
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-import msgspec
 from aiohttp import web
 
 from attest.base.rate_limits import Budget
+from attest.base.serving import FAILURE_DELAY, json_response, log_crash
 from attest.broker.http.listener import Peer, TooLarge
 from attest.broker.leases.holders import Caller
 from attest.errors import BadInput, Refused, Unavailable
@@ -19,27 +17,33 @@ from attest.wire import kbs
 SMALL_BODY_BYTES = 4096
 FAILURES_PER_SECOND = 50
 FAILURES_BURST = 200
-FAILURE_DELAY = 1.0
 
 _ERROR_TYPES = "https://github.com/confidential-containers/kbs/errors"
 
-log = logging.getLogger("attest.broker")
-
 
 class Call(NamedTuple):
+    """A request as its handler sees it. The body is not read until `read` is called."""
+
     caller: Caller
     rest: str  # what follows a route that ends in "/"
     read: Callable[[], Awaitable[bytes]]
 
 
 class Route(NamedTuple):
+    """A handler, its name in the metrics, and the limit on its request's body."""
+
     name: str
     handler: Callable[[Call], Awaitable[object]]  # returns a Response, or else something for JSON
     limit: int = SMALL_BODY_BYTES
 
 
+Routes = dict[tuple[str, str], Route]  # by method and path; a path that ends in "/" is a prefix
+
+
 class Router:
-    def __init__(self, routes: Mapping[tuple[str, str], Route]) -> None:
+    """Finds each request's route, turns failures into replies, and slows a flood of them."""
+
+    def __init__(self, routes: Routes) -> None:
         self._routes = routes
         self._failures = Budget(FAILURES_PER_SECOND, FAILURES_BURST)
         self.outcomes: Counter[tuple[str, str]] = Counter()
@@ -68,21 +72,6 @@ class Router:
             ):
                 return route, path.removeprefix(start)
         return None, ""
-
-
-def json_response(value: object, status: int = 200) -> web.Response:
-    return web.Response(
-        body=msgspec.json.encode(value),
-        status=status,
-        content_type="application/json",
-        headers={"Cache-Control": "no-store", "Server": "enclave-runner"},
-    )
-
-
-def log_crash(where: str, error: BaseException) -> None:
-    """The frames without the message, which could quote a secret."""
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    log.error("Unexpected %s in %s:\n%s", type(error).__name__, where, frames)
 
 
 async def _answer(route: Route, call: Call) -> tuple[str, web.Response]:

@@ -27,7 +27,7 @@ MAX_CONNECTIONS = 512
 MAX_BUFFERED_BYTES = 8 * 1024 * 1024  # of request bodies, across connections
 REQUESTS_PER_SECOND = 100  # on one connection
 REQUESTS_BURST = 600
-PATIENCE = 15.0  # seconds for a handshake, and for a body
+TIMEOUT = 15.0  # seconds for a handshake, and for a body
 _DRAIN = 3.0
 _PIECE_OVERHEAD = 64  # bytes, so that a body which comes in drips is charged what it costs
 _LEAF_LIFETIME = timedelta(days=30)
@@ -36,16 +36,16 @@ _LEAF_REPLACED_AFTER = timedelta(days=1)
 Address = tuple[str, int]
 Handler = Callable[[web.BaseRequest, "Peer"], Awaitable[web.StreamResponse]]
 
-# aiohttp logs a traceback for each malformed request, which would hand strangers our log.
+# aiohttp logs a traceback for each malformed request, which would let anyone fill our log.
 _SILENT = logging.Logger("attest.broker.http.handling", logging.CRITICAL + 1)
 
 
 class TooLarge(Exception):
-    pass
+    """A request's body is over its route's limit."""
 
 
 class Tenant(NamedTuple):
-    """Shares a port, and takes over the connections that ask for its name."""
+    """A second listener on the same port, which takes the connections for its TLS server name."""
 
     name: str
     certificates: "Certificates"
@@ -107,7 +107,7 @@ class Peer(SSLProtocol):
             context,
             waiter=None,  # type: ignore[arg-type]
             server_side=True,
-            ssl_handshake_timeout=PATIENCE,  # type: ignore[arg-type]
+            ssl_handshake_timeout=TIMEOUT,  # type: ignore[arg-type]
         )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -149,7 +149,7 @@ class Peer(SSLProtocol):
         pieces: list[bytes] = []
         size = 0
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 while piece := await request.content.readany():
                     pieces.append(piece)
                     if (size := size + len(piece)) > limit:
@@ -162,6 +162,8 @@ class Peer(SSLProtocol):
 
 
 class Listener:
+    """Accepts TLS connections, and drops the least useful one when it has too many."""
+
     def __init__(self, handler: Handler, certificates: Certificates, max_headers: int = 32) -> None:
         self._server: asyncio.Server | None = None  # a tenant's listener has no socket
         self._handler, self._certificates = handler, certificates
@@ -173,7 +175,7 @@ class Listener:
         self.buffered: dict[Peer, int] = {}
         self._failed: dict[Peer, None] = {}  # an ordered set; these are dropped first
         self.dropped = 0
-        self.in_hand = 0  # requests
+        self.open_requests = 0
         self.keeps_alive = True
         self.web = web.Server(
             self._handle,
@@ -209,7 +211,7 @@ class Listener:
             self._server.close()
 
     async def stop(self) -> None:
-        """Let the requests in hand finish."""
+        """Stop accepting, and let the open requests finish."""
         self.stop_accepting()
         self.web.pre_shutdown()
         await self.web.shutdown(_DRAIN)
@@ -245,11 +247,11 @@ class Listener:
         if (peer := self.peers.pop(request.protocol, None)) is None:
             return web.Response(status=503)  # it was dropped, and will never read this
         self.peers[peer.http] = peer
-        self.in_hand += 1
+        self.open_requests += 1
         try:
             response = await self._handler(request, peer)
         finally:
-            self.in_hand -= 1
+            self.open_requests -= 1
         if not self.keeps_alive:
             response.force_close()
         return response

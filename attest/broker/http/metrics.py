@@ -1,4 +1,4 @@
-"""Prometheus's text format. Every label is a word of ours, so none needs escaping."""
+"""Prometheus's text format. No label comes from a caller, so none needs escaping."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from attest.broker.http.handling import Router
 from attest.broker.http.listener import Listener
 from attest.broker.service import Broker
+from attest.broker.store.audit import count_entries
+from attest.broker.store.leases import count_all_live
 from attest.broker.store.schema import Queries
 
 
 async def metrics_text(broker: Broker, router: Router, listener: Listener) -> str:
+    """The body of the reply to GET /metrics."""
     core = broker.core
 
     def from_store(db: Queries) -> tuple[int, int, int]:
-        now = core.lease_time(db)
-        [(live,)] = db.all("SELECT COUNT(*) FROM leases WHERE live_until > ?", now)
-        [(records,)] = db.all("SELECT MAX(number) FROM audit")
-        return live, records, core.settings(db).policy_version
+        live = count_all_live(db, core.lease_time(db))
+        return live, count_entries(db), core.settings(db).policy_version
 
     live, records, policy = await core.store.read(from_store)
     requests = {

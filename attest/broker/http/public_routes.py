@@ -2,13 +2,13 @@
 
 from aiohttp import web
 
+from attest.base.serving import json_response
 from attest.broker.attestation.enrolment import Registrar
 from attest.broker.attestation.exchange import Exchange
-from attest.broker.http.handling import Call, Route, json_response
+from attest.broker.http.handling import Call, Route
 from attest.broker.leases.holders import Holders
-from attest.broker.runs.closing import Closer
+from attest.broker.runs.closing import close
 from attest.broker.service import Broker
-from attest.errors import Refused
 from attest.evidence.messages import (
     ACTIVATE_PATH,
     ENROL_PATH,
@@ -26,11 +26,12 @@ MAX_RECEIPT_REQUEST_BYTES = 64 * 1024
 
 
 class PublicRoutes:
+    """The routes of KBS, and our own for leases, runs and enrolment."""
+
     def __init__(self, broker: Broker, issuer: str) -> None:
         self._broker, self._issuer = broker, issuer
-        self._exchange = Exchange(broker.core, broker.secret_source, broker.strangers, issuer)
-        self._holders = Holders(broker.core, broker.secret_source, broker.strangers, issuer)
-        self._closer = Closer(broker.core, broker.strangers)
+        self._exchange = Exchange(broker.core, broker.secret_source, issuer)
+        self._holders = Holders(broker.core, broker.secret_source, issuer)
         self._registrar = Registrar(broker.core)
         self.table = {
             ("POST", kbs.AUTH_PATH): Route("auth", self._auth),
@@ -78,7 +79,7 @@ class PublicRoutes:
         from attest.broker.attestation.rooms import Vouching  # --dev starts a broker for every run
 
         broker = self._broker
-        vouching = Vouching(broker.core, broker.secret_source, broker.strangers, self._issuer)
+        vouching = Vouching(broker.core, broker.secret_source, self._issuer)
         return {"voucher": await vouching.vouch(call.caller, await call.read())}
 
     async def _finish(self, call: Call) -> object:
@@ -86,7 +87,7 @@ class PublicRoutes:
         return {}
 
     async def _close(self, call: Call) -> object:
-        return {"countersignature": await self._closer.close(call.caller, await call.read())}
+        return {"countersignature": await close(self._broker.core, call.caller, await call.read())}
 
     async def _receipt(self, call: Call) -> object:
         from attest.broker.runs.receipts import issue_to_bearer
@@ -96,18 +97,10 @@ class PublicRoutes:
         return {"receipt": receipt.decode()}
 
     async def _enrol(self, call: Call) -> object:
-        try:
-            return await self._registrar.begin(await call.read())
-        except Refused as refusal:
-            await self._broker.strangers.write("enrol", call.caller.peer, refusal)
-            raise
+        return await self._registrar.begin(await call.read(), call.caller.peer)
 
     async def _activate(self, call: Call) -> object:
-        try:
-            return await self._registrar.finish(await call.read(), call.caller.peer)
-        except Refused as refusal:
-            await self._broker.strangers.write("enrol", call.caller.peer, refusal)
-            raise
+        return await self._registrar.finish(await call.read(), call.caller.peer)
 
     async def _discovery(self, _call: Call) -> object:
         return {

@@ -61,7 +61,7 @@ class RelayDispatcher:
         from attest.relay.upstream import Upstreams
 
         broker = self._broker
-        ledger = StoreLedger(broker.core, broker.secret_source, broker.strangers)
+        ledger = StoreLedger(broker.core, broker.secret_source)
         relay = Relay(ledger, Upstreams(self._connect_to, broker.core.proxy))
         listener = Listener(relay, certificates, max_headers=MAX_HEADERS)
         self._stack.push_async_callback(listener.stop)

@@ -11,13 +11,14 @@ from attest.base.certificates import Credential
 from attest.base.net.connect_to import ConnectTo
 from attest.base.net.hosts import authority
 from attest.base.net.urls import parse_url
-from attest.broker.http.admin_routes import AdminRoutes
-from attest.broker.http.announcer import Announcer
-from attest.broker.http.handling import Route, Router, log, log_crash
+from attest.base.serving import log, log_crash
+from attest.broker.http.admin_routes import admin_routes
+from attest.broker.http.handling import Route, Router, Routes
 from attest.broker.http.listener import Address, Certificates, Listener
 from attest.broker.http.metrics import metrics_text
 from attest.broker.http.public_routes import PublicRoutes
 from attest.broker.http.relay_dispatch import RelayDispatcher
+from attest.broker.leases.notices import Announcer
 from attest.broker.service import Broker
 from attest.errors import BadInput, Problem
 from attest.wire import kbs
@@ -29,23 +30,28 @@ _EXCHANGE = 2.0  # seconds that a drain allows a guest between two of its reques
 
 
 class Server(NamedTuple):
+    """A broker that is being served: the addresses that it got, and a way to drain it."""
+
     address: Address
     admin_address: Address | None
     issuer: str
     relay_address: Address | None
-    # (delay, patience): fail /healthz, serve on for `delay` seconds, then finish what is in hand.
+    # (delay, timeout): fail /healthz, serve on for `delay` seconds, then finish the open requests.
     drain: Callable[[float, float], Awaitable[None]]
 
     @property
     def url(self) -> str:
+        """The public listener's URL."""
         return _url(self.address)
 
     @property
     def admin_url(self) -> str | None:
+        """The admin listener's URL, if there is one."""
         return _url(self.admin_address) if self.admin_address else None
 
     @property
     def relay_url(self) -> str | None:
+        """The URL of the relay's own listener, if there is one."""
         return _url(self.relay_address) if self.relay_address else None
 
 
@@ -86,17 +92,17 @@ async def serve(
             await vault.renew_token()
 
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(broker.strangers.flush)
-        door = await stack.enter_async_context(RelayDispatcher(broker, connect_to))
-        certificates = Certificates(ca, names, door.tenant)
+        stack.push_async_callback(core.refusals.flush)
+        dispatcher = await stack.enter_async_context(RelayDispatcher(broker, connect_to))
+        certificates = Certificates(ca, names, dispatcher.tenant)
         router = Router(PublicRoutes(broker, issuer).table | _probes(broker))
         public = Listener(router, certificates)
         address, admin_address = await public.start(listen), None
         stack.push_async_callback(public.stop)
         listeners = [public]
         if admin_listen is not None:
-            routes = AdminRoutes(broker, lambda: metrics_text(broker, router, public))
-            admin = Listener(Router(routes.table | _probes(broker)), Certificates(ca, names))
+            routes = admin_routes(core, lambda: metrics_text(broker, router, public))
+            admin = Listener(Router(routes | _probes(broker)), Certificates(ca, names))
             admin_address = await admin.start(admin_listen)
             stack.push_async_callback(admin.stop)
             listeners.append(admin)
@@ -106,7 +112,7 @@ async def serve(
             relay_address = await relay.start(relay_listen)
             stack.push_async_callback(relay.stop)
             listeners.append(relay)
-        for chore, period in (
+        for task, period in (
             (read_settings, _SETTINGS_EVERY),
             (broker.note_clock_step, _SETTINGS_EVERY),
             (broker.tidy, _TIDY_EVERY),
@@ -114,12 +120,12 @@ async def serve(
             (Announcer(core).announce, _REFRESH_EVERY),
             (renew_vault_token, _REFRESH_EVERY),
         ):
-            stack.push_async_callback(_cancel, asyncio.create_task(_repeat(chore, period)))
-        drain = partial(_drain, broker, listeners, door)
+            stack.push_async_callback(_cancel, asyncio.create_task(_repeat(task, period)))
+        drain = partial(_drain, broker, listeners, dispatcher)
         yield Server(address, admin_address, issuer, relay_address, drain)
 
 
-def _probes(broker: Broker) -> dict[tuple[str, str], Route]:
+def _probes(broker: Broker) -> Routes:
     """Every listener has these, and they need no credential."""
     return {
         ("GET", "/healthz"): Route("health", lambda _: broker.health()),
@@ -130,9 +136,9 @@ def _probes(broker: Broker) -> dict[tuple[str, str], Route]:
 async def _drain(
     broker: Broker,
     listeners: Sequence[Listener],
-    door: RelayDispatcher,
+    dispatcher: RelayDispatcher,
     delay: float,
-    patience: float,
+    timeout: float,
 ) -> None:
     broker.draining = True
     await asyncio.sleep(delay)
@@ -140,20 +146,20 @@ async def _drain(
         listener.stop_accepting()
     loop = asyncio.get_running_loop()
     began = loop.time()
-    while (waited := loop.time() - began) < patience:
-        busy = any(each.in_hand or (each.peers and waited < _EXCHANGE) for each in listeners)
-        if relay := door.listener:
+    while (waited := loop.time() - began) < timeout:
+        busy = any(each.open_requests or (each.peers and waited < _EXCHANGE) for each in listeners)
+        if relay := dispatcher.listener:
             relay.keeps_alive = False
-        if not (busy or (relay and relay.in_hand)):
+        if not (busy or (relay and relay.open_requests)):
             return
         await asyncio.sleep(0.02)
 
 
-async def _repeat(chore: Callable[[], Awaitable[None]], period: float) -> None:
+async def _repeat(task: Callable[[], Awaitable[None]], period: float) -> None:
     while True:
         await asyncio.sleep(period)
         try:
-            await chore()
+            await task()
         except Problem as problem:
             log.warning("%s", problem.cause)
         except Exception as error:  # noqa: BLE001 (one failure must not end the upkeep)

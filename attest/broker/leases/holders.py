@@ -4,10 +4,9 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from attest.broker.audit.refusals import StrangerLog
-from attest.broker.core import Core, digest
-from attest.broker.leases import records, relaying, results
-from attest.broker.leases.records import Lease
+from attest.broker.core import Core
+from attest.broker.leases import relaying, results
+from attest.broker.leases.standing import check_standing, once_rated, reload, require_standing
 from attest.broker.secrets.sources import (
     SecretSource,
     SecretValue,
@@ -16,6 +15,8 @@ from attest.broker.secrets.sources import (
     stored_value,
     unset,
 )
+from attest.broker.store.encryption import digest
+from attest.broker.store.leases import Lease, lease_by_id, lease_by_session
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
 from attest.wire import jwe
@@ -23,7 +24,7 @@ from attest.wire.keys import from_jwk
 
 
 class Caller(NamedTuple):
-    """Who is asking, on its own word."""
+    """A request's address and credentials, none of which has been checked."""
 
     peer: str
     session: str = ""
@@ -31,17 +32,16 @@ class Caller(NamedTuple):
 
 
 class Holders:
-    def __init__(
-        self, core: Core, secrets: SecretSource, strangers: StrangerLog, issuer: str
-    ) -> None:
-        self._core, self._secrets, self._strangers = core, secrets, strangers
-        self._issuer = issuer
+    """Serves the requests that need a lease."""
+
+    def __init__(self, core: Core, secrets: SecretSource, issuer: str) -> None:
+        self._core, self._secrets, self._issuer = core, secrets, issuer
 
     async def resource(self, caller: Caller, agent: str, name: str) -> dict[str, str]:
         core = self._core
 
         def judge(db: Queries, lease: Lease) -> None:
-            records.require_standing(core, db, lease)
+            require_standing(core, db, lease)
             if agent != lease.facts.agent or name not in lease.facts.secrets:
                 raise Refused(
                     "secret-not-granted",
@@ -51,7 +51,7 @@ class Holders:
             relaying.require_releasable(core, db, agent, name)
 
         def release(db: Queries) -> SecretValue:
-            judge(db, lease := records.reload(db, seen))  # another source may have taken seconds
+            judge(db, lease := reload(db, seen))  # another source may have taken seconds
             if fetched:
                 require_source(core, db, source)
             secret = fetched or stored_value(core, db, agent, name)
@@ -64,12 +64,12 @@ class Holders:
         async with self._holding(caller, "release") as seen:
             fetched = None
             if not are_stored(core, self._secrets):
-                await records.once_rated(core, seen, core.store.read, lambda db: judge(db, seen))
+                await once_rated(core, seen, core.store.read, lambda db: judge(db, seen))
                 source = (await core.store.read(core.settings)).vault
                 if (fetched := await self._secrets.read(agent, name, seen.job)) is None:
                     raise unset(agent, name)
             # The record is durable before the secret leaves.
-            secret = await records.once_rated(core, seen, core.store.write, release)
+            secret = await once_rated(core, seen, core.store.write, release)
         return jwe.encrypt(secret.value, from_jwk(seen.key))
 
     async def relay_token(self, caller: Caller, name: str) -> dict[str, str]:
@@ -77,23 +77,23 @@ class Holders:
         core = self._core
 
         def issue(db: Queries) -> str:
-            lease = records.reload(db, seen)
+            lease = reload(db, seen)
             self._lease_of(db, caller)  # a delayed request must not replace its retry's token
-            grants = records.require_standing(core, db, lease)
+            grants = require_standing(core, db, lease)
             placeholder = relaying.issue_placeholder(db, lease, grants, name)
             record(core, db, caller, lease, "relay-token", {"secret": name})
             return placeholder
 
         async with self._holding(caller, "relay-token") as seen:
-            token = await records.once_rated(core, seen, core.store.write, issue)
+            token = await once_rated(core, seen, core.store.write, issue)
         return jwe.encrypt(token.encode(), from_jwk(seen.key))
 
     async def token(self, caller: Caller, audience: str) -> str:
         core = self._core
 
         def issue(db: Queries) -> str:
-            lease = records.reload(db, seen)
-            grants = records.require_standing(core, db, lease)
+            lease = reload(db, seen)
+            grants = require_standing(core, db, lease)
             if not any(audience in grant.audiences for grant in grants):
                 raise Refused(
                     "audience-not-granted",
@@ -105,14 +105,14 @@ class Holders:
             return token
 
         async with self._holding(caller, "token") as seen:
-            return await records.once_rated(core, seen, core.store.write, issue)
+            return await once_rated(core, seen, core.store.write, issue)
 
     async def finish(self, caller: Caller) -> None:
         """Give back the lease of a run that could not start."""
         core = self._core
 
         def end(db: Queries) -> None:
-            lease = records.lease_by_id(db, seen.id)
+            lease = lease_by_id(db, seen.id)
             lease.end(db, core.lease_time(db), "lease-finished", "The agent gave the lease back.")
             record(core, db, caller, lease, "finish", {})
 
@@ -123,8 +123,8 @@ class Holders:
         """Whether a lease is live. If it is, `now` is the lease time, for the runner's watch."""
         core = self._core
         try:
-            lease = await core.store.read(lambda db: records.lease_by_id(db, lease_id))
-            await records.check_standing(core, lease)
+            lease = await core.store.read(lambda db: lease_by_id(db, lease_id))
+            await check_standing(core, lease)
         except Refused as refusal:
             return {"live": False, "code": refusal.code, "detail": refusal.cause}
         now = round(await core.store.read(core.lease_time), 3)
@@ -140,11 +140,8 @@ class Holders:
             lease.require_live(core.lease_time(db))
             return lease
 
-        try:
+        async with core.refusals.auditing(action, caller.peer):
             lease = await core.store.read(live_lease)
-        except Refused as refusal:
-            await self._strangers.write(action, caller.peer, refusal)
-            raise
         try:
             yield lease
         except Refused as error:
@@ -154,12 +151,12 @@ class Holders:
 
     def _lease_of(self, db: Queries, caller: Caller) -> Lease:
         try:
-            return records.lease_by_session(db, digest(caller.session))
+            return lease_by_session(db, digest(caller.session))
         except Refused:
             if not caller.bearer:
                 raise
         lease_id = results.lease_of_token(self._core, db, caller.bearer)
-        return records.lease_by_id(db, lease_id)
+        return lease_by_id(db, lease_id)
 
 
 def record(
@@ -171,6 +168,7 @@ def record(
     details: Mapping[str, object],
     refusal: Refused | None = None,
 ) -> None:
+    """Audit an action, or its refusal, under the lease's agent."""
     facts = lease.facts
     about = {
         "peer": caller.peer,

@@ -11,12 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from attest.base.net.relayed import RelayRule
-from attest.broker.audit.refusals import StrangerLog
-from attest.broker.core import Core, digest
-from attest.broker.leases import records, relaying
-from attest.broker.leases.records import Lease
+from attest.broker.core import Core
+from attest.broker.leases import relaying
+from attest.broker.leases.standing import once_rated, reload, require_standing
 from attest.broker.secrets.sources import SecretSource
 from attest.broker.store import relay as tables
+from attest.broker.store.encryption import digest
+from attest.broker.store.leases import Lease, lease_by_id
 from attest.broker.store.schema import Queries, T
 from attest.errors import Refused
 from attest.relay.ledger import Call, Secret
@@ -29,8 +30,8 @@ _MAX_PATH_RECORDED = 256
 class StoreLedger:
     """The `attest.relay.ledger.Ledger` of one relay process."""
 
-    def __init__(self, core: Core, secrets: SecretSource, refusals: StrangerLog) -> None:
-        self.core, self.secrets, self._refusals = core, secrets, refusals
+    def __init__(self, core: Core, secrets: SecretSource) -> None:
+        self.core, self.secrets = core, secrets
         self.ended: list[_Entry] = []
         self._id, self._settled = os.urandom(16).hex(), 0  # calls before the first in `ended`
         self._flushing = asyncio.Lock()
@@ -39,12 +40,12 @@ class StoreLedger:
         def find(db: Queries) -> _Entry:
             if not (row := tables.find_token(db, digest(call.credential.token))):
                 raise Refused("unknown-token", "This broker has issued no such lease token.")
-            return _Entry(self, call, records.lease_by_id(db, row[0]), row[1])
+            return _Entry(self, call, lease_by_id(db, row[0]), row[1])
 
         return await self.core.store.read(find)
 
     async def record_unauthenticated(self, peer: str, refusal: Refused) -> None:
-        await self._refusals.write("relay", peer, refusal)
+        await self.core.refusals.write("relay", peer, refusal)
 
     async def flush(self) -> None:
         async with self._flushing:
@@ -107,7 +108,7 @@ class _Entry:
             self._record_start(db, None)
             return rule, paid
 
-        rule, self._paid = await records.once_rated(self._core, rated, self._ledger.spend, work)
+        rule, self._paid = await once_rated(self._core, rated, self._ledger.spend, work)
         return rule
 
     async def read_secret(self) -> Secret:
@@ -130,9 +131,7 @@ class _Entry:
 
     async def current_rules(self) -> list[RelayRule]:
         core, rated = self._core, self._lease
-        return await records.once_rated(
-            core, rated, core.store.read, lambda db: self._rules(db, rated)
-        )
+        return await once_rated(core, rated, core.store.read, lambda db: self._rules(db, rated))
 
     def apply(self, rules: Sequence[RelayRule]) -> RelayRule:
         self._limits = relaying.tightest(rules, self._lease.budget)
@@ -155,10 +154,8 @@ class _Entry:
 
     def _rules(self, db: Queries, rated: Lease) -> list[RelayRule]:
         """`rated` is the object that `once_rated` updates, which `_lease` is only at first."""
-        lease = self._lease = records.reload(db, rated)
-        return relaying.rules_for(
-            lease, records.require_standing(self._core, db, lease), self._name
-        )
+        lease = self._lease = reload(db, rated)
+        return relaying.rules_for(lease, require_standing(self._core, db, lease), self._name)
 
     def _record_start(self, db: Queries, outcome: str | None) -> None:
         self._audit(db, "relay", {})

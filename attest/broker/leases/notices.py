@@ -1,5 +1,6 @@
 """What the owner should hear of before it stops a run, or costs money."""
 
+import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -8,14 +9,16 @@ from typing import Literal
 import msgspec
 
 from attest.broker.core import Core
-from attest.broker.leases import records
-from attest.broker.leases.records import Lease
+from attest.broker.leases.standing import rate_again
+from attest.broker.store.leases import Lease, leases_live_after
+from attest.broker.store.platforms import lowered_ratings
 from attest.broker.store.schema import Queries
 from attest.errors import Problem
 from attest.policy import Facts
 from attest.policy.relaying import unbudgeted
 
 EXPIRY_NOTICE = timedelta(days=7)
+REPEAT_EVERY = 86400.0  # seconds
 
 
 class Notice(msgspec.Struct, frozen=True):
@@ -26,20 +29,8 @@ class Notice(msgspec.Struct, frozen=True):
     deadline: datetime | None = None
 
 
-def note_rating(db: Queries, facts: Facts) -> None:
-    """As a run begins. It may be over before the owner looks, and the next one be refused."""
-    if facts.former_ratings:
-        db.run(
-            "INSERT INTO lowered_ratings VALUES (?, ?, ?) "
-            "ON CONFLICT (ppid, agent) DO UPDATE SET facts = excluded.facts",
-            *(facts.ppid, facts.agent, msgspec.json.encode(facts).decode()),
-        )
-    else:
-        db.run("DELETE FROM lowered_ratings WHERE ppid = ? AND agent = ?", facts.ppid, facts.agent)
-
-
 async def current_notices(core: Core) -> list[Notice]:
-    """Under the policy and the collateral that are in force now."""
+    """The warnings that hold under the policy and the collateral in force now."""
     settings, now = await core.store.read(core.settings), core.now()
     notices = []
     for facts in await _latest_facts(core):
@@ -69,13 +60,12 @@ async def current_notices(core: Core) -> list[Notice]:
 
 
 async def _latest_facts(core: Core) -> list[Facts]:
-    """Of the last run of each agent on a platform with a lowered rating, and of live leases."""
-    rows = await core.store.read(lambda db: db.all("SELECT facts FROM lowered_ratings"))
-    found = [msgspec.json.decode(text, type=Facts) for (text,) in rows]
-    live = await core.store.read(lambda db: records.leases_live_after(db, core.lease_time(db)))
+    """The facts of live leases, and of past runs on platforms with a lowered rating."""
+    found = await core.store.read(lowered_ratings)
+    live = await core.store.read(lambda db: leases_live_after(db, core.lease_time(db)))
     for lease in _one_of_each(live):
         with suppress(Problem):  # it is refused already, or its collateral has its own notice
-            await records.rate_again(core, lease)
+            await rate_again(core, lease)
             found.append(lease.facts)
     return found
 
@@ -103,3 +93,27 @@ def _grace(facts: Facts, ends: datetime) -> Notice:
 
 def _utc(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+class Announcer:
+    """Logs and audits each warning when it first holds, and then once a day."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._said: dict[Notice, float] = {}
+
+    async def announce(self) -> None:
+        """Call this every minute or so."""
+        core, now = self._core, self._core.clock()
+        self._said = {said: at for said, at in self._said.items() if abs(now - at) < REPEAT_EVERY}
+        due = [notice for notice in await current_notices(core) if notice not in self._said]
+
+        def record(db: Queries) -> None:
+            for notice in due:
+                core.record(db, "broker", "warning", {"warning": notice})
+
+        for notice in due:
+            logging.getLogger("attest.broker").warning("%s", notice.text)
+        if due:
+            await core.store.write(record)
+            self._said |= dict.fromkeys(due, now)

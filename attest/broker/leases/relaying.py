@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from attest.base.net.relayed import RelayRule, new_token
-from attest.broker.core import Core, digest
-from attest.broker.leases.records import Lease
+from attest.broker.core import Core
 from attest.broker.store import relay as tables
+from attest.broker.store.encryption import digest
+from attest.broker.store.leases import Lease
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
 from attest.policy import Grant

@@ -1,18 +1,17 @@
 """Result tokens: EAT Attestation Results, as ES256 JWTs. attest.tokens reads them."""
 
 import hashlib
-import json
 import math
 import os
-from typing import Any
 
 import jwt
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.broker.core import Core, private_bytes
-from attest.broker.leases.records import Lease
+from attest.broker.store.access import key_set, publish_token_key
 from attest.broker.store.encryption import MasterKeys
+from attest.broker.store.leases import Lease
 from attest.broker.store.schema import Queries, mark_changed, put_setting
 from attest.errors import Refused
 from attest.policy import Facts
@@ -35,28 +34,16 @@ def new_token_key(db: Queries, master: MasterKeys, now: float, *, overlap: bool 
     key = ec.generate_private_key(CURVE)
     jwk = to_jwk(key.public_key())
     key_id = b64url(hashlib.sha256(canonical_json(jwk)).digest())  # RFC 7638
-    db.run("DELETE FROM token_keys WHERE published_until < ? OR ? = 0", now, int(overlap))
-    db.run(
-        "UPDATE token_keys SET published_until = ? WHERE published_until IS NULL",
-        now + TOKEN_LIFETIME + _CLOCK_SKEW,
-    )
     published = {**jwk, "kid": key_id, "alg": ALGORITHM, "use": "sig"}
-    db.run("INSERT INTO token_keys VALUES (?, ?, NULL)", key_id, json.dumps(published))
+    publish_token_key(db, published, now, TOKEN_LIFETIME + _CLOCK_SKEW if overlap else 0)
     master.put(db, "key/token", private_bytes(key))
     put_setting(db, "token-key", key_id)
     mark_changed(db)
     return key_id
 
 
-def key_set(db: Queries, now: float) -> dict[str, Any]:
-    rows = db.all(
-        "SELECT jwk FROM token_keys WHERE published_until IS NULL OR published_until > ?", now
-    )
-    return {"keys": [json.loads(jwk) for (jwk,) in rows]}
-
-
 def lease_of_token(core: Core, db: Queries, token: str) -> str:
-    """Any issuer will do under our own key, for replicas may go by different addresses."""
+    """The lease that a token of ours names. Any issuer will do, since replicas' may differ."""
     now = core.clock()
     try:
         issuer = str(jwt.decode(token, options={"verify_signature": False}).get("iss"))

@@ -9,14 +9,20 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from attest.broker.audit.refusals import StrangerLog
-from attest.broker.core import Core, digest
-from attest.broker.leases import records
+from attest.broker.core import Core
 from attest.broker.leases.holders import Caller, record
-from attest.broker.leases.records import Lease
-from attest.broker.runs import jobs
-from attest.broker.runs import records as runs
+from attest.broker.leases.standing import (
+    rate_again,
+    rate_by_quote,
+    reload,
+    require_standing,
+    require_standing_but_for_time,
+)
+from attest.broker.store import runs
+from attest.broker.store.encryption import digest
 from attest.broker.store.hosts import find_hosts
+from attest.broker.store.jobs import job_by_id
+from attest.broker.store.leases import Lease, lease_by_id, lease_of_run
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
 from attest.evidence.messages import Word, decode
@@ -36,45 +42,48 @@ class Request(msgspec.Struct):
     late: bool = False
 
 
-class Closer:
-    """Closes runs for whoever reaches the broker, and rations the records of its refusals."""
-
-    def __init__(self, core: Core, strangers: StrangerLog) -> None:
-        self._core, self._strangers = core, strangers
-
-    async def close(self, caller: Caller, body: bytes) -> str:
-        """Return the countersignature."""
-        try:
-            request = decode(body, Request)
-            if earlier := await closed_already(self._core, request):
-                return earlier
-            lease, asserted = await authenticate(self._core, request)
-        except Refused as refusal:
-            await self._strangers.write("close", caller.peer, refusal)
-            raise
-        try:
-            return await countersign(self._core, caller, request, lease, asserted)
-        except Refused as refusal:
-            # An enclave can ask without end, so these records are rationed too.
-            if self._strangers.has_room_for(refusal, genuine=True):
-                await record_refusal(self._core, caller, lease, refusal)
-            raise
+async def close(core: Core, caller: Caller, body: bytes) -> str:
+    """Close a run for whoever reaches the broker, and return the countersignature."""
+    async with core.refusals.auditing("close", caller.peer):
+        request = decode(body, Request)
+        if earlier := await _closed_already(core, request):
+            return earlier
+        lease, asserted = await _authenticate(core, request)
+    try:
+        return await _countersign(core, caller, request, lease, asserted)
+    except Refused as refusal:
+        # An enclave can ask without end, so these records are rate-limited too.
+        if core.refusals.has_room_for(refusal, genuine=True):
+            await _record_refusal(core, caller, lease, refusal)
+        raise
 
 
-async def closed_already(core: Core, request: Request) -> str | None:
+async def close_for_owner(core: Core, caller: Caller, request: Request) -> None:
+    """As `close`, for an admin, whose refusals are all recorded."""
+    if await _closed_already(core, request):
+        return
+    lease, asserted = await _authenticate(core, request)
+    try:
+        await _countersign(core, caller, request, lease, asserted)
+    except Refused as refusal:
+        await _record_refusal(core, caller, lease, refusal)
+        raise
+
+
+async def _closed_already(core: Core, request: Request) -> str | None:
     """The answer that a late statement's guest never heard. Its lease may be long forgotten."""
 
     def look(db: Queries) -> str | None:
-        statement, countersignature = _last_word(db, request.lease)
+        statement, countersignature = _kept_statement(db, request.lease)
         return countersignature if statement == request.statement else None
 
     return await core.store.read(look) if request.late else None
 
 
-async def authenticate(core: Core, request: Request) -> tuple[Lease, Asserted]:
+async def _authenticate(core: Core, request: Request) -> tuple[Lease, Asserted]:
     """The run that a statement is for, and what it says, or else a refusal."""
     # 1. The key that the run's first quote bound signed it, for this broker, lease and job.
-    find = records.lease_of_run if request.late else records.lease_by_id
+    find = lease_of_run if request.late else lease_by_id
     lease = await core.store.read(lambda db: find(db, request.lease))
     return lease, read_closing(
         request.statement,
@@ -86,19 +95,19 @@ async def authenticate(core: Core, request: Request) -> tuple[Lease, Asserted]:
     )
 
 
-async def countersign(
+async def _countersign(
     core: Core, caller: Caller, request: Request, lease: Lease, asserted: Asserted
 ) -> str:
-    """Close the run that `authenticate` found, if today's policy and collateral allow it."""
+    """Close the run that `_authenticate` found, if today's policy and collateral allow it."""
     if request.late:
         quote = await core.store.read(lambda db: runs.first_quote(db, lease.id))
-        await records.rate_by_quote(core, lease, quote)
+        await rate_by_quote(core, lease, quote)
     elif not lease.ended:
-        await records.rate_again(core, lease)
+        await rate_again(core, lease)
     return await core.store.write(lambda db: _close(core, db, caller, request, lease, asserted))
 
 
-async def record_refusal(core: Core, caller: Caller, lease: Lease, refusal: Refused) -> None:
+async def _record_refusal(core: Core, caller: Caller, lease: Lease, refusal: Refused) -> None:
     """Audit an authentic statement that was turned down."""
     await core.store.write(lambda db: record(core, db, caller, lease, "close", {}, refusal))
 
@@ -106,17 +115,17 @@ async def record_refusal(core: Core, caller: Caller, lease: Lease, refusal: Refu
 def _close(
     core: Core, db: Queries, caller: Caller, request: Request, seen: Lease, asserted: Asserted
 ) -> str:
-    lease = records.reload(db, seen, records.lease_of_run if request.late else records.lease_by_id)
-    # 2. A run has one last word. Saying it again changes nothing.
+    lease = reload(db, seen, lease_of_run if request.late else lease_by_id)
+    # 2. A run has one closing statement. Sending it again changes nothing.
     if lease.ended and (earlier := _earlier_answer(db, asserted)):
         return earlier
-    # 3. The lease stands to the last, so a revoked run gets no receipt. One whose lease has only
+    # 3. The lease is judged once more, so a revoked run gets no receipt. One whose lease has only
     #    lapsed gets a receipt that says it closed late.
     if request.late:
-        records.require_standing_but_for_time(core, db, lease)
+        require_standing_but_for_time(core, db, lease)
         _require_host_enrolled(db, lease)
     else:
-        records.require_standing(core, db, lease)
+        require_standing(core, db, lease)
     # 4. Its files are the job's, so a hijacked agent cannot claim to have read another.
     _require_as_ordered(db, asserted)
     now = round(core.clock(), 3)
@@ -133,11 +142,7 @@ def _close(
     claims = {"lease": lease.id, **digests, "failures": asserted.failures}
     countersignature = statements.sign(statements.CLOSED, claims, core.statement_key)
     runs.keep_shared(db, {asserted.manifest_sha256: asserted.manifest.encode()})
-    if not db.run(
-        "UPDATE runs SET ending = ?, countersignature = ? WHERE lease = ?",
-        *(content, countersignature, lease.id),
-    ):
-        raise runs.unknown_run()
+    runs.close_run(db, lease.id, content, countersignature)
     # 5. Nothing is released or relayed after the close, so the receipt misses nothing.
     lease.end(db, core.lease_time(db), "lease-finished", "The run has closed.")
     outcome = {"exit_status": asserted.exit_status, "failures": len(asserted.failures)}
@@ -154,7 +159,7 @@ def _require_host_enrolled(db: Queries, lease: Lease) -> None:
 
 
 def _require_as_ordered(db: Queries, asserted: Asserted) -> None:
-    job = jobs.job_by_id(db, asserted.job) if asserted.job else None
+    job = job_by_id(db, asserted.job) if asserted.job else None
     inputs, outputs = (job.inputs, set(job.outputs)) if job else ({}, set())
     if asserted.inputs != inputs or not outputs.issuperset(asserted.outputs):
         raise Refused("bad-closing", "The closing statement's sealed files are not its job's.")
@@ -162,17 +167,17 @@ def _require_as_ordered(db: Queries, asserted: Asserted) -> None:
         raise Refused("bad-closing", "An output of the job is missing, and no failure says why.")
 
 
-def _last_word(db: Queries, lease: str) -> tuple[str | None, str | None]:
+def _kept_statement(db: Queries, lease: str) -> tuple[str | None, str | None]:
     """The statement with which a run closed, and its countersignature."""
-    row = db.one("SELECT ending, countersignature FROM runs WHERE lease = ?", lease)
-    if not (row and row[0]):
+    run = runs.find_run(db, lease)
+    if not (run and run.ending):
         return None, None
-    return msgspec.json.decode(row[0], type=runs.Ending).statement, row[1]
+    return msgspec.json.decode(run.ending, type=runs.Ending).statement, run.countersignature
 
 
 def _earlier_answer(db: Queries, asserted: Asserted) -> str | None:
-    kept, countersignature = _last_word(db, asserted.lease)
-    # Less the signatures, since ECDSA has many for the same words.
+    kept, countersignature = _kept_statement(db, asserted.lease)
+    # The signatures are not compared, since ECDSA has many for the same statement.
     if kept and kept.rpartition(".")[0] != asserted.statement.rpartition(".")[0]:
         raise Refused("already-closed", "The run has closed already, with another statement.")
     return countersignature

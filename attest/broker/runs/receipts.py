@@ -6,10 +6,11 @@ from datetime import UTC, datetime
 import msgspec
 
 from attest import receipts
-from attest.broker.core import Core, digest
-from attest.broker.leases import records
-from attest.broker.runs import records as runs
-from attest.broker.store.schema import Queries
+from attest.broker.core import Core
+from attest.broker.store import runs
+from attest.broker.store.encryption import digest
+from attest.broker.store.leases import LAPSED, lease_of_run
+from attest.broker.store.schema import Queries, Row
 from attest.errors import BadInput, Refused
 from attest.wire import statements
 
@@ -19,6 +20,7 @@ _SETTLING_POLL = 0.02
 
 
 async def issue(core: Core, lease: str) -> bytes:
+    """Make and sign the receipt of a closed run."""
     for _ in range(int(_SETTLING_SECONDS / _SETTLING_POLL)):
         if not await core.store.read(lambda db: _is_settling(core, db, lease)):
             break
@@ -28,7 +30,7 @@ async def issue(core: Core, lease: str) -> bytes:
 
 
 async def issue_to_bearer(core: Core, countersignature: str) -> bytes:
-    """For the run's host. A lease's id would not do: every service that saw a token knows it."""
+    """A receipt for the run's host. A lease's id is no credential, since tokens show it."""
     try:
         claims = _verified(core, countersignature)
     except ValueError:
@@ -41,7 +43,7 @@ def _verified(core: Core, countersignature: str) -> dict[str, object]:
 
 
 def _is_settling(core: Core, db: Queries, lease: str) -> bool:
-    if not db.one("SELECT 1 FROM run_calls WHERE lease = ? AND done IS NULL LIMIT 1", lease):
+    if not runs.has_call_in_progress(db, lease):
         return False
     ending = runs.ending_of(db, lease)
     return ending is not None and core.clock() < ending.closed + _SETTLING_SECONDS
@@ -59,8 +61,7 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
         lease=lease,
         job=opening.job,
     )
-    calls = _calls(db, opening)
-    [(count,)] = db.all("SELECT COUNT(*) FROM run_calls WHERE lease = ?", lease)
+    rows, count = runs.calls_of(db, lease, receipts.MAX_CALLS)
     observed = receipts.Observed(
         broker=core.fingerprint,
         simulated=core.identity.simulated,
@@ -73,8 +74,8 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
         host=receipts.EnrolledHost(**opening.host) if opening.host else None,
         policy_version=opening.policy_version,
         released=ending.released,
-        calls=calls,
-        calls_unlisted=count - len(calls),
+        calls=_calls(rows, opening),
+        calls_unlisted=count - len(rows),
         started=_moment(opening.started),
         last_attested=_moment(ending.last_attested),
         closed=_moment(ending.closed),
@@ -92,8 +93,8 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
 
 
 def _countersigned(core: Core, db: Queries, lease: str) -> tuple[runs.Opening, runs.Ending]:
-    """Checked, or our signature would bless a record that someone else rewrote."""
-    row = db.one("SELECT opening, ending, countersignature FROM runs WHERE lease = ?", lease)
+    """Verify the stored run, so that we never sign a record that someone else rewrote."""
+    row = runs.find_run(db, lease)
     if row is None:
         raise BadInput("This broker knows no such run or job.", "See `enclave broker audit`.")
     opening, ending, countersignature = row
@@ -114,12 +115,12 @@ def _countersigned(core: Core, db: Queries, lease: str) -> tuple[runs.Opening, r
 
 def _not_closed(core: Core, db: Queries, lease: str) -> Refused:
     try:
-        records.lease_of_run(db, lease).require_live(core.lease_time(db))
+        lease_of_run(db, lease).require_live(core.lease_time(db))
     except Refused as refusal:
         why = "" if refusal.code == "unknown-lease" else f" {refusal.cause}"
         cause = f"The run never closed, so it has no receipt.{why}"
         late = "If its host kept a closing statement, give that to `enclave close`."
-        remedy = late if refusal.code == records.LAPSED else "Trust no output of it."
+        remedy = late if refusal.code == LAPSED else "Trust no output of it."
         return Refused("never-closed", cause, remedy)
     return Refused(
         "not-closed",
@@ -128,12 +129,7 @@ def _not_closed(core: Core, db: Queries, lease: str) -> Refused:
     )
 
 
-def _calls(db: Queries, opening: runs.Opening) -> tuple[receipts.RelayedCall, ...]:
-    rows = db.all(
-        "SELECT began, asked, done FROM run_calls WHERE lease = ? ORDER BY began, id LIMIT ?",
-        opening.lease,
-        receipts.MAX_CALLS,
-    )
+def _calls(rows: list[Row], opening: runs.Opening) -> tuple[receipts.RelayedCall, ...]:
     hidden = {"path": None} if opening.private else {}  # the host may carry the receipt
     return tuple(
         receipts.RelayedCall(

@@ -4,12 +4,15 @@ from typing import NamedTuple, Protocol
 
 from attest.broker.core import Core
 from attest.broker.secrets import vault_versions
-from attest.broker.secrets.vault import Vault, Version
 from attest.broker.store.schema import Queries
+from attest.broker.store.secrets import secret_value, secret_version
+from attest.broker.vault import Vault, Version
 from attest.errors import Refused, Unavailable
 
 
 class SecretValue(NamedTuple):
+    """A secret's value, which its `repr` never shows."""
+
     version: int
     value: bytes
 
@@ -23,9 +26,11 @@ class SecretSource(Protocol):
     Raise Unavailable for an outage, which running agents outlast until their leases lapse.
     """
 
-    async def version(self, agent: str, name: str, job: str | None) -> int | None: ...
+    async def version(self, agent: str, name: str, job: str | None) -> int | None:
+        """A number that changes whenever the value does. It is asked at every attestation."""
 
-    async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None: ...
+    async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None:
+        """The current value, with its version."""
 
 
 class ConfiguredSecrets:
@@ -36,7 +41,7 @@ class ConfiguredSecrets:
 
     async def version(self, agent: str, name: str, job: str | None) -> int | None:
         found = await self._core.store.read(
-            lambda db: self._core.settings(db).vault or _version(db, agent, name)
+            lambda db: self._core.settings(db).vault or secret_version(db, agent, name)
         )
         if not isinstance(found, Vault):
             return found
@@ -80,18 +85,20 @@ class ConfiguredSecrets:
 
 
 def are_stored(core: Core, source: SecretSource) -> bool:
-    """As last read. If so, the transaction that allows a release can look its secret up too."""
+    """Whether values come from the store, so that one transaction can judge and read them."""
     return type(source) is ConfiguredSecrets and not core.has_vault
 
 
 def stored_version(core: Core, db: Queries, agent: str, name: str) -> int:
+    """The version of a secret in the store, or a refusal."""
     require_source(core, db, None)
-    if (version := _version(db, agent, name)) is None:
+    if (version := secret_version(db, agent, name)) is None:
         raise unset(agent, name)
     return version
 
 
 def stored_value(core: Core, db: Queries, agent: str, name: str) -> SecretValue:
+    """The value of a secret in the store, or a refusal."""
     require_source(core, db, None)
     if (secret := _value(core, db, agent, name)) is None:
         raise unset(agent, name)
@@ -99,6 +106,7 @@ def stored_value(core: Core, db: Queries, agent: str, name: str) -> SecretValue:
 
 
 def unset(agent: str, name: str) -> Refused:
+    """The refusal for a secret that has no value."""
     return Refused(
         "secret-not-set",
         f"The secret {agent}/{name} has no value.",
@@ -106,25 +114,14 @@ def unset(agent: str, name: str) -> Refused:
     )
 
 
-def secret_label(agent: str, name: str) -> str:
-    return f"secret/{agent}/{name}"
-
-
 def require_source(core: Core, db: Queries, vault: Vault | None) -> None:
-    """What was read from `vault`, or with None from the store, is void after a change of source."""
+    """Raise Unavailable unless secrets still come from `vault`, or for None from the store."""
     current = core.settings(db).vault
     if (current and current.source) != (vault and vault.source):
         raise Unavailable("The broker's source of secrets has just changed.", "Try again.")
 
 
 def _value(core: Core, db: Queries, agent: str, name: str) -> SecretValue | None:
-    if (version := _version(db, agent, name)) is None:
+    if (version := secret_version(db, agent, name)) is None:
         return None
-    return SecretValue(version, core.master.get(db, secret_label(agent, name)))
-
-
-def _version(db: Queries, agent: str, name: str) -> int | None:
-    row = db.one(
-        "SELECT version FROM secrets WHERE agent = ? AND name = ? AND present = 1", agent, name
-    )
-    return row[0] if row else None
+    return SecretValue(version, secret_value(db, core.master, agent, name))

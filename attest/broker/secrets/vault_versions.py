@@ -7,10 +7,9 @@ higher than any that the secret has had here, in the store or in Vault. Otherwis
 
 import msgspec
 
-from attest.broker.secrets.vault import Version
 from attest.broker.store.schema import Queries, put_setting, setting
-
-__all__ = ["highest_number", "number_of", "recorded_number", "remember"]
+from attest.broker.store.secrets import secret_version
+from attest.broker.vault import Version
 
 _REMEMBERED = 8  # values of one secret, so that a slow read of an older one is given no new number
 
@@ -33,9 +32,9 @@ def remember(db: Queries, agent: str, name: str, found: Version, number: int) ->
 
 
 def highest_number(db: Queries, agent: str, name: str) -> int:
-    """Of all that the secret has had, from any source; or 0."""
-    stored = db.one("SELECT version FROM secrets WHERE agent = ? AND name = ?", agent, name)
-    return max([*(stored or ()), *_numbers(db, agent, name).values()], default=0)
+    """The highest version that the secret has had from any source, or 0."""
+    stored = secret_version(db, agent, name, erased=True) or 0
+    return max([stored, *_numbers(db, agent, name).values()])
 
 
 def _numbers(db: Queries, agent: str, name: str) -> dict[str, int]:

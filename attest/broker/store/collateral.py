@@ -1,4 +1,4 @@
-"""The collateral cache, shelved in the broker's store."""
+"""The collateral cache, kept in the broker's store."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from attest.collateral import CollateralCache, Track
 SOURCE_LABEL = "collateral-source"
 
 
-class StoreShelf:
+class CollateralTable:
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -55,7 +55,7 @@ def open_cache(
     store: Store, root: bytes, source: Source, proxy: Proxy | None = None
 ) -> CollateralCache:
     return CollateralCache(
-        StoreShelf(store),
+        CollateralTable(store),
         root=root,
         service_url=source.url,
         api_key=source.api_key,

@@ -8,8 +8,7 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from attest.base.files import read_limited, sync_folder, write_whole
-from attest.base.inputs import decode_text
+from attest.base.files import read_text, sync_folder, write_whole
 from attest.broker.store.schema import Queries, put_setting, setting
 from attest.errors import BadInput, Unavailable
 from attest.wire.encoding import unb64
@@ -23,6 +22,7 @@ _KEY_LIKE = re.compile(r"(([0-9a-fA-F]{64}|[\w+/-]{43}=|[\w-]{43})[,\s]*)+")
 
 
 def key_id(key: bytes) -> str:
+    """The name by which the store refers to a master key."""
     return hashlib.sha256(b"enclave-runner master key\0" + key).hexdigest()[:16]
 
 
@@ -92,19 +92,20 @@ class MasterKeys:
 
 
 def save_keys(path: Path, keys: list[bytes]) -> None:
+    """Write a key file durably, readable by its owner alone."""
     write_whole(path, "".join(f"{key.hex()}\n" for key in keys).encode(), 0o600)
     sync_folder(path.parent)
 
 
 def _read(path: Path) -> list[bytes]:
-    return _parse(decode_text(read_limited(path, MAX_KEY_FILE_BYTES, "the master key")), str(path))
+    return _parse(read_text(path, MAX_KEY_FILE_BYTES, "the master key"), str(path))
 
 
-def _parse(text: str | None, source: str) -> list[bytes]:
+def _parse(text: str, source: str) -> list[bytes]:
     try:
         keys = [
             bytes.fromhex(word) if re.fullmatch("[0-9a-fA-F]{64}", word) else unb64(word)
-            for word in (text or "").replace(",", " ").split()
+            for word in text.replace(",", " ").split()
         ]
     except ValueError:
         keys = []
@@ -114,3 +115,9 @@ def _parse(text: str | None, source: str) -> list[bytes]:
             "A key is 32 random bytes in hex or base64, as from `openssl rand -hex 32`.",
         )
     return keys
+
+
+def digest(value: str | bytes) -> str:
+    """SHA-256 in hex. It is stored in place of a bearer token, and names keys and records."""
+    data = value.encode(errors="backslashreplace") if isinstance(value, str) else value
+    return hashlib.sha256(data).hexdigest()

@@ -8,17 +8,15 @@ from attest.broker.store.schema import Queries, Store
 from attest.broker.store.sqlite import SqliteStore
 from attest.errors import Unavailable
 
-__all__ = ["WriteProbe"]
-
 FRESH_SECONDS = 2.0  # for which a result stands, so that no flood of checks adds to the writes
-PATIENCE_SECONDS = 5.0
+TIMEOUT_SECONDS = 5.0
 STUCK_SECONDS = 60.0  # well past every time limit of either store
 
 _PROBE_BYTES = 32 * 1024  # more than a release adds
 
 
 class WriteProbe:
-    """Sends one write at a time down the lane that all others take. It leaves no row behind."""
+    """Makes one test write at a time, queued like any other. It leaves no row behind."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -29,7 +27,7 @@ class WriteProbe:
         """Raise Unavailable unless a write has just succeeded."""
         attempt = self._current()
         if not attempt.done():
-            await asyncio.wait([attempt], timeout=PATIENCE_SECONDS)
+            await asyncio.wait([attempt], timeout=TIMEOUT_SECONDS)
         if not attempt.done():
             raise Unavailable("The broker's store is too slow.", "Try again.")
         if failure := attempt.result():

@@ -1,17 +1,17 @@
-"""Enrolled hosts, and what the owner has revoked."""
+"""Enrolled hosts, the tokens with which they join, and the TPM vendors that are trusted."""
 
-from typing import Literal
+from typing import cast
 
 import msgspec
 
+from attest.broker.store.encryption import digest
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
-from attest.policy import Facts
-
-RevocationKind = Literal["measurement", "host", "platform", "job"]
 
 
 class Host(msgspec.Struct, frozen=True):
+    """A machine whose TPM has enrolled."""
+
     name: str
     ek: str  # each key is named by the SHA-256 of its SubjectPublicKeyInfo
     ak: str
@@ -21,6 +21,7 @@ class Host(msgspec.Struct, frozen=True):
 
 
 def find_hosts(db: Queries, **equal: str) -> list[Host]:
+    """The hosts whose columns have these values."""
     conditions = "".join(f" AND {column} = ?" for column in equal)
     rows = db.all(
         f"SELECT * FROM hosts WHERE 1 = 1{conditions} ORDER BY name",  # noqa: S608 (our own names)
@@ -29,46 +30,59 @@ def find_hosts(db: Queries, **equal: str) -> list[Host]:
     return [Host(name, ek, ak, ppid, bool(ok), when) for name, ek, ak, ppid, ok, when in rows]
 
 
-def require_unrevoked(db: Queries, kind: RevocationKind, subject: str | None) -> None:
-    row = db.one("SELECT reason FROM revocations WHERE kind = ? AND subject = ?", kind, subject)
-    if row:
+def put_host(db: Queries, host: Host) -> None:
+    """Store a host, in place of any of the same name."""
+    delete_host(db, host.name)
+    db.run("INSERT INTO hosts VALUES (?, ?, ?, ?, ?, ?)", *msgspec.structs.astuple(host))
+
+
+def delete_host(db: Queries, name: str) -> None:
+    """Its leases are the caller's to end."""
+    db.run("DELETE FROM hosts WHERE name = ?", name)
+
+
+def add_join_token(db: Queries, token: str, uses: int, host: str | None, expires: float) -> None:
+    """Only the token's digest is stored."""
+    db.run("INSERT INTO join_tokens VALUES (?, ?, ?, ?)", digest(token), uses, host, expires)
+
+
+def host_of_join_token(db: Queries, token: str, now: float) -> str | None:
+    """The one name that a token admits, or None for any. Raises Refused if it is not usable."""
+    sql = "SELECT host FROM join_tokens WHERE digest = ? AND uses > 0 AND expires > ?"
+    if (row := db.one(sql, digest(token), now)) is None:
         raise Refused(
-            f"{kind}-revoked",
-            f"The owner has revoked the {kind} {subject}{because(row[0])}",
-            f"The owner can lift this with `enclave broker revoke --undo --{kind} {subject}`.",
+            "bad-join-token",
+            "The join token is unknown, used up or expired.",
+            "Make another with `enclave broker join-token`.",
         )
+    return cast(str | None, row[0])
 
 
-def require_nothing_revoked(db: Queries, facts: Facts) -> None:
-    if not db.one("SELECT 1 FROM revocations LIMIT 1"):
-        return  # the usual case, for one query
-    require_unrevoked(db, "measurement", facts.measurement)
-    require_unrevoked(db, "platform", facts.ppid)
-    if facts.job:
-        require_unrevoked(db, "job", facts.job)
-    else:
-        _require_no_revoked_job(db, facts.measurement)
-    if facts.host:
-        require_unrevoked(db, "host", facts.host)
-    if facts.ppid and not (facts.host and facts.tpm and facts.tpm.ppid == facts.ppid):
-        # Leaving its TPM out, or borrowing an unpaired one, must not get a revoked host back in.
-        for host in find_hosts(db, ppid=facts.ppid):
-            require_unrevoked(db, "host", host.name)
+def use_join_token(db: Queries, token: str) -> None:
+    """Count one enrolment against the token."""
+    db.run("UPDATE join_tokens SET uses = uses - 1 WHERE digest = ?", digest(token))
 
 
-def _require_no_revoked_job(db: Queries, measurement: str | None) -> None:
-    """A revoked job's enclave could attest afresh and name none, and nothing tells it apart."""
-    if db.one(
-        "SELECT 1 FROM revocations JOIN jobs ON jobs.id = subject "
-        "WHERE kind = 'job' AND begun_by = ? LIMIT 1",
-        measurement,
-    ):
-        raise Refused(
-            "job-required",
-            "The owner has revoked a job that this code began, so it runs only with a job.",
-            "The owner makes one, or lifts that revocation with `enclave broker revoke --undo`.",
-        )
+def delete_join_tokens(db: Queries) -> int:
+    """Void the tokens that have a use left, and return their number."""
+    return db.run("DELETE FROM join_tokens WHERE uses > 0")
 
 
-def because(reason: str) -> str:
-    return f": {reason.rstrip('.')}." if reason else "."
+def sweep_join_tokens(db: Queries, now: float) -> None:
+    """Forget the tokens that have expired or are used up."""
+    db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
+
+
+def add_tpm_root(db: Queries, der: bytes) -> None:
+    """Trust a vendor's certificate."""
+    db.run("INSERT INTO tpm_roots VALUES (?, ?) ON CONFLICT DO NOTHING", digest(der), der)
+
+
+def delete_tpm_root(db: Queries, fingerprint: str) -> bool:
+    """Return whether it was trusted."""
+    return bool(db.run("DELETE FROM tpm_roots WHERE digest = ?", fingerprint))
+
+
+def tpm_roots(db: Queries) -> list[bytes]:
+    """The trusted certificates, in DER."""
+    return [bytes(der) for (der,) in db.all("SELECT certificate FROM tpm_roots ORDER BY digest")]

@@ -6,9 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from attest.base.files import read_limited
-from attest.base.inputs import decode_text
-from attest.broker.store.schema import MOVED, setting
+from attest.base.files import read_text
+from attest.broker.store.schema import MAX_URL_BYTES, MOVED, setting
 from attest.broker.store.sqlite import Connection
 from attest.errors import BadInput, Unavailable
 
@@ -19,7 +18,6 @@ URL_VARIABLE = "ENCLAVE_STORE_URL"
 FILE_VARIABLE = "ENCLAVE_STORE_URL_FILE"
 URL_FILE = "store.url"
 STORE_FILE = "store.db"
-MAX_URL_BYTES = 4096
 
 
 def named_database(folder: Path, *, own: bool = False) -> "Database | None":
@@ -32,7 +30,7 @@ def named_database(folder: Path, *, own: bool = False) -> "Database | None":
         if "://" in str(path):  # the error for a missing file would quote it
             raise BadInput(f"{FILE_VARIABLE} holds a URL, not a path.", f"Use {URL_VARIABLE}.")
         source = str(path)
-        url = decode_text(read_limited(Path(path), MAX_URL_BYTES, "the store's URL")) or ""
+        url = read_text(Path(path), MAX_URL_BYTES, "the store's URL")
     else:
         return None
     try:
@@ -46,6 +44,7 @@ def named_database(folder: Path, *, own: bool = False) -> "Database | None":
 
 
 def find_store(folder: Path, *, own: bool = False) -> "Path | Database":
+    """The SQLite file or the database of the broker in `folder`."""
     database = named_database(folder, own=own)
     if database is None:
         return store_path(folder)
@@ -59,6 +58,7 @@ def find_store(folder: Path, *, own: bool = False) -> "Path | Database":
 
 
 def store_path(folder: Path) -> Path:
+    """The SQLite file in `folder`, or BadInput if there is none."""
     if not os.path.isfile(folder / STORE_FILE):
         raise BadInput(
             f"There is no broker in {folder}.",

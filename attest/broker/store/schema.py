@@ -14,10 +14,13 @@ T = TypeVar("T")
 Row = tuple[Any, ...]
 
 MOVED = "moved"  # the setting that retires a SQLite store
+MAX_URL_BYTES = 4096  # of a database's URL
 
 
 class Queries(Protocol):
-    # What need not be read or made twice in one transaction. Undone with the work that noted it.
+    """One transaction. Only this package passes it SQL."""
+
+    # A cache for this transaction. If work is rolled back, so is what it put here.
     notes: dict[str, Any]
 
     def before_commit(self, finish: Callable[["Queries"], None]) -> None:
@@ -26,9 +29,11 @@ class Queries(Protocol):
     def run(self, sql: str, *parameters: object) -> int:
         """Return the number of rows changed."""
 
-    def one(self, sql: str, *parameters: object) -> Row | None: ...
+    def one(self, sql: str, *parameters: object) -> Row | None:
+        """The first row, if there is one."""
 
-    def all(self, sql: str, *parameters: object) -> list[Row]: ...
+    def all(self, sql: str, *parameters: object) -> list[Row]:
+        """Every row."""
 
 
 class Store(Protocol):
@@ -46,7 +51,8 @@ class Store(Protocol):
         After Unavailable, the write may have been made all the same.
         """
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Finish the work that is queued, and disconnect."""
 
 
 # Entry N takes a store from format N to N + 1. Add entries; never change one that has shipped.
@@ -128,6 +134,7 @@ def setting(db: Queries, name: str) -> str:
 
 
 def put_setting(db: Queries, name: str, value: str) -> None:
+    """Set a setting, in place of any earlier value."""
     db.run(
         "INSERT INTO settings VALUES (?, ?) "
         "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
@@ -145,7 +152,7 @@ def mark_changed(db: Queries, name: str = "revision") -> None:
 
 
 def require_in_use(db: Queries) -> None:
-    """An outage and no refusal, so that running agents turn to another replica."""
+    """Raise Unavailable for a retired or newer store, so that agents try another replica."""
     if setting(db, MOVED):
         raise Unavailable(
             "The broker's store has moved to PostgreSQL.",
@@ -158,6 +165,7 @@ def require_in_use(db: Queries) -> None:
 
 
 def stored_format(db: Queries) -> int:
+    """How many migrations the store has had. Raises BadInput if a newer release made it."""
     found = int(setting(db, "format"))
     if found > len(MIGRATIONS):
         raise other_format("The broker's store", found, f"up to {len(MIGRATIONS)}")
@@ -165,6 +173,7 @@ def stored_format(db: Queries) -> int:
 
 
 def migrate(db: Queries, start: int) -> None:
+    """Apply the migrations that follow format `start`."""
     for statements in MIGRATIONS[start:]:
         for statement in statements:
             db.run(statement)
@@ -173,6 +182,7 @@ def migrate(db: Queries, start: int) -> None:
 
 
 def is_outdated(db: Queries) -> bool:
+    """Whether the store lacks a migration."""
     return stored_format(db) < len(MIGRATIONS)
 
 

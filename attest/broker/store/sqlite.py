@@ -30,6 +30,8 @@ _PRAGMAS = (
 
 
 class Connection(Transaction):
+    """`Queries` on one SQLite connection."""
+
     def __init__(self, path: Path | None) -> None:
         """Open an existing file, or else an empty database in memory."""
         super().__init__()
@@ -50,8 +52,7 @@ class Connection(Transaction):
         return self.raw.execute(sql, parameters).rowcount
 
     def one(self, sql: str, *parameters: object) -> Row | None:
-        rows = self.raw.execute(sql, parameters).fetchall()
-        return rows[0] if rows else None
+        return next(iter(self.all(sql, *parameters)), None)
 
     def all(self, sql: str, *parameters: object) -> list[Row]:
         return self.raw.execute(sql, parameters).fetchall()
@@ -61,6 +62,8 @@ class Connection(Transaction):
 
 
 class SqliteStore:
+    """A `Store` in one file, which processes on one machine may share."""
+
     def __init__(self, writer: Connection, reader: Connection) -> None:
         self._writer, self._reader = writer, reader
         self._writes = Batches(self._commit, _MAX_BATCH)

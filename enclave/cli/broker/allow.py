@@ -76,7 +76,7 @@ def register(commands: Commands) -> None:
 
 
 async def _allow(arguments: Arguments) -> None:
-    from enclave.bundle.read import read_bundle
+    from enclave.backends.measuring import read_bundle
 
     bundle = read_bundle(arguments.bundle)
     config = bundle.config

@@ -9,7 +9,7 @@ from attest.base.files import read_limited, replacing, write_whole
 from attest.base.inputs import decode_text
 from attest.broker.admin.auditor import AuditTrail, to_ocsf
 from attest.broker.admin.unclosed import OpenRuns, UnclosedRun
-from attest.broker.audit.log import Entry
+from attest.broker.store.audit import Entry
 from attest.errors import BadInput
 from enclave.cli.broker.common import Arguments, Commands, command, connect, report, when
 from enclave.cli.output import table

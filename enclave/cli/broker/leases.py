@@ -4,7 +4,7 @@ import typing
 
 from attest.broker.admin import Admin
 from attest.broker.admin.leases import LeaseStatus
-from attest.broker.store.hosts import RevocationKind
+from attest.broker.store.revocations import RevocationKind
 from attest.errors import BadInput
 from enclave.cli.broker.common import Arguments, Commands, command, connect, report, when
 from enclave.cli.broker.warnings import report_with_warnings

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from attest.base.secret_text import MAX_SAVED_BYTES
-from attest.broker.admin.secrets import SecretStatus
-from attest.broker.secrets.vault import VaultSource
+from attest.broker.store.secrets import SecretStatus
+from attest.broker.vault import VaultSource
 from attest.errors import BadInput
 from enclave.cli.broker.common import (
     Arguments,

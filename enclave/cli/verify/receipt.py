@@ -132,7 +132,7 @@ def _expected(arguments: argparse.Namespace) -> Expected:
 
 
 def _measure(path: Path) -> tuple[str, str]:
-    from enclave.bundle.read import read_bundle
+    from enclave.backends.measuring import read_bundle
     from enclave.contract.layout import CONFIG
 
     bundle = read_bundle(path)

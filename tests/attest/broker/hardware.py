@@ -62,5 +62,5 @@ class Commands:
             tpm=tpm,
         )
         bundle = SimpleNamespace(measurement=measurement, config=config)
-        with patch("enclave.bundle.read.read_bundle", return_value=bundle):
+        with patch("enclave.backends.measuring.read_bundle", return_value=bundle):
             return await self("allow", "agent.bundle", *options, code=code)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from attest.errors import Refused
 from attest.receipts import Reported
 from attest.wire.encoding import unb64
-from enclave.bundle.read import read_bundle
+from enclave.backends.measuring import read_bundle
 from enclave.cli.main import main
 from enclave.cli.unseal import _remarks
 from enclave.config import Agent, NetworkRule

@@ -23,7 +23,7 @@ MONTH = 30 * DAY
 OTHER_FMSPC = "53494d000001"
 
 
-class MemoryShelf:
+class MemoryStorage:
     def __init__(self):
         self.entries = {}
 
@@ -57,18 +57,18 @@ async def pccs(vendor):
 
 
 @pytest.fixture
-def shelf():
-    return MemoryShelf()
+def storage():
+    return MemoryStorage()
 
 
 @pytest.fixture
-def online(shelf, vendor, pccs):
-    return CollateralCache(shelf, root=vendor.root, service_url=pccs.url)
+def online(storage, vendor, pccs):
+    return CollateralCache(storage, root=vendor.root, service_url=pccs.url)
 
 
 @pytest.fixture
-def offline(shelf, vendor):
-    return CollateralCache(shelf, root=vendor.root)
+def offline(storage, vendor):
+    return CollateralCache(storage, root=vendor.root)
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ async def refused(awaitable):
 async def test_real_collateral_comes_through_the_api_intact(cases, pccs):
     real = [case for case in cases.values() if case.expected["verdict"] == "accept"]
     assert {case.expected["tee"] for case in real} == {"sgx", "tdx"}
-    cache = CollateralCache(MemoryShelf(), service_url=pccs.url)
+    cache = CollateralCache(MemoryStorage(), service_url=pccs.url)
     for case in sorted(real, key=lambda case: case.at):
         pccs.serve(case.collateral)
         fetched = await service.CollateralService(pccs.url).fetch(pccs.family)
@@ -102,9 +102,9 @@ async def test_real_collateral_comes_through_the_api_intact(cases, pccs):
         assert verified.tcb_status == case.expected["tcb_status"]
 
 
-async def test_a_crowd_costs_one_fetch_and_a_restart_none(online, pccs, claim, shelf, vendor):
+async def test_a_crowd_costs_one_fetch_and_a_restart_none(online, pccs, claim, storage, vendor):
     answers = await asyncio.gather(*(online.get(claim, NOW) for _ in range(20)))
-    restarted = CollateralCache(shelf, root=vendor.root, service_url=pccs.url)
+    restarted = CollateralCache(storage, root=vendor.root, service_url=pccs.url)
     assert {*answers, await restarted.get(claim, NOW + DAY)} == {pccs.collateral}
     assert len(pccs.requests) == 4
 
@@ -210,9 +210,9 @@ async def test_tls_is_verified_and_the_api_key_is_sent_but_never_shown(vendor, c
     options = {"root": vendor.root, "service_url": pccs.url, "api_key": "s3cret\n"}
     try:
         with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED") as caught:
-            await CollateralCache(MemoryShelf(), **options).get(claim, NOW)
+            await CollateralCache(MemoryStorage(), **options).get(claim, NOW)
         assert "s3cret" not in str(caught.value)
-        trusting = CollateralCache(MemoryShelf(), service_ca=ca.certificate_pem, **options)
+        trusting = CollateralCache(MemoryStorage(), service_ca=ca.certificate_pem, **options)
         assert await trusting.get(claim, NOW) == pccs.collateral
         assert {r.headers["Ocp-Apim-Subscription-Key"] for r in pccs.requests} == {"s3cret"}
     finally:
@@ -243,14 +243,14 @@ def test_addresses_follow_the_api():
         ({"service_url": "https://pccs.example", "service_ca": "junk"}, "not a PEM"),
     ],
 )
-def test_bad_settings_are_refused_at_once(shelf, options, words):
+def test_bad_settings_are_refused_at_once(storage, options, words):
     with pytest.raises(BadInput, match=words):
-        CollateralCache(shelf, **options)
+        CollateralCache(storage, **options)
 
 
 async def test_an_export_carries_real_collateral_across_an_air_gap(cases, pccs):
-    connected = CollateralCache(MemoryShelf(), service_url=pccs.url)
-    isolated = CollateralCache(MemoryShelf())
+    connected = CollateralCache(MemoryStorage(), service_url=pccs.url)
+    isolated = CollateralCache(MemoryStorage())
     pair = [cases[REAL_TDX], cases["sgx-00a067110000-configurationandswhardeningneeded-dcap-qvl"]]
     at = pair[0].at
     for case in pair:
@@ -264,7 +264,7 @@ async def test_an_export_carries_real_collateral_across_an_air_gap(cases, pccs):
     assert read_archive(await connected.export(at + MONTH)) == []
 
 
-async def test_an_import_must_be_authentic_and_current(offline, vendor, cases, shelf):
+async def test_an_import_must_be_authentic_and_current(offline, vendor, cases, storage):
     real = cases[REAL_SGX]
     for code, collateral, at in [
         ("untrusted-root", real.collateral, real.at),
@@ -272,12 +272,12 @@ async def test_an_import_must_be_authentic_and_current(offline, vendor, cases, s
         ("collateral-not-yet-valid", vendor.collateral(at=NOW + DAY), NOW),
     ]:
         assert (await refused(offline.add(collateral, at))).code == code
-    assert not shelf.entries
+    assert not storage.entries
 
 
-async def test_no_roll_back_after_a_restart_or_even_after_expiry(offline, shelf, vendor):
+async def test_no_roll_back_after_a_restart_or_even_after_expiry(offline, storage, vendor):
     await offline.add(vendor.collateral(at=NOW, lifetime=DAY, evaluation=5), NOW)
-    restarted = CollateralCache(shelf, root=vendor.root)
+    restarted = CollateralCache(storage, root=vendor.root)
     for fmspc in [{}, {"fmspc": OTHER_FMSPC}]:
         older = vendor.collateral(at=NOW + MONTH, evaluation=4, **fmspc)
         rollback = await refused(restarted.add(older, NOW + MONTH))
@@ -298,16 +298,16 @@ async def test_a_new_qe_identity_does_not_carry_an_old_tcb_info_in(offline, vend
 async def test_an_export_of_two_evaluations_imports_and_imports_again(offline, vendor):
     await offline.add(vendor.collateral(at=NOW, evaluation=4, fmspc=OTHER_FMSPC), NOW)
     await offline.add(vendor.collateral(at=NOW, evaluation=5), NOW)
-    isolated = CollateralCache(MemoryShelf(), root=vendor.root)
+    isolated = CollateralCache(MemoryStorage(), root=vendor.root)
     for collateral in read_archive(await offline.export(NOW)) * 2:
         await isolated.add(collateral, NOW)
     assert await isolated.held() == await offline.held()
 
 
 async def test_on_the_standard_track_an_early_evaluation_is_kept_fresh_but_never_advanced(
-    shelf, pccs, claim, vendor
+    storage, pccs, claim, vendor
 ):
-    online = CollateralCache(shelf, root=vendor.root, service_url=pccs.url, track="standard")
+    online = CollateralCache(storage, root=vendor.root, service_url=pccs.url, track="standard")
     await online.add(vendor.collateral(at=NOW, lifetime=DAY, evaluation=2), NOW)
     pccs.early = vendor.collateral(at=NOW + DAY, evaluation=2)
     assert await online.get(claim, NOW + DAY) == pccs.early
@@ -364,9 +364,9 @@ async def test_a_revoked_signers_high_evaluation_does_not_block_its_successor(
     assert await offline.get(claim, NOW) == mended
 
 
-async def test_a_damaged_shelf_stops_everything(offline, shelf, vendor, claim, collateral):
+async def test_a_damaged_shelf_stops_everything(offline, storage, vendor, claim, collateral):
     await offline.add(collateral, NOW)
-    [(key, value)] = shelf.entries.items()
-    shelf.entries[key] = value.replace(b"OutOfDate", b"UpToDate")
+    [(key, value)] = storage.entries.items()
+    storage.entries[key] = value.replace(b"OutOfDate", b"UpToDate")
     with pytest.raises(Unavailable, match="stored collateral"):
-        await CollateralCache(shelf, root=vendor.root).get(claim, NOW)
+        await CollateralCache(storage, root=vendor.root).get(claim, NOW)

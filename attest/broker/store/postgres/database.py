@@ -8,7 +8,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from attest.broker.store.location import MAX_URL_BYTES
+from attest.broker.store.schema import MAX_URL_BYTES
 from attest.errors import BadInput
 
 # Past an unescaped @, / or ?, libpq takes the rest of a password for a host, which errors quote.

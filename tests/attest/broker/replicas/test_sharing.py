@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 
 from attest.broker import open_broker
-from attest.broker.store.collateral import StoreShelf
+from attest.broker.store.collateral import CollateralTable
 from attest.errors import Refused
 from enclave.host.simulation import load_vendor
 from tests.attest.broker.harness import AGENT, MEASUREMENT, VALUE, grant, refused
@@ -84,14 +84,14 @@ async def test_collateral_that_one_replica_takes_is_in_force_at_all(sites):
 
 
 async def test_a_slow_replica_cannot_put_older_collateral_back(sites, monkeypatch):
-    vendor, put = load_vendor(sites[0].folder), StoreShelf.put
+    vendor, put = load_vendor(sites[0].folder), CollateralTable.put
 
     async def overtaken(*arguments):
         monkeypatch.undo()
         await sites[1].broker.import_collateral(vendor.collateral(evaluation=3).to_json())
         return await put(*arguments)
 
-    monkeypatch.setattr(StoreShelf, "put", overtaken)
+    monkeypatch.setattr(CollateralTable, "put", overtaken)
     with refused("collateral-rollback"):
         await sites[0].broker.import_collateral(vendor.collateral(evaluation=2).to_json())
     assert [held.evaluation for held in await sites[2].broker.collateral()] == [3]

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from attest.broker.store.encryption import MasterKeys
-from attest.broker.store.location import MAX_URL_BYTES, find_store, named_database
+from attest.broker.store.location import find_store, named_database
+from attest.broker.store.schema import MAX_URL_BYTES
 from attest.errors import BadInput, Unavailable
 from tests.postgres import name_database
 

@@ -7,7 +7,7 @@ import pytest
 import pytest_asyncio
 
 from attest.receipts import open_receipt
-from enclave.bundle.read import read_bundle
+from enclave.backends.measuring import read_bundle
 from tests.agents import probe, write_agent
 from tests.enclave.backends.gramine.owners import owner_for
 from tests.enclave.run.scene import Watched

@@ -9,7 +9,8 @@ import pytest
 
 from attest.broker import open_broker, serve
 from attest.broker.admin.backup import back_up, restore
-from attest.broker.runs.jobs import RESUME_SECONDS, SealedInput
+from attest.broker.runs.jobs import SealedInput
+from attest.broker.store.jobs import RESUME_SECONDS
 from attest.errors import BadInput, Refused
 from attest.wire import kbs, statements
 from tests.attest.broker.harness import AGENT, MEASUREMENT, OTHER_MEASUREMENT, grant, refused

@@ -5,7 +5,8 @@ import json
 import msgspec
 import pytest
 
-from attest.broker.runs.jobs import RESUME_SECONDS, SealedInput
+from attest.broker.runs.jobs import SealedInput
+from attest.broker.store.jobs import RESUME_SECONDS
 from attest.errors import BadInput
 from attest.wire import kbs, statements
 from tests.attest.broker.harness import AGENT, MEASUREMENT, OTHER_MEASUREMENT, grant, refused

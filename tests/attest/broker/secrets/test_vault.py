@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from attest.broker.secrets import vault as client
+from attest.broker import vault as client
 from attest.broker.secrets.sources import ConfiguredSecrets
-from attest.broker.secrets.vault import Vault, VaultSource
+from attest.broker.vault import Vault, VaultSource
 from attest.errors import BadInput, Unavailable
 from tests.attest.broker.harness import AGENT, VALUE, HttpError, refused
 from tests.support import REPOSITORY, enclave

@@ -102,7 +102,7 @@ async def test_a_write_that_hangs_fails_liveness_too(site, monkeypatch):
     commit = store._make_durable
     with monkeypatch.context() as hung:
         hung.setattr(store, "_make_durable", lambda: disk_answers.wait(30) and commit())
-        hung.setattr(health, "PATIENCE_SECONDS", 0.05)
+        hung.setattr(health, "TIMEOUT_SECONDS", 0.05)
         assert await probes(site.server, site.broker) == [503, 200]
         hung.setattr(health, "STUCK_SECONDS", 0.01)
         assert await probes(site.server, site.broker) == [503, 503]

@@ -6,12 +6,12 @@ Large values that many runs share are kept once, by digest.
 import functools
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from attest.broker.core import digest
-from attest.broker.store.schema import Queries
+from attest.broker.store.encryption import digest
+from attest.broker.store.schema import Queries, Row
 from attest.errors import Refused, Unavailable
 from attest.sgx import Collateral
 from attest.wire.encoding import b64, unb64url
@@ -56,7 +56,7 @@ class Ending(msgspec.Struct, frozen=True, kw_only=True):
     released: tuple[str, ...]
     last_attested: float
     closed: float
-    late: bool = False  # the statement came from the host's keeping, and not from the enclave
+    late: bool = False  # the statement was kept by the host, and not sent by the enclave
 
     @property
     def claims(self) -> dict[str, Any]:
@@ -85,6 +85,7 @@ def open_run(db: Queries, proof: Proof, event_log: bytes | None, **fields: Any) 
 
 
 def proof_of(db: Queries, opening: Opening) -> Proof:
+    """Put a run's first attestation together again."""
     parts = {part: shared_value(db, name) for part, name in opening.shared.items()}
     return Proof(
         parts.get("event_log", b"").decode().join(opening.around_event_log),
@@ -93,11 +94,32 @@ def proof_of(db: Queries, opening: Opening) -> Proof:
     )
 
 
+class Run(NamedTuple):
+    """A run's row. The first two are JSON, exactly as the countersignature covers them."""
+
+    opening: str
+    ending: str | None
+    countersignature: str | None
+
+
+def find_run(db: Queries, lease: str) -> Run | None:
+    """The run that began with this lease, if there is one."""
+    row = db.one("SELECT opening, ending, countersignature FROM runs WHERE lease = ?", lease)
+    return Run(*row) if row else None
+
+
+def close_run(db: Queries, lease: str, ending: str, countersignature: str) -> None:
+    """Keep a run's `Ending`, given as JSON."""
+    row = ending, countersignature, lease
+    if not db.run("UPDATE runs SET ending = ?, countersignature = ? WHERE lease = ?", *row):
+        raise _unknown_run()
+
+
 def opening_of(db: Queries, lease: str) -> Opening:
-    row = db.one("SELECT opening FROM runs WHERE lease = ?", lease)
-    if row is None:
-        raise unknown_run()
-    return msgspec.json.decode(row[0], type=Opening)
+    """A run's first attestation, or else a refusal."""
+    if (run := find_run(db, lease)) is None:
+        raise _unknown_run()
+    return msgspec.json.decode(run.opening, type=Opening)
 
 
 def first_quote(db: Queries, lease: str) -> bytes:
@@ -106,17 +128,18 @@ def first_quote(db: Queries, lease: str) -> bytes:
     return opening.quote_start + shared_value(db, opening.shared["quote_end"])
 
 
-def unknown_run() -> Refused:
+def _unknown_run() -> Refused:
     return Refused("unknown-run", "The broker kept no evidence of this run's start.")
 
 
 def ending_of(db: Queries, lease: str) -> Ending | None:
+    """A run's close, if it has closed."""
     row = db.one("SELECT ending FROM runs WHERE lease = ?", lease)
     return msgspec.json.decode(row[0], type=Ending) if row and row[0] else None
 
 
 def keep_shared(db: Queries, values: Mapping[str, bytes]) -> None:
-    """By their digests. Nearly always they are there already, and this costs one small query."""
+    """Keep values by their digests. Nearly always one small query finds them there already."""
     marks = ", ".join("?" * len(values))
     present = db.all(f"SELECT digest FROM shared WHERE digest IN ({marks})", *values)  # noqa: S608
     for name in values.keys() - {name for (name,) in present}:
@@ -124,6 +147,7 @@ def keep_shared(db: Queries, values: Mapping[str, bytes]) -> None:
 
 
 def shared_value(db: Queries, name: str) -> bytes:
+    """The value that has this digest."""
     row = db.one("SELECT value FROM shared WHERE digest = ?", name)
     if not row or digest(value := bytes(row[0])) != name:
         raise altered()
@@ -131,20 +155,20 @@ def shared_value(db: Queries, name: str) -> bytes:
 
 
 def altered() -> Unavailable:
+    """The error for a record of a run that fails its check."""
     return Unavailable("The store's record of the run is missing or altered.", "Restore a backup.")
 
 
-def note_call(db: Queries, lease: str, call: str, at: float, asked: str, done: str | None) -> None:
-    """A relayed call, unless its run has closed. `done` is None while it is in progress."""
-    db.run(
-        "INSERT INTO run_calls SELECT lease, ?, ?, ?, ? FROM runs "
-        "WHERE lease = ? AND ending IS NULL",
-        *(call, at, asked, done, lease),
-    )
+def has_call_in_progress(db: Queries, lease: str) -> bool:
+    """Whether a relayed call of the run has not been settled."""
+    return bool(db.one("SELECT 1 FROM run_calls WHERE lease = ? AND done IS NULL LIMIT 1", lease))
 
 
-def settle_call(db: Queries, lease: str, call: str, done: str) -> None:
-    db.run("UPDATE run_calls SET done = ? WHERE lease = ? AND id = ?", done, lease, call)
+def calls_of(db: Queries, lease: str, limit: int) -> tuple[list[Row], int]:
+    """The first `limit` calls as their `at`, `asked` and `done`, and the number of all."""
+    sql = "SELECT began, asked, done FROM run_calls WHERE lease = ? ORDER BY began, id LIMIT ?"
+    [(count,)] = db.all("SELECT COUNT(*) FROM run_calls WHERE lease = ?", lease)
+    return db.all(sql, lease, limit), count
 
 
 def _named(value: bytes) -> tuple[str, bytes]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from attest.broker.store.platforms import sample_of
 from attest.broker.store.schema import Queries, Store
 from attest.collateral import CollateralCache
 from attest.errors import Refused, Unavailable, Withheld
@@ -52,9 +53,6 @@ class Sample(NamedTuple):
     quote: bytes
     collateral: Collateral  # that it was appraised with
 
-    def keep(self, db: Queries) -> None:
-        db.run("INSERT INTO samples VALUES (?, ?) ON CONFLICT DO NOTHING", *self[:2])
-
 
 class _Verdict(NamedTuple):
     claimed: UnverifiedQuote
@@ -88,10 +86,8 @@ class Platforms:
         verdict = self._recent(platform, at)
         cache = await self._store.read(self._collateral)
         if not (verdict and verdict.collateral == await _obtain(cache, verdict.claimed, at)):
-            row = await self._store.read(
-                lambda db: db.one("SELECT quote FROM samples WHERE platform = ?", platform)
-            )
-            verdict = await self._appraise(bytes(row[0]) if row else b"", at)
+            sample = await self._store.read(lambda db: sample_of(db, platform))
+            verdict = await self._appraise(sample, at)
             self._remember(platform, verdict)
         return verdict.require()
 

@@ -15,15 +15,15 @@ from attest.base.net.urls import Url, parse_url
 from attest.base.secret_text import secret_from_saved
 from attest.broker.store.schema import T
 from attest.errors import BadInput, Refused, Unavailable
-from attest.policy.model import NAME_PATTERN
+from attest.evidence.messages import NAME_PATTERN
 
 LABEL = "secret-source"
 FIELD = "value"
 MAX_REPLY_BYTES = 1024 * 1024
-TIMEOUT = 5.0  # within a guest's patience, so that it hears of the outage
+TIMEOUT = 5.0  # shorter than a guest's timeout, so that the guest hears of the outage
 SHORTEST_PERIOD = 180  # seconds: the broker renews its token every minute, and may miss a turn
 
-_UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)  # their words could quote a value
+_UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)  # their text could quote a value
 _ABSENT_VERSION = 2**31 - 1
 _PATH = re.compile(rf"{NAME_PATTERN}(/{NAME_PATTERN})*")
 _REMEDY = "Check Vault and the broker's token, or run `enclave broker secret source` again."
@@ -34,6 +34,8 @@ _MAKE_ANOTHER = (
 
 
 class VaultSource(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a Vault is, and the broker's token for it."""
+
     url: str
     token: str
     mount: str = "secret"
@@ -45,6 +47,8 @@ class VaultSource(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Version(msgspec.Struct):
+    """Vault's own record of one value of a secret."""
+
     version: int
     created_time: datetime
 
@@ -84,7 +88,7 @@ class _Reply(msgspec.Struct):
 
 
 class Vault:
-    """Only Vault's own word that a secret is absent gives None. All else is an outage."""
+    """A client. It returns None only if Vault says that a secret is absent; all else raises."""
 
     def __init__(self, source: VaultSource) -> None:
         self._server = _server(source.url)

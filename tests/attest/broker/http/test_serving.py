@@ -142,7 +142,7 @@ async def test_a_flood_from_the_same_address_stops_no_release(folder, machine, m
 
 async def test_idle_connections_give_way_to_new_ones(folder, machine, monkeypatch):
     monkeypatch.setattr(listener, "MAX_CONNECTIONS", 8)
-    monkeypatch.setattr(listener, "PATIENCE", 1000.0)
+    monkeypatch.setattr(listener, "TIMEOUT", 1000.0)
     async with open_broker(folder) as broker, serve(broker, ("127.0.0.1", 0)) as server:
         idle = [await asyncio.open_connection(*server.address) for _ in range(30)]
         assert await Guest(server.address, broker.identity, machine).attest() == {"key": 1}
@@ -173,7 +173,7 @@ async def test_the_largest_unfinished_body_gives_way(site, monkeypatch):
     wire = await connect(site)
     head = f"POST {kbs.ATTEST_PATH} HTTP/1.1\r\nHost: a\r\nCookie: {hoarder.cookie}\r\n"
     wire.writer.write(f"{head}Content-Length: 2000000\r\n\r\n".encode() + bytes(150_000))
-    async with asyncio.timeout(listener.PATIENCE - 1):
+    async with asyncio.timeout(listener.TIMEOUT - 1):
         assert await closed(wire.reader)
     assert await (await site.running()).secret() == VALUE
 

@@ -10,7 +10,7 @@ import pytest
 from attest.broker import open_broker
 from attest.broker.leases.holders import Holders
 from attest.broker.remote import remote_admin
-from attest.broker.store import confirmation
+from attest.broker.store import platforms
 from attest.policy import Grant, parse_policy
 from attest.wire import kbs, rooms
 from attest.wire.encoding import b64
@@ -113,7 +113,7 @@ async def test_confirming_lifts_no_revocation_and_needs_a_writing_credential(har
 
 
 async def test_strangers_cannot_crowd_the_list(hardware, sqlite_folder, monkeypatch):
-    monkeypatch.setattr(confirmation, "MAX_WAITING", 2)
+    monkeypatch.setattr(platforms, "MAX_WAITING", 2)
     await hardware.broker.allow(grant(tpm=False))
     await enrol(hardware, None)
     with refused("unconfirmed-platform"):
@@ -167,7 +167,7 @@ async def test_a_released_store_opens_whole_and_shows_what_to_confirm(tmp_path):
     ppids, leases = old["ppids"], old["leases"]
 
     async with open_broker(tmp_path, clock=lambda: old["time"] + 10, own_key=True) as broker:
-        holders = Holders(broker.core, broker.secret_source, broker.strangers, "")
+        holders = Holders(broker.core, broker.secret_source, "")
         assert await states(broker) == {
             ppids["used"]: "waiting",
             ppids["named"]: "named",

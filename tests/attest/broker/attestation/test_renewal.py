@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from attest.broker import open_broker, serve
-from attest.broker.attestation import platforms
+from attest.broker import appraisal, open_broker, serve
 from attest.broker.audit import refusals
 from attest.sgx import QuoteVerifier
 from enclave.host.simulation import load_vendor
@@ -99,7 +98,7 @@ async def test_a_forged_quote_does_not_condemn_the_platform_that_it_names(site):
 
 
 async def test_a_sample_is_kept_only_while_a_lease_needs_it(site, monkeypatch):
-    monkeypatch.setattr(platforms, "MAX_VERDICTS", 0)  # so that each answer comes from the store
+    monkeypatch.setattr(appraisal, "MAX_VERDICTS", 0)  # so that each answer comes from the store
     guest, _ = await site.running(), await site.running()
     assert (await guest.standing())["live"] is True
     for site.clock.ahead, kept in [(0, 1), (5000, 0)]:

@@ -42,7 +42,7 @@ def bundle(site, monkeypatch):
             secrets=(Secret("key", env="KEY"), Secret("spare", env="SPARE")),
         )
         read = SimpleNamespace(measurement=OTHER_MEASUREMENT, config=config)
-        monkeypatch.setattr("enclave.bundle.read.read_bundle", lambda _: read)
+        monkeypatch.setattr("enclave.backends.measuring.read_bundle", lambda _: read)
         return "agent.bundle"
 
     return make

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from attest.broker import open_broker, serve
-from attest.broker.http.announcer import Announcer
+from attest.broker.leases.notices import Announcer
 from attest.broker.store.collateral import SOURCE_LABEL, Source
 from attest.policy import Grant
 from attest.wire import kbs

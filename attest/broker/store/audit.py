@@ -1,0 +1,49 @@
+"""The rows of the audit log. attest.broker.audit chains and signs them."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from attest.broker.store.schema import Queries
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """One record, with the hash of the chain up to it."""
+
+    number: int
+    record: str  # JSON; the hash covers exactly this text
+    hash: str
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = json.loads(self.record)
+        return fields
+
+
+def add_entry(db: Queries, entry: Entry) -> None:
+    """Append a record whose number and hash the caller has worked out."""
+    db.run("INSERT INTO audit VALUES (?, ?, ?)", entry.number, entry.record, entry.hash)
+
+
+def count_entries(db: Queries) -> int:
+    """The number of the last record, or 0."""
+    return db.all("SELECT MAX(number) FROM audit")[0][0] or 0
+
+
+def entries_after(db: Queries, number: int, limit: int) -> list[Entry]:
+    """Up to `limit` records, in order."""
+    rows = db.all("SELECT * FROM audit WHERE number > ? ORDER BY number LIMIT ?", number, limit)
+    return [Entry(*row) for row in rows]
+
+
+def last_entry_with_facts(db: Queries, first: int, last: int) -> Entry | None:
+    """The latest refusal of a genuine enclave among these records."""
+    row = db.one(
+        "SELECT * FROM audit WHERE number BETWEEN ? AND ? AND record LIKE ? "
+        "ORDER BY number DESC LIMIT 1",
+        first,
+        last,
+        '%,"facts":{"agent":%',  # inside a JSON string, these quotes would be escaped
+    )
+    return Entry(*row) if row else None

@@ -1,0 +1,118 @@
+"""Jobs: the owner's single-use orders. The host learns a job's id, and nothing else of it."""
+
+import msgspec
+
+from attest.broker.store.encryption import MasterKeys
+from attest.broker.store.schema import Queries
+from attest.errors import Refused
+
+# For this long, an enclave that never heard the answer to its attestation may ask again.
+RESUME_SECONDS = 120.0
+
+
+class JobSecrets(msgspec.Struct, frozen=True):
+    """The part of a job that is encrypted, and erased once no enclave can ask for it."""
+
+    args: tuple[str, ...] = ()
+    keys: dict[str, str] = {}  # of the inputs
+
+    def __repr__(self) -> str:
+        return "JobSecrets(...)"
+
+
+class Job(msgspec.Struct, kw_only=True):
+    """An order for one run, without its `JobSecrets`."""
+
+    id: str
+    agent: str
+    measurement: str  # the only code that may run it
+    argument_count: int
+    inputs: dict[str, str]  # digests, by the folder's path in the manifest
+    outputs: dict[str, tuple[str, ...]]  # recipients, likewise
+    max_requests: int | None  # for each relayed secret
+    max_bytes: int | None
+    created: float
+    expires: float  # it must begin before then
+    cancelled: bool = False
+    lease: str | None = None  # of its one run
+    began: float | None = None
+
+    @property
+    def is_private(self) -> bool:
+        """Whether its run handles anything that the host may not read."""
+        return self._has_secrets or bool(self.outputs)
+
+    @property
+    def _has_secrets(self) -> bool:
+        return bool(self.argument_count or self.inputs)
+
+    def add(self, db: Queries, master: MasterKeys, secrets: JobSecrets) -> None:
+        content = msgspec.json.encode(self).decode()
+        row = (self.id, self.created, self.expires if self._has_secrets else None, content)
+        db.run("INSERT INTO jobs VALUES (?, ?, NULL, ?, ?)", *row)
+        if self._has_secrets:
+            master.put(db, _label(self.id), msgspec.json.encode(secrets))
+
+    def begin(self, db: Queries, lease: str, now: float) -> None:
+        """Call this in the transaction that found it open, so that only one run can."""
+        self.lease, self.began = lease, now
+        self._save(db, now + RESUME_SECONDS if self._has_secrets else None)
+
+    def cancel(self, db: Queries, master: MasterKeys) -> None:
+        self.cancelled = True
+        self._save(db, None)
+        master.delete(db, _label(self.id))
+
+    def secrets(self, db: Queries, master: MasterKeys) -> JobSecrets:
+        if not self._has_secrets:
+            return JobSecrets()
+        return msgspec.json.decode(master.get(db, _label(self.id)), type=JobSecrets)
+
+    def _save(self, db: Queries, keys_until: float | None) -> None:
+        db.run(
+            "UPDATE jobs SET begun_by = ?, keys_until = ?, content = ? WHERE id = ?",
+            self.measurement if self.lease else None,
+            keys_until,
+            msgspec.json.encode(self).decode(),
+            self.id,
+        )
+
+
+_DECODER = msgspec.json.Decoder(Job)
+
+
+def find_job(db: Queries, job_id: str) -> Job | None:
+    """The job with this id, if there is one."""
+    row = db.one("SELECT content FROM jobs WHERE id = ?", job_id)
+    return _DECODER.decode(row[0]) if row else None
+
+
+def job_by_id(db: Queries, job_id: str) -> Job:
+    """As `find_job`, but with a refusal for an unknown id."""
+    if job := find_job(db, job_id):
+        return job
+    remedy = "Give the id that `enclave broker job create` printed."
+    raise Refused("unknown-job", "This broker knows no such job.", remedy)
+
+
+def latest_jobs(db: Queries, count: int) -> list[Job]:
+    """The last `count` jobs, oldest first."""
+    rows = db.all("SELECT content FROM jobs ORDER BY created DESC, id LIMIT ?", count)
+    return [_DECODER.decode(content) for (content,) in reversed(rows)]
+
+
+def sweep_jobs(db: Queries, master: MasterKeys, now: float) -> None:
+    """Erase the arguments and keys that no enclave can ask for any more."""
+    erased = db.all("UPDATE jobs SET keys_until = NULL WHERE keys_until < ? RETURNING id", now)
+    for (job_id,) in erased:
+        master.delete(db, _label(job_id))
+
+
+def cancel_unbegun(db: Queries, master: MasterKeys) -> None:
+    """Cancel every open job after a restore, since any may have run after the backup."""
+    for (content,) in db.all("SELECT content FROM jobs WHERE begun_by IS NULL"):
+        _DECODER.decode(content).cancel(db, master)
+
+
+def _label(job_id: str) -> str:
+    return f"job/{job_id}"
