@@ -10,6 +10,7 @@ from attest.errors import BadInput, Unavailable
 from enclave.bundle.layers import Layer
 from enclave.export import installed
 from enclave.export.oci import writing_layout
+from tests.support import REPOSITORY
 
 
 def export(folder, content, then=lambda: None):
@@ -67,3 +68,11 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(installed.metadata, "distribution", without_psycopg)
     with pytest.raises(Unavailable, match=r"(?s)needs psycopg.*enclave-runner\[postgres\]"):
         installed.installed_files(["postgres"])
+
+
+def test_an_image_holds_the_templates_of_our_pages():
+    ours = {name for name in installed.installed_files([]) if name.startswith("enclave/")}
+    templates = {
+        str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob("enclave/**/templates/*")
+    }
+    assert set() < templates <= ours
