@@ -1,4 +1,4 @@
-"""Runs a user's manifest with a fault to order. The simulator lies; the real broker judges."""
+"""Runs a user's manifest on a simulated host with a chosen fault, for the real broker to judge."""
 
 import asyncio
 import os
@@ -13,14 +13,17 @@ from attest.base.secret_text import secret_from_saved
 from attest.broker import Broker, open_broker, serve
 from attest.errors import BadInput, Problem
 from attest.policy.parse import read_grant
-from enclave.backends import Launch
+from attest.tpm.structures import PCR_COUNT
 from enclave.builder.build import Built, build
 from enclave.config import BundleConfig
 from enclave.dev.first_run import enrol_this_machine
 from enclave.events.report import Result
-from enclave.host.identity import Enrolment, Host
+from enclave.host.identity import Enrolment
+from enclave.host.quotes import Evidence, QuoteSource, Subject
+from enclave.host.sgx import SimulatedSgx
 from enclave.host.simulation import init_simulated_broker, load_vendor
-from enclave.host.tpm.quoting import extend_pcr
+from enclave.host.tpm.binding import load_binding
+from enclave.host.tpm.source import Tpm
 from enclave.manifest import load_manifest
 from enclave.run.request import RunOptions
 from enclave.run.runner import PathLike, Runner
@@ -67,22 +70,24 @@ class Simulator:
         chosen = {path: self._root / folder for path, folder in (mounts or {}).items()}
         folders = {**dict(parsed.host_folders), **chosen}
         secrets = options.pop("secrets", {})
-        detours = [ConnectTo.parse(text) for text in connect_to]  # for the relay too
+        reroutings = [ConnectTo.parse(text) for text in connect_to]  # for the relay too
 
         async def whole_run(scratch: Path) -> Result:
             built = await build(parsed, scratch / "test.bundle", broker=self._identity)
             await self._enrol(built.config, fault)
             async with (
                 open_broker(self._broker, scratch=True, own_key=True) as broker,
-                serve(broker, ("127.0.0.1", 0), connect_to=detours) as server,
+                serve(broker, ("127.0.0.1", 0), connect_to=reroutings) as server,
             ):
                 await _allow(broker, built, secrets, grant or {})
                 await self._reissue_collateral(broker, fault)
-                runner = _LyingRunner(
-                    brokers=[server.url], connect_to=connect_to, waive=waive, home=self._home
-                )
-                runner.fault = fault
-                async with runner:
+                async with Runner(
+                    brokers=[server.url],
+                    connect_to=connect_to,
+                    waive=waive,
+                    home=self._home,
+                    quote_sources=_FAULTY_SOURCES.get(fault, {}),
+                ) as runner:
                     return await runner.run(built.path, mounts=folders, **options)
 
         # In a thread, so that it also works in a test that has an event loop of its own.
@@ -120,16 +125,36 @@ class Simulator:
         await broker.import_collateral(worse.to_json())
 
 
-class _LyingRunner(Runner):
-    fault: Fault | None = None
+class _DebugEnclave(SimulatedSgx):
+    async def quote(self, report_data: bytes, subject: Subject) -> Evidence:
+        platform, mrenclave = await self.open(), bytes.fromhex(subject.measurement)
+        return {"quote": platform.quote(mrenclave=mrenclave, report_data=report_data, debug=True)}
 
-    async def _host_for(self, config: BundleConfig, launch: Launch) -> Host:
-        host = await super()._host_for(config, launch)
-        host.simulate_debug = self.fault == "debug-enclave"
-        if self.fault == "changed-pcr":
-            await host.open_tpm()
-            await asyncio.to_thread(extend_pcr, host.tcti or "", _PINNED_PCR, os.urandom(32))
-        return host
+
+class _ChangedPcr(Tpm):
+    async def _start_software_tpm(self) -> str:
+        tcti = await super()._start_software_tpm()
+        await asyncio.to_thread(extend_pcr, tcti, _PINNED_PCR, os.urandom(32))
+        return tcti
+
+
+# The other faults are in the vendor's collateral, and need no change to the host.
+_FAULTY_SOURCES: dict[Fault | None, Mapping[str, type[QuoteSource]]] = {
+    "debug-enclave": {"sgx": _DebugEnclave},
+    "changed-pcr": {"tpm": _ChangedPcr},
+}
+
+
+def extend_pcr(tcti: str, index: int, digest: bytes) -> None:
+    """Extend a SHA-256 PCR, as a change to the machine would. Only a reboot undoes it."""
+    if not 0 <= index < PCR_COUNT or len(digest) != 32:
+        raise BadInput(f"Extending takes a PCR from 0 to {PCR_COUNT - 1} and a 32-byte digest.")
+    load_binding()  # says what to install if it is missing
+    from tpm2_pytss import ESAPI, ESYS_TR, TPM2_ALG, TPML_DIGEST_VALUES, TPMT_HA, TPMU_HA
+
+    value = TPMT_HA(hashAlg=TPM2_ALG.SHA256, digest=TPMU_HA(sha256=digest))
+    with ESAPI(tcti) as tpm:
+        tpm.pcr_extend(ESYS_TR(index), TPML_DIGEST_VALUES([value]))
 
 
 async def _allow(

@@ -15,7 +15,7 @@ from enclave.cli.output import RUN_FAILED, show, show_json
 from enclave.events.kept_statement import KeptStatement
 from enclave.owner.receipts import hand_in
 from enclave.run.addresses import parse_broker_url
-from enclave.run.brokers import close_late, fetch_receipt
+from enclave.run.brokers import Brokers
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -57,9 +57,9 @@ def run(arguments: argparse.Namespace) -> int:
 async def _as_host(
     arguments: argparse.Namespace, kept: KeptStatement
 ) -> tuple[bytes, BrokerIdentity]:
-    brokers, proxy = [parse_broker_url(url) for url in arguments.broker], chosen_proxy(arguments)
-    countersignature = await close_late(brokers, kept.broker, kept.request, proxy)
-    receipt = await fetch_receipt(brokers, kept.broker, countersignature, proxy)
+    addresses = [parse_broker_url(url) for url in arguments.broker]
+    brokers = Brokers(addresses, kept.broker, chosen_proxy(arguments))
+    receipt = await brokers.fetch_receipt(await brokers.close_late(kept.request))
     if receipt is None:
         raise Unavailable("The run closed, but no broker would send its receipt.", "Try again.")
     return receipt, kept.broker

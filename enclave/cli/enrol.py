@@ -13,7 +13,7 @@ from enclave.base.home import state_folder
 from enclave.cli.options import add_proxy_options, chosen_proxy
 from enclave.cli.output import say, show, show_json
 from enclave.host.enrolment import Joined, adopt_platform, enrol_host, taking_turns
-from enclave.run.addresses import parse_broker_url, patience_for
+from enclave.run.addresses import network_wait, parse_broker_url
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -75,8 +75,8 @@ def _enrol(arguments: argparse.Namespace, token: JoinToken) -> int:
 def _at_any_broker(arguments: argparse.Namespace, token: JoinToken) -> Joined:
     options = {name: getattr(arguments, name) for name in ("name", "tcti", "ppid")}
     options["proxy"] = chosen_proxy(arguments)
-    patience = patience_for(parse_broker_url(url)[0] for url in arguments.broker)
-    deadline, has_said = time.monotonic() + patience, False
+    wait = network_wait(parse_broker_url(url)[0] for url in arguments.broker)
+    deadline, has_said = time.monotonic() + wait, False
     while True:
         for url in arguments.broker:
             try:
@@ -86,6 +86,6 @@ def _at_any_broker(arguments: argparse.Namespace, token: JoinToken) -> Joined:
         if not isinstance(outage, Unreachable) or time.monotonic() >= deadline:
             raise outage
         if not has_said:  # a pod's network can come up after its init container starts
-            say(f"enclave: cannot reach the broker yet; trying for {patience:.0f} s")
+            say(f"enclave: cannot reach the broker yet; trying for {wait:.0f} s")
         has_said = True
         time.sleep(1)

@@ -11,17 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
-
 from attest.base.files import replacing
 from attest.errors import BadInput, Problem, Refused
+from enclave.backends import BACKENDS, DEFAULT, get_backend
 from enclave.cli.options import add_proxy_options, chosen_proxy, named_paths, read_secrets
 from enclave.cli.output import say
 from enclave.control.starting import Killed
 from enclave.events.outputs import outputs
-from enclave.events.report import EXIT_CODES, WAITING, Ending, Outcome, Report, Result, Step
+from enclave.events.report import WAITING, Ending, Report, Result, Step
 from enclave.events.summary import summary
-from enclave.run.addresses import NETWORK_PATIENCE
+from enclave.run.addresses import NETWORK_WAIT_SECONDS
 from enclave.run.runner import Runner
 
 _OWN_FILES = ("report", "receipt", "audit")  # the options that name a file for the runner to write
@@ -42,11 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--broker", action="append", metavar="URL", help="the owner's broker; repeat for replicas"
     )
     add("--relay", action="append", metavar="URL", help="the owner's relay, if not at --broker")
-    add(
-        "--backend",
-        metavar="B",
-        help="sim, gramine-direct or gramine-sgx (the default if built with --gramine)",
-    )
+    add("--backend", metavar="B", help=f"{', '.join(BACKENDS)} (default: what it was built for)")
     add("--job", metavar="ID", help="the owner's order for this run")
     add("--secret", action="append", metavar="NAME=FILE", help="with --dev, a secret's value")
     add("--input", action="append", metavar="PATH=DIR", help="with --dev, a sealed folder's input")
@@ -157,14 +152,14 @@ def _result(arguments: argparse.Namespace) -> Result:
     except Killed as killed:
         return killed.result
     except KeyboardInterrupt:
-        code, reason = 128 + signal.SIGINT, "The runner was interrupted, and ended at once."
-        report = Report(outcome="interrupted", exit_code=code, code="interrupted", reason=reason)
+        reason = "The runner was interrupted, and ended at once."
+        report = Ending("interrupted", "interrupted", reason).report(128 + signal.SIGINT)
     except (Problem, OSError) as error:
         problem = error if isinstance(error, Problem) else _as_problem(error)
         if finished:
             say(f"enclave: warning: after the run: {problem}")
         report = _unlaunched(problem)
-    return finished[0] if finished else Result(report, b"", b"", truncated=False)
+    return finished[0] if finished else Result(report)
 
 
 def _as_problem(error: OSError) -> Problem:
@@ -173,14 +168,9 @@ def _as_problem(error: OSError) -> Problem:
 
 
 def _unlaunched(problem: Problem) -> Report:
-    outcome: Outcome = "refused" if isinstance(problem, Refused) else "not-started"
-    return Report(
-        outcome=outcome,
-        exit_code=EXIT_CODES[outcome],
-        code=problem.code if isinstance(problem, Refused) else "",
-        reason=problem.cause,
-        remedy=problem.remedy,
-    )
+    if isinstance(problem, Refused):
+        return Ending("refused", problem.code, problem.cause, problem.remedy).report()
+    return Ending("not-started", "", problem.cause, problem.remedy).report()
 
 
 def _quoted(path: object) -> str:
@@ -232,10 +222,8 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
             on_result(result)
     if verbose:
         say(f"enclave: {result.report.protection}")
-    if signals.first == signal.SIGINT:
-        report = msgspec.structs.replace(result.report, exit_code=128 + signal.SIGINT)
-        return msgspec.structs.replace(result, report=report)
-    return result
+    interrupted = signals.first == signal.SIGINT
+    return result.amended(exit_code=128 + signal.SIGINT) if interrupted else result
 
 
 class _Signals:
@@ -272,15 +260,12 @@ async def _bundle(
             "A broker releases secrets only to a bundle that its owner built and allowed.",
             "Run `enclave build MANIFEST -o BUNDLE --broker identity.json`, then run BUNDLE.",
         )
-    if arguments.backend == "gramine-sgx":
-        from enclave.backends.gramine.launch import require_hardware
-
-        require_hardware(simulated_broker=True)  # before the wait for a build
+    backend = arguments.backend or DEFAULT
+    get_backend(backend).require(simulated_broker=True)  # before the wait for a build
     from enclave.dev.building import built_for_one_run
 
     progress = (lambda text: say(f"enclave: {text}")) if verbose else None
-    gramine = arguments.backend == "gramine-direct"
-    async with built_for_one_run(target, progress, gramine=gramine) as (built, host_folders):
+    async with built_for_one_run(target, progress, backend=backend) as (built, host_folders):
         for warning in built.warnings:
             say(f"enclave: warning: {warning}")
         yield built.path, host_folders
@@ -288,7 +273,7 @@ async def _bundle(
 
 def _show_step(step: Step, *, verbose: bool) -> None:
     if step.name == WAITING:
-        say(f"enclave: cannot reach the broker yet; trying for {NETWORK_PATIENCE:.0f} s")
+        say(f"enclave: cannot reach the broker yet; trying for {NETWORK_WAIT_SECONDS:.0f} s")
     elif verbose:
         say(f"enclave: {step.name:<16}{step.seconds * 1000:8.1f} ms")
 

@@ -20,20 +20,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-__all__ = [
-    "FORMAT",
-    "MAX_REPLY_BYTES",
-    "MAX_REQUEST_BYTES",
-    "PATIENCE_SECONDS",
-    "RUNNER_NUMBERS",
-    "Peer",
-    "RunInfo",
-    "has_other_runner",
-    "mark_presence",
-    "name_prefix",
-    "peer_of",
-]
-
 FORMAT = 1
 MAX_REQUEST_BYTES = 4096
 MAX_REPLY_BYTES = 64 * 2**20

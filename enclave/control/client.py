@@ -16,8 +16,6 @@ from enclave.base.home import state_folder
 from enclave.control import channel
 from enclave.control.channel import FORMAT, RunInfo
 
-__all__ = ["Answer", "kill", "kill_all", "list_runs", "other_homes", "withdraw"]
-
 ID_LENGTH = 12
 _BACKLOG_WAIT = struct.pack("2l", 0, 200_000)  # for room in a queue that a stranger may be filling
 

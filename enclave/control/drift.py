@@ -17,8 +17,6 @@ from enclave.bundle.stage import StagedBundle
 from enclave.jail.running import Jail
 from enclave.jail.sampling import jail_proc, jailed_processes
 
-__all__ = ["Drift", "Residents", "bundle_drift", "jail_drift", "residents"]
-
 Residents = dict[str, list[str]]  # the host's processes, by the namespaces that they are in
 
 _NAMESPACES = ("mnt", "net", "user", "ipc", "uts", "cgroup")

@@ -7,12 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, TypeVar
 
-from enclave.bundle.stage import StagedBundle
 from enclave.control.drift import Drift, Residents, bundle_drift, jail_drift, residents
 from enclave.control.live import LiveRun
 from enclave.events.report import Ending
-
-__all__ = ["Monitor"]
 
 IDLE_RATIO = 200  # each kind of look gets at most this fraction of a CPU
 MAX_PERIODS = 30  # but is never put off for longer, however dear the agent makes it
@@ -51,8 +48,8 @@ class Monitor:
         self._bundles: weakref.WeakValueDictionary[object, _Paced[Drift | None]]
         self._bundles = weakref.WeakValueDictionary()
 
-    async def watch(self, run: LiveRun, bundle: StagedBundle) -> None:
-        copy = self._bundles.setdefault(bundle.root, _Paced(self._period))
+    async def watch(self, run: LiveRun) -> None:
+        copy = self._bundles.setdefault(run.bundle.root, _Paced(self._period))
         own: _Paced[Drift | None] = _Paced(self._period)
         while not run.jail.is_dying:
             look = partial(jail_drift, run.jail, await self._host.latest(residents))
@@ -60,7 +57,7 @@ class Monitor:
                 # A process or a jail that is just ending can look amiss for a moment.
                 await asyncio.sleep(_SECOND_LOOK_SECONDS)
                 drift = await asyncio.to_thread(look)
-            drift = drift or await copy.latest(partial(bundle_drift, bundle))
+            drift = drift or await copy.latest(partial(bundle_drift, run.bundle))
             if drift and not run.jail.is_dying:
                 remedy = "Find out what on this host did that, then run it again."
                 run.halt(Ending("drift", drift.code, drift.reason, remedy))

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from enclave.base.home import make_private
-from enclave.bundle.stage import StagedBundle
 from enclave.control.channel import RUNNER_NUMBERS, mark_presence, name_prefix, peer_of
 from enclave.control.starting import Killed, StartingRun
 from enclave.events.report import Ending
@@ -22,8 +21,6 @@ from enclave.events.report import Ending
 if TYPE_CHECKING:
     from enclave.control.live import LiveRun
     from enclave.control.monitor import Monitor
-
-__all__ = ["Registry"]
 
 MONITOR_SECONDS = 2.0
 _ACCEPT_RETRY_SECONDS = 0.1
@@ -83,27 +80,25 @@ class Registry:
             run.ended.set()
 
     @asynccontextmanager
-    async def launched(
-        self, run: StartingRun, live: "LiveRun", bundle: StagedBundle
-    ) -> AsyncIterator[None]:
+    async def launched(self, run: StartingRun, live: "LiveRun") -> AsyncIterator[None]:
         """From here on a kill goes to the jail. Watch that for drift while the block lasts."""
         if run.was_killed:  # just now, and its cancellation has yet to arrive
             raise Killed(run.id)
         run.live = live
-        watching = asyncio.create_task(self._watch(live, bundle))
+        watching = asyncio.create_task(self._watch(live))
         try:
             yield
         finally:
             watching.cancel()
 
-    async def _watch(self, run: "LiveRun", bundle: StagedBundle) -> None:
+    async def _watch(self, run: "LiveRun") -> None:
         # Ids are random, so runs that start together are looked at in turn.
         await asyncio.sleep(MONITOR_SECONDS * (0.5 + int(run.id[:2], 16) / 256))
         try:
             from enclave.control.monitor import Monitor
 
             self._monitor = self._monitor or Monitor(MONITOR_SECONDS)
-            await self._monitor.watch(run, bundle)
+            await self._monitor.watch(run)
         except Exception as error:  # noqa: BLE001 (whatever it was: no monitor, no run)
             run.halt(Ending("drift", "monitor-failed", f"The drift monitor failed: {error!r}."))
 

@@ -13,8 +13,6 @@ from enclave.control.channel import FORMAT, MAX_REQUEST_BYTES, PATIENCE_SECONDS
 from enclave.control.live import LiveRun
 from enclave.control.starting import StartingRun
 
-__all__ = ["answer"]
-
 
 class _Version(msgspec.Struct):
     format: int

@@ -7,14 +7,10 @@ from typing import TYPE_CHECKING
 
 from attest.errors import BadInput, Problem
 from enclave.control.channel import RunInfo
-from enclave.events.report import EXIT_CODES, Ending, Report, Result
+from enclave.events.report import BY_OPERATOR, Result
 
 if TYPE_CHECKING:
     from enclave.control.live import LiveRun
-
-__all__ = ["BY_OPERATOR", "Killed", "StartingRun"]
-
-BY_OPERATOR = Ending("killed", "killed-by-operator", "The run was killed by its operator.")
 
 
 class Killed(Problem):
@@ -22,14 +18,7 @@ class Killed(Problem):
 
     def __init__(self, run_id: str) -> None:
         super().__init__(BY_OPERATOR.reason)
-        report = Report(
-            outcome=BY_OPERATOR.outcome,
-            exit_code=EXIT_CODES[BY_OPERATOR.outcome],
-            code=BY_OPERATOR.code,
-            reason=BY_OPERATOR.reason,
-            id=run_id,
-        )
-        self.result = Result(report, b"", b"", truncated=False)
+        self.result = Result(BY_OPERATOR.report(id=run_id))
 
 
 class StartingRun:

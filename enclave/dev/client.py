@@ -8,24 +8,17 @@ import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
-
-import msgspec
+from typing import Any, Self
 
 from attest.base.net.proxy import Proxy
 from attest.base.secret_text import secret_from_saved
-from attest.errors import BadInput, Problem, Unavailable
+from attest.errors import BadInput, Unavailable
 from enclave.config import BundleConfig, Secret
 from enclave.dev.connection import Connection, Reply
 from enclave.dev.process import BrokerProcess, take_or_start
-from enclave.events.report import Ending
+from enclave.events.report import Result
 from enclave.host.identity import Enrolment
-
-if TYPE_CHECKING:
-    from enclave.events.report import Result
-    from enclave.run.instance import Instance
-    from enclave.run.request import Request
-    from enclave.services.sealed.transfer import Porter
+from enclave.services import Run
 
 _BROKERS_VERDICTS = ("refused", "lease-lost")
 
@@ -65,17 +58,39 @@ class DevelopmentOwner:
             fields = {"broker": config.broker.fingerprint, "tpm": config.tpm}
             await self._ask(lambda connection: connection.send("prepare", **fields))
 
-    async def serve(self, instance: "Instance", request: "Request", **terms: Any) -> "Result":
-        """Order the run as a job, whose secrets are held apart from other runs' until it ends."""
-        config = instance.config
+    async def order(
+        self,
+        run: Run,
+        secrets: Mapping[str, bytes | str],
+        inputs: Mapping[str, Path],
+        serve: Callable[[str, bool], Awaitable[Result]],
+    ) -> Result:
+        """Make a job, as an owner would, and call `serve(job, needs_receipt)`."""
+        if not run.plan.bundle.config.sealed:
+            return await self._with_job(run, secrets, lambda job: serve(job, False))
+        from enclave.dev.sealing import SealedJob
+
+        sealed = SealedJob(run, serve)
+        async with sealed.terms(inputs) as terms:
+            return await self._with_job(run, secrets, sealed.serve, **terms)
+
+    async def _with_job(
+        self,
+        run: Run,
+        secrets: Mapping[str, bytes | str],
+        serve: Callable[[str], Awaitable[Result]],
+        **terms: Any,
+    ) -> Result:
+        """The broker holds the job's secrets apart from other runs' until `serve` returns."""
+        config = run.plan.bundle.config
         # The job is closed by a ticket of ours, since a cancelled run never learns its id.
         ticket = os.urandom(8).hex()
         fields = {
             "ticket": ticket,
             "broker": config.broker.fingerprint,
             "agent": config.agent.name,
-            "measurement": instance.measurement,
-            "secrets": _values(config, request.secrets),
+            "measurement": run.plan.launch.measurement,
+            "secrets": _values(config, secrets),
             **terms,
         }
 
@@ -84,32 +99,13 @@ class DevelopmentOwner:
             return connection.send("open-job", **fields)
 
         try:
-            result = await instance.serve(request, (await self._ask(open_job))["job"])
+            result = await serve((await self._ask(open_job))["job"])
         finally:
             if connection := self._jobs.pop(ticket, None):
                 connection.send("close-job", ticket=ticket)
         if connection and not connection.is_open and result.report.outcome in _BROKERS_VERDICTS:
             remedy = "The development broker died during this run, and forgot it. Run it again."
-            report = msgspec.structs.replace(result.report, remedy=remedy)
-            return msgspec.structs.replace(result, report=report)
-        return result
-
-    async def serve_sealed(
-        self, instance: "Instance", porter: "Porter", request: "Request"
-    ) -> "Result":
-        """Order the run as its owner would, and keep its receipt for `enclave unseal --dev`."""
-        from enclave.dev.sealing import keep_receipt, sealed_terms
-
-        request = msgspec.structs.replace(request, receipt=True)
-        async with sealed_terms(self._home, instance.config, porter, request.inputs) as terms:
-            result = await self.serve(instance, request, **terms)
-        if result.receipt and porter.outputs:
-            try:
-                keep_receipt(self._home, str(result.report.job), result.receipt)
-            except Problem as problem:
-                remedy = "`enclave unseal --dev --unverified` opens its output."
-                loss = Ending("incomplete", "no-receipt", problem.cause, remedy)
-                return msgspec.structs.replace(result, report=result.report.with_loss(loss))
+            return result.amended(remedy=remedy)
         return result
 
     async def _ask(self, send: Callable[[Connection], Awaitable[Reply]]) -> dict[str, Any]:

@@ -9,8 +9,6 @@ import msgspec
 
 from enclave.dev.process import BrokerProcess
 
-__all__ = ["Connection", "Reply"]
-
 Reply = dict[str, Any] | None  # None if the process ended without answering
 
 

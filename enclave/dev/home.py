@@ -18,6 +18,8 @@ class DevelopmentHome:
     def __init__(self, home: Path) -> None:
         self._folder = home / "dev"
         self.broker = self._folder / "broker"
+        # Nothing trusts this key. It is kept so that the same inputs give the same bundle.
+        self.signing_key = self._folder / "signing-key.pem"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -34,16 +36,6 @@ class DevelopmentHome:
 
                 return init_simulated_broker(self.broker)
             return BrokerIdentity.load(self.broker / "identity.json")
-
-    def signing_key(self) -> Path:
-        """A key that nothing trusts. It is kept so that the same inputs give the same bundle."""
-        path = self._folder / "signing-key.pem"
-        with self.locked():
-            if not path.exists():
-                from enclave.backends.gramine.sigstruct import write_new_key
-
-                write_new_key(path)
-        return path
 
     def remember(self, measurement: str, config: BundleConfig) -> None:
         folder = make_private(self._folder / "built" / config.agent.name)

@@ -2,44 +2,64 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from attest.base.files import read_limited, replacing
+from msgspec.structs import replace
+
+from attest.base.files import read_limited, write_whole
 from attest.broker.runs.jobs import SealedInput
-from attest.errors import BadInput
+from attest.errors import BadInput, Problem
 from attest.receipts import MAX_RECEIPT_BYTES
 from enclave.base.home import make_private
 from enclave.base.leftovers import temporary_folder
-from enclave.config import BundleConfig
 from enclave.dev.home import DevelopmentHome
+from enclave.events.report import Ending, Result
 from enclave.owner.keys import OwnerKey, create_key_file, default_key_file
 from enclave.owner.opening import Origin
 from enclave.owner.orders import Candidate
 from enclave.owner.sealing import seal
+from enclave.services import Run
 from enclave.services.sealed.files import sealed_files
-from enclave.services.sealed.last_run import require_last_run_left_output
-from enclave.services.sealed.transfer import Porter
+from enclave.services.sealed.last_run import note_last_run, require_last_run_left_output
+from enclave.services.sealed.transfer import SealedTransfer
 
 
-@asynccontextmanager
-async def sealed_terms(
-    home: Path, config: BundleConfig, porter: Porter, given: Mapping[str, Path]
-) -> AsyncIterator[dict[str, object]]:
-    """Yield a job's `inputs` and `outputs`. `given` adds inputs, or replaces the mounted ones."""
-    create_key_file(default_key_file(home))
-    key = OwnerKey.load(default_key_file(home))
-    outputs = {each.path: [key.recipient] for each in config.sealed if each.mode == "write"}
-    mounted = {path: place for path, place in porter.sources.items() if path not in outputs}
-    inputs = {}
-    with temporary_folder("enclave-") as scratch:
-        for number, (path, source) in enumerate({**mounted, **given}.items()):
-            spare = scratch / f"{number}.age"
-            porter.sources[path], inputs[path] = await asyncio.to_thread(
-                _input, home, key, Path(source), spare
-            )
-        yield {"inputs": inputs, "outputs": outputs}
+class SealedJob:
+    """Seals a run's inputs, and keeps its receipt for `enclave unseal --dev`."""
+
+    def __init__(self, run: Run, serve: Callable[[str, bool], Awaitable[Result]]) -> None:
+        self._home, self._serve = run.plan.site.home, serve
+        self._transfer = run.service(SealedTransfer)
+
+    @asynccontextmanager
+    async def terms(self, given: Mapping[str, Path]) -> AsyncIterator[dict[str, object]]:
+        """Yield the job's `inputs` and `outputs`. `given` adds inputs, or replaces mounted ones."""
+        create_key_file(default_key_file(self._home))
+        key, sources = OwnerKey.load(default_key_file(self._home)), self._transfer.sources
+        outputs = {path: [key.recipient] for path in self._transfer.outputs}
+        mounted = {path: place for path, place in sources.items() if path not in outputs}
+        inputs = {}
+        with temporary_folder("enclave-") as scratch:
+            for number, (path, source) in enumerate({**mounted, **given}.items()):
+                sources[path], inputs[path] = await asyncio.to_thread(
+                    _input, self._home, key, Path(source), scratch / f"{number}.age"
+                )
+            yield {"inputs": inputs, "outputs": outputs}
+
+    async def serve(self, job: str) -> Result:
+        for folder in self._transfer.output_folders:
+            note_last_run(self._home, folder, job)
+        result = await self._serve(job, True)
+        if result.receipt and self._transfer.outputs:
+            try:
+                write_whole(make_private(_receipts(self._home)) / job, result.receipt, 0o600)
+            except Problem as problem:
+                remedy = "`enclave unseal --dev --unverified` opens its output."
+                loss = Ending("incomplete", "no-receipt", problem.cause, remedy)
+                return replace(result, report=result.report.with_loss(loss))
+        return result
 
 
 def _input(home: Path, key: OwnerKey, source: Path, spare: Path) -> tuple[Path, SealedInput]:
@@ -57,11 +77,6 @@ def _input(home: Path, key: OwnerKey, source: Path, spare: Path) -> tuple[Path, 
         remedy = "To go on from it, open it with `enclave unseal --dev` and give that folder."
         candidate.require_finished(origin, remedy)
     return files[0], accepted
-
-
-def keep_receipt(home: Path, job: str, receipt: bytes) -> None:
-    with replacing(make_private(_receipts(home)) / job, 0o600) as file:
-        file.write(receipt)
 
 
 def origin_of(home: Path, job: str) -> Origin:

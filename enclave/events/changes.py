@@ -18,8 +18,6 @@ from enclave.config import BundleConfig, Limits, NetworkRule
 from enclave.events.events import Event
 from enclave.manifest import clashes, keys
 
-__all__ = ["Change", "change_for", "reconciled"]
-
 Entry = Mapping[str, Any]
 
 

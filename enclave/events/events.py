@@ -4,8 +4,6 @@ from typing import Literal
 
 import msgspec
 
-__all__ = ["MAX_TEXT", "WITHHELD", "Event", "Kind", "Observer", "as_text"]
-
 MAX_TEXT = 512  # characters of any one field, before they are escaped
 WITHHELD = "[withheld]"  # stands for a name that may hold a secret
 
@@ -61,7 +59,7 @@ class Event(msgspec.Struct, frozen=True):
         return f"{subject}: {self.reason}" if subject else self.reason
 
 
-def as_text(raw: str) -> str:
+def one_line(raw: str) -> str:
     """One line of bounded length, with nothing in it that a terminal or a log would act on."""
     shown = (c if c.isprintable() else c.encode("unicode_escape").decode() for c in raw[:MAX_TEXT])
     return "".join(shown) + ("..." if len(raw) > MAX_TEXT else "")

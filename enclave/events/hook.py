@@ -1,34 +1,26 @@
-"""The other end of the guest's audit hook: what the build tells it, and what the runner hears."""
+"""The host's side of the guest's audit hook: its settings, and the reports that it sends."""
 
-import asyncio
 import marshal
 import posixpath
-import socket
 from collections.abc import Callable
-from typing import Self
+from typing import Any, cast
 
 from attest.base.net.hosts import as_address, as_name
 from enclave.config import BundleConfig
 from enclave.contract import layout
+from enclave.contract.config import HookSettings
 from enclave.events.events import Event, Kind
+from enclave.events.recorder import Recorder
 from enclave.jail.address_plan import NetworkPlan
 from enclave.manifest.reserved import STAND_INS
 
-__all__ = ["GuestReports", "settings"]
-
-MAX_REPORT_BYTES = 4200
-# The kernel drops what a flood sends beyond these, so it costs the runner little.
-REPORTS_PER_TURN = 100
-PAUSE_SECONDS = 0.1
-_LAST_REPORTS = 1000  # more than a socket's buffer holds
-
-_OF_THE_RUNNER = (layout.RUNNER_ADDRESS, layout.STDERR_ADDRESS, layout.PORTER_ADDRESS)
+_OF_THE_RUNNER = (layout.RUNNER_ADDRESS, layout.STDERR_ADDRESS, layout.TRANSFER_ADDRESS)
 _LIMITS = {  # those that only make a call fail
     b"processes": "A process died of being refused a new process or thread.",
     b"open_files": "A process died of having too many open files.",
 }
 _SCRATCH = ("/tmp/", "/dev/", "/proc/self/", "/gramine/", f"{layout.SECRETS_FOLDER}/")  # noqa: S108
-# A file that is missing from these is missing on any machine, or is a library looking about.
+# A file that is missing from these is missing on any machine, or a library is probing for it.
 _ORDINARY = (
     *("/usr/", "/enclave/", f"{layout.AGENT_FOLDER}/", "/lib/", "/lib64/", "/bin/", "/proc/"),
     *("/sys/", "/etc/ssl/", "/etc/pki/", "/etc/xdg/", "/etc/mime.types", "/etc/boto.cfg"),
@@ -39,18 +31,18 @@ _ORDINARY = (
 
 
 def _is_on(config: BundleConfig) -> bool:
-    """Reports show the host what the agent tried, so by default only where nothing is hidden."""
+    """Reports show the host what the agent tried, so the default is off if anything is hidden."""
     chosen = config.agent.audit_hook
     return (config.broker.simulated and not config.sealed) if chosen is None else chosen
 
 
 def settings(config: BundleConfig) -> bytes:
-    """For the bundle, where it is measured: the host cannot turn the hook on."""
+    """The hook's settings. They are measured with the bundle, so the host cannot turn it on."""
     if not _is_on(config):
         return b""
     # No name in a sealed folder is ever reported, not even for a write to a sealed input.
     writable = [each for each in config.files if each.mode == "write" or each.sealed]
-    values = {
+    values: HookSettings = {
         "runner": layout.RUNNER_ADDRESS,
         "of_the_runner": tuple(address for address, _ in _OF_THE_RUNNER),
         "stand_ins": str(STAND_INS.network_address).removesuffix("0.0"),
@@ -59,47 +51,27 @@ def settings(config: BundleConfig) -> bytes:
         "readable": (*(f"{each.path}/" for each in config.files), *_SCRATCH, *_ORDINARY),
         "writable": (*(f"{each.path}/" for each in writable), *_SCRATCH),
     }
-    return marshal.dumps(values, 2)  # later versions depend on reference counts
+    return marshal.dumps(cast(Any, values), 2)  # later versions depend on reference counts
 
 
 class GuestReports:
-    """Hears the hook, or whatever in the jail poses as it. The words of each event are ours.
+    """Turns the hook's reports into events. The agent can forge a report, so we choose the words.
 
-    `host_at` says which host an address stands for. `record` is `Recorder.record`.
+    `host_at` says which host an address in the jail stands for.
     """
 
     def __init__(
         self,
-        listener: socket.socket,
         config: BundleConfig,
         plan: NetworkPlan,
         host_at: Callable[[str, int], str],
-        record: Callable[[Event, str], None],
+        recorder: Recorder,
     ) -> None:
-        self._listener, self._config, self._plan = listener, config, plan
-        self._host_at, self._record = host_at, record
-        self._pause: asyncio.TimerHandle | None = None
-
-    def __enter__(self) -> Self:
-        self._loop = asyncio.get_running_loop()
-        self._listen()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._loop.remove_reader(self._listener)
-        if self._pause:
-            self._pause.cancel()
-
-    def drain(self, most: int = _LAST_REPORTS) -> None:
-        for _ in range(most):
-            try:
-                report = self._listener.recv(MAX_REPORT_BYTES)
-            except OSError:
-                return
-            self.hear(report)
+        self._config, self._plan = config, plan
+        self._host_at, self._record = host_at, recorder.record
 
     def hear(self, report: bytes) -> None:
-        """What is malformed, or tells of something that the manifest allows, is passed over."""
+        """Record one report, unless it is malformed or is about something that is allowed."""
         word, number, name = (*report.split(b" ", 2), b"", b"")[:3]
         if not (number.isdigit() and len(number) <= 5 and name):
             return
@@ -113,15 +85,7 @@ class GuestReports:
             case b"resolve" | b"connect" | b"udp" if 0 < int(number) < 65536:
                 self._peer(word, name, int(number))
             case b"limit" if name in _LIMITS:
-                self._record(Event("limit", "guest", _LIMITS[name], name=name.decode()), "")
-
-    def _listen(self) -> None:
-        self._loop.add_reader(self._listener, self._take_a_turn)
-
-    def _take_a_turn(self) -> None:
-        self._loop.remove_reader(self._listener)
-        self._pause = self._loop.call_later(PAUSE_SECONDS, self._listen)
-        self.drain(REPORTS_PER_TURN)
+                self._record(Event("limit", "guest", _LIMITS[name], name=name.decode()))
 
     def _file(self, kind: Kind, name: bytes, *, is_folder: bool) -> None:
         path = name.decode(errors="surrogateescape")
@@ -148,9 +112,9 @@ class GuestReports:
         elif host == "localhost" and not self._plan.rule_for(host, port):
             host = self._plan.stand_ins[host]  # a rule for the address needs no `private`
         if word == b"udp":
-            self._record(Event("udp", "guest", "only TCP leaves the jail", host, port), "")
+            self._record(Event("udp", "guest", "only TCP leaves the jail", host, port))
         elif not self._allows(host, port):
-            self._record(Event("connect", "guest", "no [[network]] rule allows it", host, port), "")
+            self._record(Event("connect", "guest", "no [[network]] rule allows it", host, port))
 
     def _allows(self, host: str, port: int) -> bool:
         named = self._host_at(host, port) if as_address(host) else host

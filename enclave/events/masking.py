@@ -1,13 +1,12 @@
 """Keeps a run's secrets out of the paths and host names that its denials quote. No I/O.
 
 With fingerprints of every secret, only the labels and path components that hold a part of one are
-masked. A hardware broker's guest gives none, for they would let the host test guesses. Then every
-name is withheld but for the part that the manifest spells out, which depends on no secret.
+masked. A hardware broker's guest gives none, because they would let the host test guesses. Then
+every name is withheld, except for the part that the manifest spells out.
 """
 
 import hmac
 import re
-from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -15,24 +14,13 @@ from attest.base.net.hosts import patterns_for
 from attest.errors import Refused
 from enclave.config import BundleConfig
 from enclave.contract import layout
+from enclave.contract.messages import Fingerprints
 from enclave.events.events import MAX_TEXT, WITHHELD, Event
 from enclave.events.network import OTHER_SERVER
 from enclave.guest import fingerprints
 
-__all__ = ["NameMasker"]
-
 MAX_FINGERPRINTS = 2**18
 _SHORTEST_CUT = 255  # the gateway cuts a name to this length
-
-
-class Fingerprints(Protocol):
-    """The guest's message, which holds some or all of those of one value."""
-
-    secret: str
-    salt: bytes
-    length: int  # of each piece that was hashed
-    digests: bytes
-    unusual: bool  # parts of the value have no ASCII letter or digit, by which to recognise them
 
 
 class NameMasker:
@@ -48,7 +36,7 @@ class NameMasker:
         self._unusual = False
 
     def add(self, told: Fingerprints, *, agent_runs: bool) -> None:
-        """Take what `enclave.guest.fingerprints` sent."""
+        """Take some or all of the fingerprints of one secret's value."""
         # The salt comes before the agent runs. An agent that could add these could hide any name.
         if not (self._salt or agent_runs):
             self._salt = told.salt

@@ -10,8 +10,6 @@ from typing import BinaryIO, cast
 
 from attest.errors import BadInput
 
-__all__ = ["outputs"]
-
 
 @contextmanager
 def outputs(audit: Path | None) -> Iterator[tuple[BinaryIO | None, BinaryIO, BinaryIO | None]]:

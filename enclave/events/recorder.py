@@ -15,16 +15,14 @@ from msgspec.structs import asdict, replace
 
 from enclave.config import BundleConfig
 from enclave.contract.layout import BROKER_ADDRESS
-from enclave.events.events import Event, Kind, Observer, as_text
+from enclave.events.events import Event, Kind, Observer, one_line
 from enclave.events.masking import NameMasker
+from enclave.events.network import NetworkEvent
 from enclave.events.report import Report
-from enclave.services.gateway import NetworkEvent
 
 if TYPE_CHECKING:
     from enclave.events.changes import Change
     from enclave.events.stream import Stream
-
-__all__ = ["MAX_OF_A_KIND", "Recorder"]
 
 # Distinct events of one kind from one observer. So a flood crowds out only its own like.
 MAX_OF_A_KIND = 100
@@ -54,9 +52,9 @@ class Recorder:
         else:
             self.record(told)
 
-    def limit(self, name: str, reason: str, observer: Observer = "runner") -> None:
+    def limit(self, name: str, reason: str) -> None:
         """`name` is the key under [limits]. Keep running totals out of `reason`."""
-        self.record(Event("limit", observer, reason, name=name))
+        self.record(Event("limit", "runner", reason, name=name))
 
     def withdrawn(self, host: str, port: int | None, reason: str) -> None:
         self.record(Event("withdrawn", "runner", reason, host, port))
@@ -80,7 +78,7 @@ class Recorder:
         if self._counts[source] > MAX_OF_A_KIND:
             return
         self._seen.add(event)
-        reason, host, path = map(as_text, (masked.reason, masked.host, masked.path))
+        reason, host, path = map(one_line, (masked.reason, masked.host, masked.path))
         shown = replace(masked, reason=reason, host=host, path=path)
         # A change spells out the host or the folder, so none is made from a masked one.
         is_whole = masked.host == event.host and f"{masked.path}/".startswith(f"{folder}/")
@@ -101,11 +99,11 @@ class Recorder:
         try:
             yield
         finally:
-            self._end(None, "runner")
+            self._end(None)
 
-    async def finish(self, report: Report, observer: Observer = "runner") -> Report:
-        """End the stream, and complete the report. `observer` is who said why the run ended."""
-        stream = self._end(report, observer)
+    async def finish(self, report: Report) -> Report:
+        """End the stream, and add the denials to the report."""
+        stream = self._end(report)
         return replace(
             report,
             denials=self._denials(),
@@ -113,10 +111,10 @@ class Recorder:
             audit_trouble=await stream.flushed() if stream else "",
         )
 
-    def _end(self, report: Report | None, observer: Observer) -> "Stream | None":
+    def _end(self, report: Report | None) -> "Stream | None":
         stream, self._stream = self._stream, None
         if stream:
-            stream.ended(report, observer, self._left_out())
+            stream.ended(report, self._left_out())
         return stream
 
     def _left_out(self) -> int:

@@ -1,8 +1,9 @@
 """What the runner says about a run. It is the host's word: nothing here is signed."""
 
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from enclave.events.events import Event, Observer
 from enclave.jail.spec import Usage
@@ -45,7 +46,7 @@ EXIT_CODES: dict[Outcome, int] = {
 }
 
 
-def exit_code(outcome: Outcome, agents_own: int) -> int:
+def _exit_code(outcome: Outcome, agents_own: int) -> int:
     if outcome == "incomplete":
         return agents_own or EXIT_CODES["lease-lost"]
     return EXIT_CODES.get(outcome, agents_own)
@@ -65,6 +66,13 @@ class Ending(msgspec.Struct, frozen=True):
     remedy: str = ""
     limit: str | None = None
     observer: Observer = "runner"
+
+    def report(self, agents_code: int = 0, **fields: Any) -> "Report":
+        """The report of a run that ended so, with any other of its `fields`."""
+        return Report(exit_code=_exit_code(self.outcome, agents_code), **asdict(self) | fields)
+
+
+BY_OPERATOR = Ending("killed", "killed-by-operator", "The run was killed by its operator.")
 
 
 def limit_reached(name: str, *, default: bool) -> Ending:
@@ -126,16 +134,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         if loss is None:
             return self
         if self.outcome not in ("exited", "interrupted"):
-            return msgspec.structs.replace(self, reason=f"{self.reason} {loss.reason}")
-        return msgspec.structs.replace(
-            self,
-            outcome=loss.outcome,
-            exit_code=exit_code(loss.outcome, self.exit_code),
-            code=loss.code,
-            reason=loss.reason,
-            remedy=loss.remedy,
-            observer=loss.observer,
-        )
+            return replace(self, reason=f"{self.reason} {loss.reason}")
+        return replace(self, exit_code=_exit_code(loss.outcome, self.exit_code), **asdict(loss))
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
@@ -145,11 +145,16 @@ class Result(msgspec.Struct, frozen=True):
     """The report, and whatever output was not sent to a file of the caller's."""
 
     report: Report
-    stdout: bytes
-    stderr: bytes
-    truncated: bool  # there was more than `console.MAX_CAPTURED_BYTES` of either
+    stdout: bytes = b""
+    stderr: bytes = b""
+    truncated: bool = False  # there was more than `console.MAX_CAPTURED_BYTES` of either
     receipt: bytes | None = None  # if `receipt=True` asked for it, and the run closed
 
     @property
     def exit_code(self) -> int:
+        """The agent's own code, or else the one for the report's outcome."""
         return self.report.exit_code
+
+    def amended(self, **fields: Any) -> "Result":
+        """The result, with those fields of its report changed."""
+        return replace(self, report=replace(self.report, **fields))

@@ -14,10 +14,8 @@ import msgspec
 from attest.base import ocsf
 from attest.base.files import write_all
 from attest.base.net.hosts import as_address
-from enclave.events.events import Event, Observer, as_text
+from enclave.events.events import Event, one_line
 from enclave.events.report import Report
-
-__all__ = ["Stream"]
 
 FORMAT = 1  # of what is under `unmapped`
 FLUSH_SECONDS = 5.0
@@ -72,17 +70,17 @@ class Stream:
             record["status_id"] = ocsf.FAILURE if failed else ocsf.SUCCESS
         self._send(record)
 
-    def ended(self, report: Report | None, observer: Observer, left_out: int) -> None:
+    def ended(self, report: Report | None, left_out: int) -> None:
         """No report means that the run was cancelled, or that the runner failed."""
         facts: dict[str, object] = {"left_out": left_out}
-        outcome = report.outcome if report else "abandoned"
+        outcome, observer = (report.outcome, report.observer) if report else ("abandoned", "runner")
         if report:
-            facts |= {"exit_code": report.exit_code, "code": as_text(report.code)}
+            facts |= {"exit_code": report.exit_code, "code": one_line(report.code)}
             facts |= {"job": report.job, "closed": report.closed}
             facts |= {"lease": report.lease, "usage": msgspec.to_builtins(report.usage)}
         record = self._record(_LIFECYCLE, _STOP, ocsf.INFORMATIONAL, "ended", observer, facts)
         record |= {
-            "message": as_text(report.reason if report else "") or "The run ended.",
+            "message": one_line(report.reason if report else "") or "The run ended.",
             "app": self._app,
             "status_id": ocsf.SUCCESS if report and not report.exit_code else ocsf.FAILURE,
             "status_code": outcome,
@@ -103,7 +101,7 @@ class Stream:
         activity: int,
         severity: int,
         kind: str,
-        observer: Observer,
+        observer: str,
         facts: dict[str, Any],
     ) -> dict[str, Any]:
         self._sequence += 1

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 
 from enclave.events.report import Report
 
-__all__ = ["summary"]
-
 MAX_SHOWN_OF_A_KIND = 5
 
 

@@ -12,8 +12,6 @@ from attest.base.files import write_all
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-__all__ = ["TerminalFilter"]
-
 MAX_SEQUENCE = 64  # characters
 
 _PARAMETERS = rf"[0-9;]{{0,{MAX_SEQUENCE}}}"

@@ -12,8 +12,6 @@ from sim.sgx.platform import load_stored
 from sim.sgx.vendor import Vendor
 from sim.tpm.vendor import TpmVendor
 
-__all__ = ["init_simulated_broker", "load_vendor", "simulation_kit"]
-
 FORMAT = 1
 ROOT_FILE = "simulated-root.pem"  # public; for `enclave verify --root`
 MAX_VENDORS_BYTES = 256 * 1024

@@ -7,12 +7,12 @@ from attest.base.net.urls import parse_url
 
 Address = tuple[str, int]
 
-NETWORK_PATIENCE = 60.0  # seconds
+NETWORK_WAIT_SECONDS = 60.0
 
 
-def patience_for(hosts: Iterable[str]) -> float:
+def network_wait(hosts: Iterable[str]) -> float:
     """How long to wait for a way to these hosts. A pod's network can come up after the pod."""
-    return 0.0 if all(map(_is_loopback, hosts)) else NETWORK_PATIENCE
+    return 0.0 if all(map(_is_loopback, hosts)) else NETWORK_WAIT_SECONDS
 
 
 def _is_loopback(host: str) -> bool:

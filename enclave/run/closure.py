@@ -7,9 +7,9 @@ from pathlib import Path
 
 from attest.errors import Problem, Refused
 from attest.identity import BrokerIdentity
-from enclave.events.events import as_text
+from enclave.contract.messages import Unclosed
+from enclave.events.events import one_line
 from enclave.events.report import Ending
-from enclave.run import control
 
 _UNTRUSTED = "Trust no output of it. `enclave broker audit` lists such runs."
 _JWS = re.compile(r"[\w-]+\.[\w-]+\.[\w-]+", re.ASCII)
@@ -23,16 +23,13 @@ class Closure:
         self.countersignature = ""
         self.receipt: bytes | None = None
         self._failures: list[str] = []
-        self._unclosed: control.Unclosed | None = None
+        self._unclosed: Unclosed | None = None
         self.keep: Callable[[str], list[Path]] | None = None
         self.kept: list[Path] = []
-        self._keeping_trouble = ""
+        self._keeping_error = ""
 
     def accept(self, countersignature: str, lease: str | None) -> None:
-        from attest.wire import (  # not before the launch: see enclave/host/identity.py
-            keys,
-            statements,
-        )
+        from attest.wire import keys, statements  # these import `cryptography`, which is slow
 
         key = keys.from_jwk(self._broker.statement_key)
         try:
@@ -47,17 +44,17 @@ class Closure:
             with suppress(OSError):  # one that stays is harmless
                 self.kept.pop().unlink()
 
-    def note(self, unclosed: control.Unclosed) -> None:
+    def note(self, unclosed: Unclosed) -> None:
         if self.countersignature:
             return
         self._unclosed = unclosed
-        # At once, for the runner may be killed while the guest tries again. The agent can send
-        # this message too, so it gets one small file.
+        # Keep it at once, because the runner may be killed while the guest tries again. The agent
+        # can send this message too, so only one small file is ever written.
         if self.keep and not self.kept and _JWS.fullmatch(unclosed.statement):
             try:
                 self.kept = self.keep(unclosed.statement)
             except Problem as problem:
-                self._keeping_trouble = f" Its statement is lost. {problem.cause}"
+                self._keeping_error = f" Its statement is lost. {problem.cause}"
 
     @property
     def late_remedy(self) -> str:
@@ -65,26 +62,26 @@ class Closure:
         told = self._unclosed
         if not (self.kept and told) or (told.refused and told.code != "lease-lapsed"):
             return ""
-        import shlex
+        import shlex  # only a run that failed to close needs it
 
         command = f"enclave close {shlex.quote(str(self.kept[0]))} --broker URL"
         return f"Once the broker is back, run `{command}`. Or send that file to the owner."
 
     @property
-    def trouble(self) -> str:
+    def guest_error(self) -> str:
         """What the guest says went wrong at the end. The agent can forge that."""
-        return as_text(self._unclosed.cause if self._unclosed else " ".join(self._failures))
+        return one_line(self._unclosed.cause if self._unclosed else " ".join(self._failures))
 
     def fault(self, *, needs_closing: bool, needs_receipt: bool) -> Ending | None:
         """Why a run that its agent ended must not pass for a clean one."""
         told = self._unclosed
         if told and told.refused:
-            return Ending("lease-lost", as_text(told.code), self.trouble, observer="guest")
+            return Ending("lease-lost", one_line(told.code), self.guest_error, observer="guest")
         if self._failures or (told and not told.whole):
-            return Ending("incomplete", "closing-failed", self.trouble, observer="guest")
+            return Ending("incomplete", "closing-failed", self.guest_error, observer="guest")
         if needs_closing and not self.countersignature:
-            cause = self.trouble or "Its guest ended without a closing statement."
-            reason = f"The run never closed. {cause}{self._keeping_trouble}"
+            cause = self.guest_error or "Its guest ended without a closing statement."
+            reason = f"The run never closed. {cause}{self._keeping_error}"
             return Ending("incomplete", "never-closed", reason, _UNTRUSTED)
         if needs_receipt and self.receipt is None:
             return Ending(

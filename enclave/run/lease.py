@@ -39,10 +39,7 @@ class LeaseWatch:
         return self._local(self._lease["exp"])
 
     def accept(self, statement: str) -> None:
-        from attest.wire import (  # not before the launch: see enclave/host/identity.py
-            keys,
-            statements,
-        )
+        from attest.wire import keys, statements  # these import `cryptography`, which is slow
 
         try:
             key = keys.from_jwk(self._broker.statement_key)
@@ -54,7 +51,7 @@ class LeaseWatch:
         if self._lease and lease["iat"] < self._lease["iat"]:
             return
         self._lease, self._accepted = lease, time.monotonic()
-        # It can only fall here, so that an agent which hoards leases buys no time.
+        # The offset never rises here, so an agent gains no time by handing in a lease late.
         self._clock_offset = min(self._clock_offset, self._accepted - lease["iat"])
 
     def compare_clocks(self, asked: float, broker_time: float) -> None:

@@ -1,40 +1,16 @@
 """The states of a run. An agent runs only by way of a lease that the broker signed."""
 
-from enum import StrEnum
+from enclave.contract import messages as m
+from enclave.events.progress import State
 
-
-class State(StrEnum):
-    BOOTING = "booting"
-    WAITING = "waiting"  # the guest is up, and has no order yet
-    ATTESTING = "attesting"
-    ATTESTED = "attested"
-    RUNNING = "running"
-
+_ORDERED = (m.StepDone, m.TpmQuote, m.TeeQuote, m.Stopped)
+_LEASED = (*_ORDERED, m.Lease, m.Fingerprints)
 
 # For each state: the messages that the guest may send, and the state that each leads to.
-TRANSITIONS: dict[State, dict[str, State]] = {
-    State.BOOTING: {"ready": State.WAITING},
+TRANSITIONS: dict[State, dict[type, State]] = {
+    State.BOOTING: {m.Ready: State.WAITING},
     State.WAITING: {},
-    State.ATTESTING: {
-        **dict.fromkeys(("step", "tpm-quote", "sgx-quote", "stopped"), State.ATTESTING),
-        "lease": State.ATTESTED,
-    },
-    State.ATTESTED: {
-        **dict.fromkeys(("step", "tpm-quote", "sgx-quote", "stopped", "lease"), State.ATTESTED),
-        "fingerprints": State.ATTESTED,
-        "starting": State.RUNNING,
-    },
-    State.RUNNING: dict.fromkeys(
-        (
-            "step",
-            "tpm-quote",
-            "sgx-quote",
-            "stopped",
-            "lease",
-            "fingerprints",
-            "closed",
-            "unclosed",
-        ),
-        State.RUNNING,
-    ),
+    State.ATTESTING: {**dict.fromkeys(_ORDERED, State.ATTESTING), m.Lease: State.ATTESTED},
+    State.ATTESTED: {**dict.fromkeys(_LEASED, State.ATTESTED), m.Starting: State.RUNNING},
+    State.RUNNING: dict.fromkeys((*_LEASED, m.Closed, m.Unclosed), State.RUNNING),
 }

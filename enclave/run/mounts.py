@@ -12,10 +12,9 @@ from enclave.run.paths import holds_our_code, passes_through, require_outside
 
 
 def host_mounts(
-    config: BundleConfig, given: Mapping[str, Path], home: Path, bundle: Path
+    config: BundleConfig, sources: Mapping[str, Path], home: Path, bundle: Path
 ) -> list[Mount]:
     declared = {folder.path: folder.mode for folder in config.files if folder.mode != "measured"}
-    sources = {os.path.normpath(path): Path(source) for path, source in given.items()}
     if unknown := sorted(sources.keys() - declared.keys()):
         raise BadInput(
             f"The bundle has no read or write folder at {', '.join(unknown)}.",
@@ -26,13 +25,13 @@ def host_mounts(
             f"The bundle needs a host folder for {', '.join(missing)}.",
             f"Add {' '.join(f'--mount {path}=DIR' for path in missing)}.",
         )
-    for folder in config.sealed:  # the porter has these, and the jail never does
+    for folder in config.sealed:  # these are sent to the guest, and never mounted
         del declared[folder.path]
     # The next run would take its network rules, limits and folders' modes from a forgery.
     writable = {path: sources[path] for path, mode in declared.items() if mode == "write"}
     require_outside({"The bundle": bundle}, writable)
     return [
-        _mount(sources[path].absolute(), path, mode == "write", home)
+        _mount(Path(sources[path]).absolute(), path, mode == "write", home)
         for path, mode in declared.items()
     ]
 

@@ -14,14 +14,6 @@ from attest.errors import BadInput
 from enclave.bundle.stage import stage
 from enclave.config import Folder
 
-__all__ = [
-    "check_beside_bundle",
-    "check_beside_manifest",
-    "holds_our_code",
-    "passes_through",
-    "require_outside",
-]
-
 _MAX_LINKS = 40
 _OUR_PACKAGES = frozenset(("enclave", "attest", "sim"))
 _OUR_PARENT = str(Path(__file__).parents[2])  # an editable install may keep it off sys.path

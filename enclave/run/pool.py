@@ -28,7 +28,7 @@ class _Slot:
     @property
     def is_lost(self) -> bool:
         """Whether it failed to launch, was killed, or died while it waited."""
-        return self.task.done() or bool(self.instance and self.instance.has_ended)
+        return self.task.done() or bool(self.instance and self.instance.run.jail.has_ended)
 
     def discard(self) -> None:
         """End it. Whatever kept it from launching is raised by the next one that it stops."""
@@ -108,7 +108,7 @@ class Pool:
         """No sooner, or the replacement's boot would compete with this run's attestation."""
         await slot.settled.wait()
         if slot.instance:
-            await slot.instance.supervisor.started.wait()
+            await slot.instance.run.progress.started.wait()
             self._refill()
 
     def _refill(self) -> None:

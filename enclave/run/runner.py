@@ -8,23 +8,28 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
+from msgspec.structs import replace
+
 from attest.base.files import allow_more_open_files
+from attest.base.net.connect_to import ConnectTo
 from attest.base.net.proxy import Proxy
 from attest.errors import BadInput, Refused
-from enclave.backends import Launch, plan_launch
+from enclave.backends import Launch, plan_launch, plans_slowly
 from enclave.base.home import state_folder
 from enclave.base.leftovers import remove_leftovers
-from enclave.bundle.stage import StagedBundle, stage
+from enclave.bundle.stage import stage
 from enclave.config import BundleConfig
 from enclave.control.registry import Registry
 from enclave.control.starting import Killed, StartingRun
 from enclave.events.report import Result
-from enclave.host.identity import Enrolment, Host
-from enclave.run.addresses import parse_broker_url
-from enclave.run.boot import Site, boot
+from enclave.host import QUOTE_SOURCES
+from enclave.host.identity import Enrolment
+from enclave.host.quotes import QuoteSource
+from enclave.run.addresses import network_wait, parse_broker_url
+from enclave.run.boot import boot
 from enclave.run.mounts import host_mounts
 from enclave.run.request import Request, RunOptions
-from enclave.services.gateway import ConnectTo
+from enclave.services import Plan, Site, plan_services
 
 if TYPE_CHECKING:
     from enclave.control.live import LiveRun
@@ -45,6 +50,7 @@ class Runner:
     to look for this host's enrolments, in place of ENCLAVE_HOME. `relays` are where the
     owner's relay listens, if not with the brokers. `proxy` is the URL of an HTTP proxy to leave
     by, and `no_proxy` what to reach directly; both default to the environment's.
+    `quote_sources` replaces entries of `enclave.host.QUOTE_SOURCES`.
     """
 
     def __init__(
@@ -59,6 +65,7 @@ class Runner:
         no_proxy: Sequence[str] = (),
         waive: Iterable[str] = (),
         home: PathLike | None = None,
+        quote_sources: Mapping[str, type[QuoteSource]] = {},
     ) -> None:
         if dev == bool(brokers):
             raise BadInput(
@@ -67,23 +74,26 @@ class Runner:
             )
         if dev and relays:
             raise BadInput("The development broker has its own relay.", "Leave out --relay.")
-        self._home = Path(home).absolute() if home else state_folder()
-        self._proxy = Proxy.choose(proxy, no_proxy)
+        addresses = _addresses(brokers, "broker")
+        self._site = site = Site(
+            home=Path(home).absolute() if home else state_folder(),
+            brokers=addresses,
+            broker_wait=network_wait(host for host, _ in addresses),
+            relays=_addresses(relays, "relay"),
+            connect_to=[ConnectTo.parse(text) for text in connect_to],
+            proxy=Proxy.choose(proxy, no_proxy),
+            waive=frozenset(waive),
+        )
         self._owner: DevelopmentOwner | None = None
         if dev:
             from enclave.dev import client
 
-            self._owner = client.DevelopmentOwner(self._home, connect_to, self._proxy)
-        urls = [brokers] if isinstance(brokers, str) else brokers
-        self._brokers = [parse_broker_url(url) for url in urls]
-        urls = [relays] if isinstance(relays, str) else relays
-        self._relays = [parse_broker_url(url, "relay") for url in urls]
+            self._owner = client.DevelopmentOwner(site.home, connect_to, site.proxy)
         self._backend = backend
-        self._connect_to = [ConnectTo.parse(text) for text in connect_to]
-        self._waive = frozenset(waive)
-        self._hosts: dict[Path, Host] = {}
+        self._source_classes = {**QUOTE_SOURCES, **quote_sources}
+        self._sources: dict[tuple[Path, str], QuoteSource] = {}  # by enrolment and name
         self._runs: set[asyncio.Task[Result]] = set()
-        self._registry = Registry(self._home)
+        self._registry = Registry(site.home)
         self._resources: AsyncExitStack | None = None
 
     async def __aenter__(self) -> Self:
@@ -93,7 +103,7 @@ class Runner:
             await resources.enter_async_context(self._registry)
             if self._owner:
                 await resources.enter_async_context(self._owner)
-                self._brokers = [self._owner.address]
+                self._site = self._site._replace(brokers=[self._owner.address])
             self._resources = resources.pop_all()
         return self
 
@@ -102,7 +112,7 @@ class Runner:
         for run in self._runs:
             run.cancel()
         await asyncio.gather(*self._runs, return_exceptions=True)
-        self._hosts.clear()
+        self._sources.clear()
         if resources:
             await resources.aclose()
 
@@ -153,16 +163,19 @@ class Runner:
         return self._registry.runs()
 
     async def _serve(self, instance: "Instance", request: Request) -> Result:
-        request.check(instance.config)
+        request.check(instance.run.plan.bundle.config)
         if self._owner:
             if request.job is not None:
                 raise BadInput(
                     "The development broker makes a job for each run by itself.",
                     "--job goes with --broker.",
                 )
-            if instance.porter:
-                return await self._owner.serve_sealed(instance, instance.porter, request)
-            return await self._owner.serve(instance, request)
+
+            async def serve(job: str, needs_receipt: bool) -> Result:
+                receipt = request.receipt or needs_receipt
+                return await instance.serve(replace(request, receipt=receipt), job)
+
+            return await self._owner.order(instance.run, request.secrets, request.inputs, serve)
         if request.secrets:
             raise BadInput(
                 "Secrets come from the broker, never from the host.",
@@ -173,66 +186,43 @@ class Runner:
                 "The owner chooses sealed inputs, never the host.",
                 "Use `enclave broker job create --input`; `run --input` goes with --dev.",
             )
-        if instance.porter and request.job is None:
-            raise BadInput(
-                "This bundle has sealed folders, and runs only with a job.",
-                "The owner makes one with `enclave broker job create`. Give its id with --job.",
-            )
-        if instance.porter:
-            instance.porter.require_inputs()
         return await instance.serve(request, request.job_id)
 
     @asynccontextmanager
     async def _launch(
-        self, bundle: Path, mounts: Mounts, run: StartingRun | None = None
+        self, bundle: Path, mounts: Mounts, starting: StartingRun | None = None
     ) -> AsyncIterator["Instance"]:
         async with AsyncExitStack() as stack:
-            run = run or await stack.enter_async_context(self.starting(bundle.name))
+            starting = starting or await stack.enter_async_context(self.starting(bundle.name))
             began = time.monotonic()
             staging = stage(bundle)
             staged = await asyncio.to_thread(staging.__enter__)
             stack.push(staging)
-            run.name = staged.config.agent.name
-            launch = await _planned(staged, lambda: plan_launch(staged, self._backend))
+            starting.name = staged.config.agent.name
+            is_slow = plans_slowly(staged, self._backend)
+            launch = await _planned(is_slow, lambda: plan_launch(staged, self._backend))
             measuring = time.monotonic() - began
 
-            host = await self._host_for(staged.config, launch)
-            rooms = None
-            if terms := staged.config.exec:
-                from enclave.services.rooms.service import Rooms
-
-                rooms = await _planned(
-                    staged, lambda: Rooms(staged, terms, launch, host, self._waive)
-                )
-            folders, porter = host_mounts(staged.config, mounts, self._home, bundle), None
-            if staged.config.sealed:
-                from enclave.services.sealed.transfer import Porter
-
-                porter = Porter(staged.config, mounts)
-            site = Site(
-                host=host,
-                brokers=self._brokers,
-                relays=self._relays,
-                mounts=folders,
-                connect_to=self._connect_to,
-                proxy=self._proxy,
-                waive=self._waive,
-                bundle=staged.root,
-                home=self._home,
-                rooms=rooms,
-                porter=porter,
-            )
-            guest = await stack.enter_async_context(boot(staged.config, launch, site))
+            await self._check_broker(staged.config, launch)
+            enrolment = Enrolment(self._site.home, staged.config.broker)
+            tee = self._source(launch.tee, enrolment) if launch.simulated else None
+            tpm = self._source("tpm", enrolment) if staged.config.tpm else None
+            folders = {os.path.normpath(path): Path(folder) for path, folder in mounts.items()}
+            mounted = host_mounts(staged.config, folders, self._site.home, bundle)
+            plan = Plan(self._site, staged, launch, folders, tee, tpm)
+            services = await _planned(is_slow, lambda: plan_services(plan))
+            run = await stack.enter_async_context(boot(starting.id, plan, services, mounted))
+            run.progress.record("measured", measuring)
             from enclave.run.instance import Instance  # while the guest boots
 
-            instance = Instance(staged.config, launch, site, guest, run.id)
-            instance.supervisor.record("measured", measuring)
+            instance = Instance(run)
             await stack.enter_async_context(instance.answering())
-            await stack.enter_async_context(self._registry.launched(run, instance.live, staged))
-            await host.prepare(tpm=staged.config.tpm)
+            await stack.enter_async_context(self._registry.launched(starting, instance.live))
+            for source in filter(None, (tpm, tee)):
+                await source.open()
             yield instance
 
-    async def _host_for(self, config: BundleConfig, launch: Launch) -> Host:
+    async def _check_broker(self, config: BundleConfig, launch: Launch) -> None:
         if launch.simulated and not config.broker.simulated:
             raise Refused(
                 "simulated-evidence",
@@ -242,17 +232,19 @@ class Runner:
             )
         if self._owner:
             await self._owner.prepare(config)
+
+    def _source(self, name: str, enrolment: Enrolment) -> QuoteSource:
         if self._resources is None:
             raise RuntimeError("use the Runner in an `async with` block")
-        enrolment = Enrolment(self._home, config.broker)
-        host = self._hosts.get(enrolment.folder)
-        if host is None:
-            host = self._hosts[enrolment.folder] = Host(enrolment)
-            self._resources.push_async_callback(host.close)
-        host.require(platform=launch.simulated, tpm=config.tpm)
-        return host
+        if (key := (enrolment.folder, name)) not in self._sources:
+            self._sources[key] = self._source_classes[name](enrolment)
+            self._resources.push_async_callback(self._sources[key].close)
+        return self._sources[key]
 
 
-async def _planned(bundle: StagedBundle, plan: Callable[[], _T]) -> _T:
-    """Deriving MRENCLAVE takes a second. Any other plan takes less than a thread would."""
-    return await asyncio.to_thread(plan) if bundle.config.gramine else plan()
+def _addresses(urls: Sequence[str], option: str) -> list[tuple[str, int]]:
+    return [parse_broker_url(url, option) for url in ([urls] if isinstance(urls, str) else urls)]
+
+
+async def _planned(is_slow: bool, plan: Callable[[], _T]) -> _T:
+    return await asyncio.to_thread(plan) if is_slow else plan()

@@ -2,169 +2,151 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from attest.base.net.proxy import Proxy
 from attest.errors import Problem, Refused
-from enclave.backends import Launch
-from enclave.config import BundleConfig
-from enclave.events.events import as_text
-from enclave.events.masking import NameMasker
-from enclave.events.report import Ending, Outcome, Step
-from enclave.host.identity import Host
-from enclave.run import control
-from enclave.run.addresses import Address
-from enclave.run.brokers import ask_about_lease, fetch_receipt
+from enclave.contract import messages
+from enclave.events.events import one_line
+from enclave.events.progress import State
+from enclave.events.report import Ending, Outcome
+from enclave.host.quotes import Evidence, Subject
+from enclave.run.brokers import Brokers
 from enclave.run.closure import Closure
 from enclave.run.lease import LeaseWatch
-from enclave.run.lifecycle import TRANSITIONS, State
+from enclave.run.lifecycle import TRANSITIONS
+from enclave.run.request import Request
+from enclave.services import Run
+from enclave.services.throttle import Throttle
 
 QUOTES_PER_SECOND = 10
 QUOTE_BURST = 10
-MAX_STEPS = 64
 
 
 class Supervisor:
-    def __init__(
-        self,
-        config: BundleConfig,
-        launch: Launch,
-        host: Host,
-        brokers: Sequence[Address],
-        proxy: Proxy | None,
-        began: float,
-        masker: NameMasker,
-    ) -> None:
-        self._config = config
-        self._launch = launch
-        self._host = host
-        self._masker = masker
-        self._brokers, self._proxy = brokers, proxy
-        self._quotes = control.Throttle(QUOTES_PER_SECOND, QUOTE_BURST)
-        self._first_pcrs: list[str] = []
-        loop = asyncio.get_running_loop()
-        self._order: asyncio.Future[dict[str, Any]] = loop.create_future()
-        self._began = began
-        self.state = State.BOOTING
-        self.lease = LeaseWatch(config.broker, launch.measurement)
-        self.closure = Closure(config.broker)
-        self.steps: list[Step] = []
-        self._on_step: Callable[[Step], None] = lambda _: None
-        self.booted = asyncio.Event()
-        self.started = asyncio.Event()
-        self.started_at = 0.0
-        self.ending: asyncio.Future[Ending] = loop.create_future()
+    """Takes the guest's messages in the order that `TRANSITIONS` allows, and in no other."""
 
-    def submit(self, order: dict[str, Any], on_step: Callable[[Step], None]) -> None:
-        self._on_step = on_step
-        for step in self.steps:
-            on_step(step)
+    def __init__(self, run: Run) -> None:
+        self._plan, self._progress, self._masker = run.plan, run.progress, run.recorder.masker
+        site, launch, identity = run.plan.site, run.plan.launch, run.plan.bundle.config.broker
+        self._subject = Subject(launch.measurement)
+        if signed := launch.enclave:
+            self._subject = Subject(launch.measurement, signed.mrsigner, signed.product, signed.svn)
+        self._brokers = Brokers(site.brokers, identity, site.proxy)
+        self._throttle = Throttle(QUOTES_PER_SECOND, QUOTE_BURST)
+        self._first_pcrs: list[str] = []
+        self._order: asyncio.Future[messages.Order] = asyncio.get_running_loop().create_future()
+        self.lease = LeaseWatch(identity, launch.measurement)
+        self.closure = Closure(identity)
+        self.started_at = 0.0
+
+    def submit(self, request: Request, job: str | None) -> None:
+        """Give the guest its order, as soon as it asks."""
+        if request.on_step:
+            self._progress.on_step = request.on_step
+            for step in self._progress.steps:
+                request.on_step(step)
+        order = messages.Order(
+            args=list(request.args),
+            job=job,
+            backend=self._plan.launch.backend,
+            needs_closing=request.needs_closing,
+            patience=self._plan.site.broker_wait,
+        )
         self._order.set_result(order)
 
-    def record(self, name: str, seconds: float) -> None:
-        if len(self.steps) < MAX_STEPS:
-            self.steps.append(Step(name, seconds))
-            self._on_step(self.steps[-1])
-
-    def end(self, ending: Ending) -> None:
-        if not self.ending.done():
-            self.ending.set_result(ending)
-
-    async def answer(self, message: control.Message) -> object:
-        if message.kind not in TRANSITIONS[self.state]:
-            raise Problem(f"A guest that is {self.state} does not send {message.kind!r}.")
+    async def answer(self, message: messages.Message[Any]) -> object:
+        """The reply to a message, or None if it takes none. A refused one changes no state."""
+        progress, state = self._progress, self._progress.state
+        if type(message) not in TRANSITIONS[state]:
+            raise Problem(f"A guest that is {state} does not send {message.kind!r}.")
+        agent_runs = state is State.RUNNING  # from then on, the agent could be the sender
         match message:
-            case control.Ready():
+            case messages.Ready():
                 return await self._hand_out_order()
-            case control.StepDone(name, seconds):
-                if self.state is not State.RUNNING:  # from then on the agent could be speaking
-                    self.record(name, seconds)
+            case messages.StepDone():
+                if not agent_runs:
+                    progress.record(message.name, message.seconds)
                 return None
-            case control.TpmQuote(qualifying_data):
-                return await self._tpm_quote(qualifying_data)
-            case control.SgxQuote(report_data):
-                return await self._simulated_quote(report_data)
-        self._take_note(message)
-        self.state = TRANSITIONS[self.state][message.kind]
+            case messages.TpmQuote():
+                return await self._tpm_quote(message.qualifying_data)
+            case messages.TeeQuote():
+                return await self._tee_quote(message.report_data)
+        self._take_note(message, agent_runs)
+        progress.state = TRANSITIONS[state][type(message)]
         return {}
 
-    def _take_note(self, message: control.Message) -> None:
+    def _take_note(self, message: messages.Message[Any], agent_runs: bool) -> None:
         match message:
-            case control.Lease(statement):
-                self.lease.accept(statement)
-            case control.Fingerprints():
-                self._masker.add(message, agent_runs=self.state is State.RUNNING)
-            case control.Starting():
+            case messages.Lease():
+                self.lease.accept(message.statement)
+            case messages.Fingerprints():
+                self._masker.add(message, agent_runs=agent_runs)
+            case messages.Starting():
                 self.started_at = time.monotonic()
-                self.started.set()
-            case control.Closed(countersignature):
-                self.closure.accept(countersignature, self.lease.id)
-            case control.Unclosed():
+                self._progress.started.set()
+            case messages.Closed():
+                self.closure.accept(message.countersignature, self.lease.id)
+            case messages.Unclosed():
                 self.closure.note(message)
-            case control.Stopped():
-                self.end(self._ending_of(message))
+            case messages.Stopped():
+                self._progress.end(_ending_of(message, agent_runs))
 
     async def watch_lease(self) -> None:
-        await self.started.wait()
-        self.end(await self.lease.until_lost(self._investigate))
+        """End the run once it has no current lease."""
+        await self._progress.started.wait()
+        self._progress.end(await self.lease.until_lost(self._investigate))
 
     async def fetch_receipt(self) -> None:
         if proof := self.closure.countersignature:
-            identity = self._config.broker
-            self.closure.receipt = await fetch_receipt(self._brokers, identity, proof, self._proxy)
+            self.closure.receipt = await self._brokers.fetch_receipt(proof)
 
-    async def _hand_out_order(self) -> dict[str, Any]:
-        self.state = TRANSITIONS[self.state]["ready"]
-        self.record("launched", time.monotonic() - self._began)
-        self.booted.set()
+    async def _hand_out_order(self) -> messages.Order:
+        progress = self._progress
+        progress.state = TRANSITIONS[progress.state][messages.Ready]
+        progress.record("launched", time.monotonic() - progress.began)
+        progress.booted.set()
         order = await self._order
-        self.state = State.ATTESTING
+        progress.state = State.ATTESTING
         return order
 
-    async def _tpm_quote(self, qualifying_data: bytes) -> dict[str, Any]:
-        if not self._config.tpm:
+    async def _tpm_quote(self, qualifying_data: bytes) -> Evidence:
+        if not (tpm := self._plan.tpm):
             raise Refused("no-tpm", "This run's manifest sets tpm = false.")
-        await self._quotes.wait()
-        evidence = await self._host.tpm_quote(qualifying_data)
-        if self.state is State.ATTESTING:  # later, the agent could be the one asking
+        await self._throttle.wait()
+        evidence = await tpm.quote(qualifying_data, self._subject)
+        if self._progress.state is State.ATTESTING:  # later, the agent could be the one asking
             self._first_pcrs = evidence["tpm_quote"]["pcrs"]
         return evidence
 
-    async def _simulated_quote(self, report_data: bytes) -> dict[str, bytes]:
-        if not self._launch.simulated:
+    async def _tee_quote(self, report_data: bytes) -> Evidence:
+        if not (tee := self._plan.tee):
             raise Refused("no-quote", "This backend takes its quotes from the hardware alone.")
-        await self._quotes.wait()
-        signer: dict[str, Any] = {}
-        if enclave := self._launch.enclave:
-            mrsigner = bytes.fromhex(enclave.mrsigner)
-            signer = {"mrsigner": mrsigner, "isv_prod_id": enclave.product, "isv_svn": enclave.svn}
-        quote = self._host.simulated_quote(self._launch.measurement, report_data, **signer)
-        return {"quote": quote}
-
-    def _ending_of(self, stop: control.Stopped) -> Ending:
-        if self.state is State.RUNNING:
-            # The agent can send this too.
-            code, cause, remedy = map(as_text, (stop.code, stop.cause, stop.remedy))
-            return Ending("lease-lost", code, cause, remedy, observer="guest")
-        outcome: Outcome = "refused" if stop.refused else "not-started"
-        return Ending(outcome, stop.code, stop.cause, stop.remedy)
+        await self._throttle.wait()
+        return await tee.quote(report_data, self._subject)
 
     async def _investigate(self, lease: str) -> Ending | None:
         """Look for what the guest would have been told, had it renewed."""
         asked = time.monotonic()
-        answer = await ask_about_lease(self._brokers, self._config.broker, lease, self._proxy)
+        answer = await self._brokers.ask_about_lease(lease)
         if isinstance(answer, Ending):
             return answer
         if answer is not None:
             self.lease.compare_clocks(asked, answer)
-        if not self._config.tpm:
+        if not (tpm := self._plan.tpm):
             return None
         try:
-            pcrs = (await self._host.tpm_quote(bytes(32)))["tpm_quote"]["pcrs"]
+            pcrs = (await tpm.quote(bytes(32), self._subject))["tpm_quote"]["pcrs"]
         except Problem:
             return None  # then the guest cannot renew either, and the lease will lapse
         for index in self.lease.steady_pcrs:
             if pcrs[index] != self._first_pcrs[index]:
                 return Ending("lease-lost", "pcr-changed", f"PCR {index} changed during the run.")
         return None
+
+
+def _ending_of(stop: messages.Stopped, agent_runs: bool) -> Ending:
+    if agent_runs:
+        code, cause, remedy = map(one_line, (stop.code, stop.cause, stop.remedy))
+        return Ending("lease-lost", code, cause, remedy, observer="guest")
+    outcome: Outcome = "refused" if stop.refused else "not-started"
+    return Ending(outcome, stop.code, stop.cause, stop.remedy)

@@ -1,1 +1,129 @@
-"""What a run is given while it lasts: a network, limits, clean rooms and sealed files."""
+"""What a run is given while it lasts. To add a service, give it a folder and a line in `SERVICES`.
+
+The runner knows a service only as a `RunService`, and a service knows its run only as a `Run`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+if TYPE_CHECKING:  # commands that only need a sealed file's name import this package too
+    from attest.base.net.connect_to import ConnectTo
+    from attest.base.net.proxy import Proxy
+    from enclave.backends import Launch
+    from enclave.bundle.stage import StagedBundle
+    from enclave.config import BundleConfig
+    from enclave.events.console import Console
+    from enclave.events.progress import Progress
+    from enclave.events.recorder import Recorder
+    from enclave.events.report import Ending, Report
+    from enclave.host.quotes import QuoteSource
+    from enclave.jail.running import Jail
+    from enclave.jail.spec import Exit, Listen
+
+# Each service's class, and whether a bundle uses it. An unused one is never imported.
+# They start in this order, so each can rely on those above it.
+SERVICES: dict[str, Callable[[BundleConfig], object]] = {
+    "enclave.services.gateway.service:GatewayService": lambda _: True,
+    "enclave.services.denials.service:DenialService": lambda _: True,
+    "enclave.services.limits.enforcer:LimitEnforcer": lambda _: True,
+    "enclave.services.sealed.transfer:SealedTransfer": lambda config: config.sealed,
+    "enclave.services.rooms.service:RoomService": lambda config: config.exec,
+}
+
+_Service = TypeVar("_Service", bound="RunService")
+
+
+class Site(NamedTuple):
+    """What the host adds to its runs. None of it is measured, and none of it allows anything."""
+
+    home: Path
+    brokers: Sequence[tuple[str, int]]
+    broker_wait: float  # seconds for which a guest goes on trying to reach them
+    relays: Sequence[tuple[str, int]]  # none means the brokers themselves
+    connect_to: Sequence[ConnectTo]
+    proxy: Proxy | None
+    waive: frozenset[str]
+
+
+class Plan(NamedTuple):
+    """All that is known about a run before its launch."""
+
+    site: Site
+    bundle: StagedBundle
+    launch: Launch
+    folders: Mapping[str, Path]  # the host's, by their path in the manifest
+    tee: QuoteSource | None  # None unless the TEE is simulated
+    tpm: QuoteSource | None  # None if the manifest sets tpm = false
+
+
+class RunService:
+    """One service of one run. Override what it needs. An exception from any step ends the run."""
+
+    listeners: Sequence[Listen] = ()  # bound in the jail, and then found in `run.jail.sockets`
+    files: Mapping[str, bytes] = {}  # shown in place of the bundle's files with these paths
+    in_memory: Sequence[str] = ()  # scratch folders that the jail must have
+    grace: float = 0.0  # more seconds that the guest needs between SIGTERM and SIGKILL
+    output_folders: Sequence[Path] = ()  # the host's folders whose files go back to the owner
+
+    def __init__(self, plan: Plan) -> None:
+        """This delays the launch, so leave slow imports to `serving`. It may run in a thread."""
+        self.plan = plan
+
+    def serving(self, run: Run) -> AbstractAsyncContextManager[object]:
+        """Answer at the listeners from the launch to the report, a wait in a pool included."""
+        return nullcontext()
+
+    async def prepare(self, job: str | None) -> None:
+        """The guest is about to get its order. Raise a `Problem` to refuse the run."""
+
+    async def watch(self, run: Run) -> None:
+        """Work alongside the guest once it has its order. This is cancelled when the jail ends."""
+
+    def cut(self) -> None:
+        """The run has been halted, so pass nothing more on."""
+
+    async def conclude(self, ended: Exit) -> None:
+        """The jail has ended. Finish what the agent left under way."""
+
+    def explain(self, ending: Ending) -> Ending:
+        """The reason why the run was halted, or a better one that this service knows."""
+        return ending
+
+    def account(self, report: Report, ended: Exit) -> Report:
+        """The report, with this service's part filled in."""
+        return report
+
+
+class Run(NamedTuple):
+    """A launched run, as its services see it."""
+
+    id: str
+    plan: Plan
+    services: Sequence[RunService]
+    jail: Jail
+    console: Console
+    progress: Progress
+    recorder: Recorder
+
+    def service(self, kind: type[_Service]) -> _Service:
+        """The run's service of that class, which its bundle must use."""
+        [found] = (each for each in self.services if isinstance(each, kind))
+        return found
+
+    def halt(self, ending: Ending) -> None:
+        """End the run now. What it has sent, and no service has passed on yet, is dropped."""
+        self.progress.end(ending)
+        self.jail.kill()
+        for service in self.services:
+            service.cut()
+
+
+def plan_services(plan: Plan) -> list[RunService]:
+    """Import and make the services that the bundle uses."""
+    used = [name.split(":") for name, is_used in SERVICES.items() if is_used(plan.bundle.config)]
+    return [getattr(importlib.import_module(module), name)(plan) for module, name in used]

@@ -13,24 +13,22 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from attest.wire.encoding import b64
+from enclave.host.quotes import Evidence
 
-__all__ = ["QuoteBatcher"]
-
-Evidence = dict[str, Any]
 Quote = Callable[[bytes], Awaitable[Evidence]]
 
 _POLL_SECONDS = 0.02
-_PATIENCE = 2.5  # seconds, after which the process whose turn it is counts as stopped
+_TURN_SECONDS = 2.5  # after this long, the process that holds the lock counts as stopped
 _REQUEST = re.compile(r"[0-9a-f]{64}\.[0-9a-f]{16}")
 
 
 class QuoteBatcher:
     """`quote` makes one quote. `queue` names the folder of those who share that TPM, if any do."""
 
-    def __init__(self, quote: Quote, queue: Callable[[], Path | None]) -> None:
+    def __init__(self, quote: Quote, queue: Path | None) -> None:
         self._quote, self._queue = quote, queue
         self._waiting: list[tuple[bytes, asyncio.Future[Evidence]]] = []
         self._worker: asyncio.Task[None] | None = None
@@ -38,9 +36,9 @@ class QuoteBatcher:
 
     async def quote(self, qualifying_data: bytes) -> Evidence:
         """Evidence from a quote that begins after this call, so its PCRs are no older."""
-        if folder := self._queue():
+        if self._queue:
             with suppress(OSError):  # on a full or read-only disk, share within this process
-                return await self._through_queue(folder, qualifying_data)
+                return await self._through_queue(self._queue, qualifying_data)
         answer: asyncio.Future[Evidence] = asyncio.get_running_loop().create_future()
         self._waiting.append((qualifying_data, answer))
         if self._worker is None or self._worker.done():
@@ -90,7 +88,7 @@ async def _quote_all(quote: Quote, leaves: Sequence[bytes]) -> list[Evidence]:
 
 
 async def _await_answer(quote: Quote, data: bytes, own: Path, request: BinaryIO) -> Evidence:
-    lock, deadline = own.with_name("lock"), time.monotonic() + _PATIENCE
+    lock, deadline = own.with_name("lock"), time.monotonic() + _TURN_SECONDS
     while True:
         with _try_lock(lock) as has_turn:
             request.seek(0)
@@ -100,7 +98,7 @@ async def _await_answer(quote: Quote, data: bytes, own: Path, request: BinaryIO)
                 return await _answer_all(quote, data, own)
         if time.monotonic() > deadline:
             lock.unlink(missing_ok=True)  # two turns at once are slower, and no less right
-            deadline += _PATIENCE
+            deadline += _TURN_SECONDS
         await asyncio.sleep(_POLL_SECONDS)
 
 

@@ -12,8 +12,6 @@ from enclave.host.tpm.binding import device_problem, load_binding
 from enclave.host.tpm.quoting import FIRMWARE_LOG
 from sim.tpm.software import SoftwareTpm, find_swtpm
 
-__all__ = ["checks"]
-
 
 def checks() -> list[Check]:
     return [

@@ -16,8 +16,6 @@ from attest.tpm.certificate import Certificate
 from attest.tpm.public import CONFINED, Attribute, TpmPublic, spki_of
 from enclave.host.tpm.binding import describe, load_binding, unreachable
 
-__all__ = ["Endorsement", "activate", "endorsement", "other_endorsement"]
-
 # Elliptic curves come first: a chip can take a minute to derive an RSA key.
 _EK_KINDS = {
     0x01C0000A: "EK-ECC256",

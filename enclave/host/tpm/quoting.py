@@ -17,8 +17,6 @@ from attest.wire.encoding import b64
 from enclave.host.tpm import HARDWARE_TCTI
 from enclave.host.tpm.binding import describe, load_binding, unreachable
 
-__all__ = ["TpmQuoter", "extend_pcr"]
-
 FIRMWARE_LOG = Path("/sys/kernel/security/tpm0/binary_bios_measurements")
 MAX_QUALIFYING_BYTES = 32  # every TPM takes this much
 
@@ -33,7 +31,7 @@ class TpmQuoter:
 
     def __init__(self, tcti: str, ak_handle: int) -> None:
         self._lock = threading.Lock()
-        self._tcti = tcti
+        self.tcti = tcti
         self._ak_handle = ak_handle
         self._closed = False
         self._pcrs: list[bytes] = []  # as last read
@@ -71,7 +69,7 @@ class TpmQuoter:
                 raise Unavailable("The connection to the TPM has been closed.")
             try:
                 if self._session is None:
-                    self._session = _Session(self._tcti)
+                    self._session = _Session(self.tcti)
                     self._ak, public = self._session.open_key(self._ak_handle)
                     self._ak_spki = TpmPublic.parse(public).spki
                 yield self._session

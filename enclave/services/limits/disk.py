@@ -1,7 +1,7 @@
 """Watches what a run adds to its scratch and writable folders, in bytes and in files.
 
 An ordinary user can set no quota on a host's folder, so this samples. Asking a file system how
-much room it has is cheap, and is done often. A survey is dear, and is taken only now and then, or
+much room it has is cheap, and is done often. A scan is dear, and is taken only now and then, or
 when the file system has lost enough room for the run to be at its limit.
 """
 
@@ -18,16 +18,14 @@ from enclave.config import Limits
 from enclave.jail import defaults
 from enclave.jail.limits import DEFAULT_SAMPLE_SECONDS, SAMPLE_SECONDS
 from enclave.jail.running import Jail
-from enclave.services.limits.survey import Survey
+from enclave.services.limits.scan import Scan
 
-__all__ = ["Amount", "DiskWatch"]
-
-SURVEY_SECONDS = 2.0  # the usual pause between surveys, which short runs work up to
-SURVEY_BUDGET = 2.0  # seconds of CPU, beyond what the folders' first contents take
-FIRST_SURVEY_BUDGET = 0.25  # under the defaults; fuller folders are not surveyed at all
+SCAN_SECONDS = 2.0  # the usual pause between scans, which short runs work up to
+SCAN_BUDGET = 2.0  # seconds of CPU, beyond what the folders' first contents take
+FIRST_SCAN_BUDGET = 0.25  # under the defaults; fuller folders are not scanned at all
 RESERVE = 2**30  # a file system is nearly full below this, and below a tenth of its first room
 
-_IDLE_RATIO = 100  # a survey that nothing calls for gets a hundredth of a CPU
+_IDLE_RATIO = 100  # a scan that nothing calls for gets a hundredth of a CPU
 _QUICK_SECONDS = 0.02
 _LEAST_DEFAULT = 2**20
 
@@ -68,11 +66,11 @@ class DiskWatch:
         self._abandon = threading.Event()
         held.callback(self._abandon.set)
         # Not the loop's shared threads, which a few runs with crowded folders could keep busy.
-        self._thread = ThreadPoolExecutor(1, "survey")
+        self._thread = ThreadPoolExecutor(1, "scan")
         held.callback(self._thread.shutdown, wait=False)
         self._room = [os.statvfs(each) for each in self._systems]
         self._first = self._certain = self._latest = _Reading(Amount(), _used(self._systems))
-        self._baseline: Survey | None = None
+        self._baseline: Scan | None = None
         self._cost = 0.0
         self.interval = SAMPLE_SECONDS if self._exact else DEFAULT_SAMPLE_SECONDS
         self.limit = Amount(
@@ -98,40 +96,40 @@ class DiskWatch:
         while not self.reached:
             await asyncio.sleep(self.interval)
             if time.monotonic() >= due or self._exceeded(self._at_most(self._latest)):
-                await self._survey(self._jail.root)
-                pause = min(2 * pause, SURVEY_SECONDS)
+                await self._scan(self._jail.root)
+                pause = min(2 * pause, SCAN_SECONDS)
                 due = time.monotonic() + max(pause, _IDLE_RATIO * self._cost)
             self._judge()
 
     async def conclude(self) -> None:
         """A last look, for a run may fill a folder and exit between two samples."""
         if self._baseline and self._folders and (self._exact or self._cost < _QUICK_SECONDS):
-            await self._survey(None)
+            await self._scan(None)
         self._judge()
 
-    async def _take_baseline(self) -> Survey:
+    async def _take_baseline(self) -> Scan:
         if self._baseline is None:
-            survey = Survey(float("inf") if self._exact else FIRST_SURVEY_BUDGET, self._abandon)
+            scan = Scan(float("inf") if self._exact else FIRST_SCAN_BUDGET, self._abandon)
             if self._folders:
-                await asyncio.wrap_future(self._thread.submit(survey.take, self._folders, None))
-            if survey.gave_up:
-                self._folders, survey = {}, Survey(0, self._abandon)
-            self._baseline, self._cost = survey, survey.cost
+                await asyncio.wrap_future(self._thread.submit(scan.take, self._folders, None))
+            if scan.gave_up:
+                self._folders, scan = {}, Scan(0, self._abandon)
+            self._baseline, self._cost = scan, scan.cost
         return self._baseline
 
-    async def _survey(self, root: int | None) -> None:
+    async def _scan(self, root: int | None) -> None:
         baseline, before = await self._take_baseline(), _used(self._systems)
-        survey = Survey(SURVEY_BUDGET + 4 * baseline.cost, self._abandon)
-        await asyncio.wrap_future(self._thread.submit(survey.take, self._folders, root))
-        self._cost = survey.cost
-        if survey.open_files:
-            self.peak_open_files = max(self.peak_open_files or 0, survey.open_files)
-        if survey.threads:
-            self.peak_threads = max(self.peak_threads or 0, survey.threads)
+        scan = Scan(SCAN_BUDGET + 4 * baseline.cost, self._abandon)
+        await asyncio.wrap_future(self._thread.submit(scan.take, self._folders, root))
+        self._cost = scan.cost
+        if scan.open_files:
+            self.peak_open_files = max(self.peak_open_files or 0, scan.open_files)
+        if scan.threads:
+            self.peak_threads = max(self.peak_threads or 0, scan.threads)
         # Both, because a run can make holes, and can fill the holes that it found.
-        grown = max(survey.apparent - baseline.apparent, survey.allocated - baseline.allocated)
-        added = Amount(grown, survey.files - baseline.files).at_least(Amount())
-        if survey.complete:
+        grown = max(scan.apparent - baseline.apparent, scan.allocated - baseline.allocated)
+        added = Amount(grown, scan.files - baseline.files).at_least(Amount())
+        if scan.complete:
             self._certain = _Reading(added, before)
         elif self._folders:  # what it may be hiding is all that the file systems have lost since
             added = added.at_least(self._at_most(self._certain))
@@ -143,7 +141,7 @@ class DiskWatch:
         return since.added.plus(_used(self._systems).above(since.used))
 
     def _nearly_full(self) -> bool:
-        """The last resort, for a way of holding a file that no survey sees."""
+        """The last resort, for a way of holding a file that no scan sees."""
         return any(
             os.statvfs(each).f_bavail < min(RESERVE // first.f_frsize, first.f_bavail // 10)
             for each, first in zip(self._systems, self._room, strict=True)

@@ -2,61 +2,59 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import TYPE_CHECKING
 
-import msgspec
+from msgspec.structs import asdict, replace
 
-from enclave.events.report import Ending, RunUsage, limit_reached
+from enclave.events.report import Ending, Report, RunUsage, limit_reached
 from enclave.jail import defaults
 from enclave.jail.limits import sampled_every
-from enclave.jail.running import Jail
 from enclave.jail.spec import Enclaves, Exit
-from enclave.run.console import Console
-from enclave.services.gateway.server import Gateway
-from enclave.services.limits.disk import Amount, DiskWatch
+from enclave.services import Run, RunService
+from enclave.services.gateway.service import GatewayService
 
-__all__ = ["Keeper"]
+if TYPE_CHECKING:
+    from enclave.services.limits.disk import DiskWatch
 
 _DYING_SECONDS = 1.0
-_ENCLAVE_FULL = b"Out-of-memory in library OS"  # Gramine's last words, which no counter shows
+_ENCLAVE_FULL = b"Out-of-memory in library OS"  # only Gramine's log shows this limit
 
 
-class Keeper:
-    """`halt` ends the run, for the reason given."""
+class LimitEnforcer(RunService):
+    """Halts the run at a limit that the jail cannot enforce, and reports what the run used."""
 
-    def __init__(
-        self, jail: Jail, gateway: Gateway, console: Console, halt: Callable[[Ending], None]
-    ) -> None:
-        self._jail, self._gateway, self._halt = jail, gateway, halt
-        self._chosen = chosen = jail.spec.limits
+    @asynccontextmanager
+    async def serving(self, run: Run) -> AsyncIterator[None]:
+        self._run, self._jail, self._gateway = run, run.jail, run.service(GatewayService).gateway
+        self._chosen = chosen = run.jail.spec.limits
         self._loop = asyncio.get_running_loop()
         self._disk: DiskWatch | None = None
-        self._held = ExitStack()
         self._output_lock = threading.Lock()
         self._output_limit = chosen.output or defaults.OUTPUT
         self._output = 0
-        self._log = console.log
-        self.endings: dict[str, Ending] = {}  # for each limit that would end the run, in order
-        console.stdout.admit = console.stderr.admit = self._admit_output
-        gateway.restrict(chosen.connections, chosen.egress, lambda: self._reached("egress"))
+        self._endings: dict[str, Ending] = {}  # for each limit that would end the run, in order
+        run.console.stdout.admit = run.console.stderr.admit = self._admit_output
+        self._gateway.restrict(chosen.connections, chosen.egress, lambda: self._reached("egress"))
+        with ExitStack() as self._held:
+            yield
 
-    def close(self) -> None:
-        self._held.close()
+    async def prepare(self, job: str | None) -> None:
+        from enclave.services.limits.disk import DiskWatch  # not before the launch
 
-    async def prepare(self) -> None:
-        """Call it before the guest gets its order."""
         try:
             self._disk = DiskWatch(self._chosen, self._jail, self._held)
             await self._disk.prepare()
         except OSError as error:
-            # A guest that has just died has no folders left, and its own story to tell.
+            # A guest that has just died has no folders left, and the report says why it died.
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._jail.wait(), _DYING_SECONDS)
             if not self._jail.has_ended:
                 self._cannot_watch(error)
+        self._run.recorder.limits = self._limits()
 
-    async def watch(self) -> None:
+    async def watch(self, run: Run) -> None:
         if self._disk:
             try:
                 await self._disk.watch()
@@ -66,8 +64,6 @@ class Keeper:
                 self._reached(self._disk.reached)
 
     async def conclude(self, ended: Exit) -> None:
-        """Count what the run did in its last moments."""
-        await self._gateway.drain()
         if self._disk:
             try:
                 await self._disk.conclude()
@@ -75,37 +71,45 @@ class Keeper:
                 self._cannot_watch(error)
         if ended.limit:
             self._reached(ended.limit, self._jail.spec.enclaves if ended.by_enclaves else None)
-        elif ended.code and self._log and _ENCLAVE_FULL in self._log.captured:
+        elif ended.code and (log := self._run.console.log) and _ENCLAVE_FULL in log.captured:
             self._reached("memory", self._jail.spec.enclaves)
         if self._disk and self._disk.reached:
             self._reached(self._disk.reached)
 
-    def limits_met(self, ended: Exit) -> Iterator[tuple[str, str]]:
+    def explain(self, ending: Ending) -> Ending:
+        # The agent can forge the guest's reason, and must not be able to hide a limit with it.
+        return next(iter(self._endings.values()), ending) if ending.observer == "guest" else ending
+
+    def account(self, report: Report, ended: Exit) -> Report:
+        usage = self._usage(ended)
+        for name, reason in self._limits_met(usage):
+            self._run.recorder.limit(name, reason)
+        return replace(report, limits=self._limits(), enforcement=self._enforcement(), usage=usage)
+
+    def _limits_met(self, usage: RunUsage) -> Iterator[tuple[str, str]]:
         """The key and the reason of each, whether it ended the run or only made a call fail."""
-        usage, limits = self.usage(ended), self._jail.enforcer.limits
+        limits = self._jail.enforcer.limits
         if usage.refused_forks:
             yield "processes", "A new process or thread was refused."
-        uncounted = usage.refused_forks is None and "processes" not in self.endings
+        uncounted = usage.refused_forks is None and "processes" not in self._endings
         if uncounted and _is_at(usage.peak_processes, limits.processes):
             yield "processes", "The run had all the processes and threads that it may."
         if _is_at(usage.peak_open_files, limits.open_files):
             yield "open_files", "A process had all the open files that it may."
-        if self._disk and "disk" not in self.endings:
+        if self._disk and "disk" not in self._endings:
             for path in sorted(self._disk.filled):  # no key, as a larger `disk` may not help
                 yield "", f"{path} was full, at {self._jail.scratch[path]:,} bytes."
-        yield from ((name, ending.reason) for name, ending in self.endings.items())
+        yield from ((name, ending.reason) for name, ending in self._endings.items())
 
-    @property
-    def limits(self) -> dict[str, float]:
+    def _limits(self) -> dict[str, float]:
         """Each limit in force, be it the manifest's or a default."""
-        values = msgspec.structs.asdict(self._jail.enforcer.limits)
+        values = asdict(self._jail.enforcer.limits)
         values |= {"output": self._output_limit, "connections": self._gateway.max_connections}
         if self._disk:
             values |= {"disk": self._disk.limit.bytes, "files": self._disk.limit.files}
         return {name: value for name, value in values.items() if value is not None}
 
-    @property
-    def enforcement(self) -> dict[str, str]:
+    def _enforcement(self) -> dict[str, str]:
         how = {"output": "counted by the runner"}
         how |= dict.fromkeys(("connections", "egress"), "counted by the gateway")
         if self._disk:
@@ -115,17 +119,19 @@ class Keeper:
         how |= self._jail.enforcement
         if enclaves := self._jail.spec.enclaves:
             how["memory"] += f", and at most {enclaves.most} enclaves of {enclaves.size >> 20} MiB"
-        return {name: how[name] + " (default)" * self._is_default(name) for name in self.limits}
+        return {
+            name: f"{how[name]} (default)" if self._is_default(name) else how[name]
+            for name in self._limits()
+        }
 
-    def usage(self, ended: Exit) -> RunUsage:
+    def _usage(self, ended: Exit) -> RunUsage:
         network, disk = self._gateway.usage, self._disk
-        peak = disk.peak if disk else Amount()
-        counted = msgspec.structs.asdict(ended.usage)
+        counted = asdict(ended.usage)
         counted["peak_processes"] = ended.usage.peak_processes or (disk and disk.peak_threads)
         return RunUsage(
             **counted,
-            peak_disk=peak.bytes,
-            peak_files=peak.files,
+            peak_disk=disk.peak.bytes if disk else 0,
+            peak_files=disk.peak.files if disk else 0,
             peak_open_files=disk.peak_open_files if disk else None,
             output=min(self._output, self._output_limit),
             connections=network.connections,
@@ -148,12 +154,12 @@ class Keeper:
 
     def _reached(self, name: str, enclaves: Enclaves | None = None) -> None:
         ending = limit_reached(name, default=self._is_default(name))
-        self.endings[name] = _explain_enclaves(ending, enclaves) if enclaves else ending
-        self._halt(self.endings[name])
+        self._endings[name] = _explain_enclaves(ending, enclaves) if enclaves else ending
+        self._run.halt(self._endings[name])
 
     def _cannot_watch(self, error: OSError) -> None:
         reason = f"The runner cannot watch the run's folders: {error.strerror}."
-        self._halt(Ending("drift", "limit-lost", reason))
+        self._run.halt(Ending("drift", "limit-lost", reason))
 
 
 def _explain_enclaves(ending: Ending, enclaves: Enclaves) -> Ending:
@@ -162,8 +168,8 @@ def _explain_enclaves(ending: Ending, enclaves: Enclaves) -> Ending:
             f"{ending.reason} Each process takes an enclave of {enclaves.size >> 20} MiB, and the "
             f"limit has room for {enclaves.most}, the guest's own included."
         )
-        return msgspec.structs.replace(ending, reason=reason)
-    return msgspec.structs.replace(
+        return replace(ending, reason=reason)
+    return replace(
         ending,
         reason=f"A process had more than the {enclaves.threads} threads that its enclave has "
         "room for, Gramine's and the guest's included. Under SGX, they would not start.",

@@ -1,1 +1,1 @@
-"""The clean room, as the build and the runner see it. Only a bundle with [exec] imports it."""
+"""The host's side of the clean room. Only a bundle with [exec] imports it."""

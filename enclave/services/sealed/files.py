@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
-SUFFIX = ".age"
+from enclave.contract.sealed import SUFFIX as SUFFIX
 
 
 def output_name(job: str, path: str) -> str:
-    """Runs can share a folder, and none overwrites another's output."""
+    """The file for a job's sealed folder. It names the job, so that runs can share a folder."""
     return f"{quote(job, safe='')}.{quote(path[1:], safe='')[-150:]}{SUFFIX}"
 
 

@@ -1,59 +1,66 @@
 """Carries sealed files between the host's folders and one guest. It holds no key.
 
-The folders are not in the jail. The agent can call here as the guest does, so all that is on offer
-is to read this run's ciphertext, and to write one file for each output, under a name of ours.
+The folders are not in the jail. The agent can call here as the guest does, so a caller can
+only read this run's ciphertext, and write one file for each output, under a name of ours.
 """
 
 import asyncio
-import os
 import shutil
 import socket
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO, cast
 
 import msgspec
 
 from attest.base.files import replacing, sha256_of, sync_folder
 from attest.errors import BadInput, Problem
-from enclave.config import BundleConfig, Folder
+from enclave.base.messages import MessageDecoder
+from enclave.config import Folder
 from enclave.contract import layout
+from enclave.contract.messages import FRAME_PREFIX_BYTES, Failed, Transfer
 from enclave.contract.sealed import AGE
-from enclave.guest.sealed.transfer import FRAME_PREFIX_BYTES, MAX_LINE_BYTES
-from enclave.jail.spec import Listen
+from enclave.events.report import Report
+from enclave.jail.spec import Exit, Listen
+from enclave.services import Plan, Run, RunService
 from enclave.services.sealed.files import output_name, sealed_files
 
+SEALING_SECONDS = 30.0  # beyond the agent's grace, for a guest that has outputs to seal
+MAX_LINE_BYTES = 16 * 1024
 MAX_FRAME_BYTES = 2**20
 MAX_RESERVE_BYTES = 2**30  # left free on the host; on a smaller disk, a tenth of its room
 _CONSOLE_BYTES = 48 * 2**20  # both streams at their fullest, with padding
+_DECODER = MessageDecoder(Transfer)
 
 
-class _Request(msgspec.Struct, forbid_unknown_fields=True):
-    kind: Literal["fetch", "store"]
-    path: str
-    digest: str = ""
+class SealedTransfer(RunService):
+    """`sources` has the host's side of each sealed folder, and `outputs` of the writable ones."""
 
+    listeners = (Listen(*layout.TRANSFER_ADDRESS),)
 
-class Porter:
-    """`places` has the host's side of each sealed folder. Set `job` before the guest's order."""
-
-    listener = Listen(*layout.PORTER_ADDRESS)
-
-    def __init__(self, config: BundleConfig, places: Mapping[str, Path]) -> None:
-        self._config = config
-        given = {os.path.normpath(path): Path(place) for path, place in places.items()}
-        self.sources = {each.path: _checked(each, given[each.path]) for each in config.sealed}
+    def __init__(self, plan: Plan) -> None:
+        self._config = config = plan.bundle.config
+        self.sources = {f.path: _checked(f, plan.folders[f.path]) for f in config.sealed}
         self.outputs = {f.path: self.sources[f.path] for f in config.sealed if f.mode == "write"}
+        self.output_folders = list(self.outputs.values())
+        self.in_memory = [] if plan.launch.library_os else list(self.sources)
+        self.grace = SEALING_SECONDS if self.outputs else 0.0
         self._connection: socket.socket | None = None
         self._closing = False
-        self.job: str | None = None
-        self.written: dict[str, str] = {}  # each output's file, by its path in the manifest
+        self._job = ""
+        self._written: dict[str, str] = {}  # each output's file, by its path in the manifest
 
-    def require_inputs(self) -> None:
-        """Before the guest attests, which uses up the job."""
+    async def prepare(self, job: str | None) -> None:
+        if job is None:
+            raise BadInput(
+                "This bundle has sealed folders, and runs only with a job.",
+                "The owner makes one with `enclave broker job create`. Give its id with --job.",
+            )
+        self._job = job
+        # Check now, because the guest uses up the job when it attests.
         for path, source in self.sources.items():
             if path not in self.outputs and not sealed_files(source):
                 raise BadInput(
@@ -61,8 +68,12 @@ class Porter:
                     f"The owner makes one with `enclave seal`. Give it with --mount {path}=FILE.",
                 )
 
+    def account(self, report: Report, ended: Exit) -> Report:
+        return msgspec.structs.replace(report, sealed_outputs=dict(self._written))
+
     @asynccontextmanager
-    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
+    async def serving(self, run: Run) -> AsyncIterator[None]:
+        listener = run.jail.sockets[self.listeners[0]]
         # A thread, so that a slow disk holds up this run and no other.
         thread = threading.Thread(target=self._accept, args=[listener.dup()], daemon=True)
         thread.start()
@@ -97,20 +108,20 @@ class Porter:
                 self._store(request.path, stream)
                 connection.sendall(b"{}\n")
         except Problem as problem:
-            reply = {"error": problem.cause, "remedy": problem.remedy}
+            reply = Failed(error=problem.cause, remedy=problem.remedy)
             connection.sendall(msgspec.json.encode(reply) + b"\n")
 
-    def _read_request(self, stream: BinaryIO) -> _Request:
+    def _read_request(self, stream: BinaryIO) -> Transfer:
         try:
-            request = msgspec.json.decode(stream.readline(MAX_LINE_BYTES), type=_Request)
-        except (ValueError, RecursionError, msgspec.MsgspecError):
-            raise BadInput("The porter cannot read that request.") from None
+            request = cast(Transfer, _DECODER.decode(stream.readline(MAX_LINE_BYTES)))
+        except ValueError:
+            raise BadInput("The runner cannot read that request.") from None
         if request.path not in (self.sources if request.kind == "fetch" else self.outputs):
             raise BadInput("The manifest has no such sealed folder.")
         return request
 
     def _find(self, path: str, digest: str) -> BinaryIO:
-        """The guest checks the digest itself, so a lone file needs no look here."""
+        """The guest checks the digest itself, so a lone file is not hashed here."""
         try:
             files = sealed_files(self.sources[path])
             for file in files:
@@ -125,14 +136,14 @@ class Porter:
         )
 
     def _store(self, path: str, stream: BinaryIO) -> None:
-        target = self.outputs[path] / output_name(self.job or "", path)
+        target = self.outputs[path] / output_name(self._job, path)
         try:
-            room = self._room(target.parent)
+            size_limit = self._size_limit(target.parent)
             with replacing(target) as file:
                 while frame := _frame(stream):
                     if not file.tell() and not frame.startswith(AGE):
                         raise BadInput(f"The output for {path} is not sealed.")
-                    if file.tell() + len(frame) > (allowed := room(file.tell())):
+                    if file.tell() + len(frame) > (allowed := size_limit(file.tell())):
                         raise BadInput(
                             f"The output for {path} is larger than the {allowed:,} bytes allowed.",
                             "Raise `disk` under [limits]."
@@ -144,10 +155,10 @@ class Porter:
                 sync_folder(target.parent)
         except OSError as error:
             raise BadInput(f"The host cannot store {path}: {error.strerror}.") from None
-        self.written[path] = str(target)
+        self._written[path] = str(target)
 
-    def _room(self, folder: Path) -> Callable[[int], int]:
-        """From the bytes written so far, how large the file may be.
+    def _size_limit(self, folder: Path) -> Callable[[int], int]:
+        """A function from the bytes written so far to how large the file may be.
 
         That is `disk`, with an allowance for the format, or else all that is free but a reserve.
         """

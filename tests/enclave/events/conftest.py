@@ -21,4 +21,4 @@ def recorder(config):
 def hear(config, recorder):
     """Takes a datagram as if it came from the guest."""
     plan = NetworkPlan(config.network)
-    return GuestReports(None, config, plan, AddressBook(plan).host_at, recorder.record).hear
+    return GuestReports(config, plan, AddressBook(plan).host_at, recorder).hear

@@ -10,13 +10,14 @@ import msgspec
 import pytest
 
 from attest.errors import Refused
+from enclave.base.messages import MessageDecoder
+from enclave.contract.messages import Fingerprints
 from enclave.events.hook import GuestReports
 from enclave.events.network import OTHER_SERVER, escaped
 from enclave.events.recorder import Recorder
 from enclave.events.summary import summary
 from enclave.guest import fingerprints
 from enclave.jail.address_plan import AddressBook
-from enclave.run import control
 from enclave.services.gateway import NetworkEvent, NetworkPlan
 from tests.agents import write_agent
 from tests.enclave.backends.gramine.support import needs_gramine
@@ -35,12 +36,14 @@ class Run:
         self.recorder, self.sent = Recorder("0123", config), []
         plan = NetworkPlan(config.network)
         host_at = AddressBook(plan).host_at
-        self.hear = GuestReports(None, config, plan, host_at, self.recorder.record).hear
+        self.hear = GuestReports(config, plan, host_at, self.recorder).hear
         for value in values:
             fingerprints.tell(self, {"broker": {"simulated": simulated}}, "key", value.encode())
 
     def ask(self, kind, **fields):
-        self.sent.append(msgspec.convert({"kind": kind, **fields}, control.Fingerprints))
+        self.sent.append(
+            MessageDecoder(Fingerprints).decode(msgspec.json.encode({"kind": kind, **fields}))
+        )
         self.recorder.masker.add(self.sent[-1], agent_runs=False)
 
     def look_up(self, name):
@@ -116,7 +119,7 @@ async def test_the_brokers_address_is_never_withheld(tmp_path):
 
 
 def test_an_agent_cannot_add_fingerprints_to_hide_a_name(tmp_path):
-    forged = control.Fingerprints("key", bytes(16), 8, b"", False)
+    forged = Fingerprints(secret="key", salt=bytes(16), length=8, digests=b"", unusual=False)
     for run in Run(tmp_path, KEY), Run(tmp_path):
         with pytest.raises(Refused, match="not the guest's"):
             run.recorder.masker.add(forged, agent_runs=True)

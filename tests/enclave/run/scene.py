@@ -1,6 +1,7 @@
 """A real guest, runner and broker in one test, where the test can play a lying host."""
 
 import asyncio
+import os
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -9,8 +10,9 @@ import msgspec
 import enclave
 from attest.broker import open_broker, serve
 from attest.policy import parse_policy
-from enclave.host.identity import Enrolment, Host
+from enclave.host.identity import Enrolment
 from enclave.host.simulation import load_vendor
+from enclave.testing import extend_pcr
 from sim.sgx.platform import Platform
 from tests.agents import probe
 
@@ -20,6 +22,7 @@ class Scene:
         self.deployment = deployment
         self.vendor = load_vendor(deployment.broker)
         self.skew = 0.0
+        self.running = AsyncExitStack()
         self._serving = AsyncExitStack()
         self._address = ("127.0.0.1", 0)
 
@@ -29,6 +32,12 @@ class Scene:
 
     async def stop_serving(self):
         await self._serving.aclose()
+
+    async def restart_runner(self, **quote_sources):
+        """Go on with a new runner, whose host has these sources in place of the honest ones."""
+        await self.running.aclose()
+        runner = enclave.Runner(brokers=[self.url], quote_sources=quote_sources)
+        self.runner = await self.running.enter_async_context(runner)
 
     def run(self, code="print('the agent ran')", bundle=None, **options):
         return self.runner.run(bundle or self.deployment.bundle, args=probe(code), **options)
@@ -59,10 +68,9 @@ class Scene:
         home = self.deployment.host_env["ENCLAVE_HOME"]
         return Platform.from_json(Enrolment(home, self.broker.identity).load().platform)
 
-    @property
-    def host(self) -> Host:
-        [host] = self.runner._hosts.values()
-        return host
+    async def extend_pcr(self, index):
+        [tpm] = (source for (_, name), source in self.runner._sources.items() if name == "tpm")
+        extend_pcr((await tpm.open()).tcti, index, os.urandom(32))
 
 
 @asynccontextmanager
@@ -73,7 +81,8 @@ async def staged_scene(deployment):
     async with opened as scene.broker:
         await scene.start_serving()
         try:
-            async with enclave.Runner(brokers=[scene.url]) as scene.runner:
+            async with scene.running:
+                await scene.restart_runner()
                 yield scene
         finally:
             await scene.stop_serving()

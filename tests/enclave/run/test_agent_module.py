@@ -9,7 +9,7 @@ import enclave
 from attest.broker import serve
 from attest.policy import Grant
 from attest.tokens import TokenVerifier
-from enclave.bundle.read import read_bundle
+from enclave.backends.measuring import read_bundle
 from tests.agents import write_agent
 from tests.support import REPOSITORY
 from tests.tools import running_vault

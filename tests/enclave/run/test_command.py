@@ -10,13 +10,15 @@ import signal
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 
 import enclave as api
-from enclave.run.control import Throttle
+from enclave.contract.messages import Lease, Starting
 from enclave.run.lifecycle import TRANSITIONS, State
+from enclave.services import throttle
 from tests.agents import probe, write_agent
 from tests.deployment import succeed
 from tests.enclave.run.processes import alive, descendants
@@ -157,14 +159,24 @@ def test_an_agent_runs_only_by_way_of_a_lease():
             if target is state and source is not state
         }
 
-    assert ways_into(State.RUNNING) == {(State.ATTESTED, "starting")}
-    assert ways_into(State.ATTESTED) == {(State.ATTESTING, "lease")}
+    assert ways_into(State.RUNNING) == {(State.ATTESTED, Starting)}
+    assert ways_into(State.ATTESTED) == {(State.ATTESTING, Lease)}
 
 
-def test_quotes_beyond_the_burst_wait_their_turn():
-    throttle = Throttle(per_second=4, burst=2)
-    assert [throttle.delay(100.0) for _ in range(4)] == [0, 0, 0.25, 0.5]
-    assert throttle.delay(200.0) == 0
+async def test_quotes_beyond_the_burst_wait_their_turn(monkeypatch):
+    clock, waits = SimpleNamespace(monotonic=lambda: 100.0), []
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    monkeypatch.setattr(throttle, "time", clock)
+    monkeypatch.setattr(throttle, "asyncio", SimpleNamespace(sleep=sleep))
+    quotes = throttle.Throttle(per_second=4, burst=2)
+    for _ in range(4):
+        await quotes.wait()
+    clock.monotonic = lambda: 200.0
+    await quotes.wait()
+    assert waits == [0.25, 0.5]
 
 
 def readable_memory(pid):

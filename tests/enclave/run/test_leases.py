@@ -1,23 +1,21 @@
 """A running agent stops when its lease is lost, even if it has silenced the guest."""
 
 import asyncio
-import os
 
 import pytest
 
 import enclave
 from attest.policy import Grant
 from enclave.builder import build as building
-from enclave.host.tpm.quoting import extend_pcr
 from tests.agents import write_agent
 
-PATIENT = "import time; print('up'); time.sleep(200)"
+SLEEPING = "import time; print('up'); time.sleep(200)"
 # A stopped supervisor passes nothing on, so the agent writes to the host itself.
 SILENCING = f"""
 import os, signal
 sys.stdout = open(f'/proc/{{os.getppid()}}/fd/1', 'w', 1)
 os.kill(os.getppid(), signal.SIGSTOP)
-{PATIENT}
+{SLEEPING}
 """
 
 
@@ -35,7 +33,7 @@ async def revoke_host(scene):
 
 
 async def change_a_pcr(scene):
-    extend_pcr(scene.host.tcti, 7, os.urandom(32))
+    await scene.extend_pcr(7)
 
 
 async def downgrade_the_tcb(scene):
@@ -46,7 +44,7 @@ async def revoke_the_platform(scene):
     await scene.reissue_collateral(revoked=[scene.platform])
 
 
-@pytest.mark.parametrize("agent", [PATIENT, SILENCING], ids=["guest", "guest silenced"])
+@pytest.mark.parametrize("agent", [SLEEPING, SILENCING], ids=["guest", "guest silenced"])
 @pytest.mark.parametrize(
     ("fault", "code"),
     [
@@ -66,7 +64,7 @@ async def test_a_fault_stops_the_agent_long_before_its_lease_would_lapse(scene, 
     assert (report.outcome, report.exit_code, report.code) == ("lease-lost", 126, code)
 
 
-@pytest.mark.parametrize("agent", [PATIENT, SILENCING], ids=["guest", "guest silenced"])
+@pytest.mark.parametrize("agent", [SLEEPING, SILENCING], ids=["guest", "guest silenced"])
 async def test_a_lapsed_lease_stops_the_agent(scene, agent):
     await scene.amend_grant(renew=0.3, lifetime=1.5)
     running = await scene.start(agent)
@@ -111,7 +109,7 @@ async def test_a_guest_that_gives_its_lease_back_cannot_run_on(scene, tmp_path, 
     built = await enclave.build(write_agent(tmp_path / "a"), tmp_path / "b", broker=identity)
     measurements = (built.measurement,)
     await scene.broker.allow(Grant(agent="probe", measurements=measurements, renew=0.3), only=True)
-    report = (await scene.run(PATIENT, bundle=built.path)).report
+    report = (await scene.run(SLEEPING, bundle=built.path)).report
     assert (report.exit_code, report.code) == (126, "lease-finished")
 
 
@@ -138,14 +136,14 @@ while True:
     print('{"kind": "tpm-quote", "qualifying_data": "%s="}' % ('A' * 43), file=runner, flush=True)
     assert 'pcrs' in runner.readline()
 """
-    running = await scene.start(SILENCING.replace(PATIENT, asking))
+    running = await scene.start(SILENCING.replace(SLEEPING, asking))
     await change_a_pcr(scene)
     assert (await running).report.code == "pcr-changed"
 
 
 async def test_a_pcr_that_may_change_does_not_end_a_run_during_an_outage(scene):
     await scene.amend_grant(renew=0.3, lifetime=1.5)
-    running = await scene.start(PATIENT)
+    running = await scene.start(SLEEPING)
     await scene.stop_serving()
-    extend_pcr(scene.host.tcti, 10, os.urandom(32))
+    await scene.extend_pcr(10)
     assert (await running).report.code == "lease-lapsed"

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import enclave
-from enclave.run import console
+from enclave.events import console
 from tests.agents import probe, write_agent
 from tests.support import ENCLAVE
 from tests.support import enclave as command

@@ -20,6 +20,7 @@ from tests.support import until
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 WORK = {"args": ["import os; print(len(os.environ['KEY']))"], "secrets": {"key": "a value"}}
+OF_OTHER_RUNNERS = set()  # the processes of other modules' fixtures, which last the session
 BROKER, SWTPM, SHELL = b"enclave.dev.start", b"swtpm\0socket", b"\0supervisor\0"
 
 
@@ -32,6 +33,7 @@ async def bundle(tmp_path_factory):
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def runner(bundle):
+    OF_OTHER_RUNNERS.update(descendants(os.getpid()))
     async with enclave.Runner(dev=True) as runner:
         assert (await runner.run(bundle, **WORK)).stdout == b"7\n"
         yield runner
@@ -39,7 +41,8 @@ async def runner(bundle):
 
 
 def helpers(mark):
-    return [pid for pid, words in descendants(os.getpid()).items() if mark in words]
+    found = descendants(os.getpid())
+    return [pid for pid in found.keys() - OF_OTHER_RUNNERS if mark in found[pid]]
 
 
 def kill(*marks):

@@ -1,6 +1,6 @@
 """For each fault: no secret is released, no agent code runs, and the reason is the right one."""
 
-import os
+import asyncio
 import shutil
 
 import pytest
@@ -12,10 +12,11 @@ from attest.broker.attestation.challenges import Challenge
 from attest.policy import Grant
 from attest.wire import jwe, kbs
 from attest.wire.keys import CURVE
-from enclave.bundle.read import read_bundle
-from enclave.host.identity import Enrolment, Host
+from enclave.backends.measuring import read_bundle
+from enclave.host.identity import Enrolment
+from enclave.host.sgx import SimulatedSgx
 from enclave.host.simulation import init_simulated_broker
-from enclave.host.tpm.quoting import extend_pcr
+from enclave.host.tpm.source import Tpm
 from sim.sgx.vendor import Vendor
 from tests.agents import probe, write_agent
 
@@ -37,12 +38,19 @@ async def assert_broker_refuses(scene, code, **options):
     return result.report
 
 
-def quote_with(monkeypatch, platform, **lies):
-    def lying(_host, measurement, report_data, **signer):
-        fields = {"mrenclave": bytes.fromhex(measurement), "report_data": report_data}
-        return platform.quote(**fields | signer | lies)
+def signed_by(platform, **lies):
+    class Lying(SimulatedSgx):
+        def __init__(self, _enrolment):
+            pass  # it needs none
 
-    monkeypatch.setattr(Host, "simulated_quote", lying)
+        async def open(self):
+            return platform
+
+        async def quote(self, report_data, subject):
+            mrenclave = bytes.fromhex(subject.measurement)
+            return {"quote": platform.quote(mrenclave=mrenclave, report_data=report_data, **lies)}
+
+    return Lying
 
 
 async def test_without_a_fault_the_secret_arrives(scene):
@@ -63,28 +71,21 @@ async def test_a_changed_bundle(scene, tmp_path):
     assert allowed in report.reason
 
 
-async def test_a_replayed_sgx_quote(scene, monkeypatch):
-    honest, quotes = Host.simulated_quote, []
+@pytest.mark.parametrize(
+    ("name", "honest", "code"),
+    [("sgx", SimulatedSgx, "binding-mismatch"), ("tpm", Tpm, "tpm-nonce")],
+)
+async def test_a_replayed_quote(scene, name, honest, code):
+    quotes = []
 
-    def replaying(*request, **signer):
-        quotes.append(honest(*request, **signer))
-        return quotes[0]
+    class Replaying(honest):
+        async def quote(self, *request):
+            quotes.append(await super().quote(*request))
+            return quotes[0]
 
-    monkeypatch.setattr(Host, "simulated_quote", replaying)
+    await scene.restart_runner(**{name: Replaying})
     assert (await scene.run()).exit_code == 0
-    await assert_broker_refuses(scene, "binding-mismatch")
-
-
-async def test_a_replayed_tpm_quote(scene, monkeypatch):
-    honest, quotes = Host.tpm_quote, []
-
-    async def replaying(*request):
-        quotes.append(await honest(*request))
-        return quotes[0]
-
-    monkeypatch.setattr(Host, "tpm_quote", replaying)
-    assert (await scene.run()).exit_code == 0
-    await assert_broker_refuses(scene, "tpm-nonce")
+    await assert_broker_refuses(scene, code)
 
 
 async def test_a_reused_nonce(scene, monkeypatch):
@@ -99,14 +100,13 @@ async def test_a_reused_nonce(scene, monkeypatch):
     await assert_broker_refuses(scene, "nonce-reused")
 
 
-async def test_an_expired_nonce(scene, monkeypatch):
-    honest = Host.simulated_quote
+async def test_an_expired_nonce(scene):
+    class Slow(SimulatedSgx):
+        async def quote(self, *request):
+            scene.skew = 3600
+            return await super().quote(*request)
 
-    def dawdling(*request, **signer):
-        scene.skew = 3600
-        return honest(*request, **signer)
-
-    monkeypatch.setattr(Host, "simulated_quote", dawdling)
+    await scene.restart_runner(sgx=Slow)
     await assert_broker_refuses(scene, "nonce-expired")
 
 
@@ -118,8 +118,8 @@ async def test_a_swapped_key(scene, monkeypatch):
     await assert_broker_refuses(scene, "binding-mismatch")
 
 
-async def test_a_debug_enclave(scene, monkeypatch):
-    quote_with(monkeypatch, scene.platform, debug=True)
+async def test_a_debug_enclave(scene):
+    await scene.restart_runner(sgx=signed_by(scene.platform, debug=True))
     await assert_broker_refuses(scene, "debug-enclave")
 
 
@@ -133,8 +133,8 @@ async def test_an_outdated_platform(scene):
     assert "OutOfDate" in (await assert_broker_refuses(scene, "tcb-status")).reason
 
 
-async def test_an_untrusted_root(scene, monkeypatch):
-    quote_with(monkeypatch, Vendor.create().make_platform())
+async def test_an_untrusted_root(scene):
+    await scene.restart_runner(sgx=signed_by(Vendor.create().make_platform()))
     await assert_broker_refuses(scene, "untrusted-root")
 
 
@@ -162,7 +162,7 @@ async def test_a_host_that_never_enrolled(scene, tmp_path, monkeypatch):
 async def test_changed_pcrs(scene):
     await scene.amend_grant(pcrs={7: ("00" * 32,)})
     assert (await scene.run()).exit_code == 0
-    extend_pcr(scene.host.tcti, 7, os.urandom(32))
+    await scene.extend_pcr(7)
     assert "PCR 7" in (await assert_broker_refuses(scene, "pcr-mismatch")).reason
 
 
@@ -186,7 +186,9 @@ async def test_simulated_evidence_at_a_hardware_broker(scene, tmp_path, monkeypa
     async with (
         open_broker(tmp_path / "hardware") as broker,
         serve(broker, ("127.0.0.1", 0)) as server,
-        enclave.Runner(brokers=[server.url]) as runner,
+        enclave.Runner(
+            brokers=[server.url], quote_sources={"sgx": signed_by(scene.platform)}
+        ) as runner,
     ):
         await broker.allow(Grant(agent="probe", measurements=(built.measurement,), tpm=False))
         with pytest.raises(enclave.Refused, match="hardware broker") as refusal:
@@ -194,11 +196,7 @@ async def test_simulated_evidence_at_a_hardware_broker(scene, tmp_path, monkeypa
         assert refusal.value.code == "simulated-evidence"
 
         # That check is the host's, so let the host skip it.
-        async def any_host(_runner, config, _launch):
-            return Host(Enrolment(tmp_path, config.broker))
-
-        monkeypatch.setattr(enclave.Runner, "_host_for", any_host)
-        quote_with(monkeypatch, scene.platform)
+        monkeypatch.setattr(enclave.Runner, "_check_broker", lambda *_: asyncio.sleep(0))
         assert_refused(await runner.run(built.path, args=probe(EAGER)), "untrusted-root")
 
 

@@ -29,7 +29,10 @@ async def runner(bundle):
 
 
 def guests():
-    return {pid for pid, words in descendants(os.getpid()).items() if b"boot.py" in words}
+    """Each guest's supervisor, whose child becomes the agent."""
+    found = descendants(os.getpid())
+    booted = {pid for pid, words in found.items() if b"boot.py" in words}
+    return {pid for pid in booted if descendants(pid)}
 
 
 async def test_fifty_runs_at_once_stay_apart(runner, bundle):
@@ -54,7 +57,8 @@ async def test_fifty_runs_at_once_stay_apart(runner, bundle):
     code = """
         import os, signal, socket
         def look(*_):
-            others = [pid for pid in os.listdir('/proc') if pid.isdigit() and int(pid) > 2]
+            own = ('1', str(os.getppid()), str(os.getpid()))
+            others = [pid for pid in os.listdir('/proc') if pid.isdigit() and pid not in own]
             print(os.environ['KEY'].upper(), os.listdir('/tmp'), os.listdir('/dev/shm'), others)
             os._exit(0)
         signal.signal(signal.SIGTERM, look)
@@ -105,7 +109,7 @@ async def test_a_pool_passes_over_an_enclave_that_died_waiting(full_pool):
     for pid in guests():
         os.kill(pid, signal.SIGKILL)
     for slot in pool._idle:
-        await slot.instance._jail.wait()
+        await slot.instance.run.jail.wait()
     assert (await pool.run(args=["print(1)"], secrets=KEY)).stdout == b"1\n"
 
 

@@ -5,26 +5,27 @@ import asyncio
 import pytest
 
 from enclave.events.report import WAITING
-from enclave.run.addresses import patience_for
+from enclave.run.addresses import network_wait, parse_broker_url
 from tests.support import until
 
 
 @pytest.mark.parametrize(
     ("hosts", "seconds"),
     [
-        (["127.0.0.1", "127.8.9.1", "::1", "LocalHost."], 0),
+        (["127.0.0.1", "127.8.9.1", "[::1]", "LocalHost."], 0),
         (["broker.example.com"], 60),
         (["127.0.0.1", "192.0.2.1"], 60),
-        (["2001:db8::1"], 60),
+        (["[2001:db8::1]"], 60),
     ],
 )
 def test_only_another_machine_is_waited_for(hosts, seconds):
-    assert patience_for(hosts) == seconds
+    assert network_wait(parse_broker_url(f"https://{host}:1")[0] for host in hosts) == seconds
 
 
 @pytest.mark.slow
 async def test_a_run_starts_once_its_broker_can_be_reached(scene, monkeypatch):
-    monkeypatch.setattr("enclave.run.instance.patience_for", lambda _: 60.0)
+    monkeypatch.setattr("enclave.run.runner.network_wait", lambda _: 60.0)
+    await scene.restart_runner()
     await scene.stop_serving()
     steps = []
     running = asyncio.create_task(scene.run(on_step=lambda step: steps.append(step.name)))

@@ -70,13 +70,13 @@ def test_each_leaf_leads_to_the_root_and_no_path_shows_another_leaf():
 
 @pytest.mark.parametrize("shared", [False, True])
 async def test_alone_an_attestation_is_quoted_as_kbs_has_it(source, tmp_path, shared):
-    evidence = await ask(QuoteBatcher(source, lambda: tmp_path if shared else None), "nonce")
+    evidence = await ask(QuoteBatcher(source, tmp_path if shared else None), "nonce")
     assert source.signed == [kbs.tpm_qualifying_data("nonce", KEY)]
     assert sorted(evidence) == ["ak_public", "tpm_quote"]
 
 
 async def test_a_shared_quote_binds_each_nonce_and_key_and_no_other(source):
-    batcher = QuoteBatcher(source, lambda: None)
+    batcher = QuoteBatcher(source, None)
     answers = await asyncio.gather(*(ask(batcher, f"n{each}") for each in range(5)))
     assert len(source.signed) == 1
     for each, evidence in enumerate(answers):
@@ -101,7 +101,7 @@ async def test_a_shared_quote_binds_each_nonce_and_key_and_no_other(source):
 
 
 async def test_runners_share_the_next_quote_and_never_one_that_has_begun(source, tmp_path):
-    runners = [QuoteBatcher(source, lambda: tmp_path) for _ in range(4)]
+    runners = [QuoteBatcher(source, tmp_path) for _ in range(4)]
     source.running.clear()
     asked = {"first": ask(runners[0], "first")}
     await until(lambda: source.signed)
@@ -117,7 +117,7 @@ async def test_runners_share_the_next_quote_and_never_one_that_has_begun(source,
 
 async def test_a_runner_that_ends_in_its_turn_leaves_the_rest_their_quote(source, tmp_path):
     (tmp_path / f"{'0' * 64}.{'0' * 16}").touch()  # the request of one that was killed
-    ending, other = (QuoteBatcher(source, lambda: tmp_path) for _ in range(2))
+    ending, other = (QuoteBatcher(source, tmp_path) for _ in range(2))
     source.running.clear()
     lost = ask(ending, "lost")
     await until(lambda: source.signed)
@@ -133,7 +133,7 @@ async def test_a_runner_that_ends_in_its_turn_leaves_the_rest_their_quote(source
 
 async def test_a_request_joins_the_queue_behind_none_of_its_own_runner(source, tmp_path):
     """Or a renewal that follows a drift check would wait for four quotes."""
-    leader, runner = (QuoteBatcher(source, lambda: tmp_path) for _ in range(2))
+    leader, runner = (QuoteBatcher(source, tmp_path) for _ in range(2))
     source.running.clear()
     asked = []
     for batcher in (leader, runner, runner):
@@ -145,14 +145,14 @@ async def test_a_request_joins_the_queue_behind_none_of_its_own_runner(source, t
 
 
 async def test_a_runner_that_is_suspended_in_its_turn_is_passed_over(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(batching, "_PATIENCE", 0.05)
+    monkeypatch.setattr(batching, "_TURN_SECONDS", 0.05)
     with (tmp_path / "lock").open("w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
-        verify(await ask(QuoteBatcher(source, lambda: tmp_path), "nonce"), "nonce")
+        verify(await ask(QuoteBatcher(source, tmp_path), "nonce"), "nonce")
 
 
 async def test_a_queue_that_cannot_be_written_stops_no_quote(source, tmp_path):
-    verify(await ask(QuoteBatcher(source, lambda: tmp_path / "no" / "queue"), "nonce"), "nonce")
+    verify(await ask(QuoteBatcher(source, tmp_path / "no" / "queue"), "nonce"), "nonce")
 
 
 async def test_a_failure_reaches_the_whole_batch_and_no_later_one(source):
@@ -163,7 +163,7 @@ async def test_a_failure_reaches_the_whole_batch_and_no_later_one(source):
             raise outcomes.pop()
         return await source(data)
 
-    batcher = QuoteBatcher(failing_once, lambda: None)
+    batcher = QuoteBatcher(failing_once, None)
     failures = await asyncio.gather(ask(batcher, "a"), ask(batcher, "b"), return_exceptions=True)
     assert [type(each) for each in failures] == [Unavailable] * 2
     verify(await ask(batcher, "c"), "c")

@@ -119,7 +119,7 @@ async def test_it_waits_for_a_broker_that_cannot_be_reached_yet(tpm, broker, enr
         address = free.getsockname()
     url, said = f"https://127.0.0.1:{address[1]}", []
     assert "Cannot reach the broker" in await enrol(tpm.tcti, url=url, code=2)
-    monkeypatch.setattr(enrol_command, "patience_for", lambda _: 30)
+    monkeypatch.setattr(enrol_command, "network_wait", lambda _: 30)
     monkeypatch.setattr(enrol_command, "say", said.append)
     waiting = asyncio.create_task(enrol(tpm.tcti, url=url))
     await until(lambda: said)

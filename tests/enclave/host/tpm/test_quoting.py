@@ -13,7 +13,8 @@ from attest.errors import BadInput, Unavailable
 from attest.tpm import TpmPublic, verify_tpm_quote
 from attest.wire.encoding import unb64
 from enclave.host.tpm import checks, quoting
-from enclave.host.tpm.quoting import TpmQuoter, extend_pcr
+from enclave.host.tpm.quoting import TpmQuoter
+from enclave.testing import extend_pcr
 from sim.tpm.software import SoftwareTpm
 from tests.attest.tpm.support import (
     END,

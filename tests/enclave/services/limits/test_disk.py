@@ -10,7 +10,7 @@ import pytest
 from enclave.config import Limits
 from enclave.jail.launch import start_jail
 from enclave.jail.spec import Mount
-from enclave.services.limits import disk, survey
+from enclave.services.limits import disk, scan
 from enclave.services.limits.disk import DiskWatch
 from tests.enclave.jail.harness import MIB, python, run
 
@@ -55,7 +55,7 @@ ours, theirs = socket.socketpair()
 socket.send_fds(ours, [b"."], [held := fill(nameless())])
 os.close(held)
 """,
-    "folders nested too deep": f"os.makedirs('/out' + '/d' * {survey.MAX_DEPTH + 2})",
+    "folders nested too deep": f"os.makedirs('/out' + '/d' * {scan.MAX_DEPTH + 2})",
 }
 
 
@@ -82,9 +82,9 @@ async def watched(code, folder, limits=LIMITS, then=None):
             return watch
 
 
-def surveyed(folder, root=None, budget=60):
+def scanned(folder, root=None, budget=60):
     descriptor = os.open(folder, os.O_PATH)
-    taken = survey.Survey(budget, threading.Event())
+    taken = scan.Scan(budget, threading.Event())
     taken.take({"/out": descriptor}, root)
     os.close(descriptor)
     return taken
@@ -131,9 +131,7 @@ async def test_what_a_neighbour_writes_to_the_same_disk_does_not_count(tmp_path)
     assert (watch.reached, watch.peak.bytes // MIB) == (None, 1)
 
 
-async def test_a_nearly_full_file_system_ends_a_run_whose_files_no_survey_sees(
-    tmp_path, monkeypatch
-):
+async def test_a_nearly_full_file_system_ends_a_run_whose_files_no_scan_sees(tmp_path, monkeypatch):
     real = os.statvfs
 
     async def fill_up(_):
@@ -148,8 +146,8 @@ async def test_a_nearly_full_file_system_ends_a_run_whose_files_no_survey_sees(
     assert (await watched("time.sleep(20)", tmp_path, then=fill_up)).reached == "disk"
 
 
-async def test_under_the_defaults_a_crowded_folder_is_not_surveyed(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "FIRST_SURVEY_BUDGET", -1)
+async def test_under_the_defaults_a_crowded_folder_is_not_scanned(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "FIRST_SCAN_BUDGET", -1)
     watch = await watched("open('/out/new', 'w'); time.sleep(0.4)", tmp_path, Limits())
     assert (watch.reached, watch.peak.files, watch.peak_open_files) == (None, 0, 3)
 
@@ -196,13 +194,13 @@ async def test_scratch_is_no_larger_than_the_limit_and_nothing_is_allocated_unwr
     assert (tmp_path / "file").stat().st_size == 8192
 
 
-def test_a_survey_follows_no_link_opens_no_pipe_and_counts_a_hard_link_once(tmp_path):
+def test_a_scan_follows_no_link_opens_no_pipe_and_counts_a_hard_link_once(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "outside").write_bytes(bytes(4 * MIB))
     os.symlink(tmp_path, tmp_path / "out/up")
     os.mkfifo(tmp_path / "out/pipe")
     (tmp_path / "out/file").write_bytes(bytes(MIB))
     os.link(tmp_path / "out/file", tmp_path / "out/again")
-    taken = surveyed(tmp_path / "out")
+    taken = scanned(tmp_path / "out")
     assert (taken.complete, taken.files, taken.apparent // MIB) == (True, 4, 1)
-    assert not surveyed(tmp_path / "out", budget=-1).complete
+    assert not scanned(tmp_path / "out", budget=-1).complete

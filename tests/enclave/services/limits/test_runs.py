@@ -265,7 +265,7 @@ async def test_a_limit_that_only_makes_a_call_fail_is_recorded(runs, monkeypatch
     if runs.backend != "sim":
         pytest.skip("Gramine keeps scratch and descriptors of its own")
     monkeypatch.setitem(mounts._SCRATCH, "/dev/shm", MIB)
-    monkeypatch.setattr(disk, "SURVEY_SECONDS", 0.05)
+    monkeypatch.setattr(disk, "SCAN_SECONDS", 0.05)
     code = """
         import contextlib, os, time
         os.write(os.open('/dev/shm/full', os.O_CREAT | os.O_WRONLY), bytes(2 * 2**20))

@@ -14,7 +14,7 @@ from enclave.jail.defaults import jail_defaults
 from enclave.jail.launch import start_jail
 from enclave.jail.spec import Mount
 from enclave.services.limits.disk import DiskWatch
-from enclave.services.limits.survey import Survey
+from enclave.services.limits.scan import Scan
 from tests.enclave.jail.harness import MIB, drop_root, python
 from tests.support import REPOSITORY, until
 
@@ -33,10 +33,10 @@ async def look_at(code):
         async with start_jail(python(code, mounts=mounts, defaults=jail_defaults())) as jail:
             await until(Path(name, "ready").exists)
             watch = DiskWatch(Limits(), jail, held)
-            survey = Survey(60, watch._abandon)
-            survey.take(watch._folders, jail.root)
+            scan = Scan(60, watch._abandon)
+            scan.take(watch._folders, jail.root)
             drift = jail_drift(jail, residents())
-            return [survey.complete, survey.apparent // MIB, drift and drift.reason]
+            return [scan.complete, scan.apparent // MIB, drift and drift.reason]
 
 
 def test_an_ordinary_user_sizes_what_it_can_admits_what_it_cannot_and_sees_no_drift():

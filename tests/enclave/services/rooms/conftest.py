@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from enclave.bundle.read import read_bundle
+from enclave.backends.measuring import read_bundle
 from tests.deployment import Deployment
 from tests.enclave.run.scene import staged_scene
-from tests.enclave.services.rooms.support import Courier, write_caller
+from tests.enclave.services.rooms.support import Tamperer, write_caller
 
 
 @pytest.fixture(scope="session")
@@ -30,5 +30,5 @@ async def scene(owner, monkeypatch):
 
 
 @pytest.fixture
-def courier(monkeypatch):
-    return Courier(monkeypatch)
+def tamperer(monkeypatch):
+    return Tamperer(monkeypatch)

@@ -3,7 +3,7 @@
 import json
 import textwrap
 
-from enclave.services.rooms.line import Line
+from enclave.services.rooms.connection import Connection
 from tests.agents import write_agent
 
 LIMITS = {"time": "2s", "memory": "256MiB", "processes": 8, "output": "4KiB", "calls": 6}
@@ -53,13 +53,13 @@ async def calls(scene, *snippets):
     return await agent(scene, "\n".join(f"call({textwrap.dedent(each)!r})" for each in snippets))
 
 
-class Courier:
+class Tamperer:
     """The host, as it carries each body from one enclave to the other."""
 
     def __init__(self, monkeypatch):
         self.carried = {kind: [] for kind in ("wish", "evidence", "snippet", "result")}
         self.lies = {}
-        receive = Line.receive
+        receive = Connection.receive
 
         async def meddle(line, *kinds):
             message = await receive(line, *kinds)
@@ -67,9 +67,9 @@ class Courier:
                 return message
             self.carried[message.kind].append(message.body)
             lie = self.lies.get(message.kind, lambda body: body)
-            return type(message)(message.kind, lie(message.body))
+            return type(message)(kind=message.kind, body=lie(message.body))
 
-        monkeypatch.setattr(Line, "receive", meddle)
+        monkeypatch.setattr(Connection, "receive", meddle)
 
     def amend(self, kind, **fields):
         self.lies[kind] = lambda body: json.dumps({**json.loads(body), **fields})

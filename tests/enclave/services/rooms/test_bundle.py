@@ -13,7 +13,7 @@ from attest.errors import BadInput, Refused, Unavailable
 from attest.policy import Facts, Grant, Policy, decide
 from enclave.backends import plan_launch
 from enclave.backends.gramine import launch as backend
-from enclave.bundle.read import read_bundle
+from enclave.backends.measuring import read_bundle
 from enclave.bundle.room_view import staged_room
 from enclave.bundle.stage import stage
 from enclave.config import Exec

@@ -62,7 +62,7 @@ async def test_the_broker_audits_each_room_and_gives_it_no_lease(scene, owner):
     assert [lease.id for lease in await scene.broker.leases(ended=True)] == [vouched["lease"]]
 
 
-SURVEY = """
+EXPLORE = """
 import importlib.util, os
 paths = ['/app/notes.txt', '/app/agent.py', '/data', '/run/secrets/pem', '/enclave/room',
          '/enclave/modules/agent.index']
@@ -78,8 +78,8 @@ async def test_a_room_has_nothing_of_the_agents(scene):
         scene,
         f"""
         import io
-        call("from sys import stdout as out" + {SURVEY!r})
-        exec({SURVEY!r}, {{"out": (out := io.StringIO())}})
+        call("from sys import stdout as out" + {EXPLORE!r})
+        exec({EXPLORE!r}, {{"out": (out := io.StringIO())}})
         print(json.dumps(out.getvalue()))
         """,
     )
@@ -128,9 +128,9 @@ async def test_each_call_has_a_fresh_room_and_none_outlives_the_run(scene, jails
     assert alive(jail.pid for jail in jails) == []
 
 
-async def test_a_running_snippet_dies_with_a_cancelled_run(scene, jails, courier):
+async def test_a_running_snippet_dies_with_a_cancelled_run(scene, jails, tamperer):
     run = asyncio.create_task(calls(scene, "import time; time.sleep(60)"))
-    while not (courier.carried["snippet"] or run.done()):
+    while not (tamperer.carried["snippet"] or run.done()):
         await asyncio.sleep(0.01)
     inside = [jails[0].pid, *descendants(jails[0].pid)]
     assert len(alive(inside)) == 2
@@ -153,7 +153,7 @@ async def test_a_room_that_died_while_it_waited_is_replaced(scene, jails, monkey
 
 
 async def test_whatever_befalls_a_room_is_a_result_and_the_agent_goes_on(scene):
-    crashed, hog, forks, keeper, fine = await calls(
+    crashed, hog, forks, supervisor, fine = await calls(
         scene,
         "import ctypes; print('before'); ctypes.string_at(0)",
         "held = [b'x' * 2**20 for _ in range(400)]",
@@ -164,12 +164,12 @@ async def test_whatever_befalls_a_room_is_a_result_and_the_agent_goes_on(scene):
     assert (crashed["text"], crashed["exit_code"]) == ("before\n[crashed]", -11)
     assert (hog["outcome"], hog["signed"]) == ("memory-limit", False)
     assert "BlockingIOError" in forks["stderr"] or forks["outcome"] == "process-limit"
-    assert (keeper["outcome"], keeper["signed"]) == ("crashed", False)
+    assert (supervisor["outcome"], supervisor["signed"]) == ("crashed", False)
     assert fine["text"] == "still here"
 
 
 @pytest.mark.slow
-async def test_the_time_limit_holds_even_if_the_snippet_stops_its_keeper(scene):
+async def test_the_time_limit_holds_even_if_the_snippet_stops_its_supervisor(scene):
     [result] = await calls(scene, "import os, signal; os.kill(os.getppid(), signal.SIGSTOP)")
     assert (result["outcome"], result["signed"]) == ("time-limit", False)
 
@@ -191,7 +191,7 @@ async def test_output_is_capped_and_made_plain(scene):
     assert (escapes["stdout"], escapes["truncated"]) == (r"\x1b" * 1024, True)
 
 
-async def test_a_secret_neither_enters_nor_leaves(scene, owner, courier):
+async def test_a_secret_neither_enters_nor_leaves(scene, owner, tamperer):
     results = await agent(
         scene,
         """
@@ -208,7 +208,7 @@ async def test_a_secret_neither_enters_nor_leaves(scene, owner, courier):
     )
     assert [each.get("raised") for each in results[:3]] == ["secret-in-snippet"] * 3
     assert "the secret 'pem'" in results[1]["text"]
-    assert len(courier.carried["wish"]) == 3
+    assert len(tamperer.carried["wish"]) == 3
     withheld = "[output withheld, because it held a secret]"
     assert [each["text"] for each in results[3:]] == [withheld, withheld, "43"]
     assert not any(value in str(results) for value in owner.secrets.values())

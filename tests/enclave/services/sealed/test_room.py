@@ -8,8 +8,8 @@ import pytest
 from attest.errors import BadInput
 from enclave.config import Agent, Folder, Limits
 from enclave.contract.sealed import AGE
-from enclave.services.sealed import transfer as porter_module
-from enclave.services.sealed.transfer import Porter
+from enclave.services.sealed import transfer
+from enclave.services.sealed.transfer import SealedTransfer
 
 FRAME = AGE.ljust(2**16, b"x")
 
@@ -22,10 +22,12 @@ def store(tmp_path, monkeypatch, *, frames, free):
         written = max(0, stream.tell() // (len(FRAME) + 4) - 1)
         return types.SimpleNamespace(free=free(written) * len(FRAME))
 
-    monkeypatch.setattr(porter_module, "shutil", types.SimpleNamespace(disk_usage=usage))
+    monkeypatch.setattr(transfer, "shutil", types.SimpleNamespace(disk_usage=usage))
     sealed = [Folder("/out", "write", sealed=True)]
     config = types.SimpleNamespace(sealed=sealed, limits=Limits(), agent=Agent("a", "a.py"))
-    Porter(config, {"/out": tmp_path})._store("/out", stream)
+    bundle, launch = types.SimpleNamespace(config=config), types.SimpleNamespace(library_os=False)
+    plan = types.SimpleNamespace(bundle=bundle, launch=launch, folders={"/out": tmp_path})
+    SealedTransfer(plan)._store("/out", stream)
     return [path.stat().st_size // len(FRAME) for path in tmp_path.iterdir()]
 
 
@@ -37,7 +39,7 @@ def test_an_output_may_take_nine_tenths_of_a_small_disk(tmp_path, monkeypatch):
 
 
 def test_a_large_disk_keeps_no_more_than_the_full_reserve(tmp_path, monkeypatch):
-    monkeypatch.setattr(porter_module, "MAX_RESERVE_BYTES", 2 * len(FRAME))
+    monkeypatch.setattr(transfer, "MAX_RESERVE_BYTES", 2 * len(FRAME))
     assert store(tmp_path, monkeypatch, frames=98, free=lambda written: 100 - written) == [98]
 
 

@@ -286,13 +286,13 @@ async def test_output_and_console_survive_the_time_limit(site, handler, capsys):
     assert site.origin.receipt.asserted.ending == "terminated"
 
 
-CALLING_THE_PORTER = """
+CALLING_THE_RUNNER = """
     import os, socket
     def ask(request, frames=b''):
-        with socket.create_connection(('127.77.255.0', 7001)) as porter:
-            porter.sendall(request + b'\\n' + frames)
-            porter.shutdown(socket.SHUT_WR)
-            print(porter.makefile().readlines()[-1].strip())
+        with socket.create_connection(('127.77.255.0', 7001)) as runner:
+            runner.sendall(request + b'\\n' + frames)
+            runner.shutdown(socket.SHUT_WR)
+            print(runner.makefile().readlines()[-1].strip())
     def frame(data):
         return len(data).to_bytes(4, 'big') + data
     store = b'{"kind": "store", "path": "/app/out"}'
@@ -306,7 +306,7 @@ CALLING_THE_PORTER = """
 
 @slow
 async def test_the_agent_can_leave_no_plain_or_partial_file_on_the_host(site):
-    result = await site.run(CALLING_THE_PORTER, await site.build({"console": "raw"}))
+    result = await site.run(CALLING_THE_RUNNER, await site.build({"console": "raw"}))
     reasons = "is not sealed", "no such sealed folder", "no such sealed folder", "cut short"
     for reason, line in zip(reasons, result.stdout.decode().splitlines(), strict=True):
         assert reason in line

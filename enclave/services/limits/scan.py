@@ -16,8 +16,6 @@ from pathlib import Path
 
 from enclave.jail.sampling import IN_FLIGHT, has_exited, jailed_processes, threads_of
 
-__all__ = ["Survey"]
-
 MAX_DEPTH = 64
 
 _GONE = (errno.ENOENT, errno.ESRCH, errno.ENOTDIR, errno.ELOOP)
@@ -28,7 +26,7 @@ class _OutOfTime(Exception):
     pass
 
 
-class Survey:
+class Scan:
     """One look, taken by `take`. It gives up after `budget` seconds of CPU, or upon `abandon`."""
 
     def __init__(self, budget: float, abandon: threading.Event) -> None:

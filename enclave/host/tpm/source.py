@@ -1,0 +1,70 @@
+"""TPM quotes, from the machine's chip or from the software TPM that this host enrolled."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
+
+from attest.errors import Refused, Unavailable
+from enclave.base.leftovers import temporary_folder
+from enclave.host.identity import ENROL_REMEDY, Enrolment
+from enclave.host.quotes import Evidence, QuoteSource, Subject
+from enclave.host.tpm.batching import QuoteBatcher
+
+if TYPE_CHECKING:
+    from enclave.host.tpm.quoting import TpmQuoter
+    from sim.tpm.software import SoftwareTpm
+
+
+class Tpm(QuoteSource):
+    """Quotes the host's PCRs. Runs that ask at the same time share one quote."""
+
+    def __init__(self, enrolment: Enrolment) -> None:
+        super().__init__(enrolment)
+        if self.record.ak_handle is None:
+            cause = "The manifest asks for a TPM quote, and this host has enrolled no TPM."
+            raise Refused("tpm-not-enrolled", cause, ENROL_REMEDY)
+        self._ak_handle, self._state = self.record.ak_handle, enrolment.tpm_state
+        self._resources = AsyncExitStack()
+        self._opening = asyncio.Lock()
+        self._quoter: TpmQuoter | None = None
+        self._software: SoftwareTpm | None = None
+        # Every runner has a software TPM of its own, but all runners share any other TPM.
+        queue = enrolment.folder / "tpm-queue" if self.record.tcti else None
+        self._batcher = QuoteBatcher(self._quote_now, queue)
+
+    async def open(self) -> "TpmQuoter":
+        async with self._opening:
+            if self._quoter is None:
+                await self._resources.aclose()  # the last one died, or was only half opened
+                tcti = self.record.tcti or await self._start_software_tpm()
+                from enclave.host.tpm.quoting import TpmQuoter
+
+                self._quoter = await asyncio.to_thread(TpmQuoter, tcti, self._ak_handle)
+                self._resources.callback(self._quoter.close)
+            return self._quoter
+
+    async def quote(self, report_data: bytes, subject: Subject) -> Evidence:
+        return await self._batcher.quote(report_data)
+
+    async def close(self) -> None:
+        await self._batcher.close()
+        await self._resources.aclose()
+
+    async def _start_software_tpm(self) -> str:
+        from sim.tpm.software import SoftwareTpm, working_place
+
+        # The folder is recorded, because a SIGKILL to the control group leaves nobody to remove it.
+        folder = self._resources.enter_context(temporary_folder("enclave-tpm-", working_place()))
+        self._software = SoftwareTpm(self._state, folder=folder)
+        await self._resources.enter_async_context(self._software)
+        return self._software.tcti
+
+    async def _quote_now(self, qualifying_data: bytes) -> Evidence:
+        quoter = await self.open()
+        try:
+            return await asyncio.to_thread(quoter.quote, qualifying_data)  # a chip takes 20-600 ms
+        except Unavailable:
+            if self._software is None or await asyncio.to_thread(self._software.answers):
+                raise
+        self._quoter = None  # swtpm has died, and another starts from the same state
+        return await asyncio.to_thread((await self.open()).quote, qualifying_data)
