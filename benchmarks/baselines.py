@@ -1,80 +1,67 @@
-"""What lies behind the steady state's overhead: `python -m benchmarks.baselines`.
+"""Two causes of the overhead in a steady state.
 
-`hop` is the agent loop with no jail, through socat and directly: the price of any relay.
-`hook` is the files workload on `sim`, with the audit hook and without it.
+`hop` is the agent loop with no jail, directly and through socat: the price of any proxy.
+`hook` is the files workload on `sim`, without the audit hook and with it.
 """
 
 import asyncio
 import inspect
 import os
-import random
 import socket
-import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import enclave
+from benchmarks.harness import Bench, Figures
 from enclave.bench import workloads
 from enclave.bench.processes import Command, find, server, worker
-from enclave.bench.stats import paired_ratio
 from tests.agents import write_agent
 
 ROUNDS = 80
-SCALE = 10
 FILES = f"""
-import tempfile, time, zlib
+import sys, tempfile, time, zlib
 from pathlib import Path
-{inspect.getsource(workloads.files)}
+{inspect.getsource(workloads._files)}
 began = time.perf_counter()
-files({SCALE})
-print(time.perf_counter() - began)
+_files(int(sys.argv[1]))
+print(1000 * (time.perf_counter() - began))
 """
 
 
-async def compare(name, seconds, ours, baseline):
-    times = {ours: [], baseline: []}
-    for _ in range(1 + ROUNDS):
-        for each in random.sample([ours, baseline], 2):
-            times[each].append(await seconds(each))
-    ratio = paired_ratio(times[ours][1:], times[baseline][1:])
-    print(f"{name}: {ratio.median:.2f}x, {ratio.low:.2f} to {ratio.high:.2f}")
-
-
-async def hop():
-    async def seconds(port):
+async def _hop(bench: Bench, scale: int) -> None:
+    def through(port: int) -> Figures:
         os.environ["MODEL_PORT"], began = str(port), time.perf_counter()
-        workloads.agent_loop(SCALE)
-        return time.perf_counter() - began
+        workloads._agent_loop(scale)
+        return {"hop, ms": 1000 * (time.perf_counter() - began)}
 
     os.environ["MODEL_KEY"] = os.urandom(16).hex()
     with worker("enclave.bench.servers") as ask:
         servers = ask(key=os.environ["MODEL_KEY"])
         workloads._CONTEXT.load_verify_locations(cadata=servers["roots"])
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        ends = [
-            f"TCP4-LISTEN:{port},bind=127.0.0.1,fork,nodelay",
-            f"TCP4:127.0.0.1:{servers['model']},nodelay",
-        ]
-        with server(Command([find("socat", "socat"), *ends], {})):
+            ports = {"direct": servers["model"], "socat": probe.getsockname()[1]}
+        listen = f"TCP4-LISTEN:{ports['socat']},bind=127.0.0.1,fork,nodelay"
+        connect = f"TCP4:127.0.0.1:{ports['direct']},nodelay"
+        with server(Command([find("socat", "socat"), listen, connect], {})):
             await asyncio.sleep(1)
-            await compare("hop", seconds, port, servers["model"])
+            await bench.compare({name: partial(through, port) for name, port in ports.items()})
 
 
-async def hook(folder):
-    async def seconds(bundle):
-        return float((await runner.run(bundle)).stdout)
+async def _hook(bench: Bench, scale: int) -> None:
+    async def timed(bundle: Path) -> Figures:
+        return {"hook, ms": float((await runner.run(bundle, args=[str(scale)])).stdout)}
 
-    bundles = {is_on: folder / f"{is_on}.bundle" for is_on in (True, False)}
-    for is_on, bundle in bundles.items():
-        manifest = write_agent(folder / "agent", FILES, agent={"audit_hook": is_on})
-        await enclave.build(manifest, bundle, dev=True)
+    trials = {}
+    for name, is_on in {"without": False, "with": True}.items():
+        manifest = write_agent(bench.folder / "agent", FILES, agent={"audit_hook": is_on})
+        built = await enclave.build(manifest, bench.folder / f"{name}.bundle", dev=True)
+        trials[name] = partial(timed, built.path)
     async with enclave.Runner(dev=True) as runner:
-        await compare("hook", seconds, bundles[True], bundles[False])
+        await bench.compare(trials)
 
 
-if __name__ == "__main__":
-    asyncio.run(hop())
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["ENCLAVE_HOME"] = f"{scratch}/home"
-        asyncio.run(hook(Path(scratch)))
+async def run(bench: Bench) -> None:
+    """Measure both."""
+    for part in (_hop, _hook):
+        await part(bench, 1 if bench.quick else 10)

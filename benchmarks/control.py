@@ -1,27 +1,30 @@
 """How fast a kill is, what limits and the monitor cost, and how far a disk filler gets.
 
-    python -m benchmarks.control [kill] [start] [monitor] [disk]
-
-It keeps its own ENCLAVE_HOME, and signals only the runs that it starts.
+PARTS are any of kill, start, monitor and disk. It signals only the runs that it starts.
 """
 
 import asyncio
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
+from attest.errors import BadInput
+from benchmarks.harness import Bench, Figures
 from enclave.config import Limits
 from enclave.control import client, registry
 from enclave.jail.defaults import jail_defaults
 from enclave.jail.launch import start_jail
 from tests.enclave.jail.harness import shell
-from tests.enclave.services.limits.runs import MIB, runs_on
-from tests.support import ENCLAVE, REPOSITORY
+from tests.enclave.services.limits.runs import MIB, Runs, runs_on
+from tests.support import ENCLAVE
 
 ROUNDS = 7
 IDLE = "import time; print('up', flush=True); time.sleep(120)"
@@ -54,95 +57,89 @@ FILLER = """
 """
 
 
-class Folders:
-    def __init__(self, top):
-        self._top = top
-
-    def mktemp(self, name):
-        return Path(tempfile.mkdtemp(prefix=name, dir=self._top))
+def _runs(bench: Bench, backend: str = "sim") -> AbstractAsyncContextManager[Runs]:
+    folders = SimpleNamespace(mktemp=lambda name: Path(tempfile.mkdtemp(name, dir=bench.folder)))
+    return runs_on(backend, folders)
 
 
-def spread(seconds):
-    return f"{median(seconds) * 1000:6.1f} ms (worst {max(seconds) * 1000:.0f})"
-
-
-def command(*words):
+def _command(*words: str) -> Figures:
+    began = time.monotonic()
     subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
+    return {"a command, ms": 1000 * (time.monotonic() - began)}
 
 
-async def kill(folders):
+async def _kill(bench: Bench) -> None:
     """From the call, or from starting the command, until the last process has been reaped."""
-    ways = {"client.kill": client.kill, "enclave kill": lambda run: command(*ENCLAVE, "kill", run)}
-    bare = []
-    for _ in range(ROUNDS):
+
+    async def timed(runs: Runs, tree: str, kill: Callable[[str], object]) -> Figures:
+        run = await runs.start(*TREES[runs.backend][tree])
+        await asyncio.sleep(0.1)
         began = time.monotonic()
-        command(sys.executable, "-c", "pass")
-        bare.append(time.monotonic() - began)
-    print(f"python -c pass: {spread(bare)}")
-    for backend in TREES if shutil.which("gramine-direct") else ["sim"]:
-        async with runs_on(backend, folders) as runs:
-            for tree, (code, limits) in TREES[backend].items():
-                for way, call in ways.items():
-                    times = []
-                    for _ in range(ROUNDS):
-                        run = await runs.start(code, limits)
-                        await asyncio.sleep(0.1)
-                        began = time.monotonic()
-                        killing = asyncio.create_task(asyncio.to_thread(call, run.live.id))
-                        await run.live.jail.wait()
-                        times.append(time.monotonic() - began)
-                        await killing
-                        assert (await run).report.outcome == "killed"
-                    print(f"{backend:15}{tree:22}{way:14}{spread(times)}")
+        killing = asyncio.create_task(asyncio.to_thread(kill, run.live.id))
+        await run.live.jail.wait()
+        seconds = time.monotonic() - began
+        await killing
+        assert (await run).report.outcome == "killed"
+        return {f"kill on {runs.backend}, {tree}, ms": 1000 * seconds}
+
+    ways = {"client.kill": client.kill, "enclave kill": partial(_command, *ENCLAVE, "kill")}
+    await bench.compare({"python -c pass": partial(_command, sys.executable, "-c", "pass")})
+    for backend in TREES if shutil.which("gramine-direct") and not bench.quick else ["sim"]:
+        async with _runs(bench, backend) as runs:
+            for tree in list(TREES[backend])[: 1 if bench.quick else None]:
+                trials = {way: partial(timed, runs, tree, kill) for way, kill in ways.items()}
+                await bench.compare(trials, warm_up=False)
 
 
-async def start(_):
-    times = {"no limits": [], "the defaults": []}
-    for _ in range(41):
-        for each, defaults in zip(times.values(), (Limits(), jail_defaults()), strict=True):
+async def _start(bench: Bench) -> None:
+    async def timed(defaults: Limits) -> Figures:
+        times = []
+        for _ in range(6):
             began = time.monotonic()
             async with start_jail(shell("true", defaults=defaults)) as jail:
                 await jail.wait()
-            each.append(time.monotonic() - began)
-    for name, each in times.items():
-        print(f"a jail with {name}: {spread(each)}")
+            times.append(1000 * (time.monotonic() - began))
+        return {"a jail, ms": median(times)}
+
+    limits = {"no limits": Limits(), "the defaults": jail_defaults()}
+    await bench.compare({name: partial(timed, each) for name, each in limits.items()})
 
 
-async def monitor(folders):
+async def _monitor(bench: Bench) -> None:
     """The runner's CPU while a hundred agents sleep, with a bundle of 10,000 more files."""
+    agents, files, seconds = (2, 10, 0.3) if bench.quick else (100, 10_000, 12)
     for period in (3600, registry.MONITOR_SECONDS):
-        registry.MONITOR_SECONDS = period
-        async with runs_on("sim", folders) as runs:
-            runs.extra_files = {f"data/{n // 100}/{n}": "" for n in range(10_000)}
-            started = [await runs.start(IDLE) for _ in range(100)]
-            await asyncio.sleep(4)
+        registry.MONITOR_SECONDS, on = period, f"monitor every {period:g} s"
+        async with _runs(bench) as runs:
+            runs.extra_files = {f"data/{n // 100}/{n}": "" for n in range(files)}
+            started = [await runs.start(IDLE) for _ in range(agents)]
+            await asyncio.sleep(seconds / 3)
             began, cpu = time.monotonic(), time.process_time()
-            await asyncio.sleep(12)
+            await asyncio.sleep(seconds)
             share = (time.process_time() - cpu) / (time.monotonic() - began)
+            bench.note("the runner, % of a CPU", on, 100 * share)
             began = time.monotonic()
-            assert len((await asyncio.to_thread(client.kill_all)).runs) == 100
-            took = time.monotonic() - began
+            assert len((await asyncio.to_thread(client.kill_all)).runs) == agents
+            bench.note("kill_all, ms", on, 1000 * (time.monotonic() - began))
             await asyncio.gather(*started)
-            print(
-                f"monitor every {period:g} s: {share:.1%} of a CPU; kill_all {took * 1000:.0f} ms"
-            )
 
 
-async def disk(folders):
-    async with runs_on("sim", folders) as runs:
-        over = []
-        for _ in range(ROUNDS):
-            out = runs.folder()
-            assert (await runs.run(FILLER, {"disk": "64MiB"}, out)).report.limit == "disk"
-            over.append(sum(file.stat().st_size for file in out.iterdir()) // MIB - 64)
-            shutil.rmtree(out)
-        print(f"a filler passes disk = 64MiB by {median(over)} MiB (worst {max(over)})")
+async def _disk(bench: Bench) -> None:
+    async def fill() -> Figures:
+        out = runs.folder()
+        assert (await runs.run(FILLER, {"disk": "64MiB"}, out)).report.limit == "disk"
+        written = sum(file.stat().st_size for file in out.iterdir())
+        shutil.rmtree(out)
+        return {"written past the limit, MiB": written // MIB - 64}
+
+    async with _runs(bench) as runs:
+        await bench.compare({"disk = 64MiB": fill}, warm_up=False)
 
 
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (kill, start, monitor, disk)}
-    with tempfile.TemporaryDirectory() as top:
-        os.environ["ENCLAVE_HOME"] = f"{top}/home"
-        os.environ.setdefault("ENCLAVE_CACHE", str(REPOSITORY / ".cache" / "builds"))
-        for name in sys.argv[1:] or parts:
-            asyncio.run(parts[name](Folders(top)))
+async def run(bench: Bench, *parts: str) -> None:
+    """Measure the named parts, or else all."""
+    known = {"kill": _kill, "start": _start, "monitor": _monitor, "disk": _disk}
+    if unknown := set(parts) - known.keys():
+        raise BadInput(f"There is no part {min(unknown)!r}.", f"Choose from: {', '.join(known)}.")
+    for name in parts or known:
+        await known[name](bench)

@@ -1,26 +1,25 @@
-"""What the guest's audit hook costs: python -m benchmarks.denials [BACKEND] [ROUNDS]
+"""What the guest's audit hook costs.
 
-One agent is built with the hook and without, and the two are run in turn. Each times its own
-work in CPU seconds. A round's figure is its fastest repeat; the ratio is the median over rounds.
+One agent is built without the hook and with it. Each run times its own work, in CPU time or, under
+Gramine, on the clock. A round's figure is its fastest repeat.
 """
 
-import asyncio
 import json
-import statistics
-import sys
-import tempfile
+from functools import partial
 from pathlib import Path
 
 import enclave
+from benchmarks.harness import Bench, Figures
 from sim.model_api import ModelApi
 from tests.agents import write_agent
 
+ROUNDS = 15
 AGENT = """
-    import copy, json, os, pathlib, time
+    import copy, json, os, pathlib, sys, time
 
     def timed(work, repeats):
         times = []
-        for _ in range(repeats):
+        for _ in range(min(repeats, int(sys.argv[1]))):
             began = clock()
             work()
             times.append(clock() - began)
@@ -55,35 +54,29 @@ AGENT = """
 """
 
 
-async def measure(folder: Path, backend: str, rounds: int) -> None:
+async def run(bench: Bench, backend: str = "sim") -> None:
+    """Run both builds in turn, against a stand-in for the model."""
+
+    async def timed(bundle: Path) -> Figures:
+        repeats, mounts = "1" if bench.quick else "200", {"/out": bench.folder / "out"}
+        result = await runner.run(bundle, args=[repeats], mounts=mounts)
+        assert (result.exit_code, result.report.denials) == (0, ()), result
+        return {f"{name}, ms": 1000 * each for name, each in json.loads(result.stdout).items()}
+
     async with ModelApi("sk-test") as api:
-        bundles = {}
-        for on in (True, False):
+        trials = {}
+        for name, is_on in {"without": False, "with": True}.items():
             manifest = write_agent(
-                folder / str(on),
+                bench.folder / name,
                 AGENT,
-                agent={"audit_hook": on},
+                agent={"audit_hook": is_on},
                 files_in_folder={"requirements.txt": "openai", "ca.pem": api.ca_pem},
                 files=[{"path": "/out", "mode": "write"}],
                 network=[{"host": "api.openai.com", "ca": "ca.pem"}],
             )
-            bundles[on] = folder / f"{on}.bundle"
-            await enclave.build(manifest, bundles[on], dev=True, gramine=backend != "sim")
+            bundle = bench.folder / f"{name}.bundle"
+            await enclave.build(manifest, bundle, dev=True, backend=backend)
+            trials[name] = partial(timed, bundle)
         reroute = [f"api.openai.com:443:127.0.0.1:{api.port}"]
-        figures = {True: [], False: []}
         async with enclave.Runner(dev=True, backend=backend, connect_to=reroute) as runner:
-            for turn in range(rounds):
-                for on in (True, False) if turn % 2 else (False, True):
-                    result = await runner.run(bundles[on], mounts={"/out": folder / "out"})
-                    assert (result.exit_code, result.report.denials) == (0, ()), result
-                    figures[on].append(json.loads(result.stdout))
-    for name in figures[True][0]:
-        ratios = [on[name] / off[name] for on, off in zip(*figures.values(), strict=True)]
-        low, median, high = statistics.quantiles(ratios)
-        print(f"{name:<45}{median:6.3f}  (quartiles {low:.3f} to {high:.3f})")
-
-
-if __name__ == "__main__":
-    backend, rounds = [*sys.argv[1:], *["sim", "15"][len(sys.argv) - 1 :]]
-    with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(measure(Path(scratch), backend, int(rounds)))
+            await bench.compare(trials)

@@ -1,34 +1,34 @@
-"""How much sooner Python starts than by the usual recipe: `python -m benchmarks.gramine`.
+"""How much sooner Python starts from a bundle than by Gramine's usual recipe.
 
 Both run the same interpreter, libraries and packages under gramine-direct, with no jail and no
 attestation. The recipe lists every file as trusted, and has bytecode that Python need not check.
 """
 
-import asyncio
 import compileall
-import hashlib
-import os
 import py_compile
 import resource
 import shutil
-import statistics
 import subprocess
-import sys
-import tempfile
 import time
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import enclave
+from attest.base.files import sha256_of
+from benchmarks.harness import Bench, Figures
 from enclave.backends.gramine import places
+from enclave.bench.processes import output_tail
+from enclave.bench.rounds import Failed
 from enclave.builder.interpreter import IMPORTER
 from enclave.contract import layout
 from tests.agents import write_agent
 from tests.enclave.backends.gramine.support import Unpacked
 
-PROGRAMS = ("pass", "import openai")
+ROUNDS = 11
 
 
-def usual_recipe(ours: Unpacked):
+def _usual_recipe(ours: Unpacked) -> dict[str, Any]:
     tree = ours.folder / "usual"
     shutil.copytree(ours.root, tree, ignore=shutil.ignore_patterns("__pycache__", f"{IMPORTER}.*"))
     for own in ("enclave", "gramine", "lib64"):
@@ -40,12 +40,13 @@ def usual_recipe(ours: Unpacked):
     compileall.compile_dir(tree, quiet=2, invalidation_mode=unchecked)
 
     fs, sgx = ours.manifest["fs"], ours.manifest["sgx"]
-    trusted = [each for each in sgx["trusted_files"] if places.GLIBC in each["uri"]]
+    trusted = [  # with glibc's own loader, which a bundle replaces with its shim
+        {"uri": f"file:{places.INSTALLATION}/{name}", "sha256": digest}
+        for name, digest in ours.gramine.files.items()
+        if name.startswith(f"{places.GLIBC}/")
+    ]
     trusted += [
-        {
-            "uri": f"file:{path.relative_to(ours.folder)}",
-            "sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
-        }
+        {"uri": f"file:{path.relative_to(ours.folder)}", "sha256": sha256_of(path)}
         for path in sorted(tree.rglob("*"))
         if path.is_file()
     ]
@@ -57,44 +58,28 @@ def usual_recipe(ours: Unpacked):
     }
 
 
-def seconds(command, folder):
-    """On the clock, and of processor time."""
+def _timed(program: str, command: list[str], folder: Path) -> Figures:
     before, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    done = subprocess.run(command, cwd=folder, capture_output=True)
     wall, after = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
-    return wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    if done.returncode:
+        raise Failed(output_tail(done.stderr + done.stdout))
+    cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return {f"{program}, s": wall, f"{program}, CPU s": cpu}
 
 
-def compare(ours, recipe, program, rounds):
-    commands = [
-        ours.command("usual", "-I", "-c", program, manifest=recipe),
-        ours.command("ours", "-I", "-c", program),
-    ]
-    # Taking turns, so that a noisy neighbour slows both alike. The first round only warms up.
-    times = [[seconds(each, ours.folder) for each in commands] for _ in range(rounds + 1)][1:]
-    for column, clock in enumerate(("wall", "CPU")):
-        pairs = [(usual[column], packed[column]) for usual, packed in times]
-        usual, packed = map(statistics.median, zip(*pairs, strict=True))
-        low, ratio, high = statistics.quantiles([slow / fast for slow, fast in pairs])
-        print(
-            f"{program}, {clock}: recipe {usual:.2f} s, bundle {packed:.2f} s: "
-            f"{ratio:.1f}x (quartiles {low:.1f} to {high:.1f})"
-        )
-
-
-def main(rounds):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        os.environ["ENCLAVE_HOME"] = str(folder / "home")
-        manifest = write_agent(folder / "agent", files_in_folder={"requirements.txt": "openai"})
-        built = asyncio.run(enclave.build(manifest, folder / "bundle", dev=True, gramine=True))
-        ours = Unpacked(built.path, folder)
-        recipe = usual_recipe(ours)
-        counts = [len(each["sgx"]["trusted_files"]) for each in (recipe, ours.manifest)]
-        print("Trusted files: recipe {:,}, bundle {:,}".format(*counts))
-        for program in PROGRAMS:
-            compare(ours, recipe, program, rounds)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 11)
+async def run(bench: Bench) -> None:
+    """Start Python both ways, with nothing to do and then to import `openai`."""
+    folder, packages = bench.folder, {} if bench.quick else {"requirements.txt": "openai"}
+    manifest = write_agent(folder / "agent", files_in_folder=packages)
+    built = await enclave.build(manifest, folder / "bundle", dev=True, gramine=True)
+    ours = Unpacked(built.path, folder)
+    manifests = {"bundle": ours.manifest, "recipe": _usual_recipe(ours)}
+    for name, each in manifests.items():
+        bench.note("trusted files", name, len(each["sgx"]["trusted_files"]))
+    for program in ["pass"] if bench.quick else ["pass", "import openai"]:
+        trials = {}
+        for name, each in manifests.items():
+            command = ours.command(f"by-{name}", "-I", "-c", program, manifest=each)
+            trials[name] = partial(_timed, program, command, folder)
+        await bench.compare(trials)

@@ -1,8 +1,9 @@
-"""What the relay adds to a request and to a streamed chunk: `python -m benchmarks.relay`.
+"""What the relay adds to a request and to a streamed chunk.
 
 Client, broker and upstream are three processes, with TLS on loopback, which the client keeps alive.
 Both budgets are set, and the audit log is on disk. Each round times the same calls direct and
-relayed. An optional argument is the number of rounds. Exits 1 if a target is missed.
+relayed. A call with a body takes a new upstream connection, so it is also compared with one that
+has none.
 """
 
 import asyncio
@@ -11,49 +12,50 @@ import multiprocessing
 import os
 import socket
 import ssl
-import sys
-import tempfile
 import time
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
 from aiohttp import web
 
-from enclave.bench.stats import paired_ratio, percentile
+from benchmarks.harness import Bench, Figures
+from enclave.bench.stats import percentile
 from enclave.host.simulation import init_simulated_broker
 from tests.attest.relay import support
 from tests.attest.relay.support import HOST, KEY, UPSTREAM_CA, Upstream
 
-TARGET_MS = 2.0
-CALLS = 100  # requests, and chunks, in each round
+ROUNDS = 15
 PAUSE = 0.003  # between chunks, so that each travels alone
 GAP = 0.01  # between spaced requests
 BODY = b'{"messages": "%s"}' % (b"word " * 200)
 EVENT = b'data: {"sent": %f, "choices": [{"delta": {"content": "word"}}]}\n\n'
 
 
-async def answer(request):
+async def _answer(request: web.Request) -> web.StreamResponse:
     await request.read()
     if "stream" not in request.query:
         return web.Response(body=BODY)
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
-    for _ in range(CALLS):
+    for _ in range(int(request.query["stream"])):
         await asyncio.sleep(PAUSE)
         await response.write(EVENT % time.monotonic())  # every process shares this clock
     return response
 
 
-async def be_upstream(pipe):
+async def _be_upstream(pipe: Connection) -> None:
     async with Upstream(HOST) as upstream:
-        upstream.reply = answer
+        upstream.reply = _answer
         pipe.send(upstream.port)
         await asyncio.to_thread(pipe.recv)
 
 
-async def be_broker(pipe, folder, upstream_port):
+async def _be_broker(pipe: Connection, folder: Path, upstream_port: int) -> None:
     """Answers each message with the CPU time that it has used."""
     init_simulated_broker(folder)
     async with support.running(folder, SimpleNamespace(port=upstream_port)) as stage:
@@ -64,7 +66,7 @@ async def be_broker(pipe, folder, upstream_port):
 
 
 @contextmanager
-def forked(part, *arguments):
+def _forked(part: Callable, *arguments: object) -> Iterator[Connection]:
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("fork").Process(
         target=lambda: asyncio.run(part(theirs, *arguments))
@@ -78,8 +80,8 @@ def forked(part, *arguments):
         process.join()
 
 
-class Client(http.client.HTTPConnection):
-    def __init__(self, port, tls, key):
+class _Client(http.client.HTTPConnection):
+    def __init__(self, port: int, tls: ssl.SSLContext, key: str) -> None:
         super().__init__(HOST)
         self.sock = tls.wrap_socket(
             socket.create_connection(("127.0.0.1", port)), server_hostname=HOST
@@ -87,31 +89,31 @@ class Client(http.client.HTTPConnection):
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.auto_open, self._key = False, key  # a closed connection is an error
 
-    def post(self, target, body=BODY):
+    def post(self, target: str, body: bytes = BODY) -> http.client.HTTPResponse:
         self.request("POST", target, body, {"Authorization": f"Bearer {self._key}"})
         response = self.getresponse()
         assert response.status == 200, response.read()
         return response
 
-    def requests(self):
-        for _ in range(CALLS):
+    def requests(self, calls: int, gap: float = 0, body: bytes = BODY) -> Iterator[float]:
+        for _ in range(calls):
             began = time.monotonic()
-            assert self.post("/v1/chat").read() == BODY
+            assert self.post("/v1/chat", body).read() == BODY
             yield time.monotonic() - began
+            if gap:
+                time.sleep(gap)
 
-    def spaced(self):
+    def spaced(self, calls: int, body: bytes = BODY) -> Iterator[float]:
         """With a pause after each, in which the relay finishes opening its next connection."""
-        for each in self.requests():
-            yield each
-            time.sleep(GAP)
+        return self.requests(calls, GAP, body)
 
-    def chunks(self):
-        for line in self.post("/v1/chat?stream"):
+    def chunks(self, calls: int) -> Iterator[float]:
+        for line in self.post(f"/v1/chat?stream={calls}"):
             if line.strip():
                 yield time.monotonic() - float(line.split()[2].rstrip(b","))
 
 
-def fsync_ms(folder):
+def _fsync_ms(folder: Path) -> float:
     times = []
     with open(folder / "probe", "wb", buffering=0) as file:
         for _ in range(50):
@@ -122,67 +124,35 @@ def fsync_ms(folder):
     return 1000 * median(times)
 
 
-def compare(kind, direct, relayed, cpu, rounds):
-    """Print one line, and return the milliseconds added."""
-    straight, through, spent = [], [], []
-    for _ in range(rounds + 1):
-        straight.append([1000 * each for each in kind(direct)])
-        before = cpu()
-        through.append([1000 * each for each in kind(relayed)])
-        spent.append(1000 * (cpu() - before) / CALLS)
-    base, ours = ([median(each) for each in times[1:]] for times in (straight, through))
-    added = median(a - b for a, b in zip(ours, base, strict=True))
-    slow = percentile([each for times in through[1:] for each in times], 0.99)
-    print(
-        f"{kind.__name__:9} direct {median(base):.2f} ms, relayed {median(ours):.2f} ms "
-        f"({paired_ratio(ours, base).median:.1f}x, p99 {slow:.2f}), added {added:.2f} ms; "
-        f"the broker's CPU {median(spent[1:]):.2f} ms each"
-    )
-    return added
+async def run(bench: Bench) -> None:
+    """Each round has a hundred calls of each kind, and its figure is their median."""
+    calls = 3 if bench.quick else 100
 
+    def broker_cpu() -> float:
+        broker.send(True)
+        return broker.recv()
 
-def cost_of_a_body(relayed, cpu, rounds):
-    """A call with a body gives up its upstream connection. One with none, in turn, keeps it."""
-    times, spent = {BODY: [], b"": []}, {BODY: [], b"": []}
-    for _ in range(rounds):
-        for body in times:
-            before, taken = cpu(), []
-            for _ in range(CALLS // 5):
-                began = time.monotonic()
-                assert relayed.post("/v1/chat", body).read() == BODY
-                taken.append(time.monotonic() - began)
-                time.sleep(GAP)
-            times[body].append(median(taken))
-            spent[body].append(cpu() - before)
-    latency, work = (paired_ratio(each[BODY], each[b""]) for each in (times, spent))
-    print(f"a body    {latency.median:.2f}x the time of none, {work.median:.2f}x the broker's CPU")
+    def timed(name: str, kind: Callable[..., Iterator[float]], client: _Client) -> Figures:
+        before = broker_cpu()
+        times = [1000 * each for each in kind(client, calls)]
+        figures = {f"{name}, ms": median(times), f"{name}, p99 ms": percentile(times, 0.99)}
+        if client is relayed:
+            figures[f"{name}, the broker's CPU ms"] = 1000 * (broker_cpu() - before) / calls
+        return figures
 
-
-def main(rounds="15"):
-    with tempfile.TemporaryDirectory() as top, forked(be_upstream) as upstream:
-        folder, upstream_port = Path(top), upstream.recv()
-        print(
-            f"{rounds} rounds of {CALLS}, {os.cpu_count()} CPUs, load {os.getloadavg()[0]:.1f}, "
-            f"fsync {fsync_ms(folder):.2f} ms"
-        )
-        with forked(be_broker, folder / "broker", upstream_port) as broker:
-            port, identity, token = broker.recv()
-
-            def cpu():
-                broker.send(True)
-                return broker.recv()
-
-            own_tls = ssl.create_default_context(cadata=UPSTREAM_CA.certificate_pem)
-            with (
-                closing(Client(upstream_port, own_tls, KEY)) as direct,
-                closing(Client(port, support.trusting_relay(identity, HOST), token)) as relayed,
-            ):
-                kinds = Client.requests, Client.spaced, Client.chunks
-                worst = max(compare(kind, direct, relayed, cpu, int(rounds)) for kind in kinds)
-                cost_of_a_body(relayed, cpu, 5 * int(rounds))
-    print(f"Adds under {TARGET_MS:g} ms to each: {'yes' if worst < TARGET_MS else 'NO'}")
-    return int(worst >= TARGET_MS)
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    bench.note("fsync, ms", "the audit log's disk", _fsync_ms(bench.folder))
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        upstream_port = enter(_forked(_be_upstream)).recv()
+        broker = enter(_forked(_be_broker, bench.folder / "broker", upstream_port))
+        port, identity, token = broker.recv()
+        own_tls = ssl.create_default_context(cadata=UPSTREAM_CA.certificate_pem)
+        direct = enter(closing(_Client(upstream_port, own_tls, KEY)))
+        relayed = enter(closing(_Client(port, support.trusting_relay(identity, HOST), token)))
+        for kind in (_Client.requests, _Client.spaced, _Client.chunks):
+            trial = partial(timed, kind.__name__, kind)
+            await bench.compare(
+                {"direct": partial(trial, direct), "relayed": partial(trial, relayed)}
+            )
+        kinds = {"no body": partial(_Client.spaced, body=b""), "a body": _Client.spaced}
+        await bench.compare({on: partial(timed, "relayed", kinds[on], relayed) for on in kinds})

@@ -1,25 +1,24 @@
-"""Does a long audit log slow releases? `python -m benchmarks.replicas`
+"""Whether a long audit log slows releases, and how soon a revocation cuts relayed streams.
 
-Two brokers differ only in the length of their logs. In each round one of them renews all of its
-leases, evenly over the period, while a client times whole releases. Rounds go short, long, long,
-short, so that a drift of the machine cancels. Evidence is a simulated SGX quote, with no TPM.
+Two brokers differ only in the length of their logs. In each round each in turn renews all of its
+leases, evenly over the period, while a client times whole releases. Evidence is a simulated SGX
+quote, with no TPM. It runs on SQLite, and then with three replicas on PostgreSQL.
 """
 
-import argparse
 import asyncio
-import json
 import os
 import shutil
-import statistics
-import tempfile
 import time
 from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 
-from attest.broker import open_broker
+from attest.broker import Broker, open_broker
 from attest.wire import jwe, kbs
+from benchmarks.harness import Bench, Figures
+from enclave.bench.stats import percentile
 from enclave.host.simulation import init_simulated_broker, simulation_kit
 from sim.sgx.platform import Platform
 from tests.attest.broker.harness import (
@@ -37,23 +36,24 @@ from tests.attest.broker.replicas.support import replica
 from tests.attest.relay.support import Stage, staged
 from tests.postgres import Cluster
 
+ROUNDS = 2
 RECORDS_AT_ONCE = 10_000
 RELEASE_EVERY = 0.2
 REPLICAS = 3
 
 
-class Subject:
+class _Subject:
     """A broker under measurement, with the guests that hold its leases."""
 
-    def __init__(self, owner, addresses, machine):
+    def __init__(self, owner: Broker, addresses: list[tuple[str, int]], machine: Machine) -> None:
         self.owner, self._addresses, self._machine = owner, addresses, machine
         self._tls, self._turn = pinned(owner.identity), 0
-        self.guests, self.releases, self.renewals = [], [], []
+        self.guests: list[Guest] = []
 
-    def new_guest(self):
+    def new_guest(self) -> Guest:
         return Guest(None, self.owner.identity, self._machine)
 
-    async def exchange(self, guest, *, release):
+    async def exchange(self, guest: Guest, *, release: bool) -> float:
         """On one new connection, as a real guest does it. Return the seconds that it took."""
         began, self._turn = time.perf_counter(), self._turn + 1
         address = self._addresses[self._turn % len(self._addresses)]
@@ -69,39 +69,33 @@ class Subject:
                 assert jwe.decrypt(sealed, guest.key) == VALUE
         return time.perf_counter() - began
 
-    async def gain_leases(self, count):
+    async def gain_leases(self, count: int) -> None:
         self.guests = [self.new_guest() for _ in range(count)]
         for first in range(0, count, 8):
             some = self.guests[first : first + 8]
             await asyncio.gather(*(self.exchange(guest, release=False) for guest in some))
 
-    async def hold(self, period):
-        async def renew(number, guest):
+    async def hold(self, store: str, period: float) -> Figures:
+        async def renew(number: int, guest: Guest) -> float:
             await asyncio.sleep(period * number / len(self.guests))
-            self.renewals.append(await self.exchange(guest, release=False))
+            return await self.exchange(guest, release=False)
 
-        renewing = asyncio.gather(*(renew(*each) for each in enumerate(self.guests)))
+        renewing, releases = asyncio.gather(*(renew(*each) for each in enumerate(self.guests))), []
         while not renewing.done():
-            self.releases.append(await self.exchange(self.new_guest(), release=True))
+            releases.append(await self.exchange(self.new_guest(), release=True))
             await asyncio.sleep(RELEASE_EVERY)
-        await renewing
-
-    async def figures(self):
-        live = {lease.id for lease in await self.owner.leases() if lease.state == "live"}
         return {
-            "audit_records": (await self.owner.audit_head())[1],
-            "leases_held": sum(guest.lease["id"] in live for guest in self.guests),
-            "release_ms": percentiles(self.releases),
-            "renewal_ms": percentiles(self.renewals),
+            f"{store}, {name} p{rank}, ms": 1000 * percentile(seconds, rank / 100)
+            for name, seconds in {"release": releases, "renewal": await renewing}.items()
+            for rank in (50, 95)
         }
 
+    async def leases_held(self) -> int:
+        live = {lease.id for lease in await self.owner.leases() if lease.state == "live"}
+        return sum(guest.lease["id"] in live for guest in self.guests)
 
-def percentiles(seconds):
-    cuts = statistics.quantiles(seconds, n=100, method="inclusive")
-    return {"p50": round(cuts[49] * 1e3, 1), "p95": round(cuts[94] * 1e3, 1), "n": len(seconds)}
 
-
-async def make_folder(folder, records):
+async def _make_folder(folder: Path, records: int) -> None:
     """The records are a real chain, and of a real release's size."""
     init_simulated_broker(folder)
     about = {"peer": "127.0.0.1", "job": None, "measurement": MEASUREMENT, "host": "node-1"}
@@ -119,24 +113,26 @@ async def make_folder(folder, records):
             await broker.core.store.write(lambda db, count=count: fill(db, count))
 
 
-async def compare(folders, replicas, arguments):
+async def _compare(
+    bench: Bench, store: str, folders: list[Path], leases: int, period: float
+) -> None:
     async with AsyncExitStack() as stack:
-        enter, subjects = stack.enter_async_context, []
+        enter, subjects = stack.enter_async_context, {}
         for folder in folders:
-            servers = [await enter(replica({}, "--dir", str(folder))) for _ in range(replicas)]
+            replicas = range(REPLICAS if store == "postgres" else 1)
+            servers = [await enter(replica({}, "--dir", str(folder))) for _ in replicas]
             machine = Machine(*[None] * 3, Platform.from_json(simulation_kit(folder)["platform"]))
             owner = await enter(open_broker(folder))
-            subjects.append(Subject(owner, [server.address for server in servers], machine))
-            await subjects[-1].gain_leases(arguments.leases)
-        short, long = subjects
-        for subject in (short, long, long, short):
-            await subject.hold(arguments.period)
-        ratio = statistics.median(long.releases) / statistics.median(short.releases)
-        logs = {"short_log": await short.figures(), "long_log": await long.figures()}
-        return {"replicas": replicas, "release_ratio": round(ratio, 2), **logs}
+            subject = _Subject(owner, [server.address for server in servers], machine)
+            await subject.gain_leases(leases)
+            subjects[f"{(await owner.audit_head())[1]:,} records"] = subject
+        trials = {log: partial(each.hold, store, period) for log, each in subjects.items()}
+        await bench.compare(trials, warm_up=False)
+        for log, subject in subjects.items():
+            bench.note(f"{store}, leases held", log, await subject.leases_held())
 
 
-async def revocation(folder, streams):
+async def _revocation_ms(folder: Path, streams: int) -> float:
     """From before the owner's call until the last stream is cut. Each has a lease of its own."""
     async with staged(folder) as first, AsyncExitStack() as stack:
         first.upstream.reply = first.upstream.stream
@@ -154,30 +150,29 @@ async def revocation(folder, streams):
         for reply in replies:
             with suppress(aiohttp.ClientPayloadError):
                 await reply.read()
-        return {"streams": streams, "all_cut_ms": round((time.perf_counter() - began) * 1e3)}
+        return 1000 * (time.perf_counter() - began)
 
 
-async def measure(arguments):
-    with tempfile.TemporaryDirectory() as scratch, Cluster() as cluster:
-        base, figures = Path(scratch), {}
-        for name, records in {"short": 0, "long": arguments.records}.items():
-            await make_folder(base / name, records)
-        for store, replicas in {"sqlite": 1, "postgres": REPLICAS}.items():
+async def run(
+    bench: Bench,
+    *,
+    leases: int = 2000,
+    records: int = 1_000_000,
+    period: float = 60.0,
+    streams: int = 60,
+) -> None:
+    """The long log has `records`. Up to 300 `streams` can be open at the revocation."""
+    if bench.quick:
+        leases, records, period, streams = 4, 100, 0.2, 3
+    base = bench.folder
+    with Cluster() as cluster:
+        for name, count in {"short": 0, "long": records}.items():
+            await _make_folder(base / name, count)
+        for store in ("sqlite", "postgres"):
             copies = {"short": "short", "long": "long", "relays": "short"}
-            folders = [
-                shutil.copytree(base / of, base / store / name) for name, of in copies.items()
-            ]
+            folders = [shutil.copytree(base / of, base / store / to) for to, of in copies.items()]
             if store == "postgres":
                 folders = list(map(cluster.adopt, folders))
-            figures[store] = await compare(folders[:2], replicas, arguments)
-            figures[store]["revocation"] = await revocation(folders[2], arguments.streams)
-        return figures | {"load_average": round(os.getloadavg()[0], 1)}
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--leases", type=int, default=2000)
-    parser.add_argument("--records", type=int, default=1_000_000, help="in the long log")
-    parser.add_argument("--period", type=float, default=60.0, help="seconds between renewals")
-    parser.add_argument("--streams", type=int, default=60, help="open at the revocation; up to 300")
-    print(json.dumps(asyncio.run(measure(parser.parse_args())), indent=2))
+            await _compare(bench, store, folders[:2], leases, period)
+            cut = await _revocation_ms(folders[2], streams)
+            bench.note(f"{store}, revocation, ms", f"{streams} streams", cut)

@@ -74,7 +74,9 @@ class Deployment:
 
     @contextmanager
     def _serving(self) -> Iterator[str]:
-        serve = enclave_command(self._owner, "broker", "serve", "--listen", "127.0.0.1:0", "--json")
+        routes = [f"--connect-to={text}" for text in self._subject.connect_to]  # for the relay
+        words = ["broker", "serve", "--listen", "127.0.0.1:0", "--json", *routes]
+        serve = enclave_command(self._owner, *words)
         log = self._folder / "broker.log"
         with log.open("wb") as file, server(serve, file.fileno()) as broker:
             lines = list(takewhile(lambda line: line != b"}\n", broker.stdout or ()))

@@ -33,6 +33,12 @@ class Taken(msgspec.Struct, Generic[Sample]):
     samples: dict[str, list[Sample]]
     failures: dict[str, str] = {}
 
+    def whole(self) -> dict[str, list[Sample]]:
+        """The samples, if no trial failed."""
+        if self.failures:
+            raise Failed("; ".join(f"{name}: {why}" for name, why in self.failures.items()))
+        return self.samples
+
 
 def interleave(title: str, trials: Mapping[str, Callable[[], Sample]], pace: Pace) -> Taken[Sample]:
     """Go through the trials in the order given, and then in shuffled orders.

@@ -12,7 +12,7 @@ from enclave.bench.deployment import enclave_command
 from enclave.bench.lab import DEV, Lab
 from enclave.bench.processes import Ask, worker
 from enclave.bench.results import Row, Status, Target, row
-from enclave.bench.rounds import LEAST_ROUNDS, Failed, Pace, Sample, interleave
+from enclave.bench.rounds import LEAST_ROUNDS, Failed, Pace, interleave
 from enclave.bench.suite import trials_for
 from enclave.bench.tunnels import Tunnel, open_tunnels
 
@@ -29,15 +29,6 @@ class _Goal(msgspec.Struct, frozen=True):
     baseline: str = ""
 
 
-def _paired(
-    title: str, trials: Mapping[str, Callable[[], Sample]], pace: Pace
-) -> dict[str, list[Sample]]:
-    taken = interleave(title, trials, pace)
-    if taken.failures:
-        raise Failed("; ".join(f"{name}: {why}" for name, why in taken.failures.items()))
-    return taken.samples
-
-
 def _require(lab: Lab, *names: str) -> None:
     for name in names:
         if why := lab.lacks(name):
@@ -51,7 +42,7 @@ def _whole_run(lab: Lab, on: str) -> Callable[[], float]:
 
 def _cold(lab: Lab, name: str, pace: Pace) -> list[Samples]:
     trials = {"ours": _whole_run(lab, DEV if name == "dev" else "sim")}
-    return [_paired(name, {**trials, "podman": _whole_run(lab, "podman")}, pace)]
+    return [interleave(name, {**trials, "podman": _whole_run(lab, "podman")}, pace).whole()]
 
 
 @contextmanager
@@ -85,7 +76,7 @@ def _resident(lab: Lab, name: str, pace: Pace) -> list[Samples]:
         def ours() -> float:
             return float(_checked(lab, ask())["first_line" if pool else "seconds"]) * 1000
 
-        return [_paired(name, {"ours": ours, "runc": runc}, pace)]
+        return [interleave(name, {"ours": ours, "runc": runc}, pace).whole()]
 
 
 def _steady(lab: Lab, name: str, pace: Pace) -> list[Samples]:
@@ -96,15 +87,16 @@ def _steady(lab: Lab, name: str, pace: Pace) -> list[Samples]:
     def sample(on: str) -> float:
         return trial.milliseconds(trial.run(lab, on), workload)
 
-    return [_paired(name, {on: partial(sample, on) for on in ("sim", "runc")}, pace)]
+    return [interleave(name, {on: partial(sample, on) for on in ("sim", "runc")}, pace).whole()]
 
 
 def _gateway(lab: Lab, name: str, pace: Pace) -> list[Samples]:
     with open_tunnels(lab.folder) as tunnels:
-        return [
-            _paired(name, {on: partial(ask, tunnels[on]) for on in ("gateway", "tinyproxy")}, pace)
-            for ask in (Tunnel.mebibytes_per_second, Tunnel.connect_ms)
-        ]
+        taken: list[Samples] = []
+        for measure in (Tunnel.mebibytes_per_second, Tunnel.connect_ms):
+            trials = {on: partial(measure, tunnels[on]) for on in ("gateway", "tinyproxy")}
+            taken.append(interleave(name, trials, pace).whole())
+        return taken
 
 
 def _concurrent(lab: Lab, name: str, pace: Pace) -> list[Samples]:
@@ -117,7 +109,8 @@ def _concurrent(lab: Lab, name: str, pace: Pace) -> list[Samples]:
 
     rounds = min(pace.rounds, LEAST_ROUNDS if pace.quick else MAX_BURST_ROUNDS)
     trials = {f"{size} at once": partial(burst, size) for size in (MANY, FEW)}
-    many, few = _paired(name, trials, msgspec.structs.replace(pace, rounds=rounds)).values()
+    pace = msgspec.structs.replace(pace, rounds=rounds)
+    many, few = interleave(name, trials, pace).whole().values()
     return [
         {"ours": [ms for ms, _ in many], "few": [ms for ms, _ in few]},
         {"ours": [megabytes for _, megabytes in many]},

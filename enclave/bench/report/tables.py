@@ -53,7 +53,8 @@ def tables(results: Results) -> list[Table]:
     return [table for table in found if table.rows or (table.sources and table.notes)]
 
 
-def _ratio(row: Row) -> list[str]:
+def ratio_cells(row: Row) -> list[str]:
+    """The row's ratio to its baseline, and the ratio's interval."""
     if row.ratio is None:
         return ["baseline" if row.on == row.baseline else "", ""]
     return [times(row.ratio.median), f"{figure(row.ratio.low)} to {figure(row.ratio.high)}"]
@@ -64,7 +65,8 @@ def _span(values: Sequence[float], form: str) -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def _method(rows: Sequence[Row]) -> list[str]:
+def method(rows: Sequence[Row]) -> list[str]:
+    """A note on how the rows' ratios were taken, if they have any."""
     ratios = [row.ratio for row in rows if row.ratio]
     if not ratios:
         return []
@@ -87,13 +89,13 @@ def _measured(rows: Sequence[Row]) -> Table:
             continue
         cpu = "" if row.cpu_ms is None else figure(row.cpu_ms)
         memory = "" if row.peak_memory is None else f"{row.peak_memory / 2**20:,.0f}"
-        cells.append([*name, figure(row.median), figure(row.p95), *_ratio(row), cpu, memory])
+        cells.append([*name, figure(row.median), figure(row.p95), *ratio_cells(row), cpu, memory])
     absent = {row.on: row.why for row in rows if row.status == "not measured"}
     for number, (on, why) in enumerate(absent.items()):
         cells.append(["" if number else "all", on, f"not measured: {why}"])
     baselines = "/".join(dict.fromkeys(row.baseline for row in tried if row.baseline))
     head = ["", "on", "median ms", "p95 ms", f"to {baselines or 'baseline'}", "interval"]
-    notes = _method(rows)
+    notes = method(rows)
     if any(row.measure not in (START_UP, WHOLE_RUN) for row in tried):
         notes.append("A workload's time leaves out start-up; its CPU time and memory include it.")
     return Table(MEASURED, [*head, "CPU ms", "peak MiB"], cells, notes, words=2)
@@ -126,8 +128,8 @@ def _targets(rows: Sequence[Row]) -> Table:
         bound = f"{target.relation} {target.bound:g}{'x' if row.ratio else f' {row.unit}'}"
         unsure = row.ratio and target.admits(row.ratio.low) != target.admits(row.ratio.high)
         verdict = ("met" if row.met else "MISSED") + ("?" if unsure else "")
-        cells.append([target.title, ours, theirs, *_ratio(row), bound, verdict])
-    notes = _method(rows)
+        cells.append([target.title, ours, theirs, *ratio_cells(row), bound, verdict])
+    notes = method(rows)
     if any(line[-1].endswith("?") for line in cells):
         notes.append("A question mark means that the interval includes the target.")
     notes.append("Our runs give both quotes and receive one secret. None involves a TEE.")
