@@ -40,17 +40,21 @@ class AttestedAgent(msgspec.Struct, frozen=True, kw_only=True):
     simulated: bool
     agent: str
     measurement: str
-    mrsigner: str
-    product: int
-    svn: int
+    mrsigner: str | None  # these three are SGX's own claims, and None for another TEE
+    product: int | None
+    svn: int | None
     tcb_status: str
     advisories: tuple[str, ...]
     host: str | None
     lease: str
     attested: int  # seconds since the epoch
+    tee: str = "sgx"
+    claims: dict[str, Any] = {}  # another TEE's own
 
 
 class TokenVerifier:
+    """Checks tokens against a key set that the caller supplies."""
+
     def __init__(
         self, jwks: Mapping[str, Any], *, issuer: str, audience: str, simulated: bool = False
     ) -> None:
@@ -62,18 +66,13 @@ class TokenVerifier:
         self._issuer, self._audience, self._simulated = issuer, audience, simulated
 
     def verify(self, token: str, *, at: float | None = None) -> AttestedAgent:
+        """The agent that a token stands for, as of `at` or now. Raises Refused."""
         now = time.time() if at is None else at
         try:
             claims = self._signed_claims(token)
             agent = msgspec.convert(claims[CLAIM], AttestedAgent)
             current = claims["iat"] - _CLOCK_SKEW <= now < claims["exp"]
-        except (
-            jwt.PyJWTError,
-            msgspec.ValidationError,
-            ValueError,
-            TypeError,
-            RecursionError,
-        ) as error:
+        except (jwt.PyJWTError, ValueError, TypeError, RecursionError) as error:
             raise Refused("bad-token", f"The token is not valid: {error!s:.200}.") from None
         if not current:
             raise Refused("token-expired", "The token is out of date.", "Ask for a fresh one.")
@@ -115,6 +114,7 @@ class DiscoveredVerifier:
         self._outage: tuple[str, str] | None = None
 
     async def verify(self, token: str) -> AttestedAgent:
+        """As `TokenVerifier.verify`. Raises Unavailable if no keys can be had."""
         try:
             return (await self._current(_KEYS_KEPT)).verify(token)
         except Refused as refusal:
@@ -154,8 +154,5 @@ class DiscoveredVerifier:
         except (msgspec.MsgspecError, ValueError, RecursionError):
             raise Unavailable(f"{self._issuer} sent no JSON when asked for its keys.") from None
         return TokenVerifier(
-            jwks,
-            issuer=self._issuer,
-            audience=self._audience,
-            simulated=self._simulated,
+            jwks, issuer=self._issuer, audience=self._audience, simulated=self._simulated
         )

@@ -2,26 +2,26 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from attest.broker.store.platforms import sample_of
 from attest.broker.store.schema import Queries, Store
-from attest.collateral import CollateralCache
-from attest.errors import Refused, Unavailable, Withheld
-from attest.policy import Facts, FormerRating
-from attest.sgx import (
-    ANY_TCB,
-    Collateral,
-    QuoteVerifier,
-    UnverifiedQuote,
-    VerifiedQuote,
-    parse_quote,
+from attest.errors import Problem, Refused, Unavailable, Withheld
+from attest.evidence.verifier import (
+    Claims,
+    CollateralSource,
+    Unverified,
+    VendorCollateral,
+    Verifier,
+    tee_suffix,
 )
+from attest.policy import Facts, FormerRating
+from attest.tees import TEES
 
 MAX_VERDICTS = 256
 _VERDICT_KEPT = timedelta(seconds=60)  # under unchanged collateral; a certificate may yet expire
@@ -31,109 +31,130 @@ _SEE_COLLATERAL = "The owner checks `enclave broker collateral list`, and the br
 _log = logging.getLogger("attest.broker")
 
 
-class RatedQuote(VerifiedQuote, frozen=True, kw_only=True):
-    """A verified quote, with the other ratings that it had under superseded collateral."""
+class Rating(NamedTuple):
+    """How today's collateral rates a platform, and how superseded collateral did."""
 
+    tcb_status: str
+    advisories: tuple[str, ...]
     former_ratings: tuple[FormerRating, ...]
 
-    def rate(self, facts: Facts) -> Facts:
-        """The facts, with this quote's ratings in place of their own."""
-        return msgspec.structs.replace(
-            facts,
-            tcb_status=self.tcb_status,
-            advisories=self.advisory_ids,
-            former_ratings=self.former_ratings,
-        )
+    def applied_to(self, facts: Facts) -> Facts:
+        """The facts, with this rating in place of their own."""
+        return replace(facts, **self._asdict())
 
 
-class Sample(NamedTuple):
-    """A verified quote, which stands for all that differ from it only in workload and data."""
+class Appraisal(NamedTuple):
+    """Evidence that was verified, and what it was verified with."""
 
-    platform: str  # the digest of the rest
+    claims: Claims
+    rating: Rating
+    platform: str  # the same for all evidence that differs only in its workload
     quote: bytes
-    collateral: Collateral  # that it was appraised with
+    collateral: VendorCollateral
 
 
 class _Verdict(NamedTuple):
-    claimed: UnverifiedQuote
-    collateral: Collateral
+    claimed: Unverified
+    collateral: VendorCollateral
     at: datetime
-    outcome: RatedQuote | tuple[str, str, str]  # or a refusal's words
+    outcome: Rating | tuple[str, str, str]  # or a refusal's code, cause and remedy
 
-    def require(self) -> RatedQuote:
-        if isinstance(self.outcome, tuple):
-            raise Refused(*self.outcome)
-        return self.outcome
+    def require(self) -> Rating:
+        if isinstance(self.outcome, Rating):
+            return self.outcome
+        raise Refused(*self.outcome)
 
 
 class Platforms:
+    """Joins each TEE's verifier to its collateral, and remembers recent verdicts."""
+
     def __init__(
-        self, store: Store, root: bytes, collateral: Callable[[Queries], CollateralCache]
+        self,
+        store: Store,
+        roots: Mapping[str, bytes],
+        collateral: Callable[[Queries, str], CollateralSource],
     ) -> None:
         self._store, self._collateral = store, collateral
-        self._verifier = QuoteVerifier(root)
+        self._verifiers = {tee: TEES[tee].verifier(root) for tee, root in roots.items()}
         self._verdicts: dict[str, _Verdict] = {}
 
-    async def verify(self, raw: bytes, at: datetime) -> tuple[RatedQuote, Sample]:
-        verdict = await self._appraise(raw, at)
-        # Only once it has passed, so that a forged signature cannot condemn a real platform.
-        quote, platform = verdict.require(), verdict.claimed.platform_digest.hex()
-        self._remember(platform, verdict)
-        return quote, Sample(platform, raw, verdict.collateral)
+    def verifier(self, tee: str) -> Verifier:
+        """The verifier under this broker's root for a TEE, or else a refusal."""
+        if tee not in self._verifiers:
+            kinds = ", ".join(self._verifiers).upper()
+            raise Refused("unsupported-tee", f"This broker releases secrets to {kinds} only.")
+        return self._verifiers[tee]
 
-    async def rate(self, platform: str, at: datetime) -> RatedQuote:
-        """A kept sample, appraised now. Anyone may ask, so answers are reused."""
-        verdict = self._recent(platform, at)
-        cache = await self._store.read(self._collateral)
-        if not (verdict and verdict.collateral == await _obtain(cache, verdict.claimed, at)):
+    async def verify(self, tee: str, raw: bytes, report_data: bytes, at: datetime) -> Appraisal:
+        """Appraise new evidence, which must cover `report_data`."""
+        claimed = self.verifier(tee).parse(raw)
+        source = await self._source(tee)
+        collateral = await _obtain(source, claimed, at)
+        claims = self.verifier(tee).verify(raw, report_data, collateral, at)
+        rating = self._rating(tee, raw, claimed, source, (claims.tcb_status, claims.advisories))
+        # Only once it has passed, so that a forged signature cannot condemn a real platform.
+        platform = claimed.platform_digest.hex() + tee_suffix(tee)
+        self._remember(platform, _Verdict(claimed, collateral, at, rating))
+        return Appraisal(claims, rating, platform, raw, collateral)
+
+    async def rate(self, tee: str, platform: str, at: datetime) -> Rating:
+        """Rate a platform now, by its kept sample. Anyone may ask, so answers are reused."""
+        verdict, source = self._recent(platform, at), await self._source(tee)
+        if not (verdict and verdict.collateral == await _obtain(source, verdict.claimed, at)):
             sample = await self._store.read(lambda db: sample_of(db, platform))
-            verdict = await self._appraise(sample, at)
+            verdict = await self._judge_again(tee, sample, at)
             self._remember(platform, verdict)
         return verdict.require()
 
-    def rate_at_once(self, db: Queries, platform: str, at: datetime) -> RatedQuote | None:
+    async def rate_quote(self, tee: str, raw: bytes, at: datetime) -> Rating:
+        """Rate a platform now, by evidence that `verify` once accepted."""
+        return (await self._judge_again(tee, raw, at)).require()
+
+    def rate_at_once(self, db: Queries, tee: str, platform: str, at: datetime) -> Rating | None:
         """As `rate`, within a transaction, if there is an answer to reuse."""
         verdict = self._recent(platform, at)
-        if verdict and verdict.collateral == self._collateral(db).at_hand(verdict.claimed, at):
+        if verdict and verdict.collateral == self._collateral(db, tee).at_hand(verdict.claimed, at):
             return verdict.require()
         return None
+
+    async def refresh(self, at: datetime) -> list[Problem]:
+        """Fetch every TEE's collateral that is due, and return what failed."""
+        sources = [await self._source(tee) for tee in self._verifiers]
+        return [problem for source in sources for problem in await source.refresh(at)]
+
+    async def _source(self, tee: str) -> CollateralSource:
+        self.verifier(tee)  # a stored lease may be of a TEE that this process lacks
+        return await self._store.read(lambda db: self._collateral(db, tee))
 
     def _recent(self, platform: str, at: datetime) -> _Verdict | None:
         verdict = self._verdicts.get(platform)
         return verdict if verdict and abs(at - verdict.at) < _VERDICT_KEPT else None
 
-    async def _appraise(self, raw: bytes, at: datetime) -> _Verdict:
-        claimed = parse_quote(raw)
-        if claimed.tee != "sgx":
-            raise Refused("unsupported-tee", "This broker releases secrets to SGX enclaves only.")
-        cache = await self._store.read(self._collateral)
-        collateral = await _obtain(cache, claimed, at)
+    async def _judge_again(self, tee: str, raw: bytes, at: datetime) -> _Verdict:
+        claimed, source = self.verifier(tee).parse(raw), await self._source(tee)
+        collateral = await _obtain(source, claimed, at)
         try:
-            # Each grant has its own accepted statuses, so the policy judges the one found here.
-            quote = self._verifier.verify(raw, collateral, at=at, accept_tcb=ANY_TCB)
+            today = self.verifier(tee).rate(raw, collateral, at)
         except Refused as refusal:
             return _Verdict(claimed, collateral, at, (refusal.code, refusal.cause, refusal.remedy))
-        former = self._former_ratings(raw, claimed, cache, quote)
-        rated = RatedQuote(**msgspec.structs.asdict(quote), former_ratings=former)
-        return _Verdict(claimed, collateral, at, rated)
+        return _Verdict(claimed, collateral, at, self._rating(tee, raw, claimed, source, today))
 
-    def _former_ratings(
-        self, raw: bytes, claimed: UnverifiedQuote, cache: CollateralCache, quote: VerifiedQuote
-    ) -> tuple[FormerRating, ...]:
-        """Only for a quote that today's collateral verifies, so a revocation has no grace."""
-        today = (quote.tcb_status, quote.advisory_ids)
-        if today == ("UpToDate", ()):
-            return ()
-        issued = claimed.pck.certificates[0].not_valid_before_utc  # it may have been issued again
-        ratings = []
-        for superseded, edition in cache.superseded(claimed.family):
-            with suppress(Refused):
-                then = self._verifier.verify(
-                    raw, edition.collateral, at=max(superseded, issued), accept_tcb=ANY_TCB
-                )
-                if (then.tcb_status, then.advisory_ids) != today:
-                    ratings.append(FormerRating(then.tcb_status, then.advisory_ids, superseded))
-        return tuple(ratings)
+    def _rating(
+        self,
+        tee: str,
+        raw: bytes,
+        claimed: Unverified,
+        source: CollateralSource,
+        today: tuple[str, tuple[str, ...]],
+    ) -> Rating:
+        """Only evidence that today's collateral verifies gets here, so revocation has no grace."""
+        former = []
+        for superseded, collateral in () if today == ("UpToDate", ()) else source.former(claimed):
+            with suppress(Refused):  # the platform's certificate may be newer than that edition
+                then = self.verifier(tee).rate(raw, collateral, max(superseded, claimed.certified))
+                if then != today:
+                    former.append(FormerRating(*then, superseded))
+        return Rating(*today, tuple(former))
 
     def _remember(self, platform: str, verdict: _Verdict) -> None:
         self._verdicts.pop(platform, None)
@@ -142,10 +163,10 @@ class Platforms:
             del self._verdicts[next(iter(self._verdicts))]
 
 
-async def _obtain(cache: CollateralCache, claimed: UnverifiedQuote, at: datetime) -> Collateral:
-    """A failure names the owner's collateral service, and any stranger can bring one about."""
+async def _obtain(source: CollateralSource, claimed: Unverified, at: datetime) -> VendorCollateral:
+    """Anyone can cause a failure here, so its message must not name the owner's service."""
     try:
-        return await cache.get(claimed, at)
+        return await source.get(claimed, at)
     except Refused as refusal:
         if refusal.code not in _COLLATERAL_LACKING:
             raise
@@ -155,7 +176,7 @@ async def _obtain(cache: CollateralCache, claimed: UnverifiedQuote, at: datetime
         raise Unavailable(_lacking(claimed), _SEE_COLLATERAL) from None
 
 
-def _lacking(claimed: UnverifiedQuote) -> str:
+def _lacking(claimed: Unverified) -> str:
     return f"The broker has no current collateral for {claimed.family}."
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from typing import cast
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -10,7 +11,7 @@ from attest.base.net.proxy import Proxy
 from attest.broker.appraisal import Platforms
 from attest.broker.audit.log import AuditLog
 from attest.broker.audit.refusals import RefusalLog
-from attest.broker.store.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.store.collateral import SOURCE_LABEL, CollateralTable
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.lease_clock import LeaseClock
 from attest.broker.store.platforms import confirmed_platforms
@@ -19,9 +20,12 @@ from attest.broker.store.schema import Queries, Store, require_in_use, setting
 from attest.broker.vault import LABEL as VAULT_LABEL
 from attest.broker.vault import Vault, VaultSource
 from attest.collateral import CollateralCache
+from attest.collateral.cache import Source
 from attest.errors import Refused
+from attest.evidence.verifier import CollateralSource
 from attest.identity import BrokerIdentity
 from attest.policy import Decider, Policy, parse_policy
+from attest.tees import TEES
 from attest.wire.keys import CURVE
 
 Clock = Callable[[], float]
@@ -55,14 +59,15 @@ class Core:
         self.statement_key = private_key(master.get(db, "key/statement"))
         self.identity = msgspec.json.decode(master.get(db, "identity"), type=BrokerIdentity)
         self.fingerprint = self.identity.fingerprint
-        self.sgx_root = master.get(db, "sgx-root")
-        self.platforms = Platforms(store, self.sgx_root, self.collateral)
+        self.sgx_root = master.get(db, root_label("sgx"))
+        self._roots = {tee: root for tee in TEES if (root := self._root_of(db, tee))}
+        self.platforms = Platforms(store, self._roots, self.collateral_of)
         self._audit = AuditLog(self.statement_key)
         self.refusals = RefusalLog(store, self.record)
         self._settings: Settings | None = None
         self.relayed_hosts: set[str] = set()  # as last read, since TLS handshakes cannot wait
         self.proxy: Proxy | None = None  # for the relay's calls, and for collateral
-        self._collateral: tuple[str, Source, CollateralCache] | None = None
+        self._collateral: dict[str, tuple[str, Source, CollateralSource]] = {}
 
     def now(self) -> datetime:
         return datetime.fromtimestamp(self.clock(), UTC)
@@ -118,16 +123,33 @@ class Core:
             return None
         return Vault(msgspec.json.decode(self.master.get(db, VAULT_LABEL), type=VaultSource))
 
-    def collateral(self, db: Queries) -> CollateralCache:
-        revision = self.settings(db).collateral_revision
-        if self._collateral is None or self._collateral[0] != revision:
+    def _root_of(self, db: Queries, tee: str) -> bytes | None:
+        """For a TEE that was added later, only a broker for hardware has one: the vendor's."""
+        if self.master.has(db, root_label(tee)):
+            return self.master.get(db, root_label(tee))
+        return None if self.identity.simulated else TEES[tee].verifier.vendor_root
+
+    def collateral_of(self, db: Queries, tee: str) -> CollateralSource:
+        """The source of a TEE's collateral, with every change that any process has made."""
+        revision, held = self.settings(db).collateral_revision, self._collateral.get(tee)
+        if held is None or held[0] != revision:
             source = msgspec.json.decode(self.master.get(db, SOURCE_LABEL), type=Source)
-            if self._collateral and self._collateral[1] == source:
-                cache = self._collateral[2].reloaded()
+            if held and held[1] == source:
+                opened = held[2].reloaded()
             else:
-                cache = open_cache(self.store, self.sgx_root, source, self.proxy)
-            self._collateral = revision, source, cache
-        return self._collateral[2]
+                table = CollateralTable(self.store, tee)
+                opened = TEES[tee].open_collateral(table, self._roots[tee], source, self.proxy)
+            held = self._collateral[tee] = revision, source, opened
+        return held[2]
+
+    def collateral(self, db: Queries) -> CollateralCache:
+        """Intel's collateral, which `enclave broker collateral` manages."""
+        return cast(CollateralCache, self.collateral_of(db, "sgx"))
+
+
+def root_label(tee: str) -> str:
+    """Where the store keeps the root to which a TEE's evidence must lead."""
+    return f"{tee}-root"
 
 
 def private_key(scalar: bytes) -> ec.EllipticCurvePrivateKey:

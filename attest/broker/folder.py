@@ -5,7 +5,7 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
@@ -18,9 +18,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from attest.base.certificates import Credential
 from attest.base.files import sync_folder, write_whole
 from attest.broker.audit.log import AuditLog
-from attest.broker.core import private_bytes
+from attest.broker.core import private_bytes, root_label
 from attest.broker.leases.results import new_token_key
-from attest.broker.store.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.store.collateral import SOURCE_LABEL, CollateralTable
 from attest.broker.store.encryption import KEY_BYTES, MasterKeys, save_keys
 from attest.broker.store.hosts import add_tpm_root
 from attest.broker.store.location import STORE_FILE, named_database
@@ -28,6 +28,8 @@ from attest.broker.store.nonces import void_challenges
 from attest.broker.store.policies import add_policy
 from attest.broker.store.schema import Queries, T, migrate
 from attest.broker.store.sqlite import Connection, SqliteStore
+from attest.collateral import CollateralCache
+from attest.collateral.cache import Source
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
 from attest.policy.edit import EMPTY_POLICY
@@ -49,6 +51,7 @@ class Simulation(NamedTuple):
     collateral: Collateral
     tpm_root: bytes
     vendors: bytes = b""  # opaque here; kept in the folder for whoever makes simulated hosts
+    other_roots: Mapping[str, bytes] = {}  # of the other kinds of TEE, by name
 
 
 def local_actor() -> str:
@@ -150,7 +153,7 @@ def _populate(db: Queries, master: MasterKeys, simulation: Simulation | None) ->
     master.switch(db, (master.supplied() or master.own())[0])
     for name, value in {
         "identity": identity.to_json(),
-        "sgx-root": simulation.sgx_root if simulation else INTEL_ROOT,
+        root_label("sgx"): simulation.sgx_root if simulation else INTEL_ROOT,
         SOURCE_LABEL: msgspec.json.encode(Source()),
         "key/ca": ca.to_pem().encode(),
         "key/statement": private_bytes(statement_key),
@@ -161,6 +164,8 @@ def _populate(db: Queries, master: MasterKeys, simulation: Simulation | None) ->
     add_policy(db, 1, EMPTY_POLICY, local_actor(), now)
     if simulation:
         add_tpm_root(db, simulation.tpm_root)
+        for tee, root in simulation.other_roots.items():
+            master.put(db, root_label(tee), root)
     void_challenges(db, master)
     audit = AuditLog(statement_key)
     audit.start(db)
@@ -172,7 +177,7 @@ def _populate(db: Queries, master: MasterKeys, simulation: Simulation | None) ->
 async def _add_collateral(path: Path, simulation: Simulation) -> None:
     store = SqliteStore.open(path)
     try:
-        cache = open_cache(store, simulation.sgx_root, Source())
+        cache = CollateralCache(CollateralTable(store, "sgx"), root=simulation.sgx_root)
         await cache.add(simulation.collateral, datetime.now(UTC))
     finally:
         await store.close()

@@ -6,7 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+import msgspec
 
 from attest.base.net.proxy import Proxy
 from attest.collateral.archive import read_archive, write_archive
@@ -22,6 +24,15 @@ RETRY_AFTER = timedelta(seconds=30)
 
 # Intel publishes each TCB evaluation on its early track, and a year later on its standard one.
 Track = Literal["early", "standard"]
+
+
+class Source(msgspec.Struct, frozen=True):
+    """Intel's PCS or a PCCS. With no URL, a cache has only the collateral that is imported."""
+
+    url: str | None = None
+    api_key: str | None = None
+    ca: str | None = None  # PEM
+    track: Track = "early"
 
 
 class Storage(Protocol):
@@ -82,6 +93,13 @@ class CollateralCache:
         self._storage_lock = asyncio.Lock()
         self._fetch_locks: defaultdict[Family, asyncio.Lock] = defaultdict(asyncio.Lock)
 
+    @classmethod
+    def for_source(cls, storage: Storage, root: bytes, source: Source, proxy: Proxy | None) -> Self:
+        """A cache with the settings that a broker keeps."""
+        url, api_key, ca, track = msgspec.structs.astuple(source)
+        service: dict[str, Any] = {"service_url": url, "api_key": api_key, "service_ca": ca}
+        return cls(storage, root=root, proxy=proxy, track=track, **service)
+
     def reloaded(self) -> Self:
         """A cache that reads its storage again, and asks the service no sooner than this one."""
         fresh = copy.copy(self)
@@ -107,6 +125,10 @@ class CollateralCache:
     def superseded(self, family: Family) -> list[Superseded]:
         """The family's former editions that rated otherwise. Call `get` first."""
         return [each for each in self._superseded if each.endorsements.family == family]
+
+    def former(self, quote: UnverifiedQuote) -> list[tuple[datetime, Collateral]]:
+        """The collateral of `superseded` for the quote's family, each with when it was replaced."""
+        return [(at, edition.collateral) for at, edition in self.superseded(quote.family)]
 
     async def add(self, collateral: Collateral, at: datetime) -> Held:
         """Keep collateral that is authentic, current and no step back; else raise Refused."""

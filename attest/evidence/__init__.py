@@ -1,1 +1,1 @@
-"""What an attester presents, and the checks that tie it to one challenge and key. No I/O."""
+"""What an attester presents, and what any TEE's verifier makes of it. No I/O."""

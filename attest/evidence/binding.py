@@ -6,7 +6,6 @@ from cryptography.hazmat.primitives.serialization import load_der_public_key
 
 from attest.errors import BadInput, Refused
 from attest.evidence.messages import AdditionalEvidence, TpmEvidence, decode
-from attest.sgx import VerifiedQuote
 from attest.tpm import VerifiedTpmQuote, verify_tpm_quote
 from attest.tpm.batch import root_of
 from attest.wire import kbs
@@ -15,29 +14,22 @@ _enrolled_key = functools.lru_cache(maxsize=1024)(load_der_public_key)
 
 
 def read_additional(text: str) -> AdditionalEvidence:
+    """Parse the text that a TEE's evidence covers beside the nonce and the key."""
     return decode(text, AdditionalEvidence, "The added evidence")
 
 
-def require_binding(quote: VerifiedQuote, nonce: str, key: dict[str, str], additional: str) -> None:
-    if quote.report_data != kbs.sgx_report_data(nonce, key, additional):
-        raise Refused(
-            "binding-mismatch",
-            "The SGX quote does not cover this nonce, key and additional evidence.",
-            "It was replayed, or one of them was changed on the way.",
-        )
-
-
 def require_addressed_to(broker: str, additional: AdditionalEvidence) -> None:
-    if additional.wish.broker != broker:
+    """Raise Refused unless the enclave meant its evidence for this broker."""
+    if additional.request.broker != broker:
         raise Refused(
             "wrong-broker",
-            f"The evidence is for broker {additional.wish.broker}; this is {broker}.",
+            f"The evidence is for broker {additional.request.broker}; this is {broker}.",
             "Build the bundle with this broker's identity.json.",
         )
 
 
 def verify_bound_tpm(evidence: TpmEvidence, nonce: str, key: dict[str, str]) -> VerifiedTpmQuote:
-    """The caller must already know that `ak_public` was enrolled."""
+    """Check that the TPM quoted this nonce and key. The caller vouches for `ak_public`."""
     sent = evidence.tpm_quote
     try:
         return verify_tpm_quote(

@@ -1,4 +1,4 @@
-"""The requests that strangers may send, and their limits."""
+"""The requests that anyone may send to a broker, and their limits."""
 
 from typing import Annotated, Literal, TypeVar
 
@@ -27,46 +27,52 @@ PcrValue = Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")]
 
 
 class Hello(msgspec.Struct):
+    """KBS's first request, which asks for a challenge."""
+
     version: Word
     tee: Word
 
 
-class RuntimeData(msgspec.Struct, rename="kebab"):
+class _RuntimeData(msgspec.Struct, rename="kebab"):
     nonce: Word
     tee_pubkey: Annotated[dict[Word, Word], Meta(max_length=8)]
 
 
-class SgxEvidence(msgspec.Struct):
+class _PrimaryEvidence(msgspec.Struct):
     quote: bytes
 
 
-class TeeEvidence(msgspec.Struct):
-    primary_evidence: SgxEvidence
+class _TeeEvidence(msgspec.Struct):
+    primary_evidence: _PrimaryEvidence
     additional_evidence: str
 
 
 class Attestation(msgspec.Struct, rename="kebab"):
-    runtime_data: RuntimeData
-    tee_evidence: TeeEvidence
+    """KBS's answer to a challenge."""
+
+    runtime_data: _RuntimeData
+    tee_evidence: _TeeEvidence
     init_data: None = None  # we check none, so we accept none
 
 
-class TpmQuote(msgspec.Struct):
+class _TpmQuote(msgspec.Struct):
     signature: Blob
     message: Blob
     pcrs: Annotated[list[PcrValue], Meta(max_length=PCR_COUNT)]
 
 
 class TpmEvidence(msgspec.Struct):
+    """A TPM's quote, with the key that is said to have signed it."""
+
     ak_public: Blob
-    tpm_quote: TpmQuote
+    tpm_quote: _TpmQuote
     event_log: bytes | None = None
     # From this attestation to what the TPM signed, if several shared the quote.
     batch_path: Annotated[tuple[TreeHash, ...], Meta(max_length=MAX_PATH_LENGTH)] = ()
 
 
-class Wish(msgspec.Struct, forbid_unknown_fields=True):
-    """What the guest asks for. The SGX quote covers it."""
+class LeaseRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """What the guest asks for. The TEE's evidence covers it."""
 
     version: Literal[1]
     broker: Word
@@ -78,19 +84,27 @@ class Wish(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class AdditionalEvidence(msgspec.Struct):
-    wish: Wish = field(name=kbs.EXTENSION)
+    """All that an attestation holds beside the TEE's own evidence."""
+
+    request: LeaseRequest = field(name=kbs.EXTENSION)
     tpm: TpmEvidence | None = None
 
 
 class TokenRequest(msgspec.Struct):
+    """A lease holder's request for a result token."""
+
     audience: Word
 
 
 class RelayRequest(msgspec.Struct):
+    """A lease holder's request for the placeholder of a relayed secret."""
+
     secret: Name
 
 
 class ReceiptRequest(msgspec.Struct):
+    """A host's request for the receipt of a run that has closed."""
+
     countersignature: str
 
 
@@ -107,23 +121,30 @@ class Application(msgspec.Struct, kw_only=True):
 
 
 class CredentialChallenge(msgspec.Struct):
+    """A secret that only the TPM with both of the application's keys can unwrap."""
+
     session: str
     credential_blob: bytes
     encrypted_secret: bytes
 
 
 class Activation(msgspec.Struct):
+    """The second step of enrolment: the secret that the TPM unwrapped."""
+
     application: Application
     session: Word
     secret: Blob
 
 
 class Enrolled(msgspec.Struct, frozen=True):
+    """The outcome of an enrolment."""
+
     host: str
     pending: bool  # until the owner approves it
 
 
 def decode(body: bytes | str, shape: type[T], what: str = "The request") -> T:
+    """Parse JSON as `shape`, or raise Refused."""
     try:
         return msgspec.json.decode(body, type=shape)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:

@@ -1,6 +1,7 @@
 """Who may have which secret: a TOML file, and a pure function that applies it."""
 
-from attest.policy.decide import Decider, Decision, Finding, GrantFindings, decide, knows_code
+from attest.evidence.verifier import Finding
+from attest.policy.decide import Decider, Decision, GrantFindings, decide, knows_code
 from attest.policy.facts import Facts, TpmFacts
 from attest.policy.grace import FormerRating
 from attest.policy.model import Grant, Policy

@@ -24,7 +24,8 @@ _PLAIN = (*_SWITCHES, *_LISTS, *_TIMES, "steady_pcrs", "max_leases", "expires", 
 _DEFAULT = Grant(agent="")
 
 # By their keys in a policy. One PCR is `pcrs.N`, and `mrsigner` brings `product` and `min_svn`.
-RESTRICTIONS = (*_PLAIN, "pcrs", *_BUDGETS)
+# `terms` stands for all of another TEE's own keys.
+RESTRICTIONS = (*_PLAIN, "pcrs", *_BUDGETS, "terms")
 
 
 def read_restrictions(words: Iterable[str]) -> set[str]:
@@ -56,7 +57,7 @@ def carry_over(
 
     Raises Refused if nothing could run under the result, so that the owner has to choose.
     """
-    every = [grant, *earlier]
+    every, same_tee = [grant, *earlier], [old for old in earlier if old.tee == grant.tee]
     strictest: dict[str, Any] = {
         **{key: any(_values(every, key)) for key in _SWITCHES},
         **{key: _common(_values(every, key)) for key in _LISTS},
@@ -65,7 +66,8 @@ def carry_over(
         "max_leases": min(_values(every, "max_leases"), default=None),
         "expires": min(_values([grant, *_not_renewed(earlier, at)], "expires"), default=None),
         "pcrs": _pcrs(grant, earlier, overridden),
-        **({} if "mrsigner" in overridden else _signer(grant, earlier)),
+        **({} if "mrsigner" in overridden else _signer(grant, same_tee)),
+        **({} if "terms" in overridden else {"terms": _terms(grant, same_tee)}),
     }
     changes = {
         key: value
@@ -134,6 +136,16 @@ def _signer(grant: Grant, earlier: Sequence[Grant]) -> dict[str, object]:
     if others:
         raise _conflict("they name different signers", "mrsigner")
     return {"mrsigner": mrsigner, "product": product, "min_svn": max(_values(signed, "min_svn"))}
+
+
+def _terms(grant: Grant, earlier: Sequence[Grant]) -> dict[str, Any]:
+    """Only a TEE knows which of two values is stricter, so the earlier grants must agree."""
+    terms = dict(grant.terms)
+    for old in earlier:
+        for key in old.terms.keys() - grant.terms.keys():
+            if terms.setdefault(key, old.terms[key]) != old.terms[key]:
+                raise _conflict(f"they differ in `{key}`", "terms")
+    return terms
 
 
 def _budgeted(

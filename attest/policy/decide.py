@@ -12,25 +12,21 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from attest.errors import Refused
+from attest.evidence.verifier import CodeMatch, Finding
 from attest.policy.disclosure import withhold
 from attest.policy.facts import Facts, TpmFacts
 from attest.policy.grace import accepts, grace_ends
 from attest.policy.model import ANY_PLATFORM, Grant, Policy
+from attest.tees import tee_named
 
 _MAX_VALUES_SHOWN = 8
 _MAX_REMEMBERED = 256
 _NEVER = datetime.max.replace(tzinfo=UTC)
 
 
-class Finding(msgspec.Struct, frozen=True):
-    rule: str
-    passed: bool
-    detail: str
-    code: str  # of the refusal, if this rule is the one that fails
-    remedy: str
-
-
 class GrantFindings(msgspec.Struct, frozen=True):
+    """How one grant's rules came out."""
+
     number: int  # the grant's place in the file, from 1
     grant: Grant
     findings: tuple[Finding, ...]  # the first says whether the grant is for this code
@@ -41,6 +37,8 @@ class GrantFindings(msgspec.Struct, frozen=True):
 
 
 class Decision(msgspec.Struct, frozen=True):
+    """The findings of each of the agent's grants, and the refusal if there is one."""
+
     grants: tuple[GrantFindings, ...]
     refusal: Finding | None
 
@@ -54,7 +52,7 @@ class Decision(msgspec.Struct, frozen=True):
 def decide(
     policy: Policy, facts: Facts, at: datetime, confirmed: Container[str] | None = None
 ) -> Decision:
-    """With `confirmed`, a grant that names no platform admits only those PPIDs."""
+    """Apply a policy. With `confirmed`, a grant that names no platform admits only those PPIDs."""
     results = tuple(
         GrantFindings(number, grant, tuple(_findings(grant, facts, at, confirmed)))
         for number, grant in enumerate(policy.grants, 1)
@@ -64,7 +62,7 @@ def decide(
 
 
 class Decider:
-    """One policy, and the platforms that are confirmed. It remembers the answers that were yes."""
+    """One policy, and the platforms that are confirmed. It caches the decisions that allow."""
 
     def __init__(self, policy: Policy, confirmed: Container[str] | None = None) -> None:
         self._policy, self.confirmed = policy, confirmed
@@ -156,6 +154,7 @@ def _findings(
             "grant-expired",
             "Allow the bundle again, with a later expiry.",
         )
+    yield from _own_rules(grant, facts)
     yield from _platform(grant, facts, at)
     yield from _host(grant, facts)
     if grant.job:
@@ -177,10 +176,11 @@ def _findings(
     # Last, so that a platform waits for the owner only once nothing else is wrong with its run.
     if confirmed is not None and grant.ppids is None and ANY_PLATFORM not in grant.waive:
         known = facts.ppid is not None and facts.ppid in confirmed
+        platform = f"{facts.tee.upper()} platform {facts.ppid}"
         yield Finding(
             "confirmed",
             known,
-            f"The owner has {'' if known else 'not '}confirmed the SGX platform {facts.ppid}.",
+            f"The owner has {'' if known else 'not '}confirmed the {platform}.",
             "unconfirmed-platform",
             f"If it is the owner's, they run `enclave broker platforms confirm {facts.ppid}`.",
         )
@@ -190,29 +190,39 @@ def _names_code(grant: Grant, facts: Facts) -> bool:
     conditions = []
     if grant.measurements is not None:
         conditions.append(facts.measurement in grant.measurements)
-    if grant.mrsigner is not None:
-        conditions.append(
-            facts.mrsigner == grant.mrsigner
-            and facts.product is not None
-            and facts.product == grant.product
-            and facts.svn is not None
-            and grant.min_svn is not None
-            and facts.svn >= grant.min_svn
-        )
-    return bool(conditions) and all(conditions) and facts.measurement not in grant.rooms
+    if match := _own_code(grant, facts):
+        conditions.append(match.passed)
+    is_room = facts.measurement in grant.rooms
+    return grant.tee == facts.tee and bool(conditions) and all(conditions) and not is_room
+
+
+def _own_code(grant: Grant, facts: Facts) -> CodeMatch | None:
+    """The TEE's own way to name code, such as SGX's signer, if the grant uses it."""
+    if grant.tee != facts.tee or not (terms := grant.own_terms):
+        return None
+    verifier = tee_named(grant.tee).verifier
+    is_used = any(key in terms for key in verifier.code_keys)
+    return verifier.match_code(terms, facts.own_claims) if is_used else None
+
+
+def _own_rules(grant: Grant, facts: Facts) -> Iterator[Finding]:
+    if grant.tee == facts.tee:  # or else the grant has failed already, by its code
+        verifier = tee_named(grant.tee).verifier
+        for key, wanted in grant.own_terms.items():
+            if key not in verifier.code_keys:
+                yield verifier.judge(key, wanted, facts.own_claims)
 
 
 def _code(facts: Facts, grants: Sequence[Grant], *, passed: bool) -> Finding:
-    allowed = [value for grant in grants for value in grant.measurements or ()]
-    signers = [
-        f"signer {grant.mrsigner} with product {grant.product} and SVN {grant.min_svn} or more"
-        for grant in grants
-        if grant.mrsigner
-    ]
+    same_tee = [grant for grant in grants if grant.tee == facts.tee]
+    allowed = [value for grant in same_tee for value in grant.measurements or ()]
+    matches = [match for grant in same_tee if (match := _own_code(grant, facts))]
     seen = f"The enclave's measurement is {facts.measurement}"
-    if signers:
-        seen += f" (signer {facts.mrsigner}, product {facts.product}, SVN {facts.svn})"
-    detail = f"{seen}; the policy allows {_listed([*reversed(allowed), *signers])}."
+    if matches:
+        seen += f" ({matches[0].seen})"
+    listed = _listed([*reversed(allowed), *(match.allowed for match in matches)])
+    where = "" if len(same_tee) == len(grants) else f" on {facts.tee.upper()}"
+    detail = f"{seen}; the policy allows {listed}{where}."
     return Finding("code", passed, detail, "measurement-mismatch", _ALLOW)
 
 
@@ -310,7 +320,9 @@ def _enrolment(tpm: TpmFacts | None) -> Finding:
 
 def _listed(items: Sequence[str]) -> str:
     more = len(items) - _MAX_VALUES_SHOWN
-    return (", ".join(items[:_MAX_VALUES_SHOWN]) or "none") + (f" and {more} more" * (more > 0))
+    return (", ".join(items[:_MAX_VALUES_SHOWN]) or "none") + (
+        f" and {more} more" if more > 0 else ""
+    )
 
 
 def _extended(accepted: Iterable[str], seen: Iterable[str | None]) -> str:

@@ -1,6 +1,6 @@
 """What a refused caller may be told: what it presented itself, and nothing of the policy.
 
-Anyone with an SGX machine can make a genuine quote. The measurements, platforms, hosts and PCR
+Anyone with a TEE can make a genuine quote. The measurements, platforms, hosts and PCR
 values that a policy allows would tell the holder of a stolen attestation key what to forge.
 """
 
@@ -20,7 +20,7 @@ _HARMLESS = frozenset(
 
 
 def withhold(refusal: Refused, facts: Facts) -> Refused:
-    """The refusal of these facts, as their presenter may hear it. A new code tells nothing."""
+    """The refusal of these facts, as their presenter may hear it. Unknown codes get no detail."""
     if refusal.code in _HARMLESS or isinstance(refusal, Withheld):
         return refusal
     cause, remedy = _wording(facts).get(refusal.code, ("The policy refuses this run.", ""))

@@ -1,20 +1,23 @@
 """Changing a policy's text without losing its owner's comments and layout."""
 
-import contextlib
-import re
 from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import tomli_w
 
+from attest.base.documents import bounded_loads
 from attest.errors import BadInput
+from attest.policy import parse_policy
 from attest.policy.model import FORMAT, Grant, Policy
-from attest.policy.parse import parse_policy, read_grant
+from attest.policy.parse import read_grant
+
+if TYPE_CHECKING:
+    from tomlkit import TOMLDocument
+    from tomlkit.items import AoT
 
 EMPTY_POLICY = f"format = {FORMAT}\n"
-
-# A grant's header, with the comment lines directly above it.
-_GRANT_START = re.compile(r"^(?:[ \t]*#.*\n)*[ \t]*\[\[[ \t]*grant[ \t]*\]\]", re.MULTILINE)
 
 
 def checked(grant: Grant) -> Grant:
@@ -23,8 +26,10 @@ def checked(grant: Grant) -> Grant:
 
 
 def grant_text(grant: Grant) -> str:
+    """One grant as a [[grant]] table."""
     table = _table(grant)
-    inner = {key: table.pop(key) for key in ("pcrs", "relay") if key in table}
+    nested = [key for key in ("pcrs", "relay", *grant.terms) if isinstance(table.get(key), dict)]
+    inner = {key: table.pop(key) for key in nested}
     text = f"[[grant]]\n{tomli_w.dumps(table)}"
     return text + tomli_w.dumps({"grant": inner}, multiline_strings=True) if inner else text
 
@@ -32,21 +37,52 @@ def grant_text(grant: Grant) -> str:
 def with_grant(text: str, policy: Policy, grant: Grant, drop: Callable[[Grant], bool]) -> str:
     """The text of `policy`, less the grants that `drop` picks, with `grant` at its end."""
     wanted = (*(old for old in policy.grants if not drop(old)), grant)
-    starts = [match.start() for match in _GRANT_START.finditer(text)]
-    if len(starts) == len(policy.grants):
-        head, *blocks = (text[a:b] for a, b in zip([0, *starts], [*starts, None], strict=True))
-        kept = "".join(
-            block for block, old in zip(blocks, policy.grants, strict=True) if not drop(old)
-        )
-        edited = f"{(head + kept).rstrip()}\n\n{grant_text(grant)}"
-        with contextlib.suppress(BadInput):
-            if parse_policy(edited).grants == wanted:
-                return edited
-    # Inline tables, or a header inside a string: keep the meaning, at the cost of the layout.
+    with suppress(BadInput, ValueError):
+        edited = _edited(text, [i for i, old in enumerate(policy.grants) if drop(old)], grant)
+        if parse_policy(edited).grants == wanted:
+            return edited
+    # Should tomlkit read a text otherwise than tomllib does, the meaning outranks the layout.
     return "\n".join([EMPTY_POLICY, *map(grant_text, wanted)])
 
 
-def _table(grant: Grant) -> dict[str, object]:
+def _edited(text: str, dropped: list[int], grant: Grant) -> str:
+    import tomlkit  # slow to import, and a run edits no policy
+
+    bounded_loads(text)  # tomlkit has no limits of its own
+    document = tomlkit.parse(text)
+    tables = document.get("grant", [])
+    if isinstance(tables, tomlkit.items.AoT):
+        _attach_comments(document, tables)
+    for index in reversed(dropped):
+        del tables[index]
+    if isinstance(tables, tomlkit.items.Array):  # written inline: grant = [{ ... }]
+        tables.append(_table(grant))
+        return document.as_string()
+    if not tables:
+        document.pop("grant", None)
+    return f"{document.as_string().rstrip()}\n\n{grant_text(grant)}"
+
+
+def _attach_comments(document: "TOMLDocument", tables: "AoT") -> None:
+    """Give each grant the comments directly above it, which tomlkit puts in the table before."""
+    from tomlkit.items import AoT, Comment, Null, Table
+
+    body = document.body
+    end = next(index for index, (_, item) in enumerate(body) if isinstance(item, AoT))
+    for table in tables.body:
+        comments = []
+        while end and isinstance(above := body[end - 1][1], Comment):
+            end -= 1
+            comments.append(above.as_string())
+            body[end] = None, Null()
+        table.trivia.indent = "".join(reversed(comments)) + table.trivia.indent
+        body = table.value.body
+        while body and isinstance(last := body[-1][1], Table):
+            body = last.value.body
+        end = len(body)
+
+
+def _table(grant: Grant) -> dict[str, Any]:
     """As TOML would read it, less the keys that have their default values."""
     written = msgspec.json.decode(msgspec.json.encode(grant))
     defaults = Grant(agent="")
@@ -54,4 +90,5 @@ def _table(grant: Grant) -> dict[str, object]:
     table |= {key: getattr(grant, key) for key in ("expires", "tcb_grace_until") if key in table}
     if "renew" in table or "lifetime" in table:
         table |= {"renew": grant.renew, "lifetime": grant.lifetime}
-    return table
+    terms: dict[str, Any] = table.pop("terms", {})
+    return terms | table

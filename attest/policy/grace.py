@@ -1,4 +1,4 @@
-"""The time that a platform has to catch up, after Intel has lowered its rating."""
+"""The time that a platform has to catch up, after its vendor has lowered its rating."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta

@@ -1,7 +1,7 @@
 """The keys of a policy file, and how each value may be typed."""
 
-import re
 from datetime import UTC, date, datetime
+from functools import partial
 from typing import Any
 
 from attest.base.documents import (
@@ -12,8 +12,8 @@ from attest.base.documents import (
     MapOf,
     Place,
     Scalar,
-    Shape,
     Table,
+    choice,
     number,
     parse_duration,
     shown,
@@ -22,30 +22,14 @@ from attest.base.documents import (
 from attest.base.net.relay_keys import MAX_CA_CHARACTERS, RELAY_KEYS, read_certificates
 from attest.errors import BadInput
 from attest.evidence.messages import NAME_PATTERN
+from attest.evidence.shapes import DIGEST, MAX_ITEMS, NAME, PPID, Several
+from attest.evidence.tcb import parse_tcb_statuses
+from attest.evidence.verifier import DEFAULT_TEE
 from attest.policy.model import ANY_PLATFORM, BROKER_AUDIENCE, FORMAT, NO_BUDGET
-from attest.sgx import parse_tcb_statuses
+from attest.tees import TEES
 from attest.tpm.structures import PCR_COUNT
 
 MAX_GRANTS = 4096
-MAX_ITEMS = 4096
-
-
-class _Several(ListOf):
-    """A list, or one value that stands for a list of one."""
-
-    def __init__(self, item: Shape) -> None:
-        super().__init__(item, MAX_ITEMS)
-
-    def read(self, value: object, place: Place) -> tuple[Any, ...]:
-        return super().read(value if isinstance(value, list) else [value], place)
-
-
-def _hex(digits: int) -> Scalar:
-    return text(
-        lambda typed: typed.strip().lower().removeprefix("0x"),
-        pattern=rf"\s*(?:0[xX])?[0-9a-fA-F]{{{digits}}}\s*",
-        remedy=f"Copy all {digits} hex digits.",
-    )
 
 
 def _tcb_status(typed: str) -> str:
@@ -72,16 +56,6 @@ def moment(typed: date | str) -> datetime:
         ) from None
 
 
-def _grace(typed: str | float) -> float:
-    """A duration that may be nothing, with or without a unit."""
-    nothing = re.fullmatch(r"\s*0(\.0)?\s*[smhd]?\s*", str(typed))
-    return 0.0 if nothing else parse_duration(typed)
-
-
-NAME = text(pattern=NAME_PATTERN, remedy="Use letters, digits, `.`, `_` and `-`.")
-DIGEST = _hex(64)
-PPID = _hex(32)
-JOB = _hex(32)  # its id, or a lease's
 _AUDIENCE = text(_audience, pattern="[!-~]{1,256}", remedy="Use ASCII, with no spaces.")
 _ADVISORY = text(str.upper, pattern="[A-Za-z0-9-]{3,64}", remedy='Write it like "INTEL-SA-00615".')
 _PCR_KEY = text(int, pattern="[01]?[0-9]|2[0-3]", remedy="Use a PCR's number, from 0 to 23.")
@@ -100,40 +74,49 @@ _RELAY = Table(
     }
 )
 
-GRANT = Table(
-    {
-        "agent": Key(NAME, "The name in the agent's manifest.", required=True),
-        "why": Key(text(), "A remark for readers."),
-        "secrets": Key(_Several(NAME), "The agent's secrets that this grant releases."),
-        "relay": Key(MapOf(NAME, _RELAY, MAX_ITEMS), "Those that it relays instead, by name."),
-        "audiences": Key(_Several(_AUDIENCE), "Services for which the agent may get a token."),
-        "waive": Key(_Several(_WAIVER), "What a hardware broker need not demand of it."),
-        "measurements": Key(_Several(DIGEST), "The code that may run, by MRENCLAVE."),
-        "mrsigner": Key(DIGEST, "The code that may run, by its signer."),
-        "product": Key(number(0, 0xFFFF), "The signer's product id."),
-        "min_svn": Key(number(0, 0xFFFF), "The signer's lowest accepted security version."),
-        "rooms": Key(_Several(DIGEST), "The clean rooms that the agent may use, by MRENCLAVE."),
-        "tcb": Key(_Several(text(_tcb_status)), "Accepted TCB statuses."),
-        "advisories": Key(_Several(_ADVISORY), "Intel advisories whose risk is accepted."),
-        "tcb_grace": Key(
-            Scalar((str, int, float), _grace, {}),
-            "How long a rating that Intel lowers still counts.",
-        ),
-        "tcb_grace_until": Key(_MOMENT, "A date to which every such grace is extended."),
-        "ppids": Key(_Several(PPID), "The only SGX platforms allowed."),
-        "tpm": Key(BOOLEAN, "Whether a quote from an enrolled TPM is required."),
-        "hosts": Key(_Several(NAME), "The only enrolled hosts allowed."),
-        "paired": Key(BOOLEAN, "Whether the TPM must have enrolled with this SGX platform."),
-        "secure_boot": Key(BOOLEAN, "Whether a replayed event log must show Secure Boot on."),
-        "steady_pcrs": Key(_Several(number(0, PCR_COUNT - 1)), "PCRs fixed during a lease."),
-        "pcrs": Key(MapOf(_PCR_KEY, _Several(DIGEST), PCR_COUNT), "Allowed SHA-256 PCR values."),
-        "expires": Key(_MOMENT, "When the grant ends."),
-        "job": Key(BOOLEAN, "Whether each run needs a job of the owner's."),
-        "max_leases": Key(number(0, 1_000_000), "How many leases the agent may hold at once."),
-        "renew": Key(DURATION, "How often a running agent attests again."),
-        "lifetime": Key(DURATION, "How long a lease lasts with no renewal."),
-    }
-)
+_COMMON_KEYS = {
+    "agent": Key(NAME, "The name in the agent's manifest.", required=True),
+    "why": Key(text(), "A remark for readers."),
+    "secrets": Key(Several(NAME), "The agent's secrets that this grant releases."),
+    "relay": Key(MapOf(NAME, _RELAY, MAX_ITEMS), "Those that it relays instead, by name."),
+    "audiences": Key(Several(_AUDIENCE), "Services for which the agent may get a token."),
+    "waive": Key(Several(_WAIVER), "What a hardware broker need not demand of it."),
+    "tee": Key(text(), "The kind of TEE that the grant is for."),
+    "measurements": Key(Several(DIGEST), "The code that may run, by its measurement."),
+    "rooms": Key(Several(DIGEST), "The clean rooms that the agent may use."),
+    "tcb": Key(Several(text(_tcb_status)), "Accepted TCB statuses."),
+    "advisories": Key(Several(_ADVISORY), "The vendor's advisories whose risk is accepted."),
+    "tcb_grace": Key(
+        Scalar((str, int, float), partial(parse_duration, allow_zero=True), {}),
+        "How long a rating that is lowered still counts.",
+    ),
+    "tcb_grace_until": Key(_MOMENT, "A date to which every such grace is extended."),
+    "ppids": Key(Several(PPID), "The only platforms allowed."),
+    "tpm": Key(BOOLEAN, "Whether a quote from an enrolled TPM is required."),
+    "hosts": Key(Several(NAME), "The only enrolled hosts allowed."),
+    "paired": Key(BOOLEAN, "Whether the TPM must have enrolled with this platform."),
+    "secure_boot": Key(BOOLEAN, "Whether a replayed event log must show Secure Boot on."),
+    "steady_pcrs": Key(Several(number(0, PCR_COUNT - 1)), "PCRs fixed during a lease."),
+    "pcrs": Key(MapOf(_PCR_KEY, Several(DIGEST), PCR_COUNT), "Allowed SHA-256 PCR values."),
+    "expires": Key(_MOMENT, "When the grant ends."),
+    "job": Key(BOOLEAN, "Whether each run needs a job of the owner's."),
+    "max_leases": Key(number(0, 1_000_000), "How many leases the agent may hold at once."),
+    "renew": Key(DURATION, "How often a running agent attests again."),
+    "lifetime": Key(DURATION, "How long a lease lasts with no renewal."),
+}
+
+
+class _GrantTable(Table):
+    """The keys that every grant has, with those of the TEE that it names."""
+
+    def read(self, value: object, place: Place) -> dict[str, Any]:
+        named = value.get("tee", DEFAULT_TEE) if isinstance(value, dict) else DEFAULT_TEE
+        tee = choice(*TEES).read(named, place / "tee") if isinstance(named, str) else None
+        own = TEES[tee].verifier.policy_keys if tee else {}
+        return Table({**own, **self.keys}).read(value, place) | {"tee": tee}
+
+
+GRANT = _GrantTable(_COMMON_KEYS)
 
 POLICY = Table(
     {

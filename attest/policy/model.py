@@ -1,10 +1,12 @@
 """A policy once read. Nothing is allowed that no grant allows."""
 
 from datetime import datetime
+from typing import Any
 
 import msgspec
 
 from attest.base.net.relayed import RelayRule
+from attest.evidence.verifier import DEFAULT_TEE, Terms
 from attest.tpm.structures import PCR_COUNT
 
 FORMAT = 1
@@ -32,7 +34,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     waive: tuple[str, ...] = ()  # what a hardware broker would otherwise demand
 
     measurements: tuple[str, ...] | None = None
-    mrsigner: str | None = None
+    mrsigner: str | None = None  # SGX's own keys have these three fields
     product: int | None = None
     min_svn: int | None = None
     rooms: tuple[str, ...] = ()
@@ -56,6 +58,17 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     renew: float = 60.0  # seconds
     lifetime: float = 300.0
 
+    tee: str = DEFAULT_TEE
+    terms: dict[str, Any] = {}  # the values of another TEE's own keys, which a file has inline
+
+    @property
+    def own_terms(self) -> Terms:
+        """Every key that the grant sets and its TEE's verifier judges."""
+        fields = {"mrsigner": self.mrsigner, "product": self.product, "min_svn": self.min_svn}
+        return {key: value for key, value in fields.items() if value is not None} | self.terms
+
 
 class Policy(msgspec.Struct, frozen=True):
+    """The grants, in the order of their file."""
+
     grants: tuple[Grant, ...] = ()

@@ -4,28 +4,29 @@ from pathlib import Path
 from typing import Any
 
 from attest.base.documents import Place, parse_toml, shown
-from attest.base.files import read_limited
-from attest.base.inputs import decode_text
+from attest.base.files import read_text
 from attest.base.net.relay_keys import relay_rule
 from attest.errors import BadInput
+from attest.evidence.verifier import DEFAULT_TEE
 from attest.policy.keys import GRANT, POLICY
 from attest.policy.model import FORMAT, NEEDS_TPM, Grant, Policy
 from attest.policy.relaying import check_none_exposed
+from attest.tees import TEES
 
 MAX_POLICY_BYTES = 1024 * 1024
 _RENEWALS_PER_LIFETIME = 5
 _SHORTEST_RENEWAL = 0.05
-_SIGNER_KEYS = ("mrsigner", "product", "min_svn")
 
 
 def load_policy_text(path: Path) -> str:
     """The text of a policy file that has no mistake."""
-    data = read_limited(path, MAX_POLICY_BYTES, "the policy")
-    _parse(data, path)
-    return (decode_text(data) or "").replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text(path, MAX_POLICY_BYTES, "the policy")
+    _parse(text.encode(), path)
+    return text
 
 
 def parse_policy(text: str) -> Policy:
+    """Read a policy, or raise BadInput with all of its mistakes."""
     data = text.encode(errors="replace")
     if len(data) > MAX_POLICY_BYTES:
         raise BadInput(
@@ -65,17 +66,17 @@ def _parse(data: bytes, source: Path | str) -> Policy:
 
 def _grant(fields: dict[str, Any]) -> Grant:
     relay = {name: relay_rule(table) for name, table in fields.get("relay", {}).items()}
-    return Grant(**{**fields, "relay": relay})
+    own = {} if fields["tee"] == DEFAULT_TEE else TEES[fields["tee"]].verifier.policy_keys
+    terms = {key: fields.pop(key) for key in own if key in fields}
+    return Grant(**{**fields, "relay": relay, "terms": terms})
 
 
 def _settled(table: dict[str, Any], place: Place) -> dict[str, Any]:
     """Note the faults that span keys, and derive one lease time from the other."""
     fields = {key: value for key, value in table.items() if value is not None}
     typed = {key for key in table if key in fields or (place / key).faulty}
-    if not typed & {"measurements", *_SIGNER_KEYS}:
-        (place / "measurements").fault("No code is named.", "Give measurements, or a mrsigner.")
-    if typed & {*_SIGNER_KEYS} and not typed >= {*_SIGNER_KEYS}:
-        (place / "mrsigner").fault("mrsigner, product and min_svn go together.", "Give all three.")
+    if "tee" in fields:
+        _check_code(TEES[fields["tee"]].verifier.code_keys, typed, place)
     for name in fields.get("relay", {}).keys() - {*fields.get("secrets", ())}:
         (place / "relay" / name).fault("The grant gives no such secret.", "List it in `secrets`.")
     for key in NEEDS_TPM:
@@ -89,3 +90,12 @@ def _settled(table: dict[str, Any], place: Place) -> dict[str, Any]:
         if fields["lifetime"] <= renew:
             (place / "lifetime").fault("A lease would lapse unrenewed.", "Make it exceed renew.")
     return fields
+
+
+def _check_code(code_keys: tuple[str, ...], typed: set[str], place: Place) -> None:
+    if typed.isdisjoint({"measurements", *code_keys}):
+        other = f", or a {code_keys[0]}" if code_keys else ""
+        (place / "measurements").fault("No code is named.", f"Give measurements{other}.")
+    if not (typed.isdisjoint(code_keys) or typed.issuperset(code_keys)):
+        listed = f"{', '.join(code_keys[:-1])} and {code_keys[-1]}"
+        (place / code_keys[0]).fault(f"{listed} go together.", "Give all of them.")

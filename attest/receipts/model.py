@@ -1,12 +1,13 @@
 """What a receipt says. Fields are grouped by who vouches for them."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
-from attest.sgx import Collateral
+from attest.evidence.verifier import DEFAULT_TEE, Verifier
+from attest.tees import tee_named
 
 FORMAT = 1
 
@@ -29,18 +30,32 @@ class Evidence(Part, frozen=True, kw_only=True):
 
     nonce: str
     key: dict[str, str]  # KBS's tee-pubkey
-    additional_evidence: str  # holds the TPM's quote, key and event log, and the guest's wish
-    sgx_quote: bytes
-    collateral: Collateral
+    additional_evidence: str  # holds the TPM's quote, key and event log, and the guest's request
+    quote: bytes = msgspec.field(name="sgx_quote")  # the format's name for any TEE's evidence
+    collateral: Any  # of the verifier's `collateral_type`
+    named_tee: str | UnsetType = msgspec.field(default=UNSET, name="tee")  # see stored_tee
+
+    def __post_init__(self) -> None:
+        typed = msgspec.convert(self.collateral, self.verifier.collateral_type)
+        msgspec.structs.force_setattr(self, "collateral", typed)
+
+    @property
+    def verifier(self) -> type[Verifier]:
+        """The verifier of the TEE that made this evidence."""
+        return tee_named(self.named_tee or DEFAULT_TEE).verifier
 
 
 class EnrolledHost(Part, frozen=True, kw_only=True):
+    """The host whose TPM quoted."""
+
     name: str
     ek: Sha256  # each key is named by the digest of its SubjectPublicKeyInfo
     ak: Sha256
 
 
 class RelayedCall(Part, frozen=True, kw_only=True):
+    """One call that the relay made, or refused, for the run."""
+
     time: Moment
     secret: str
     host: str

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from attest.base.inputs import decode_text
+from attest.base.text import as_text
 from attest.errors import BadInput, Refused, other_format
 from attest.identity import BrokerIdentity
 from attest.receipts.dsse import Envelope
@@ -74,10 +74,10 @@ def _signed_statement(data: bytes, broker: BrokerIdentity) -> _Statement:
     if len(data) > MAX_RECEIPT_BYTES:
         raise BadInput(f"The receipt is larger than {MAX_RECEIPT_BYTES:,} bytes.")
     try:
-        envelope = msgspec.json.decode(decode_text(data) or data, type=Envelope)
-    except _UNREADABLE as error:
+        envelope = msgspec.json.decode(as_text(data, "it"), type=Envelope)
+    except (*_UNREADABLE, BadInput) as error:
         raise BadInput(
-            f"This is not a receipt, or it is damaged: {error!s:.200}.",
+            f"This is not a receipt, or it is damaged: {str(error.args[0]).rstrip('.'):.200}.",
             "Give the file that `enclave run --receipt` or `enclave broker receipt` wrote.",
         ) from None
     try:
@@ -100,7 +100,8 @@ def _signed_statement(data: bytes, broker: BrokerIdentity) -> _Statement:
 
 def _subjects(receipt: Receipt) -> list[_Subject]:
     """A statement needs a subject, and not every run has an output."""
-    code = _Subject(receipt.observed.agent, {"mrenclave": receipt.observed.measurement})
+    seen = receipt.observed
+    code = _Subject(seen.agent, {seen.evidence.verifier.measurement_name: seen.measurement})
     outputs = sorted(receipt.asserted.outputs.items())
     return [code, *(_Subject(path, {"sha256": digest}) for path, digest in outputs)]
 

@@ -1,12 +1,12 @@
 """Decides whether a receipt is true, as far as anyone can who was not there.
 
-The auditor supplies the broker's identity and the root of the SGX platforms. Nothing in the
+The auditor supplies the broker's identity and the root of the TEE's platforms. Nothing in the
 receipt can add to either. Steps 3 to 6 call the functions that the broker called during the run.
 
 1. The broker signed every byte of the statement. Stops: a host that edits or invents a receipt.
 2. The evidence is not simulated, unless the auditor trusts a simulated root. Stops: a rehearsal
    passing for the real thing.
-3. The SGX quote was authentic at the run's time, under the auditor's root, from a platform that
+3. The TEE's quote was authentic at the run's time, under the auditor's root, from a platform that
    the auditor accepts. Stops: a broker that vouches for an enclave which never existed.
 4. It covers the nonce, the enclave's key and the TPM's quote, and it names this broker. Stops: a
    genuine quote borrowed from another run, or from another owner.
@@ -25,20 +25,21 @@ Left to the broker's word: its clock, its policy, and what it released and relay
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from attest.errors import Refused
 from attest.evidence import binding
 from attest.evidence.messages import AdditionalEvidence
+from attest.evidence.tcb import DEFAULT_TCB, require_tcb
+from attest.evidence.verifier import Claims
 from attest.identity import BrokerIdentity
 from attest.receipts.closing import read_closing
 from attest.receipts.model import Observed, Receipt
 from attest.receipts.statement import open_receipt
-from attest.sgx import INTEL_ROOT, VerifiedQuote, verify_quote
-from attest.sgx.tcb import DEFAULT_TCB
 from attest.tpm import VerifiedTpmQuote
+from attest.wire import kbs
 
 
 class HeldFile(NamedTuple):
@@ -61,9 +62,11 @@ class Expected(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class VerifiedReceipt(msgspec.Struct, frozen=True):
+    """A receipt that passed all eight steps, with what its evidence shows."""
+
     receipt: Receipt
     simulated: bool
-    quote: VerifiedQuote
+    quote: Any  # the `report` of its TEE's claims; for SGX, an attest.sgx.VerifiedQuote
     tpm: VerifiedTpmQuote | None  # None unless the broker knew the TPM
     matched: Expected
 
@@ -75,45 +78,44 @@ def verify_receipt(
     data: bytes,
     broker: BrokerIdentity,
     *,
-    root: bytes = INTEL_ROOT,
+    root: bytes | None = None,
     accept_tcb: Collection[str] = DEFAULT_TCB,
     expected: Expected = _NOTHING,
 ) -> VerifiedReceipt:
-    """Raise Refused, or BadInput for a file that is no receipt of a known format."""
+    """Raise Refused, or BadInput for a file that is no receipt. `root` replaces the vendor's."""
     receipt = open_receipt(data, broker)  # 1
     seen, evidence = receipt.observed, receipt.observed.evidence
-    if seen.simulated and root == INTEL_ROOT:  # 2
+    verifier = evidence.verifier(evidence.verifier.vendor_root if root is None else root)
+    simulated = verifier.root != verifier.vendor_root
+    if seen.simulated and not simulated:  # 2
         raise Refused(
             "simulated-evidence",
-            "The receipt is SIMULATED: no SGX hardware stands behind it.",
+            "The receipt is SIMULATED: no hardware stands behind it.",
             "To check it as a rehearsal, trust the simulated root.",
         )
-    quote = verify_quote(  # 3
-        evidence.sgx_quote, evidence.collateral, at=seen.started, root=root, accept_tcb=accept_tcb
-    )
-    if quote.tee != "sgx":
-        raise Refused("unsupported-tee", "The receipt's quote is not from an SGX enclave.")
-    binding.require_binding(quote, evidence.nonce, evidence.key, evidence.additional_evidence)  # 4
+    bound = kbs.sgx_report_data(evidence.nonce, evidence.key, evidence.additional_evidence)
+    claims = verifier.verify(evidence.quote, bound, evidence.collateral, seen.started)  # 3, 4
+    require_tcb(claims.tcb_status, claims.advisories, accept_tcb)
     additional = binding.read_additional(evidence.additional_evidence)
     binding.require_addressed_to(broker.fingerprint, additional)
-    _require_faithful_record(seen, quote, additional)  # 5
+    _require_faithful_record(seen, claims, additional)  # 5
     tpm = _verify_host(seen, additional)  # 6
-    _require_enclaves_word(receipt)  # 7
+    _require_signed_by_enclave(receipt)  # 7
     require_expected(receipt, expected)  # 8
-    return VerifiedReceipt(receipt, root != INTEL_ROOT, quote, tpm, expected)
+    return VerifiedReceipt(receipt, simulated, claims.report, tpm, expected)
 
 
 def _require_faithful_record(
-    seen: Observed, quote: VerifiedQuote, additional: AdditionalEvidence
+    seen: Observed, claims: Claims, additional: AdditionalEvidence
 ) -> None:
-    wish = additional.wish
+    request = additional.request
     for what, recorded, shown in [
-        ("agent", seen.agent, wish.agent),
-        ("job", seen.job, wish.job),
-        ("lease", seen.lease, wish.lease or seen.lease),  # a first quote comes before its lease
-        ("measurement", seen.measurement, quote.mrenclave),
-        ("TCB status", seen.tcb_status, quote.tcb_status),
-        ("advisories", sorted(seen.advisories), sorted(quote.advisory_ids)),
+        ("agent", seen.agent, request.agent),
+        ("job", seen.job, request.job),
+        ("lease", seen.lease, request.lease or seen.lease),  # a first quote comes before its lease
+        ("measurement", seen.measurement, claims.measurement),
+        ("TCB status", seen.tcb_status, claims.tcb_status),
+        ("advisories", sorted(seen.advisories), sorted(claims.advisories)),
     ]:
         if recorded != shown:
             raise Refused(
@@ -134,7 +136,7 @@ def _verify_host(seen: Observed, additional: AdditionalEvidence) -> VerifiedTpmQ
     return binding.verify_bound_tpm(tpm, seen.evidence.nonce, seen.evidence.key)
 
 
-def _require_enclaves_word(receipt: Receipt) -> None:
+def _require_signed_by_enclave(receipt: Receipt) -> None:
     seen, copied = receipt.observed, receipt.asserted
     signed = read_closing(
         copied.statement,

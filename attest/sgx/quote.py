@@ -10,6 +10,7 @@ import functools
 import hashlib
 import struct
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Literal
 
 import msgspec
@@ -102,6 +103,10 @@ class UnverifiedQuote(Report, frozen=True, kw_only=True):
     def family(self) -> Family:
         pck = self.pck
         return Family(self.tee, pck.fmspc, pck.ca)
+
+    @property
+    def certified(self) -> datetime:
+        return self.pck.certificates[0].not_valid_before_utc
 
 
 def parse_quote(raw: bytes) -> UnverifiedQuote:

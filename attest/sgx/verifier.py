@@ -34,13 +34,13 @@ from typing import NamedTuple
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.errors import BadInput, Refused
+from attest.evidence.tcb import DEFAULT_TCB, require_tcb
 from attest.sgx import qvl
 from attest.sgx.chains import signed_by
 from attest.sgx.collateral import Collateral
 from attest.sgx.endorsements import Endorsements, authenticate
 from attest.sgx.quote import Report, UnverifiedQuote, parse_quote
 from attest.sgx.root import INTEL_ROOT
-from attest.sgx.tcb import DEFAULT_TCB, require_tcb
 from attest.wire.keys import CURVE
 
 MAX_REMEMBERED_PLATFORMS = 1024

@@ -10,8 +10,8 @@ from attest.broker.store.schema import Queries
 from attest.client.connection import IssuedFile
 from attest.errors import BadInput
 from attest.evidence.messages import Word
+from attest.evidence.shapes import NAME
 from attest.identity import BrokerIdentity
-from attest.policy.keys import NAME
 
 
 class AdminCredential(IssuedFile, frozen=True, kw_only=True):

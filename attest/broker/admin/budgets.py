@@ -8,7 +8,7 @@ from attest.broker.store import relay as tables
 from attest.broker.store.jobs import job_by_id
 from attest.broker.store.schema import Queries
 from attest.errors import BadInput
-from attest.policy.keys import NAME
+from attest.evidence.shapes import NAME
 
 
 class Spending(msgspec.Struct, frozen=True):

@@ -2,25 +2,26 @@
 
 import msgspec
 
-from attest.broker.admin.base import AdminBase, changes, reads
+from attest.broker.admin.base import AdminBase, changes, changes_store, reads
 from attest.broker.leases.notices import Notice, current_notices
-from attest.broker.store.collateral import SOURCE_LABEL, Source, open_cache
+from attest.broker.store.collateral import SOURCE_LABEL, CollateralTable
 from attest.broker.store.schema import Queries, mark_changed
 from attest.collateral import CollateralCache, Held, read_archive
+from attest.collateral.cache import Source
 from attest.errors import BadInput
 from attest.sgx import Family
 
 
 class CollateralAdmin(AdminBase):
-    @changes
-    async def set_collateral_source(self, source: Source) -> None:
-        open_cache(self.core.store, self.core.sgx_root, source)  # rejects one that is unusable
+    """Intel's collateral, and the broker's warnings."""
 
-        def put(db: Queries) -> None:
-            self.core.master.put(db, SOURCE_LABEL, msgspec.json.encode(source))
-            self._announce(db, "set-collateral-source", url=source.url, track=source.track)
-
-        await self.core.store.write(put)
+    @changes_store
+    def set_collateral_source(self, db: Queries, source: Source) -> None:
+        """Fetch from this service from now on. Raises BadInput if its address is unusable."""
+        table = CollateralTable(self.core.store, "sgx")
+        CollateralCache.for_source(table, self.core.sgx_root, source, None)
+        self.core.master.put(db, SOURCE_LABEL, msgspec.json.encode(source))
+        self._announce(db, "set-collateral-source", url=source.url, track=source.track)
 
     @changes
     async def import_collateral(self, archive: bytes) -> list[Held]:
@@ -41,10 +42,12 @@ class CollateralAdmin(AdminBase):
 
     @reads
     async def collateral(self) -> list[Held]:
+        """What is held, expired or not."""
         return await (await self._cache()).held()
 
     @reads
     async def export_collateral(self) -> bytes:
+        """All that is current, for another broker's `import_collateral`."""
         archive = await (await self._cache()).export(self.core.now())
         if not read_archive(archive):
             raise BadInput("No collateral is current.", "Run `enclave broker collateral fetch`.")

@@ -13,7 +13,7 @@ from attest.broker.store.leases import end_matching
 from attest.broker.store.schema import Queries
 from attest.client.joining import JoinToken
 from attest.errors import BadInput, Refused
-from attest.policy.keys import DIGEST, NAME
+from attest.evidence.shapes import DIGEST, NAME
 
 JOIN_TOKEN_LIFETIME = 86400.0
 MAX_USES = 1_000_000

@@ -20,8 +20,8 @@ from attest.broker.store.leases import lease_by_id
 from attest.broker.store.revocations import revocation_reason
 from attest.broker.store.schema import Queries, T
 from attest.errors import BadInput, Refused
+from attest.evidence.shapes import DIGEST, JOB, NAME
 from attest.policy import Policy
-from attest.policy.keys import DIGEST, JOB, NAME
 
 DEFAULT_LIFETIME = 24 * 3600.0
 MAX_LIFETIME = 366 * 24 * 3600.0

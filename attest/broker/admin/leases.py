@@ -38,7 +38,7 @@ from attest.broker.store.revocations import (
 from attest.broker.store.schema import Queries
 from attest.broker.store.secrets import secret_versions
 from attest.errors import BadInput, Refused, Unavailable
-from attest.policy.keys import DIGEST, JOB, NAME, PPID
+from attest.evidence.shapes import DIGEST, JOB, NAME, PPID
 
 _SUBJECTS = {"measurement": DIGEST, "host": NAME, "platform": PPID, "job": JOB}
 MAX_ASKED = 1000

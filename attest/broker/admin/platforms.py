@@ -24,7 +24,7 @@ from attest.broker.store.platforms import (
 from attest.broker.store.revocations import list_revocations, require_unrevoked
 from attest.broker.store.schema import Queries, mark_changed
 from attest.errors import BadInput
-from attest.policy.keys import MAX_ITEMS, PPID
+from attest.evidence.shapes import MAX_ITEMS, PPID
 
 # "named" is in a grant's `ppids`, "waiting" has shown a quote, and "claimed" is a host's word.
 State = Literal["revoked", "confirmed", "named", "waiting", "claimed"]

@@ -1,10 +1,13 @@
 """The policy's versions, and trying one out."""
 
+from asyncio import to_thread
+from functools import partial
+
 import msgspec
 from msgspec.structs import replace
 
 from attest.base.documents import number
-from attest.broker.admin.base import AdminBase, changes_store, checked, reads_store
+from attest.broker.admin.base import AdminBase, changes, checked, reads, reads_store
 from attest.broker.store.audit import last_entry_with_facts
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import lease_by_id, leases_live_after
@@ -12,9 +15,9 @@ from attest.broker.store.policies import PolicyVersion, add_policy, policy_text,
 from attest.broker.store.revocations import require_nothing_revoked, require_unrevoked
 from attest.broker.store.schema import Queries, put_setting, setting
 from attest.errors import BadInput, Refused
+from attest.evidence.shapes import NAME
 from attest.policy import Decision, Facts, Finding, Grant, Policy, decide, edit, parse_policy
 from attest.policy.carry import carry_over, read_restrictions, stated_by
-from attest.policy.keys import NAME
 from attest.policy.relaying import budget_refusal, exposed_by, relayed_secrets, require_budgets
 
 _ORDINAL = number(1, 2**62)
@@ -34,47 +37,59 @@ class Allowed(msgspec.Struct, frozen=True):
 class PolicyAdmin(AdminBase):
     """Reading, changing and trying out the policy."""
 
-    @changes_store
-    def allow(
-        self, db: Queries, grant: Grant, *, only: bool = False, override: list[str] | None = None
+    @changes
+    async def allow(
+        self, grant: Grant, *, only: bool = False, override: list[str] | None = None
     ) -> Allowed:
         """Add a grant, in place of any for the same code or, with `only`, for the same agent.
 
         It takes on the restrictions of the agent's earlier grants, but for those named in
         `override`: by default, those for which `grant` has a value of its own.
         """
-        allowed, text = self._plan(db, grant, only, override)
-        if not self.core.identity.simulated and (refusal := budget_refusal(allowed.grant)):
-            raise refusal
-        if text is None:
-            return allowed
-        version = self._publish(db, text, "allow", grant=allowed.grant, carried=allowed.carried)
-        return replace(allowed, version=version)
 
-    @reads_store
-    def preview_allow(
-        self, db: Queries, grant: Grant, *, only: bool = False, override: list[str] | None = None
+        def publish(db: Queries) -> int | None:
+            if self.core.settings(db).policy_version != allowed.version:
+                return None  # another change came first, so the edit is made again
+            return self._publish(db, text, "allow", grant=allowed.grant, carried=allowed.carried)
+
+        while True:
+            allowed, text = await self._plan(grant, only, override)
+            if not self.core.identity.simulated and (refusal := budget_refusal(allowed.grant)):
+                raise refusal
+            if not text:
+                return allowed
+            if version := await self.core.store.write(publish):
+                return replace(allowed, version=version)
+
+    @reads
+    async def preview_allow(
+        self, grant: Grant, *, only: bool = False, override: list[str] | None = None
     ) -> Allowed:
         """What `allow` would make of a grant, even of one that lacks a budget."""
-        return self._plan(db, grant, only, override)[0]
+        return (await self._plan(grant, only, override))[0]
 
-    @changes_store
-    def set_policy(self, db: Queries, text: str, *, based_on: int | None = None) -> int:
+    @changes
+    async def set_policy(self, text: str, *, based_on: int | None = None) -> int:
         """Replace the whole policy, and return its version.
 
         With `based_on`, the version that was edited, refuse to undo a change made since then.
         """
-        self._vetted(db, text, based_on)
-        version = self._publish(db, text, "set-policy")
-        put_setting(db, _LAST_EDIT, f"{version} {based_on} {self._actor}")
-        return version
+        self._vetted(text)
 
-    @reads_store
-    def check_policy(
-        self, db: Queries, text: str, *, based_on: int | None = None
-    ) -> dict[str, str]:
+        def put(db: Queries) -> int:
+            self._require_no_change_since(db, based_on)
+            version = self._publish(db, text, "set-policy")
+            put_setting(db, _LAST_EDIT, f"{version} {based_on} {self._actor}")
+            return version
+
+        return await self.core.store.write(put)
+
+    @reads
+    async def check_policy(self, text: str, *, based_on: int | None = None) -> dict[str, str]:
         """Refuse what `set_policy` would. Return why each running lease would be refused."""
-        return self._leases_refused(db, self._vetted(db, text, based_on))
+        policy = self._vetted(text)
+        await self.core.store.read(lambda db: self._require_no_change_since(db, based_on))
+        return await self.core.store.read(lambda db: self._leases_refused(db, policy))
 
     @reads_store
     def policy(self, db: Queries, version: int | None = None) -> str:
@@ -115,13 +130,14 @@ class PolicyAdmin(AdminBase):
             decision = Decision(decision.grants, refusal)
         return facts, decision
 
-    def _plan(
-        self, db: Queries, asked: Grant, only: bool, override: list[str] | None
-    ) -> tuple[Allowed, str | None]:
+    async def _plan(
+        self, asked: Grant, only: bool, override: list[str] | None
+    ) -> tuple[Allowed, str]:
         """The outcome, and the policy's new text if it changes."""
-        asked, now = edit.checked(asked), self.core.settings(db)
+        asked, read = edit.checked(asked), self.core.store.read
+        now = await read(self.core.settings)
         for measurement in asked.measurements or ():
-            require_unrevoked(db, "measurement", measurement)
+            await read(partial(require_unrevoked, kind="measurement", subject=measurement))
         if names := exposed_by(asked, relayed_secrets(now.policy.grants)):
             raise Refused(
                 "secret-relayed",
@@ -138,15 +154,20 @@ class PolicyAdmin(AdminBase):
 
         replaced = [old for old in earlier if superseded(old)]
         if replaced == [grant]:
-            return Allowed(now.policy_version, grant, [], carried), None
-        text = edit.with_grant(now.policy_text, now.policy, grant, superseded)
-        refuses = self._leases_refused(db, parse_policy(text))
+            return Allowed(now.policy_version, grant, [], carried), ""
+        # A large policy takes seconds, which would hold up every request and transaction.
+        text = await to_thread(edit.with_grant, now.policy_text, now.policy, grant, superseded)
+        policy = await to_thread(parse_policy, text)
+        refuses = await read(lambda db: self._leases_refused(db, policy))
         return Allowed(now.policy_version, grant, replaced, carried, refuses), text
 
-    def _vetted(self, db: Queries, text: str, based_on: int | None) -> Policy:
+    def _vetted(self, text: str) -> Policy:
         policy = parse_policy(text)
         if not self.core.identity.simulated:
             require_budgets(policy.grants)
+        return policy
+
+    def _require_no_change_since(self, db: Queries, based_on: int | None) -> None:
         current = self.core.settings(db).policy_version
         # The caller's own edit of that version is no conflict, so that a file can be set again.
         own_edit = setting(db, _LAST_EDIT) == f"{current} {based_on} {self._actor}"
@@ -158,7 +179,6 @@ class PolicyAdmin(AdminBase):
                 "Make the edit again in a fresh `enclave broker policy show`. "
                 "To undo those changes, delete the file's line that names the version.",
             )
-        return policy
 
     def _leases_refused(self, db: Queries, policy: Policy) -> dict[str, str]:
         """Those that the policy in force admits, and `policy` would not."""
@@ -178,9 +198,10 @@ class PolicyAdmin(AdminBase):
 
 
 def _same_code(old: Grant, new: Grant) -> bool:
-    if new.measurements is not None:
-        return old.measurements == new.measurements
-    return (old.measurements, old.mrsigner, old.product) == (None, new.mrsigner, new.product)
+    if (old.tee, old.measurements) != (new.tee, new.measurements):
+        return False
+    same_signer = (old.mrsigner, old.product, old.terms) == (new.mrsigner, new.product, new.terms)
+    return new.measurements is not None or same_signer
 
 
 def _refused_facts(db: Queries, record: int | None) -> Facts:

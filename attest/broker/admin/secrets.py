@@ -16,7 +16,7 @@ from attest.broker.store.secrets import (
 )
 from attest.broker.vault import FIELD, LABEL, Vault, VaultSource
 from attest.errors import BadInput
-from attest.policy.keys import NAME
+from attest.evidence.shapes import NAME
 
 
 class SecretAdmin(AdminBase):

@@ -1,17 +1,19 @@
 """Challenges that cost no memory until they are answered, and can be answered once.
 
-A session is its expiry, 16 random bytes and a MAC of both; its nonce is another MAC of the same.
+A session is its expiry, 16 random bytes, its TEE and a MAC of these; its nonce is another MAC.
 Each `now` is in lease time.
 """
 
 import hmac
 import os
+from contextlib import suppress
 
 import msgspec
 
 from attest.broker.store.nonces import is_used, mark_used, swept_until
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
+from attest.evidence.verifier import DEFAULT_TEE, tee_suffix
 from attest.wire.encoding import b64
 
 LIFETIME = 120.0
@@ -27,27 +29,28 @@ class Challenge(msgspec.Struct, frozen=True):
     session: str  # the cookie
     nonce: str
     expires: float
+    tee: str  # the kind of evidence that must answer it
 
     @classmethod
-    def issue(cls, key: bytes, now: float) -> "Challenge":
+    def issue(cls, key: bytes, now: float, tee: str = DEFAULT_TEE) -> "Challenge":
         expiry = int((now + LIFETIME) * 1000).to_bytes(_EXPIRY_BYTES)
-        return cls._derive(key, expiry + os.urandom(_BODY_BYTES - _EXPIRY_BYTES))
+        return cls._derive(key, expiry + os.urandom(_BODY_BYTES - _EXPIRY_BYTES), tee)
 
     @classmethod
     def resume(cls, key: bytes, session: str) -> "Challenge":
-        try:
-            challenge = cls._derive(key, bytes.fromhex(session)[:_BODY_BYTES])
+        digits, _, tee = session.partition("@")
+        with suppress(ValueError, TypeError):  # it is not hex, or not ASCII
+            challenge = cls._derive(key, bytes.fromhex(digits)[:_BODY_BYTES], tee or DEFAULT_TEE)
             if hmac.compare_digest(challenge.session, session):
                 return challenge
-        except ValueError:
-            pass
         raise Refused("unknown-session", "This broker issued no such session cookie.", _AGAIN)
 
     @classmethod
-    def _derive(cls, key: bytes, body: bytes) -> "Challenge":
-        tag = hmac.digest(key, b"session\0" + body, "sha256")[:_TAG_BYTES]
-        nonce = hmac.digest(key, b"nonce\0" + body, "sha256")
-        return cls((body + tag).hex(), b64(nonce), int.from_bytes(body[:_EXPIRY_BYTES]) / 1000)
+    def _derive(cls, key: bytes, body: bytes, tee: str) -> "Challenge":
+        suffix, expires = tee_suffix(tee), int.from_bytes(body[:_EXPIRY_BYTES]) / 1000
+        tag = hmac.digest(key, b"session\0" + body + suffix.encode(), "sha256")[:_TAG_BYTES]
+        nonce = hmac.digest(key, b"nonce\0" + body + suffix.encode(), "sha256")
+        return cls((body + tag).hex() + suffix, b64(nonce), expires, tee)
 
     def require_unused(self, db: Queries, now: float) -> None:
         # The time of the last sweep counts too, so that setting the clock back revives no nonce.

@@ -3,14 +3,16 @@
 import hmac
 
 import msgspec
+from msgspec.structs import replace
 
-from attest.broker.appraisal import Sample
+from attest.broker.appraisal import Appraisal
+from attest.broker.attestation.challenges import Challenge
 from attest.broker.core import Core
 from attest.broker.store.encryption import digest
 from attest.broker.store.hosts import Host, find_hosts
 from attest.errors import Refused
 from attest.evidence import binding
-from attest.evidence.messages import Attestation, TpmEvidence, Wish, decode
+from attest.evidence.messages import Attestation, LeaseRequest, TpmEvidence, decode
 from attest.policy import Facts, TpmFacts
 from attest.wire import jwe, kbs, statements
 from attest.wire.keys import from_jwk
@@ -20,62 +22,48 @@ class VerifiedEnclave(msgspec.Struct, frozen=True):
     """A genuine enclave sent this, to this broker, in answer to this challenge."""
 
     facts: Facts  # with no TPM yet
-    wish: Wish
+    request: LeaseRequest
     key: dict[str, str]
     holds_key: bool  # it signed this challenge with that key, which a renewal must
-    sample: Sample
+    appraisal: Appraisal
     unverified_tpm: TpmEvidence | None
     additional_evidence: str  # as the quote covers it
 
 
-class Appraiser:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+async def verify_enclave(core: Core, body: bytes, challenge: Challenge) -> VerifiedEnclave:
+    """Steps 1 to 4: what the TEE's evidence shows."""
+    answer, nonce = decode(body, Attestation), challenge.nonce
+    key, text = answer.runtime_data.tee_pubkey, answer.tee_evidence.additional_evidence
+    additional = binding.read_additional(text)
+    request = additional.request
 
-    async def enclave(self, body: bytes, nonce: str) -> VerifiedEnclave:
-        request = decode(body, Attestation)
-        key, evidence = request.runtime_data.tee_pubkey, request.tee_evidence
-        additional = binding.read_additional(evidence.additional_evidence)
-        wish = additional.wish
+    # 1. The answer is to this session's challenge, and names a key that we can encrypt to.
+    if not hmac.compare_digest(answer.runtime_data.nonce, nonce):
+        raise Refused("nonce-mismatch", "The evidence answers another session's nonce.")
+    _require_usable(key)
 
-        # 1. The answer is to this session's challenge, and names a key that we can encrypt to.
-        if not hmac.compare_digest(request.runtime_data.nonce, nonce):
-            raise Refused("nonce-mismatch", "The evidence answers another session's nonce.")
-        _require_usable(key)
+    # 2. The quote comes from an unrevoked platform under our root, and no debug enclave.
+    # 3. It covers the nonce (no replay), the key (no swap) and all the additional evidence.
+    quote, bound = answer.tee_evidence.primary_evidence.quote, kbs.sgx_report_data(nonce, key, text)
+    appraisal = await core.platforms.verify(challenge.tee, quote, bound, core.now())
 
-        # 2. The quote comes from an unrevoked platform under our root, and no debug enclave.
-        raw = evidence.primary_evidence.quote
-        quote, sample = await self._core.platforms.verify(raw, self._core.now())
+    # 4. The enclave meant it for us, so that another broker cannot pass it on.
+    binding.require_addressed_to(core.fingerprint, additional)
+    asked = Facts(agent=request.agent, secrets=request.secrets, job=request.job)
+    facts = appraisal.rating.applied_to(asked.with_claims(challenge.tee, appraisal.claims))
+    holds_key = _holds(key, request, nonce)
+    return VerifiedEnclave(facts, request, key, holds_key, appraisal, additional.tpm, text)
 
-        # 3. It covers the nonce (no replay), the key (no swap) and all the additional evidence.
-        binding.require_binding(quote, nonce, key, evidence.additional_evidence)
 
-        # 4. The enclave meant it for us, so that another broker cannot pass it on.
-        binding.require_addressed_to(self._core.fingerprint, additional)
-        facts = Facts(
-            agent=wish.agent,
-            secrets=wish.secrets,
-            job=wish.job,
-            measurement=quote.mrenclave,
-            mrsigner=quote.mrsigner,
-            product=quote.isv_prod_id,
-            svn=quote.isv_svn,
-            ppid=quote.ppid,
-        )
-        holds_key, text = _holds(key, wish, nonce), evidence.additional_evidence
-        return VerifiedEnclave(
-            quote.rate(facts), wish, key, holds_key, sample, additional.tpm, text
-        )
-
-    async def with_tpm(self, enclave: VerifiedEnclave, nonce: str) -> Facts:
-        if (evidence := enclave.unverified_tpm) is None:
-            return enclave.facts
-        # 5. The key that checks the TPM's quote is, byte for byte, one that was enrolled.
-        ak = digest(evidence.ak_public)
-        hosts = await self._core.store.read(lambda db: find_hosts(db, ak=ak))
-        # 6. That quote covers the same nonce and key, and the PCR values that came with it.
-        tpm = _tpm_facts(evidence, hosts[0], nonce, enclave.key) if hosts else TpmFacts()
-        return msgspec.structs.replace(enclave.facts, tpm=tpm)
+async def facts_with_tpm(core: Core, enclave: VerifiedEnclave, nonce: str) -> Facts:
+    """Steps 5 and 6: the enclave's facts, with what its host's TPM shows."""
+    if (evidence := enclave.unverified_tpm) is None:
+        return enclave.facts
+    # 5. The key that checks the TPM's quote is, byte for byte, one that was enrolled.
+    hosts = await core.store.read(lambda db: find_hosts(db, ak=digest(evidence.ak_public)))
+    # 6. That quote covers the same nonce and key, and the PCR values that came with it.
+    tpm = _tpm_facts(evidence, hosts[0], nonce, enclave.key) if hosts else TpmFacts()
+    return replace(enclave.facts, tpm=tpm)
 
 
 def _require_usable(key: dict[str, str]) -> None:
@@ -86,14 +74,14 @@ def _require_usable(key: dict[str, str]) -> None:
         raise Refused("unusable-key", f"The tee-pubkey cannot be used: {error}.") from None
 
 
-def _holds(key: dict[str, str], wish: Wish, nonce: str) -> bool:
-    if (held := wish.lease or wish.job) is None or wish.proof is None:
+def _holds(key: dict[str, str], request: LeaseRequest, nonce: str) -> bool:
+    if (held := request.lease or request.job) is None or request.proof is None:
         return False
     try:
-        signed = statements.verify(statements.POSSESSION, wish.proof, from_jwk(key))
+        signed = statements.verify(statements.POSSESSION, request.proof, from_jwk(key))
     except ValueError:
         return False
-    return signed == kbs.possession_claims(wish.broker, held, nonce)
+    return signed == kbs.possession_claims(request.broker, held, nonce)
 
 
 def _tpm_facts(evidence: TpmEvidence, host: Host, nonce: str, key: dict[str, str]) -> TpmFacts:

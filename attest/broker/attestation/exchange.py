@@ -3,11 +3,12 @@
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from attest.broker.attestation.challenges import Challenge
-from attest.broker.attestation.evidence import Appraiser, VerifiedEnclave
+from attest.broker.attestation.evidence import VerifiedEnclave, facts_with_tpm, verify_enclave
 from attest.broker.core import Core
 from attest.broker.leases import relaying, results
 from attest.broker.leases.holders import Caller, record
@@ -23,11 +24,14 @@ from attest.broker.store.platforms import keep_sample, note_rating, note_waiting
 from attest.broker.store.schema import Queries
 from attest.errors import Problem, Refused
 from attest.evidence.messages import Hello, decode
+from attest.evidence.verifier import stored_tee
 from attest.policy import Facts, Grant, knows_code
 from attest.policy.disclosure import withhold
 from attest.policy.model import BROKER_AUDIENCE
 from attest.wire import jwe, kbs, statements
 from attest.wire.keys import from_jwk
+
+_IDENTITY = attrgetter("agent", "tee", "measurement", "ppid")  # what a renewal may not change
 
 
 class _Attempt:
@@ -42,20 +46,21 @@ class _Attempt:
 
 
 class Exchange:
+    """Issues challenges, and turns their answers into leases."""
+
     def __init__(self, core: Core, secrets: SecretSource, issuer: str) -> None:
         self._core, self._secrets, self._issuer = core, secrets, issuer
-        self._appraiser = Appraiser(core)
 
     async def challenge(self, body: bytes) -> Challenge:
-        hello = decode(body, Hello)
+        core, hello = self._core, decode(body, Hello)
         if hello.version != kbs.VERSION:
             raise Refused("protocol-version", f"This broker speaks KBS {kbs.VERSION} only.")
-        if hello.tee != "sgx":
-            raise Refused("unsupported-tee", "This broker releases secrets to SGX enclaves only.")
-        core = self._core
-        return await core.store.read(
-            lambda db: Challenge.issue(core.settings(db).challenge_key, core.lease_time(db))
-        )
+        core.platforms.verifier(hello.tee)  # refuses a TEE for which we have no root
+
+        def issue(db: Queries) -> Challenge:
+            return Challenge.issue(core.settings(db).challenge_key, core.lease_time(db), hello.tee)
+
+        return await core.store.read(issue)
 
     async def attest(
         self, caller: Caller, read: Callable[[], Awaitable[bytes]]
@@ -66,8 +71,8 @@ class Exchange:
             challenge = await core.store.read(lambda db: self._resume(db, caller))
         attempt = _Attempt(caller, challenge)
         try:
-            enclave = attempt.enclave = await self._appraiser.enclave(await read(), challenge.nonce)
-            facts = attempt.facts = await self._appraiser.with_tpm(enclave, challenge.nonce)
+            enclave = attempt.enclave = await verify_enclave(core, await read(), challenge)
+            facts = attempt.facts = await facts_with_tpm(core, enclave, challenge.nonce)
             stored = are_stored(core, self._secrets)
             versions = None if stored else await self._versions(attempt, enclave, facts)
             return await core.store.write(
@@ -75,11 +80,11 @@ class Exchange:
             )
         except Exception as error:
             if isinstance(error, Problem):
-                # Its frames hold the body, so a flood's would wait on the disk too. They are let
-                # go and not cleared, which would end any other task that it has passed through.
+                # Its frames hold the request's body, which must not stay in memory while we wait
+                # for the disk. Clearing the frames would end other tasks, so they are only dropped.
                 error.__traceback__ = error.__context__ = None
             # A closure would tie the error to this frame, and the connection to both, in a cycle.
-            await core.store.write(partial(self._turn_away, attempt=attempt, failure=error))
+            await core.store.write(partial(self._record_failure, attempt=attempt, failure=error))
             if isinstance(error, Refused) and attempt.facts and attempt.facts.host:
                 raise error.whole from None  # an enrolled host may know what it must change
             raise
@@ -95,7 +100,7 @@ class Exchange:
         try:
             return self._apply_rules(db, attempt, enclave, facts)
         except Refused as refusal:
-            if enclave.wish.lease:
+            if enclave.request.lease:
                 raise  # only its holder gets far enough to hear why a lease was revoked
             raise withhold(refusal, facts) from None
 
@@ -107,7 +112,7 @@ class Exchange:
             if not (hosts := find_hosts(db, name=facts.host)):
                 raise Refused("unenrolled-tpm", f"The host {facts.host} has just been removed.")
             attempt.host = hosts[0]
-        lease_id = enclave.wish.lease
+        lease_id = enclave.request.lease
         if lease_id is None and facts.job is not None:
             attempt.job = _claimed_job(db, enclave, facts.job, core.clock())
             lease_id = attempt.job.lease
@@ -134,7 +139,7 @@ class Exchange:
         _, asked, _ = await self._core.store.read(
             lambda db: self._judge(db, attempt, enclave, facts)
         )
-        versions, job = {}, enclave.wish.job
+        versions, job = {}, enclave.request.job
         for name in asked.secrets:
             if (version := await self._secrets.version(asked.agent, name, job)) is None:
                 raise unset(asked.agent, name)
@@ -159,8 +164,8 @@ class Exchange:
         lease = Lease(
             id=renewed.id if renewed else os.urandom(16).hex(),
             key=enclave.key,
-            job=enclave.wish.job,
-            platform=enclave.sample.platform,
+            job=enclave.request.job,
+            platform=enclave.appraisal.platform,
             facts=facts,
             started=renewed.started if renewed else now,
             renewed=now,
@@ -171,7 +176,7 @@ class Exchange:
             lease.held, lease.opening, lease.budget = renewed.held, renewed.opening, renewed.budget
         else:
             self._begin(db, attempt, enclave, lease, grants)
-        keep_sample(db, lease.platform, enclave.sample.quote)
+        keep_sample(db, lease.platform, enclave.appraisal.quote)
         lease.attach(db, digest(attempt.challenge.session))
         seen = {"ppid": facts.ppid, "tcb_status": facts.tcb_status, "secrets": versions}
         record(core, db, attempt.caller, lease, "renew" if renewed else "attest", seen)
@@ -208,7 +213,7 @@ class Exchange:
             lease.budget = job.max_requests, job.max_bytes
             relaying.note_job_budgets(db, lease, grants)
         note_rating(db, facts)
-        _, quote, collateral = enclave.sample
+        quote, collateral = enclave.appraisal.quote, enclave.appraisal.collateral
         lease.opening = runs.open_run(
             db,
             runs.Proof(enclave.additional_evidence, quote, collateral),
@@ -225,9 +230,10 @@ class Exchange:
             started=lease.started,
             nonce=attempt.challenge.nonce,
             key=lease.key,
+            tee=stored_tee(facts.tee),
         )
 
-    def _turn_away(self, db: Queries, attempt: _Attempt, failure: Exception) -> None:
+    def _record_failure(self, db: Queries, attempt: _Attempt, failure: Exception) -> None:
         core, enclave, peer = self._core, attempt.enclave, attempt.caller.peer
         try:
             attempt.challenge.burn(db, core.lease_time(db))
@@ -238,14 +244,14 @@ class Exchange:
         if enclave is None:
             core.refusals.note(db, "attest", peer, failure)
             return
-        facts, wish = attempt.facts or enclave.facts, enclave.wish
-        asked = {"peer": peer, "lease": wish.lease, "job": wish.job}
+        facts, request = attempt.facts or enclave.facts, enclave.request
+        asked = {"peer": peer, "lease": request.lease, "job": request.job}
         details = {**asked, "policy": core.settings(db).policy_version, "facts": facts}
-        action = "renew" if wish.lease else "attest"
+        action = "renew" if request.lease else "attest"
         if failure.code == "unconfirmed-platform":
             note_waiting(db, facts, core.clock())
         ended = _end_own_lease(db, enclave, failure, core.lease_time(db))
-        # Anyone with an SGX machine has genuine quotes, and a bundle is no secret. So only the
+        # Anyone with a TEE has genuine quotes, and a bundle is no secret. So only the
         # end of a lease, and an enrolled host's run of known code, are sure of a record.
         known = knows_code(core.settings(db).policy, facts)
         sure = ended or (known and facts.host)
@@ -255,10 +261,10 @@ class Exchange:
 
 def _end_own_lease(db: Queries, enclave: VerifiedEnclave, failure: Refused, now: float) -> bool:
     """A refused renewal ends its lease. Return whether this one did."""
-    if enclave.wish.lease is None:
+    if enclave.request.lease is None:
         return False
     try:
-        lease = _own_lease(db, enclave, enclave.wish.lease)
+        lease = _own_lease(db, enclave, enclave.request.lease)
     except Refused:
         return False  # not its lease to lose
     was_open = not lease.ended
@@ -278,9 +284,9 @@ def _claimed_job(db: Queries, enclave: VerifiedEnclave, job_id: str, now: float)
 
 def _own_lease(db: Queries, enclave: VerifiedEnclave, lease_id: str) -> Lease:
     """The lease that an enclave wants renewed, if it began with this key, code and request."""
-    lease, facts = lease_by_id(db, lease_id), enclave.facts
-    began = (lease.key, lease.job, lease.facts.agent, lease.facts.measurement, lease.facts.ppid)
-    if began != (enclave.key, enclave.wish.job, facts.agent, facts.measurement, facts.ppid):
+    lease = lease_by_id(db, lease_id)
+    same = (lease.key, lease.job) == (enclave.key, enclave.request.job)
+    if not (same and _IDENTITY(lease.facts) == _IDENTITY(enclave.facts)):
         raise Refused("not-lease-holder", "The lease belongs to another key, enclave or job.")
     if not enclave.holds_key:
         raise Refused("not-lease-holder", "The challenge was not signed with the lease's key.")

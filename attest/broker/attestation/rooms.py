@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from attest.broker.appraisal import RatedQuote
+from attest.broker.appraisal import Appraisal
 from attest.broker.leases.holders import Caller, Holders, record
 from attest.broker.leases.standing import grants_for, rate_again, reload, require_standing
 from attest.broker.store.encryption import digest
@@ -14,7 +14,7 @@ from attest.broker.store.revocations import require_unrevoked
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
 from attest.evidence.messages import Word, decode
-from attest.sgx import VerifiedQuote
+from attest.evidence.verifier import Claims
 from attest.wire import rooms, statements
 from attest.wire.encoding import canonical_json
 
@@ -37,51 +37,64 @@ class _Request(msgspec.Struct):
 
 
 class Vouching(Holders):
+    """Signs a voucher for a clean room that attested for this lease and this call."""
+
     async def vouch(self, caller: Caller, body: bytes) -> str:
         core = self._core
 
         def issue(db: Queries) -> str:
             lease = reload(db, seen)
-            self._require_granted(db, lease, quote)
+            self._require_granted(db, lease, room)
             keys = {"caller": request.caller, "room": request.evidence.room}
-            noted = {"room": quote.mrenclave, "keys": digest(canonical_json(keys))}
+            noted = {"room": room.claims.measurement, "keys": digest(canonical_json(keys))}
             record(core, db, caller, lease, "room", noted)
-            claims = {"lease": lease.id, "measurement": quote.mrenclave, **keys}
+            claims = {"lease": lease.id, "measurement": room.claims.measurement, **keys}
             return statements.sign(rooms.VOUCHER, claims, core.statement_key)
 
         # 1. The caller holds a live lease.
         async with self._holding(caller, "room") as seen:
             await rate_again(core, seen)
             request = decode(body, _Request)
-            # 2. The quote comes from an unrevoked platform under our root, and no debug enclave.
-            quote, _ = await core.platforms.verify(request.evidence.quote, core.now())
-            _require_bound(request, quote, seen)
+            room = await self._verify(request, seen)
             return await core.store.write(issue)
 
-    def _require_granted(self, db: Queries, lease: Lease, quote: RatedQuote) -> None:
+    async def _verify(self, request: _Request, lease: Lease) -> Appraisal:
+        core, evidence = self._core, request.evidence
+        # 2. The quote comes from an unrevoked platform under our root, and no debug enclave.
+        # 3. It covers the room's key, so the host has not put its own there.
+        bound = rooms.report_data(evidence.lease, evidence.caller, evidence.room)
+        try:
+            room = await core.platforms.verify(lease.facts.tee, evidence.quote, bound, core.now())
+        except Refused as refusal:
+            if refusal.code != "binding-mismatch":
+                raise
+            cause = "The room's quote does not cover these keys."
+            raise Refused(refusal.code, cause, _HOST_LIED) from None
+        _require_own_room(request, room.claims, lease)
+        return room
+
+    def _require_granted(self, db: Queries, lease: Lease, room: Appraisal) -> None:
         # 6. The lease stands, and would stand on the room's TCB too.
         require_standing(self._core, db, lease)
-        grants = grants_for(self._core, db, quote.rate(lease.facts))
+        grants = grants_for(self._core, db, room.rating.applied_to(lease.facts))
         # 7. A grant that holds names this code as its room.
-        require_unrevoked(db, "measurement", quote.mrenclave)
-        if not any(quote.mrenclave in grant.rooms for grant in grants):
+        measurement = room.claims.measurement
+        require_unrevoked(db, "measurement", measurement)
+        if not any(measurement in grant.rooms for grant in grants):
             raise Refused(
                 "room-not-granted",
-                f"The room's measurement is {quote.mrenclave}, which no grant of this agent names.",
+                f"The room's measurement is {measurement}, which no grant of this agent names.",
                 "If this is the bundle that you built, run `enclave broker allow BUNDLE`.",
             )
 
 
-def _require_bound(request: _Request, quote: VerifiedQuote, lease: Lease) -> None:
+def _require_own_room(request: _Request, room: Claims, lease: Lease) -> None:
     evidence = request.evidence
-    # 3. It covers the room's key, so the host has not put its own there.
-    if quote.report_data != rooms.report_data(evidence.lease, evidence.caller, evidence.room):
-        raise Refused("binding-mismatch", "The room's quote does not cover these keys.", _HOST_LIED)
     # 4. It was made for this lease and this call, so no earlier snippet has had the room's key.
     if evidence.lease != lease.id:
         raise Refused("room-of-another-lease", "The room attested for another lease.", _HOST_LIED)
     if evidence.caller != request.caller:
         raise Refused("room-of-another-call", "The room attested for another call.", _HOST_LIED)
     # 5. It shares the caller's platform, and so whatever the grant asks of that and of its host.
-    if quote.ppid != lease.facts.ppid:
+    if room.ppid != lease.facts.ppid:
         raise Refused("room-elsewhere", "The room is not on the caller's platform.", _HOST_LIED)

@@ -83,8 +83,7 @@ async def serve(
         await core.store.read(core.settings)
 
     async def refresh() -> None:
-        cache = await core.store.read(core.collateral)
-        for problem in await cache.refresh(core.now()):
+        for problem in await core.platforms.refresh(core.now()):
             log.warning("Cannot refresh collateral: %s", problem.cause)
 
     async def renew_vault_token() -> None:

@@ -16,6 +16,7 @@ from attest.broker.store.schema import Queries
 from attest.errors import Problem
 from attest.policy import Facts
 from attest.policy.relaying import unbudgeted
+from attest.tees import tee_named
 
 EXPIRY_NOTICE = timedelta(days=7)
 REPEAT_EVERY = 86400.0  # seconds
@@ -82,8 +83,9 @@ def _one_of_each(live: list[Lease]) -> Iterable[Lease]:
 
 def _grace(facts: Facts, ends: datetime) -> Notice:
     advisories = ", ".join(facts.advisories or ()) or "none"
+    host = f" of {facts.host}" if facts.host else ""
     text = (
-        f"Intel now rates the platform {facts.ppid}{f' of {facts.host}' if facts.host else ''} "
+        f"{tee_named(facts.tee).verifier.vendor} now rates the platform {facts.ppid}{host} "
         f"{facts.tcb_status} (advisories: {advisories}). Its grace for {facts.agent} ends at "
         f"{_utc(ends)}, and so do its leases. "
         "Update the platform, or extend the grace with tcb_grace_until."

@@ -93,6 +93,7 @@ def mint(core: Core, db: Queries, lease: Lease, issuer: str, audience: str) -> t
             "host": facts.host,
             "lease": lease.id,
             "attested": int(lease.renewed),
+            **({"tee": facts.tee, "claims": facts.own_claims} if facts.named_tee else {}),
         },
     }
     payload, headers = msgspec.json.encode(claims), {"kid": settings.token_key_id}

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from attest.broker.appraisal import RatedQuote
 from attest.broker.core import Core
 from attest.broker.store.leases import LAPSED, Lease, lease_by_id
 from attest.broker.store.revocations import require_nothing_revoked
@@ -34,12 +33,14 @@ def require_standing_but_for_time(core: Core, db: Queries, lease: Lease) -> None
 
 async def rate_by_quote(core: Core, lease: Lease, quote: bytes) -> None:
     """As `rate_again`, for a lease so old that its platform's sample may be gone."""
-    _take_rating(lease, (await core.platforms.verify(quote, core.now()))[0])
+    rating = await core.platforms.rate_quote(lease.facts.tee, quote, core.now())
+    lease.facts = rating.applied_to(lease.facts)
 
 
 async def rate_again(core: Core, lease: Lease) -> None:
     """Bring the lease's facts up to today's collateral, or refuse a platform that it revokes."""
-    _take_rating(lease, await core.platforms.rate(lease.platform, core.now()))
+    rating = await core.platforms.rate(lease.facts.tee, lease.platform, core.now())
+    lease.facts = rating.applied_to(lease.facts)
 
 
 class _Unrated(Exception):
@@ -55,19 +56,16 @@ async def once_rated(
     """`rate_again` and then `transact(work)`, which nearly always fit in the one transaction."""
 
     def both(db: Queries) -> T:
-        if not (sample := core.platforms.rate_at_once(db, lease.platform, core.now())):
+        rating = core.platforms.rate_at_once(db, lease.facts.tee, lease.platform, core.now())
+        if rating is None:
             raise _Unrated
-        _take_rating(lease, sample)
+        lease.facts = rating.applied_to(lease.facts)
         return work(db)
 
     with suppress(_Unrated):
         return await transact(both)
     await rate_again(core, lease)
     return await transact(work)
-
-
-def _take_rating(lease: Lease, sample: RatedQuote) -> None:
-    lease.facts = sample.rate(lease.facts)
 
 
 def reload(db: Queries, rated: Lease, find: Callable[[Queries, str], Lease] = lease_by_id) -> Lease:

@@ -84,8 +84,9 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
             nonce=opening.nonce,
             key=opening.key,
             additional_evidence=proof.additional_evidence,
-            sgx_quote=proof.quote,
+            quote=proof.quote,
             collateral=proof.collateral,
+            named_tee=opening.tee,
         ),
     )
     reported = msgspec.convert(ending.reported, receipts.Reported)

@@ -68,6 +68,9 @@ class MasterKeys:
                 f"The store's entry for {label} is missing or was altered.", "Restore a backup."
             ) from None
 
+    def has(self, db: Queries, label: str) -> bool:
+        return db.one("SELECT 1 FROM sealed WHERE label = ?", label) is not None
+
     def delete(self, db: Queries, label: str) -> None:
         db.run("DELETE FROM sealed WHERE label = ?", label)
 

@@ -9,14 +9,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from attest.broker.store.encryption import digest
 from attest.broker.store.schema import Queries, Row
 from attest.errors import Refused, Unavailable
-from attest.sgx import Collateral
+from attest.evidence.verifier import DEFAULT_TEE, VendorCollateral
+from attest.tees import tee_named
 from attest.wire.encoding import b64, unb64url
 
-# An SGX quote's header, report and signature. What follows is the same for all of a platform's.
+# Past its first bytes, a DCAP quote is the same for a whole platform, so that part is shared.
 _OWN_QUOTE_BYTES = 500
 
 
@@ -25,7 +27,7 @@ class Proof(msgspec.Struct, frozen=True):
 
     additional_evidence: str
     quote: bytes
-    collateral: Collateral
+    collateral: VendorCollateral
 
 
 class Opening(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +48,7 @@ class Opening(msgspec.Struct, frozen=True, kw_only=True):
     around_event_log: tuple[str, str]  # the additional evidence, before and after
     quote_start: bytes
     shared: dict[str, str]  # digests of "collateral", "quote_end" and "event_log"
+    tee: str | UnsetType = UNSET  # see stored_tee
 
 
 class Ending(msgspec.Struct, frozen=True, kw_only=True):
@@ -90,7 +93,9 @@ def proof_of(db: Queries, opening: Opening) -> Proof:
     return Proof(
         parts.get("event_log", b"").decode().join(opening.around_event_log),
         opening.quote_start + parts["quote_end"],
-        Collateral.from_json(parts["collateral"]),
+        tee_named(opening.tee or DEFAULT_TEE).verifier.collateral_type.from_json(
+            parts["collateral"]
+        ),
     )
 
 
@@ -123,7 +128,7 @@ def opening_of(db: Queries, lease: str) -> Opening:
 
 
 def first_quote(db: Queries, lease: str) -> bytes:
-    """The SGX quote with which a run began."""
+    """The evidence with which a run began."""
     opening = opening_of(db, lease)
     return opening.quote_start + shared_value(db, opening.shared["quote_end"])
 
@@ -176,5 +181,5 @@ def _named(value: bytes) -> tuple[str, bytes]:
 
 
 @functools.lru_cache(maxsize=64)
-def _named_collateral(collateral: Collateral) -> tuple[str, bytes]:
+def _named_collateral(collateral: VendorCollateral) -> tuple[str, bytes]:
     return _named(collateral.to_json())

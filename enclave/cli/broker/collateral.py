@@ -6,8 +6,8 @@ from pathlib import Path
 
 from attest.base.files import read_limited, write_whole
 from attest.broker.admin import Admin
-from attest.broker.store.collateral import Source
 from attest.collateral import INTEL_PCS, MAX_ARCHIVE_BYTES, Held, Track
+from attest.collateral.cache import Source
 from attest.errors import BadInput
 from attest.sgx import Family
 from enclave.cli.broker.common import (

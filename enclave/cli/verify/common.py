@@ -12,7 +12,6 @@ from attest.base.files import read_limited
 from attest.base.inputs import decode_binary, decode_certificates
 from attest.errors import BadInput, Refused
 from attest.sgx import (
-    INTEL_ROOT,
     TcbRefused,
     parse_tcb_statuses,
 )
@@ -58,9 +57,8 @@ def parse_time(text: str | None) -> datetime:
         ) from None
 
 
-def read_root(path: Path | None) -> bytes:
-    if path is None:
-        return INTEL_ROOT
+def read_root(path: Path) -> bytes:
+    """The one certificate in the file that --root names."""
     roots = decode_certificates(read_limited(path, MAX_ROOT_BYTES, "the root"), "the root")
     if len(roots) != 1:
         raise BadInput(f"{path} holds {len(roots)} certificates.", "Give the root alone.")

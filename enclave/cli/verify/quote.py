@@ -47,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     at = parse_time(arguments.at)
     accepted = accepted_tcb(arguments)
-    root = read_root(arguments.root)
+    root = read_root(arguments.root) if arguments.root else INTEL_ROOT
     raw = decode_binary(read_limited(arguments.quote, MAX_FILE_BYTES, "the quote"), "the quote")
     try:
         claimed = parse_quote(raw)

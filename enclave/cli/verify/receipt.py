@@ -11,7 +11,8 @@ from attest.base.files import read_limited, sha256_of, write_whole
 from attest.errors import BadInput, Refused
 from attest.identity import BrokerIdentity
 from attest.receipts import MAX_RECEIPT_BYTES, Expected, HeldFile, VerifiedReceipt, verify_receipt
-from attest.sgx import INTEL_ROOT, TcbRefused
+from attest.sgx import TcbRefused
+from attest.tees import TEES
 from attest.tpm import load_attestation_key
 from attest.tpm.pcr_files import pcrs_to_json
 from attest.tpm.public import spki_of
@@ -62,7 +63,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     accepted = accepted_tcb(arguments)
     broker, root = _trusted(arguments)
-    simulated = broker.simulated or root != INTEL_ROOT
+    simulated = broker.simulated or root not in (
+        None,
+        *(tee.verifier.vendor_root for tee in TEES.values()),
+    )
     _require_replaceable(arguments.html)
     data = read_limited(arguments.receipt, MAX_RECEIPT_BYTES, "the receipt")
     outcome: VerifiedReceipt | Refused
@@ -92,9 +96,10 @@ def run(arguments: argparse.Namespace) -> int:
     return RUN_FAILED if outcome.receipt.asserted.failed else 0
 
 
-def _trusted(arguments: argparse.Namespace) -> tuple[BrokerIdentity, bytes]:
+def _trusted(arguments: argparse.Namespace) -> tuple[BrokerIdentity, bytes | None]:
+    root = read_root(arguments.root) if arguments.root else None
     if not arguments.dev:
-        return BrokerIdentity.load(arguments.broker), read_root(arguments.root)
+        return BrokerIdentity.load(arguments.broker), root
     from enclave.base.home import state_folder
     from enclave.dev.home import DevelopmentHome
     from enclave.host.simulation import load_vendor
@@ -105,8 +110,7 @@ def _trusted(arguments: argparse.Namespace) -> tuple[BrokerIdentity, bytes]:
             f"There is no development broker in {folder}.",
             "Use the ENCLAVE_HOME of the run, or pass --broker and --root.",
         )
-    root = read_root(arguments.root) if arguments.root else load_vendor(folder).root
-    return BrokerIdentity.load(folder / "identity.json"), root
+    return BrokerIdentity.load(folder / "identity.json"), root or load_vendor(folder).root
 
 
 def _expected(arguments: argparse.Namespace) -> Expected:
@@ -178,6 +182,7 @@ def _as_json(outcome: VerifiedReceipt | Refused) -> dict[str, object]:
         return {"ok": False, "code": outcome.code} | words
     receipt = msgspec.to_builtins(outcome.receipt)
     del receipt["observed_by_broker"]["evidence"], receipt["asserted_by_enclave"]["statement"]
+    report = msgspec.structs.asdict(outcome.quote).items()
     tpm = outcome.tpm and {
         "pcrs": pcrs_to_json(outcome.tpm.pcrs),
         "secure_boot": outcome.tpm.secure_boot,
@@ -188,8 +193,7 @@ def _as_json(outcome: VerifiedReceipt | Refused) -> dict[str, object]:
         "reason": receipt_text.verdict(outcome),
         "checks": [check._asdict() for check in receipt_text.checks(outcome)],
         "concerns": list(receipt_text.concerns(outcome)),
-        "quote": msgspec.structs.asdict(outcome.quote)
-        | {"report_data": outcome.quote.report_data.hex()},
+        "quote": {name: each.hex() if isinstance(each, bytes) else each for name, each in report},
         "tpm": tpm,
         **receipt,
     }

@@ -61,7 +61,17 @@ def test_the_new_grant_admits_just_what_every_earlier_one_did():
 
 
 def test_every_key_is_either_carried_or_known_not_to_restrict():
-    others = {"agent", "why", "secrets", "relay", "measurements", "rooms", "product", "min_svn"}
+    others = {
+        "agent",
+        "why",
+        "secrets",
+        "relay",
+        "measurements",
+        "rooms",
+        "tee",
+        "product",
+        "min_svn",
+    }
     loosening = {"audiences", "waive", "tcb", "advisories", "tcb_grace_until"}
     assert set(Grant.__struct_fields__) - set(RESTRICTIONS) == others | loosening
 

@@ -72,7 +72,10 @@ def test_each_rule_can_refuse(change, code):
     assert outcome(FACTS, replace(STRICT, **change)) == code
 
 
-@pytest.mark.parametrize("claim", sorted({*Facts.__struct_fields__[2:]} - {"former_ratings"}))
+NOT_CLAIMS = {"former_ratings", "named_tee", "other_claims"}  # SGX never has the last two
+
+
+@pytest.mark.parametrize("claim", sorted({*Facts.__struct_fields__[2:]} - NOT_CLAIMS))
 def test_a_missing_claim_denies(claim):
     assert outcome(replace(FACTS, **{claim: None}), STRICT) != "allowed"
 

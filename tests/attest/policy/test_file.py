@@ -1,5 +1,6 @@
 import random
 import re
+import time
 from datetime import UTC, datetime
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from attest.errors import BadInput
 from attest.policy import Grant, edit, load_policy_text, parse_policy
 from attest.policy.keys import GRANT
+from attest.tees import TEES
 from tests.support import REPOSITORY
 
 CODE = "ab" * 32
@@ -24,8 +26,9 @@ def examples():
 
 
 def test_the_manual_has_every_key_and_examples_that_parse():
-    assert set(GRANT.keys) == set(Grant.__struct_fields__)
-    assert [key for key in GRANT.keys if f"`{key}`" not in MANUAL.read_text()] == []
+    keys = {*GRANT.keys, *(key for tee in TEES.values() for key in tee.verifier.policy_keys)}
+    assert keys == set(Grant.__struct_fields__) - {"terms"}
+    assert [key for key in keys if f"`{key}`" not in MANUAL.read_text()] == []
     assert [bool(parse_policy(example).grants) for example in examples()] == [True]
 
 
@@ -113,8 +116,36 @@ def test_an_edit_keeps_the_owners_comments():
     assert ("# kept" in edited, "# too" in edited, "# old" in edited) == (True, True, False)
 
 
-def test_an_edit_of_an_unusual_layout_keeps_its_meaning():
-    text = 'format = 1\ngrant = [{ agent = "b", measurements = [], hosts = [] }]'
-    old, new = only_grant(text), only_grant(PLAIN)
-    edited = edit.with_grant(text, parse_policy(text), new, lambda _: False)
-    assert parse_policy(edited).grants == (old, new)
+def test_an_edit_of_inline_grants_keeps_their_layout():
+    kept = '  { agent = "b", measurements = [], hosts = [] },  # stays\n'
+    text = f'format = 1\ngrant = [\n  {{ agent = "c", measurements = [] }},\n{kept}]  # the end'
+    policy, new = parse_policy(text), edit.checked(parse_policy(examples()[0]).grants[0])
+    edited = edit.with_grant(text, policy, new, lambda old: old.agent == "c")
+    assert parse_policy(edited).grants == (policy.grants[1], new)
+    assert (kept in edited, edited.endswith("# the end")) == (True, True)
+
+
+def block(number):
+    """A grant as an owner might write it. Every other one ends in a table of its own."""
+    text = f"# about {number}\n  [[ grant ]]  # {number}\nagent='a{number}'\n"
+    text += f"why = '''\n[[grant]]\n'''\nmeasurements = [\n  '{CODE}',  # built {number}\n]\n"
+    return text + (f"[grant.pcrs]\n7 = '{CODE}'\n\n" if number % 2 else "\n")
+
+
+@pytest.mark.parametrize("gone", [(), (0,), (1,), (2,), (3,), (1, 2), (0, 1, 2, 3)])
+def test_an_edit_changes_no_other_byte(gone):
+    head, new = "# mine\nformat   = 1\n\n", only_grant(PLAIN)
+    text = head + "".join(map(block, range(4)))
+    edited = edit.with_grant(text, parse_policy(text), new, lambda old: int(old.agent[1]) in gone)
+    kept = "".join(block(number) for number in range(4) if number not in gone)
+    assert edited == head + kept + edit.grant_text(new)
+
+
+def test_the_time_of_an_edit_grows_with_the_policy_and_not_its_square():
+    def seconds(count):
+        text = "format = 1\n" + "".join(map(block, range(count)))
+        policy, began = parse_policy(text), time.process_time()
+        edit.with_grant(text, policy, only_grant(PLAIN), lambda old: old.agent[-1] in "01234")
+        return time.process_time() - began
+
+    assert seconds(2000) < 24 * min(seconds(250), seconds(250))  # linear is 8, and quadratic 64

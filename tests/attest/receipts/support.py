@@ -82,7 +82,7 @@ class Owner:
                 nonce=guest.nonce,
                 key=guest.pubkey,
                 additional_evidence=sent["additional_evidence"],
-                sgx_quote=unb64(sent["primary_evidence"]["quote"]),
+                quote=unb64(sent["primary_evidence"]["quote"]),
                 collateral=self.collateral(),
             ),
         )

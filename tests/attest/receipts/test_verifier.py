@@ -56,7 +56,7 @@ def test_a_broker_cannot_pass_a_simulation_off_as_hardware(owner):
 def test_a_real_quote_with_intels_collateral_is_authentic_but_of_no_run_of_ours(owner, vectors):
     case = load_case(vectors / "dcap" / REAL_SGX)
     liar = Owner(owner.vendor, owner.machine, simulated=False)
-    run = with_evidence(liar.run(started=case.at), sgx_quote=case.quote, collateral=case.collateral)
+    run = with_evidence(liar.run(started=case.at), quote=case.quote, collateral=case.collateral)
     with refused("binding-mismatch"):  # step 4, so step 3 has passed
         liar.verify(run, root=INTEL_ROOT, accept_tcb=ANY_TCB)
 
@@ -80,7 +80,7 @@ def test_the_platform_must_satisfy_the_auditor_too(owner, receipt):
         owner.verify(owner.run(quote={"debug": True}))
 
 
-@pytest.mark.parametrize("part", ["key", "additional_evidence", "sgx_quote"])
+@pytest.mark.parametrize("part", ["key", "additional_evidence", "quote"])
 def test_evidence_cannot_be_borrowed_from_another_run(owner, receipt, part):
     borrowed = getattr(owner.run().observed.evidence, part)
     with refused("binding-mismatch"):

@@ -37,8 +37,8 @@ def test_a_receipts_quote_is_held_to_the_same_attributes(vendor, platform):
     receipt = owner.run(quote={"tpm": False})
     owner.verify(receipt)
     for flags, name in UNSAFE_ATTRIBUTES:
-        quote = with_flags(platform, receipt.observed.evidence.sgx_quote, flags)
-        refused = refusal(owner.verify, with_evidence(receipt, sgx_quote=quote))
+        quote = with_flags(platform, receipt.observed.evidence.quote, flags)
+        refused = refusal(owner.verify, with_evidence(receipt, quote=quote))
         assert (refused.code, name in refused.cause) == ("unsafe-enclave", True)
 
 

@@ -1,5 +1,6 @@
 """`allow` keeps the owner's restrictions, and a hardware broker demands budgets."""
 
+import asyncio
 from datetime import UTC, datetime
 
 import pytest
@@ -203,3 +204,10 @@ async def test_a_hardware_broker_demands_a_budget_or_its_waiver(sqlite_folder, m
 async def test_a_rehearsal_says_that_hardware_would_want_a_budget(broker):
     assert "A hardware broker would refuse" in await broker.allow(relay=RULE)
     assert "hardware" not in await broker.allow("--max-requests=5", relay=RULE)
+
+
+async def test_allows_that_race_all_take_effect(site):
+    agents = [f"agent-{number}" for number in range(5)]
+    allowed = await asyncio.gather(*(site.broker.allow(grant(agent=name)) for name in agents))
+    assert len({each.version for each in allowed}) == len(agents)
+    assert {each.agent for each in parse_policy(await site.broker.policy()).grants} > {*agents}

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from attest.broker import open_broker, serve
-from attest.broker.store.collateral import Source
+from attest.collateral.cache import Source
 from attest.errors import BadInput
 from enclave.host.simulation import load_vendor
 from tests.attest.broker.harness import Guest, HttpError, grant, refused

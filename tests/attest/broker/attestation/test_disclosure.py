@@ -7,7 +7,7 @@ from aiohttp import web
 
 from attest.broker import open_broker, serve
 from attest.broker.audit import refusals
-from attest.broker.store.collateral import Source
+from attest.collateral.cache import Source
 from attest.errors import Refused
 from enclave.host.simulation import load_vendor
 from tests.attest.broker.harness import (

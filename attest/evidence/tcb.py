@@ -1,4 +1,4 @@
-"""TCB statuses: how Intel rates a platform's microcode, firmware and quoting enclave."""
+"""TCB statuses: how a vendor rates a platform's firmware. Every TEE uses Intel's names."""
 
 from collections.abc import Collection, Iterable
 
@@ -36,6 +36,7 @@ class TcbRefused(Refused):
 
 
 def require_tcb(status: str, advisory_ids: tuple[str, ...], accepted: Collection[str]) -> None:
+    """Raise TcbRefused unless the status is accepted. Revoked never is."""
     # As a set, so that a lone string cannot match by substring.
     if status not in ANY_TCB or status not in set(accepted):
         raise TcbRefused(status, advisory_ids)

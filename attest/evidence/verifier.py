@@ -1,0 +1,161 @@
+"""The seam between a kind of TEE and all the rest: evidence in, `Claims` out.
+
+A new TEE is a folder with a `Verifier` and a `CollateralSource`, and a row in `attest.tees`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from datetime import datetime
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, final
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from attest.base.documents import Key
+from attest.errors import Problem, Refused
+
+# Every name in the stored and wire formats that does not say its TEE means this one.
+DEFAULT_TEE = "sgx"
+
+Terms = Mapping[str, Any]  # the values that a grant gives to one TEE's own keys
+OwnClaims = Mapping[str, Any]  # what only one TEE can say; leases store these as JSON
+
+
+def tee_suffix(tee: str) -> str:
+    """What is added to a cookie or a stored name to keep one TEE's apart from another's."""
+    return "" if tee == DEFAULT_TEE else f"@{tee}"
+
+
+def stored_tee(tee: str) -> str | UnsetType:
+    """The value of a stored `tee` field, which is left out for the default."""
+    return UNSET if tee == DEFAULT_TEE else tee
+
+
+class Claims(msgspec.Struct, frozen=True, kw_only=True):
+    """What authentic evidence shows."""
+
+    measurement: str  # the SHA-256 by which grants, jobs and revocations name the agent's code
+    report_data: bytes  # the workload chose these
+    ppid: str  # 32 hex digits that name the chip, which its owner confirms or revokes
+    tcb_status: str  # one of attest.evidence.tcb.ANY_TCB
+    advisories: tuple[str, ...] = ()
+    own: OwnClaims
+    report: msgspec.Struct  # all that was verified, in the TEE's own words, for auditors
+
+
+class Unverified(Protocol):
+    """What evidence says before it is checked. Anyone can write this."""
+
+    @property
+    def family(self) -> object:
+        """Names, in messages, the platforms that share its collateral."""
+
+    @property
+    def platform_digest(self) -> bytes:
+        """The same for all evidence that differs only in its workload and its signature."""
+
+    @property
+    def certified(self) -> datetime:
+        """When its platform's certificate was issued."""
+
+
+class VendorCollateral(Hashable, Protocol):
+    """What a vendor publishes about its platforms: a frozen `msgspec.Struct`."""
+
+    @classmethod
+    def from_json(cls, data: bytes) -> Self:
+        """Read what `to_json` wrote."""
+
+    def to_json(self) -> bytes:
+        """The form in which a broker keeps it for a run's receipt."""
+
+
+class CollateralSource(Protocol):
+    """Supplies one TEE's collateral. Each `quote` is what its verifier's `parse` returned."""
+
+    async def get(self, quote: Any, at: datetime) -> VendorCollateral:
+        """Current collateral. Raises Refused if there is none, or Unavailable in an outage."""
+
+    def at_hand(self, quote: Any, at: datetime) -> VendorCollateral | None:
+        """What `get` would return, if that takes no I/O."""
+
+    def former(self, quote: Any) -> Iterable[tuple[datetime, VendorCollateral]]:
+        """Earlier editions with other ratings, each with the time at which it was replaced."""
+
+    async def refresh(self, at: datetime) -> list[Problem]:
+        """Fetch what is due, and return what failed. A broker calls this every minute."""
+
+    def reloaded(self) -> Self:
+        """A source that sees what other processes have stored since."""
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """The outcome of one rule of a grant."""
+
+    rule: str
+    passed: bool
+    detail: str
+    code: str  # of the refusal, if this rule is the one that fails
+    remedy: str
+
+
+class CodeMatch(NamedTuple):
+    """Whether evidence shows the code that a TEE's `code_keys` name, and both sides in words."""
+
+    passed: bool
+    allowed: str
+    seen: str
+
+
+class Verifier(ABC):
+    """Judges one TEE's evidence under one root, and owns that TEE's policy keys. No I/O."""
+
+    vendor: ClassVar[str]  # its name, for messages
+    vendor_root: ClassVar[bytes]  # what a broker for hardware trusts
+    collateral_type: ClassVar[type[VendorCollateral]]
+    measurement_name: ClassVar[str] = "sha256"  # of the digest, in a receipt's subject
+    policy_keys: ClassVar[Mapping[str, Key]] = {}  # their values must be JSON's and TOML's
+    # Those of them that together name code, and so can take the place of `measurements`.
+    code_keys: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, root: bytes) -> None:
+        self.root = root
+
+    @final
+    def verify(self, evidence: bytes, report_data: bytes, collateral: Any, at: datetime) -> Claims:
+        """What the evidence proves as of `at`. Raises Refused unless it covers `report_data`."""
+        claims = self._appraise(evidence, collateral, at)
+        if claims.report_data != report_data:
+            raise Refused(
+                "binding-mismatch",
+                "The quote does not cover this nonce, key and additional evidence.",
+                "It was replayed, or one of them was changed on the way.",
+            )
+        return claims
+
+    @final
+    def rate(self, evidence: bytes, collateral: Any, at: datetime) -> tuple[str, tuple[str, ...]]:
+        """The TCB status and advisories alone, for evidence that `verify` once accepted."""
+        claims = self._appraise(evidence, collateral, at)
+        return claims.tcb_status, claims.advisories
+
+    @abstractmethod
+    def parse(self, evidence: bytes) -> Unverified:
+        """Read enough to find the evidence's collateral, or raise Refused."""
+
+    @abstractmethod
+    def _appraise(self, evidence: bytes, collateral: Any, at: datetime) -> Claims:
+        """Raise Refused unless it leads to `root`, is unrevoked, and is of no debug workload.
+
+        A poor TCB status is no refusal here, since each grant accepts its own.
+        """
+
+    @classmethod
+    def match_code(cls, terms: Terms, claims: OwnClaims) -> CodeMatch:
+        """Apply the `code_keys`, of which a grant has set at least one."""
+        return CodeMatch(False, "no code", "unknown")
+
+    @classmethod
+    def judge(cls, key: str, wanted: Any, claims: OwnClaims) -> Finding:
+        """Apply one of the other `policy_keys`. A key that has no rule denies."""
+        return Finding(key, False, f"This TEE has no rule for `{key}`.", "unknown-key", "")
