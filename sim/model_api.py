@@ -20,8 +20,6 @@ from aiohttp import web
 
 from attest.base.certificates import Credential, server_extensions
 
-__all__ = ["LABEL", "ModelApi"]
-
 LABEL = "[stand-in, not a model]"
 MAX_REQUEST = 4 << 20
 MAX_QUOTED = 200

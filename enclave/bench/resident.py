@@ -105,6 +105,7 @@ async def _serve(inbox: "asyncio.Queue[Any]") -> None:
 
 
 async def _main() -> None:
+    """Read requests in a thread, so that the end of stdin cancels a run that is under way."""
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[Any] = asyncio.Queue()
 
@@ -114,7 +115,7 @@ async def _main() -> None:
         except (Problem, OSError) as problem:
             answer(error=str(problem))
         finally:
-            os.close(1)  # so that nobody waits for an answer
+            os.close(1)  # so that the parent does not wait for an answer
 
     def read() -> None:
         for request in requests():

@@ -16,8 +16,6 @@ from typing import Self
 from attest.base.files import locked_folder, read_limited, write_whole
 from attest.errors import Unavailable
 
-__all__ = ["STATE_FILE", "SoftwareTpm", "find_swtpm", "working_place"]
-
 STATE_FILE = "tpm2-00.permall"  # swtpm's name for it; the file carries swtpm's format version
 MAX_STATE_BYTES = 1024 * 1024
 

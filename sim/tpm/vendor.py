@@ -3,21 +3,20 @@
 import hashlib
 import json
 import struct
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import ClassVar, Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from attest.base.certificates import Credential, issue, key_usage
-from attest.errors import BadInput
+from attest.errors import BadInput, other_format
 from attest.tpm.public import CONFINED, Attribute, TpmPublic
 from attest.tpm.structures import Algorithm, sized
 from sim.tpm.software import SoftwareTpm
 
-__all__ = ["TpmFactory", "TpmVendor"]
-
-_FORMAT_VERSION = 1
+_FORMAT = 1
 
 _CREATE_PRIMARY, _FLUSH_CONTEXT, _NV_DEFINE_SPACE, _NV_WRITE = 0x131, 0x165, 0x12A, 0x137
 _POLICY_SECRET = 0x151
@@ -31,17 +30,30 @@ _EK_CERTIFICATE_USAGE = x509.ObjectIdentifier("2.23.133.8.1")
 _TPM_DESCRIPTION = {"2.23.133.2.1": "id:00001014", "2.23.133.2.2": "swtpm", "2.23.133.2.3": "id:0"}
 
 
-class TpmFactory(NamedTuple):
-    """An intermediate authority with its key. Whoever holds it can make TPMs of this vendor."""
-
+@dataclass(frozen=True)
+class _Authority:
+    role: ClassVar[str]  # the key under which it is stored
     credential: Credential
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        return cls(_load(text, "factory"))
+        try:
+            stored = json.loads(text)
+            if stored["version"] != _FORMAT:
+                raise other_format(f"The simulated TPM {cls.role}", stored["version"], _FORMAT)
+            return cls(Credential.from_pem(stored[cls.role]))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            remedy = "Copy it again, or make a new one."
+            raise BadInput(f"The simulated TPM {cls.role} is damaged.", remedy) from None
 
     def to_json(self) -> str:
-        return _dump(self.credential, "factory")
+        return json.dumps({"version": _FORMAT, self.role: self.credential.to_pem()})
+
+
+class TpmFactory(_Authority):
+    """An intermediate authority with its key. Whoever holds it can make TPMs of this vendor."""
+
+    role = "factory"
 
     @property
     def chain(self) -> list[bytes]:
@@ -72,21 +84,14 @@ class TpmFactory(NamedTuple):
         return certificate.public_bytes(Encoding.DER)
 
 
-class TpmVendor(NamedTuple):
+class TpmVendor(_Authority):
     """The root authority that a simulated broker trusts for endorsement keys."""
 
-    credential: Credential
+    role = "vendor"
 
     @classmethod
     def create(cls) -> Self:
         return cls(Credential.create("Simulated TPM Vendor Root", ca=True))
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
-        return cls(_load(text, "vendor"))
-
-    def to_json(self) -> str:
-        return _dump(self.credential, "vendor")
 
     @property
     def root(self) -> bytes:
@@ -94,31 +99,8 @@ class TpmVendor(NamedTuple):
 
     def make_factory(self) -> TpmFactory:
         last_authority = (x509.BasicConstraints(ca=True, path_length=0), True)
-        return TpmFactory(
-            Credential.create(
-                "Simulated TPM Factory", self.credential, ca=True, extensions=[last_authority]
-            )
-        )
-
-
-def _dump(credential: Credential, role: str) -> str:
-    return json.dumps({"version": _FORMAT_VERSION, role: credential.to_pem()})
-
-
-def _load(text: str | bytes, role: str) -> Credential:
-    try:
-        stored = json.loads(text)
-        if stored["version"] != _FORMAT_VERSION:
-            raise BadInput(
-                f"The simulated TPM {role} is in format {stored['version']}, "
-                f"and this release reads format {_FORMAT_VERSION}.",
-                "Upgrade enclave-runner.",
-            )
-        return Credential.from_pem(stored[role])
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise BadInput(
-            f"The simulated TPM {role} is damaged.", "Copy it again, or make a new one."
-        ) from None
+        name, issuer = "Simulated TPM Factory", self.credential
+        return TpmFactory(Credential.create(name, issuer, ca=True, extensions=[last_authority]))
 
 
 def _create_ek(tpm: SoftwareTpm) -> TpmPublic:
