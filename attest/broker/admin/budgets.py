@@ -5,7 +5,7 @@ import msgspec
 from attest.broker.admin.base import AdminBase, changes, checked, reads
 from attest.broker.leases.relaying import UNLIMITED, Limits, tightest
 from attest.broker.store import relay as tables
-from attest.broker.store.jobs import job_by_id
+from attest.broker.store.jobs import find_job
 from attest.broker.store.schema import Queries
 from attest.errors import BadInput
 from attest.evidence.shapes import NAME
@@ -55,8 +55,7 @@ class BudgetAdmin(AdminBase):
 
     def _limits(self, db: Queries, account: tables.Account) -> Limits:
         code, own = account.holder, UNLIMITED
-        if tables.is_job(db, account.holder):
-            job = job_by_id(db, account.holder)
+        if job := find_job(db, account.holder):
             code, own = job.measurement or "", (job.max_requests, job.max_bytes)
         return tightest(
             [

@@ -54,11 +54,6 @@ def all_spending(db: Queries) -> list[tuple[Account, int, int]]:
     return [(Account(*row[:3]), row[3], row[4]) for row in rows]
 
 
-def is_job(db: Queries, holder: str) -> bool:
-    """Whether an account's holder is a job, and not a measurement."""
-    return bool(db.one("SELECT 1 FROM jobs WHERE id = ?", holder))
-
-
 def reset(db: Queries, agent: str, name: str, holder: str | None) -> tuple[int, int]:
     """Forget a secret's accounts and job budgets, or one holder's. Return how many of each."""
     accounts = db.run(
