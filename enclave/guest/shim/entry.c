@@ -125,6 +125,9 @@ __attribute__((used)) static long dispatch(struct frame *call) {
     case SYS_epoll_wait: case SYS_epoll_pwait:
         __atomic_add_fetch(&state.polls, 1, __ATOMIC_RELAXED);
         return PASS;
+    case SYS_setrlimit:
+    case SYS_prlimit64:
+        return set_limit(call);
     case SYS_mknod: /* every process that opened a FIFO would go on from one TLS state */
     case SYS_mknodat:
         return -EPERM;

@@ -3,6 +3,7 @@
 
 #include <elf.h>
 #include <sched.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #define MAX_INTERPRETERS 4
@@ -69,6 +70,20 @@ long clone_call(struct frame *call) {
     }
     unlock();
     return child;
+}
+
+/* A limit on descriptors stops short of LINK_FD, which each child needs. getrlimit shows that. */
+long set_limit(const struct frame *call) {
+    bool has_pid = call->number == SYS_prlimit64;
+    const long *a = call->argument + has_pid;
+    if (a[0] != RLIMIT_NOFILE || !a[1])
+        return PASS;
+    struct rlimit limit = *(struct rlimit *)a[1];
+    if (limit.rlim_cur > limit.rlim_max)
+        return -EINVAL;
+    limit.rlim_cur = limit.rlim_cur > LINK_FD ? limit.rlim_cur : LINK_FD + 1;
+    limit.rlim_max = limit.rlim_max > LINK_FD ? limit.rlim_max : LINK_FD + 1;
+    return CALL(prlimit64, has_pid ? a[-1] : 0, RLIMIT_NOFILE, &limit, has_pid ? a[2] : 0);
 }
 
 /* Gramine reports SIGPWR for a child that the host ended. Its pipes then end as if it had finished,

@@ -133,6 +133,7 @@ void drop_mappings(bool in_child);
 
 /* processes.c */
 long clone_call(struct frame *call);
+long set_limit(const struct frame *call);
 long wait_call(const struct frame *call);
 void before_exit(void);
 long execute(const char *path, char *const *argv, char *const *envp, int depth);
