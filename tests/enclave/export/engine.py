@@ -60,8 +60,9 @@ class Podman:
         assert done.returncode == 0, done.stderr
         name = done.stdout.strip()
         try:
-            while "Listening on" not in (logs := self("logs", name)).stdout:
-                assert self("inspect", "-f={{.State.Running}}", name).stdout == "true\n", logs
+            while "Listening on" not in self("logs", name).stdout:
+                running = self("inspect", "-f={{.State.Running}}", name).stdout == "true\n"
+                assert running, self("logs", name).stderr
                 time.sleep(0.2)
             yield name
         finally:
