@@ -7,9 +7,9 @@ from pathlib import Path
 from attest.errors import BadInput
 from enclave.builder.history import bundles_holding
 from enclave.cli.output import say, show, show_json
+from enclave.contract.sealed import SUFFIX
 from enclave.owner.keys import OwnerKey, create_key_file, default_key_file
 from enclave.owner.sealing import seal
-from enclave.services.sealed.files import SUFFIX
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

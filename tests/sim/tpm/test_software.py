@@ -16,7 +16,7 @@ import pytest
 from attest.errors import BadInput, Unavailable
 from attest.tpm import TpmPublic, make_credential
 from enclave.host.tpm.enrolment import activate, endorsement
-from enclave.host.tpm.quoting import extend_pcr
+from enclave.testing import extend_pcr
 from sim.tpm.software import STATE_FILE, SoftwareTpm
 from sim.tpm.vendor import TpmFactory, TpmVendor
 from tests.attest.tpm.support import quote_of, tool
