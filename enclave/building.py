@@ -33,9 +33,9 @@ async def build(
 ) -> Built:
     """Package an agent. `broker` is the path of the identity.json to pin.
 
-    It is packaged for `backend`; `gramine` means "gramine-sgx", whose bundles run on all three.
-    Such an enclave is signed with `signing_key`, or takes the `signature` that `public_key`'s
-    holder made of an earlier build's `signing_request`, or gets a throwaway key.
+    It is packaged for `backend`. `gramine` stands for "gramine-sgx", whose bundles can also be
+    rehearsed. Its enclave is signed with `signing_key`, or takes the `signature` that
+    `public_key`'s holder made of an earlier build's `signing_request`, or gets a throwaway key.
     """
     if dev == (broker is not None):
         raise BadInput(
@@ -47,7 +47,7 @@ async def build(
     home = DevelopmentHome(state_folder())
     if broker is None:
         identity = await asyncio.to_thread(home.identity)
-        files.append(home.broker.with_name("signing-key.pem"))
+        files.append(home.signing_key)
     else:
         identity = BrokerIdentity.load(Path(broker))
     built = await build_bundle(

@@ -17,7 +17,6 @@ from attest.errors import BadInput
 from attest.identity import BrokerIdentity
 from enclave.backends import DEFAULT, get_backend
 from enclave.backends.seam import Measurement, Packager, Signing
-from enclave.base.home import state_folder
 from enclave.builder.agent_layer import fill_agent
 from enclave.builder.bytecode import compile_modules
 from enclave.builder.cache import LayerCache
@@ -67,7 +66,6 @@ async def build(
     broker: BrokerIdentity,
     backend: str = DEFAULT,
     signing: Signing | None = None,
-    signer: object = None,
     locked: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> Built:
@@ -76,8 +74,6 @@ async def build(
     With `locked`, a lock that is missing or would have to change is an error. `progress` is called
     on the event loop as each slow step begins. A cancelled build stops at its next step.
     """
-    if signer:  # until enclave.dev.building passes `backend` and `signing`
-        backend, signing = "gramine-sgx", Signing(state_folder() / "dev" / "signing-key.pem")
     loop = asyncio.get_running_loop()
     cancelled = threading.Event()
 

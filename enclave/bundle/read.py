@@ -1,22 +1,16 @@
 """Opens and hashes a bundle's file."""
 
-import importlib
 import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from attest.errors import BadInput, Refused
 
 if TYPE_CHECKING:
     from enclave.bundle.archive import Bundle
-
-
-def read_bundle(path: Path) -> Any:
-    """Moved to enclave.backends.measuring. This name goes once its importers have followed."""
-    return importlib.import_module("enclave.backends.measuring").read_bundle(path)
 
 
 def hash_bundle(path: Path) -> "Bundle":

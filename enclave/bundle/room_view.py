@@ -84,6 +84,4 @@ def link_room(copy: Path, entries: Iterable[Entry]) -> list[str]:
 
 def staged_room(bundle: StagedBundle) -> StagedBundle:
     """Return the clean room of a staged bundle that has [exec], as a bundle of its own."""
-    folder = bundle.root.with_name("room")
-    config = index.decode_config(bundle.read(index.ROOM + layout.CONFIG))
-    return StagedBundle((folder / "digest").read_text(), config, folder / "root")
+    return bundle.room()

@@ -27,7 +27,7 @@ import msgspec
 from attest.base.files import locked_folder
 from attest.errors import Unavailable
 from enclave.base.home import make_private, state_folder
-from enclave.bundle.index import Entry, decode_config, parents
+from enclave.bundle.index import ROOM, Entry, decode_config, parents
 from enclave.bundle.read import open_bundle
 from enclave.config import BundleConfig
 from enclave.contract import layout
@@ -72,6 +72,12 @@ class StagedBundle(msgspec.Struct, frozen=True):
 
     def read(self, path: str) -> bytes:
         return Path(f"{self.root}{path}").read_bytes()
+
+    def room(self) -> "StagedBundle":
+        """The clean room of a bundle that has [exec], as a bundle of its own."""
+        folder = self.root.with_name("room")
+        config = decode_config(self.read(ROOM + layout.CONFIG))
+        return StagedBundle((folder / "digest").read_text(), config, folder / "root")
 
     def measured(self) -> tuple[list[Entry], list[str]]:
         """The files as they were hashed, and the paths at which the bundle's index differed."""

@@ -16,7 +16,7 @@ from enclave.export.kubernetes.agent import claims
 from enclave.export.kubernetes.broker import broker_objects
 from enclave.export.kubernetes.common import object_name
 from enclave.export.kubernetes.files import write_objects
-from enclave.run.boot import SEALING_SECONDS
+from enclave.services.sealed.transfer import SEALING_SECONDS
 from tests.enclave.export.support import (
     EVERYTHING,
     bundle_of,
