@@ -31,12 +31,12 @@ class Refused(Problem):
 
     @property
     def whole(self) -> "Refused":
-        """With all of its reason, for the owner."""
+        """The refusal with its full reason, which is for the owner."""
         return self
 
 
 class Withheld(Refused):
-    """A refusal whose own words leave out what its caller may not learn."""
+    """A refusal whose message leaves out what its caller may not learn."""
 
     def __init__(self, whole: Refused, cause: str, remedy: str = "") -> None:
         super().__init__(whole.code, cause, remedy)
@@ -44,12 +44,12 @@ class Withheld(Refused):
 
     @property
     def whole(self) -> Refused:
-        """With all of its reason, for the owner."""
+        """The refusal with its full reason, which is for the owner."""
         return self._whole
 
 
 def other_format(what: object, found: object, known: object) -> BadInput:
-    """For something stored in a format that this release does not read."""
+    """The error for something stored in a format that this release does not read."""
     return BadInput(
         f"{what} has format {found}; this release reads {known}.", "Upgrade enclave-runner."
     )

@@ -14,6 +14,8 @@ MAX_BYTES = 64 * 1024
 
 
 class BrokerIdentity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The public keys by which guests, hosts and auditors know one broker."""
+
     format: int = FORMAT
     simulated: bool
     ca: str  # PEM; issues the broker's TLS certificates, so that they rotate with no rebuild
@@ -23,13 +25,16 @@ class BrokerIdentity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
     @property
     def fingerprint(self) -> str:
+        """The SHA-256 of the identity, in hex, which evidence and tokens name."""
         return hashlib.sha256(canonical_json(msgspec.to_builtins(self))).hexdigest()
 
     def to_json(self) -> bytes:
+        """The contents of identity.json."""
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
     @classmethod
     def load(cls, path: Path) -> "BrokerIdentity":
+        """Read an identity.json, or raise BadInput."""
         # Imported here: a run reads the identity from its bundle and needs none of this.
         from cryptography import x509
 

@@ -10,8 +10,6 @@ from attest.broker.admin.base import OPERATIONS, shapes
 from attest.client import connection
 from attest.evidence.messages import ADMIN_PATH
 
-__all__ = ["remote_admin"]
-
 
 def remote_admin(url: str, credential: AdminCredential) -> Admin:
     """The methods of an open broker, called through its admin listener."""

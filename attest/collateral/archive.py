@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from attest.base.inputs import decode_text
+from attest.base.text import as_text
 from attest.errors import BadInput, other_format
 from attest.sgx import Collateral
 
@@ -13,6 +13,7 @@ MAX_ARCHIVE_BYTES = 8 * 1024 * 1024
 
 
 def write_archive(collaterals: Iterable[Collateral]) -> bytes:
+    """Several families' collateral as one JSON file."""
     entries = [msgspec.Raw(collateral.to_json()) for collateral in collaterals]
     return msgspec.json.encode({"format": FORMAT, "collateral": entries}) + b"\n"
 
@@ -21,10 +22,11 @@ def read_archive(data: bytes) -> list[Collateral]:
     """Read what `write_archive` wrote, or a lone collateral.json. No signature is checked."""
     if len(data) > MAX_ARCHIVE_BYTES:
         raise BadInput(f"The collateral is larger than {MAX_ARCHIVE_BYTES:,} bytes.")
+    text = as_text(data, "The collateral")
     try:
-        members = msgspec.json.decode(decode_text(data) or data, type=dict[str, msgspec.Raw])
+        members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         if "format" not in members:
-            return [Collateral.from_json(data)]
+            return [Collateral.from_json(text)]
         version = msgspec.json.decode(members["format"], type=int)
         if version != FORMAT:
             raise other_format("The collateral", version, FORMAT)

@@ -27,6 +27,8 @@ _NO_EARLY = "; a PCCS that is filled offline may hold the standard track alone"
 
 
 class CollateralService:
+    """Fetches a family's four documents, and leaves checking them to the cache."""
+
     def __init__(
         self,
         url: str,

@@ -61,6 +61,7 @@ def require_budgets(grants: Sequence[Grant]) -> None:
 
 
 def check_none_exposed(grants: Sequence[Grant], place: Place) -> None:
+    """Note a fault for each grant that releases a secret which another relays."""
     relayed = relayed_secrets(grants)
     for index, grant in enumerate(grants):
         for name in exposed_by(grant, relayed):

@@ -16,21 +16,23 @@ _ECDSA = ec.ECDSA(hashes.SHA256())
 _FROM_URL = str.maketrans("-_", "+/")
 
 
-class Signature(msgspec.Struct, frozen=True):
+class _Signature(msgspec.Struct, frozen=True):
     sig: str
     keyid: str = ""  # a hint that nothing signs, and that we never act on
 
 
 class Envelope(msgspec.Struct, frozen=True, rename="camel"):
+    """A payload and its signatures, in base64."""
+
     payload_type: str
     payload: str
-    signatures: Annotated[list[Signature], msgspec.Meta(max_length=MAX_SIGNATURES)]
+    signatures: Annotated[list[_Signature], msgspec.Meta(max_length=MAX_SIGNATURES)]
 
     @classmethod
     def sign(cls, payload_type: str, payload: bytes, key: ec.EllipticCurvePrivateKey) -> "Envelope":
         signature = key.sign(_signed_bytes(payload_type, payload), _ECDSA)
         hint = _key_id(key.public_key())
-        return cls(payload_type, b64(payload), [Signature(b64(signature), hint)])
+        return cls(payload_type, b64(payload), [_Signature(b64(signature), hint)])
 
     def verified_payload(self, key: ec.EllipticCurvePublicKey) -> bytes | None:
         """None unless `key` made one of the signatures. Raises ValueError for bad base64."""

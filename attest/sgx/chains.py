@@ -80,6 +80,7 @@ def reading(what: str, code: str) -> Iterator[None]:
 
 
 def load_chain(pem: bytes) -> list[x509.Certificate]:
+    """Parse PEM certificates, or raise ValueError if anything else is among them."""
     # PEM readers differ in what they skip. With nothing to skip, dcap-qvl sees what we see.
     if not _ONLY_CERTIFICATES.fullmatch(pem):
         raise ValueError("it is not a plain list of PEM certificates")
@@ -87,6 +88,7 @@ def load_chain(pem: bytes) -> list[x509.Certificate]:
 
 
 def common_name(certificate: x509.Certificate) -> str:
+    """The subject's common name, by which Intel says a certificate's role."""
     names = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
     return ", ".join(str(name.value) for name in names)
 
@@ -125,6 +127,7 @@ def require_chain(
 
 
 def public_key(certificate: x509.Certificate) -> ec.EllipticCurvePublicKey:
+    """The certificate's key, or ValueError if it is not an elliptic-curve key."""
     key = certificate.public_key()
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise ValueError("a certificate's key is not an elliptic-curve key")

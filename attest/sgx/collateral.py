@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from attest.base.inputs import decode_binary, decode_text
+from attest.base.inputs import decode_binary
+from attest.base.text import as_text
 from attest.errors import BadInput
 
 MAX_COLLATERAL_BYTES = 1024 * 1024  # real collateral has about 20,000
@@ -46,7 +47,7 @@ class Collateral(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
         if len(data) > MAX_COLLATERAL_BYTES:
             raise BadInput(f"The collateral is larger than {MAX_COLLATERAL_BYTES:,} bytes.")
         try:
-            text = data if isinstance(data, str) else decode_text(data) or data
+            text = data if isinstance(data, str) else as_text(data, "The collateral")
             document = msgspec.json.decode(text, type=dict[str, object])
             for name in document.keys() & _BINARY_FIELDS:
                 document[name] = _binary(document[name], name)

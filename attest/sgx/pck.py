@@ -40,6 +40,7 @@ class PckChain(NamedTuple):
 
 @lru_cache(maxsize=_REMEMBERED_CHAINS)
 def read_pck_chain(pem: bytes) -> PckChain:
+    """Parse the chain in a quote without verifying it, or raise Refused."""
     with reading(_WHAT, "malformed-quote"):
         certificates = load_chain(pem)
         issuer = common_name(certificates[1]) if len(certificates) > 1 else ""

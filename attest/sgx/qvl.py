@@ -48,6 +48,8 @@ _EXPLANATIONS = (
 
 
 class Rating(NamedTuple):
+    """A platform's TCB status, and the advisories that apply to it."""
+
     tcb_status: str
     advisory_ids: tuple[str, ...]
 

@@ -13,8 +13,6 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-__all__ = ["HASH_BYTES", "MAX_PATH_LENGTH", "build_tree", "root_of"]
-
 HASH_BYTES = 32
 MAX_PATH_LENGTH = 32
 

@@ -50,7 +50,7 @@ _UNDERSTOOD = {
 _PARSE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
-class Name(NamedTuple):
+class _Name(NamedTuple):
     text: str
     comparable: tuple[frozenset[tuple[str, str]], ...]  # whatever the string type, case or order
 
@@ -59,8 +59,8 @@ class Certificate(NamedTuple):
     """What a certificate claims. Nothing in it has been verified."""
 
     der: bytes  # without header or padding
-    subject: Name
-    issuer: Name
+    subject: _Name
+    issuer: _Name
     serial: int
     not_before: datetime
     not_after: datetime
@@ -115,6 +115,7 @@ class Certificate(NamedTuple):
 
 
 def without_nv_header(data: bytes) -> bytes:
+    """A certificate without the TCG header that some chips store before it."""
     return data[5:].removeprefix(_NV_FULL_CERTIFICATE) if data.startswith(_NV_HEADER) else data
 
 
@@ -203,7 +204,7 @@ def _attributes(name: Any) -> list[list[tuple[Any, str]]]:
     return [[(attribute["type"], text(attribute)) for attribute in part] for part in name.chosen]
 
 
-def _name(name: Any) -> Name:
+def _name(name: Any) -> _Name:
     parts = _attributes(name)
     text = ", ".join(
         f"{_SHORT_NAMES.get(kind.native, kind.native)}={value}"
@@ -214,7 +215,7 @@ def _name(name: Any) -> Name:
         frozenset((kind.dotted, " ".join(value.casefold().split())) for kind, value in part)
         for part in parts
     )
-    return Name(text, comparable)
+    return _Name(text, comparable)
 
 
 def _describe_tpm(alternative_names: Any) -> dict[str, str]:

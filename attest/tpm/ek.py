@@ -29,6 +29,8 @@ _EK_PURPOSE = "2.23.133.8.1"  # tcg-kp-EKCertificate
 
 
 class VerifiedEk(NamedTuple):
+    """What a trusted vendor certified."""
+
     role: Role  # always "endorsement-key" if `ek` was given
     spki: bytes
     serial: int

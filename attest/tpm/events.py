@@ -34,6 +34,7 @@ class Event(NamedTuple):
 
 
 def parse_events(log: bytes) -> list[Event]:
+    """The events of a log in either format, or a refusal."""
     reader = _reader(log)
     events = [_read_event(reader, log, None)]
     digest_sizes = _declared_digest_sizes(events[0])

@@ -34,6 +34,7 @@ class _Members(list[tuple[str, object]]):
 
 
 def pcrs_to_json(pcrs: Pcrs) -> dict[str, dict[str, str]]:
+    """PCR values as `{bank: {index: hex}}`."""
     return {
         bank: {str(index): value.hex() for index, value in values.items()}
         for bank, values in pcrs.items()

@@ -19,6 +19,8 @@ _DER_SEQUENCE = b"\x30"
 
 
 class Attribute(IntFlag):
+    """The bits of TPMA_OBJECT that matter here."""
+
     FIXED_TPM = 1 << 1
     FIXED_PARENT = 1 << 4
     SENSITIVE_DATA_ORIGIN = 1 << 5

@@ -47,11 +47,15 @@ _MALFORMED = "malformed-tpm-quote"
 
 
 class VerifiedTpmQuote(NamedTuple):
+    """What an attestation key signed, for the verifier's nonce."""
+
     pcrs: Pcrs  # only those that the TPM signed
     secure_boot: bool | None  # None unless an event log proves it one way or the other
 
 
 class UnverifiedTpmQuote(NamedTuple):
+    """What a TPMS_ATTEST says. Anyone can write one."""
+
     nonce: bytes
     selection: list[tuple[str, int]]  # banks and indices, in the order in which they were hashed
     pcr_digest: bytes
@@ -89,6 +93,7 @@ def verify_tpm_quote(
 
 
 def parse_tpm_quote(message: bytes) -> UnverifiedTpmQuote:
+    """Read a TPMS_ATTEST without checking its signature, or raise Refused."""
     reader = Reader(message, _MALFORMED, "the TPM quote")
     if reader.take(4) != _TPM_GENERATED:
         raise Refused(

@@ -15,6 +15,8 @@ Pcrs = Mapping[str, Mapping[int, bytes]]  # bank, such as "sha256", then index
 
 
 class Algorithm(IntEnum):
+    """Values of TPM_ALG_ID."""
+
     RSA = 0x01
     AES = 0x06
     NULL = 0x10
@@ -38,6 +40,7 @@ HASHES: dict[str, hashes.HashAlgorithm] = {
 
 
 def digest(hash_name: str, data: bytes) -> bytes:
+    """Hash with one of `HASHES`."""
     state = hashes.Hash(HASHES[hash_name])
     state.update(data)
     return state.finalize()
@@ -49,6 +52,7 @@ def sized(data: bytes) -> bytes:
 
 
 def weak_hash(what: str) -> Refused:
+    """The refusal of something that rests on SHA-1."""
     return Refused(
         "weak-hash",
         f"{what} rests on SHA-1, in which collisions can be made.",

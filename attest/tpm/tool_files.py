@@ -5,8 +5,6 @@ import re
 from attest.base.inputs import decode_binary, decode_text
 from attest.tpm.structures import Reader
 
-__all__ = ["read_key_file", "read_printed"]
-
 _CONTEXT_MAGIC = bytes.fromhex("badcc0de")
 _PERSISTENT_HANDLE = b"\x81"
 _KEY_RESOURCE = 1
@@ -15,7 +13,8 @@ _MAX_CONTEXT_BYTES = 16 * 1024
 
 def read_printed(data: bytes, field: str, what: str) -> bytes:
     """A file's bytes or, if it is what `tpm2_quote` printed, those of one field."""
-    found = re.search(rf"^ *{field}: *([0-9a-fA-F]+)\s*$", decode_text(data) or "", re.MULTILINE)
+    text = decode_text(data)  # None for a binary file
+    found = text and re.search(rf"^ *{field}: *([0-9a-fA-F]+)\s*$", text, re.MULTILINE)
     return decode_binary(found[1].encode() if found else data, what)
 
 

@@ -11,8 +11,6 @@ from attest.broker.admin.platforms import PlatformAdmin
 from attest.broker.admin.policy import PolicyAdmin
 from attest.broker.admin.secrets import SecretAdmin
 
-__all__ = ["Admin"]
-
 
 class Admin(
     AccessAdmin,

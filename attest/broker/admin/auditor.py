@@ -11,8 +11,6 @@ from attest.errors import Refused
 from attest.identity import BrokerIdentity
 from attest.wire.keys import from_jwk
 
-__all__ = ["AuditTrail", "to_ocsf"]
-
 _API_ACTIVITY = 6003
 _CREATE, _READ, _UPDATE, _DELETE = 1, 2, 3, 4
 _ACTIVITIES = {  # by an action's first word; the rest update something

@@ -1,4 +1,4 @@
-"""Runs that never closed. They are found in the audit log, from which none can be quietly cut."""
+"""Runs that never closed. They are found in the audit log, where a deleted record would show."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from attest.broker.admin import Admin
 from attest.broker.admin.leases import MAX_ASKED
 from attest.broker.store.audit import Entry
 
-__all__ = ["OpenRuns", "UnclosedRun"]
-
 
 class UnclosedRun(msgspec.Struct, kw_only=True):
+    """A run that attested, and has no closing statement."""
+
     lease: str
     job: str | None
     agent: str
@@ -22,7 +22,7 @@ class UnclosedRun(msgspec.Struct, kw_only=True):
 
 
 class OpenRuns:
-    """Show it every record, in order."""
+    """Tracks which runs have begun and not closed. Pass `see` every record, in order."""
 
     def __init__(self) -> None:
         self._runs: dict[str, UnclosedRun] = {}
@@ -35,11 +35,11 @@ class OpenRuns:
         elif action == "close" and not refusal:
             self._runs.pop(details["lease"], None)
         elif action == "revoke" and details["kind"] == "lease":
-            self._blame(details["subject"], "lease-revoked")
+            self._note_cause(details["subject"], "lease-revoked")
         elif action == "finish" and not refusal:
-            self._blame(details["lease"], "given-back")
+            self._note_cause(details["lease"], "given-back")
         elif action in ("renew", "close") and refusal:
-            self._blame(details.get("lease"), refusal["code"])
+            self._note_cause(details.get("lease"), refusal["code"])
 
     async def never_closed(self, admin: Admin) -> list[UnclosedRun]:
         """Those that are neither running, nor have closed since the last record."""
@@ -57,7 +57,7 @@ class OpenRuns:
                 found.append(run)
         return found
 
-    def _blame(self, lease: str | None, why: str) -> None:
+    def _note_cause(self, lease: str | None, why: str) -> None:
         if (run := self._runs.get(lease or "")) and not run.why:
             run.why = why
 

@@ -2,21 +2,22 @@
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from attest.broker.store.schema import Queries, T
+from attest.broker.store.schema import Queries, Row, T
 from attest.errors import Unavailable
 
-MAX_WAIT = 15.0  # seconds in the queue; by then, whoever asked has gone elsewhere
+MAX_WAIT = 15.0  # seconds in the queue; by then, the caller has given up
 
 Work = Callable[[Queries], Any]
 Outcome = tuple[object, Exception | None]
 
 
-class Transaction:
-    """The part of `Queries` that needs no database."""
+class Transaction(ABC):
+    """The part of `Queries` that both stores share."""
 
     def __init__(self) -> None:
         self.start_afresh()
@@ -28,6 +29,12 @@ class Transaction:
     def before_commit(self, finish: Callable[[Queries], None]) -> None:
         self.finishers[finish] = None
 
+    def one(self, sql: str, *parameters: object) -> Row | None:
+        return next(iter(self.all(sql, *parameters)), None)
+
+    @abstractmethod
+    def all(self, sql: str, *parameters: object) -> list[Row]: ...
+
 
 class _Job(NamedTuple):
     work: Work
@@ -36,15 +43,15 @@ class _Job(NamedTuple):
 
 
 class Batches:
-    """Hands `run` up to `size` pieces of work at a time, in up to `lanes` tasks of its own.
+    """Hands `run` up to `size` pieces of work at a time, in up to `workers` tasks of its own.
 
     So a caller that is cancelled never cuts a transaction short. If `run` raises, all of it failed.
     """
 
     def __init__(
-        self, run: Callable[[list[Work]], Awaitable[list[Outcome]]], size: int, lanes: int = 1
+        self, run: Callable[[list[Work]], Awaitable[list[Outcome]]], size: int, workers: int = 1
     ) -> None:
-        self._run, self._size, self._lanes = run, size, lanes
+        self._run, self._size, self._workers = run, size, workers
         self._waiting: deque[_Job] = deque()
         self._tasks: set[asyncio.Task[Any] | None] = set()
         self._starting = False
@@ -52,15 +59,15 @@ class Batches:
     async def submit(self, work: Callable[[Queries], T]) -> T:
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._waiting.append(_Job(work, done, time.monotonic()))
-        self._add_lane()
+        self._add_worker()
         return await done
 
     async def finish(self) -> None:
         while tasks := [task for task in self._tasks if task]:
             await asyncio.wait(tasks)
 
-    def _add_lane(self) -> None:
-        if self._waiting and not self._starting and len(self._tasks) < self._lanes:
+    def _add_worker(self) -> None:
+        if self._waiting and not self._starting and len(self._tasks) < self._workers:
             self._starting = True
             self._tasks.add(asyncio.create_task(self._drain()))
 
@@ -68,7 +75,7 @@ class Batches:
         self._starting = False
         try:
             while batch := self._take():
-                self._add_lane()
+                self._add_worker()
                 try:
                     outcomes = await self._run([job.work for job in batch])
                 except Exception as error:  # noqa: BLE001 (it is raised again, in each caller)

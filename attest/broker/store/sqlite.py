@@ -51,9 +51,6 @@ class Connection(Transaction):
     def run(self, sql: str, *parameters: object) -> int:
         return self.raw.execute(sql, parameters).rowcount
 
-    def one(self, sql: str, *parameters: object) -> Row | None:
-        return next(iter(self.all(sql, *parameters)), None)
-
     def all(self, sql: str, *parameters: object) -> list[Row]:
         return self.raw.execute(sql, parameters).fetchall()
 

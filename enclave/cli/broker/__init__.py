@@ -2,38 +2,28 @@
 
 import argparse
 import asyncio
+import importlib
 
-from enclave.cli.broker import (
-    access,
-    allow,
-    audit,
-    budgets,
-    collateral,
-    hosts,
-    jobs,
-    leases,
-    lifecycle,
-    platforms,
-    policy,
-    secrets,
-    warnings,
+from enclave.cli.broker.common import Commands
+
+# The modules that register commands, in the order of the help.
+_MODULES = (
+    *("lifecycle", "secrets", "allow", "policy", "hosts", "platforms", "jobs", "leases"),
+    *("budgets", "collateral", "warnings", "audit", "access"),
 )
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    groups = (
-        *(lifecycle, secrets, allow, policy, hosts, platforms, jobs, leases),
-        *(budgets, collateral, warnings, audit, access),
-    )
-    for group in groups:
-        group.register(commands)
+    """Add every subcommand."""
+    commands = Commands(parser)
+    for name in _MODULES:
+        importlib.import_module(f"{__name__}.{name}").register(commands)
     # So that they may also come before the command's name.
-    parser.add_argument("--dir", help=argparse.SUPPRESS)
-    parser.add_argument("--admin", help=argparse.SUPPRESS)
-    parser.add_argument("--credential", help=argparse.SUPPRESS)
+    for option in ("--dir", "--admin", "--credential"):
+        parser.add_argument(option, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the subcommand that was chosen, and return its exit code."""
     code: int | None = asyncio.run(arguments.command(arguments))
     return code or 0

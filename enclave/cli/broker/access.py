@@ -3,49 +3,40 @@
 from pathlib import Path
 
 from attest.base.files import replacing
+from attest.broker.admin import Admin
 from attest.broker.service import open_broker
-from enclave.cli.broker.common import (
-    Arguments,
-    Commands,
-    command,
-    connect,
-    folder,
-    group,
-    report,
-    when,
-)
+from enclave.cli.broker.common import Arguments, Commands, folder, report, when
 from enclave.cli.output import table
 
 
 def register(commands: Commands) -> None:
-    credential = group(commands, "credential", "manage who may use the admin listener")
-    parser = command(credential, "add", "make a named credential", _add)
+    """Add these commands to `enclave broker`."""
+    credential = commands.group("credential", "manage who may use the admin listener")
+    parser = credential.add("add", "make a named credential", _add)
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
     parser.add_argument("--read-only", action="store_true", help="for auditors and Prometheus")
-    command(credential, "list", "show the credentials' names", _list)
-    parser = command(credential, "remove", "withdraw a credential", _remove)
+    credential.add("list", "show the credentials' names", _list)
+    parser = credential.add("remove", "withdraw a credential", _remove)
     parser.add_argument("name", metavar="NAME")
 
-    rotate = group(commands, "rotate", "replace a key")
-    parser = command(rotate, "token-key", "sign result tokens with a new key", _rotate_token_key)
+    rotate = commands.group("rotate", "replace a key")
+    parser = rotate.add("token-key", "sign result tokens with a new key", _rotate_token_key)
     parser.add_argument("--withdraw-old", action="store_true", help="void the tokens already out")
-    command(rotate, "master-key", "seal the store anew", _rotate_master_key, remote=False)
+    rotate.add_local("master-key", "seal the store anew", _rotate_master_key)
 
 
-async def _add(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        # The file first: a credential that cannot be written must not come to exist.
-        with replacing(arguments.output, 0o600) as file:
-            made = await admin.add_credential(arguments.name, read_only=arguments.read_only)
-            file.write(made.to_json())
+async def _add(arguments: Arguments, admin: Admin) -> None:
+    # The file first: a credential that cannot be written must not come to exist.
+    with replacing(arguments.output, 0o600) as file:
+        made = await admin.add_credential(arguments.name, read_only=arguments.read_only)
+        file.write(made.to_json())
     text = f"Wrote {arguments.output}. Use it with --admin URL --credential FILE."
     report(arguments, text, file=str(arguments.output))
 
 
-async def _list(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        credentials = await admin.credentials()
+async def _list(arguments: Arguments, admin: Admin) -> None:
+    credentials = await admin.credentials()
     rows = [
         (each.name, "read-only" if each.read_only else "full", when(each.created))
         for each in credentials
@@ -54,15 +45,13 @@ async def _list(arguments: Arguments) -> None:
     report(arguments, text, credentials=credentials)
 
 
-async def _remove(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        await admin.remove_credential(arguments.name)
+async def _remove(arguments: Arguments, admin: Admin) -> None:
+    await admin.remove_credential(arguments.name)
     report(arguments, f"Removed {arguments.name}.")
 
 
-async def _rotate_token_key(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        key_id = await admin.rotate_token_key(withdraw_old=arguments.withdraw_old)
+async def _rotate_token_key(arguments: Arguments, admin: Admin) -> None:
+    key_id = await admin.rotate_token_key(withdraw_old=arguments.withdraw_old)
     report(arguments, f"Tokens are now signed with key {key_id}.", key=key_id)
 
 

@@ -1,4 +1,4 @@
-"""allow."""
+"""`allow`: turn a bundle's manifest and the owner's options into a grant."""
 
 import shlex
 import time
@@ -15,7 +15,7 @@ from attest.policy.model import ANY_PLATFORM, NO_BUDGET
 from attest.policy.parse import read_grant
 from attest.policy.relaying import budget_refusal
 from attest.policy.widening import additions, widening_refusal
-from enclave.cli.broker.common import Arguments, Commands, command, connect, duration, when
+from enclave.cli.broker.common import Arguments, Commands, duration, when
 from enclave.cli.broker.warnings import report_with_warnings
 from enclave.config import BundleConfig
 from enclave.manifest.exposure import Exposure, exposures, unwaived
@@ -38,7 +38,7 @@ _SWITCHES = (
 
 def register(commands: Commands) -> None:
     """Add the command to `enclave broker`."""
-    parser = command(commands, "allow", "grant a bundle the secrets that it declares", _allow)
+    parser = commands.add("allow", "grant a bundle the secrets that it declares", _allow)
     parser.add_argument("bundle", type=Path, metavar="BUNDLE")
     parser.add_argument("--only", action="store_true", help="withdraw the agent's other grants")
     parser.add_argument("--dry-run", action="store_true", help="show the grant; change nothing")
@@ -75,66 +75,60 @@ def register(commands: Commands) -> None:
     parser.add_argument("--why", metavar="TEXT", help="a remark to keep with the grant")
 
 
-async def _allow(arguments: Arguments) -> None:
+async def _allow(arguments: Arguments, admin: Admin) -> None:
     from enclave.backends.measuring import read_bundle
 
     bundle = read_bundle(arguments.bundle)
     config = bundle.config
     asked = _asked(config, bundle.measurement, arguments)
     terms: dict[str, Any] = {"only": arguments.only, "override": _overridden(asked, arguments)}
-    async with connect(arguments) as admin:
-        identity = await admin.identify()
-        if config.broker != identity:
-            raise Refused(
-                "wrong-broker",
-                f"The bundle pins broker {config.broker.fingerprint}; "
-                f"this is {identity.fingerprint}.",
-                "Build it with `--broker` and this broker's identity.json.",
-            )
-        earlier = [
-            old for old in parse_policy(await admin.policy()).grants if old.agent == asked.agent
-        ]
-        allowed, version = await admin.preview_allow(asked, **terms), None
-        demands, advice = _demands(config, allowed.grant, arguments)
-        if not arguments.widen and (widening := widening_refusal(allowed.grant, earlier)):
-            demands.append(widening)
-        if not arguments.dry_run:
-            if demands:
-                causes, remedies = zip(
-                    *((each.cause, each.remedy) for each in demands), strict=True
-                )
-                raise Refused(demands[0].code, "\n".join(causes), "\n".join(remedies))
-            allowed = await admin.allow(asked, **terms)
-            version = allowed.version
-        grant, exposed = allowed.grant, exposures(config)
-        rows = [
-            *_describe(grant, simulated=identity.simulated),
-            *_reach(config),
-            *(("exposed", f"{each.name}: {each.risk}") for each in exposed),
-            ("carried over", ", ".join(allowed.carried)),
-            ("new", ", ".join(additions(grant, earlier))),
-        ]
-        notes = [
-            *await _missing(admin, grant, simulated=identity.simulated),
-            *(f"{each.cause}\n{each.remedy}" for each in demands),
-            *advice,
-            *_effects(config, allowed, earlier),
-        ]
-        head = f"Allowed {grant.agent}, in policy version {version}" if version else "Would allow"
-        lines = [f"{head}{' (SIMULATED)' if identity.simulated else ''}:"]
-        lines += [f"  {name:<12} {value}" for name, value in rows if value]
-        await report_with_warnings(
-            arguments,
-            admin,
-            "\n".join(lines + notes),
-            measurement=bundle.measurement,
-            grant=grant,
-            version=version,
-            carried=allowed.carried,
-            refuses=allowed.refuses,
-            notes=notes,
-            exposures=exposed,
+    identity = await admin.identify()
+    if config.broker != identity:
+        raise Refused(
+            "wrong-broker",
+            f"The bundle pins broker {config.broker.fingerprint}; this is {identity.fingerprint}.",
+            "Build it with `--broker` and this broker's identity.json.",
         )
+    earlier = [old for old in parse_policy(await admin.policy()).grants if old.agent == asked.agent]
+    allowed, version = await admin.preview_allow(asked, **terms), None
+    demands, advice = _demands(config, allowed.grant, arguments)
+    if not arguments.widen and (widening := widening_refusal(allowed.grant, earlier)):
+        demands.append(widening)
+    if not arguments.dry_run:
+        if demands:
+            causes, remedies = zip(*((each.cause, each.remedy) for each in demands), strict=True)
+            raise Refused(demands[0].code, "\n".join(causes), "\n".join(remedies))
+        allowed = await admin.allow(asked, **terms)
+        version = allowed.version
+    grant, exposed = allowed.grant, exposures(config)
+    rows = [
+        *_describe(grant, simulated=identity.simulated),
+        *_reach(config),
+        *(("exposed", f"{each.name}: {each.risk}") for each in exposed),
+        ("carried over", ", ".join(allowed.carried)),
+        ("new", ", ".join(additions(grant, earlier))),
+    ]
+    notes = [
+        *await _missing(admin, grant, simulated=identity.simulated),
+        *(f"{each.cause}\n{each.remedy}" for each in demands),
+        *advice,
+        *_effects(config, allowed, earlier),
+    ]
+    head = f"Allowed {grant.agent}, in policy version {version}" if version else "Would allow"
+    lines = [f"{head}{' (SIMULATED)' if identity.simulated else ''}:"]
+    lines += [f"  {name:<12} {value}" for name, value in rows if value]
+    await report_with_warnings(
+        arguments,
+        admin,
+        "\n".join(lines + notes),
+        measurement=bundle.measurement,
+        grant=grant,
+        version=version,
+        carried=allowed.carried,
+        refuses=allowed.refuses,
+        notes=notes,
+        exposures=exposed,
+    )
 
 
 def _asked(config: BundleConfig, measurement: str, arguments: Arguments) -> Grant:
@@ -224,8 +218,8 @@ def _conditions(arguments: Arguments) -> dict[str, Any]:
 
 
 def _describe(grant: Grant, *, simulated: bool) -> list[tuple[str, str]]:
-    tpm = ["required" if grant.tpm else "not required"]
-    tpm += ["paired with its platform"] * grant.paired + ["Secure Boot on"] * grant.secure_boot
+    extras = {"paired with its platform": grant.paired, "Secure Boot on": grant.secure_boot}
+    tpm = ["required" if grant.tpm else "not required", *filter(extras.get, extras)]
     cap = "" if grant.max_leases is None else f", at most {grant.max_leases} at once"
     grace = f"{grant.tcb_grace / 86400:g} days after Intel lowers a rating"
     if grant.tcb_grace_until:
@@ -246,7 +240,7 @@ def _describe(grant: Grant, *, simulated: bool) -> list[tuple[str, str]]:
         ("TPM", ", ".join(tpm)),
         ("hosts", ", ".join(grant.hosts or ["any that is enrolled" if grant.tpm else "any"])),
         *((f"PCR {index}", " or ".join(values)) for index, values in grant.pcrs.items()),
-        ("job", "required for each run" * grant.job),
+        ("job", "required for each run" if grant.job else ""),
         ("leases", f"renewed every {grant.renew:g} s, lapsing after {grant.lifetime:g} s{cap}"),
         ("expires", when(grant.expires.timestamp()) if grant.expires else "never"),
     ]

@@ -5,13 +5,13 @@ from collections import deque
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from attest.base.files import read_limited, replacing, write_whole
-from attest.base.inputs import decode_text
+from attest.base.files import read_text, replacing, write_whole
+from attest.broker.admin import Admin
 from attest.broker.admin.auditor import AuditTrail, to_ocsf
 from attest.broker.admin.unclosed import OpenRuns, UnclosedRun
 from attest.broker.store.audit import Entry
 from attest.errors import BadInput
-from enclave.cli.broker.common import Arguments, Commands, command, connect, report, when
+from enclave.cli.broker.common import Arguments, Commands, report, when
 from enclave.cli.output import table
 
 MAX_HEAD_BYTES = 4096
@@ -20,9 +20,8 @@ MAX_UNCLOSED_SHOWN = 20
 
 
 def register(commands: Commands) -> None:
-    parser = command(
-        commands, "audit", "verify the audit log, and list runs that never closed", _audit
-    )
+    """Add these commands to `enclave broker`."""
+    parser = commands.add("audit", "verify the audit log, and list runs that never closed", _audit)
     parser.add_argument(
         "--tail", type=int, default=10, metavar="N", help="show the last N records (default: 10)"
     )
@@ -32,25 +31,22 @@ def register(commands: Commands) -> None:
     parser.add_argument("--save-head", type=Path, metavar="FILE", help="keep the head, for --head")
 
 
-async def _audit(arguments: Arguments) -> None:
+async def _audit(arguments: Arguments, admin: Admin) -> None:
     if not 0 <= arguments.tail <= MAX_TAIL:
         raise BadInput(f"--tail takes 0 to {MAX_TAIL:,}.", "For more, use --ocsf.")
-    earlier = None
-    if arguments.head:
-        earlier = decode_text(read_limited(arguments.head, MAX_HEAD_BYTES, "the head")) or ""
+    earlier = read_text(arguments.head, MAX_HEAD_BYTES, "the head") if arguments.head else None
     tail: deque[Entry] = deque(maxlen=arguments.tail)
     runs = OpenRuns()
-    async with connect(arguments) as admin:
-        trail = await AuditTrail.open(admin)
-        with ExitStack() as stack:  # the export appears only if the whole chain holds
-            export = arguments.ocsf and stack.enter_context(replacing(arguments.ocsf, 0o600))
-            async for entry in trail.entries(earlier):
-                tail.append(entry)
-                with suppress(LookupError, TypeError, ValueError):  # altered, which the head shows
-                    runs.see(entry)
-                if export and entry.number > arguments.after:
-                    export.write(json.dumps(to_ocsf(entry, trail.identity)).encode() + b"\n")
-        unclosed = await runs.never_closed(admin)
+    trail = await AuditTrail.open(admin)
+    with ExitStack() as stack:  # the export appears only if the whole chain holds
+        export = arguments.ocsf and stack.enter_context(replacing(arguments.ocsf, 0o600))
+        async for entry in trail.entries(earlier):
+            tail.append(entry)
+            with suppress(LookupError, TypeError, ValueError):  # altered, which the head shows
+                runs.see(entry)
+            if export and entry.number > arguments.after:
+                export.write(json.dumps(to_ocsf(entry, trail.identity)).encode() + b"\n")
+    unclosed = await runs.never_closed(admin)
     if arguments.save_head:
         write_whole(arguments.save_head, f"{trail.statement}\n".encode())
     records = [{"number": entry.number, **entry.fields} for entry in tail]
@@ -82,6 +78,6 @@ def _unclosed_text(runs: list[UnclosedRun]) -> str:
         return ""
     shown = runs[-MAX_UNCLOSED_SHOWN:]
     rows = [(when(run.started), run.agent, run.why, run.lease, run.job) for run in shown]
-    more = " These are the latest; --json lists all." * (len(runs) > len(shown))
+    more = " These are the latest; --json lists all." if len(runs) > len(shown) else ""
     listing = table(["started", "agent", "why", "lease", "job"], rows, "")
     return f"\n{len(runs):,} run(s) never closed, and have no receipt.{more}\n{listing}\n"

@@ -6,15 +6,16 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from attest.base.documents import parse_duration
 from attest.base.files import read_limited
-from attest.base.inputs import decode_certificates, decode_text
+from attest.base.inputs import decode_certificates
 from attest.base.net.proxy import Proxy
+from attest.base.text import as_text
 from attest.broker.admin import Admin
 from attest.broker.admin.access import AdminCredential
 from attest.broker.remote import remote_admin
@@ -22,44 +23,63 @@ from attest.broker.service import open_broker
 from attest.errors import BadInput
 from enclave.base.home import state_folder
 from enclave.base.private_paths import remember
+from enclave.cli.options import chosen_proxy
 from enclave.cli.output import show, show_json
 
-if TYPE_CHECKING:
-    Commands = argparse._SubParsersAction[argparse.ArgumentParser]
-else:
-    Commands = object
-
 Arguments = argparse.Namespace
+_Command = Callable[[Arguments], Awaitable[int | None]]
+
+duration = partial(parse_duration, unit_optional=True)  # a bare number is seconds, as in a policy
 
 MAX_CA_BYTES = 1024 * 1024
 MAX_CREDENTIAL_BYTES = 4096
 
 
-def group(commands: Commands, name: str, summary: str) -> Commands:
-    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    return parser.add_subparsers(metavar="COMMAND", required=True)
+class Commands:
+    """The subcommands of `enclave broker`, or of one of its groups."""
 
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        self._parsers = parser.add_subparsers(metavar="COMMAND", required=True)
 
-def command(
-    commands: Commands,
-    name: str,
-    summary: str,
-    function: Callable[[Arguments], Awaitable[int | None]],
-    *,
-    remote: bool = True,
-) -> argparse.ArgumentParser:
-    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(command=function)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    where = parser.add_argument_group("which broker", argument_default=argparse.SUPPRESS)
-    where.add_argument("--dir", help="its folder (default: broker, under ENCLAVE_HOME)")
-    if remote:
+    def group(self, name: str, summary: str) -> "Commands":
+        """Add a command that has subcommands."""
+        return Commands(self._parser(name, summary))
+
+    def add(
+        self, name: str, summary: str, function: Callable[[Arguments, Admin], Awaitable[int | None]]
+    ) -> argparse.ArgumentParser:
+        """Add a command that is given the broker, from its folder or over its admin listener."""
+
+        async def connected(arguments: Arguments) -> int | None:
+            proxy = chosen_proxy(arguments) if "proxy" in arguments else None
+            async with connect(arguments, proxy) as admin:
+                return await function(arguments, admin)
+
+        parser, where = self._command(name, summary, connected)
         where.add_argument("--admin", metavar="URL", help="its admin listener, in place of --dir")
         where.add_argument("--credential", metavar="FILE", help="the credential for --admin")
-    return parser
+        return parser
+
+    def add_local(self, name: str, summary: str, function: _Command) -> argparse.ArgumentParser:
+        """Add a command that works only on the broker's own machine."""
+        return self._command(name, summary, function)[0]
+
+    def _command(
+        self, name: str, summary: str, function: _Command
+    ) -> tuple[argparse.ArgumentParser, argparse._ArgumentGroup]:
+        parser = self._parser(name, summary)
+        parser.set_defaults(command=function)
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
+        where = parser.add_argument_group("which broker", argument_default=argparse.SUPPRESS)
+        where.add_argument("--dir", help="its folder (default: broker, under ENCLAVE_HOME)")
+        return parser, where
+
+    def _parser(self, name: str, summary: str) -> argparse.ArgumentParser:
+        return self._parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
 
 def folder(arguments: Arguments) -> Path:
+    """The broker's folder, for a command that cannot work remotely."""
     if arguments.admin is not None or arguments.credential is not None:
         raise BadInput("This works only on the broker's own machine.", "Leave out --admin.")
     if arguments.dir == "":
@@ -69,6 +89,7 @@ def folder(arguments: Arguments) -> Path:
 
 @asynccontextmanager
 async def connect(arguments: Arguments, proxy: Proxy | None = None) -> AsyncIterator[Admin]:
+    """The broker that --dir, or --admin and --credential, name."""
     if arguments.admin is None and arguments.credential is None:
         async with open_broker(folder(arguments), proxy=proxy) as broker:
             yield broker
@@ -79,6 +100,7 @@ async def connect(arguments: Arguments, proxy: Proxy | None = None) -> AsyncIter
 
 
 def report(arguments: Arguments, text: str, **fields: object) -> None:
+    """Print `text` or, with --json, the `fields`."""
     if arguments.json:
         show_json({"ok": True, **msgspec.to_builtins(fields, str_keys=True)})
     else:
@@ -86,18 +108,12 @@ def report(arguments: Arguments, text: str, **fields: object) -> None:
 
 
 def when(seconds: float) -> str:
+    """A Unix time in ISO 8601, in UTC."""
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-def duration(typed: str) -> float:
-    """As in a policy file, where a bare number is seconds."""
-    try:
-        return parse_duration(float(typed))
-    except ValueError:
-        return parse_duration(typed)
-
-
 def read_ca(path: Path | None) -> str | None:
+    """The certificates in the file that --ca names, as PEM."""
     if path is None:
         return None
     found = decode_certificates(read_limited(path, MAX_CA_BYTES, "the CA"), "the CA")
@@ -105,7 +121,8 @@ def read_ca(path: Path | None) -> str | None:
 
 
 def read_credential(what: str) -> str:
-    text = (decode_text(read_private(what, MAX_CREDENTIAL_BYTES)) or "").strip()
+    """One word of text from stdin, such as a token."""
+    text = as_text(read_private(what, MAX_CREDENTIAL_BYTES), f"The {what} on stdin").strip()
     if not 0 < len(text) <= MAX_CREDENTIAL_BYTES:
         raise BadInput(f"Stdin held no {what}.", "Pipe it in.")
     return text

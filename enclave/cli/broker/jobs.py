@@ -6,28 +6,21 @@ from typing import Any
 
 from attest.base.documents import SIZE
 from attest.base.files import write_whole
+from attest.broker.admin import Admin
 from attest.broker.admin.base import checked
 from attest.broker.admin.jobs import DEFAULT_LIFETIME, JobStatus
 from attest.errors import BadInput
 from attest.policy import parse_policy
 from attest.policy.keys import moment
 from enclave.cli.broker import sealed
-from enclave.cli.broker.common import (
-    Arguments,
-    Commands,
-    command,
-    connect,
-    duration,
-    group,
-    report,
-    when,
-)
+from enclave.cli.broker.common import Arguments, Commands, duration, report, when
 from enclave.cli.output import say, show, table
 
 
 def register(commands: Commands) -> None:
-    job = group(commands, "job", "order single runs")
-    parser = command(job, "create", "order one run, and print its id for the host", _create)
+    """Add these commands to `enclave broker`."""
+    job = commands.group("job", "order single runs")
+    parser = job.add("create", "order one run, and print its id for the host", _create)
     parser.epilog = "Words after `--` go to the agent, and never through the host."
     parser.add_argument("agent", metavar="AGENT", help="the name in its manifest")
     parser.add_argument(
@@ -37,26 +30,25 @@ def register(commands: Commands) -> None:
     parser.add_argument("--max-bytes", metavar="SIZE", help="per relayed secret, such as 100MiB")
     parser.add_argument("--expires", metavar="WHEN", help="begin by this date, or within (1d)")
     sealed.add_options(parser)
-    parser = command(job, "list", "show the latest jobs", _list)
+    parser = job.add("list", "show the latest jobs", _list)
     parser.add_argument("--last", type=int, default=100, metavar="N", help="how many (100)")
-    parser = command(
-        job, "show", "show a job's terms and what became of it, never arguments or keys", _show
+    parser = job.add(
+        "show", "show a job's terms and what became of it, never arguments or keys", _show
     )
     parser.add_argument("job", metavar="ID")
-    parser = command(job, "cancel", "withdraw a job that has not begun", _cancel)
+    parser = job.add("cancel", "withdraw a job that has not begun", _cancel)
     parser.add_argument("job", metavar="ID")
 
-    parser = command(commands, "receipt", "fetch the receipt of a run that has closed", _receipt)
+    parser = commands.add("receipt", "fetch the receipt of a run that has closed", _receipt)
     parser.add_argument("id", metavar="ID", help="its job's, or its lease's")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="(default: stdout)")
 
 
-async def _create(arguments: Arguments) -> None:
+async def _create(arguments: Arguments, admin: Admin) -> None:
     terms = _terms(arguments)
-    async with connect(arguments) as admin:
-        terms |= await sealed.sealed_terms(arguments, admin)
-        job = await admin.create_job(arguments.agent, **terms)
-        grants = parse_policy(await admin.policy()).grants
+    terms |= await sealed.sealed_terms(arguments, admin)
+    job = await admin.create_job(arguments.agent, **terms)
+    grants = parse_policy(await admin.policy()).grants
     own = [
         grant
         for grant in grants
@@ -92,16 +84,14 @@ def _until(typed: str) -> float:
             ) from None
 
 
-async def _list(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        jobs = await admin.jobs(arguments.last)
+async def _list(arguments: Arguments, admin: Admin) -> None:
+    jobs = await admin.jobs(arguments.last)
     rows = [(job.id, job.agent, _state(job), when(job.created)) for job in jobs]
     report(arguments, table(["job", "agent", "state", "created"], rows, "No jobs."), jobs=jobs)
 
 
-async def _show(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        job = await admin.job(arguments.job)
+async def _show(arguments: Arguments, admin: Admin) -> None:
+    job = await admin.job(arguments.job)
     limits = ((job.max_requests, "requests"), (job.max_bytes, "bytes"))
     rows = [
         ("job", job.id),
@@ -109,7 +99,7 @@ async def _show(arguments: Arguments) -> None:
         *(("failure", failure) for failure in job.failures),
         ("agent", job.agent),
         ("measurement", job.measurement),
-        ("arguments", f"{job.argument_count:,}, never shown" * bool(job.argument_count)),
+        ("arguments", f"{job.argument_count:,}, never shown" if job.argument_count else ""),
         *(("input", f"{path} sha256:{digest}") for path, digest in job.inputs.items()),
         *(("output", f"{path} to {', '.join(to)}") for path, to in job.outputs.items()),
         ("budget", ", ".join(f"{most:,} {unit}" for most, unit in limits if most is not None)),
@@ -128,15 +118,13 @@ def _state(job: JobStatus) -> str:
     return f"{closed}, exit status {job.exit_status}{', incomplete' if job.failures else ''}"
 
 
-async def _cancel(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        await admin.cancel_job(arguments.job)
+async def _cancel(arguments: Arguments, admin: Admin) -> None:
+    await admin.cancel_job(arguments.job)
     report(arguments, "Cancelled the job.")
 
 
-async def _receipt(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        receipt = await admin.receipt(arguments.id)
+async def _receipt(arguments: Arguments, admin: Admin) -> None:
+    receipt = await admin.receipt(arguments.id)
     if arguments.output is None:
         show(receipt.decode().rstrip())  # one JSON object, with or without --json
     else:

@@ -8,31 +8,26 @@ import re
 import signal
 import socket
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from attest.base.files import allow_more_open_files, write_whole
 from attest.base.net.connect_to import ConnectTo
-from attest.broker.admin import backup
+from attest.base.net.urls import parse_url
+from attest.broker.admin import Admin, backup
 from attest.broker.folder import IDENTITY_FILE, init_broker
 from attest.broker.service import open_broker
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.location import STORE_FILE, URL_VARIABLE
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
-from enclave.cli.broker.common import (
-    Arguments,
-    Commands,
-    command,
-    connect,
-    duration,
-    folder,
-    report,
-)
+from enclave.cli.broker.common import Arguments, Commands, duration, folder, report
 from enclave.cli.options import add_proxy_options, chosen_proxy
 from enclave.cli.output import show
 
 DEFAULT_LISTEN = "127.0.0.1:8443"
 DRAIN_TIME = 20.0
+_seconds = partial(duration, allow_zero=True)
 _SIMULATED = "SIMULATED: it trusts made-up platforms, so it hides nothing from a host."
 _HARDWARE_STEPS = """Before the first run:
   enclave broker collateral source intel   to verify SGX quotes
@@ -41,13 +36,14 @@ _HARDWARE_STEPS = """Before the first run:
 
 
 def register(commands: Commands) -> None:
-    parser = command(commands, "init", "make a broker, and its identity.json", _init, remote=False)
+    """Add these commands to `enclave broker`."""
+    parser = commands.add_local("init", "make a broker, and its identity.json", _init)
     parser.add_argument(
         "--simulated", action="store_true", help="trust simulated platforms only, for good"
     )
-    parser = command(commands, "identity", "print identity.json again", _identity)
+    parser = commands.add("identity", "print identity.json again", _identity)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: stdout")
-    parser = command(commands, "serve", "answer enclaves until stopped", _serve, remote=False)
+    parser = commands.add_local("serve", "answer enclaves until stopped", _serve)
     parser.add_argument(
         "--listen",
         metavar="HOST:PORT",
@@ -79,16 +75,14 @@ def register(commands: Commands) -> None:
         type=_seconds,
         default=DRAIN_TIME,
         metavar="TIME",
-        help="then wait up to this long for the calls in hand (default: %(default).0fs)",
+        help="then wait up to this long for open requests (default: %(default).0fs)",
     )
     add_proxy_options(parser)
-    parser = command(commands, "backup", "copy the store to one file", _backup, remote=False)
+    parser = commands.add_local("backup", "copy the store to one file", _backup)
     parser.add_argument("file", type=Path, metavar="FILE")
-    parser = command(commands, "restore", "make a broker from a backup", _restore, remote=False)
+    parser = commands.add_local("restore", "make a broker from a backup", _restore)
     parser.add_argument("file", type=Path, metavar="FILE")
-    command(
-        commands, "move", f"move the store to the database in {URL_VARIABLE}", _move, remote=False
-    )
+    commands.add_local("move", f"move the store to the database in {URL_VARIABLE}", _move)
 
 
 async def _init(arguments: Arguments) -> None:
@@ -100,7 +94,8 @@ async def _init(arguments: Arguments) -> None:
     else:
         identity = init_broker(home, simulation=None)
     key_file = MasterKeys(home).own_file
-    notes = [f"Master key: {key_file} (keep a copy apart from backups)"] * key_file.exists()
+    key_note = f"Master key: {key_file} (keep a copy apart from backups)"
+    notes = [key_note] if key_file.exists() else []
     if not identity.simulated:
         notes.append(_HARDWARE_STEPS)
     _report_made(arguments, "Made", identity, notes)
@@ -118,7 +113,7 @@ def _report_made(arguments: Arguments, verb: str, made: BrokerIdentity, notes: l
         f"{verb} a {'simulated' if made.simulated else 'hardware'} broker in {path.parent}",
         f"Identity:   {path} (public; for `enclave build --broker`)",
         *notes,
-        *[_SIMULATED] * made.simulated,
+        *([_SIMULATED] if made.simulated else []),
     ]
     fields = {"identity": str(path), "fingerprint": made.fingerprint, "simulated": made.simulated}
     report(arguments, "\n".join(lines), **fields)
@@ -130,9 +125,8 @@ async def _backup(arguments: Arguments) -> None:
     report(arguments, text, file=str(arguments.file))
 
 
-async def _identity(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        content = (await admin.identify()).to_json()
+async def _identity(arguments: Arguments, admin: Admin) -> None:
+    content = (await admin.identify()).to_json()
     if arguments.output is None:
         show(content.decode().rstrip())
         return
@@ -176,9 +170,9 @@ async def _serve(arguments: Arguments) -> None:
         ) as server,
     ):
         simulated = broker.identity.simulated
-        lines = [f"Listening on {server.url}"]
-        lines += [f"Relay on {server.relay_url}"] * bool(relay_listen)
-        lines += [f"Admin on {server.admin_url}"] * bool(admin_listen) + [_SIMULATED] * simulated
+        urls = {"Listening": server.url, "Relay": server.relay_url, "Admin": server.admin_url}
+        lines = [f"{name} on {url}" for name, url in urls.items() if url]
+        lines += [_SIMULATED] if simulated else []
         fields = {"url": server.url, "admin_url": server.admin_url, "issuer": server.issuer}
         report(
             arguments, "\n".join(lines), simulated=simulated, relay_url=server.relay_url, **fields
@@ -200,15 +194,10 @@ def _tell_systemd(state: bytes) -> None:
             manager.sendto(state, re.sub("^@", "\0", address))
 
 
-def _seconds(typed: str) -> float:
-    return 0.0 if typed.strip() in ("0", "0s") else duration(typed)
-
-
 def _address(typed: str) -> tuple[str, int]:
-    """A port alone is on loopback: listening more widely has to be asked for."""
-    match = re.fullmatch(
-        r"(?:https://)?(?:(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):)?([0-9]{1,5})/?", typed.strip()
-    )
-    if not match or int(match[3]) > 65535:
-        raise BadInput(f"{typed!r} is not an address.", "Write it like 0.0.0.0:8443 or [::]:8443.")
-    return match[1] or match[2] or "127.0.0.1", int(match[3])
+    """Unlike a URL, this may have port 0, or be a port alone, which means loopback."""
+    host, _, port = typed.strip().removeprefix("https://").removesuffix("/").rpartition(":")
+    remedy = "Write it like 0.0.0.0:8443 or [::]:8443."
+    if not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65535:
+        raise BadInput(f"{typed!r} is not an address.", remedy)
+    return parse_url(f"{host or '127.0.0.1'}:1", repr(typed), remedy).host, int(port)

@@ -1,24 +1,24 @@
 """platforms list, confirm and remove."""
 
+from attest.broker.admin import Admin
 from attest.broker.admin.platforms import PlatformStatus
-from enclave.cli.broker.common import Arguments, Commands, command, connect, group, report, when
+from enclave.cli.broker.common import Arguments, Commands, report, when
 from enclave.cli.output import table
 
 
 def register(commands: Commands) -> None:
     """Add the commands to `enclave broker`."""
-    platforms = group(commands, "platforms", "confirm the SGX platforms that may get secrets")
-    command(platforms, "list", "show which are confirmed, and which wait", _list)
-    parser = command(platforms, "confirm", "admit platforms that you know to be yours", _confirm)
+    platforms = commands.group("platforms", "confirm the SGX platforms that may get secrets")
+    platforms.add("list", "show which are confirmed, and which wait", _list)
+    parser = platforms.add("confirm", "admit platforms that you know to be yours", _confirm)
     parser.add_argument("ppids", nargs="+", metavar="PPID")
     parser.add_argument("--why", default="", metavar="TEXT", help="a remark to keep with them")
-    parser = command(platforms, "remove", "take a confirmation back", _remove)
+    parser = platforms.add("remove", "take a confirmation back", _remove)
     parser.add_argument("ppids", nargs="+", metavar="PPID")
 
 
-async def _list(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        platforms, simulated = await admin.platforms(), (await admin.identify()).simulated
+async def _list(arguments: Arguments, admin: Admin) -> None:
+    platforms, simulated = await admin.platforms(), (await admin.identify()).simulated
     rows = [
         (each.ppid, each.state, _quoted(each), ", ".join(each.claimed_by), each.why)
         for each in platforms
@@ -41,13 +41,11 @@ def _quoted(platform: PlatformStatus) -> str:
     return f"{quoted.agent} on {quoted.host or 'no enrolled host'}, {when(quoted.seen)}"
 
 
-async def _confirm(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        await admin.confirm_platforms(arguments.ppids, arguments.why)
+async def _confirm(arguments: Arguments, admin: Admin) -> None:
+    await admin.confirm_platforms(arguments.ppids, arguments.why)
     report(arguments, f"Confirmed {', '.join(arguments.ppids)}.")
 
 
-async def _remove(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        await admin.remove_platforms(arguments.ppids)
+async def _remove(arguments: Arguments, admin: Admin) -> None:
+    await admin.remove_platforms(arguments.ppids)
     report(arguments, f"Removed {', '.join(arguments.ppids)}.")

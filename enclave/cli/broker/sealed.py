@@ -12,6 +12,7 @@ from enclave.cli.output import say
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options for sealed inputs and outputs."""
     add = parser.add_argument_group("sealed folders, by their paths in the manifest").add_argument
     add("--input", action="append", metavar="PATH=FILE", help="what the folder holds at the start")
     add("--output", action="append", metavar="PATH", help="a folder to seal for you at the end")
@@ -22,6 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 async def sealed_terms(arguments: argparse.Namespace, admin: Admin) -> dict[str, Any]:
+    """The `inputs` and `outputs` of a new job, once each input's origin has been checked."""
     if not (arguments.input or arguments.output or arguments.from_job):
         return {}
     from enclave.cli.seal import owner_key
@@ -66,7 +68,7 @@ def _inputs(texts: list[str]) -> dict[str, Path]:
 
 
 def _sources(texts: list[str], claimed: dict[str, str]) -> dict[str, tuple[str, str]]:
-    """A job and output for each input that has one. Which is which is never the host's choice."""
+    """The job and output that each input comes from. The host never chooses the pairing."""
     sources = {}
     for text in texts:
         path, _, source = text.partition("=") if text.startswith("/") else ("", "", text)

@@ -1,12 +1,12 @@
 """warnings, and showing them below another command's result."""
 
 from attest.broker.admin import Admin
-from enclave.cli.broker.common import Arguments, Commands, command, connect, report
+from enclave.cli.broker.common import Arguments, Commands, report
 
 
 def register(commands: Commands) -> None:
     """Add the command to `enclave broker`."""
-    command(commands, "warnings", "show what will soon stop runs, and when", _warnings)
+    commands.add("warnings", "show what will soon stop runs, and when", _warnings)
 
 
 async def report_with_warnings(
@@ -18,8 +18,7 @@ async def report_with_warnings(
     report(arguments, "\n".join(lines), warnings=notices, **fields)
 
 
-async def _warnings(arguments: Arguments) -> None:
-    async with connect(arguments) as admin:
-        notices = await admin.warnings()
+async def _warnings(arguments: Arguments, admin: Admin) -> None:
+    notices = await admin.warnings()
     text = "\n".join(f"{notice.code}: {notice.text}" for notice in notices)
     report(arguments, text or "No warnings.", warnings=notices)

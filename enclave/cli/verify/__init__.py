@@ -13,14 +13,17 @@ KINDS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add a subcommand for each kind of evidence."""
     kinds = parser.add_subparsers(metavar="KIND", required=True)
     for name, summary in KINDS.items():
         module = importlib.import_module(f"{__name__}.{name}")
         kind = kinds.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.configure(kind)
+        kind.add_argument("--json", action="store_true", help="print one JSON object")
         kind.set_defaults(verify=module.run)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Judge the evidence, and return the exit code."""
     code: int = arguments.verify(arguments)
     return code

@@ -11,10 +11,8 @@ from cryptography import x509
 from attest.base.files import read_limited
 from attest.base.inputs import decode_binary, decode_certificates
 from attest.errors import BadInput, Refused
-from attest.sgx import (
-    TcbRefused,
-    parse_tcb_statuses,
-)
+from attest.policy.keys import moment
+from attest.sgx import TcbRefused, parse_tcb_statuses
 from attest.tpm import MAX_EVENT_LOG_BYTES
 
 MAX_ROOT_BYTES = 512 * 1024
@@ -22,6 +20,7 @@ MAX_EVIDENCE_BYTES = 8 * MAX_EVENT_LOG_BYTES  # room for spaced-out hex in UTF-1
 
 
 def add_trust_options(parser: argparse.ArgumentParser) -> None:
+    """Add --accept-tcb and --root."""
     parser.add_argument(
         "--accept-tcb",
         action="append",
@@ -37,24 +36,22 @@ def add_trust_options(parser: argparse.ArgumentParser) -> None:
 
 
 def accepted_tcb(arguments: argparse.Namespace) -> tuple[str, ...]:
+    """The statuses that --accept-tcb names."""
     return parse_tcb_statuses(",".join(arguments.accept_tcb or ["UpToDate"]).strip(", ").split(","))
 
 
 def tcb_remedy(refusal: TcbRefused, accepted: Sequence[str]) -> str:
+    """The remedy for a refused TCB status, in terms of --accept-tcb."""
     setting = f"--accept-tcb {','.join([*accepted, refusal.tcb_status])}"
     return f"Update the platform, or weigh the advisories and pass {setting}."
 
 
 def parse_time(text: str | None) -> datetime:
-    if text is None:
-        return datetime.now(UTC).replace(microsecond=0)
+    """The time that --at gives, or now."""
     try:
-        at = datetime.fromisoformat(text.strip().upper())
-        return at.astimezone(UTC) if at.tzinfo else at.replace(tzinfo=UTC)
-    except (ValueError, OverflowError):
-        raise BadInput(
-            f"--at {text!r} is not a time.", "Write it as 2025-07-04T10:30:00Z or 2025-07-04."
-        ) from None
+        return datetime.now(UTC).replace(microsecond=0) if text is None else moment(text.upper())
+    except BadInput as problem:
+        raise BadInput(f"--at {text!r} is not a time.", problem.remedy) from None
 
 
 def read_root(path: Path) -> bytes:
@@ -70,6 +67,7 @@ def read_root(path: Path) -> bytes:
 
 
 def read_binary(path: Path, what: str) -> bytes:
+    """A file's bytes, whether it holds them raw, as hex, as base64 or as PEM."""
     return decode_binary(read_limited(path, MAX_EVIDENCE_BYTES, what), what)
 
 

@@ -22,6 +22,7 @@ _REASONS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the certificate, and the roots to judge it by."""
     parser.add_argument(
         "certificate",
         type=Path,
@@ -41,10 +42,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--at", metavar="ISO", help="judge as of this time (default: now)")
     parser.add_argument("--allow-sha1", action="store_true", help="believe SHA-1 signatures")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print what the vendor certified, or raise Refused."""
     certificate, *intermediates = _certificates(arguments.certificate, "the EK certificate")
     with unreadable_is_bad_input():
         verified = verify_ek_certificate(
@@ -68,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _certificates(path: Path, what: str) -> list[bytes]:
     data = read_limited(path, MAX_FILE_BYTES, what)
-    if "-----BEGIN" not in (decode_text(data) or ""):
+    if (text := decode_text(data)) is None or "-----BEGIN" not in text:
         data = without_nv_header(decode_binary(data, what))
     return decode_certificates(data, what)
 

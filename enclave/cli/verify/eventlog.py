@@ -13,11 +13,12 @@ _SECURE_BOOT = {True: "on", False: "off", None: "not known"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the log's file."""
     parser.add_argument("log", type=Path, metavar="FILE", help="raw, hex or base64")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the PCR values that the log implies."""
     with unreadable_is_bad_input():
         log = replay_event_log(read_binary(arguments.log, "the event log"))
     reason = (

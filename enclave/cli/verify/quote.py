@@ -29,30 +29,30 @@ from enclave.cli.verify.common import (
     parse_time,
     read_root,
     tcb_remedy,
+    unreadable_is_bad_input,
 )
 
 MAX_FILE_BYTES = 16 * MAX_QUOTE_BYTES  # room for spaced-out hex in UTF-16
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the quote, its collateral, and what to trust."""
     parser.add_argument("quote", type=Path, metavar="FILE", help="raw, hex or base64")
     parser.add_argument(
         "--collateral", type=Path, metavar="FILE", help="a collateral.json, or a broker's export"
     )
     parser.add_argument("--at", metavar="ISO", help="judge as of this time (default: now)")
     add_trust_options(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the verdict, with the quote's fields even if it is refused."""
     at = parse_time(arguments.at)
     accepted = accepted_tcb(arguments)
     root = read_root(arguments.root) if arguments.root else INTEL_ROOT
     raw = decode_binary(read_limited(arguments.quote, MAX_FILE_BYTES, "the quote"), "the quote")
-    try:
+    with unreadable_is_bad_input():
         claimed = parse_quote(raw)
-    except Refused as unreadable:
-        raise BadInput(unreadable.cause, unreadable.remedy) from None
 
     outcome: VerifiedQuote | Problem
     try:

@@ -30,6 +30,7 @@ from enclave.owner import receipt_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the receipt, whom to trust, and what the auditor expects it to name."""
     parser.epilog = (
         "The exit code is 0 for a run that succeeded, 1 refused, 2 unusable input, 3 authentic but "
         "the run failed."
@@ -57,10 +58,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--job", metavar="ID", help="the run must be this job's")
     parser.add_argument("--ak", type=Path, metavar="FILE", help="this TPM key must have quoted")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page for people")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the verdict, and write it as a page if --html asks."""
     accepted = accepted_tcb(arguments)
     broker, root = _trusted(arguments)
     simulated = broker.simulated or root not in (
@@ -158,7 +159,7 @@ def _held(word: str) -> HeldFile:
 
 
 def _require_replaceable(page: Path | None) -> None:
-    """A slip of the hand must not cost an auditor the evidence."""
+    """A mistyped --html must not overwrite the auditor's evidence."""
     if page is None or not page.exists() or (page.is_file() and page.suffix in (".html", ".htm")):
         return
     raise BadInput(f"{page} exists and is not an .html file.", "Choose another name for --html.")

@@ -17,6 +17,7 @@ from enclave.cli.verify.eventlog import report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the quote, and all that it is checked against."""
     parser.add_argument("quote", type=Path, metavar="FILE", help="TPMS_ATTEST: raw, hex or base64")
     for option, summary in {
         "--signature": "TPMT_SIGNATURE, or a plain signature: raw, hex or base64",
@@ -38,10 +39,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a PCR that was extended after boot: believe nothing that the log says of it",
     )
     parser.add_argument("--allow-sha1", action="store_true", help="believe SHA-1 evidence")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the PCR values that the key signed, or raise Refused."""
     nonce = _nonce(arguments.nonce)
     saved_pcrs = read_limited(arguments.pcrs, MAX_PCR_FILE_BYTES, "the PCR values")
     log = read_binary(arguments.eventlog, "the event log") if arguments.eventlog else None

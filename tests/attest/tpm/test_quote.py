@@ -13,7 +13,7 @@ from attest.tpm import TpmPublic, load_attestation_key, verify_tpm_quote
 from attest.tpm.pcr_files import read_pcrs
 from attest.tpm.public import CONFINED, Attribute
 from attest.tpm.quote import parse_tpm_quote
-from enclave.host.tpm.quoting import extend_pcr
+from enclave.testing import extend_pcr
 from tests.attest.tpm.support import NONCE, arguments_of, mutations, refused, sha256, tool
 
 AK = CONFINED | Attribute.SIGN | Attribute.USER_WITH_AUTH | Attribute.NO_DA

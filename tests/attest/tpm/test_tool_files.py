@@ -11,7 +11,7 @@ from attest.errors import BadInput, Refused
 from attest.tpm.pcr_files import read_pcrs
 from attest.tpm.tool_files import read_key_file
 from enclave.cli.main import main
-from enclave.host.tpm.quoting import extend_pcr
+from enclave.testing import extend_pcr
 from tests.attest.tpm.support import mutations, sha256, tool
 
 SELECTION = "sha384:3,17+sha256:all"

@@ -13,7 +13,7 @@ from attest.tpm.certificate import Certificate
 from attest.tpm.pcr_files import pcrs_to_json, read_pcrs
 from attest.wire.encoding import unb64
 from enclave.cli.main import main
-from enclave.host.tpm.quoting import extend_pcr
+from enclave.testing import extend_pcr
 from tests.attest.tpm.support import (
     END,
     NONCE,

@@ -32,6 +32,8 @@ async def in_bulk(database: Database, work: Callable[[Session], T], *, write: bo
 
 
 async def open_postgres(database: Database) -> PostgresStore:
+    """Open the broker in a database, and migrate it if its format is old."""
+
     def look(db: Queries) -> bool:
         require_broker(db)
         return is_outdated(db)
@@ -47,12 +49,14 @@ async def open_postgres(database: Database) -> PostgresStore:
 
 
 def holds_broker(db: Queries) -> bool:
+    """Whether the database's current schema has a broker's tables."""
     # Not to_regclass, whose cache may not know of a table made while we waited for the lock.
     mine = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'settings'"
     return db.one(mine) is not None
 
 
 def require_broker(db: Queries) -> None:
+    """Raise BadInput if the database is empty."""
     if not holds_broker(db):
         raise BadInput(
             "The database holds no broker.",
@@ -61,12 +65,13 @@ def require_broker(db: Queries) -> None:
 
 
 def require_empty(db: Queries) -> None:
+    """Raise BadInput if the database holds a broker."""
     if holds_broker(db):
         raise BadInput("The database already holds a broker.", "Use it, or name an empty one.")
 
 
 def upload(source: Connection, target: Session) -> None:
-    """`source` has today's format."""
+    """Fill an empty database from a SQLite store of the current format."""
     require_empty(target)
     migrate(target, 0)
     for table in _tables(source):
@@ -75,7 +80,7 @@ def upload(source: Connection, target: Session) -> None:
 
 
 def download(source: Session, target: Connection) -> None:
-    """`target` is empty, and takes the source's format, so that a backup can precede an upgrade."""
+    """Fill an empty SQLite store. It keeps the source's format, so a backup needs no upgrade."""
     require_broker(source)
     target.begin()
     for statements in MIGRATIONS[: stored_format(source)]:

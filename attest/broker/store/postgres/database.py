@@ -19,6 +19,8 @@ _FIXED = {"target_session_attrs": "read-write", "client_encoding": "UTF8", "gsse
 
 
 class Database:
+    """The options for connecting to a database. One on another machine needs verified TLS."""
+
     def __init__(self, url: str, source: str) -> None:
         self.source = source
         try:

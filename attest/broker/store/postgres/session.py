@@ -40,10 +40,12 @@ _SET_UP = """SELECT current_setting('server_encoding'),
 
 
 class Session(Transaction):
-    def __init__(self, raw: psycopg.AsyncConnection[Row], patience: float) -> None:
+    """`Queries` on one PostgreSQL connection. Use it within `in_greenlet`."""
+
+    def __init__(self, raw: psycopg.AsyncConnection[Row], timeout: float) -> None:
         super().__init__()
         self._raw, self._cursor = raw, psycopg.AsyncRawCursor(raw)
-        self._patience = patience
+        self._timeout = timeout
         # In a snapshot or under the write lock, only our own statements can change an answer.
         self._answers: dict[tuple[object, ...], list[Row]] = {}
 
@@ -83,10 +85,6 @@ class Session(Transaction):
         self._await(self._cursor.execute(_translate(sql), _to_database(parameters)))
         return self._cursor.rowcount
 
-    def one(self, sql: str, *parameters: object) -> Row | None:
-        rows = self.all(sql, *parameters)
-        return rows[0] if rows else None
-
     def all(self, sql: str, *parameters: object) -> list[Row]:
         if not sql.startswith("SELECT") or (sql, *parameters) not in self._answers:
             self.run(sql, *parameters)
@@ -115,7 +113,7 @@ class Session(Transaction):
 
     def _await(self, statement: Awaitable[object]) -> None:
         # Cancelling would not do: psycopg then waits for the silent server to confirm it.
-        timer = asyncio.get_running_loop().call_later(self._patience, self._hang_up)
+        timer = asyncio.get_running_loop().call_later(self._timeout, self._hang_up)
         try:
             _wait(statement)
         finally:

@@ -38,6 +38,8 @@ class CommitInDoubt(Unavailable):
 
 
 class PostgresStore:
+    """A `Store` in a database, which replicas on any machines may share."""
+
     def __init__(self, database: Database, *, bulk: bool = False) -> None:
         """`bulk` lifts the time limits, for a migration or a copy."""
         self._database, self._bulk = database, bulk
@@ -46,7 +48,7 @@ class PostgresStore:
         self._writes = Batches(partial(self._run, self._write), _WRITES_TOGETHER)
         self._offset = time.time() - time.monotonic()
         self._has_answered = False
-        self._trouble = ""
+        self._last_failure = ""
 
     def clock(self) -> float:
         """The database's, so that replicas agree on what has expired whatever their own say."""
@@ -70,9 +72,9 @@ class PostgresStore:
             outcomes = await in_greenlet(lambda: do(batch))
         except psycopg.Error as error:
             raise self._failure(error) from None
-        if self._trouble and do == self._write:
+        if self._last_failure and do == self._write:
             log.warning("The store works again.")
-            self._trouble = ""
+            self._last_failure = ""
         self._has_answered = True
         return outcomes
 
@@ -146,7 +148,7 @@ class PostgresStore:
                     raise
                 self._close_idle()  # the server has restarted since, and nothing was begun
                 continue
-            # It read its clock between our two looks. Ours moves only as far as that proves it off.
+            # The server read its clock between our two readings, which bounds our offset.
             self._offset = min(max(self._offset, now - time.monotonic()), now - asked)
             session.start_afresh()
             return session
@@ -156,7 +158,7 @@ class PostgresStore:
             self._idle.pop().close()
 
     def _failure(self, error: psycopg.Error) -> Unavailable:
-        # The server's own words can quote a row, and so only its name for the error is passed on.
+        # The server's message can quote a row, so only its name for the error is passed on.
         kind = type(error).__name__
         detail = kind if error.sqlstate else self._database.explain(error)
         if not self._has_answered:
@@ -164,9 +166,9 @@ class PostgresStore:
                 f"The broker's PostgreSQL store failed: {detail}.",
                 f"Check the database, and the URL in {self._database.source}.",
             )
-        if detail != self._trouble:
+        if detail != self._last_failure:
             log.warning("The store failed: %s.", detail)
-            self._trouble = detail
+            self._last_failure = detail
         # Hosts read this one, so it has no address.
         return Unavailable(f"The broker's store failed: {kind}.", "See the broker's log.")
 

@@ -12,7 +12,7 @@ from attest.broker.attestation.challenges import LIFETIME
 from attest.errors import Refused, Unavailable
 from attest.wire import kbs
 from enclave.host.simulation import load_vendor
-from enclave.host.tpm.quoting import extend_pcr
+from enclave.testing import extend_pcr
 from sim.sgx.vendor import Vendor
 from tests.attest.broker.harness import (
     AGENT,

@@ -8,7 +8,7 @@ from attest.broker import appraisal, open_broker, serve
 from attest.broker.audit import refusals
 from attest.sgx import QuoteVerifier
 from enclave.host.simulation import load_vendor
-from enclave.host.tpm.quoting import extend_pcr
+from enclave.testing import extend_pcr
 from tests.attest.broker.harness import (
     AGENT,
     MEASUREMENT,

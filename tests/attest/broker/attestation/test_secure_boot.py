@@ -3,7 +3,8 @@ from contextlib import closing
 from attest.wire.encoding import b64
 from enclave.host.simulation import simulation_kit
 from enclave.host.tpm.enrolment import endorsement
-from enclave.host.tpm.quoting import TpmQuoter, extend_pcr
+from enclave.host.tpm.quoting import TpmQuoter
+from enclave.testing import extend_pcr
 from sim.tpm.software import SoftwareTpm
 from sim.tpm.vendor import TpmFactory
 from tests.attest.broker.harness import VALUE, Machine, grant, refused

@@ -7,7 +7,7 @@ from attest.broker import open_broker
 from attest.errors import BadInput
 from attest.policy.edit import EMPTY_POLICY
 from enclave.host.simulation import load_vendor
-from enclave.host.tpm.quoting import extend_pcr
+from enclave.testing import extend_pcr
 from tests.attest.broker.harness import AGENT, MEASUREMENT, OTHER_MEASUREMENT, VALUE, grant, refused
 
 

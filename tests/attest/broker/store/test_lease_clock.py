@@ -131,7 +131,7 @@ async def test_a_replica_on_another_machine_learns_of_a_step(site, clocks, step)
     await site.running()
     before = await reading()
     clocks.date += step
-    await until(has_changed, patience=5)  # sooner than the next sweep
+    await until(has_changed, 5)  # sooner than the next sweep
     clocks.boot = "another machine's"
     assert await states(site.folder) == ["live"]
     clocks.wait(301)
