@@ -9,12 +9,7 @@ from pathlib import Path
 from attest.base.files import replacing, write_whole
 from attest.broker.core import Core
 from attest.broker.folder import IDENTITY_FILE, VENDORS_FILE, local_actor, new_store, run_apart
-from attest.broker.store.backups import (
-    copy_store,
-    finish_backup,
-    forget_unsafe_state,
-    unpack_backup,
-)
+from attest.broker.store import backups
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.location import find_store, named_database
 from attest.broker.store.schema import Queries, upgrade
@@ -33,13 +28,15 @@ def back_up(folder: Path, output: Path) -> None:
             partial = Path(os.readlink(f"/proc/self/fd/{file.fileno()}"))
             with closing(Connection(partial)) as copy:
                 if isinstance(source, Path):
-                    copy_store(source, copy)
+                    backups.copy_store(source, copy)
                 else:
                     from attest.broker.store.postgres.copying import download, in_bulk
 
                     run_apart(in_bulk(source, lambda db: download(db, copy)))
                 vendors = folder / VENDORS_FILE
-                finish_backup(copy, vendors.read_bytes() if os.path.exists(vendors) else None)
+                backups.finish_backup(
+                    copy, vendors.read_bytes() if os.path.exists(vendors) else None
+                )
     except sqlite3.Error as error:
         raise BadInput(f"Cannot back up to {output}: {error}.", "Check that it has room.") from None
 
@@ -47,13 +44,13 @@ def back_up(folder: Path, output: Path) -> None:
 async def restore(backup: Path, folder: Path) -> BrokerIdentity:
     """Make `folder`, which holds no store, the broker that `backup` was taken from."""
     with new_store(folder, named_database(folder)) as path:
-        vendors = unpack_backup(backup, path)
+        vendors = backups.unpack_backup(backup, path)
         store = SqliteStore.open(path)
 
         def reopen(db: Queries) -> BrokerIdentity:
             upgrade(db)
             core = Core(store, db, MasterKeys(folder), time.time)
-            forget_unsafe_state(db, core.master)
+            backups.forget_unsafe_state(db, core.master)
             core.record(db, local_actor(), "restore", {})
             return core.identity
 

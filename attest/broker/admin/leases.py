@@ -17,7 +17,7 @@ from attest.broker.admin.hosts import known_host
 from attest.broker.admin.jobs import known_job
 from attest.broker.leases.standing import check_standing
 from attest.broker.secrets.vault_versions import number_of
-from attest.broker.store import runs
+from attest.broker.store import revocations, runs
 from attest.broker.store.leases import (
     KEPT_AFTER_END,
     Lease,
@@ -26,15 +26,7 @@ from attest.broker.store.leases import (
     lease_of_run,
     leases_live_after,
 )
-from attest.broker.store.revocations import (
-    Revocation,
-    RevocationKind,
-    add_revocation,
-    because,
-    lift_revocation,
-    list_revocations,
-    require_nothing_revoked,
-)
+from attest.broker.store.revocations import Revocation, RevocationKind
 from attest.broker.store.schema import Queries
 from attest.broker.store.secrets import secret_versions
 from attest.errors import BadInput, Refused, Unavailable
@@ -98,7 +90,7 @@ class LeaseAdmin(AdminBase):
     @changes_store
     def revoke_lease(self, db: Queries, lease: str, reason: str = "") -> None:
         """End one run. The same code can still start another."""
-        cause = f"The owner has revoked the lease{because(checked_reason(reason))}"
+        cause = f"The owner has revoked the lease{revocations.because(checked_reason(reason))}"
         try:
             found = lease_of_run(db, checked(NAME, lease, "lease"))
         except Refused as refusal:
@@ -116,7 +108,7 @@ class LeaseAdmin(AdminBase):
             known_host(db, subject)
         if kind == "job":
             known_job(db, subject)
-        add_revocation(db, Revocation(kind, subject, reason, self.core.clock()))
+        revocations.add_revocation(db, Revocation(kind, subject, reason, self.core.clock()))
         ended = end_matching(db, self.core.lease_time(db), lambda lease: _revocation(db, lease))
         self._record(db, "revoke", kind=kind, subject=subject, reason=reason, leases=len(ended))
         return ended
@@ -125,14 +117,14 @@ class LeaseAdmin(AdminBase):
     def unrevoke(self, db: Queries, kind: RevocationKind, subject: str) -> None:
         """Admit new attestations again. The leases that were ended stay ended."""
         subject = checked(_SUBJECTS[kind], subject, kind)
-        if not lift_revocation(db, kind, subject):
+        if not revocations.lift_revocation(db, kind, subject):
             raise BadInput(f"That {kind} is not revoked.", "See `enclave broker revoke --list`.")
         self._record(db, "unrevoke", kind=kind, subject=subject)
 
     @reads_store
     def revocations(self, db: Queries) -> list[Revocation]:
         """Everything that is revoked, oldest first."""
-        return list_revocations(db)
+        return revocations.list_revocations(db)
 
     async def _latest(self, held: set[tuple[str, str]]) -> dict[tuple[str, str], int]:
         """Secrets' versions, with 0 for one that is deleted."""
@@ -177,7 +169,7 @@ class LeaseAdmin(AdminBase):
 
 def _revocation(db: Queries, lease: Lease) -> Refused | None:
     try:
-        require_nothing_revoked(db, lease.facts)
+        revocations.require_nothing_revoked(db, lease.facts)
     except Refused as refusal:
         return refusal
     return None

@@ -5,15 +5,10 @@ import msgspec
 from attest.base.secret_text import secret_from_saved
 from attest.broker.admin.base import AdminBase, changes, changes_store, checked, reads
 from attest.broker.secrets import vault_versions
+from attest.broker.store import secrets
 from attest.broker.store.leases import leases_live_after
 from attest.broker.store.schema import Queries, mark_changed, put_setting
-from attest.broker.store.secrets import (
-    SecretStatus,
-    erase_secret,
-    list_secrets,
-    put_secret,
-    secret_version,
-)
+from attest.broker.store.secrets import SecretStatus
 from attest.broker.vault import FIELD, LABEL, Vault, VaultSource
 from attest.errors import BadInput
 from attest.evidence.shapes import NAME
@@ -49,7 +44,7 @@ class SecretAdmin(AdminBase):
         value = secret_from_saved(value, f"The secret {agent}/{name}", raw=raw)
         version = vault_versions.highest_number(db, agent, name) + 1
         new = SecretStatus(agent, name, version, self.core.clock())
-        put_secret(db, self.core.master, new, value)
+        secrets.put_secret(db, self.core.master, new, value)
         self._record(db, "set-secret", agent=agent, name=name, version=version)
         return version
 
@@ -57,10 +52,10 @@ class SecretAdmin(AdminBase):
     def delete_secret(self, db: Queries, agent: str, name: str) -> None:
         """Erase the value. Agents that hold it stop at their next renewal."""
         self._require_storable(db, agent, name)
-        if secret_version(db, agent, name) is None:
+        if secrets.secret_version(db, agent, name) is None:
             remedy = "See `enclave broker secret list`."
             raise BadInput(f"There is no secret {agent}/{name}.", remedy)
-        erase_secret(db, self.core.master, agent, name)
+        secrets.erase_secret(db, self.core.master, agent, name)
         self._record(db, "delete-secret", agent=agent, name=name)
 
     @reads
@@ -68,7 +63,7 @@ class SecretAdmin(AdminBase):
         """The names and versions of the secrets that have a value."""
         if vault := (await self.core.store.read(self.core.settings)).vault:
             return await self._in_vault(vault)
-        return await self.core.store.read(list_secrets)
+        return await self.core.store.read(secrets.list_secrets)
 
     async def _in_vault(self, vault: Vault) -> list[SecretStatus]:
         listed = [

@@ -7,14 +7,8 @@ from typing import NamedTuple
 from attest.broker.core import Core
 from attest.broker.leases import relaying, results
 from attest.broker.leases.standing import check_standing, once_rated, reload, require_standing
-from attest.broker.secrets.sources import (
-    SecretSource,
-    SecretValue,
-    are_stored,
-    require_source,
-    stored_value,
-    unset,
-)
+from attest.broker.secrets import sources
+from attest.broker.secrets.sources import SecretSource, SecretValue
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import Lease, lease_by_id, lease_by_session
 from attest.broker.store.schema import Queries
@@ -53,8 +47,8 @@ class Holders:
         def release(db: Queries) -> SecretValue:
             judge(db, lease := reload(db, seen))  # another source may have taken seconds
             if fetched:
-                require_source(core, db, source)
-            secret = fetched or stored_value(core, db, agent, name)
+                sources.require_source(core, db, source)
+            secret = fetched or sources.stored_value(core, db, agent, name)
             # The same version, to the same key, is the same release.
             if lease.held.get(name) != secret.version:
                 lease.hold(db, name, secret.version)
@@ -63,11 +57,11 @@ class Holders:
 
         async with self._holding(caller, "release") as seen:
             fetched = None
-            if not are_stored(core, self._secrets):
+            if not sources.are_stored(core, self._secrets):
                 await once_rated(core, seen, core.store.read, lambda db: judge(db, seen))
                 source = (await core.store.read(core.settings)).vault
                 if (fetched := await self._secrets.read(agent, name, seen.job)) is None:
-                    raise unset(agent, name)
+                    raise sources.unset(agent, name)
             # The record is durable before the secret leaves.
             secret = await once_rated(core, seen, core.store.write, release)
         return jwe.encrypt(secret.value, from_jwk(seen.key))

@@ -10,14 +10,8 @@ import msgspec
 from msgspec import Meta
 
 from attest.broker.core import Core
+from attest.broker.leases import standing
 from attest.broker.leases.holders import Caller, record
-from attest.broker.leases.standing import (
-    rate_again,
-    rate_by_quote,
-    reload,
-    require_standing,
-    require_standing_but_for_time,
-)
 from attest.broker.store import runs
 from attest.broker.store.encryption import digest
 from attest.broker.store.hosts import find_hosts
@@ -101,9 +95,9 @@ async def _countersign(
     """Close the run that `_authenticate` found, if today's policy and collateral allow it."""
     if request.late:
         quote = await core.store.read(lambda db: runs.first_quote(db, lease.id))
-        await rate_by_quote(core, lease, quote)
+        await standing.rate_by_quote(core, lease, quote)
     elif not lease.ended:
-        await rate_again(core, lease)
+        await standing.rate_again(core, lease)
     return await core.store.write(lambda db: _close(core, db, caller, request, lease, asserted))
 
 
@@ -115,17 +109,17 @@ async def _record_refusal(core: Core, caller: Caller, lease: Lease, refusal: Ref
 def _close(
     core: Core, db: Queries, caller: Caller, request: Request, seen: Lease, asserted: Asserted
 ) -> str:
-    lease = reload(db, seen, lease_of_run if request.late else lease_by_id)
+    lease = standing.reload(db, seen, lease_of_run if request.late else lease_by_id)
     # 2. A run has one closing statement. Sending it again changes nothing.
     if lease.ended and (earlier := _earlier_answer(db, asserted)):
         return earlier
     # 3. The lease is judged once more, so a revoked run gets no receipt. One whose lease has only
     #    lapsed gets a receipt that says it closed late.
     if request.late:
-        require_standing_but_for_time(core, db, lease)
+        standing.require_standing_but_for_time(core, db, lease)
         _require_host_enrolled(db, lease)
     else:
-        require_standing(core, db, lease)
+        standing.require_standing(core, db, lease)
     # 4. Its files are the job's, so a hijacked agent cannot claim to have read another.
     _require_as_ordered(db, asserted)
     now = round(core.clock(), 3)

@@ -6,18 +6,11 @@ Tables are found in SQLite's own catalogue, so a migration that adds one needs n
 from collections.abc import Callable
 from typing import cast
 
+from attest.broker.store import schema
 from attest.broker.store.postgres.database import Database
 from attest.broker.store.postgres.session import Session
 from attest.broker.store.postgres.store import PostgresStore
-from attest.broker.store.schema import (
-    MIGRATIONS,
-    Queries,
-    T,
-    is_outdated,
-    migrate,
-    stored_format,
-    upgrade,
-)
+from attest.broker.store.schema import MIGRATIONS, Queries, T
 from attest.broker.store.sqlite import Connection
 from attest.errors import BadInput
 
@@ -36,12 +29,12 @@ async def open_postgres(database: Database) -> PostgresStore:
 
     def look(db: Queries) -> bool:
         require_broker(db)
-        return is_outdated(db)
+        return schema.is_outdated(db)
 
     store = PostgresStore(database)
     try:
         if await store.read(look):
-            await in_bulk(database, upgrade, write=True)
+            await in_bulk(database, schema.upgrade, write=True)
     except BaseException:
         await store.close()
         raise
@@ -73,7 +66,7 @@ def require_empty(db: Queries) -> None:
 def upload(source: Connection, target: Session) -> None:
     """Fill an empty database from a SQLite store of the current format."""
     require_empty(target)
-    migrate(target, 0)
+    schema.migrate(target, 0)
     for table in _tables(source):
         target.run(f"DELETE FROM {table}")  # noqa: S608 (rows that a migration put there)
         target.load(table, source.raw.execute(f"SELECT * FROM {table}"))  # noqa: S608
@@ -83,7 +76,7 @@ def download(source: Session, target: Connection) -> None:
     """Fill an empty SQLite store. It keeps the source's format, so a backup needs no upgrade."""
     require_broker(source)
     target.begin()
-    for statements in MIGRATIONS[: stored_format(source)]:
+    for statements in MIGRATIONS[: schema.stored_format(source)]:
         for statement in statements:
             target.run(statement)
     for table in _tables(target):

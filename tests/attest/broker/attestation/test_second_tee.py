@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from datetime import UTC, datetime
 from typing import ClassVar
 
@@ -19,6 +20,7 @@ from attest.receipts import verify_receipt
 from attest.tees import TEES, Tee
 from attest.tokens import TokenVerifier
 from attest.wire import kbs
+from attest.wire.encoding import unb64, unb64url
 from enclave.host.simulation import load_vendor
 from tests.attest.broker.harness import (
     AGENT,
@@ -296,3 +298,15 @@ async def test_allow_carries_the_key_over_to_a_rebuilt_agent(toy_site):
 def test_each_tee_has_its_own_keys(old, new, words):
     with pytest.raises(BadInput, match=words):
         parse_policy(POLICY.replace(old, new))
+
+
+async def test_nothing_of_an_sgx_run_names_a_tee(site):
+    """So the bytes that are stored and sent are those that earlier releases read."""
+    guest = await site.running()
+    await guest.ask(kbs.CLOSE_PATH, last_word(guest))
+    sql = "SELECT content FROM leases UNION SELECT opening FROM runs"
+    stored = [text for (text,) in await site.broker.core.store.read(lambda db: db.all(sql))]
+    payload = json.loads(await site.broker.receipt(guest.lease["id"]))["payload"]
+    sent = [unb64(payload).decode(), unb64url(guest.token.split(".")[1]).decode()]
+    assert [re.findall('"(?:tee|claims)":', text) for text in (*stored, *sent)] == [[]] * 4
+    assert ("@" in guest.cookie, "tee" in await site.broker.policy()) == (False, False)
