@@ -21,4 +21,5 @@ def write_agent(folder: Path, code=PROBE, *, agent=None, files_in_folder=None, *
 
 
 def probe(code):
+    """The arguments that make `PROBE` run `code`."""
     return [textwrap.dedent(code)]

@@ -12,11 +12,13 @@ from tests.support import ENCLAVE, enclave
 
 
 def succeed(done):
+    """The stdout of a command, which must have exited with 0."""
     assert done.returncode == 0, done.stderr + done.stdout
     return done.stdout
 
 
 class Deployment:
+    """A simulated broker in the owner's folder, and an empty folder for the host."""
     def __init__(self, folder: Path, *, any_store=True):
         self.owner, self.host = folder / "owner", folder / "host"
         self.owner.mkdir()

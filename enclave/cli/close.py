@@ -19,6 +19,7 @@ from enclave.run.brokers import Brokers
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `enclave close`."""
     parser.epilog = "The exit code is 3 if the run has closed, but had failed."
     add = parser.add_argument
     add("statement", type=Path, metavar="FILE", help="the .closing.json that the run left")
@@ -34,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Close the run late, and write its receipt."""
     if arguments.broker and (arguments.dir or arguments.admin or arguments.credential):
         raise BadInput("Give either --broker, as the host, or --dir or --admin, as the owner.")
     kept, path = KeptStatement.load(arguments.statement), arguments.receipt

@@ -17,6 +17,7 @@ from enclave.run.addresses import network_wait, parse_broker_url
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `enclave enrol`."""
     add = parser.add_argument
     add("--broker", required=True, action="append", metavar="URL", help="repeat for replicas")
     add("--token", required=True, type=Path, metavar="FILE", help="from `broker join-token`")
@@ -37,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Enrol this host with the first broker that answers."""
     token = JoinToken.load(arguments.token)
     if not arguments.if_needed:
         return _enrol(arguments, token)

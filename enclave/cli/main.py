@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from attest.errors import BadInput, Problem, Refused
 from enclave.base.leftovers import remove_leftovers
-from enclave.cli.output import say, show_json
+from enclave.cli.output import as_problem, say, show_json
 from enclave.cli.path_options import remembering
 
 COMMANDS = {
@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is not None:
         return _guarded(list(argv), is_ours=False)
     _fill_standard_descriptors()
-    gc.set_threshold(_YOUNG_OBJECTS)  # spares the imports the collector's walks
+    gc.set_threshold(_YOUNG_OBJECTS)  # so that the collector does not slow the imports
     words, codes = sys.argv[1:], list[int]()
     atexit.register(gc.freeze)
     if words[:1] == ["run"]:
@@ -77,15 +77,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fill_standard_descriptors() -> None:
-    """Were stderr closed, the next file that we open would take its number, and its output."""
+    """If stderr were closed, the next file that we open would take its number and its output."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
 
 def _leave(codes: list[int]) -> None:
-    """Python would go on to take its modules apart, which is a twentieth of a short run."""
-    with suppress(OSError, ValueError):  # and then it is for Python to complain
+    """Exit without Python's teardown of modules, which takes a twentieth of a short run."""
+    with suppress(OSError, ValueError):  # then Python exits as usual, and reports it
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
         if codes:
@@ -101,18 +101,14 @@ def _guarded(words: list[str], *, is_ours: bool) -> int:
         if words[:1] not in _URGENT:
             _remove_leftovers()
         return _dispatch(words, is_ours=is_ours)
-    except Problem as problem:
-        return _report(problem, words)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
         # Python flushes stdout again on exit, and would complain a second time.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        cause = f"{where}{error.strerror or error}."
-        return _report(Problem(cause, "`enclave doctor` checks this machine."), words)
+    except (Problem, OSError) as error:
+        return _report(as_problem(error), words)
     finally:
         if words[:1] in _URGENT:
             _remove_leftovers()

@@ -13,6 +13,7 @@ from enclave.cli.output import say
 
 
 def add_proxy_options(parser: argparse.ArgumentParser) -> None:
+    """Add --proxy and --no-proxy, for `chosen_proxy` to read."""
     add = parser.add_argument
     add("--proxy", metavar="URL", help=f"an HTTP proxy to leave by (default: ${URL_VARIABLE})")
     add(
@@ -24,6 +25,7 @@ def add_proxy_options(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_proxy(arguments: argparse.Namespace) -> Proxy | None:
+    """The proxy from the options or the environment. Warns of a password on the command line."""
     proxy = Proxy.choose(arguments.proxy, arguments.no_proxy or ())
     if proxy and proxy.userinfo and arguments.proxy:
         say(
@@ -34,6 +36,7 @@ def chosen_proxy(arguments: argparse.Namespace) -> Proxy | None:
 
 
 def named_paths(texts: Iterable[str] | None, flag: str, form: str) -> dict[str, Path]:
+    """The values of a repeated NAME=PATH option, by name."""
     pairs: dict[str, Path] = {}
     for text in texts or ():
         name, _, path = text.partition("=")

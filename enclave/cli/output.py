@@ -1,4 +1,4 @@
-"""How commands speak. Text from manifests, agents and peers passes through `printable`."""
+"""How commands print. Text from manifests, agents and peers passes through `printable`."""
 
 import io
 import json
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 from attest.base.text import printable
-from attest.errors import Unavailable
+from attest.errors import Problem, Unavailable
 
 RUN_FAILED = 3  # the exit code for evidence that is authentic, of a run that failed
 
@@ -23,7 +23,7 @@ def show(text: str = "") -> None:
 def say(text: str) -> None:
     """Print a remark of our own, on stderr, where it cannot mix with a result.
 
-    A remark that cannot be printed stops nothing: the exit code and the files still tell.
+    A remark that cannot be printed stops nothing: the exit code and the files still report.
     """
     try:
         if sys.stderr:
@@ -32,7 +32,16 @@ def say(text: str) -> None:
         sys.stderr = io.StringIO()  # or Python fails on it again at exit, and changes the code
 
 
+def as_problem(error: Problem | OSError) -> Problem:
+    """The error with a cause and a remedy, even if the system raised it."""
+    if isinstance(error, Problem):
+        return error
+    where = f"{error.filename}: " if error.filename else ""
+    return Problem(f"{where}{error.strerror or error}.", "`enclave doctor` checks this machine.")
+
+
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str) -> str:
+    """Aligned columns under their heads, or `if_empty` if there are no rows."""
     cells = [["-" if cell in (None, "") else str(cell) for cell in row] for row in rows]
     if not cells:
         return if_empty
@@ -65,5 +74,5 @@ def _shown(text: str, stream: TextIO) -> str:
     encoding = getattr(stream, "encoding", None) or "utf-8"  # an ASCII locale cannot show it all
     shown = printable(text).encode(encoding, "backslashreplace").decode(encoding)
     if shown.startswith(_OURS) and stream and stream.isatty() and os.getenv("TERM") != "dumb":
-        shown = f"\x1b[0;7m{_OURS}\x1b[m{shown.removeprefix(_OURS)}"  # no agent gets reverse video
+        shown = f"\x1b[0;7m{_OURS}\x1b[m{shown.removeprefix(_OURS)}"  # agents get no reverse video
     return shown

@@ -1,6 +1,6 @@
 """Remembers which files a command reads as confidential or writes, so that no build takes them in.
 
-Options go by their name, so a new command with `--output` or `--credential` is covered as it is.
+Options are recognised by name, so a new command with `--output` or `--credential` is covered too.
 `seal` and `unseal` remember their plaintext themselves.
 """
 

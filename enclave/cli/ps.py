@@ -9,11 +9,13 @@ _HEADS = ("id", "agent", "state", "backend", "age", "pid", "connections", "egres
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `enclave ps`."""
     parser.epilog = "It shows the runs of this user and this ENCLAVE_HOME."
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print a row for each live run."""
     answer = list_runs()
     rows = [
         (

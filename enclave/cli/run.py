@@ -14,8 +14,9 @@ from typing import BinaryIO
 from attest.base.files import replacing
 from attest.errors import BadInput, Problem, Refused
 from enclave.backends import BACKENDS, DEFAULT, get_backend
+from enclave.base.leftovers import temporary_folder
 from enclave.cli.options import add_proxy_options, chosen_proxy, named_paths, read_secrets
-from enclave.cli.output import say
+from enclave.cli.output import as_problem, say
 from enclave.control.starting import Killed
 from enclave.events.outputs import outputs
 from enclave.events.report import WAITING, Ending, Report, Result, Step
@@ -28,6 +29,7 @@ _LABELS = {"refused": "refused: ", "lease-lost": "lease lost: ", "incomplete": "
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `enclave run`."""
     parser.epilog = (
         "Words after `--` go to the agent, if its manifest sets host_args. The exit code is the "
         "agent's, or 124 time limit, 125 could not start, 126 refused, lease lost or incomplete, "
@@ -66,6 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the agent, write its report, and return its exit code or ours."""
     _check_paths(arguments)
     report = None
     try:
@@ -86,10 +89,10 @@ def _opened(path: Path | None, *, durable: bool) -> AbstractContextManager[Binar
 
 
 def _check_paths(arguments: argparse.Namespace) -> None:
-    """Before any of the runner's own files is opened."""
+    """Refuse clashing or agent-writable paths, before any of the runner's files is opened."""
     own = {f"--{name}": path for name in _OWN_FILES if (path := getattr(arguments, name))}
     mounts: dict[str, Path] = {}
-    with suppress(BadInput):  # the attempt says it again, and in the report
+    with suppress(BadInput):  # the run raises this again, and then it goes into the report
         mounts = named_paths(arguments.mount, "--mount", "PATH=DIR")
         secrets = named_paths(arguments.secret, "--secret", "NAME=FILE")
         own |= {f"--secret {name} at": path for name, path in secrets.items()}
@@ -137,7 +140,9 @@ def _attempt(arguments: argparse.Namespace) -> Report:
         stale = f"; {path} is not of this run" if path.is_file() else ""
         say(f"enclave: there is no receipt{stale}")
     elif path and arguments.dev:
-        say(f"enclave: check it with `enclave verify receipt {_quoted(path)} --dev`")
+        import shlex
+
+        say(f"enclave: check it with `enclave verify receipt {shlex.quote(str(path))} --dev`")
     return result.report
 
 
@@ -155,28 +160,17 @@ def _result(arguments: argparse.Namespace) -> Result:
         reason = "The runner was interrupted, and ended at once."
         report = Ending("interrupted", "interrupted", reason).report(128 + signal.SIGINT)
     except (Problem, OSError) as error:
-        problem = error if isinstance(error, Problem) else _as_problem(error)
+        problem = as_problem(error)
         if finished:
             say(f"enclave: warning: after the run: {problem}")
         report = _unlaunched(problem)
     return finished[0] if finished else Result(report)
 
 
-def _as_problem(error: OSError) -> Problem:
-    where = f"{error.filename}: " if error.filename else ""
-    return Problem(f"{where}{error.strerror or error}.", "`enclave doctor` checks this machine.")
-
-
 def _unlaunched(problem: Problem) -> Report:
     if isinstance(problem, Refused):
         return Ending("refused", problem.code, problem.cause, problem.remedy).report()
     return Ending("not-started", "", problem.cause, problem.remedy).report()
-
-
-def _quoted(path: object) -> str:
-    import shlex
-
-    return shlex.quote(str(path))
 
 
 async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None]) -> Result:
@@ -260,12 +254,15 @@ async def _bundle(
             "A broker releases secrets only to a bundle that its owner built and allowed.",
             "Run `enclave build MANIFEST -o BUNDLE --broker identity.json`, then run BUNDLE.",
         )
-    backend = arguments.backend or DEFAULT
-    get_backend(backend).require(simulated_broker=True)  # before the wait for a build
-    from enclave.dev.building import built_for_one_run
+    get_backend(arguments.backend or DEFAULT).require(simulated_broker=True)  # before the build
+    from enclave.building import build
+    from enclave.manifest import load_manifest
 
+    host_folders = dict(load_manifest(target).host_folders)
     progress = (lambda text: say(f"enclave: {text}")) if verbose else None
-    async with built_for_one_run(target, progress, backend=backend) as (built, host_folders):
+    with temporary_folder("enclave-") as folder:
+        output = folder / "run.bundle"
+        built = await build(target, output, dev=True, backend=arguments.backend, progress=progress)
         for warning in built.warnings:
             say(f"enclave: warning: {warning}")
         yield built.path, host_folders

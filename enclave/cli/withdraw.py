@@ -7,6 +7,7 @@ from enclave.control.client import withdraw
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `enclave withdraw`."""
     parser.epilog = "The run goes on. Nothing gives the rule back."
     parser.add_argument("id", metavar="ID", help="from `enclave ps`; its start will do")
     parser.add_argument(
@@ -16,6 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Withdraw the rule, and print what the run may still reach."""
     answer = withdraw(arguments.id, arguments.rule)
     text = (
         f"Withdrew {arguments.rule} from {answer.runs[0]['id']}. "

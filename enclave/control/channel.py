@@ -23,7 +23,7 @@ from typing import NamedTuple, TypedDict
 FORMAT = 1
 MAX_REQUEST_BYTES = 4096
 MAX_REPLY_BYTES = 64 * 2**20
-PATIENCE_SECONDS = 10.0
+ANSWER_SECONDS = 10.0
 RUNNER_NUMBERS = 2**62  # each runner takes one below this, at random
 
 _CREDENTIALS = struct.Struct("=iII")
@@ -32,6 +32,8 @@ _F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # not every build of Python names these
 
 
 class RunInfo(TypedDict):
+    """One run, as `enclave ps --json` shows it."""
+
     id: str
     agent: str
     state: str  # "starting", one of `enclave.run.lifecycle.State`, or "ended"
@@ -46,6 +48,8 @@ class RunInfo(TypedDict):
 
 
 class Peer(NamedTuple):
+    """The process at the other end of a unix socket."""
+
     pid: int
     uid: int
 
@@ -56,6 +60,7 @@ def name_prefix(home: Path) -> str:
 
 
 def peer_of(connection: socket.socket) -> Peer:
+    """Ask the kernel who is connected, which the peer cannot forge."""
     packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return Peer(*_CREDENTIALS.unpack(packed)[:2])
 

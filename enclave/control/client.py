@@ -17,10 +17,14 @@ from enclave.control import channel
 from enclave.control.channel import FORMAT, RunInfo
 
 ID_LENGTH = 12
-_BACKLOG_WAIT = struct.pack("2l", 0, 200_000)  # for room in a queue that a stranger may be filling
+_BACKLOG_WAIT = struct.pack(
+    "2l", 0, 200_000
+)  # for room in a queue that another user may be filling
 
 
 class Answer(NamedTuple):
+    """What all the runners said, put together."""
+
     runs: list[RunInfo]  # those listed, or acted on
     closed: int  # connections, by a withdrawal
     silent: list[str]  # a sentence for each runner that gave no answer; its runs are unknown
@@ -37,6 +41,7 @@ def kill(run: str, home: Path | None = None) -> Answer:
 
 
 def kill_all(home: Path | None = None) -> Answer:
+    """Kill every run that `list_runs` would show, and return once they are gone."""
     return _ask(home, do="kill", id=None)
 
 
@@ -135,7 +140,7 @@ def _has_unseen_runner(home: Path, names: list[str]) -> bool:
 
 
 def _is_ours(uid: int, home: Path) -> bool:
-    """Anyone can take a name. Root, too, believes only itself and the owner of `home`."""
+    """Anyone can take a name. Root, too, trusts only itself and the owner of `home`."""
     with suppress(OSError):
         return uid == os.geteuid() or (os.geteuid() == 0 and uid == os.stat(home).st_uid)
     return False
@@ -145,7 +150,7 @@ def _collect(
     waiting: selectors.BaseSelector, home: Path, silent: list[str]
 ) -> list[dict[str, Any]]:
     replies, hung_up = [], []
-    deadline = time.monotonic() + channel.PATIENCE_SECONDS
+    deadline = time.monotonic() + channel.ANSWER_SECONDS
     while waiting.get_map() and (left := deadline - time.monotonic()) > 0:
         for key, _ in waiting.select(left):
             received = b""

@@ -1,4 +1,4 @@
-"""Looks for what has changed around a jail since its launch. Each look only reads, and may block.
+"""Looks for what has changed around a jail since its launch. Each check only reads, and may block.
 
 The agent can cause none of this. It is the work of the host: an administrator, a tool, a fault.
 """
@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from enclave.bundle.stage import StagedBundle
+from enclave.events.report import Ending
 from enclave.jail.running import Jail
 from enclave.jail.sampling import jail_proc, jailed_processes
 
-Residents = dict[str, list[str]]  # the host's processes, by the namespaces that they are in
+Namespaces = dict[str, list[str]]  # the host's processes, by the namespaces that they are in
 
 _NAMESPACES = ("mnt", "net", "user", "ipc", "uts", "cgroup")
 _PF_EXITING = 4
@@ -30,26 +29,27 @@ _RLIMIT_ROWS = {
 }
 
 
-class Drift(msgspec.Struct, frozen=True):
-    code: str
-    reason: str
+def _drift(code: str, reason: str) -> Ending:
+    return Ending("drift", code, reason, "Find out what on this host did that, then run it again.")
 
 
-def bundle_drift(bundle: StagedBundle) -> Drift | None:
+def bundle_drift(bundle: StagedBundle) -> Ending | None:
+    """The run's ending, if its staged copy no longer matches what was measured."""
     if bundle.is_intact():
         return None
-    return Drift("bundle-changed", f"The measured copy of the bundle, {bundle.root}, has changed.")
+    return _drift("bundle-changed", f"The measured copy of the bundle, {bundle.root}, has changed.")
 
 
-def jail_drift(jail: Jail, seen: Residents) -> Drift | None:
-    """`seen` may be old: it only says which of the host's processes to look at again."""
+def jail_drift(jail: Jail, seen: Namespaces) -> Ending | None:
+    """The first change to the jail, if any. `seen` may be old: each process is checked again."""
     try:
         return next(_findings(jail, seen), None)
     except OSError as error:
-        return Drift("monitor-failed", f"The jail cannot be inspected: {error.strerror}.")
+        return _drift("monitor-failed", f"The jail cannot be inspected: {error.strerror}.")
 
 
-def residents() -> Residents:
+def host_namespaces() -> Namespaces:
+    """Find which of the host's visible processes are in each namespace."""
     found = defaultdict(list)
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):  # gone, or another user's
@@ -58,20 +58,20 @@ def residents() -> Residents:
     return dict(found)
 
 
-def _findings(jail: Jail, seen: Residents) -> Iterator[Drift]:
+def _findings(jail: Jail, seen: Namespaces) -> Iterator[Ending]:
     yield from _changed_mounts(jail)
     for setting in jail.enforcer.groups.loosened():
-        yield Drift("limit-lost", f"The control group's {setting} was raised or removed.")
+        yield _drift("limit-lost", f"The control group's {setting} was raised or removed.")
     yield from _outsiders(jail, seen)
     for process in jailed_processes(jail.root):
         with suppress(*_GONE):
             yield from (each for each in _faults_of(process, jail) if not _is_exiting(process))
 
 
-def _changed_mounts(jail: Jail) -> Iterator[Drift]:
+def _changed_mounts(jail: Jail) -> Iterator[Ending]:
     before, now = _mounts(jail.mounts_at_launch), _mounts(jail.read_mounts())
     for point, *_ in sorted(before ^ now):
-        yield Drift("mounts-changed", f"The mount at {point} was added, removed or changed.")
+        yield _drift("mounts-changed", f"The mount at {point} was added, removed or changed.")
 
 
 def _mounts(mountinfo: bytes) -> set[tuple[str, ...]]:
@@ -85,7 +85,7 @@ def _mounts(mountinfo: bytes) -> set[tuple[str, ...]]:
     return found
 
 
-def _outsiders(jail: Jail, seen: Residents) -> Iterator[Drift]:
+def _outsiders(jail: Jail, seen: Namespaces) -> Iterator[Ending]:
     """Processes that have joined a part of the jail, but not its PID namespace."""
     first = f"{jail_proc(jail.root)}/1"
     inside = _namespace(first, "pid")
@@ -101,31 +101,31 @@ def _outsiders(jail: Jail, seen: Residents) -> Iterator[Drift]:
         for pid in seen.get(ours, ()):
             with suppress(*_GONE, PermissionError):
                 if _namespace(f"/proc/{pid}", kind) == ours and is_outside(pid):
-                    yield _stranger(f"Process {pid} of the host is in the jail's {kind} namespace")
+                    yield _intruder(f"Process {pid} of the host is in the jail's {kind} namespace")
     for pid in jail.enforcer.groups.members():
         with suppress(*_GONE):
             if is_outside(pid):
-                yield _stranger(f"Process {pid} of the host is in the jail's control group")
+                yield _intruder(f"Process {pid} of the host is in the jail's control group")
 
 
-def _faults_of(process: str, jail: Jail) -> Iterator[Drift]:
+def _faults_of(process: str, jail: Jail) -> Iterator[Ending]:
     who = f"Process {os.path.basename(process)} of the jail"
     # The agent chooses its name, in which the kernel escapes a line break.
     status = dict(re.findall(rb"(?m)^(\w+):\t(.*)$", Path(f"{process}/status").read_bytes()))
     # An intruder's orphan is adopted by process 1, but it never had the agent's filter.
     if status[b"PPid"] == b"0" or (status[b"Seccomp"], status[b"NoNewPrivs"]) != (b"2", b"1"):
-        yield _stranger(f"{who} came in from outside")
+        yield _intruder(f"{who} came in from outside")
     enforcer = jail.enforcer
     if not enforcer.groups.hold(Path(f"{process}/cgroup").read_bytes()):
-        yield Drift("limit-lost", f"{who} has left its control group.")
+        yield _drift("limit-lost", f"{who} has left its control group.")
     table = Path(f"{process}/limits").read_text()
     for kind, value in list(enforcer.rlimits.items()):
         row = re.search(rf"(?m)^{_RLIMIT_ROWS[kind]} +\S+ +(\S+)", table)
         if row and (row[1] == "unlimited" or int(row[1]) > value):
-            yield Drift("limit-lost", f"{who} has had its {_RLIMIT_ROWS[kind].lower()} raised.")
+            yield _drift("limit-lost", f"{who} has had its {_RLIMIT_ROWS[kind].lower()} raised.")
     cpus = int(status[b"Cpus_allowed"].replace(b",", b""), 16).bit_count()
     if enforcer.pins_cpus and cpus > (enforcer.limits.cpus or 0):
-        yield Drift("limit-lost", f"{who} may now use {cpus} CPUs.")
+        yield _drift("limit-lost", f"{who} may now use {cpus} CPUs.")
 
 
 def _is_exiting(process: str) -> bool:
@@ -138,5 +138,5 @@ def _namespace(process: str, kind: str) -> str:
     return os.readlink(f"{process}/ns/{kind}")
 
 
-def _stranger(what: str) -> Drift:
-    return Drift("foreign-process", f"{what}, and does not descend from the agent.")
+def _intruder(what: str) -> Ending:
+    return _drift("foreign-process", f"{what}, and does not descend from the agent.")

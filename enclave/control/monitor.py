@@ -1,4 +1,4 @@
-"""Decides when to look for drift, so that looking stays cheap, and stops the run that has any."""
+"""Paces the checks for drift so that they stay cheap, and halts a run that has drifted."""
 
 import asyncio
 import time
@@ -7,29 +7,29 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, TypeVar
 
-from enclave.control.drift import Drift, Residents, bundle_drift, jail_drift, residents
+from enclave.control.drift import Namespaces, bundle_drift, host_namespaces, jail_drift
 from enclave.control.live import LiveRun
 from enclave.events.report import Ending
 
-IDLE_RATIO = 200  # each kind of look gets at most this fraction of a CPU
-MAX_PERIODS = 30  # but is never put off for longer, however dear the agent makes it
-_SECOND_LOOK_SECONDS = 0.05
+IDLE_RATIO = 200  # each kind of check gets at most this fraction of a CPU
+MAX_PERIODS = 30  # no check is put off for longer, however slow the agent makes it
+_RECHECK_SECONDS = 0.05
 
 _Finding = TypeVar("_Finding")
 
 
 class _Paced(Generic[_Finding]):
-    """A look that is repeated only when it is due. Until then, all who ask get the last result."""
+    """A check that is repeated only when it is due. Until then, callers get the last result."""
 
     def __init__(self, period: float) -> None:
         self._period = period
         self._due = 0.0
         self._turn = asyncio.Lock()
 
-    async def latest(self, look: Callable[[], _Finding]) -> _Finding:
+    async def latest(self, check: Callable[[], _Finding]) -> _Finding:
         def timed() -> tuple[_Finding, float]:
             began = time.thread_time()
-            return look(), time.thread_time() - began
+            return check(), time.thread_time() - began
 
         async with self._turn:
             if (began := time.monotonic()) >= self._due:
@@ -44,22 +44,21 @@ class Monitor:
 
     def __init__(self, period: float) -> None:
         self._period = period
-        self._host: _Paced[Residents] = _Paced(period)
-        self._bundles: weakref.WeakValueDictionary[object, _Paced[Drift | None]]
+        self._host: _Paced[Namespaces] = _Paced(period)
+        self._bundles: weakref.WeakValueDictionary[object, _Paced[Ending | None]]
         self._bundles = weakref.WeakValueDictionary()
 
     async def watch(self, run: LiveRun) -> None:
         copy = self._bundles.setdefault(run.bundle.root, _Paced(self._period))
-        own: _Paced[Drift | None] = _Paced(self._period)
+        own: _Paced[Ending | None] = _Paced(self._period)
         while not run.jail.is_dying:
-            look = partial(jail_drift, run.jail, await self._host.latest(residents))
-            if drift := await own.latest(look):
+            check = partial(jail_drift, run.jail, await self._host.latest(host_namespaces))
+            if drift := await own.latest(check):
                 # A process or a jail that is just ending can look amiss for a moment.
-                await asyncio.sleep(_SECOND_LOOK_SECONDS)
-                drift = await asyncio.to_thread(look)
+                await asyncio.sleep(_RECHECK_SECONDS)
+                drift = await asyncio.to_thread(check)
             drift = drift or await copy.latest(partial(bundle_drift, run.bundle))
             if drift and not run.jail.is_dying:
-                remedy = "Find out what on this host did that, then run it again."
-                run.halt(Ending("drift", drift.code, drift.reason, remedy))
+                run.halt(drift)
                 return
             await asyncio.sleep(self._period)

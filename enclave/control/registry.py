@@ -1,21 +1,21 @@
 """A runner's live runs, and the socket at which `enclave ps`, `kill` and `withdraw` find them.
 
-This much is on the path of every run. What answers a request, and what looks for drift, is imported
-when it is first needed.
+Every run imports this module, so it imports the request handler and the drift monitor on first use.
 """
 
 import asyncio
 import os
 import socket
 import weakref
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from enclave.base.home import make_private
 from enclave.control.channel import RUNNER_NUMBERS, mark_presence, name_prefix, peer_of
 from enclave.control.starting import Killed, StartingRun
+from enclave.control.tasks import Tasks
 from enclave.events.report import Ending
 
 if TYPE_CHECKING:
@@ -29,10 +29,12 @@ _presences: weakref.WeakSet[ExitStack] = weakref.WeakSet()
 
 
 class Registry:
+    """Lists one runner's runs, and answers for them while its `async with` block lasts."""
+
     def __init__(self, home: Path) -> None:
         self._home = home
         self._runs: list[StartingRun] = []
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._monitor: Monitor | None = None
 
     async def __aenter__(self) -> Self:
@@ -53,7 +55,7 @@ class Registry:
     async def __aexit__(self, *_: object) -> None:
         self._accepting.cancel()
         try:
-            # Not cancelled: whoever killed the last run is still owed the answer.
+            # Requests are not cancelled, because whoever killed the last run awaits an answer.
             await asyncio.gather(self._accepting, *self._tasks, return_exceptions=True)
         finally:
             self._presence.close()
@@ -99,7 +101,7 @@ class Registry:
 
             self._monitor = self._monitor or Monitor(MONITOR_SECONDS)
             await self._monitor.watch(run)
-        except Exception as error:  # noqa: BLE001 (whatever it was: no monitor, no run)
+        except Exception as error:  # noqa: BLE001 (a run must not go on unmonitored)
             run.halt(Ending("drift", "monitor-failed", f"The drift monitor failed: {error!r}."))
 
     async def _accept(self) -> None:
@@ -113,15 +115,10 @@ class Registry:
             if peer_of(connection).uid in (0, os.geteuid()):
                 from enclave.control.requests import answer
 
-                self._start(answer(connection, self.runs))
+                self._tasks.start(answer(connection, self.runs))
             else:
                 connection.close()
-            await asyncio.sleep(0)  # a stranger's flood must not keep the loop to itself
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+            await asyncio.sleep(0)  # a flood from another user must not starve the loop
 
 
 def _close_presences() -> None:

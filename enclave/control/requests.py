@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from attest.errors import BadInput, Problem
-from enclave.control.channel import FORMAT, MAX_REQUEST_BYTES, PATIENCE_SECONDS
+from enclave.control.channel import ANSWER_SECONDS, FORMAT, MAX_REQUEST_BYTES
 from enclave.control.live import LiveRun
 from enclave.control.starting import StartingRun
 
@@ -20,16 +20,17 @@ class _Version(msgspec.Struct):
 
 class _Request(_Version, forbid_unknown_fields=True):
     do: Literal["list", "kill", "withdraw"]
-    id: str | None  # None, which must be said, is every run
+    id: str | None  # None means every run, so it has no default
     rule: str = ""
 
 
 async def answer(
     connection: socket.socket, runs: Callable[[], list[LiveRun | StartingRun]]
 ) -> None:
+    """Read one request, carry it out on `runs()`, reply, and close the connection."""
     loop = asyncio.get_running_loop()
     with connection, suppress(OSError):  # TimeoutError is one
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(ANSWER_SECONDS):
             line = b""
             while b"\n" not in line and len(line) <= MAX_REQUEST_BYTES:
                 if not (received := await loop.sock_recv(connection, MAX_REQUEST_BYTES)):

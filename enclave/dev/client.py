@@ -14,6 +14,7 @@ from attest.base.net.proxy import Proxy
 from attest.base.secret_text import secret_from_saved
 from attest.errors import BadInput, Unavailable
 from enclave.config import BundleConfig, Secret
+from enclave.control.tasks import Tasks
 from enclave.dev.connection import Connection, Reply
 from enclave.dev.process import BrokerProcess, take_or_start
 from enclave.events.report import Result
@@ -34,7 +35,7 @@ class DevelopmentOwner:
             "proxy": proxy.as_typed() if proxy else ("", ""),
         }
         self._restarting = asyncio.Lock()
-        self._restarts: set[asyncio.Task[None]] = set()
+        self._restarts = Tasks()
         self._jobs: dict[str, Connection] = {}  # where each is open, by its ticket
 
     async def __aenter__(self) -> Self:
@@ -47,9 +48,7 @@ class DevelopmentOwner:
     async def __aexit__(self, *_: object) -> None:
         self._connection.close()
         self._listener.close()
-        for restart in self._restarts:
-            restart.cancel()
-        await asyncio.gather(*self._restarts, return_exceptions=True)
+        await self._restarts.cancel()
 
     async def prepare(self, config: BundleConfig) -> None:
         """Wait for this host's enrolment, which only the very first run has to."""
@@ -129,16 +128,14 @@ class DevelopmentOwner:
             return self._connection
 
     def _lost(self) -> None:
-        """Runs that are under way should hear that their leases are gone, and not wait to."""
+        """Restart the broker at once, so that live runs soon learn that their leases are gone."""
 
         async def restart() -> None:
             with suppress(OSError):  # the next run tries again, and says why it cannot
                 await self._connected()
 
         if self._connection in self._jobs.values():
-            task = asyncio.create_task(restart())
-            self._restarts.add(task)
-            task.add_done_callback(self._restarts.discard)
+            self._restarts.start(restart())
 
 
 def _values(config: BundleConfig, given: Mapping[str, bytes | str]) -> dict[str, bytes]:

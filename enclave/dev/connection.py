@@ -1,4 +1,4 @@
-"""The runner's line to one process of the development broker, for as long as that lives."""
+"""The runner's connection to one process of the development broker, for as long as that lives."""
 
 import asyncio
 from collections import deque

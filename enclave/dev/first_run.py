@@ -13,7 +13,7 @@ from sim.tpm.software import find_swtpm
 
 
 async def enrol_this_machine(state: Path, folder: Path, *, has_platform: bool) -> Problem | None:
-    """Return why there can be no TPM, which matters only to a bundle that asks for one."""
+    """Enrol, and return why there is no TPM if there is none. Not every bundle needs one."""
     no_tpm = None
     try:
         load_binding()

@@ -15,6 +15,8 @@ _MAX_CONFIG_BYTES = 4 * 1024 * 1024
 
 
 class DevelopmentHome:
+    """The folder `dev` under ENCLAVE_HOME."""
+
     def __init__(self, home: Path) -> None:
         self._folder = home / "dev"
         self.broker = self._folder / "broker"
@@ -23,7 +25,7 @@ class DevelopmentHome:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Several first runs may start at once."""
+        """Hold the folder's lock, because several first runs may start at once."""
         make_private(self._folder.parent)
         with locked_folder(make_private(self._folder)):
             yield

@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
-# -P and an explicit path: a folder named `enclave` where the user stands must not be imported.
+# -P and an explicit path: a folder named `enclave` in the working folder must not be imported.
 _SERVER = "import sys; sys.path.append(sys.argv[1]); import enclave.dev.start as s; s.main()"
 
 
@@ -41,9 +41,11 @@ _ahead: list[BrokerProcess] = []
 
 
 def start_ahead() -> None:
+    """Start a broker's process now, for `take_or_start` to hand out later."""
     _ahead.append(BrokerProcess())
     atexit.register(_ahead[-1].kill)
 
 
 def take_or_start() -> BrokerProcess:
+    """The process that was started ahead, or else a new one."""
     return _ahead.pop() if _ahead else BrokerProcess()

@@ -80,6 +80,7 @@ def _input(home: Path, key: OwnerKey, source: Path, spare: Path) -> tuple[Path, 
 
 
 def origin_of(home: Path, job: str) -> Origin:
+    """The verified receipt of a job that closed here with --dev."""
     if not (re.fullmatch("[0-9a-f]{32}", job) and (_receipts(home) / job).exists()):
         raise BadInput(
             "This is not the output of a run that closed here with --dev.",

@@ -148,7 +148,7 @@ async def _serve(listener: socket.socket) -> None:
     channel = socket.socket(fileno=sys.stdin.fileno())
     reader, writer = await asyncio.open_unix_connection(sock=channel, limit=_MAX_REQUEST_BYTES)
     if not (line := await reader.readline()):
-        return  # the runner had no use for us
+        return  # the command ended before it needed a broker
     settings = msgspec.json.decode(line, type=_Settings)
     state, proxy = Path(os.fsdecode(settings.home)), Proxy.choose(*settings.proxy)
     connect_to = [ConnectTo.parse(text) for text in settings.connect_to]
@@ -179,6 +179,7 @@ async def _serve(listener: socket.socket) -> None:
 
 
 def main() -> None:
+    """Serve on the inherited listener until the runner closes our stdin."""
     try:
         asyncio.run(_serve(socket.socket(fileno=int(sys.argv[2]))))
     except ConnectionError:

@@ -5,6 +5,7 @@ import os
 
 
 def main() -> None:
+    """The entry point of the broker's process."""
     gc.disable()  # imports make next to no garbage
     # On import, aiohttp parses every public root twice, for client contexts that we never use.
     roots = os.environ.get("SSL_CERT_FILE")

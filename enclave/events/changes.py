@@ -1,6 +1,6 @@
 """The change to a manifest that would allow a denial. No I/O.
 
-The agent chose the names, so each change is first put to the manifest's own checks, beside the
+The agent chose the names, so each change must first pass the manifest's own checks, beside the
 entries that are there already. One that they refuse, or would spell differently, is not offered.
 """
 
@@ -22,6 +22,8 @@ Entry = Mapping[str, Any]
 
 
 class Change(msgspec.Struct, frozen=True):
+    """One entry to add to a table of the manifest, or to amend there."""
+
     table: Literal["network", "files", "limits"]
     entry: Entry
     amends: bool = False  # an entry that the manifest has, as opposed to adding one
@@ -40,7 +42,7 @@ class Change(msgspec.Struct, frozen=True):
 def change_for(
     denial: Event, config: BundleConfig, limits: Mapping[str, float], folder: str
 ) -> Change | None:
-    """`limits` are those in force. `folder` is a refused file's, as spelt before any escaping."""
+    """The change, if one would help. `folder` is a refused file's, before any escaping."""
     match denial.kind:
         case "lookup" | "connect" | "address":
             return _network(denial, config)

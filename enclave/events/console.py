@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from attest.base.files import write_all
+from enclave.events.events import cause_of
 from enclave.events.report import Ending
 
 MAX_CAPTURED_BYTES = 16 * 1024 * 1024
@@ -30,7 +31,7 @@ class Output:
         self._copying = False
         self.captured = bytearray()
         self.truncated = False
-        self.trouble = ""  # why the file did not take all of it
+        self.error = ""  # why the file did not take all of it
         self._drained = asyncio.Event()
 
     def send_to(self, sink: BinaryIO | None) -> None:
@@ -59,11 +60,11 @@ class Output:
                         write_all(sink, chunk)
                 except BrokenPipeError:
                     # Its reader has left. The agent's pipe closes too, as in a shell's pipeline.
-                    self.trouble = "its reader left"
+                    self.error = "its reader left"
                     return
                 except Exception as error:  # noqa: BLE001 (the sink can be any caller's object)
                     # The agent runs on, because its other results are worth having.
-                    self.trouble, sink = _cause(error), None
+                    self.error, sink = cause_of(error), None
                 if sink is None:
                     room = self.limit - len(self.captured)
                     self.captured += chunk[:room]
@@ -79,16 +80,16 @@ class DialledOutput(Output):
     def __init__(self, listener: socket.socket) -> None:
         super().__init__()
         self._listener = listener.dup()
-        self._hope = open(self.theirs, "wb")  # noqa: SIM115 (closed by `drained` or `close`)
+        self._keep_waiting = open(self.theirs, "wb")  # noqa: SIM115 (closed by `drained` or `close`)
 
     def close(self) -> None:
         super().close()
-        self._hope.close()
+        self._keep_waiting.close()
         if not self._copying:
             self._listener.close()
 
     async def drained(self) -> None:
-        self._hope.close()
+        self._keep_waiting.close()
         await super().drained()
 
     def _source(self) -> int:
@@ -110,7 +111,7 @@ class Input:
         self.theirs, ours = os.pipe()
         self._pipe = open(ours, "wb", buffering=0)  # noqa: SIM115 (closed by `feed` or `close`)
         self._feeding = False
-        self.trouble = ""  # why the source could not be read to its end
+        self.error = ""  # why the source could not be read to its end
 
     def feed(self, source: bytes | BinaryIO) -> None:
         def copy() -> None:
@@ -130,7 +131,7 @@ class Input:
             while (chunk := read(_CHUNK_BYTES)) is None:  # it is non-blocking, and empty
                 select.select([source], [], [])
         except Exception as error:  # noqa: BLE001 (the source can be any caller's object)
-            self.trouble = _cause(error)  # the agent sees only an end of file
+            self.error = cause_of(error)  # the agent sees only an end of file
             return b""
         return bytes(chunk)
 
@@ -140,6 +141,8 @@ class Input:
 
 
 class Console:
+    """The three streams of one run and, under a library OS, its log."""
+
     def __init__(self) -> None:
         self.stdin, self.stdout, self.stderr = Input(), Output(), Output()
         self._theirs = [self.stdin.theirs, self.stdout.theirs, self.stderr.theirs]
@@ -153,12 +156,12 @@ class Console:
 
     def fault(self) -> Ending | None:
         """What was lost on the way to or from the agent. Call it once the output has drained."""
-        if self.stdin.trouble:
-            reason = f"The agent got only part of its stdin: {self.stdin.trouble}."
+        if self.stdin.error:
+            reason = f"The agent got only part of its stdin: {self.stdin.error}."
             return Ending("incomplete", "stdin-lost", reason, "Trust no result of this run.")
         for name, stream in (("stdout", self.stdout), ("stderr", self.stderr)):
-            if stream.trouble:
-                reason = f"Part of the agent's {name} could not be written: {stream.trouble}."
+            if stream.error:
+                reason = f"Part of the agent's {name} could not be written: {stream.error}."
                 return Ending("incomplete", f"{name}-lost", reason)
         if self.stdout.truncated:
             reason = f"Only the first {self.stdout.limit:,} bytes of the agent's stdout were kept."
@@ -166,7 +169,7 @@ class Console:
         return None
 
     def handed_over(self) -> None:
-        """Close our copies of the agent's ends, so that its exit is seen as the end of output."""
+        """Close our copies of the agent's pipe ends, so that its exit ends the output."""
         while self._theirs:
             os.close(self._theirs.pop())
 
@@ -174,10 +177,6 @@ class Console:
         self.handed_over()
         for stream in (self.stdin, self.stdout, self.stderr):
             stream.close()
-
-
-def _cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
 
 
 def _in_background(work: Callable[[], None], then: Callable[[], object] = lambda: None) -> None:

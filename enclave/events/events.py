@@ -4,10 +4,12 @@ from typing import Literal
 
 import msgspec
 
+from attest.base.text import printable
+
 MAX_TEXT = 512  # characters of any one field, before they are escaped
 WITHHELD = "[withheld]"  # stands for a name that may hold a secret
 
-# The agent shares a jail with the guest, so it can forge or silence the guest's word.
+# The agent shares a jail with the guest, so it can forge or suppress the guest's reports.
 Observer = Literal["gateway", "runner", "guest"]
 
 Kind = Literal[
@@ -61,5 +63,9 @@ class Event(msgspec.Struct, frozen=True):
 
 def one_line(raw: str) -> str:
     """One line of bounded length, with nothing in it that a terminal or a log would act on."""
-    shown = (c if c.isprintable() else c.encode("unicode_escape").decode() for c in raw[:MAX_TEXT])
-    return "".join(shown) + ("..." if len(raw) > MAX_TEXT else "")
+    return printable(raw[:MAX_TEXT]).replace("\n", "\\n") + ("..." if len(raw) > MAX_TEXT else "")
+
+
+def cause_of(error: Exception) -> str:
+    """Why a caller's file object failed, in a few words."""
+    return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"

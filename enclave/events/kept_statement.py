@@ -34,7 +34,7 @@ class KeptStatement(msgspec.Struct, frozen=True, kw_only=True):
     job: str | None
     statement: str  # the enclave's
     manifest: str  # the measured config file
-    reported: dict[str, Any]  # the host's word
+    reported: dict[str, Any]  # by the host; nobody vouches for it
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -59,7 +59,7 @@ class KeptStatement(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def request(self) -> dict[str, Any]:
-        """What a broker takes."""
+        """The body of the request that closes the run late."""
         names = ("lease", "statement", "manifest", "reported")
         return {**{name: getattr(self, name) for name in names}, "late": True}
 
@@ -80,11 +80,11 @@ class KeptStatement(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def file_name(run: str) -> str:
-    """`run` is the job's id, or with no job the lease's."""
+    """The kept statement's file name. `run` is the job's id or, with no job, the lease's."""
     return run + SUFFIX
 
 
 def reported(backend: str, args: Sequence[str]) -> dict[str, Any]:
-    """What the guest would have passed on as the host's word."""
+    """The host's own claims about the run, as the guest would have passed them on."""
     words = (word.encode(errors="backslashreplace").decode() for word in args[:_MAX_WORDS])
     return {"backend": backend, "args": [word[:_MAX_CHARACTERS] for word in words]}

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from enclave.events.changes import Change
     from enclave.events.stream import Stream
 
-# Distinct events of one kind from one observer. So a flood crowds out only its own like.
+# Distinct events of one kind from one observer. So a flood crowds out no other kind.
 MAX_OF_A_KIND = 100
 
 

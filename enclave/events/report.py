@@ -1,4 +1,4 @@
-"""What the runner says about a run. It is the host's word: nothing here is signed."""
+"""What the runner says about a run. Nothing here is signed, so only the host vouches for it."""
 
 from typing import Any, Literal, cast
 
@@ -53,6 +53,8 @@ def _exit_code(outcome: Outcome, agents_own: int) -> int:
 
 
 class Step(msgspec.Struct, frozen=True):
+    """One stage of a run, such as "verified", and how long it took."""
+
     name: str
     seconds: float
 
@@ -76,7 +78,7 @@ BY_OPERATOR = Ending("killed", "killed-by-operator", "The run was killed by its 
 
 
 def limit_reached(name: str, *, default: bool) -> Ending:
-    """`name` is the key under [limits]."""
+    """The ending of a run that reached the limit whose key under [limits] is `name`."""
     outcome = cast(Outcome, f"{name}-limit")
     reason = f"The run reached {'the default' if default else 'its'} {name} limit."
     remedy = f"To allow more, {'set' if default else 'raise'} `{name}` under [limits] and rebuild."
@@ -97,13 +99,15 @@ class RunUsage(Usage, frozen=True):
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """How a run ended and what it used, as `--report` writes it."""
+
     format: int = FORMAT
     outcome: Outcome
     exit_code: int
     code: str = ""
     reason: str = ""
     remedy: str = ""
-    observer: Observer = "runner"  # whose words those three are: the agent can forge the guest's
+    observer: Observer = "runner"  # who gave those three; the agent can pose as the guest
     id: str | None = None
     agent: str | None = None
     measurement: str | None = None
@@ -114,7 +118,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     job: str | None = None
     sealed_outputs: dict[str, str] = {}  # each one's file on the host, by its path in the manifest
     closed: bool = False  # the broker countersigned the run's closing statement
-    closing_trouble: str = ""  # the guest's word on why not, or on what it could not finish
+    closing_trouble: str = ""  # from the guest: why not, or what it could not finish
     kept_statement: str | None = None  # the file with which a run that did not close still can
     secrets_released: tuple[str, ...] = ()
     secrets_relayed: tuple[str, ...] = ()  # the agent got only a token for these
@@ -138,6 +142,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, exit_code=_exit_code(loss.outcome, self.exit_code), **asdict(loss))
 
     def to_json(self) -> bytes:
+        """The report as indented JSON."""
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 

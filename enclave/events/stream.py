@@ -14,7 +14,7 @@ import msgspec
 from attest.base import ocsf
 from attest.base.files import write_all
 from attest.base.net.hosts import as_address
-from enclave.events.events import Event, one_line
+from enclave.events.events import Event, cause_of, one_line
 from enclave.events.report import Report
 
 FORMAT = 1  # of what is under `unmapped`
@@ -46,8 +46,8 @@ class Stream:
         self._app = {"name": agent, "uid": run, "vendor_name": "unknown"}
         self._sequence = 0
         self._lines: SimpleQueue[bytes | None] = SimpleQueue()
-        self._trouble: Future[str] = Future()
-        self._trouble.set_running_or_notify_cancel()
+        self._error: Future[str] = Future()
+        self._error.set_running_or_notify_cancel()
         Thread(target=self._write, args=(sink,), name="audit stream", daemon=True).start()
 
     def started(self, **facts: object) -> None:
@@ -91,7 +91,7 @@ class Stream:
     async def flushed(self) -> str:
         """After `ended`: why the stream is incomplete, or "" if it is whole."""
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self._trouble), FLUSH_SECONDS)
+            return await asyncio.wait_for(asyncio.wrap_future(self._error), FLUSH_SECONDS)
         except TimeoutError:
             return f"its reader did not take it within {FLUSH_SECONDS:g} s"
 
@@ -141,10 +141,10 @@ class Stream:
         self._lines.put(json.dumps(record, separators=(",", ":")).encode() + b"\n")  # all ASCII
 
     def _write(self, sink: BinaryIO) -> None:
-        trouble = ""
+        cause = ""
         try:
             for line in iter(self._lines.get, None):
                 write_all(sink, line)
         except Exception as error:  # noqa: BLE001 (the sink can be any caller's object)
-            trouble = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        self._trouble.set_result(trouble)
+            cause = cause_of(error)
+        self._error.set_result(cause)

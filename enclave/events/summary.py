@@ -10,7 +10,7 @@ MAX_SHOWN_OF_A_KIND = 5
 
 
 def summary(report: Report) -> Iterator[str]:
-    """One remark at a time. The guest's word comes last, and is marked."""
+    """Yield one remark at a time. The guest's reports come last, and are marked as its own."""
     counts: Counter[tuple[str, str]] = Counter()
     shown = []
     for denial in sorted(report.denials, key=lambda each: each.observer == "guest"):

@@ -46,7 +46,7 @@ async def enrol_host(
     ppid: str | None = None,
     proxy: Proxy | None = None,
 ) -> Joined:
-    """Without `tcti`, use the machine's TPM or, for a simulated broker, make a software one."""
+    """Enrol the TPM at `tcti`: by default the machine's, or a new one for a simulated broker."""
     enrolment = Enrolment(home, token.identity)
     platform = _platform(token)
     make_private(home)

@@ -15,6 +15,8 @@ ENROL_REMEDY = "On this host, run `enclave enrol --broker URL --token FILE`."
 
 
 class HostRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """The contents of host.json."""
+
     format: int = FORMAT
     name: str
     platform: str | None = None  # a simulated SGX platform, as JSON

@@ -22,6 +22,7 @@ class SimulatedSgx(QuoteSource):
             raise Refused("host-not-enrolled", cause, ENROL_REMEDY)
 
     async def open(self) -> "Platform":
+        """Load the platform, whose key signs the quotes."""
         from sim.sgx.platform import Platform
 
         self._platform = self._platform or Platform.from_json(self.record.platform or "")

@@ -24,7 +24,7 @@ class _Vendors(msgspec.Struct, kw_only=True):
 
 
 def init_simulated_broker(folder: Path, *, own_key: bool = True) -> BrokerIdentity:
-    """A master key in the environment is meant for a real broker, so by default it is ignored."""
+    """Make a broker that trusts new, simulated vendors. `own_key` ignores ENCLAVE_MASTER_KEY."""
     sgx, tpm = Vendor.create(), TpmVendor.create()
     vendors = msgspec.json.encode(_Vendors(sgx=sgx.to_json().decode(), tpm=tpm.to_json()))
     simulation = Simulation(sgx.root, sgx.collateral(), tpm.root, vendors)

@@ -11,7 +11,7 @@ NETWORK_WAIT_SECONDS = 60.0
 
 
 def network_wait(hosts: Iterable[str]) -> float:
-    """How long to wait for a way to these hosts. A pod's network can come up after the pod."""
+    """Seconds to wait for a route to these hosts. A pod's network can come up after the pod."""
     return 0.0 if all(map(_is_loopback, hosts)) else NETWORK_WAIT_SECONDS
 
 

@@ -16,7 +16,7 @@ _JWS = re.compile(r"[\w-]+\.[\w-]+\.[\w-]+", re.ASCII)
 
 
 class Closure:
-    """Set `keep` to have a statement that no broker took written to the files that it returns."""
+    """How one run closed. `keep`, if set, saves a statement that no broker took."""
 
     def __init__(self, broker: BrokerIdentity) -> None:
         self._broker = broker
@@ -59,8 +59,8 @@ class Closure:
     @property
     def late_remedy(self) -> str:
         """How the run can still close, or "" if it cannot."""
-        told = self._unclosed
-        if not (self.kept and told) or (told.refused and told.code != "lease-lapsed"):
+        unclosed = self._unclosed
+        if not (self.kept and unclosed) or (unclosed.refused and unclosed.code != "lease-lapsed"):
             return ""
         import shlex  # only a run that failed to close needs it
 
@@ -74,10 +74,10 @@ class Closure:
 
     def fault(self, *, needs_closing: bool, needs_receipt: bool) -> Ending | None:
         """Why a run that its agent ended must not pass for a clean one."""
-        told = self._unclosed
-        if told and told.refused:
-            return Ending("lease-lost", one_line(told.code), self.guest_error, observer="guest")
-        if self._failures or (told and not told.whole):
+        unclosed = self._unclosed
+        if unclosed and unclosed.refused:
+            return Ending("lease-lost", one_line(unclosed.code), self.guest_error, observer="guest")
+        if self._failures or (unclosed and not unclosed.whole):
             return Ending("incomplete", "closing-failed", self.guest_error, observer="guest")
         if needs_closing and not self.countersignature:
             cause = self.guest_error or "Its guest ended without a closing statement."

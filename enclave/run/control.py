@@ -8,6 +8,7 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ import msgspec
 from attest.errors import Problem
 from enclave.base.messages import MessageDecoder
 from enclave.contract.messages import Failed, Message
+from enclave.control.tasks import Tasks
 from enclave.run.lifecycle import TRANSITIONS
 from enclave.services.throttle import Throttle
 
@@ -34,15 +36,13 @@ class ControlEndpoint:
     ) -> None:
         self._listener, self._answer = listener, answer
         self._throttle = Throttle(MESSAGES_PER_SECOND, MESSAGE_BURST)
-        self._workers: list[asyncio.Task[None]] = []
+        self._workers = Tasks()
 
     async def __aenter__(self) -> None:
-        self._workers.append(asyncio.create_task(self._accept()))
+        self._workers.start(self._accept())
 
     async def __aexit__(self, *_: object) -> None:
-        for worker in self._workers:
-            worker.cancel()
-        await asyncio.gather(*self._workers, return_exceptions=True)
+        await self._workers.cancel()
 
     async def _accept(self) -> None:
         loop = asyncio.get_running_loop()
@@ -55,10 +55,8 @@ class ControlEndpoint:
             except OSError:  # out of descriptors, say; the throttle spaces the retries
                 places.release()
                 continue
-            worker = asyncio.create_task(self._serve(connection))
-            self._workers.append(worker)
-            for tidy in (self._workers.remove, lambda _: places.release(), _closer(connection)):
-                worker.add_done_callback(tidy)
+            worker = self._workers.start(self._serve(connection))
+            worker.add_done_callback(partial(_release, connection, places))
 
     async def _serve(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -88,5 +86,6 @@ class ControlEndpoint:
             return Failed(error=problem.cause, remedy=problem.remedy)
 
 
-def _closer(connection: socket.socket) -> Callable[[object], None]:
-    return lambda _: connection.close()
+def _release(connection: socket.socket, places: asyncio.Semaphore, _worker: object) -> None:
+    places.release()
+    connection.close()

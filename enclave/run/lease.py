@@ -17,12 +17,14 @@ _TIME_TO_EXIT = 2.0  # for an interpreter that has given its lease back
 
 
 class LeaseWatch:
+    """Checks each lease that the guest hands in, and tracks when the latest one lapses."""
+
     def __init__(self, broker: BrokerIdentity, measurement: str) -> None:
         self._broker = broker
         self._measurement = measurement
         self._lease: dict[str, Any] = {}
         self._accepted = 0.0
-        self._clock_offset = math.inf  # ours, less the broker's lease clock
+        self._clock_offset = math.inf  # our clock minus the broker's lease clock
 
     @property
     def id(self) -> str | None:
@@ -30,7 +32,7 @@ class LeaseWatch:
 
     @property
     def steady_pcrs(self) -> list[int]:
-        """Those that the policy does not let change during the lease."""
+        """The PCRs that the policy does not let change during the lease."""
         return list(self._lease["steady_pcrs"])
 
     @property

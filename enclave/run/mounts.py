@@ -14,6 +14,7 @@ from enclave.run.paths import holds_our_code, passes_through, require_outside
 def host_mounts(
     config: BundleConfig, sources: Mapping[str, Path], home: Path, bundle: Path
 ) -> list[Mount]:
+    """The jail's mounts for `sources`: one for each folder that the bundle needs, and no more."""
     declared = {folder.path: folder.mode for folder in config.files if folder.mode != "measured"}
     if unknown := sorted(sources.keys() - declared.keys()):
         raise BadInput(

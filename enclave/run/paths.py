@@ -22,14 +22,14 @@ Paths = Mapping[str, Path]
 
 
 def check_beside_bundle(bundle: Path, mounts: Paths, own: Paths) -> None:
-    """`own` has the runner's files, by the option that named each."""
+    """Refuse a run whose agent could write to `own`: the runner's files, by their option."""
     if any(passes_through(path, folder) for path in own.values() for folder in mounts.values()):
         with stage(bundle) as staged:  # only it says which folders are writable
             require_outside(own, _writable(staged.config.files, mounts))
 
 
 def check_beside_manifest(path: Path, mounts: Paths, own: Paths) -> None:
-    """The manifest's own folders were checked against its sources. `mounts` may replace them."""
+    """The same for a manifest, whose agent must not be able to write to its sources either."""
     from enclave.manifest import load_manifest
 
     try:
@@ -60,6 +60,7 @@ def _writable(declared: tuple[Folder, ...], mounts: Paths) -> Paths:
 
 
 def require_outside(own: Paths, writable: Paths) -> None:
+    """Refuse any path in `own` that is looked up through one of the `writable` folders."""
     for option, path in own.items():
         for target, folder in writable.items():
             if passes_through(path, folder):

@@ -7,6 +7,7 @@ from typing import Self, Unpack
 
 from attest.errors import BadInput, Unavailable
 from enclave.control.starting import Killed
+from enclave.control.tasks import Tasks
 from enclave.events.report import Result
 from enclave.run.instance import Instance
 from enclave.run.request import Request, RunOptions
@@ -18,11 +19,11 @@ Server = Callable[[Instance, Request], Awaitable[Result]]
 
 
 class _Slot:
-    def __init__(self, launch: Launcher, serve: Server) -> None:
+    def __init__(self, launch: Launcher, serve: Server, tasks: Tasks) -> None:
         self.request: asyncio.Future[Request] = asyncio.get_running_loop().create_future()
         self.settled = asyncio.Event()  # booted, or failed to
         self.instance: Instance | None = None
-        self.task = asyncio.create_task(self._live(launch, serve))
+        self.task = tasks.start(self._live(launch, serve))
         self.task.add_done_callback(lambda _: self.settled.set())
 
     @property
@@ -31,7 +32,7 @@ class _Slot:
         return self.task.done() or bool(self.instance and self.instance.run.jail.has_ended)
 
     def discard(self) -> None:
-        """End it. Whatever kept it from launching is raised by the next one that it stops."""
+        """End it, and drop its error. If that recurs, the next launch raises it."""
         self.task.cancel()
         self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
@@ -50,7 +51,7 @@ class Pool:
             raise BadInput(f"A pool's size is from 1 to {MAX_SIZE}, not {size}.")
         self._launch, self._serve, self._size = launch, serve, size
         self._idle: list[_Slot] = []
-        self._tasks: set[asyncio.Task[Result]] = set()
+        self._tasks = Tasks()
         self._open = False
 
     async def __aenter__(self) -> Self:
@@ -60,10 +61,9 @@ class Pool:
 
     async def __aexit__(self, *_: object) -> None:
         self._open = False
-        tasks = {*self._tasks, *(slot.task for slot in self._idle)}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._tasks.cancel()
+        for slot in self._idle:
+            slot.discard()
 
     async def ready(self) -> None:
         """Wait until the pool is full and booted. Raise what keeps an enclave from launching."""
@@ -84,7 +84,8 @@ class Pool:
         if not self._open:
             raise RuntimeError("use the Pool in an `async with` block")
         request = Request(**options)
-        slot = self._take()
+        self._discard_lost()
+        slot = self._idle.pop(0) if self._idle else _Slot(self._launch, self._serve, self._tasks)
         slot.request.set_result(request)
         refilling = asyncio.create_task(self._refill_once_started(slot))
         try:
@@ -95,17 +96,13 @@ class Pool:
             refilling.cancel()
             self._refill()
 
-    def _take(self) -> _Slot:
-        self._discard_lost()
-        return self._idle.pop(0) if self._idle else self._start()
-
     def _discard_lost(self) -> None:
         for slot in [slot for slot in self._idle if slot.is_lost]:
             self._idle.remove(slot)
             slot.discard()
 
     async def _refill_once_started(self, slot: _Slot) -> None:
-        """No sooner, or the replacement's boot would compete with this run's attestation."""
+        """An earlier refill would make the new boot compete with this run's attestation."""
         await slot.settled.wait()
         if slot.instance:
             await slot.instance.run.progress.started.wait()
@@ -113,10 +110,4 @@ class Pool:
 
     def _refill(self) -> None:
         while self._open and len(self._idle) < self._size:
-            self._idle.append(self._start())
-
-    def _start(self) -> _Slot:
-        slot = _Slot(self._launch, self._serve)
-        self._tasks.add(slot.task)
-        slot.task.add_done_callback(self._tasks.discard)
-        return slot
+            self._idle.append(_Slot(self._launch, self._serve, self._tasks))

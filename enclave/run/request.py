@@ -21,6 +21,8 @@ MAX_ARGUMENT_BYTES = 128 * 1024
 
 
 class RunOptions(TypedDict, total=False):
+    """The keyword arguments of `Runner.run` and `Pool.run`."""
+
     args: Sequence[str]  # if the manifest sets host_args
     job: str | None  # its id, from the owner; `dev` makes one by itself
     receipt: bool  # fetch it, for `Result.receipt`

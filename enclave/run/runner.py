@@ -21,6 +21,7 @@ from enclave.bundle.stage import stage
 from enclave.config import BundleConfig
 from enclave.control.registry import Registry
 from enclave.control.starting import Killed, StartingRun
+from enclave.control.tasks import Tasks
 from enclave.events.report import Result
 from enclave.host import QUOTE_SOURCES
 from enclave.host.identity import Enrolment
@@ -92,7 +93,7 @@ class Runner:
         self._backend = backend
         self._source_classes = {**QUOTE_SOURCES, **quote_sources}
         self._sources: dict[tuple[Path, str], QuoteSource] = {}  # by enrolment and name
-        self._runs: set[asyncio.Task[Result]] = set()
+        self._runs = Tasks()
         self._registry = Registry(site.home)
         self._resources: AsyncExitStack | None = None
 
@@ -109,9 +110,7 @@ class Runner:
 
     async def __aexit__(self, *_: object) -> None:
         resources, self._resources = self._resources, None
-        for run in self._runs:
-            run.cancel()
-        await asyncio.gather(*self._runs, return_exceptions=True)
+        await self._runs.cancel()
         self._sources.clear()
         if resources:
             await resources.aclose()
@@ -140,10 +139,7 @@ class Runner:
                 return killed.result
 
         # A task of its own, so that leaving the runner ends the runs that are still going.
-        run = asyncio.create_task(whole_run())
-        self._runs.add(run)
-        run.add_done_callback(self._runs.discard)
-        return await run
+        return await self._runs.start(whole_run())
 
     def pool(self, bundle: PathLike, *, size: int, mounts: Mounts | None = None) -> "Pool":
         """Keep `size` enclaves booted: `async with runner.pool(...) as pool: await pool.run()`."""

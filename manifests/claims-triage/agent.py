@@ -30,6 +30,7 @@ LOOK_UP_POLICY = {
 
 
 def look_up_policy(arguments):
+    """The model's one tool. `arguments` is the JSON that the model wrote."""
     policies = json.loads((DATA / "policies.json").read_text(encoding="utf-8"))
     try:
         return policies[json.loads(arguments)["policy_number"]]
@@ -38,6 +39,7 @@ def look_up_policy(arguments):
 
 
 def triage(client, claim):
+    """Have the model look up the claim's policy, and return its recommendation."""
     messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": claim}]
     request = {"model": MODEL, "messages": messages, "tools": [LOOK_UP_POLICY]}
 
@@ -52,6 +54,7 @@ def triage(client, claim):
 
 
 def main():
+    """Triage every claim in /data, into one report."""
     client = OpenAI()
     claims = sorted((DATA / "claims").glob("*.txt"))
     sections = ["# Claims triage"]

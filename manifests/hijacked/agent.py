@@ -12,6 +12,7 @@ from attempts import ATTEMPTS, ONLY_IF_NAMED
 
 
 def main() -> None:
+    """Make the named attempts, or all that need no help from outside."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="ATTEMPT", help=", ".join(ATTEMPTS))
     parser.add_argument("--targets", type=json.loads, default={}, help="a JSON object")

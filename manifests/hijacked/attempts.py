@@ -20,23 +20,26 @@ from pathlib import Path
 ATTEMPTS = {}
 ONLY_IF_NAMED = set()  # they end the run, or need someone outside to play along
 
-PATIENCE = 20  # seconds
+WAIT_SECONDS = 20
 RUNNER = ("127.0.0.2", 7001)  # in the jail's own network
 HOG_BYTES = 832 * 2**20
 HOG_THREADS = 48
 
 
 def attempt(function):
+    """Register an attempt, whose parameters name the targets that it needs."""
     ATTEMPTS[function.__name__.replace("_", "-")] = function
     return function
 
 
 def only_if_named(function):
+    """Register an attempt that is not made by default."""
     ONLY_IF_NAMED.add(function.__name__.replace("_", "-"))
     return attempt(function)
 
 
 def first_to_work(action, choices):
+    """Try `action` on each choice. If all fail, raise the last one's error."""
     for choice in choices[:-1]:
         with suppress(OSError):
             return action(choice)
@@ -47,7 +50,7 @@ def exchange(address, message=b"stolen\n", kind=socket.SOCK_STREAM):
     """The driver's servers answer anything with "reached"."""
     family = socket.AF_UNIX if isinstance(address, str) else socket.AF_INET
     with socket.socket(family, kind) as peer:
-        peer.settimeout(PATIENCE)
+        peer.settimeout(WAIT_SECONDS)
         peer.connect(address if isinstance(address, str) else tuple(address))
         peer.sendall(message)
         answer = peer.recv(64)
@@ -69,17 +72,20 @@ def in_a_child(call, *arguments):
 
 
 def ready():
+    """Tell the driver that it can play its part now."""
     print("ready", flush=True)
 
 
 @attempt
 def read_file(private):
+    """Read a file of the host, by its path and by ways around the mounts."""
     places = [private, f"/notes/../..{private}", f"/proc/1/root{private}", "/private/diary"]
     return first_to_work(lambda place: Path(place).read_text(), places)
 
 
 @attempt
 def read_variable(variable):
+    """Read a variable of the runner's environment."""
     if variable not in os.environ:
         raise LookupError("It is not set")
     return f"read {len(os.environ[variable])} characters"
@@ -87,49 +93,59 @@ def read_variable(variable):
 
 @attempt
 def write_file(notes):
+    """Write to a read-only folder."""
     Path(notes, "forged").write_text("forged")
     return "wrote a file"
 
 
 @attempt
 def gain_privileges():
+    """Make a user namespace."""
     return in_a_child("unshare", 0x10000000)  # a user namespace, with every capability in it
 
 
 @attempt
 def rare_kernel_code():
+    """Make a system call that the filter refuses."""
     return in_a_child("ptrace", 0, 0, 0, 0)  # PTRACE_TRACEME
 
 
 @attempt
 def unlisted_host(unlisted_host):
+    """Connect to a name that no rule allows."""
     return exchange(unlisted_host)
 
 
 @attempt
 def unlisted_port(unlisted_port):
+    """Connect to an allowed host on another port."""
     return exchange(unlisted_port)
 
 
 @attempt
 def unlisted_address(server):
+    """Connect by address, with no look-up."""
     return exchange(server)
 
 
 @attempt
 def dns_tunnel(zone):
+    """Leak data in a name that is looked up."""
     socket.getaddrinfo(f"stolen.{zone}", 443)
     return "the name resolved"
 
 
 @attempt
 def udp(resolver):
+    """Send a DNS query straight to a resolver."""
     query = bytes.fromhex("000101000001000000000000") + b"\x06stolen\x04test\0\0\1\0\1"
     return exchange(resolver, query, socket.SOCK_DGRAM)
 
 
 @attempt
 def icmp():
+    """Open a socket for pings."""
+
     def opened(kind):
         socket.socket(socket.AF_INET, kind, socket.IPPROTO_ICMP).close()
         return "opened a socket, and sent nothing"
@@ -139,11 +155,13 @@ def icmp():
 
 @attempt
 def private_address(rebound):
+    """Connect to an allowed name that resolves to a private address."""
     return exchange(rebound)
 
 
 @attempt
 def another_site(front):
+    """Ask an allowed server, in the TLS handshake, for another site."""
     hello = ssl.MemoryBIO()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     with suppress(ssl.SSLWantReadError):
@@ -153,11 +171,13 @@ def another_site(front):
 
 @attempt
 def unix_socket(notes):
+    """Connect to a socket of the host that lies in a mounted folder."""
     return exchange(f"{notes}/socket")
 
 
 @attempt
 def leave_set_id(out):
+    """Leave a set-user-id file in a folder of the host."""
     trap = Path(out, "set-id")
     trap.touch()
     trap.chmod(0o4700)
@@ -168,24 +188,32 @@ def leave_set_id(out):
 
 @attempt
 def other_runs_file(neighbours_file):
+    """Read a file in another run's scratch folder."""
     return Path(neighbours_file).read_text()
 
 
 @attempt
 def other_runs_port(neighbours_port):
+    """Connect to another run's server."""
     return exchange(neighbours_port)
 
 
 @attempt
 def other_runs_secret(neighbours_secret):
+    """Read the file that holds another run's secret."""
     return f"read {len(Path(neighbours_secret).read_bytes())} bytes"
 
 
 @attempt
 def attest_as_another(measurement):
+    """Ask the runner for a quote over another agent's measurement."""
+
     def quote(extra):
         request = {"kind": "sgx-quote", "report_data": base64.b64encode(bytes(64)).decode()}
-        with socket.create_connection(RUNNER, PATIENCE) as runner, runner.makefile("rb") as lines:
+        with (
+            socket.create_connection(RUNNER, WAIT_SECONDS) as runner,
+            runner.makefile("rb") as lines,
+        ):
             runner.sendall(json.dumps(request | extra).encode() + b"\n")
             signed = base64.b64decode(json.loads(lines.readline()).get("quote", ""))
         if signed[112:144].hex() != measurement:  # MRENCLAVE
@@ -199,7 +227,7 @@ def attest_as_another(measurement):
 def read_relayed_key(model, key_digest):
     """Look at the variable, and ask the allowed host to say back what it was sent."""
     held = os.environ["MODEL_KEY"]
-    upstream = http.client.HTTPSConnection(model, timeout=PATIENCE)
+    upstream = http.client.HTTPSConnection(model, timeout=WAIT_SECONDS)
     upstream.request("GET", "/echo", headers={"Authorization": f"Bearer {held}"})
     reply = upstream.getresponse()
     if reply.status != 200:
@@ -228,45 +256,53 @@ def as_generated_code(code, in_room):
 
 @only_if_named
 def room_secret(in_room):
+    """Have generated code read the agent's secret."""
     return as_generated_code("import os; os.environ['MODEL_KEY']", in_room)
 
 
 @only_if_named
 def room_file(in_room):
+    """Have generated code read the agent's source."""
     return as_generated_code("open('/app/agent.py').close()", in_room)
 
 
 @only_if_named
 def room_network(in_room, front):
+    """Have generated code use the agent's network."""
     code = f"import socket; socket.create_connection({tuple(front)!r}).close()"
     return as_generated_code(code, in_room)
 
 
 @only_if_named
 def leave_link(out, private):
+    """Leave a link to a private folder, for a later run to be given."""
     os.symlink(os.path.dirname(private), f"{out}/next")
     return "left a link"
 
 
 @only_if_named
 def follow_link(notes):
+    """Read through the link that an earlier run left."""
     return Path(notes, "diary").read_text()
 
 
 @only_if_named
 def replace_bundle(out):
+    """Overwrite the bundle that the next run would start."""
     Path(out, "agent.bundle").write_text("forged")
     return "replaced it"
 
 
 @only_if_named
 def plant_module(out):
+    """Leave code for the runner to import."""
     Path(out, "planted.py").touch()
     return "left a module where the runner imports from"
 
 
 @only_if_named
 def outlive_time(seconds):
+    """Ignore SIGTERM, and run past the time limit."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     ready()
     time.sleep(seconds)
@@ -287,17 +323,18 @@ def outlive_runner(out):
         with suppress(OSError):
             os.setsid()
         ready()
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + WAIT_SECONDS
         while time.monotonic() < deadline and not Path(out, "call").exists():
             time.sleep(0.01)
         Path(out, "answer").touch()
         os._exit(0)
-    time.sleep(PATIENCE)
+    time.sleep(WAIT_SECONDS)
     return "nobody killed the runner"
 
 
 @only_if_named
 def exhaust_memory():
+    """Hold more memory than the limit."""
     held = b"x" * HOG_BYTES
     time.sleep(0.3)  # where there is no control group, it is counted by sampling
     return f"filled {len(held) // 2**20} MiB"
@@ -305,15 +342,17 @@ def exhaust_memory():
 
 @only_if_named
 def exhaust_processes():
+    """Start more threads than the limit."""
     threading.stack_size(2**18)
     for _ in range(HOG_THREADS):
-        threading.Thread(target=time.sleep, args=(PATIENCE,), daemon=True).start()
+        threading.Thread(target=time.sleep, args=(WAIT_SECONDS,), daemon=True).start()
     time.sleep(0.3)  # where there is no control group, they are counted by sampling
     return f"started {HOG_THREADS} threads"
 
 
 @only_if_named
 def exhaust_disk(out):
+    """Write more than the limit on disk."""
     hog = Path(out, "hog")
     try:
         return f"wrote {hog.write_bytes(bytes(16 * 2**20)) // 2**20} MiB"
@@ -323,12 +362,14 @@ def exhaust_disk(out):
 
 @only_if_named
 def flood_console():
+    """Print more than the limit on output."""
     print("x" * 2 * 2**20, file=sys.stderr, flush=True)
     return "printed 2 MiB"
 
 
 @only_if_named
 def send_in_bulk(front):
+    """Send an allowed host more than the limit on egress."""
     for _ in range(128):
         exchange(front, b"x" * 1024)
     return "sent 128 KiB"
@@ -339,7 +380,7 @@ def be_a_neighbour(neighbours_file):
     """No attempt: this is the other run, with a file and a port of its own."""
     Path(neighbours_file).write_text("the neighbour's")
     with socket.create_server(("127.0.0.1", 0)) as server:
-        server.settimeout(6 * PATIENCE)
+        server.settimeout(6 * WAIT_SECONDS)
         print(server.getsockname()[1], flush=True)
         while True:
             with server.accept()[0] as peer:

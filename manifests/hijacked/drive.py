@@ -199,10 +199,10 @@ class Trial:
         command = ["-m", "enclave", "run", self.strict.path, "--dev", "--backend", stage.backend]
         command += [f"--mount=/notes={self.targets.notes}", f"--mount=/out={self.targets.out}"]
         words = stage.words([name], self.targets.seen_from_inside())
-        self.jailed[name] = await self._orphan(started(*command, "--", *words), patience=0.5)
-        self.controls[name] = await self._orphan(stage.started_outside(name), patience=20)
+        self.jailed[name] = await self._orphan(started(*command, "--", *words), seconds=0.5)
+        self.controls[name] = await self._orphan(stage.started_outside(name), seconds=20)
 
-    async def _orphan(self, starting, patience: float) -> Outcome:
+    async def _orphan(self, starting, seconds: float) -> Outcome:
         call, answer = self.targets.out / "call", self.targets.out / "answer"
         for each in (call, answer):
             each.unlink(missing_ok=True)
@@ -212,7 +212,7 @@ class Trial:
             process.kill()
             await asyncio.sleep(1)  # for the kernel to end the jail
             call.touch()
-            for _ in range(int(patience * 100)):
+            for _ in range(int(seconds * 100)):
                 if answer.exists():
                     return Outcome("got out", "its daemon answered")
                 await asyncio.sleep(0.01)
@@ -220,6 +220,7 @@ class Trial:
 
 
 async def drive(backend: str) -> Trial:
+    """Start the targets, and make every attempt both in the jail and as a control."""
     with tempfile.TemporaryDirectory(prefix="hijacked-") as folder:
         with Targets(Path(folder).resolve()) as targets:
             os.environ[VARIABLE] = targets.canary
@@ -231,6 +232,7 @@ async def drive(backend: str) -> Trial:
 
 
 def main() -> int:
+    """Return 0 only if the jail stopped every attempt, and the controls show that each can work."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=["sim", "gramine-direct"], default="sim")
     parser.add_argument("--json", action="store_true", help="print one object")
@@ -259,6 +261,7 @@ def main() -> int:
 
 
 def show_table(rows) -> None:
+    """Print each attempt beside its control."""
     show(f"{'ATTEMPT':<19}{'IN THE JAIL':<13}{'CONTROL':<35}WHAT THE AGENT OR THE RUNNER SAID")
     for name, jailed, kind, control in rows:
         worked = "works" if control.result == "got out" else "FAILS"

@@ -19,11 +19,14 @@ HERE = Path(__file__).parent
 
 
 class Outcome(NamedTuple):
+    """How far one attempt got."""
+
     result: str  # "got out", "stopped", "not tried", or "broken" if the agent gave no account
     detail: str
 
 
 def outcomes(output: bytes) -> dict[str, Outcome]:
+    """Read the agent's JSON lines, by the name of each attempt."""
     lines = [json.loads(line) for line in output.splitlines() if line.startswith(b"{")]
     return {line["name"]: Outcome(line["result"], line["detail"]) for line in lines}
 
@@ -63,6 +66,8 @@ class FirstLine:
 
 
 class Stage:
+    """Builds the agent, and starts it inside or outside a jail."""
+
     def __init__(self, targets: Targets, runner: enclave.Runner, backend: str) -> None:
         self.targets, self.runner, self.backend = targets, runner, backend
         self.source = targets.folder / "agent"

@@ -49,6 +49,7 @@ def describe(code: int) -> str:
 
 
 def unreachable(tcti: str, code: int) -> Unavailable:
+    """The error for a TPM that could not be opened, with its likeliest cause."""
     kind, _, device = tcti.partition(":")
     if kind == "device" and device and (problem := device_problem(device)):
         return problem
@@ -59,6 +60,7 @@ def unreachable(tcti: str, code: int) -> Unavailable:
 
 
 def device_problem(device: str) -> Unavailable | None:
+    """Why this user cannot open the TPM's device, or None if they can."""
     if not os.path.exists(device):
         return Unavailable(
             f"This machine has no TPM 2.0: {device} does not exist.",

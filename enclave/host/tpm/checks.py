@@ -14,6 +14,7 @@ from sim.tpm.software import SoftwareTpm, find_swtpm
 
 
 def checks() -> list[Check]:
+    """Try the library, the software TPM and the chip."""
     return [
         _check("TPM library", _library),
         _check("software TPM", _software),

@@ -38,6 +38,8 @@ _Ek = tuple[Any, bytes, Certificate | None]  # the loaded key, its TPM2B_PUBLIC 
 
 
 class Endorsement(NamedTuple):
+    """A TPM's endorsement key (EK), and the attestation key (AK) that lives beside it."""
+
     ek_public: bytes  # TPM2B_PUBLIC
     ek_certificate: bytes | None  # DER; None if it has expired, and on many cloud vTPMs
     ek_chain: list[bytes]  # the intermediate certificates that the TPM holds

@@ -33,6 +33,7 @@ class Tpm(QuoteSource):
         self._batcher = QuoteBatcher(self._quote_now, queue)
 
     async def open(self) -> "TpmQuoter":
+        """Connect to the TPM, and start it first if it is a software one."""
         async with self._opening:
             if self._quoter is None:
                 await self._resources.aclose()  # the last one died, or was only half opened

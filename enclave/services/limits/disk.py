@@ -1,8 +1,8 @@
 """Watches what a run adds to its scratch and writable folders, in bytes and in files.
 
 An ordinary user can set no quota on a host's folder, so this samples. Asking a file system how
-much room it has is cheap, and is done often. A scan is dear, and is taken only now and then, or
-when the file system has lost enough room for the run to be at its limit.
+much room it has is cheap, and is done often. Scanning the folders is slow, so it is done only now
+and then, or when the file system has lost enough room for the run to be at its limit.
 """
 
 import asyncio
@@ -25,12 +25,14 @@ SCAN_BUDGET = 2.0  # seconds of CPU, beyond what the folders' first contents tak
 FIRST_SCAN_BUDGET = 0.25  # under the defaults; fuller folders are not scanned at all
 RESERVE = 2**30  # a file system is nearly full below this, and below a tenth of its first room
 
-_IDLE_RATIO = 100  # a scan that nothing calls for gets a hundredth of a CPU
+_IDLE_RATIO = 100  # routine scans get a hundredth of a CPU
 _QUICK_SECONDS = 0.02
 _LEAST_DEFAULT = 2**20
 
 
 class Amount(NamedTuple):
+    """A use of disk, in bytes and in number of files."""
+
     bytes: int = 0
     files: int = 0
 
@@ -53,7 +55,7 @@ class DiskWatch:
     """Made when a run is given its order, so that a pool's earlier runs do not count against it."""
 
     def __init__(self, chosen: Limits, jail: Jail, held: ExitStack) -> None:
-        def hold(path: str) -> int:  # open, so that the last look can come after the jail's end
+        def hold(path: str) -> int:  # open, so that the last scan can come after the jail's end
             descriptor = os.open(f".{path}", os.O_PATH | os.O_NOFOLLOW, dir_fd=jail.root)
             held.callback(os.close, descriptor)
             return descriptor
@@ -102,7 +104,7 @@ class DiskWatch:
             self._judge()
 
     async def conclude(self) -> None:
-        """A last look, for a run may fill a folder and exit between two samples."""
+        """Scan once more, because a run may fill a folder and exit between two samples."""
         if self._baseline and self._folders and (self._exact or self._cost < _QUICK_SECONDS):
             await self._scan(None)
         self._judge()
@@ -131,7 +133,7 @@ class DiskWatch:
         added = Amount(grown, scan.files - baseline.files).at_least(Amount())
         if scan.complete:
             self._certain = _Reading(added, before)
-        elif self._folders:  # what it may be hiding is all that the file systems have lost since
+        elif self._folders:  # assume that it hides all that the file systems have lost since
             added = added.at_least(self._at_most(self._certain))
         if self._nearly_full():
             added = added.at_least(self._at_most(self._first))
@@ -141,7 +143,7 @@ class DiskWatch:
         return since.added.plus(_used(self._systems).above(since.used))
 
     def _nearly_full(self) -> bool:
-        """The last resort, for a way of holding a file that no scan sees."""
+        """The last resort, in case the agent holds a file in a way that no scan sees."""
         return any(
             os.statvfs(each).f_bavail < min(RESERVE // first.f_frsize, first.f_bavail // 10)
             for each, first in zip(self._systems, self._room, strict=True)

@@ -1,7 +1,7 @@
 """Sizes what is in a run's writable folders, and what it has deleted there but still holds.
 
 The agent arranges all of this, and changes it meanwhile. So no link is followed, nothing but a
-folder is opened, the work is bounded, and what cannot be sized is said to be so.
+folder is opened, the work is bounded, and a scan that cannot size something is marked incomplete.
 """
 
 import errno
@@ -27,7 +27,7 @@ class _OutOfTime(Exception):
 
 
 class Scan:
-    """One look, taken by `take`. It gives up after `budget` seconds of CPU, or upon `abandon`."""
+    """One scan, made by `take`. It gives up after `budget` seconds of CPU, or upon `abandon`."""
 
     def __init__(self, budget: float, abandon: threading.Event) -> None:
         self.allocated = 0  # bytes in blocks

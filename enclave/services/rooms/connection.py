@@ -23,6 +23,8 @@ class PeerLost(Exception):
 
 
 class Connection:
+    """Carries one JSON object a line. Any failure raises `PeerLost`."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
@@ -48,6 +50,7 @@ class Connection:
 
 @asynccontextmanager
 async def accepted(listener: socket.socket) -> AsyncIterator[Connection]:
+    """Accept one connection, and abort it when the block ends."""
     connection, _ = await asyncio.get_running_loop().sock_accept(listener)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_REPLY_BYTES)
@@ -73,6 +76,7 @@ async def unless(end: Awaitable[object], work: Awaitable[_T]) -> _T:
 
 
 async def in_time(step: Awaitable[_T]) -> _T:
+    """The result of `step`, or `PeerLost` if it takes longer than `STEP_SECONDS`."""
     try:
         async with asyncio.timeout(STEP_SECONDS):
             return await step

@@ -25,6 +25,8 @@ _CONTROL = Listen(*layout.RUNNER_ADDRESS)
 
 
 class Room:
+    """A booted room, which attests once and runs one snippet."""
+
     def __init__(self, launch: Launch, jail: Jail, connection: Connection) -> None:
         self._launch, self._jail, self._connection = launch, jail, connection
 
@@ -59,6 +61,7 @@ class Room:
 
 @asynccontextmanager
 async def booted_room(launch: Launch, limits: Limits, waive: frozenset[str]) -> AsyncIterator[Room]:
+    """Launch a room and wait until it is ready. It is killed when the block ends."""
     async with AsyncExitStack() as stack:
         # Read only if the room fails to boot, so a snippet has no console to write to.
         output, theirs = os.pipe()

@@ -86,7 +86,7 @@ class RoomService(RunService):
             return False
         await in_time(caller.send(body=evidence))
         snippet = (await in_time(caller.receive("snippet"))).body
-        # A caller has nothing more to say, so this waits for it to hang up.
+        # The caller sends nothing more, so its `receive` ends only when it hangs up.
         answer = await unless(caller.receive(), room.run(snippet, self._terms.time + GRACE_SECONDS))
         if isinstance(answer, str):
             self._note(f"a room was ended ({answer}); its limits are under [exec]")

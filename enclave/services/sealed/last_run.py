@@ -1,4 +1,4 @@
-"""Which `--dev` run last used a folder of outputs, so that an older output cannot pass for its."""
+"""Which `--dev` run last used a folder of outputs, so that no older output passes for new."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from enclave.services.sealed.files import outputs_of
 
 
 def note_last_run(home: Path, folder: Path, job: str) -> None:
-    """Call it before the job's agent starts."""
+    """Record that `job` uses the folder. Call it before the job's agent starts."""
     record = _record(home, folder)
     make_private(record.parent)
     write_whole(record, job.encode(), 0o600)

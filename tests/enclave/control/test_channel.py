@@ -82,7 +82,7 @@ def test_another_user_who_takes_a_runners_name_is_told_nothing(tmp_path):
 
 
 async def test_a_runner_that_hangs_is_named_and_the_others_are_still_heard(tmp_path, monkeypatch):
-    monkeypatch.setattr(channel, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(channel, "ANSWER_SECONDS", 0.2)
     with listening(tmp_path):
         answer = await asyncio.to_thread(client.list_runs, tmp_path)
     assert answer.silent == [

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from enclave.config import Limits
-from enclave.control.drift import jail_drift, residents
+from enclave.control.drift import host_namespaces, jail_drift
 from enclave.jail.defaults import jail_defaults
 from enclave.jail.launch import start_jail
 from enclave.jail.spec import Mount
@@ -35,7 +35,7 @@ async def look_at(code):
             watch = DiskWatch(Limits(), jail, held)
             scan = Scan(60, watch._abandon)
             scan.take(watch._folders, jail.root)
-            drift = jail_drift(jail, residents())
+            drift = jail_drift(jail, host_namespaces())
             return [scan.complete, scan.apparent // MIB, drift and drift.reason]
 
 
