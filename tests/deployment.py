@@ -19,6 +19,7 @@ def succeed(done):
 
 class Deployment:
     """A simulated broker in the owner's folder, and an empty folder for the host."""
+
     def __init__(self, folder: Path, *, any_store=True):
         self.owner, self.host = folder / "owner", folder / "host"
         self.owner.mkdir()

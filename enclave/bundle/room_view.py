@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from enclave.bundle import index
 from enclave.bundle.index import FOLDER, Entry, is_within, parents
 from enclave.bundle.read import altered
-from enclave.bundle.stage import StagedBundle
 from enclave.config import Agent, BundleConfig, Exec, Limits, Sgx
 from enclave.contract import layout
 from enclave.contract.rooms import SNIPPET_NAME
@@ -80,8 +79,3 @@ def link_room(copy: Path, entries: Iterable[Entry]) -> list[str]:
     root.with_name("measured").write_bytes(msgspec.json.encode((list(view.values()), [])))
     root.with_name("digest").write_text(index.measure(index.encode_index(view.values())))
     return ["room/measured", "room/digest", *(f"room/root{folder}" for folder in sorted(folders))]
-
-
-def staged_room(bundle: StagedBundle) -> StagedBundle:
-    """Return the clean room of a staged bundle that has [exec], as a bundle of its own."""
-    return bundle.room()

@@ -17,7 +17,6 @@ from enclave.jail.spec import JailSpec, Listen, Mount
 from enclave.services import Plan, Run, RunService
 
 CONTROL = Listen(*layout.RUNNER_ADDRESS)
-SEALING_SECONDS = 30.0
 
 
 @asynccontextmanager

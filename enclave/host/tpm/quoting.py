@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -102,14 +102,6 @@ class TpmQuoter:
         )
 
 
-def extend_pcr(tcti: str, index: int, digest: bytes) -> None:
-    """Extend a SHA-256 PCR, as a change to the machine would. Only a reboot undoes it."""
-    if not 0 <= index < PCR_COUNT or len(digest) != hashlib.sha256().digest_size:
-        raise BadInput(f"Extending takes a PCR from 0 to {PCR_COUNT - 1} and a 32-byte digest.")
-    with closing(_Session(tcti)) as session:
-        session.extend(index, digest)
-
-
 def _digest(pcrs: list[bytes]) -> bytes:
     return hashlib.sha256(b"".join(pcrs)).digest()
 
@@ -176,12 +168,6 @@ class _Session:
             self._call("make a quote", "Quote", *request, quoted, signature)
             message = self._ffi.buffer(quoted[0].attestationData, quoted[0].size)[:]
             return message, self._marshal("TPMT_SIGNATURE", signature[0])
-
-    def extend(self, index: int, digest: bytes) -> None:
-        value = {"hashAlg": self._lib.TPM2_ALG_SHA256, "digest": {"sha256": digest}}
-        digests = self._ffi.new("TPML_DIGEST_VALUES *", {"count": 1, "digests": [value]})
-        pcr = self._lib.ESYS_TR_PCR0 + index
-        self._call(f"extend PCR {index}", "PCR_Extend", pcr, *self._password, digests)
 
     def _selection(self, bitmap: int) -> Any:
         chosen = bitmap.to_bytes(PCR_COUNT // 8, "little")

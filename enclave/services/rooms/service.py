@@ -5,7 +5,6 @@ from contextlib import AsyncExitStack, suppress
 
 from attest.errors import Problem
 from enclave.backends import plan_launch
-from enclave.bundle.room_view import staged_room
 from enclave.contract.rooms import ROOMS_ADDRESS
 from enclave.jail.spec import Listen
 from enclave.services import Plan, Run, RunService
@@ -27,7 +26,7 @@ class RoomService(RunService):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         assert plan.bundle.config.exec  # noqa: S101 (for the type checker)
-        staged = staged_room(plan.bundle)
+        staged = plan.bundle.room()
         self._launch = plan_launch(staged, plan.launch.backend)
         self._limits, self._terms = staged.config.limits, plan.bundle.config.exec
         self._calls = 0

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
-from enclave.contract.sealed import SUFFIX as SUFFIX
+from enclave.contract.sealed import SUFFIX
 
 
 def output_name(job: str, path: str) -> str:

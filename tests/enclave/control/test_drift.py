@@ -74,7 +74,8 @@ async def test_a_busy_agent_is_no_drift(runs, monkeypatch):
     await until(lambda: len(looks) > 5 or run.done())
     assert not any(looks)
     (out / "enough").touch()
-    assert (await run).report.outcome == "exited"
+    report = (await run).report
+    assert report.outcome == "exited", report.reason
 
 
 async def test_a_changed_bundle_stops_its_runs_and_no_others(runs):

@@ -71,11 +71,7 @@ async def test_a_changed_bundle(scene, tmp_path):
     assert allowed in report.reason
 
 
-@pytest.mark.parametrize(
-    ("name", "honest", "code"),
-    [("sgx", SimulatedSgx, "binding-mismatch"), ("tpm", Tpm, "tpm-nonce")],
-)
-async def test_a_replayed_quote(scene, name, honest, code):
+def replaying(honest):
     quotes = []
 
     class Replaying(honest):
@@ -83,9 +79,19 @@ async def test_a_replayed_quote(scene, name, honest, code):
             quotes.append(await super().quote(*request))
             return quotes[0]
 
-    await scene.restart_runner(**{name: Replaying})
+    return Replaying
+
+
+async def test_a_replayed_sgx_quote(scene):
+    await scene.restart_runner(sgx=replaying(SimulatedSgx))
     assert (await scene.run()).exit_code == 0
-    await assert_broker_refuses(scene, code)
+    await assert_broker_refuses(scene, "binding-mismatch")
+
+
+async def test_a_replayed_tpm_quote(scene):
+    await scene.restart_runner(tpm=replaying(Tpm))
+    assert (await scene.run()).exit_code == 0
+    await assert_broker_refuses(scene, "tpm-nonce")
 
 
 async def test_a_reused_nonce(scene, monkeypatch):

@@ -14,7 +14,6 @@ from attest.policy import Facts, Grant, Policy, decide
 from enclave.backends import plan_launch
 from enclave.backends.gramine import launch as backend
 from enclave.backends.measuring import read_bundle
-from enclave.bundle.room_view import staged_room
 from enclave.bundle.stage import stage
 from enclave.config import Exec
 from enclave.contract.rooms import MAX_INPUT_BYTES
@@ -51,7 +50,7 @@ async def test_the_rooms_measurement_follows_its_limits_and_not_the_agents_files
 def test_the_room_is_measured_from_the_bytes_launched(owner, tmp_path):
     def measurements(path):
         with stage(path) as staged:
-            return staged.digest, plan_launch(staged_room(staged), "sim").measurement
+            return staged.digest, plan_launch(staged.room(), "sim").measurement
 
     changed = tmp_path / "changed.bundle"
     changed.write_bytes(owner.bundle.read_bytes().replace(b'"entry":"__snip', b'"entry":"__Snip'))
@@ -60,9 +59,9 @@ def test_the_room_is_measured_from_the_bytes_launched(owner, tmp_path):
     assert set(honest).isdisjoint(altered)
 
     with stage(owner.bundle) as staged:
-        (staged_room(staged).root / "etc" / "added").touch()
+        (staged.room().root / "etc" / "added").touch()
     with stage(owner.bundle) as staged:
-        assert not (staged_room(staged).root / "etc" / "added").exists()
+        assert not (staged.room().root / "etc" / "added").exists()
 
 
 async def test_a_bundle_that_pins_another_room_than_it_shows_is_refused(tmp_path, monkeypatch):
@@ -136,7 +135,7 @@ async def test_under_gramine_the_room_is_an_enclave_of_its_own(tmp_path):
     assert read_bundle(built.path).config.rooms == built.config.rooms
 
     with stage(built.path) as staged:
-        room = plan_launch(staged_room(staged), "gramine-direct").enclave
+        room = plan_launch(staged.room(), "gramine-direct").enclave
     assert (room.mrenclave,) == built.config.rooms != (built.enclave.mrenclave,)
     assert room.mrsigner != built.enclave.mrsigner
 
@@ -162,7 +161,7 @@ async def test_the_real_sgx_loader_takes_the_room_as_far_as_the_device(tmp_path,
     monkeypatch.setattr(backend, "AESM_SOCKET", write_caller(tmp_path / "agent"))
     built = await enclave.build(tmp_path / "agent", tmp_path / "x.bundle", dev=True, gramine=True)
     with stage(built.path) as staged:
-        room = staged_room(staged)
+        room = staged.room()
         launch = plan_launch(room, "gramine-sgx")
         assert (launch.simulated, (launch.measurement,)) == (False, built.config.rooms)
         with pytest.raises(Unavailable, match="Enclave creation IOCTL failed"):
