@@ -26,9 +26,9 @@ def enclave(*words, env=None, stdin="", cwd=None):
     return done
 
 
-async def until(condition, patience=20):
+async def until(condition, timeout=20):
     """Return the first true answer of `condition`, which may be async."""
-    async with asyncio.timeout(patience):
+    async with asyncio.timeout(timeout):
         while True:
             found = condition()
             if inspect.isawaitable(found):
@@ -38,9 +38,9 @@ async def until(condition, patience=20):
             await asyncio.sleep(0.005)
 
 
-def eventually(condition, patience=30):
+def eventually(condition, timeout=30):
     """As `until`, for a test with no event loop."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
