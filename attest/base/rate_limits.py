@@ -3,8 +3,8 @@
 import time
 
 
-class Budget:
-    """A token bucket."""
+class TokenBucket:
+    """Allows `burst` events at once, and `per_second` on average."""
 
     def __init__(self, per_second: float, burst: float) -> None:
         self._per_second, self._burst = per_second, burst

@@ -1,4 +1,4 @@
-"""The owner's key service. docs/broker.md describes it."""
+"""The owner's key service. docs/reference/broker.md describes it."""
 
 import importlib
 from typing import TYPE_CHECKING

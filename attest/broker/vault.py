@@ -1,4 +1,4 @@
-"""Secrets' values from a Vault KV version 2 engine. docs/vault.md describes the layout."""
+"""Secrets' values from a Vault KV version 2 engine, laid out as docs/reference/storage.md says."""
 
 import re
 import ssl

@@ -18,7 +18,7 @@ import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from attest.base.rate_limits import Budget
+from attest.base.rate_limits import TokenBucket
 from attest.base.serving import FAILURE_DELAY, json_response, log, log_crash
 from attest.errors import Problem, Refused
 from attest.relay.credentials import find_credential
@@ -101,7 +101,7 @@ class Relay:
         self._open: set[_ActiveCall] = set()
         self._busy: Counter[Hashable] = Counter()  # calls in progress, by account
         self._capacity = MAX_CALLS
-        self._refusals = Budget(REFUSALS_PER_SECOND, REFUSALS_BURST)
+        self._refusals = TokenBucket(REFUSALS_PER_SECOND, REFUSALS_BURST)
         self._tasks = [asyncio.create_task(loop()) for loop in (self._watch, self._flush_ledger)]
 
     async def close(self) -> None:

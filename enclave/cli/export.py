@@ -53,7 +53,10 @@ def _oci(arguments: argparse.Namespace) -> None:
     rows = [(f"oci:{folder}:{i.name}", f"{i.size / 2**20:.0f} MiB", i.digest) for i in made.images]
     show(table(["image", "size", "digest"], rows, ""))
     if arguments.bundle:
-        show(f"The agent's container needs {folder / places.SECCOMP_FILE}: see docs/images.md.")
+        show(
+            f"The agent's container needs {folder / places.SECCOMP_FILE}: "
+            "see docs/reference/export.md."
+        )
 
 
 def _kubernetes(arguments: argparse.Namespace) -> None:
@@ -82,6 +85,9 @@ def _kubernetes(arguments: argparse.Namespace) -> None:
         return
     for warning in warnings:
         say(f"enclave: warning: {warning}")
-    show(f"Wrote {' and '.join(files)}. They expect, as docs/deploy.md explains:")
+    show(
+        f"Wrote {' and '.join(files)}. "
+        "They expect, as docs/how-to/deploy-on-kubernetes.md explains:"
+    )
     for need in (f"Image {cluster.image}", f"Image {cluster.broker_image}", *needs):
         show(f"  {need}")

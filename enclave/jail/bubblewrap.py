@@ -33,7 +33,7 @@ _CONTAINER_REMEDY = """\
 Run it outside the container, or start the container as an ordinary user with:
   --security-opt seccomp=unconfined --security-opt apparmor=unconfined \
 --security-opt systempaths=unconfined
-docs/images.md has the narrowest settings."""
+docs/reference/export.md has the narrowest settings."""
 
 
 class Bubblewrap(msgspec.Struct, frozen=True):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 
-from attest.base.rate_limits import Budget
+from attest.base.rate_limits import TokenBucket
 from attest.broker.store.schema import Queries, Store
 from attest.errors import Refused
 
@@ -21,8 +21,8 @@ class RefusalLog:
     def __init__(self, store: Store, record: Record) -> None:
         self._store, self._record = store, record
         # Each kind of caller has its own limit, so that junk cannot hide a changed bundle.
-        self._budgets = defaultdict[tuple[bool, bool], Budget](
-            lambda: Budget(RECORDS_PER_SECOND, RECORDS_BURST)
+        self._budgets = defaultdict[tuple[bool, bool], TokenBucket](
+            lambda: TokenBucket(RECORDS_PER_SECOND, RECORDS_BURST)
         )
         self._unrecorded: Counter[str] = Counter()
 

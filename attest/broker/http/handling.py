@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from attest.base.rate_limits import Budget
+from attest.base.rate_limits import TokenBucket
 from attest.base.serving import FAILURE_DELAY, json_response, log_crash
 from attest.broker.http.listener import Peer, TooLarge
 from attest.broker.leases.holders import Caller
@@ -45,7 +45,7 @@ class Router:
 
     def __init__(self, routes: Routes) -> None:
         self._routes = routes
-        self._failures = Budget(FAILURES_PER_SECOND, FAILURES_BURST)
+        self._failures = TokenBucket(FAILURES_PER_SECOND, FAILURES_BURST)
         self.outcomes: Counter[tuple[str, str]] = Counter()
 
     async def __call__(self, request: web.BaseRequest, peer: Peer) -> web.Response:

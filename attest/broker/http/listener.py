@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from aiohttp import web
 
 from attest.base.certificates import Credential, server_extensions
-from attest.base.rate_limits import Budget
+from attest.base.rate_limits import TokenBucket
 from attest.broker.attestation import challenges
 from attest.errors import Unavailable
 from attest.wire import tls
@@ -97,7 +97,7 @@ class Peer(SSLProtocol):
 
     def __init__(self, listener: "Listener", context: ssl.SSLContext) -> None:
         self._listener = listener
-        self.budget = Budget(REQUESTS_PER_SECOND, REQUESTS_BURST)
+        self.budget = TokenBucket(REQUESTS_PER_SECOND, REQUESTS_BURST)
         self.http = listener.web()
         self.server_name = ""  # its tenant's
         self._lost = False

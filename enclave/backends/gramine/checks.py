@@ -47,7 +47,9 @@ def _processor() -> Check:
     with open(_ROOT / "proc/cpuinfo") as file:
         flags = next((line for line in file if line.startswith("flags")), "").split()
     if "sgx" not in flags:
-        remedy = "Use an SGX machine (docs/sgx.md), with SGX switched on in its firmware."
+        remedy = (
+            "Use an SGX machine (docs/how-to/run-on-sgx.md), with SGX switched on in its firmware."
+        )
         return Check("SGX processor", False, "the CPU offers no SGX", remedy)
     if "sgx_lc" not in flags:
         remedy = "DCAP needs it. Use a Xeon E, or a Xeon Scalable of the third generation or later."

@@ -15,7 +15,7 @@ from enclave.backends.gramine import places
 from enclave.config import BundleConfig, Gramine
 
 SUPPORTED = "1.9"
-INSTALL_REMEDY = f"Install Gramine {SUPPORTED}, as docs/sgx.md describes."
+INSTALL_REMEDY = f"Install Gramine {SUPPORTED}, as docs/how-to/run-on-sgx.md describes."
 TIMEOUT_SECONDS = 600
 
 _BRIDGE = str(Path(__file__).with_name("bridge.py"))

@@ -56,7 +56,7 @@ def require_hardware(*, simulated_broker: bool) -> None:
             "gramine-sgx gives real quotes, which a simulated broker, such as that of --dev, "
             "cannot verify.",
             "Make a broker with `enclave broker init` and build with its identity.json, as in "
-            "docs/sgx.md. Or rehearse with --backend gramine-direct.",
+            "docs/how-to/run-on-sgx.md. Or rehearse with --backend gramine-direct.",
         )
 
 

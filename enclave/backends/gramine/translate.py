@@ -1,6 +1,6 @@
 """From a bundle to its Gramine manifest. Pure, and all data: no text is ever pasted into syntax.
 
-docs/gramine.md explains each key.
+docs/reference/gramine.md explains each key.
 """
 
 import re

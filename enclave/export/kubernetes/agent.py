@@ -201,7 +201,7 @@ def _agent(bundle: MeasuredBundle, cluster: Cluster) -> Object:
 
 
 def _jail_privileges(cluster: Cluster) -> Object:
-    """What it takes to build the jail: see docs/images.md. Never root, and no capability."""
+    """What the jail needs, with no root and no capability. See docs/reference/export.md."""
     if cluster.privileged:
         return {"privileged": True, "readOnlyRootFilesystem": True}
     seccomp = {"type": "Unconfined"}

@@ -16,7 +16,7 @@ BROKER_LABELS = {"app.kubernetes.io/name": BROKER}
 
 
 class Cluster(msgspec.Struct, frozen=True, kw_only=True):
-    """All that a bundle does not say. docs/deploy.md explains each."""
+    """All that a bundle does not say. docs/reference/export.md explains each."""
 
     image: str
     broker_image: str

@@ -100,7 +100,7 @@ def read_options(given: argparse.Namespace, bundle: MeasuredBundle, release: str
     if given.group and not given.privileged:
         raise BadInput(
             "In a pod's user namespace, no group of the node opens a device.",
-            "Add --privileged, or set the devices' modes as docs/deploy.md shows.",
+            "Add --privileged, or set the devices' modes: docs/how-to/deploy-on-kubernetes.md.",
         )
     if given.seccomp_profile and given.privileged:
         raise BadInput("A privileged container has no seccomp profile.", "Leave one of them out.")

@@ -1,4 +1,4 @@
-"""The only way out of a jail: TCP to the hosts and ports in the manifest. See docs/network.md."""
+"""The only way out of a jail: TCP to the hosts and ports in the manifest."""
 
 from attest.base.net.connect_to import ConnectTo
 from enclave.events.network import NetworkEvent, NetworkUsage

@@ -13,7 +13,7 @@ from tests.support import REPOSITORY
 
 CODE = "ab" * 32
 PLAIN = f'format = 1\n[[grant]]\nagent = "triage"\nmeasurements = ["{CODE}"]\n'
-MANUAL = REPOSITORY / "docs" / "policy.md"
+MANUAL = REPOSITORY / "docs/reference/policy.md"
 
 
 def only_grant(text):

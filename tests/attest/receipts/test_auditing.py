@@ -1,4 +1,4 @@
-"""Receipts of real runs, checked as docs/auditing.md says by someone who shares no state."""
+"""Receipts of real runs, checked as docs/how-to/audit-a-run.md says, with no shared state."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""The systemd units in docs/deploy.md."""
+"""The systemd units in docs/how-to/deploy-with-systemd.md."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from tests.postgres import lasting_port
 from tests.support import REPOSITORY, enclave
 from tests.tools import tool
 
-PAGE = (REPOSITORY / "docs/deploy.md").read_text()
+PAGE = (REPOSITORY / "docs/how-to/deploy-with-systemd.md").read_text()
 UNITS = dict(re.findall(r"```ini\n# /etc/systemd/system/(\S+)\n(.*?)```", PAGE, re.DOTALL))
 COMMAND = "/opt/enclave/bin/enclave"
 OURS = str(Path(sys.executable).parent / "enclave")

@@ -85,6 +85,6 @@ def test_each_example_passes_both(path):
 
 
 def test_the_reference_names_every_key_and_its_example_is_valid():
-    page = (REPOSITORY / "docs" / "manifest.md").read_text()
+    page = (REPOSITORY / "docs/reference/manifest.md").read_text()
     assert [name for name in key_names(MANIFEST) if not re.search(rf"`\[*{name}\]*`", page)] == []
     assert parser_accepts(tomllib.loads(page.split("```toml")[1].split("```")[0]))

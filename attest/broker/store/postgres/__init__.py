@@ -1,4 +1,4 @@
-"""The store on PostgreSQL, which replicas share. docs/replicas.md describes it."""
+"""The store on PostgreSQL, which replicas share. docs/reference/storage.md describes it."""
 
 from attest.broker.store.postgres.database import Database
 from attest.broker.store.postgres.store import CommitInDoubt, PostgresStore

@@ -21,7 +21,7 @@ from attest.wire.encoding import b64url
 from tests.attest.broker.harness import AGENT, MEASUREMENT, Guest, grant, pinned, refused
 from tests.support import REPOSITORY
 
-MANUAL = REPOSITORY / "docs" / "broker.md"
+MANUAL = REPOSITORY / "docs/how-to/accept-tokens.md"
 
 
 @pytest.fixture

@@ -17,7 +17,9 @@ from tests.support import REPOSITORY, enclave
 from tests.tools import running_vault, tool
 
 SECRET = f"secret/data/enclave/{AGENT}/key"
-[POLICY] = re.findall(r"```hcl\n(.*?)```", (REPOSITORY / "docs/vault.md").read_text(), re.DOTALL)
+[POLICY] = re.findall(
+    r"```hcl\n(.*?)```", (REPOSITORY / "docs/how-to/use-vault.md").read_text(), re.DOTALL
+)
 
 
 @pytest.fixture(scope="module")

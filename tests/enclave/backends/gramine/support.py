@@ -17,7 +17,7 @@ from enclave.contract import layout
 from tests.agents import write_agent
 
 needs_gramine = pytest.mark.skipif(
-    not shutil.which("gramine-sgx-sign"), reason="needs Gramine 1.9: see docs/sgx.md"
+    not shutil.which("gramine-sgx-sign"), reason="needs Gramine 1.9: see docs/how-to/run-on-sgx.md"
 )
 
 # Would break out of a template, or out of a TOML string, if any text were pasted into either.
