@@ -105,8 +105,10 @@ def main() -> int:
     print(f"{name}, on {os.cpu_count()} CPUs, with a load of {load:.1f} before")
     head = ["", "on", "median", "p95", "ratio", "interval", "target"]
     print(*aligned(Table("", head, list(map(_cells, bench.rows)), words=2)), sep="\n")
-    print(*(["A quick run only shows that it works."] if quick else method(bench.rows)))
-    return int(not quick and any(each.met is False for each in bench.rows))
+    compared = [each for each in bench.rows if each.ratio]
+    print(*(["A quick run only shows that it works."] if quick else method(compared)))
+    missed = not quick and any(each.met is False for each in bench.rows)
+    return int(missed or any(each.status == "failed" for each in bench.rows))
 
 
 def _parser(name: str, module: ModuleType) -> argparse.ArgumentParser:

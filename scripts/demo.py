@@ -117,7 +117,7 @@ class _Demo:
     async def gramine_run(self, runner: enclave.Runner, expected: str) -> None:
         show("\n5. The same again under Gramine, the library OS that runs it on SGX")
         if not shutil.which("gramine-direct"):
-            show("   Skipped: Gramine is not installed. See docs/sgx.md.")
+            show("   Skipped: Gramine is not installed. See docs/how-to/run-on-sgx.md.")
             return
         result, opened = await self._run_sealed(runner, "gramine", gramine=True)
         _expect(opened == expected, result)

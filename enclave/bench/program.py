@@ -65,6 +65,11 @@ def plain_program(subject: Subject, bundle: Path, root: Path, private: Path) -> 
             file.write_bytes(subject.secrets[secret.name])
             mounts = [Mount(private, layout.SECRETS_FOLDER)]
 
+    # A plain program calls a relayed host itself, so it needs the CA that only the relay has.
+    authorities = "".join(f"\n{s.relay.ca}" for s in manifest.secrets if s.relay and s.relay.ca)
+    for roots in (Path(f"{root}{layout.CA_BUNDLE}"), *root.glob("usr/**/certifi/cacert.pem")):
+        roots.write_bytes(roots.read_bytes() + authorities.encode())
+
     entry = manifest.agent.entry
     words = [entry] if entry.endswith(".py") else ["-m", entry]
     routes, hosts = routes_for(manifest.network, subject.connect_to)
