@@ -43,7 +43,17 @@ from enclave.bundle.identity import Enclave
 from enclave.bundle.layers import Layer, write_archive
 from enclave.config import BundleConfig
 from enclave.contract import layout
+from enclave.events import hook
 from enclave.manifest import Manifest, load_manifest
+
+# Which bundles carry each optional part of the guest. The first prefix that matches a path decides.
+_GUEST_PARTS: dict[tuple[str, ...], Callable[[BundleConfig], object]] = {
+    ("enclave/guest/sealed/", "enclave/contract/sealed/"): lambda c: c.sealed,
+    ("enclave/guest/room/", "enclave/contract/rooms.py", "attest/wire/rooms.py"): lambda c: c.exec,
+    ("enclave/guest/shim/__init__.py",): lambda _: True,
+    ("enclave/guest/shim/", "enclave/guest/view.py"): lambda c: c.gramine,
+    ("enclave/guest/audit_hook.py",): hook.settings,
+}
 
 
 class Built(msgspec.Struct, frozen=True):
@@ -116,10 +126,10 @@ class _Build:
         old = read_lock(self._lock_path)
         interpreter = self._cache.get("interpreter", self._python, self._fill_interpreter)
         lock = self._lock(old, LockedPython(self._python.version, interpreter.digest), locked)
-        layers = [interpreter, self._packages(lock, interpreter), self._guest(interpreter)]
+        config = packager.configure(self._manifest.config(broker))
+        layers = [interpreter, self._packages(lock, interpreter), self._guest(config, interpreter)]
 
         self._step("Adding the agent")
-        config = packager.configure(self._manifest.config(broker))
         agent = self._cache.uncached()
         own = dict.fromkeys(self._requirements.project.files, "the build reads it")
         own[output] = "it is the bundle"
@@ -217,8 +227,8 @@ class _Build:
 
         return self._cache.get("packages", [lock.python, lock.packages, unknown], fill)
 
-    def _guest(self, interpreter: Layer) -> Layer:
-        sources = guest_sources()
+    def _guest(self, config: BundleConfig, interpreter: Layer) -> Layer:
+        sources = {path: text for path, text in guest_sources().items() if _is_used(path, config)}
 
         def fill(layer: Layer) -> None:
             for name, source in sources.items():
@@ -239,6 +249,12 @@ def guest_sources() -> dict[str, bytes]:
         for path in sorted(folder.rglob("*.py")):
             sources[f"{parent}/{name}/{path.relative_to(folder)}"] = path.read_bytes()
     return sources
+
+
+def _is_used(path: str, config: BundleConfig) -> object:
+    return next(
+        (uses(config) for part, uses in _GUEST_PARTS.items() if path.startswith(part)), True
+    )
 
 
 def _other_python(old: LockedPython, python: LockedPython) -> str | None:
