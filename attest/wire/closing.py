@@ -4,7 +4,7 @@ The host carries the receipt that holds it, so nothing here may reveal the owner
 exception's message, no file's name, no argument of a job.
 """
 
-from collections.abc import Mapping, Sequence
+from typing import TypedDict
 
 CLOSING = "enclave-closing+jwt"  # its `typ`, for attest.wire.statements
 
@@ -15,31 +15,20 @@ TERMINATED = "terminated"
 CRASHED = "crashed"  # of any signal but SIGTERM
 
 
-def closing_claims(
-    *,
-    broker: str,
-    lease: str,
-    job: str | None,
-    manifest_sha256: str,
-    ending: str,
-    exit_status: int,
-    inputs: Mapping[str, str],
-    outputs: Mapping[str, str],
-    failures: Sequence[str] = (),
-) -> dict[str, object]:
-    """`manifest_sha256` is of the measured config file, byte for byte.
+class Outcome(TypedDict):
+    """How a run ended. `inputs` and `outputs` have each sealed file's SHA-256, by its path."""
 
-    `inputs` and `outputs` give the SHA-256 of each sealed file, by its path in the manifest.
-    `failures` says what the guest could not finish, such as an output.
-    """
-    return {
-        "broker": broker,
-        "lease": lease,
-        "job": job,
-        "manifest_sha256": manifest_sha256,
-        "ending": ending,
-        "exit_status": exit_status,
-        "inputs": dict(inputs),
-        "outputs": dict(outputs),
-        "failures": list(failures),
-    }
+    ending: str
+    exit_status: int
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    failures: list[str]  # what the guest could not finish, such as an output
+
+
+class ClosingClaims(Outcome):
+    """All that the statement says."""
+
+    broker: str
+    lease: str
+    job: str | None
+    manifest_sha256: str  # of the measured configuration, byte for byte

@@ -9,18 +9,22 @@ _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_asci
 
 
 def b64(data: bytes) -> str:
+    """Standard base64, with padding."""
     return binascii.b2a_base64(data, newline=False).decode()
 
 
 def unb64(text: str) -> bytes:
+    """The bytes of standard base64."""
     return binascii.a2b_base64(text, strict_mode=True)
 
 
 def b64url(data: bytes) -> str:
+    """URL-safe base64 with no padding, as in JOSE."""
     return binascii.b2a_base64(data).translate(_TO_URL, b"=\n").decode()
 
 
 def unb64url(text: str) -> bytes:
+    """The bytes of `b64url`'s text. No other spelling of them is accepted."""
     padded = (text + "=" * (-len(text) % 4)).encode("ascii")
     data = binascii.a2b_base64(padded.translate(_FROM_URL), strict_mode=True)
     if b64url(data) != text:

@@ -30,6 +30,7 @@ def tee_pubkey(key: ec.EllipticCurvePublicKey) -> dict[str, str]:
 
 
 def encrypt(plaintext: bytes, recipient: ec.EllipticCurvePublicKey) -> dict[str, str]:
+    """A flattened JWE that only `recipient`'s private key opens."""
     ephemeral = ec.generate_private_key(CURVE)
     header = {"alg": ALGORITHM, "enc": _CIPHER, "epk": to_jwk(ephemeral.public_key())}
     protected = b64url(canonical_json(header))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from typing import Literal, TypedDict
 
 from attest.wire.encoding import canonical_json
 
@@ -29,7 +30,26 @@ MAX_SECRET_BYTES = 64 * 1024
 MAX_MESSAGE_BYTES = 2 * 1024 * 1024
 
 
+class JobOrder(TypedDict):
+    """What a guest reads of the owner's order. The broker encrypts it to the guest's key."""
+
+    id: str
+    args: list[str]
+    inputs: dict[str, dict[Literal["digest", "key"], str]]  # by each sealed folder's path
+    outputs: dict[str, list[str]]  # the recipients of each
+
+
+class LeaseClaims(TypedDict):
+    """What a guest reads of its signed lease. Times are seconds on the broker's lease clock."""
+
+    id: str
+    iat: float
+    exp: float
+    renew: float
+
+
 def secret_path(agent: str, name: str) -> str:
+    """The KBS route of an agent's secret."""
     return f"{RESOURCE_PATH}/{agent}/secret/{name}"
 
 

@@ -12,6 +12,7 @@ _COORDINATE_BYTES = 32
 
 
 def to_jwk(key: ec.EllipticCurvePublicKey) -> dict[str, str]:
+    """The key's members, as RFC 7638 lists them."""
     point = key.public_numbers()
     return {
         "crv": "P-256",

@@ -23,6 +23,7 @@ _ES256 = ec.ECDSA(hashes.SHA256())
 
 
 def sign(kind: str, claims: Mapping[str, object], key: ec.EllipticCurvePrivateKey) -> str:
+    """A compact JWS of `claims`, with `kind` as its `typ`."""
     signed = f"{_header(kind)}.{b64url(canonical_json(claims))}"
     r, s = utils.decode_dss_signature(key.sign(signed.encode(), _ES256))
     return f"{signed}.{b64url(r.to_bytes(32) + s.to_bytes(32))}"

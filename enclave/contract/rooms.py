@@ -10,4 +10,3 @@ MAX_INPUT_BYTES = 8 * 2**20  # the snippet and its files
 MAX_FILES = 256
 MAX_NAME_BYTES = 255
 LOOK_AHEAD_BYTES = 16 * 1024  # of output past the cap, so that a secret across it is seen whole
-MAX_LINE_BYTES = 12 * 2**20  # those, or both streams at their largest, in base64

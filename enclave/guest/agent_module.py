@@ -8,12 +8,13 @@ from types import ModuleType
 from typing import Any
 
 from enclave.contract import layout
+from enclave.contract.config import Config, Exec
 from enclave.guest.failures import Outage, Refusal
 
 NAME = "enclave_agent"
 
 
-def offer(config: dict[str, Any]) -> None:
+def offer(config: Config) -> None:
     """Make the module importable."""
     members: dict[str, object] = {"token": token, "Refused": Refusal, "Unavailable": Outage}
     members |= dict.fromkeys(("run_code", "code_tool"), _no_room)
@@ -27,9 +28,8 @@ def token(audience: str) -> str:
     return str(_ask("token", f"{audience}"))
 
 
-def _room_members(limits: dict[str, Any]) -> dict[str, object]:
-    from enclave.guest.room.result import CodeResult, tool_definition
-    from enclave.guest.room.snippet import gathered
+def _room_members(limits: Exec) -> dict[str, object]:
+    from enclave.guest.room.api import CodeResult, gathered, tool_definition
 
     def run_code(code: str, files: Mapping[str, bytes | str] | None = None) -> CodeResult:
         """Run a script in a fresh room, with `files` in its working folder. Blocks until it ends.

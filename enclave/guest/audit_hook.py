@@ -1,6 +1,6 @@
 """Tells the runner of files and ports that the kernel is about to refuse, where no one would see.
 
-It informs and is never the wall: it stops nothing, and the agent can silence it or speak for it.
+It only informs: it stops nothing, and the agent can silence it or speak for it.
 Python calls it before an operation, so it predicts a refusal from the manifest. Where it cannot
 tell, it says nothing.
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from enclave.contract.config import HookSettings
     from enclave.guest import importer
 
     Arguments = tuple[Any, ...]
@@ -32,11 +33,7 @@ _EMFILE = 24
 _HTTPS_PORT = 443
 _FIRST_EPHEMERAL_PORT = 32768
 
-# Each is set by `install`. Paths are prefixes, and a folder's ends in a slash.
-_runner: "tuple[str, int]"
-_of_the_runner: "tuple[str, ...]"
-_stand_ins: str
-_own_names: "tuple[str, ...]"
+_settings: "HookSettings"  # `install` sets these
 _readable: "tuple[str, ...]"
 _writable: "tuple[str, ...]"
 _supervisor = 0  # the id of the guest's own process, whose doings are not the agent's
@@ -67,12 +64,12 @@ def _tell(kind: str, number: int, name: str) -> None:
     _told.add((kind, number, name))
     import _socket
 
-    line = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    reports = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
     try:
         raw = name.encode(errors="surrogateescape")[:MAX_NAME_BYTES]
-        line.sendto(b"%s %d %s" % (kind.encode(), number, raw), _runner)
+        reports.sendto(b"%s %d %s" % (kind.encode(), number, raw), _settings["runner"])
     finally:
-        line.close()
+        reports.close()
 
 
 def _opening(arguments: "Arguments") -> None:
@@ -151,14 +148,15 @@ def _reaching(arguments: "Arguments") -> None:
         return
     if sock.family in _INTERNET:
         host, port = _text(address[0]), address[1]
-        if host not in _of_the_runner and not _may_be_the_agents_own(host, port):
+        if host not in _settings["of_the_runner"] and not _may_be_the_agents_own(host, port):
             _tell("udp" if sock.type == _DATAGRAMS else "connect", port, host)
     elif sock.family == _UNIX and _text(address)[0] != "\0":
         _check("socket", address)
 
 
 def _may_be_the_agents_own(host: str, port: int) -> bool:
-    if host not in _own_names and (not host.startswith("127.") or host.startswith(_stand_ins)):
+    is_loopback = host.startswith("127.") and not host.startswith(_settings["stand_ins"])
+    if not (is_loopback or host in _settings["own_names"]):
         return False
     return not _alone or port in _bound or (port >= _FIRST_EPHEMERAL_PORT and 0 in _bound)
 
@@ -215,12 +213,10 @@ _WATCHED: "dict[str, Callable[[Arguments], None]]" = {
 }
 
 
-def install(settings: "dict[str, Any]") -> None:
-    """`settings` is what `enclave.events.hook.settings` wrote at the build."""
-    global _runner, _of_the_runner, _stand_ins, _own_names, _readable, _writable
-    global _alone, _supervisor
-    _runner, _of_the_runner = settings["runner"], settings["of_the_runner"]
-    _stand_ins, _own_names = settings["stand_ins"], settings["own_names"]
+def install(settings: "HookSettings") -> None:
+    """Start reporting. The build wrote `settings`, and they are measured."""
+    global _settings, _readable, _writable, _alone, _supervisor
+    _settings = settings
     _readable, _writable = settings["readable"], settings["writable"]
     _alone = sys.orig_argv[-1:] == [settings["first_script"]]
     _supervisor = posix.getpid() if _alone else 0

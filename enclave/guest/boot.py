@@ -1,26 +1,18 @@
 """The first script that a bundle's Python runs.
 
-Python starts with `-I -S`, so no variable, `.pth` file or `sitecustomize` has had a say, and the
-agent's folder is not on the path.
+Python starts with `-I -S`, so no variable, `.pth` file or `sitecustomize` has run, and the agent's
+folder is not on the path.
 """
 
 import sys
 
-
-def boot() -> None:
+if __name__ == "__main__":
     importer = __import__("_enclave_importer")
     importer.install()
     folders = {layer.name: root for root, layer in importer.roots if layer}
     sys.path[:] = [folders["guest"], *sys.path, folders["packages"]]
-
-    if "agent" not in folders:  # the measured roots of a clean room
-        from enclave.guest.room.main import main as be_room
-
-        be_room()
-    from enclave.guest.main import main
-
+    if "agent" in folders:
+        from enclave.guest.main import main
+    else:  # the measured roots of a clean room
+        from enclave.guest.room.main import main
     main()
-
-
-if __name__ == "__main__":
-    boot()

@@ -9,6 +9,7 @@ from typing import Any
 
 from attest.wire import kbs
 from enclave.contract import layout
+from enclave.contract.config import Config
 from enclave.guest.failures import Failure, Refusal
 from enclave.guest.handshake import Attester
 from enclave.guest.loop import Loop
@@ -17,7 +18,7 @@ from enclave.guest.renewal import with_retries
 _TIMEOUT = 20.0
 
 
-def answer_calls(loop: Loop, attester: Attester, config: dict[str, Any]) -> None:
+def answer_calls(loop: Loop, attester: Attester, config: Config) -> None:
     """A call is `(name, argument)`. Its reply is `(result, None)`, or `(None, failure)`."""
 
     def token(audience: str) -> str:
@@ -26,10 +27,10 @@ def answer_calls(loop: Loop, attester: Attester, config: dict[str, Any]) -> None
         return str(reply["token"])
 
     calls: dict[str, Callable[[Any], object]] = {"token": token}
-    if config["exec"]:
+    if limits := config["exec"]:
         from enclave.guest.room.caller import Caller
 
-        calls["run_code"] = Caller(attester, config).run_code
+        calls["run_code"] = Caller(attester, limits).run_code
 
     def answer(connection: socket.socket) -> None:
         with connection, suppress(OSError, EOFError, ValueError, TypeError, KeyError):

@@ -18,9 +18,9 @@ STREAMS = {"stdout": 1, "stderr": 2}
 
 
 class Child:
-    """`become` is called in the child, with its order. `captures` takes its stdout and stderr."""
+    """Calls `become` with the arguments of `start`. `captures` takes its stdout and stderr."""
 
-    def __init__(self, become: Callable[[dict[str, Any]], NoReturn], *, captures: bool) -> None:
+    def __init__(self, become: Callable[..., NoReturn], *, captures: bool) -> None:
         orders, self._orders = os.pipe()
         # Under Gramine no pipe may have several writers, so there the shim carries the console.
         pipes = {name: os.pipe() for name in STREAMS if captures and not UNDER_GRAMINE}
@@ -28,17 +28,17 @@ class Child:
         for ours, theirs in ((self._orders, orders), *pipes.values()):
             os.close(theirs if self.pid else ours)
         if self.pid == 0:
-            order = _await_order(orders)
+            arguments = _await_start(orders)
             os.setpgid(0, 0)  # so that what it sends to its group spares the supervisor
             for name, number in STREAMS.items() if captures else ():
                 path = f"{shim.CONSOLE}/{name}"
                 replace(number, pipes[name][1] if pipes else os.open(path, os.O_WRONLY))
-            become(order)
+            become(*arguments)
         self.console = {name: ours for name, (ours, _) in pipes.items()}
 
-    def start(self, order: dict[str, Any]) -> None:
+    def start(self, *arguments: Any) -> None:
         with open(self._orders, "wb") as pipe:
-            pipe.write(marshal.dumps(order))
+            pipe.write(marshal.dumps(arguments))
 
     def poll(self) -> int | None:
         """Its exit code once it has ended, which is negative after a signal."""
@@ -52,9 +52,9 @@ def replace(number: int, descriptor: int) -> None:
     os.close(descriptor)
 
 
-def _await_order(orders: int) -> dict[str, Any]:
+def _await_start(orders: int) -> tuple[object, ...]:
     with open(orders, "rb") as pipe:
         try:
-            return dict(marshal.loads(pipe.read()))  # noqa: S302 (from its own parent)
+            return tuple(marshal.loads(pipe.read()))  # noqa: S302 (from its own parent)
         except (EOFError, ValueError, OSError):  # the supervisor has stopped, or the host cut it
             os._exit(Failure.exit_code)

@@ -6,10 +6,6 @@ from typing import Protocol
 
 from enclave.guest.masking import Masker
 
-__all__ = ["MAX_KEPT_BYTES", "Kept", "Masked", "Sink"]
-
-MAX_KEPT_BYTES = 16 * 2**20  # of each stream of a sealed console
-
 
 class Sink(Protocol):
     """Where a stream goes."""
@@ -32,20 +28,21 @@ class Masked:
 
 
 class Kept:
-    """A stream's start and end, in memory. A traceback is at the end."""
+    """The first `head` and the last `tail` bytes of a stream, in memory."""
 
-    def __init__(self) -> None:
-        self._start, self._end, self._dropped = bytearray(), bytearray(), 0
+    def __init__(self, head: int, tail: int = 0) -> None:
+        self._head, self._tail = head, tail
+        self.start, self._end, self.dropped = bytearray(), bytearray(), 0
 
     def take(self, data: bytes) -> int:
-        room = MAX_KEPT_BYTES // 2 - len(self._start)
-        self._start += data[:room]
+        room = self._head - len(self.start)
+        self.start += data[:room]
         self._end += data[room:]
-        excess = max(0, len(self._end) - MAX_KEPT_BYTES // 2)
+        excess = max(0, len(self._end) - self._tail)
         del self._end[:excess]
-        self._dropped += excess
+        self.dropped += excess
         return len(data)
 
     def content(self) -> bytes:
-        gap = f"\n[enclave: {self._dropped:,} bytes are left out here]\n" if self._dropped else ""
-        return b"".join([self._start, gap.encode(), self._end])
+        gap = f"\n[enclave: {self.dropped:,} bytes are left out here]\n" if self.dropped else ""
+        return b"".join([self.start, gap.encode(), self._end])

@@ -1,8 +1,8 @@
 """Puts a released secret where the manifest says: a variable, or a file that lives in memory."""
 
 import os
-from typing import Any
 
+from enclave.contract.config import Secret
 from enclave.guest.failures import Failure
 
 # Each secret's name, by every value that it has had. None of these may enter or leave a clean room.
@@ -10,7 +10,8 @@ delivered: dict[bytes, str] = {}
 variables: dict[bytes, bytes] = {}  # for the agent's environment
 
 
-def deliver(secret: dict[str, Any], value: bytes) -> None:
+def deliver(secret: Secret, value: bytes) -> None:
+    """Write the secret's file, or keep its variable until the agent starts."""
     delivered[value] = secret["name"]
     if secret["file"]:
         _write_file(secret["name"], secret["file"], value)
@@ -21,7 +22,7 @@ def deliver(secret: dict[str, Any], value: bytes) -> None:
             "Deliver it with `file` in place of `env`.",
         )
     else:
-        variables[secret["env"].encode()] = value
+        variables[str(secret["env"]).encode()] = value
 
 
 def _write_file(name: str, path: str, value: bytes) -> None:

@@ -21,3 +21,7 @@ class Refusal(Failure):
     """The broker said no, or was not the broker."""
 
     exit_code = 126
+
+
+class HostFailure(Outage):
+    """The runner could not do what was asked. The host chooses the text."""

@@ -10,13 +10,10 @@ everything anyway.
 import hashlib
 import os
 import re
-from typing import Any
 
-from attest.wire.encoding import b64
+from enclave.contract.messages import Fingerprints
 from enclave.guest.failures import Outage
 from enclave.guest.link import RunnerLink
-
-__all__ = ["DIGEST_BYTES", "PIECE", "SHORTEST", "fingerprint", "is_plain", "letters", "tell"]
 
 PIECE = 8  # letters and digits
 SHORTEST = 4  # a secret with fewer would be found in almost any name
@@ -28,10 +25,8 @@ _LETTER = re.compile(r"\\+(?:x[0-9a-f]{2}|[nrt])|%[0-9a-f]{2}|([a-z0-9])", re.I 
 _salt: list[bytes] = []
 
 
-def tell(runner: RunnerLink, config: dict[str, Any], name: str, value: bytes) -> None:
+def tell(runner: RunnerLink, name: str, value: bytes) -> None:
     """Call this before each value of the secret `name` is delivered, a relay's token included."""
-    if not config["broker"]["simulated"]:
-        return
     # Made now, so that an agent which was forked at boot lacks it, and cannot add fingerprints.
     _salt[:] = _salt or [os.urandom(16)]
     text = value.strip().decode("latin-1")
@@ -40,15 +35,15 @@ def tell(runner: RunnerLink, config: dict[str, Any], name: str, value: bytes) ->
     starts = range(len(kept) - length + 1) if length >= SHORTEST else ()
     digests = sorted({fingerprint(_salt[0], kept[start : start + length]) for start in starts})
     for first in range(0, len(digests) or 1, _DIGESTS_PER_MESSAGE):
+        message = Fingerprints(
+            secret=name,
+            salt=_salt[0],
+            length=max(length, SHORTEST),
+            digests=b"".join(digests[first : first + _DIGESTS_PER_MESSAGE]),
+            unusual=not is_plain(text) and (length < SHORTEST or _is_non_ascii_text(value)),
+        )
         try:
-            runner.ask(
-                "fingerprints",
-                secret=name,
-                salt=b64(_salt[0]),
-                length=max(length, SHORTEST),
-                digests=b64(b"".join(digests[first : first + _DIGESTS_PER_MESSAGE])),
-                unusual=not is_plain(text) and (length < SHORTEST or _is_non_ascii_text(value)),
-            )
+            runner.ask(message)
         except Outage:  # a runner that cannot use them withholds the names
             return
 

@@ -31,6 +31,7 @@ _VIEW = "/enclave/guest/enclave/guest/view.py"
 
 
 def stop(path: str) -> None:
+    """End the process, because the host has changed `path`."""
     # Not an exception: `try: import guard` must not take its fallback at the host's bidding.
     try:
         message = f"enclave: {path!a} is missing or is not what was measured. Stopping.\n"
@@ -131,6 +132,7 @@ roots: list[tuple[str, Layer | None]] = []
 
 
 def absolute(path: str) -> str:
+    """`os.path.abspath`, which cannot be imported yet."""
     parts: list[str] = []
     for part in (path if path.startswith("/") else f"{posix.getcwd()}/{path}").split("/"):
         if part == "..":
@@ -141,6 +143,7 @@ def absolute(path: str) -> str:
 
 
 def layer_of(path: str) -> Layer | None:
+    """The layer that an absolute path lies in, or None in a host's folder."""
     for root, layer in roots:
         if f"{path}/".startswith(f"{root}/"):
             return layer
@@ -288,6 +291,7 @@ def _unlisted(name: str, path: str):  # type: ignore[no-untyped-def]
 
 
 def install() -> None:
+    """Make this interpreter import by the index. A second call does nothing."""
     if roots:
         return
     layers: dict[str, Layer] = {}

@@ -1,19 +1,36 @@
-"""The guest's line to the runner: one JSON object a line. Nothing that comes back is trusted."""
+"""The guest's connections to the runner. Nothing that comes back on them is trusted."""
 
 import json
 import os
 import socket
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 from enclave.contract import layout
-from enclave.guest.failures import Failure, Outage, Refusal
+from enclave.contract.messages import MAX_REPLY_BYTES, Message, Reply, Stopped
+from enclave.guest.failures import Failure, HostFailure, Refusal
 
-_MAX_REPLY_BYTES = 2 * 1024 * 1024  # a TPM quote with its firmware's event log
-_TIMEOUT = 60.0
+TIMEOUT = 60.0
 
 
-def connect(address: tuple[str, int], timeout: float) -> socket.socket:
-    # Not `create_connection`, whose name look-up would import the IDNA codec on every start.
+class Connection:
+    """A TCP connection, which is read through `stream`."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket, self.stream = connection, connection.makefile("rb")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.stream.close()
+        self.socket.close()
+
+
+def connect(address: tuple[str, int], timeout: float | None) -> socket.socket:
+    """Like `create_connection`, whose name look-up would import the IDNA codec on every start."""
     connection = socket.socket()
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -25,46 +42,37 @@ def connect(address: tuple[str, int], timeout: float) -> socket.socket:
     return connection
 
 
-class RunnerLink:
-    def __init__(self, timeout: float = _TIMEOUT) -> None:
-        self._socket = connect(layout.RUNNER_ADDRESS, timeout)
-        self._lines = self._socket.makefile("rb")
+class RunnerLink(Connection):
+    """Sends the contract's messages to one of the runner's addresses."""
 
-    def __enter__(self) -> Self:
-        return self
+    def __init__(
+        self, address: tuple[str, int] = layout.RUNNER_ADDRESS, timeout: float | None = TIMEOUT
+    ) -> None:
+        super().__init__(connect(address, timeout))
 
-    def __exit__(self, *_: object) -> None:
-        self._lines.close()
-        self._socket.close()
+    def tell(self, message: Message[Any]) -> None:
+        self.socket.sendall(message.encode())
 
-    def await_order(self) -> dict[str, Any]:
-        """Wait, for as long as it takes, until the runner has work for this enclave."""
-        self._socket.settimeout(None)
-        order = self.ask("ready")
-        self._socket.settimeout(_TIMEOUT)
-        return order
+    def ask(self, message: Message[Reply]) -> Reply:
+        self.tell(message)
+        return cast("Reply", self.read_reply())
 
-    def tell(self, kind: str, **fields: object) -> None:
-        self._socket.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
-
-    def ask(self, kind: str, **fields: object) -> dict[str, Any]:
-        self.tell(kind, **fields)
-        reply: dict[str, Any] = json.loads(self._lines.readline(_MAX_REPLY_BYTES))
+    def read_reply(self) -> dict[str, Any]:
+        try:
+            reply = dict(json.loads(self.stream.readline(MAX_REPLY_BYTES)))
+        except (ValueError, TypeError, RecursionError):
+            raise HostFailure("host-failed", "The host broke off its reply.") from None
         if "error" in reply:
-            raise Outage("host-failed", reply["error"], reply.get("remedy", ""))
+            raise HostFailure("host-failed", str(reply["error"]), str(reply.get("remedy", "")))
         return reply
 
 
 def stop(failure: Failure) -> NoReturn:
     """Tell the runner why, and end this process whether or not it listens."""
+    refused = isinstance(failure, Refusal)
+    told = Stopped(refused=refused, code=failure.code, cause=failure.cause, remedy=failure.remedy)
     try:
         with RunnerLink() as runner:
-            runner.ask(
-                "stopped",
-                refused=isinstance(failure, Refusal),
-                code=failure.code,
-                cause=failure.cause,
-                remedy=failure.remedy,
-            )
+            runner.ask(told)
     finally:
         os._exit(failure.exit_code)

@@ -8,19 +8,20 @@ import os
 import sys
 import time
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from enclave.contract import layout
+from enclave.contract.config import Agent, Config
 from enclave.guest import agent_module
 from enclave.guest.agent import Uncaught, run_agent
 from enclave.guest.child import UNDER_GRAMINE, Child, replace
 
 
 def main() -> NoReturn:
-    """Return in neither process. The agent's leaves by `SystemExit`."""
+    """Fork. Neither process returns: the agent's ends by raising `SystemExit`."""
     with open(layout.CONFIG, "rb") as file:
         manifest = file.read()
-    config = json.loads(manifest)
+    config: Config = json.loads(manifest)
     if UNDER_GRAMINE:
         _connect_stderr()
     mode = config["agent"]["console"]
@@ -44,32 +45,35 @@ def _connect_stderr() -> None:
     replace(2, connection.detach())
 
 
-def _become_agent(config: dict[str, Any], order: dict[str, Any]) -> NoReturn:
+def _become_agent(
+    config: Config, args: list[str], secrets: dict[bytes, bytes], file_size: tuple[int, int] | None
+) -> NoReturn:
     agent, first_process, supervisor = config["agent"], os.getpid(), os.getppid()
     os.environ.update(agent["env"])
     # Set after exec, so /proc/PID/environ does not show them.
-    os.environb.update(order["secrets"])
+    os.environb.update(secrets)
     time.tzset()
-    if order["file_size"]:
+    if file_size:
         import resource
 
-        resource.setrlimit(resource.RLIMIT_FSIZE, order["file_size"])
+        resource.setrlimit(resource.RLIMIT_FSIZE, file_size)
     _prepare_streams(agent, [each["path"] for each in config["files"] if each["sealed"]])
     agent_module.offer(config)
     try:
-        run_agent(agent["entry"], order["args"])
+        run_agent(agent["entry"], args)
     except (Uncaught, KeyboardInterrupt):
         if os.getpid() == first_process:
             os.kill(supervisor, _signal.SIGUSR1)  # its exit code alone would not show that
         raise
 
 
-def _prepare_streams(agent: dict[str, Any], sealed: list[str]) -> None:
+def _prepare_streams(agent: Agent, sealed: list[str]) -> None:
     if not agent["host_stdin"]:
         replace(0, os.open(os.devnull, os.O_RDONLY))
     if UNDER_GRAMINE:
         # There /dev/tty is the host's stdin and stdout. Children inherit this mode.
-        os.chmod("/dev/tty", 0o400 * agent["host_stdin"] | 0o200 * (agent["console"] == "raw"))
+        readable = 0o400 if agent["host_stdin"] else 0
+        os.chmod("/dev/tty", readable | (0o200 if agent["console"] == "raw" else 0))
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Its far end is a pipe, but someone is probably watching.
         sys.stdout.reconfigure(line_buffering=True)

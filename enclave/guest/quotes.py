@@ -1,29 +1,31 @@
-"""Where the SGX quote comes from: the only thing that differs between backends."""
+"""Gets the TEE's quote."""
 
 import _thread
 import os
 
-from attest.wire.encoding import b64, unb64
+from attest.wire.encoding import unb64
+from enclave.contract.messages import TeeQuote
 from enclave.guest.failures import Failure, Outage
 from enclave.guest.link import RunnerLink
 
-ATTESTATION_DEVICE = "/dev/attestation"
+DEVICE = "/dev/attestation"
 _MAX_QUOTE_BYTES = 64 * 1024
 
 # Gramine keeps one report-data buffer for the whole process.
 _device_lock = _thread.allocate_lock()
 
 
-def sgx_quote(report_data: bytes, runner: RunnerLink, device: str = ATTESTATION_DEVICE) -> bytes:
+def tee_quote(report_data: bytes, runner: RunnerLink) -> bytes:
+    """The processor's quote if this is an SGX enclave, and otherwise the simulator's."""
     # Gramine makes this file inside an SGX enclave and nowhere else, so the host cannot hide it.
-    if os.path.exists(f"{device}/attestation_type"):
-        return _hardware_quote(report_data, device)
-    return unb64(runner.ask("sgx-quote", report_data=b64(report_data))["quote"])
+    if os.path.exists(f"{DEVICE}/attestation_type"):
+        return _hardware_quote(report_data)
+    return unb64(runner.ask(TeeQuote(report_data=report_data))["quote"])
 
 
-def _hardware_quote(report_data: bytes, device: str) -> bytes:
+def _hardware_quote(report_data: bytes) -> bytes:
     try:
-        with open(f"{device}/attestation_type", "rb") as file:
+        with open(f"{DEVICE}/attestation_type", "rb") as file:
             kind = file.read(64).decode(errors="replace").strip()
         if kind != "dcap":
             raise Failure(
@@ -32,9 +34,9 @@ def _hardware_quote(report_data: bytes, device: str) -> bytes:
                 "Launch it with `enclave run`, from a bundle that `enclave build` made.",
             )
         with _device_lock:
-            with open(f"{device}/user_report_data", "wb") as file:
+            with open(f"{DEVICE}/user_report_data", "wb") as file:
                 file.write(report_data)
-            with open(f"{device}/quote", "rb") as file:
+            with open(f"{DEVICE}/quote", "rb") as file:
                 return file.read(_MAX_QUOTE_BYTES)
     except OSError as error:
         # AESM may be busy, or its certificate service down for a moment.

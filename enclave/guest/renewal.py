@@ -26,9 +26,9 @@ _STALE = ("nonce-expired", "unknown-session", "not-attested")
 _T = TypeVar("_T")
 
 
-def attest_first(attester: Attester, runner: RunnerLink, patience: float) -> None:
-    """Go on trying for `patience` seconds, as a pod's network can come up after it has started."""
-    deadline = time.monotonic() + patience
+def attest_first(attester: Attester, runner: RunnerLink, seconds: float) -> None:
+    """Go on trying for `seconds`, because a pod's network can come up after it has started."""
+    deadline = time.monotonic() + seconds
     while True:
         try:
             return with_retries(lambda: attester.attest(runner, _TIMEOUT))
@@ -38,7 +38,7 @@ def attest_first(attester: Attester, runner: RunnerLink, patience: float) -> Non
 
 
 def with_retries(ask: Callable[[], _T]) -> _T:
-    """Each try is a new connection, and so may meet another replica."""
+    """Retry after an outage. Each try is a new connection, and so may meet another replica."""
     for attempt in range(_ATTEMPTS - 1):
         try:
             return ask()
@@ -48,7 +48,7 @@ def with_retries(ask: Callable[[], _T]) -> _T:
 
 
 def give_back(attester: Attester) -> None:
-    """The lease of a run that could not start. If this fails, it lapses."""
+    """End the lease of a run that could not start. If this fails, the lease lapses."""
     if attester.lease:
         with suppress(Failure):
             attester.ask_as_holder(kbs.FINISH_PATH, {}, _FINISH_TIMEOUT)
@@ -83,7 +83,8 @@ class Renewal:
                 due = attester.lease_began + attester.lease["renew"] * _RENEW_AT
                 while (left := due - time.monotonic()) > 0:
                     time.sleep(min(left, _SHORT_RUN))
-                    attester.hang_up()
+                    if idle := attester.take_idle_connection():  # a long run keeps none open
+                        idle.close()
                 self._renew()
         except Failure as failure:
             self._lose(Refusal(failure.code, failure.cause, failure.remedy))
@@ -116,6 +117,6 @@ class Renewal:
 
 
 def backoff(attempt: int, longest: float) -> float:
-    """With jitter, so that guests do not all return at once to a broker that has just restarted."""
+    """Seconds to wait. Jitter keeps guests from all returning at once to a restarted broker."""
     jitter = 0.5 + os.urandom(1)[0] / 510
     return min(longest, _FIRST_PAUSE * 2.0 ** min(attempt, 16)) * jitter

@@ -5,10 +5,13 @@ import resource
 import signal
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from attest.wire import closing as endings
+from attest.wire import closing
+from attest.wire.kbs import JobOrder
 from enclave.contract import layout
+from enclave.contract.config import Config
+from enclave.contract.messages import Ready, Starting
 from enclave.guest import delivery
 from enclave.guest.calls import answer_calls
 from enclave.guest.child import STREAMS, Child
@@ -16,16 +19,18 @@ from enclave.guest.closing import close
 from enclave.guest.console import Kept, Masked, Sink
 from enclave.guest.failures import Failure, Refusal
 from enclave.guest.handshake import Attester
-from enclave.guest.link import RunnerLink, stop
+from enclave.guest.link import TIMEOUT, RunnerLink, stop
 from enclave.guest.renewal import Renewal, attest_first, give_back
 from enclave.guest.serving import ChildServer
 
 if TYPE_CHECKING:
     from enclave.guest.sealed.folders import SealedFolders
 
+_KEPT_BYTES = 8 * 2**20  # at each end of each stream of a sealed console
 
-def supervise(config: dict[str, Any], manifest: bytes, child: Child, *, captures: bool) -> NoReturn:
-    """`captures` says whether the child's console comes here."""
+
+def supervise(config: Config, manifest: bytes, child: Child, *, captures: bool) -> NoReturn:
+    """See one run through. With `captures`, the child's console comes here."""
     try:
         _supervise(config, manifest, child, captures)
     except Exception as error:  # noqa: BLE001 (a traceback could show the host a name or a value)
@@ -34,56 +39,60 @@ def supervise(config: dict[str, Any], manifest: bytes, child: Child, *, captures
         stop(Failure("guest-failed", f"The supervisor failed with {type(error).__name__}."))
 
 
-def _supervise(config: dict[str, Any], manifest: bytes, child: Child, captures: bool) -> NoReturn:
+def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) -> NoReturn:
     attester = Attester(config)
-    kept = {name: Kept() for name in STREAMS if config["agent"]["console"] == "sealed"}
+    kept = {
+        name: Kept(_KEPT_BYTES, _KEPT_BYTES)
+        for name in STREAMS
+        if config["agent"]["console"] == "sealed"
+    }
     masked = {name: Masked(STREAMS[name], delivery.delivered) for name in STREAMS if captures}
     sinks: Mapping[str, Sink] = kept or masked
     server = ChildServer(child, sinks)
     answer_calls(server.loop, attester, config)
     renewal = Renewal(attester, child.pid)
     try:
-        with RunnerLink() as runner:
-            order = runner.await_order()
-            host_args = _host_args(config["agent"], order)
-            attester.job = order["job"]
+        with RunnerLink(timeout=None) as runner:  # in a pool, the order may take any time
+            order = runner.ask(Ready())
+            runner.socket.settimeout(TIMEOUT)
+            # The runner checks this too, but the runner belongs to the host.
+            if order["args"] and not config["agent"]["host_args"]:
+                cause = "The host passed arguments, and the manifest admits none."
+                raise Failure("host-args", cause)
+            attester.job_id = order["job"]
             attest_first(attester, runner, order.get("patience", 0))
             renewal.start()  # now, because a large input can take longer to open than a lease lasts
-            folders = _open_sealed(config, attester.order)
+            folders = _open_sealed(config, attester.job)
             ending = _Ending(child.pid, kills=bool(folders and folders.outputs))
-            runner.ask("starting")
+            runner.ask(Starting())
     except Failure as failure:
         renewal.stop()
         give_back(attester)
         stop(failure)
-    job_args = attester.order["args"] if attester.order else []
-    args = [*config["agent"]["args"], *job_args, *host_args]
+    job_args = attester.job["args"] if attester.job else []
+    args = [*config["agent"]["args"], *job_args, *map(str, order["args"])]
     with suppress(BrokenPipeError):  # it was terminated meanwhile
         # The runner can cap a file's size only once it has seen the folders, after the fork.
         file_size = resource.getrlimit(resource.RLIMIT_FSIZE) if config["limits"]["disk"] else None
-        child.start({"args": args, "secrets": delivery.variables, "file_size": file_size})
+        child.start(args, delivery.variables, file_size)
 
     code = server.run()
     assert code is not None  # noqa: S101 (it had no time limit)
     how, status = ending.of(code)
     renewal.note_agent_ended()
-    files, failures = folders.seal_outputs(kept) if folders else ({}, [])
-    outcome = {"ending": how, "exit_status": status, "failures": [*server.failures, *failures]}
+    outcome = closing.Outcome(
+        ending=how, exit_status=status, inputs={}, outputs={}, failures=server.failures
+    )
+    if folders:
+        folders.seal_outputs(kept, outcome)
     renewal.stop()
-    close(attester, manifest, order, {"inputs": {}, "outputs": {}, **files, **outcome})
+    close(attester, manifest, order, outcome)
     if status == 128 + signal.SIGKILL and code < 0:
         os.kill(os.getpid(), signal.SIGKILL)  # the runner tells that from an exit code
     os._exit(status)
 
 
-def _host_args(agent: dict[str, Any], order: dict[str, Any]) -> list[str]:
-    # The runner checks this too, but the runner belongs to the host.
-    if order["args"] and not agent["host_args"]:
-        raise Failure("host-args", "The host passed arguments, and the manifest admits none.")
-    return [str(word) for word in order["args"]]
-
-
-def _open_sealed(config: dict[str, Any], job: dict[str, Any] | None) -> "SealedFolders | None":
+def _open_sealed(config: Config, job: JobOrder | None) -> "SealedFolders | None":
     if any(folder["sealed"] for folder in config["files"]):
         from enclave.guest.sealed.folders import SealedFolders  # only such a bundle has pyrage
 
@@ -114,11 +123,11 @@ class _Ending:
         """The ending and the exit status. `code` is negative after a signal."""
         self._agent = None
         if code == -signal.SIGTERM or (code == -signal.SIGKILL and self._killed):
-            return endings.TERMINATED, 128 + signal.SIGTERM
+            return closing.TERMINATED, 128 + signal.SIGTERM
         status = 128 - code if code < 0 else code
         if self._raised and code in (1, -signal.SIGINT):
-            return endings.RAISED, status
-        return endings.CRASHED if code < 0 else endings.EXITED, status
+            return closing.RAISED, status
+        return closing.CRASHED if code < 0 else closing.EXITED, status
 
     def _terminate(self, *_: object) -> None:
         self._send(signal.SIGTERM)

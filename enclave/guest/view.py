@@ -167,20 +167,11 @@ def _checked_listing(real: "Any", path: "Any" = None) -> "Any":
     for name, item in found.items():
         inner = f"{folder}/{name}"
         _require_kind(inner, _entry(inner), item.is_dir(), item.is_file())
-    return _Scan(ordered)
+    return _Scan(None, ordered)
 
 
-class _Scan:
-    """What `scandir` returns, over entries that were already read and checked."""
-
-    def __init__(self, entries: "list[Any]") -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> "Self":
-        return self
-
-    def __next__(self) -> "Any":
-        return next(self._entries)
+class _Scan(filter):  # type: ignore[type-arg]
+    """What `scandir` returns: an iterator over entries that were already read and checked."""
 
     def __enter__(self) -> "Self":
         return self
@@ -189,7 +180,7 @@ class _Scan:
         self.close()
 
     def close(self) -> None:
-        self._entries = iter(())
+        list(self)
 
 
 def _checked_open(
@@ -288,6 +279,7 @@ def _hide_our_frames(error: BaseException) -> None:
 
 
 def install() -> None:
+    """Replace the built-in functions with their checked forms."""
     # A child gets the mode that the guest gave the host's terminal only while it is held.
     _open("/dev/tty", posix.O_PATH)
     checks: list[tuple[object, str, Callable[..., Any]]] = [

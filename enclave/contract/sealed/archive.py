@@ -12,7 +12,7 @@ import os
 import stat
 import tarfile
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from typing import NotRequired, TypedDict
 
 FORMAT = 1
 LABEL, FILES, LEFT_OUT = b"sealed.json", b"files", b"left-out.json"
@@ -28,8 +28,16 @@ BLOCK = tarfile.BLOCKSIZE
 _CHUNK = 2**20
 _LEAST_SIZE = 16 * 1024
 
-Label = dict[str, Any]
 Omit = Callable[[bytes, str], None]  # is told a path, and why it cannot be packed as it is
+
+
+class Label(TypedDict):
+    """The first member of an archive. Whoever made the file chose all of it."""
+
+    key: str  # the file's own age key
+    job: NotRequired[str]  # of an output
+    path: NotRequired[str]
+    mark: NotRequired[str]  # shows the owner that the owner's key sealed this
 
 
 class Malformed(Exception):
@@ -37,7 +45,7 @@ class Malformed(Exception):
 
 
 class NewerFormat(Malformed):
-    pass
+    """A later release wrote the archive."""
 
 
 def pack(label: Label, members: Iterable[bytes]) -> Iterator[bytes]:
@@ -60,10 +68,12 @@ def padded(size: int) -> int:
 
 
 def member(name: bytes, data: bytes) -> list[bytes]:
+    """The pieces of a file in an archive."""
     return [_header(name, tarfile.REGTYPE, len(data)), data, bytes(-len(data) % BLOCK)]
 
 
 def folder_header(name: bytes) -> bytes:
+    """A folder in an archive."""
     return _header(name, tarfile.DIRTYPE)
 
 

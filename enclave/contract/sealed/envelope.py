@@ -23,7 +23,7 @@ Write = Callable[[bytes], object]
 
 
 class WrongKey(Malformed):
-    pass
+    """None of the keys opens the file."""
 
 
 class Hashed:
@@ -32,13 +32,10 @@ class Hashed:
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces, self._digest = pieces, sha256()
 
-    def __iter__(self) -> "Hashed":
-        return self
-
-    def __next__(self) -> bytes:
-        piece = next(self._pieces)
-        self._digest.update(piece)
-        return piece
+    def __iter__(self) -> Iterator[bytes]:
+        for piece in self._pieces:
+            self._digest.update(piece)
+            yield piece
 
     def digest(self) -> str:
         """Of the whole file: this reads the rest."""
@@ -48,10 +45,12 @@ class Hashed:
 
 
 def new_key() -> str:
+    """A fresh age secret key."""
     return str(pyrage.x25519.Identity.generate())
 
 
 def is_recipient(text: str) -> bool:
+    """Whether `text` is an age public key."""
     try:
         pyrage.x25519.Recipient.from_str(text)
     except pyrage.RecipientError:
@@ -60,7 +59,7 @@ def is_recipient(text: str) -> bool:
 
 
 def seal(label: Label, members: Iterable[bytes], recipients: Sequence[str], write: Write) -> None:
-    """`label["key"]` is the file's own key."""
+    """Pack and encrypt an archive, for `recipients` and for the key in its label."""
     readers = [pyrage.x25519.Recipient.from_str(each) for each in recipients]
     readers.append(pyrage.x25519.Identity.from_str(label["key"]).to_public())
     _stream(pyrage.encrypt_io, archive.pack(label, members), write, readers)
@@ -93,7 +92,7 @@ def _with_short_header(sealed: Iterable[bytes]) -> Iterator[bytes]:
 
 
 class _LibraryError(Exception):
-    pass
+    """age refused the data, and neither end of the stream failed."""
 
 
 def _stream(cipher: Any, pieces: Iterator[bytes], write: Write, keys: list[Any]) -> None:

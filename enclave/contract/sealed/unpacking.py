@@ -9,7 +9,7 @@ import json
 import os
 import tarfile
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from enclave.contract.sealed import archive
 from enclave.contract.sealed.archive import BLOCK, Label, Malformed, NewerFormat
@@ -147,7 +147,7 @@ def _checked_label(label: Any) -> Label:
         raise NewerFormat(f"it has format {version}, and this release reads {archive.FORMAT}")
     if version != archive.FORMAT or not isinstance(label.get("key"), str):
         raise Malformed("its label is damaged")
-    return dict(label)
+    return cast("Label", label)
 
 
 def _checked_lines(lines: Any) -> list[str]:

@@ -1,23 +1,25 @@
 """The agent's side of a call. No text of the host's choosing comes out of it: a model reads it."""
 
 import json
-from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.wire import kbs, rooms, statements
 from attest.wire.keys import CURVE, from_jwk, to_jwk
-from enclave.contract import rooms as terms
+from enclave.contract.config import Exec
+from enclave.contract.messages import RoomMessage
+from enclave.contract.rooms import LOOK_AHEAD_BYTES, ROOMS_ADDRESS
 from enclave.guest.delivery import delivered
-from enclave.guest.failures import Failure, Outage, Refusal
+from enclave.guest.failures import Failure, HostFailure, Outage, Refusal
 from enclave.guest.handshake import Attester
-from enclave.guest.room.line import Ended, Line
-from enclave.guest.room.result import CodeResult
+from enclave.guest.link import RunnerLink
+from enclave.guest.room.api import CodeResult
 from enclave.guest.room.screen import find_secret, plain_text
 
 _BROKER_TIMEOUT = 20.0
 _EXIT_CODES = range(-64, 256)
 _DEATHS = ("time-limit", "memory-limit", "process-limit", "crashed")
+_UNUSABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _REFUSALS = {
     "too-many-calls": "This run has used all the calls that `calls` under [exec] allows.",
     "bad-voucher": "The room was not shown the broker's voucher for this call.",
@@ -26,10 +28,10 @@ _REFUSALS = {
 
 
 class Caller:
-    def __init__(self, attester: Attester, config: dict[str, Any]) -> None:
-        self._attester = attester
-        self._limits = config["exec"]
-        self._broker = from_jwk(config["broker"]["statement_key"])
+    """Makes the agent's calls to clean rooms, from the supervisor."""
+
+    def __init__(self, attester: Attester, limits: Exec) -> None:
+        self._attester, self._limits = attester, limits
 
     def run_code(self, passed: dict[str, bytes]) -> tuple[object, ...]:
         """Run the script in `passed` in a fresh room, and return the fields of a `CodeResult`."""
@@ -40,33 +42,32 @@ class Caller:
                     f"The snippet or one of its files holds the secret {secret!r}.",
                 )
         try:
-            with Line(terms.ROOMS_ADDRESS) as runner:
+            with RunnerLink(ROOMS_ADDRESS, timeout=None) as runner:  # the runner keeps the time
                 return tuple(self._call(runner, passed))
-        except Ended as ended:
-            failure = _failure(str(ended))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except (HostFailure, *_UNUSABLE):
             failure = _failure("")
         raise failure  # out here, so that no traceback shows what the host sent
 
-    def _call(self, runner: Line, files: dict[str, bytes]) -> CodeResult:
+    def _call(self, runner: RunnerLink, files: dict[str, bytes]) -> CodeResult:
         key = ec.generate_private_key(CURVE)
-        wish = {"lease": self._attester.lease["id"], "caller": to_jwk(key.public_key())}
-        evidence = json.loads(runner.exchange("wish", json.dumps(wish)))
-        voucher = self._voucher({"caller": wish["caller"], "evidence": evidence})
-        vouched = statements.verify(rooms.VOUCHER, voucher, self._broker)
+        call = {"lease": self._attester.lease["id"], "caller": to_jwk(key.public_key())}
+        reply = runner.ask(RoomMessage(kind="wish", body=json.dumps(call)))
+        if "ended" in reply:
+            raise _failure(reply["ended"])
+        voucher = self._voucher({"caller": call["caller"], "evidence": json.loads(reply["body"])})
+        vouched = statements.verify(rooms.VOUCHER, voucher, self._attester.statement_key)
         # A grant may name the rooms of several builds. This build has one.
-        if not {**wish, "measurement": self._limits["measurement"]}.items() <= vouched.items():
+        if not {**call, "measurement": self._limits["measurement"]}.items() <= vouched.items():
             raise Refusal("wrong-room", "The room is not the one that this bundle pins.")
         room = from_jwk(vouched["room"])
         snippet = rooms.seal(rooms.SNIPPET, files, key, room)
+        reply = runner.ask(RoomMessage(kind="snippet", body=f"{voucher} {snippet}"))
+        if reply.get("ended") in _DEATHS:
+            return CodeResult(reply["ended"], signed=False)
+        if "ended" in reply:
+            raise _failure(reply["ended"])
         try:
-            sealed = runner.exchange("snippet", f"{voucher} {snippet}")
-        except Ended as ended:
-            if str(ended) in _DEATHS:
-                return CodeResult(str(ended), signed=False)
-            raise
-        try:
-            result = rooms.unseal(rooms.RESULT, sealed, room, key)
+            result = rooms.unseal(rooms.RESULT, reply["body"], room, key)
         except ValueError:
             raise Refusal("forged-result", "The result is not this call's room's.") from None
         return _screened(result, self._limits["output"])
@@ -93,7 +94,7 @@ def _screened(result: dict[str, bytes], cap: int) -> CodeResult:
     code = None if claimed is None else _EXIT_CODES[_EXIT_CODES.index(claimed)]
     streams = result["stdout"], result["stderr"]
     cut = bool(truncated) or any(len(stream) > cap for stream in streams)
-    if any(find_secret(each[: cap + terms.LOOK_AHEAD_BYTES], delivered.copy()) for each in streams):
+    if any(find_secret(each[: cap + LOOK_AHEAD_BYTES], delivered.copy()) for each in streams):
         return CodeResult("withheld", code)
     texts = [plain_text(each[:cap]).encode() for each in streams]  # escapes add to the length
     cut |= any(len(text) > cap for text in texts)

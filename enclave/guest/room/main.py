@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from enclave.contract.rooms import SNIPPET_NAME, WORK_FOLDER
 from enclave.guest.agent import run_agent
@@ -10,17 +10,17 @@ from enclave.guest.child import UNDER_GRAMINE, Child, replace
 
 
 def main() -> NoReturn:
-    """Return in neither process. The snippet's leaves by `SystemExit`."""
-    # First, so that the process which runs the snippet never holds the room's key or its line.
+    """Fork. Neither process returns: the snippet's ends by raising `SystemExit`."""
+    # First, so that the process which runs the snippet never holds the room's key or connection.
     child = Child(_become_snippet, captures=True)
 
-    from enclave.guest.room.server import keep
+    from enclave.guest.room.server import answer_one_call
 
-    keep(child)
+    answer_one_call(child)
     os._exit(0)
 
 
-def _become_snippet(_order: dict[str, Any]) -> NoReturn:
+def _become_snippet() -> NoReturn:
     replace(0, os.open(os.devnull, os.O_RDONLY))  # until now, it was the host's
     if UNDER_GRAMINE:
         os.chmod("/dev/tty", 0)  # another name for the host's streams

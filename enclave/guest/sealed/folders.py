@@ -8,8 +8,10 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
-from typing import Any
 
+from attest.wire.closing import Outcome
+from attest.wire.kbs import JobOrder
+from enclave.contract.config import Config
 from enclave.contract.sealed import archive, envelope
 from enclave.contract.sealed.archive import Malformed, NewerFormat
 from enclave.contract.sealed.unpacking import Unpacker
@@ -19,39 +21,35 @@ from enclave.guest.sealed import transfer
 
 _MAX_OMISSIONS = 64  # listed; the rest are counted
 
-Digests = dict[str, dict[str, str]]
-
 
 class SealedFolders:
-    """`job` is the broker's, and the host has had no say in it."""
+    """A run's sealed folders. `job` is the broker's, and the host has had no say in it."""
 
-    def __init__(self, config: dict[str, Any], job: dict[str, Any] | None) -> None:
+    def __init__(self, config: Config, job: JobOrder | None) -> None:
         self._modes = {each["path"]: each["mode"] for each in config["files"] if each["sealed"]}
         self._job = _matching(job, self._modes)
-        self._opened: dict[str, str] = {}
         self.outputs = [path for path, mode in self._modes.items() if mode == "write"]
 
     def open_inputs(self) -> None:
-        for path, given in self._job.pop("inputs").items():
-            _open(path, given["digest"], given["key"])
-            self._opened[path] = given["digest"]
+        for path, given in self._job["inputs"].items():
+            _open(path, given["digest"], given.pop("key"))
         for path in self._modes.keys() - self.outputs:
             _make_read_only(path)
 
-    def seal_outputs(self, console: Mapping[str, Kept]) -> tuple[Digests, list[str]]:
-        """Return the digests of inputs and outputs, and what failed. The first holds `console`."""
-        sealed, failures = {}, []
-        for path in self.outputs:  # one that fails costs no other
+    def seal_outputs(self, console: Mapping[str, Kept], outcome: Outcome) -> None:
+        """Add each digest, or what failed, to `outcome`. The first output holds `console`."""
+        outcome["inputs"] = {path: given["digest"] for path, given in self._job["inputs"].items()}
+        for path in self.outputs:  # one that fails does not stop the others
+            streams = console if path == self.outputs[0] else {}
             try:
-                sealed[path] = self._seal(path, console if path == self.outputs[0] else {})
+                outcome["outputs"][path] = self._seal(path, streams)
             except Failure as failure:
-                failures.append(failure.cause)
+                outcome["failures"].append(failure.cause)
             except Exception as error:  # noqa: BLE001 (its message could name a file)
-                failures.append(f"Sealing {path} failed with {type(error).__name__}.")
-        return {"inputs": self._opened, "outputs": sealed}, failures
+                outcome["failures"].append(f"Sealing {path} failed with {type(error).__name__}.")
 
     def _seal(self, path: str, console: Mapping[str, Kept]) -> str:
-        label = {"key": envelope.new_key(), "job": self._job["id"], "path": path}
+        label = archive.Label(key=envelope.new_key(), job=self._job["id"], path=path)
         digest = sha256()
         with transfer.storing(path) as send:
 
@@ -63,7 +61,7 @@ class SealedFolders:
         return digest.hexdigest()
 
 
-def _matching(job: dict[str, Any] | None, modes: dict[str, str]) -> dict[str, Any]:
+def _matching(job: JobOrder | None, modes: Mapping[str, str]) -> JobOrder:
     """Each `read` folder needs an input and each `write` folder an output. It may have both."""
     reads, writes = ({path for path in modes if modes[path] == m} for m in ("read", "write"))
     flags = [f"--input {path}=FILE" for path in sorted(reads)]
@@ -82,11 +80,11 @@ def _matching(job: dict[str, Any] | None, modes: dict[str, str]) -> dict[str, An
 
 def _open(path: str, wanted: str, key: str) -> None:
     """The bytes that are hashed are the bytes that are unpacked: the host sends them only once."""
-    pieces, trouble = envelope.Hashed(transfer.fetch(path, wanted)), None
+    pieces, fault = envelope.Hashed(transfer.fetch(path, wanted)), None
     try:
         envelope.unseal(pieces, [key], Unpacker(os.fsencode(path), skip=archive.CONSOLE))
     except Malformed as error:
-        trouble = error
+        fault = error
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG)
         raise Failure(
@@ -100,16 +98,16 @@ def _open(path: str, wanted: str, key: str) -> None:
             f"The file for {path} is not the job's: its SHA-256 is {digest}, not {wanted}.",
             "Mount the file that the owner registered, whole and unchanged.",
         )
-    if isinstance(trouble, NewerFormat):
+    if isinstance(fault, NewerFormat):
         cause = f"The input for {path} has a newer format than this bundle reads."
         raise Failure("sealed-input", cause, "Build it again with the release that sealed it.")
-    if trouble:
+    if fault:
         cause = f"The input for {path} is not a sealed folder that the job's key opens."
         raise Failure("sealed-input", cause, "The owner's `enclave unseal` says why.")
 
 
 def _make_read_only(path: str) -> None:
-    """Against slips. An agent that undoes this changes only its own copy."""
+    """This guards against mistakes. An agent that undoes this changes only its own copy."""
     for folder, _, names in os.walk(path):
         files = [os.path.join(folder, name) for name in names]
         for each in files if any(map(_needs_files_beside_it, files)) else [*files, folder]:

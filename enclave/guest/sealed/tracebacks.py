@@ -19,6 +19,7 @@ _OF_THE_BUNDLE = (f"{layout.AGENT_FOLDER}/", f"{layout.GUEST_FOLDER}/", "/usr/",
 
 
 def withhold_messages(sealed: Sequence[str]) -> None:
+    """Install the hooks. `sealed` lists the sealed folders."""
     hooks = _Hooks(sealed)
     # The originals too: an agent's own hook falls back on them.
     for name in ("excepthook", "unraisablehook"):

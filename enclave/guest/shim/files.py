@@ -38,11 +38,13 @@ def status_of(file: bytes | int) -> bytes:
 
 
 def unlink(path: bytes) -> None:
+    """Remove a file, and forget its identity."""
     os.unlink(path)
     _identities.pop(path, None)
 
 
 def rename(old: bytes, new: bytes) -> None:
+    """Rename a file, which keeps its identity."""
     os.rename(old, new)
     _identities[new] = _identities[old]
     if old != new:
