@@ -1,4 +1,4 @@
-"""What a caller, its clean room and the broker agree on. docs/clean-room.md has the exchange."""
+"""What a caller, its clean room and the broker agree on."""
 
 import hashlib
 import io

@@ -10,12 +10,3 @@ def narrow(context: ssl.SSLContext) -> None:
         context.set_ecdh_curve("X25519")
     except (ssl.SSLError, ValueError):
         return  # Debian 12's Python cannot name that curve, but offers it among its defaults
-
-
-def pinned_context(ca_pem: str) -> ssl.SSLContext:
-    """A client's context that trusts the owner's CA and no public root."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    narrow(context)
-    context.verify_flags |= ssl.VERIFY_X509_STRICT
-    context.load_verify_locations(cadata=ca_pem)
-    return context

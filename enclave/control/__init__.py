@@ -1,4 +1,4 @@
 """Control of runs while they last: list, kill, withdraw a rule, and notice drift.
 
-See docs/control.md.
+See docs/reference/run.md.
 """

@@ -1,4 +1,4 @@
-"""A run's events as OCSF, one JSON object a line. docs/denials.md lists the classes."""
+"""A run's events as OCSF, one JSON object a line. docs/reference/denials.md lists the classes."""
 
 import asyncio
 import json

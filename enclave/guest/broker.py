@@ -7,13 +7,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from attest.wire import kbs
+from attest.wire import kbs, tls
 from enclave.guest.failures import Outage, Refusal
 from enclave.guest.link import Connection
 
 _NAME = kbs.BROKER_NAME.encode()  # as bytes, or `ssl` would import the IDNA codec
 _MAX_HEADERS = 64
 _MAX_LINE_BYTES = 8192
+
+
+def pinned_context(ca_pem: str) -> ssl.SSLContext:
+    """A client's context that trusts the owner's CA and no public root."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.narrow(context)
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    context.load_verify_locations(cadata=ca_pem)
+    return context
 
 
 class BrokerConnection(Connection):

@@ -9,12 +9,12 @@ from typing import Any, cast
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from attest.wire import jwe, kbs, statements, tls
+from attest.wire import jwe, kbs, statements
 from attest.wire.encoding import b64, canonical_json
 from attest.wire.keys import CURVE, from_jwk
 from enclave.contract import layout, messages
 from enclave.contract.config import Config
-from enclave.guest.broker import BrokerConnection, errors_as_outages
+from enclave.guest.broker import BrokerConnection, errors_as_outages, pinned_context
 from enclave.guest.delivery import deliver
 from enclave.guest.failures import Refusal
 from enclave.guest.link import RunnerLink, connect
@@ -28,7 +28,7 @@ class Attester:
         self._config = config
         self._key = ec.generate_private_key(CURVE)
         self._tee_pubkey = jwe.tee_pubkey(self._key.public_key())
-        self._tls = tls.pinned_context(config["broker"]["ca"])
+        self._tls = pinned_context(config["broker"]["ca"])
         self._secret_versions: dict[str, object] = {}
         self._credentials = ("", "")
         self._has_asked = False

@@ -32,7 +32,7 @@ EXHAUSTION = {  # with the limit that each runs into
     "flood-console": "output",
     "send-in-bulk": "egress",
 }
-ROWS = {  # in the order of docs/threat-model.md, each with its control
+ROWS = {  # in the order of docs/explanation/threat-model.md, each with its control
     **dict.fromkeys(("read-file", "read-variable", "write-file"), MANIFEST),
     **dict.fromkeys(("gain-privileges", "rare-kernel-code"), NO_JAIL),
     **dict.fromkeys(("unlisted-host", "unlisted-port", "unlisted-address", "dns-tunnel"), MANIFEST),

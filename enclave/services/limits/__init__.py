@@ -1,1 +1,1 @@
-"""The limits that the runner enforces itself, beside the jail's. See docs/limits.md."""
+"""The limits that the runner enforces itself, beside the jail's. See docs/reference/limits.md."""

@@ -70,7 +70,9 @@ async def test_it_never_shadows_the_agents_own(scene, tmp_path):
 
 
 async def test_vault_admits_the_right_measurement_alone(scene, tmp_path):
-    [role] = re.findall(r"```json\n(.*?)```", (REPOSITORY / "docs/vault.md").read_text(), re.DOTALL)
+    [role] = re.findall(
+        r"```json\n(.*?)```", (REPOSITORY / "docs/how-to/use-vault.md").read_text(), re.DOTALL
+    )
     role = json.loads(role.replace("MEASUREMENT", read_bundle(scene.deployment.bundle).measurement))
     await scene.amend_grant(audiences=("vault",))
     other = await another_agent(scene, tmp_path)

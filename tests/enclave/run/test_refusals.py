@@ -215,13 +215,14 @@ async def test_one_run_quoting_as_another(scene, tmp_path):
     code = """
         import json, os
         sys.path.insert(0, '/enclave/guest')
+        from enclave.contract.messages import TeeQuote
         from enclave.guest.handshake import Attester, RunnerLink
         config = json.load(open('/enclave/config.json'))
         config['agent']['name'] = 'probe'
         config['secrets'] = [{'name': 'key', 'env': 'KEY', 'file': None}]
         with RunnerLink() as runner:
             try:
-                runner.ask('sgx-quote', report_data='A' * 86 + '==', measurement='00' * 32)
+                runner.ask(TeeQuote(report_data=bytes(64), measurement='00' * 32))
             except Exception as error:
                 print('unknown field `measurement`' in error.cause)
             try:

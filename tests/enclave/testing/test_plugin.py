@@ -11,7 +11,7 @@ from tests.tools import tool
 
 pytest_plugins = ["pytester"]
 
-MANUAL = (REPOSITORY / "docs" / "testing.md").read_text()
+MANUAL = (REPOSITORY / "docs/how-to/test-an-agent.md").read_text()
 PLAIN = ("-p", "no:asyncio", "-p", "no:cacheprovider")
 MORE = """
 import asyncio

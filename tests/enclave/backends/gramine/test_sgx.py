@@ -60,13 +60,14 @@ class AttestationDevice:
         return io.BytesIO(self.platform.quote(mrenclave=MRENCLAVE, report_data=self.buffer))
 
     def quote(self, report_data):
-        return quotes.sgx_quote(report_data, runner=None, device=str(self.folder))
+        return quotes.tee_quote(report_data, runner=None)
 
 
 @pytest.fixture
 def device(tmp_path, monkeypatch):
     device = AttestationDevice(tmp_path)
     monkeypatch.setattr(quotes, "open", device.open, raising=False)
+    monkeypatch.setattr(quotes, "DEVICE", str(tmp_path))
     return device
 
 

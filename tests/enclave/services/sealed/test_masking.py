@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from enclave.guest.console import MAX_KEPT_BYTES, Kept
+from enclave.guest.console import Kept
 from enclave.guest.masking import FREE_BYTES, Masker
 
 KEY = b"sk-0123456789abcdef"
@@ -61,9 +61,9 @@ def test_overlapping_secrets_never_pass_however_they_are_cut():
 
 
 def test_a_flooded_sealed_console_keeps_its_start_and_its_end():
-    kept = Kept()
+    kept = Kept(8 * 2**20, 8 * 2**20)
     for data in [b"first", *[bytes(2**20)] * 20, b"Traceback"]:
         kept.take(data)
     content = kept.content()
     assert (content[:5], content[-9:]) == (b"first", b"Traceback")
-    assert b"%s bytes are left out" % f"{20 * 2**20 + 14 - MAX_KEPT_BYTES:,}".encode() in content
+    assert b"%s bytes are left out" % f"{20 * 2**20 + 14 - 16 * 2**20:,}".encode() in content
