@@ -11,6 +11,7 @@ import hashlib
 import os
 import re
 
+from enclave.contract.config import Config
 from enclave.contract.messages import Fingerprints
 from enclave.guest.failures import Outage
 from enclave.guest.link import RunnerLink
@@ -25,8 +26,10 @@ _LETTER = re.compile(r"\\+(?:x[0-9a-f]{2}|[nrt])|%[0-9a-f]{2}|([a-z0-9])", re.I 
 _salt: list[bytes] = []
 
 
-def tell(runner: RunnerLink, name: str, value: bytes) -> None:
+def tell(runner: RunnerLink, config: Config, name: str, value: bytes) -> None:
     """Call this before each value of the secret `name` is delivered, a relay's token included."""
+    if not config["broker"]["simulated"]:
+        return
     # Made now, so that an agent which was forked at boot lacks it, and cannot add fingerprints.
     _salt[:] = _salt or [os.urandom(16)]
     text = value.strip().decode("latin-1")

@@ -14,6 +14,7 @@ from attest.wire.encoding import b64, canonical_json
 from attest.wire.keys import CURVE, from_jwk
 from enclave.contract import layout, messages
 from enclave.contract.config import Config
+from enclave.guest import fingerprints
 from enclave.guest.broker import BrokerConnection, errors_as_outages, pinned_context
 from enclave.guest.delivery import deliver
 from enclave.guest.failures import Refusal
@@ -150,10 +151,7 @@ class Attester:
             else:
                 encrypted = broker.request(kbs.secret_path(agent, name))
             value = jwe.decrypt(encrypted, self._key)
-            if self._config["broker"]["simulated"]:
-                from enclave.guest import fingerprints
-
-                fingerprints.tell(runner, name, value)
+            fingerprints.tell(runner, self._config, name, value)
             deliver(secret, value)
             held[name], fetched = versions[name], True
         return fetched

@@ -6,7 +6,6 @@ import random
 import string
 from urllib.parse import quote
 
-import msgspec
 import pytest
 
 from attest.errors import Refused
@@ -40,10 +39,8 @@ class Run:
         for value in values:
             fingerprints.tell(self, {"broker": {"simulated": simulated}}, "key", value.encode())
 
-    def ask(self, kind, **fields):
-        self.sent.append(
-            MessageDecoder(Fingerprints).decode(msgspec.json.encode({"kind": kind, **fields}))
-        )
+    def ask(self, message):
+        self.sent.append(MessageDecoder(Fingerprints).decode(message.encode()))
         self.recorder.masker.add(self.sent[-1], agent_runs=False)
 
     def look_up(self, name):
