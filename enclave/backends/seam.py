@@ -9,7 +9,6 @@ import msgspec
 
 from enclave.base.checks import Check
 from enclave.bundle import index
-from enclave.bundle.identity import Enclave
 from enclave.bundle.stage import StagedBundle
 from enclave.config import BundleConfig
 from enclave.jail.spec import Enclaves, Mount
@@ -19,6 +18,15 @@ if TYPE_CHECKING:
     from enclave.manifest import Manifest
 
 Roots = Mapping[str, str | None]  # the name of the pack that holds each folder's modules
+
+
+class Enclave(msgspec.Struct, frozen=True, kw_only=True):
+    """The identity of an SGX enclave, as its quotes state it."""
+
+    mrenclave: str
+    mrsigner: str
+    product: int
+    svn: int
 
 
 class Measurement(msgspec.Struct, frozen=True):

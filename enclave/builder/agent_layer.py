@@ -10,7 +10,6 @@ from enclave.builder.libraries import LOADER_CACHE, Libraries, libraries_in, loa
 from enclave.builder.probe import Interpreter
 from enclave.builder.selection import Selection
 from enclave.builder.sources import Sources
-from enclave.bundle import packs
 from enclave.bundle.index import FOLDER, is_within
 from enclave.bundle.layers import Layer
 from enclave.config import BundleConfig
@@ -55,7 +54,7 @@ def fill_agent(
             else:
                 layer.add_folder(path)
     _require_entry(manifest, interpreter, [layer, *below], selection)
-    packs.add_pack(layer, "agent", measured, {})
+    layer.add_pack("agent", layer.within(*measured), {})
     # After the index, so that nothing is imported from a folder that the host fills.
     for path in mounted:
         layer.add_folder(path)
@@ -65,7 +64,7 @@ def fill_agent(
         layout.GUEST_FOLDER: "guest",
     }
     roots |= dict.fromkeys(measured, "agent") | dict.fromkeys(mounted)
-    packs.add_roots(layer, roots)
+    layer.add_roots(roots)
     layer.add(HOOK_SETTINGS, hook.settings(config))
 
     Libraries(layer, interpreter, below).satisfy(files)

@@ -16,7 +16,7 @@ from attest.base.files import replacing
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
 from enclave.backends import DEFAULT, get_backend
-from enclave.backends.seam import Measurement, Packager, Signing
+from enclave.backends.seam import Enclave, Measurement, Packager, Signing
 from enclave.builder.agent_layer import fill_agent
 from enclave.builder.bytecode import compile_modules
 from enclave.builder.cache import LayerCache
@@ -38,8 +38,7 @@ from enclave.builder.packages.uv import Uv
 from enclave.builder.probe import probe
 from enclave.builder.sbom import bill_of_materials
 from enclave.builder.selection import Selection
-from enclave.bundle import archive, index, packs
-from enclave.bundle.identity import Enclave
+from enclave.bundle import archive, index
 from enclave.bundle.layers import Layer, write_archive
 from enclave.config import BundleConfig
 from enclave.contract import layout
@@ -234,7 +233,7 @@ class _Build:
             for name, source in sources.items():
                 layer.add(f"{layout.GUEST_FOLDER}/{name}", source)
             bytecode = compile_modules(layer, layout.GUEST_FOLDER, self._python)
-            packs.add_pack(layer, "guest", [layout.GUEST_FOLDER], bytecode)
+            layer.add_pack("guest", layer.within(layout.GUEST_FOLDER), bytecode)
 
         return self._cache.get("guest", [interpreter.digest, sources], fill)
 

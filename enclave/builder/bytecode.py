@@ -5,9 +5,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from enclave.builder.probe import Interpreter, run_isolated
-from enclave.bundle import packs
-from enclave.bundle.index import FOLDER, is_within
-from enclave.bundle.layers import Layer
+from enclave.bundle.index import FOLDER
+from enclave.bundle.layers import PLAIN_MARSHAL, Layer
 
 # Bytecode depends on which strings the compiling process has interned. So fresh processes do it,
 # and which of them gets which file does not depend on the machine.
@@ -28,13 +27,13 @@ def compile_modules(layer: Layer, root: str, interpreter: Interpreter) -> dict[s
     """Return bytecode by path. A file that does not compile is left to fail when imported."""
     jobs = [
         (entry.path, layer.read(entry))
-        for entry in sorted(layer.summary.entries, key=lambda entry: entry.path)
-        if entry.path.endswith(".py") and entry.mode != FOLDER and is_within(entry.path, root)
+        for entry in sorted(layer.within(root), key=lambda entry: entry.path)
+        if entry.path.endswith(".py") and entry.mode != FOLDER
     ]
 
     def compile_shard(shard: list[tuple[str, bytes]]) -> dict[str, bytes]:
         output = run_isolated(
-            interpreter.executable, _COMPILER, marshal.dumps(shard, packs.PLAIN_MARSHAL)
+            interpreter.executable, _COMPILER, marshal.dumps(shard, PLAIN_MARSHAL)
         )
         blobs = marshal.loads(output)  # noqa: S302
         return {path: blob for (path, _), blob in zip(shard, blobs, strict=True) if blob}

@@ -12,7 +12,6 @@ from attest.errors import Unavailable
 from enclave.builder.bytecode import compile_modules
 from enclave.builder.libraries import LOADER, Libraries
 from enclave.builder.probe import GUEST_PREFIX, Interpreter
-from enclave.bundle import packs
 from enclave.bundle.layers import Layer
 from enclave.contract import layout
 from enclave.guest import importer
@@ -92,7 +91,7 @@ def fill_interpreter(layer: Layer, interpreter: Interpreter) -> None:
             bytes.fromhex(interpreter.magic) + _UNCHECKED_PYC + hashlib.sha256(code).digest()[:8]
         )
         layer.add(f"{folder}/__pycache__/{name}.{interpreter.cache_tag}.pyc", start + code)
-    packs.add_pack(layer, "stdlib", [stdlib], bytecode)
+    layer.add_pack("stdlib", layer.within(stdlib), bytecode)
 
 
 def _files(layer: Layer, folder: Path, above: str = "") -> Iterator[tuple[str, Path]]:

@@ -8,7 +8,7 @@ from enclave.backends.seam import Packager, Roots
 from enclave.builder.agent_layer import add_ca_roots
 from enclave.builder.cache import LayerCache
 from enclave.builder.probe import Interpreter
-from enclave.bundle import index, packs
+from enclave.bundle import index
 from enclave.bundle.layers import Layer, Summary
 from enclave.bundle.room_view import room_config, room_entries
 from enclave.config import BundleConfig, Exec
@@ -36,7 +36,7 @@ def build_room(
     own.add_folder(layout.AGENT_FOLDER)  # empty: every backend starts there
     own.add(layout.CONFIG, msgspec.json.encode(config, order="deterministic"))
     own.add(importer.HOOK_SETTINGS, b"")  # a room tells the host nothing
-    packs.add_roots(own, roots)
+    own.add_roots(roots)
     add_ca_roots(own, certifi, (), interpreter)
     for path, data in NetworkPlan(()).files.items():
         own.add(path, data)

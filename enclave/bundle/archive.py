@@ -4,6 +4,7 @@ import hashlib
 import os
 import tarfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
@@ -19,6 +20,7 @@ END = bytes(2 * tarfile.BLOCKSIZE)
 CHUNK = 2**20
 MAX_HEADER_BYTES = 16 * 1024
 
+_PERMISSIONS = {FOLDER: 0o755, PROGRAM: 0o755, FILE: 0o644}
 _LAUNCH_FILES = (*LAUNCH_FILES, *(index.ROOM + path for path in LAUNCH_FILES))
 _READ_WHOLE = {
     **dict.fromkeys((layout.CONFIG, index.CONTENTS), index.MAX_CONFIG_BYTES),
@@ -48,7 +50,7 @@ def header(name: str, mode: str, size: int) -> bytes:
     """Return the tar header of a member, with a fixed owner and time."""
     member = tarfile.TarInfo(name)
     member.type = tarfile.DIRTYPE if mode == FOLDER else tarfile.REGTYPE
-    member.mode, member.size, member.mtime = _permissions(mode), size, index.MTIME
+    member.mode, member.size, member.mtime = _PERMISSIONS[mode], size, index.MTIME
     return member.tobuf(tarfile.PAX_FORMAT, "utf-8")
 
 
@@ -64,12 +66,26 @@ def is_bundle(start: bytes) -> bool:
 
 def claimed_digest(descriptor: int, path: Path) -> str:
     """Return the digest of the stored index. It is unverified, so use it only as a hint."""
-    return index.measure(_Reader(descriptor, path).stored_index)
+    with _reading(descriptor, path) as (_, stored_index):
+        return index.measure(stored_index)
 
 
 def read_archive(descriptor: int, path: Path, copy_to: Path | None = None) -> Bundle:
     """Hash every file. The very bytes that are hashed go into the new folder `copy_to`."""
-    return _Reader(descriptor, path).read(copy_to)
+    with _reading(descriptor, path) as (tar, stored_index):
+        entries, kept = _read_tree(descriptor, tar, copy_to)
+        stored = msgspec.json.decode(stored_index, type=index.Index).entries
+        contents = msgspec.json.decode(kept[index.CONTENTS], type=index.Contents)
+    actual = index.encode_index(entries)
+    altered: list[str] = []
+    if actual != stored_index:
+        altered = sorted({each.path for each in set(entries) ^ set(stored)}) or [index.INDEX_MEMBER]
+        # Both count, so that a change to either the files or the index changes the result.
+        actual += stored_index
+    config = index.decode_config(kept[layout.CONFIG])
+    launch = {name: kept[name] for name in _LAUNCH_FILES if name in kept}
+    digest, sbom = index.measure(actual), kept.get(index.SBOM)
+    return Bundle(digest, config, contents, entries, tuple(altered), launch, sbom)
 
 
 class _Headers:
@@ -99,96 +115,72 @@ class _Version(msgspec.Struct):
     format: int
 
 
-_MALFORMED = (ValueError, tarfile.TarError, RecursionError, IndexError, OverflowError)
-
-
-class _Reader:
-    def __init__(self, descriptor: int, path: Path) -> None:
-        self._descriptor = descriptor
-        self._path = path
-        try:
-            headers = cast(IO[bytes], _Headers(descriptor))
-            self._tar = tarfile.TarFile(fileobj=headers, encoding="utf-8")
-            first = self._tar.next()
-            if first is None or first.name != index.INDEX_MEMBER:
-                raise ValueError("it does not start with a bundle's index")
-            self.stored_index = self._whole(first, index.MAX_INDEX_BYTES)
-            version = msgspec.json.decode(self.stored_index, type=_Version).format
-        except _MALFORMED as error:
-            raise self._unusable(error) from None
+@contextmanager
+def _reading(descriptor: int, path: Path) -> Iterator[tuple[tarfile.TarFile, bytes]]:
+    """Yield the archive and its stored index. A fault that the block finds becomes BadInput too."""
+    try:
+        tar = tarfile.TarFile(fileobj=cast(IO[bytes], _Headers(descriptor)), encoding="utf-8")
+        first = tar.next()
+        if first is None or first.name != index.INDEX_MEMBER:
+            raise ValueError("it does not start with a bundle's index")
+        stored_index = _whole(descriptor, first, index.MAX_INDEX_BYTES)
+        version = msgspec.json.decode(stored_index, type=_Version).format
         if version != index.FORMAT:
-            raise BadInput(
-                f"{path} has bundle format {version}; this release reads {index.FORMAT}.",
-                "Upgrade enclave-runner.",
-            )
-
-    def read(self, copy_to: Path | None) -> Bundle:
-        try:
-            entries, kept = self._read_tree(copy_to)
-            stored = msgspec.json.decode(self.stored_index, type=index.Index).entries
-            contents = msgspec.json.decode(kept[index.CONTENTS], type=index.Contents)
-        except _MALFORMED as error:
-            raise self._unusable(error) from None
-        actual = index.encode_index(entries)
-        altered: list[str] = []
-        if actual != self.stored_index:
-            altered = sorted({entry.path for entry in set(entries) ^ set(stored)})
-            altered = altered or [index.INDEX_MEMBER]
-            # Both count, so that a change to either the files or the index changes the result.
-            actual += self.stored_index
-        config = index.decode_config(kept[layout.CONFIG])
-        launch = {path: kept[path] for path in _LAUNCH_FILES if path in kept}
-        digest, sbom = index.measure(actual), kept.get(index.SBOM)
-        return Bundle(digest, config, contents, entries, tuple(altered), launch, sbom)
-
-    def _read_tree(self, copy_to: Path | None) -> tuple[list[Entry], dict[str, bytes]]:
-        tree = index.Tree()
-        entries = []
-        kept = {}
-        while member := self._tar.next():
-            path, mode = _path_and_mode(member)
-            tree.admit(path, mode, member.size)
-            chunks = self._chunks(member)
-            if path in _READ_WHOLE:
-                kept[path] = self._whole(member, _READ_WHOLE[path])
-                chunks = iter([kept[path]])
-            if copy_to:
-                chunks = _copying(chunks, f"{copy_to}{path}", mode)
-            digest = hashlib.sha256()
-            for chunk in chunks:
-                digest.update(chunk)
-            sha256 = "" if mode == FOLDER else digest.hexdigest()
-            entries.append(Entry(path, mode, member.size, sha256))
-        # tarfile takes a damaged header for the end of the archive.
-        if os.pread(self._descriptor, len(END), self._tar.offset) != END:
-            raise ValueError("it is damaged or cut short")
-        for path in (layout.CONFIG, index.CONTENTS):
-            if path not in kept:
-                raise ValueError(f"it has no {path}")
-        if copy_to:
-            for folder in ("", *tree.folders):
-                set_metadata(f"{copy_to}{folder}", FOLDER)
-        return entries, kept
-
-    def _whole(self, member: tarfile.TarInfo, limit: int) -> bytes:
-        if not 0 <= member.size <= limit:
-            raise ValueError(f"{member.name} is larger than {limit:,} bytes")
-        return b"".join(self._chunks(member))
-
-    def _chunks(self, member: tarfile.TarInfo) -> Iterator[bytes]:
-        position, end = member.offset_data, member.offset_data + member.size
-        while position < end:
-            chunk = os.pread(self._descriptor, min(CHUNK, end - position), position)
-            if not chunk:
-                raise ValueError("it is cut short")
-            position += len(chunk)
-            yield chunk
-
-    def _unusable(self, error: Exception) -> BadInput:
-        return BadInput(
-            f"{self._path} is not a usable bundle: {error}.",
+            cause = f"{path} has bundle format {version}; this release reads {index.FORMAT}."
+            raise BadInput(cause, "Upgrade enclave-runner.")
+        yield tar, stored_index
+    except (ValueError, tarfile.TarError, RecursionError, IndexError, OverflowError) as error:
+        raise BadInput(
+            f"{path} is not a usable bundle: {error}.",
             "Use a file that `enclave build` wrote, and check that it was copied whole.",
-        )
+        ) from None
+
+
+def _read_tree(
+    descriptor: int, tar: tarfile.TarFile, copy_to: Path | None
+) -> tuple[list[Entry], dict[str, bytes]]:
+    tree = index.Tree()
+    entries, kept = [], {}
+    while member := tar.next():
+        path, mode = _path_and_mode(member)
+        tree.admit(path, mode, member.size)
+        chunks = _chunks(descriptor, member)
+        if path in _READ_WHOLE:
+            kept[path] = _whole(descriptor, member, _READ_WHOLE[path])
+            chunks = iter([kept[path]])
+        if copy_to:
+            chunks = _copying(chunks, f"{copy_to}{path}", mode)
+        digest = hashlib.sha256()
+        for chunk in chunks:
+            digest.update(chunk)
+        sha256 = "" if mode == FOLDER else digest.hexdigest()
+        entries.append(Entry(path, mode, member.size, sha256))
+    # tarfile takes a damaged header for the end of the archive.
+    if os.pread(descriptor, len(END), tar.offset) != END:
+        raise ValueError("it is damaged or cut short")
+    for path in (layout.CONFIG, index.CONTENTS):
+        if path not in kept:
+            raise ValueError(f"it has no {path}")
+    if copy_to:
+        for folder in ("", *tree.folders):
+            set_metadata(f"{copy_to}{folder}", FOLDER)
+    return entries, kept
+
+
+def _whole(descriptor: int, member: tarfile.TarInfo, limit: int) -> bytes:
+    if not 0 <= member.size <= limit:
+        raise ValueError(f"{member.name} is larger than {limit:,} bytes")
+    return b"".join(_chunks(descriptor, member))
+
+
+def _chunks(descriptor: int, member: tarfile.TarInfo) -> Iterator[bytes]:
+    position, end = member.offset_data, member.offset_data + member.size
+    while position < end:
+        chunk = os.pread(descriptor, min(CHUNK, end - position), position)
+        if not chunk:
+            raise ValueError("it is cut short")
+        position += len(chunk)
+        yield chunk
 
 
 def _path_and_mode(member: tarfile.TarInfo) -> tuple[str, str]:
@@ -215,9 +207,5 @@ def _copying(chunks: Iterator[bytes], target: str, mode: str) -> Iterator[bytes]
 
 def set_metadata(target: str, mode: str) -> None:
     """Fix a staged file's mode and time, so that the umask and the clock cannot show in a run."""
-    os.chmod(target, _permissions(mode))
+    os.chmod(target, _PERMISSIONS[mode])
     os.utime(target, (index.MTIME, index.MTIME))
-
-
-def _permissions(mode: str) -> int:
-    return int(mode[-3:], 8)

@@ -1,7 +1,7 @@
 """Explains why two bundles have different measurements."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import msgspec
 
@@ -24,12 +24,8 @@ def differences(first: Bundle, second: Bundle) -> list[Difference]:
     """List the changes, settings before files. It is empty only if they hold the same files."""
     if first.digest == second.digest:
         return []
-    found = [
-        *_compare("integrity", _alterations(first), _alterations(second)),
-        *_compare("manifest", _settings(first), _settings(second)),
-        *_compare("broker", _broker(first), _broker(second)),
-        *_compare("version", _versions(first), _versions(second)),
-    ]
+    before, after = _facts(first), _facts(second)
+    found = [change for part in before for change in _compare(part, before[part], after[part])]
     files = [
         msgspec.structs.replace(change, part=_part_of(change.name, first, second))
         for change in _compare("", _files(first), _files(second))
@@ -39,22 +35,21 @@ def differences(first: Bundle, second: Bundle) -> list[Difference]:
     return found or files or [Difference("integrity", "the stored index", "one", "another")]
 
 
-def _compare(
-    part: str, before: Mapping[str, str], after: Mapping[str, str]
-) -> Iterator[Difference]:
+def _compare(part: str, before: dict[str, str], after: dict[str, str]) -> Iterator[Difference]:
     for name in sorted({*before, *after}):
         if before.get(name) != after.get(name):
             yield Difference(part, name, before.get(name), after.get(name))
 
 
-def _alterations(bundle: Bundle) -> dict[str, str]:
-    return dict.fromkeys(bundle.altered, "altered since the build")
-
-
-def _settings(bundle: Bundle) -> dict[str, str]:
-    config = msgspec.to_builtins(bundle.config)
-    del config["broker"]
-    return dict(_flatten("", config))
+def _facts(bundle: Bundle) -> dict[str, dict[str, str]]:
+    """All that is compared but the files, by part."""
+    settings = msgspec.to_builtins(bundle.config) | {"broker": None}
+    return {
+        "integrity": dict.fromkeys(bundle.altered, "altered since the build"),
+        "manifest": dict(_flatten("", settings)),
+        "broker": {"identity": bundle.config.broker.fingerprint},
+        "version": {**bundle.contents.packages, "Python": bundle.contents.python},
+    }
 
 
 def _flatten(name: str, value: object) -> Iterator[tuple[str, str]]:
@@ -66,14 +61,6 @@ def _flatten(name: str, value: object) -> Iterator[tuple[str, str]]:
             yield f"{name}[{number}]", json.dumps(table, ensure_ascii=False)
     elif value is not None:
         yield name, json.dumps(value, ensure_ascii=False)
-
-
-def _broker(bundle: Bundle) -> dict[str, str]:
-    return {"identity": bundle.config.broker.fingerprint}
-
-
-def _versions(bundle: Bundle) -> dict[str, str]:
-    return {**bundle.contents.packages, "Python": bundle.contents.python}
 
 
 def _files(bundle: Bundle) -> dict[str, str]:

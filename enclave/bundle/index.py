@@ -72,22 +72,18 @@ def decode_config(data: bytes) -> BundleConfig:
     """Read a bundle's configuration, or raise BadInput."""
     try:
         config = msgspec.json.decode(data, type=BundleConfig)
-        _check_names(config)
+        # These become parts of paths, and a forged bundle never met the manifest's checks.
+        name = config.agent.name
+        if "/" in name or "\0" in name or name in ("", ".", ".."):
+            raise ValueError(f"{name[:200]!r} is not a plain name")
+        for folder in config.files:
+            _check_path(folder.path)
         return config
     except (ValueError, RecursionError) as error:
         raise BadInput(
             f"The bundle's configuration cannot be read: {error}.",
             "Build the bundle again, or upgrade enclave-runner if a newer release built it.",
         ) from None
-
-
-def _check_names(config: BundleConfig) -> None:
-    """These become parts of paths, and a forged bundle never met the manifest's checks."""
-    name = config.agent.name
-    if "/" in name or "\0" in name or name in ("", ".", ".."):
-        raise ValueError(f"{name[:200]!r} is not a plain name")
-    for folder in config.files:
-        _check_path(folder.path)
 
 
 def is_within(path: str, folder: str) -> bool:

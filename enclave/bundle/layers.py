@@ -1,9 +1,11 @@
 """A layer is a run of tar members. A bundle is its index followed by its layers, byte for byte."""
 
 import hashlib
+import marshal
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,9 +13,13 @@ import msgspec
 
 from attest.errors import BadInput
 from enclave.bundle import archive, index
-from enclave.bundle.index import FILE, FOLDER, PROGRAM, Entry
+from enclave.bundle.index import FILE, FOLDER, PROGRAM, Entry, is_within
+from enclave.guest.importer import MODULES, ROOTS, Blob, Table
 
 Stamp = tuple[int, int, int]
+
+# Later versions mark shared objects, and so depend on reference counts in this process.
+PLAIN_MARSHAL = 2
 
 
 class Distribution(msgspec.Struct, frozen=True):
@@ -73,6 +79,35 @@ class Layer:
             mode = PROGRAM if state.st_mode & stat.S_IXUSR else FILE
             self._append(path, mode, state.st_size, iter(lambda: file.read(archive.CHUNK), b""))
 
+    def add_pack(self, name: str, entries: Iterable[Entry], bytecode: Mapping[str, bytes]) -> None:
+        """Add what `enclave.guest.importer` reads: this bytecode, and the hashes of `entries`."""
+        pack = bytearray()
+
+        def store(data: bytes) -> Blob:
+            pack.extend(data)
+            return len(pack) - len(data), len(data), hashlib.sha256(data).digest()
+
+        tables: dict[str, Table] = defaultdict(dict)
+        for entry in sorted(entries, key=lambda entry: entry.path):
+            for path in (entry.path, *index.parents(entry.path)):
+                folder, _, leaf = path.rpartition("/")
+                tables[folder].setdefault(leaf, None)
+            if entry.mode != FOLDER:
+                code = store(bytecode[entry.path]) if entry.path in bytecode else None
+                folder, _, leaf = entry.path.rpartition("/")
+                tables[folder][leaf] = (entry.size, bytes.fromhex(entry.sha256), code)
+        folders = {path: store(marshal.dumps(each, PLAIN_MARSHAL)) for path, each in tables.items()}
+        self.add(f"{MODULES}/{name}.pack", bytes(pack))
+        self.add(f"{MODULES}/{name}.index", marshal.dumps(folders, PLAIN_MARSHAL))
+
+    def add_roots(self, roots: Mapping[str, str | None], path: str = ROOTS) -> None:
+        """Record which pack holds each folder's modules. None leaves it to Python's own finder."""
+        self.add(path, marshal.dumps(sorted(roots.items(), reverse=True), PLAIN_MARSHAL))
+
+    def within(self, *roots: str) -> list[Entry]:
+        """Its entries at or below any of these folders."""
+        return [e for e in self.summary.entries if any(is_within(e.path, root) for root in roots)]
+
     def depend_on(self, origin: Path) -> None:
         self.summary.origins[str(origin)] = stamp(origin)
 
@@ -100,10 +135,14 @@ class Layer:
             )
         self.file.write(archive.header(index.TREE_MEMBER + path, mode, size))
         self._offsets[path] = self.file.tell()
-        digest = hashlib.sha256()
-        for chunk in _exactly(size, chunks, path):
+        digest, left = hashlib.sha256(), size
+        for chunk in chunks:
+            if (left := left - len(chunk)) < 0:
+                break
             digest.update(chunk)
             self.file.write(chunk)
+        if left:
+            raise BadInput(f"The file for {path} changed while it was being read.", "Build again.")
         self.file.write(archive.padding(size))
         self.summary.length = self.file.tell()
         sha256 = "" if mode == FOLDER else digest.hexdigest()
@@ -138,13 +177,3 @@ def write_archive(layers: list[Layer], file: BinaryIO) -> str:
         layer.copy_into(file)
     file.write(archive.END)
     return index.measure(encoded)
-
-
-def _exactly(size: int, chunks: Iterable[bytes], path: str) -> Iterator[bytes]:
-    for chunk in chunks:
-        size -= len(chunk)
-        if size < 0:
-            break
-        yield chunk
-    if size:
-        raise BadInput(f"The file for {path} changed while it was being read.", "Build again.")

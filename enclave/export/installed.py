@@ -16,7 +16,6 @@ from enclave.builder.cache import LayerCache
 from enclave.builder.libraries import Libraries
 from enclave.builder.packages.layer import INSTALLER_NOTES
 from enclave.builder.probe import Interpreter
-from enclave.bundle import packs
 from enclave.bundle.layers import Layer, stamp
 
 PROJECT = "enclave-runner"
@@ -55,7 +54,7 @@ def runner_layer(
         for path, source in placed.items():
             layer.add_file(path, source)
         Libraries(layer, interpreter, [below]).satisfy(placed)
-        packs.add_pack(layer, "packages", [site], compile_modules(layer, site, interpreter))
+        layer.add_pack("packages", layer.within(site), compile_modules(layer, site, interpreter))
 
     stamps = {name: stamp(source) for name, source in files.items()}
     return cache.get("runner", [below.digest, stamps], fill)

@@ -11,7 +11,6 @@ from attest.base.files import read_limited
 from attest.errors import Unavailable
 from enclave.builder.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
 from enclave.builder.probe import Interpreter
-from enclave.bundle import packs
 from enclave.bundle.layers import Layer
 from enclave.config import BundleConfig
 from enclave.contract import layout
@@ -76,7 +75,7 @@ def add_ca_roots(layer: Layer, interpreter: Interpreter) -> None:
 def finish(layer: Layer, interpreter: Interpreter, below: Sequence[Layer]) -> None:
     """Add the `enclave` command, /etc and the importer's settings to an image's last layer."""
     roots = {interpreter.guest_stdlib: "stdlib", interpreter.site_packages: "packages"}
-    packs.add_roots(layer, roots)
+    layer.add_roots(roots)
     layer.add(HOOK_SETTINGS, b"")
     layer.add(places.COMMAND, _COMMAND.encode(), executable=True)
     for path, text in _ETC.items():

@@ -4,8 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from attest.errors import Problem, Unavailable
-from enclave.backends.gramine.installation import find_gramine
+from attest.errors import Unavailable
 from enclave.base.checks import Check
 
 # The paths that Gramine's loader opens.
@@ -16,7 +15,7 @@ _PROVISIONING_DEVICE = "/dev/sgx_provision"
 _PROVIDER = "libdcap_quoteprov.so.1"
 _PROVIDER_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "usr/local/lib")
 _PROVIDER_SETTINGS = "/etc/sgx_default_qcnl.conf"
-_ROOT = Path("/")
+_ROOT = ""  # before every path
 
 
 def sgx_checks() -> list[Check]:
@@ -34,22 +33,11 @@ def require_sgx() -> None:
         )
 
 
-def gramine_check() -> Check:
-    """Check that a supported Gramine is installed."""
-    try:
-        gramine = find_gramine()
-    except Problem as problem:
-        return Check("Gramine", False, problem.cause, problem.remedy)
-    return Check("Gramine", True, f"version {gramine.version}, build {gramine.build}")
-
-
 def _processor() -> Check:
-    with open(_ROOT / "proc/cpuinfo") as file:
+    with open(f"{_ROOT}/proc/cpuinfo") as file:
         flags = next((line for line in file if line.startswith("flags")), "").split()
     if "sgx" not in flags:
-        remedy = (
-            "Use an SGX machine (docs/how-to/run-on-sgx.md), with SGX switched on in its firmware."
-        )
+        remedy = "Use an SGX machine (docs/how-to/run-on-sgx.md), with SGX on in its firmware."
         return Check("SGX processor", False, "the CPU offers no SGX", remedy)
     if "sgx_lc" not in flags:
         remedy = "DCAP needs it. Use a Xeon E, or a Xeon Scalable of the third generation or later."
@@ -58,7 +46,7 @@ def _processor() -> Check:
 
 
 def _device() -> Check:
-    path = _below(DEVICE)
+    path = f"{_ROOT}{DEVICE}"
     if not os.path.exists(path):
         remedy = f"Use Linux 5.11 or later. In a container, pass {DEVICE} in."
         return Check("SGX device", False, f"{DEVICE} is missing", remedy)
@@ -72,7 +60,7 @@ def _device() -> Check:
 
 
 def _aesm() -> Check:
-    path = _below(AESM_SOCKET)
+    path = Path(f"{_ROOT}{AESM_SOCKET}")
     if os.access(path, os.W_OK) and path.is_socket():
         return Check("AESM", True, f"its socket is at {AESM_SOCKET}")
     remedy = "Install sgx-aesm-service and its ECDSA and quote-ex plugins, and start aesmd."
@@ -81,18 +69,18 @@ def _aesm() -> Check:
 
 def _provisioning() -> Check:
     """A run does not require it: AESM opens it, and may run outside this container."""
-    if os.path.exists(_below(_PROVISIONING_DEVICE)):
+    if os.path.exists(f"{_ROOT}{_PROVISIONING_DEVICE}"):
         return Check("provisioning device", True, _PROVISIONING_DEVICE)
     detail = f"{_PROVISIONING_DEVICE} is missing"
     return Check("provisioning device", False, detail, "AESM needs it, wherever AESM runs.")
 
 
 def _quote_provider() -> Check:
-    if not any(os.path.exists(_ROOT / folder / _PROVIDER) for folder in _PROVIDER_FOLDERS):
+    if not any(os.path.exists(f"{_ROOT}/{folder}/{_PROVIDER}") for folder in _PROVIDER_FOLDERS):
         remedy = "Install libsgx-dcap-default-qpl where AESM runs."
         return Check("quote provider", False, f"{_PROVIDER} is missing", remedy)
     try:
-        settings = _below(_PROVIDER_SETTINGS).read_text(errors="replace")
+        settings = Path(f"{_ROOT}{_PROVIDER_SETTINGS}").read_text(errors="replace")
     except OSError:
         settings = ""
     # Its JSON has comments, and its older form is NAME=VALUE.
@@ -100,7 +88,3 @@ def _quote_provider() -> Check:
         return Check("quote provider", True, f"takes this platform's certificate from {url[1]}")
     remedy = f"Set pccs_url in {_PROVIDER_SETTINGS} to your cloud's certificate service."
     return Check("quote provider", False, "it has no certificate service to ask", remedy)
-
-
-def _below(path: str) -> Path:
-    return _ROOT / path.lstrip("/")

@@ -2,11 +2,7 @@
 
 import ast
 import warnings
-from collections.abc import Iterable, Iterator
-
-from enclave.bundle.index import is_within
-from enclave.bundle.layers import Layer
-from enclave.contract import layout
+from collections.abc import Iterator
 
 MAX_SOURCE_BYTES = 2**20
 
@@ -24,29 +20,13 @@ _LACKING = {
 }
 
 
-def compatibility_warnings(layers: Iterable[Layer]) -> Iterator[str]:
-    """Yield the warnings for each Python file in the agent's folder."""
-    for layer in layers:
-        for entry in layer.summary.entries:
-            is_source = entry.path.endswith(".py") and 0 < entry.size <= MAX_SOURCE_BYTES
-            if is_source and is_within(entry.path, layout.AGENT_FOLDER):
-                yield from warnings_for(entry.path, layer.read(entry))
-
-
 def warnings_for(path: str, source: bytes) -> Iterator[str]:
     """Yield a warning for each name in one source file that fails under Gramine."""
-    for name, line in _names_used(source).items():
-        if name in _LACKING:
-            yield f"{path}:{line} uses {name}, which fails under Gramine. {_LACKING[name]}"
-
-
-def _names_used(source: bytes) -> dict[str, int]:
-    """Each imported name that the code mentions, in full, with a line on which it does."""
     try:
         with warnings.catch_warnings(action="ignore"):
             nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return {}
+        return
     imported = {}
     for node in nodes:
         if isinstance(node, ast.Import):
@@ -59,7 +39,9 @@ def _names_used(source: bytes) -> dict[str, int]:
     for node in nodes:
         if isinstance(node, ast.Name | ast.Attribute) and (name := _full_name(node, imported)):
             used.setdefault(name, node.lineno)
-    return used
+    for name, line in used.items():
+        if name in _LACKING:
+            yield f"{path}:{line} uses {name}, which fails under Gramine. {_LACKING[name]}"
 
 
 def _full_name(node: ast.expr, imported: dict[str, str]) -> str | None:

@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ INSTALL_REMEDY = f"Install Gramine {SUPPORTED}, as docs/how-to/run-on-sgx.md des
 TIMEOUT_SECONDS = 600
 
 _BRIDGE = str(Path(__file__).with_name("bridge.py"))
+_SHEBANG = re.compile(r"\A#!\s*(?:\S*/env\s+)?(\S*python\S*)")
 _MAX_SHEBANG_BYTES = 256
 # Gramine keeps its TLS and RA-TLS libraries beside glibc. Nothing in a bundle loads them.
 _GLIBC_FILE = re.compile(r"(?!lib(mbed|ra_tls|secret_prov))[\w-]+\.so\.\d+")
@@ -93,27 +93,18 @@ def _find_bindings(tool: Path) -> tuple[tuple[str, ...], dict[str, Any]]:
     prefix = tool.resolve().parent.parent
     search = [*map(Path, os.environ.get("PYTHONPATH", "").split(":"))]
     search += sorted(prefix.glob("lib*/python3*/*-packages"))
-    folders = [str(each) for each in search if each.is_absolute() and _has_bindings(each)]
+    folders = [str(f) for f in search if f.is_absolute() and os.path.isdir(f / "graminelibos")]
+    with open(tool, "rb") as file:
+        shebang = _SHEBANG.findall(os.fsdecode(file.readline(_MAX_SHEBANG_BYTES)))
     failures = []
-    for interpreter in dict.fromkeys(_interpreters(tool)):
+    # `env python3` finds a virtual environment's, which lacks them.
+    for interpreter in dict.fromkeys([*shebang, "/usr/bin/python3"]):
         python = (interpreter, *folders)
         try:
             return python, _call(python, "describe", {})
         except Unavailable as failure:
             failures.append(failure)
     raise failures[0]
-
-
-def _has_bindings(folder: Path) -> bool:
-    return os.path.isdir(folder / "graminelibos")
-
-
-def _interpreters(tool: Path) -> Iterator[str]:
-    with open(tool, "rb") as file:
-        first_line = os.fsdecode(file.readline(_MAX_SHEBANG_BYTES))
-    if shebang := re.match(r"#!\s*(?:\S*/env\s+)?(\S*python\S*)", first_line):
-        yield shebang[1]
-    yield "/usr/bin/python3"  # `env python3` finds a virtual environment's, which lacks them
 
 
 def _call(python: tuple[str, ...], action: str, request: dict[str, Any]) -> dict[str, Any]:

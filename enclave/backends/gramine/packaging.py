@@ -1,30 +1,38 @@
-"""The layer that `build --gramine` adds: the rest of the index, the manifest and the SIGSTRUCT."""
+"""The layer that `build --gramine` adds: an index, the shim, the manifest and the SIGSTRUCT."""
 
 import os
 import re
+import subprocess
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
 import msgspec
 
-from enclave.backends.gramine import places, sigstruct
-from enclave.backends.gramine.compatibility import compatibility_warnings
+from attest.errors import Unavailable
+from enclave.backends.gramine import places, sigstruct, translate
+from enclave.backends.gramine.compatibility import MAX_SOURCE_BYTES, warnings_for
 from enclave.backends.gramine.installation import find_gramine, gramine_of
-from enclave.backends.gramine.shim import compile_shim
-from enclave.backends.gramine.translate import FORMAT, translate
 from enclave.backends.seam import Measurement, Packager, Roots
-from enclave.bundle import packs
 from enclave.bundle.index import RESERVED, is_within
 from enclave.bundle.layers import Layer, check_entries
 from enclave.config import BundleConfig, Gramine, Sgx
 from enclave.contract import layout
-from enclave.guest import importer
+from enclave.guest import importer, shim
 
 MANY_TRUSTED_FILES = 3000
 # Gramine provides these, except for /run itself, which the host could fill like any other.
 _PROVIDED = (*(folder for folder in RESERVED if folder != "/run"), layout.SECRETS_FOLDER)
 _UNINDEXED = (*_PROVIDED, layout.GLIBC_FOLDER, places.WORKING_FOLDER, "/enclave")
+
+_SHIM_SOURCES = Path(shim.__file__).parent
+# The shim is loaded before any C library, and nothing relocates it.
+_OPTIONS = (
+    *("-O1", "-ffreestanding", "-nostdlib", "-static-pie", "-fPIE", "-fno-stack-protector"),
+    *("-fcf-protection=none", "-U_FORTIFY_SOURCE", "-fno-ident", "-s", "-Wl,--build-id=none"),
+)
+_TIMEOUT_SECONDS = 300
 
 
 class GraminePackager(Packager):
@@ -47,7 +55,7 @@ class GraminePackager(Packager):
         ]
 
     def configure(self, config: BundleConfig) -> BundleConfig:
-        needs = Gramine(FORMAT, self._gramine.version, self._gramine.build, self._sgx)
+        needs = Gramine(translate.FORMAT, self._gramine.version, self._gramine.build, self._sgx)
         return msgspec.structs.replace(config, gramine=needs)
 
     def for_room(self, config: BundleConfig) -> Packager:
@@ -64,26 +72,29 @@ class GraminePackager(Packager):
             for entry in entries
             if entry.path in amended or not any(is_within(entry.path, root) for root in roots)
         ]
-        packs.add_index(layer, "system", rest, {})
+        layer.add_pack("system", rest, {})
         whole_tree = {"": "system", **dict.fromkeys(_UNINDEXED), **roots}
-        packs.add_roots(layer, whole_tree, importer.GRAMINE_ROOTS)
-        layer.add(places.SHIM_FILE, compile_shim(config))
+        layer.add_roots(whole_tree, importer.GRAMINE_ROOTS)
+        layer.add(places.SHIM_FILE, _compile_shim(config))
         loader = Path(self._gramine.folder, places.GLIBC, places.LOADER)
         layer.add(places.TRUE_LOADER, loader.read_bytes())
 
         entries += layer.summary.entries
-        manifest = translate(config, self._sgx, entries, self._gramine.files)
+        manifest = translate.translate(config, self._sgx, entries, self._gramine.files)
         text = self._gramine.render(manifest)
         unsigned = self._gramine.unsigned_sigstruct(text)
         signed = sigstruct.sign(unsigned, self._signer)
         layer.add(places.MANIFEST_FILE, text.encode())
         layer.add(places.SIGSTRUCT_FILE, signed)
-        layer.summary.warnings += compatibility_warnings(below)
-        layer.summary.warnings += self._warnings(len(manifest["sgx"]["trusted_files"]))
+        layer.summary.warnings += self._warnings(below, len(manifest["sgx"]["trusted_files"]))
         enclave = sigstruct.identify(signed, unsigned)
         return Measurement(enclave.mrenclave, enclave, sigstruct.signing_request(unsigned))
 
-    def _warnings(self, trusted_files: int) -> Iterator[str]:
+    def _warnings(self, below: Sequence[Layer], trusted_files: int) -> Iterator[str]:
+        for layer in below:
+            for entry in layer.within(layout.AGENT_FOLDER):
+                if entry.path.endswith(".py") and 0 < entry.size <= MAX_SOURCE_BYTES:
+                    yield from warnings_for(entry.path, layer.read(entry))
         if trusted_files > MANY_TRUSTED_FILES:
             yield (
                 f"Gramine must read a list of {trusted_files:,} files whenever a process starts, "
@@ -97,3 +108,48 @@ class GraminePackager(Packager):
                 f"This machine's glibc 2.{ours[1]} is newer than Gramine's 2.{int(theirs[1])}, "
                 "which replaces it, so Python may not start. Build on an older distribution."
             )
+
+
+def _compile_shim(config: BundleConfig) -> bytes:
+    """Return the shim as a program. The same sources, folders and compiler give the same bytes."""
+    in_memory = [*translate.folders_in_memory(config), shim.CONSOLE]
+    of_the_host = translate.folders_of_the_host(config, "write")
+    settings = {
+        **{f"OP_{name.upper()}": number for number, name in enumerate(shim.OPERATIONS)},
+        "MAX_PAYLOAD_BYTES": shim.MAX_PAYLOAD_BYTES,
+        "MAX_DESCRIPTORS": translate.descriptor_limit(config),
+        "ADDRESS": _string(shim.ADDRESS),
+        "MEMORY_FOLDERS": _string("".join(f"{each}\0" for each in in_memory)),
+        "HOST_FOLDERS": _string("".join(f"{each}\0" for each in of_the_host)),
+        "TRUE_LOADER": _string(places.TRUE_LOADER),
+        "STAND_IN": _string(shim.STAND_IN),
+        "STATE_FILE": _string(f"{shim.STAND_IN}state"),
+        "PROGRAM_COPY": _string(f"{shim.STAND_IN}program"),
+    }
+    # One translation unit compiles in a third of the time.
+    source = [f"#define {name} {value}" for name, value in settings.items()]
+    source += [f'#include "{path.name}"' for path in sorted(_SHIM_SOURCES.glob("*.c"))]
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "shim")
+        try:
+            done = subprocess.run(
+                ["cc", *_OPTIONS, "-I", _SHIM_SOURCES, "-o", output, "-x", "c", "-"],
+                input="\n".join(source).encode(),
+                env={"PATH": os.environ.get("PATH", os.defpath), "TMPDIR": folder},
+                capture_output=True,
+                timeout=_TIMEOUT_SECONDS,
+            )
+            if done.returncode == 0:
+                return output.read_bytes()
+            cause = done.stderr.decode(errors="replace").strip()
+        except (OSError, subprocess.TimeoutExpired) as error:
+            cause = str(error)
+    raise Unavailable(
+        f"A bundle for Gramine needs a C compiler, and `cc` failed: {cause}",
+        "Install gcc and libc6-dev.",
+    )
+
+
+def _string(text: str | bytes) -> str:
+    """A C string with every byte as an escape, so that no name is pasted into syntax."""
+    return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'

@@ -14,8 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from attest.base.files import locked_folder, read_limited, write_whole
 from attest.errors import BadInput
-from enclave.backends.seam import Signing
-from enclave.bundle.identity import Enclave
+from enclave.backends.seam import Enclave, Signing
 
 MAX_KEY_BYTES = 64 * 1024
 _EXPONENT, _KEY_BITS = 3, 3072
@@ -37,26 +36,19 @@ def signing_request(sigstruct: bytes) -> bytes:
 
 def sign(unsigned: bytes, signer: Signer) -> bytes:
     """Return the SIGSTRUCT with a signature, once that has been verified."""
-    modulus, signature = signer(signing_request(unsigned))
-    try:
-        return _with_signature(unsigned, modulus, signature)
-    except InvalidSignature:
-        raise BadInput(
-            "The signature is not that key's, over this enclave.",
-            "Sign the file that --signing-request wrote, with `openssl dgst -sha256 -sign` or its "
-            "like, and change no input between the two builds.",
-        ) from None
+    if signed := _with_signature(unsigned, *signer(signing_request(unsigned))):
+        return signed
+    raise BadInput(
+        "The signature is not that key's, over this enclave.",
+        "Sign the file that --signing-request wrote, with `openssl dgst -sha256 -sign` or its "
+        "like, and change no input between the two builds.",
+    )
 
 
 def identify(sigstruct: bytes, unsigned: bytes) -> Enclave:
     """Raises ValueError unless `sigstruct` is exactly `unsigned` with a good signature."""
-    try:
-        signed = _with_signature(
-            unsigned, _number(sigstruct[_MODULUS]), sigstruct[_SIGNATURE][::-1]
-        )
-    except (InvalidSignature, ValueError):
-        signed = None
-    if signed != sigstruct:
+    modulus, signature = _number(sigstruct[_MODULUS]), sigstruct[_SIGNATURE][::-1]
+    if _with_signature(unsigned, modulus, signature) != sigstruct:
         raise ValueError("its SIGSTRUCT is not a signature of this enclave")
     return Enclave(
         mrenclave=sigstruct[_MRENCLAVE].hex(),
@@ -92,9 +84,8 @@ def key_signer(path: Path) -> Signer:
     try:
         key = serialization.load_pem_private_key(text, password=None)
     except TypeError:
-        raise BadInput(
-            f"{path} is encrypted.", "Sign with it yourself: see --signing-request."
-        ) from None
+        remedy = "Sign with it yourself: see --signing-request."
+        raise BadInput(f"{path} is encrypted.", remedy) from None
     except (ValueError, UnsupportedAlgorithm):
         raise BadInput(f"{path} holds no private key in PEM.", _KEY_REMEDY) from None
     if not isinstance(key, rsa.RSAPrivateKey) or not _suits_sgx(key.public_key()):
@@ -153,9 +144,13 @@ def _signature(key: rsa.RSAPrivateKey, data: bytes) -> tuple[int, bytes]:
     return key.public_key().public_numbers().n, key.sign(data, padding.PKCS1v15(), hashes.SHA256())
 
 
-def _with_signature(unsigned: bytes, modulus: int, signature: bytes) -> bytes:
-    key = rsa.RSAPublicNumbers(_EXPONENT, modulus).public_key()
-    key.verify(signature, signing_request(unsigned), padding.PKCS1v15(), hashes.SHA256())
+def _with_signature(unsigned: bytes, modulus: int, signature: bytes) -> bytes | None:
+    """The signed SIGSTRUCT, or None if the signature is bad."""
+    try:
+        key = rsa.RSAPublicNumbers(_EXPONENT, modulus).public_key()
+        key.verify(signature, signing_request(unsigned), padding.PKCS1v15(), hashes.SHA256())
+    except (InvalidSignature, ValueError):
+        return None
     value = int.from_bytes(signature)
     # Q1 and Q2 let the processor check the signature without dividing.
     q1, remainder = divmod(value * value, modulus)

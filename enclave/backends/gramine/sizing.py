@@ -78,7 +78,19 @@ def size_enclaves(config: BundleConfig, sgx: Sgx) -> Sizing:
     size = enclave_size(sgx, limits)
     for_agent = min(limits.processes or DEFAULT_THREADS, MAX_DEFAULT_THREADS, size // _STACK_BYTES)
     threads = sgx.enclave_threads or max(MIN_THREADS, OWN_THREADS + (0 if sgx.edmm else for_agent))
-    _check_room_for_guest(sgx, limits, size, threads)
+    if limits.memory and limits.memory < RESTING_ENCLAVES * size:
+        remedy = f"Raise `memory` to {RESTING_ENCLAVES * size >> 20}MiB or more"
+        raise BadInput(
+            f"Under Gramine a run or a clean room starts with {RESTING_ENCLAVES} enclaves of "
+            f"{size >> 20} MiB, which do not fit in a `memory` of {limits.memory >> 20} MiB.",
+            f"{remedy}, or lower or remove `enclave_size`." if sgx.enclave_size else f"{remedy}.",
+        )
+    if threads < MIN_THREADS and not sgx.edmm:
+        raise BadInput(
+            f"{threads} threads are too few for an enclave: Gramine and the guest take up to "
+            f"{OWN_THREADS} of their own.",
+            f"Under [limits], raise `enclave_threads` to {MIN_THREADS} or more, or leave it out.",
+        )
     _check_size(sgx, size, threads)
     pool = min(
         math.ceil(limits.cpus or MAX_DEFAULT_THREADS),
@@ -116,22 +128,6 @@ def _size_format_2(sgx: Sgx, limits: Limits) -> Sizing:
     _check_size(sgx, size, threads)
     most = max(RESTING_ENCLAVES, max(DEFAULT_TOTAL, limits.memory or 0) // size)
     return Sizing(size=size, threads=threads, most=most, variables={})
-
-
-def _check_room_for_guest(sgx: Sgx, limits: Limits, size: int, threads: int) -> None:
-    if limits.memory and limits.memory < RESTING_ENCLAVES * size:
-        remedy = f"Raise `memory` to {RESTING_ENCLAVES * size >> 20}MiB or more"
-        raise BadInput(
-            f"Under Gramine a run or a clean room starts with {RESTING_ENCLAVES} enclaves of "
-            f"{size >> 20} MiB, which do not fit in a `memory` of {limits.memory >> 20} MiB.",
-            f"{remedy}, or lower or remove `enclave_size`." if sgx.enclave_size else f"{remedy}.",
-        )
-    if threads < MIN_THREADS and not sgx.edmm:
-        raise BadInput(
-            f"{threads} threads are too few for an enclave: Gramine and the guest take up to "
-            f"{OWN_THREADS} of their own.",
-            f"Under [limits], raise `enclave_threads` to {MIN_THREADS} or more, or leave it out.",
-        )
 
 
 def _check_size(sgx: Sgx, size: int, threads: int) -> None:

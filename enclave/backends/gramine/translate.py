@@ -63,7 +63,11 @@ def translate(
         *(places.TREE + entry.path for entry in covered if _is_pack(entry.path)),
         *(f"{places.HOST_FOLDERS}{path}/" for path in of_the_host),
     ]
-    _check_names([*trusted, *allowed])
+    if name := next(filter(_UNREADABLE.search, [*trusted, *allowed]), None):
+        raise BadInput(
+            f"Gramine cannot read the name {'/' + name.partition('/')[2]!a} in its manifest.",
+            "Rename it, with no control character and no three apostrophes in a row.",
+        )
     return {
         "libos": {"entrypoint": layout.PYTHON},
         "loader": {
@@ -132,14 +136,6 @@ def descriptor_limit(config: BundleConfig) -> int:
     return max(OPEN_FILES, config.limits.open_files or 0)
 
 
-def _check_names(paths: Iterable[str]) -> None:
-    if path := next(filter(_UNREADABLE.search, paths), None):
-        raise BadInput(
-            f"Gramine cannot read the name {'/' + path.partition('/')[2]!a} in its manifest.",
-            "Rename it, with no control character and no three apostrophes in a row.",
-        )
-
-
 def _mount(path: str, source: str) -> dict[str, str]:
     return {"path": path, "uri": f"file:{source}"}
 
@@ -158,9 +154,6 @@ def _is_trusted(entry: Entry) -> bool:
         return False
     installed = path.startswith(("/usr/lib", "/usr/local/lib", f"{layout.GUEST_FOLDER}/"))
     for_python = path.endswith((".py", ".pyi")) or ".dist-info/" in path
-    return not (installed and for_python) or _is_read_before_the_importer(path)
-
-
-def _is_read_before_the_importer(path: str) -> bool:
-    """`python -O` has no use for the bytecode of these, and compiles their sources."""
-    return path == layout.BOOT_SCRIPT or bool(_BOOTSTRAP_SOURCE.fullmatch(path))
+    # `python -O` has no use for the bytecode of these, and compiles them before the importer runs.
+    read_first = path == layout.BOOT_SCRIPT or bool(_BOOTSTRAP_SOURCE.fullmatch(path))
+    return not (installed and for_python) or read_first

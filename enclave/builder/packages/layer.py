@@ -17,7 +17,6 @@ from enclave.builder.bytecode import compile_modules
 from enclave.builder.libraries import Libraries
 from enclave.builder.packages.lock import LOCK_NAME, LockedPackage
 from enclave.builder.probe import GUEST_PREFIX, Interpreter
-from enclave.bundle import packs
 from enclave.bundle.index import CONTENTS, Contents, Entry
 from enclave.bundle.layers import Distribution, Layer
 from enclave.contract import layout
@@ -70,7 +69,7 @@ def fill_packages(
         layer.summary.distributions.append(_described(folder, record))
     layer.add(CONTENTS, msgspec.json.encode(Contents(interpreter.version, site, versions)))
     Libraries(layer, interpreter, [interpreter_layer]).satisfy(files)
-    packs.add_pack(layer, "packages", [site], compile_modules(layer, site, interpreter))
+    layer.add_pack("packages", layer.within(site), compile_modules(layer, site, interpreter))
 
 
 def _versions(folders: list[Path], locked: Collection[LockedPackage]) -> dict[str, str]:

@@ -17,7 +17,7 @@ def test_the_key_covers_every_module_that_a_layers_code_imports():
     graph = grimp.build_graph("attest", "enclave", "sim", cache_dir=None)
     used = {m for name in FILLERS for m in graph.find_upstream_modules(f"enclave.builder.{name}")}
     covered = tuple(f"{path.replace('/', '.')}." for path in cache.LAYER_CODE)
-    assert "enclave.bundle.packs" in used
+    assert "enclave.bundle.layers" in used
     # That package's __init__ is imported for its importer alone, and holds no code.
     assert {module for module in used if not f"{module}.".startswith(covered)} <= {"enclave.guest"}
 
@@ -26,7 +26,7 @@ def test_the_key_covers_every_module_that_a_layers_code_imports():
     "changed",
     [
         "enclave/builder/packages/layer.py",
-        "enclave/bundle/packs.py",
+        "enclave/bundle/layers.py",
         "enclave/contract/layout.py",
         "enclave/export/installed.py",
         "enclave/guest/importer.py",

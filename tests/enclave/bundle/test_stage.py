@@ -52,7 +52,7 @@ def test_the_measurement_is_the_digest_of_the_index(bundle):
 
 def test_a_later_run_reads_no_byte_of_the_bundle(bundle, monkeypatch):
     first = staged_once(bundle)
-    monkeypatch.setattr(archive, "_Reader", None)
+    monkeypatch.setattr(archive, "_reading", None)
     assert staged_once(bundle) == first
 
 

@@ -147,7 +147,7 @@ def test_the_runner_refuses_a_tampered_trusted_file_with_or_without_a_new_index(
 def test_mrenclave_is_derived_once_and_again_when_gramine_changes(built, tmp_path, monkeypatch):
     assert plan(built.path).measurement == built.measurement
     with monkeypatch.context() as patch:
-        patch.delattr("enclave.backends.gramine.staged.find_gramine")
+        patch.delattr("enclave.backends.gramine.derive.find_gramine")
         assert plan(built.path).measurement == built.measurement
         with stage(built.path) as staged:
             assert plan_launch(staged, "sim").measurement == built.measurement
@@ -172,7 +172,7 @@ async def test_runs_that_start_together_share_one_derivation_off_the_loop(built,
 
     with stage(built.path) as staged:
         staged.root.with_name("enclave").unlink(missing_ok=True)
-    monkeypatch.setattr("enclave.backends.gramine.staged.find_gramine", noting_the_thread)
+    monkeypatch.setattr("enclave.backends.gramine.derive.find_gramine", noting_the_thread)
     monkeypatch.setattr("enclave.run.runner.host_mounts", refuse_to_launch)
     async with api.Runner(dev=True, backend="gramine-direct") as runner:
         runs = [runner.run(built.path) for _ in range(3)]

@@ -12,8 +12,7 @@ import pytest
 
 import enclave as api
 from attest.sgx import QuoteVerifier
-from enclave.backends.gramine import checks
-from enclave.backends.gramine import launch as backend
+from enclave.backends.gramine import backend, checks
 from enclave.guest import quotes
 from enclave.guest.failures import Failure, Outage
 from sim.sgx.vendor import Vendor
@@ -153,7 +152,7 @@ def test_without_hardware_the_default_backend_stops_with_125_and_names_it(built,
 def test_with_hardware_a_simulated_broker_is_named(monkeypatch):
     monkeypatch.setattr(backend, "require_sgx", lambda: None)
     with pytest.raises(api.BadInput, match=r"(?s)simulated broker.*enclave broker init"):
-        backend.require_hardware(simulated_broker=True)
+        backend.GramineSgx("gramine-sgx").require(simulated_broker=True)
 
 
 @pytest.mark.slow

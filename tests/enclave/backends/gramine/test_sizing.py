@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from attest.errors import BadInput
-from enclave.backends.gramine import launch as backend
+from enclave.backends.gramine import backend
 from enclave.backends.gramine.sizing import MIN_THREADS, size_enclaves
 from enclave.config import Agent, BundleConfig, Gramine, Limits, Sgx
 from tests.enclave.builder.support import BROKER
@@ -103,6 +103,8 @@ def test_a_format_2_bundle_keeps_the_numbers_in_its_measurement(sgx, limits, siz
 @pytest.mark.parametrize(("half_of_ram", "most"), [(1, 2), (5, 5), (500, 16)])
 def test_by_default_real_enclaves_stay_within_half_of_the_hosts_ram(monkeypatch, half_of_ram, most):
     monkeypatch.setattr(backend, "default_memory", lambda: half_of_ram * 2**30)
-    real = backend._real_enclaves(config_of(Sgx()), Sgx())
+    real = backend.GramineSgx("gramine-sgx")._enclaves(config_of(Sgx()), Sgx())
     assert (real.most, real.address_space, real.threads) == (most, None, None)
-    assert backend._real_enclaves(config_of(Sgx(), memory=2**32), Sgx()).most == 4
+    assert (
+        backend.GramineSgx("gramine-sgx")._enclaves(config_of(Sgx(), memory=2**32), Sgx()).most == 4
+    )

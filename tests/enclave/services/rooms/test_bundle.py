@@ -12,7 +12,7 @@ import enclave.builder.room_layer
 from attest.errors import BadInput, Refused, Unavailable
 from attest.policy import Facts, Grant, Policy, decide
 from enclave.backends import plan_launch
-from enclave.backends.gramine import launch as backend
+from enclave.backends.gramine import backend
 from enclave.backends.measuring import read_bundle
 from enclave.bundle.stage import stage
 from enclave.config import Exec
@@ -156,7 +156,7 @@ async def test_under_gramine_the_room_is_an_enclave_of_its_own(tmp_path):
 @pytest.mark.slow
 async def test_the_real_sgx_loader_takes_the_room_as_far_as_the_device(tmp_path, monkeypatch):
     """With stand-ins for the device and the socket, so it is refused the enclave itself."""
-    monkeypatch.setattr(backend, "require_hardware", lambda **_: None)
+    monkeypatch.setattr(backend.GramineSgx, "require", lambda *_, **__: None)
     monkeypatch.setattr(backend, "DEVICE", "/dev/zero")
     monkeypatch.setattr(backend, "AESM_SOCKET", write_caller(tmp_path / "agent"))
     built = await enclave.build(tmp_path / "agent", tmp_path / "x.bundle", dev=True, gramine=True)
