@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from attest.base.net.connect_to import ConnectTo
 from attest.errors import BadInput
 from enclave.bench import reroute
 from enclave.bench.subject import Subject
@@ -17,8 +18,8 @@ from enclave.bundle.read import open_bundle
 from enclave.bundle.stage import ENVIRONMENT
 from enclave.config import Limits, NetworkRule
 from enclave.contract import layout
+from enclave.jail.address_plan import NetworkPlan
 from enclave.jail.spec import Mount
-from enclave.services.gateway import ConnectTo, NetworkPlan
 
 Route = tuple[str, int, str, int]
 

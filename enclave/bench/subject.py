@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 import tomli_w
 
+from attest.base.net.connect_to import ConnectTo
 from attest.errors import BadInput
 from enclave.bench import workloads
 from enclave.bench.processes import output_tail, worker
 from enclave.bench.rounds import Failed
 from enclave.dev.client import secret_value
 from enclave.manifest import Manifest, load_manifest
-from enclave.services.gateway import ConnectTo
 
 # With no argument this is the trivial agent. It shows that it has the secret, but not the value.
 _AGENT = """\

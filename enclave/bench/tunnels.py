@@ -20,7 +20,7 @@ from attest.errors import Unavailable
 from enclave.bench.processes import Command, answer, find, requests, server, worker
 from enclave.bench.rounds import Failed
 from enclave.config import NetworkRule
-from enclave.services.gateway import NetworkPlan
+from enclave.jail.address_plan import NetworkPlan
 from enclave.services.gateway.server import Gateway
 
 HOST = "api.example.com"  # never looked up: the gateway is told that it is on loopback
