@@ -28,11 +28,12 @@ class Refused(Problem):
         super().__init__(cause, remedy)
         self.args = (code, cause, remedy)
         self.code = code
+        self._whole: Refused | None = None
 
     @property
     def whole(self) -> "Refused":
         """The refusal with its full reason, which is for the owner."""
-        return self
+        return self._whole or self
 
 
 class Withheld(Refused):
@@ -41,11 +42,6 @@ class Withheld(Refused):
     def __init__(self, whole: Refused, cause: str, remedy: str = "") -> None:
         super().__init__(whole.code, cause, remedy)
         self._whole = Refused(whole.code, whole.cause, whole.remedy)
-
-    @property
-    def whole(self) -> Refused:
-        """The refusal with its full reason, which is for the owner."""
-        return self._whole
 
 
 def other_format(what: object, found: object, known: object) -> BadInput:

@@ -18,8 +18,6 @@ import msgspec
 from attest.errors import BadInput, Problem, Refused, Unavailable
 from attest.identity import BrokerIdentity
 
-__all__ = ["AttestedAgent", "DiscoveredVerifier", "TokenVerifier"]
-
 ALGORITHM = "ES256"
 CLAIM = "enclave-runner"
 EAR_PROFILE = "tag:github.com,2023:veraison/ear"

@@ -1,5 +1,6 @@
 """Issuing X.509 certificates with P-256 keys. They pass OpenSSL's strict checks."""
 
+import inspect
 import ipaddress
 import os
 from collections.abc import Iterable
@@ -21,17 +22,6 @@ Extension = tuple[x509.ExtensionType, bool]  # the flag says whether it is criti
 
 _TEN_YEARS = timedelta(days=3653)
 _CLOCK_SKEW = timedelta(days=1)
-_USAGES = (
-    "digital_signature",
-    "content_commitment",
-    "key_encipherment",
-    "data_encipherment",
-    "key_agreement",
-    "key_cert_sign",
-    "crl_sign",
-    "encipher_only",
-    "decipher_only",
-)
 
 
 class Credential(NamedTuple):
@@ -119,7 +109,8 @@ def issue(
 
 def key_usage(*allowed: str) -> Extension:
     """The key usage extension, from the names of `x509.KeyUsage`'s arguments."""
-    return x509.KeyUsage(**dict.fromkeys(_USAGES, False) | dict.fromkeys(allowed, True)), True
+    none = dict.fromkeys(inspect.signature(x509.KeyUsage).parameters, False)
+    return x509.KeyUsage(**none | dict.fromkeys(allowed, True)), True
 
 
 def server_extensions(*hosts: str) -> list[Extension]:

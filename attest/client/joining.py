@@ -9,24 +9,14 @@ from typing import ClassVar
 from attest.base.net.proxy import Proxy
 from attest.client import connection
 from attest.errors import BadInput
-from attest.evidence.messages import (
-    ACTIVATE_PATH,
-    ENROL_PATH,
-    NAME_PATTERN,
-    Activation,
-    Application,
-    CredentialChallenge,
-    Enrolled,
-    Word,
-)
-
-__all__ = ["Enrolled", "JoinToken", "enrol"]
+from attest.evidence import messages
+from attest.evidence.messages import Enrolled as Enrolled
 
 
 class JoinToken(connection.IssuedFile, frozen=True, kw_only=True):
     """All that a host needs from the owner. Whoever holds it can enrol a TPM."""
 
-    token: Word
+    token: messages.Word
     host: str | None = None  # the one name that it admits
     simulation: dict[str, str] | None = None  # a simulated platform, and a maker of software TPMs
 
@@ -51,11 +41,11 @@ async def enrol(
 ) -> Enrolled:
     """Enrol as `name`, unless the token fixes one. `activate` is TPM2_ActivateCredential."""
     name = token.host or name
-    if not re.fullmatch(NAME_PATTERN, name):
+    if not re.fullmatch(messages.NAME_PATTERN, name):
         raise BadInput(
             f"{name!r:.80} cannot name a host.", "Use letters, digits, `.`, `_` and `-`."
         )
-    application = Application(
+    application = messages.Application(
         token=token.token,
         name=name,
         ek_public=ek_public,
@@ -65,10 +55,10 @@ async def enrol(
         ppid=ppid,
     )
     call = partial(connection.call, url, token.identity, proxy=proxy)
-    challenge = await call(ENROL_PATH, application, CredentialChallenge)
+    challenge = await call(messages.ENROL_PATH, application, messages.CredentialChallenge)
     secret = await asyncio.to_thread(
         activate, challenge.credential_blob, challenge.encrypted_secret
     )
-    proof = Activation(application, challenge.session, secret)
-    enrolled: Enrolled = await call(ACTIVATE_PATH, proof, Enrolled)
+    proof = messages.Activation(application, challenge.session, secret)
+    enrolled: Enrolled = await call(messages.ACTIVATE_PATH, proof, Enrolled)
     return enrolled

@@ -1,8 +1,8 @@
 """Keeping Intel's collateral at hand: fetched, checked, stored, and never rolled back."""
 
-from attest.collateral.archive import MAX_ARCHIVE_BYTES, read_archive, write_archive
 from attest.collateral.cache import CollateralCache, Held, Storage, Track
 from attest.collateral.service import INTEL_PCS
+from attest.sgx.collateral import MAX_ARCHIVE_BYTES, read_archive
 
 __all__ = [
     "INTEL_PCS",
@@ -12,5 +12,4 @@ __all__ = [
     "Storage",
     "Track",
     "read_archive",
-    "write_archive",
 ]

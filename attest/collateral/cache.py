@@ -11,19 +11,21 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 import msgspec
 
 from attest.base.net.proxy import Proxy
-from attest.collateral.archive import read_archive, write_archive
-from attest.collateral.editions import newest, refuse_rollback
+from attest.collateral.editions import newest, refuse_rollback, tcb_levels
 from attest.collateral.service import CollateralService
-from attest.collateral.superseded import Superseded, rates_alike, superseded_at
 from attest.errors import Problem, Refused, Unavailable
 from attest.sgx import INTEL_ROOT, Collateral, Family, UnverifiedQuote
+from attest.sgx.collateral import read_archive, write_archive
 from attest.sgx.endorsements import Endorsements, authenticate
 
 REFRESH_EVERY = timedelta(hours=6)  # a revocation should not wait for the month to end
 RETRY_AFTER = timedelta(seconds=30)
+# An edition whose ratings have changed is kept as superseded/FAMILY/TIME, to count graces from.
+_SUPERSEDED = "superseded/"
 
 # Intel publishes each TCB evaluation on its early track, and a year later on its standard one.
 Track = Literal["early", "standard"]
+_Former = tuple[datetime, Endorsements]  # an edition, and when it was replaced
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -60,11 +62,6 @@ class Held(NamedTuple):
         return cls(endorsements.family, endorsements.evaluation, endorsements.expires)
 
 
-class _Attempt(NamedTuple):
-    next_due: datetime
-    failure: str | None
-
-
 class CollateralCache:
     """With no `service_url` it uses no network, and has only what `add` gave it."""
 
@@ -88,8 +85,9 @@ class CollateralCache:
             else None
         )
         self._in_force: dict[Family, Endorsements] = {}
-        self._superseded: list[Superseded] = []
-        self._attempts: dict[Family, _Attempt] = {}
+        self._superseded: list[_Former] = []
+        self._next_due: dict[Family, datetime] = {}
+        self._failures: dict[Family, str] = {}  # the cause, if the last fetch failed
         self._storage_lock = asyncio.Lock()
         self._fetch_locks: defaultdict[Family, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -113,22 +111,33 @@ class CollateralCache:
         """
         if collateral := self.at_hand(quote, at):
             return collateral
-        # The FMSPC is a stranger's claim: only one that the root certified may cost us I/O.
+        # The FMSPC is an unverified claim: only one that the root certified may cost us I/O.
         quote.pck.authenticate(self._root)
-        return (await self._obtain(quote.family, at)).collateral
+        family = quote.family
+        held = (await self._load()).get(family)
+        if held is None or not held.is_current(at):
+            await self._fetch_if_due(family, at)
+            held = (await self._load()).get(family)
+        failure = self._failures.get(family, "")
+        if held is None:
+            missing = f"There is no collateral for {family}."
+            if failure:
+                raise Unavailable(f"{missing} {failure}", "Mend the service, or import collateral.")
+            raise Refused("no-collateral", missing, "Import some, or name a collateral service.")
+        try:
+            held.require_current(at)
+        except Refused as stale:
+            raise Refused(stale.code, f"{stale.cause} {failure}".strip(), stale.remedy) from None
+        return held.collateral
 
     def at_hand(self, quote: UnverifiedQuote, at: datetime) -> Collateral | None:
         """What `get` would return, if that takes no I/O."""
         held = self._in_force.get(quote.family)
         return held.collateral if held and held.is_current(at) else None
 
-    def superseded(self, family: Family) -> list[Superseded]:
-        """The family's former editions that rated otherwise. Call `get` first."""
-        return [each for each in self._superseded if each.endorsements.family == family]
-
     def former(self, quote: UnverifiedQuote) -> list[tuple[datetime, Collateral]]:
-        """The collateral of `superseded` for the quote's family, each with when it was replaced."""
-        return [(at, edition.collateral) for at, edition in self.superseded(quote.family)]
+        """Its editions that rated otherwise, each with when it was replaced. Call `get` first."""
+        return [(at, old.collateral) for at, old in self._superseded if old.family == quote.family]
 
     async def add(self, collateral: Collateral, at: datetime) -> Held:
         """Keep collateral that is authentic, current and no step back; else raise Refused."""
@@ -141,10 +150,7 @@ class CollateralCache:
                 refuse_rollback(offered, stored)
                 merged = authenticate(newest(offered, stored), self._root)
                 # The former editions first, so that no reader finds the new one without them.
-                writes = {
-                    **{each.key: each.endorsements for each in self._ending(stored, merged, at)},
-                    "/".join(merged.family): merged,
-                }
+                writes = self._ending(stored, merged, at) | {"/".join(merged.family): merged}
                 for key, endorsements in writes.items():
                     entry = write_archive([endorsements.collateral])
                     if not await self._storage.put(key, entry, seen):
@@ -164,20 +170,17 @@ class CollateralCache:
             else:
                 held = await self._fetch_standard(self._service, family, at)
         except Problem as problem:
-            self._attempts[family] = _Attempt(at + RETRY_AFTER, problem.cause)
+            self._next_due[family], self._failures[family] = at + RETRY_AFTER, problem.cause
             raise
         # Ever more often as expiry nears, in case the service is itself a cache that lags.
-        wait = max(RETRY_AFTER, min(REFRESH_EVERY, (held.expires - at) / 2))
-        self._attempts[family] = _Attempt(at + wait, None)
+        self._next_due[family] = at + max(RETRY_AFTER, min(REFRESH_EVERY, (held.expires - at) / 2))
+        self._failures.pop(family, None)
         return held
 
     async def refresh(self, at: datetime) -> list[Problem]:
         """Fetch what is due, and return what failed. Call it every minute or so."""
-        failures = []
-        for family in await self._load():
-            if problem := await self._fetch_if_due(family, at):
-                failures.append(problem)
-        return failures
+        outcomes = [await self._fetch_if_due(family, at) for family in await self._load()]
+        return [problem for problem in outcomes if problem]
 
     async def held(self) -> list[Held]:
         """What is in storage, expired or not."""
@@ -213,30 +216,11 @@ class CollateralCache:
             raise Refused("bad-collateral", f"Asked for {family}, the service sent {served}.")
         return await self.add(collateral, at)
 
-    async def _obtain(self, family: Family, at: datetime) -> Endorsements:
-        held = (await self._load()).get(family)
-        if held is None or not held.is_current(at):
-            await self._fetch_if_due(family, at)
-            held = (await self._load()).get(family)
-        failure = self._attempts[family].failure if family in self._attempts else None
-        if held is None:
-            missing = f"There is no collateral for {family}."
-            if failure:
-                raise Unavailable(f"{missing} {failure}", "Mend the service, or import collateral.")
-            raise Refused("no-collateral", missing, "Import some, or name a collateral service.")
-        try:
-            held.require_current(at)
-        except Refused as stale:
-            raise Refused(
-                stale.code, f"{stale.cause} {failure or ''}".strip(), stale.remedy
-            ) from None
-        return held
-
     async def _fetch_if_due(self, family: Family, at: datetime) -> Problem | None:
         if self._service is None:
             return None
         async with self._fetch_locks[family]:  # so that a crowd waits on one request
-            if family in self._attempts and at < self._attempts[family].next_due:
+            if at < self._next_due.get(family, at):
                 return None
             try:
                 await self.fetch(family, at)
@@ -252,11 +236,9 @@ class CollateralCache:
     async def _entries(self) -> dict[str, bytes]:
         return {key: await self._storage.get(key) or b"" for key in await self._storage.list()}
 
-    def _authenticated(
-        self, entries: Mapping[str, bytes]
-    ) -> tuple[list[Endorsements], list[Superseded]]:
+    def _authenticated(self, entries: dict[str, bytes]) -> tuple[list[Endorsements], list[_Former]]:
         stored: list[Endorsements] = []
-        superseded: list[Superseded] = []
+        superseded: list[_Former] = []
         for key, archive in entries.items():
             try:
                 entry = [authenticate(each, self._root) for each in read_archive(archive)]
@@ -264,34 +246,35 @@ class CollateralCache:
                 # To skip it would be to forget how new it was, and so to allow a roll-back.
                 cause = f"The stored collateral {key!r} cannot be used. {problem.cause}"
                 raise Unavailable(cause, "Upgrade, or restore the store from a backup.") from None
-            if at := superseded_at(key):
-                superseded += [Superseded(at, each) for each in entry]
+            if key.startswith(_SUPERSEDED):
+                at = datetime.fromisoformat(key.rpartition("/")[2])
+                superseded += [(at, each) for each in entry]
             else:
                 stored += entry
         return stored, superseded
 
-    def _take_in(self, entries: Mapping[str, bytes]) -> None:
+    def _take_in(self, entries: dict[str, bytes]) -> None:
         stored, superseded = self._authenticated(entries)
         revoked = {serial for each in stored for serial in each.revoked_signers}
         self._in_force = self._merged(stored)
         self._superseded = [
-            each
-            for each in superseded
-            if revoked.isdisjoint(part.signer.serial_number for part in each.endorsements.parts)
+            (at, old)
+            for at, old in superseded
+            if revoked.isdisjoint(part.signer.serial_number for part in old.parts)
         ]
 
     def _ending(
         self, stored: list[Endorsements], new: Endorsements, at: datetime
-    ) -> list[Superseded]:
-        """The editions whose ratings `new` changes. Its QE identity serves other families too."""
+    ) -> dict[str, Endorsements]:
+        """Entries for the editions whose ratings `new` changes. Families share a QE identity."""
         after = self._merged([new, *(each for each in stored if each.family != new.family)])
-        return [
-            Superseded(at, old)
+        return {
+            f"{_SUPERSEDED}{'/'.join(family)}/{at.isoformat()}": old
             for family, old in self._merged(stored).items()
             if old.is_current(at)
             and family in after
-            and not rates_alike(old.collateral, after[family].collateral)
-        ]
+            and tcb_levels(old.collateral) != tcb_levels(after[family].collateral)
+        }
 
     def _merged(self, stored: list[Endorsements]) -> dict[Family, Endorsements]:
         in_force = {}

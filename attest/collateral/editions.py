@@ -7,11 +7,23 @@ of a part replaces the older in every family, so a revocation learnt for one hol
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from attest.errors import Refused
 from attest.sgx import Collateral
 from attest.sgx.endorsements import Endorsements, Part
 
 _REMEDY = "Older collateral may hide a flaw or a revocation. Get the current edition."
+
+
+class _Rated(msgspec.Struct, rename="camel"):
+    tcb_levels: object = None
+
+
+def tcb_levels(collateral: Collateral) -> list[_Rated]:
+    """Its ratings, which stay the same when Intel merely signs an evaluation afresh."""
+    documents = (collateral.tcb_info, collateral.qe_identity)
+    return [msgspec.json.decode(document, type=_Rated) for document in documents]
 
 
 def newest(own: Endorsements, held: Sequence[Endorsements]) -> Collateral:

@@ -10,7 +10,7 @@ import msgspec
 from attest.base.inputs import decode_binary
 from attest.base.net.proxy import Proxy
 from attest.base.net.requests import Reply, RequestFailed, request
-from attest.base.net.urls import Url, parse_url
+from attest.base.net.urls import parse_url
 from attest.errors import BadInput, Unavailable
 from attest.sgx import MAX_COLLATERAL_BYTES, Collateral, Family
 
@@ -45,7 +45,10 @@ class CollateralService:
             schemes=("https", "http"),
             with_path=True,
         )
-        self._base, self._proxy = _base_url(self._server), proxy
+        path = self._server.path  # may end in the API's own, as in sgx_default_qcnl.conf
+        if any(match["version"] not in (None, "4") for match in _API_PATH.finditer(path)):
+            raise BadInput("Only version 4 of the PCS API will do.", "End the address in /v4.")
+        self._base, self._proxy = self._server.origin.lower() + _API_PATH.sub("", path), proxy
         if api_key and not self._base.startswith("https://"):
             raise BadInput("An API key would travel in the clear.", "Use an https:// address.")
         if api_key and not re.fullmatch(r"[!-~]+", api_key.strip()):
@@ -129,10 +132,3 @@ def _assemble(tcb: Reply, qe: Reply, pck_crl: Reply, root_crl: Reply) -> Collate
         pck_crl_issuer_chain=_chain(pck_crl, "SGX-PCK-CRL-Issuer-Chain"),
         root_ca_crl=decode_binary(root_crl.body, "the root CA's CRL"),
     )
-
-
-def _base_url(server: Url) -> str:
-    """Also takes the address as sgx_default_qcnl.conf has it, with the API's path."""
-    if any(match["version"] not in (None, "4") for match in _API_PATH.finditer(server.path)):
-        raise BadInput("Only version 4 of the PCS API will do.", "End the address in /v4.")
-    return server.origin.lower() + _API_PATH.sub("", server.path)

@@ -4,7 +4,7 @@ A new TEE is a folder with a `Verifier` and a `CollateralSource`, and a row in `
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, final
 
@@ -12,10 +12,25 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from attest.base.documents import Key
-from attest.errors import Problem, Refused
+from attest.errors import BadInput, Problem, Refused
 
 # Every name in the stored and wire formats that does not say its TEE means this one.
 DEFAULT_TEE = "sgx"
+
+# How a vendor rates firmware, in Intel's names for every TEE. No setting accepts Revoked.
+ANY_TCB = (
+    "UpToDate",
+    "SWHardeningNeeded",
+    "ConfigurationNeeded",
+    "ConfigurationAndSWHardeningNeeded",
+    "TDRelaunchAdvised",
+    "TDRelaunchAdvisedConfigurationNeeded",
+    "OutOfDate",
+    "OutOfDateConfigurationNeeded",
+)
+DEFAULT_TCB = ("UpToDate",)
+
+_SPELLINGS = {status.lower(): (status,) for status in ANY_TCB} | {"any": ANY_TCB}
 
 Terms = Mapping[str, Any]  # the values that a grant gives to one TEE's own keys
 OwnClaims = Mapping[str, Any]  # what only one TEE can say; leases store these as JSON
@@ -31,13 +46,47 @@ def stored_tee(tee: str) -> str | UnsetType:
     return UNSET if tee == DEFAULT_TEE else tee
 
 
+class TcbRefused(Refused):
+    """The quote is authentic, but its platform's status is not among those accepted."""
+
+    def __init__(self, tcb_status: str, advisory_ids: tuple[str, ...]) -> None:
+        advisories = ", ".join(advisory_ids) or "none"
+        super().__init__(
+            "tcb-status",
+            f"The platform's TCB status is {tcb_status}, which is not accepted "
+            f"(advisories: {advisories}).",
+            f"Update the platform, or weigh the advisories and add {tcb_status} to accept_tcb.",
+        )
+        self.tcb_status = tcb_status
+        self.advisory_ids = advisory_ids
+
+
+def require_tcb(status: str, advisory_ids: tuple[str, ...], accepted: Collection[str]) -> None:
+    """Raise TcbRefused unless the status is accepted. Revoked never is."""
+    # As a set, so that a lone string cannot match by substring.
+    if status not in ANY_TCB or status not in set(accepted):
+        raise TcbRefused(status, advisory_ids)
+
+
+def parse_tcb_statuses(words: Iterable[str]) -> tuple[str, ...]:
+    """Statuses as a user typed them, in any case; `any` stands for all but Revoked."""
+    statuses: list[str] = []
+    for word in words:
+        spelling = word.strip().lower().replace("_", "").replace("-", "")
+        if spelling not in _SPELLINGS:
+            problem = "can never be accepted" if spelling == "revoked" else "is not a TCB status"
+            raise BadInput(f"{word!r} {problem}.", f"Write any, or some of: {', '.join(ANY_TCB)}.")
+        statuses += _SPELLINGS[spelling]
+    return tuple(dict.fromkeys(statuses))
+
+
 class Claims(msgspec.Struct, frozen=True, kw_only=True):
     """What authentic evidence shows."""
 
     measurement: str  # the SHA-256 by which grants, jobs and revocations name the agent's code
     report_data: bytes  # the workload chose these
     ppid: str  # 32 hex digits that name the chip, which its owner confirms or revokes
-    tcb_status: str  # one of attest.evidence.tcb.ANY_TCB
+    tcb_status: str  # one of ANY_TCB
     advisories: tuple[str, ...] = ()
     own: OwnClaims
     report: msgspec.Struct  # all that was verified, in the TEE's own words, for auditors

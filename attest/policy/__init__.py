@@ -2,9 +2,7 @@
 
 from attest.evidence.verifier import Finding
 from attest.policy.decide import Decider, Decision, decide, knows_code
-from attest.policy.facts import Facts, TpmFacts
-from attest.policy.grace import FormerRating
-from attest.policy.model import Grant, Policy
+from attest.policy.model import Facts, FormerRating, Grant, Policy, TpmFacts
 from attest.policy.parse import load_policy_text, parse_policy
 
 __all__ = [

@@ -58,11 +58,12 @@ def carry_over(
     Raises Refused if nothing could run under the result, so that the owner has to choose.
     """
     every, same_tee = [grant, *earlier], [old for old in earlier if old.tee == grant.tee]
+    steady = {index for old in earlier for index in old.steady_pcrs} - {*grant.steady_pcrs}
     strictest: dict[str, Any] = {
         **{key: any(_values(every, key)) for key in _SWITCHES},
         **{key: _common(_values(every, key)) for key in _LISTS},
         **{key: min(getattr(grant, key), *_shortened(earlier, key)) for key in _TIMES},
-        "steady_pcrs": _steady_pcrs(grant, earlier),
+        "steady_pcrs": (*grant.steady_pcrs, *sorted(steady)),
         "max_leases": min(_values(every, "max_leases"), default=None),
         "expires": min(_values([grant, *_not_renewed(earlier, at)], "expires"), default=None),
         "pcrs": _pcrs(grant, earlier, overridden),
@@ -101,11 +102,6 @@ def _shortened(earlier: Sequence[Grant], key: str) -> list[float]:
     """A time that was left at its default is no restriction."""
     default = getattr(_DEFAULT, key)
     return [float("inf"), *(value for value in _values(earlier, key) if value < default)]
-
-
-def _steady_pcrs(grant: Grant, earlier: Sequence[Grant]) -> tuple[int, ...]:
-    added = {index for old in earlier for index in old.steady_pcrs} - {*grant.steady_pcrs}
-    return (*grant.steady_pcrs, *sorted(added))
 
 
 def _not_renewed(earlier: Sequence[Grant], at: datetime) -> list[Grant]:

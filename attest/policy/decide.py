@@ -13,10 +13,8 @@ import msgspec
 
 from attest.errors import Refused
 from attest.evidence.verifier import CodeMatch, Finding
-from attest.policy.disclosure import withhold
-from attest.policy.facts import Facts, TpmFacts
-from attest.policy.grace import accepts, grace_ends
-from attest.policy.model import ANY_PLATFORM, Grant, Policy
+from attest.policy.disclosure import REMEDIES, withhold
+from attest.policy.model import ANY_PLATFORM, Facts, Grant, Policy, TpmFacts
 from attest.tees import tee_named
 
 _MAX_VALUES_SHOWN = 8
@@ -109,7 +107,7 @@ class Decider:
         if not facts.former_ratings:
             return []
         grants = (grant for grant in self._policy.grants if grant.agent == facts.agent)
-        return sorted({end for each in grants if (end := grace_ends(each, facts.former_ratings))})
+        return sorted({end for each in grants if (end := each.grace_ends(facts.former_ratings))})
 
 
 def knows_code(policy: Policy, facts: Facts) -> bool:
@@ -120,7 +118,7 @@ def knows_code(policy: Policy, facts: Facts) -> bool:
 def _refusal(results: Sequence[GrantFindings], facts: Facts) -> Finding | None:
     if not results:
         cause = f"The policy has no grant for the agent {facts.agent}."
-        return Finding("agent", False, cause, "no-grant", _ALLOW)
+        return _finding("agent", False, cause, "no-grant")
     for_this_code = [result for result in results if result.findings[0].passed]
     if not for_this_code:
         return _code(facts, [result.grant for result in results], passed=False)
@@ -128,7 +126,7 @@ def _refusal(results: Sequence[GrantFindings], facts: Facts) -> Finding | None:
         offering = [result for result in for_this_code if secret in result.grant.secrets]
         if not offering:
             cause = f"No grant gives the secret {facts.agent}/{secret} to this measurement."
-            return Finding("secrets", False, cause, "secret-not-granted", _ALLOW)
+            return _finding("secrets", False, cause, "secret-not-granted")
         if failure := _nearest_miss(offering):
             return failure
     return _nearest_miss(for_this_code)
@@ -139,7 +137,8 @@ def _nearest_miss(results: Sequence[GrantFindings]) -> Finding | None:
     return failures[0] if failures else None
 
 
-_ALLOW = "If this is the bundle that you built, run `enclave broker allow BUNDLE`."
+def _finding(rule: str, passed: bool, detail: str, code: str) -> Finding:
+    return Finding(rule, passed, detail, code, REMEDIES[code])
 
 
 def _findings(
@@ -147,32 +146,22 @@ def _findings(
 ) -> Iterator[Finding]:
     yield _code(facts, [grant], passed=_names_code(grant, facts))
     if grant.expires is not None:
-        yield Finding(
-            "expires",
-            at < grant.expires,
-            f"The grant's expiry is {grant.expires:%Y-%m-%d %H:%M:%S} UTC.",
-            "grant-expired",
-            "Allow the bundle again, with a later expiry.",
-        )
-    yield from _own_rules(grant, facts)
+        detail = f"The grant's expiry is {grant.expires:%Y-%m-%d %H:%M:%S} UTC."
+        yield _finding("expires", at < grant.expires, detail, "grant-expired")
+    if grant.tee == facts.tee:  # or else the grant has failed already, by its code
+        verifier = tee_named(grant.tee).verifier
+        for key, wanted in grant.own_terms.items():
+            if key not in verifier.code_keys:
+                yield verifier.judge(key, wanted, facts.own_claims)
     yield from _platform(grant, facts, at)
     yield from _host(grant, facts)
     if grant.job:
-        yield Finding(
-            "job",
-            bool(facts.job),
-            f"The grant requires a job, and the run names {'one' if facts.job else 'none'}.",
-            "job-required",
-            "The owner makes one with `enclave broker job create`; give its id to --job.",
-        )
+        detail = f"The grant requires a job, and the run names {'one' if facts.job else 'none'}."
+        yield _finding("job", bool(facts.job), detail, "job-required")
     if grant.max_leases is not None:
-        yield Finding(
-            "max_leases",
-            facts.competing_leases is not None and facts.competing_leases < grant.max_leases,
-            f"Other leases at the start: {facts.competing_leases}; the cap is {grant.max_leases}.",
-            "too-many-leases",
-            "Wait for one to end, revoke one, or raise max_leases.",
-        )
+        others, cap = facts.competing_leases, grant.max_leases
+        detail = f"Other leases at the start: {others}; the cap is {cap}."
+        yield _finding("max_leases", others is not None and others < cap, detail, "too-many-leases")
     # Last, so that a platform waits for the owner only once nothing else is wrong with its run.
     if confirmed is not None and grant.ppids is None and ANY_PLATFORM not in grant.waive:
         known = facts.ppid is not None and facts.ppid in confirmed
@@ -205,14 +194,6 @@ def _own_code(grant: Grant, facts: Facts) -> CodeMatch | None:
     return verifier.match_code(terms, facts.own_claims) if is_used else None
 
 
-def _own_rules(grant: Grant, facts: Facts) -> Iterator[Finding]:
-    if grant.tee == facts.tee:  # or else the grant has failed already, by its code
-        verifier = tee_named(grant.tee).verifier
-        for key, wanted in grant.own_terms.items():
-            if key not in verifier.code_keys:
-                yield verifier.judge(key, wanted, facts.own_claims)
-
-
 def _code(facts: Facts, grants: Sequence[Grant], *, passed: bool) -> Finding:
     same_tee = [grant for grant in grants if grant.tee == facts.tee]
     allowed = [value for grant in same_tee for value in grant.measurements or ()]
@@ -223,13 +204,13 @@ def _code(facts: Facts, grants: Sequence[Grant], *, passed: bool) -> Finding:
     listed = _listed([*reversed(allowed), *(match.allowed for match in matches)])
     where = "" if len(same_tee) == len(grants) else f" on {facts.tee.upper()}"
     detail = f"{seen}; the policy allows {listed}{where}."
-    return Finding("code", passed, detail, "measurement-mismatch", _ALLOW)
+    return _finding("code", passed, detail, "measurement-mismatch")
 
 
 def _platform(grant: Grant, facts: Facts, at: datetime) -> Iterator[Finding]:
     advisories = facts.advisories or ()
-    passed, grace = accepts(grant, facts.tcb_status, facts.advisories), ""
-    if not passed and (ends := grace_ends(grant, facts.former_ratings)):
+    passed, grace = grant.accepts(facts.tcb_status, facts.advisories), ""
+    if not passed and (ends := grant.grace_ends(facts.former_ratings)):
         passed = at < ends
         grace = f" Its grace {'ends' if passed else 'ended'} at {ends:%Y-%m-%d %H:%M:%S} UTC."
     yield Finding(
@@ -244,13 +225,8 @@ def _platform(grant: Grant, facts: Facts, at: datetime) -> Iterator[Finding]:
         f"and advisories = {_extended(grant.advisories, advisories)}.",
     )
     if grant.ppids is not None:
-        yield Finding(
-            "ppids",
-            facts.ppid in grant.ppids,
-            f"The platform's PPID is {facts.ppid}; the grant allows {_listed(grant.ppids)}.",
-            "platform-not-allowed",
-            "Run on a listed platform, or add this one to the grant's ppids.",
-        )
+        detail = f"The platform's PPID is {facts.ppid}; the grant allows {_listed(grant.ppids)}."
+        yield _finding("ppids", facts.ppid in grant.ppids, detail, "platform-not-allowed")
 
 
 def _host(grant: Grant, facts: Facts) -> Iterator[Finding]:
@@ -258,50 +234,26 @@ def _host(grant: Grant, facts: Facts) -> Iterator[Finding]:
     if grant.tpm:
         yield _enrolment(facts.tpm)
     if grant.hosts is not None:
-        yield Finding(
-            "hosts",
-            facts.host in grant.hosts,
-            f"The host is {facts.host or 'unknown'}; the grant allows {_listed(grant.hosts)}.",
-            "host-not-allowed",
-            "Run on a listed host, or add this one to the grant's hosts.",
-        )
+        detail = f"The host is {facts.host or 'unknown'}; the grant allows {_listed(grant.hosts)}."
+        yield _finding("hosts", facts.host in grant.hosts, detail, "host-not-allowed")
     # A shared nonce does not show that a TPM and an enclave are in one machine. The pairing does.
     if grant.paired or tpm.ppid is not None:
-        yield Finding(
-            "paired",
-            tpm.ppid is not None and tpm.ppid == facts.ppid,
-            f"The enclave is on platform {facts.ppid}; "
-            f"the TPM was enrolled with {tpm.ppid or 'no platform'}.",
-            "unpaired-platform",
-            "Run the enclave on the TPM's own machine, or enrol that machine again.",
-        )
+        paired = tpm.ppid is not None and tpm.ppid == facts.ppid
+        enrolled = f"the TPM was enrolled with {tpm.ppid or 'no platform'}"
+        detail = f"The enclave is on platform {facts.ppid}; {enrolled}."
+        yield _finding("paired", paired, detail, "unpaired-platform")
     for index, allowed in grant.pcrs.items():
-        yield Finding(
-            f"pcrs.{index}",
-            tpm.pcrs.get(index) in allowed,
-            f"PCR {index} is {tpm.pcrs.get(index, 'not quoted')}; "
-            f"the grant allows {_listed(allowed)}.",
-            "pcr-mismatch",
-            "Find out what changed on the host. If it was meant, add the value to the grant.",
-        )
+        quoted = tpm.pcrs.get(index, "not quoted")
+        detail = f"PCR {index} is {quoted}; the grant allows {_listed(allowed)}."
+        yield _finding(f"pcrs.{index}", tpm.pcrs.get(index) in allowed, detail, "pcr-mismatch")
     if grant.tpm:
         changed = [str(index) for index in tpm.changed_pcrs if index in grant.steady_pcrs]
-        yield Finding(
-            "steady_pcrs",
-            not changed,
-            f"PCRs that changed since the lease began: {_listed(changed)}.",
-            "pcr-changed",
-            "Find out what changed on the host. Leave a PCR out of steady_pcrs if it may change.",
-        )
+        detail = f"PCRs that changed since the lease began: {_listed(changed)}."
+        yield _finding("steady_pcrs", not changed, detail, "pcr-changed")
     if grant.secure_boot:
         state = {True: "on", False: "off", None: "not shown by an event log"}[tpm.secure_boot]
-        yield Finding(
-            "secure_boot",
-            tpm.secure_boot is True,
-            f"Secure Boot is {state}.",
-            "secure-boot",
-            "Turn Secure Boot on, and let the runner read the host's event log.",
-        )
+        detail = f"Secure Boot is {state}."
+        yield _finding("secure_boot", tpm.secure_boot is True, detail, "secure-boot")
 
 
 def _enrolment(tpm: TpmFacts | None) -> Finding:
@@ -319,10 +271,8 @@ def _enrolment(tpm: TpmFacts | None) -> Finding:
 
 
 def _listed(items: Sequence[str]) -> str:
-    more = len(items) - _MAX_VALUES_SHOWN
-    return (", ".join(items[:_MAX_VALUES_SHOWN]) or "none") + (
-        f" and {more} more" if more > 0 else ""
-    )
+    listed, more = ", ".join(items[:_MAX_VALUES_SHOWN]) or "none", len(items) - _MAX_VALUES_SHOWN
+    return f"{listed} and {more} more" if more > 0 else listed
 
 
 def _extended(accepted: Iterable[str], seen: Iterable[str | None]) -> str:

@@ -5,8 +5,26 @@ values that a policy allows would tell the holder of a stolen attestation key wh
 """
 
 from attest.errors import Refused, Withheld
-from attest.policy.facts import Facts
+from attest.policy.model import Facts
 
+_ALLOW = "If this is the bundle that you built, run `enclave broker allow BUNDLE`."
+# By code, for the owner. A caller hears one only if `_HARMLESS` or `_wording` says so.
+REMEDIES = {
+    **dict.fromkeys(["no-grant", "secret-not-granted", "measurement-mismatch"], _ALLOW),
+    "grant-expired": "Allow the bundle again, with a later expiry.",
+    "job-required": "The owner makes one with `enclave broker job create`; give its id to --job.",
+    "too-many-leases": "Wait for one to end, revoke one, or raise max_leases.",
+    "platform-not-allowed": "Run on a listed platform, or add this one to the grant's ppids.",
+    "host-not-allowed": "Run on a listed host, or add this one to the grant's hosts.",
+    "unpaired-platform": "Run the enclave on the TPM's own machine, or enrol that machine again.",
+    "pcr-mismatch": (
+        "Find out what changed on the host. If it was meant, add the value to the grant."
+    ),
+    "pcr-changed": (
+        "Find out what changed on the host. Leave a PCR out of steady_pcrs if it may change."
+    ),
+    "secure-boot": "Turn Secure Boot on, and let the runner read the host's event log.",
+}
 _ASK_THE_OWNER = "The owner finds the whole reason with `enclave broker audit`."
 
 # Refusals whose own words hold nothing that the caller did not present.
@@ -36,10 +54,7 @@ def _wording(facts: Facts) -> dict[str, tuple[str, str]]:
     )
     code, platform = f"The enclave's measurement is {facts.measurement}", f"platform {facts.ppid}"
     return {
-        "measurement-mismatch": (
-            f"{code}, which the policy does not allow.",
-            "If this is the bundle that you built, run `enclave broker allow BUNDLE`.",
-        ),
+        "measurement-mismatch": (f"{code}, which the policy does not allow.", _ALLOW),
         "tcb-status": rating,
         "tcb-advisory": rating,
         "grant-expired": ("The grant has expired.", ""),
@@ -48,10 +63,7 @@ def _wording(facts: Facts) -> dict[str, tuple[str, str]]:
         "unpaired-platform": (f"This TPM was not enrolled with the {platform}.", ""),
         "pcr-mismatch": ("The policy does not allow this host's PCR values.", ""),
         "too-many-leases": ("The agent has as many leases as it may.", "Wait for one to end."),
-        "job-required": (
-            "This run needs a job, and names none.",
-            "The owner makes one with `enclave broker job create`; give its id to --job.",
-        ),
+        "job-required": ("This run needs a job, and names none.", REMEDIES["job-required"]),
         "job-mismatch": (
             f"The job is not for {facts.agent} with measurement {facts.measurement}.",
             "Run the bundle that the job was made for.",

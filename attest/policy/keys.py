@@ -23,8 +23,7 @@ from attest.base.net.relay_keys import MAX_CA_CHARACTERS, RELAY_KEYS, read_certi
 from attest.errors import BadInput
 from attest.evidence.messages import NAME_PATTERN
 from attest.evidence.shapes import DIGEST, MAX_ITEMS, NAME, PPID, Several
-from attest.evidence.tcb import parse_tcb_statuses
-from attest.evidence.verifier import DEFAULT_TEE
+from attest.evidence.verifier import DEFAULT_TEE, parse_tcb_statuses
 from attest.policy.model import ANY_PLATFORM, BROKER_AUDIENCE, FORMAT, NO_BUDGET
 from attest.tees import TEES
 from attest.tpm.structures import PCR_COUNT

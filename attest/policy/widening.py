@@ -48,12 +48,9 @@ def _permissions(grant: Grant) -> list[str]:
 def _moved_keys(grant: Grant, earlier: Sequence[Grant]) -> Iterator[str]:
     for name, rule in grant.relay.items():
         before = [old.relay[name] for old in earlier if name in old.relay]
-        if before and not any(_same_server(rule, old) for old in before):
+        same = (old for old in before if (old.authority, old.ca) == (rule.authority, rule.ca))
+        if before and not any(old.private or not rule.private for old in same):
             yield f"send {name} to {_server(rule)}, and not to {_server(before[-1])}"
-
-
-def _same_server(new: RelayRule, old: RelayRule) -> bool:
-    return (new.authority, new.ca) == (old.authority, old.ca) and (old.private or not new.private)
 
 
 def _server(rule: RelayRule) -> str:

@@ -4,7 +4,6 @@ A broker calls `read_closing` on what the enclave sends, and `sign`. Whoever tru
 calls `open_receipt`, and an auditor calls `verify_receipt`.
 """
 
-from attest.receipts.closing import read_closing
 from attest.receipts.model import (
     MAX_CALLS,
     MAX_RECEIPT_BYTES,
@@ -21,6 +20,7 @@ from attest.receipts.verifier import (
     Expected,
     HeldFile,
     VerifiedReceipt,
+    read_closing,
     require_expected,
     verify_receipt,
 )

@@ -1,4 +1,7 @@
-"""What a receipt says. Fields are grouped by who vouches for them."""
+"""What a receipt says. Fields are grouped by who vouches for them.
+
+Unknown members are ignored, as in-toto asks. A change of meaning needs a new FORMAT.
+"""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -21,11 +24,7 @@ Digests = Annotated[dict[Text, Sha256], Meta(max_length=MAX_FILES)]
 Moment = Annotated[datetime, Meta(tz=True)]
 
 
-class Part(msgspec.Struct, frozen=True):
-    """Unknown members are ignored, as in-toto asks. A change of meaning needs a new FORMAT."""
-
-
-class Evidence(Part, frozen=True, kw_only=True):
+class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     """The run's first attestation as the broker received it, and what it was appraised with."""
 
     nonce: str
@@ -45,7 +44,7 @@ class Evidence(Part, frozen=True, kw_only=True):
         return tee_named(self.named_tee or DEFAULT_TEE).verifier
 
 
-class EnrolledHost(Part, frozen=True, kw_only=True):
+class EnrolledHost(msgspec.Struct, frozen=True, kw_only=True):
     """The host whose TPM quoted."""
 
     name: str
@@ -53,7 +52,7 @@ class EnrolledHost(Part, frozen=True, kw_only=True):
     ak: Sha256
 
 
-class RelayedCall(Part, frozen=True, kw_only=True):
+class RelayedCall(msgspec.Struct, frozen=True, kw_only=True):
     """One call that the relay made, or refused, for the run."""
 
     time: Moment
@@ -67,7 +66,7 @@ class RelayedCall(Part, frozen=True, kw_only=True):
     refusal: str | None = None  # its code
 
 
-class Observed(Part, frozen=True, kw_only=True):
+class Observed(msgspec.Struct, frozen=True, kw_only=True):
     """What the broker saw, checked or did itself. Times are by its clock."""
 
     broker: Sha256  # its identity's fingerprint
@@ -90,7 +89,7 @@ class Observed(Part, frozen=True, kw_only=True):
     evidence: Evidence
 
 
-class Closing(Part, frozen=True, kw_only=True):
+class Closing(msgspec.Struct, frozen=True, kw_only=True):
     """The claims of attest.wire.closing."""
 
     broker: Sha256
@@ -110,20 +109,20 @@ class Closing(Part, frozen=True, kw_only=True):
 
 
 class Asserted(Closing, frozen=True, kw_only=True):
-    """What the enclave signed. Any code inside it could have: see `closing.read_closing`."""
+    """What the enclave signed. Any code inside it could have: see `read_closing`."""
 
     statement: str  # the signed original of the fields above
     manifest: str  # the measured config file, whose digest is among them
 
 
-class Reported(Part, frozen=True, kw_only=True):
+class Reported(msgspec.Struct, frozen=True, kw_only=True):
     """What the host told the enclave. Nobody has checked it."""
 
     backend: Text | None = None
     args: Annotated[tuple[Text, ...], Meta(max_length=MAX_FILES)] = ()  # the host's own
 
 
-class Receipt(Part, frozen=True, kw_only=True):
+class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     """The predicate of the in-toto statement."""
 
     format: int = FORMAT

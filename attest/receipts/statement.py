@@ -1,22 +1,59 @@
 """A receipt as a file: an in-toto v1 statement in a DSSE envelope that the broker signs."""
 
-from typing import Any
+import hashlib
+from contextlib import suppress
+from typing import Annotated, Any
 
 import msgspec
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.base.text import as_text
 from attest.errors import BadInput, Refused, other_format
 from attest.identity import BrokerIdentity
-from attest.receipts.dsse import Envelope
 from attest.receipts.model import FORMAT, MAX_RECEIPT_BYTES, Receipt
+from attest.tpm.public import spki_of
+from attest.wire.encoding import b64, unb64url
 from attest.wire.keys import from_jwk
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = f"urn:enclave-runner:receipt:v{FORMAT}"
+MAX_SIGNATURES = 16
 
+_ECDSA = ec.ECDSA(hashes.SHA256())
 _UNREADABLE = (ValueError, RecursionError, msgspec.MsgspecError)
+
+
+class _Signature(msgspec.Struct, frozen=True):
+    sig: str
+    keyid: str = ""  # a hint that nothing signs, and that we never act on
+
+
+class Envelope(msgspec.Struct, frozen=True, rename="camel"):
+    """DSSE 1.0, in base64. Signatures are ECDSA on P-256, in DER as in-toto's tools expect."""
+
+    payload_type: str
+    payload: str
+    signatures: Annotated[list[_Signature], msgspec.Meta(max_length=MAX_SIGNATURES)]
+
+    @classmethod
+    def sign(cls, payload_type: str, payload: bytes, key: ec.EllipticCurvePrivateKey) -> "Envelope":
+        signature = key.sign(_signed_bytes(payload_type, payload), _ECDSA)
+        hint = hashlib.sha256(spki_of(key.public_key())).hexdigest()
+        return cls(payload_type, b64(payload), [_Signature(b64(signature), hint)])
+
+    def verified_payload(self, jwk: dict[str, str]) -> bytes | None:
+        """None unless this key made one of the signatures."""
+        with suppress(ValueError):  # a bad key, or bad base64
+            key, payload = from_jwk(jwk), _decode(self.payload)
+            signed = _signed_bytes(self.payload_type, payload)
+            for signature in self.signatures:
+                with suppress(InvalidSignature):
+                    key.verify(_decode(signature.sig), signed, _ECDSA)
+                    return payload
+        return None
 
 
 class _Subject(msgspec.Struct):
@@ -42,28 +79,20 @@ def sign(receipt: Receipt, key: ec.EllipticCurvePrivateKey) -> bytes:
 def open_receipt(data: bytes, broker: BrokerIdentity) -> Receipt:
     """What this broker signed. It takes the broker's word for all: `verify_receipt` does not."""
     statement = _signed_statement(data, broker)
-    version = statement.predicate.get("format")
-    if (statement.kind, statement.predicate_type, version) != (
-        STATEMENT_TYPE,
-        PREDICATE_TYPE,
-        FORMAT,
-    ):
-        raise other_format(
-            "The receipt", f"{version!r:.20} ({statement.predicate_type!r:.80})", FORMAT
-        )
+    version, kind = statement.predicate.get("format"), statement.predicate_type
+    if (statement.kind, kind, version) != (STATEMENT_TYPE, PREDICATE_TYPE, FORMAT):
+        raise other_format("The receipt", f"{version!r:.20} ({kind!r:.80})", FORMAT)
     try:
         receipt = msgspec.convert(statement.predicate, Receipt)
     except _UNREADABLE as error:
         raise _malformed(error) from None
     if statement.subject != _subjects(receipt):
         raise _malformed("its subjects are not its measurement and outputs")
-    if (receipt.observed.broker, receipt.observed.simulated) != (
-        broker.fingerprint,
-        broker.simulated,
-    ):
+    seen = receipt.observed
+    if (seen.broker, seen.simulated) != (broker.fingerprint, broker.simulated):
         raise Refused(
             "wrong-broker",
-            f"The receipt is from broker {receipt.observed.broker}, not {broker.fingerprint}.",
+            f"The receipt is from broker {seen.broker}, not {broker.fingerprint}.",
             "Give the identity.json that `enclave broker init` wrote, unchanged.",
         )
     return receipt
@@ -80,11 +109,7 @@ def _signed_statement(data: bytes, broker: BrokerIdentity) -> _Statement:
             f"This is not a receipt, or it is damaged: {str(error.args[0]).rstrip('.'):.200}.",
             "Give the file that `enclave run --receipt` or `enclave broker receipt` wrote.",
         ) from None
-    try:
-        payload = envelope.verified_payload(from_jwk(broker.statement_key))
-    except ValueError:
-        payload = None
-    if payload is None:
+    if (payload := envelope.verified_payload(broker.statement_key)) is None:
         raise Refused(
             "receipt-signature",
             f"The receipt does not bear the signature of broker {broker.fingerprint[:16]}.",
@@ -108,3 +133,14 @@ def _subjects(receipt: Receipt) -> list[_Subject]:
 
 def _malformed(why: object) -> Refused:
     return Refused("malformed-receipt", f"The broker signed an unusable receipt: {why!s:.200}.")
+
+
+def _signed_bytes(payload_type: str, payload: bytes) -> bytes:
+    """The pre-authentication encoding."""
+    kind = payload_type.encode()
+    return b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(payload), payload)
+
+
+def _decode(text: str) -> bytes:
+    """Either alphabet, as DSSE demands. Spare bits must be zero, so that no change is silent."""
+    return unb64url(text.rstrip("=").replace("+", "-").replace("/", "_"))

@@ -32,14 +32,14 @@ import msgspec
 from attest.errors import Refused
 from attest.evidence import binding
 from attest.evidence.messages import AdditionalEvidence
-from attest.evidence.tcb import DEFAULT_TCB, require_tcb
-from attest.evidence.verifier import Claims
+from attest.evidence.verifier import DEFAULT_TCB, Claims, require_tcb
 from attest.identity import BrokerIdentity
-from attest.receipts.closing import read_closing
-from attest.receipts.model import Observed, Receipt
+from attest.receipts.model import Asserted, Closing, Observed, Receipt
 from attest.receipts.statement import open_receipt
 from attest.tpm import VerifiedTpmQuote
-from attest.wire import kbs
+from attest.wire import kbs, statements
+from attest.wire.closing import CLOSING
+from attest.wire.keys import from_jwk
 
 
 class HeldFile(NamedTuple):
@@ -71,16 +71,13 @@ class VerifiedReceipt(msgspec.Struct, frozen=True):
     matched: Expected
 
 
-_NOTHING = Expected()
-
-
 def verify_receipt(
     data: bytes,
     broker: BrokerIdentity,
     *,
     root: bytes | None = None,
     accept_tcb: Collection[str] = DEFAULT_TCB,
-    expected: Expected = _NOTHING,
+    expected: Expected = Expected(),  # noqa: B008 (it is frozen)
 ) -> VerifiedReceipt:
     """Raise Refused, or BadInput for a file that is no receipt. `root` replaces the vendor's."""
     receipt = open_receipt(data, broker)  # 1
@@ -149,6 +146,30 @@ def _require_signed_by_enclave(receipt: Receipt) -> None:
     for name in signed.__struct_fields__:
         if getattr(copied, name) != getattr(signed, name):
             raise Refused("bad-closing", f"The receipt's {name} is not what the enclave signed.")
+
+
+def read_closing(
+    statement: str,
+    manifest: str,
+    *,
+    key: Mapping[str, str],
+    broker: str,
+    lease: str,
+    job: str | None,
+) -> Asserted:
+    """Check an enclave's closing statement under the `key` that the run's first quote binds."""
+    try:
+        claims = msgspec.convert(statements.verify(CLOSING, statement, from_jwk(key)), Closing)
+        msgspec.json.encode(claims)  # JSON can spell text that no receipt could hold
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise Refused(
+            "bad-closing", f"The enclave's closing statement is not valid: {error!s:.200}."
+        ) from None
+    if (claims.broker, claims.lease, claims.job) != (broker, lease, job):
+        raise Refused("bad-closing", "The closing statement is for another broker, lease or job.")
+    if hashlib.sha256(manifest.encode()).hexdigest() != claims.manifest_sha256:
+        raise Refused("manifest-mismatch", "The manifest is not the one that the enclave signed.")
+    return Asserted(**msgspec.structs.asdict(claims), statement=statement, manifest=manifest)
 
 
 def require_expected(receipt: Receipt, expected: Expected) -> None:

@@ -5,12 +5,15 @@ Root CA -+- TCB Signing                       signs TCB info and QE identities
          +- PCK Platform CA --+
 """
 
+import binascii
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import lru_cache
 from typing import NamedTuple
 
+import dcap_qvl
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
@@ -19,17 +22,37 @@ from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 from cryptography.x509.oid import NameOID
 
 from attest.errors import Refused
-from attest.sgx.root import INTEL_ROOT
+
+# The Intel SGX Root CA, to which every real SGX and TDX quote chains. Its key is the
+# INTEL_ROOT_PUB_KEY that Intel compiles into its own Quote Verification Enclave.
+# SHA-256: 44a0196b2b99f889b8e149e95b807a350e7424964399e885a7cbb8ccfab674d3
+INTEL_ROOT = binascii.a2b_base64(
+    "MIICjzCCAjSgAwIBAgIUImUM1lqdNInzg7SVUr9QGzknBqwwCgYIKoZIzj0EAwIw"
+    "aDEaMBgGA1UEAwwRSW50ZWwgU0dYIFJvb3QgQ0ExGjAYBgNVBAoMEUludGVsIENv"
+    "cnBvcmF0aW9uMRQwEgYDVQQHDAtTYW50YSBDbGFyYTELMAkGA1UECAwCQ0ExCzAJ"
+    "BgNVBAYTAlVTMB4XDTE4MDUyMTEwNDUxMFoXDTQ5MTIzMTIzNTk1OVowaDEaMBgG"
+    "A1UEAwwRSW50ZWwgU0dYIFJvb3QgQ0ExGjAYBgNVBAoMEUludGVsIENvcnBvcmF0"
+    "aW9uMRQwEgYDVQQHDAtTYW50YSBDbGFyYTELMAkGA1UECAwCQ0ExCzAJBgNVBAYT"
+    "AlVTMFkwEwYHKoZIzj0CAQYIKoZIzj0DAQcDQgAEC6nEwMDIYZOj/iPWsCzaEKi7"
+    "1OiOSLRFhWGjbnBVJfVnkY4u3IjkDYYL0MxO4mqsyYjlBalTVYxFP2sJBK5zlKOB"
+    "uzCBuDAfBgNVHSMEGDAWgBQiZQzWWp00ifODtJVSv1AbOScGrDBSBgNVHR8ESzBJ"
+    "MEegRaBDhkFodHRwczovL2NlcnRpZmljYXRlcy50cnVzdGVkc2VydmljZXMuaW50"
+    "ZWwuY29tL0ludGVsU0dYUm9vdENBLmRlcjAdBgNVHQ4EFgQUImUM1lqdNInzg7SV"
+    "Ur9QGzknBqwwDgYDVR0PAQH/BAQDAgEGMBIGA1UdEwEB/wQIMAYBAf8CAQEwCgYI"
+    "KoZIzj0EAwIDSQAwRgIhAOW/5QkR+S9CiSDcNoowLuPRLsWGf/Yi7GSX94BgwTwg"
+    "AiEA4J0lrHoMs+Xo5o/sX6O9QWxHRAvZUGOdRQ7cvqRXaqI="
+)
 
 TCB_SIGNER = "Intel SGX TCB Signing"
 PCK_LEAF = "Intel SGX PCK Certificate"
 PCK_CAS = {"Intel SGX PCK Processor CA": "processor", "Intel SGX PCK Platform CA": "platform"}
 
+_PCK = "the quote's PCK certificate"
 _ECDSA = ec.ECDSA(hashes.SHA256())
 _ONLY_CERTIFICATES = re.compile(
     rb"(?:\s*-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----)+[\s\0]*"
 )
-# `cryptography` parses lazily, so any use of a stranger's certificate may raise these.
+# `cryptography` parses lazily, so any use of an untrusted certificate may raise these.
 _UNREADABLE = (
     ValueError,
     TypeError,
@@ -142,3 +165,29 @@ def signed_by(key: ec.EllipticCurvePublicKey, signature: bytes, message: bytes) 
     except InvalidSignature:
         return False
     return True
+
+
+class PckChain:
+    """Vouches for one platform at one patch level. None of it counts before `authenticate`."""
+
+    def __init__(self, pem: bytes) -> None:
+        with reading(_PCK, "malformed-quote"):
+            self.certificates = tuple(load_chain(pem))
+            issuer = common_name(self.certificates[1]) if len(self.certificates) > 1 else ""
+            if issuer not in PCK_CAS:
+                raise Refused("malformed-quote", f"No PCK CA follows {_PCK}.")
+            extension = dcap_qvl.parse_pck_extension_from_pem(pem)
+        self.ca = PCK_CAS[issuer]
+        self.ppid: str = extension.ppid.hex()
+        self.fmspc: str = extension.fmspc.hex()
+        self.pce_id: str = extension.pce_id.hex()
+
+    def authenticate(self, root: bytes) -> list[Period]:
+        """Check the signatures up to `root`, and say when they hold. CRLs are not consulted."""
+        with reading(_PCK, "malformed-quote"):
+            roles = [[PCK_LEAF], list(PCK_CAS)]
+            require_chain(self.certificates, roles, root, "the quote", "bad-signature")
+            return [Period.of(certificate) for certificate in self.certificates[:-1]]
+
+
+read_pck_chain = lru_cache(maxsize=256)(PckChain)

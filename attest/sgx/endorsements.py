@@ -8,17 +8,8 @@ import msgspec
 from cryptography import x509
 
 from attest.errors import Refused
-from attest.sgx.chains import (
-    PCK_CAS,
-    TCB_SIGNER,
-    Period,
-    common_name,
-    load_chain,
-    public_key,
-    reading,
-    require_chain,
-    signed_by,
-)
+from attest.sgx import chains
+from attest.sgx.chains import PCK_CAS, TCB_SIGNER, Period, common_name, reading
 from attest.sgx.collateral import Collateral, Family
 
 _BAD = "bad-collateral"
@@ -41,40 +32,6 @@ class Part(NamedTuple):
         return self.number, self.period.start
 
 
-class Endorsements(NamedTuple):
-    """Collateral whose signatures lead to the root. `require_current` checks its dates."""
-
-    collateral: Collateral
-    family: Family
-    pce_id: str
-    tcb_info: Part
-    qe_identity: Part
-    pck_crl: Part
-    root_crl: Part
-    revoked_signers: frozenset[int]
-    periods: tuple[Period, ...]
-
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        return self.tcb_info, self.qe_identity, self.pck_crl, self.root_crl
-
-    @property
-    def evaluation(self) -> int:
-        """Intel's number for the round of findings that the TCB info reflects."""
-        return self.tcb_info.number
-
-    @property
-    def expires(self) -> datetime:
-        return min(period.end for period in self.periods)
-
-    def is_current(self, at: datetime) -> bool:
-        return all(period.start <= at < period.end for period in self.periods)
-
-    def require_current(self, at: datetime) -> None:
-        for period in self.periods:
-            period.require(at)
-
-
 class _Document(msgspec.Struct, rename="camel", kw_only=True):
     id: str = ""  # version 2 of the TCB info has none
     version: int
@@ -88,52 +45,66 @@ class _TcbInfo(_Document, kw_only=True):
     pce_id: str
 
 
-@lru_cache(maxsize=_REMEMBERED_COLLATERAL)
-def authenticate(collateral: Collateral, root: bytes) -> Endorsements:
-    """Check who signed each part of the collateral, or raise Refused."""
-    with reading("the trusted root", "untrusted-root"):
-        anchor = x509.load_der_x509_certificate(root)
-    tcb_info, tcb = _document(collateral, "tcb_info", "TCB info", root)
-    qe_identity, qe = _document(collateral, "qe_identity", "QE identity", root)
-    if tcb.version < 3:
-        raise Refused(
-            _BAD,
-            f"The TCB info has version {tcb.version}, which dcap-qvl cannot read.",
-            "Fetch the collateral again through version 4 of the PCS API.",
-        )
-    if _QE_OF.get(tcb.id) != qe.id:
-        raise Refused(_BAD, f"The TCB info is for {tcb.id!r}, but the QE identity for {qe.id!r}.")
-    with reading("the TCB info", _BAD):
-        platform = msgspec.json.decode(collateral.tcb_info, type=_TcbInfo)
-    family_scope = f"{tcb_info.scope} {platform.fmspc.lower()}"
+class Endorsements:
+    """Collateral whose signatures lead to the root. `require_current` checks its dates."""
 
-    with reading("the PCK CRL's certificates", _BAD):
-        chain = load_chain(collateral.pck_crl_issuer_chain.encode())
-        require_chain(chain, [list(PCK_CAS)], root, "the PCK CRL", _BAD)
-    pck_crl, _ = _crl(collateral, ("pck_crl", "pck_crl_issuer_chain"), "PCK CRL", chain[0])
-    root_crl, revoked = _crl(collateral, ("root_ca_crl",), "root CA's CRL", anchor)
+    def __init__(self, collateral: Collateral, root: bytes) -> None:
+        """Check who signed each part of the collateral, or raise Refused."""
+        with reading("the trusted root", "untrusted-root"):
+            anchor = x509.load_der_x509_certificate(root)
+        tcb_info, tcb = _document(collateral, "tcb_info", "TCB info", root)
+        self.qe_identity, qe = _document(collateral, "qe_identity", "QE identity", root)
+        if tcb.version < 3:
+            raise Refused(
+                _BAD,
+                f"The TCB info has version {tcb.version}, which dcap-qvl cannot read.",
+                "Fetch the collateral again through version 4 of the PCS API.",
+            )
+        if _QE_OF.get(tcb.id) != qe.id:
+            raise Refused(
+                _BAD, f"The TCB info is for {tcb.id!r}, but the QE identity for {qe.id!r}."
+            )
+        with reading("the TCB info", _BAD):
+            platform = msgspec.json.decode(collateral.tcb_info, type=_TcbInfo)
 
-    parts = (tcb_info._replace(scope=family_scope), qe_identity, pck_crl, root_crl)
-    for part in parts:
-        if part.signer.serial_number in revoked:
-            raise Refused(_BAD, f"The certificate that signed the {part.period.what} is revoked.")
-    return Endorsements(
-        collateral,
-        Family(tcb.id.lower(), platform.fmspc.lower(), PCK_CAS[common_name(chain[0])]),
-        platform.pce_id.lower(),
-        *parts,
-        revoked_signers=revoked,
-        periods=(*(part.period for part in parts), *(Period.of(part.signer) for part in parts)),
-    )
+        with reading("the PCK CRL's certificates", _BAD):
+            chain = chains.load_chain(collateral.pck_crl_issuer_chain.encode())
+            chains.require_chain(chain, [list(PCK_CAS)], root, "the PCK CRL", _BAD)
+        pck_crl, _ = _crl(collateral, ("pck_crl", "pck_crl_issuer_chain"), "PCK CRL", chain[0])
+        root_crl, self.revoked_signers = _crl(collateral, ("root_ca_crl",), "root CA's CRL", anchor)
+
+        self.collateral, self.pce_id = collateral, platform.pce_id.lower()
+        self.family = Family(tcb.id.lower(), platform.fmspc.lower(), PCK_CAS[common_name(chain[0])])
+        self.tcb_info = tcb_info._replace(scope=f"{tcb_info.scope} {self.family.fmspc}")
+        self.evaluation = tcb_info.number  # Intel's number for a round of findings
+        self.parts = parts = (self.tcb_info, self.qe_identity, pck_crl, root_crl)
+        for part in parts:
+            if part.signer.serial_number in self.revoked_signers:
+                raise Refused(
+                    _BAD, f"The certificate that signed the {part.period.what} is revoked."
+                )
+        self.periods = [part.period for part in parts] + [Period.of(part.signer) for part in parts]
+        self.expires = min(period.end for period in self.periods)
+
+    def is_current(self, at: datetime) -> bool:
+        return all(period.start <= at < period.end for period in self.periods)
+
+    def require_current(self, at: datetime) -> None:
+        for period in self.periods:
+            period.require(at)
+
+
+authenticate = lru_cache(maxsize=_REMEMBERED_COLLATERAL)(Endorsements)
 
 
 def _document(collateral: Collateral, field: str, what: str, root: bytes) -> tuple[Part, _Document]:
     fields = (field, f"{field}_signature", f"{field}_issuer_chain")
     text, signature, pem = (getattr(collateral, name) for name in fields)
     with reading(f"the {what}", _BAD):
-        chain = load_chain(pem.encode())
-        require_chain(chain, [[TCB_SIGNER]], root, f"the {what}", _BAD)
-        if len(signature) != 64 or not signed_by(public_key(chain[0]), signature, text.encode()):
+        chain = chains.load_chain(pem.encode())
+        chains.require_chain(chain, [[TCB_SIGNER]], root, f"the {what}", _BAD)
+        key = chains.public_key(chain[0])
+        if len(signature) != 64 or not chains.signed_by(key, signature, text.encode()):
             raise Refused(
                 _BAD,
                 f"The signature on the {what} does not match.",
@@ -150,7 +121,7 @@ def _crl(
 ) -> tuple[Part, frozenset[int]]:
     with reading(f"the {what}", _BAD):
         crl = x509.load_der_x509_crl(getattr(collateral, fields[0]))
-        if crl.issuer != issuer.subject or not crl.is_signature_valid(public_key(issuer)):
+        if crl.issuer != issuer.subject or not crl.is_signature_valid(chains.public_key(issuer)):
             raise Refused(_BAD, f"The {what} was not signed by {common_name(issuer)}.")
         numbers = [e.value for e in crl.extensions if isinstance(e.value, x509.CRLNumber)]
         if crl.next_update_utc is None or not numbers:

@@ -9,15 +9,14 @@ So one report has many valid encodings, and a quote's hash is no defence against
 import functools
 import hashlib
 import struct
-from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal
 
 import msgspec
 
 from attest.errors import Refused
+from attest.sgx.chains import PckChain, read_pck_chain
 from attest.sgx.collateral import Family
-from attest.sgx.pck import PckChain, read_pck_chain
 
 MAX_QUOTE_BYTES = 32 * 1024  # real ones have about 5,000, and some drivers pad them to 8,000
 
@@ -96,10 +95,6 @@ class UnverifiedQuote(Report, frozen=True, kw_only=True):
         return self.pck.fmspc
 
     @property
-    def ca(self) -> str:
-        return self.pck.ca
-
-    @property
     def family(self) -> Family:
         pck = self.pck
         return Family(self.tee, pck.fmspc, pck.ca)
@@ -128,19 +123,27 @@ def _parse(raw: bytes) -> UnverifiedQuote:
     proof = _Reader(reader.sized(4, "signature data"))
     signature = proof.take(64, "signature")
     attestation_key = proof.take(64, "attestation key")
-    certification_type, certification_data = _read_certification(proof, version)
+    if version > 3:
+        if proof.number(2, "certification data") != _QE_REPORT:
+            raise _malformed("it has no report from a quoting enclave")
+        proof = _Reader(proof.sized(4, "certification data"))
+    proof.take(_SGX_REPORT_BYTES + 64, "quoting enclave's report")
+    proof.sized(2, "authentication data")
 
-    digest = hashlib.sha256(raw[:report_start] + _without(body, _WORKLOAD_FIELDS[tee]))
+    blanked = bytearray(body)
+    for field in _WORKLOAD_FIELDS[tee]:
+        blanked[field] = bytes(field.stop - field.start)
+    digest = hashlib.sha256(raw[:report_start] + blanked)
     digest.update(raw[len(signed) : signature_start] + raw[signature_start + len(signature) :])
     return UnverifiedQuote(
-        **msgspec.structs.asdict(_sgx_report(body) if tee == "sgx" else _tdx_report(body)),
+        **msgspec.structs.asdict(_report(tee, body)),
         version=version,
         sgx_flags=_FLAGS.unpack_from(body, _SGX_FLAGS)[0] if tee == "sgx" else None,
         signed=signed,
         signature=signature,
         attestation_key=attestation_key,
-        certification_type=certification_type,
-        certification_data=certification_data,
+        certification_type=proof.number(2, "certification data"),
+        certification_data=proof.sized(4, "certification data"),
         platform_digest=digest.digest(),
     )
 
@@ -181,29 +184,17 @@ def _read_header(reader: _Reader) -> tuple[int, Tee, int]:
     return version, tee, size
 
 
-def _read_certification(proof: _Reader, version: int) -> tuple[int, bytes]:
-    if version > 3:
-        if proof.number(2, "certification data") != _QE_REPORT:
-            raise _malformed("it has no report from a quoting enclave")
-        proof = _Reader(proof.sized(4, "certification data"))
-    proof.take(_SGX_REPORT_BYTES + 64, "quoting enclave's report")
-    proof.sized(2, "authentication data")
-    return proof.number(2, "certification data"), proof.sized(4, "certification data")
-
-
-def _sgx_report(body: bytes) -> Report:
-    return Report(
-        tee="sgx",
-        debug=bool(body[_SGX_FLAGS] & _SGX_DEBUG),
-        report_data=body[_SGX_DATA],
-        mrenclave=body[_MRENCLAVE].hex(),
-        mrsigner=body[_MRSIGNER].hex(),
-        isv_prod_id=int.from_bytes(body[_ISV_PROD_ID], "little"),
-        isv_svn=int.from_bytes(body[_ISV_SVN], "little"),
-    )
-
-
-def _tdx_report(body: bytes) -> Report:
+def _report(tee: Tee, body: bytes) -> Report:
+    if tee == "sgx":
+        return Report(
+            tee="sgx",
+            debug=bool(body[_SGX_FLAGS] & _SGX_DEBUG),
+            report_data=body[_SGX_DATA],
+            mrenclave=body[_MRENCLAVE].hex(),
+            mrsigner=body[_MRSIGNER].hex(),
+            isv_prod_id=int.from_bytes(body[_ISV_PROD_ID], "little"),
+            isv_svn=int.from_bytes(body[_ISV_SVN], "little"),
+        )
     return Report(
         tee="tdx",
         debug=bool(body[_TDX_FLAGS] & _TDX_DEBUG),
@@ -211,13 +202,6 @@ def _tdx_report(body: bytes) -> Report:
         mrtd=body[_MRTD].hex(),
         rtmrs=tuple(body[_RTMRS].hex(" ", 48).split()),
     )
-
-
-def _without(body: bytes, fields: Iterable[slice]) -> bytes:
-    blanked = bytearray(body)
-    for field in fields:
-        blanked[field] = bytes(field.stop - field.start)
-    return bytes(blanked)
 
 
 def _malformed(why: str) -> Refused:

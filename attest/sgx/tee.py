@@ -6,12 +6,8 @@ from typing import ClassVar, cast
 from attest.base.documents import Key, number
 from attest.errors import Refused
 from attest.evidence.shapes import DIGEST
-from attest.evidence.verifier import Claims, CodeMatch, OwnClaims, Terms, Verifier
-from attest.sgx import ANY_TCB
-from attest.sgx.collateral import Collateral
-from attest.sgx.quote import UnverifiedQuote, parse_quote
-from attest.sgx.root import INTEL_ROOT
-from attest.sgx.verifier import QuoteVerifier
+from attest.evidence.verifier import ANY_TCB, Claims, CodeMatch, OwnClaims, Terms, Verifier
+from attest.sgx import INTEL_ROOT, Collateral, QuoteVerifier, UnverifiedQuote, parse_quote
 
 
 class SgxVerifier(Verifier):

@@ -29,18 +29,17 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection
 from datetime import datetime
-from typing import NamedTuple
 
+import dcap_qvl
+import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.errors import BadInput, Refused
-from attest.evidence.tcb import DEFAULT_TCB, require_tcb
-from attest.sgx import qvl
-from attest.sgx.chains import signed_by
+from attest.evidence.verifier import DEFAULT_TCB, require_tcb
+from attest.sgx.chains import INTEL_ROOT, signed_by
 from attest.sgx.collateral import Collateral
 from attest.sgx.endorsements import Endorsements, authenticate
 from attest.sgx.quote import Report, UnverifiedQuote, parse_quote
-from attest.sgx.root import INTEL_ROOT
 from attest.wire.keys import CURVE
 
 MAX_REMEMBERED_PLATFORMS = 1024
@@ -53,6 +52,43 @@ _ATTRIBUTES = (
     ("EINITTOKEN_KEY", 0x20, False),
 )
 
+_UPDATE = "Update the host's BIOS, microcode and Intel platform software, then quote again."
+
+# The first row whose text is in dcap-qvl's error explains it. Any other error refuses all the same.
+_EXPLANATIONS = (
+    ("QE report validation", "bad-quoting-enclave", "The quoting enclave is in debug mode", ""),
+    (
+        "Debug mode",
+        "debug-enclave",
+        "The quote is from a debug enclave or trust domain, whose memory the host can read",
+        "Build and launch it without debugging.",
+    ),
+    ("Revoked", "revoked-platform", "The platform, or its TCB level, is revoked", ""),
+    ("ISV enclave report sig", "bad-signature", "The quote's signature does not match", ""),
+    ("qe_report in quote", "bad-signature", "The PCK key did not sign the QE's report", ""),
+    ("QE report hash", "bad-signature", "The QE does not vouch for the attestation key", ""),
+    ("below minimum", "tcb-unknown", "The platform is older than any that Intel rates", _UPDATE),
+    ("No matching TCB", "tcb-unknown", "The platform meets no TCB level that Intel rates", _UPDATE),
+    ("QE ", "bad-quoting-enclave", "The quoting enclave is not the one in the QE identity", ""),
+    ("TDX module", "bad-tdx-module", "The TDX module is not the one in the TCB info", ""),
+    (
+        "SEPT_VE_DISABLE",
+        "unsafe-td",
+        "The host may inject exceptions into this trust domain's private memory accesses",
+        "Launch it with SEPT_VE_DISABLE set.",
+    ),
+    (
+        "service TD",
+        "unsafe-td",
+        "A service TD, which nobody has appraised, is bound to this trust domain",
+        "Launch it without a migration TD.",
+    ),
+    ("TD attributes", "unsafe-td", "The trust domain has attributes that are not allowed", ""),
+    ("TcbInfo", "bad-collateral", "The TCB info cannot be used", ""),
+    ("QeIdentity", "bad-collateral", "The QE identity cannot be used", ""),
+    ("component count", "bad-collateral", "A TCB level has too few or too many components", ""),
+)
+
 
 class VerifiedQuote(Report, frozen=True, kw_only=True):
     """A report that a platform under the trusted root really made. It may be a replay."""
@@ -63,15 +99,27 @@ class VerifiedQuote(Report, frozen=True, kw_only=True):
     fmspc: str
 
 
-class _Appraisal(NamedTuple):
-    """The outcome of steps 1 to 6, and the time through which it stands."""
+class _Appraisal:
+    """Exists only for a quote that passed steps 1 to 6, and stands from `start` until `end`."""
 
-    rating: qvl.Rating
-    ppid: str
-    fmspc: str
-    attestation_key: ec.EllipticCurvePublicKey
-    start: datetime
-    end: datetime
+    def __init__(
+        self, raw: bytes, quote: UnverifiedQuote, collateral: Collateral, root: bytes, at: datetime
+    ) -> None:
+        pck_periods = quote.pck.authenticate(root)  # 1
+        endorsements = authenticate(collateral, root)  # 2
+        _require_same_platform(quote, endorsements)  # 3
+        periods = [*endorsements.periods, *pck_periods]
+        for period in periods:
+            period.require(at)
+        self.tcb_status, advisories = _rate(raw, collateral, root, at)  # 4, 5 and 6
+        self.advisory_ids = tuple(advisories)
+        if quote.sgx_flags is not None:
+            _require_safe_attributes(quote.sgx_flags)  # 5
+        self.ppid, self.fmspc = quote.ppid, quote.fmspc
+        point = b"\x04" + quote.attestation_key
+        self.attestation_key = ec.EllipticCurvePublicKey.from_encoded_point(CURVE, point)
+        self.start = max(period.start for period in periods)
+        self.end = min(period.end for period in periods)
 
 
 def verify_quote(
@@ -83,13 +131,11 @@ def verify_quote(
     accept_tcb: Collection[str] = DEFAULT_TCB,
 ) -> VerifiedQuote:
     """Return what the quote proves as of `at`, or raise Refused."""
-    _require_zone(at)
-    quote = parse_quote(raw)
-    return _conclude(quote, _appraise(raw, quote, collateral, root, at), accept_tcb)
+    return QuoteVerifier(root).verify(raw, collateral, at=at, accept_tcb=accept_tcb)
 
 
 class QuoteVerifier:
-    """Gives `verify_quote`'s answers, for one signature check once it knows a platform.
+    """Verifies quotes, for one signature check each once it knows their platform.
 
     An appraisal is used again only for the same collateral, within the dates of all that it
     rested on, and for a quote that differs in nothing but the workload's identity, its data and a
@@ -111,7 +157,8 @@ class QuoteVerifier:
         at: datetime,
         accept_tcb: Collection[str] = DEFAULT_TCB,
     ) -> VerifiedQuote:
-        _require_zone(at)
+        if at.utcoffset() is None:
+            raise BadInput("The time of verification has no time zone.", "Use datetime.now(UTC).")
         quote = parse_quote(raw)
         key = (quote.platform_digest, collateral)
         appraisal = self._known.get(key)
@@ -120,49 +167,35 @@ class QuoteVerifier:
             and appraisal.start <= at < appraisal.end
             and signed_by(appraisal.attestation_key, quote.signature, quote.signed)
         ):
-            appraisal = _appraise(raw, quote, collateral, self._root, at)
+            appraisal = _Appraisal(raw, quote, collateral, self._root, at)
         with self._lock:
             self._known[key] = appraisal
             self._known.move_to_end(key)
             if len(self._known) > self._capacity:
                 self._known.popitem(last=False)
-        return _conclude(quote, appraisal, accept_tcb)
+        require_tcb(appraisal.tcb_status, appraisal.advisory_ids, accept_tcb)  # 7
+        return VerifiedQuote(
+            **{name: getattr(quote, name) for name in Report.__struct_fields__},
+            tcb_status=appraisal.tcb_status,
+            advisory_ids=appraisal.advisory_ids,
+            ppid=appraisal.ppid,
+            fmspc=appraisal.fmspc,
+        )
 
 
-def _appraise(
-    raw: bytes, quote: UnverifiedQuote, collateral: Collateral, root: bytes, at: datetime
-) -> _Appraisal:
-    pck_periods = quote.pck.authenticate(root)  # 1
-    endorsements = authenticate(collateral, root)  # 2
-    _require_same_platform(quote, endorsements)  # 3
-    periods = [*endorsements.periods, *pck_periods]
-    for period in periods:
-        period.require(at)
-    rating = qvl.rate(raw, collateral, root, at)  # 4, 5 and 6
-    if quote.sgx_flags is not None:
-        _require_safe_attributes(quote.sgx_flags)  # 5
-    return _Appraisal(
-        rating,
-        quote.ppid,
-        quote.fmspc,
-        ec.EllipticCurvePublicKey.from_encoded_point(CURVE, b"\x04" + quote.attestation_key),
-        start=max(period.start for period in periods),
-        end=min(period.end for period in periods),
-    )
-
-
-def _conclude(
-    quote: UnverifiedQuote, appraisal: _Appraisal, accept_tcb: Collection[str]
-) -> VerifiedQuote:
-    status, advisory_ids = appraisal.rating
-    require_tcb(status, advisory_ids, accept_tcb)  # 7
-    return VerifiedQuote(
-        **{name: getattr(quote, name) for name in Report.__struct_fields__},
-        tcb_status=status,
-        advisory_ids=advisory_ids,
-        ppid=appraisal.ppid,
-        fmspc=appraisal.fmspc,
-    )
+def _rate(raw: bytes, collateral: Collateral, root: bytes, at: datetime) -> tuple[str, list[str]]:
+    """The one call to dcap-qvl's verifier: the TCB status, however poor, and the advisories."""
+    try:
+        theirs = dcap_qvl.QuoteCollateralV3(**msgspec.structs.asdict(collateral))
+        report = dcap_qvl.verify_with_root_ca(raw, theirs, root, int(at.timestamp()))
+    except ValueError as error:
+        detail = " ".join(str(error).split()).removeprefix("Verification failed: ")
+        detail = detail.replace(" Caused by:", ":")
+        for text, code, cause, remedy in _EXPLANATIONS:
+            if text in detail:
+                raise Refused(code, f"{cause} (dcap-qvl: {detail}).", remedy) from None
+        raise Refused("invalid-quote", f"The quote does not verify (dcap-qvl: {detail}).") from None
+    return report.status, report.advisory_ids
 
 
 def _require_same_platform(quote: UnverifiedQuote, endorsements: Endorsements) -> None:
@@ -188,8 +221,3 @@ def _require_safe_attributes(flags: int) -> None:
             f"The enclave was launched with unsafe attributes: {', '.join(wrong)}.",
             "Launch it as a 64-bit enclave, without the provisioning key or the launch key.",
         )
-
-
-def _require_zone(at: datetime) -> None:
-    if at.utcoffset() is None:
-        raise BadInput("The time of verification has no time zone.", "Use datetime.now(UTC).")

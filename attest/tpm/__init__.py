@@ -2,8 +2,7 @@
 
 from attest.tpm.credential import make_credential
 from attest.tpm.ek import MAX_INTERMEDIATES, VerifiedEk, verify_ek_certificate
-from attest.tpm.eventlog import replay_event_log
-from attest.tpm.events import MAX_EVENT_LOG_BYTES
+from attest.tpm.eventlog import MAX_EVENT_LOG_BYTES, replay_event_log
 from attest.tpm.public import TpmPublic, load_attestation_key
 from attest.tpm.quote import VerifiedTpmQuote, verify_tpm_quote
 from attest.tpm.structures import MAX_STRUCTURE_BYTES, Pcrs

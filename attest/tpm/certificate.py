@@ -9,19 +9,23 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from asn1crypto import core, keys, parser, x509
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from attest.errors import Refused
 from attest.tpm.public import TpmKey
-from attest.tpm.structures import HASHES
+from attest.tpm.structures import Algorithm, Reader
 
 MAX_CERTIFICATE_BYTES = 16 * 1024
 
 _NV_HEADER = b"\x10\x01\x00"  # TCG_PCCLIENT_STORED_CERT, which two bytes of size follow
 _NV_FULL_CERTIFICATE = b"\x10\x02"
 _RSA_LABELS = ("rsa", "rsaes_oaep", "rsassa_pss")
+_SCHEMES = {
+    "ecdsa": Algorithm.ECDSA,
+    "rsassa_pkcs1v15": Algorithm.RSASSA,
+    "rsassa_pss": Algorithm.RSAPSS,
+}
 _MIN_RSA_BITS = 2048
 _MIN_CURVE_BITS = 256
 _SHORT_NAMES = {
@@ -55,63 +59,51 @@ class _Name(NamedTuple):
     comparable: tuple[frozenset[tuple[str, str]], ...]  # whatever the string type, case or order
 
 
-class Certificate(NamedTuple):
+class Certificate:
     """What a certificate claims. Nothing in it has been verified."""
 
-    der: bytes  # without header or padding
-    subject: _Name
-    issuer: _Name
-    serial: int
-    not_before: datetime
-    not_after: datetime
-    key: TpmKey
-    is_authority: bool
-    path_length: int | None
-    key_usage: frozenset[str] | None
-    purposes: frozenset[str] | None  # its extended key usage
-    unknown_critical: list[str]
-    tpm: dict[str, str]
-    signed: bytes
-    signature: bytes
-    signature_scheme: str
-    signature_hash: str
+    def __init__(self, der: bytes) -> None:
+        self.der = der  # without header or padding
+        certificate = x509.Certificate.load(der)
+        body = certificate["tbs_certificate"]
+        algorithm = body["signature"]  # the copy that is signed
+        if algorithm["algorithm"].dotted != certificate["signature_algorithm"]["algorithm"].dotted:
+            raise ValueError("two signature algorithms")
+        extensions = {extension["extn_id"].native: extension for extension in body["extensions"]}
+        if len(extensions) != len(body["extensions"]):
+            raise ValueError("a repeated extension")
+
+        def value_of(name: str) -> Any:
+            return extensions[name]["extn_value"].parsed.native if name in extensions else None
+
+        self.subject, self.issuer = _name(body["subject"]), _name(body["issuer"])
+        self.serial: int = body["serial_number"].native
+        self.not_before = _time(body["validity"]["not_before"])
+        self.not_after = _time(body["validity"]["not_after"])
+        self.key = _key(body["subject_public_key_info"])
+        least = _MIN_RSA_BITS if isinstance(self.key, rsa.RSAPublicKey) else _MIN_CURVE_BITS
+        self.has_strong_key = self.key.key_size >= least
+        constraints = value_of("basic_constraints") or {}
+        self.is_authority = bool(constraints.get("ca"))
+        self.path_length: int | None = constraints.get("path_len_constraint")
+        usage, purposes = value_of("key_usage"), value_of("extended_key_usage")
+        self.key_usage = None if usage is None else frozenset(usage)
+        self.purposes = None if purposes is None else frozenset(purposes)
+        critical = (name for name, extension in extensions.items() if extension["critical"].native)
+        self.unknown_critical = [name for name in critical if name not in _UNDERSTOOD]
+        self.tpm = _describe_tpm(extensions.get("subject_alt_name"))
+        self.signed = _first_value(certificate.contents)
+        self.signature = _bits(certificate["signature_value"])
+        self.signature_scheme = _SCHEMES.get(algorithm.signature_algo, Algorithm.NULL)
+        self.signature_hash: str = algorithm.hash_algo
 
     @classmethod
     def parse(cls, data: bytes, what: str) -> "Certificate":
-        why = f"it is larger than the limit of {MAX_CERTIFICATE_BYTES:,} bytes"
-        if len(data) <= MAX_CERTIFICATE_BYTES:
-            try:
-                return _parse(_first_value(without_nv_header(data)))
-            except (*_PARSE_ERRORS, UnsupportedAlgorithm):
-                why = "it is not an X.509 certificate for an RSA or ECC key"
-        raise Refused(
-            "malformed-certificate",
-            f"Cannot read {what}: {why}.",
-            "Check that it is the right data, whole and unchanged.",
-        )
-
-    @property
-    def has_strong_key(self) -> bool:
-        is_rsa = isinstance(self.key, rsa.RSAPublicKey)
-        return self.key.key_size >= (_MIN_RSA_BITS if is_rsa else _MIN_CURVE_BITS)
-
-    def is_signed_by(self, key: TpmKey) -> bool:
-        scheme, algorithm = self.signature_scheme, HASHES.get(self.signature_hash)
-        if algorithm is None:
-            return False
+        reader = Reader(data, "malformed-certificate", what, limit=MAX_CERTIFICATE_BYTES)
         try:
-            if scheme == "ecdsa" and isinstance(key, ec.EllipticCurvePublicKey):
-                key.verify(self.signature, self.signed, ec.ECDSA(algorithm))
-            elif scheme == "rsassa_pkcs1v15" and isinstance(key, rsa.RSAPublicKey):
-                key.verify(self.signature, self.signed, padding.PKCS1v15(), algorithm)
-            elif scheme == "rsassa_pss" and isinstance(key, rsa.RSAPublicKey):
-                pss = padding.PSS(padding.MGF1(algorithm), padding.PSS.AUTO)
-                key.verify(self.signature, self.signed, pss, algorithm)
-            else:
-                return False
-        except (InvalidSignature, ValueError):
-            return False
-        return True
+            return cls(_first_value(without_nv_header(data)))
+        except (*_PARSE_ERRORS, UnsupportedAlgorithm):
+            raise reader.malformed("it is not an X.509 certificate for an RSA or ECC key") from None
 
 
 def without_nv_header(data: bytes) -> bytes:
@@ -120,53 +112,12 @@ def without_nv_header(data: bytes) -> bytes:
 
 
 def _first_value(data: bytes) -> bytes:
-    length: int = parser.peek(data)
-    return data[:length]
+    return data[: parser.peek(data)]
 
 
 def _second_field(pair: Any) -> bytes:
     """Its bytes as they are, whatever type the first field calls for."""
     return bytes(pair.contents[parser.peek(pair.contents) :])
-
-
-def _parse(der: bytes) -> Certificate:
-    certificate = x509.Certificate.load(der)
-    body = certificate["tbs_certificate"]
-    algorithm = body["signature"]  # the copy that is signed
-    if algorithm["algorithm"].dotted != certificate["signature_algorithm"]["algorithm"].dotted:
-        raise ValueError("two signature algorithms")
-    extensions = {extension["extn_id"].native: extension for extension in body["extensions"]}
-    if len(extensions) != len(body["extensions"]):
-        raise ValueError("a repeated extension")
-
-    def value_of(name: str) -> Any:
-        return extensions[name]["extn_value"].parsed.native if name in extensions else None
-
-    constraints, usage = value_of("basic_constraints") or {}, value_of("key_usage")
-    purposes = value_of("extended_key_usage")
-    return Certificate(
-        der=der,
-        subject=_name(body["subject"]),
-        issuer=_name(body["issuer"]),
-        serial=body["serial_number"].native,
-        not_before=_time(body["validity"]["not_before"]),
-        not_after=_time(body["validity"]["not_after"]),
-        key=_key(body["subject_public_key_info"]),
-        is_authority=bool(constraints.get("ca")),
-        path_length=constraints.get("path_len_constraint"),
-        key_usage=None if usage is None else frozenset(usage),
-        purposes=None if purposes is None else frozenset(purposes),
-        unknown_critical=[
-            name
-            for name, extension in extensions.items()
-            if extension["critical"].native and name not in _UNDERSTOOD
-        ],
-        tpm=_describe_tpm(extensions.get("subject_alt_name")),
-        signed=_first_value(certificate.contents),
-        signature=_bits(certificate["signature_value"]),
-        signature_scheme=algorithm.signature_algo,
-        signature_hash=algorithm.hash_algo,
-    )
 
 
 def _bits(bit_string: Any) -> bytes:

@@ -15,7 +15,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from attest.errors import BadInput, Refused
-from attest.tpm.public import TpmPublic, spki_of
+from attest.tpm.public import TpmPublic, is_signed, spki_of
 from attest.tpm.structures import weak_hash
 
 if TYPE_CHECKING:
@@ -94,8 +94,7 @@ def _role(certificate: "Certificate") -> Role:
     if certificate.is_authority:
         return "authority"
     usage = certificate.key_usage
-    decrypts = usage is None or usage & {"key_encipherment", "key_agreement"}
-    if not decrypts:
+    if usage is not None and usage.isdisjoint({"key_encipherment", "key_agreement"}):
         return "signing-key"
     # An EK's certificate need name no purpose. One that names only others is for a key in software.
     is_for_ek = certificate.purposes is None or _EK_PURPOSE in certificate.purposes
@@ -132,7 +131,8 @@ def _find_path(
     unused = {candidate.der: candidate for candidate in [*anchors, *helpers]}
     paths = [[leaf]]
     for path in paths:
-        for issuer in [each for each in unused.values() if _names_as_issuer(path[-1], each)]:
+        named = path[-1].issuer.comparable
+        for issuer in [each for each in unused.values() if each.subject.comparable == named]:
             if problem := _link_fault(path, issuer, allow_sha1) or _own_fault(issuer, at):
                 # A vendor's other key of the same name explains less than any other fault.
                 fault = problem if not fault or fault.code == "ek-signature" else fault
@@ -148,15 +148,12 @@ def _find_path(
     )
 
 
-def _names_as_issuer(child: "Certificate", issuer: "Certificate") -> bool:
-    return child.issuer.comparable == issuer.subject.comparable
-
-
 def _link_fault(
     path: Sequence["Certificate"], issuer: "Certificate", allow_sha1: bool
 ) -> Refused | None:
     child, name = path[-1], issuer.subject.text
-    if not child.is_signed_by(issuer.key):
+    scheme, hash_name = child.signature_scheme, child.signature_hash
+    if not is_signed(issuer.key, scheme, hash_name, child.signature, child.signed):
         return Refused(
             "ek-signature",
             f"A certificate in the EK's chain names '{name}' as its issuer, "
@@ -168,7 +165,7 @@ def _link_fault(
         return Refused("untrusted-ek", f"'{name}' is not allowed to issue certificates.")
     if issuer.path_length is not None and len(path) - 1 > issuer.path_length:
         return Refused("untrusted-ek", f"The EK's chain is longer than '{name}' allows.")
-    if child.signature_hash == "sha1" and not allow_sha1:
+    if hash_name == "sha1" and not allow_sha1:
         return weak_hash(f"A signature by '{name}'")
     return None
 

@@ -3,12 +3,12 @@
 from enum import IntFlag
 from typing import NamedTuple
 
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_der_public_key
 
 from attest.errors import Refused
-from attest.tpm.structures import Algorithm, Reader, digest, without_size_prefix
+from attest.tpm.structures import HASHES, Algorithm, Reader, digest, without_size_prefix
 
 TpmKey = rsa.RSAPublicKey | ec.EllipticCurvePublicKey
 
@@ -100,9 +100,27 @@ class TpmPublic(NamedTuple):
 
 def spki_of(key: TpmKey) -> bytes:
     """The key as a DER SubjectPublicKeyInfo."""
-    return key.public_bytes(
-        serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
-    )
+    return key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+
+
+def is_signed(key: object, scheme: int, hash_name: str, signature: bytes, message: bytes) -> bool:
+    """Whether `key` signed `message`, by ECDSA (in DER), RSASSA or RSA-PSS."""
+    if (algorithm := HASHES.get(hash_name)) is None:
+        return False
+    try:
+        if scheme == Algorithm.ECDSA and isinstance(key, ec.EllipticCurvePublicKey):
+            key.verify(signature, message, ec.ECDSA(algorithm))
+        elif scheme == Algorithm.RSASSA and isinstance(key, rsa.RSAPublicKey):
+            key.verify(signature, message, padding.PKCS1v15(), algorithm)
+        elif scheme == Algorithm.RSAPSS and isinstance(key, rsa.RSAPublicKey):
+            # The salt's length differs between revisions of the specification.
+            pss = padding.PSS(padding.MGF1(algorithm), padding.PSS.AUTO)
+            key.verify(signature, message, pss, algorithm)
+        else:
+            return False
+    except (InvalidSignature, UnsupportedAlgorithm, ValueError):
+        return False
+    return True
 
 
 def load_attestation_key(data: bytes) -> TpmKey:
@@ -113,7 +131,7 @@ def load_attestation_key(data: bytes) -> TpmKey:
         return public.key
     reader = Reader(data, "malformed-tpm-key", "the attestation key")
     try:
-        key = serialization.load_der_public_key(data)
+        key = load_der_public_key(data)
     except (ValueError, UnsupportedAlgorithm):
         raise reader.malformed("it is not a public key") from None
     if isinstance(key, rsa.RSAPublicKey) and key.key_size in _RSA_BITS:

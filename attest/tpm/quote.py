@@ -17,28 +17,14 @@ import hmac
 from contextlib import suppress
 from typing import NamedTuple
 
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
+from cryptography.hazmat.primitives.asymmetric import ec, utils
 from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
-from cryptography.hazmat.primitives.asymmetric.utils import (
-    decode_dss_signature,
-    encode_dss_signature,
-)
 
 from attest.errors import Refused
+from attest.tpm import structures
 from attest.tpm.eventlog import replay_event_log
-from attest.tpm.public import TpmKey
-from attest.tpm.structures import (
-    BANKS,
-    HASHES,
-    Algorithm,
-    Pcrs,
-    Reader,
-    digest,
-    sized,
-    weak_hash,
-    without_size_prefix,
-)
+from attest.tpm.public import TpmKey, is_signed
+from attest.tpm.structures import BANKS, HASHES, Algorithm, Pcrs, Reader, digest, sized
 
 _TPM_GENERATED = b"\xffTCG"
 _ATTEST_QUOTE = 0x8018
@@ -72,7 +58,7 @@ def verify_tpm_quote(
     allow_sha1: bool = False,
 ) -> VerifiedTpmQuote:
     """Check a TPMS_ATTEST and its TPMT_SIGNATURE, or raise Refused."""
-    message = without_size_prefix(message)
+    message = structures.without_size_prefix(message)
     hash_name = _check_signature(message, signature, ak)  # 1
     quote = parse_tpm_quote(message)  # 2, 3
     if not hmac.compare_digest(quote.nonce, nonce):  # 4
@@ -86,7 +72,7 @@ def verify_tpm_quote(
     if not allow_sha1:  # 6
         quoted.pop("sha1", None)
         if hash_name == "sha1" or not quoted:
-            raise weak_hash("The TPM quote")
+            raise structures.weak_hash("The TPM quote")
     if event_log is None:
         return VerifiedTpmQuote(quoted, None)
     return VerifiedTpmQuote(quoted, replay_event_log(event_log).check_against(quoted))  # 7
@@ -120,13 +106,13 @@ def framed_signature(signature: bytes, message: bytes, ak: TpmKey) -> bytes:
     if isinstance(ak, ec.EllipticCurvePublicKey):
         schemes = [Algorithm.ECDSA]
         with suppress(ValueError, OverflowError):
-            parts = [number.to_bytes(width) for number in decode_dss_signature(signature)]
+            parts = [number.to_bytes(width) for number in utils.decode_dss_signature(signature)]
     elif len(signature) == width:
         parts = [signature]
     if not parts:
         return signature
     # It names neither padding nor hash, but the TPM made the PCR digest with the same hash.
-    message = without_size_prefix(message)
+    message = structures.without_size_prefix(message)
     size = len(parse_tpm_quote(message).pcr_digest)
     readings = [
         scheme.to_bytes(2) + identifier.to_bytes(2) + b"".join(map(sized, parts))
@@ -148,28 +134,16 @@ def _check_signature(message: bytes, signature: bytes, ak: PublicKeyTypes) -> st
     if scheme not in (Algorithm.ECDSA, Algorithm.RSASSA, Algorithm.RSAPSS):
         raise reader.malformed("it is not a TPMT_SIGNATURE made with ECDSA, RSASSA or RSA-PSS")
     hash_name = reader.hash_name()
-    algorithm = HASHES[hash_name]
     value = reader.sized()
     if scheme == Algorithm.ECDSA:
-        value = encode_dss_signature(int.from_bytes(value), int.from_bytes(reader.sized()))
+        value = utils.encode_dss_signature(int.from_bytes(value), int.from_bytes(reader.sized()))
     reader.finish()
-    try:
-        if scheme == Algorithm.ECDSA and isinstance(ak, ec.EllipticCurvePublicKey):
-            ak.verify(value, message, ec.ECDSA(algorithm))
-        elif scheme == Algorithm.RSASSA and isinstance(ak, rsa.RSAPublicKey):
-            ak.verify(value, message, padding.PKCS1v15(), algorithm)
-        elif scheme == Algorithm.RSAPSS and isinstance(ak, rsa.RSAPublicKey):
-            # The salt's length differs between revisions of the specification.
-            pss = padding.PSS(padding.MGF1(algorithm), padding.PSS.AUTO)
-            ak.verify(value, message, pss, algorithm)
-        else:
-            raise InvalidSignature
-    except (InvalidSignature, UnsupportedAlgorithm, ValueError):
+    if not is_signed(ak, scheme, hash_name, value, message):
         raise Refused(
             "tpm-signature",
             "The TPM quote's signature does not verify under the attestation key.",
             "The quote was changed, or another key signed it.",
-        ) from None
+        )
     return hash_name
 
 

@@ -41,9 +41,7 @@ HASHES: dict[str, hashes.HashAlgorithm] = {
 
 def digest(hash_name: str, data: bytes) -> bytes:
     """Hash with one of `HASHES`."""
-    state = hashes.Hash(HASHES[hash_name])
-    state.update(data)
-    return state.finalize()
+    return hashes.Hash.hash(HASHES[hash_name], data)
 
 
 def sized(data: bytes) -> bytes:

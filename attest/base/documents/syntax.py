@@ -49,19 +49,14 @@ def parse_toml(data: bytes, source: Path | str) -> dict[str, Any]:
     content = as_text(data, str(source))
     try:
         return bounded_loads(content)
-    except TooComplex as error:
-        raise BadInput(
-            f"{source} cannot be read: {error}.", "Check that this is the right file."
-        ) from None
     except tomllib.TOMLDecodeError as error:
-        raise BadInput(
-            f"{source} is not valid TOML: {error}.", _syntax_remedy(str(error), content)
-        ) from None
+        remedy = _syntax_remedy(str(error), content)
+        raise BadInput(f"{source} is not valid TOML: {error}.", remedy) from None
+    except TooComplex as error:
+        why = f"cannot be read: {error}"
     except (RecursionError, ValueError):
-        raise BadInput(
-            f"{source} holds a value that is too long or too deeply nested.",
-            "Check that this is the right file.",
-        ) from None
+        why = "holds a value that is too long or too deeply nested"
+    raise BadInput(f"{source} {why}.", "Check that this is the right file.")
 
 
 def _syntax_remedy(message: str, content: str) -> str:

@@ -42,7 +42,13 @@ class Proxy(msgspec.Struct, frozen=True):
             return None
         lists = [exceptions] if isinstance(exceptions, str) else exceptions
         listed = ",".join(lists) if lists else os.environ.get(EXCEPTIONS_VARIABLE, "")
-        return cls(*_read_url(url), _read_exceptions(listed))
+        address, words = _read_url(url), re.findall(r"[^\s,;]+", listed)
+        if len(words) > MAX_EXCEPTIONS:
+            raise BadInput(
+                f"There are more than {MAX_EXCEPTIONS:,} exceptions to the proxy.",
+                "A name covers those below it, and a range such as 10.0.0.0/8 many addresses.",
+            )
+        return cls(*address, tuple(map(_read_exception, words)))
 
     def as_typed(self) -> tuple[str, str]:
         """The URL and the exceptions, for `choose` in another process."""
@@ -106,16 +112,6 @@ def _read_url(url: str) -> tuple[str, int, str]:
     if parsed.userinfo and ":" not in parsed.userinfo:
         raise BadInput("The proxy's URL has a user and no password.", remedy)
     return parsed.host, parsed.port, parsed.userinfo
-
-
-def _read_exceptions(listed: str) -> tuple[str | _Network, ...]:
-    words = re.findall(r"[^\s,;]+", listed)
-    if len(words) > MAX_EXCEPTIONS:
-        raise BadInput(
-            f"There are more than {MAX_EXCEPTIONS:,} exceptions to the proxy.",
-            "A name covers those below it, and a range such as 10.0.0.0/8 many addresses.",
-        )
-    return tuple(map(_read_exception, words))
 
 
 def _read_exception(word: str) -> str | _Network:

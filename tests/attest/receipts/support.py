@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from attest import receipts
 from attest.base.certificates import Credential
 from attest.identity import BrokerIdentity
-from attest.receipts.dsse import Envelope
-from attest.receipts.statement import PAYLOAD_TYPE
+from attest.receipts.statement import PAYLOAD_TYPE, Envelope
 from attest.wire import statements
 from attest.wire.closing import CLOSING, closing_claims
 from attest.wire.encoding import unb64

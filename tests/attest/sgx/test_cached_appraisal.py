@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from attest.base.certificates import Credential
 from attest.errors import Refused
-from attest.sgx import ANY_TCB, INTEL_ROOT, QuoteVerifier, parse_quote, qvl, verify_quote
+from attest.sgx import ANY_TCB, INTEL_ROOT, QuoteVerifier, parse_quote, verify_quote
+from attest.sgx import verifier as sgx_verifier
 from tests.attest.sgx.support import (
     NOW,
     flipped,
@@ -47,8 +48,8 @@ def answer(verify, *args, **options):
 
 @pytest.fixture
 def full_appraisals(monkeypatch):
-    calls, rate = [], qvl.rate
-    monkeypatch.setattr(qvl, "rate", lambda *args: calls.append(args) or rate(*args))
+    calls, rate = [], sgx_verifier._rate
+    monkeypatch.setattr(sgx_verifier, "_rate", lambda *args: calls.append(args) or rate(*args))
     return calls
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from attest.errors import Refused
 from attest.tpm import MAX_EVENT_LOG_BYTES, replay_event_log, verify_tpm_quote
-from attest.tpm.events import MAX_EVENTS
+from attest.tpm.eventlog import MAX_EVENTS
 from enclave.testing import extend_pcr
 from tests.attest.tpm.support import (
     ACTION,
