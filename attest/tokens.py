@@ -9,7 +9,8 @@
 import asyncio
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import jwt
@@ -49,12 +50,22 @@ class AttestedAgent(msgspec.Struct, frozen=True, kw_only=True):
     tee: str = "sgx"
     claims: dict[str, Any] = {}  # another TEE's own
 
+    def __post_init__(self) -> None:
+        if self.tee == "sgx" and None in (self.mrsigner, self.product, self.svn):
+            raise ValueError("it lacks one of SGX's claims")
+
 
 class TokenVerifier:
     """Checks tokens against a key set that the caller supplies."""
 
     def __init__(
-        self, jwks: Mapping[str, Any], *, issuer: str, audience: str, simulated: bool = False
+        self,
+        jwks: Mapping[str, Any],
+        *,
+        issuer: str,
+        audience: str,
+        simulated: bool = False,
+        tees: Collection[str] = ("sgx",),
     ) -> None:
         """Tokens for simulated evidence, which any host can forge, need `simulated=True`."""
         try:
@@ -62,6 +73,7 @@ class TokenVerifier:
         except (jwt.PyJWTError, LookupError, TypeError, ValueError, AttributeError):
             raise BadInput("This is not a broker's key set.", f"Use its {JWKS_PATH}.") from None
         self._issuer, self._audience, self._simulated = issuer, audience, simulated
+        self._tees = {*tees}
 
     def verify(self, token: str, *, at: float | None = None) -> AttestedAgent:
         """The agent that a token stands for, as of `at` or now. Raises Refused."""
@@ -80,6 +92,9 @@ class TokenVerifier:
                 "The token rests on simulated evidence.",
                 "Outside production, pass simulated=True to accept it.",
             )
+        if agent.tee not in self._tees:
+            cause = f"The token rests on evidence of the TEE {agent.tee!r}."
+            raise Refused("other-tee", cause, "To accept it, name it in `tees`.")
         return agent
 
     def _signed_claims(self, token: str) -> dict[str, Any]:
@@ -102,9 +117,18 @@ class DiscoveredVerifier:
     """Fetches keys from `issuer`, the broker's --public-url, trusting only the owner's CA."""
 
     def __init__(
-        self, issuer: str, identity: BrokerIdentity, *, audience: str, simulated: bool = False
+        self,
+        issuer: str,
+        identity: BrokerIdentity,
+        *,
+        audience: str,
+        simulated: bool = False,
+        tees: Collection[str] = ("sgx",),
     ) -> None:
-        self._issuer, self._audience, self._simulated = issuer.rstrip("/"), audience, simulated
+        self._issuer = issuer.rstrip("/")
+        self._with_keys = partial(
+            TokenVerifier, issuer=self._issuer, audience=audience, simulated=simulated, tees=tees
+        )
         self._tls = ssl.create_default_context(cadata=identity.ca)
         self._fetching = asyncio.Lock()
         self._verifier: TokenVerifier | None = None
@@ -151,6 +175,4 @@ class DiscoveredVerifier:
             jwks = msgspec.json.decode(body)
         except (msgspec.MsgspecError, ValueError, RecursionError):
             raise Unavailable(f"{self._issuer} sent no JSON when asked for its keys.") from None
-        return TokenVerifier(
-            jwks, issuer=self._issuer, audience=self._audience, simulated=self._simulated
-        )
+        return self._with_keys(jwks)

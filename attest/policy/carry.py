@@ -135,11 +135,11 @@ def _signer(grant: Grant, earlier: Sequence[Grant]) -> dict[str, object]:
 
 
 def _terms(grant: Grant, earlier: Sequence[Grant]) -> dict[str, Any]:
-    """Only a TEE knows which of two values is stricter, so the earlier grants must agree."""
+    """Only a TEE knows which of two values is stricter, so the grants must agree."""
     terms = dict(grant.terms)
     for old in earlier:
-        for key in old.terms.keys() - grant.terms.keys():
-            if terms.setdefault(key, old.terms[key]) != old.terms[key]:
+        for key, value in old.terms.items():
+            if terms.setdefault(key, value) != value:
                 raise _conflict(f"they differ in `{key}`", "terms")
     return terms
 

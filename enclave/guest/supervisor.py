@@ -56,7 +56,8 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
             order = runner.ask(Ready())
             runner.socket.settimeout(TIMEOUT)
             # The runner checks this too, but the runner belongs to the host.
-            if order["args"] and not config["agent"]["host_args"]:
+            host_args = [str(word) for word in order["args"]]
+            if host_args and not config["agent"]["host_args"]:
                 cause = "The host passed arguments, and the manifest admits none."
                 raise Failure("host-args", cause)
             attester.job_id = order["job"]
@@ -70,7 +71,7 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
         give_back(attester)
         stop(failure)
     job_args = attester.job["args"] if attester.job else []
-    args = [*config["agent"]["args"], *job_args, *map(str, order["args"])]
+    args = [*config["agent"]["args"], *job_args, *host_args]
     with suppress(BrokenPipeError):  # it was terminated meanwhile
         # The runner can cap a file's size only once it has seen the folders, after the fork.
         file_size = resource.getrlimit(resource.RLIMIT_FSIZE) if config["limits"]["disk"] else None
