@@ -1,23 +1,55 @@
-"""`enclave broker`: set up and operate the owner's key service."""
+"""`enclave broker`: set up and operate the owner's key service.
+
+A command whose function takes `admin` is given the broker, from its folder or over its admin
+listener. Any other works only on the broker's own machine.
+"""
 
 import argparse
 import asyncio
-import importlib
+import inspect
+from typing import Any
 
-from enclave.cli.broker.common import Commands
+from enclave.cli.broker.common import connect
+from enclave.cli.options import chosen_proxy
+from enclave.cli.subcommands import commands_in
 
-# The modules that register commands, in the order of the help.
+# The modules that declare commands, in the order of the help.
 _MODULES = (
-    *("lifecycle", "secrets", "allow", "policy", "hosts", "platforms", "jobs", "leases"),
-    *("budgets", "collateral", "warnings", "audit", "access"),
+    *("lifecycle", "secrets", "allow", "policy", "hosts", "jobs", "leases"),
+    *("collateral", "audit", "access"),
 )
+_GROUPS = {
+    "secret": "keep agents' secrets",
+    "policy": "read, replace and try out the policy",
+    "hosts": "manage enrolled hosts and trusted TPM vendors",
+    "platforms": "confirm the SGX platforms that may get secrets",
+    "job": "order single runs",
+    "collateral": "manage Intel's revocation lists and TCB info",
+    "credential": "manage who may use the admin listener",
+    "rotate": "replace a key",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add every subcommand."""
-    commands = Commands(parser)
-    for name in _MODULES:
-        importlib.import_module(f"{__name__}.{name}").register(commands)
+    groups = {"": parser.add_subparsers(metavar="COMMAND", required=True)}
+    for command in commands_in(__name__, _MODULES):
+        if (name := command.name.rpartition(" ")[0]) not in groups:
+            about = _GROUPS[name]
+            group = groups[""].add_parser(name, help=about, description=about, allow_abbrev=False)
+            groups[name] = group.add_subparsers(metavar="COMMAND", required=True)
+        own = command.add_parser(groups[name])
+        takes_admin = "admin" in inspect.signature(command.function).parameters
+        own.set_defaults(command=command.function, takes_admin=takes_admin)
+        own.add_argument("--json", action="store_true", help="print one JSON object")
+        where = own.add_argument_group("which broker", argument_default=argparse.SUPPRESS)
+        where.add_argument("--dir", help="its folder (default: broker, under ENCLAVE_HOME)")
+        if takes_admin:
+            where.add_argument(
+                "--admin", metavar="URL", help="its admin listener, in place of --dir"
+            )
+            where.add_argument("--credential", metavar="FILE", help="the credential for --admin")
+        command.add_options(own)
     # So that they may also come before the command's name.
     for option in ("--dir", "--admin", "--credential"):
         parser.add_argument(option, help=argparse.SUPPRESS)
@@ -25,5 +57,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the subcommand that was chosen, and return its exit code."""
-    code: int | None = asyncio.run(arguments.command(arguments))
-    return code or 0
+    running = _connected(arguments) if arguments.takes_admin else arguments.command(arguments)
+    return asyncio.run(running) or 0
+
+
+async def _connected(arguments: argparse.Namespace) -> Any:
+    proxy = chosen_proxy(arguments) if "proxy" in arguments else None
+    async with connect(arguments, proxy) as admin:
+        return await arguments.command(arguments, admin)

@@ -1,31 +1,17 @@
 """credential add, list and remove; rotate token-key and master-key."""
 
-from pathlib import Path
-
 from attest.base.files import replacing
 from attest.broker.admin import Admin
 from attest.broker.service import open_broker
-from enclave.cli.broker.common import Arguments, Commands, folder, report, when
+from enclave.cli.broker.common import Arguments, folder, report, when
 from enclave.cli.output import table
+from enclave.cli.subcommands import command, file_option, flag, option
 
 
-def register(commands: Commands) -> None:
-    """Add these commands to `enclave broker`."""
-    credential = commands.group("credential", "manage who may use the admin listener")
-    parser = credential.add("add", "make a named credential", _add)
-    parser.add_argument("name", metavar="NAME")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
-    parser.add_argument("--read-only", action="store_true", help="for auditors and Prometheus")
-    credential.add("list", "show the credentials' names", _list)
-    parser = credential.add("remove", "withdraw a credential", _remove)
-    parser.add_argument("name", metavar="NAME")
-
-    rotate = commands.group("rotate", "replace a key")
-    parser = rotate.add("token-key", "sign result tokens with a new key", _rotate_token_key)
-    parser.add_argument("--withdraw-old", action="store_true", help="void the tokens already out")
-    rotate.add_local("master-key", "seal the store anew", _rotate_master_key)
-
-
+@command("credential add", "make a named credential")
+@option("name", "NAME")
+@file_option("-o --output", required=True)
+@flag("--read-only", "for auditors and Prometheus")
 async def _add(arguments: Arguments, admin: Admin) -> None:
     # The file first: a credential that cannot be written must not come to exist.
     with replacing(arguments.output, 0o600) as file:
@@ -35,26 +21,29 @@ async def _add(arguments: Arguments, admin: Admin) -> None:
     report(arguments, text, file=str(arguments.output))
 
 
+@command("credential list", "show the credentials' names")
 async def _list(arguments: Arguments, admin: Admin) -> None:
     credentials = await admin.credentials()
-    rows = [
-        (each.name, "read-only" if each.read_only else "full", when(each.created))
-        for each in credentials
-    ]
+    rows = [(c.name, "read-only" if c.read_only else "full", when(c.created)) for c in credentials]
     text = table(["name", "access", "made"], rows, "No credentials.")
     report(arguments, text, credentials=credentials)
 
 
+@command("credential remove", "withdraw a credential")
+@option("name", "NAME")
 async def _remove(arguments: Arguments, admin: Admin) -> None:
     await admin.remove_credential(arguments.name)
     report(arguments, f"Removed {arguments.name}.")
 
 
+@command("rotate token-key", "sign result tokens with a new key")
+@flag("--withdraw-old", "void the tokens already out")
 async def _rotate_token_key(arguments: Arguments, admin: Admin) -> None:
     key_id = await admin.rotate_token_key(withdraw_old=arguments.withdraw_old)
     report(arguments, f"Tokens are now signed with key {key_id}.", key=key_id)
 
 
+@command("rotate master-key", "seal the store anew")
 async def _rotate_master_key(arguments: Arguments) -> None:
     async with open_broker(folder(arguments)) as broker:
         key_id, retired = await broker.rotate_master_key()

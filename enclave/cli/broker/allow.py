@@ -15,73 +15,58 @@ from attest.policy.model import ANY_PLATFORM, NO_BUDGET
 from attest.policy.parse import read_grant
 from attest.policy.relaying import budget_refusal
 from attest.policy.widening import additions, widening_refusal
-from enclave.cli.broker.common import Arguments, Commands, duration, when
-from enclave.cli.broker.warnings import report_with_warnings
+from enclave.cli.broker.common import Arguments, duration, report_with_warnings, when
+from enclave.cli.subcommands import command, flag, option, repeated
 from enclave.config import BundleConfig
-from enclave.manifest.exposure import Exposure, exposures, unwaived
+from enclave.manifest.exposure import exposures, unwaived
 
-# Options of `allow` that are keys of a grant: the option, the key, its value's name, its meaning.
-_LISTS = (
-    ("--tcb", "tcb", "STATUS", "accept this TCB status, besides UpToDate"),
-    ("--advisory", "advisories", "ID", "accept this advisory"),
-    ("--ppid", "ppids", "HEX", "only on this SGX platform"),
-    ("--host", "hosts", "NAME", "only on this enrolled host"),
-    ("--audience", "audiences", "NAME", "let it have tokens for this service"),
+
+@command("allow", "grant a bundle the secrets that it declares")
+@option("bundle", "BUNDLE", type=Path)
+@flag("--only", "withdraw the agent's other grants")
+@flag("--dry-run", "show the grant; change nothing")
+@repeated(
+    "--waive",
+    "NAME",
+    "accept a risk: one that `enclave inspect` names, budget:SECRET, or platforms",
 )
-_SWITCHES = (
-    ("--tpm", "tpm", "require a TPM, whatever it declares"),
-    ("--paired", "paired", "require a TPM enrolled with a PPID"),
-    ("--secure-boot", "secure_boot", "require Secure Boot"),
-    ("--require-job", "job", "a job for each run"),
+@repeated(
+    "--drop",
+    "NAME",
+    "do not carry this restriction over from earlier grants, such as expires; or all",
 )
-
-
-def register(commands: Commands) -> None:
-    """Add the command to `enclave broker`."""
-    parser = commands.add("allow", "grant a bundle the secrets that it declares", _allow)
-    parser.add_argument("bundle", type=Path, metavar="BUNDLE")
-    parser.add_argument("--only", action="store_true", help="withdraw the agent's other grants")
-    parser.add_argument("--dry-run", action="store_true", help="show the grant; change nothing")
-    parser.add_argument(
-        "--waive",
-        metavar="NAME",
-        action="append",
-        help="accept a risk: one that `enclave inspect` names, budget:SECRET, or platforms",
-    )
-    parser.add_argument(
-        "--drop",
-        metavar="NAME",
-        action="append",
-        help="do not carry this restriction over from earlier grants, such as expires; or all",
-    )
-    parser.add_argument(
-        "--widen",
-        action="store_true",
-        help="relay a key to another server, or give back what the policy took from this bundle",
-    )
-    for option, key, value, meaning in _LISTS:
-        parser.add_argument(option, dest=key, metavar=value, action="append", help=meaning)
-    parser.add_argument("--pcr", metavar="N=HEX", action="append", help="require this PCR value")
-    for option, key, meaning in _SWITCHES:
-        parser.add_argument(option, dest=key, action="store_true", default=None, help=meaning)
-    parser.add_argument("--tcb-grace", metavar="TIME", help="after Intel lowers a rating (30d)")
-    parser.add_argument("--tcb-grace-until", metavar="DATE", help="extend every such grace to then")
-    parser.add_argument("--expires", metavar="WHEN", help="a date, or a time from now such as 30d")
-    parser.add_argument("--max-leases", type=int, metavar="N", help="cap concurrent runs")
-    parser.add_argument("--renew", type=duration, metavar="TIME", help="attest this often (1m)")
-    parser.add_argument("--lifetime", type=duration, metavar="TIME", help="lapse after this (5m)")
-    parser.add_argument("--max-requests", type=int, metavar="N", help="per relayed secret")
-    parser.add_argument("--max-bytes", metavar="SIZE", help="per relayed secret, such as 100MiB")
-    parser.add_argument("--why", metavar="TEXT", help="a remark to keep with the grant")
-
-
+@flag(
+    "--widen", "relay a key to another server, or give back what the policy took from this bundle"
+)
+@repeated("--tcb", "STATUS", "accept this TCB status, besides UpToDate")
+@repeated("--advisory", "ID", "accept this advisory", dest="advisories")
+@repeated("--ppid", "HEX", "only on this SGX platform", dest="ppids")
+@repeated("--host", "NAME", "only on this enrolled host", dest="hosts")
+@repeated("--audience", "NAME", "let it have tokens for this service", dest="audiences")
+@repeated("--pcr", "N=HEX", "require this PCR value")
+@flag("--tpm", "require a TPM, whatever it declares", default=None)
+@flag("--paired", "require a TPM enrolled with a PPID", default=None)
+@flag("--secure-boot", "require Secure Boot", default=None)
+@flag("--require-job", "a job for each run", dest="job", default=None)
+@option("--tcb-grace", "TIME", "after Intel lowers a rating (30d)")
+@option("--tcb-grace-until", "DATE", "extend every such grace to then")
+@option("--expires", "WHEN", "a date, or a time from now such as 30d")
+@option("--max-leases", "N", "cap concurrent runs", type=int)
+@option("--renew", "TIME", "attest this often (1m)", type=duration)
+@option("--lifetime", "TIME", "lapse after this (5m)", type=duration)
+@option("--max-requests", "N", "per relayed secret", type=int)
+@option("--max-bytes", "SIZE", "per relayed secret, such as 100MiB")
+@option("--why", "TEXT", "a remark to keep with the grant")
 async def _allow(arguments: Arguments, admin: Admin) -> None:
     from enclave.backends.measuring import read_bundle
 
     bundle = read_bundle(arguments.bundle)
     config = bundle.config
     asked = _asked(config, bundle.measurement, arguments)
-    terms: dict[str, Any] = {"only": arguments.only, "override": _overridden(asked, arguments)}
+    # What the owner typed replaces an earlier value. What the manifest proposes does not.
+    typed = [key for key in RESTRICTIONS if getattr(arguments, key, None) is not None]
+    override = [*typed, *(f"pcrs.{index}" for index in asked.pcrs), *_items(arguments.drop)]
+    terms: dict[str, Any] = {"only": arguments.only, "override": override}
     identity = await admin.identify()
     if config.broker != identity:
         raise Refused(
@@ -101,9 +86,11 @@ async def _allow(arguments: Arguments, admin: Admin) -> None:
         allowed = await admin.allow(asked, **terms)
         version = allowed.version
     grant, exposed = allowed.grant, exposures(config)
+    files = [f"{f.path} ({'sealed ' if f.sealed else ''}{f.mode})" for f in config.files]
     rows = [
         *_describe(grant, simulated=identity.simulated),
-        *_reach(config),
+        ("network", ", ".join(f"{rule.host}:{rule.port}" for rule in config.network) or "none"),
+        ("files", ", ".join(files) or "none"),
         *(("exposed", f"{each.name}: {each.risk}") for each in exposed),
         ("carried over", ", ".join(allowed.carried)),
         ("new", ", ".join(additions(grant, earlier))),
@@ -133,15 +120,15 @@ async def _allow(arguments: Arguments, admin: Admin) -> None:
 
 def _asked(config: BundleConfig, measurement: str, arguments: Arguments) -> Grant:
     """What the manifest and the options come to, before any earlier grant is consulted."""
+    table = config.grant_table(measurement)
+    budgets = _given(arguments, "max_requests", "max_bytes")
+    if budgets and not table["relay"]:
+        raise BadInput("The bundle relays no secret.", "Give one `relay`, or leave the budget out.")
+    table["relay"] = {name: rule | budgets for name, rule in table["relay"].items()}
+    table["tpm"] = config.tpm or bool(arguments.tpm)
     waivable = [ANY_PLATFORM, *(NO_BUDGET + name for name in config.relays)]
-    grant = read_grant(
-        {
-            **_with_budgets(config.grant_table(measurement), arguments),
-            "tpm": config.tpm or bool(arguments.tpm),
-            "waive": [name for name in waivable if name in _items(arguments.waive)],
-            **_conditions(arguments),
-        }
-    )
+    table["waive"] = [name for name in waivable if name in _items(arguments.waive)]
+    grant = read_grant(table | _conditions(arguments))
     if grant.expires and grant.expires.timestamp() <= time.time():
         raise BadInput(
             f"The grant would have expired at {when(grant.expires.timestamp())}.",
@@ -150,10 +137,8 @@ def _asked(config: BundleConfig, measurement: str, arguments: Arguments) -> Gran
     return grant
 
 
-def _overridden(asked: Grant, arguments: Arguments) -> list[str]:
-    """What the owner typed replaces an earlier value. What the manifest proposes does not."""
-    typed = [key for key in RESTRICTIONS if getattr(arguments, key, None) is not None]
-    return [*typed, *(f"pcrs.{index}" for index in asked.pcrs), *_items(arguments.drop)]
+def _given(arguments: Arguments, *keys: str) -> dict[str, Any]:
+    return {key: value for key in keys if (value := getattr(arguments, key)) is not None}
 
 
 def _items(words: list[str] | None) -> list[str]:
@@ -168,7 +153,11 @@ def _demands(
     open_risks = unwaived(exposures(config), arguments.waive or ())
     # Pure simulation hides nothing from the host, so there a waiver would mean nothing.
     if open_risks and (config.gramine or not config.broker.simulated):
-        demands.append(_waiver_needed(open_risks))
+        listed = "".join(f"\n  {each.name}: {each.risk}" for each in open_risks)
+        options = " ".join(f"--waive {shlex.quote(each.name)}" for each in open_risks)
+        cause = f"Even with SGX, a hostile host could see or change these:{listed}"
+        remedy = f"What the host writes can hijack the agent. To accept that, add: {options}"
+        demands.append(Refused("waiver-needed", cause, remedy))
     if refusal := budget_refusal(grant):
         if config.broker.simulated:
             advice.append(f"{refusal.cause} A hardware broker would refuse that. {refusal.remedy}")
@@ -177,33 +166,11 @@ def _demands(
     return demands, advice
 
 
-def _waiver_needed(risks: list[Exposure]) -> Refused:
-    listed = "".join(f"\n  {each.name}: {each.risk}" for each in risks)
-    options = " ".join(f"--waive {shlex.quote(each.name)}" for each in risks)
-    return Refused(
-        "waiver-needed",
-        f"Even with SGX, a hostile host could see or change these:{listed}",
-        f"What the host writes can hijack the agent. To accept that, add: {options}",
-    )
-
-
-def _with_budgets(table: dict[str, Any], arguments: Arguments) -> dict[str, Any]:
-    given = {key: getattr(arguments, key) for key in ("max_requests", "max_bytes")}
-    budgets = {key: value for key, value in given.items() if value is not None}
-    if budgets and not table["relay"]:
-        raise BadInput("The bundle relays no secret.", "Give one `relay`, or leave the budget out.")
-    return table | {"relay": {name: rule | budgets for name, rule in table["relay"].items()}}
-
-
 def _conditions(arguments: Arguments) -> dict[str, Any]:
-    keys = (
-        *("paired", "secure_boot", "job", "max_leases", "renew", "lifetime"),
-        *("tcb_grace", "tcb_grace_until", "why"),
-    )
-    chosen = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
-    for _, key, _, _ in _LISTS:
-        if words := getattr(arguments, key):
-            chosen[key] = _items(words)
+    chosen = _given(arguments, "paired", "secure_boot", "job", "max_leases", "renew", "lifetime")
+    chosen |= _given(arguments, "tcb_grace", "tcb_grace_until", "why")
+    lists = _given(arguments, "tcb", "advisories", "ppids", "hosts", "audiences")
+    chosen |= {key: _items(words) for key, words in lists.items()}
     if "tcb" in chosen:
         chosen["tcb"].insert(0, "UpToDate")
     for word in arguments.pcr or ():
@@ -243,16 +210,6 @@ def _describe(grant: Grant, *, simulated: bool) -> list[tuple[str, str]]:
         ("job", "required for each run" if grant.job else ""),
         ("leases", f"renewed every {grant.renew:g} s, lapsing after {grant.lifetime:g} s{cap}"),
         ("expires", when(grant.expires.timestamp()) if grant.expires else "never"),
-    ]
-
-
-def _reach(config: BundleConfig) -> list[tuple[str, str]]:
-    files = [
-        f"{each.path} ({'sealed ' if each.sealed else ''}{each.mode})" for each in config.files
-    ]
-    return [
-        ("network", ", ".join(f"{rule.host}:{rule.port}" for rule in config.network) or "none"),
-        ("files", ", ".join(files) or "none"),
     ]
 
 

@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from contextlib import ExitStack, suppress
-from pathlib import Path
+from typing import Any
 
 from attest.base.files import read_text, replacing, write_whole
 from attest.broker.admin import Admin
@@ -11,26 +11,21 @@ from attest.broker.admin.auditor import AuditTrail, to_ocsf
 from attest.broker.admin.unclosed import OpenRuns, UnclosedRun
 from attest.broker.store.audit import Entry
 from attest.errors import BadInput
-from enclave.cli.broker.common import Arguments, Commands, report, when
+from enclave.cli.broker.common import Arguments, report, when
 from enclave.cli.output import table
+from enclave.cli.subcommands import command, file_option, option
 
 MAX_HEAD_BYTES = 4096
 MAX_TAIL = 100_000
 MAX_UNCLOSED_SHOWN = 20
 
 
-def register(commands: Commands) -> None:
-    """Add these commands to `enclave broker`."""
-    parser = commands.add("audit", "verify the audit log, and list runs that never closed", _audit)
-    parser.add_argument(
-        "--tail", type=int, default=10, metavar="N", help="show the last N records (default: 10)"
-    )
-    parser.add_argument("--ocsf", type=Path, metavar="FILE", help="export as OCSF JSON lines")
-    parser.add_argument("--after", type=int, default=0, metavar="N", help="export from record N+1")
-    parser.add_argument("--head", type=Path, metavar="FILE", help="require it to extend this head")
-    parser.add_argument("--save-head", type=Path, metavar="FILE", help="keep the head, for --head")
-
-
+@command("audit", "verify the audit log, and list runs that never closed")
+@option("--tail", "N", "show the last N records (default: 10)", type=int, default=10)
+@file_option("--ocsf", "export as OCSF JSON lines")
+@option("--after", "N", "export from record N+1", type=int, default=0)
+@file_option("--head", "require it to extend this head")
+@file_option("--save-head", "keep the head, for --head")
 async def _audit(arguments: Arguments, admin: Admin) -> None:
     if not 0 <= arguments.tail <= MAX_TAIL:
         raise BadInput(f"--tail takes 0 to {MAX_TAIL:,}.", "For more, use --ocsf.")
@@ -50,27 +45,18 @@ async def _audit(arguments: Arguments, admin: Admin) -> None:
     if arguments.save_head:
         write_whole(arguments.save_head, f"{trail.statement}\n".encode())
     records = [{"number": entry.number, **entry.fields} for entry in tail]
-    rows = [
-        (
-            record["number"],
-            when(record["time"]),
-            record["actor"],
-            record["action"],
-            _outcome(record.get("refusal")),
-        )
-        for record in records
-    ]
-    listing = table(["record", "time", "actor", "action", "outcome"], rows, "")
+    listing = table(["record", "time", "actor", "action", "outcome"], map(_row, records), "")
     verdict = f"Verified {trail.head.number} records, up to the signed head {trail.head.hash}."
     fields = {"count": trail.head.number, "head": trail.head.hash, "records": records}
     text = "\n".join(filter(None, [listing, _unclosed_text(unclosed), verdict]))
     report(arguments, text, **fields, never_closed=unclosed)
 
 
-def _outcome(refusal: dict[str, str] | None) -> str:
-    if refusal is None:
-        return "ok"
-    return " ".join(f"refused: {refusal['code']}: {refusal['cause']}".split())  # on one line
+def _row(record: dict[str, Any]) -> tuple[object, ...]:
+    outcome = "ok"
+    if (refusal := record.get("refusal")) is not None:
+        outcome = " ".join(f"refused: {refusal['code']}: {refusal['cause']}".split())  # one line
+    return record["number"], when(record["time"]), record["actor"], record["action"], outcome
 
 
 def _unclosed_text(runs: list[UnclosedRun]) -> str:

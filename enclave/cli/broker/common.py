@@ -3,7 +3,7 @@
 import argparse
 import ssl
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from attest.base.documents import parse_duration
-from attest.base.files import read_limited
+from attest.base.files import read_limited, write_whole
 from attest.base.inputs import decode_certificates
 from attest.base.net.proxy import Proxy
 from attest.base.text import as_text
@@ -23,59 +23,14 @@ from attest.broker.service import open_broker
 from attest.errors import BadInput
 from enclave.base.home import state_folder
 from enclave.base.private_paths import remember
-from enclave.cli.options import chosen_proxy
 from enclave.cli.output import show, show_json
 
 Arguments = argparse.Namespace
-_Command = Callable[[Arguments], Awaitable[int | None]]
 
 duration = partial(parse_duration, unit_optional=True)  # a bare number is seconds, as in a policy
 
 MAX_CA_BYTES = 1024 * 1024
 MAX_CREDENTIAL_BYTES = 4096
-
-
-class Commands:
-    """The subcommands of `enclave broker`, or of one of its groups."""
-
-    def __init__(self, parser: argparse.ArgumentParser) -> None:
-        self._parsers = parser.add_subparsers(metavar="COMMAND", required=True)
-
-    def group(self, name: str, summary: str) -> "Commands":
-        """Add a command that has subcommands."""
-        return Commands(self._parser(name, summary))
-
-    def add(
-        self, name: str, summary: str, function: Callable[[Arguments, Admin], Awaitable[int | None]]
-    ) -> argparse.ArgumentParser:
-        """Add a command that is given the broker, from its folder or over its admin listener."""
-
-        async def connected(arguments: Arguments) -> int | None:
-            proxy = chosen_proxy(arguments) if "proxy" in arguments else None
-            async with connect(arguments, proxy) as admin:
-                return await function(arguments, admin)
-
-        parser, where = self._command(name, summary, connected)
-        where.add_argument("--admin", metavar="URL", help="its admin listener, in place of --dir")
-        where.add_argument("--credential", metavar="FILE", help="the credential for --admin")
-        return parser
-
-    def add_local(self, name: str, summary: str, function: _Command) -> argparse.ArgumentParser:
-        """Add a command that works only on the broker's own machine."""
-        return self._command(name, summary, function)[0]
-
-    def _command(
-        self, name: str, summary: str, function: _Command
-    ) -> tuple[argparse.ArgumentParser, argparse._ArgumentGroup]:
-        parser = self._parser(name, summary)
-        parser.set_defaults(command=function)
-        parser.add_argument("--json", action="store_true", help="print one JSON object")
-        where = parser.add_argument_group("which broker", argument_default=argparse.SUPPRESS)
-        where.add_argument("--dir", help="its folder (default: broker, under ENCLAVE_HOME)")
-        return parser, where
-
-    def _parser(self, name: str, summary: str) -> argparse.ArgumentParser:
-        return self._parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
 
 def folder(arguments: Arguments) -> Path:
@@ -105,6 +60,27 @@ def report(arguments: Arguments, text: str, **fields: object) -> None:
         show_json({"ok": True, **msgspec.to_builtins(fields, str_keys=True)})
     else:
         show(text)
+
+
+async def report_with_warnings(
+    arguments: Arguments, admin: Admin, text: str, **fields: object
+) -> None:
+    """As `report`, with the broker's current warnings at the end."""
+    notices = await admin.warnings()
+    lines = [text, *(f"Warning: {notice.text}" for notice in notices)]
+    report(arguments, "\n".join(lines), warnings=notices, **fields)
+
+
+def deliver(
+    arguments: Arguments, document: bytes, field: str = "file", mode: int = 0o644, advice: str = ""
+) -> None:
+    """Write a JSON document to --output and report that as `field`, or else print it."""
+    if arguments.output is None:
+        show(document.decode().rstrip())
+    else:
+        write_whole(arguments.output, document, mode)
+        text = f"Wrote {arguments.output}. {advice}".rstrip()
+        report(arguments, text, **{field: str(arguments.output)})
 
 
 def when(seconds: float) -> str:

@@ -1,48 +1,25 @@
-"""join-token, and hosts list, approve, remove, trust and distrust."""
-
-from pathlib import Path
+"""The machines that may get secrets: join-token, hosts and platforms."""
 
 from msgspec.structs import replace
 
-from attest.base.files import read_limited, replacing
+from attest.base.files import read_limited
 from attest.base.inputs import decode_certificates
 from attest.broker.admin import Admin
 from attest.broker.admin.hosts import JOIN_TOKEN_LIFETIME
-from enclave.cli.broker.common import Arguments, Commands, duration, folder, report, when
-from enclave.cli.output import show, table
+from attest.broker.admin.platforms import PlatformStatus
+from enclave.cli.broker.common import Arguments, deliver, duration, folder, report, when
+from enclave.cli.output import table
+from enclave.cli.subcommands import command, file_option, flag, option
 
 MAX_ROOTS_BYTES = 4 * 1024 * 1024
 
 
-def register(commands: Commands) -> None:
-    """Add these commands to `enclave broker`."""
-    parser = commands.add("join-token", "let a host enrol its TPM", _join_token)
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: stdout")
-    parser.add_argument("--uses", type=int, default=1, metavar="N", help="for N hosts (default: 1)")
-    parser.add_argument(
-        "--lifetime", type=duration, default=JOIN_TOKEN_LIFETIME, metavar="TIME", help="default: 1d"
-    )
-    parser.add_argument("--host", metavar="NAME", help="the one name that it may enrol by")
-    parser.add_argument("--cancel-all", action="store_true", help="void every unused token instead")
-
-    hosts = commands.group("hosts", "manage enrolled hosts and trusted TPM vendors")
-    hosts.add("list", "show the hosts that have enrolled", _list)
-    parser = hosts.add("approve", "vouch for the TPM of a pending host", _approve)
-    parser.add_argument("name", metavar="NAME")
-    parser.add_argument(
-        "--ek",
-        required=True,
-        metavar="HEX",
-        help="SHA-256 of the EK's DER public key, from the cloud's record or the machine itself",
-    )
-    parser = hosts.add("remove", "forget a host, and end its leases", _remove)
-    parser.add_argument("name", metavar="NAME")
-    parser = hosts.add("trust", "add TPM vendors' roots, and list them all", _trust)
-    parser.add_argument("files", type=Path, nargs="*", metavar="FILE")
-    parser = hosts.add("distrust", "remove a TPM vendor's root", _distrust)
-    parser.add_argument("fingerprint", metavar="FINGERPRINT")
-
-
+@command("join-token", "let a host enrol its TPM")
+@file_option("-o --output", "default: stdout")
+@option("--uses", "N", "for N hosts (default: 1)", type=int, default=1)
+@option("--lifetime", "TIME", "default: 1d", type=duration, default=JOIN_TOKEN_LIFETIME)
+@option("--host", "NAME", "the one name that it may enrol by")
+@flag("--cancel-all", "void every unused token instead")
 async def _join_token(arguments: Arguments, admin: Admin) -> None:
     if arguments.cancel_all:
         count = await admin.cancel_join_tokens()
@@ -56,43 +33,43 @@ async def _join_token(arguments: Arguments, admin: Admin) -> None:
     token = await admin.join_token(
         uses=arguments.uses, lifetime=arguments.lifetime, host=arguments.host
     )
-    content = replace(token, simulation=kit).to_json()
-    if arguments.output is None:
-        show(content.decode().rstrip())
-        return
-    with replacing(arguments.output, 0o600) as file:
-        file.write(content)
-    text = f"Wrote {arguments.output}. On the host: enclave enrol --broker URL --token FILE"
-    report(arguments, text, file=str(arguments.output))
+    advice = "On the host: enclave enrol --broker URL --token FILE"
+    deliver(arguments, replace(token, simulation=kit).to_json(), mode=0o600, advice=advice)
 
 
+@command("hosts list", "show the hosts that have enrolled")
 async def _list(arguments: Arguments, admin: Admin) -> None:
     hosts = await admin.hosts()
     revoked = {each.subject for each in await admin.revocations() if each.kind == "host"}
-    rows = [
-        (
-            host.name,
-            "revoked" if host.name in revoked else "enrolled" if host.approved else "pending",
-            when(host.enrolled),
-            host.ppid,
-            host.ek,
-        )
-        for host in hosts
-    ]
+    states = {host.name: "enrolled" if host.approved else "pending" for host in hosts}
+    states |= dict.fromkeys(revoked, "revoked")
+    rows = [(h.name, states[h.name], when(h.enrolled), h.ppid, h.ek) for h in hosts]
     text = table(["host", "state", "since", "ppid", "ek"], rows, "No host has enrolled.")
     report(arguments, text, hosts=hosts, revoked=sorted(revoked))
 
 
+@command("hosts approve", "vouch for the TPM of a pending host")
+@option("name", "NAME")
+@option(
+    "--ek",
+    "HEX",
+    "SHA-256 of the EK's DER public key, from the cloud's record or the machine itself",
+    required=True,
+)
 async def _approve(arguments: Arguments, admin: Admin) -> None:
     await admin.approve_host(arguments.name, arguments.ek)
     report(arguments, f"Approved {arguments.name}.")
 
 
+@command("hosts remove", "forget a host, and end its leases")
+@option("name", "NAME")
 async def _remove(arguments: Arguments, admin: Admin) -> None:
     await admin.remove_host(arguments.name)
     report(arguments, f"Removed {arguments.name}.")
 
 
+@command("hosts trust", "add TPM vendors' roots, and list them all")
+@file_option("files", nargs="*")
 async def _trust(arguments: Arguments, admin: Admin) -> None:
     roots = [
         der
@@ -104,6 +81,47 @@ async def _trust(arguments: Arguments, admin: Admin) -> None:
     report(arguments, text, vendors=vendors)
 
 
+@command("hosts distrust", "remove a TPM vendor's root")
+@option("fingerprint", "FINGERPRINT")
 async def _distrust(arguments: Arguments, admin: Admin) -> None:
     await admin.distrust_tpm_vendor(arguments.fingerprint)
     report(arguments, "Removed that root. The hosts that enrolled under it stay enrolled.")
+
+
+@command("platforms list", "show which are confirmed, and which wait")
+async def _list_platforms(arguments: Arguments, admin: Admin) -> None:
+    platforms, simulated = await admin.platforms(), (await admin.identify()).simulated
+    rows = [
+        (each.ppid, each.state, _quoted(each), ", ".join(each.claimed_by), each.why)
+        for each in platforms
+    ]
+    heads = ["ppid", "state", "quoted by", "claimed by", "why"]
+    lines = [table(heads, rows, "No platform is known.")]
+    if simulated:
+        lines.append("SIMULATED: this broker admits them all. One for hardware would not.")
+    elif any(each.state in ("waiting", "claimed") for each in platforms):
+        lines.append(
+            "Check a PPID against your own record of the machine, "
+            "then run: enclave broker platforms confirm PPID"
+        )
+    report(arguments, "\n".join(lines), platforms=platforms, simulated=simulated)
+
+
+def _quoted(platform: PlatformStatus) -> str:
+    by = platform.quoted
+    return f"{by.agent} on {by.host or 'no enrolled host'}, {when(by.seen)}" if by else ""
+
+
+@command("platforms confirm", "admit platforms that you know to be yours")
+@option("ppids", "PPID", nargs="+")
+@option("--why", "TEXT", "a remark to keep with them", default="")
+async def _confirm(arguments: Arguments, admin: Admin) -> None:
+    await admin.confirm_platforms(arguments.ppids, arguments.why)
+    report(arguments, f"Confirmed {', '.join(arguments.ppids)}.")
+
+
+@command("platforms remove", "take a confirmation back")
+@option("ppids", "PPID", nargs="+")
+async def _remove_platforms(arguments: Arguments, admin: Admin) -> None:
+    await admin.remove_platforms(arguments.ppids)
+    report(arguments, f"Removed {', '.join(arguments.ppids)}.")

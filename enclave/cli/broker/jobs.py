@@ -1,53 +1,57 @@
 """job create, list, show and cancel; and receipt."""
 
+import argparse
+import asyncio
+import posixpath
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from attest.base.documents import SIZE
-from attest.base.files import write_whole
 from attest.broker.admin import Admin
 from attest.broker.admin.base import checked
 from attest.broker.admin.jobs import DEFAULT_LIFETIME, JobStatus
 from attest.errors import BadInput
 from attest.policy import parse_policy
 from attest.policy.keys import moment
-from enclave.cli.broker import sealed
-from enclave.cli.broker.common import Arguments, Commands, duration, report, when
-from enclave.cli.output import say, show, table
+from enclave.cli.broker.common import Arguments, deliver, duration, report, when
+from enclave.cli.output import say, table
+from enclave.cli.subcommands import Options, command, file_option, option
 
 
-def register(commands: Commands) -> None:
-    """Add these commands to `enclave broker`."""
-    job = commands.group("job", "order single runs")
-    parser = job.add("create", "order one run, and print its id for the host", _create)
-    parser.epilog = "Words after `--` go to the agent, and never through the host."
-    parser.add_argument("agent", metavar="AGENT", help="the name in its manifest")
-    parser.add_argument(
-        "--measurement", metavar="HEX", help="its code (default: the only one allowed)"
-    )
-    parser.add_argument("--max-requests", type=int, metavar="N", help="per relayed secret")
-    parser.add_argument("--max-bytes", metavar="SIZE", help="per relayed secret, such as 100MiB")
-    parser.add_argument("--expires", metavar="WHEN", help="begin by this date, or within (1d)")
-    sealed.add_options(parser)
-    parser = job.add("list", "show the latest jobs", _list)
-    parser.add_argument("--last", type=int, default=100, metavar="N", help="how many (100)")
-    parser = job.add(
-        "show", "show a job's terms and what became of it, never arguments or keys", _show
-    )
-    parser.add_argument("job", metavar="ID")
-    parser = job.add("cancel", "withdraw a job that has not begun", _cancel)
-    parser.add_argument("job", metavar="ID")
-
-    parser = commands.add("receipt", "fetch the receipt of a run that has closed", _receipt)
-    parser.add_argument("id", metavar="ID", help="its job's, or its lease's")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="(default: stdout)")
+def _add_sealed_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sealed folders, by their paths in the manifest").add_argument
+    add("--input", action="append", metavar="PATH=FILE", help="what the folder holds at the start")
+    add("--output", action="append", metavar="PATH", help="a folder to seal for you at the end")
+    about = "the input for PATH is that job's output: its only one, or the one at OUTPUT or PATH"
+    add("--from-job", action="append", metavar="[PATH=]ID[:OUTPUT]", help=about)
+    add("--allow-failed", action="store_true", help="take the output of a job that failed")
+    add("--key", type=Path, metavar="FILE", help="your age key, as for `enclave seal`")
 
 
+@command(
+    "job create",
+    "order one run, and print its id for the host",
+    epilog="Words after `--` go to the agent, and never through the host.",
+)
+@option("agent", "AGENT", "the name in its manifest")
+@option("--measurement", "HEX", "its code (default: the only one allowed)")
+@option("--max-requests", "N", "per relayed secret", type=int)
+@option("--max-bytes", "SIZE", "per relayed secret, such as 100MiB")
+@option("--expires", "WHEN", "begin by this date, or within (1d)")
+@Options(_add_sealed_options)
 async def _create(arguments: Arguments, admin: Admin) -> None:
-    terms = _terms(arguments)
-    terms |= await sealed.sealed_terms(arguments, admin)
-    job = await admin.create_job(arguments.agent, **terms)
+    size = arguments.max_bytes
+    job = await admin.create_job(
+        arguments.agent,
+        measurement=arguments.measurement,
+        args=arguments.agent_args,
+        max_requests=arguments.max_requests,
+        max_bytes=None if size is None else checked(SIZE, size, "--max-bytes"),
+        lifetime=DEFAULT_LIFETIME if arguments.expires is None else _until(arguments.expires),
+        **await _sealed_terms(arguments, admin),
+    )
     grants = parse_policy(await admin.policy()).grants
     own = [
         grant
@@ -61,35 +65,94 @@ async def _create(arguments: Arguments, admin: Admin) -> None:
     report(arguments, job.id, id=job.id, job=job)
 
 
-def _terms(arguments: Arguments) -> dict[str, Any]:
-    size = arguments.max_bytes
-    return {
-        "measurement": arguments.measurement,
-        "args": arguments.agent_args,
-        "max_requests": arguments.max_requests,
-        "max_bytes": None if size is None else checked(SIZE, size, "--max-bytes"),
-        "lifetime": DEFAULT_LIFETIME if arguments.expires is None else _until(arguments.expires),
-    }
-
-
 def _until(typed: str) -> float:
-    try:
+    with suppress(BadInput):
         return duration(typed)
-    except BadInput:
-        try:
-            return moment(typed).timestamp() - time.time()
-        except BadInput:
+    with suppress(BadInput):
+        return moment(typed).timestamp() - time.time()
+    raise BadInput("--expires takes a date, or a time from now.", "Write 2031-01-31, or 2h.")
+
+
+async def _sealed_terms(arguments: Arguments, admin: Admin) -> dict[str, Any]:
+    """The `inputs` and `outputs` of a new job, once each input's origin has been checked."""
+    if not (arguments.input or arguments.output or arguments.from_job):
+        return {}
+    from enclave.cli.seal import owner_key
+    from enclave.owner.opening import Origin
+    from enclave.owner.orders import Candidate
+    from enclave.owner.receipts import receipt_for
+
+    key = owner_key(arguments.key, create=not arguments.input)
+    files = _inputs(arguments.input or [])
+    given = {path: await asyncio.to_thread(Candidate, file, key) for path, file in files.items()}
+    sources = _sources(arguments.from_job or [], {p: each.claimed_job for p, each in given.items()})
+    inputs = {}
+    for path, candidate in given.items():
+        if path not in sources:
+            inputs[path] = candidate.accept(None)
+            continue
+        job, output = sources[path]
+        origin = Origin.of(job, await receipt_for(admin, job, files[path]), await admin.identify())
+        signed = origin.receipt.asserted
+        if not output and len(signed.outputs) > 1 and path not in signed.outputs:
+            remedy = f"Write --from-job {path}={job}:{min(signed.outputs)}."
+            raise BadInput(f"Job {job} has several outputs.", remedy)
+        origin = origin.at(output or (path if path in signed.outputs else None))
+        inputs[path] = candidate.accept(origin)
+        ending = f"{signed.ending} with status {signed.exit_status}"
+        if not arguments.allow_failed:
+            remedy = "Look at it with `enclave unseal`. To go on from it, add --allow-failed."
+            await asyncio.to_thread(candidate.require_finished, origin, remedy)
+        say(f"enclave: {path} starts as {origin.path} of job {job}, which {ending}.")
+    outputs = {posixpath.normpath(path): [key.recipient] for path in arguments.output or ()}
+    return {"inputs": inputs, "outputs": outputs}
+
+
+def _inputs(texts: list[str]) -> dict[str, Path]:
+    inputs: dict[str, Path] = {}
+    for text in texts:
+        path, _, file = text.partition("=")
+        if not file or posixpath.normpath(path) in inputs:
+            raise BadInput("--input takes PATH=FILE, once for each.", "Write /data=data.age.")
+        inputs[posixpath.normpath(path)] = Path(file).expanduser()
+    return inputs
+
+
+def _sources(texts: list[str], claimed: dict[str, str]) -> dict[str, tuple[str, str]]:
+    """The job and output that each input comes from. The host never chooses the pairing."""
+    sources = {}
+    for text in texts:
+        path, _, source = text.partition("=") if text.startswith("/") else ("", "", text)
+        job, _, output = source.strip().partition(":")
+        job = job.lower()
+        paths = [posixpath.normpath(path)] if path else [p for p in claimed if claimed[p] == job]
+        if len(paths) > 1 or (len(texts) > 1 and not path):
             raise BadInput(
-                "--expires takes a date, or a time from now.", "Write 2031-01-31, or 2h."
-            ) from None
+                "Several inputs come from runs, and the host could have swapped their files.",
+                "Give --from-job PATH=ID for each.",
+            )
+        if not paths:
+            remedy = "Check the file that the host sent."
+            raise BadInput(f"No --input is an output of job {job}.", remedy)
+        if paths[0] not in claimed or paths[0] in sources or not job:
+            raise BadInput(
+                f"--from-job {text} has no --input of its own, or no job.",
+                "Write --input /out=FILE --from-job /out=ID.",
+            )
+        sources[paths[0]] = job, output
+    return sources
 
 
+@command("job list", "show the latest jobs")
+@option("--last", "N", "how many (100)", type=int, default=100)
 async def _list(arguments: Arguments, admin: Admin) -> None:
     jobs = await admin.jobs(arguments.last)
     rows = [(job.id, job.agent, _state(job), when(job.created)) for job in jobs]
     report(arguments, table(["job", "agent", "state", "created"], rows, "No jobs."), jobs=jobs)
 
 
+@command("job show", "show a job's terms and what became of it, never arguments or keys")
+@option("job", "ID")
 async def _show(arguments: Arguments, admin: Admin) -> None:
     job = await admin.job(arguments.job)
     limits = ((job.max_requests, "requests"), (job.max_bytes, "bytes"))
@@ -118,15 +181,15 @@ def _state(job: JobStatus) -> str:
     return f"{closed}, exit status {job.exit_status}{', incomplete' if job.failures else ''}"
 
 
+@command("job cancel", "withdraw a job that has not begun")
+@option("job", "ID")
 async def _cancel(arguments: Arguments, admin: Admin) -> None:
     await admin.cancel_job(arguments.job)
     report(arguments, "Cancelled the job.")
 
 
+@command("receipt", "fetch the receipt of a run that has closed")
+@option("id", "ID", "its job's, or its lease's")
+@file_option("-o --output", "(default: stdout)")
 async def _receipt(arguments: Arguments, admin: Admin) -> None:
-    receipt = await admin.receipt(arguments.id)
-    if arguments.output is None:
-        show(receipt.decode().rstrip())  # one JSON object, with or without --json
-    else:
-        write_whole(arguments.output, receipt)
-        report(arguments, f"Wrote {arguments.output}.", path=str(arguments.output))
+    deliver(arguments, await admin.receipt(arguments.id), "path")

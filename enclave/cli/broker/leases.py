@@ -1,4 +1,4 @@
-"""leases and revoke."""
+"""leases, revoke and budgets."""
 
 import typing
 
@@ -6,71 +6,55 @@ from attest.broker.admin import Admin
 from attest.broker.admin.leases import LeaseStatus
 from attest.broker.store.revocations import RevocationKind
 from attest.errors import BadInput
-from enclave.cli.broker.common import Arguments, Commands, report, when
-from enclave.cli.broker.warnings import report_with_warnings
+from enclave.cli.broker.common import Arguments, report, report_with_warnings, when
 from enclave.cli.output import table
+from enclave.cli.subcommands import command, flag, one_of, option
 
 
-def register(commands: Commands) -> None:
-    """Add these commands to `enclave broker`."""
-    parser = commands.add("leases", "show running agents, and the versions they hold", _leases)
-    parser.add_argument("--all", action="store_true", help="also those that ended in the last hour")
-
-    parser = commands.add("revoke", "stop running agents, and refuse new ones", _revoke)
-    what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("--lease", metavar="ID", help="one run; the same code can start again")
-    what.add_argument("--job", metavar="ID", help="a job's run; its code then needs a job to run")
-    what.add_argument("--measurement", metavar="HEX", help="this code, anywhere")
-    what.add_argument("--host", metavar="NAME", help="anything on this enrolled host")
-    what.add_argument("--platform", metavar="PPID", help="anything on this SGX platform")
-    what.add_argument("--list", action="store_true", help="show what is revoked")
-    parser.add_argument("--reason", default="", help="for the audit log, and shown to the host")
-    parser.add_argument("--undo", action="store_true", help="lift the revocation")
-
-
+@command("leases", "show running agents, and the versions they hold")
+@flag("--all", "also those that ended in the last hour")
 async def _leases(arguments: Arguments, admin: Admin) -> None:
     leases = await admin.leases(ended=arguments.all)
-    await report_with_warnings(arguments, admin, _table(leases), leases=leases)
-
-
-def _table(leases: list[LeaseStatus]) -> str:
     heads = ["lease", "agent", "state", "host", "renewed", "secrets", "measurement"]
-    rows = [
-        (
-            each.id,
-            each.agent,
-            each.state,
-            each.host,
-            when(each.renewed),
-            _held(each),
-            each.measurement,
-        )
-        for each in leases
-    ]
-    return table(heads, rows, "No leases.")
+    text = table(heads, map(_row, leases), "No leases.")
+    await report_with_warnings(arguments, admin, text, leases=leases)
 
 
-def _held(lease: LeaseStatus) -> str:
-    return ", ".join(
+def _row(lease: LeaseStatus) -> tuple[object, ...]:
+    held = ", ".join(
         f"{name} v{version}{' (old)' if name in lease.outdated else ''}"
         for name, version in lease.held.items()
     )
+    renewed = when(lease.renewed)
+    return lease.id, lease.agent, lease.state, lease.host, renewed, held, lease.measurement
 
 
+@command("revoke", "stop running agents, and refuse new ones")
+@one_of(
+    option("--lease", "ID", "one run; the same code can start again"),
+    option("--job", "ID", "a job's run; its code then needs a job to run"),
+    option("--measurement", "HEX", "this code, anywhere"),
+    option("--host", "NAME", "anything on this enrolled host"),
+    option("--platform", "PPID", "anything on this SGX platform"),
+    flag("--list", "show what is revoked"),
+    required=True,
+)
+@option("--reason", None, "for the audit log, and shown to the host", default="")
+@flag("--undo", "lift the revocation")
 async def _revoke(arguments: Arguments, admin: Admin) -> None:
     if arguments.list:
-        await _list(arguments, admin)
+        revocations = await admin.revocations()
+        rows = [(each.kind, each.subject, when(each.created), each.reason) for each in revocations]
+        text = table(["kind", "subject", "since", "reason"], rows, "Nothing is revoked.")
+        report(arguments, text, revocations=revocations)
     elif arguments.lease is not None:
         if arguments.undo:
             raise BadInput("A revoked lease cannot come back.", "Start the agent again.")
         await admin.revoke_lease(arguments.lease, arguments.reason)
         report(arguments, "Revoked the lease.", leases=[arguments.lease])
     else:
-        [(kind, subject)] = [
-            (kind, subject)
-            for kind in typing.get_args(RevocationKind)
-            if (subject := getattr(arguments, kind)) is not None
-        ]
+        [kind] = [k for k in typing.get_args(RevocationKind) if getattr(arguments, k) is not None]
+        subject = getattr(arguments, kind)
         if arguments.undo:
             await admin.unrevoke(kind, subject)
             report(arguments, f"The {kind} is no longer revoked.")
@@ -79,8 +63,35 @@ async def _revoke(arguments: Arguments, admin: Admin) -> None:
             report(arguments, f"Revoked the {kind}, ending {len(ended)} lease(s).", leases=ended)
 
 
-async def _list(arguments: Arguments, admin: Admin) -> None:
-    revocations = await admin.revocations()
-    rows = [(each.kind, each.subject, when(each.created), each.reason) for each in revocations]
-    text = table(["kind", "subject", "since", "reason"], rows, "Nothing is revoked.")
-    report(arguments, text, revocations=revocations)
+@command("budgets", "show or reset what relayed secrets have spent")
+@option("--reset", "AGENT/NAME", "start this secret's budgets afresh")
+@one_of(
+    option("--measurement", "HEX", "with --reset, only this code's"),
+    option("--job", "ID", "with --reset, only this job's"),
+)
+async def _budgets(arguments: Arguments, admin: Admin) -> None:
+    holder = arguments.measurement if arguments.job is None else arguments.job
+    if arguments.reset is not None:
+        agent, slash, name = arguments.reset.partition("/")
+        if not slash:
+            raise BadInput("--reset takes AGENT/NAME.", "See `enclave broker budgets`.")
+        count = await admin.reset_budget(agent, name, holder)
+        return report(arguments, f"Reset {count} budget(s) of {agent}/{name}.", reset=count)
+    if holder is not None:
+        raise BadInput("--measurement and --job go with --reset.", "Add --reset AGENT/NAME.")
+    budgets = await admin.budgets()
+    rows = [
+        (
+            f"{each.agent}/{each.name}",
+            _share(each.requests, each.max_requests),
+            _share(each.bytes, each.max_bytes),
+            each.holder,
+        )
+        for each in budgets
+    ]
+    heads = ["secret", "requests", "bytes", "job or measurement"]
+    return report(arguments, table(heads, rows, "Nothing is spent."), budgets=budgets)
+
+
+def _share(spent: int, limit: int | None) -> str:
+    return f"{spent:,}" if limit is None else f"{spent:,} of {limit:,}"

@@ -9,9 +9,8 @@ import signal
 import socket
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
-from attest.base.files import allow_more_open_files, write_whole
+from attest.base.files import allow_more_open_files
 from attest.base.net.connect_to import ConnectTo
 from attest.base.net.urls import parse_url
 from attest.broker.admin import Admin, backup
@@ -21,13 +20,10 @@ from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.location import STORE_FILE, URL_VARIABLE
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
-from enclave.cli.broker.common import Arguments, Commands, duration, folder, report
+from enclave.cli.broker.common import Arguments, deliver, duration, folder, report
 from enclave.cli.options import add_proxy_options, chosen_proxy
-from enclave.cli.output import show
+from enclave.cli.subcommands import Options, command, file_option, flag, option, repeated
 
-DEFAULT_LISTEN = "127.0.0.1:8443"
-DRAIN_TIME = 20.0
-_seconds = partial(duration, allow_zero=True)
 _SIMULATED = "SIMULATED: it trusts made-up platforms, so it hides nothing from a host."
 _HARDWARE_STEPS = """Before the first run:
   enclave broker collateral source intel   to verify SGX quotes
@@ -35,56 +31,12 @@ _HARDWARE_STEPS = """Before the first run:
   enclave broker platforms confirm PPID    for each SGX machine; no other gets a secret"""
 
 
-def register(commands: Commands) -> None:
-    """Add these commands to `enclave broker`."""
-    parser = commands.add_local("init", "make a broker, and its identity.json", _init)
-    parser.add_argument(
-        "--simulated", action="store_true", help="trust simulated platforms only, for good"
-    )
-    parser = commands.add("identity", "print identity.json again", _identity)
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: stdout")
-    parser = commands.add_local("serve", "answer enclaves until stopped", _serve)
-    parser.add_argument(
-        "--listen",
-        metavar="HOST:PORT",
-        default=DEFAULT_LISTEN,
-        help="for hosts and enclaves; port 0 picks one (default: %(default)s)",
-    )
-    parser.add_argument("--admin-listen", metavar="HOST:PORT", help="for remote admin and metrics")
-    parser.add_argument(
-        "--relay-listen", metavar="HOST:PORT", help="for the relay alone; --listen also relays"
-    )
-    parser.add_argument(
-        "--connect-to",
-        action="append",
-        metavar="HOST:PORT:HOST:PORT",
-        help="reroute a relayed host, as in curl",
-    )
-    parser.add_argument(
-        "--public-url", metavar="URL", help="where other services find it; the tokens' issuer"
-    )
-    parser.add_argument(
-        "--drain-delay",
-        type=_seconds,
-        default=0.0,
-        metavar="TIME",
-        help="after SIGTERM, fail /healthz but serve on for this long (default: 0)",
-    )
-    parser.add_argument(
-        "--drain-time",
-        type=_seconds,
-        default=DRAIN_TIME,
-        metavar="TIME",
-        help="then wait up to this long for open requests (default: %(default).0fs)",
-    )
-    add_proxy_options(parser)
-    parser = commands.add_local("backup", "copy the store to one file", _backup)
-    parser.add_argument("file", type=Path, metavar="FILE")
-    parser = commands.add_local("restore", "make a broker from a backup", _restore)
-    parser.add_argument("file", type=Path, metavar="FILE")
-    commands.add_local("move", f"move the store to the database in {URL_VARIABLE}", _move)
+def _wait(name: str, default: float, about: str) -> Options:
+    return option(name, "TIME", about, type=partial(duration, allow_zero=True), default=default)
 
 
+@command("init", "make a broker, and its identity.json")
+@flag("--simulated", "trust simulated platforms only, for good")
 async def _init(arguments: Arguments) -> None:
     home = folder(arguments)
     if arguments.simulated:
@@ -101,12 +53,6 @@ async def _init(arguments: Arguments) -> None:
     _report_made(arguments, "Made", identity, notes)
 
 
-async def _restore(arguments: Arguments) -> None:
-    identity = await backup.restore(arguments.file, folder(arguments))
-    note = "Repeat any revocation, removal or change of policy that came after the backup."
-    _report_made(arguments, "Restored", identity, [note])
-
-
 def _report_made(arguments: Arguments, verb: str, made: BrokerIdentity, notes: list[str]) -> None:
     path = folder(arguments) / IDENTITY_FILE
     lines = [
@@ -119,33 +65,26 @@ def _report_made(arguments: Arguments, verb: str, made: BrokerIdentity, notes: l
     report(arguments, "\n".join(lines), **fields)
 
 
-async def _backup(arguments: Arguments) -> None:
-    backup.back_up(folder(arguments), arguments.file)
-    text = f"Wrote {arguments.file}. Restoring it takes today's master key, which is not in it."
-    report(arguments, text, file=str(arguments.file))
-
-
+@command("identity", "print identity.json again")
+@file_option("-o --output", "default: stdout")
 async def _identity(arguments: Arguments, admin: Admin) -> None:
-    content = (await admin.identify()).to_json()
-    if arguments.output is None:
-        show(content.decode().rstrip())
-        return
-    write_whole(arguments.output, content)
-    report(arguments, f"Wrote {arguments.output}.", file=str(arguments.output))
+    deliver(arguments, (await admin.identify()).to_json())
 
 
-async def _move(arguments: Arguments) -> None:
-    from attest.broker.admin.moving import move_to_postgres
-
-    records = await move_to_postgres(folder(arguments))
-    text = (
-        f"Moved the broker to PostgreSQL, with its {records:,} audit records.\n"
-        "Start `enclave broker serve` again now, with the URL and the master key.\n"
-        f"{folder(arguments) / STORE_FILE} is retired, and can be deleted."
-    )
-    report(arguments, text, records=records)
-
-
+@command("serve", "answer enclaves until stopped")
+@option(
+    "--listen",
+    "HOST:PORT",
+    "for hosts and enclaves; port 0 picks one (default: %(default)s)",
+    default="127.0.0.1:8443",
+)
+@option("--admin-listen", "HOST:PORT", "for remote admin and metrics")
+@option("--relay-listen", "HOST:PORT", "for the relay alone; --listen also relays")
+@repeated("--connect-to", "HOST:PORT:HOST:PORT", "reroute a relayed host, as in curl")
+@option("--public-url", "URL", "where other services find it; the tokens' issuer")
+@_wait("--drain-delay", 0.0, "after SIGTERM, fail /healthz but serve on for this long (default: 0)")
+@_wait("--drain-time", 20.0, "then wait up to this long for open requests (default: 20s)")
+@Options(add_proxy_options)
 async def _serve(arguments: Arguments) -> None:
     from attest.broker.http.server import serve
 
@@ -173,11 +112,12 @@ async def _serve(arguments: Arguments) -> None:
         urls = {"Listening": server.url, "Relay": server.relay_url, "Admin": server.admin_url}
         lines = [f"{name} on {url}" for name, url in urls.items() if url]
         lines += [_SIMULATED] if simulated else []
-        fields = {"url": server.url, "admin_url": server.admin_url, "issuer": server.issuer}
-        report(
-            arguments, "\n".join(lines), simulated=simulated, relay_url=server.relay_url, **fields
-        )
-        _tell_systemd(b"READY=1")
+        fields = {key: getattr(server, key) for key in ("relay_url", "url", "admin_url", "issuer")}
+        report(arguments, "\n".join(lines), simulated=simulated, **fields)
+        # As sd_notify does, so `systemctl start` returns once the broker listens or has failed.
+        if address := os.environ.get("NOTIFY_SOCKET"):
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+                manager.sendto(b"READY=1", re.sub("^@", "\0", address))
         gc.freeze()  # the collector need not walk the imported modules again and again
         if await signals.get() == signal.SIGTERM:
             draining = server.drain(arguments.drain_delay, arguments.drain_time)
@@ -187,13 +127,6 @@ async def _serve(arguments: Arguments) -> None:
                 wait.cancel()
 
 
-def _tell_systemd(state: bytes) -> None:
-    """As sd_notify does. `systemctl start` then returns once the broker listens, or has failed."""
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-            manager.sendto(state, re.sub("^@", "\0", address))
-
-
 def _address(typed: str) -> tuple[str, int]:
     """Unlike a URL, this may have port 0, or be a port alone, which means loopback."""
     host, _, port = typed.strip().removeprefix("https://").removesuffix("/").rpartition(":")
@@ -201,3 +134,32 @@ def _address(typed: str) -> tuple[str, int]:
     if not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65535:
         raise BadInput(f"{typed!r} is not an address.", remedy)
     return parse_url(f"{host or '127.0.0.1'}:1", repr(typed), remedy).host, int(port)
+
+
+@command("backup", "copy the store to one file")
+@file_option("file")
+async def _backup(arguments: Arguments) -> None:
+    backup.back_up(folder(arguments), arguments.file)
+    text = f"Wrote {arguments.file}. Restoring it takes today's master key, which is not in it."
+    report(arguments, text, file=str(arguments.file))
+
+
+@command("restore", "make a broker from a backup")
+@file_option("file")
+async def _restore(arguments: Arguments) -> None:
+    identity = await backup.restore(arguments.file, folder(arguments))
+    note = "Repeat any revocation, removal or change of policy that came after the backup."
+    _report_made(arguments, "Restored", identity, [note])
+
+
+@command("move", f"move the store to the database in {URL_VARIABLE}")
+async def _move(arguments: Arguments) -> None:
+    from attest.broker.admin.moving import move_to_postgres
+
+    records = await move_to_postgres(folder(arguments))
+    text = (
+        f"Moved the broker to PostgreSQL, with its {records:,} audit records.\n"
+        "Start `enclave broker serve` again now, with the URL and the master key.\n"
+        f"{folder(arguments) / STORE_FILE} is retired, and can be deleted."
+    )
+    report(arguments, text, records=records)

@@ -1,35 +1,21 @@
 """policy show, set, history and explain."""
 
 import re
-from pathlib import Path
 
 from attest.broker.admin import Admin
-from attest.policy import Decision, Facts, Grant, load_policy_text, parse_policy
+from attest.policy import Grant, load_policy_text, parse_policy
 from attest.policy.relaying import unbudgeted
-from enclave.cli.broker.common import Arguments, Commands, report, when
+from enclave.cli.broker.common import Arguments, report, when
 from enclave.cli.output import table
+from enclave.cli.subcommands import command, file_option, flag, one_of, option
 
 # `show` writes this line and `set` takes it out again, so that no edit undoes a later change.
 _BASE_LINE = "# Based on policy version {}. `policy set` refuses to undo a later change.\n"
 _BASE = re.compile(r"^# Based on policy version ([0-9]{1,18})\b.*\n?", re.MULTILINE)
 
 
-def register(commands: Commands) -> None:
-    """Add these commands to `enclave broker`."""
-    policy = commands.group("policy", "read, replace and try out the policy")
-    parser = policy.add("show", "print the policy as TOML", _show)
-    parser.add_argument("--version", type=int, metavar="N", help="an earlier version")
-    parser = policy.add("set", "replace the policy with a file", _set)
-    parser.add_argument("file", type=Path, metavar="FILE")
-    parser.add_argument("--dry-run", action="store_true", help="check it; change nothing")
-    policy.add("history", "list the policy's versions", _history)
-    parser = policy.add("explain", "decide again, rule by rule: the last refusal", _explain)
-    which = parser.add_mutually_exclusive_group()
-    which.add_argument("--lease", metavar="ID", help="a lease instead")
-    which.add_argument("--record", type=int, metavar="N", help="this refusal in the audit log")
-    parser.add_argument("--policy", type=Path, metavar="FILE", help="try this policy")
-
-
+@command("policy show", "print the policy as TOML")
+@option("--version", "N", "an earlier version", type=int)
 async def _show(arguments: Arguments, admin: Admin) -> None:
     current = (await admin.policy_history())[-1].version
     text = await admin.policy(current if arguments.version is None else arguments.version)
@@ -37,6 +23,9 @@ async def _show(arguments: Arguments, admin: Admin) -> None:
     report(arguments, shown, policy=text, based_on=current)
 
 
+@command("policy set", "replace the policy with a file")
+@file_option("file")
+@flag("--dry-run", "check it; change nothing")
 async def _set(arguments: Arguments, admin: Admin) -> None:
     text = load_policy_text(arguments.file)
     based_on = min(map(int, _BASE.findall(text)), default=None)
@@ -58,45 +47,38 @@ async def _set(arguments: Arguments, admin: Admin) -> None:
 
 
 def _code(grants: tuple[Grant, ...]) -> set[str]:
-    return {
-        f"{grant.agent} with {code}"
-        for grant in grants
-        for code in (
-            [f"signer {grant.mrsigner}"]
-            if grant.measurements is None
-            else [f"measurement {each}" for each in grant.measurements]
-        )
-    }
+    signed = {f"{g.agent} with signer {g.mrsigner}" for g in grants if g.measurements is None}
+    measured = {f"{g.agent} with measurement {m}" for g in grants for m in g.measurements or ()}
+    return signed | measured
 
 
+@command("policy history", "list the policy's versions")
 async def _history(arguments: Arguments, admin: Admin) -> None:
     versions = await admin.policy_history()
     rows = [(each.version, when(each.created), each.author) for each in versions]
     report(arguments, table(["version", "set", "by"], rows, ""), versions=versions)
 
 
+@command("policy explain", "decide again, rule by rule: the last refusal")
+@one_of(
+    option("--lease", "ID", "a lease instead"),
+    option("--record", "N", "this refusal in the audit log", type=int),
+)
+@file_option("--policy", "try this policy")
 async def _explain(arguments: Arguments, admin: Admin) -> int:
     text = load_policy_text(arguments.policy) if arguments.policy else None
     facts, decision = await admin.explain(
         lease=arguments.lease, record=arguments.record, policy=text
     )
-    refusal = decision.refusal
-    fields = {"code": refusal.code, "reason": refusal.detail} if refusal else {}
-    explanation = _explanation(facts, decision)
-    report(arguments, explanation, ok=not refusal, facts=facts, grants=decision.grants, **fields)
-    return 1 if refusal else 0
-
-
-def _explanation(facts: Facts, decision: Decision) -> str:
     lines = [f"{facts.agent} asks for: {', '.join(facts.secrets) or 'no secret'}"]
     for result in decision.grants:
-        lines.append(
-            f"Grant {result.number}, for: {', '.join(result.grant.secrets) or 'no secret'}"
-        )
-        lines += [
-            f"  {'pass' if finding.passed else 'FAIL'}  {finding.rule:<12} {finding.detail}"
-            for finding in result.findings
-        ]
-    if refusal := decision.refusal:
-        return "\n".join([*lines, f"Refused ({refusal.code}): {refusal.detail}", refusal.remedy])
-    return "\n".join([*lines, "Allowed."])
+        secrets = ", ".join(result.grant.secrets) or "no secret"
+        lines.append(f"Grant {result.number}, for: {secrets}")
+        for each in result.findings:
+            lines.append(f"  {'pass' if each.passed else 'FAIL'}  {each.rule:<12} {each.detail}")
+    refusal = decision.refusal
+    fields = {"code": refusal.code, "reason": refusal.detail} if refusal else {}
+    end = f"Refused ({refusal.code}): {refusal.detail}\n{refusal.remedy}" if refusal else "Allowed."
+    text = "\n".join([*lines, end])
+    report(arguments, text, ok=not refusal, facts=facts, grants=decision.grants, **fields)
+    return 1 if refusal else 0

@@ -14,25 +14,18 @@ from attest.errors import BadInput, Refused
 from attest.policy.keys import moment
 from attest.sgx import TcbRefused, parse_tcb_statuses
 from attest.tpm import MAX_EVENT_LOG_BYTES
+from enclave.cli.subcommands import file_option, option, repeated
 
 MAX_ROOT_BYTES = 512 * 1024
 MAX_EVIDENCE_BYTES = 8 * MAX_EVENT_LOG_BYTES  # room for spaced-out hex in UTF-16
 
-
-def add_trust_options(parser: argparse.ArgumentParser) -> None:
-    """Add --accept-tcb and --root."""
-    parser.add_argument(
-        "--accept-tcb",
-        action="append",
-        metavar="any|STATUS,...",
-        help="the TCB statuses to accept (default: UpToDate); Revoked never is",
-    )
-    parser.add_argument(
-        "--root",
-        type=Path,
-        metavar="FILE",
-        help="trust this simulated root, PEM or DER, in place of Intel's",
-    )
+at_option = option("--at", "ISO", "judge as of this time (default: now)")
+root_option = file_option("--root", "trust this simulated root, PEM or DER, in place of Intel's")
+accept_tcb_option = repeated(
+    "--accept-tcb",
+    "any|STATUS,...",
+    "the TCB statuses to accept (default: UpToDate); Revoked never is",
+)
 
 
 def accepted_tcb(arguments: argparse.Namespace) -> tuple[str, ...]:
@@ -66,9 +59,9 @@ def read_root(path: Path) -> bytes:
     return roots[0]
 
 
-def read_binary(path: Path, what: str) -> bytes:
+def read_binary(path: Path, what: str, limit: int = MAX_EVIDENCE_BYTES) -> bytes:
     """A file's bytes, whether it holds them raw, as hex, as base64 or as PEM."""
-    return decode_binary(read_limited(path, MAX_EVIDENCE_BYTES, what), what)
+    return decode_binary(read_limited(path, limit, what), what)
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from attest.base.files import read_limited
-from attest.base.inputs import decode_binary
 from attest.collateral import MAX_ARCHIVE_BYTES, read_archive
 from attest.errors import BadInput, Problem, Refused
 from attest.sgx import (
@@ -23,52 +22,55 @@ from attest.sgx import (
 from attest.sgx.endorsements import authenticate
 from enclave.cli.main import REFUSED, UNUSABLE_INPUT
 from enclave.cli.output import say, show, show_json
+from enclave.cli.subcommands import command, file_option
 from enclave.cli.verify.common import (
+    accept_tcb_option,
     accepted_tcb,
-    add_trust_options,
+    at_option,
     parse_time,
+    read_binary,
     read_root,
+    root_option,
     tcb_remedy,
     unreadable_is_bad_input,
 )
 
 MAX_FILE_BYTES = 16 * MAX_QUOTE_BYTES  # room for spaced-out hex in UTF-16
 
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the quote, its collateral, and what to trust."""
-    parser.add_argument("quote", type=Path, metavar="FILE", help="raw, hex or base64")
-    parser.add_argument(
-        "--collateral", type=Path, metavar="FILE", help="a collateral.json, or a broker's export"
-    )
-    parser.add_argument("--at", metavar="ISO", help="judge as of this time (default: now)")
-    add_trust_options(parser)
+_Outcome = VerifiedQuote | Problem
+_Fields = dict[str, object]
 
 
-def run(arguments: argparse.Namespace) -> int:
+@command("quote", "an SGX or TDX quote, against Intel's collateral")
+@file_option("quote", "raw, hex or base64")
+@file_option("--collateral", "a collateral.json, or a broker's export")
+@at_option
+@accept_tcb_option
+@root_option
+def _quote(arguments: argparse.Namespace) -> int:
     """Print the verdict, with the quote's fields even if it is refused."""
     at = parse_time(arguments.at)
     accepted = accepted_tcb(arguments)
     root = read_root(arguments.root) if arguments.root else INTEL_ROOT
-    raw = decode_binary(read_limited(arguments.quote, MAX_FILE_BYTES, "the quote"), "the quote")
+    raw = read_binary(arguments.quote, "the quote", MAX_FILE_BYTES)
     with unreadable_is_bad_input():
         claimed = parse_quote(raw)
 
-    outcome: VerifiedQuote | Problem
+    outcome: _Outcome
     try:
         collateral = _collateral(arguments.collateral, claimed, root)
         outcome = verify_quote(raw, collateral, at=at, root=root, accept_tcb=accepted)
     except Problem as problem:
         outcome = problem
 
-    authentic = isinstance(outcome, VerifiedQuote | TcbRefused)
-    verdict = _verdict(outcome, accepted, simulated=root != INTEL_ROOT)
+    authentic, simulated = isinstance(outcome, VerifiedQuote | TcbRefused), root != INTEL_ROOT
+    verdict = _verdict(outcome, accepted, simulated)
     fields = _fields(claimed, outcome)
     if arguments.json:
-        labels = {"verified": authentic, "simulated": root != INTEL_ROOT, "at": at.isoformat()}
+        labels = {"verified": authentic, "simulated": simulated, "at": at.isoformat()}
         show_json(verdict | labels | fields)
     else:
-        _describe(verdict, fields, authentic=authentic, simulated=root != INTEL_ROOT)
+        _describe(verdict, fields, authentic, simulated)
     if isinstance(outcome, Problem):
         return REFUSED if isinstance(outcome, Refused) else UNUSABLE_INPUT
     return 0
@@ -86,9 +88,7 @@ def _collateral(path: Path | None, claimed: UnverifiedQuote, root: bytes) -> Col
     raise Refused("no-collateral", f"{path} has no collateral for {claimed.family}.")
 
 
-def _verdict(
-    outcome: VerifiedQuote | Problem, accepted: Sequence[str], *, simulated: bool
-) -> dict[str, object]:
+def _verdict(outcome: _Outcome, accepted: Sequence[str], simulated: bool) -> _Fields:
     if isinstance(outcome, VerifiedQuote):
         under = "a SIMULATED root, not Intel's" if simulated else "Intel's root"
         return {"ok": True, "reason": f"The quote is authentic under {under}."}
@@ -102,7 +102,7 @@ def _verdict(
     return verdict | {"code": outcome.code}
 
 
-def _fields(claimed: UnverifiedQuote, outcome: VerifiedQuote | Problem) -> dict[str, object]:
+def _fields(claimed: UnverifiedQuote, outcome: _Outcome) -> _Fields:
     fields = {name: getattr(claimed, name) for name in Report.__struct_fields__}
     fields |= dict.fromkeys(["fmspc", "ppid", "tcb_status", "advisory_ids"])
     fields |= {"report_data": claimed.report_data.hex(), "quote_version": claimed.version}
@@ -113,9 +113,7 @@ def _fields(claimed: UnverifiedQuote, outcome: VerifiedQuote | Problem) -> dict[
     return fields
 
 
-def _describe(
-    verdict: dict[str, object], fields: dict[str, object], *, authentic: bool, simulated: bool
-) -> None:
+def _describe(verdict: _Fields, fields: _Fields, authentic: bool, simulated: bool) -> None:
     if verdict["ok"]:
         show(f"OK. {verdict['reason']}")
     else:

@@ -16,59 +16,58 @@ from attest.tees import TEES
 from attest.tpm import load_attestation_key
 from attest.tpm.pcr_files import pcrs_to_json
 from attest.tpm.public import spki_of
+from enclave.base.home import state_folder
 from enclave.cli.main import REFUSED
 from enclave.cli.output import RUN_FAILED, say, show, show_json
+from enclave.cli.subcommands import command, file_option, flag, one_of, option, repeated
 from enclave.cli.verify.common import (
+    accept_tcb_option,
     accepted_tcb,
-    add_trust_options,
     read_binary,
     read_root,
+    root_option,
     tcb_remedy,
     unreadable_is_bad_input,
 )
+from enclave.contract.layout import CONFIG
 from enclave.owner import receipt_text
 
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the receipt, whom to trust, and what the auditor expects it to name."""
-    parser.epilog = (
-        "The exit code is 0 for a run that succeeded, 1 refused, 2 unusable input, 3 authentic but "
-        "the run failed."
-    )
-    parser.add_argument("receipt", type=Path, metavar="FILE")
-    broker = parser.add_mutually_exclusive_group(required=True)
-    broker.add_argument(
-        "--broker", type=Path, metavar="FILE", help="the identity.json of the broker that you trust"
-    )
-    broker.add_argument(
-        "--dev", action="store_true", help="trust this machine's development broker and its root"
-    )
-    add_trust_options(parser)
-    code = parser.add_mutually_exclusive_group()
-    code.add_argument("--bundle", type=Path, metavar="FILE", help="this must be what ran")
-    code.add_argument("--measurement", metavar="HEX", help="or code with this measurement")
-    for kind in ("input", "output"):
-        parser.add_argument(
-            f"--{kind}",
-            action="append",
-            default=[],
-            metavar="[PATH=]FILE",
-            help=f"a sealed file that must be the run's {kind}; may be repeated",
-        )
-    parser.add_argument("--job", metavar="ID", help="the run must be this job's")
-    parser.add_argument("--ak", type=Path, metavar="FILE", help="this TPM key must have quoted")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page for people")
+_SEALED_FILE = "a sealed file that must be the run's {}; may be repeated"
 
 
-def run(arguments: argparse.Namespace) -> int:
+@command(
+    "receipt",
+    "a run's receipt, against its broker, bundle, inputs and outputs",
+    epilog="The exit code is 0 for a run that succeeded, 1 refused, 2 unusable input, 3 authentic "
+    "but the run failed.",
+)
+@file_option("receipt")
+@one_of(
+    file_option("--broker", "the identity.json of the broker that you trust"),
+    flag("--dev", "trust this machine's development broker and its root"),
+    required=True,
+)
+@accept_tcb_option
+@root_option
+@one_of(
+    file_option("--bundle", "this must be what ran"),
+    option("--measurement", "HEX", "or code with this measurement"),
+)
+@repeated("--input", "[PATH=]FILE", _SEALED_FILE.format("input"), default=[])
+@repeated("--output", "[PATH=]FILE", _SEALED_FILE.format("output"), default=[])
+@option("--job", "ID", "the run must be this job's")
+@file_option("--ak", "this TPM key must have quoted")
+@file_option("--html", "also write a page for people")
+def _receipt(arguments: argparse.Namespace) -> int:
     """Print the verdict, and write it as a page if --html asks."""
     accepted = accepted_tcb(arguments)
     broker, root = _trusted(arguments)
-    simulated = broker.simulated or root not in (
-        None,
-        *(tee.verifier.vendor_root for tee in TEES.values()),
-    )
-    _require_replaceable(arguments.html)
+    vendor_roots = [tee.verifier.vendor_root for tee in TEES.values()]
+    simulated = broker.simulated or root not in (None, *vendor_roots)
+    page = arguments.html  # if mistyped, it must not overwrite the auditor's evidence
+    if page and page.exists() and not (page.is_file() and page.suffix in (".html", ".htm")):
+        remedy = "Choose another name for --html."
+        raise BadInput(f"{page} exists and is not an .html file.", remedy)
     data = read_limited(arguments.receipt, MAX_RECEIPT_BYTES, "the receipt")
     outcome: VerifiedReceipt | Refused
     try:
@@ -82,12 +81,12 @@ def run(arguments: argparse.Namespace) -> int:
             remedy = "To check it as a rehearsal, pass the broker's simulated-root.pem as --root."
             outcome = Refused(refusal.code, refusal.cause, remedy)
     except BadInput as problem:
-        if arguments.html:
-            _write_page(arguments.html, Refused("bad-input", problem.cause), data, simulated)
+        if page:
+            _write_page(page, Refused("bad-input", problem.cause), data, simulated)
         raise
 
-    if arguments.html:
-        _write_page(arguments.html, outcome, data, simulated)
+    if page:
+        _write_page(page, outcome, data, simulated)
     if arguments.json:
         show_json({"simulated": simulated} | _as_json(outcome))
     else:
@@ -101,7 +100,6 @@ def _trusted(arguments: argparse.Namespace) -> tuple[BrokerIdentity, bytes | Non
     root = read_root(arguments.root) if arguments.root else None
     if not arguments.dev:
         return BrokerIdentity.load(arguments.broker), root
-    from enclave.base.home import state_folder
     from enclave.dev.home import DevelopmentHome
     from enclave.host.simulation import load_vendor
 
@@ -117,7 +115,11 @@ def _trusted(arguments: argparse.Namespace) -> tuple[BrokerIdentity, bytes | Non
 def _expected(arguments: argparse.Namespace) -> Expected:
     measurement = manifest = ak = None
     if arguments.bundle:
-        measurement, manifest = _measure(arguments.bundle)
+        from enclave.backends.measuring import read_bundle
+
+        bundle = read_bundle(arguments.bundle)
+        measurement = bundle.measurement
+        manifest = next(each.sha256 for each in bundle.entries if each.path == CONFIG)
     elif arguments.measurement is not None:
         measurement = arguments.measurement.strip().lower()
         if not re.fullmatch("[0-9a-f]{64}", measurement):
@@ -136,14 +138,6 @@ def _expected(arguments: argparse.Namespace) -> Expected:
     )
 
 
-def _measure(path: Path) -> tuple[str, str]:
-    from enclave.backends.measuring import read_bundle
-    from enclave.contract.layout import CONFIG
-
-    bundle = read_bundle(path)
-    return bundle.measurement, next(each.sha256 for each in bundle.entries if each.path == CONFIG)
-
-
 def _held(word: str) -> HeldFile:
     place, separator, name = word.partition("=")
     if not separator or Path(word).exists():
@@ -156,13 +150,6 @@ def _held(word: str) -> HeldFile:
             "Give the sealed file, not the folder that it was made from or opened into.",
         ) from None
     return HeldFile(name, digest, place.rstrip("/") or None)
-
-
-def _require_replaceable(page: Path | None) -> None:
-    """A mistyped --html must not overwrite the auditor's evidence."""
-    if page is None or not page.exists() or (page.is_file() and page.suffix in (".html", ".htm")):
-        return
-    raise BadInput(f"{page} exists and is not an .html file.", "Choose another name for --html.")
 
 
 def _write_page(
@@ -206,9 +193,8 @@ def _describe(outcome: VerifiedReceipt | Refused, simulated: bool) -> None:
     if isinstance(outcome, Refused):
         say(f"enclave: refused: {outcome}")
         return
-    lines = [
-        f"{'FAILED' if outcome.receipt.asserted.failed else 'OK'}. {receipt_text.verdict(outcome)}"
-    ]
+    head = "FAILED" if outcome.receipt.asserted.failed else "OK"
+    lines = [f"{head}. {receipt_text.verdict(outcome)}"]
     lines += [f"Attention: {concern}" for concern in receipt_text.concerns(outcome)]
     for check in receipt_text.checks(outcome):
         lines.append(f"  {'ok' if check.passed else '--'} {check.subject:<14} {check.detail}")
