@@ -28,12 +28,9 @@ class NetworkPlan:
             check_rule(rule.host, rule.port)
         self._rules = {(rule.host, rule.port): rule for rule in rules}
         self._hosts = {rule.host for rule in rules}
-        names = sorted(
-            host
-            for host in self._hosts - _OWN_NAMES.keys()
-            if not (host.startswith("*.") or as_address(host))
-        )
-        self.stand_ins = _OWN_NAMES | {name: _stand_in(n) for n, name in enumerate(names, 1)}
+        others = sorted(self._hosts - _OWN_NAMES.keys())
+        names = [host for host in others if not (host.startswith("*.") or as_address(host))]
+        self.stand_ins = _OWN_NAMES | {name: str(STAND_INS[n]) for n, name in enumerate(names, 1)}
         self.listeners = [RESOLVER, BROKER, *self._rule_listeners(rules)]
         hosts = "".join(f"{address} {name}\n" for name, address in self.stand_ins.items())
         self.files = {
@@ -77,7 +74,7 @@ class AddressBook:
         if name not in self._addresses:
             if len(self._addresses) >= len(self._plan.stand_ins) + MAX_WILDCARD_NAMES:
                 return None
-            self._addresses[name] = _stand_in(len(self._addresses) - len(_OWN_NAMES) + 1)
+            self._addresses[name] = str(STAND_INS[len(self._addresses) - len(_OWN_NAMES) + 1])
             self._names[self._addresses[name]] = name
         return self._addresses[name]
 
@@ -86,7 +83,3 @@ class AddressBook:
         if address in self._names and not self._plan.rule_for(address, port):
             return self._names[address]
         return str(as_address(address))
-
-
-def _stand_in(number: int) -> str:
-    return str(STAND_INS[number])

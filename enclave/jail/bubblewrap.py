@@ -22,6 +22,7 @@ OWN_FOLDERS_REMEDY = (
 _OLDEST = (0, 5)
 _OLDEST_KERNEL = (5, 11)
 _SYSCTL = Path("/proc/sys")
+_SWITCHES = {"user.max_user_namespaces": 15000, "kernel.unprivileged_userns_clone": 1}
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 _INSTALL = "sudo apt-get install bubblewrap"
 _APPARMOR_REMEDY = """\
@@ -125,10 +126,7 @@ def explain_failure(bubblewrap: Bubblewrap, stderr: str) -> Unavailable:
     denied = r"namespace|[ug]id map|loopback|mount proc|make / slave|pivot_|hostname|not implem"
     if not re.search(denied, stderr):
         return because("bubblewrap failed", "Run `enclave doctor`.")
-    for name, value in (
-        ("user.max_user_namespaces", 15000),
-        ("kernel.unprivileged_userns_clone", 1),
-    ):
+    for name, value in _SWITCHES.items():
         if setting(name) == "0":
             return because("user namespaces are switched off", f"Run: sudo sysctl {name}={value}")
     if "ENOSPC" in stderr:

@@ -1,25 +1,30 @@
 """Control groups of either version, always below the runner's own."""
 
-import contextlib
 import functools
 import os
 import re
+import subprocess
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from enclave.config import Limits
-from enclave.jail.delegation import is_ours
 from enclave.jail.spec import LimitName, Usage
 
 _CONTROLLERS: dict[LimitName, str] = {"memory": "memory", "cpus": "cpu", "processes": "pids"}
+_TABLES = ("/proc/self/cgroup", "/proc/self/mountinfo")
 _RUNNER_GROUP = "enclave-runner"
 _JAIL_GROUP = re.compile(r"enclave-(\d{1,7})-[0-9a-f]{8}")  # with its runner's process id
 _SWAP_FILES = ("memory.swap.max", "memory.memsw.limit_in_bytes")
 _PERIOD = 100_000  # microseconds
 _LEAST_QUOTA = 1_000
 _MOST_PROCESSES = 2**22
+_BOOTED = "/run/systemd/system"  # what sd_booted looks for
+_UNIT = re.compile(r"_?(.+\.(?:service|scope|slice|socket|mount|swap))")
+_USER_MANAGER = re.compile(r"user@\d+\.service")
+_SYSTEMCTL_SECONDS = 5
 
 
 class Parent(msgspec.Struct, frozen=True):
@@ -30,38 +35,21 @@ class Parent(msgspec.Struct, frozen=True):
 
 
 @functools.cache
-def own_parents() -> Mapping[LimitName, Parent]:
-    """Where this process can set each limit."""
-    return find_parents(*_own_tables())
-
-
-@functools.cache
 def own_memory_limit() -> int | None:
-    """What a container or a unit allows the runner and its jails together."""
-    return find_memory_limit(*_own_tables())
-
-
-def find_memory_limit(memberships: str, mountinfo: str) -> int | None:
-    """The lowest limit on our group or any above it."""
-    folders, limits = _own_folders(memberships, mountinfo), []
+    """What a container or a unit allows the runner and its jails: the lowest limit above us."""
+    folders, limits = _own_folders(), []
     for controller, file in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
         own = folders.get(controller)
         for folder in (own, *own.parents) if own else ():
-            with contextlib.suppress(OSError, ValueError):  # "max" means no limit
+            with suppress(OSError, ValueError):  # "max" means no limit
                 limits.append(int((folder / file).read_bytes()))
     return min(limits, default=None)
 
 
-def _own_tables() -> list[str]:
-    try:
-        return [os.fsdecode(Path("/proc/self", n).read_bytes()) for n in ("cgroup", "mountinfo")]
-    except FileNotFoundError:
-        return ["", ""]
-
-
-def find_parents(memberships: str, mountinfo: str) -> dict[LimitName, Parent]:
+@functools.cache
+def own_parents() -> Mapping[LimitName, Parent]:
     """Find where each limit can be set, and sweep away the groups of runners that were killed."""
-    folders = _own_folders(memberships, mountinfo)
+    folders = _own_folders()
     unified = folders.get("")
     if unified and unified.name == _RUNNER_GROUP:
         unified = unified.parent  # we, or the runner that started us, moved to a subgroup before
@@ -75,7 +63,11 @@ def find_parents(memberships: str, mountinfo: str) -> dict[LimitName, Parent]:
         elif controller in folders and os.access(folders[controller], os.W_OK) and ours():
             parents[limit] = Parent(folders[controller], 1)
     for parent in set(parents.values()):
-        _sweep(parent.folder)
+        for group in parent.folder.glob("enclave-*"):
+            named = _JAIL_GROUP.fullmatch(group.name)
+            if named and not Path("/proc", named[1]).exists():
+                with suppress(OSError):  # the kernel keeps a group that is in use
+                    group.rmdir()
     return parents
 
 
@@ -90,7 +82,7 @@ class Groups:
         for limit, parent in parents.items():
             if (value := getattr(limits, limit)) is not None:
                 # A limit that cannot be set stays out of `enforced`, and the caller falls back.
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     self._set(limit, value, parent)
                     self.enforced[limit] = parent
 
@@ -152,15 +144,13 @@ class Groups:
     def unthrottle(self) -> None:
         """Lift the CPU quota from a jail that is being killed: dying takes CPU time too."""
         if parent := self.enforced.get("cpus"):
-            file, endless = (
-                ("cpu.max", "max") if parent.version == 2 else ("cpu.cfs_quota_us", "-1")
-            )
-            with contextlib.suppress(OSError):
+            file, endless = {1: ("cpu.cfs_quota_us", "-1"), 2: ("cpu.max", "max")}[parent.version]
+            with suppress(OSError):
                 (parent.folder / self._name / file).write_text(endless)
 
     def remove(self) -> None:
         for parent in self._made:
-            with contextlib.suppress(OSError):  # left for a later runner's sweep
+            with suppress(OSError):  # left for a later runner's sweep
                 (parent.folder / self._name).rmdir()
 
     def _set(self, limit: LimitName, value: float, parent: Parent) -> None:
@@ -211,8 +201,12 @@ def _is_looser(file: str, now: list[str], written: list[str]) -> bool:
     return int(now[0]) > int(written[0]) or (len(now) > 1 and int(now[1]) < int(written[1]))
 
 
-def _own_folders(memberships: str, mountinfo: str) -> dict[str, Path]:
+def _own_folders() -> dict[str, Path]:
     """Our group's folder for each version 1 controller, and under "" for version 2."""
+    try:
+        memberships, mountinfo = (os.fsdecode(Path(each).read_bytes()) for each in _TABLES)
+    except FileNotFoundError:
+        return {}
     groups: dict[str, Path] = {}
     for line in filter(None, memberships.split("\n")):
         _, controllers, path = line.split(":", 2)
@@ -233,6 +227,32 @@ def _unescape(field: str) -> Path:
     return Path(re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field))
 
 
+def is_ours(group: Path | None) -> bool:
+    """Whether the runner may manage `group`, its folder in the hierarchy of systemd's units.
+
+    Being able to write to it shows nothing: root can write to any, and a user to all that their own
+    manager makes. systemd resets an undelegated group when it reloads, and every limit below goes.
+    """
+    for folder in (group, *group.parents) if group else ():
+        if unit := _UNIT.fullmatch(folder.name):  # the innermost decides
+            return _is_delegated(unit[1], folder)
+    return not os.path.isdir(_BOOTED)
+
+
+def _is_delegated(unit: str, folder: Path) -> bool:
+    # The system's manager marks a delegated group, from systemd 251 on. A user's does not.
+    with suppress(OSError):
+        if os.getxattr(folder, "user.delegate") == b"1":
+            return True
+    by_user = any(_USER_MANAGER.fullmatch(each.name) for each in folder.parents)
+    manager = "--user" if by_user else "--system"
+    command = ["systemctl", manager, "show", "--property=Delegate", "--", unit]
+    with suppress(OSError, subprocess.TimeoutExpired):
+        answer = subprocess.run(command, input=b"", capture_output=True, timeout=_SYSTEMCTL_SECONDS)
+        return answer.stdout.split() == [b"Delegate=yes"]
+    return False
+
+
 def _enable_controllers(folder: Path, ours: Callable[[], bool]) -> set[str]:
     """Hand version 2 controllers down to the groups below `folder`, and say which are."""
     control = folder / "cgroup.subtree_control"
@@ -245,7 +265,10 @@ def _enable_controllers(folder: Path, ours: Callable[[], bool]) -> set[str]:
             return set()
         if offered <= enabled or not _holds_only_us(folder):
             return enabled
-        _move_us_to_subgroup(folder)
+        for pid in filter(_descends_from_us, _blocking_processes(folder)):
+            (folder / _RUNNER_GROUP).mkdir(exist_ok=True)
+            with suppress(ProcessLookupError):
+                (folder / _RUNNER_GROUP / "cgroup.procs").write_text(str(pid))
         control.write_text(" ".join(f"+{name}" for name in sorted(offered)))
     except OSError:
         return set()
@@ -254,13 +277,6 @@ def _enable_controllers(folder: Path, ours: Callable[[], bool]) -> set[str]:
 
 def _holds_only_us(folder: Path) -> bool:
     return all(map(_descends_from_us, _blocking_processes(folder)))
-
-
-def _move_us_to_subgroup(folder: Path) -> None:
-    for pid in filter(_descends_from_us, _blocking_processes(folder)):
-        (folder / _RUNNER_GROUP).mkdir(exist_ok=True)
-        with contextlib.suppress(ProcessLookupError):
-            (folder / _RUNNER_GROUP / "cgroup.procs").write_text(str(pid))
 
 
 def _blocking_processes(folder: Path) -> list[int]:
@@ -273,11 +289,3 @@ def _descends_from_us(pid: int) -> bool:
     while pid not in (0, os.getpid()):
         pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
     return pid != 0
-
-
-def _sweep(folder: Path) -> None:
-    for group in folder.glob("enclave-*"):
-        named = _JAIL_GROUP.fullmatch(group.name)
-        if named and not Path("/proc", named[1]).exists():
-            with contextlib.suppress(OSError):  # the kernel keeps a group that is in use
-                group.rmdir()

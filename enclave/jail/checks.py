@@ -49,6 +49,16 @@ async def _try_jail() -> dict[str, str]:
         return jail.enforcement
 
 
+def _landlock() -> Check:
+    version = landlock.version()
+    if landlock.guards_sockets():
+        return Check("landlock", True, f"version {version} guards files and unix sockets")
+    found = f"version {version} guards files" if version else "not in this kernel"
+    detail = f"{found}; a unix socket that appears in a mounted folder during a run can be reached"
+    remedy = "Keep sockets out of mounted folders, or use a kernel with Landlock 9."
+    return Check("landlock", True, detail, remedy)
+
+
 def _limits(enforcement: dict[str, str]) -> Check:
     detail = ", ".join(
         f"{name}: {'cannot be enforced' if how == 'waived' else how}"
@@ -56,16 +66,3 @@ def _limits(enforcement: dict[str, str]) -> Check:
     )
     exact = all(how.startswith(("cgroup", "timer")) for how in enforcement.values())
     return Check("limits", True, detail, "" if exact else f"For exact limits, use: {DELEGATE}")
-
-
-def _landlock() -> Check:
-    version = landlock.version()
-    if landlock.guards_sockets():
-        return Check("landlock", True, f"version {version} guards files and unix sockets")
-    found = f"version {version} guards files" if version else "not in this kernel"
-    return Check(
-        "landlock",
-        True,
-        f"{found}; a unix socket that appears in a mounted folder during a run can be reached",
-        "Keep sockets out of mounted folders, or use a kernel with Landlock 9.",
-    )

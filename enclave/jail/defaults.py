@@ -22,9 +22,4 @@ def default_memory() -> int:
 
 def jail_defaults() -> Limits:
     """The default limits. That on CPUs groups the processes, so that many get only one share."""
-    return Limits(
-        memory=default_memory(),
-        cpus=os.cpu_count(),
-        processes=PROCESSES,
-        open_files=OPEN_FILES,
-    )
+    return Limits(default_memory(), os.cpu_count(), processes=PROCESSES, open_files=OPEN_FILES)

@@ -65,20 +65,16 @@ def add_rules(
     for path, allowed in rights.items():
         with opened(f".{path}", os.O_PATH | os.O_NOFOLLOW, root) as descriptor:
             _allow(ruleset, descriptor, allowed)
+    # Let `/dev/stdout` and its like open, but only in the direction that they are open now.
     for descriptor in stdio:
-        _allow_reopening(ruleset, descriptor)
-
-
-def _allow_reopening(ruleset: int, descriptor: int) -> None:
-    """Let `/dev/stdout` and its like open, but only in the direction that they are open now."""
-    mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-    reading = _READ_FILE if mode != os.O_WRONLY else 0
-    writing = _WRITE_FILE | _TRUNCATE if mode != os.O_RDONLY else 0
-    try:
-        _allow(ruleset, descriptor, reading | writing)
-    except OSError as error:
-        if error.errno != errno.EBADFD:  # a pipe or the like, which Landlock does not govern
-            raise
+        mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+        reading = _READ_FILE if mode != os.O_WRONLY else 0
+        writing = _WRITE_FILE | _TRUNCATE if mode != os.O_RDONLY else 0
+        try:
+            _allow(ruleset, descriptor, reading | writing)
+        except OSError as error:
+            if error.errno != errno.EBADFD:  # a pipe or the like, which Landlock does not govern
+                raise
 
 
 def _allow(ruleset: int, descriptor: int, rights: int) -> None:

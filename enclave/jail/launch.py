@@ -21,28 +21,26 @@ import subprocess
 import weakref
 from collections.abc import AsyncIterator
 
-import msgspec
-
 from attest.errors import BadInput, Problem, Unavailable
 from enclave.jail import init, landlock, mounts, network
 from enclave.jail.bubblewrap import OWN_FOLDERS_REMEDY, explain_failure, find_bubblewrap
 from enclave.jail.executable import FAILURE
+from enclave.jail.forwarding import with_services_forwarded
 from enclave.jail.limits import Enforcer
-from enclave.jail.memory import SYSTEM_V_TABLES
 from enclave.jail.root import drop_root_rights, is_host_root
-from enclave.jail.running import Jail, Started
-from enclave.jail.sampling import read_mounts
-from enclave.jail.seccomp import compile_filter
+from enclave.jail.running import Jail
+from enclave.jail.sampling import SYSTEM_V_TABLES, read_mounts
 from enclave.jail.spec import JailSpec
+from enclave.jail.syscalls import compile_filter
 
 _EXIT_SECONDS = 10  # for bubblewrap to end by itself; a dead network mount can hang it
 _MAX_STDERR = 2000
+_DOCTOR = "Run `enclave doctor`."
 _CREDENTIALS = struct.Struct("<3i")
 _KEY_NAMES = "/proc/keys"  # lists the keys of the runner's user
 
 _channels: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-_queues: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
-_queues = weakref.WeakValueDictionary()
+_queues = weakref.WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
 
 @contextlib.asynccontextmanager
@@ -51,14 +49,17 @@ async def start_jail(spec: JailSpec) -> AsyncIterator[Jail]:
 
     Raises `Unavailable` where this machine cannot confine it, and `BadInput` for a faulty `spec`.
     """
-    await _take_turn()
+    # One launch for each turn of the loop, so that a burst of them does not stall other runs.
+    async with _queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        await asyncio.sleep(0)
     with contextlib.ExitStack() as held:
         launch = _Launch(spec, held)
         try:
             try:
                 jail = await launch.start()
             except OSError as error:
-                raise _explain_error(error) from None
+                remedy = "Raise `ulimit -n`." if error.errno == errno.EMFILE else _DOCTOR
+                raise Unavailable(f"Cannot start the jail: {error}.", remedy) from None
             yield jail
         finally:
             await launch.stop()
@@ -74,7 +75,7 @@ class _Launch:
         self._jail: Jail | None = None
 
     async def start(self) -> Jail:
-        spec = self._spec = self._with_services_forwarded()
+        spec = self._spec = with_services_forwarded(self._spec, self._starting, self._held)
         listeners = list(dict.fromkeys(spec.listeners))
         self._sockets_needed = network.sockets_needed(listeners)
         self._enforcer = Enforcer(spec, self._held)
@@ -97,15 +98,20 @@ class _Launch:
         self._held.callback(os.close, program)
         mounts.verify_mounts(self._pinned, root)
         bound = network.bind_listeners(listeners, sockets)
-        await self._finish_confinement(pid, program, root)
+        self._enforcer.apply(pid)
+        if self._ruleset is not None:
+            streams = [each for each in self._stdio if each is not None]
+            landlock.add_rules(self._ruleset, root, spec.mounts, self._scratch, streams)
+        if is_host_root():
+            await drop_root_rights(program, spec.mounts)
         mount_table = read_mounts(root)
         with contextlib.suppress(ConnectionError):  # killed already, as `wait` will tell
             self._control.send(b"!", socket.MSG_NOSIGNAL)
             if report := await asyncio.get_running_loop().sock_recv(self._control, FAILURE.size):
                 raise self._explain_step(report)
         self._starting.close()
-        started = Started(pid, program, root, self._lifeline, bound, mount_table, tables)
-        self._jail = Jail(spec, started, self._enforcer, self._held)
+        private = program, self._lifeline, tables, self._held
+        self._jail = Jail(spec, self._enforcer, pid, root, bound, mount_table, *private)
         return self._jail
 
     async def stop(self) -> None:
@@ -128,17 +134,6 @@ class _Launch:
         if cancelled:
             raise cancelled
 
-    def _with_services_forwarded(self) -> JailSpec:
-        if not any(mount.service for mount in self._spec.mounts):
-            return self._spec
-        from enclave.jail.forwarding import forward  # `tempfile` is slow to import
-
-        reachable = [
-            forward(mount, self._starting, self._held) if mount.service else mount
-            for mount in self._spec.mounts
-        ]
-        return msgspec.structs.replace(self._spec, mounts=reachable)
-
     def _spawn(self, hidden: list[str]) -> None:
         spec = self._spec
         with contextlib.ExitStack() as lent:  # the jail gets copies of these
@@ -157,20 +152,16 @@ class _Launch:
             self._control, control = channel(self._starting, socket.SOCK_SEQPACKET)
             self._filter, seccomp = channel(self._starting, socket.SOCK_STREAM)
             self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            self._stdio = [
-                self._copy_stream(each) for each in (spec.stdin, spec.stdout, spec.stderr)
-            ]
-            groups = [
-                lend(os.open(path, os.O_WRONLY))
-                for path in self._enforcer.groups.membership_files()
-            ]
+            self._stdio = list(map(self._copy_stream, (spec.stdin, spec.stdout, spec.stderr)))
+            memberships = self._enforcer.groups.membership_files()
+            groups = [lend(os.open(path, os.O_WRONLY)) for path in memberships]
             inherited = init.Descriptors(lifeline, control, self._stdio, groups, self._ruleset)
             self._script = init.init_script(spec, inherited, self._tables, self._sockets_needed)
             image = lend(_memory_file(self._script.link()))
             files = {path: lend(_memory_file(content)) for path, content in spec.files.items()}
             self._stderr = self._keep(_memory_file(b""))
             command = self._bubblewrap.command(
-                mounts=[each.mount for each in self._pinned],
+                mounts=self._pinned,
                 files=files,
                 scratch=self._scratch,
                 hidden=hidden,
@@ -235,14 +226,6 @@ class _Launch:
         finally:
             loop.remove_reader(self._exited)
 
-    async def _finish_confinement(self, pid: int, program: int, root: int) -> None:
-        self._enforcer.apply(pid)
-        if self._ruleset is not None:
-            streams = [each for each in self._stdio if each is not None]
-            landlock.add_rules(self._ruleset, root, self._spec.mounts, self._scratch, streams)
-        if is_host_root():
-            await drop_root_rights(program, self._spec.mounts)
-
     def _copy_stream(self, descriptor: int | None) -> int | None:
         if descriptor is None:
             return None
@@ -271,9 +254,7 @@ class _Launch:
             return BadInput(f"Cannot work in {self._spec.cwd} in the jail: {reason}.")
         if code == errno.EAFNOSUPPORT:
             return Unavailable("This kernel has no IPv6.", "Remove the rules for IPv6 addresses.")
-        return Unavailable(
-            f"The jail's set-up failed at {call}: {reason}.", "Run `enclave doctor`."
-        )
+        return Unavailable(f"The jail's set-up failed at {call}: {reason}.", _DOCTOR)
 
     async def _explain_early_exit(self) -> Unavailable:
         await _readable(self._exited)
@@ -282,12 +263,6 @@ class _Launch:
         return Unavailable(
             "The jail was killed while it started.", "Raise the memory limit, if there is one."
         )
-
-
-async def _take_turn() -> None:
-    """One launch for each turn of the loop, so that a burst of them does not stall other runs."""
-    async with _queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-        await asyncio.sleep(0)
 
 
 async def _readable(descriptor: int) -> None:
@@ -314,8 +289,3 @@ def _memory_file(content: bytes) -> int:
         file.write(content)
         file.seek(0)
         return os.dup(file.fileno())
-
-
-def _explain_error(error: OSError) -> Unavailable:
-    remedy = "Raise `ulimit -n`." if error.errno == errno.EMFILE else "Run `enclave doctor`."
-    return Unavailable(f"Cannot start the jail: {error}.", remedy)

@@ -68,10 +68,7 @@ class Enforcer:
                     "without a control group, it must be a whole number.",
                     f"Give the runner a control group ({DELEGATE}), or waive the limit.",
                 )
-
-    @property
-    def pins_cpus(self) -> bool:
-        return self.how.get("cpus") == _PINNED
+        self.pins_cpus = self.how.get("cpus") == _PINNED
 
     def apply(self, pid: int) -> None:
         """Set what the process, which is yet to become the program, will pass to its children."""

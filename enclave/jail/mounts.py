@@ -4,7 +4,7 @@ import errno
 import itertools
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -23,13 +23,6 @@ _TMP, _SHM = "/tmp", "/dev/shm"  # noqa: S108 (the jail's own)
 _SCRATCH = {_TMP: 1024 * _MIB, _SHM: 256 * _MIB, SECRETS_FOLDER: 16 * _MIB}
 
 
-class PinnedMount(msgspec.Struct, frozen=True):
-    """A mount whose source has no link in its path, and is held open."""
-
-    mount: Mount
-    descriptor: int
-
-
 def scratch_sizes(spec: JailSpec) -> dict[str, int]:
     """The size in bytes of each folder that the jail keeps in memory, by its path."""
     limits = spec.limits
@@ -38,47 +31,46 @@ def scratch_sizes(spec: JailSpec) -> dict[str, int]:
     return {path: min(n, limits.memory or n, limits.disk or n) for path, n in sizes.items()}
 
 
-def pin_mounts(spec: JailSpec, held: ExitStack) -> list[PinnedMount]:
-    """Check every source and target. Parents come first in the result."""
+def pin_mounts(spec: JailSpec, held: ExitStack) -> dict[Mount, int]:
+    """Check each source and target, and hold the source open. Parents come first in the result."""
     targets = [*(mount.target for mount in spec.mounts), *spec.files]
     for target in targets:
         _check_target(target, targets)
-    pinned = []
+    pinned = {}
     for mount in sorted(spec.mounts, key=lambda mount: mount.target):
         source = Path(os.path.realpath(mount.source)) if mount.trusted else mount.source.absolute()
         descriptor = _open_without_links(source, mount.target)
         held.callback(os.close, descriptor)
         if not mount.trusted and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
             raise BadInput(f"Cannot mount {mount.target}: {source} is a unix socket.")
-        pinned.append(PinnedMount(msgspec.structs.replace(mount, source=source), descriptor))
+        pinned[msgspec.structs.replace(mount, source=source)] = descriptor
     # bubblewrap follows links on the way to a mount point, and creates what is missing.
     for target in targets:
-        above = [each.mount for each in pinned if target.startswith(f"{each.mount.target}/")]
-        if above:
+        if above := [mount for mount in pinned if target.startswith(f"{mount.target}/")]:
             point = above[-1].source / target.removeprefix(f"{above[-1].target}/")
             os.close(_open_without_links(point, target))
     return pinned
 
 
-def verify_mounts(pinned: Sequence[PinnedMount], root: int) -> None:
+def verify_mounts(pinned: Mapping[Mount, int], root: int) -> None:
     """bubblewrap mounts by name. Make sure that each name still led to what we had checked."""
-    for each in pinned:
-        mounted = os.stat(f".{each.mount.target}", dir_fd=root, follow_symlinks=False)
-        if not os.path.samestat(mounted, os.fstat(each.descriptor)):
+    for mount, descriptor in pinned.items():
+        mounted = os.stat(f".{mount.target}", dir_fd=root, follow_symlinks=False)
+        if not os.path.samestat(mounted, os.fstat(descriptor)):
             raise Unavailable(
-                f"{each.mount.source} was replaced while the jail started.",
+                f"{mount.source} was replaced while the jail started.",
                 "Do not mount a folder from inside one that another agent is writing to.",
             )
 
 
-def find_sockets(pinned: Sequence[PinnedMount]) -> list[str]:
+def find_sockets(pinned: Iterable[Mount]) -> list[str]:
     """The paths, in the jail, of the unix sockets that are now in untrusted folders.
 
     A folder that could hold one unseen is listed whole, with a slash at its end.
     """
     found = (
         f"{mount.target}/{path}"
-        for mount in (each.mount for each in pinned)
+        for mount in pinned
         if not mount.trusted and mount.source.is_dir()
         for path in _sockets_below(mount)
     )

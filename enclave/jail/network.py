@@ -17,6 +17,7 @@ MAX_LISTENERS = 900  # the jail makes them all at once, within the usual 1,024 d
 
 _IP_FREEBIND = 15
 _LOOPBACK_INDEX = 1
+_FAMILIES: dict[int, int] = {4: socket.AF_INET, 6: socket.AF_INET6}
 _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
@@ -28,7 +29,7 @@ def sockets_needed(listeners: Sequence[Listen]) -> list[tuple[int, int]]:
             "Replace network rules for single hosts with a wildcard.",
         )
     return [(socket.AF_NETLINK, socket.SOCK_RAW)] + [
-        (_family(_address(each)), socket.SOCK_DGRAM if each.udp else socket.SOCK_STREAM)
+        (_FAMILIES[_address(each).version], socket.SOCK_DGRAM if each.udp else socket.SOCK_STREAM)
         for each in listeners
     ]
 
@@ -45,7 +46,13 @@ def bind_listeners(
             try:
                 if not (address.is_loopback or address.is_unspecified):
                     _route_to_loopback(routing, address)
-                _bind(each, listener)
+                each.setblocking(False)
+                each.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+                if each.family == socket.AF_INET6:
+                    each.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                each.bind((listener.address, listener.port))
+                if not listener.udp:
+                    each.listen(socket.SOMAXCONN)
             except OSError as error:
                 raise Unavailable(
                     f"Cannot listen on {address} port {listener.port} in the jail: "
@@ -53,16 +60,6 @@ def bind_listeners(
                     "Use an ordinary unicast address in the network rule.",
                 ) from None
     return bound
-
-
-def _bind(unbound: socket.socket, listener: Listen) -> None:
-    unbound.setblocking(False)
-    unbound.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
-    if unbound.family == socket.AF_INET6:
-        unbound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-    unbound.bind((listener.address, listener.port))
-    if not listener.udp:
-        unbound.listen(socket.SOMAXCONN)
 
 
 def _route_to_loopback(routing: socket.socket, address: _Address) -> None:
@@ -73,7 +70,7 @@ def _route_to_loopback(routing: socket.socket, address: _Address) -> None:
     new_route, request_ack_replace_create = 24, 0x505
     local_table, static, host_scope, local_type = 255, 4, 254, 2
     destination, interface = 1, 4
-    route = bytes((_family(address), address.max_prefixlen, 0, 0))
+    route = bytes((_FAMILIES[address.version], address.max_prefixlen, 0, 0))
     route += struct.pack("<4BI", local_table, static, host_scope, local_type, 0)
     route += struct.pack("<2H", 4 + len(address.packed), destination) + address.packed
     route += struct.pack("<2HI", 8, interface, _LOOPBACK_INDEX)
@@ -92,7 +89,3 @@ def _address(listener: Listen) -> _Address:
         return ipaddress.ip_address(listener.address)
     except ValueError:
         raise BadInput(f"A jail listens on IP addresses, not on {listener.address!r}.") from None
-
-
-def _family(address: _Address) -> int:
-    return socket.AF_INET if address.version == 4 else socket.AF_INET6

@@ -10,7 +10,7 @@ import errno
 import functools
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -51,7 +51,7 @@ async def drop_root_rights(program: int, mounts: Sequence[Mount]) -> None:
     """Adjust the mounts around the pidfd `program`, from a thread that enters them and ends."""
     devices = [f"/dev/{name}" for name in _DEVICES] + [m.target for m in mounts if m.device]
     with ThreadPoolExecutor(1) as throwaway:
-        work = throwaway.submit(_adjust, program, devices, _private_proc_files())
+        work = throwaway.submit(_adjust, program, devices, _private_below("/proc"))
         await asyncio.wrap_future(work)
 
 
@@ -80,18 +80,15 @@ def _adjust(program: int, devices: list[str], private: list[str]) -> None:
 
 
 @functools.cache
-def _private_proc_files() -> list[str]:
-    return list(_private_below("/proc"))
-
-
-def _private_below(folder: str) -> Iterator[str]:
+def _private_below(folder: str) -> list[str]:
+    private = []
     with suppress(FileNotFoundError, PermissionError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.name.isdigit() or entry.is_symlink() or entry.path in _NOT_SHARED:
                 continue
             mode = entry.stat().st_mode
             if mode & stat.S_IROTH:
-                if entry.is_dir():
-                    yield from _private_below(entry.path)
+                private += _private_below(entry.path) if entry.is_dir() else []
             elif mode & stat.S_IRUSR or folder == "/proc":
-                yield entry.path
+                private.append(entry.path)
+    return private

@@ -14,38 +14,28 @@ import msgspec
 
 from enclave.jail import init
 from enclave.jail.limits import SAMPLE_SECONDS, Enforcer
-from enclave.jail.memory import MemoryMeter
 from enclave.jail.mounts import scratch_sizes
-from enclave.jail.sampling import live_processes, processes_in_use, read_mounts
+from enclave.jail.sampling import MemoryMeter, live_processes, processes_in_use, read_mounts
 from enclave.jail.spec import Enclaves, Exit, JailSpec, LimitName, Listen, Usage
 
 
-class Started(msgspec.Struct, frozen=True):
-    """The descriptors and facts that the launch hands to a `Jail`."""
-
-    pid: int
-    program: int  # a pidfd
-    root: int
-    lifeline: socket.socket
-    sockets: dict[Listen, socket.socket]
-    mounts: bytes  # its mountinfo
-    tables: list[int]  # of its System V objects, if its memory is sampled
-
-
-class Jail:
+class Jail(msgspec.Struct, dict=True, eq=False):
     """A running jail, from `start_jail`. Call its methods on the event loop's thread."""
 
-    def __init__(
-        self, spec: JailSpec, started: Started, enforcer: Enforcer, held: contextlib.ExitStack
-    ) -> None:
-        self.pid = started.pid  # the program's, as the host sees it
-        self.sockets = started.sockets
-        self.enforcement = enforcer.how
-        self.spec, self.enforcer = spec, enforcer
-        self.root = started.root  # a descriptor of its root folder
-        self.scratch = scratch_sizes(spec)
-        self.mounts_at_launch = started.mounts
-        self._started, self._groups = started, enforcer.groups
+    spec: JailSpec
+    enforcer: Enforcer
+    pid: int  # the program's, as the host sees it
+    root: int  # a descriptor of its root folder
+    sockets: dict[Listen, socket.socket]
+    mounts_at_launch: bytes  # its mountinfo
+    _program: int  # a pidfd
+    _lifeline: socket.socket
+    _tables: list[int]  # of its System V objects, if its memory is sampled
+    _held: contextlib.ExitStack
+
+    def __post_init__(self) -> None:
+        self.enforcement, self._groups = self.enforcer.how, self.enforcer.groups
+        self.scratch = scratch_sizes(self.spec)
         self.is_dying = False
         self._loop = asyncio.get_running_loop()
         self._began = time.monotonic()
@@ -54,24 +44,27 @@ class Jail:
         self._by_enclaves = False
         self._clock_runs = False
         self._peaks: dict[LimitName, int] = {}
-        self._watches = held.enter_context(contextlib.ExitStack())
-        held.callback(self._finish)
+        self._watches = self._held.enter_context(contextlib.ExitStack())
+        self._held.callback(self._finish)
 
-        self._loop.add_reader(started.lifeline, self._finish)
-        self._watches.callback(self._loop.remove_reader, started.lifeline)
+        self._loop.add_reader(self._lifeline, self._finish)
+        self._watches.callback(self._loop.remove_reader, self._lifeline)
         if (alarm := self._groups.memory_alarm()) is not None:
             self._watches.callback(os.close, alarm)
             self._loop.add_reader(alarm, self._on_memory_alarm, alarm)
             self._watches.callback(self._loop.remove_reader, alarm)
-        for name, seconds in enforcer.sampled.items():
-            sampling = self._sample(name, seconds, self._meter(name))
+        for name, seconds in self.enforcer.sampled.items():
+            measure: Callable[[int], int] = functools.partial(processes_in_use, self.root)
+            if name == "memory":
+                measure = MemoryMeter(self.root, self.scratch, self._tables).measure
+            sampling = self._sample(name, seconds, measure)
             self._watches.callback(asyncio.create_task(sampling).cancel)
-        if spec.enclaves:
-            self._watches.callback(asyncio.create_task(self._sample_enclaves(spec.enclaves)).cancel)
+        if enclaves := self.spec.enclaves:
+            self._watches.callback(asyncio.create_task(self._sample_enclaves(enclaves)).cancel)
         # If the host runs out of memory all the same, the kernel should pick from the jails.
         with contextlib.suppress(OSError), open(f"/proc/{self.pid}/oom_score_adj", "wb", 0) as file:
             file.write(b"1000")
-        if not spec.hold_clock:
+        if not self.spec.hold_clock:
             self.start_clock()
 
     @property
@@ -84,16 +77,16 @@ class Jail:
 
     def terminate(self) -> None:
         """Send SIGTERM to the program."""
-        if not self._exit.done():
+        if not self.has_ended:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._started.program, signal.SIGTERM)
+                signal.pidfd_send_signal(self._program, signal.SIGTERM)
 
     def kill(self) -> None:
         """Kill every process, through process 1, which no CPU limit slows down."""
-        if not (self._exit.done() or self.is_dying):
+        if not (self.has_ended or self.is_dying):
             self.is_dying = True
             with contextlib.suppress(OSError):  # it has exited
-                self._started.lifeline.shutdown(socket.SHUT_WR)
+                self._lifeline.shutdown(socket.SHUT_WR)
             self._groups.unthrottle()
 
     def cap_file_size(self, size: int) -> None:
@@ -105,7 +98,7 @@ class Jail:
 
     def start_clock(self) -> None:
         """Start the time limit, if `hold_clock` kept it waiting."""
-        if (seconds := self.spec.limits.time) and not self._clock_runs and not self._exit.done():
+        if (seconds := self.spec.limits.time) and not self._clock_runs and not self.has_ended:
             self._clock_runs = True
             self._watches.callback(self._loop.call_later(seconds, self._on_time_up).cancel)
 
@@ -119,11 +112,6 @@ class Jail:
         if self._groups.reached_memory_limit():
             self._limit = self._limit or "memory"
             self.kill()
-
-    def _meter(self, name: LimitName) -> Callable[[int], int]:
-        if name == "memory":
-            return MemoryMeter(self.root, self.scratch, self._started.tables).measure
-        return functools.partial(processes_in_use, self.root)
 
     async def _sample(self, name: LimitName, seconds: float, measure: Callable[[int], int]) -> None:
         limit: int = getattr(self.enforcer.limits, name)
@@ -160,14 +148,14 @@ class Jail:
         return "memory" if len(remaining.keys() & earlier) >= allowed.most else None
 
     def _finish(self) -> None:
-        if self._exit.done():
+        if self.has_ended:
             return
         self.is_dying = True
         self._watches.close()
         wall = time.monotonic() - self._began
         status, usage = int(signal.SIGKILL), Usage(wall)  # if process 1 was killed, all were
         with contextlib.suppress(OSError):
-            if report := self._started.lifeline.recv(init.REPORT.size):
+            if report := self._lifeline.recv(init.REPORT.size):
                 status, user, user_us, system, system_us, largest = init.REPORT.unpack(report)
                 cpu = user + system + (user_us + system_us) / 1e6
                 memory = max(largest * 1024, self._peaks.get("memory", 0))

@@ -1,17 +1,22 @@
-"""The system calls that a jailed program may make, and why.
+"""The system calls that a jailed program may make, and why, and their filter.
 
 Any other fails with ENOSYS, as on an older kernel, so libraries take their fall-backs. That is how
 `clone3` and `openat2` are handled: a filter cannot see their arguments.
 """
 
+import ctypes
 import errno
 import fcntl
+import functools
+import os
 import socket
 import stat
 import termios
 from collections.abc import Iterator
 
 import msgspec
+
+from attest.errors import Unavailable
 
 _PLAIN = {
     "Descriptors": """read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2
@@ -82,6 +87,12 @@ _CREATES = (0o100, 0o20000000)  # O_CREAT and O_TMPFILE
 _SET_ID = (stat.S_ISUID, stat.S_ISGID)
 _RENAME_WHITEOUT = 4
 
+# libseccomp's
+_ALLOW, _ERRNO = 0x7FFF0000, 0x00050000
+_OTHER_ARCHITECTURES = 2  # the attribute that says what 32-bit and x32 calls get
+_MASKED_EQUAL = 7
+_LAYOUT, _BINARY_TREE = 8, 2
+
 
 class Rule(msgspec.Struct, frozen=True):
     """Applies when, for each (index, mask, value) of `where`, `argument[index] & mask == value`."""
@@ -99,7 +110,8 @@ def rules(*, pinned: bool) -> Iterator[Rule]:
     yield Rule("sched_setaffinity", error=errno.EPERM if pinned else 0)
     yield from _process_rules()
     yield from _file_rules()
-    yield from _fcntl_rules()
+    yield Rule("fcntl", ((1, _INT & -_F_SETLEASE, 0),))
+    yield from (Rule("fcntl", ((1, _INT, getattr(fcntl, n)),)) for n in _FILE_COMMANDS.split())
     yield from _socket_rules()
     requests = [getattr(termios, name) for name in _TERMINAL_REQUESTS.split()]
     yield from (Rule("ioctl", ((1, _INT, each),)) for each in (*requests, *_OTHER_REQUESTS))
@@ -129,11 +141,6 @@ def _file_rules() -> Iterator[Rule]:
     yield from _without_bits("renameat2", 4, (_RENAME_WHITEOUT,))
 
 
-def _fcntl_rules() -> Iterator[Rule]:
-    yield Rule("fcntl", ((1, _INT & -_F_SETLEASE, 0),))
-    yield from (Rule("fcntl", ((1, _INT, getattr(fcntl, n)),)) for n in _FILE_COMMANDS.split())
-
-
 def _socket_rules() -> Iterator[Rule]:
     """Unix, TCP and UDP, and the routing socket that getaddrinfo reads."""
     yield Rule("socket", ((0, _INT, socket.AF_UNIX),))
@@ -149,3 +156,51 @@ def _socket_rules() -> Iterator[Rule]:
 def _without_bits(name: str, index: int, bits: tuple[int, ...]) -> Iterator[Rule]:
     yield Rule(name, ((index, sum(bits), 0),))
     yield from (Rule(name, ((index, bit, bit),), errno.EPERM) for bit in bits)
+
+
+class _Comparison(ctypes.Structure):
+    _fields_ = (
+        ("index", ctypes.c_uint),
+        ("operator", ctypes.c_int),
+        ("mask", ctypes.c_uint64),
+        ("value", ctypes.c_uint64),
+    )
+
+
+@functools.cache
+def compile_filter(*, pinned: bool) -> bytes:
+    """A BPF program for x86-64. It refuses with errors and never kills, as Gramine needs."""
+    try:
+        library = ctypes.CDLL("libseccomp.so.2")
+    except OSError:
+        raise Unavailable(
+            "libseccomp is not installed, so the jail cannot filter system calls.",
+            "Install it: sudo apt-get install libseccomp2",
+        ) from None
+    library.seccomp_init.restype = ctypes.c_void_p
+    context = ctypes.c_void_p(library.seccomp_init(_ERRNO | errno.ENOSYS))
+    try:
+        _check(library.seccomp_attr_set(context, _OTHER_ARCHITECTURES, _ERRNO | errno.ENOSYS))
+        _check(library.seccomp_attr_set(context, _LAYOUT, _BINARY_TREE))
+        for rule in rules(pinned=pinned):
+            number = library.seccomp_syscall_resolve_name(rule.name.encode())
+            if number < 0:
+                continue  # newer than this libseccomp, so it stays denied
+            where = [_Comparison(index, _MASKED_EQUAL, *test) for index, *test in rule.where]
+            action = _ERRNO | rule.error if rule.error else _ALLOW
+            array = (_Comparison * len(where))(*where)
+            _check(library.seccomp_rule_add_array(context, action, number, len(where), array))
+        with open(os.memfd_create("seccomp"), "rb") as exported:
+            _check(library.seccomp_export_bpf(context, exported.fileno()))
+            exported.seek(0)
+            return exported.read()
+    finally:
+        library.seccomp_release(context)
+
+
+def _check(result: int) -> None:
+    if result < 0:
+        raise Unavailable(
+            f"libseccomp could not build the jail's filter: {os.strerror(-result)}.",
+            "Install libseccomp 2.5 or later.",
+        )

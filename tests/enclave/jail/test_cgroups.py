@@ -3,13 +3,15 @@ read, and not what the kernel then does. `test_limits.py` uses whichever version
 
 import os
 import random
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
 from enclave.config import Limits
-from enclave.jail import cgroups, defaults, delegation
-from enclave.jail.cgroups import Groups, Parent, find_parents
+from enclave.jail import cgroups, defaults
+from enclave.jail.cgroups import Groups, Parent
 from enclave.jail.spec import Usage
 from tests.enclave.jail.harness import run, shell
 
@@ -17,6 +19,22 @@ from tests.enclave.jail.harness import run, shell
 def mount_line(point, kind="cgroup2", options="rw", root="/"):
     point = str(point).replace(" ", "\\040")
     return f"35 24 0:30 {root} {point} rw,nosuid shared:9 - {kind} cgroup {options}\n"
+
+
+@contextmanager
+def in_groups(memberships, mountinfo):
+    """As if this process's files in /proc said so."""
+    with TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        tables = Path(folder, "cgroup"), Path(folder, "mountinfo")
+        for table, text in zip(tables, (memberships, mountinfo), strict=True):
+            table.write_bytes(os.fsencode(text))
+        patch.setattr(cgroups, "_TABLES", tables)
+        yield
+
+
+def find_parents(memberships, mountinfo):
+    with in_groups(memberships, mountinfo):
+        return cgroups.own_parents.__wrapped__()
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +48,7 @@ def systemctl(tmp_path, monkeypatch):
     script.chmod(0o755)
     question.write_text("--system show --property=Delegate -- run.scope")
     monkeypatch.setenv("PATH", f"{script.parent}:{os.environ['PATH']}")
-    monkeypatch.setattr(delegation, "_BOOTED", str(tmp_path / "booted"))
+    monkeypatch.setattr(cgroups, "_BOOTED", str(tmp_path / "booted"))
     return question
 
 
@@ -91,16 +109,16 @@ def test_the_innermost_unit_decides_and_its_own_manager_is_asked(tmp_path, syste
         os.setxattr(manager, "user.delegate", b"1")
     except OSError:
         pytest.skip("needs a file system with extended attributes")
-    assert delegation.is_ours(manager)
-    assert not delegation.is_ours(group)
+    assert cgroups.is_ours(manager)
+    assert not cgroups.is_ours(group)
     systemctl.write_text("--user show --property=Delegate -- cpu.scope")
-    assert delegation.is_ours(group)
+    assert cgroups.is_ours(group)
 
 
 def test_a_group_outside_any_unit_is_ours_only_where_there_is_no_systemd(tmp_path):
-    assert delegation.is_ours(tmp_path / "docker/a")
+    assert cgroups.is_ours(tmp_path / "docker/a")
     (tmp_path / "booted").mkdir()
-    assert not delegation.is_ours(tmp_path / "docker/a")
+    assert not cgroups.is_ours(tmp_path / "docker/a")
 
 
 def test_a_runner_that_stepped_aside_uses_what_was_delegated(scope):
@@ -146,9 +164,9 @@ def test_the_default_for_memory_stays_below_a_containers_limit(scope, monkeypatc
     (scope / "memory.max").write_text("max\n")
     (scope.parent / "memory.max").write_text(f"{outer << 20}\n")
     (scope.parent.parent / "memory.max").write_text(f"{1 << 40}\n")
-    tables = "0::/user.slice/run.scope\n", mount_line(scope.parent.parent)
-    monkeypatch.setattr(defaults, "own_memory_limit", lambda: cgroups.find_memory_limit(*tables))
-    assert defaults.jail_defaults().memory == default << 20
+    monkeypatch.setattr(defaults, "own_memory_limit", cgroups.own_memory_limit.__wrapped__)
+    with in_groups("0::/user.slice/run.scope\n", mount_line(scope.parent.parent)):
+        assert defaults.jail_defaults().memory == default << 20
 
 
 def test_any_group_name_is_found_below_any_mount_point():
@@ -156,12 +174,12 @@ def test_any_group_name_is_found_below_any_mount_point():
     for _ in range(200):
         point, group = ("/x" + "".join(chance.choices("a -:é\\0\x1c\x85", k=6)) for _ in "12")
         line = mount_line(point.replace("\\", "\\134"))
-        assert cgroups._own_folders(f"0::{group}\n", line) == {"": Path(point + group)}
+        with in_groups(f"0::{group}\n", line):
+            assert cgroups._own_folders() == {"": Path(point + group)}
 
 
 async def test_the_program_alone_enters_a_real_version_2_group(monkeypatch):
-    files = (Path("/proc/self", name).read_text() for name in ("cgroup", "mountinfo"))
-    own = cgroups._own_folders(*files).get("")
+    own = cgroups._own_folders().get("")
     if not own or not os.access(own / "cgroup.procs", os.W_OK):
         pytest.skip("needs a version 2 group to write to")
     group = own / f"enclave-{os.getpid()}-22222222"

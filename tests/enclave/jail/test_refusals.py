@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from attest.errors import BadInput, Unavailable
-from enclave.jail import seccomp
+from enclave.jail import syscalls
 from enclave.jail.bubblewrap import _CONTAINER_MARKS, Bubblewrap, explain_failure, find_bubblewrap
 from enclave.jail.checks import checks
 from enclave.jail.launch import start_jail
@@ -63,7 +63,7 @@ async def test_missing_libseccomp_starts_nothing(folder, monkeypatch):
     def missing(name):
         raise OSError(name)
 
-    seccomp.compile_filter.cache_clear()
+    syscalls.compile_filter.cache_clear()
     monkeypatch.setattr(ctypes, "CDLL", missing)
     with pytest.raises(Unavailable, match="apt-get install libseccomp2"):
         await run(shell("touch /out/ran", mounts=[Mount(folder, "/out", writable=True)]))
