@@ -40,8 +40,16 @@ def remember(path: str | os.PathLike[str] | None, kind: Kind) -> None:
             os.setxattr(real, ATTRIBUTE, kind.encode())
     if kind == "output" and marked(real):
         return  # enough: a file that someone else puts in its place is no longer ours
+    entry = _entry(real, kind)
     try:
-        _record(real, kind)
+        state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        entry.parent.mkdir(mode=0o700, exist_ok=True)
+        is_new = not entry.exists()
+        # Never truncated, so that a build which reads it meanwhile sees the whole path.
+        with open(os.open(entry, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(os.fsencode(real))
+        if is_new and entry.name.startswith("00"):  # a host that never builds drops old ones too
+            remembered()
     except OSError as error:
         if kind in CONFIDENTIAL and marked(real) not in CONFIDENTIAL:
             raise Unavailable(
@@ -80,18 +88,6 @@ def remembered() -> dict[Path, Kind]:
                 else:
                     entry.unlink()
     return paths
-
-
-def _record(real: Path, kind: Kind) -> None:
-    entry = _entry(real, kind)
-    state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    entry.parent.mkdir(mode=0o700, exist_ok=True)
-    is_new = not entry.exists()
-    # Never truncated, so that a build which reads it meanwhile sees the whole path.
-    with open(os.open(entry, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-        file.write(os.fsencode(real))
-    if is_new and entry.name.startswith("00"):  # a host that never builds must drop old ones too
-        remembered()
 
 
 def _entry(real: Path, kind: Kind) -> Path:

@@ -1,5 +1,8 @@
-"""Prints the manifest's JSON Schema."""
+"""Prints the manifest's JSON Schema, for editors."""
 
-from enclave.manifest.keys import json_schema
+import json
 
-print(json_schema())
+from enclave.manifest.keys import MANIFEST
+
+_HEAD = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "enclave.toml"}
+print(json.dumps(_HEAD | MANIFEST.schema(), indent=2))

@@ -28,8 +28,8 @@ def describe_manifest(config: BundleConfig) -> dict[str, list[str]]:
     return {
         "Runs": [shlex.join(["python", *entry, *agent.args])],
         "Environment": [f"{name}={shlex.quote(value)}" for name, value in agent.env.items()],
-        "Network": [_with_reason(_host(rule), rule.why) for rule in config.network],
-        "Files": [_with_reason(_folder(folder), folder.why) for folder in config.files],
+        "Network": [_host(rule) for rule in config.network],
+        "Files": [_folder(folder) for folder in config.files],
         "Console": [_CONSOLES[agent.console]],
         "Secrets": [
             f"{secret.name} in {' and '.join(filter(None, (secret.env, secret.file)))}"
@@ -56,15 +56,13 @@ def _clean_room(config: BundleConfig) -> list[str]:
 
 
 def _host(rule: NetworkRule) -> str:
-    return f"{rule.host} port {rule.port}" + (", private addresses too" if rule.private else "")
+    private = ", private addresses too" if rule.private else ""
+    return f"{rule.host} port {rule.port}{private}" + (rule.why and f" ({rule.why})")
 
 
 def _folder(folder: Folder) -> str:
-    return f"{folder.path}: {(_SEALED_MODES if folder.sealed else _FOLDER_MODES)[folder.mode]}"
-
-
-def _with_reason(text: str, why: str) -> str:
-    return f"{text} ({why})" if why else text
+    mode = (_SEALED_MODES if folder.sealed else _FOLDER_MODES)[folder.mode]
+    return f"{folder.path}: {mode}" + (folder.why and f" ({folder.why})")
 
 
 def _host_input(config: BundleConfig) -> list[str]:

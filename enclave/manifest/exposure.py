@@ -7,6 +7,16 @@ import msgspec
 from enclave.config import BundleConfig
 
 _HTTPS_PORT = 443
+_SWITCHES = {
+    "host_args": "the host adds any arguments it likes",
+    "host_stdin": "the host writes the agent's standard input",
+    "audit_hook": "the host reads the names of files that are refused",
+}
+_MODES = {
+    "read": "the host reads this folder, and chooses what the agent finds in it",
+    "write": "the host reads all that the agent writes here, and can change it",
+}
+_TRAFFIC = "the host reads and changes this traffic, unless the agent uses TLS and verifies it"
 
 # True of every bundle, so there is nothing to decide and nothing to waive.
 UNAVOIDABLE = (
@@ -32,29 +42,13 @@ def exposures(config: BundleConfig) -> list[Exposure]:
         masks = ", with no secret masked" if config.agent.console == "raw" else ""
         risk = f"the host reads stdout and stderr{masks}, and can forge them"
         found.append(Exposure("console", risk))
-    if config.agent.host_args:
-        found.append(Exposure("host_args", "the host adds any arguments it likes"))
-    if config.agent.host_stdin:
-        found.append(Exposure("host_stdin", "the host writes the agent's standard input"))
-    if config.agent.audit_hook:
-        found.append(Exposure("audit_hook", "the host reads the names of files that are refused"))
-    risks = {
-        "read": "the host reads this folder, and chooses what the agent finds in it",
-        "write": "the host reads all that the agent writes here, and can change it",
-    }
-    found += [
-        Exposure(each.path, risks[each.mode])
-        for each in config.files
-        if each.mode in risks and not each.sealed
-    ]
-    found += [
-        Exposure(
-            f"{rule.host}:{rule.port}",
-            "the host reads and changes this traffic, unless the agent uses TLS and verifies it",
-        )
-        for rule in config.network
-        if rule.port != _HTTPS_PORT and rule.host not in config.relayed_hosts  # which is TLS alone
-    ]
+    found += [Exposure(key, _SWITCHES[key]) for key in _SWITCHES if getattr(config.agent, key)]
+    for folder in config.files:
+        if folder.mode in _MODES and not folder.sealed:
+            found.append(Exposure(folder.path, _MODES[folder.mode]))
+    for rule in config.network:
+        if rule.port != _HTTPS_PORT and rule.host not in config.relayed_hosts:  # which is TLS alone
+            found.append(Exposure(f"{rule.host}:{rule.port}", _TRAFFIC))
     return found
 
 

@@ -5,8 +5,6 @@ A new key is a line here and a field of the same name in `enclave.config`. After
     python -m enclave.manifest > manifests/enclave.schema.json
 """
 
-import json
-
 from attest.base.documents import (
     BOOLEAN,
     DURATION,
@@ -185,9 +183,3 @@ MANIFEST = Table(
         "exec": Key(EXEC, "If present, the agent can run generated code in a clean room."),
     }
 )
-
-
-def json_schema() -> str:
-    """The manifest's JSON Schema, for editors."""
-    head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "enclave.toml"}
-    return json.dumps(head | MANIFEST.schema(), indent=2)

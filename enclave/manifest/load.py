@@ -1,7 +1,6 @@
 """From a manifest's file to checked, canonical values."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,8 +23,7 @@ from enclave.config import (
 )
 from enclave.manifest.clashes import check_clashes
 from enclave.manifest.keys import FORMAT_VERSION, MANIFEST
-from enclave.manifest.relays import link_relays
-from enclave.manifest.sources import Sources
+from enclave.manifest.sources import Sources, link_relays
 
 MANIFEST_NAME = "enclave.toml"
 MAX_MANIFEST = 1 << 20
@@ -60,8 +58,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def config(self, broker: BrokerIdentity, gramine: Gramine | None = None) -> BundleConfig:
         """The part that is measured."""
-        given = {"broker": broker, "gramine": gramine}
-        return _build(BundleConfig, msgspec.structs.asdict(self) | given)
+        return _build(BundleConfig, msgspec.structs.asdict(self), broker=broker, gramine=gramine)
 
 
 def load_manifest(path: Path) -> Manifest:
@@ -85,7 +82,7 @@ def load_manifest(path: Path) -> Manifest:
     top.raise_faults()
 
     secrets = tuple(
-        _build(Secret, entry | {"relay": entry["relay"] and relay_rule(entry["relay"])})
+        _build(Secret, entry, relay=entry["relay"] and relay_rule(entry["relay"]))
         for entry in values["secrets"]
     )
     # A relayed host's CA is the relay's to trust, and not the agent's.
@@ -96,9 +93,7 @@ def load_manifest(path: Path) -> Manifest:
             ca_hosts[file] = (*ca_hosts.get(file, ()), rule["host"], *rule["ca_names"])
     return Manifest(
         path=folder / path.name,
-        agent=_build(
-            Agent, values["agent"] | {"env": dict(sorted(values["agent"]["env"].items()))}
-        ),
+        agent=_build(Agent, values["agent"], env=dict(sorted(values["agent"]["env"].items()))),
         files=tuple(_build(Folder, entry) for entry in values["files"]),
         network=tuple(_build(NetworkRule, entry) for entry in values["network"]),
         secrets=secrets,
@@ -113,6 +108,6 @@ def load_manifest(path: Path) -> Manifest:
     )
 
 
-def _build(kind: type[_Struct], values: Mapping[str, Any]) -> _Struct:
+def _build(kind: type[_Struct], values: dict[str, Any], **changes: object) -> _Struct:
     """Take the keys that are measured, and leave those that name the owner's files."""
-    return kind(**{name: values[name] for name in kind.__struct_fields__})
+    return kind(**{name: (values | changes)[name] for name in kind.__struct_fields__})

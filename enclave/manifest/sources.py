@@ -1,12 +1,19 @@
-"""The files and folders on the owner's machine that a manifest names."""
+"""The files and folders on the owner's machine that a manifest names, and its relays' rules."""
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from attest.base.documents import Place, did_you_mean, shown
+from attest.base.files import read_limited
+from attest.base.net.relay_keys import MAX_CA_CHARACTERS, read_certificates
+from attest.base.text import decode
+from attest.errors import BadInput
 from enclave.manifest.clashes import Entries
+from enclave.manifest.keys import NETWORK_RULE
 
 DEFAULT_REQUIREMENTS = "requirements.txt"
 
@@ -49,13 +56,12 @@ class Sources:
                 at.fault("This is missing.", "Name the folder to copy into the bundle.")
             elif folder["mode"] and folder["from"]:
                 # It need not exist here: the run may be on another machine.
-                is_file = folder["sealed"] and os.path.isfile(self._typed(folder["from"]))
+                typed = self._typed(folder["from"])
+                is_file = folder["sealed"] and os.path.isfile(typed)
                 kind = "file" if is_file and folder["mode"] == "read" else "folder"
                 source = self._find(folder["from"], at, kind, needed=False)
                 # Links stay unresolved, for the jail to refuse: an agent may have left one.
-                self.host_folders[folder["path"]] = Path(
-                    os.path.abspath(self._typed(folder["from"]))
-                )
+                self.host_folders[folder["path"]] = Path(os.path.abspath(typed))
                 if self._folder.is_relative_to(source):
                     at.fault(
                         f"{shown(folder['from'])} holds the manifest and the agent's code.",
@@ -63,16 +69,10 @@ class Sources:
                     )
                 elif folder["mode"] == "write":
                     writable.append((at, source))
-        for at, source in writable:
-            self._check_nothing_inside(at, source)
-
-    def _check_nothing_inside(self, place: Place, writable: Path) -> None:
-        """Without this check, a run could change the next build, or leave a link for a mount."""
-        for other, path in self._found:
-            if other is not place and path.is_relative_to(writable):
-                other.fault(
-                    f"This lies in {place.key}, which the agent can write to.", "Move it out."
-                )
+        # Or a run could change the next build, or leave a link for a mount.
+        for (at, source), (other, path) in product(writable, self._found):
+            if other is not at and path.is_relative_to(source):
+                other.fault(f"This lies in {at.key}, which the agent can write to.", "Move it out.")
 
     def _typed(self, typed: str) -> Path:
         # The manifest is UTF-8, and so are its file names, whatever the locale says.
@@ -90,9 +90,40 @@ class Sources:
 
 
 def _suggest_similar(missing: Path) -> str:
-    otherwise = "Paths are relative to the manifest."
-    try:
+    names = []
+    with suppress(OSError):
         names = [name for name in os.listdir(missing.parent) if name.isprintable()]
-    except OSError:
-        return otherwise
-    return did_you_mean(missing.name, names, otherwise)
+    return did_you_mean(missing.name, names, "Paths are relative to the manifest.")
+
+
+def link_relays(values: dict[str, Any], ca_files: Mapping[int, Path], top: Place) -> None:
+    """Give each relayed host one network rule, and each relay that rule's port, ca and private.
+
+    `ca_files` are by the index of their rule.
+    """
+    rules = list(values["network"])
+    for n, secret in enumerate(values["secrets"]):
+        relay, at = secret["relay"], top / "secrets" / n / "relay"
+        if not (relay and relay["host"]):
+            continue
+        host = relay["host"]
+        own = [index for index, rule in enumerate(rules) if rule["host"] == host]
+        if not own:
+            own = [len(rules)]
+            implied = {"host": host, "port": relay["port"], "why": f"to spend {secret['name']}"}
+            rules.append(NETWORK_RULE.read({k: v for k, v in implied.items() if v}, at))
+        rule = rules[own[0]]
+        if len(own) > 1 or relay["port"] not in (None, rule["port"]):
+            (at / "host").fault(
+                f"{shown(host)} is also named with another port.",
+                "A relayed host is reached through the relay alone: keep one port.",
+            )
+        relay |= {"port": rule["port"], "private": rule["private"]}
+        place = top / "network" / own[0] / "ca"
+        if own[0] in ca_files and not place.faulty:
+            try:
+                pem = read_limited(ca_files[own[0]], MAX_CA_CHARACTERS, "a relayed host's CA")
+                relay["ca"] = read_certificates(decode(pem, "replace"))  # remarks may not be UTF-8
+            except BadInput as problem:
+                place.fault(problem.cause, problem.remedy)
+    values["network"] = tuple(rules)

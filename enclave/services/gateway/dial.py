@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import re
 import socket
 import threading
 import time
@@ -14,7 +15,6 @@ from attest.base.net.hosts import as_address
 from attest.base.net.proxy import LOOK_UP_SECONDS, Proxy, first_not_public
 from attest.base.net.public import is_public
 from attest.errors import Refused, Unavailable
-from enclave.services.gateway.proxied import open_tunnel
 
 Resolve = Callable[[str], Awaitable[Sequence[str]]]
 
@@ -24,6 +24,8 @@ MAX_ADDRESSES = 6  # tried for one connection
 REMEMBER_SECONDS = 10.0
 UNKNOWN_SECONDS = 60.0  # before a name that only the proxy could look up is tried here again
 STAGGER_SECONDS = 0.25  # RFC 8305's wait before the next address is tried as well
+MAX_REPLY_BYTES = 16 * 1024
+_STATUS = re.compile(rb"HTTP/1\.[01] ([0-9]{3})[ \r\n]")
 
 
 async def system_resolve(name: str) -> list[str]:
@@ -128,6 +130,23 @@ class Dialler:
             return [host]
         expiry, found = self._answers.get(host, (0.0, ()))
         return found if time.monotonic() < expiry else ()
+
+
+async def open_tunnel(connection: socket.socket, proxy: Proxy, host: str, port: int) -> None:
+    """Have a proxy lead `connection` to the host (RFC 9110, 9.3.6). No byte of the host is read."""
+    loop, head = asyncio.get_running_loop(), bytearray()
+    await loop.sock_sendall(connection, proxy.connect_request(host, port))
+    # A byte at a time: a server that speaks first may be right behind the blank line.
+    while not head.endswith((b"\n\r\n", b"\n\n")):
+        if len(head) == MAX_REPLY_BYTES:
+            raise Unavailable(f"the proxy's reply is longer than {MAX_REPLY_BYTES:,} bytes")
+        if not (byte := await loop.sock_recv(connection, 1)):
+            raise Unavailable("the proxy closed the connection")
+        head += byte
+    if not (match := _STATUS.match(head)):
+        raise Unavailable("the proxy's reply is not HTTP")
+    if not match[1].startswith(b"2"):
+        raise Unavailable(proxy.refusal(int(match[1])))
 
 
 def _not_public(address: str) -> Refused:

@@ -66,9 +66,8 @@ class Replicas:
                     timeout=STAGGER_SECONDS if unasked else None,
                     return_when=asyncio.FIRST_COMPLETED,
                 )
-                for answer in answered:
-                    if answer.result():
-                        return answer.result()
+                if ready := next(filter(None, (each.result() for each in answered)), None):
+                    return ready
             return None
         finally:
             for task in asking:

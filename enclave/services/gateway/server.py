@@ -26,7 +26,7 @@ MAX_CONNECTIONS = 256
 MAX_BROKER_CONNECTIONS = 16  # counted apart, so that a busy agent cannot crowd out a renewal
 CONNECT_SECONDS = 30.0
 DRAIN_SECONDS = 10.0  # for which an exited agent's last bytes may make no progress
-_ACCEPT_RETRY_SECONDS = 0.1
+_RETRY_SECONDS = 0.1
 _TLS_HANDSHAKE = b"\x16"
 WITHDRAWN = "its rule was withdrawn from this run"
 _UNLISTED = "no [[network]] rule allows it"
@@ -62,6 +62,7 @@ class Gateway:
         self._relayed = relayed
         self._report = Reporter(on_event, self.usage)
         self._book = AddressBook(plan)
+        self.host_at = self._book.host_at
         self._dialler = Dialler(resolve, proxy)
         to_owner = Dialler(resolve, proxy)
         self._brokers = Replicas("broker", brokers, to_owner, broker_ca)
@@ -70,8 +71,7 @@ class Gateway:
         self._clients: _Clients = {}
         self._broker_clients: _Clients = {}
         self._retries: dict[Listen, asyncio.TimerHandle] = {}
-        self._rules: weakref.WeakKeyDictionary[socket.socket, NetworkRule | None]
-        self._rules = weakref.WeakKeyDictionary()  # the rule that allowed each client's connection
+        self._rules = weakref.WeakKeyDictionary[socket.socket, NetworkRule | None]()  # by client
         self._withdrawn: set[NetworkRule] = set()
         self._abandoned: weakref.WeakSet[asyncio.Task[None]] = weakref.WeakSet()  # while dialling
         self._is_cut = False
@@ -88,11 +88,15 @@ class Gateway:
             if failure is None:
                 await self.drain()
         finally:
-            await self._close()
-
-    def host_at(self, address: str, port: int) -> str:
-        """The host that an address in the jail stands for."""
-        return self._book.host_at(address, port)
+            for listener in self._sockets.values():
+                self._loop.remove_reader(listener)
+            for retry in self._retries.values():
+                retry.cancel()
+            for clients in (self._clients, self._broker_clients):
+                self._drop(clients, list(clients))
+            self._pipes.close()
+            if dialling := list(self._abandoned):
+                await asyncio.wait(dialling)
 
     @property
     def open_connections(self) -> int:
@@ -156,17 +160,6 @@ class Gateway:
             )
         )
 
-    async def _close(self) -> None:
-        for listener in self._sockets.values():
-            self._loop.remove_reader(listener)
-        for retry in self._retries.values():
-            retry.cancel()
-        for clients in (self._clients, self._broker_clients):
-            self._drop(clients, list(clients))
-        self._pipes.close()
-        if dialling := list(self._abandoned):
-            await asyncio.wait(dialling)
-
     def _watch(self, listen: Listen) -> None:
         handle = self._answer_query if listen.udp else self._accept
         self._loop.add_reader(self._sockets[listen].fileno(), handle, listen)
@@ -199,9 +192,7 @@ class Gateway:
         except OSError as error:
             # Out of descriptors, say. The listener stays readable, and would keep the loop busy.
             self._loop.remove_reader(self._sockets[listen])
-            self._retries[listen] = self._loop.call_later(
-                _ACCEPT_RETRY_SECONDS, self._watch, listen
-            )
+            self._retries[listen] = self._loop.call_later(_RETRY_SECONDS, self._watch, listen)
             reason = f"the runner cannot accept a connection: {error.strerror}"
             self._report(NetworkEvent(True, "unreachable", listen.address, listen.port, reason))
             return

@@ -79,9 +79,8 @@ class Tunnel:
         self.loop = asyncio.get_running_loop()
         self.pipes = pipes
         self._client, self._server = client, server
-        self._usage = usage
+        self.usage, self.may_send = usage, may_send
         self._on_close = on_close
-        self._may_send = may_send
         self._deadline: asyncio.TimerHandle | None = None
         self.was_reset = False
         for end in (client, server):
@@ -102,15 +101,6 @@ class Tunnel:
     def sending(self) -> bool:
         """Whether bytes from the client, or its end of stream, have yet to be passed on."""
         return not self._up.ended and (self._up.stalled or is_readable(self._client))
-
-    def admits(self, flow: "_Flow", pending: int) -> bool:
-        return flow is self._down or self._may_send(pending)
-
-    def count(self, flow: "_Flow", moved: int) -> None:
-        if flow is self._up:
-            self._usage.bytes_sent += moved
-        else:
-            self._usage.bytes_received += moved
 
     def flow_ended(self, flow: "_Flow") -> None:
         if self._up.ended and self._down.ended:
@@ -150,6 +140,7 @@ class _Flow:
         self._tunnel = tunnel
         self._source, self.sink = source, sink
         self._check = check
+        self._is_up = check is not None  # only the client's bytes are checked
         self._pipe: Pipe | None = None
         self._in_pipe = 0
         self._copied = b""
@@ -173,7 +164,10 @@ class _Flow:
             if more:
                 self._write()
             else:
-                self._pass_on_end()
+                self.stop()
+                # A failed write takes the error that this read would otherwise have given.
+                self.whole = not self._tunnel.was_reset
+                self._tunnel.flow_ended(self)
 
     def _splice_in(self) -> int:
         """Zero also when TCP's urgent byte is next, which only an ordinary read steps over."""
@@ -196,7 +190,7 @@ class _Flow:
         return bool(data)
 
     def _write(self) -> None:
-        if not self._tunnel.admits(self, self._in_pipe or len(self._copied)):
+        if self._is_up and not self._tunnel.may_send(self._in_pipe or len(self._copied)):
             self._tunnel.close()
             return
         moved = 0
@@ -216,7 +210,10 @@ class _Flow:
             self.stop()
             self._tunnel.sink_failed(self, error)
             return
-        self._tunnel.count(self, moved)
+        if self._is_up:
+            self._tunnel.usage.bytes_sent += moved
+        else:
+            self._tunnel.usage.bytes_received += moved
         if self.stalled != bool(self._pipe or self._copied):
             self._stop_waiting()
             self.stalled = not self.stalled
@@ -229,12 +226,6 @@ class _Flow:
         if self._pipe and not self._in_pipe:
             self._tunnel.pipes.give_back(self._pipe)
             self._pipe = None
-
-    def _pass_on_end(self) -> None:
-        self.stop()
-        # A failed write takes the error that this read would otherwise have given.
-        self.whole = not self._tunnel.was_reset
-        self._tunnel.flow_ended(self)
 
     def _stop_waiting(self) -> None:
         if self.stalled:

@@ -3,6 +3,8 @@
 import copy
 import json
 import re
+import subprocess
+import sys
 import tomllib
 
 import jsonschema
@@ -12,7 +14,7 @@ import tomli_w
 from attest.base.documents import Place, Table
 from attest.errors import BadInput
 from enclave.manifest import load_manifest
-from enclave.manifest.keys import MANIFEST, json_schema
+from enclave.manifest.keys import MANIFEST
 from tests.enclave.manifest.samples import FULL
 from tests.support import REPOSITORY
 
@@ -50,7 +52,8 @@ def parser_accepts(document):
 
 
 def test_the_published_schema_is_current():
-    assert json_schema() + "\n" == PUBLISHED, "run: python -m enclave.manifest > that file"
+    printed = subprocess.check_output([sys.executable, "-m", "enclave.manifest"], text=True)
+    assert printed == PUBLISHED, "run: python -m enclave.manifest > that file"
     jsonschema.Draft7Validator.check_schema(VALIDATOR.schema)
 
 

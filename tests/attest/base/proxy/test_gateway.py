@@ -10,7 +10,7 @@ import pytest
 from attest.base.net.proxy import Proxy
 from attest.errors import Unavailable
 from enclave.config import NetworkRule
-from enclave.services.gateway.proxied import open_tunnel
+from enclave.services.gateway.dial import open_tunnel
 from tests.enclave.services.gateway.support import echo, gateway_for, openssl_hello, serving
 from tests.support import until
 
