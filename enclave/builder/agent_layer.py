@@ -1,20 +1,24 @@
-"""The last layer: the agent, its measured folders, and /etc."""
+"""The layers that each build makes anew: the agent's files with /etc, and the clean room's."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import msgspec
+
 from attest.errors import BadInput
+from enclave.backends.seam import Packager, Roots
+from enclave.builder.cache import LayerCache
 from enclave.builder.ignore import IGNORE_NAME
 from enclave.builder.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
-from enclave.builder.probe import Interpreter
+from enclave.builder.python import Interpreter
 from enclave.builder.selection import Selection
 from enclave.builder.sources import Sources
-from enclave.bundle.index import FOLDER, is_within
-from enclave.bundle.layers import Layer
-from enclave.config import BundleConfig
+from enclave.bundle.index import FOLDER, PROGRAM, ROOM, encode_index, is_within, measure
+from enclave.bundle.layers import Layer, Summary
+from enclave.bundle.room_view import room_config, room_entries
+from enclave.config import BundleConfig, Exec
 from enclave.contract import layout
-from enclave.contract.layout import USER_ID
 from enclave.events import hook
 from enclave.guest.importer import HOOK_SETTINGS
 from enclave.jail.address_plan import NetworkPlan
@@ -22,8 +26,8 @@ from enclave.manifest import Manifest
 
 _ETC = {
     "/etc/nsswitch.conf": b"hosts: files dns\npasswd: files\ngroup: files\nservices: files\n",
-    "/etc/passwd": f"agent:x:{USER_ID}:{USER_ID}::/tmp:/nonexistent\n".encode(),
-    "/etc/group": f"agent:x:{USER_ID}:\n".encode(),
+    "/etc/passwd": f"agent:x:{layout.USER_ID}:{layout.USER_ID}::/tmp:/nonexistent\n".encode(),
+    "/etc/group": f"agent:x:{layout.USER_ID}:\n".encode(),
     "/etc/services": b"http 80/tcp\nhttps 443/tcp\n",
 }
 
@@ -53,7 +57,7 @@ def fill_agent(
                 selection.taken_in.add(source)
             else:
                 layer.add_folder(path)
-    _require_entry(manifest, interpreter, [layer, *below], selection)
+    _require_entry(manifest, interpreter, [layer, *below], selection.left_out)
     layer.add_pack("agent", layer.within(*measured), {})
     # After the index, so that nothing is imported from a folder that the host fills.
     for path in mounted:
@@ -74,13 +78,56 @@ def fill_agent(
     for path, data in (_ETC | NetworkPlan(config.network).files).items():
         layer.add(path, data)
     certifi = {path: data for each in below for path, data in each.summary.withheld.items()}
-    own = [*_rule_anchors(manifest, certifi), *_relay_anchors(config)]
-    add_ca_roots(layer, certifi, own, interpreter)
+    _add_ca_roots(layer, certifi, _own_anchors(manifest, config, certifi), interpreter)
     return roots
 
 
-def add_ca_roots(
-    layer: Layer, certifi: Mapping[str, bytes], own: Collection[bytes], interpreter: Interpreter
+def build_room(
+    agent: BundleConfig,
+    limits: Exec,
+    below: Sequence[Layer],
+    roots: Roots,
+    interpreter: Interpreter,
+    cache: LayerCache,
+    packager: Packager,
+) -> tuple[Layer, BundleConfig]:
+    """Return the layer, and the agent's configuration with the room's measurement pinned in it."""
+    config = room_config(agent, limits)
+    # With no index for /app, the boot script knows that it is in a room.
+    roots = {root: layer for root, layer in roots.items() if layer not in (None, "agent")}
+    certifi = {path: data for each in below for path, data in each.summary.withheld.items()}
+
+    own = cache.uncached()
+    own.add_folder(layout.AGENT_FOLDER)  # empty: every backend starts there
+    own.add(layout.CONFIG, msgspec.json.encode(config, order="deterministic"))
+    own.add(HOOK_SETTINGS, b"")  # a room tells the host nothing
+    own.add_roots(roots)
+    _add_ca_roots(own, certifi, (), interpreter)
+    for path, data in NetworkPlan(()).files.items():
+        own.add(path, data)
+
+    covered = {entry.path for entry in own.summary.entries}
+    seen = room_entries(entry for each in below for entry in each.summary.entries).values()
+    entries = [*(entry for entry in seen if entry.path not in covered), *own.summary.entries]
+    whole, last = Layer(own.file, Summary(entries=entries, withheld=certifi)), cache.uncached()
+    if measured := packager.for_room(config).fill(last, [whole], config, roots):
+        measurement = measured.value
+    else:
+        measurement = measure(encode_index([*entries, *last.summary.entries]))
+
+    layer = cache.uncached()
+    for part in (own, last):
+        for entry in part.summary.entries:
+            if entry.mode == FOLDER:
+                layer.add_folder(ROOM + entry.path)
+            else:
+                layer.add(ROOM + entry.path, part.read(entry), executable=entry.mode == PROGRAM)
+    pinned = msgspec.structs.replace(limits, measurement=measurement)
+    return layer, msgspec.structs.replace(agent, exec=pinned)
+
+
+def _add_ca_roots(
+    layer: Layer, certifi: Mapping[str, bytes], own: Iterable[bytes], interpreter: Interpreter
 ) -> None:
     """Write one list of roots to each place where clients look for it by default."""
     roots = b"\n".join([*certifi.values(), *own])
@@ -91,38 +138,33 @@ def add_ca_roots(
         layer.add(place, roots)
 
 
-def _rule_anchors(manifest: Manifest, certifi: Mapping[str, bytes]) -> list[bytes]:
-    if not manifest.ca_hosts:
-        return []
-    from enclave.builder.anchors import rule_anchors
+def _own_anchors(
+    manifest: Manifest, config: BundleConfig, certifi: Mapping[str, bytes]
+) -> Iterator[bytes]:
+    if manifest.ca_hosts:
+        from enclave.builder.anchors import rule_anchors
 
-    return rule_anchors(manifest.ca_hosts, b"\n".join(certifi.values()))
+        yield from rule_anchors(manifest.ca_hosts, b"\n".join(certifi.values()))
+    for host in sorted(config.relayed_hosts):
+        from attest.relay.authority import anchor_pem
 
-
-def _relay_anchors(config: BundleConfig) -> list[bytes]:
-    if not config.relayed_hosts:
-        return []
-    if not config.broker.relay_key:
-        raise BadInput(
-            "The broker's identity has no relay_key, so it cannot relay a secret.",
-            "Make a new one with `enclave broker init`. For --dev, delete dev in ENCLAVE_HOME.",
-        )
-    from attest.relay.authority import anchor_pem
-
-    return [anchor_pem(config.broker.relay_key, host) for host in sorted(config.relayed_hosts)]
+        if not config.broker.relay_key:
+            raise BadInput(
+                "The broker's identity has no relay_key, so it cannot relay a secret.",
+                "Make a new one with `enclave broker init`. For --dev, delete dev in ENCLAVE_HOME.",
+            )
+        yield anchor_pem(config.broker.relay_key, host)
 
 
 def _require_entry(
-    manifest: Manifest, interpreter: Interpreter, layers: list[Layer], selection: Selection
+    manifest: Manifest, interpreter: Interpreter, layers: list[Layer], left_out: Mapping[str, str]
 ) -> None:
     entry = manifest.agent.entry
     paths = {each.path for layer in layers for each in layer.summary.entries if each.mode != FOLDER}
     if entry.endswith(".py"):
         if os.path.normpath(f"{layout.AGENT_FOLDER}/{entry}") not in paths:
-            steps = map(str, [Path(entry), *Path(entry).parents])
-            why = [
-                f"Left out {s}: {selection.left_out[s]}." for s in steps if s in selection.left_out
-            ]
+            steps = filter(left_out.get, map(str, [Path(entry), *Path(entry).parents]))
+            why = [f"Left out {step}: {left_out[step]}." for step in steps]
             raise BadInput(
                 " ".join([f"The entry {entry} is not in the bundle.", *why]),
                 f"Check `entry` in {manifest.path}, and {IGNORE_NAME}.",

@@ -17,12 +17,10 @@ from attest.errors import BadInput
 from attest.identity import BrokerIdentity
 from enclave.backends import DEFAULT, get_backend
 from enclave.backends.seam import Enclave, Measurement, Packager, Signing
-from enclave.builder.agent_layer import fill_agent
-from enclave.builder.bytecode import compile_modules
+from enclave.builder.agent_layer import build_room, fill_agent
 from enclave.builder.cache import LayerCache
 from enclave.builder.history import note_build
 from enclave.builder.interpreter import fill_interpreter
-from enclave.builder.packages.local_files import offered_files, required_files
 from enclave.builder.packages.lock import (
     FORMAT,
     LOCK_NAME,
@@ -31,11 +29,10 @@ from enclave.builder.packages.lock import (
     read_lock,
     write_lock,
 )
-from enclave.builder.packages.pins import obeys
 from enclave.builder.packages.requirements import read_requirements, require_python
 from enclave.builder.packages.resolver import Resolver
 from enclave.builder.packages.uv import Uv
-from enclave.builder.probe import probe
+from enclave.builder.python import compile_modules, probe
 from enclave.builder.sbom import bill_of_materials
 from enclave.builder.selection import Selection
 from enclave.bundle import archive, index
@@ -107,19 +104,16 @@ async def build(
 
 class _Build:
     def __init__(self, manifest: Manifest, cache: LayerCache, step: Callable[[str], None]) -> None:
-        self._manifest = manifest
-        self._cache = cache
-        self._step = step
+        self._manifest, self._cache, self._step = manifest, cache, step
         self._warnings: list[str] = []
         self._lock_path = manifest.folder / LOCK_NAME
-        sealing = any(folder.sealed for folder in manifest.files)
         self._python = probe()
         folder = manifest.requirements.parent if manifest.requirements else manifest.folder
-        self._uv = Uv(self._python.executable, folder, os.environ, step)
-        self._requirements = read_requirements(manifest.requirements, self._uv, sealing=sealing)
-        require_python(self._requirements.project, self._python.version)
-        self._local_files = required_files(self._requirements.project)
-        self._resolver = Resolver(self._requirements, self._uv, cache.scratch())
+        uv = Uv(self._python.executable, folder, os.environ, step)
+        sealing = any(each.sealed for each in manifest.files)
+        self._project = read_requirements(manifest.requirements, uv, sealing=sealing)
+        require_python(self._project, self._python.version)
+        self._resolver = Resolver(self._project, uv, cache.scratch())
 
     def run(self, output: Path, broker: BrokerIdentity, locked: bool, packager: Packager) -> Built:
         old = read_lock(self._lock_path)
@@ -130,7 +124,7 @@ class _Build:
 
         self._step("Adding the agent")
         agent = self._cache.uncached()
-        own = dict.fromkeys(self._requirements.project.files, "the build reads it")
+        own = dict.fromkeys(self._project.files, "the build reads it")
         own[output] = "it is the bundle"
         selection = Selection(self._manifest, own, old.left_out if old else ())
         roots = fill_agent(agent, self._manifest, config, self._python, layers, selection)
@@ -139,8 +133,6 @@ class _Build:
         layers.append(agent)
         agent.add(index.SBOM, bill_of_materials(config, lock, layers, packager.components))
         if config.exec:
-            from enclave.builder.room_layer import build_room
-
             self._step("Measuring the clean room")
             room, config = build_room(
                 config, config.exec, layers, roots, self._python, self._cache, packager
@@ -171,8 +163,14 @@ class _Build:
 
     def _lock(self, old: Lock | None, python: LockedPython, locked: bool) -> Lock:
         """The lock to obey: the old one, changed no further than the inputs demand."""
-        stale = self._stale_packages(old) if old else "is missing"
-        other_python = _other_python(old.python, python) if old else None
+        stale = self._resolver.why_stale(old) if old else "is missing"
+        other_python = None
+        if old and old.python != python:
+            other_python = (
+                f"was written for Python {old.python.version} ({old.python.sha256[:12]}), not for "
+                f"this machine's {python.version} ({python.sha256[:12]}, with its libraries and "
+                "our importer)"
+            )
         if locked and (reason := other_python or stale):
             raise BadInput(
                 f"{self._lock_path} {reason}.",
@@ -187,23 +185,8 @@ class _Build:
         if stale or not same_python:
             self._step("Resolving packages")
             packages = self._resolver.resolve(packages, keep_hashes=same_python)
-        digest = self._requirements.digest
-        return Lock(FORMAT, digest, python, packages, local_files=self._local_files)
-
-    def _stale_packages(self, lock: Lock) -> str | None:
-        """Why the lock's packages are not what the project asks for."""
-        project = self._requirements.project
-        if lock.requirements != self._requirements.digest:
-            return "was written for other requirements"
-        for package in lock.packages:
-            now = self._local_files.get(package.name)
-            if now and lock.local_files.get(package.name, now) != now:
-                return f"was written before the file of {package.name} changed"
-            if not package.is_strong:
-                return f"has only an MD5 hash for {package.name}"
-            if not obeys(package, project.pins):
-                return f"disagrees with {project.lock or project.files[0]} about {package.name}"
-        return None
+        local_files = self._resolver.local_files
+        return Lock(FORMAT, self._project.digest, python, packages, local_files=local_files)
 
     def _fill_interpreter(self, layer: Layer) -> None:
         self._step(f"Packing Python {self._python.version}")
@@ -211,9 +194,7 @@ class _Build:
 
     def _packages(self, lock: Lock, interpreter: Layer) -> Layer:
         # A local file that the lock does not know must meet uv's check, as it would with no cache.
-        offered = offered_files(self._resolver.locations(), self._uv.folder, lock.packages)
-        hashes = {each.partition(":")[2] for package in lock.packages for each in package.hashes}
-        unknown = sorted({*offered, *self._local_files.values()} - hashes)
+        unknown = self._resolver.unlocked_files(lock.packages)
 
         def fill(layer: Layer) -> None:
             from enclave.builder.packages.layer import fill_packages
@@ -251,32 +232,19 @@ def guest_sources() -> dict[str, bytes]:
 
 
 def _is_used(path: str, config: BundleConfig) -> object:
-    return next(
-        (uses(config) for part, uses in _GUEST_PARTS.items() if path.startswith(part)), True
-    )
-
-
-def _other_python(old: LockedPython, python: LockedPython) -> str | None:
-    if old == python:
-        return None
-    return (
-        f"was written for Python {old.version} ({old.sha256[:12]}), not for this "
-        f"machine's {python.version} ({python.sha256[:12]}, with its libraries and our importer)"
-    )
+    uses = (test(config) for prefixes, test in _GUEST_PARTS.items() if path.startswith(prefixes))
+    return next(uses, True)
 
 
 def _check_output(output: Path) -> None:
     """Refuse to overwrite a file that is not a bundle."""
     if not output.parent.is_dir():
         raise BadInput(f"The folder {output.parent} does not exist.", "Create it first.")
-    replaceable = output.is_file() and (output.suffix == ".bundle" or _is_bundle(output))
+    replaceable = output.is_file()
+    if replaceable and output.suffix != ".bundle":
+        with open(output, "rb") as file:
+            start = file.read(len(archive.END))
+        replaceable = not start or archive.is_bundle(start)
     if output.exists() and not replaceable:
-        raise BadInput(
-            f"{output} exists and is not a bundle.", "Choose another name for the output."
-        )
-
-
-def _is_bundle(path: Path) -> bool:
-    with open(path, "rb") as file:
-        start = file.read(len(archive.END))
-    return not start or archive.is_bundle(start)
+        cause = f"{output} exists and is not a bundle."
+        raise BadInput(cause, "Choose another name for the output.")

@@ -12,7 +12,7 @@ from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 from elftools.elf.segments import InterpSegment
 
-from enclave.builder.probe import GUEST_PREFIX
+from enclave.builder.python import GUEST_PREFIX
 
 MAX_NEEDED = 1024
 _SECTION_TABLE = (slice(0x28, 0x30), slice(0x3C, 0x40))  # e_shoff; e_shnum and e_shstrndx

@@ -45,9 +45,7 @@ class IgnoreLists:
         lists = cls(GIT_IGNORE_NAME, top)
         # A build is asked for even in a folder that git ignores as a whole, as with `*`.
         for step in reversed(ancestors[: ancestors.index(top)]):
-            while found := lists._deciding(step, is_folder=True):
-                if not found[1].ignores:
-                    break
+            while (found := lists._deciding(step, is_folder=True)) and found[1].ignores:
                 found[0].remove(found[1])
         return lists
 
@@ -93,9 +91,8 @@ def _read_rules(path: Path) -> list[_Rule]:
         if (rule := _rule(line.lstrip())) is None:
             continue
         if len(re.findall(r"\*+", line)) > MAX_WILDCARDS:
-            raise BadInput(
-                f"{path}: line {number} has more than {MAX_WILDCARDS} wildcards.", "Simplify it."
-            )
+            cause = f"{path}: line {number} has more than {MAX_WILDCARDS} wildcards."
+            raise BadInput(cause, "Simplify it.")
         rules.append(rule)
     return rules
 

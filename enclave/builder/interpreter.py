@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from attest.errors import Unavailable
-from enclave.builder.bytecode import compile_modules
 from enclave.builder.libraries import LOADER, Libraries
-from enclave.builder.probe import GUEST_PREFIX, Interpreter
+from enclave.builder.python import GUEST_PREFIX, Interpreter, compile_modules
 from enclave.bundle.layers import Layer
 from enclave.contract import layout
 from enclave.guest import importer
@@ -19,19 +18,14 @@ from enclave.guest import importer
 IMPORTER = "_enclave_importer"
 SHELL = "/bin/sh"  # for `shell=True` and `os.system`
 
-_LEFT_OUT = re.compile(
-    "|".join(
-        fnmatch.translate(pattern)
-        for group in (
-            "test tests idlelib tkinter turtledemo turtle.py ensurepip __phello__",
-            "_tkinter.* _test* _ctypes_test.* _xxtestfuzz.* xxlimited* xxsubtype.*",
-            # What the machine's owner installed, and what describes this one installation.
-            "site-packages dist-packages sitecustomize.py __pycache__ *.pyc lib-dynload",
-            "config-3* _sysconfigdata* _sysconfig_vars* build-details.json EXTERNALLY-MANAGED",
-        )
-        for pattern in group.split()
-    )
+_LEFT_OUT_NAMES = (
+    "test tests idlelib tkinter turtledemo turtle.py ensurepip __phello__"
+    " _tkinter.* _test* _ctypes_test.* _xxtestfuzz.* xxlimited* xxsubtype.*"
+    # What the machine's owner installed, and what describes this one installation.
+    " site-packages dist-packages sitecustomize.py __pycache__ *.pyc lib-dynload"
+    " config-3* _sysconfigdata* _sysconfig_vars* build-details.json EXTERNALLY-MANAGED"
 )
+_LEFT_OUT = re.compile("|".join(map(fnmatch.translate, _LEFT_OUT_NAMES.split())))
 
 # The only changes to the standard library: lines added to the end of three modules.
 _AMENDMENTS = {
@@ -83,13 +77,11 @@ def fill_interpreter(layer: Layer, interpreter: Interpreter) -> None:
     layer.add(f"{stdlib}/{interpreter.sysconfig_module}.py", _sysconfig_data(interpreter))
     layer.add(f"{stdlib}/{IMPORTER}.py", Path(importer.__file__).read_bytes())
 
-    bytecode = compile_modules(layer, stdlib, interpreter)
+    bytecode, magic = compile_modules(layer, stdlib, interpreter), bytes.fromhex(interpreter.magic)
     for module in _BOOTSTRAP:
         folder, name = os.path.split(f"{stdlib}/{module}")
         code = bytecode[f"{folder}/{name}.py"]
-        start = (
-            bytes.fromhex(interpreter.magic) + _UNCHECKED_PYC + hashlib.sha256(code).digest()[:8]
-        )
+        start = magic + _UNCHECKED_PYC + hashlib.sha256(code).digest()[:8]
         layer.add(f"{folder}/__pycache__/{name}.{interpreter.cache_tag}.pyc", start + code)
     layer.add_pack("stdlib", layer.within(stdlib), bytecode)
 

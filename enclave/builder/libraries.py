@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from enclave.builder.probe import GUEST_PREFIX, Interpreter
+from enclave.builder.python import GUEST_PREFIX, Interpreter
 from enclave.bundle.index import Entry, is_within
 from enclave.bundle.layers import Layer
 from enclave.contract.layout import GLIBC_FOLDER

@@ -4,9 +4,9 @@ import base64
 import fnmatch
 import os
 import re
-from collections.abc import Collection
+from functools import cache, partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from enclave.builder.ignore import GIT_IGNORE_NAME, IGNORE_NAME
 from enclave.builder.packages.lock import LOCK_NAME
@@ -16,6 +16,7 @@ from enclave.contract.sealed.archive import CONSOLE
 
 PIECE_BYTES = 2**20
 _OVERLAP_BYTES = 4096
+_compiled = cache(re.compile)
 
 
 class Finding(NamedTuple):
@@ -46,8 +47,9 @@ _PACKAGE_LISTS = _any_of(
 )
 _URL_WITH_CREDENTIALS = re.compile(rb"https?://[^/\s]+@")
 
-_BROKER = Finding("it is a broker's folder", confidential=True)
-_STATE = Finding("it is an ENCLAVE_HOME", confidential=True)
+_confidential = partial(Finding, confidential=True)
+_BROKER = _confidential("it is a broker's folder")
+_STATE = _confidential("it is an ENCLAVE_HOME")
 # A folder is known by what it holds: each of these patterns must find something.
 _FOLDERS = [
     (["pyvenv.cfg"], CLUTTER),
@@ -58,19 +60,15 @@ _FOLDERS = [
     (["private-paths"], _STATE),
     (["owner/age.key"], _STATE),
     (["enrolments/*/host.json"], _STATE),
-    ([CONSOLE.decode()], Finding("it is a run's unsealed output", confidential=True)),
+    ([CONSOLE.decode()], _confidential("it is a run's unsealed output")),
     (["oci-layout"], Finding("it is an image layout")),
 ]
 
 SEALED = Finding("it is a sealed file")
-_KEY = Finding("it holds a private key", confidential=True)
+_KEY = _confidential("it holds a private key")
 # DER: a sequence, a version of 0 or 1, and then as in PKCS#8, PKCS#1 or SEC 1.
 _DER_KEY = re.compile(rb"(?s)\x30(?:[\x20-\x7f]|\x81.|\x82..)\x02\x01(?:\x00[\x30\x02]|\x01\x04)")
 _MEMBER = rb'"%b\\?"\s*:\s*'  # of a JSON object, which may itself be inside a JSON string
-
-
-def _all_of(*patterns: bytes) -> list[re.Pattern[bytes]]:
-    return [re.compile(pattern) for pattern in patterns]
 
 
 def _in_base64(text: str) -> list[bytes]:
@@ -79,46 +77,36 @@ def _in_base64(text: str) -> list[bytes]:
     return [re.escape(form) for form in forms]
 
 
+_JSON = rb"\A\s*\{"
+_TOKEN = _confidential("it is an admin credential or a join token")
+_PASSWORD = _confidential("it is a URL with a password")
+_STORE = _confidential("it is a broker's store or backup")
+_AUDIT = _confidential("it is an audit log of ours")
+# A file is known by its text: each pattern of a row must occur in it.
 _ANYWHERE = [
     # A header alone is no key: code that parses keys has one too. `\n` may be spelt out.
     (
-        _all_of(
+        [
             rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]|[\"'+,]|b[\"']){0,80}"
             rb"(?:[A-Za-z0-9+/]{40}|Proc-Type:|Version:|Comment:)"
-        ),
+        ],
         _KEY,
     ),
     # PEM in base64 once more, as in a kubeconfig.
-    *((_all_of(form + rb"[A-Za-z0-9+/]{80}"), _KEY) for form in _in_base64("PRIVATE KEY-----")),
-    (_all_of(rb"AGE-SECRET-KEY-1[0-9A-Z]{58}"), _KEY),
-    (_all_of(_MEMBER % b"kty", _MEMBER % b"d" + rb'\\?"[\w-]{40}'), _KEY),
-    (
-        _all_of(_MEMBER % b"statement_key", _MEMBER % b"token" + rb'\\?"[\w-]{20}'),
-        Finding("it is an admin credential or a join token", confidential=True),
-    ),
+    *(([form + rb"[A-Za-z0-9+/]{80}"], _KEY) for form in _in_base64("PRIVATE KEY-----")),
+    ([rb"AGE-SECRET-KEY-1[0-9A-Z]{58}"], _KEY),
+    ([_MEMBER % b"kty", _MEMBER % b"d" + rb'\\?"[\w-]{40}'], _KEY),
+    ([_MEMBER % b"statement_key", _MEMBER % b"token" + rb'\\?"[\w-]{20}'], _TOKEN),
 ]
-_JSON = rb"\A\s*\{"
 _AT_THE_START = [
-    (_all_of(rb"\APuTTY-User-Key-File-"), _KEY),
-    (
-        _all_of(rb"\A\s*[\w+]++://[^/\s:]*+:[^/\s@]++@\S++\s*\Z"),
-        Finding("it is a URL with a password", confidential=True),
-    ),
-    (
-        _all_of(rb"\ASQLite format 3", rb"CREATE TABLE join_tokens \(digest"),
-        Finding("it is a broker's store or backup", confidential=True),
-    ),
-    (
-        _all_of(_JSON, _MEMBER % b"class_uid", _MEMBER % b"vendor_name" + b'"enclave-runner"'),
-        Finding("it is an audit log of ours", confidential=True),
-    ),
-    (_all_of(rb"\A" + re.escape(AGE)), SEALED),
-    (
-        _all_of(_JSON, b"|".join(_in_base64("urn:enclave-runner:receipt:"))),
-        Finding("it is a receipt"),
-    ),
+    ([rb"\APuTTY-User-Key-File-"], _KEY),
+    ([rb"\A\s*[\w+]++://[^/\s:]*+:[^/\s@]++@\S++\s*\Z"], _PASSWORD),
+    ([rb"\ASQLite format 3", rb"CREATE TABLE join_tokens \(digest"], _STORE),
+    ([_JSON, _MEMBER % b"class_uid", _MEMBER % b"vendor_name" + b'"enclave-runner"'], _AUDIT),
+    ([rb"\A" + re.escape(AGE)], SEALED),
+    ([_JSON, b"|".join(_in_base64("urn:enclave-runner:receipt:"))], Finding("it is a receipt")),
     *(
-        (_all_of(_JSON, *(_MEMBER % name.encode() for name in members.split())), Finding(reason))
+        ([_JSON, *(_MEMBER % name.encode() for name in members.split())], Finding(reason))
         for members, reason in (
             ("simulated ca statement_key", "it is a broker's identity"),
             ("outcome exit_code secrets_released", "it is a run's report"),
@@ -134,7 +122,7 @@ def by_name(name: str) -> Finding | None:
     if _CLUTTER_NAMES.match(name):
         return CLUTTER
     if _CREDENTIAL_NAMES.match(name):
-        return Finding("files of that name hold credentials", confidential=True)
+        return _confidential("files of that name hold credentials")
     return None
 
 
@@ -159,24 +147,17 @@ def by_content(path: Path) -> Finding | None:
         bare = start.translate(None, b"\0")
         text = bare.lstrip(b"\xef\xbb\xbf\xfe\xff")  # and without a byte-order mark
         if _PACKAGE_LISTS.match(path.name) and _URL_WITH_CREDENTIALS.search(text):
-            return Finding("it holds a URL with credentials", confidential=True)
+            return _confidential("it holds a URL with credentials")
         found = _first(_ANYWHERE, text) or _first(_AT_THE_START, text)
         is_text = len(bare) == len(start) or len(text) < len(bare)
-        return found or (_in_the_rest(file, text) if is_text else None)
+        while is_text and not found and (piece := file.read(PIECE_BYTES)):
+            text = text[-_OVERLAP_BYTES:] + piece.replace(b"\0", b"")
+            found = _first(_ANYWHERE, text)
+        return found
 
 
-def _in_the_rest(file: BinaryIO, text: bytes) -> Finding | None:
-    while piece := file.read(PIECE_BYTES):
-        text = text[-_OVERLAP_BYTES:] + piece.replace(b"\0", b"")
-        if found := _first(_ANYWHERE, text):
-            return found
-    return None
-
-
-def _first(
-    table: Collection[tuple[list[re.Pattern[bytes]], Finding]], text: bytes
-) -> Finding | None:
+def _first(table: list[tuple[list[bytes], Finding]], text: bytes) -> Finding | None:
     for patterns, finding in table:
-        if all(pattern.search(text) for pattern in patterns):
+        if all(_compiled(pattern).search(text) for pattern in patterns):
             return finding
     return None

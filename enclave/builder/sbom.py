@@ -35,17 +35,20 @@ def bill_of_materials(
     files = {entry.path: entry for entry in entries}
     locked = {package.name: package for package in lock.packages}
     distributions = [each for layer in layers for each in layer.summary.distributions]
+    version = lock.python.version
+    python = _file("platform", "CPython", files[layout.PYTHON]) | {
+        "version": version,
+        "purl": f"pkg:generic/cpython@{quote(version)}",
+        "cpe": f"cpe:2.3:a:python:python:{version}:*:*:*:*:*:*:*",
+    }
+    guest = _tree("framework", "enclave-runner guest", layout.GUEST_FOLDER, entries)
+    measured = [folder.path for folder in config.files if folder.mode == "measured"]
     components = [
-        _python(lock.python.version, files[layout.PYTHON]),
-        _tree("framework", "enclave-runner guest", layout.GUEST_FOLDER, entries)
-        | {"version": VERSION},
+        python,
+        guest | {"version": VERSION},
         *(_package(each, locked[each.name], files[each.record]) for each in distributions),
-        *_system_files(entries, files),
-        *(
-            _tree("data", folder.path, folder.path, entries)
-            for folder in config.files
-            if folder.mode == "measured"
-        ),
+        *_system_files(files),
+        *(_tree("data", path, path, entries) for path in measured),
         *of_backend,
     ]
     agent = _tree("application", config.agent.name, layout.AGENT_FOLDER, entries)
@@ -63,14 +66,6 @@ def bill_of_materials(
     return msgspec.json.encode(document)
 
 
-def _python(version: str, program: Entry) -> _Component:
-    return _file("platform", "CPython", program) | {
-        "version": version,
-        "purl": f"pkg:generic/cpython@{quote(version)}",
-        "cpe": f"cpe:2.3:a:python:python:{version}:*:*:*:*:*:*:*",
-    }
-
-
 def _package(installed: Distribution, locked: LockedPackage, record: Entry) -> _Component:
     """Its own hash is of RECORD, which lists its files' hashes. The lock's are of downloads."""
     purl = f"pkg:pypi/{installed.name}@{quote(installed.version)}"
@@ -86,8 +81,8 @@ def _package(installed: Distribution, locked: LockedPackage, record: Entry) -> _
     return component
 
 
-def _system_files(entries: Sequence[Entry], files: Mapping[str, Entry]) -> Iterator[_Component]:
-    shared = [entry for entry in entries if ".so" in entry.path]
+def _system_files(files: Mapping[str, Entry]) -> Iterator[_Component]:
+    shared = [entry for entry in files.values() if ".so" in entry.path]
     grafted = [entry.path for entry in shared if entry.sha256 and _GRAFTED.search(entry.path)]
     for path in sorted([*libraries_in(shared).values(), *grafted]):
         yield _file("library", os.path.basename(path), files[path])
@@ -104,18 +99,15 @@ def _tree(kind: str, name: str, folder: str, entries: Iterable[Entry]) -> _Compo
 
 
 def _file(kind: str, name: str, entry: Entry, **properties: str) -> _Component:
+    given = {"path": entry.path, **properties}.items()
     return {
         "type": kind,
         "bom-ref": entry.path,
         "name": name,
         "hashes": [_hash("sha256", entry.sha256)],
-        "properties": _properties(path=entry.path, **properties),
+        "properties": [{"name": f"enclave-runner:{key}", "value": value} for key, value in given],
     }
 
 
 def _hash(algorithm: str, digest: str) -> dict[str, str]:
     return {"alg": algorithm.replace("sha", "SHA-"), "content": digest}
-
-
-def _properties(**values: str) -> list[dict[str, str]]:
-    return [{"name": f"enclave-runner:{name}", "value": value} for name, value in values.items()]

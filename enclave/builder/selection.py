@@ -6,6 +6,7 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -34,6 +35,7 @@ class Selection:
         self, manifest: Manifest, own: Mapping[Path, str], locked: Collection[str]
     ) -> None:
         self.folder = manifest.folder
+        self._name = partial(_name, folder=self.folder)
         withheld = {
             **own,
             manifest.path: "the build reads it",
@@ -105,9 +107,6 @@ class Selection:
             )
         # A name that is not in this folder is dropped only when the lock has to change anyway.
         return tuple(sorted(self._unknown_to_a_clone if new and not locked else self._locked))
-
-    def _name(self, path: Path) -> str:
-        return _name(path, self.folder)
 
     def _is_tracked(self, name: str) -> bool:
         git = ["git", "-c", "core.fsmonitor=false", "--literal-pathspecs", "ls-files", "--", name]

@@ -12,8 +12,6 @@ from enclave.builder.recognition import Finding
 from enclave.builder.selection import Selection
 from enclave.bundle.index import MAX_DEPTH, MAX_ENTRIES
 
-IGNORED_BY_GIT = f"{GIT_IGNORE_NAME} lists it"
-
 
 class Sources:
     """Walks the agent's folder or, if `measured`, a folder that the manifest names."""
@@ -25,9 +23,8 @@ class Sources:
         top = selection.folder if self._root.is_relative_to(selection.folder) else self._root
         self._own_lists = IgnoreLists(IGNORE_NAME, top)
         self._git_lists = None if measured else IgnoreLists.of_git(self._root)
-        self._opened: set[Path] = (
-            set()
-        )  # ignored by git, and entered because a `!` line names a path inside
+        # Folders that git ignores, entered because a `!` line names a path inside.
+        self._opened: set[Path] = set()
 
     def __iter__(self) -> Iterator[tuple[str, Path | None]]:
         """Each file's relative path and real path. A folder has None for the second."""
@@ -107,7 +104,7 @@ class Sources:
         ignored = self._own_lists.ignores(path, is_folder=is_folder)
         reason = f"{IGNORE_NAME} lists it"
         if ignored is None and self._git_lists:
-            reason = IGNORED_BY_GIT
+            reason = f"{GIT_IGNORE_NAME} lists it"
             ignored = path.parent in self._opened
             ignored = ignored or self._git_lists.ignores(path, is_folder=is_folder)
             if ignored and is_folder and self._own_lists.admits_below(path):

@@ -17,7 +17,7 @@ from enclave.base.release import VERSION
 from enclave.builder.cache import LayerCache
 from enclave.builder.interpreter import fill_interpreter
 from enclave.builder.libraries import Libraries
-from enclave.builder.probe import probe
+from enclave.builder.python import probe
 from enclave.bundle.layers import Layer
 from enclave.export import places, system
 from enclave.export.gramine import add_gramine

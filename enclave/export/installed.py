@@ -11,11 +11,10 @@ import attest
 import enclave
 import sim
 from attest.errors import Unavailable
-from enclave.builder.bytecode import compile_modules
 from enclave.builder.cache import LayerCache
 from enclave.builder.libraries import Libraries
 from enclave.builder.packages.layer import INSTALLER_NOTES
-from enclave.builder.probe import Interpreter
+from enclave.builder.python import Interpreter, compile_modules
 from enclave.bundle.layers import Layer, stamp
 
 PROJECT = "enclave-runner"

@@ -10,7 +10,7 @@ from pathlib import Path
 from attest.base.files import read_limited
 from attest.errors import Unavailable
 from enclave.builder.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
-from enclave.builder.probe import Interpreter
+from enclave.builder.python import Interpreter
 from enclave.bundle.layers import Layer
 from enclave.config import BundleConfig
 from enclave.contract import layout

@@ -1,6 +1,5 @@
 """The packages' layer: what uv installed, less every trace of where and when."""
 
-import base64
 import csv
 import io
 import os
@@ -13,10 +12,10 @@ import msgspec
 from packaging.utils import canonicalize_name
 
 from attest.errors import BadInput
-from enclave.builder.bytecode import compile_modules
+from attest.wire.encoding import b64url
 from enclave.builder.libraries import Libraries
 from enclave.builder.packages.lock import LOCK_NAME, LockedPackage
-from enclave.builder.probe import GUEST_PREFIX, Interpreter
+from enclave.builder.python import GUEST_PREFIX, Interpreter, compile_modules
 from enclave.bundle.index import CONTENTS, Contents, Entry
 from enclave.bundle.layers import Distribution, Layer
 from enclave.contract import layout
@@ -50,7 +49,13 @@ def fill_packages(
     site = interpreter.site_packages
     folders = sorted({path.resolve() for path in prefix.glob("**/*-packages/*.dist-info")})
     folders = [folder for folder in folders if folder.parent.parent.name.startswith("python3")]
-    versions = _versions(folders, locked)
+    described = [_described(folder, f"{site}/{folder.name}/RECORD") for folder in folders]
+    versions = dict(sorted({each.name: each.version for each in described}.items()))
+    if differing := sorted(versions.keys() ^ {package.name for package in locked}):
+        raise BadInput(
+            f"{LOCK_NAME} and the requirements disagree about {', '.join(differing)}.",
+            f"Restore {LOCK_NAME} from version control, or delete it.",
+        )
     installed = {folder: _installed_files(folder, prefix.resolve(), site) for folder in folders}
     # Where two packages bring the same file, the installer has kept one.
     files = {path: source for own in installed.values() for path, source in own.items()}
@@ -65,22 +70,11 @@ def fill_packages(
     added = {entry.path: entry for entry in layer.summary.entries}
     for folder, own in installed.items():
         record = f"{site}/{folder.name}/RECORD"
-        layer.add(record, _record([added.get(path, path) for path in (*own, record)], site))
-        layer.summary.distributions.append(_described(folder, record))
+        layer.add(record, _record([*own, record], added, site))
+    layer.summary.distributions += described
     layer.add(CONTENTS, msgspec.json.encode(Contents(interpreter.version, site, versions)))
     Libraries(layer, interpreter, [interpreter_layer]).satisfy(files)
     layer.add_pack("packages", layer.within(site), compile_modules(layer, site, interpreter))
-
-
-def _versions(folders: list[Path], locked: Collection[LockedPackage]) -> dict[str, str]:
-    distributions = [PathDistribution(folder) for folder in folders]
-    versions = {canonicalize_name(each.name): each.version for each in distributions}
-    if differing := sorted(versions.keys() ^ {package.name for package in locked}):
-        raise BadInput(
-            f"{LOCK_NAME} and the requirements disagree about {', '.join(differing)}.",
-            f"Restore {LOCK_NAME} from version control, or delete it.",
-        )
-    return dict(sorted(versions.items()))
 
 
 def _described(folder: Path, record: str) -> Distribution:
@@ -133,14 +127,13 @@ def _script(source: Path) -> bytes:
     return f"#!{layout.PYTHON}\n".encode() + data[shebang.end() :] if shebang else data
 
 
-def _record(files: list[Entry | str], site: str) -> bytes:
-    """A RECORD for the files as they are in the bundle. A bare path is listed with no hash."""
+def _record(paths: list[str], added: dict[str, Entry], site: str) -> bytes:
+    """A RECORD for the files as they are in the bundle. One that was not added has no hash."""
     text = io.StringIO()
     rows = csv.writer(text, lineterminator="\n")
-    for file in files:
-        if isinstance(file, str):
-            rows.writerow([os.path.relpath(file, site), "", ""])
-        else:
-            digest = base64.urlsafe_b64encode(bytes.fromhex(file.sha256)).rstrip(b"=").decode()
-            rows.writerow([os.path.relpath(file.path, site), f"sha256={digest}", file.size])
+    for path in paths:
+        facts: tuple[object, object] = "", ""
+        if file := added.get(path):
+            facts = f"sha256={b64url(bytes.fromhex(file.sha256))}", file.size
+        rows.writerow([os.path.relpath(path, site), *facts])
     return text.getvalue().encode()

@@ -1,38 +1,40 @@
-"""The indexes that `pip install` would use on this machine."""
+"""The indexes to search: the project's, and those that `pip install` would use here."""
 
 import configparser
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from attest.errors import BadInput
+from enclave.builder.packages.project import Project, index_option
 
-_KEYS = ("index-url", "extra-index-url")
-
-
-class Setting(NamedTuple):
-    """One of pip's settings, and the file or variable that gave it."""
-
-    value: str = ""
-    source: str = ""
+_DEFAULT_INDEX = re.compile(r"-i|--index-url")
 
 
-def pip_settings(environment: Mapping[str, str]) -> dict[str, Setting]:
-    """As in pip, a variable beats [install], that beats [global], and a later file an earlier."""
-    settings = dict.fromkeys(_KEYS, Setting())
-    files = {path: _read(path) for path in _files(environment)}
-    for section in ("global", "install"):
-        for path, parser in files.items():
-            for key in _KEYS:
-                if value := parser.get(section, key, fallback=""):
-                    settings[key] = Setting(value.strip(), f"{key} in {path}")
-    for key in _KEYS:
-        variable = f"PIP_{key.upper().replace('-', '_')}"
-        if value := environment.get(variable, "").strip():
-            settings[key] = Setting(value, variable)
-    return settings
+def added_indexes(project: Project) -> list[str]:
+    """The project's, and then pip's. As lines of requirements, they yield to uv's own settings."""
+    files = {path: _read(path) for path in _files(os.environ)}
+    extra, source = _setting("extra-index-url", files)
+    lines = list(project.indexes)
+    lines += [index_option("--extra-index-url", url, source) for url in extra.split()]
+    default, source = _setting("index-url", files)
+    if default and not any(map(_DEFAULT_INDEX.match, (*project.locations, *lines))):
+        lines.append(index_option("--index-url", default, source))
+    return lines
+
+
+def _setting(key: str, files: dict[Path, configparser.RawConfigParser]) -> tuple[str, str]:
+    """Its value and source. A variable wins, then [install], then [global]; later files first."""
+    variable = f"PIP_{key.upper().replace('-', '_')}"
+    if value := os.environ.get(variable, "").strip():
+        return value, variable
+    for section in ("install", "global"):
+        for path, parser in reversed(files.items()):
+            if value := parser.get(section, key, fallback=""):
+                return value.strip(), f"{key} in {path}"
+    return "", ""
 
 
 def _files(environment: Mapping[str, str]) -> list[Path]:
@@ -43,10 +45,8 @@ def _files(environment: Mapping[str, str]) -> list[Path]:
     system = (environment.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
     folders = [*(Path(each, "pip") for each in system), Path("/etc")]
     if not os.path.exists(chosen):
-        folders += (
-            home / ".pip",
-            Path(environment.get("XDG_CONFIG_HOME") or home / ".config", "pip"),
-        )
+        user = environment.get("XDG_CONFIG_HOME") or home / ".config"
+        folders += [home / ".pip", Path(user, "pip")]
     folders.append(Path(sys.prefix))
     return [*(folder / "pip.conf" for folder in folders), *([Path(chosen)] if chosen else [])]
 

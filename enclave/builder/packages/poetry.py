@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 from urllib.parse import quote
 
 import msgspec
@@ -13,19 +13,26 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from attest.errors import BadInput
-from enclave.builder.packages.pins import Pin, checked_hashes
-from enclave.builder.packages.project import Project, index_option, read_own_lock, relock, shaped
+from enclave.builder.packages.project import (
+    Pin,
+    Project,
+    checked_hashes,
+    index_option,
+    read_own_lock,
+    relock,
+    shaped,
+)
 
-NAME = "poetry.lock"
+POETRY_LOCK = "poetry.lock"
 _PUBLIC = "pypi"  # Poetry's name for its default source, which has no `url`
 # In the order in which they are asked. `default` and `secondary` are Poetry 1's.
-_PRIORITIES = ("default", "primary", "secondary", "supplemental", "explicit")
+_Priority = Literal["default", "primary", "secondary", "supplemental", "explicit"]
 
 
 class _Source(msgspec.Struct):
     name: str
     url: str = ""
-    priority: Literal["default", "primary", "secondary", "supplemental", "explicit"] = "primary"
+    priority: _Priority = "primary"
 
 
 class _Settings(msgspec.Struct):
@@ -64,17 +71,12 @@ class _Lock(msgspec.Struct):
     package: list[_Package] = []
 
 
-def uses_poetry(table: dict[str, Any], folder: Path) -> bool:
-    """Whether `[tool.poetry]`, or a lock in `folder`, has a say in which packages are taken."""
-    return bool(table.get("source") or table.get("dependencies")) or (folder / NAME).exists()
-
-
 def with_poetry(project: Project, dependencies: list[str], table: dict[str, Any]) -> Project:
     """Add what `[tool.poetry]`, which is `table`, and the lock say of the `dependencies`."""
     path = project.files[0]
     settings = shaped(table, _Settings, path, "Correct [tool.poetry].")
     python = str(settings.dependencies.pop("python", ""))
-    lock = path.with_name(NAME) if path.with_name(NAME).exists() else None
+    lock = path.with_name(POETRY_LOCK) if path.with_name(POETRY_LOCK).exists() else None
     locked = _locked(lock) if lock else []
     urls = {each.name: each.url for each in settings.source if each.name.lower() != _PUBLIC}
     chosen = _chosen_sources(settings, urls, path, has_lock=lock is not None)
@@ -171,8 +173,8 @@ def _chosen_sources(
         if not (has_lock or is_source_alone):
             raise BadInput(
                 f"{path} says more of {name} under [tool.poetry.dependencies] than its source, "
-                f"and there is no {NAME} to tell what Poetry makes of that.",
-                relock(path.with_name(NAME)),
+                f"and there is no {POETRY_LOCK} to tell what Poetry makes of that.",
+                relock(path.with_name(POETRY_LOCK)),
             )
         source = str(given.get("source", _PUBLIC)) if isinstance(given, dict) else _PUBLIC
         if source.lower() == _PUBLIC:
@@ -190,7 +192,7 @@ def _chosen_sources(
 def _searched(sources: list[_Source], path: Path, *, all_placed: bool) -> tuple[str, ...]:
     """Where to look for a package that has no source of its own."""
     private = [each for each in sources if each.name.lower() != _PUBLIC]
-    private.sort(key=lambda each: _PRIORITIES.index(each.priority))
+    private.sort(key=lambda each: get_args(_Priority).index(each.priority))
     has_primary = any(each.priority in ("default", "primary") for each in private)
     replaces_public = has_primary and len(private) == len(sources)
     if all_placed and not replaces_public:

@@ -1,7 +1,8 @@
-"""What an agent asks for, reduced to what decides the result. uv reads the files themselves."""
+"""Reads a requirements file, or a pyproject.toml and its uv.lock, for what decides the result."""
 
-import hashlib
+import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +14,31 @@ from packaging.utils import canonicalize_name
 from attest.base.documents import load_toml
 from attest.base.files import read_text
 from attest.errors import BadInput
-from enclave.builder.packages.pins import Pin, parse_pin
-from enclave.builder.packages.poetry import uses_poetry, with_poetry
-from enclave.builder.packages.project import MAX_FILE_BYTES, Project, shaped
+from enclave.builder.packages.poetry import POETRY_LOCK, with_poetry
+from enclave.builder.packages.project import (
+    MAX_FILE_BYTES,
+    Pin,
+    Project,
+    index_option,
+    parse_output,
+    parse_pin,
+    read_own_lock,
+    relock,
+    shaped,
+)
 from enclave.builder.packages.uv import Uv, without_credentials
-from enclave.builder.packages.uv_lock import find_uv_lock, with_uv_lock
 
 # The guest's one dependency, and the public CA roots. They are locked with the agent's packages.
 ALWAYS = ("certifi", "cryptography>=42")
 FOR_SEALING = "pyrage>=1.4"
 
 MAX_FILES = 64
+_UV_LOCK = "uv.lock"
 
 _INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(.+)")
 _WHERE_FROM = re.compile(r"-i|-f|--(index-url|extra-index-url|find-links|no-index|trusted-host)")
 _FIND_LINKS = re.compile(r"(-f|--find-links)[\s=]*(.+)")
 _UV_CHOICES = ("sources", "constraint-dependencies", "override-dependencies")
-
-
-class Requirements(msgspec.Struct, frozen=True):
-    """What the agent and the guest need installed."""
-
-    project: Project
-    # Unchanged by comments, order, a move to a mirror, or a new password.
-    digest: str
-    own: tuple[str, ...]  # what the guest needs
 
 
 class _Metadata(msgspec.Struct, rename="kebab"):
@@ -63,14 +64,22 @@ class _UvTables(msgspec.Struct, rename="kebab"):
     exclude_dependencies: list[Any] = []
 
 
-def read_requirements(path: Path | None, uv: Uv, *, sealing: bool = False) -> Requirements:
+class _UvPackage(msgspec.Struct):
+    name: str
+    source: dict[str, str] = {}
+
+
+class _UvLock(msgspec.Struct):
+    version: int
+    package: list[_UvPackage] = []
+
+
+def read_requirements(path: Path | None, uv: Uv, *, sealing: bool = False) -> Project:
     """Read a requirements file or a pyproject.toml, and add what the guest needs."""
-    own = (*ALWAYS, FOR_SEALING) if sealing else ALWAYS
     project = Project()
     if path:
         project = _read_pyproject(path, uv) if path.suffix == ".toml" else _read_list(path)
-    digest_inputs = sorted(map(without_credentials, (*own, *project.digest_inputs)))
-    return Requirements(project, hashlib.sha256("\n".join(digest_inputs).encode()).hexdigest(), own)
+    return replace(project, own=(*ALWAYS, FOR_SEALING) if sealing else ALWAYS)
 
 
 def require_python(project: Project, version: str) -> None:
@@ -97,10 +106,8 @@ def _read_list(path: Path) -> Project:
     for inclusion, line, file in _lines(path, files):
         if links := _FIND_LINKS.fullmatch(line):
             beside = file.parent / links[2]  # uv also tries this before its working folder
-            locations.append(
-                f"--find-links {beside.resolve().as_uri()}" if beside.exists() else line
-            )
-        elif _WHERE_FROM.match(line):
+            line = f"--find-links {beside.resolve().as_uri()}" if beside.exists() else line
+        if _WHERE_FROM.match(line):
             locations.append(line)
         else:
             digest_inputs.append(inclusion + " ".join(line.split()))
@@ -158,12 +165,13 @@ def _read_pyproject(path: Path, uv: Uv) -> Project:
     listed = [_placed(pin, tables) for pin in map(parse_pin, metadata.dependencies) if pin]
     direct = [pin for pin in listed if pin.address or pin.name not in removable]
     project = Project((path,), digest_inputs, tuple(direct), metadata.requires_python)
-    if lock := find_uv_lock(path.parent):
+    if lock := _find_uv_lock(path.parent):
         # With UV_CONFIG_FILE, `uv lock` still reads the project's overrides, and `uv pip` does not.
         overrides = tuple(each for each in tables.override_dependencies if isinstance(each, str))
         explicit = [str(each.get("url")) for each in tables.index if each.get("explicit")]
-        return with_uv_lock(replace(project, overrides=overrides), lock, explicit, uv)
-    if not uses_poetry(tools.poetry, path.parent):
+        return _with_uv_lock(replace(project, overrides=overrides), lock, explicit, uv)
+    chooses = tools.poetry.get("source") or tools.poetry.get("dependencies")
+    if not (chooses or path.with_name(POETRY_LOCK).exists()):
         return project
     if tables.sources:
         raise BadInput(
@@ -181,3 +189,47 @@ def _placed(pin: Pin, tables: _UvTables) -> Pin:
             if marked.name == pin.name and "path" in source and marked.applies():
                 return replace(pin, address=str(source["path"]))
     return pin
+
+
+def _find_uv_lock(folder: Path) -> Path | None:
+    """The project's own lock, or that of the workspace of which it is a member."""
+    if (folder / _UV_LOCK).exists():
+        return folder / _UV_LOCK
+    for root in folder.parents:
+        if os.path.isfile(root / _UV_LOCK):
+            sources = [
+                package.source for package in read_own_lock(root / _UV_LOCK, _UvLock).package
+            ]
+            member = str(folder.relative_to(root))
+            if any(member in (each.get("editable"), each.get("virtual")) for each in sources):
+                return root / _UV_LOCK
+    return None
+
+
+def _with_uv_lock(project: Project, path: Path, explicit: list[str], uv: Uv) -> Project:
+    """Add the lock's pins. The `explicit` indexes serve only the packages that name them."""
+    packages = read_own_lock(path, _UvLock).package
+    export = ["export", "--frozen", "--format=requirements.txt", "--no-default-groups"]
+    export += ["--no-emit-project", "--no-header", "--no-annotate"]
+    # uv refuses --frozen together with this variable. The resolver checks that the lock is current.
+    environment = {name: value for name, value in uv.environment.items() if name != "UV_LOCKED"}
+    exporter = replace(uv, environment=environment)
+    listed = exporter.run(export, (), f"{path} cannot be read", relock(path))
+    pins = [pin for pin in parse_output(listed, path) if pin.applies()]
+    names = {pin.name for pin in pins}
+    used = Counter(each.source.get("registry", "") for each in packages if each.name in names)
+    # An index that only the locking machine's settings named is still where its packages are.
+    # One with few packages is asked before one with many, which is likely a public one's mirror.
+    known = {without_credentials(url).rstrip("/") for url in (*explicit, _public_index(uv))}
+    others = [url for url, _ in reversed(used.most_common()) if url.rstrip("/") not in known]
+    indexes = [index_option("--extra-index-url", url, path) for url in others if "://" in url]
+    files = (*project.files, path)
+    return replace(project, files=files, pins=tuple(pins), lock=path, indexes=tuple(indexes))
+
+
+def _public_index(uv: Uv) -> str:
+    """The one that uv takes when nothing is set, and for which the user may have set a mirror."""
+    bare = {name: value for name, value in uv.environment.items() if not name.startswith("UV_")}
+    words = ["pip", "compile", "-", "--no-config", "--no-cache", "--no-header", "--emit-index-url"]
+    output = replace(uv, environment=bare).run(words, (), "uv does not work", "Install it again.")
+    return output.split()[-1]

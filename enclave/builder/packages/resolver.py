@@ -1,26 +1,34 @@
 """Resolves and installs packages with uv, within what the project has pinned."""
 
 import os
-import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import tomli_w
 from msgspec.structs import replace
+from packaging.utils import canonicalize_name
 
 from attest.base.documents import bounded_loads
+from attest.base.files import sha256_of
 from attest.errors import BadInput
-from enclave.builder.packages.lock import LOCK_NAME, LockedPackage, strong
-from enclave.builder.packages.pins import Pin, parse_output, pinned
-from enclave.builder.packages.pip_settings import Setting, pip_settings
-from enclave.builder.packages.project import Project, index_option, relock
-from enclave.builder.packages.requirements import Requirements
+from enclave.builder.packages.lock import LOCK_NAME, Lock, LockedPackage, strong
+from enclave.builder.packages.pip_settings import added_indexes
+from enclave.builder.packages.project import (
+    ARCHIVE,
+    Pin,
+    Project,
+    local_path,
+    obeys,
+    parse_output,
+    pinned,
+    relock,
+    same_version,
+)
 from enclave.builder.packages.uv import Uv
 
 _COMPILE = ["pip", "compile", "--no-header", "--no-annotate"]
 _INSTALL = ["pip", "install", "--quiet", "--no-deps", "--verify-hashes", "--no-compile-bytecode"]
-_DEFAULT_INDEX = re.compile(r"-i|--index-url")
 _UNRESOLVED = "The agent's requirements cannot be resolved"
 _CHECK_INDEX = "Check the requirements, the index's credentials, and that this machine reaches it."
 
@@ -28,15 +36,29 @@ _CHECK_INDEX = "Check the requirements, the index's credentials, and that this m
 class Resolver:
     """Runs uv for one project. `scratch` is a private folder that lasts as long as the build."""
 
-    def __init__(self, requirements: Requirements, uv: Uv, scratch: Path) -> None:
-        self._own, self._project = requirements.own, requirements.project
-        self._uv = replace(uv, environment={**self._project.variables, **uv.environment})
-        self._scratch = scratch
-        self._indexes = _added_indexes(self._project, pip_settings(os.environ))
-        self._input = [str(file) for file in self._project.files[:1]]
-        if self._project.translation:
-            text = tomli_w.dumps(self._project.translation)
-            self._input = [self._written("pyproject.toml", [text])]
+    def __init__(self, project: Project, uv: Uv, scratch: Path) -> None:
+        self.local_files = _required_files(project)
+        self._project, self._scratch = project, scratch
+        self._uv = replace(uv, environment={**project.variables, **uv.environment})
+        self._indexes = added_indexes(project)
+        self._input = [str(file) for file in project.files[:1]]
+        if project.translation:
+            self._input = [self._written("pyproject.toml", [tomli_w.dumps(project.translation)])]
+
+    def why_stale(self, lock: Lock) -> str | None:
+        """Why the lock's packages are not what the project asks for, if they are not."""
+        project = self._project
+        if lock.requirements != project.digest:
+            return "was written for other requirements"
+        for package in lock.packages:
+            now = self.local_files.get(package.name)
+            if now and lock.local_files.get(package.name, now) != now:
+                return f"was written before the file of {package.name} changed"
+            if not package.is_strong:
+                return f"has only an MD5 hash for {package.name}"
+            if not obeys(package, project.pins):
+                return f"disagrees with {project.lock or project.files[0]} about {package.name}"
+        return None
 
     def resolve(
         self, preferred: Collection[LockedPackage], *, keep_hashes: bool
@@ -58,9 +80,7 @@ class Resolver:
 
         With `afresh`, uv looks at each file again, even if its own cache has the locked one.
         """
-        urls: dict[str, str] = {}
-        if not all(package.version for package in packages):
-            urls = self._urls(packages)
+        urls = {} if all(package.version for package in packages) else self._urls(packages)
         pins = [
             (f"{p.name}=={p.version}" if p.version else urls[p.name]) + _hash_options(p.hashes)
             for p in packages
@@ -79,14 +99,32 @@ class Resolver:
             + (f"correct {pinning}." if pinning else f"delete {LOCK_NAME}."),
         )
 
-    def locations(self) -> list[str]:
-        """The indexes and `--find-links` that uv would search, from all of its settings."""
+    def unlocked_files(self, packages: Collection[LockedPackage]) -> list[str]:
+        """The SHA-256 of each local file that is offered for `packages` and is not a locked one."""
+        versions = {package.name: package.version for package in packages if package.version}
+        hashes = set(self.local_files.values())
+        for place in self._local_indexes():
+            for files in (place, *(place / name for name in versions)):
+                for name in os.listdir(files) if os.access(f"{files}/", os.R_OK) else ():
+                    found = ARCHIVE.fullmatch(name)
+                    version = found and versions.get(canonicalize_name(found["name"]))
+                    if found and version and same_version(version, found["version"]):
+                        hashes.add(_hash(files / name))
+        return sorted(hashes - {each.partition(":")[2] for p in packages for each in p.hashes})
+
+    def _local_indexes(self) -> list[Path]:
+        """The folders among the indexes and `--find-links` in all of uv's settings."""
         words = [*_COMPILE, "-", "--offline", "--emit-index-url", "--emit-find-links"]
         try:
             output = self._uv.run(words, [*self._project.locations, *self._indexes], "", "")
         except BadInput:  # such as a folder that is gone, which an installation would report
             return []
-        return [line.partition(" ")[2] for line in output.splitlines() if line.startswith("--")]
+        given = [line.partition(" ")[2] for line in output.splitlines() if line.startswith("--")]
+        # uv repeats a relative path as it was written, without the settings file that it is in.
+        settings = Path(os.environ.get("UV_CONFIG_FILE", "")).absolute().parent
+        starts = (self._uv.folder, *self._uv.folder.parents, settings)
+        paths = {local_path(location, start) for location in given for start in starts}
+        return [path for path in paths if path and os.path.isdir(path)]
 
     def _require_current(self, lock: Path) -> None:
         """The project's own lock must hold all that the project needs. The guest may add more."""
@@ -95,11 +133,9 @@ class Resolver:
         names = {pin.name for pin in pins}
         lacking = [p.name for p in self._project.direct if p.name not in names and p.applies()]
         if not lacking:
-            remedy = f"If {lock.name} is out of date: {relock(lock)} {_CHECK_INDEX}"
-            failure = f"{_UNRESOLVED} to the versions in {lock}"
             lacking = [
                 package.name
-                for package, _ in _parsed(self._run_compile((), (), failure, remedy))
+                for package, _ in self._compile((), with_guest=False)
                 if not any(pin.name == package.name and pin.describes(package) for pin in pins)
             ]
         if lacking:
@@ -124,17 +160,16 @@ class Resolver:
             urls[package.name] = f"{package.name} @ {url}"
         return urls
 
-    def _compile(self, preferred: Iterable[LockedPackage]) -> list[tuple[LockedPackage, str]]:
+    def _compile(
+        self, preferred: Iterable[LockedPackage], *, with_guest: bool = True
+    ) -> list[tuple[LockedPackage, str]]:
         """Each package that the agent and the guest need, with its address if it has one."""
-        lock = self._project.lock
+        lock, own = self._project.lock, self._project.own if with_guest else ()
         failure = f"{_UNRESOLVED} to the versions in {lock}" if lock else _UNRESOLVED
-        remedy = f"The guest also needs {' and '.join(self._own)}. {_CHECK_INDEX}"
-        return _parsed(self._run_compile(self._own, preferred, failure, remedy))
-
-    def _run_compile(
-        self, more: Iterable[str], preferred: Iterable[LockedPackage], failure: str, remedy: str
-    ) -> str:
-        pins = self._project.pins if self._project.lock else ()
+        remedy = f"The guest also needs {' and '.join(own)}."
+        if lock and not with_guest:
+            remedy = f"If {lock.name} is out of date: {relock(lock)}"
+        pins = self._project.pins if lock else ()
         count = Counter(pin.name for pin in pins)
         # uv prefers the versions that it finds in its output file. Where a lock has several
         # versions of a package and no markers, a preference is all that uv can be given.
@@ -145,8 +180,8 @@ class Resolver:
             options += ["--constraints", self._written("exact.txt", exact)]
         options += self._overrides(f"{pin.name} @ {pin.address}" for pin in pins if pin.commit)
         words = [*_COMPILE, *self._input, "-", *options]
-        self._uv.run(words, [*self._indexes, *more], failure, remedy)
-        return Path(result).read_text()
+        self._uv.run(words, [*self._indexes, *own], failure, f"{remedy} {_CHECK_INDEX}")
+        return _parsed(Path(result).read_text())
 
     def _rehashed(self, package: LockedPackage, address: str) -> LockedPackage:
         """Replace MD5 with the SHA-256 of each file that suits this machine and has that MD5."""
@@ -188,16 +223,6 @@ class Resolver:
         return str(self._scratch / name)
 
 
-def _added_indexes(project: Project, pip: Mapping[str, Setting]) -> list[str]:
-    """The project's, and then pip's. As lines of requirements, they yield to uv's own settings."""
-    lines = list(project.indexes)
-    extra, default = pip["extra-index-url"], pip["index-url"]
-    lines += [index_option("--extra-index-url", url, extra.source) for url in extra.value.split()]
-    if default.value and not any(map(_DEFAULT_INDEX.match, (*project.locations, *lines))):
-        lines.append(index_option("--index-url", default.value, default.source))
-    return lines
-
-
 def _versions(packages: Iterable[Pin | LockedPackage]) -> list[str]:
     return [f"{each.name}=={each.version}" for each in packages if each.version]
 
@@ -212,3 +237,21 @@ def _parsed(output: str) -> list[tuple[LockedPackage, str]]:
         (LockedPackage(pin.name, pin.version, pin.commit, pin.hashes), pin.address or "")
         for pin in parse_output(output)
     ]
+
+
+def _required_files(project: Project) -> dict[str, str]:
+    """The SHA-256 of each file that the project requires by its path, by the package's name."""
+    files = {}
+    for pin in (*project.direct, *project.pins):
+        origin = project.lock if project.lock and pin in project.pins else project.files[0]
+        path = pin.address and local_path(pin.address, origin.parent)
+        if path and os.path.isfile(path) and pin.applies():
+            files[pin.name] = _hash(path)
+    return dict(sorted(files.items()))
+
+
+def _hash(path: Path) -> str:
+    try:
+        return sha256_of(path)
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.", "Make it readable.") from None

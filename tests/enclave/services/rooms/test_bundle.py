@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 import enclave
-import enclave.builder.room_layer
+import enclave.builder.build
 from attest.errors import BadInput, Refused, Unavailable
 from attest.policy import Facts, Grant, Policy, decide
 from enclave.backends import plan_launch
@@ -65,14 +65,14 @@ def test_the_room_is_measured_from_the_bytes_launched(owner, tmp_path):
 
 
 async def test_a_bundle_that_pins_another_room_than_it_shows_is_refused(tmp_path, monkeypatch):
-    honest = enclave.builder.room_layer.build_room
+    honest = enclave.builder.build.build_room
 
     def pin_another(*arguments):
         layer, config = honest(*arguments)
         pinned = msgspec.structs.replace(config.exec, measurement="ab" * 32)
         return layer, msgspec.structs.replace(config, exec=pinned)
 
-    monkeypatch.setattr(enclave.builder.room_layer, "build_room", pin_another)
+    monkeypatch.setattr(enclave.builder.build, "build_room", pin_another)
     built = await enclave.build(write_caller(tmp_path / "a"), tmp_path / "x.bundle", dev=True)
     with pytest.raises(Refused, match="its room is not the one that its configuration pins"):
         read_bundle(built.path)

@@ -1,12 +1,16 @@
-"""Asks the interpreter that goes into a bundle about itself."""
+"""Runs the interpreter that goes into a bundle: to describe itself, and to compile modules."""
 
+import marshal
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
 from attest.errors import Unavailable
+from enclave.bundle.index import FOLDER
+from enclave.bundle.layers import PLAIN_MARSHAL, Layer
 
 GUEST_PREFIX = "/usr"
 
@@ -29,6 +33,20 @@ print(json.dumps({
     "sysconfig_module": data,
     "sysconfig": __import__(data).build_time_vars,
 }))
+"""
+
+# Bytecode depends on which strings the compiling process has interned. So fresh processes do it,
+# and which of them gets which file does not depend on the machine.
+_SHARDS = 4
+_FILES_PER_SHARD = 50
+_COMPILER = """
+import marshal, sys
+def compiled(path, source):
+    try:
+        return marshal.dumps(compile(source, path, "exec", dont_inherit=True))
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+marshal.dump([compiled(*job) for job in marshal.loads(sys.stdin.buffer.read())], sys.stdout.buffer)
 """
 
 
@@ -67,9 +85,8 @@ class Interpreter(msgspec.Struct, frozen=True):
 def probe() -> Interpreter:
     """Describe the interpreter that runs this build, outside any virtual environment."""
     executable = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    found = msgspec.json.decode(
-        run_isolated(executable, _PROBE_SCRIPT, cached=True), type=Interpreter
-    )
+    answer = _run_isolated(executable, _PROBE_SCRIPT, cached=True)
+    found = msgspec.json.decode(answer, type=Interpreter)
     if (found.implementation, found.platform) != ("cpython", "linux-x86_64"):
         raise Unavailable(
             f"Bundles hold CPython for Linux on x86-64; this is {found.implementation} on "
@@ -79,7 +96,26 @@ def probe() -> Interpreter:
     return found
 
 
-def run_isolated(executable: str, code: str, stdin: bytes = b"", *, cached: bool = False) -> bytes:
+def compile_modules(layer: Layer, root: str, interpreter: Interpreter) -> dict[str, bytes]:
+    """Return bytecode by path. A file that does not compile is left to fail when imported."""
+    jobs = [
+        (entry.path, layer.read(entry))
+        for entry in sorted(layer.within(root), key=lambda entry: entry.path)
+        if entry.path.endswith(".py") and entry.mode != FOLDER
+    ]
+
+    def compile_shard(shard: list[tuple[str, bytes]]) -> dict[str, bytes]:
+        request = marshal.dumps(shard, PLAIN_MARSHAL)
+        blobs = marshal.loads(_run_isolated(interpreter.executable, _COMPILER, request))  # noqa: S302
+        return {path: blob for (path, _), blob in zip(shard, blobs, strict=True) if blob}
+
+    count = min(_SHARDS, len(jobs) // _FILES_PER_SHARD + 1)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        shards = pool.map(compile_shard, [jobs[start::count] for start in range(count)])
+        return {path: blob for shard in shards for path, blob in shard.items()}
+
+
+def _run_isolated(executable: str, code: str, stdin: bytes = b"", *, cached: bool = False) -> bytes:
     """Run `code` where neither variables nor, unless `cached`, old `.pyc` files can sway it."""
     options = [] if cached else ["-X", f"pycache_prefix={os.devnull}"]
     loader = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
