@@ -16,7 +16,6 @@ from enclave.builder.selection import Selection
 from enclave.builder.sources import Sources
 from enclave.bundle.index import FOLDER, PROGRAM, ROOM, encode_index, is_within, measure
 from enclave.bundle.layers import Layer, Summary
-from enclave.bundle.room_view import room_config, room_entries
 from enclave.config import BundleConfig, Exec
 from enclave.contract import layout
 from enclave.events import hook
@@ -92,6 +91,8 @@ def build_room(
     packager: Packager,
 ) -> tuple[Layer, BundleConfig]:
     """Return the layer, and the agent's configuration with the room's measurement pinned in it."""
+    from enclave.bundle.room_view import room_config, room_entries  # only [exec] loads it
+
     config = room_config(agent, limits)
     # With no index for /app, the boot script knows that it is in a room.
     roots = {root: layer for root, layer in roots.items() if layer not in (None, "agent")}

@@ -20,15 +20,8 @@ from enclave.backends.seam import Enclave, Measurement, Packager, Signing
 from enclave.builder.agent_layer import build_room, fill_agent
 from enclave.builder.cache import LayerCache
 from enclave.builder.history import note_build
-from enclave.builder.interpreter import fill_interpreter
-from enclave.builder.packages.lock import (
-    FORMAT,
-    LOCK_NAME,
-    Lock,
-    LockedPython,
-    read_lock,
-    write_lock,
-)
+from enclave.builder.interpreter import interpreter_layer
+from enclave.builder.packages.lock import FORMAT, LOCK_NAME, Lock, LockedPython, read_lock
 from enclave.builder.packages.requirements import read_requirements, require_python
 from enclave.builder.packages.resolver import Resolver
 from enclave.builder.packages.uv import Uv
@@ -117,7 +110,7 @@ class _Build:
 
     def run(self, output: Path, broker: BrokerIdentity, locked: bool, packager: Packager) -> Built:
         old = read_lock(self._lock_path)
-        interpreter = self._cache.get("interpreter", self._python, self._fill_interpreter)
+        interpreter = interpreter_layer(self._python, self._cache, self._step)
         lock = self._lock(old, LockedPython(self._python.version, interpreter.digest), locked)
         config = packager.configure(self._manifest.config(broker))
         layers = [interpreter, self._packages(lock, interpreter), self._guest(config, interpreter)]
@@ -153,7 +146,7 @@ class _Build:
         note_build(output, selection.taken_in)
         if lock != old:
             try:
-                write_lock(self._lock_path, lock)
+                lock.write(self._lock_path)
             except BadInput as error:
                 self._warnings.append(f"{error.cause} The next build may choose other versions.")
         self._warnings += [warning for layer in layers for warning in layer.summary.warnings]
@@ -187,10 +180,6 @@ class _Build:
             packages = self._resolver.resolve(packages, keep_hashes=same_python)
         local_files = self._resolver.local_files
         return Lock(FORMAT, self._project.digest, python, packages, local_files=local_files)
-
-    def _fill_interpreter(self, layer: Layer) -> None:
-        self._step(f"Packing Python {self._python.version}")
-        fill_interpreter(layer, self._python)
 
     def _packages(self, lock: Lock, interpreter: Layer) -> Layer:
         # A local file that the lock does not know must meet uv's check, as it would with no cache.

@@ -56,17 +56,14 @@ class LayerCache(ExitStack):
         # A fixed set of lock files, because one can never be removed safely.
         with open(self._folder / f"{kind}-{key[0]}.lock", "wb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            layer = self._load(path) or self._make(path, fill)
+            if not (layer := self._load(path)):
+                layer = self.uncached()
+                fill(layer)
+                summary = msgspec.json.encode(layer.summary)
+                with replacing(path, 0o600) as file:
+                    layer.copy_into(file)
+                    file.write(summary + len(summary).to_bytes(_LENGTH_BYTES))
         self._trim()
-        return layer
-
-    def _make(self, path: Path, fill: Callable[[Layer], None]) -> Layer:
-        layer = self.uncached()
-        fill(layer)
-        summary = msgspec.json.encode(layer.summary)
-        with replacing(path, 0o600) as file:
-            layer.copy_into(file)
-            file.write(summary + len(summary).to_bytes(_LENGTH_BYTES))
         return layer
 
     def _load(self, path: Path) -> Layer | None:

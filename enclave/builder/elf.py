@@ -52,7 +52,12 @@ def relocate(data: bytes, linkage: Linkage, prefix: str, *, padded: bool) -> byt
     `padded` says that the installer wrote the prefix into the file, as conda does, so that every
     string which holds it is known to stand alone.
     """
-    data = _loaded_part(data)
+    # Drop what the loader never maps: debug data, which is large and names build folders.
+    ends = [s["p_offset"] + s["p_filesz"] for s in ELFFile(io.BytesIO(data)).iter_segments()]
+    loaded = bytearray(data[: max(ends, default=len(data))])
+    for field in _SECTION_TABLE:
+        loaded[field] = bytes(field.stop - field.start)
+    data = bytes(loaded)
     for search_path in linkage.search_paths:
         kept = [folder for folder in search_path.split(":") if folder.startswith("$")]
         data = _overwrite(data, search_path, ":".join(kept))
@@ -64,16 +69,6 @@ def relocate(data: bytes, linkage: Linkage, prefix: str, *, padded: bool) -> byt
         lambda found: found[0].replace(old, new).ljust(len(found[0]), b"\0"),
         data,
     )
-
-
-def _loaded_part(data: bytes) -> bytes:
-    """Drop what the loader never maps: debug data, which is large and names build folders."""
-    elf = ELFFile(io.BytesIO(data))
-    ends = [segment["p_offset"] + segment["p_filesz"] for segment in elf.iter_segments()]
-    loaded = bytearray(data[: max(ends, default=len(data))])
-    for field in _SECTION_TABLE:
-        loaded[field] = bytes(field.stop - field.start)
-    return bytes(loaded)
 
 
 def _overwrite(data: bytes, old: str, new: str) -> bytes:

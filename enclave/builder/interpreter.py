@@ -5,10 +5,11 @@ import hashlib
 import os
 import pprint
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from attest.errors import Unavailable
+from enclave.builder.cache import LayerCache
 from enclave.builder.libraries import LOADER, Libraries
 from enclave.builder.python import GUEST_PREFIX, Interpreter, compile_modules
 from enclave.bundle.layers import Layer
@@ -53,8 +54,13 @@ _ALWAYS = "libgcc_s.so.1 libnss_files.so.2 libnss_dns.so.2"
 _ALWAYS += " libm.so.6 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1"
 
 
-def fill_interpreter(layer: Layer, interpreter: Interpreter) -> None:
-    """Add Python, its standard library with bytecode, a shell, and their shared libraries."""
+def interpreter_layer(python: Interpreter, cache: LayerCache, step: Callable[[str], None]) -> Layer:
+    """Return Python, its standard library with bytecode, a shell, and their shared libraries."""
+    return cache.get("interpreter", python, lambda layer: _fill(layer, python, step))
+
+
+def _fill(layer: Layer, interpreter: Interpreter, step: Callable[[str], None]) -> None:
+    step(f"Packing Python {interpreter.version}")
     stdlib = interpreter.guest_stdlib
     libraries = Libraries(layer, interpreter)
     for path in (layout.PYTHON, layout.PYTHON.removesuffix("3")):

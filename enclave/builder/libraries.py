@@ -93,7 +93,12 @@ class Libraries:
         """
         names = {os.path.basename(path) for path in files}
         for path, source in files.items():
-            linkage = _linkage_of(source)
+            with open(source, "rb") as file:
+                if file.read(len(ELF_MAGIC)) != ELF_MAGIC:
+                    continue
+                from enclave.builder.elf import read_linkage
+
+                linkage = read_linkage(file)
             if linkage is None:
                 continue
             folders = _search_folders(linkage, Path(path).parent)
@@ -108,15 +113,6 @@ class Libraries:
             f"{path} needs {name}, which this machine lacks, so it will not load. "
             "If the agent uses it, install that library and build again."
         )
-
-
-def _linkage_of(source: Path) -> "Linkage | None":
-    with open(source, "rb") as file:
-        if file.read(len(ELF_MAGIC)) != ELF_MAGIC:
-            return None
-        from enclave.builder.elf import read_linkage
-
-        return read_linkage(file)
 
 
 def _search_folders(linkage: "Linkage", origin: Path) -> list[str]:

@@ -19,9 +19,8 @@ import _imp, importlib.util, json, os, platform, site, ssl, sys, sysconfig
 data = sysconfig._get_sysconfigdata_name()
 print(json.dumps({
     "executable": os.path.realpath(sys.executable),
-    "implementation": sys.implementation.name,
     "version": platform.python_version(),
-    "platform": f"{sys.platform}-{os.uname().machine}",
+    "platform": f"{sys.implementation.name} on {sys.platform}-{os.uname().machine}",
     "prefix": sys.base_prefix,
     "stdlib": os.path.dirname(os.__file__),
     "extensions": next(path for path in sys.path if path.endswith("lib-dynload")),
@@ -54,7 +53,6 @@ class Interpreter(msgspec.Struct, frozen=True):
     """A Python. Paths are this machine's, except for `site_packages` and the `guest_` ones."""
 
     executable: str
-    implementation: str
     version: str
     platform: str
     prefix: str
@@ -87,10 +85,9 @@ def probe() -> Interpreter:
     executable = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     answer = _run_isolated(executable, _PROBE_SCRIPT, cached=True)
     found = msgspec.json.decode(answer, type=Interpreter)
-    if (found.implementation, found.platform) != ("cpython", "linux-x86_64"):
+    if found.platform != "cpython on linux-x86_64":
         raise Unavailable(
-            f"Bundles hold CPython for Linux on x86-64; this is {found.implementation} on "
-            f"{found.platform}.",
+            f"Bundles hold CPython for Linux on x86-64; this is {found.platform}.",
             "Build on such a machine, or in such a container.",
         )
     return found

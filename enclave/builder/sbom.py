@@ -6,7 +6,7 @@ index's address, and nothing from the build machine's package manager.
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
 import msgspec
@@ -43,11 +43,16 @@ def bill_of_materials(
     }
     guest = _tree("framework", "enclave-runner guest", layout.GUEST_FOLDER, entries)
     measured = [folder.path for folder in config.files if folder.mode == "measured"]
+    shared = [entry for entry in entries if ".so" in entry.path]
+    grafted = [entry.path for entry in shared if entry.sha256 and _GRAFTED.search(entry.path)]
+    libraries = sorted([*libraries_in(shared).values(), *grafted])
     components = [
         python,
         guest | {"version": VERSION},
         *(_package(each, locked[each.name], files[each.record]) for each in distributions),
-        *_system_files(files),
+        *(_file("library", os.path.basename(path), files[path]) for path in libraries),
+        *([_file("application", "sh", files[SHELL])] if SHELL in files else []),
+        _file("data", "CA roots", files[layout.CA_BUNDLE]),
         *(_tree("data", path, path, entries) for path in measured),
         *of_backend,
     ]
@@ -79,16 +84,6 @@ def _package(installed: Distribution, locked: LockedPackage, record: Entry) -> _
         hashes = [_hash(*each.split(":")) for each in locked.hashes]
         component["externalReferences"] = [{"type": "distribution", "url": purl, "hashes": hashes}]
     return component
-
-
-def _system_files(files: Mapping[str, Entry]) -> Iterator[_Component]:
-    shared = [entry for entry in files.values() if ".so" in entry.path]
-    grafted = [entry.path for entry in shared if entry.sha256 and _GRAFTED.search(entry.path)]
-    for path in sorted([*libraries_in(shared).values(), *grafted]):
-        yield _file("library", os.path.basename(path), files[path])
-    if SHELL in files:
-        yield _file("application", "sh", files[SHELL])
-    yield _file("data", "CA roots", files[layout.CA_BUNDLE])
 
 
 def _tree(kind: str, name: str, folder: str, entries: Iterable[Entry]) -> _Component:

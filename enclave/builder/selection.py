@@ -16,7 +16,7 @@ from enclave.base import private_paths
 from enclave.base.home import cache_folder, state_folder
 from enclave.base.private_paths import CONFIDENTIAL, REASONS
 from enclave.builder.ignore import IGNORE_NAME
-from enclave.builder.packages.lock import LOCK_NAME, read_lock, write_lock
+from enclave.builder.packages.lock import LOCK_NAME, read_lock
 from enclave.builder.recognition import SEALED, Finding, by_content
 from enclave.contract.sealed import SUFFIX
 from enclave.manifest import Manifest
@@ -126,7 +126,7 @@ def forget(manifest: Manifest, paths: Collection[Path]) -> None:
     lock = read_lock(manifest.folder / LOCK_NAME)
     if lock and not names.isdisjoint(lock.left_out):
         rest = tuple(name for name in lock.left_out if name not in names)
-        write_lock(manifest.folder / LOCK_NAME, replace(lock, left_out=rest))
+        replace(lock, left_out=rest).write(manifest.folder / LOCK_NAME)
 
 
 def _name(path: Path, folder: Path) -> str:

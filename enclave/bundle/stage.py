@@ -37,6 +37,7 @@ MAX_IDLE_COPIES = 8
 MAX_IDLE_SECONDS = 14 * 24 * 3600
 MAX_MARKS = 64
 CLOCK_TICK_NS = 20_000_000  # two writes this close together may get one ctime
+_SHARED_IF_FREE = fcntl.LOCK_SH | fcntl.LOCK_NB
 
 ENVIRONMENT = {
     "PATH": "/usr/bin",
@@ -59,10 +60,7 @@ class StagedBundle(msgspec.Struct, frozen=True):
     def is_intact(self) -> bool:
         """Whether the copy is still what was measured. It takes a `stat` of each file."""
         seal = msgspec.json.decode(self.seal, type=_Seal)
-        with (
-            suppress(OSError),
-            locked_folder(self.root.parent, fcntl.LOCK_SH | fcntl.LOCK_NB) as folder,
-        ):
+        with suppress(OSError), locked_folder(self.root.parent, _SHARED_IF_FREE) as folder:
             return seal.fingerprint == _fingerprint(folder, seal.paths)
         return False
 
@@ -155,9 +153,8 @@ def _make_copy(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
         measured = read_archive(bundle, path, copy_to=partial / "root")
         files = [entry.path for entry in measured.entries]
         inside = {*files, *(folder for file in files for folder in parents(file))}
-        (partial / "measured").write_bytes(
-            msgspec.json.encode((measured.entries, measured.altered))
-        )
+        record = msgspec.json.encode((measured.entries, measured.altered))
+        (partial / "measured").write_bytes(record)
         paths = ["measured", "root", *(f"root{path}" for path in sorted(inside))]
         if measured.config.exec:
             from enclave.bundle.room_view import link_room
@@ -176,7 +173,7 @@ def _make_copy(stages: Path, bundle: int, path: Path, held: ExitStack) -> Path:
 def _hold_intact(copies: list[Path], held: ExitStack) -> Path | None:
     for copy in copies:
         with ExitStack() as attempt, suppress(OSError, ValueError):
-            folder = attempt.enter_context(locked_folder(copy, fcntl.LOCK_SH | fcntl.LOCK_NB))
+            folder = attempt.enter_context(locked_folder(copy, _SHARED_IF_FREE))
             seal = msgspec.json.decode((copy / "seal").read_bytes(), type=_Seal)
             if seal.format == FORMAT and seal.fingerprint == _fingerprint(folder, seal.paths):
                 os.utime(folder)  # its last use, for the collector
@@ -189,12 +186,9 @@ def _hold_intact(copies: list[Path], held: ExitStack) -> Path | None:
 def _fingerprint(folder: int, paths: list[str]) -> str:
     """Changes with any file's bytes or mode, and with any name in any folder."""
     states = [os.lstat(path, dir_fd=folder) for path in paths]
-    digest = hashlib.sha256(
-        msgspec.json.encode([(s.st_ino, s.st_size, s.st_ctime_ns) for s in states])
-    )
+    inodes = msgspec.json.encode([(s.st_ino, s.st_size, s.st_ctime_ns) for s in states])
     # The copy is never synced, so after a crash its inodes could be right and its bytes not.
-    digest.update(Path("/proc/sys/kernel/random/boot_id").read_bytes())
-    return digest.hexdigest()
+    return hashlib.sha256(inodes + Path("/proc/sys/kernel/random/boot_id").read_bytes()).hexdigest()
 
 
 def _mark(state: os.stat_result) -> str:

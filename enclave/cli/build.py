@@ -10,7 +10,6 @@ import msgspec
 from attest.base.files import write_whole
 from attest.errors import BadInput
 from enclave.backends import BACKENDS
-from enclave.builder.build import Built
 from enclave.builder.selection import forget
 from enclave.building import build, chosen_backend
 from enclave.cli.output import say, show, show_json
@@ -90,7 +89,12 @@ def run(arguments: argparse.Namespace) -> int:
             }
         )
         return 0
-    _list_files(built)
+    for heading, lines in (
+        ("Left out:", [f"{name}: {reason}" for name, reason in built.left_out.items()]),
+        ("Taken in besides Python code, for the host to read:", built.taken_in),
+    ):
+        if lines:
+            say("\n  ".join([heading, *(line.replace("\n", "\\n") for line in lines)]))
     for warning in built.warnings:
         say(f"enclave: warning: {warning}")
     kind = ", for a simulated broker" if built.config.broker.simulated else ""
@@ -100,13 +104,3 @@ def run(arguments: argparse.Namespace) -> int:
         show(f"Signer      {enclave.mrsigner} (MRSIGNER)")
         show(f"Needs       Gramine {gramine.version}, build {gramine.build}")
     return 0
-
-
-def _list_files(built: Built) -> None:
-    left_out = [f"{name}: {reason}" for name, reason in built.left_out.items()]
-    for heading, lines in (
-        ("Left out:", left_out),
-        ("Taken in besides Python code, for the host to read:", built.taken_in),
-    ):
-        if lines:
-            say("\n  ".join([heading, *(line.replace("\n", "\\n") for line in lines)]))

@@ -30,6 +30,7 @@ _HEADINGS = {
     "derived": "Files that the build generates",
 }
 _LINES_PER_PART = 20
+_DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}$")  # shown by its start alone
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,13 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
         for value, bundle in zip(measurements, (first, second), strict=True)
     )
     if arguments.json:
-        show_json(
-            {
-                "ok": not found,
-                "measurements": measurements,
-                "differences": msgspec.to_builtins(found),
-            }
-        )
+        listed = msgspec.to_builtins(found)
+        show_json({"ok": not found, "measurements": measurements, "differences": listed})
     elif not found:
         show(f"Both measure {before}")
         if measured[0] != measured[1]:
@@ -87,13 +83,9 @@ def _measure(bundle: Bundle, path: Path) -> Measurement | None:
 
 
 def _line(change: Difference) -> str:
-    before, after = _brief(change.before), _brief(change.after)
+    before, after = (each and _DIGEST.sub(r"\1", each) for each in (change.before, change.after))
     if before is None:
         return f"+ {change.name}: {after}"
     if after is None:
         return f"- {change.name}: {before}"
     return f"~ {change.name}: {before} -> {after}"
-
-
-def _brief(value: str | None) -> str | None:
-    return value and re.sub(r"\b([0-9a-f]{12})[0-9a-f]{52}$", r"\1", value)

@@ -5,7 +5,6 @@ import argparse
 import msgspec
 
 from enclave.backends import BACKENDS, get_backend
-from enclave.base.checks import Check
 from enclave.cli.output import show, show_json
 from enclave.host.tpm.checks import checks as tpm_checks
 from enclave.jail.checks import checks as jail_checks
@@ -30,13 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
         show_json({"ok": ok, "checks": msgspec.to_builtins(found)})
     else:
         for title, group in groups.items():
-            _show_group(title, group)
+            show(title)
+            for check in group:
+                show(f"  {'ok' if check.ok else 'NO'}  {check.name}: {check.detail}")
+                if check.remedy:
+                    show(f"      {check.remedy}")
     return 0 if ok else 1
-
-
-def _show_group(title: str, group: list[Check]) -> None:
-    show(title)
-    for check in group:
-        show(f"  {'ok' if check.ok else 'NO'}  {check.name}: {check.detail}")
-        if check.remedy:
-            show(f"      {check.remedy}")

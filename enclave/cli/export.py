@@ -53,10 +53,8 @@ def _oci(arguments: argparse.Namespace) -> None:
     rows = [(f"oci:{folder}:{i.name}", f"{i.size / 2**20:.0f} MiB", i.digest) for i in made.images]
     show(table(["image", "size", "digest"], rows, ""))
     if arguments.bundle:
-        show(
-            f"The agent's container needs {folder / places.SECCOMP_FILE}: "
-            "see docs/reference/export.md."
-        )
+        profile = folder / places.SECCOMP_FILE
+        show(f"The agent's container needs {profile}: see docs/reference/export.md.")
 
 
 def _kubernetes(arguments: argparse.Namespace) -> None:
@@ -66,28 +64,24 @@ def _kubernetes(arguments: argparse.Namespace) -> None:
     for file in files:
         remember(file, "output")
     needs = prerequisites(bundle.config, cluster)
-    warnings = []
+    images = {"agent": cluster.image, "broker": cluster.broker_image}
+    notes = []
     if "@" not in cluster.broker_image:
-        warnings.append(
+        notes.append(
             "The broker's image is named by a tag, so whoever can move that tag gets the master "
             "key. Give --broker-image NAME@DIGEST."
         )
     if not cluster.brokers and not bundle.config.broker.simulated:
-        warnings.append(
+        notes.append(
             "The agent expects its broker in the same cluster, whose operator can then read every "
             "secret. Apply broker.yaml to a cluster that you trust, and give --broker URL."
         )
     if arguments.json:
-        images = {"agent": cluster.image, "broker": cluster.broker_image}
-        show_json(
-            {"ok": True, "files": files, "images": images, "needs": needs, "warnings": warnings}
-        )
+        show_json({"ok": True, "files": files, "images": images, "needs": needs, "warnings": notes})
         return
-    for warning in warnings:
+    for warning in notes:
         say(f"enclave: warning: {warning}")
-    show(
-        f"Wrote {' and '.join(files)}. "
-        "They expect, as docs/how-to/deploy-on-kubernetes.md explains:"
-    )
-    for need in (f"Image {cluster.image}", f"Image {cluster.broker_image}", *needs):
+    guide = "docs/how-to/deploy-on-kubernetes.md"
+    show(f"Wrote {' and '.join(files)}. They expect, as {guide} explains:")
+    for need in (*(f"Image {image}" for image in images.values()), *needs):
         show(f"  {need}")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from attest.base.documents import load_toml
 from attest.errors import BadInput
-from enclave.builder.packages.project import MAX_FILE_BYTES
+from enclave.builder.packages.requirements import MAX_FILE_BYTES
 from enclave.cli.output import show
 
 _MANIFEST = """\

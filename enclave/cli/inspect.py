@@ -28,23 +28,19 @@ def run(arguments: argparse.Namespace) -> int:
     bundle = hash_bundle(arguments.bundle)
     require_unaltered(bundle.altered)
     if arguments.sbom:
-        show_json(_sbom(bundle))
-        return 0
-    measured = measure_if_possible(bundle)
-    if arguments.json:
-        show_json(_as_json(bundle, measured))
-        return 0
-    for label, lines in _describe(bundle, measured).items():
-        for number, line in enumerate(lines or ["none"]):
-            show(f"{'' if number else label:<13}" + line.replace("\n", "\\n"))
+        try:
+            sbom = msgspec.json.decode(bundle.sbom or b"", type=dict[str, object])
+        except (ValueError, RecursionError):
+            cause = "The bundle has no readable bill of materials."
+            raise BadInput(cause, "Build it again.") from None
+        show_json(sbom)
+    elif arguments.json:
+        show_json(_as_json(bundle, measure_if_possible(bundle)))
+    else:
+        for label, lines in _describe(bundle, measure_if_possible(bundle)).items():
+            for number, line in enumerate(lines or ["none"]):
+                show(f"{'' if number else label:<13}" + line.replace("\n", "\\n"))
     return 0
-
-
-def _sbom(bundle: Bundle) -> dict[str, object]:
-    try:
-        return msgspec.json.decode(bundle.sbom or b"", type=dict[str, object])
-    except (ValueError, RecursionError):
-        raise BadInput("The bundle has no readable bill of materials.", "Build it again.") from None
 
 
 def measure_if_possible(bundle: Bundle) -> Measurement | None:

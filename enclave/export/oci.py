@@ -8,7 +8,7 @@ import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -111,19 +111,15 @@ def writing_layout(folder: Path) -> Iterator[Layout]:
     with tempfile.TemporaryDirectory(dir=folder, prefix=_PARTIAL) as scratch:
         layout = Layout(Path(scratch))
         yield layout
-        listing = {
-            "schemaVersion": 2,
-            "mediaType": f"{_TYPE}index.v1+json",
-            "manifests": layout.manifests,
-        }
+        listing = {"schemaVersion": 2, "mediaType": f"{_TYPE}index.v1+json", "manifests": []}
         if not (folder / "index.json").exists():  # marks the folder as ours before blobs land
-            write_whole(folder / "index.json", _encode(listing | {"manifests": []}))
+            write_whole(folder / "index.json", _encode(listing))
         write_whole(folder / "oci-layout", _encode({"imageLayoutVersion": "1.0.0"}))
         blobs.mkdir(parents=True, exist_ok=True)
         names = os.listdir(scratch)
         for name in names:
             os.replace(f"{scratch}/{name}", blobs / name)
-        write_whole(folder / "index.json", _encode(listing))
+        write_whole(folder / "index.json", _encode(listing | {"manifests": layout.manifests}))
     for name in set(os.listdir(blobs)).difference(names):
         (blobs / name).unlink()
 
@@ -143,12 +139,10 @@ def _require_ours(folder: Path) -> None:
     names = "index.json", "blobs", "oci-layout", places.SECCOMP_FILE
     if not (found := [name for name in names if os.path.lexists(folder / name)]):
         return
-    try:
+    with suppress(BadInput, ValueError, RecursionError):
         text = read_limited(folder / "index.json", MAX_INDEX_BYTES, "the index")
         if all(_MARK in e.annotations for e in msgspec.json.decode(text, type=_Index).manifests):
             return
-    except (BadInput, ValueError, RecursionError):
-        pass
     raise BadInput(
         f"{folder} holds {', '.join(found)}, which `enclave export` did not write.",
         "Choose another folder.",

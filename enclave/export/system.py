@@ -3,12 +3,13 @@
 import os
 import re
 import shutil
-import tarfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from attest.base.files import read_limited
 from attest.errors import Unavailable
+from enclave.backends.gramine.installation import Installation, find_signing_tool
+from enclave.backends.gramine.places import SGX_PAL
 from enclave.builder.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
 from enclave.builder.python import Interpreter
 from enclave.bundle.layers import Layer
@@ -25,6 +26,13 @@ ENVIRONMENT = {
     "ENCLAVE_HOME": places.HOME,
     "SSL_CERT_FILE": layout.CA_BUNDLE,
 }
+# The folders and links that a layer cannot express.
+SPECIAL_MEMBERS = (
+    member(places.SCRATCH, 0o1777),
+    member(places.HOME, 0o700, owner=places.USER_ID),
+    # The loader's own search path, for the jail of `doctor`, which has no loader cache.
+    member("/lib", 0o777, link=layout.GLIBC_FOLDER.lstrip("/")),
+)
 
 _ROOTS_FILES = (layout.CA_BUNDLE, "/etc/pki/tls/certs/ca-bundle.crt")
 # Not parsed: distributions ship roots that OpenSSL takes and `cryptography` does not.
@@ -41,6 +49,9 @@ _ETC = {
     f"enclave:x:{places.USER_ID}:{places.USER_ID}::{places.SCRATCH}:/nonexistent\n",
     "/etc/group": f"root:x:0:\nenclave:x:{places.USER_ID}:\n",
 }
+
+_GRAMINE = "/usr/lib/gramine"
+_BINDINGS = "/usr/lib/python3/gramine-packages"  # `find_gramine` looks for such a folder
 
 
 def add_host_tools(libraries: Libraries, config: BundleConfig) -> None:
@@ -85,14 +96,35 @@ def finish(layer: Layer, interpreter: Interpreter, below: Sequence[Layer]) -> No
     layer.add(LOADER_CACHE, loader_cache(libraries_in(entries)))
 
 
-def special_members() -> Iterable[tarfile.TarInfo]:
-    """Return the folders and links that a layer cannot express."""
-    return (
-        member(places.SCRATCH, 0o1777),
-        member(places.HOME, 0o700, owner=places.USER_ID),
-        # The loader's own search path, for the jail of `doctor`, which has no loader cache.
-        member("/lib", 0o777, link=layout.GLIBC_FOLDER.lstrip("/")),
-    )
+def add_gramine(
+    layer: Layer, libraries: Libraries, gramine: Installation, present: Collection[str]
+) -> None:
+    """Add Gramine. `present` names the top-level packages that the image's Python already has."""
+    for name in sorted({*gramine.files, "direct/libpal.so", SGX_PAL}):
+        if (source := Path(gramine.folder, name)).exists():
+            layer.add_file(f"{_GRAMINE}/{name}", source)
+    for name in ("direct/loader", "sgx/loader"):
+        if (source := Path(gramine.folder, name)).exists():
+            libraries.add_native(f"{_GRAMINE}/{name}", source)
+    script = f"#!{layout.PYTHON}\n".encode() + find_signing_tool().read_bytes().partition(b"\n")[2]
+    layer.add("/usr/bin/gramine-sgx-sign", script, executable=True)
+    for name, location in sorted(gramine.modules().items()):
+        if name in present:
+            continue
+        for path, source in _sources(name, Path(location)):
+            text = source.read_bytes()
+            if name == "graminelibos":  # it records where it was installed
+                text = text.replace(os.fsencode(gramine.folder), _GRAMINE.encode())
+            layer.add(f"{_BINDINGS}/{path}", text)
+
+
+def _sources(name: str, location: Path) -> Iterator[tuple[str, Path]]:
+    """Native modules stay behind: they are optional speed-ups, built for another Python."""
+    if location.name == "__init__.py":
+        for source in sorted(location.parent.rglob("*.py")):
+            yield f"{name}/{source.relative_to(location.parent)}", source
+    elif location.suffix == ".py":
+        yield location.name, location
 
 
 def _lacking(what: str, package: str) -> Unavailable:

@@ -21,13 +21,8 @@ import msgspec
 
 from attest.base.files import replacing
 from attest.errors import BadInput, Unavailable
-from enclave.backends.gramine import places
-from enclave.backends.gramine.installation import (
-    Installation,
-    find_gramine,
-    find_signing_tool,
-    gramine_of,
-)
+from enclave.backends.gramine import installation, places
+from enclave.backends.gramine.installation import Installation, find_gramine, gramine_of
 from enclave.backends.seam import Enclave
 from enclave.bundle.index import LAUNCH_FILES, MAX_ENTRIES, Entry
 from enclave.bundle.read import altered, require_unaltered
@@ -39,8 +34,16 @@ from enclave.config import BundleConfig
 _PLAIN_TOML = re.compile(r'(?:[A-Za-z0-9_ \n\[\]{},=.-]|"(?:[^"\\\n]|\\.)*+"(?!"))*+')
 _MAX_TABLES = 4 * MAX_ENTRIES  # a trusted file's heading counts as three
 _RECORD_FORMAT = 1
+_JSON = msgspec.json.Encoder(order="sorted")
 
 _deriving = threading.Lock()  # a pool asks for the same bundle many times at once
+
+
+class _Record(msgspec.Struct, frozen=True):
+    format: int
+    enclave: Enclave
+    gramine: Installation
+    stamps: list[tuple[str, int, int, int]]
 
 
 def derive_enclave(
@@ -68,26 +71,15 @@ def derive_enclave(
         )
     try:
         manifest = launch_files.get(places.MANIFEST_FILE, b"").decode()
-        expected = _exact(translate(config, needs.sgx, entries, gramine.files))
+        expected = translate(config, needs.sgx, entries, gramine.files)
         found = _PLAIN_TOML.fullmatch(manifest) and bounded_loads(manifest, _MAX_TABLES)
-        if _exact(found) != expected:
+        # Compared as JSON: to Python, `false`, `0` and `0.0` are equal. To Gramine they are not.
+        if _JSON.encode(found) != _JSON.encode(expected):
             raise ValueError("its Gramine manifest does not describe its files")
         unsigned = gramine.unsigned_sigstruct(manifest)
         return sigstruct.identify(launch_files.get(places.SIGSTRUCT_FILE, b""), unsigned)
     except (ValueError, RecursionError) as error:
         raise altered(str(error)) from None
-
-
-def _exact(manifest: object) -> bytes:
-    """To Python, `false`, `0` and `0.0` are equal. To Gramine they are not."""
-    return msgspec.json.encode(manifest, order="sorted")
-
-
-class _Record(msgspec.Struct, frozen=True):
-    format: int
-    enclave: Enclave
-    gramine: Installation
-    stamps: list[tuple[str, int, int, int]]
 
 
 def staged_enclave(bundle: StagedBundle) -> tuple[Enclave, Installation]:
@@ -121,6 +113,7 @@ def _new_record(path: Path, bundle: StagedBundle) -> _Record:
 
 
 def _stamps(gramine: Installation) -> list[tuple[str, int, int, int]]:
-    paths = [str(find_signing_tool()), *(f"{gramine.folder}/{name}" for name in gramine.files)]
-    states = map(os.stat, paths)
-    return [(p, s.st_ino, s.st_size, s.st_ctime_ns) for p, s in zip(paths, states, strict=True)]
+    tool = installation.find_signing_tool()
+    paths = [str(tool), *(f"{gramine.folder}/{name}" for name in gramine.files)]
+    states = {path: os.stat(path) for path in paths}
+    return [(path, s.st_ino, s.st_size, s.st_ctime_ns) for path, s in states.items()]

@@ -1,9 +1,11 @@
-"""The layer that `build --gramine` adds: an index, the shim, the manifest and the SIGSTRUCT."""
+"""Packages for Gramine: adds the shim, the manifest and the SIGSTRUCT, and warns of faults."""
 
+import ast
 import os
 import re
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote
@@ -12,7 +14,6 @@ import msgspec
 
 from attest.errors import Unavailable
 from enclave.backends.gramine import places, sigstruct, translate
-from enclave.backends.gramine.compatibility import MAX_SOURCE_BYTES, warnings_for
 from enclave.backends.gramine.installation import find_gramine, gramine_of
 from enclave.backends.seam import Measurement, Packager, Roots
 from enclave.bundle.index import RESERVED, is_within
@@ -22,6 +23,7 @@ from enclave.contract import layout
 from enclave.guest import importer, shim
 
 MANY_TRUSTED_FILES = 3000
+MAX_SOURCE_BYTES = 2**20
 # Gramine provides these, except for /run itself, which the host could fill like any other.
 _PROVIDED = (*(folder for folder in RESERVED if folder != "/run"), layout.SECRETS_FOLDER)
 _UNINDEXED = (*_PROVIDED, layout.GLIBC_FOLDER, places.WORKING_FOLDER, "/enclave")
@@ -33,6 +35,19 @@ _OPTIONS = (
     *("-fcf-protection=none", "-U_FORTIFY_SOURCE", "-fno-ident", "-s", "-Wl,--build-id=none"),
 )
 _TIMEOUT_SECONDS = 300
+
+_SHARED = "Lock RLock Semaphore BoundedSemaphore Condition Event Barrier Queue SimpleQueue"
+_SHARED += " JoinableQueue Pool Value Array shared_memory"
+_NO_SHARING = "Gramine has no memory shared between processes. Use threads, or Process and Pipe."
+_LACKING = {
+    **{f"multiprocessing.{name}": _NO_SHARING for name in _SHARED.split()},
+    "multiprocessing.pool.Pool": _NO_SHARING,
+    "multiprocessing.pool.ThreadPool": "It needs a shared lock. Use ThreadPoolExecutor.",
+    "concurrent.futures.ProcessPoolExecutor": _NO_SHARING,
+    "os.mkfifo": "Use os.pipe.",
+    "fcntl.flock": "Use fcntl.lockf.",
+    **dict.fromkeys(("os.symlink", "os.link"), "Gramine has no links. Copy the file."),
+}
 
 
 class GraminePackager(Packager):
@@ -153,3 +168,37 @@ def _compile_shim(config: BundleConfig) -> bytes:
 def _string(text: str | bytes) -> str:
     """A C string with every byte as an escape, so that no name is pasted into syntax."""
     return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'
+
+
+def warnings_for(path: str, source: bytes) -> Iterator[str]:
+    """Warn where one source file seems to use what Gramine lacks, judging by names alone."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                top = alias.name.partition(".")[0]
+                imported[alias.asname or top] = alias.name if alias.asname else top
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            imported |= {a.asname or a.name: f"{node.module}.{a.name}" for a in node.names}
+    used: dict[str, int] = {}
+    for node in nodes:
+        if isinstance(node, ast.Name | ast.Attribute) and (name := _full_name(node, imported)):
+            used.setdefault(name, node.lineno)
+    for name, line in used.items():
+        if name in _LACKING:
+            yield f"{path}:{line} uses {name}, which fails under Gramine. {_LACKING[name]}"
+
+
+def _full_name(node: ast.expr, imported: dict[str, str]) -> str | None:
+    attributes: list[str] = []
+    while isinstance(node, ast.Attribute):
+        attributes.insert(0, node.attr)
+        node = node.value
+    if isinstance(node, ast.Name) and node.id in imported:
+        return ".".join([imported[node.id], *attributes])
+    return None

@@ -63,6 +63,9 @@ class Lock(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     # The SHA-256 of each file that was required by its path, by the package's name.
     local_files: dict[str, str] = {}
 
+    def write(self, path: Path) -> None:
+        write_whole(path, (_HEADING + tomli_w.dumps(msgspec.to_builtins(self))).encode())
+
 
 def strong(hashes: Iterable[str]) -> tuple[str, ...]:
     """Return the hashes that are not MD5."""
@@ -84,8 +87,3 @@ def read_lock(path: Path) -> Lock | None:
             f"{path} is damaged: {error}.",
             "Restore it from version control, or delete it to resolve the packages afresh.",
         ) from None
-
-
-def write_lock(path: Path, lock: Lock) -> None:
-    """Write a lock, whole or not at all."""
-    write_whole(path, (_HEADING + tomli_w.dumps(msgspec.to_builtins(lock))).encode())

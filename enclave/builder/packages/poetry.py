@@ -13,15 +13,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from attest.errors import BadInput
-from enclave.builder.packages.project import (
-    Pin,
-    Project,
-    checked_hashes,
-    index_option,
-    read_own_lock,
-    relock,
-    shaped,
-)
+from enclave.builder.packages.pins import Pin, checked_hashes
+from enclave.builder.packages.project import Project, index_option, read_own_lock, relock, shaped
 
 POETRY_LOCK = "poetry.lock"
 _PUBLIC = "pypi"  # Poetry's name for its default source, which has no `url`

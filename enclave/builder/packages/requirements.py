@@ -14,18 +14,9 @@ from packaging.utils import canonicalize_name
 from attest.base.documents import load_toml
 from attest.base.files import read_text
 from attest.errors import BadInput
+from enclave.builder.packages.pins import Pin, parse_output, parse_pin
 from enclave.builder.packages.poetry import POETRY_LOCK, with_poetry
-from enclave.builder.packages.project import (
-    MAX_FILE_BYTES,
-    Pin,
-    Project,
-    index_option,
-    parse_output,
-    parse_pin,
-    read_own_lock,
-    relock,
-    shaped,
-)
+from enclave.builder.packages.project import Project, index_option, read_own_lock, relock, shaped
 from enclave.builder.packages.uv import Uv, without_credentials
 
 # The guest's one dependency, and the public CA roots. They are locked with the agent's packages.
@@ -33,6 +24,7 @@ ALWAYS = ("certifi", "cryptography>=42")
 FOR_SEALING = "pyrage>=1.4"
 
 MAX_FILES = 64
+MAX_FILE_BYTES = 4 * 2**20
 _UV_LOCK = "uv.lock"
 
 _INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(.+)")

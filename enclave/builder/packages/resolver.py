@@ -13,18 +13,9 @@ from attest.base.documents import bounded_loads
 from attest.base.files import sha256_of
 from attest.errors import BadInput
 from enclave.builder.packages.lock import LOCK_NAME, Lock, LockedPackage, strong
+from enclave.builder.packages.pins import ARCHIVE, Pin, local_path, parse_output, same_version
 from enclave.builder.packages.pip_settings import added_indexes
-from enclave.builder.packages.project import (
-    ARCHIVE,
-    Pin,
-    Project,
-    local_path,
-    obeys,
-    parse_output,
-    pinned,
-    relock,
-    same_version,
-)
+from enclave.builder.packages.project import Project, relock
 from enclave.builder.packages.uv import Uv
 
 _COMPILE = ["pip", "compile", "--no-header", "--no-annotate"]
@@ -56,7 +47,7 @@ class Resolver:
                 return f"was written before the file of {package.name} changed"
             if not package.is_strong:
                 return f"has only an MD5 hash for {package.name}"
-            if not obeys(package, project.pins):
+            if not project.allows(package):
                 return f"disagrees with {project.lock or project.files[0]} about {package.name}"
         return None
 
@@ -71,7 +62,7 @@ class Resolver:
         packages = []
         for package, address in self._compile(preferred):
             old = known.get((package.name, package.version)) if package.version else None
-            chosen = pinned(old if old and old.is_strong else package, self._project.pins)
+            chosen = self._project.pinned(old if old and old.is_strong else package)
             packages.append(chosen if chosen.is_strong else self._rehashed(chosen, address))
         return tuple(packages)
 

@@ -6,17 +6,23 @@ join token is spent by nodes and not by pods, and its expiry stops no node that 
 
 import math
 import os
+from functools import partial
 
+from attest.base.net.hosts import as_address
+from attest.base.net.proxy import Proxy
+from attest.base.net.public import GLOBAL_IPV6, SPECIAL_IPV4, SPECIAL_IPV6
 from attest.errors import BadInput
 from enclave.backends.gramine.checks import AESM_SOCKET
+from enclave.backends.gramine.installation import gramine_of
+from enclave.backends.gramine.sizing import DEFAULT_SIZE, RESTING_ENCLAVES, size_enclaves
 from enclave.backends.measuring import MeasuredBundle
-from enclave.config import BundleConfig, Folder
+from enclave.bundle.room_view import room_config
+from enclave.config import BundleConfig, Folder, NetworkRule
 from enclave.contract import layout
 from enclave.export import places
 from enclave.export.kubernetes import common
 from enclave.export.kubernetes.common import Cluster, Object, literal, mount, object_name
-from enclave.export.kubernetes.network import egress_rules
-from enclave.export.kubernetes.resources import agent_resources
+from enclave.run.addresses import parse_broker_url
 
 TOKEN_SECRET = "enclave-join-token"  # noqa: S105 (a name)
 TOKEN_KEY = "token.json"  # noqa: S105
@@ -24,11 +30,20 @@ NODE_FOLDER = "/var/lib/enclave-pods"
 START_SECONDS = 600  # beside the manifest's time: for the pull, enrolment and an enclave's start
 STOP_SECONDS = 60  # Kubernetes' own 30 would end a guest that is still sealing its outputs
 ENROLMENT_RETRIES = 4
+MIB = 2**20
+RUNNER_MEMORY = 256 * MIB  # so that the runner's check of the agent fires before the kernel's
+USUAL_MEMORY = 512 * MIB  # requested for an agent that sets no limit
+USUAL_CPUS = 0.25
+ROOMS = 2  # the clean room in use, and the one booted ahead
 
 _ENROLMENTS = f"{places.HOME}/enrolments"
 _TOKEN_FOLDER = "/run/secrets/join"  # noqa: S105
 _AESM_FOLDER = os.path.dirname(AESM_SOCKET)
 _BLOCK = 4096
+_OWN_FOLDERS = (
+    mount("state", places.HOME, writable=True),
+    mount("scratch", places.SCRATCH, writable=True),
+)
 
 
 def agent_objects(bundle: MeasuredBundle, cluster: Cluster) -> list[Object]:
@@ -52,24 +67,18 @@ def agent_objects(bundle: MeasuredBundle, cluster: Cluster) -> list[Object]:
         "podFailurePolicy": {"rules": [{"action": "FailJob", **rule} for rule in rules]},
         "template": {"metadata": metadata, "spec": _pod(bundle, cluster)},
     }
-    place = cluster.namespace, labels
-    policy = common.head("networking.k8s.io/v1", "NetworkPolicy", f"agent-{name}", *place)
-    policy["spec"] = {
+    make = partial(common.api_object, cluster.namespace, labels)
+    network = {
         "podSelector": {"matchLabels": labels},
         "policyTypes": ["Ingress", "Egress"],
-        "egress": egress_rules(config, cluster),
+        "egress": _egress_rules(config, cluster),
     }
+    policy = make(f"agent-{name}", "networking.k8s.io/v1", "NetworkPolicy", **network)
     if cluster.schedule is None:
         own = f"{name}-{common.short_digest(job)}"  # a Job cannot be changed once it exists
-        return [policy, common.head("batch/v1", "Job", own, *place) | {"spec": job}]
-    repeated = common.head("batch/v1", "CronJob", name, *place)
-    repeated["spec"] = {
-        "schedule": cluster.schedule,
-        "timeZone": "Etc/UTC",
-        "concurrencyPolicy": "Forbid",
-        "jobTemplate": {"spec": job},
-    }
-    return [policy, repeated]
+        return [policy, make(own, "batch/v1", "Job", **job)]
+    when = {"schedule": cluster.schedule, "timeZone": "Etc/UTC", "concurrencyPolicy": "Forbid"}
+    return [policy, make(name, "batch/v1", "CronJob", **when, jobTemplate={"spec": job})]
 
 
 def enrols(config: BundleConfig) -> bool:
@@ -110,7 +119,7 @@ def _check(config: BundleConfig, cluster: Cluster) -> None:
 
 def _pod(bundle: MeasuredBundle, cluster: Cluster) -> Object:
     config, time = bundle.config, bundle.config.limits.time
-    volumes = [{"name": "state", "emptyDir": {}}, common.scratch_volume()]
+    volumes = [{"name": "state", "emptyDir": {}}, common.SCRATCH_VOLUME]
     claimed = claims(config, cluster)
     written = {claim for folder, claim in claimed.items() if folder.mode == "write"}
     for claim in dict.fromkeys(claimed.values()):
@@ -142,7 +151,7 @@ def _prepare(cluster: Cluster) -> Object:
         "image": cluster.image,
         "command": [layout.PYTHON, "-I", "-c", code],
         "resources": _init_resources({}),
-        "securityContext": common.unprivileged() | root | capabilities,
+        "securityContext": common.UNPRIVILEGED | root | capabilities,
         "volumeMounts": [mount("node", "/node", writable=True)],
     }
 
@@ -158,9 +167,9 @@ def _enrol(config: BundleConfig, cluster: Cluster) -> Object:
         "args": args if config.tpm else [*args, "--no-tpm"],
         "env": [node, *common.proxy_variables(cluster)],
         "resources": _init_resources(_tpm(config, cluster)),
-        "securityContext": _jail_privileges(cluster) if opens_device else common.unprivileged(),
+        "securityContext": _jail_privileges(cluster) if opens_device else common.UNPRIVILEGED,
         "volumeMounts": [
-            *_own_folders(),
+            *_OWN_FOLDERS,
             mount("node", _ENROLMENTS, writable=True),
             mount("token", _TOKEN_FOLDER),
         ],
@@ -170,7 +179,7 @@ def _enrol(config: BundleConfig, cluster: Cluster) -> Object:
 def _agent(bundle: MeasuredBundle, cluster: Cluster) -> Object:
     config = bundle.config
     args = ["run", places.BUNDLE, "--verbose", *(f"--broker={url}" for url in cluster.broker_urls)]
-    mounts = _own_folders()
+    mounts = list(_OWN_FOLDERS)
     for number, (folder, claim) in enumerate(claims(config, cluster).items()):
         args.append(f"--mount={folder.path}=/mnt/{number}")
         mounts.append(mount(_volume(claim), f"/mnt/{number}", writable=folder.mode == "write"))
@@ -188,13 +197,12 @@ def _agent(bundle: MeasuredBundle, cluster: Cluster) -> Object:
         args.append(f"--job={cluster.job}")
     if cluster.args:
         args += ["--", *cluster.args]
-    staged = sum(entry.size + _BLOCK for entry in bundle.entries)
     return {
         "name": "agent",
         "image": cluster.image,
         "args": [*map(literal, args)],
         "env": common.proxy_variables(cluster) or None,
-        "resources": agent_resources(config, staged, _tpm(config, cluster)),
+        "resources": _agent_resources(bundle, _tpm(config, cluster)),
         "securityContext": _jail_privileges(cluster),
         "volumeMounts": mounts,
     }
@@ -208,7 +216,7 @@ def _jail_privileges(cluster: Cluster) -> Object:
     if cluster.seccomp_profile:
         seccomp = {"type": "Localhost", "localhostProfile": cluster.seccomp_profile}
     return {
-        **common.unprivileged(),
+        **common.UNPRIVILEGED,
         "procMount": "Unmasked",
         "seccompProfile": seccomp,
         "appArmorProfile": {"type": "Unconfined"},
@@ -226,16 +234,96 @@ def _init_resources(devices: dict[str, str]) -> Object:
     return {"requests": {"cpu": "100m", **memory, **devices}, "limits": memory | devices}
 
 
-def _own_folders() -> list[Object]:
-    return [
-        mount("state", places.HOME, writable=True),
-        mount("scratch", places.SCRATCH, writable=True),
-    ]
-
-
 def _node_folder(name: str, path: str) -> Object:
     return {"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}}
 
 
 def _volume(claim: str) -> str:
     return object_name(f"claim-{claim}")
+
+
+def _agent_resources(bundle: MeasuredBundle, devices: dict[str, str]) -> Object:
+    """The manifest's limits, and room for the runner and the bundle's staged copy."""
+    config, limits = bundle.config, bundle.config.limits
+    staged = _mebibytes(sum(entry.size + _BLOCK for entry in bundle.entries))
+    rooms = ROOMS * config.exec.memory if config.exec else 0
+    memory = _mebibytes((limits.memory or USUAL_MEMORY) + rooms + RUNNER_MEMORY)
+    cpu = f"{math.ceil(round((limits.cpus or USUAL_CPUS) * 1000, 6))}m"
+    if config.gramine and not config.broker.simulated:
+        epc = _enclave_memory(config)
+        if config.exec:
+            epc += ROOMS * _enclave_memory(room_config(config, config.exec))
+        devices = {**devices, "sgx.intel.com/enclave": "1", "sgx.intel.com/epc": _mebibytes(epc)}
+    ceilings = {"memory": limits.memory and memory, "cpu": limits.cpus and cpu}
+    return {
+        "requests": {"memory": memory, "cpu": cpu, "ephemeral-storage": staged, **devices},
+        "limits": {name: value for name, value in ceilings.items() if value} | devices,
+    }
+
+
+def _enclave_memory(config: BundleConfig) -> int:
+    """All that `memory` allows, and at least what a run starts with."""
+    sgx = gramine_of(config).sgx
+    sizing = size_enclaves(config, sgx)
+    # With EDMM, only what an enclave uses is backed, and its size may be far more than any node's.
+    size = min(sizing.size, DEFAULT_SIZE) if sgx.edmm else sizing.size
+    return max(config.limits.memory or 0, RESTING_ENCLAVES * size)
+
+
+def _mebibytes(size: int) -> str:
+    return f"{-(-size // MIB)}Mi"
+
+
+def _egress_rules(config: BundleConfig, cluster: Cluster) -> list[Object]:
+    """The ways to DNS, the broker, the proxy and the manifest's hosts, by address and port."""
+    # The operator chose these, so the gateway lets them be private.
+    wanted = [NetworkRule(*parse_broker_url(url), private=True) for url in cluster.brokers]
+    # Calls to a relayed host go to the broker, and the gateway never dials the host itself.
+    dialled = [rule for rule in config.network if rule.host not in config.relayed_hosts]
+    wanted += dialled
+    if (proxy := cluster.proxy) is not None:
+        wanted = [rule for rule in wanted if _may_go_directly(rule.host, proxy)]
+        wanted.append(NetworkRule(proxy.host, proxy.port, private=True))
+    ports: dict[str, set[int]] = {}
+    for rule in wanted:
+        address = as_address(rule.host)
+        kind = "anywhere" if rule.private else "public"
+        where = f"{address}/{address.max_prefixlen}" if address else kind
+        ports.setdefault(where, set()).add(rule.port)
+    rules = [{"to": _peers(to), "ports": [*map(_tcp, sorted(ports[to]))]} for to in sorted(ports)]
+    if not cluster.brokers:
+        broker = _pods(cluster.broker_namespace, common.BROKER_LABELS)
+        rules.insert(0, {"to": [broker], "ports": [_tcp(places.BROKER_PORT)]})
+    hosts = [rule.host for rule in (*wanted, *dialled)]
+    if not cluster.brokers or not all(map(as_address, hosts)):
+        resolver = _pods("kube-system", {"k8s-app": "kube-dns"})
+        rules.insert(0, {"to": [resolver], "ports": [{"protocol": "UDP", "port": 53}, _tcp(53)]})
+    return rules
+
+
+def _may_go_directly(host: str, proxy: Proxy) -> bool:
+    suffix = host.removeprefix("*")
+    covers_one = suffix != host and any(str(each).endswith(suffix) for each in proxy.exceptions)
+    return covers_one or not proxy.carries(host)
+
+
+def _peers(where: str) -> list[Object] | None:
+    if where == "anywhere":
+        return None  # some network plugins match no pod by an ipBlock
+    if where != "public":
+        return [{"ipBlock": {"cidr": where}}]
+    return [
+        {"ipBlock": {"cidr": "0.0.0.0/0", "except": [*map(str, SPECIAL_IPV4)]}},
+        {"ipBlock": {"cidr": str(GLOBAL_IPV6), "except": [*map(str, SPECIAL_IPV6)]}},
+    ]
+
+
+def _pods(namespace: str, labels: dict[str, str]) -> Object:
+    return {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+        "podSelector": {"matchLabels": labels},
+    }
+
+
+def _tcp(port: int) -> Object:
+    return {"protocol": "TCP", "port": port}

@@ -1,5 +1,7 @@
 """Replicas of the broker, on a PostgreSQL store that the owner has initialised."""
 
+from functools import partial
+
 from enclave.export import places
 from enclave.export.kubernetes import common
 from enclave.export.kubernetes.common import BROKER, BROKER_LABELS, Cluster, Object
@@ -8,22 +10,18 @@ ADMIN_PORT = 8444
 DRAIN_DELAY = 5  # for the Service to stop sending to a replica
 DRAIN_TIME = 20
 
+_SELECTOR = {"matchLabels": BROKER_LABELS}
 _SECRETS = "/run/secrets/broker"
 
 
 def broker_objects(cluster: Cluster) -> list[Object]:
     """Return its NetworkPolicy, Service, PodDisruptionBudget and Deployment."""
-
-    def make(version: str, kind: str, **spec: object) -> Object:
-        head = common.head(version, kind, BROKER, cluster.broker_namespace, BROKER_LABELS)
-        return {**head, "spec": spec}
-
-    selector = {"matchLabels": BROKER_LABELS}
+    make = partial(common.api_object, cluster.broker_namespace, BROKER_LABELS, BROKER)
     return [
         make(
             "networking.k8s.io/v1",
             "NetworkPolicy",
-            podSelector=selector,
+            podSelector=_SELECTOR,
             policyTypes=["Ingress"],
             ingress=[{"ports": [{"protocol": "TCP", "port": places.BROKER_PORT}]}],
         ),
@@ -38,7 +36,7 @@ def broker_objects(cluster: Cluster) -> list[Object]:
         make(
             "policy/v1",
             "PodDisruptionBudget",
-            selector=selector,
+            selector=_SELECTOR,
             maxUnavailable=1,
             unhealthyPodEvictionPolicy="AlwaysAllow",  # or a database's outage blocks every drain
         ),
@@ -46,7 +44,7 @@ def broker_objects(cluster: Cluster) -> list[Object]:
             "apps/v1",
             "Deployment",
             replicas=cluster.replicas,
-            selector=selector,
+            selector=_SELECTOR,
             strategy={"rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
             template={"metadata": {"labels": BROKER_LABELS}, "spec": _pod(cluster)},
         ),
@@ -54,20 +52,14 @@ def broker_objects(cluster: Cluster) -> list[Object]:
 
 
 def _pod(cluster: Cluster) -> Object:
+    keys = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
+    spread = {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": _SELECTOR}
     return {
         **common.pod_basics(),
         "terminationGracePeriodSeconds": DRAIN_DELAY + DRAIN_TIME + 10,
-        "topologySpreadConstraints": [
-            {
-                "topologyKey": key,
-                "maxSkew": 1,
-                "whenUnsatisfiable": "ScheduleAnyway",
-                "labelSelector": {"matchLabels": BROKER_LABELS},
-            }
-            for key in ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
-        ],
+        "topologySpreadConstraints": [{"topologyKey": key, **spread} for key in keys],
         "containers": [_container(cluster)],
-        "volumes": [common.secret_volume("secrets", BROKER), common.scratch_volume()],
+        "volumes": [common.secret_volume("secrets", BROKER), common.SCRATCH_VOLUME],
     }
 
 
@@ -97,7 +89,7 @@ def _container(cluster: Cluster) -> Object:
             "requests": {"cpu": "250m", "memory": "256Mi"},
             "limits": {"memory": "512Mi"},
         },
-        "securityContext": common.unprivileged(),
+        "securityContext": common.UNPRIVILEGED,
         "volumeMounts": [
             common.mount("secrets", _SECRETS),
             common.mount("scratch", places.SCRATCH, writable=True),

@@ -13,6 +13,12 @@ Object = dict[str, Any]
 
 BROKER = "enclave-broker"  # its Deployment, Service and Secret
 BROKER_LABELS = {"app.kubernetes.io/name": BROKER}
+SCRATCH_VOLUME = {"name": "scratch", "emptyDir": {"medium": "Memory", "sizeLimit": "64Mi"}}
+UNPRIVILEGED = {  # a container's security context
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+}
 
 
 class Cluster(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,11 +73,13 @@ def literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def head(version: str, kind: str, name: str, namespace: str, labels: dict[str, str]) -> Object:
-    """Return the fields that every object starts with."""
+def api_object(
+    namespace: str, labels: dict[str, str], name: str, version: str, kind: str, /, **spec: object
+) -> Object:
+    """Return a whole object, labelled as ours."""
     labels = {**labels, "app.kubernetes.io/part-of": "enclave-runner"}
     metadata = {"name": name, "namespace": namespace, "labels": labels}
-    return {"apiVersion": version, "kind": kind, "metadata": metadata}
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
 
 
 def pod_basics(groups: tuple[int, ...] = ()) -> Object:
@@ -88,20 +96,6 @@ def pod_basics(groups: tuple[int, ...] = ()) -> Object:
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     }
-
-
-def unprivileged() -> Object:
-    """Return the security context of a container with no privilege."""
-    return {
-        "allowPrivilegeEscalation": False,
-        "readOnlyRootFilesystem": True,
-        "capabilities": {"drop": ["ALL"]},
-    }
-
-
-def scratch_volume() -> Object:
-    """Return the volume for /tmp."""
-    return {"name": "scratch", "emptyDir": {"medium": "Memory", "sizeLimit": "64Mi"}}
 
 
 def secret_volume(name: str, secret: str) -> Object:

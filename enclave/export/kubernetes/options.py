@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from attest.base.documents import shown
 from attest.base.net.hosts import authority
@@ -105,27 +106,19 @@ def read_options(given: argparse.Namespace, bundle: MeasuredBundle, release: str
     if given.seccomp_profile and given.privileged:
         raise BadInput("A privileged container has no seccomp profile.", "Leave one of them out.")
     # A name with no registry would be looked up in a public one, where anyone could have taken it.
-    name = object_name(bundle.config.agent.name)
-    return Cluster(
-        image=given.image or f"localhost/{name}:{bundle.measurement[:12]}",
-        broker_image=given.broker_image or f"localhost/enclave-broker:{release}",
-        namespace=given.namespace,
-        broker_namespace=given.broker_namespace,
-        brokers=tuple(_url(url, "broker") for url in given.broker or ()),
-        schedule=given.schedule,
-        job=given.job,
-        args=tuple(given.arg or ()),
-        claims=_claims(given.volume or ()),
-        seccomp_profile=given.seccomp_profile,
-        privileged=given.privileged,
-        groups=tuple(map(int, given.group or ())),
-        tpm_resource=given.tpm_resource,
-        proxy=_proxy(given),
-        proxy_secret=given.proxy_secret,
-        replicas=int(given.replicas),
-        public_url=given.public_url and _url(given.public_url, "public-url").removesuffix(":443"),
-        load_balancer=given.load_balancer,
-    )
+    name, public = object_name(bundle.config.agent.name), given.public_url
+    values: dict[str, Any] = vars(given) | {
+        "image": given.image or f"localhost/{name}:{bundle.measurement[:12]}",
+        "broker_image": given.broker_image or f"localhost/enclave-broker:{release}",
+        "brokers": tuple(_url(url, "broker") for url in given.broker or ()),
+        "args": tuple(given.arg or ()),
+        "claims": _claims(given.volume or ()),
+        "groups": tuple(map(int, given.group or ())),
+        "proxy": _proxy(given),
+        "replicas": int(given.replicas),
+        "public_url": public and _url(public, "public-url").removesuffix(":443"),
+    }
+    return Cluster(**{field: values[field] for field in Cluster.__struct_fields__})
 
 
 def _url(typed: str, option: str) -> str:

@@ -19,7 +19,7 @@ from uv import find_uv_bin
 
 from attest.errors import BadInput
 from enclave.builder.packages.lock import read_lock
-from enclave.builder.packages.project import parse_pin
+from enclave.builder.packages.pins import parse_pin
 from enclave.builder.packages.requirements import read_requirements
 from enclave.builder.packages.resolver import Resolver
 from enclave.builder.packages.uv import Uv

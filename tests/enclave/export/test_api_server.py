@@ -6,8 +6,7 @@ import random
 import pytest
 
 from enclave.config import Folder
-from enclave.export.kubernetes import yaml
-from enclave.export.kubernetes.files import write_objects
+from enclave.export.kubernetes.files import write_objects, yaml_documents
 from tests.enclave.export.engine import expand
 from tests.enclave.export.support import (
     AWKWARD,
@@ -98,7 +97,7 @@ def test_kubernetes_reads_back_any_text(api_server):
     data = {f"k{n}": "".join(chance.choices(pieces, k=chance.randrange(12))) for n in range(500)}
     data |= {word: word for word in ("y", "no", "on", "Off", "null", "1e3", "0o7", ".inf", "1.0")}
     metadata = {"name": "texts", "namespace": "enclave-agents"}
-    text = yaml.documents(
+    text = yaml_documents(
         [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}]
     )
     assert api_server.admit(text)[0]["data"] == data

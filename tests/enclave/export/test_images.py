@@ -9,7 +9,7 @@ import tarfile
 
 import pytest
 
-from enclave.export.seccomp import BEYOND_THE_JAIL
+from enclave.export.images import BEYOND_THE_JAIL
 from tests.agents import write_agent
 from tests.deployment import Deployment, succeed
 from tests.enclave.export.engine import USER

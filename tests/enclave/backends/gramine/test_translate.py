@@ -7,7 +7,7 @@ import pytest
 
 from attest.errors import BadInput
 from enclave.backends.gramine import places
-from enclave.backends.gramine.compatibility import warnings_for
+from enclave.backends.gramine.packaging import warnings_for
 from enclave.backends.gramine.translate import translate
 from enclave.bundle.index import FILE, FOLDER, Entry
 from enclave.config import Agent, BundleConfig, Folder, Limits, NetworkRule, Secret, Sgx
