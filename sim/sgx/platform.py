@@ -58,15 +58,8 @@ class Platform(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         debug: bool = False,
     ) -> bytes:
         """A version 3 quote. `report_data` is padded with zeros to 64 bytes."""
-        signed = self.header + enclave_report(
-            cpu_svn=self.cpu_svn,
-            flags=_DEBUG if debug else 0,
-            mrenclave=mrenclave,
-            mrsigner=mrsigner,
-            isv_prod_id=isv_prod_id,
-            isv_svn=isv_svn,
-            report_data=report_data,
-        )
+        enclave = Enclave(mrsigner, isv_prod_id, isv_svn, _DEBUG if debug else 0)
+        signed = self.header + enclave.report(self.cpu_svn, mrenclave, report_data)
         proof = sign(self._key, signed) + self.certification
         return signed + struct.pack("<I", len(proof)) + proof
 
@@ -75,24 +68,22 @@ class Platform(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return ec.derive_private_key(int.from_bytes(self.attestation_key), CURVE)
 
 
-def enclave_report(
-    *,
-    cpu_svn: bytes,
-    flags: int,
-    mrenclave: bytes,
-    mrsigner: bytes,
-    isv_prod_id: int,
-    isv_svn: int,
-    report_data: bytes,
-) -> bytes:
-    """Pack a report's body, for an initialised 64-bit enclave."""
-    # `struct` would silently cut or pad them.
-    if len(mrenclave) != 32 or len(mrsigner) != 32 or len(report_data) > 64:
-        raise BadInput("A measurement has 32 bytes, and report data at most 64.")
-    flags |= _INITTED | _MODE64BIT
-    return _REPORT.pack(
-        cpu_svn, flags, _XFRM_X87_SSE, mrenclave, mrsigner, isv_prod_id, isv_svn, report_data
-    )
+class Enclave(msgspec.Struct, frozen=True):
+    """Who signed an enclave, as which product and version, and its attribute flags."""
+
+    mrsigner: bytes
+    isv_prod_id: int
+    isv_svn: int
+    flags: int
+
+    def report(self, cpu_svn: bytes, mrenclave: bytes, report_data: bytes) -> bytes:
+        """Pack a report's body, for an initialised 64-bit enclave."""
+        # `struct` would silently cut or pad them.
+        if len(mrenclave) != 32 or len(self.mrsigner) != 32 or len(report_data) > 64:
+            raise BadInput("A measurement has 32 bytes, and report data at most 64.")
+        identity = mrenclave, self.mrsigner, self.isv_prod_id, self.isv_svn
+        flags = self.flags | _INITTED | _MODE64BIT
+        return _REPORT.pack(cpu_svn, flags, _XFRM_X87_SSE, *identity, report_data)
 
 
 def sign(key: ec.EllipticCurvePrivateKey, message: bytes) -> bytes:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 import msgspec
+from asn1crypto import core
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -19,24 +20,25 @@ from attest.errors import BadInput
 from attest.sgx import Collateral
 from attest.sgx.chains import PCK_LEAF, TCB_SIGNER
 from attest.wire.keys import CURVE
-from sim.sgx.pck import sgx_extension
-from sim.sgx.platform import FORMAT, Platform, enclave_report, load_stored, sign
+from sim.sgx.platform import FORMAT, Enclave, Platform, load_stored, sign
 
 FMSPC = "53494d000000"  # "SIM"
 CPU_SVN = bytes([5] * 16)
 PCE_SVN = 13
 
+_SGX_OID = "1.2.840.113741.1.13.1"
 _PCE_ID = "0000"
 _ORGANISATION = "SIMULATED by enclave-runner (not Intel)"
 _QE_VENDOR_ID = bytes.fromhex("939a7233f79c4ca9940a0db3957f0607")  # verifiers know only Intel's
 _PROVISION_KEY = 0x10
 _PCK_CHAIN = 5
+_STANDARD_TYPE = core.Enumerated(contents=b"\0")
 _EPOCH, _END = datetime(2020, 1, 1, tzinfo=UTC), datetime(2100, 1, 1, tzinfo=UTC)
 _TEN_YEARS = timedelta(days=3653)
 _CLOCK_SKEW = timedelta(hours=1)
 
 
-class QuotingEnclave(NamedTuple):
+class QuotingEnclave(Enclave, frozen=True):
     """The defaults are the enclave that the vendor's QE identity describes."""
 
     mrsigner: bytes = hashlib.sha256(b"simulated quoting enclave").digest()
@@ -98,23 +100,12 @@ class Vendor(NamedTuple):
     ) -> Platform:
         """With the defaults, a platform that meets the collateral's first TCB level."""
         ppid = os.urandom(16)
-        extension = sgx_extension(
-            ppid=ppid,
-            cpu_svn=cpu_svn,
-            pce_svn=pce_svn,
-            pce_id=bytes.fromhex(pce_id),
-            fmspc=bytes.fromhex(fmspc),
-        )
+        extension = _sgx_extension(ppid, cpu_svn, pce_svn, pce_id, fmspc)
         pck = _certify(PCK_LEAF, self.pck_ca, extensions=[(extension, False)])
         key = ec.generate_private_key(CURVE)
         point = key.public_key().public_bytes(Encoding.X962, PublicFormat.UncompressedPoint)[1:]
         authentication = bytes(range(32))
-        qe_report = enclave_report(
-            cpu_svn=cpu_svn,
-            mrenclave=bytes(32),
-            report_data=hashlib.sha256(point + authentication).digest(),
-            **qe._asdict(),
-        )
+        qe_report = qe.report(cpu_svn, bytes(32), hashlib.sha256(point + authentication).digest())
         chain = (pck.certificate_pem + self._chain(self.pck_ca)).encode() + b"\0"
         certification = [
             point,
@@ -215,12 +206,8 @@ class _Edition(NamedTuple):
 def _certify(
     name: str, issuer: Credential | None, *, ca: bool = False, extensions: Iterable[Extension] = ()
 ) -> Credential:
-    subject = x509.Name(
-        [
-            x509.NameAttribute(NameOID.COMMON_NAME, name),
-            x509.NameAttribute(NameOID.ORGANIZATION_NAME, _ORGANISATION),
-        ]
-    )
+    parts = {NameOID.COMMON_NAME: name, NameOID.ORGANIZATION_NAME: _ORGANISATION}
+    subject = x509.Name(x509.NameAttribute(oid, value) for oid, value in parts.items())
     return Credential.create(
         subject, issuer, ca=ca, not_before=_EPOCH, not_after=_END, extensions=extensions
     )
@@ -232,3 +219,19 @@ def _platform_tcb(cpu_svn: bytes, pce_svn: int) -> dict[str, object]:
 
 def _level(tcb: Mapping[str, object], status: str, advisories: Iterable[str]) -> dict[str, object]:
     return {"tcb": tcb, "tcbDate": _EPOCH, "tcbStatus": status, "advisoryIDs": list(advisories)}
+
+
+def _sgx_extension(
+    ppid: bytes, cpu_svn: bytes, pce_svn: int, pce_id: str, fmspc: str
+) -> x509.UnrecognizedExtension:
+    """A platform's identity and versions, as in Intel's "SGX PCK Certificate and CRL Profile"."""
+    tcb = [*map(core.Integer, [*cpu_svn, pce_svn]), core.OctetString(cpu_svn)]
+    ids = [core.OctetString(bytes.fromhex(text)) for text in (pce_id, fmspc)]
+    entries = [core.OctetString(ppid), _numbered(f"{_SGX_OID}.2", tcb), *ids, _STANDARD_TYPE]
+    encoded = _numbered(_SGX_OID, entries).dump()
+    return x509.UnrecognizedExtension(x509.ObjectIdentifier(_SGX_OID), encoded)
+
+
+def _numbered(parent: str, values: list[object]) -> core.SequenceOf:
+    pairs = ([core.ObjectIdentifier(f"{parent}.{n}"), v] for n, v in enumerate(values, start=1))
+    return core.SequenceOf([core.SequenceOf(pair, spec=core.Any) for pair in pairs], spec=core.Any)

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-import selectors
+import select
 import shutil
 import signal
 import socket
@@ -11,7 +11,7 @@ import subprocess
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self, cast
 
 from attest.base.files import locked_folder, read_limited, write_whole
 from attest.errors import Unavailable
@@ -20,7 +20,7 @@ STATE_FILE = "tpm2-00.permall"  # swtpm's name for it; the file carries swtpm's 
 MAX_STATE_BYTES = 1024 * 1024
 
 _TIMEOUT_SECONDS = 30
-_POLL_SECONDS = 0.001
+_POLL_MILLISECONDS = 1
 _HEADER = struct.Struct(">HII")  # tag, size, and command or response code
 _NO_SESSIONS, _SESSIONS = 0x8001, 0x8002
 _EMPTY_PASSWORD = struct.pack(">IIHBH", 9, 0x40000009, 0, 0, 0)
@@ -83,7 +83,8 @@ class SoftwareTpm:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             if self._persist:
-                self._lock(stack)
+                self._state.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                stack.enter_context(locked_folder(self._state.parent))
             self._prepare_folder(stack)
             self._launch(stack)
             self._cleanup = stack.pop_all()
@@ -126,23 +127,17 @@ class SoftwareTpm:
         """Send a raw command, authorising its first handle, and return the response's body."""
         body = b"".join(handle.to_bytes(4) for handle in handles)
         body += (_EMPTY_PASSWORD if handles else b"") + parameters
-        header = _HEADER.pack(
-            _SESSIONS if handles else _NO_SESSIONS, _HEADER.size + len(body), code
-        )
+        tag = _SESSIONS if handles else _NO_SESSIONS
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as response:
             connection.settimeout(_TIMEOUT_SECONDS)
             connection.connect(f"{self._folder}/tpm")
-            connection.sendall(header + body)
+            connection.sendall(_HEADER.pack(tag, _HEADER.size + len(body), code) + body)
             if len(header := response.read(_HEADER.size)) != _HEADER.size:
                 raise ConnectionResetError
             _, size, result = _HEADER.unpack(header)
             if result:
                 raise self._failure(f"it answered command {code:#x} with error {result:#x}")
             return response.read(size - _HEADER.size)
-
-    def _lock(self, stack: ExitStack) -> None:
-        self._state.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        stack.enter_context(locked_folder(self._state.parent))
 
     def _prepare_folder(self, stack: ExitStack) -> None:
         if self.is_new and not self._persist:
@@ -163,37 +158,31 @@ class SoftwareTpm:
             ) from None
 
     def _launch(self, stack: ExitStack) -> None:
-        command = ["/bin/sh", "-c", _SUPERVISOR, "supervisor", find_swtpm(), str(self._folder)]
-        stderr, stderr_writer = os.pipe()
-        with open(stderr, "rb", buffering=0) as pipe:
-            try:
-                supervisor = subprocess.Popen(
-                    command,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    stderr=stderr_writer,
-                    cwd=self._folder,
-                    env={"PATH": os.environ.get("PATH", "") + os.pathsep + os.defpath},
-                    start_new_session=True,
-                )
-            finally:
-                os.close(stderr_writer)
-            stack.callback(_stop, supervisor)
-            self._wait_until_ready(pipe.fileno())
+        supervisor = subprocess.Popen(
+            ["/bin/sh", "-c", _SUPERVISOR, "supervisor", find_swtpm(), str(self._folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            cwd=self._folder,
+            env={"PATH": os.environ.get("PATH", "") + os.pathsep + os.defpath},
+            start_new_session=True,
+        )
+        stack.callback(_stop, supervisor)
+        with cast(BinaryIO, supervisor.stderr) as stderr:
+            self._wait_until_ready(stderr.fileno())
 
     def _wait_until_ready(self, stderr: int) -> None:
         deadline = time.monotonic() + _TIMEOUT_SECONDS
-        said = b""
-        with selectors.PollSelector() as selector:
-            selector.register(stderr, selectors.EVENT_READ)
-            while time.monotonic() < deadline:
-                if self.answers():
-                    return
-                if selector.select(_POLL_SECONDS):
-                    if not (more := os.read(stderr, 4096)):
-                        words = " ".join(said.decode(errors="replace").split()).rstrip(".")
-                        raise self._failure(words or "it exited")
-                    said += more
+        said, output = b"", select.poll()
+        output.register(stderr, select.POLLIN)
+        while time.monotonic() < deadline:
+            if self.answers():
+                return
+            if output.poll(_POLL_MILLISECONDS):
+                if not (more := os.read(stderr, 4096)):
+                    words = " ".join(said.decode(errors="replace").split()).rstrip(".")
+                    raise self._failure(words or "it exited")
+                said += more
         raise self._failure(f"it gave no answer in {_TIMEOUT_SECONDS} s")
 
     def _save(self) -> None:

@@ -27,7 +27,8 @@ _SHA256, _P256 = 0x0B, 3
 _CERTIFICATE_INDEX, _CHAIN_INDEX = 0x01C0000A, 0x01C00100
 _NV_ATTRIBUTES = 0x42072001  # the platform makes and writes it; anyone reads it, with no lockout
 _EK_CERTIFICATE_USAGE = x509.ObjectIdentifier("2.23.133.8.1")
-_TPM_DESCRIPTION = {"2.23.133.2.1": "id:00001014", "2.23.133.2.2": "swtpm", "2.23.133.2.3": "id:0"}
+_TPM_FACTS = "2.23.133.2.3=id:0,2.23.133.2.2=swtpm,2.23.133.2.1=id:00001014"
+_TPM_NAME = x509.Name.from_rfc4514_string(_TPM_FACTS)  # version, model and manufacturer
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,9 @@ class TpmFactory(_Authority):
                 _store(tpm, _CHAIN_INDEX, b"".join(self.chain))
 
     def _certify(self, ek: TpmPublic) -> bytes:
-        description = x509.Name(
-            x509.NameAttribute(x509.ObjectIdentifier(oid), value)
-            for oid, value in _TPM_DESCRIPTION.items()
-        )
         extensions = [
             key_usage("key_agreement"),
-            (x509.SubjectAlternativeName([x509.DirectoryName(description)]), True),
+            (x509.SubjectAlternativeName([x509.DirectoryName(_TPM_NAME)]), True),
             (x509.ExtendedKeyUsage([_EK_CERTIFICATE_USAGE]), False),
         ]
         certificate = issue(x509.Name([]), ek.key, self.credential, extensions=extensions)
