@@ -16,16 +16,10 @@ from enclave.cli.broker.common import connect, folder
 from enclave.cli.output import RUN_FAILED, say, show, show_json
 from enclave.cli.seal import add_key_option, interrupt_on_sigterm, owner_key
 from enclave.contract.sealed.archive import CONSOLE
+from enclave.owner import opening
 from enclave.owner.keys import OwnerKey
-from enclave.owner.opening import (
-    UNVERIFIED,
-    Origin,
-    Unsealed,
-    read_label,
-    unseal,
-    unseal_unverified,
-)
-from enclave.owner.receipt_text import lateness
+from enclave.owner.opening import UNVERIFIED, Origin, Unsealed, read_label
+from enclave.owner.receipt_text import counted, lateness
 from enclave.owner.receipts import receipt_for
 from enclave.services.sealed.files import output_name, outputs_of, sealed_files
 from enclave.services.sealed.last_run import require_last_run_left_output
@@ -69,22 +63,21 @@ def run(arguments: argparse.Namespace) -> int:
     interrupt_on_sigterm()
     key = owner_key(arguments.key, create=False)
     job = _job(arguments, key)
-    try:
-        origin = _origin(arguments, job) if job is not None else None
-    except _NoReceipt as missing:
+    origin = _origin(arguments, job) if job is not None else None
+    if isinstance(origin, Problem):
         if not arguments.unverified:
-            missing.problem.remedy = f"{missing.problem.remedy} {_OR_UNVERIFIED}".lstrip()
-            raise missing.problem from None
-        return _open_unverified(arguments, key, job or "", missing.problem.cause)
+            origin.remedy = f"{origin.remedy} {_OR_UNVERIFIED}".lstrip()
+            raise origin from None
+        return _open_unverified(arguments, key, job or "", origin.cause)
     file = _file(arguments.source, job, origin.path if origin else None, newest=arguments.dev)
-    opened = unseal(file, arguments.output, key, origin)
+    opened = opening.unseal(file, arguments.output, key, origin)
     failed = bool(opened.left_out or (origin and origin.receipt.asserted.failed))
     if arguments.json:
         facts = {"verified": True, "run_failed": failed, **_facts(origin)}
         show_json({"ok": True, **msgspec.to_builtins(opened), **facts})
     else:
         sender = f"{origin.path} of job {job}" if origin else "sealed by you"
-        show(f"Unsealed {_files(opened)} into {arguments.output}: {sender}.")
+        show(f"Unsealed {counted(opened.files, 'file')} into {arguments.output}: {sender}.")
         _remark(arguments, opened, _remarks(origin.receipt) if origin else [])
     return RUN_FAILED if failed else 0
 
@@ -92,19 +85,15 @@ def run(arguments: argparse.Namespace) -> int:
 def _open_unverified(arguments: argparse.Namespace, key: OwnerKey, job: str, why: str) -> int:
     path = arguments.path and os.path.normpath(arguments.path)
     file = _file(arguments.source, job, path, newest=arguments.dev)
-    opened = unseal_unverified(file, arguments.output, key, job)
+    opened = opening.unseal_unverified(file, arguments.output, key, job)
     if arguments.json:
         facts = {"verified": False, "reason": why, "job": job}
         show_json({"ok": False, "code": "unverified", **msgspec.to_builtins(opened), **facts})
     else:
-        files = _files(opened)
+        files = counted(opened.files, "file")
         show(f"UNVERIFIED: unsealed {files} into {arguments.output} with no receipt. {UNVERIFIED}")
         _remark(arguments, opened, [why])
     return OPENED_UNVERIFIED
-
-
-def _files(opened: Unsealed) -> str:
-    return f"{opened.files:,} {'file' if opened.files == 1 else 'files'}"
 
 
 def _one_line(text: str) -> str:
@@ -119,13 +108,6 @@ def _remark(arguments: argparse.Namespace, opened: Unsealed, remarks: list[str])
     console = arguments.output / CONSOLE.decode()
     if (arguments.job or arguments.dev) and console.is_dir():
         say(f"enclave: Its stdout and stderr are in {console}.")
-
-
-class _NoReceipt(Exception):
-    """No receipt is available. This does not cover one that is forged or names another file."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
 
 
 def _job(arguments: argparse.Namespace, key: OwnerKey) -> str | None:
@@ -144,14 +126,15 @@ def _job(arguments: argparse.Namespace, key: OwnerKey) -> str | None:
     return None
 
 
-def _origin(arguments: argparse.Namespace, job: str) -> Origin:
+def _origin(arguments: argparse.Namespace, job: str) -> Origin | Problem:
+    """The job's run, or why it has no receipt. A forged or mismatched receipt raises."""
     if arguments.dev:
         from enclave.dev.sealing import origin_of
 
         try:
             origin = origin_of(state_folder(), job)
         except BadInput as problem:
-            raise _NoReceipt(problem) from None
+            return problem
     elif arguments.receipt:
         receipt = read_limited(arguments.receipt, MAX_RECEIPT_BYTES, "the receipt")
         signer = BrokerIdentity.load(arguments.broker or folder(arguments) / "identity.json")
@@ -161,7 +144,7 @@ def _origin(arguments: argparse.Namespace, job: str) -> Origin:
         try:
             receipt, signer = asyncio.run(_from_broker(arguments, job))
         except Problem as problem:  # the broker has no receipt, or cannot be reached
-            raise _NoReceipt(problem) from None
+            return problem
         origin = Origin.of(job, receipt, pinned or signer)
     return origin.at(arguments.path)
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from attest.base.files import opened
 from attest.errors import BadInput, Refused
 from attest.identity import BrokerIdentity
 from attest.receipts import Expected, HeldFile, Receipt, open_receipt, require_expected
@@ -20,7 +21,7 @@ from enclave.contract.sealed.archive import Label, Malformed, NewerFormat
 from enclave.contract.sealed.unpacking import Unpacker
 from enclave.owner.keys import OwnerKey
 
-WARNING_FILE = "ENCLAVE-UNVERIFIED.txt"
+_WARNING_FILE = "ENCLAVE-UNVERIFIED.txt"
 UNVERIFIED = "Its host could have forged these files, and the run may have failed or been revoked."
 _SYNCING_THREADS = 16  # so that many files share each wait for the disk
 
@@ -42,9 +43,9 @@ class Origin(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, job: str, receipt: bytes, broker: BrokerIdentity) -> "Origin":
         """`job` must be the owner's own record. An old output has a good receipt too."""
-        opened = open_receipt(receipt, broker)
-        require_expected(opened, Expected(job=job))
-        return cls(opened)
+        signed = open_receipt(receipt, broker)
+        require_expected(signed, Expected(job=job))
+        return cls(signed)
 
     def at(self, path: str | None) -> "Origin":
         """Narrow to the output at `path`, or to the only one, so the host cannot swap outputs."""
@@ -70,37 +71,34 @@ def unseal(sealed: Path, folder: Path, key: OwnerKey, origin: Origin | None = No
         if origin is None:
             require_own(sealed, label, key, "--job ID (or --dev)")
 
-    with _reading(sealed) as file, _new_folder(folder, os.fstat(file.fileno()).st_size) as partial:
+    with _reading(sealed) as file, _new_folder(folder, file) as partial:
         if origin:  # so that a forgery is never even parsed
             origin.require(sealed, _source(file).digest())
             file.seek(0)
-        unpacker, source = Unpacker(os.fsencode(partial), check_label), _source(file)
-        with _explained(sealed):
-            envelope.unseal(source, key.identities, unpacker)
+        source = _source(file)
+        unsealed = _unpack(source, key, Unpacker(os.fsencode(partial), check_label))
         if origin:  # again, for the bytes that were unpacked, in case the file has changed
             origin.require(sealed, source.digest())
-    return Unsealed(unpacker.files, unpacker.bytes, tuple(unpacker.left_out))
+    return unsealed
 
 
 def unseal_unverified(sealed: Path, folder: Path, key: OwnerKey, job: str) -> Unsealed:
     """Open what claims to be a job's output, with no receipt. A host can have made all of it.
 
-    `folder` gets a file that says so, named `WARNING_FILE`.
+    `folder` gets a file that says so, named ENCLAVE-UNVERIFIED.txt.
     """
 
     def check_label(label: Label) -> None:  # catches mistakes only: a label can be forged
         if label.get("job") != job:
             raise Refused("job-mismatch", f"{sealed} does not even claim to be job {job}'s output.")
 
-    with _reading(sealed) as file, _new_folder(folder, os.fstat(file.fileno()).st_size) as partial:
-        unpacker = Unpacker(os.fsencode(partial), check_label)
-        with _explained(sealed):
-            envelope.unseal(_source(file), key.identities, unpacker)
-        warning = partial / WARNING_FILE
+    with _reading(sealed) as file, _new_folder(folder, file) as partial:
+        unsealed = _unpack(_source(file), key, Unpacker(os.fsencode(partial), check_label))
+        warning = partial / _WARNING_FILE
         while warning.exists():  # the output has a file of that name, which is kept
             warning = warning.with_name(f"_{warning.name}")
         warning.write_text(f"UNVERIFIED: job {job} has no receipt. {UNVERIFIED}\n")
-    return Unsealed(unpacker.files, unpacker.bytes, tuple(unpacker.left_out))
+    return unsealed
 
 
 class _Found(Exception):
@@ -113,22 +111,22 @@ def read_label(sealed: Path, key: OwnerKey) -> tuple[Label, str]:
     def stop(label: Label) -> None:
         raise _Found(label)
 
-    with _reading(sealed) as file, _explained(sealed):
+    with _reading(sealed) as file:
         source = _source(file)
         try:
-            envelope.unseal(source, key.identities, Unpacker(None, stop))
+            _unpack(source, key, Unpacker(None, stop))
         except _Found as found:
             return found.args[0], source.digest()
         raise Malformed("it has no label")
 
 
-def read_left_out(sealed: Path, key: OwnerKey, origin: Origin) -> list[str]:
+def read_left_out(sealed: Path, key: OwnerKey, origin: Origin) -> tuple[str, ...]:
     """What the guest could not pack into a run's output. The list is at the file's end."""
-    with _reading(sealed) as file, _explained(sealed):
-        unpacker, source = Unpacker(None), _source(file)
-        envelope.unseal(source, key.identities, unpacker)
+    with _reading(sealed) as file:
+        source = _source(file)
+        unsealed = _unpack(source, key, Unpacker(None))
         origin.require(sealed, source.digest())
-    return unpacker.left_out
+    return unsealed.left_out
 
 
 def require_own(sealed: Path, label: Label, key: OwnerKey, option: str) -> None:
@@ -145,17 +143,19 @@ def _source(file: BinaryIO) -> envelope.Hashed:
     return envelope.Hashed(iter(lambda: file.read(2**20), b""))
 
 
-def _reading(sealed: Path) -> BinaryIO:
-    if not sealed.is_file():
-        remedy = "Name a file that `enclave seal` or a run wrote."
-        raise BadInput(f"There is no sealed file at {sealed}.", remedy)
-    return open(sealed, "rb")
+def _unpack(source: envelope.Hashed, key: OwnerKey, unpacker: Unpacker) -> Unsealed:
+    envelope.unseal(source, key.identities, unpacker)
+    return Unsealed(unpacker.files, unpacker.bytes, tuple(unpacker.left_out))
 
 
 @contextmanager
-def _explained(sealed: Path) -> Iterator[None]:
+def _reading(sealed: Path) -> Iterator[BinaryIO]:
+    if not sealed.is_file():
+        remedy = "Name a file that `enclave seal` or a run wrote."
+        raise BadInput(f"There is no sealed file at {sealed}.", remedy)
     try:
-        yield
+        with open(sealed, "rb") as file:
+            yield file
     except NewerFormat as error:
         raise BadInput(f"Cannot open {sealed}: {error}.", "Upgrade enclave-runner.") from None
     except envelope.WrongKey as error:
@@ -167,11 +167,11 @@ def _explained(sealed: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _new_folder(folder: Path, size: int) -> Iterator[Path]:
+def _new_folder(folder: Path, sealed: BinaryIO) -> Iterator[Path]:
     if os.path.lexists(folder):
         raise BadInput(f"{folder} exists.", "Name a new folder: nothing is overwritten.")
     try:
-        if shutil.disk_usage(folder.parent).free < size:
+        if shutil.disk_usage(folder.parent).free < (size := os.fstat(sealed.fileno()).st_size):
             raise BadInput(f"{folder.parent} has no room for {size:,} bytes.", "Free some.")
         prefix = f".{folder.name[:50]}."
         with temporary_folder(prefix, folder.parent, suffix=".partial", durable=True) as partial:
@@ -191,11 +191,8 @@ def _sync(folder: Path) -> None:
 
     def sync(paths: list[str]) -> None:
         for path in paths:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
+            with opened(path, os.O_RDONLY) as descriptor:
                 os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
 
     paths = [f"{place}/{name}" for place, _, names in os.walk(folder) for name in (*names, ".")]
     with ThreadPoolExecutor(_SYNCING_THREADS) as threads:

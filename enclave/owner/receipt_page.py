@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from functools import partial
 
 from attest.errors import BadInput, Refused
 from attest.receipts import VerifiedReceipt
@@ -13,6 +14,7 @@ from enclave.owner import receipt_text
 from enclave.owner.receipt_text import counted, moment
 
 _DIGEST = re.compile(r"\b([0-9a-f]{32,64})\b")
+_page = partial(render, "owner/templates/receipt.html", words=receipt_text, digests=_DIGEST)
 
 
 def receipt_page(verified: VerifiedReceipt, sha256: str) -> str:
@@ -23,6 +25,7 @@ def receipt_page(verified: VerifiedReceipt, sha256: str) -> str:
         permissions = describe_manifest(decode_config(manifest.encode()))
         manifest = json.dumps(json.loads(manifest), indent=2, ensure_ascii=False)
     return _page(
+        refusal=None,
         sha256=sha256,
         simulated=verified.simulated,
         verified=verified,
@@ -35,12 +38,7 @@ def receipt_page(verified: VerifiedReceipt, sha256: str) -> str:
 
 def refusal_page(refusal: Refused, sha256: str, *, simulated: bool) -> str:
     """A page that shows nothing from the receipt, so that no reader takes a claim for a fact."""
-    return _page(refusal, sha256=sha256, simulated=simulated)
-
-
-def _page(refusal: Refused | None = None, **values: object) -> str:
-    helpers = {"words": receipt_text, "split_at_digests": _DIGEST.split}
-    return render("owner/templates/receipt.html", refusal=refusal, **helpers, **values)
+    return _page(refusal=refusal, sha256=sha256, simulated=simulated)
 
 
 def _summary(verified: VerifiedReceipt) -> list[str]:

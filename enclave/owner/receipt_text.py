@@ -116,9 +116,8 @@ def concerns(verified: VerifiedReceipt) -> Iterator[str]:
 def outcome(receipt: Receipt) -> str:
     """How the agent ended, in words that follow its name."""
     status = receipt.asserted.exit_status
-    exited = "exited with a failure" if status else "finished normally"
     how = {
-        "exited": exited,
+        "exited": "exited with a failure" if status else "finished normally",
         "raised": "stopped on an error",
         "terminated": "was told to stop",
         "crashed": "crashed",
@@ -157,22 +156,13 @@ def sources(verified: VerifiedReceipt) -> list[Source]:
         "Backend": [reported.backend] if reported.backend else [],
         "Arguments": [shlex.join(reported.args)] if reported.args else [],
     }
+    broker = "The broker is the owner's key service. It saw these things itself, by its own clock."
+    enclave = "Signed inside the enclave, and only as trustworthy as the code that ran there."
+    host = "The host is the machine that ran the agent. Nobody has checked what it says."
     return [
-        Source(
-            "Observed by the broker",
-            "The broker is the owner's key service. It saw these things itself, by its own clock.",
-            observed,
-        ),
-        Source(
-            "Asserted by the enclave",
-            "Signed inside the enclave, and only as trustworthy as the code that ran there.",
-            asserted,
-        ),
-        Source(
-            "Reported by the host",
-            "The host is the machine that ran the agent. Nobody has checked what it says.",
-            told,
-        ),
+        Source("Observed by the broker", broker, observed),
+        Source("Asserted by the enclave", enclave, asserted),
+        Source("Reported by the host", host, told),
     ]
 
 

@@ -9,7 +9,7 @@ from attest.broker.runs.closing import Request
 from attest.errors import BadInput, Refused
 from enclave.events.kept_statement import KeptStatement, file_name
 
-UNCLOSED = ("not-closed", "never-closed")  # the broker's codes for a run with no receipt
+_UNCLOSED = ("not-closed", "never-closed")  # the broker's codes for a run with no receipt
 
 
 async def receipt_for(admin: Admin, job: str, output: Path) -> bytes:
@@ -18,7 +18,7 @@ async def receipt_for(admin: Admin, job: str, output: Path) -> bytes:
         return await admin.receipt(job)
     except Refused as refusal:
         beside = (output if output.is_dir() else output.parent) / file_name(job)
-        if refusal.code not in UNCLOSED or not beside.is_file():
+        if refusal.code not in _UNCLOSED or not beside.is_file():
             raise
     kept = KeptStatement.load(beside)
     if kept.lease != (await admin.job(job)).lease:

@@ -21,7 +21,12 @@ _BATCHES = 4
 
 def seal(folder: Path, output: Path, key: OwnerKey) -> str:
     """Write `output` whole or not at all, and return its SHA-256."""
-    _check(folder, output)
+    if not folder.is_dir():
+        raise BadInput(f"{folder} is not a folder.", "Name the folder to seal.")
+    if output.parent.resolve().is_relative_to(folder.resolve()):
+        raise BadInput(f"{output} is inside the folder to seal.", "Write it somewhere else.")
+    if output.exists() and not (output.is_file() and _is_sealed(output)):
+        raise BadInput(f"{output} exists and is not a sealed file.", "Choose another name.")
     remember(folder, "plaintext")
 
     def refuse(path: bytes, why: str) -> NoReturn:
@@ -38,17 +43,7 @@ def seal(folder: Path, output: Path, key: OwnerKey) -> str:
     return digest.hexdigest()
 
 
-def _check(folder: Path, output: Path) -> None:
-    if not folder.is_dir():
-        raise BadInput(f"{folder} is not a folder.", "Name the folder to seal.")
-    if output.parent.resolve().is_relative_to(folder.resolve()):
-        raise BadInput(f"{output} is inside the folder to seal.", "Write it somewhere else.")
-    if output.exists() and not (output.is_file() and is_sealed(output)):
-        raise BadInput(f"{output} exists and is not a sealed file.", "Choose another name.")
-
-
-def is_sealed(path: Path) -> bool:
-    """Whether the file begins as an age file does."""
+def _is_sealed(path: Path) -> bool:
     with open(path, "rb") as file:
         return file.read(len(AGE)) == AGE
 
