@@ -23,8 +23,7 @@ import pytest
 
 import benchmarks
 from attest.errors import Problem
-from enclave.bench.report.tables import Table, figure, method, ratio_cells
-from enclave.bench.report.text import aligned
+from enclave.bench.report.tables import Table, aligned, figure, method, ratio_cells
 from enclave.bench.results import Row, Target, row
 from enclave.bench.rounds import Failed, Pace, interleave
 

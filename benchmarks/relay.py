@@ -24,7 +24,7 @@ from types import SimpleNamespace
 from aiohttp import web
 
 from benchmarks.harness import Bench, Figures
-from enclave.bench.stats import percentile
+from enclave.bench.rounds import percentile
 from enclave.host.simulation import init_simulated_broker
 from tests.attest.relay import support
 from tests.attest.relay.support import HOST, KEY, UPSTREAM_CA, Upstream

@@ -18,7 +18,7 @@ import aiohttp
 from attest.broker import Broker, open_broker
 from attest.wire import jwe, kbs
 from benchmarks.harness import Bench, Figures
-from enclave.bench.stats import percentile
+from enclave.bench.rounds import percentile
 from enclave.host.simulation import init_simulated_broker, simulation_kit
 from sim.sgx.platform import Platform
 from tests.attest.broker.harness import (

@@ -1,56 +1,119 @@
-"""Everything that can run the agent, set up on first use and removed without trace."""
+"""The brokers, hosts and peers that run the agent, set up on first use and removed afterwards."""
 
+import json
 import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from attest.base.files import sha256_of
+from attest.broker.store.location import FILE_VARIABLE, URL_VARIABLE
 from attest.errors import BadInput, Unavailable
 from enclave.backends import get_backend
+from enclave.base.home import state_folder
 from enclave.base.leftovers import temporary_folder
-from enclave.bench.deployment import Deployment, enclave_command
 from enclave.bench.peers import PEERS, Launcher
-from enclave.bench.processes import Command, Timed, call, time_command
+from enclave.bench.processes import Command, Timed, call, output_tail, server, time_command
 from enclave.bench.program import Job, Program, plain_program
 from enclave.bench.rounds import Failed
-from enclave.bench.subject import Checker, Subject, built_in
-from enclave.events.report import Report, Step
+from enclave.bench.subject import Subject, built_in
+from enclave.bundle.read import hash_bundle
+from enclave.events.report import Report
 from enclave.jail.spec import Mount
+from enclave.manifest.exposure import exposures
 
 DEV = "--dev"  # `sim`, with the development broker in place of a running one
 MAX_COPIED_BYTES = 256 * 1024 * 1024
+_PREFIX = "enclave-bench-"
 _IN_MEMORY = Path("/dev/shm")  # noqa: S108 (we make a private folder in it)
 
 
-class Run(msgspec.Struct, frozen=True):
-    """One run: its timing from outside, and the steps that the runner reported."""
+def enclave_command(home: Path, *words: str | Path, env: Mapping[str, str] = {}) -> Command:
+    """The `enclave` command as a user starts it, with its state in `home`."""
+    script = Path(sys.executable).with_name("enclave")
+    program = [str(script)] if script.exists() else [sys.executable, "-P", "-m", "enclave"]
+    env = {**os.environ, **env, "ENCLAVE_HOME": str(home)}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # or a checkout would be compiled anew in every run
+    for name in (URL_VARIABLE, FILE_VARIABLE):  # or our throwaway broker would use a real database
+        env.pop(name, None)
+    return Command([*program, *words], env, Path.cwd())
 
-    timed: Timed
-    steps: Sequence[Step]
+
+class Deployment:
+    """A broker in a process of its own, and a host enrolled with it, set up as users would.
+
+    The broker is new and simulated, or a throwaway copy of one that this host has joined.
+    Its keys and the secrets go in `private`, which must be in memory.
+    """
+
+    def __init__(
+        self, subject: Subject, folder: Path, private: Path, held: ExitStack, copy_of: Path | None
+    ) -> None:
+        self._subject, self._folder, self._owner = subject, folder, private
+        self._broker = private / "broker"
+        self._bundles: dict[str, Path] = {}
+        self.host = state_folder() if copy_of else folder / "host"
+        folder.mkdir()
+        if copy_of:
+            shutil.copytree(copy_of, self._broker)
+        else:
+            self._as_owner("broker", "init", "--simulated")
+        for name, value in subject.secrets.items():
+            secret = f"{subject.manifest.agent.name}/{name}"
+            self._as_owner("broker", "secret", "set", secret, "--raw", stdin=value)
+        self.url = self._serve(held)
+        if not copy_of:
+            self._as_owner("broker", "join-token", "-o", private / "token")
+            words = ["--broker", self.url, "--token", str(private / "token"), "--name", "bench"]
+            tpm = [] if subject.manifest.tpm else ["--no-tpm"]
+            call(enclave_command(self.host, "enrol", *words, *tpm))
+
+    def bundle(self, backend: str) -> Path:
+        """The subject's bundle for this backend, which is built and allowed on first use."""
+        if backend not in self._bundles:
+            path = self._folder / f"{backend}.bundle"
+            options = [f"--backend={backend}", f"--broker={self._broker / 'identity.json'}"]
+            self._as_owner("build", self._subject.manifest.path, "-o", path, *options)
+            # The host is the owner here, and the grant goes when the benchmark ends.
+            exposed = exposures(hash_bundle(path).config)
+            self._as_owner("broker", "allow", path, *(f"--waive={each.name}" for each in exposed))
+            self._bundles[backend] = path
+        return self._bundles[backend]
+
+    def _as_owner(self, *words: str | Path, stdin: bytes = b"") -> None:
+        call(enclave_command(self._owner, *words), stdin)
+
+    def _serve(self, held: ExitStack) -> str:
+        routes = [f"--connect-to={text}" for text in self._subject.connect_to]  # for the relay
+        words = ["broker", "serve", "--listen", "127.0.0.1:0", "--json", *routes]
+        log = self._folder / "broker.log"
+        with log.open("wb") as file:
+            broker = held.enter_context(server(enclave_command(self._owner, *words), file.fileno()))
+        lines = list(takewhile(lambda line: line != b"}\n", broker.stdout or ()))
+        if not (url := json.loads(b"".join(lines or [b"{"]) + b"}").get("url")):
+            said = output_tail(b"".join(lines) + log.read_bytes())
+            raise Unavailable(f"The benchmark's broker did not start: {said}")
+        return str(url)
 
 
 class Lab:
-    """Runs one agent on each peer and backend, and checks every run's output."""
+    """Runs an agent, or else the built-in one, and checks every run. It lasts as long as `held`."""
 
-    def __init__(
-        self,
-        subject: Subject,
-        folder: Path,
-        private: Path,
-        held: ExitStack,
-        sgx_broker: Path | None,
-    ) -> None:
-        self.subject, self.folder = subject, folder
-        self.checker = Checker(subject)
-        self._private, self._held, self._sgx_broker = private, held, sgx_broker
-        self._launchers: dict[str, Launcher | str] = {}
-        self._report = folder / "report.json"
+    def __init__(self, subject: Subject | None, sgx_broker: Path | None, held: ExitStack) -> None:
+        self.folder = held.enter_context(temporary_folder(_PREFIX))
+        self._private = held.enter_context(temporary_folder(_PREFIX, _IN_MEMORY, containers=True))
+        self.subject = subject or built_in(self.folder / "agent", held)
+        self._held, self._sgx_broker, self._report = held, sgx_broker, self.folder / "report.json"
+        self._launchers: dict[str, Launcher | str] = {}  # or why there is none
+        self._deployments: dict[str, Deployment] = {}
 
     def lacks(self, name: str) -> str | None:
         """Why this peer or backend cannot be measured here, if it cannot."""
@@ -63,62 +126,46 @@ class Lab:
         found = self._launchers[name]
         return found if isinstance(found, str) else None
 
-    def run(
-        self,
-        name: str,
-        args: Sequence[str] = (),
-        *,
-        network: bool = False,
-        wrap: Callable[[Command], Command] = lambda command: command,
-    ) -> Run:
-        """One run, timed and checked."""
+    def run(self, name: str, job: Job, under: Sequence[str | Path] = ()) -> Timed:
+        """One run, timed and checked. `under` is a command to start it with, such as a tracer."""
         self.lacks(name)
         if isinstance(launch := self._launchers[name], str):
             raise Failed(launch)
         self._report.unlink(missing_ok=True)
-        with self._mounts() as mounts:
-            command = wrap(launch(Job(args, network, mounts)))
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            mounts = list(self._mounts(Path(scratch)))
+            command = launch(replace(job, mounts=mounts))
+            command = replace(command, argv=[*under, *command.argv])
             timed = time_command(command, secrets=self.subject.secrets.values())
-            self.checker.check(args, timed.stdout, _digests(mounts))
+            self.subject.check(job.args, timed.stdout, dict(_digests(mounts)))
         if name in PEERS:
-            return Run(timed, ())
-        return Run(timed, msgspec.json.decode(self._report.read_bytes(), type=Report).steps)
+            return timed
+        report = msgspec.json.decode(self._report.read_bytes(), type=Report)
+        return replace(timed, steps=report.steps)
 
     def deployment(self, backend: str) -> Deployment:
         """The broker and host for a backend. Raises Unavailable if it cannot run here."""
         chosen = get_backend(backend)
         chosen.require(simulated_broker=not chosen.hardware)
-        return self._hardware if chosen.hardware else self._simulated
-
-    @cached_property
-    def _simulated(self) -> Deployment:
-        return self._deploy("simulated", None)
-
-    @cached_property
-    def _hardware(self) -> Deployment:
-        if self._sgx_broker is None:
+        if chosen.hardware and self._sgx_broker is None:
             raise Unavailable("It needs a hardware broker.", "Give --sgx-broker DIR.")
-        return self._deploy("hardware", self._sgx_broker)
+        name, copy_of = ("hardware", self._sgx_broker) if chosen.hardware else ("simulated", None)
+        if name not in self._deployments:
+            folders = self.folder / name, self._private_dir(name)
+            self._deployments[name] = Deployment(self.subject, *folders, self._held, copy_of)
+        return self._deployments[name]
 
     @cached_property
     def program(self) -> Program:
-        bundle = self._simulated.bundle("sim")
-        return plain_program(
-            self.subject, bundle, self.folder / "root", self._private_dir("secrets")
-        )
-
-    def _deploy(self, name: str, copy_of: Path | None) -> Deployment:
-        return Deployment(
-            self.subject, self.folder / name, self._private_dir(name), self._held, copy_of
-        )
+        bundle, secrets = self.deployment("sim").bundle("sim"), self._private_dir("secrets")
+        return plain_program(self.subject, bundle, self.folder / "root", secrets)
 
     def _private_dir(self, name: str) -> Path:
         (self._private / name).mkdir()
         return self._private / name
 
     def _peer(self, name: str) -> Launcher:
-        program = self.program
-        launch = self._held.enter_context(PEERS[name](program, self._private_dir(name)))
+        launch = PEERS[name](self.program, self._private_dir(name), self._held)
         # Start Python alone first, to tell a broken runtime from an agent that fails in it.
         try:
             time_command(launch(Job(words=["-c", "pass"])), timeout=60)
@@ -146,28 +193,13 @@ class Lab:
 
         return launch
 
-    @contextmanager
-    def _mounts(self) -> Iterator[list[Mount]]:
+    def _mounts(self, scratch: Path) -> Iterator[Mount]:
         """Each run writes to a fresh copy, so all start alike and the user's files are safe."""
-        modes = {folder.path: folder.mode for folder in self.subject.manifest.files}
-        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-            mounts = []
-            for number, (path, source) in enumerate(self.subject.mounts.items()):
-                if modes[path] == "write":
-                    source = _copy(source, Path(scratch, str(number)))
-                mounts.append(Mount(source, path, writable=modes[path] == "write"))
-            yield mounts
-
-
-@contextmanager
-def open_lab(subject: Subject | None, sgx_broker: Path | None = None) -> Iterator[Lab]:
-    """Set up a lab for `subject` or for the built-in agent, and remove it afterwards."""
-    with ExitStack() as held:
-        folder = held.enter_context(temporary_folder("enclave-bench-"))
-        in_memory = temporary_folder("enclave-bench-", _IN_MEMORY, containers=True)
-        private = held.enter_context(in_memory)
-        subject = subject or held.enter_context(built_in(folder / "agent"))
-        yield Lab(subject, folder, private, held, sgx_broker)
+        written = {folder.path for folder in self.subject.manifest.files if folder.mode == "write"}
+        for number, (path, source) in enumerate(self.subject.mounts.items()):
+            if path in written:
+                source = _copy(source, scratch / str(number))
+            yield Mount(source, path, writable=path in written)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -186,9 +218,7 @@ def _copy(source: Path, target: Path) -> Path:
     return Path(shutil.copytree(source, target, symlinks=True))
 
 
-def _digests(mounts: Sequence[Mount]) -> dict[str, str]:
-    digests = {}
+def _digests(mounts: Sequence[Mount]) -> Iterator[tuple[str, str]]:
     for mount in mounts:
         for path in _files(mount.source) if mount.writable else ():
-            digests[f"{mount.target}/{path.relative_to(mount.source)}"] = sha256_of(path)
-    return digests
+            yield f"{mount.target}/{path.relative_to(mount.source)}", sha256_of(path)

@@ -1,14 +1,14 @@
 """What SGX might cost, for a machine without it. Modelled from published figures, not measured."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 import msgspec
 
 from enclave.bench.lab import Lab
-from enclave.bench.processes import Command, find
+from enclave.bench.processes import find
 from enclave.bench.results import Estimate, Row
 from enclave.bench.suite import Trial
 
@@ -55,30 +55,22 @@ class Counts(msgspec.Struct):
     execs: int = 0
 
 
-def model(lab: Lab, trial: Trial, rows: Sequence[Row], enclave_bytes: int) -> list[Estimate]:
+def model(lab: Lab, trial: Trial, rows: Sequence[Row], enclave_bytes: int) -> Iterator[Estimate]:
     """Estimate from a trace of one native run. The trace holds none of the agent's strings."""
     log = lab.folder / "trace"
     strace: list[str | Path] = [find("strace", "strace"), "-f", "-qq", "-e", "raw=all", "-o", log]
-
-    def traced(command: Command) -> Command:
-        return msgspec.structs.replace(command, argv=[*strace, *command.argv])
-
-    lab.run("native", trial.args, network=trial.network, wrap=traced)
+    lab.run("native", trial.job, under=strace)
+    whole = trial.is_whole
     with log.open(errors="replace") as lines:
         if lab.program.needs_root:  # up to the second execve, the calls are bubblewrap's
             list(islice((line for line in lines if " execve(" in line), 2))
-        counts = count(lines, split=not trial.is_whole)
+        counts = count(lines, split=not whole)
     log.unlink()
-    estimates = []
-    for measure, counted in zip(
-        trial.measures, counts if trial.is_whole else counts[2::2], strict=False
-    ):
+    tpm = whole and lab.subject.manifest.tpm
+    for measure, counted in zip(trial.measures, counts if whole else counts[2::2], strict=False):
         measured = {r.on: r for r in rows if r.measure == measure and r.samples}
         if base := measured.get("gramine-direct") or measured.get("sim"):
-            launch = trial.is_whole
-            tpm = launch and lab.subject.manifest.tpm
-            estimates.append(estimate(base, counted, enclave_bytes, launch=launch, tpm=tpm))
-    return estimates
+            yield estimate(base, counted, enclave_bytes, launch=whole, tpm=tpm)
 
 
 def count(trace: Iterable[str], *, split: bool) -> list[Counts]:

@@ -1,21 +1,23 @@
 """The ordinary ways to run a program. Each gets the cheapest set-up that does the job.
 
 That means no image to unpack, and the host's network or none. Whatever holds a secret, such as a
-container's configuration, lies in `private`, which is in memory.
+container's configuration, lies in `private`, which is in memory. Clean-up goes on `held`.
 """
 
 import json
 import os
 import sysconfig
 import venv
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from attest.errors import Unavailable
 from enclave.bench.processes import Command, call, find
 from enclave.bench.program import Job, Program
+from enclave.config import Limits
 from enclave.contract import layout
 
 Launcher = Callable[[Job], Command]
@@ -24,12 +26,10 @@ _CPU_PERIOD = 100_000
 _SCRATCH = ("/tmp", "/dev/shm")  # noqa: S108 (the container's own)
 
 
-@contextmanager
-def _native(program: Program, private: Path) -> Iterator[Launcher]:
+def _native(program: Program, private: Path, held: ExitStack) -> Launcher:
     """The interpreter that the bundle was made from, on the bundle's packages."""
     if program.needs_root:
-        yield _in_own_root(program)
-        return
+        return _in_own_root(program)
     folder = program.root.with_name("venv")
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
@@ -40,7 +40,7 @@ def _native(program: Program, private: Path) -> Iterator[Launcher]:
     env |= {"PATH": str(folder / "bin"), "HOME": str(private), "TMPDIR": str(private)}
     env["OPENSSL_CONF"] = os.devnull  # a bundle has none, and the host's may choose slower curves
     cwd = Path(f"{program.root}{layout.AGENT_FOLDER}")
-    yield lambda job: Command([folder / "bin/python3", *program.argv(job)[1:]], env, cwd)
+    return lambda job: Command([folder / "bin/python3", *program.argv(job)[1:]], env, cwd)
 
 
 def _in_own_root(program: Program) -> Launcher:
@@ -73,7 +73,7 @@ def _oci_config(program: Program, job: Job, name: str) -> dict[str, Any]:
         linux["uidMappings"] = [{"containerID": 0, "hostID": os.geteuid(), "size": 1}]
         linux["gidMappings"] = [{"containerID": 0, "hostID": os.getegid(), "size": 1}]
     else:
-        linux = {"cgroupsPath": name, "resources": _resources(program)}  # relative to our own
+        linux = {"cgroupsPath": name, "resources": _resources(program.limits)}  # below our own
     return {
         "ociVersion": "1.0.2",
         "root": {"path": str(program.root), "readonly": True},
@@ -90,44 +90,28 @@ def _oci_config(program: Program, job: Job, name: str) -> dict[str, Any]:
     }
 
 
-def _resources(program: Program) -> dict[str, object]:
-    limits = program.limits
-    quota = limits.cpus and {"quota": round(limits.cpus * _CPU_PERIOD), "period": _CPU_PERIOD}
-    chosen = {
-        "memory": limits.memory and {"limit": limits.memory},
-        "cpu": quota,
-        "pids": limits.processes and {"limit": limits.processes},
-    }
+def _resources(limits: Limits) -> dict[str, object]:
+    cpu = limits.cpus and {"quota": round(limits.cpus * _CPU_PERIOD), "period": _CPU_PERIOD}
+    memory, pids = (most and {"limit": most} for most in (limits.memory, limits.processes))
+    chosen = {"memory": memory, "cpu": cpu, "pids": pids}
     return {kind: setting for kind, setting in chosen.items() if setting}
 
 
-@contextmanager
-def _oci(
-    program: Program, private: Path, runtime: str, options: Callable[[Job], list[str]]
-) -> Iterator[Launcher]:
-    words, env = [runtime, "--root", str(private / "state")], _tool_environment()
-    name = _name_for(private)
+def _oci(runtime: str, program: Program, private: Path, held: ExitStack) -> Launcher:
+    env, name = _tool_environment(), _name_for(private)
+    start = [find(runtime, runtime), "--root", str(private / "state")]
+    gvisor = ["--ignore-cgroups", *(["--rootless"] if os.geteuid() else [])]
+
+    def words(job: Job) -> list[str]:
+        network = f"--network={'host' if job.network else 'none'}"
+        return [*start, network, *gvisor] if runtime == "runsc" else start
 
     def launch(job: Job) -> Command:
         (private / "config.json").write_text(json.dumps(_oci_config(program, job, name)))
-        return Command([*words, *options(job), "run", "--bundle", private, name], env)
+        return Command([*words(job), "run", "--bundle", private, name], env)
 
-    try:
-        yield launch
-    finally:
-        _clean_up([*words, *options(Job()), "delete", "--force", name], env)
-
-
-def _runc(program: Program, private: Path) -> AbstractContextManager[Launcher]:
-    return _oci(program, private, find("runc", "runc"), lambda _: [])
-
-
-def _gvisor(program: Program, private: Path) -> AbstractContextManager[Launcher]:
-    def options(job: Job) -> list[str]:
-        network = f"--network={'host' if job.network else 'none'}"
-        return [network, "--ignore-cgroups", *(["--rootless"] if os.geteuid() else [])]
-
-    return _oci(program, private, find("runsc", "runsc"), options)
+    held.callback(_clean_up, [*words(Job()), "delete", "--force", name], env)
+    return launch
 
 
 def _engine_options(program: Program, job: Job) -> list[str]:
@@ -143,8 +127,7 @@ def _engine_options(program: Program, job: Job) -> list[str]:
     return [*words, *(f"--{flag}={value}" for flag, value in chosen.items() if value)]
 
 
-@contextmanager
-def _podman(program: Program, private: Path) -> Iterator[Launcher]:
+def _podman(program: Program, private: Path, held: ExitStack) -> Launcher:
     """With a store of its own, so that the user's containers and settings play no part."""
     words = [find("podman", "podman"), "--runtime", find("runc", "runc"), "--storage-driver=vfs"]
     words += ["--cgroup-manager=cgroupfs", "--events-backend=none"]
@@ -161,16 +144,13 @@ def _podman(program: Program, private: Path) -> Iterator[Launcher]:
         run = ["run", *_engine_options(program, job), *own, "--rootfs", str(program.root)]
         return Command([*words, *run, *program.argv(job)], {**env, **program.secret_env})
 
-    try:
-        call(Command([*words, "ps"], env))  # rootless, this starts a process that stays
-        yield launch
-    finally:
-        _clean_up([*words, "rm", "--all", "--force", "--time=0"], env)
-        _clean_up([*words, "system", "migrate"], env)  # and this ends it
+    held.callback(_clean_up, [*words, "system", "migrate"], env)
+    held.callback(_clean_up, [*words, "rm", "--all", "--force", "--time=0"], env)
+    call(Command([*words, "ps"], env))  # rootless, this starts a process that `migrate` ends
+    return launch
 
 
-@contextmanager
-def _docker(program: Program, private: Path) -> Iterator[Launcher]:
+def _docker(program: Program, private: Path, held: ExitStack) -> Launcher:
     docker, name = find("docker", "docker.io"), _name_for(private)
     env = {key: value for key, value in os.environ.items() if key.startswith("DOCKER_")}
     env |= _tool_environment()
@@ -181,13 +161,11 @@ def _docker(program: Program, private: Path) -> Iterator[Launcher]:
         run = ["run", f"--name={name}", *_engine_options(program, job), hosts, name]
         return Command([docker, *run, *program.argv(job)], {**env, **program.secret_env})
 
-    try:
-        call(Command(["tar", "--owner=0", "--group=0", "-cf", archive, "."], env, program.root))
-        call(Command([docker, "import", archive, name], env))
-        yield launch
-    finally:
-        _clean_up([docker, "rm", "--force", name], env)
-        _clean_up([docker, "rmi", "--force", name], env)
+    held.callback(_clean_up, [docker, "rmi", "--force", name], env)
+    held.callback(_clean_up, [docker, "rm", "--force", name], env)
+    call(Command(["tar", "--owner=0", "--group=0", "-cf", archive, "."], env, program.root))
+    call(Command([docker, "import", archive, name], env))
+    return launch
 
 
 def _name_for(private: Path) -> str:
@@ -205,10 +183,10 @@ def _clean_up(argv: list[str], env: dict[str, str]) -> None:
         call(Command(argv, env))
 
 
-PEERS: dict[str, Callable[[Program, Path], AbstractContextManager[Launcher]]] = {
+PEERS: dict[str, Callable[[Program, Path, ExitStack], Launcher]] = {
     "native": _native,
-    "runc": _runc,
+    "runc": partial(_oci, "runc"),
     "podman": _podman,
     "docker": _docker,
-    "gvisor": _gvisor,
+    "gvisor": partial(_oci, "runsc"),
 }

@@ -19,13 +19,15 @@ import msgspec
 from attest.errors import Unavailable
 from enclave.bench import stopwatch
 from enclave.bench.rounds import Failed
+from enclave.events.report import Step
 
 MAX_RUN_SECONDS = 900
 MAX_QUOTED = 300
 _EXIT_SECONDS = 20
-_SET_PARENT_DEATH_SIGNAL = 1
+_PR_SET_PDEATHSIG = 1
 
 Ask = Callable[..., Any]
+_Process = subprocess.Popen[bytes]
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -46,6 +48,7 @@ class Timed(msgspec.Struct, frozen=True):
     stderr: bytes
     cpu_seconds: float
     peak_memory: int
+    steps: Sequence[Step] = ()  # as the runner reported them, if this was one of our runs
 
 
 def find(program: str, package: str) -> str:
@@ -95,13 +98,11 @@ def output_tail(output: bytes) -> str:
 
 
 @contextmanager
-def _child(
-    argv: Sequence[str | Path], env: Mapping[str, str] | None = None, **options: Any
-) -> Iterator["subprocess.Popen[bytes]"]:
+def _child(argv: Sequence[str | Path], **options: Any) -> Iterator[_Process]:
     """A process that ends when its stdin closes. Ctrl-C reaches only us, and we then end it."""
     pipe = subprocess.PIPE
     with subprocess.Popen(
-        argv, env=env, stdin=pipe, stdout=pipe, start_new_session=True, **options
+        argv, stdin=pipe, stdout=pipe, start_new_session=True, **options
     ) as process:
         try:
             yield process
@@ -113,12 +114,10 @@ def _child(
 
 
 @contextmanager
-def server(command: Command, stderr: int | None = None) -> Iterator["subprocess.Popen[bytes]"]:
+def server(command: Command, stderr: int | None = None) -> Iterator[_Process]:
     """A process that ends on SIGTERM, which it gets even if we are killed."""
-    end_with_parent = partial(
-        ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM), 0, 0, 0
-    )
-    with _child(command.argv, command.env, stderr=stderr, preexec_fn=end_with_parent) as process:
+    end_with_us = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+    with _child(command.argv, env=command.env, stderr=stderr, preexec_fn=end_with_us) as process:
         try:
             yield process
         finally:
@@ -128,7 +127,7 @@ def server(command: Command, stderr: int | None = None) -> Iterator["subprocess.
 @contextmanager
 def worker(module: str, env: Mapping[str, str] | None = None) -> Iterator[Ask]:
     """Start one of our modules, which gives an `answer` to each of its `requests`."""
-    with _child([sys.executable, "-P", "-m", module], env) as process:
+    with _child([sys.executable, "-P", "-m", module], env=env) as process:
 
         def ask(**request: object) -> Any:
             _send(process, json.dumps(request).encode() + b"\n")
@@ -151,7 +150,7 @@ def answer(**reply: object) -> None:
     print(json.dumps(reply), flush=True)
 
 
-def _send(process: "subprocess.Popen[bytes]", data: bytes) -> None:
+def _send(process: _Process, data: bytes) -> None:
     if process.stdin:
         with suppress(BrokenPipeError):  # the caller notices that no reply comes
             process.stdin.write(data)

@@ -77,11 +77,14 @@ def plain_program(subject: Subject, bundle: Path, root: Path, private: Path) -> 
     if routes:
         shutil.copyfile(reroute.__file__, root / "reroute.py")
         words = ["/reroute.py", json.dumps(routes), entry]
+    # The host's own lines for rerouted names are dropped: they would lead to the real server.
+    rerouted = {word.encode() for word in hosts.split()[1::2]}
     for name, ours in {"hosts": f"127.0.0.1 localhost\n{hosts}", "resolv.conf": ""}.items():
-        theirs = b""
+        theirs = []
         with suppress(OSError):
-            theirs = Path("/etc", name).read_bytes()
-        (root / "etc" / name).write_bytes(ours.encode() + _without(theirs, hosts))
+            theirs = Path("/etc", name).read_bytes().splitlines(True)
+        kept = b"".join(line for line in theirs if rerouted.isdisjoint(line.split()))
+        (root / "etc" / name).write_bytes(ours.encode() + kept)
     return Program(
         root=root,
         words=[*words, *manifest.agent.args],
@@ -120,9 +123,3 @@ def routes_for(rules: Sequence[NetworkRule], connect_to: Sequence[str]) -> tuple
 
 def _cannot_reroute(host: str, remedy: str) -> BadInput:
     return BadInput(f"A plain container cannot follow this --connect-to for {host}.", remedy)
-
-
-def _without(text: bytes, hosts: str) -> bytes:
-    """Drop the hosts file's lines for rerouted names, which would lead to the real host."""
-    names = {word.encode() for word in hosts.split()[1::2]}
-    return b"".join(line for line in text.splitlines(True) if names.isdisjoint(line.split()))

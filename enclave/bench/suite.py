@@ -6,7 +6,9 @@ from functools import partial
 
 import msgspec
 
-from enclave.bench.lab import Lab, Run
+from enclave.bench.lab import Lab
+from enclave.bench.processes import Timed
+from enclave.bench.program import Job
 from enclave.bench.results import Row, row
 from enclave.bench.rounds import Failed, Pace, interleave
 from enclave.bench.workloads import WORKLOADS
@@ -32,26 +34,25 @@ class Trial(msgspec.Struct, frozen=True):
     """One launch, and what it measures."""
 
     measures: Sequence[str]
-    args: Sequence[str] = ()
-    network: bool = False
+    job: Job = Job()
 
     @property
     def is_whole(self) -> bool:
         return self.measures[0] not in WORKLOADS
 
-    def run(self, lab: Lab, on: str) -> Run:
-        run = lab.run(on, self.args, network=self.network)
+    def run(self, lab: Lab, on: str) -> Timed:
+        run = lab.run(on, self.job)
         if not self.is_whole:
-            marks = [line.split()[:2] for line in run.timed.stdout.decode().splitlines()[1:]]
+            marks = [line.split()[:2] for line in run.stdout.decode().splitlines()[1:]]
             if marks != [[mark, name] for name in self.measures for mark in ("begin", "end")]:
                 raise Failed("it skipped a workload")
         return run
 
-    def milliseconds(self, run: Run, measure: str) -> float:
+    def milliseconds(self, run: Timed, measure: str) -> float:
         if self.is_whole:
-            return run.timed.seconds * 1000
+            return run.seconds * 1000
         begin = 1 + 2 * self.measures.index(measure)
-        if (seconds := run.timed.stamps[begin + 1] - run.timed.stamps[begin]) <= 0:
+        if (seconds := run.stamps[begin + 1] - run.stamps[begin]) <= 0:
             raise Failed("its output was held back, so the workload cannot be timed from outside")
         return seconds * 1000
 
@@ -60,14 +61,14 @@ def trials_for(measures: Sequence[str], quick: bool) -> list[Trial]:
     """When quick, the workloads share a launch, and so have no CPU time or memory of their own."""
     names = [name for name in measures if name != START_UP]
     groups = [names] if quick and names else [[name] for name in names]
-    trials = [Trial(group, [str(_SCALE[quick]), *group], network=True) for group in groups]
+    trials = [Trial(group, Job([str(_SCALE[quick]), *group], network=True)) for group in groups]
     return [Trial([START_UP]), *trials] if START_UP in measures else trials
 
 
 def compare_runs(lab: Lab, trial: Trial, absent: Mapping[str, str | None], pace: Pace) -> list[Row]:
     """A row for each measure and each key of `absent`, whose value is why not to try it."""
 
-    def sample(on: str) -> tuple[Run, dict[str, float]]:
+    def sample(on: str) -> tuple[Timed, dict[str, float]]:
         run = trial.run(lab, on)
         return run, {measure: trial.milliseconds(run, measure) for measure in trial.measures}
 
@@ -89,15 +90,15 @@ def compare_runs(lab: Lab, trial: Trial, absent: Mapping[str, str | None], pace:
             return found
         return msgspec.structs.replace(
             found,
-            cpu_ms=statistics.median(run.timed.cpu_seconds * 1000 for run in runs),
-            peak_memory=statistics.median(run.timed.peak_memory for run in runs),
+            cpu_ms=statistics.median(run.cpu_seconds * 1000 for run in runs),
+            peak_memory=statistics.median(run.peak_memory for run in runs),
             phases=_phases(runs, measure) if trial.is_whole and runs[0].steps else {},
         )
 
     return [summary(measure, on) for measure in trial.measures for on in absent]
 
 
-def _phases(runs: Sequence[Run], measure: str) -> dict[str, float]:
+def _phases(runs: Sequence[Timed], measure: str) -> dict[str, float]:
     """The runner's own account of its steps. "command" is the rest of the time seen outside."""
     names = {**_PHASES, "ran": "agent start" if measure == START_UP else "agent"}
     splits = []
@@ -105,6 +106,6 @@ def _phases(runs: Sequence[Run], measure: str) -> dict[str, float]:
         split = dict.fromkeys(("command", *names.values()), 0.0)
         for step in run.steps:
             split[names.get(step.name, "command")] += step.seconds * 1000
-        split["command"] += max(0.0, run.timed.seconds * 1000 - sum(split.values()))
+        split["command"] += max(0.0, run.seconds * 1000 - sum(split.values()))
         splits.append(split)
     return {name: statistics.median(split[name] for split in splits) for name in splits[0]}

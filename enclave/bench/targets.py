@@ -8,12 +8,11 @@ from typing import Any
 import msgspec
 
 from attest.errors import Unavailable
-from enclave.bench.deployment import enclave_command
-from enclave.bench.lab import DEV, Lab
+from enclave.bench.lab import DEV, Lab, enclave_command
 from enclave.bench.processes import Ask, worker
 from enclave.bench.results import Row, Status, Target, row
 from enclave.bench.rounds import LEAST_ROUNDS, Failed, Pace, interleave
-from enclave.bench.suite import trials_for
+from enclave.bench.suite import START_UP, trials_for
 from enclave.bench.tunnels import Tunnel, open_tunnels
 
 FEW, MANY = 10, 100
@@ -29,20 +28,15 @@ class _Goal(msgspec.Struct, frozen=True):
     baseline: str = ""
 
 
-def _require(lab: Lab, *names: str) -> None:
-    for name in names:
-        if why := lab.lacks(name):
-            raise Unavailable(why if why.startswith(name) else f"{name}: {why}")
+def _require(lab: Lab, name: str) -> None:
+    if why := lab.lacks(name):
+        raise Unavailable(why if why.startswith(name) else f"{name}: {why}")
 
 
-def _whole_run(lab: Lab, on: str) -> Callable[[], float]:
+def _timer(lab: Lab, on: str, measure: str, pace: Pace) -> Callable[[], float]:
     _require(lab, on)
-    return lambda: lab.run(on).timed.seconds * 1000
-
-
-def _cold(lab: Lab, name: str, pace: Pace) -> list[Samples]:
-    trials = {"ours": _whole_run(lab, DEV if name == "dev" else "sim")}
-    return [interleave(name, {**trials, "podman": _whole_run(lab, "podman")}, pace).whole()]
+    (trial,) = trials_for([measure], pace.quick)
+    return lambda: trial.milliseconds(trial.run(lab, on), measure)
 
 
 @contextmanager
@@ -61,7 +55,7 @@ def _checked(lab: Lab, reply: Any) -> Any:
         try:
             if run["failure"]:
                 raise Failed(run["failure"])
-            lab.checker.check((), run["stdout"].encode(), {})
+            lab.subject.check((), run["stdout"].encode(), {})
         except Failed as failure:
             failures.append(failure)
     if failures:
@@ -70,7 +64,7 @@ def _checked(lab: Lab, reply: Any) -> Any:
 
 
 def _resident(lab: Lab, name: str, pace: Pace) -> list[Samples]:
-    pool, runc = name != "resident", _whole_run(lab, "runc")
+    pool, runc = name != "resident", _timer(lab, "runc", START_UP, pace)
     with _runner(lab, TARGETS[name].goals[0].on, pool) as ask:
 
         def ours() -> float:
@@ -79,24 +73,12 @@ def _resident(lab: Lab, name: str, pace: Pace) -> list[Samples]:
         return [interleave(name, {"ours": ours, "runc": runc}, pace).whole()]
 
 
-def _steady(lab: Lab, name: str, pace: Pace) -> list[Samples]:
-    _require(lab, "sim", "runc")
-    workload = name.removeprefix("steady-")
-    (trial,) = trials_for([workload], pace.quick)
-
-    def sample(on: str) -> float:
-        return trial.milliseconds(trial.run(lab, on), workload)
-
-    return [interleave(name, {on: partial(sample, on) for on in ("sim", "runc")}, pace).whole()]
-
-
 def _gateway(lab: Lab, name: str, pace: Pace) -> list[Samples]:
     with open_tunnels(lab.folder) as tunnels:
-        taken: list[Samples] = []
-        for measure in (Tunnel.mebibytes_per_second, Tunnel.connect_ms):
-            trials = {on: partial(measure, tunnels[on]) for on in ("gateway", "tinyproxy")}
-            taken.append(interleave(name, trials, pace).whole())
-        return taken
+        return [
+            interleave(name, {on: partial(measure, tunnels[on]) for on in tunnels}, pace).whole()
+            for measure in (Tunnel.mebibytes_per_second, Tunnel.connect_ms)
+        ]
 
 
 def _concurrent(lab: Lab, name: str, pace: Pace) -> list[Samples]:
@@ -133,15 +115,23 @@ def _on_sim(title: str, bound: float, baseline: str) -> _Goal:
     return _Goal(Target(title, "at most", bound), "sim", "ms", baseline)
 
 
+def _command(title: str, bound: float, peer: str, measure: str, ours: str = "sim") -> _Experiment:
+    def take(lab: Lab, name: str, pace: Pace) -> list[Samples]:
+        trials = {on: _timer(lab, on, measure, pace) for on in (ours, peer)}
+        return [interleave(name, trials, pace).whole()]
+
+    return _Experiment(take, _on_sim(title, bound, peer))
+
+
 TARGETS = {
-    "cold": _Experiment(_cold, _on_sim("Cold enclave run", 1.5, "podman")),
-    "dev": _Experiment(_cold, _on_sim("Cold enclave run --dev", 3.0, "podman")),
+    "cold": _command("Cold enclave run", 1.5, "podman", START_UP),
+    "dev": _command("Cold enclave run --dev", 3.0, "podman", START_UP, ours=DEV),
     "resident": _Experiment(_resident, _on_sim("From a resident Runner", 2.5, "runc")),
     "pool": _pool("sim"),
     "pool-gramine": _pool("gramine-direct"),
-    "steady-cpu": _Experiment(_steady, _on_sim("Steady state, CPU", 1.03, "runc")),
-    "steady-files": _Experiment(_steady, _on_sim("Steady state, files", 1.03, "runc")),
-    "steady-agent-loop": _Experiment(_steady, _on_sim("Steady state, agent loop", 1.03, "runc")),
+    "steady-cpu": _command("Steady state, CPU", 1.03, "runc", "cpu"),
+    "steady-files": _command("Steady state, files", 1.03, "runc", "files"),
+    "steady-agent-loop": _command("Steady state, agent loop", 1.03, "runc", "agent-loop"),
     "gateway": _Experiment(
         _gateway,
         _Goal(Target("Gateway, throughput", "at least", 3.0), "gateway", "MiB/s", "tinyproxy"),
@@ -155,23 +145,19 @@ TARGETS = {
 }
 
 
-def measure_target(lab: Lab, name: str, pace: Pace) -> list[Row]:
-    """Run one of `TARGETS`, and return a row for each of its goals."""
-    experiment = TARGETS[name]
-    goals = experiment.goals
+def measure_target(lab: Lab, name: str, pace: Pace) -> Iterator[Row]:
+    """Run one of `TARGETS`, and yield a row for each of its goals."""
+    goals = TARGETS[name].goals
     measures = [name if len(goals) == 1 else f"{name}, {goal.unit}" for goal in goals]
     try:
-        taken = experiment.take(lab, name, pace)
+        taken = TARGETS[name].take(lab, name, pace)
     except (Unavailable, Failed) as problem:
         status: Status = "failed" if isinstance(problem, Failed) else "not measured"
         why = " ".join(str(problem).split())
-        return [
-            Row(measure=measure, on=goal.on, status=status, why=why, target=goal.target)
-            for measure, goal in zip(measures, goals, strict=True)
-        ]
-    rows = []
+        for measure, goal in zip(measures, goals, strict=True):
+            yield Row(measure=measure, on=goal.on, status=status, why=why, target=goal.target)
+        return
     for measure, goal, samples in zip(measures, goals, taken, strict=True):
         ours, *theirs = samples.values()
         found = row(measure, goal.on, goal.unit, ours, goal.baseline, *theirs)
-        rows.append(msgspec.structs.replace(found, target=goal.target))
-    return rows
+        yield msgspec.structs.replace(found, target=goal.target)

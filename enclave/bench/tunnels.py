@@ -82,29 +82,21 @@ def open_tunnels(folder: Path) -> Iterator[dict[str, Tunnel]]:
     tinyproxy, hello = find("tinyproxy", "tinyproxy-bin"), _client_hello()
     with ExitStack() as stack:
         port = stack.enter_context(worker(__name__))(echo=len(hello))["port"]
-        host, gateway_port = stack.enter_context(worker(__name__))(gateway=port)["address"]
+        gateway = stack.enter_context(worker(__name__))(gateway=port)["address"]
         request = f"CONNECT {LOOPBACK}:{port} HTTP/1.0\r\n\r\n".encode()
-        proxy = stack.enter_context(_tinyproxy(tinyproxy, folder / "tinyproxy.conf", port))
-        yield {
-            "tinyproxy": Tunnel(proxy, hello, request),
-            "gateway": Tunnel((host, gateway_port), hello),
-        }
-
-
-@contextmanager
-def _tinyproxy(program: str, config: Path, only_port: int) -> Iterator[tuple[str, int]]:
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        address = probe.getsockname()
-    config.write_text(
-        f"Listen {LOOPBACK}\nPort {address[1]}\nConnectPort {only_port}\nLogLevel Critical\n"
-        "Timeout 60\n"
-    )
-    with server(Command([program, "-d", "-c", config], {})) as process:
-        while not _listens(address):
+        with socket.create_server((LOOPBACK, 0)) as probe:
+            proxy = probe.getsockname()
+        config = folder / "tinyproxy.conf"
+        config.write_text(
+            f"Listen {LOOPBACK}\nPort {proxy[1]}\nConnectPort {port}\nLogLevel Critical\n"
+            "Timeout 60\n"
+        )
+        process = stack.enter_context(server(Command([tinyproxy, "-d", "-c", config], {})))
+        while not _listens(proxy):
             if process.poll() is not None:
                 raise Unavailable(f"tinyproxy ended with code {process.returncode}.")
             time.sleep(0.01)
-        yield address
+        yield {"gateway": Tunnel(tuple(gateway), hello), "tinyproxy": Tunnel(proxy, hello, request)}
         process.kill()  # it is slow to exit on SIGTERM
 
 

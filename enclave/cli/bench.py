@@ -4,27 +4,31 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
 
 from attest.base.files import read_limited, write_whole
+from attest.base.net.connect_to import ConnectTo
 from attest.base.text import printable
 from attest.errors import BadInput
 from enclave.bench.benchmark import USUAL, Plan, benchmark
-from enclave.bench.compare import check_comparable, regressions
-from enclave.bench.report import charts, text
-from enclave.bench.results import MEANINGS, Results, load_results
-from enclave.bench.rounds import LEAST_ROUNDS, MAX_ROUNDS
-from enclave.bench.subject import Subject, users_agent
+from enclave.bench.report import charts, tables
+from enclave.bench.results import MEANINGS, Results, check_comparable, load_results, regressions
+from enclave.bench.rounds import LEAST_ROUNDS, MAX_ROUNDS, Pace
+from enclave.bench.subject import Subject
 from enclave.bench.suite import MEASURES, START_UP
 from enclave.bench.targets import TARGETS
 from enclave.cli.options import named_paths, read_secrets
 from enclave.cli.output import say, show, show_json
+from enclave.dev.client import secret_value
+from enclave.manifest import load_manifest
 
 MAX_MARKDOWN_BYTES = 4 * 1024 * 1024
+_ROUNDS = {False: 15, True: 7}  # without and with --quick
+_QUICK_SECONDS = 12.0  # for each of a quick suite's two launches
 _OF_AN_AGENT = ("secret", "mount", "connect_to", "expect", "agent_args")
 
 
@@ -47,16 +51,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--sgx-broker", type=Path, metavar="DIR", help="a hardware broker that this host joined")
     add("--compare", type=Path, metavar="OLD.json", help="fail on a significant regression")
 
-    add = parser.add_argument_group(
-        "with a MANIFEST; words after `--` go to the agent"
-    ).add_argument
+    group = parser.add_argument_group
+    add = group("with a MANIFEST; words after `--` go to the agent").add_argument
     add("--secret", action="append", metavar="NAME=FILE", help="as for `run --dev`")
     add("--mount", action="append", metavar="PATH=DIR", help="runs write to copies of it")
     add("--connect-to", action="append", metavar="HOST:PORT:HOST:PORT", help="as for `run`")
     add("--expect", metavar="TEXT", help="what a right run prints, if its output varies")
     add("--yes", action="store_true", help="do not ask before running the agent many times")
 
-    add = parser.add_argument_group("output").add_argument
+    add = group("output").add_argument
     add("--json", action="store_true", help="print one JSON object")
     add("-o", "--output", type=Path, metavar="F", help="save that object")
     add("--html", type=Path, metavar="F", help="write a report with charts")
@@ -73,14 +76,15 @@ def run(arguments: argparse.Namespace) -> int:
         results = load_results(arguments.show)
     else:
         if old:
-            check_comparable(old, plan.agent, plan.quick)
+            check_comparable(old, plan.agent, arguments.quick)
         if plan.subject:
             _warn(plan, ask=not arguments.yes)
-        with _orderly_signals(), _progress() as progress:
-            results = benchmark(plan, progress)
+        with ExitStack() as stack:
+            _interrupt_only_once(stack)
+            results = benchmark(plan, _progress(stack))
 
     if not arguments.json:
-        show(text.terminal(results))
+        show(tables.terminal(results))
     _write(arguments, results)
     worse = regressions(old, results) if old else []
     failed = any(r.ours and r.status == "failed" for r in (*results.rows, *results.targets))
@@ -94,7 +98,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> Plan:
-    if arguments.rounds is not None and not LEAST_ROUNDS <= arguments.rounds <= MAX_ROUNDS:
+    rounds, quick = arguments.rounds, arguments.quick
+    if rounds is not None and not LEAST_ROUNDS <= rounds <= MAX_ROUNDS:
         raise BadInput(f"--rounds takes a number from {LEAST_ROUNDS} to {MAX_ROUNDS}.")
     if arguments.sgx_broker and not (arguments.sgx_broker / "identity.json").is_file():
         raise BadInput(
@@ -102,37 +107,61 @@ def _plan(arguments: argparse.Namespace) -> Plan:
             "Give the folder that `enclave broker init` made.",
         )
     chosen = _names(arguments.only, "--only", [*MEASURES, *TARGETS])
-    subject = None
-    if arguments.manifest:
-        subject = _subject(arguments)
-    elif any(getattr(arguments, name) for name in _OF_AN_AGENT):
+    subject = _subject(arguments) if arguments.manifest else None
+    if not subject and any(getattr(arguments, name) for name in _OF_AN_AGENT):
         raise BadInput(
             "--secret, --mount, --connect-to, --expect and `--` describe your own agent.",
             "Give its MANIFEST too.",
         )
-    elif not chosen:
+    if not (subject or chosen):
         chosen += () if arguments.targets else MEASURES
         chosen += TARGETS if arguments.targets or arguments.all else ()
+    time_limit = _QUICK_SECONDS if quick and not rounds else None
     return Plan(
         subject=subject,
         measures=[name for name in MEASURES if name in chosen],
         targets=[name for name in TARGETS if name in chosen],
         on=_names(arguments.on, "--on", list(MEANINGS)) or USUAL,
-        quick=arguments.quick,
-        rounds=arguments.rounds,
+        pace=Pace(rounds or _ROUNDS[quick], quick, time_limit),
         sgx_broker=arguments.sgx_broker,
     )
 
 
 def _subject(arguments: argparse.Namespace) -> Subject:
-    return users_agent(
-        arguments.manifest,
-        secrets=read_secrets(arguments.secret),
-        mounts=named_paths(arguments.mount, "--mount", "PATH=DIR"),
+    """The user's agent. A secret that is not given comes from its variable."""
+    secrets = read_secrets(arguments.secret)
+    mounts = named_paths(arguments.mount, "--mount", "PATH=DIR")
+    manifest = load_manifest(arguments.manifest)
+    _require_declared("secret", secrets, [secret.name for secret in manifest.secrets])
+    folders = {**manifest.host_folders, **{os.path.normpath(p): d for p, d in mounts.items()}}
+    modes = {folder.path: folder.mode for folder in manifest.files if folder.mode != "measured"}
+    _require_declared("read or write folder", folders, modes)
+    for target, mode in modes.items():
+        source = folders.get(target)
+        if not (source and (source.is_dir() or (mode == "write" and not source.exists()))):
+            raise BadInput(f"{target} has no folder on this host.", f"Add --mount {target}=DIR.")
+    if arguments.agent_args and not manifest.agent.host_args:
+        remedy = "Set `host_args = true` in it."
+        raise BadInput("The manifest admits no arguments from the host.", remedy)
+    for route in arguments.connect_to or ():
+        ConnectTo.parse(route)
+    return Subject(
+        manifest,
+        {each.name: secret_value(each, secrets.get(each.name)) for each in manifest.secrets},
+        mounts={target: source.resolve() for target, source in folders.items()},
         connect_to=arguments.connect_to or (),
         args=arguments.agent_args,
-        expect=arguments.expect,
+        expect=None if arguments.expect is None else os.fsencode(arguments.expect),
+        varies=arguments.expect is not None,
     )
+
+
+def _require_declared(kind: str, given: Iterable[str], declared: Collection[str]) -> None:
+    if unknown := sorted(set(given) - set(declared)):
+        raise BadInput(
+            f"The manifest declares no {kind} {', '.join(unknown)}.",
+            f"It declares: {', '.join(declared) or 'none'}.",
+        )
 
 
 def _names(lists: Sequence[str] | None, flag: str, known: Sequence[str]) -> list[str]:
@@ -159,7 +188,14 @@ def _markdown_page(path: Path, block: str) -> bytes:
     if not path.exists():
         return f"{block}\n".encode()
     old = read_limited(path, MAX_MARKDOWN_BYTES, "a Markdown page").decode(errors="surrogateescape")
-    return text.with_block_replaced(old, block).encode(errors="surrogateescape")
+    before, _, rest = old.partition(tables.BEGIN)
+    _, found, after = rest.partition(tables.END)
+    if not found:
+        raise BadInput(
+            "The Markdown file has no place for the figures.",
+            f"Put the lines {tables.BEGIN} and {tables.END} in it, or name a new file.",
+        )
+    return (before + block + after).encode(errors="surrogateescape")
 
 
 def _write(arguments: argparse.Namespace, results: Results) -> None:
@@ -167,14 +203,14 @@ def _write(arguments: argparse.Namespace, results: Results) -> None:
         write_whole(arguments.output, msgspec.json.format(msgspec.json.encode(results)) + b"\n")
     if arguments.html:
         write_whole(arguments.html, charts.page(results).encode())
-    if arguments.markdown:
-        write_whole(arguments.markdown, _markdown_page(arguments.markdown, text.markdown(results)))
+    if page := arguments.markdown:
+        write_whole(page, _markdown_page(page, tables.markdown(results)))
     if arguments.svg:
         write_whole(arguments.svg, charts.headline(results).encode())
 
 
 def _warn(plan: Plan, ask: bool) -> None:
-    runs = len(set(plan.on)) * (plan.most_rounds + 1) + 1
+    runs = len(set(plan.on)) * (plan.pace.rounds + 1) + 1
     say(
         f"enclave: {plan.agent} will run up to {runs} times, with its real secrets. All that it "
         "sends or spends, it will send or spend each time.\n"
@@ -186,28 +222,21 @@ def _warn(plan: Plan, ask: bool) -> None:
             raise BadInput("Nothing was run.", "--on and --rounds make for fewer runs.")
 
 
-@contextmanager
-def _orderly_signals() -> Iterator[None]:
+def _interrupt_only_once(stack: ExitStack) -> None:
     """The first signal ends the benchmark. Later ones would interrupt its clean-up."""
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    before = {n: signal.getsignal(n) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+    handled = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 
     def interrupt(*_: object) -> None:
-        for number in before:
+        for number in handled:
             signal.signal(number, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    for number in before:
-        signal.signal(number, interrupt)
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    for number in handled:
+        stack.callback(signal.signal, number, signal.signal(number, interrupt))
 
 
-@contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
+def _progress(stack: ExitStack) -> Callable[[str], None]:
     """One line that changes on a terminal, and elsewhere a line for each new subject."""
     seen = set()
 
@@ -220,9 +249,6 @@ def _progress() -> Iterator[Callable[[str], None]]:
             say(f"enclave: {subject}")
 
     if not sys.stderr.isatty():
-        yield append
-        return
-    try:
-        yield overwrite
-    finally:
-        overwrite("")
+        return append
+    stack.callback(overwrite, "")
+    return overwrite

@@ -53,7 +53,12 @@ def page(results: Results) -> str:
             bars.setdefault(row.measure, []).append(_bar(row, row.on))
     charts = {MEASURED: [_Chart(measure, bars[measure], 470, 108) for measure in bars]}
     if split := [row for row in results.rows if row.phases]:
-        charts[PHASES] = [_phase_chart(split)]
+        colours = dict(zip(split[0].phases, _PHASE_COLOURS, strict=False))
+        steps = []
+        for row in split:
+            parts = [(row.phases.get(name, 0), colour) for name, colour in colours.items()]
+            steps.append(_Bar(row.on, parts, f"{figure(sum(row.phases.values()))} ms"))
+        charts[PHASES] = [_Chart("One run, step by step", steps, 956, 108, legend=colours)]
     template = "bench/report/templates/report.html"
     return render(template, results=results, tables=tables(results), charts=charts)
 
@@ -80,12 +85,3 @@ def _bar(row: Row, label: str) -> _Bar:
     ratio = f", {times(row.ratio.median)} {row.baseline}" if row.ratio else ""
     colour = _OURS if row.ours else _PEER
     return _Bar(label, [(row.median, colour)], f"{figure(row.median)} {row.unit}{ratio}")
-
-
-def _phase_chart(rows: Sequence[Row]) -> _Chart:
-    colours = dict(zip(rows[0].phases, _PHASE_COLOURS, strict=False))
-    bars = []
-    for row in rows:
-        parts = [(row.phases.get(name, 0), colour) for name, colour in colours.items()]
-        bars.append(_Bar(row.on, parts, f"{figure(sum(row.phases.values()))} ms"))
-    return _Chart("One run, step by step", bars, 956, 108, legend=colours)

@@ -1,15 +1,21 @@
-"""Results as tables of plain text."""
+"""Results as tables, and those as text for a terminal or as Markdown."""
 
+import re
+import textwrap
 from collections.abc import Sequence
 
 import msgspec
 
+from attest.base.text import printable
 from enclave.bench.model import ASSUMPTIONS, SOURCES
 from enclave.bench.results import MEANINGS, Results, Row
 from enclave.bench.suite import START_UP, WHOLE_RUN
 
 MEASURED = "Measured"
 PHASES = "Where a run's time goes, ms"
+BEGIN, END = "<!-- enclave bench: begin -->", "<!-- enclave bench: end -->"
+_WIDTH = 100
+_NOTE, _SOURCE = (textwrap.TextWrapper(_WIDTH, "  ", hanging) for hanging in ("  ", "    "))
 
 
 class Table(msgspec.Struct, frozen=True):
@@ -42,9 +48,10 @@ def tables(results: Results) -> list[Table]:
     facts = [["Date", results.date], *map(list, results.machine.items())]
     if results.quick and not results.agent:
         facts.append(["Workloads", "a tenth of their size (--quick)"])
+    labels = {row.on: MEANINGS.get(row.on, "") for row in results.rows}
     found = [
         _targets(results.targets),
-        _labels(results.rows),
+        Table("What each one measures", ["", ""], list(labels.items()), words=2),
         _measured(results.rows),
         _phases(results.rows),
         _modelled(results),
@@ -109,12 +116,6 @@ def _phases(rows: Sequence[Row]) -> Table:
     return Table(PHASES, ["", *names], cells, [note])
 
 
-def _labels(rows: Sequence[Row]) -> Table:
-    names = dict.fromkeys(row.on for row in rows)
-    cells = [[name, MEANINGS.get(name, "")] for name in names]
-    return Table("What each one measures", ["", ""], cells, words=2)
-
-
 def _targets(rows: Sequence[Row]) -> Table:
     cells = []
     for row in rows:
@@ -150,3 +151,53 @@ def _modelled(results: Results) -> Table:
     title = "SGX estimate: modelled, not measured"
     sources = Table("", ["Constant", "Source"], SOURCES, words=2)
     return Table(title, head, cells, [note] if note else [], words=2, sources=sources)
+
+
+def terminal(results: Results) -> str:
+    """The tables in aligned columns, each followed by its notes."""
+    blocks = []
+    for table in tables(results):
+        wrapped = [_NOTE.fill(note) for note in table.notes]
+        if table.sources and table.rows:
+            wrapped += [_SOURCE.fill("- {}. {}.".format(*row)) for row in table.sources.rows]
+        blocks.append("\n".join([table.title, *aligned(table), *wrapped]))
+    return "\n\n".join(blocks)
+
+
+def aligned(table: Table) -> list[str]:
+    """The table's lines, with words to the left of their columns and numbers to the right."""
+    lines = [table.head, *table.rows] if table.has_head else table.rows
+    size = len(table.head)
+    cells = [line if len(line) == size else line[:-1] for line in lines]
+    widths = [
+        max((len(line[n]) for line in cells if n < len(line)), default=0) for n in range(size)
+    ]
+    shown = []
+    for line, columns in zip(lines, cells, strict=True):
+        padded = (
+            cell.ljust(widths[n]) if n < table.words else cell.rjust(widths[n])
+            for n, cell in enumerate(columns)
+        )
+        shown.append("  ".join(["", *padded, *line[len(columns) :]]).rstrip())
+    return shown
+
+
+def markdown(results: Results) -> str:
+    """The tables between two markers, by which a later benchmark finds and replaces them."""
+    blocks = []
+    for table in tables(results):
+        size = len(table.head)
+        rule = "|" + "|".join("---" if n < table.words else "--:" for n in range(size)) + "|"
+        head, *body = (
+            "| " + " | ".join([*map(_escaped, line), *[""] * (size - len(line))]) + " |"
+            for line in (table.head, *table.rows)
+        )
+        blocks += [f"### {table.title}", *(["\n".join([head, rule, *body])] if body else [])]
+        blocks += [
+            textwrap.fill(_escaped(note), _WIDTH, break_on_hyphens=False) for note in table.notes
+        ]
+    return "\n\n".join([BEGIN, *blocks, END])
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\|`*_<>\[\]&])", r"\\\1", printable(" ".join(text.split())))

@@ -11,10 +11,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from enclave.bench.deployment import Deployment, enclave_command
+from enclave.bench.lab import Deployment, enclave_command
 from enclave.bench.processes import Command, time_command
 from enclave.bench.rounds import Failed
-from enclave.bench.subject import Checker, Subject
+from enclave.bench.subject import Subject
 from enclave.bench.suite import MEASURES
 from enclave.bench.targets import TARGETS
 from enclave.manifest import load_manifest
@@ -60,13 +60,13 @@ def test_a_command_that_fails_or_hangs_gives_no_time():
 
 
 def test_a_run_must_match_the_first_or_print_what_is_expected():
-    same = Checker(Subject(manifest=None, secrets={}))
+    same = Subject(manifest=None, secrets={})
     same.check([], b"42", {"/out/a": "1"})
     with pytest.raises(Failed, match="output differs"):
         same.check([], b"", {"/out/a": "1"})
     with pytest.raises(Failed, match="files that it wrote differ"):
         same.check([], b"42", {})
-    varying = Checker(Subject(manifest=None, secrets={}, expect=b"done", varies=True))
+    varying = Subject(manifest=None, secrets={}, expect=b"done", varies=True)
     varying.check([], b"done in 1 s", {})
     varying.check([], b"done in 2 s", {})
     with pytest.raises(Failed, match="lacks 'done': sorry"):

@@ -8,11 +8,9 @@ import pytest
 
 from attest.errors import BadInput
 from enclave.bench import model
-from enclave.bench.compare import regressions
 from enclave.bench.program import routes_for
-from enclave.bench.results import Row, Target, row
-from enclave.bench.rounds import LEAST_ROUNDS, Failed, Pace, interleave
-from enclave.bench.stats import paired_ratio, percentile
+from enclave.bench.results import Row, Target, regressions, row
+from enclave.bench.rounds import LEAST_ROUNDS, Failed, Pace, interleave, paired_ratio, percentile
 from enclave.config import NetworkRule
 from tests.enclave.bench.support import BASELINE, results, slowed
 

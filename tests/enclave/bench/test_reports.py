@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from attest.errors import BadInput
-from enclave.bench.report import charts, text
+from enclave.bench.report import charts, tables
 from enclave.bench.results import Estimate, Row, Target, load_results
 from enclave.cli.main import main
 from tests.agents import write_agent
@@ -78,9 +78,9 @@ def test_a_page_keeps_its_prose_when_its_figures_are_renewed(bench, tmp_path):
     code, said = bench("--show", source, "--markdown", doc)
     assert (code, doc.read_text()) == (2, "mine")
     assert "no place for the figures" in said
-    doc.write_text(f"before\n{text.BEGIN}\nstale\n{text.END}\nafter\n")
+    doc.write_text(f"before\n{tables.BEGIN}\nstale\n{tables.END}\nafter\n")
     bench("--show", source, "--markdown", doc)
-    assert doc.read_text() == f"before\n{text.markdown(FULL)}\nafter\n"
+    assert doc.read_text() == f"before\n{tables.markdown(FULL)}\nafter\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -108,7 +108,7 @@ def test_damaged_results_are_refused_or_shown(tmp_path):
         except BadInput:
             refused += 1
             continue
-        assert all(form(loaded) for form in (text.terminal, text.markdown, charts.page))
+        assert all(form(loaded) for form in (tables.terminal, tables.markdown, charts.page))
         with suppress(BadInput):
             charts.headline(loaded)
     assert 0 < refused < 400
