@@ -8,28 +8,18 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from attest.errors import BadInput, Problem, Refused, Unavailable
-    from enclave.builder.build import Built
-    from enclave.building import build
-    from enclave.control.live import LiveRun
-    from enclave.events.report import Report, Result, Step
-    from enclave.run.pool import Pool
-    from enclave.run.runner import Runner
-
-__all__ = [
-    "BadInput",
-    "Built",
-    "LiveRun",
-    "Pool",
-    "Problem",
-    "Refused",
-    "Report",
-    "Result",
-    "Runner",
-    "Step",
-    "Unavailable",
-    "build",
-]
+    from attest.errors import BadInput as BadInput
+    from attest.errors import Problem as Problem
+    from attest.errors import Refused as Refused
+    from attest.errors import Unavailable as Unavailable
+    from enclave.builder.build import Built as Built
+    from enclave.building import build as build
+    from enclave.control.live import LiveRun as LiveRun
+    from enclave.events.report import Report as Report
+    from enclave.events.report import Result as Result
+    from enclave.events.report import Step as Step
+    from enclave.run.pool import Pool as Pool
+    from enclave.run.runner import Runner as Runner
 
 _MODULES = {
     **dict.fromkeys(("BadInput", "Problem", "Refused", "Unavailable"), "attest.errors"),
@@ -40,6 +30,7 @@ _MODULES = {
     "Runner": "enclave.run.runner",
     "build": "enclave.building",
 }
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> object:

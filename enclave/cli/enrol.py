@@ -6,14 +6,18 @@ import socket
 import time
 from pathlib import Path
 
+from attest.base.files import locked_folder
 from attest.client.connection import Unreachable
 from attest.client.joining import JoinToken
 from attest.errors import Unavailable
-from enclave.base.home import state_folder
+from enclave.base.home import make_private, state_folder
 from enclave.cli.options import add_proxy_options, chosen_proxy
 from enclave.cli.output import say, show, show_json
-from enclave.host.enrolment import Joined, adopt_platform, enrol_host, taking_turns
+from enclave.host.enrolment import Joined, adopt_platform, enrol_host
+from enclave.host.identity import Enrolment
 from enclave.run.addresses import network_wait, parse_broker_url
+
+_Outcome = tuple[dict[str, object], str]  # as JSON fields, and as text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,38 +44,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Enrol this host with the first broker that answers."""
     token = JoinToken.load(arguments.token)
-    if not arguments.if_needed:
-        return _enrol(arguments, token)
-    with taking_turns(state_folder(), token) as record:
-        if record is None or record.ak_handle is None:
-            return _enrol(arguments, token)
-    if arguments.json:
-        show_json({"ok": True, "host": record.name, "pending": None})  # the broker was not asked
-    else:
-        show(f"Already enrolled as {record.name}.")
-    return 0
-
-
-def _enrol(arguments: argparse.Namespace, token: JoinToken) -> int:
-    if arguments.no_tpm:
-        adopt_platform(state_folder(), token)
-        fields: dict[str, object] = {"host": None, "pending": False}
-        text = "This host now has a simulated SGX platform, for bundles with tpm = false."
-    else:
-        joined = _at_any_broker(arguments, token)
-        fields = {"host": joined.host, "pending": joined.pending, "ek": joined.ek}
-        text = f"Enrolled as {joined.host}{' (SIMULATED)' if token.identity.simulated else ''}."
-        if joined.pending:
-            why = joined.uncertified or "A grant names this host, and the join token does not."
-            text += (
-                f" {why} So it waits for the owner's approval, with "
-                f"`enclave broker hosts approve`. Its endorsement key is {joined.ek}."
-            )
+    fields, text = (_enrol_if_needed if arguments.if_needed else _enrol)(arguments, token)
     if arguments.json:
         show_json({"ok": True, **fields})
     else:
         show(text)
     return 0
+
+
+def _enrol_if_needed(arguments: argparse.Namespace, token: JoinToken) -> _Outcome:
+    enrolment = Enrolment(make_private(state_folder()), token.identity)
+    with locked_folder(make_private(enrolment.folder)):  # another may be enrolling this host
+        record = enrolment.load()
+        if record is None or record.ak_handle is None:
+            return _enrol(arguments, token)
+    # Whether it is pending is unknown, because the broker was not asked.
+    return {"host": record.name, "pending": None}, f"Already enrolled as {record.name}."
+
+
+def _enrol(arguments: argparse.Namespace, token: JoinToken) -> _Outcome:
+    if arguments.no_tpm:
+        adopt_platform(state_folder(), token)
+        text = "This host now has a simulated SGX platform, for bundles with tpm = false."
+        return {"host": None, "pending": False}, text
+    joined = _at_any_broker(arguments, token)
+    text = f"Enrolled as {joined.host}{' (SIMULATED)' if token.identity.simulated else ''}."
+    if joined.pending:
+        why = joined.uncertified or "A grant names this host, and the join token does not."
+        text += (
+            f" {why} So it waits for the owner's approval, with "
+            f"`enclave broker hosts approve`. Its endorsement key is {joined.ek}."
+        )
+    return {"host": joined.host, "pending": joined.pending, "ek": joined.ek}, text
 
 
 def _at_any_broker(arguments: argparse.Namespace, token: JoinToken) -> Joined:

@@ -9,16 +9,16 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any, NoReturn
 
 from attest.errors import BadInput, Problem, Refused
 from enclave.base.leftovers import remove_leftovers
+from enclave.base.private_paths import Kind, remember
 from enclave.cli.output import as_problem, say, show_json
-from enclave.cli.path_options import remembering
 
 COMMANDS = {
     "init": "write a small agent and its manifest, ready to run",
@@ -47,6 +47,17 @@ INTERRUPTED = 130
 BROKEN_PIPE = 141
 _YOUNG_OBJECTS = 50_000
 _URGENT = (["kill"], ["withdraw"])  # these do their own work first, and tidy up afterwards
+
+# Options are recognised by name, so a new command with `--output` or `--credential` is covered too.
+_SECRET_OPTIONS = ("credential", "token", "key", "signing_key")
+_SECRET_VARIABLES = ("ENCLAVE_MASTER_KEY_FILE", "ENCLAVE_STORE_URL_FILE")
+# These take NAME=PATH.
+_PAIR_OPTIONS: dict[str, Kind] = {"secret": "secret", "mount": "mount"}
+# Some of these are only read by some commands. What counts is whether the file changes.
+_OUTPUT_OPTIONS = (
+    *("output", "file", "report", "receipt", "audit"),
+    *("html", "svg", "ocsf", "save_head", "signing_request"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -127,16 +138,13 @@ def _dispatch(words: list[str], *, is_ours: bool) -> int:
     parser = _Parser(prog=f"enclave {name}", description=COMMANDS[name], allow_abbrev=False)
     command.configure(parser)
     own = _own_words(words)
-    arguments = parser.parse_args(own[1:] if _takes_agent_args(own) else words[1:])
+    orders_a_job = name == "broker" and ("job", "create") in pairwise(own)
+    takes_agent_args = name in ("run", "bench") or orders_a_job
+    arguments = parser.parse_args(own[1:] if takes_agent_args else words[1:])
     arguments.agent_args = words[len(own) + 1 :]
-    with remembering(arguments, is_ours=is_ours):
+    with _remembering(arguments, is_ours=is_ours):
         code: int = command.run(arguments)
     return code
-
-
-def _takes_agent_args(own: list[str]) -> bool:
-    orders_a_job = own[0] == "broker" and ("job", "create") in pairwise(own)
-    return own[0] in ("run", "bench") or orders_a_job
 
 
 def _own_words(words: list[str]) -> list[str]:
@@ -160,12 +168,50 @@ def _overview(words: list[str]) -> int:
 
 
 def _report(problem: Problem, words: list[str]) -> int:
-    refused = isinstance(problem, Refused)
+    refused = {"code": problem.code} if isinstance(problem, Refused) else {}
     if "--json" in _own_words(words):
-        code = {"code": problem.code} if isinstance(problem, Refused) else {}
-        show_json({"ok": False, "reason": problem.cause, "remedy": problem.remedy, **code})
+        show_json({"ok": False, "reason": problem.cause, "remedy": problem.remedy, **refused})
     else:
         say(f"enclave: {'refused: ' if refused else ''}{problem}")
     if words[:1] == ["run"]:
         return COULD_NOT_START  # 1 and 2 would pass for the agent's own codes
     return REFUSED if refused else UNUSABLE_INPUT
+
+
+@contextmanager
+def _remembering(arguments: argparse.Namespace, *, is_ours: bool) -> Iterator[None]:
+    """Note the files that a command reads as confidential or writes, so no build takes them in.
+
+    With `is_ours`, redirected output counts too. `seal` and `unseal` note their own plaintext.
+    """
+    given = vars(arguments)
+    secrets = [*map(given.get, _SECRET_OPTIONS), *map(os.environ.get, _SECRET_VARIABLES)]
+    for secret in secrets:
+        if isinstance(secret, str | os.PathLike) and os.path.isfile(secret):
+            remember(secret, "secret")
+    for name, kind in _PAIR_OPTIONS.items():
+        for pair in given[name] if isinstance(given.get(name), list) else ():
+            path = os.path.expanduser(pair.partition("=")[2])
+            # Only a real file: a secret's value may have been typed here by mistake.
+            if kind == "mount" or os.path.isfile(path):
+                remember(path, kind)
+    for stream in ("/dev/stdout", "/dev/stderr") if is_ours else ():
+        remember(stream, "output")
+
+    outputs = [path for path in map(given.get, _OUTPUT_OPTIONS) if isinstance(path, os.PathLike)]
+    before = [_version(path) for path in outputs]
+    try:
+        yield
+    finally:
+        for path, version in zip(outputs, before, strict=True):
+            # A folder that was there already may hold the user's own files too.
+            if _version(path) not in (None, version) and not (version and os.path.isdir(path)):
+                remember(path, "output")
+
+
+def _version(path: os.PathLike[str]) -> tuple[int, int, int] | None:
+    try:
+        state = os.stat(path)
+    except OSError:
+        return None
+    return state.st_ino, state.st_size, state.st_mtime_ns

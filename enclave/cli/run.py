@@ -6,10 +6,9 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
 from attest.base.files import replacing
 from attest.errors import BadInput, Problem, Refused
@@ -17,11 +16,11 @@ from enclave.backends import BACKENDS, DEFAULT, get_backend
 from enclave.base.leftovers import temporary_folder
 from enclave.cli.options import add_proxy_options, chosen_proxy, named_paths, read_secrets
 from enclave.cli.output import as_problem, say
-from enclave.control.starting import Killed
-from enclave.events.outputs import outputs
+from enclave.control.registry import Killed
+from enclave.events.outputs import outputs, summary
 from enclave.events.report import WAITING, Ending, Report, Result, Step
-from enclave.events.summary import summary
 from enclave.run.addresses import NETWORK_WAIT_SECONDS
+from enclave.run.paths import check_beside_bundle, check_beside_manifest
 from enclave.run.runner import Runner
 
 _OWN_FILES = ("report", "receipt", "audit")  # the options that name a file for the runner to write
@@ -36,28 +35,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "137 killed."
     )
     add = parser.add_argument
+    repeat = partial(add, action="append", default=[])
     add("target", type=Path, metavar="MANIFEST|BUNDLE")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--dev", action="store_true", help="use a local, simulated broker")
     source.add_argument(
         "--broker", action="append", metavar="URL", help="the owner's broker; repeat for replicas"
     )
-    add("--relay", action="append", metavar="URL", help="the owner's relay, if not at --broker")
+    repeat("--relay", metavar="URL", help="the owner's relay, if not at --broker")
     add("--backend", metavar="B", help=f"{', '.join(BACKENDS)} (default: what it was built for)")
     add("--job", metavar="ID", help="the owner's order for this run")
-    add("--secret", action="append", metavar="NAME=FILE", help="with --dev, a secret's value")
-    add("--input", action="append", metavar="PATH=DIR", help="with --dev, a sealed folder's input")
-    add("--mount", action="append", metavar="PATH=DIR", help="the host's side of a folder")
-    add(
-        "--connect-to",
-        action="append",
-        metavar="HOST:PORT:HOST:PORT",
-        help="reroute an allowed host, as in curl",
+    repeat("--secret", metavar="NAME=FILE", help="with --dev, a secret's value")
+    repeat("--input", metavar="PATH=DIR", help="with --dev, a sealed folder's input")
+    repeat("--mount", metavar="PATH=DIR", help="the host's side of a folder")
+    repeat(
+        "--connect-to", metavar="HOST:PORT:HOST:PORT", help="reroute an allowed host, as in curl"
     )
     add_proxy_options(parser)
-    add(
+    repeat(
         "--waive",
-        action="append",
         choices=["memory", "cpus", "processes"],
         help="run even where this machine cannot enforce that limit",
     )
@@ -70,9 +66,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Run the agent, write its report, and return its exit code or ours."""
     _check_paths(arguments)
-    report = None
+    path, report = arguments.report, None
     try:
-        with _opened(arguments.report, durable=False) as file:
+        # Files are opened first, so that no job is used up for one that cannot be written.
+        with replacing(path, durable=False) if path else nullcontext() as file:
             report = _attempt(arguments)
             if file:
                 file.write(report.to_json())
@@ -81,11 +78,6 @@ def run(arguments: argparse.Namespace) -> int:
             raise
         report = report.with_loss(Ending("incomplete", "report-lost", problem.cause))
     return _conclude(report)
-
-
-def _opened(path: Path | None, *, durable: bool) -> AbstractContextManager[BinaryIO | None]:
-    """Opened before the run, so that no job is used up for a file that cannot be written."""
-    return replacing(path, durable=durable) if path else nullcontext()
 
 
 def _check_paths(arguments: argparse.Namespace) -> None:
@@ -98,8 +90,6 @@ def _check_paths(arguments: argparse.Namespace) -> None:
         own |= {f"--secret {name} at": path for name, path in secrets.items()}
     _require_distinct({"what is to run": arguments.target, **own})
     if own or mounts:
-        from enclave.run.paths import check_beside_bundle, check_beside_manifest
-
         check = check_beside_manifest if _is_manifest(arguments.target) else check_beside_bundle
         check(arguments.target, mounts, own)
 
@@ -124,7 +114,7 @@ def _attempt(arguments: argparse.Namespace) -> Report:
     path: Path | None = arguments.receipt
     result = None
     try:
-        with suppress(_NoReceipt), _opened(path, durable=True) as file:
+        with suppress(_NoReceipt), replacing(path) if path else nullcontext() as file:
             result = _result(arguments)
             if file is None or result.receipt is None:
                 raise _NoReceipt
@@ -182,20 +172,19 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
     runner = Runner(
         dev=arguments.dev,
         brokers=arguments.broker or (),
-        relays=arguments.relay or (),
+        relays=arguments.relay,
         backend=arguments.backend,
-        connect_to=arguments.connect_to or (),
+        connect_to=arguments.connect_to,
         proxy=arguments.proxy,
         no_proxy=arguments.no_proxy or (),
-        waive=arguments.waive or (),
+        waive=arguments.waive,
     )
-    signals = _Signals()
     async with (
         runner,
         runner.starting(arguments.target.absolute().name) as starting,
         _bundle(arguments, verbose) as (bundle, manifest_mounts),
     ):
-        signals.install()
+        stop, signals = _stop_on_signals()
         with outputs(arguments.audit) as (stdout, stderr, audit):
             result = await runner.run(
                 bundle,
@@ -210,35 +199,29 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
                 stdout=stdout,
                 stderr=stderr,
                 audit=audit,
-                stop=signals.stop,
+                stop=stop,
                 on_step=partial(_show_step, verbose=verbose),
             )
             on_result(result)
     if verbose:
         say(f"enclave: {result.report.protection}")
-    interrupted = signals.first == signal.SIGINT
-    return result.amended(exit_code=128 + signal.SIGINT) if interrupted else result
+    return result.amended(exit_code=128 + signal.SIGINT) if signal.SIGINT in signals else result
 
 
-class _Signals:
-    """The first signal asks the agent to stop. A second ends the runner, and with it the jail."""
+def _stop_on_signals() -> tuple[asyncio.Event, list[int]]:
+    """The first signal sets the event and joins the list. A second ends the runner and the jail."""
+    stop, received = asyncio.Event(), list[int]()
 
-    _HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-    def __init__(self) -> None:
-        self.stop = asyncio.Event()
-        self.first: int | None = None
-
-    def install(self) -> None:
-        for number in self._HANDLED:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._receive, number)
-
-    def _receive(self, number: int) -> None:
-        if self.first is not None:
+    def receive(number: int) -> None:
+        if received:
             raise KeyboardInterrupt
-        self.first = number
-        self.stop.set()
+        received.append(number)
+        stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, receive, number)
+    return stop, received
 
 
 @asynccontextmanager

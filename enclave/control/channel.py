@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from hashlib import sha256
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 FORMAT = 1
 MAX_REQUEST_BYTES = 4096
@@ -36,7 +36,7 @@ class RunInfo(TypedDict):
 
     id: str
     agent: str
-    state: str  # "starting", one of `enclave.run.lifecycle.State`, or "ended"
+    state: str  # "starting", one of `enclave.events.report.State`, or "ended"
     backend: str
     measurement: str
     runner_pid: int
@@ -47,22 +47,15 @@ class RunInfo(TypedDict):
     egress: int
 
 
-class Peer(NamedTuple):
-    """The process at the other end of a unix socket."""
-
-    pid: int
-    uid: int
-
-
 def name_prefix(home: Path) -> str:
     """How the names of the sockets start, for runners that keep their state in `home`."""
     return f"enclave-runner/{sha256(os.fsencode(os.path.realpath(home))).hexdigest()[:32]}/"
 
 
-def peer_of(connection: socket.socket) -> Peer:
-    """Ask the kernel who is connected, which the peer cannot forge."""
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """The pid and uid of the other end, from the kernel, so that the peer cannot forge them."""
     packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return Peer(*_CREDENTIALS.unpack(packed)[:2])
+    return _CREDENTIALS.unpack(packed)[:2]
 
 
 def mark_presence(home: int, number: int) -> None:
@@ -70,8 +63,9 @@ def mark_presence(home: int, number: int) -> None:
     fcntl.fcntl(home, _F_OFD_SETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, number, 1, 0))
 
 
-def has_other_runner(home: int, known: Iterable[int]) -> bool:
-    """Whether any runner lives whose number is not among those `known`."""
+def has_other_runner(home: int, names: Iterable[str]) -> bool:
+    """Whether any runner lives whose socket has none of those `names`."""
+    known = (int(name[-16:], 16) for name in names)
     edges = [-1, *sorted(number for number in known if number < RUNNER_NUMBERS), RUNNER_NUMBERS]
     gaps = [(low + 1, high - low - 1) for low, high in pairwise(edges) if high - low > 1]
     asked = (_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0) for start, length in gaps)

@@ -11,15 +11,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from attest.base.files import opened
 from attest.errors import BadInput, Unavailable
 from enclave.base.home import state_folder
 from enclave.control import channel
-from enclave.control.channel import FORMAT, RunInfo
+from enclave.control.channel import FORMAT, RunInfo, has_other_runner
 
 ID_LENGTH = 12
-_BACKLOG_WAIT = struct.pack(
-    "2l", 0, 200_000
-)  # for room in a queue that another user may be filling
+# For room in a queue that another user may be filling.
+_BACKLOG_WAIT = struct.pack("2l", 0, 200_000)
 
 
 class Answer(NamedTuple):
@@ -92,9 +92,10 @@ def _ask(home: Path | None, **request: str | None) -> Answer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _BACKLOG_WAIT)
             try:
                 connection.connect(f"\0{name}")
-                if _is_ours(channel.peer_of(connection).uid, home):
+                pid, uid = channel.peer_of(connection)
+                if _is_ours(uid, home):
                     connection.sendall(line)
-                    waiting.register(connection, selectors.EVENT_READ, (name, bytearray()))
+                    waiting.register(connection, selectors.EVENT_READ, (name, pid, bytearray()))
             except BlockingIOError:
                 silent.append(f"The socket @{name} accepts no connection.")
             except ConnectionError:
@@ -125,18 +126,10 @@ def _listed(prefix: str) -> list[str]:
 
 
 def _has_unseen_runner(home: Path, names: list[str]) -> bool:
-    try:
-        folder = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
-    except FileNotFoundError:
-        return False
-
-    def besides(seen: list[str]) -> bool:
-        return channel.has_other_runner(folder, (int(name[-16:], 16) for name in seen))
-
-    try:
-        return besides(names) and besides(_names(home))  # else it has only just started
-    finally:
-        os.close(folder)
+    with suppress(FileNotFoundError), opened(home, os.O_RDONLY | os.O_DIRECTORY) as folder:
+        # Look twice, because it may have only just started.
+        return has_other_runner(folder, names) and has_other_runner(folder, _names(home))
+    return False
 
 
 def _is_ours(uid: int, home: Path) -> bool:
@@ -156,7 +149,7 @@ def _collect(
             received = b""
             with suppress(ConnectionError):
                 received = os.read(key.fd, 2**16)
-            name, reply = key.data
+            name, _, reply = key.data
             reply.extend(received)
             if not received or received.endswith(b"\n") or len(reply) > channel.MAX_REPLY_BYTES:
                 waiting.unregister(key.fd)
@@ -164,9 +157,7 @@ def _collect(
                     replies.append(_decode(reply))
                 elif name in _names(home):  # else it exited, and its runs with it
                     hung_up.append(key)
-    for key in (*hung_up, *waiting.get_map().values()):
-        assert isinstance(key.fileobj, socket.socket)  # noqa: S101 (for the type checker)
-        pid = channel.peer_of(key.fileobj).pid
+    for _, pid, _ in (key.data for key in (*hung_up, *waiting.get_map().values())):
         silent.append(f"The runner {pid} does not answer. `kill -9 {pid}` ends it and its runs.")
     return replies
 

@@ -1,20 +1,32 @@
-"""Looks for what has changed around a jail since its launch. Each check only reads, and may block.
+"""Halts a run whose jail has changed since its launch. Each check only reads, and may block.
 
 The agent can cause none of this. It is the work of the host: an administrator, a tool, a fault.
 """
 
+import asyncio
 import os
 import re
 import resource
+import time
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from enclave.bundle.stage import StagedBundle
+from enclave.control.live import LiveRun
 from enclave.events.report import Ending
 from enclave.jail.running import Jail
 from enclave.jail.sampling import jail_proc, jailed_processes
+
+IDLE_RATIO = 200  # each kind of check gets at most this fraction of a CPU
+MAX_PERIODS = 30  # no check is put off for longer, however slow the agent makes it
+_RECHECK_SECONDS = 0.05
+
+_Finding = TypeVar("_Finding")
 
 Namespaces = dict[str, list[str]]  # the host's processes, by the namespaces that they are in
 
@@ -29,12 +41,56 @@ _RLIMIT_ROWS = {
 }
 
 
+class _Paced(Generic[_Finding]):
+    """A check that is repeated only when it is due. Until then, callers get the last result."""
+
+    def __init__(self, period: float) -> None:
+        self._period = period
+        self._due = 0.0
+        self._turn = asyncio.Lock()
+
+    async def latest(self, check: Callable[[], _Finding]) -> _Finding:
+        def timed() -> tuple[_Finding, float]:
+            began = time.thread_time()
+            return check(), time.thread_time() - began
+
+        async with self._turn:
+            if (began := time.monotonic()) >= self._due:
+                self._result, cost = await asyncio.to_thread(timed)
+                periods = min(max(1, IDLE_RATIO * cost / self._period), MAX_PERIODS)
+                self._due = began + periods * self._period
+            return self._result
+
+
+class Monitor:
+    """One for each runner. Its runs share one search of the host, and one check of each bundle."""
+
+    def __init__(self, period: float) -> None:
+        self._period = period
+        self._host: _Paced[Namespaces] = _Paced(period)
+        self._bundles = weakref.WeakValueDictionary[Path, _Paced[Ending | None]]()
+
+    async def watch(self, run: LiveRun) -> None:
+        copy = self._bundles.setdefault(run.bundle.root, _Paced(self._period))
+        own: _Paced[Ending | None] = _Paced(self._period)
+        while not run.jail.is_dying:
+            check = partial(jail_drift, run.jail, await self._host.latest(host_namespaces))
+            if drift := await own.latest(check):
+                # A process or a jail that is just ending can look amiss for a moment.
+                await asyncio.sleep(_RECHECK_SECONDS)
+                drift = await asyncio.to_thread(check)
+            drift = drift or await copy.latest(partial(_bundle_drift, run.bundle))
+            if drift and not run.jail.is_dying:
+                run.halt(drift)
+                return
+            await asyncio.sleep(self._period)
+
+
 def _drift(code: str, reason: str) -> Ending:
     return Ending("drift", code, reason, "Find out what on this host did that, then run it again.")
 
 
-def bundle_drift(bundle: StagedBundle) -> Ending | None:
-    """The run's ending, if its staged copy no longer matches what was measured."""
+def _bundle_drift(bundle: StagedBundle) -> Ending | None:
     if bundle.is_intact():
         return None
     return _drift("bundle-changed", f"The measured copy of the bundle, {bundle.root}, has changed.")
@@ -59,19 +115,14 @@ def host_namespaces() -> Namespaces:
 
 
 def _findings(jail: Jail, seen: Namespaces) -> Iterator[Ending]:
-    yield from _changed_mounts(jail)
+    for point, *_ in sorted(_mounts(jail.mounts_at_launch) ^ _mounts(jail.read_mounts())):
+        yield _drift("mounts-changed", f"The mount at {point} was added, removed or changed.")
     for setting in jail.enforcer.groups.loosened():
         yield _drift("limit-lost", f"The control group's {setting} was raised or removed.")
     yield from _outsiders(jail, seen)
     for process in jailed_processes(jail.root):
         with suppress(*_GONE):
             yield from (each for each in _faults_of(process, jail) if not _is_exiting(process))
-
-
-def _changed_mounts(jail: Jail) -> Iterator[Ending]:
-    before, now = _mounts(jail.mounts_at_launch), _mounts(jail.read_mounts())
-    for point, *_ in sorted(before ^ now):
-        yield _drift("mounts-changed", f"The mount at {point} was added, removed or changed.")
 
 
 def _mounts(mountinfo: bytes) -> set[tuple[str, ...]]:

@@ -1,31 +1,96 @@
 """A runner's live runs, and the socket at which `enclave ps`, `kill` and `withdraw` find them.
 
-Every run imports this module, so it imports the request handler and the drift monitor on first use.
+Every run imports this module, so it imports the drift monitor on first use.
 """
 
 import asyncio
 import os
 import socket
+import time
 import weakref
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
+import msgspec
+
+from attest.errors import BadInput, Problem
 from enclave.base.home import make_private
-from enclave.control.channel import RUNNER_NUMBERS, mark_presence, name_prefix, peer_of
-from enclave.control.starting import Killed, StartingRun
-from enclave.control.tasks import Tasks
-from enclave.events.report import Ending
+from enclave.base.tasks import Tasks
+from enclave.control import channel
+from enclave.control.channel import FORMAT, MAX_REQUEST_BYTES, RUNNER_NUMBERS, RunInfo
+from enclave.events.report import BY_OPERATOR, Ending, Result
 
 if TYPE_CHECKING:
+    from enclave.control.drift import Monitor
     from enclave.control.live import LiveRun
-    from enclave.control.monitor import Monitor
 
 MONITOR_SECONDS = 2.0
 _ACCEPT_RETRY_SECONDS = 0.1
 
 _presences: weakref.WeakSet[ExitStack] = weakref.WeakSet()
+
+
+class Killed(Problem):
+    """The operator killed a run before its enclave was launched. `result` reports that."""
+
+    def __init__(self, run_id: str) -> None:
+        super().__init__(BY_OPERATOR.reason)
+        self.result = Result(BY_OPERATOR.report(id=run_id))
+
+
+class StartingRun:
+    """From `Runner.runs()`, while the run is built or measured. It keeps its id once launched."""
+
+    def __init__(self, name: str, work: asyncio.Timeout) -> None:
+        self.id = os.urandom(6).hex()
+        self.name = name  # of its file, until the agent's own has been read
+        self.live: LiveRun | None = None
+        self.was_killed = False
+        self.ended = asyncio.Event()
+        self._work = work
+        self._began = time.monotonic()
+
+    def launched(self, live: "LiveRun") -> None:
+        """From here on a kill goes to the jail."""
+        if self.was_killed:  # just now, and its cancellation has yet to arrive
+            raise Killed(self.id)
+        self.live = live
+
+    def describe(self) -> RunInfo:
+        """Its row in `enclave ps`."""
+        if self.live:
+            return self.live.describe()
+        return RunInfo(
+            id=self.id,
+            agent=self.name,
+            state="ended" if self.ended.is_set() else "starting",
+            backend="",
+            measurement="",
+            runner_pid=os.getpid(),
+            pid=None,
+            seconds=round(time.monotonic() - self._began, 3),
+            network=[],
+            open_connections=0,
+            egress=0,
+        )
+
+    async def kill(self) -> None:
+        """Return once it is certain that the agent will never start. Its outcome is "killed"."""
+        if self.live:
+            await self.live.kill()
+            return
+        if not (self.was_killed or self.ended.is_set()):
+            self.was_killed = True
+            self._work.reschedule(0)  # a deadline in the past cancels the work
+        await self.ended.wait()
+
+    def withdraw(self, rule: str) -> int:
+        """As `LiveRun.withdraw`, once the run has been launched."""
+        if self.live:
+            return self.live.withdraw(rule)
+        raise BadInput(f"Run {self.id} is still starting.", "Try again in a moment, or kill it.")
 
 
 class Registry:
@@ -42,11 +107,11 @@ class Registry:
         with ExitStack() as held:
             self._listener = held.enter_context(socket.socket(socket.AF_UNIX))
             self._listener.setblocking(False)
-            self._listener.bind(f"\0{name_prefix(self._home)}{number:016x}")
+            self._listener.bind(f"\0{channel.name_prefix(self._home)}{number:016x}")
             self._listener.listen(socket.SOMAXCONN)
             home = os.open(make_private(self._home), os.O_RDONLY | os.O_DIRECTORY)
             held.callback(os.close, home)
-            mark_presence(home, number)
+            channel.mark_presence(home, number)
             self._presence = held.pop_all()
         _presences.add(self._presence)
         self._accepting = asyncio.create_task(self._accept())
@@ -81,23 +146,12 @@ class Registry:
             self._runs.remove(run)
             run.ended.set()
 
-    @asynccontextmanager
-    async def launched(self, run: StartingRun, live: "LiveRun") -> AsyncIterator[None]:
-        """From here on a kill goes to the jail. Watch that for drift while the block lasts."""
-        if run.was_killed:  # just now, and its cancellation has yet to arrive
-            raise Killed(run.id)
-        run.live = live
-        watching = asyncio.create_task(self._watch(live))
-        try:
-            yield
-        finally:
-            watching.cancel()
-
-    async def _watch(self, run: "LiveRun") -> None:
+    async def watch(self, run: "LiveRun") -> None:
+        """Halt the run if its jail or its bundle drifts."""
         # Ids are random, so runs that start together are looked at in turn.
         await asyncio.sleep(MONITOR_SECONDS * (0.5 + int(run.id[:2], 16) / 256))
         try:
-            from enclave.control.monitor import Monitor
+            from enclave.control.drift import Monitor
 
             self._monitor = self._monitor or Monitor(MONITOR_SECONDS)
             await self._monitor.watch(run)
@@ -112,13 +166,59 @@ class Registry:
             except OSError:  # out of descriptors, say
                 await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
                 continue
-            if peer_of(connection).uid in (0, os.geteuid()):
-                from enclave.control.requests import answer
-
-                self._tasks.start(answer(connection, self.runs))
+            _, uid = channel.peer_of(connection)
+            if uid in (0, os.geteuid()):
+                self._tasks.start(self._answer(connection))
             else:
                 connection.close()
             await asyncio.sleep(0)  # a flood from another user must not starve the loop
+
+    async def _answer(self, connection: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        with connection, suppress(OSError):  # TimeoutError is one
+            async with asyncio.timeout(channel.ANSWER_SECONDS):
+                line = b""
+                while b"\n" not in line and len(line) <= MAX_REQUEST_BYTES:
+                    if not (received := await loop.sock_recv(connection, MAX_REQUEST_BYTES)):
+                        return
+                    line += received
+                try:
+                    reply = await self._carry_out(_decode(line))
+                except Problem as problem:
+                    reply = {"error": problem.cause, "remedy": problem.remedy}
+                encoded = msgspec.json.encode({"format": FORMAT, **reply})
+                await loop.sock_sendall(connection, encoded + b"\n")
+
+    async def _carry_out(self, request: "_Request") -> dict[str, object]:
+        chosen = [run for run in self.runs() if request.id in (None, run.id)]
+        if request.do == "kill":
+            await asyncio.gather(*(run.kill() for run in chosen))
+        closed = sum(run.withdraw(request.rule) for run in chosen if request.do == "withdraw")
+        return {"runs": [run.describe() for run in chosen], "closed": closed}
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+class _Request(_Version, forbid_unknown_fields=True):
+    do: Literal["list", "kill", "withdraw"]
+    id: str | None  # None means every run, so it has no default
+    rule: str = ""
+
+
+def _decode(line: bytes) -> _Request:
+    if len(line) > MAX_REQUEST_BYTES:
+        raise BadInput(f"The request is longer than {MAX_REQUEST_BYTES:,} bytes.")
+    try:
+        if (version := msgspec.json.decode(line, type=_Version).format) != FORMAT:
+            raise BadInput(
+                f"The request has format {version}; this runner reads {FORMAT}.",
+                "Use the release of enclave-runner that started the run.",
+            )
+        return msgspec.json.decode(line, type=_Request)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise BadInput(f"The runner cannot read that request: {error}.") from None
 
 
 def _close_presences() -> None:

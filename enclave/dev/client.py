@@ -5,23 +5,89 @@ That keeps a web server's imports out of the runner, and lets them overlap the g
 
 import asyncio
 import os
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
+
+import msgspec
 
 from attest.base.net.proxy import Proxy
 from attest.base.secret_text import secret_from_saved
 from attest.errors import BadInput, Unavailable
+from enclave.base.tasks import Tasks
 from enclave.config import BundleConfig, Secret
-from enclave.control.tasks import Tasks
-from enclave.dev.connection import Connection, Reply
 from enclave.dev.process import BrokerProcess, take_or_start
 from enclave.events.report import Result
 from enclave.host.identity import Enrolment
 from enclave.services import Run
 
+Reply = dict[str, Any] | None  # None if the process ended without answering
+Serve = Callable[[str], Awaitable[Result]]  # runs the job with that id
+
 _BROKERS_VERDICTS = ("refused", "lease-lost")
+
+
+class Connection(asyncio.Protocol):
+    """To one broker process. Replies come in order, so a caller need not wait for its own."""
+
+    def __init__(self, process: BrokerProcess, on_loss: Callable[[], None]) -> None:
+        self._process, self._on_loss = process, on_loss
+        self._replies: deque[asyncio.Future[Reply]] = deque()
+        self._received = b""
+        self._transport: asyncio.WriteTransport | None = None
+        self.is_open = True
+
+    async def open(self, settings: dict[str, object]) -> Self:
+        """Tell the process its settings. It is killed if this fails or is cancelled."""
+        channel = self._process.channel
+        try:
+            loop = asyncio.get_running_loop()
+            self._transport, _ = await loop.create_unix_connection(lambda: self, sock=channel)
+        except BaseException:
+            self.close()
+            raise
+        self._transport.write(msgspec.json.encode(settings) + b"\n")
+        return self
+
+    def send(self, kind: str, **fields: object) -> asyncio.Future[Reply]:
+        """Send a request now. Whether anyone awaits its reply makes no difference."""
+        line = msgspec.json.encode({"kind": kind, **fields}) + b"\n"
+        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        if self.is_open and self._transport:
+            self._replies.append(reply)
+            self._transport.write(line)
+        else:
+            reply.set_result(None)
+        return reply
+
+    def close(self, last: Reply = None) -> None:
+        """End the process, and give `last` to all who wait for a reply."""
+        self.is_open = False
+        self._process.kill()
+        if self._transport:
+            self._transport.close()
+        while self._replies:
+            self._answer(last)
+
+    def data_received(self, data: bytes) -> None:
+        *lines, self._received = (self._received + data).split(b"\n")
+        for reply in map(msgspec.json.decode, lines):
+            if reply.get("fatal"):  # it could not start, and the next one may
+                self.close(reply)
+                return
+            self._answer(reply)
+
+    def connection_lost(self, _: Exception | None) -> None:
+        if self.is_open:
+            self.close()
+            self._on_loss()
+
+    def _answer(self, reply: Reply) -> None:
+        if not (waiting := self._replies.popleft()).cancelled():
+            waiting.set_result(reply)
 
 
 class DevelopmentOwner:
@@ -58,27 +124,18 @@ class DevelopmentOwner:
             await self._ask(lambda connection: connection.send("prepare", **fields))
 
     async def order(
-        self,
-        run: Run,
-        secrets: Mapping[str, bytes | str],
-        inputs: Mapping[str, Path],
-        serve: Callable[[str, bool], Awaitable[Result]],
+        self, run: Run, secrets: Mapping[str, bytes | str], inputs: Mapping[str, Path], serve: Serve
     ) -> Result:
-        """Make a job, as an owner would, and call `serve(job, needs_receipt)`."""
+        """Make a job, as an owner would, and serve it."""
         if not run.plan.bundle.config.sealed:
-            return await self._with_job(run, secrets, lambda job: serve(job, False))
-        from enclave.dev.sealing import SealedJob
+            return await self._with_job(run, secrets, serve)
+        from enclave.dev.sealing import sealed_terms, serve_sealed
 
-        sealed = SealedJob(run, serve)
-        async with sealed.terms(inputs) as terms:
-            return await self._with_job(run, secrets, sealed.serve, **terms)
+        async with sealed_terms(run, inputs) as terms:
+            return await self._with_job(run, secrets, partial(serve_sealed, run, serve), **terms)
 
     async def _with_job(
-        self,
-        run: Run,
-        secrets: Mapping[str, bytes | str],
-        serve: Callable[[str], Awaitable[Result]],
-        **terms: Any,
+        self, run: Run, secrets: Mapping[str, bytes | str], serve: Serve, **terms: Any
     ) -> Result:
         """The broker holds the job's secrets apart from other runs' until `serve` returns."""
         config = run.plan.bundle.config

@@ -5,6 +5,7 @@ Those imports are the longest part of `run --dev`. So this module is light, and 
 """
 
 import atexit
+import gc
 import os
 import socket
 import subprocess
@@ -12,7 +13,7 @@ import sys
 
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
 # -P and an explicit path: a folder named `enclave` in the working folder must not be imported.
-_SERVER = "import sys; sys.path.append(sys.argv[1]); import enclave.dev.start as s; s.main()"
+_SERVER = "import sys; sys.path.append(sys.argv[1]); import enclave.dev.process as s; s.main()"
 
 
 class BrokerProcess:
@@ -49,3 +50,20 @@ def start_ahead() -> None:
 def take_or_start() -> BrokerProcess:
     """The process that was started ahead, or else a new one."""
     return _ahead.pop() if _ahead else BrokerProcess()
+
+
+def main() -> None:
+    """The entry point of the broker's process, which imports its server as fast as it can."""
+    gc.disable()  # imports make next to no garbage
+    # On import, aiohttp parses every public root twice, for client contexts that we never use.
+    roots = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    from enclave.dev import server
+
+    if roots is None:
+        del os.environ["SSL_CERT_FILE"]
+    else:
+        os.environ["SSL_CERT_FILE"] = roots
+    gc.freeze()
+    gc.enable()
+    server.main()

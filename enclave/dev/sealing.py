@@ -25,41 +25,40 @@ from enclave.services.sealed.files import sealed_files
 from enclave.services.sealed.last_run import note_last_run, require_last_run_left_output
 from enclave.services.sealed.transfer import SealedTransfer
 
+_RECEIPTS = "dev/receipts"  # under ENCLAVE_HOME
 
-class SealedJob:
-    """Seals a run's inputs, and keeps its receipt for `enclave unseal --dev`."""
 
-    def __init__(self, run: Run, serve: Callable[[str, bool], Awaitable[Result]]) -> None:
-        self._home, self._serve = run.plan.site.home, serve
-        self._transfer = run.service(SealedTransfer)
+@asynccontextmanager
+async def sealed_terms(run: Run, given: Mapping[str, Path]) -> AsyncIterator[dict[str, object]]:
+    """Yield the job's `inputs` and `outputs`. `given` adds inputs, or replaces mounted ones."""
+    home, transfer = run.plan.site.home, run.service(SealedTransfer)
+    create_key_file(default_key_file(home))
+    key, sources = OwnerKey.load(default_key_file(home)), transfer.sources
+    outputs = {path: [key.recipient] for path in transfer.outputs}
+    mounted = {path: place for path, place in sources.items() if path not in outputs}
+    inputs = {}
+    with temporary_folder("enclave-") as scratch:
+        for number, (path, source) in enumerate({**mounted, **given}.items()):
+            sources[path], inputs[path] = await asyncio.to_thread(
+                _input, home, key, Path(source), scratch / f"{number}.age"
+            )
+        yield {"inputs": inputs, "outputs": outputs}
 
-    @asynccontextmanager
-    async def terms(self, given: Mapping[str, Path]) -> AsyncIterator[dict[str, object]]:
-        """Yield the job's `inputs` and `outputs`. `given` adds inputs, or replaces mounted ones."""
-        create_key_file(default_key_file(self._home))
-        key, sources = OwnerKey.load(default_key_file(self._home)), self._transfer.sources
-        outputs = {path: [key.recipient] for path in self._transfer.outputs}
-        mounted = {path: place for path, place in sources.items() if path not in outputs}
-        inputs = {}
-        with temporary_folder("enclave-") as scratch:
-            for number, (path, source) in enumerate({**mounted, **given}.items()):
-                sources[path], inputs[path] = await asyncio.to_thread(
-                    _input, self._home, key, Path(source), scratch / f"{number}.age"
-                )
-            yield {"inputs": inputs, "outputs": outputs}
 
-    async def serve(self, job: str) -> Result:
-        for folder in self._transfer.output_folders:
-            note_last_run(self._home, folder, job)
-        result = await self._serve(job, True)
-        if result.receipt and self._transfer.outputs:
-            try:
-                write_whole(make_private(_receipts(self._home)) / job, result.receipt, 0o600)
-            except Problem as problem:
-                remedy = "`enclave unseal --dev --unverified` opens its output."
-                loss = Ending("incomplete", "no-receipt", problem.cause, remedy)
-                return replace(result, report=result.report.with_loss(loss))
-        return result
+async def serve_sealed(run: Run, serve: Callable[[str], Awaitable[Result]], job: str) -> Result:
+    """Serve the job, and keep its receipt for `enclave unseal --dev`."""
+    home, folders = run.plan.site.home, run.service(SealedTransfer).output_folders
+    for folder in folders:
+        note_last_run(home, folder, job)
+    result = await serve(job)
+    if result.receipt and folders:
+        try:
+            write_whole(make_private(home / _RECEIPTS) / job, result.receipt, 0o600)
+        except Problem as problem:
+            remedy = "`enclave unseal --dev --unverified` opens its output."
+            loss = Ending("incomplete", "no-receipt", problem.cause, remedy)
+            return replace(result, report=result.report.with_loss(loss))
+    return result
 
 
 def _input(home: Path, key: OwnerKey, source: Path, spare: Path) -> tuple[Path, SealedInput]:
@@ -81,14 +80,10 @@ def _input(home: Path, key: OwnerKey, source: Path, spare: Path) -> tuple[Path, 
 
 def origin_of(home: Path, job: str) -> Origin:
     """The verified receipt of a job that closed here with --dev."""
-    if not (re.fullmatch("[0-9a-f]{32}", job) and (_receipts(home) / job).exists()):
+    if not (re.fullmatch("[0-9a-f]{32}", job) and (home / _RECEIPTS / job).exists()):
         raise BadInput(
             "This is not the output of a run that closed here with --dev.",
             "For a run with --broker, give its job and leave out --dev.",
         )
-    receipt = read_limited(_receipts(home) / job, MAX_RECEIPT_BYTES, "the receipt")
+    receipt = read_limited(home / _RECEIPTS / job, MAX_RECEIPT_BYTES, "the receipt")
     return Origin.of(job, receipt, DevelopmentHome(home).identity())
-
-
-def _receipts(home: Path) -> Path:
-    return home / "dev" / "receipts"

@@ -8,6 +8,7 @@ import asyncio
 import os
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -17,7 +18,6 @@ from attest.base.net.proxy import Proxy
 from attest.broker import Broker, SecretValue, open_broker, serve
 from attest.broker.runs.jobs import SealedInput
 from attest.errors import BadInput, Problem
-from attest.identity import BrokerIdentity
 from attest.policy import Grant
 from attest.policy.edit import EMPTY_POLICY, grant_text
 from attest.policy.parse import read_grant
@@ -56,53 +56,44 @@ class _CloseJob(msgspec.Struct, tag_field="kind", tag="close-job"):
 _Request = _Prepare | _OpenJob | _CloseJob
 
 
-class _JobSecrets:
-    """Each run's values, which never reach the store."""
+class _Owner:
+    """Allows each build, and holds each job's secrets, which never reach the store."""
 
-    def __init__(self) -> None:
-        self.jobs: dict[str | None, _OpenJob] = {}
+    broker: Broker  # set once it is open, since it reads its secrets from here
+
+    def __init__(self, home: DevelopmentHome, no_tpm: Problem | None) -> None:
+        self._home, self._no_tpm = home, no_tpm
+        self._allowed: dict[str, Grant] = {}  # by measurement
+        self._jobs: dict[str | None, _OpenJob] = {}  # those that are open, by id
 
     async def version(self, agent: str, name: str, job: str | None) -> int | None:
         secret = await self.read(agent, name, job)
         return secret.version if secret else None
 
     async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None:
-        held = self.jobs.get(job)
+        held = self._jobs.get(job)
         if held is None or held.agent != agent or name not in held.secrets:
             return None
         return SecretValue(1, held.secrets[name])
 
-
-class _Owner:
-    def __init__(
-        self, home: DevelopmentHome, broker: Broker, secrets: _JobSecrets, no_tpm: Problem | None
-    ) -> None:
-        self._home = home
-        self._broker = broker
-        self._secrets = secrets
-        self._no_tpm = no_tpm
-        self._allowed: dict[str, Grant] = {}  # by measurement
-        self._tickets: dict[str, str] = {}  # each open job's id, by the runner's name for it
-
     async def handle(self, request: _Request) -> dict[str, str]:
         if isinstance(request, _CloseJob):
-            self._secrets.jobs.pop(self._tickets.pop(request.ticket, None), None)
+            self._jobs = {k: job for k, job in self._jobs.items() if job.ticket != request.ticket}
             return {}
-        if request.broker != self._broker.identity.fingerprint:
+        if request.broker != self.broker.identity.fingerprint:
             raise BadInput(
                 "This bundle pins another broker than this machine's development one.",
                 "Run it with --broker URL, or build it here with --dev.",
             )
         if isinstance(request, _OpenJob):
             await self._allow(request.agent, request.measurement)
-            job = await self._broker.create_job(
+            job = await self.broker.create_job(
                 request.agent,
                 measurement=request.measurement,
                 inputs=request.inputs,
                 outputs=request.outputs,
             )
-            self._secrets.jobs[job.id] = request
-            self._tickets[request.ticket] = job.id
+            self._jobs[job.id] = request
             return {"job": job.id}
         if request.tpm and self._no_tpm:
             remedy = f"{self._no_tpm.remedy} Or set tpm = false under [attestation]."
@@ -115,15 +106,13 @@ class _Owner:
         measurement, config = built
         grant = read_grant({**config.grant_table(measurement), "job": True})
         kept = {code: old for code, old in self._allowed.items() if not _clash(old, grant)}
-        if any(
-            job.measurement in self._allowed.keys() - kept for job in self._secrets.jobs.values()
-        ):
+        if any(job.measurement in self._allowed.keys() - kept for job in self._jobs.values()):
             raise BadInput(
                 f"One bundle of {agent} relays a secret that another, at the same time, releases.",
                 "Run them in turn, or give the secrets different names.",
             )
         allowed = kept | {measurement: grant}
-        await self._broker.set_policy("\n".join([EMPTY_POLICY, *map(grant_text, allowed.values())]))
+        await self.broker.set_policy("\n".join([EMPTY_POLICY, *map(grant_text, allowed.values())]))
         self._allowed = allowed
 
 
@@ -131,12 +120,11 @@ def _clash(*grants: Grant) -> bool:
     return any(exposed_by(grant, relayed_secrets(grants)) for grant in grants)
 
 
-async def _enrol_once(
-    state: Path, home: DevelopmentHome, identity: BrokerIdentity
-) -> Problem | None:
+async def _enrol_once(state: Path, home: DevelopmentHome) -> Problem | None:
     """Enrol this machine as any host would. Return why it has no TPM, if it has none."""
+    enrolment = Enrolment(state, home.identity())
     with home.locked():
-        record = Enrolment(state, identity).load()
+        record = enrolment.load()
         if record and record.ak_handle is not None:
             return None
         from enclave.dev.first_run import enrol_this_machine
@@ -158,16 +146,11 @@ async def _serve(listener: socket.socket) -> None:
             answer = {"error": answer.cause, "remedy": answer.remedy}
         writer.write(msgspec.json.encode({**answer, **more}) + b"\n")
 
-    home, secrets = DevelopmentHome(state), _JobSecrets()
+    home = DevelopmentHome(state)
     try:
-        no_tpm = await _enrol_once(state, home, home.identity())
-        async with (
-            open_broker(
-                home.broker, scratch=True, secrets=secrets, own_key=True, proxy=proxy
-            ) as broker,
-            serve(broker, listener, connect_to=connect_to),
-        ):
-            owner = _Owner(home, broker, secrets, no_tpm)
+        owner = _Owner(home, await _enrol_once(state, home))
+        opening = open_broker(home.broker, scratch=True, secrets=owner, own_key=True, proxy=proxy)
+        async with opening as owner.broker, serve(owner.broker, listener, connect_to=connect_to):
             async for line in reader:
                 try:
                     reply(await owner.handle(msgspec.json.decode(line, type=_Request)))
@@ -180,7 +163,5 @@ async def _serve(listener: socket.socket) -> None:
 
 def main() -> None:
     """Serve on the inherited listener until the runner closes our stdin."""
-    try:
+    with suppress(ConnectionError):  # the runner was killed
         asyncio.run(_serve(socket.socket(fileno=int(sys.argv[2]))))
-    except ConnectionError:
-        return  # the runner was killed

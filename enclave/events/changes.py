@@ -15,7 +15,7 @@ from attest.base.documents import Place, Table
 from attest.base.net.hosts import patterns_for
 from attest.errors import BadInput
 from enclave.config import BundleConfig, Limits, NetworkRule
-from enclave.events.events import Event
+from enclave.events.report import Event
 from enclave.manifest import clashes, keys
 
 Entry = Mapping[str, Any]
@@ -56,6 +56,7 @@ def change_for(
 def reconciled(changes: Mapping[Event, Change | None]) -> dict[Event, Change | None]:
     """Make one run's changes fit into a manifest together."""
     folders = [each for each in changes.values() if each and each.table == "files"]
+    folders.sort(key=lambda each: len(each.entry["path"]))  # outermost first
     # A look-up names no port, but the guest may have said which one was wanted.
     wanted = {event.host: each for event, each in changes.items() if event.kind == "connect"}
 
@@ -63,7 +64,7 @@ def reconciled(changes: Mapping[Event, Change | None]) -> dict[Event, Change | N
         if change and event.kind == "lookup":
             return wanted.get(event.host) or change
         if change and change.table == "files":
-            outer = min((each for each in folders if _holds(each, change)), key=_depth)
+            outer = next(each for each in folders if _holds(each, change))
             writes = any(each.entry["mode"] == "write" for each in folders if _holds(outer, each))
             entry = {**outer.entry, "mode": "write" if writes else "read"}
             return msgspec.structs.replace(outer, entry=entry)
@@ -74,10 +75,6 @@ def reconciled(changes: Mapping[Event, Change | None]) -> dict[Event, Change | N
 
 def _holds(outer: Change, inner: Change) -> bool:
     return PurePosixPath(inner.entry["path"]).is_relative_to(outer.entry["path"])
-
-
-def _depth(change: Change) -> int:
-    return len(change.entry["path"])
 
 
 def _network(denial: Event, config: BundleConfig) -> Change | None:

@@ -1,6 +1,7 @@
 """The agent's standard streams. It gets pipes, never the caller's own files or terminal."""
 
 import asyncio
+import io
 import os
 import select
 import socket
@@ -10,8 +11,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from attest.base.files import write_all
-from enclave.events.events import cause_of
-from enclave.events.report import Ending
+from enclave.events.report import Ending, cause_of
 
 MAX_CAPTURED_BYTES = 16 * 1024 * 1024
 MAX_LOG_BYTES = 16 * 1024
@@ -114,12 +114,11 @@ class Input:
         self.error = ""  # why the source could not be read to its end
 
     def feed(self, source: bytes | BinaryIO) -> None:
+        stream = io.BytesIO(source) if isinstance(source, bytes) else source
+
         def copy() -> None:
             with self._pipe:
-                if isinstance(source, bytes):
-                    write_all(self._pipe, source)
-                    return
-                while chunk := self._read(source):
+                while chunk := self._read(stream):
                     write_all(self._pipe, chunk)
 
         self._feeding = True

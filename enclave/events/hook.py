@@ -9,8 +9,8 @@ from attest.base.net.hosts import as_address, as_name
 from enclave.config import BundleConfig
 from enclave.contract import layout
 from enclave.contract.config import HookSettings
-from enclave.events.events import Event, Kind
 from enclave.events.recorder import Recorder
+from enclave.events.report import Event, Kind
 from enclave.jail.address_plan import NetworkPlan
 from enclave.manifest.reserved import STAND_INS
 
@@ -30,15 +30,11 @@ _ORDINARY = (
 )
 
 
-def _is_on(config: BundleConfig) -> bool:
-    """Reports show the host what the agent tried, so the default is off if anything is hidden."""
-    chosen = config.agent.audit_hook
-    return (config.broker.simulated and not config.sealed) if chosen is None else chosen
-
-
 def settings(config: BundleConfig) -> bytes:
     """The hook's settings. They are measured with the bundle, so the host cannot turn it on."""
-    if not _is_on(config):
+    # Reports show the host what the agent tried, so the default is off if anything is hidden.
+    chosen, default = config.agent.audit_hook, config.broker.simulated and not config.sealed
+    if not (default if chosen is None else chosen):
         return b""
     # No name in a sealed folder is ever reported, not even for a write to a sealed input.
     writable = [each for each in config.files if each.mode == "write" or each.sealed]
@@ -76,10 +72,8 @@ class GuestReports:
         if not (number.isdigit() and len(number) <= 5 and name):
             return
         match word:
-            case b"read":
-                self._file("read", name, is_folder=number != b"0")
-            case b"write":
-                self._file("write", name, is_folder=number != b"0")
+            case b"read" | b"write":
+                self._file(cast(Kind, word.decode()), name, is_folder=number != b"0")
             case b"socket":
                 self._file("socket", name, is_folder=False)
             case b"resolve" | b"connect" | b"udp" if 0 < int(number) < 65536:
@@ -113,9 +107,5 @@ class GuestReports:
             host = self._plan.stand_ins[host]  # a rule for the address needs no `private`
         if word == b"udp":
             self._record(Event("udp", "guest", "only TCP leaves the jail", host, port))
-        elif not self._allows(host, port):
+        elif not self._plan.rule_for(self._host_at(host, port) if as_address(host) else host, port):
             self._record(Event("connect", "guest", "no [[network]] rule allows it", host, port))
-
-    def _allows(self, host: str, port: int) -> bool:
-        named = self._host_at(host, port) if as_address(host) else host
-        return self._plan.rule_for(named, port) is not None

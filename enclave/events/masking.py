@@ -15,8 +15,8 @@ from attest.errors import Refused
 from enclave.config import BundleConfig
 from enclave.contract import layout
 from enclave.contract.messages import Fingerprints
-from enclave.events.events import MAX_TEXT, WITHHELD, Event
 from enclave.events.network import OTHER_SERVER
+from enclave.events.report import MAX_TEXT, WITHHELD, Event
 from enclave.guest import fingerprints
 
 MAX_FINGERPRINTS = 2**18

@@ -1,10 +1,4 @@
-"""One run's recorder. All that is worth auditing passes through it, on the event loop's thread.
-
-recorder = Recorder(run_id, config)
-with recorder.recording(sink, simulated=True, backend="sim"):
-    recorder.limit("memory", "the run reached its memory limit")
-    report = await recorder.finish(report)
-"""
+"""All that is worth auditing in a run passes through its recorder, on the event loop's thread."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,10 +9,9 @@ from msgspec.structs import asdict, replace
 
 from enclave.config import BundleConfig
 from enclave.contract.layout import BROKER_ADDRESS
-from enclave.events.events import Event, Kind, Observer, one_line
 from enclave.events.masking import NameMasker
 from enclave.events.network import NetworkEvent
-from enclave.events.report import Report
+from enclave.events.report import Event, Kind, Observer, Report, one_line
 
 if TYPE_CHECKING:
     from enclave.events.changes import Change
@@ -56,13 +49,6 @@ class Recorder:
         """`name` is the key under [limits]. Keep running totals out of `reason`."""
         self.record(Event("limit", "runner", reason, name=name))
 
-    def withdrawn(self, host: str, port: int | None, reason: str) -> None:
-        self.record(Event("withdrawn", "runner", reason, host, port))
-
-    def drift(self, name: str, reason: str) -> None:
-        """`name` is a stable word, such as "mounts"."""
-        self.record(Event("drift", "runner", reason, name=name))
-
     def record(self, event: Event, folder: str = "") -> None:
         """`folder` is the one that would have to be given, for a refused file."""
         self._keep(event, self.masker.event(event), folder)
@@ -82,7 +68,11 @@ class Recorder:
         shown = replace(masked, reason=reason, host=host, path=path)
         # A change spells out the host or the folder, so none is made from a masked one.
         is_whole = masked.host == event.host and f"{masked.path}/".startswith(f"{folder}/")
-        self._events[shown] = self._change_for(shown, folder) if is_whole else None
+        self._events[shown] = None
+        if is_whole and event.is_denial:
+            from enclave.events.changes import change_for  # a clean run never imports the parser
+
+            self._events[shown] = change_for(shown, self._config, self.limits, folder)
         if self._stream:
             self._stream.event(_explained(shown, self._events[shown]))
 
@@ -93,7 +83,7 @@ class Recorder:
             from enclave.events.stream import Stream
 
             self._stream = Stream(sink, self._run, self._config.agent.name, simulated=simulated)
-            self._stream.started(**facts)
+            self._stream.started(facts)
             for event, change in self._events.items():  # from while it waited in a pool
                 self._stream.event(_explained(event, change))
         try:
@@ -119,13 +109,6 @@ class Recorder:
 
     def _left_out(self) -> int:
         return sum(max(0, count - MAX_OF_A_KIND) for count in self._counts.values())
-
-    def _change_for(self, event: Event, folder: str) -> "Change | None":
-        if not event.is_denial:
-            return None
-        from enclave.events.changes import change_for  # the parser stays off a clean run's path
-
-        return change_for(event, self._config, self.limits, folder)
 
     def _denials(self) -> tuple[Event, ...]:
         denials = {event: change for event, change in self._events.items() if event.is_denial}

@@ -1,12 +1,25 @@
-"""What the runner says about a run. Nothing here is signed, so only the host vouches for it."""
+"""A run's events, progress and ending, and its report, for which only the host vouches."""
 
-from typing import Any, Literal, cast
+import asyncio
+import time
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Any, Literal, cast, get_args
 
 import msgspec
 from msgspec.structs import asdict, replace
 
-from enclave.events.events import Event, Observer
+from attest.base.text import printable
 from enclave.jail.spec import Usage
+
+MAX_TEXT = 512  # characters of any one field, before they are escaped
+WITHHELD = "[withheld]"  # stands for a name that may hold a secret
+
+# The agent shares a jail with the guest, so it can forge or suppress the guest's reports.
+Observer = Literal["gateway", "runner", "guest"]
+
+_Denial = Literal["lookup", "connect", "address", "tls", "udp", "read", "write", "socket", "limit"]
+Kind = Literal[_Denial, "connected", "unreachable", "withdrawn", "drift", "flood"]
 
 FORMAT = 1
 
@@ -31,19 +44,54 @@ Outcome = Literal[
 ]
 
 EXIT_CODES: dict[Outcome, int] = {
+    **{outcome: 137 for outcome in get_args(Outcome) if outcome.endswith("-limit")},
     "time-limit": 124,
     "not-started": 125,
     "refused": 126,
     "lease-lost": 126,
-    "memory-limit": 137,
-    "processes-limit": 137,
-    "disk-limit": 137,
-    "files-limit": 137,
-    "output-limit": 137,
-    "egress-limit": 137,
     "drift": 137,
     "killed": 137,
 }
+
+MAX_STEPS = 64
+
+
+class Event(msgspec.Struct, frozen=True):
+    """All of its text is printable, but the agent may have chosen some."""
+
+    kind: Kind
+    observer: Observer
+    reason: str
+    host: str = ""
+    port: int | None = None
+    path: str = ""
+    name: str = ""  # of a limit, as in the manifest, or of a kind of drift
+    allow: str = ""  # the manifest's lines that would allow it, if any would
+
+    @property
+    def is_denial(self) -> bool:
+        return self.kind in get_args(_Denial)
+
+    def __str__(self) -> str:
+        peer = f"{self.host} port {self.port}" if self.port else self.host
+        subject = {
+            "lookup": f"look-up of {peer}",
+            "udp": f"UDP to {peer}",
+            "read": f"reading {self.path}",
+            "write": f"writing {self.path}",
+            "socket": f"unix socket {self.path}",
+        }.get(self.kind, peer)
+        return f"{subject}: {self.reason}" if subject else self.reason
+
+
+def one_line(raw: str) -> str:
+    """One line of bounded length, with nothing in it that a terminal or a log would act on."""
+    return printable(raw[:MAX_TEXT]).replace("\n", "\\n") + ("..." if len(raw) > MAX_TEXT else "")
+
+
+def cause_of(error: Exception) -> str:
+    """Why a caller's file object failed, in a few words."""
+    return getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
 
 
 def _exit_code(outcome: Outcome, agents_own: int) -> int:
@@ -163,3 +211,34 @@ class Result(msgspec.Struct, frozen=True):
     def amended(self, **fields: Any) -> "Result":
         """The result, with those fields of its report changed."""
         return replace(self, report=replace(self.report, **fields))
+
+
+class State(StrEnum):
+    """`enclave.run.lifecycle` has the transitions between these."""
+
+    BOOTING = "booting"
+    WAITING = "waiting"  # the guest is up, and has no order yet
+    ATTESTING = "attesting"
+    ATTESTED = "attested"
+    RUNNING = "running"
+
+
+class Progress:
+    """Made just before the launch. The first ending that is given is the one that counts."""
+
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self.state = State.BOOTING
+        self.steps: list[Step] = []
+        self.on_step: Callable[[Step], None] = lambda _: None
+        self.booted, self.started = asyncio.Event(), asyncio.Event()  # the guest, and the agent
+        self.ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+
+    def record(self, name: str, seconds: float) -> None:
+        if len(self.steps) < MAX_STEPS:
+            self.steps.append(Step(name, seconds))
+            self.on_step(self.steps[-1])
+
+    def end(self, ending: Ending) -> None:
+        if not self.ending.done():
+            self.ending.set_result(ending)

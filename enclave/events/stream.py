@@ -14,16 +14,16 @@ import msgspec
 from attest.base import ocsf
 from attest.base.files import write_all
 from attest.base.net.hosts import as_address
-from enclave.events.events import Event, cause_of, one_line
-from enclave.events.report import Report
+from enclave.events.report import Event, Report, cause_of, one_line
 
 FORMAT = 1  # of what is under `unmapped`
 FLUSH_SECONDS = 5.0
 
 _FILE, _FINDING, _NETWORK, _DNS, _LIFECYCLE = 1001, 2004, 4001, 4003, 6002
-_START, _STOP = 3, 4
 _ALLOWED, _DENIED = 1, 2  # both action_id and disposition_id
 _CLASSES = {  # and activities
+    "started": (_LIFECYCLE, 3),
+    "ended": (_LIFECYCLE, 4),  # stop
     "connected": (_NETWORK, 1),  # open
     "unreachable": (_NETWORK, 4),  # fail
     **dict.fromkeys(("connect", "address", "tls", "udp"), (_NETWORK, 5)),  # refuse
@@ -50,16 +50,15 @@ class Stream:
         self._error.set_running_or_notify_cancel()
         Thread(target=self._write, args=(sink,), name="audit stream", daemon=True).start()
 
-    def started(self, **facts: object) -> None:
-        record = self._record(_LIFECYCLE, _START, ocsf.INFORMATIONAL, "started", "runner", facts)
+    def started(self, facts: dict[str, object]) -> None:
+        record = self._record("started", "runner", facts)
         self._send(record | {"message": "The run started.", "app": self._app})
 
     def event(self, event: Event) -> None:
-        class_uid, activity = _CLASSES[event.kind]
+        class_uid, _ = _CLASSES[event.kind]
         usual = ocsf.MEDIUM if event.is_denial else ocsf.INFORMATIONAL
         facts = {k: v for k in ("host", "port", "name", "allow") if (v := getattr(event, k))}
-        severity = _SEVERITIES.get(event.kind, usual)
-        record = self._record(class_uid, activity, severity, event.kind, event.observer, facts)
+        record = self._record(event.kind, event.observer, facts, _SEVERITIES.get(event.kind, usual))
         record |= {"message": str(event), **self._subject(class_uid, event)}
         if event.is_denial or class_uid == _NETWORK:
             verdict = _DENIED if event.is_denial else _ALLOWED
@@ -78,7 +77,7 @@ class Stream:
             facts |= {"exit_code": report.exit_code, "code": one_line(report.code)}
             facts |= {"job": report.job, "closed": report.closed}
             facts |= {"lease": report.lease, "usage": msgspec.to_builtins(report.usage)}
-        record = self._record(_LIFECYCLE, _STOP, ocsf.INFORMATIONAL, "ended", observer, facts)
+        record = self._record("ended", observer, facts)
         record |= {
             "message": one_line(report.reason if report else "") or "The run ended.",
             "app": self._app,
@@ -96,18 +95,11 @@ class Stream:
             return f"its reader did not take it within {FLUSH_SECONDS:g} s"
 
     def _record(
-        self,
-        class_uid: int,
-        activity: int,
-        severity: int,
-        kind: str,
-        observer: str,
-        facts: dict[str, Any],
+        self, kind: str, observer: str, facts: dict[str, Any], severity: int = ocsf.INFORMATIONAL
     ) -> dict[str, Any]:
         self._sequence += 1
         record = ocsf.base_event(
-            class_uid,
-            activity,
+            *_CLASSES[kind],
             time.time(),
             severity,
             simulated=self._simulated,

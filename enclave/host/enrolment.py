@@ -2,13 +2,12 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from attest.base.files import locked_folder
 from attest.base.net.proxy import Proxy
 from attest.client.joining import Enrolled, JoinToken, enrol
 from attest.errors import BadInput, Refused
@@ -16,7 +15,7 @@ from attest.tpm import TpmPublic
 from enclave.base.home import make_private
 from enclave.host.identity import Enrolment, HostRecord
 from enclave.host.tpm import HARDWARE_TCTI, as_tcti
-from enclave.host.tpm.enrolment import Endorsement, activate, endorsement, other_endorsement
+from enclave.host.tpm.enrolment import Endorsement, activate, endorsement
 from sim.sgx.platform import Platform
 from sim.tpm.software import SoftwareTpm
 from sim.tpm.vendor import TpmFactory
@@ -86,8 +85,7 @@ async def _with_best_ek(
     """Offer each certificate in turn. If the broker takes none, ask for the owner's approval."""
     tried: list[Endorsement] = []
     causes: list[str] = []
-    keys: Endorsement | None = await asyncio.to_thread(endorsement, tcti)
-    while keys:
+    while keys := await asyncio.to_thread(endorsement, tcti, tried):
         tried.append(keys)
         if keys.ek_certificate:
             try:
@@ -96,7 +94,6 @@ async def _with_best_ek(
                 if refusal.code not in _ABOUT_THE_CERTIFICATE:
                     raise
                 causes.append(refusal.cause)
-        keys = await asyncio.to_thread(other_endorsement, tcti, tried)
     why = " ".join(dict.fromkeys(causes)) or "Its TPM has no valid certificate."
     *others, last = (each._replace(ek_certificate=None, ek_chain=[]) for each in tried)
     for keys in others:
@@ -106,14 +103,6 @@ async def _with_best_ek(
             if refusal.code != "host-name-taken":  # it may have enrolled before, by a later EK
                 raise
     return await apply(last), last, why
-
-
-@contextmanager
-def taking_turns(home: Path, token: JoinToken) -> Iterator[HostRecord | None]:
-    """Wait for other enrolments of this host with the same broker, and yield what they left."""
-    enrolment = Enrolment(make_private(home), token.identity)
-    with locked_folder(make_private(enrolment.folder)):
-        yield enrolment.load()
 
 
 def adopt_platform(home: Path, token: JoinToken) -> None:

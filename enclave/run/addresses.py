@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from attest.base.net.hosts import as_address
 from attest.base.net.urls import parse_url
 
-Address = tuple[str, int]
-
 NETWORK_WAIT_SECONDS = 60.0
 
 
@@ -20,7 +18,7 @@ def _is_loopback(host: str) -> bool:
     return address.is_loopback if address else host == "localhost"
 
 
-def parse_broker_url(url: str, what: str = "broker") -> Address:
+def parse_broker_url(url: str, what: str = "broker") -> tuple[str, int]:
     """The host and port in the value of `--broker`, or of the option that `what` names."""
     server = parse_url(url, f"The address in --{what}")
     return server.host, server.port

@@ -12,7 +12,6 @@ from attest.wire import kbs
 from enclave.events.report import Ending
 from enclave.guest.broker import BrokerConnection, pinned_context
 from enclave.guest.failures import Failure, Refusal
-from enclave.run.addresses import Address
 from enclave.services.gateway.dial import Dialler
 
 _TIMEOUT = 5.0
@@ -23,7 +22,7 @@ _MAX_REPLY_BYTES = 17 * 1024 * 1024  # a receipt, as a JSON string
 class Brokers(NamedTuple):
     """The replicas of one broker. Each question goes to the first that answers."""
 
-    addresses: Sequence[Address]
+    addresses: Sequence[tuple[str, int]]
     identity: BrokerIdentity
     proxy: Proxy | None
 

@@ -2,20 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from attest.base.files import read_limited
 from enclave.bundle.index import MAX_CONFIG_BYTES
 from enclave.contract import layout
 from enclave.control.live import LiveRun
-from enclave.events.report import EXIT_CODES, Ending, Report, Result
+from enclave.events.report import EXIT_CODES, Ending, Event, Report, Result
 from enclave.jail.spec import Exit
-from enclave.run.boot import CONTROL
-from enclave.run.control import ControlEndpoint
 from enclave.run.request import Request
 from enclave.run.supervisor import Supervisor
 from enclave.services import Run
@@ -27,16 +22,6 @@ class Instance:
     def __init__(self, run: Run) -> None:
         self.run, self.live, self.supervisor = run, LiveRun(run), Supervisor(run)
         self._config, self._launch = run.plan.bundle.config, run.plan.launch
-
-    @asynccontextmanager
-    async def answering(self) -> AsyncIterator[None]:
-        """Answer at all of the jail's listeners while the block lasts."""
-        control = ControlEndpoint(self.run.jail.sockets[CONTROL], self.supervisor.answer)
-        async with AsyncExitStack() as stack:
-            for service in self.run.services:
-                await stack.enter_async_context(service.serving(self.run))
-            async with control:
-                yield
 
     async def booted(self) -> None:
         """Wait until the guest asks for its order, or dies."""
@@ -50,29 +35,27 @@ class Instance:
     async def serve(self, request: Request, job: str | None) -> Result:
         """Give the guest its order, and report once the jail has ended."""
         run, launch, console = self.run, self._launch, self.run.console
+        closure = self.supervisor.closure
         for service in run.services:
             await service.prepare(job)
         facts = {"measurement": launch.measurement, "backend": launch.backend}
         with run.recorder.recording(request.audit, launch.simulated, **facts):
             ended = await self._run_to_end(request, job)
-            if request.receipt:
-                await self.supervisor.fetch_receipt()
+            if request.receipt and (proof := closure.countersignature):
+                closure.receipt = await self.supervisor.brokers.fetch_receipt(proof)
             report = self._report(ended, request, job).with_loss(console.fault())
             for service in run.services:
                 report = service.account(report, ended)
             if report.outcome == "drift":
-                run.recorder.drift(report.code, run.progress.ending.result().reason)
+                reason = run.progress.ending.result().reason
+                run.recorder.record(Event("drift", "runner", reason, name=report.code))
             report = await run.recorder.finish(report)
         if report.audit_trouble:
             reason = f"The audit stream is incomplete: {report.audit_trouble}."
             report = report.with_loss(Ending("incomplete", "audit-lost", reason))
-        return Result(
-            report,
-            bytes(console.stdout.captured),
-            bytes(console.stderr.captured),
-            console.stdout.truncated or console.stderr.truncated,
-            self.supervisor.closure.receipt,
-        )
+        out, err = console.stdout, console.stderr
+        truncated = out.truncated or err.truncated
+        return Result(report, bytes(out.captured), bytes(err.captured), truncated, closure.receipt)
 
     async def _run_to_end(self, request: Request, job: str | None) -> Exit:
         run, console, supervisor = self.run, self.run.console, self.supervisor
@@ -87,10 +70,14 @@ class Instance:
         supervisor.submit(request, job)
         run.jail.start_clock()
 
-        watches = (supervisor.watch_lease(), self._halt_when_ended(), self._stop_when(request.stop))
-        async with _alongside(*watches, *(service.watch(run) for service in run.services)):
+        watches = [supervisor.watch_lease(), self._halt_when_ended(), self._stop_when(request.stop)]
+        watches += [service.watch(run) for service in run.services]
+        async with asyncio.TaskGroup() as group:  # if a watch fails, so does the run
+            tasks = [group.create_task(watch) for watch in watches]
             ended = await run.jail.wait()
             finished_at = time.monotonic()
+            for task in tasks:
+                task.cancel()
         for output in filter(None, (console.stdout, console.stderr, console.log)):
             await output.drained()
         for service in run.services:
@@ -171,13 +158,3 @@ class Instance:
                 "See its stderr, and run `enclave doctor`.",
             )
         return fault or Ending("exited", "", "")
-
-
-@asynccontextmanager
-async def _alongside(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Run `work` for the length of the block. If any of it fails, so does the block."""
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(coroutine) for coroutine in work]
-        yield
-        for task in tasks:
-            task.cancel()

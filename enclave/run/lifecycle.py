@@ -1,7 +1,7 @@
 """The states of a run. An agent runs only by way of a lease that the broker signed."""
 
 from enclave.contract import messages as m
-from enclave.events.progress import State
+from enclave.events.report import State
 
 _ORDERED = (m.StepDone, m.TpmQuote, m.TeeQuote, m.Stopped)
 _LEASED = (*_ORDERED, m.Lease, m.Fingerprints)

@@ -1,4 +1,4 @@
-"""Keeps the files that the runner and the next build rely on out of the agent's reach.
+"""The host's folders that a run mounts, and the files that must stay out of the agent's reach.
 
 In a folder that it can write to, an agent could forge a report, or leave a link that makes the
 runner overwrite a file of the host or hand it one as a secret, or leave code for it to run.
@@ -11,8 +11,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from attest.errors import BadInput
+from enclave.base.home import private_folders, state_folder
 from enclave.bundle.stage import stage
-from enclave.config import Folder
+from enclave.config import BundleConfig, Folder
+from enclave.jail.spec import Mount
 
 _MAX_LINKS = 40
 _OUR_PACKAGES = frozenset(("enclave", "attest", "sim"))
@@ -21,11 +23,65 @@ _OUR_PARENT = str(Path(__file__).parents[2])  # an editable install may keep it 
 Paths = Mapping[str, Path]
 
 
+def host_mounts(config: BundleConfig, sources: Paths, home: Path, bundle: Path) -> list[Mount]:
+    """The jail's mounts for `sources`: one for each folder that the bundle needs, and no more."""
+    declared = {folder.path: folder.mode for folder in config.files if folder.mode != "measured"}
+    if unknown := sorted(sources.keys() - declared.keys()):
+        raise BadInput(
+            f"The bundle has no read or write folder at {', '.join(unknown)}.",
+            f"It has: {', '.join(declared) or 'none'}. To add one, edit the manifest and rebuild.",
+        )
+    if missing := sorted(declared.keys() - sources.keys()):
+        raise BadInput(
+            f"The bundle needs a host folder for {', '.join(missing)}.",
+            f"Add {' '.join(f'--mount {path}=DIR' for path in missing)}.",
+        )
+    for folder in config.sealed:  # these are sent to the guest, and never mounted
+        del declared[folder.path]
+    # The next run would take its network rules, limits and folders' modes from a forgery.
+    writable = {path: sources[path] for path, mode in declared.items() if mode == "write"}
+    _require_outside({"The bundle": bundle}, writable)
+    return [
+        _mount(Path(sources[path]).absolute(), path, mode == "write", home)
+        for path, mode in declared.items()
+    ]
+
+
+def _mount(source: Path, target: str, writable: bool, home: Path) -> Mount:
+    real = Path(os.path.realpath(source))
+    # Measured copies stay in ENCLAVE_HOME, even for a runner with a home of its own.
+    own = {*private_folders(home), *private_folders(state_folder())}
+    for named in own:
+        private = named.resolve()
+        overlaps = private.is_relative_to(real) or real.is_relative_to(private)
+        if overlaps or (writable and named != private and _passes_through(named, real)):
+            raise BadInput(
+                f"{source} overlaps {private}, the runner's own folder.",
+                f"Give {target} a folder of its own.",
+            )
+    if writable and _holds_our_code(real):
+        raise BadInput(
+            f"The agent could write to {source}, where the runner looks for its own code.",
+            f"Give {target} a folder of its own, which holds no entry of PATH or of sys.path.",
+        )
+    try:
+        # Not through a link, which the jail is about to refuse.
+        if writable and os.path.realpath(source) == os.path.normpath(source):
+            source.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(
+            f"Cannot create {source} for {target}: {error.strerror}.", "Choose another folder."
+        ) from None
+    if source.exists() and not source.is_dir():
+        raise BadInput(f"{source} is not a folder.", f"Give {target} a folder.")
+    return Mount(source, target, writable=writable)
+
+
 def check_beside_bundle(bundle: Path, mounts: Paths, own: Paths) -> None:
     """Refuse a run whose agent could write to `own`: the runner's files, by their option."""
-    if any(passes_through(path, folder) for path in own.values() for folder in mounts.values()):
+    if any(_passes_through(path, folder) for path in own.values() for folder in mounts.values()):
         with stage(bundle) as staged:  # only it says which folders are writable
-            require_outside(own, _writable(staged.config.files, mounts))
+            _require_outside(own, _writable(staged.config.files, mounts))
 
 
 def check_beside_manifest(path: Path, mounts: Paths, own: Paths) -> None:
@@ -35,17 +91,17 @@ def check_beside_manifest(path: Path, mounts: Paths, own: Paths) -> None:
     try:
         manifest = load_manifest(path)
     except BadInput:  # the run will say so, in a report that must still go to a safe place
-        require_outside(own, mounts)
+        _require_outside(own, mounts)
         return
     writable = _writable(manifest.files, {**manifest.host_folders, **mounts})
-    require_outside(own, writable)
+    _require_outside(own, writable)
     sources = [manifest.folder, *manifest.measured_folders.values()]
     inputs = [*sources, *manifest.ca_files, *filter(None, [manifest.requirements])]
     left_out = [each.resolve() for each in manifest.host_folders.values()]
     for target, folder in writable.items():
         real = folder.resolve()
         is_built = any(real.is_relative_to(each.resolve()) for each in sources)
-        if any(passes_through(each / "any", folder) for each in (path, *inputs)) or (
+        if any(_passes_through(each / "any", folder) for each in (path, *inputs)) or (
             is_built and not any(map(real.is_relative_to, left_out))
         ):
             raise BadInput(
@@ -59,23 +115,23 @@ def _writable(declared: tuple[Folder, ...], mounts: Paths) -> Paths:
     return {path: folder for path, folder in mounts.items() if os.path.normpath(path) in targets}
 
 
-def require_outside(own: Paths, writable: Paths) -> None:
+def _require_outside(own: Paths, writable: Paths) -> None:
     """Refuse any path in `own` that is looked up through one of the `writable` folders."""
     for option, path in own.items():
         for target, folder in writable.items():
-            if passes_through(path, folder):
+            if _passes_through(path, folder):
                 raise BadInput(
                     f"{option} {path} is in {folder}, which the agent can write to as {target}.",
                     "Choose a path outside it.",
                 )
 
 
-def passes_through(path: Path, folder: Path) -> bool:
+def _passes_through(path: Path, folder: Path) -> bool:
     """Whether any name on the way to `path`, through links too, is looked up inside `folder`."""
     return os.path.realpath(folder) in _places_searched(os.fspath(path))
 
 
-def holds_our_code(folder: Path) -> bool:
+def _holds_our_code(folder: Path) -> bool:
     """Whether a file made in `folder` could be imported or run by the runner, or by a later one.
 
     The runner imports some modules only when it needs them, so it could even be by this one.

@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from typing import Self, Unpack
 
 from attest.errors import BadInput, Unavailable
-from enclave.control.starting import Killed
-from enclave.control.tasks import Tasks
+from enclave.base.tasks import Tasks
+from enclave.control.registry import Killed
 from enclave.events.report import Result
 from enclave.run.instance import Instance
 from enclave.run.request import Request, RunOptions

@@ -1,10 +1,14 @@
-"""The runner: launches bundles on this host, any number at once."""
+"""The runner: launches bundles on this host, any number at once.
+
+A first run imports what answers its guest only while that boots, so those imports lie in functions.
+"""
 
 import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
@@ -17,20 +21,23 @@ from attest.errors import BadInput, Refused
 from enclave.backends import Launch, plan_launch, plans_slowly
 from enclave.base.home import state_folder
 from enclave.base.leftovers import remove_leftovers
+from enclave.base.tasks import Tasks
 from enclave.bundle.stage import stage
 from enclave.config import BundleConfig
-from enclave.control.registry import Registry
-from enclave.control.starting import Killed, StartingRun
-from enclave.control.tasks import Tasks
-from enclave.events.report import Result
+from enclave.contract import layout
+from enclave.control.registry import Killed, Registry, StartingRun
+from enclave.events.console import Console
+from enclave.events.report import Progress, Result
 from enclave.host import QUOTE_SOURCES
 from enclave.host.identity import Enrolment
 from enclave.host.quotes import QuoteSource
+from enclave.jail.defaults import jail_defaults
+from enclave.jail.launch import start_jail
+from enclave.jail.spec import JailSpec, Listen, Mount
 from enclave.run.addresses import network_wait, parse_broker_url
-from enclave.run.boot import boot
-from enclave.run.mounts import host_mounts
+from enclave.run.paths import host_mounts
 from enclave.run.request import Request, RunOptions
-from enclave.services import Plan, Site, plan_services
+from enclave.services import Plan, Run, RunService, Site, plan_services
 
 if TYPE_CHECKING:
     from enclave.control.live import LiveRun
@@ -159,18 +166,16 @@ class Runner:
         return self._registry.runs()
 
     async def _serve(self, instance: "Instance", request: Request) -> Result:
-        request.check(instance.run.plan.bundle.config)
+        request.check(config := instance.run.plan.bundle.config)
         if self._owner:
             if request.job is not None:
                 raise BadInput(
                     "The development broker makes a job for each run by itself.",
                     "--job goes with --broker.",
                 )
-
-            async def serve(job: str, needs_receipt: bool) -> Result:
-                receipt = request.receipt or needs_receipt
-                return await instance.serve(replace(request, receipt=receipt), job)
-
+            if config.sealed:  # only the receipt vouches for what the run leaves
+                request = replace(request, receipt=True)
+            serve = partial(instance.serve, request)
             return await self._owner.order(instance.run, request.secrets, request.inputs, serve)
         if request.secrets:
             raise BadInput(
@@ -207,13 +212,18 @@ class Runner:
             mounted = host_mounts(staged.config, folders, self._site.home, bundle)
             plan = Plan(self._site, staged, launch, folders, tee, tpm)
             services = await _planned(is_slow, lambda: plan_services(plan))
-            run = await stack.enter_async_context(boot(starting.id, plan, services, mounted))
+            run = await stack.enter_async_context(_boot(starting.id, plan, services, mounted))
             run.progress.record("measured", measuring)
             from enclave.run.instance import Instance  # while the guest boots
 
             instance = Instance(run)
-            await stack.enter_async_context(instance.answering())
-            await stack.enter_async_context(self._registry.launched(starting, instance.live))
+            for service in services:
+                await stack.enter_async_context(service.serving(run))
+            starting.launched(instance.live)
+            background = Tasks()
+            stack.push_async_callback(background.cancel)
+            background.start(instance.supervisor.serve())
+            background.start(self._registry.watch(instance.live))
             for source in filter(None, (tpm, tee)):
                 await source.open()
             yield instance
@@ -244,3 +254,40 @@ def _addresses(urls: Sequence[str], option: str) -> list[tuple[str, int]]:
 
 async def _planned(is_slow: bool, plan: Callable[[], _T]) -> _T:
     return await asyncio.to_thread(plan) if is_slow else plan()
+
+
+@asynccontextmanager
+async def _boot(
+    run_id: str, plan: Plan, services: Sequence[RunService], mounts: Sequence[Mount]
+) -> AsyncIterator[Run]:
+    """Launch the jail, with the host's folders and with all that the services ask for."""
+    progress, launch, config = Progress(), plan.launch, plan.bundle.config
+    control = Listen(*layout.RUNNER_ADDRESS)
+    stderr = [Listen(*layout.STDERR_ADDRESS)] if launch.library_os else []
+    host_folders = [replace(each, target=launch.host_folders + each.target) for each in mounts]
+    with closing(Console()) as console:
+        spec = JailSpec(
+            launch.argv,
+            env=launch.env,
+            cwd=launch.cwd,
+            mounts=[*launch.mounts, *host_folders],
+            limits=config.limits,
+            defaults=jail_defaults(),
+            enclaves=launch.enclaves,
+            files={path: data for each in services for path, data in each.files.items()},
+            in_memory=[path for each in services for path in each.in_memory],
+            listeners=[control, *stderr, *(at for each in services for at in each.listeners)],
+            stdin=console.stdin.theirs,
+            stdout=console.stdout.theirs,
+            stderr=console.stderr.theirs,
+            waive=plan.site.waive,
+            grace=layout.GRACE_SECONDS + sum(each.grace for each in services),
+            hold_clock=True,
+        )
+        async with start_jail(spec) as jail:
+            console.handed_over()
+            for listener in stderr:
+                console.take_stderr_from(jail.sockets[listener])
+            from enclave.events.recorder import Recorder  # while the guest boots
+
+            yield Run(run_id, plan, services, jail, console, progress, Recorder(run_id, config))

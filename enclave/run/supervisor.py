@@ -1,25 +1,37 @@
-"""Answers one guest, and decides when its run must end."""
+"""Answers one guest, which asks for quotes and tells of its progress, and watches its lease.
+
+Once the agent runs it can call here too. So everything is bounded, and the most that a caller can
+get is a quote over this run's own measurement.
+"""
 
 import asyncio
+import socket
 import time
+from contextlib import suppress
 from typing import Any
 
+import msgspec
+
 from attest.errors import Problem, Refused
-from enclave.contract import messages
-from enclave.events.events import one_line
-from enclave.events.progress import State
-from enclave.events.report import Ending, Outcome
+from enclave.base.messages import MessageDecoder
+from enclave.base.tasks import Tasks, Throttle
+from enclave.contract import layout, messages
+from enclave.contract.messages import Failed, Message
+from enclave.events.report import Ending, Outcome, State, one_line
 from enclave.host.quotes import Evidence, Subject
+from enclave.jail.spec import Listen
 from enclave.run.brokers import Brokers
-from enclave.run.closure import Closure
-from enclave.run.lease import LeaseWatch
 from enclave.run.lifecycle import TRANSITIONS
 from enclave.run.request import Request
+from enclave.run.statements import Closure, LeaseWatch
 from enclave.services import Run
-from enclave.services.throttle import Throttle
 
 QUOTES_PER_SECOND = 10
-QUOTE_BURST = 10
+MAX_MESSAGE_BYTES = 64 * 1024
+MAX_CONNECTIONS = 4
+MESSAGES_PER_SECOND = 100
+
+_DECODER = MessageDecoder(*{message for moves in TRANSITIONS.values() for message in moves})
 
 
 class Supervisor:
@@ -31,8 +43,10 @@ class Supervisor:
         self._subject = Subject(launch.measurement)
         if signed := launch.enclave:
             self._subject = Subject(launch.measurement, signed.mrsigner, signed.product, signed.svn)
-        self._brokers = Brokers(site.brokers, identity, site.proxy)
-        self._throttle = Throttle(QUOTES_PER_SECOND, QUOTE_BURST)
+        self.brokers = Brokers(site.brokers, identity, site.proxy)
+        self._listener = run.jail.sockets[Listen(*layout.RUNNER_ADDRESS)]
+        self._message_rate = Throttle(MESSAGES_PER_SECOND)
+        self._quote_rate = Throttle(QUOTES_PER_SECOND)
         self._first_pcrs: list[str] = []
         self._order: asyncio.Future[messages.Order] = asyncio.get_running_loop().create_future()
         self.lease = LeaseWatch(identity, launch.measurement)
@@ -54,7 +68,47 @@ class Supervisor:
         )
         self._order.set_result(order)
 
-    async def answer(self, message: messages.Message[Any]) -> object:
+    async def serve(self) -> None:
+        """Answer at the runner's address in the jail, until cancelled."""
+        loop, workers = asyncio.get_running_loop(), Tasks()
+        try:
+            while True:
+                while len(workers) >= MAX_CONNECTIONS:
+                    await asyncio.wait(workers, return_when=asyncio.FIRST_COMPLETED)
+                await self._message_rate.wait()
+                with suppress(OSError):  # out of descriptors, say; the throttle spaces the retries
+                    connection, _ = await loop.sock_accept(self._listener)
+                    workers.start(self._converse(connection))
+        finally:
+            await workers.cancel()
+
+    async def _converse(self, connection: socket.socket) -> None:
+        loop, pending = asyncio.get_running_loop(), b""
+        with connection, suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while len(pending) <= MAX_MESSAGE_BYTES:
+                await self._message_rate.wait()
+                line, complete, rest = pending.partition(b"\n")
+                if complete:
+                    pending = rest
+                    if (reply := await self._reply_to(line)) is not None:
+                        await loop.sock_sendall(connection, msgspec.json.encode(reply) + b"\n")
+                elif received := await loop.sock_recv(connection, MAX_MESSAGE_BYTES):
+                    pending += received
+                else:
+                    return
+
+    async def _reply_to(self, line: bytes) -> object:
+        try:
+            message = _DECODER.decode(line)
+        except ValueError as error:
+            return Failed(error=f"The runner cannot read that message: {error}.", remedy="")
+        try:
+            return await self._answer(message)
+        except Problem as problem:
+            return Failed(error=problem.cause, remedy=problem.remedy)
+
+    async def _answer(self, message: Message[Any]) -> object:
         """The reply to a message, or None if it takes none. A refused one changes no state."""
         progress, state = self._progress, self._progress.state
         if type(message) not in TRANSITIONS[state]:
@@ -62,7 +116,12 @@ class Supervisor:
         agent_runs = state is State.RUNNING  # from then on, the agent could be the sender
         match message:
             case messages.Ready():
-                return await self._hand_out_order()
+                progress.state = TRANSITIONS[state][messages.Ready]
+                progress.record("launched", time.monotonic() - progress.began)
+                progress.booted.set()
+                order = await self._order
+                progress.state = State.ATTESTING
+                return order
             case messages.StepDone():
                 if not agent_runs:
                     progress.record(message.name, message.seconds)
@@ -75,7 +134,7 @@ class Supervisor:
         progress.state = TRANSITIONS[state][type(message)]
         return {}
 
-    def _take_note(self, message: messages.Message[Any], agent_runs: bool) -> None:
+    def _take_note(self, message: Message[Any], agent_runs: bool) -> None:
         match message:
             case messages.Lease():
                 self.lease.accept(message.statement)
@@ -88,31 +147,22 @@ class Supervisor:
                 self.closure.accept(message.countersignature, self.lease.id)
             case messages.Unclosed():
                 self.closure.note(message)
+            case messages.Stopped() if agent_runs:
+                code, cause, remedy = map(one_line, (message.code, message.cause, message.remedy))
+                self._progress.end(Ending("lease-lost", code, cause, remedy, observer="guest"))
             case messages.Stopped():
-                self._progress.end(_ending_of(message, agent_runs))
+                outcome: Outcome = "refused" if message.refused else "not-started"
+                self._progress.end(Ending(outcome, message.code, message.cause, message.remedy))
 
     async def watch_lease(self) -> None:
         """End the run once it has no current lease."""
         await self._progress.started.wait()
         self._progress.end(await self.lease.until_lost(self._investigate))
 
-    async def fetch_receipt(self) -> None:
-        if proof := self.closure.countersignature:
-            self.closure.receipt = await self._brokers.fetch_receipt(proof)
-
-    async def _hand_out_order(self) -> messages.Order:
-        progress = self._progress
-        progress.state = TRANSITIONS[progress.state][messages.Ready]
-        progress.record("launched", time.monotonic() - progress.began)
-        progress.booted.set()
-        order = await self._order
-        progress.state = State.ATTESTING
-        return order
-
     async def _tpm_quote(self, qualifying_data: bytes) -> Evidence:
         if not (tpm := self._plan.tpm):
             raise Refused("no-tpm", "This run's manifest sets tpm = false.")
-        await self._throttle.wait()
+        await self._quote_rate.wait()
         evidence = await tpm.quote(qualifying_data, self._subject)
         if self._progress.state is State.ATTESTING:  # later, the agent could be the one asking
             self._first_pcrs = evidence["tpm_quote"]["pcrs"]
@@ -121,13 +171,13 @@ class Supervisor:
     async def _tee_quote(self, report_data: bytes) -> Evidence:
         if not (tee := self._plan.tee):
             raise Refused("no-quote", "This backend takes its quotes from the hardware alone.")
-        await self._throttle.wait()
+        await self._quote_rate.wait()
         return await tee.quote(report_data, self._subject)
 
     async def _investigate(self, lease: str) -> Ending | None:
         """Look for what the guest would have been told, had it renewed."""
         asked = time.monotonic()
-        answer = await self._brokers.ask_about_lease(lease)
+        answer = await self.brokers.ask_about_lease(lease)
         if isinstance(answer, Ending):
             return answer
         if answer is not None:
@@ -142,11 +192,3 @@ class Supervisor:
             if pcrs[index] != self._first_pcrs[index]:
                 return Ending("lease-lost", "pcr-changed", f"PCR {index} changed during the run.")
         return None
-
-
-def _ending_of(stop: messages.Stopped, agent_runs: bool) -> Ending:
-    if agent_runs:
-        code, cause, remedy = map(one_line, (stop.code, stop.cause, stop.remedy))
-        return Ending("lease-lost", code, cause, remedy, observer="guest")
-    outcome: Outcome = "refused" if stop.refused else "not-started"
-    return Ending(outcome, stop.code, stop.cause, stop.remedy)

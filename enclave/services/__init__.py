@@ -18,9 +18,8 @@ if TYPE_CHECKING:  # commands that only need a sealed file's name import this pa
     from enclave.bundle.stage import StagedBundle
     from enclave.config import BundleConfig
     from enclave.events.console import Console
-    from enclave.events.progress import Progress
     from enclave.events.recorder import Recorder
-    from enclave.events.report import Ending, Report
+    from enclave.events.report import Ending, Progress, Report
     from enclave.host.quotes import QuoteSource
     from enclave.jail.running import Jail
     from enclave.jail.spec import Exit, Listen

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from attest.errors import Problem
@@ -15,18 +14,14 @@ from sim.tpm.software import SoftwareTpm, find_swtpm
 
 def checks() -> list[Check]:
     """Try the library, the software TPM and the chip."""
-    return [
-        _check("TPM library", _library),
-        _check("software TPM", _software),
-        _check("hardware TPM", _hardware),
-    ]
-
-
-def _check(name: str, probe: Callable[[], str]) -> Check:
-    try:
-        return Check(name, True, probe())
-    except Problem as problem:
-        return Check(name, False, problem.cause, problem.remedy)
+    probes = {"TPM library": _library, "software TPM": _software, "hardware TPM": _hardware}
+    found = []
+    for name, probe in probes.items():
+        try:
+            found.append(Check(name, True, probe()))
+        except Problem as problem:
+            found.append(Check(name, False, problem.cause, problem.remedy))
+    return found
 
 
 def _library() -> str:

@@ -3,7 +3,7 @@
 Where keys and certificates are kept is fixed by the TCG EK Credential Profile.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -47,34 +47,30 @@ class Endorsement(NamedTuple):
     ak_handle: int
 
 
-def endorsement(tcti: str) -> Endorsement:
-    """Find the EK, and find or make our attestation key. It takes one persistent handle."""
+def endorsement(tcti: str, tried: Collection[Endorsement] = ()) -> Endorsement | None:
+    """Find an EK, and find or make our attestation key, which takes one persistent handle.
+
+    A broker may trust only one of a TPM's EKs. After those `tried` comes the next that has a
+    certificate, or else None.
+    """
+    besides = [_ek_spki(each.ek_public) for each in tried]
     with _connect(tcti) as tpm:
-        with tpm.transient():
-            _, ek_public, certificate = tpm.find_certified_ek() or tpm.find_uncertified_ek()
-        return _endorse(tpm, ek_public, certificate)
-
-
-def other_endorsement(tcti: str, tried: Collection[Endorsement]) -> Endorsement | None:
-    """The next EK that has a certificate. Of a TPM's two, a broker may trust only one."""
-    with _connect(tcti) as tpm:
-        with tpm.transient():
-            found = tpm.find_certified_ek(besides=[_ek_spki(each.ek_public) for each in tried])
-        return _endorse(tpm, *found[1:]) if found else None
-
-
-def _endorse(tpm: "_Tpm", ek_public: bytes, certificate: Certificate | None) -> Endorsement:
-    ak_handle, ak_public = tpm.persist_ak()
-    # Nobody renews an EK certificate. Without one, the owner can still approve the host.
-    der = certificate.der if certificate and datetime.now(UTC) < certificate.not_after else None
-    return Endorsement(ek_public, der, tpm.read_chain(), ak_public, ak_handle)
+        with tpm.transient:
+            found = tpm.find_certified_ek(lambda key: key not in besides)
+            if tried and not found:
+                return None
+            _, ek_public, certificate = found or tpm.find_uncertified_ek()
+        ak_handle, ak_public = tpm.persist_ak()
+        # Nobody renews an EK certificate. Without one, the owner can still approve the host.
+        der = certificate.der if certificate and datetime.now(UTC) < certificate.not_after else None
+        return Endorsement(ek_public, der, tpm.read_chain(), ak_public, ak_handle)
 
 
 def activate(
     tcti: str, endorsement: Endorsement, credential_blob: bytes, encrypted_secret: bytes
 ) -> bytes:
     """Recover the secret that `attest.tpm.make_credential` wrapped for this EK and AK."""
-    with _connect(tcti) as tpm, tpm.transient():
+    with _connect(tcti) as tpm, tpm.transient:
         return tpm.activate(endorsement, credential_blob, encrypted_secret)
 
 
@@ -110,19 +106,22 @@ def _remedy(tss: Any, code: int) -> str:
 
 class _Tpm:
     def __init__(self, tss: Any, esys: Any) -> None:
-        self._tss = tss
-        self._esys = esys
-        self._loaded = ExitStack()
+        self._tss, self._esys = tss, esys
+        # Unloads the keys and sessions of a `with` block. A TPM has room for as few as three.
+        self.transient = ExitStack()
 
-    def transient(self) -> ExitStack:
-        """Unloads the keys and sessions of a block. A TPM has room for as few as three."""
-        return self._loaded
-
-    def find_certified_ek(self, besides: Collection[bytes | None] = ()) -> _Ek | None:
-        """The first EK that matches its certificate, and whose key is none of `besides`."""
-        for kind, certificate in self._ek_certificates():
+    def find_certified_ek(self, suits: Callable[[object], bool] = lambda _: True) -> _Ek | None:
+        """The first EK that matches its certificate, and whose key `suits`."""
+        present = self._handles(_NV_INDICES)
+        for index, kind in _EK_KINDS.items():
+            if index not in present:
+                continue
+            try:
+                certificate = Certificate.parse(self._read_nv(index), "the EK certificate")
+            except Refused:
+                continue  # an index that was set aside and never filled
             wanted = spki_of(certificate.key)
-            if wanted not in besides and (found := self._load_ek(kind, wanted)):
+            if suits(wanted) and (found := self._load_ek(kind, wanted)):
                 return *found, certificate
         return None
 
@@ -131,13 +130,6 @@ class _Tpm:
         key, public = next(iter(self._persistent_eks()), None) or self._derive_ek(_UNCERTIFIED_KIND)
         return key, public, None
 
-    def _find_again(self, public: bytes) -> Any:
-        wanted = _ek_spki(public)
-        for kind, certificate in self._ek_certificates():
-            if spki_of(certificate.key) == wanted and (found := self._load_ek(kind, wanted)):
-                return found[0]
-        return self.find_uncertified_ek()[0]
-
     def _load_ek(self, kind: str, wanted: bytes | None) -> tuple[Any, bytes] | None:
         for key, public in self._persistent_eks():
             if _ek_spki(public) == wanted:
@@ -145,7 +137,7 @@ class _Tpm:
         key, public = self._derive_ek(kind)
         if _ek_spki(public) == wanted:
             return key, public
-        self._loaded.close()  # the certificate is stale, as after a change of seed
+        self.transient.close()  # the certificate is stale, as after a change of seed
         return None
 
     def _persistent_eks(self) -> list[tuple[Any, bytes]]:
@@ -168,7 +160,7 @@ class _Tpm:
             "ecc256:ecdsa-sha256:null", objectAttributes=int(attributes)
         )
         template.publicArea.unique.ecc.x = _AK_LABEL
-        with self.transient():
+        with self.transient:
             key, public = self._derive(template)
             taken = self._handles(_AK_HANDLES)
             for handle in taken:
@@ -186,7 +178,8 @@ class _Tpm:
         except tss.TSS2_Exception:
             raise BadInput("The broker's challenge is not a TPM credential.") from None
         ak, _ = self._open(keys.ak_handle)
-        ek = self._find_again(keys.ek_public)
+        wanted = _ek_spki(keys.ek_public)
+        ek, *_ = self.find_certified_ek(lambda key: key == wanted) or self.find_uncertified_ek()
         session = self._authorise_ek(TpmPublic.parse(keys.ek_public))
         try:
             return bytes(self._esys.activate_credential(ak, ek, blob, secret, session2=session))
@@ -204,25 +197,11 @@ class _Tpm:
         tss = self._tss
         if Attribute.USER_WITH_AUTH in ek.attributes:
             return tss.ESYS_TR.PASSWORD
-        session = self._esys.start_auth_session(
-            tss.ESYS_TR.NONE,
-            tss.ESYS_TR.NONE,
-            tss.TPM2_SE.POLICY,
-            None,
-            tss.TPM2_ALG.parse(ek.name_hash),
-        )
-        self._loaded.callback(self._esys.flush_context, session)
+        no_key, digest = tss.ESYS_TR.NONE, tss.TPM2_ALG.parse(ek.name_hash)
+        session = self._esys.start_auth_session(no_key, no_key, tss.TPM2_SE.POLICY, None, digest)
+        self.transient.callback(self._esys.flush_context, session)
         self._esys.policy_secret(tss.ESYS_TR.ENDORSEMENT, session, expiration=0)
         return session
-
-    def _ek_certificates(self) -> Iterator[tuple[str, Certificate]]:
-        present = self._handles(_NV_INDICES)
-        for index, kind in _EK_KINDS.items():
-            if index in present:
-                try:
-                    yield kind, Certificate.parse(self._read_nv(index), "the EK certificate")
-                except Refused:
-                    continue  # an index that was set aside and never filled
 
     def _derive_ek(self, kind: str) -> tuple[Any, bytes]:
         utils = self._tss.utils
@@ -237,7 +216,7 @@ class _Tpm:
 
     def _derive(self, template: Any) -> tuple[Any, bytes]:
         key, public, *_ = self._esys.create_primary(None, template, self._tss.ESYS_TR.ENDORSEMENT)
-        self._loaded.callback(self._esys.flush_context, key)
+        self.transient.callback(self._esys.flush_context, key)
         return key, public.marshal()
 
     def _open(self, handle: int) -> tuple[Any, bytes]:

@@ -36,7 +36,11 @@ class TpmQuoter:
         self._closed = False
         self._pcrs: list[bytes] = []  # as last read
         self._session: _Session | None = None
-        self._firmware_log = _read_firmware_log() if tcti in _FIRST_CHIP else None
+        self._firmware_log: UnverifiedEventLog | None = None
+        if tcti in _FIRST_CHIP:
+            with suppress(Problem):  # then only a policy that asks for Secure Boot refuses the host
+                log = read_limited(FIRMWARE_LOG, MAX_EVENT_LOG_BYTES, "the event log")
+                self._firmware_log = replay_event_log(log)
         with self._connected():
             pass  # so that a missing TPM or key shows before anything is started
 
@@ -83,14 +87,14 @@ class TpmQuoter:
             self._session = None
 
     def _quote_with_values(
-        self, session: "_Session", qualifying_data: bytes
+        self, session: "_Session", data: bytes
     ) -> tuple[bytes, bytes, list[bytes]]:
         """A quote holds only a digest of the PCRs, and the kernel may extend one at any moment.
 
         Reading them takes three commands, so the last values serve for as long as they fit it.
         """
         for _ in range(_ATTEMPTS):
-            message, signature = session.quote(self._ak, qualifying_data)
+            message, signature = session.quote(self._ak, data)
             signed = parse_tpm_quote(message).pcr_digest
             if not self._pcrs or _digest(self._pcrs) != signed:
                 self._pcrs = session.read_pcrs()
@@ -104,13 +108,6 @@ class TpmQuoter:
 
 def _digest(pcrs: list[bytes]) -> bytes:
     return hashlib.sha256(b"".join(pcrs)).digest()
-
-
-def _read_firmware_log() -> UnverifiedEventLog | None:
-    """Without the log, only a policy that asks for Secure Boot refuses the host."""
-    with suppress(Problem):
-        return replay_event_log(read_limited(FIRMWARE_LOG, MAX_EVENT_LOG_BYTES, "the event log"))
-    return None
 
 
 class _Session:

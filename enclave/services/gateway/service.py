@@ -7,8 +7,7 @@ from msgspec.structs import replace
 from attest.base.net.hosts import authority
 from enclave.config import NetworkRule
 from enclave.events.network import NetworkEvent
-from enclave.events.progress import State
-from enclave.events.report import WAITING, Ending, Report
+from enclave.events.report import WAITING, Ending, Event, Report, State
 from enclave.jail.address_plan import NetworkPlan
 from enclave.jail.spec import Exit
 from enclave.services import Plan, Run, RunService
@@ -46,7 +45,7 @@ class GatewayService(RunService):
         self.withdrawn.append(rule)
         closed = self.gateway.withdraw(rule)
         reason = f"the operator withdrew the rule; connections closed: {closed}"
-        self._run.recorder.withdrawn(rule.host, rule.port, reason)
+        self._run.recorder.record(Event("withdrawn", "runner", reason, rule.host, rule.port))
         return closed
 
     def cut(self) -> None:

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Literal, NamedTuple
 
+from attest.base.files import opened
 from enclave.config import Limits
 from enclave.jail import defaults
 from enclave.jail.limits import DEFAULT_SAMPLE_SECONDS, SAMPLE_SECONDS
@@ -56,9 +57,7 @@ class DiskWatch:
 
     def __init__(self, chosen: Limits, jail: Jail, held: ExitStack) -> None:
         def hold(path: str) -> int:  # open, so that the last scan can come after the jail's end
-            descriptor = os.open(f".{path}", os.O_PATH | os.O_NOFOLLOW, dir_fd=jail.root)
-            held.callback(os.close, descriptor)
-            return descriptor
+            return held.enter_context(opened(f".{path}", os.O_PATH | os.O_NOFOLLOW, jail.root))
 
         self._chosen, self._jail = chosen, jail
         self._exact = bool(chosen.disk or chosen.files)
@@ -75,9 +74,10 @@ class DiskWatch:
         self._baseline: Scan | None = None
         self._cost = 0.0
         self.interval = SAMPLE_SECONDS if self._exact else DEFAULT_SAMPLE_SECONDS
-        self.limit = Amount(
-            chosen.disk or self._default_bytes(), chosen.files or self._default_files()
-        )
+        halves = (max(_LEAST_DEFAULT, room.f_bavail * room.f_frsize // 2) for room in self._room)
+        default_bytes = min(halves, default=sum(jail.scratch.values()))
+        default_files = min([defaults.FILES, *(r.f_favail // 2 for r in self._room if r.f_favail)])
+        self.limit = Amount(chosen.disk or default_bytes, chosen.files or default_files)
         self.peak = Amount()
         self.peak_open_files: int | None = None
         self.peak_threads: int | None = None
@@ -162,13 +162,6 @@ class DiskWatch:
         if (total if self._chosen.disk else added).bytes >= self.limit.bytes:
             return "disk"
         return "files" if total.files > self.limit.files else None
-
-    def _default_bytes(self) -> int:
-        halves = (max(_LEAST_DEFAULT, room.f_bavail * room.f_frsize // 2) for room in self._room)
-        return min(halves, default=sum(self._jail.scratch.values()))
-
-    def _default_files(self) -> int:
-        return min([defaults.FILES, *(room.f_favail // 2 for room in self._room if room.f_favail)])
 
 
 def _used(systems: Iterable[int]) -> Amount:

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from attest.base.files import opened
 from enclave.jail.sampling import IN_FLIGHT, has_exited, jailed_processes, threads_of
 
 MAX_DEPTH = 64
@@ -60,14 +61,11 @@ class Scan:
         self.cost = time.thread_time() - self._began
 
     def _walk(self, parent: int, name: str, depth: int) -> None:
-        folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-        try:
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    with self._attempt():
-                        self._visit(folder, entry, depth)
-        finally:
-            os.close(folder)
+        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        with opened(name, flags, parent) as folder, os.scandir(folder) as entries:
+            for entry in entries:
+                with self._attempt():
+                    self._visit(folder, entry, depth)
 
     def _visit(self, folder: int, entry: os.DirEntry[str], depth: int) -> None:
         found = entry.stat(follow_symlinks=False)

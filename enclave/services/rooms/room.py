@@ -1,27 +1,106 @@
-"""One launched room. Its jail has no gateway, and it can connect to the runner only at boot."""
+"""One launched room, and the runner's connections to it and to its caller. Either may be hostile.
+
+A room's jail has no gateway, and it can connect to the runner only at boot.
+"""
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+import socket
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import TypeVar
+
+import msgspec
 
 from attest.errors import Unavailable
 from enclave.backends import Launch
+from enclave.base.messages import MessageDecoder
 from enclave.config import Limits
 from enclave.contract import layout
-from enclave.contract.messages import RoomMessage, TeeQuote
+from enclave.contract.messages import MAX_REPLY_BYTES, RoomMessage, TeeQuote
 from enclave.host.quotes import QuoteSource, Subject
 from enclave.jail.defaults import jail_defaults
 from enclave.jail.launch import start_jail
 from enclave.jail.running import Jail
 from enclave.jail.spec import JailSpec, Listen
-from enclave.services.rooms.connection import Connection, PeerLost, accepted, unless
+
+STEP_SECONDS = 60.0  # for each step of a call but the snippet itself
+
+_T = TypeVar("_T")
+_DECODER = MessageDecoder(RoomMessage, TeeQuote)
+_M = TypeVar("_M", RoomMessage, TeeQuote)
 
 BOOT_SECONDS = 300.0  # SGX measures every page of two enclaves
 DYING_SECONDS = 1.0
 _MAX_OUTPUT_BYTES, _MAX_SHOWN = 64 * 1024, 400
 _LIMITS = {"memory": "memory-limit", "processes": "process-limit"}
 _CONTROL = Listen(*layout.RUNNER_ADDRESS)
+
+
+class PeerLost(Exception):
+    """The other end hung up, or did not send the message that was due."""
+
+
+class Connection:
+    """Carries one JSON object a line. Any failure raises `PeerLost`."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    async def receive(self, *kinds: str) -> RoomMessage:
+        """The next message, which must be of one of those kinds."""
+        if (message := await self.next(RoomMessage)).kind not in kinds:
+            raise PeerLost
+        return message
+
+    async def next(self, expected: type[_M]) -> _M:
+        with suppress(OSError, ValueError):
+            if isinstance(message := _DECODER.decode(await self._reader.readline()), expected):
+                return message
+        raise PeerLost
+
+    async def send(self, **fields: object) -> None:
+        try:
+            self._writer.write(msgspec.json.encode(fields) + b"\n")
+            await self._writer.drain()
+        except OSError:
+            raise PeerLost from None
+
+
+@asynccontextmanager
+async def accepted(listener: socket.socket) -> AsyncIterator[Connection]:
+    """Accept one connection, and abort it when the block ends."""
+    connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_REPLY_BYTES)
+    writer.transport.set_write_buffer_limits(0)  # so that `send` returns only once all is sent
+    try:
+        yield Connection(reader, writer)
+    finally:
+        writer.transport.abort()
+
+
+async def unless(end: Awaitable[object], work: Awaitable[_T]) -> _T:
+    """The result of `work`, or `PeerLost` if `end` comes first."""
+    ending, working = asyncio.ensure_future(end), asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([ending, working], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            return working.result()
+        raise PeerLost
+    finally:
+        ending.cancel()
+        working.cancel()
+        await asyncio.gather(ending, working, return_exceptions=True)
+
+
+async def in_time(step: Awaitable[_T]) -> _T:
+    """The result of `step`, or `PeerLost` if it takes longer than `STEP_SECONDS`."""
+    try:
+        async with asyncio.timeout(STEP_SECONDS):
+            return await step
+    except TimeoutError:
+        raise PeerLost from None
 
 
 class Room:
@@ -48,15 +127,12 @@ class Room:
         except TimeoutError:
             return "time-limit"
         except PeerLost:
-            return await self._cause_of_death()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(DYING_SECONDS):
+                    return _LIMITS.get((await self._jail.wait()).limit or "", "crashed")
+            return "crashed"
         finally:
             self._jail.kill()
-
-    async def _cause_of_death(self) -> str:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(DYING_SECONDS):
-                return _LIMITS.get((await self._jail.wait()).limit or "", "crashed")
-        return "crashed"
 
 
 @asynccontextmanager

@@ -2,19 +2,26 @@
 
 import asyncio
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 from attest.errors import Problem
 from enclave.backends import plan_launch
+from enclave.base.tasks import Throttle
 from enclave.contract.rooms import ROOMS_ADDRESS
 from enclave.jail.spec import Listen
 from enclave.services import Plan, Run, RunService
-from enclave.services.rooms.connection import Connection, PeerLost, accepted, in_time, unless
-from enclave.services.rooms.room import Room, booted_room
-from enclave.services.throttle import Throttle
+from enclave.services.rooms.room import (
+    Connection,
+    PeerLost,
+    Room,
+    accepted,
+    booted_room,
+    in_time,
+    unless,
+)
 
 MAX_ROOMS = 4  # at once, the waiting one included
 ROOMS_PER_SECOND = 25
-ROOM_BURST = 25
 GRACE_SECONDS = 2.0  # for a room to report its own time-out, with the output so far
 
 
@@ -32,9 +39,10 @@ class RoomService(RunService):
         self._calls = 0
 
     async def watch(self, run: Run) -> None:
-        self._listener, self._recorder = run.jail.sockets[self.listeners[0]], run.recorder
+        self._listener = run.jail.sockets[self.listeners[0]]
+        self._note = partial(run.recorder.limit, "exec")
         await run.progress.started.wait()  # or the boot would compete with the agent's attestation
-        throttle, places = Throttle(ROOMS_PER_SECOND, ROOM_BURST), asyncio.Semaphore(MAX_ROOMS)
+        throttle, places = Throttle(ROOMS_PER_SECOND), asyncio.Semaphore(MAX_ROOMS)
         with self._listener:  # if this fails, callers are turned away and not left waiting
             async with asyncio.TaskGroup() as group:
                 while True:
@@ -62,9 +70,6 @@ class RoomService(RunService):
                 # The spare may have died while it waited.
                 elif not await self._relay(request, caller, spare):
                     await self._relay(request, caller, await self._boot(stack))
-
-    def _note(self, reason: str) -> None:
-        self._recorder.limit("exec", reason)
 
     async def _boot(self, stack: AsyncExitStack) -> Room | None:
         try:

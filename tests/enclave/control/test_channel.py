@@ -61,8 +61,8 @@ async def test_another_user_gets_no_answer(tmp_path):
     async with Registry(tmp_path):
         [name] = client._names(tmp_path)
         with as_nobody():
-            stranger = connected(name)
-        assert await exchange(stranger, LIST) == b""
+            other_user = connected(name)
+        assert await exchange(other_user, LIST) == b""
         assert json.loads(await exchange(connected(name), LIST))["runs"] == []
 
 

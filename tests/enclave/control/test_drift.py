@@ -10,7 +10,8 @@ from contextlib import contextmanager
 import pytest
 
 from enclave.bundle.stage import stage
-from enclave.control import drift, monitor, registry
+from enclave.control import drift, registry
+from enclave.control.drift import jail_drift
 from enclave.jail.cgroups import _is_looser, own_parents
 from tests.support import until
 
@@ -25,7 +26,7 @@ SLEEPER = "import time; print('up', flush=True); time.sleep(60)"
 @pytest.fixture(autouse=True)
 def _eager_monitor(monkeypatch):
     monkeypatch.setattr(registry, "MONITOR_SECONDS", 0.02)
-    monkeypatch.setattr(monitor, "MAX_PERIODS", 3)
+    monkeypatch.setattr(drift, "MAX_PERIODS", 3)
 
 
 async def assert_stopped(run, code, words):
@@ -52,10 +53,10 @@ async def test_a_busy_agent_is_no_drift(runs, monkeypatch):
     looks = []
 
     def look(*arguments):
-        looks.append(drift.jail_drift(*arguments))
+        looks.append(jail_drift(*arguments))
         return looks[-1]
 
-    monkeypatch.setattr(monitor, "jail_drift", look)
+    monkeypatch.setattr(drift, "jail_drift", look)
     code = r"""
         import ctypes, os, resource, time
         ctypes.CDLL(None).prctl(15, b'\nPPid:\t0\n')  # a name that looks like an intruder's status

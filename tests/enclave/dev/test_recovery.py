@@ -11,7 +11,7 @@ import pytest_asyncio
 
 import enclave
 from enclave.base.home import state_folder
-from enclave.dev.connection import Connection
+from enclave.dev.client import Connection
 from tests.agents import probe, write_agent
 from tests.enclave.run.processes import alive, descendants
 from tests.enclave.run.scene import Watched
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 WORK = {"args": ["import os; print(len(os.environ['KEY']))"], "secrets": {"key": "a value"}}
 OF_OTHER_RUNNERS = set()  # the processes of other modules' fixtures, which last the session
-BROKER, SWTPM, SHELL = b"enclave.dev.start", b"swtpm\0socket", b"\0supervisor\0"
+BROKER, SWTPM, SHELL = b"enclave.dev.process", b"swtpm\0socket", b"\0supervisor\0"
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

@@ -5,8 +5,9 @@ import pytest
 
 from enclave.events import stream
 from enclave.events.network import MAX_EVENTS, NetworkUsage, Reporter
+from enclave.events.outputs import summary
 from enclave.events.recorder import MAX_OF_A_KIND
-from enclave.events.summary import summary
+from enclave.events.report import Event
 from enclave.services.gateway import NetworkEvent
 from tests.enclave.events.support import EXITED, kinds, records
 
@@ -21,8 +22,8 @@ async def test_each_event_has_its_class_and_its_observer(recorder, hear):
         hear(b"write 0 /in/x")
         hear(b"udp 53 192.0.2.1")
         recorder.limit("memory", "too much")
-        recorder.withdrawn("a.example", 443, "by the operator")
-        recorder.drift("mounts", "a mount appeared")
+        recorder.record(Event("withdrawn", "runner", "by the operator", "a.example", 443))
+        recorder.record(Event("drift", "runner", "a mount appeared", name="mounts"))
         report = await recorder.finish(EXITED)
 
     found = records(sink.getvalue())

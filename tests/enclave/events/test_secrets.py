@@ -13,8 +13,8 @@ from enclave.base.messages import MessageDecoder
 from enclave.contract.messages import Fingerprints
 from enclave.events.hook import GuestReports
 from enclave.events.network import OTHER_SERVER, escaped
+from enclave.events.outputs import summary
 from enclave.events.recorder import Recorder
-from enclave.events.summary import summary
 from enclave.guest import fingerprints
 from enclave.jail.address_plan import AddressBook
 from enclave.services.gateway import NetworkEvent, NetworkPlan

@@ -9,8 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.wire import statements
 from attest.wire.keys import CURVE, to_jwk
-from enclave.run import lease as lease_module
-from enclave.run.lease import LeaseWatch
+from enclave.run.statements import LeaseWatch
 from tests.support import until
 
 KEY = ec.generate_private_key(CURVE)
@@ -20,7 +19,9 @@ KEY = ec.generate_private_key(CURVE)
 def watch(monkeypatch):
     watch = LeaseWatch(types.SimpleNamespace(statement_key=to_jwk(KEY.public_key())), "m")
     watch.now = 0.0
-    monkeypatch.setattr(lease_module, "time", types.SimpleNamespace(monotonic=lambda: watch.now))
+    monkeypatch.setattr(
+        "enclave.run.statements.time", types.SimpleNamespace(monotonic=lambda: watch.now)
+    )
     return watch
 
 

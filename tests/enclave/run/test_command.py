@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 import pytest
 
 import enclave as api
+from enclave.base import tasks
 from enclave.contract.messages import Lease, Starting
 from enclave.run.lifecycle import TRANSITIONS, State
-from enclave.services import throttle
 from tests.agents import probe, write_agent
 from tests.deployment import succeed
 from tests.enclave.run.processes import alive, descendants
@@ -169,14 +169,14 @@ async def test_quotes_beyond_the_burst_wait_their_turn(monkeypatch):
     async def sleep(seconds):
         waits.append(seconds)
 
-    monkeypatch.setattr(throttle, "time", clock)
-    monkeypatch.setattr(throttle, "asyncio", SimpleNamespace(sleep=sleep))
-    quotes = throttle.Throttle(per_second=4, burst=2)
+    monkeypatch.setattr(tasks, "time", clock)
+    monkeypatch.setattr(tasks, "asyncio", SimpleNamespace(sleep=sleep))
+    quotes = tasks.Throttle(per_second=2)
     for _ in range(4):
         await quotes.wait()
     clock.monotonic = lambda: 200.0
     await quotes.wait()
-    assert waits == [0.25, 0.5]
+    assert waits == [0.5, 1.0]
 
 
 def readable_memory(pid):

@@ -10,8 +10,7 @@ import pytest
 
 import enclave as api
 from enclave.bundle.read import hash_bundle
-from enclave.run.mounts import host_mounts
-from enclave.run.paths import check_beside_bundle, check_beside_manifest
+from enclave.run.paths import check_beside_bundle, check_beside_manifest, host_mounts
 from tests.agents import probe, write_agent
 from tests.support import enclave
 

@@ -3,7 +3,7 @@
 import json
 import textwrap
 
-from enclave.services.rooms.connection import Connection
+from enclave.services.rooms.room import Connection
 from tests.agents import write_agent
 
 LIMITS = {"time": "2s", "memory": "256MiB", "processes": 8, "output": "4KiB", "calls": 6}

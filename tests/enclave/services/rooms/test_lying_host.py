@@ -14,7 +14,7 @@ from attest.wire import jwe, rooms, statements
 from attest.wire.encoding import unb64, unb64url
 from attest.wire.keys import CURVE, from_jwk, to_jwk
 from enclave.host.sgx import SimulatedSgx
-from enclave.services.rooms.connection import Connection
+from enclave.services.rooms.room import Connection
 from enclave.services.rooms.service import RoomService
 from tests.enclave.services.rooms.support import PRELUDE, agent, calls
 

@@ -1,6 +1,7 @@
-"""Background tasks that end with their owner."""
+"""Background tasks that end with their owner, and a throttle to pace them."""
 
 import asyncio
+import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -20,3 +21,17 @@ class Tasks(set[asyncio.Task[Any]]):
         for task in self:
             task.cancel()
         await asyncio.gather(*self, return_exceptions=True)
+
+
+class Throttle:
+    """A token bucket that makes the caller wait. It holds one second's worth of tokens."""
+
+    def __init__(self, per_second: float) -> None:
+        self._interval = 1 / per_second
+        self._paid_until = 0.0
+
+    async def wait(self) -> None:
+        now = time.monotonic()
+        self._paid_until = max(self._paid_until, now) + self._interval
+        if (delay := self._paid_until - now - 1) > 0:
+            await asyncio.sleep(delay)
