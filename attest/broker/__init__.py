@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from attest.broker.folder import Simulation, init_broker
     from attest.broker.http.server import Server, serve
-    from attest.broker.secrets.sources import SecretSource, SecretValue
+    from attest.broker.secrets import SecretSource, SecretValue
     from attest.broker.service import Broker, open_broker
 
 __all__ = [
@@ -21,19 +21,11 @@ __all__ = [
 ]
 
 # Imported on first use: a host that only enrols needs no server, nor an admin command aiohttp.
-_HOMES = {
-    "Broker": "service",
-    "SecretSource": "secrets.sources",
-    "SecretValue": "secrets.sources",
-    "Server": "http.server",
-    "Simulation": "folder",
-    "init_broker": "folder",
-    "open_broker": "service",
-    "serve": "http.server",
-}
+_MODULES = ("folder", "secrets", "service", "http.server")  # the quickest to import comes first
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    modules = (importlib.import_module(f"{__name__}.{module}") for module in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -26,9 +26,10 @@ from attest.tees import TEES
 MAX_VERDICTS = 256
 _VERDICT_KEPT = timedelta(seconds=60)  # under unchanged collateral; a certificate may yet expire
 _COLLATERAL_LACKING = ("no-collateral", "collateral-expired", "collateral-not-yet-valid")
+_LACKING = "The broker has no current collateral for {}."
 _SEE_COLLATERAL = "The owner checks `enclave broker collateral list`, and the broker's logs."
 
-_log = logging.getLogger("attest.broker")
+_Status = tuple[str, tuple[str, ...]]  # a TCB status, and its advisories
 
 
 class Rating(NamedTuple):
@@ -140,12 +141,7 @@ class Platforms:
         return _Verdict(claimed, collateral, at, self._rating(tee, raw, claimed, source, today))
 
     def _rating(
-        self,
-        tee: str,
-        raw: bytes,
-        claimed: Unverified,
-        source: CollateralSource,
-        today: tuple[str, tuple[str, ...]],
+        self, tee: str, raw: bytes, claimed: Unverified, source: CollateralSource, today: _Status
     ) -> Rating:
         """Only evidence that today's collateral verifies gets here, so revocation has no grace."""
         former = []
@@ -170,16 +166,12 @@ async def _obtain(source: CollateralSource, claimed: Unverified, at: datetime) -
     except Refused as refusal:
         if refusal.code not in _COLLATERAL_LACKING:
             raise
-        raise Withheld(refusal, _lacking(claimed), _SEE_COLLATERAL) from None
+        raise Withheld(refusal, _LACKING.format(claimed.family), _SEE_COLLATERAL) from None
     except Unavailable as outage:
         _log_once(outage.cause)
-        raise Unavailable(_lacking(claimed), _SEE_COLLATERAL) from None
-
-
-def _lacking(claimed: Unverified) -> str:
-    return f"The broker has no current collateral for {claimed.family}."
+        raise Unavailable(_LACKING.format(claimed.family), _SEE_COLLATERAL) from None
 
 
 @functools.lru_cache(maxsize=MAX_VERDICTS)
 def _log_once(cause: str) -> None:
-    _log.warning("%s", cause)
+    logging.getLogger("attest.broker").warning("%s", cause)

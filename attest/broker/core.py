@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.base.net.proxy import Proxy
 from attest.broker.appraisal import Platforms
-from attest.broker.audit.log import AuditLog
-from attest.broker.audit.refusals import RefusalLog
-from attest.broker.store.collateral import SOURCE_LABEL, CollateralTable
+from attest.broker.audit import AuditLog, RefusalLog
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.lease_clock import LeaseClock
-from attest.broker.store.platforms import confirmed_platforms
+from attest.broker.store.platforms import SOURCE_LABEL, CollateralTable, confirmed_platforms
 from attest.broker.store.policies import latest_policy
 from attest.broker.store.schema import Queries, Store, require_in_use, setting
 from attest.broker.vault import LABEL as VAULT_LABEL
@@ -24,26 +22,30 @@ from attest.collateral.cache import Source
 from attest.errors import Refused
 from attest.evidence.verifier import CollateralSource
 from attest.identity import BrokerIdentity
-from attest.policy import Decider, Policy, parse_policy
+from attest.policy import Decider, parse_policy
 from attest.tees import TEES
 from attest.wire.keys import CURVE
 
 Clock = Callable[[], float]
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class Settings:
     """What only an admin changes. It is slow to read, so it is cached by revision."""
 
-    revision: str
-    policy: Policy
-    decider: Decider
-    policy_version: int
-    policy_text: str
-    challenge_key: bytes
-    token_key_id: str
-    token_key: ec.EllipticCurvePrivateKey
-    collateral_revision: str
-    vault: Vault | None  # the source of secrets, if that is not the store
+    def __init__(self, db: Queries, master: MasterKeys, revision: str, *, simulated: bool) -> None:
+        require_in_use(db)
+        self.revision, self.collateral_revision = revision, setting(db, "collateral-revision")
+        self.policy_version, self.policy_text = latest_policy(db)
+        self.policy = parse_policy(self.policy_text)
+        # A simulated broker makes its platforms up itself, so none needs confirming.
+        confirmed = None if simulated else frozenset(confirmed_platforms(db))
+        self.decider = Decider(self.policy, confirmed)
+        self.challenge_key = master.get(db, "key/challenge")
+        self.token_key_id = setting(db, "token-key")
+        self.token_key = private_key(master.get(db, "key/token"))
+        self.vault: Vault | None = None  # the source of secrets, if that is not the store
+        if setting(db, VAULT_LABEL) == "vault":
+            self.vault = Vault(msgspec.json.decode(master.get(db, VAULT_LABEL), type=VaultSource))
 
 
 class Core:
@@ -97,31 +99,10 @@ class Core:
         if (revision := db.notes.get("revision")) is None:
             revision = db.notes["revision"] = setting(db, "revision")
         if self._settings is None or self._settings.revision != revision:
-            require_in_use(db)
-            version, text = latest_policy(db)
-            # A simulated broker makes its platforms up itself, so none needs confirming.
-            confirmed = None if self.identity.simulated else frozenset(confirmed_platforms(db))
-            key_id, policy = setting(db, "token-key"), parse_policy(text)
-            self._settings = Settings(
-                revision=revision,
-                policy=policy,
-                decider=Decider(policy, confirmed),
-                policy_version=version,
-                policy_text=text,
-                challenge_key=self.master.get(db, "key/challenge"),
-                token_key_id=key_id,
-                token_key=private_key(self.master.get(db, "key/token")),
-                collateral_revision=setting(db, "collateral-revision"),
-                vault=self._vault(db),
-            )
+            self._settings = Settings(db, self.master, revision, simulated=self.identity.simulated)
             grants = self._settings.policy.grants
             self.relayed_hosts = {rule.host for grant in grants for rule in grant.relay.values()}
         return self._settings
-
-    def _vault(self, db: Queries) -> Vault | None:
-        if setting(db, VAULT_LABEL) != "vault":
-            return None
-        return Vault(msgspec.json.decode(self.master.get(db, VAULT_LABEL), type=VaultSource))
 
     def _root_of(self, db: Queries, tee: str) -> bytes | None:
         """For a TEE that was added later, only a broker for hardware has one: the vendor's."""
@@ -145,6 +126,11 @@ class Core:
     def collateral(self, db: Queries) -> CollateralCache:
         """Intel's collateral, which `enclave broker collateral` manages."""
         return cast(CollateralCache, self.collateral_of(db, "sgx"))
+
+
+def pick(source: object, *names: str) -> dict[str, Any]:
+    """These attributes, by name."""
+    return {name: getattr(source, name) for name in names}
 
 
 def root_label(tee: str) -> str:

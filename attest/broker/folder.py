@@ -2,12 +2,13 @@
 
 import asyncio
 import fcntl
+import functools
 import os
 import sqlite3
 import time
 from collections.abc import Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import aclosing, closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,14 +18,14 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.base.certificates import Credential
 from attest.base.files import sync_folder, write_whole
-from attest.broker.audit.log import AuditLog
+from attest.broker.audit import AuditLog, Head
 from attest.broker.core import private_bytes, root_label
 from attest.broker.leases.results import new_token_key
-from attest.broker.store.collateral import SOURCE_LABEL, CollateralTable
 from attest.broker.store.encryption import KEY_BYTES, MasterKeys, save_keys
 from attest.broker.store.hosts import add_tpm_root
+from attest.broker.store.leases import void_challenges
 from attest.broker.store.location import STORE_FILE, named_database
-from attest.broker.store.nonces import void_challenges
+from attest.broker.store.platforms import SOURCE_LABEL, CollateralTable
 from attest.broker.store.policies import add_policy
 from attest.broker.store.schema import Queries, T, migrate
 from attest.broker.store.sqlite import Connection, SqliteStore
@@ -37,7 +38,7 @@ from attest.sgx import INTEL_ROOT, Collateral
 from attest.wire.keys import CURVE, to_jwk
 
 if TYPE_CHECKING:
-    from attest.broker.store.postgres import Database
+    from attest.broker.store.postgres.database import Database
 
 IDENTITY_FILE = "identity.json"
 VENDORS_FILE = "simulation.json"
@@ -112,9 +113,8 @@ def new_store(folder: Path, database: "Database | None") -> Iterator[Path]:
         yield partial
         if database:
             with closing(Connection(partial)) as made:
-                run_apart(
-                    copying.in_bulk(database, lambda db: copying.upload(made, db), write=True)
-                )
+                upload = functools.partial(copying.upload, made)
+                run_apart(copying.in_bulk(database, upload, write=True))
         else:
             partial.rename(folder / STORE_FILE)
             sync_folder(folder)
@@ -137,11 +137,8 @@ def _taken(folder: Path) -> BadInput:
 def _populate(db: Queries, master: MasterKeys, simulation: Simulation | None) -> BrokerIdentity:
     now = time.time()
     label = "simulated broker" if simulation else "broker"
-    ca = Credential.create(
-        f"enclave-runner {label} {os.urandom(4).hex()}",
-        ca=True,
-        not_after=datetime.now(UTC) + _CA_LIFETIME,
-    )
+    subject = f"enclave-runner {label} {os.urandom(4).hex()}"
+    ca = Credential.create(subject, ca=True, not_after=datetime.now(UTC) + _CA_LIFETIME)
     statement_key, relay_key = ec.generate_private_key(CURVE), ec.generate_private_key(CURVE)
     identity = BrokerIdentity(
         simulated=simulation is not None,
@@ -168,16 +165,13 @@ def _populate(db: Queries, master: MasterKeys, simulation: Simulation | None) ->
             master.put(db, root_label(tee), root)
     void_challenges(db, master)
     audit = AuditLog(statement_key)
-    audit.start(db)
+    audit.advance(db, Head())
     details = {"broker": identity.fingerprint, "simulated": identity.simulated}
     audit.append(db, round(now, 3), local_actor(), "init", details)
     return identity
 
 
 async def _add_collateral(path: Path, simulation: Simulation) -> None:
-    store = SqliteStore.open(path)
-    try:
+    async with aclosing(SqliteStore.open(path)) as store:
         cache = CollateralCache(CollateralTable(store, "sgx"), root=simulation.sgx_root)
         await cache.add(simulation.collateral, datetime.now(UTC))
-    finally:
-        await store.close()

@@ -2,24 +2,19 @@
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
 from attest.base.net.proxy import Proxy
 from attest.broker.admin import Admin
 from attest.broker.core import Clock, Core
 from attest.broker.folder import local_actor
-from attest.broker.secrets.sources import ConfiguredSecrets, SecretSource
-from attest.broker.store import relay
+from attest.broker.secrets import ConfiguredSecrets, SecretSource
 from attest.broker.store.encryption import KEY_BYTES, MasterKeys, key_id, save_keys
-from attest.broker.store.health import WriteProbe
-from attest.broker.store.hosts import sweep_join_tokens
-from attest.broker.store.jobs import sweep_jobs
-from attest.broker.store.leases import sweep_leases
 from attest.broker.store.location import find_store, store_path
-from attest.broker.store.nonces import sweep_nonces
 from attest.broker.store.schema import Queries, Store, is_outdated, require_in_use, setting, upgrade
 from attest.broker.store.sqlite import SqliteStore
+from attest.broker.store.upkeep import WriteProbe, sweep
 from attest.errors import BadInput, Unavailable
 from attest.identity import BrokerIdentity
 
@@ -54,16 +49,11 @@ class Broker(Admin):
     async def tidy(self) -> None:
         """Forget expired nonces, tokens, keys and leases. `serve` calls this by itself."""
 
-        def sweep(db: Queries) -> None:
+        def work(db: Queries) -> None:
             self.core.lease_clock.save(db)
-            now, lease_time = self.core.clock(), self.core.lease_time(db)
-            sweep_nonces(db, self.core.master, lease_time)
-            sweep_leases(db, lease_time)
-            relay.sweep(db, now)
-            sweep_jobs(db, self.core.master, now)
-            sweep_join_tokens(db, now)
+            sweep(db, self.core.master, self.core.clock(), self.core.lease_time(db))
 
-        await self.core.store.write(sweep)
+        await self.core.store.write(work)
         await self.core.refusals.flush()
 
     async def note_clock_step(self) -> None:
@@ -128,8 +118,7 @@ async def open_broker(
 
     With `own_key`, ignore any master key or store that the environment supplies.
     """
-    store = await _open_store(folder, scratch, own_key)
-    try:
+    async with aclosing(await _open_store(folder, scratch, own_key)) as store:
         if await store.read(is_outdated):
             await store.write(upgrade)
         master = MasterKeys(folder, own_key=own_key)
@@ -137,8 +126,6 @@ async def open_broker(
         await store.read(require_in_use)
         core.proxy = proxy
         yield Broker(core, ConfiguredSecrets(core) if secrets is None else secrets)
-    finally:
-        await store.close()
 
 
 async def _open_store(folder: Path, scratch: bool, own: bool) -> Store:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from attest.base.net import requests
-from attest.base.net.urls import Url, parse_url
+from attest.base.net.urls import parse_url
 from attest.base.secret_text import secret_from_saved
 from attest.broker.store.schema import T
 from attest.errors import BadInput, Refused, Unavailable
@@ -27,6 +27,9 @@ _UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)  # their text c
 _ABSENT_VERSION = 2**31 - 1
 _PATH = re.compile(rf"{NAME_PATTERN}(/{NAME_PATTERN})*")
 _REMEDY = "Check Vault and the broker's token, or run `enclave broker secret source` again."
+_WRITE_URL = (
+    "Write https://HOST:PORT. Plain http:// will do for a loopback address, such as 127.0.0.1."
+)
 _MAKE_ANOTHER = (
     "Make one with `vault token create -orphan -policy=broker -period=24h`, "
     "and give it to `enclave broker secret source`."
@@ -91,8 +94,10 @@ class Vault:
     """A client. It returns None only if Vault says that a secret is absent; all else raises."""
 
     def __init__(self, source: VaultSource) -> None:
-        self._server = _server(source.url)
-        self.url, self.source = self._server.origin, source
+        server = parse_url(source.url, "Vault's address", _WRITE_URL, schemes=("https", "http"))
+        if server.scheme == "http" and not server.is_loopback:
+            raise BadInput("That is not a safe address for Vault.", _WRITE_URL)
+        self._server, self.url, self.source = server, server.origin, source
         if not (_PATH.fullmatch(source.mount) and _PATH.fullmatch(source.prefix)):
             raise BadInput("That is not a path in Vault.", "Write it like secret, or team/agents.")
         if not re.fullmatch(r"[!-~]+", source.token):
@@ -116,19 +121,15 @@ class Vault:
         if (entry := await self._kv("GET", "data", f"{agent}/{name}", _Entry)) is None:
             return None
         what, text = f"In Vault, {agent}/{name}", entry.data.get(FIELD)
-        if not isinstance(text, str):
-            raise Refused(
-                "unusable-secret",
-                f"{what} has no field {FIELD} with text.",
-                f"Write it with `vault kv put PATH {FIELD}=-`.",
-            )
-        if "\ufffd" in text:  # what Vault makes of each byte that is not UTF-8
-            raise Refused(
-                "unusable-secret",
-                f"{what} was written as UTF-16 or binary data, which Vault cannot keep whole.",
-                "Write it again as UTF-8 text, or in base64.",
-            )
         try:
+            if not isinstance(text, str):
+                remedy = f"Write it with `vault kv put PATH {FIELD}=-`."
+                raise BadInput(f"{what} has no field {FIELD} with text.", remedy)
+            if "\ufffd" in text:  # what Vault makes of each byte that is not UTF-8
+                raise BadInput(
+                    f"{what} was written as UTF-16 or binary data, which Vault cannot keep whole.",
+                    "Write it again as UTF-8 text, or in base64.",
+                )
             raw = entry.data.get("raw") in (True, "true")
             return entry.metadata, secret_from_saved(text.encode(), what, raw=raw)
         except BadInput as problem:
@@ -161,7 +162,7 @@ class Vault:
                 "Vault does not know the token, or its policies lack `default` (status 403).",
                 _MAKE_ANOTHER,
             )
-        token = self._parse(status, body, _Token, "the token")
+        token = _parse(status, body, _Token, "the token")
         if token.num_uses:
             raise _unfit_token("has a limited number of uses")
         if token.expire_time is None:
@@ -171,7 +172,7 @@ class Vault:
         asked = token.creation_ttl - 1  # a periodic token gets its period, whatever is asked
         status, body = await self._request("POST", "auth/token/renew-self", {"increment": asked})
         if (renewal := _reply(body).auth) is None:
-            raise self._outage(f"answered {status} when the broker renewed its token")
+            raise _outage(f"answered {status} when the broker renewed its token")
         if token.explicit_max_ttl or not (token.period or renewal.lease_duration > asked):
             raise _unfit_token("will expire at its maximum TTL, however often it is renewed")
         if renewal.lease_duration < SHORTEST_PERIOD:
@@ -186,7 +187,7 @@ class Vault:
                 f"Vault has no engine at {mount} that the token may use.",
                 "Check --mount against `vault secrets list`, and the token's policy.",
             )
-        engine = self._parse(status, body, _Mount, "the engine")
+        engine = _parse(status, body, _Mount, "the engine")
         if not f"/{mount}/".endswith(f"/{engine.path}"):  # a namespace may come first
             raise BadInput(
                 f"{mount} is a path inside the engine {engine.path!r:.80}.",
@@ -218,13 +219,7 @@ class Vault:
         # A missing mount is a 404 too, but names an error. A deleted version has metadata.
         if status == HTTPStatus.NOT_FOUND and (reply.errors == [] or bytes(reply.data) != b"null"):
             return None
-        return self._parse(status, body, shape, kind)
-
-    def _parse(self, status: int, body: bytes, shape: type[T], what: str) -> T:
-        if status == HTTPStatus.OK:
-            with suppress(*_UNREADABLE):
-                return msgspec.json.decode(_reply(body).data, type=shape)
-        raise self._outage(f"gave no usable answer for {what} (status {status})")
+        return _parse(status, body, shape, kind)
 
     async def _request(self, method: str, path: str, json: object = None) -> tuple[int, bytes]:
         try:
@@ -239,14 +234,10 @@ class Vault:
                 headers={"X-Vault-Token": self.source.token, "Content-Type": "application/json"},
             )
         except requests.UntrustedServer:  # its reason would name the host
-            raise self._outage("cannot be reached: its certificate is not trusted") from None
+            raise _outage("cannot be reached: its certificate is not trusted") from None
         except requests.RequestFailed as failure:
-            raise self._outage(f"cannot be reached: {failure}") from None
+            raise _outage(f"cannot be reached: {failure}") from None
         return reply.status, reply.body
-
-    @staticmethod
-    def _outage(what: str) -> Unavailable:
-        return Unavailable(f"The broker's Vault {what}.", _REMEDY)  # hosts read this: no address
 
 
 def _reply(body: bytes) -> _Reply:
@@ -259,11 +250,12 @@ def _unfit_token(why: str) -> BadInput:
     return BadInput(f"The Vault token {why}.", _MAKE_ANOTHER)
 
 
-def _server(typed: str) -> Url:
-    remedy = (
-        "Write https://HOST:PORT. Plain http:// will do for a loopback address, such as 127.0.0.1."
-    )
-    server = parse_url(typed, "Vault's address", remedy, schemes=("https", "http"))
-    if server.scheme == "http" and not server.is_loopback:
-        raise BadInput("That is not a safe address for Vault.", remedy)
-    return server
+def _parse(status: int, body: bytes, shape: type[T], what: str) -> T:
+    if status == HTTPStatus.OK:
+        with suppress(*_UNREADABLE):
+            return msgspec.json.decode(_reply(body).data, type=shape)
+    raise _outage(f"gave no usable answer for {what} (status {status})")
+
+
+def _outage(what: str) -> Unavailable:
+    return Unavailable(f"The broker's Vault {what}.", _REMEDY)  # hosts read this: no address

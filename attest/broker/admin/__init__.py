@@ -1,8 +1,7 @@
 """The owner's work on a broker: plain async methods, which the admin listener merely exposes."""
 
 from attest.broker.admin.access import AccessAdmin
-from attest.broker.admin.audit import AuditAdmin
-from attest.broker.admin.budgets import BudgetAdmin
+from attest.broker.admin.auditor import AuditAdmin
 from attest.broker.admin.collateral import CollateralAdmin
 from attest.broker.admin.hosts import HostAdmin
 from attest.broker.admin.jobs import JobAdmin
@@ -15,7 +14,6 @@ from attest.broker.admin.secrets import SecretAdmin
 class Admin(
     AccessAdmin,
     AuditAdmin,
-    BudgetAdmin,
     CollateralAdmin,
     HostAdmin,
     JobAdmin,

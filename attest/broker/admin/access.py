@@ -3,7 +3,7 @@
 import os
 from typing import Any, ClassVar
 
-from attest.broker.admin.base import AdminBase, changes_store, checked, reads, reads_store
+from attest.broker.admin.base import AdminBase, changes_store, checked, reads_store
 from attest.broker.leases import results
 from attest.broker.store import access
 from attest.broker.store.schema import Queries
@@ -11,7 +11,6 @@ from attest.client.connection import IssuedFile
 from attest.errors import BadInput
 from attest.evidence.messages import Word
 from attest.evidence.shapes import NAME
-from attest.identity import BrokerIdentity
 
 
 class AdminCredential(IssuedFile, frozen=True, kw_only=True):
@@ -28,11 +27,6 @@ class AdminCredential(IssuedFile, frozen=True, kw_only=True):
 
 class AccessAdmin(AdminBase):
     """Who may administer the broker, and the key that signs its tokens."""
-
-    @reads
-    async def identify(self) -> BrokerIdentity:
-        """The broker's public identity."""
-        return self.core.identity
 
     @changes_store
     def add_credential(self, db: Queries, name: str, *, read_only: bool = False) -> AdminCredential:

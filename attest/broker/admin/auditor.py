@@ -1,12 +1,13 @@
-"""Verifying the audit log, and writing it as OCSF."""
+"""Reading the audit log, verifying it, and writing it as OCSF."""
 
 from collections.abc import AsyncIterator
 from typing import Any
 
 from attest.base import ocsf
-from attest.broker.admin import Admin
-from attest.broker.audit.log import Head
-from attest.broker.store.audit import Entry
+from attest.broker.admin.base import AdminBase, reads, reads_store
+from attest.broker.audit import Head
+from attest.broker.store.audit import Entry, count_entries, entries_after
+from attest.broker.store.schema import Queries, setting
 from attest.errors import Refused
 from attest.identity import BrokerIdentity
 from attest.wire.keys import from_jwk
@@ -20,21 +21,40 @@ _ACTIVITIES = {  # by an action's first word; the rest update something
         ["delete", "remove", "revoke", "finish", "close", "cancel", "distrust"], _DELETE
     ),
 }
+PAGE_RECORDS = 1000
+
+
+class AuditAdmin(AdminBase):
+    """The audit log, unverified. `AuditTrail` checks it."""
+
+    @reads
+    async def identify(self) -> BrokerIdentity:
+        """The broker's public identity."""
+        return self.core.identity
+
+    @reads_store
+    def audit_head(self, db: Queries) -> tuple[str, int]:
+        """The signed head, and the number of the last record at the same instant."""
+        return setting(db, "audit-head"), count_entries(db)
+
+    @reads_store
+    def audit_page(self, db: Queries, after: int = 0) -> list[Entry]:
+        """The next records after the one with this number."""
+        return entries_after(db, max(-1, min(after, 2**62)), PAGE_RECORDS)
 
 
 class AuditTrail:
     """The log up to the head that was signed when `open` was called."""
 
-    def __init__(self, admin: Admin, identity: BrokerIdentity, statement: str, last: int) -> None:
-        self._admin = admin
-        self._key = from_jwk(identity.statement_key)
-        self.identity, self.statement = identity, statement
-        self.head = Head.verify(statement, self._key)
+    def __init__(self, admin: AuditAdmin, identity: BrokerIdentity, head: str, last: int) -> None:
+        self._admin, self._key = admin, from_jwk(identity.statement_key)
+        self.identity, self.statement = identity, head
+        self.head = Head.verify(head, self._key)
         if last != self.head.number:
             raise _broken(f"It ends at record {last}; its signed head is at {self.head.number}.")
 
     @classmethod
-    async def open(cls, admin: Admin) -> "AuditTrail":
+    async def open(cls, admin: AuditAdmin) -> "AuditTrail":
         return cls(admin, await admin.identify(), *await admin.audit_head())
 
     async def entries(self, earlier_head: str | None = None) -> AsyncIterator[Entry]:

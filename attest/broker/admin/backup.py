@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import aclosing, closing
 from pathlib import Path
 
 from attest.base.files import replacing, write_whole
@@ -33,10 +33,7 @@ def back_up(folder: Path, output: Path) -> None:
                     from attest.broker.store.postgres.copying import download, in_bulk
 
                     run_apart(in_bulk(source, lambda db: download(db, copy)))
-                vendors = folder / VENDORS_FILE
-                backups.finish_backup(
-                    copy, vendors.read_bytes() if os.path.exists(vendors) else None
-                )
+                backups.finish_backup(copy, folder / VENDORS_FILE)
     except sqlite3.Error as error:
         raise BadInput(f"Cannot back up to {output}: {error}.", "Check that it has room.") from None
 
@@ -45,7 +42,6 @@ async def restore(backup: Path, folder: Path) -> BrokerIdentity:
     """Make `folder`, which holds no store, the broker that `backup` was taken from."""
     with new_store(folder, named_database(folder)) as path:
         vendors = backups.unpack_backup(backup, path)
-        store = SqliteStore.open(path)
 
         def reopen(db: Queries) -> BrokerIdentity:
             upgrade(db)
@@ -54,10 +50,8 @@ async def restore(backup: Path, folder: Path) -> BrokerIdentity:
             core.record(db, local_actor(), "restore", {})
             return core.identity
 
-        try:
+        async with aclosing(SqliteStore.open(path)) as store:
             identity = await store.write(reopen)
-        finally:
-            await store.close()
         if vendors:
             write_whole(folder / VENDORS_FILE, vendors, 0o600)
     write_whole(folder / IDENTITY_FILE, identity.to_json())

@@ -70,12 +70,8 @@ def shapes(name: str) -> tuple[type[msgspec.Struct], Any]:
     hints = typing.get_type_hints(method)
     _self, *parameters = inspect.signature(method).parameters.values()
     fields = [
-        (
-            each.name,
-            hints[each.name],
-            msgspec.NODEFAULT if each.default is each.empty else each.default,
-        )
-        for each in parameters
+        (p.name, hints[p.name], msgspec.NODEFAULT if p.default is p.empty else p.default)
+        for p in parameters
     ]
     arguments = msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True)
     return arguments, hints["return"]

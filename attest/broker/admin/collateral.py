@@ -4,7 +4,7 @@ import msgspec
 
 from attest.broker.admin.base import AdminBase, changes, changes_store, reads
 from attest.broker.leases.notices import Notice, current_notices
-from attest.broker.store.collateral import SOURCE_LABEL, CollateralTable
+from attest.broker.store.platforms import SOURCE_LABEL, CollateralTable
 from attest.broker.store.schema import Queries, mark_changed
 from attest.collateral import CollateralCache, Held, read_archive
 from attest.collateral.cache import Source

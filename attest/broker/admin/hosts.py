@@ -79,7 +79,7 @@ class HostAdmin(AdminBase):
     @changes
     async def trust_tpm_vendors(self, roots: list[bytes]) -> dict[str, str]:
         """Accept EK certificates that chain to these, given as DER. Return all that are trusted."""
-        subjects = _subjects(roots)  # slow, so it holds up no other write
+        subjects = {digest(der): _subject(der) for der in roots}  # slow, so not in the write
 
         def add(db: Queries) -> None:
             for der in roots:
@@ -100,7 +100,7 @@ class HostAdmin(AdminBase):
     @reads
     async def tpm_vendors(self) -> dict[str, str]:
         """Each trusted root's subject, by its SHA-256 fingerprint."""
-        return _subjects(await self.core.store.read(hosts.tpm_roots))
+        return {digest(der): _subject(der) for der in await self.core.store.read(hosts.tpm_roots)}
 
 
 def known_host(db: Queries, name: str) -> Host:
@@ -108,10 +108,6 @@ def known_host(db: Queries, name: str) -> Host:
     for host in find_hosts(db, name=checked(NAME, name, "host")):
         return host
     raise BadInput(f"No host has enrolled as {name}.", "See `enclave broker hosts list`.")
-
-
-def _subjects(roots: list[bytes]) -> dict[str, str]:
-    return {digest(der): _subject(der) for der in roots}
 
 
 def _subject(der: bytes) -> str:

@@ -4,13 +4,14 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from attest.base.documents import Shape, number
+from attest.base.documents import number
 from attest.broker.admin.base import AdminBase, changes, changes_store, checked, reads, reads_store
+from attest.broker.core import pick
 from attest.broker.leases.holders import Caller
 from attest.broker.runs import closing
 from attest.broker.runs.jobs import SealedInput
@@ -33,7 +34,7 @@ MAX_PATH_CHARACTERS = 1024
 MAX_LISTED = 10_000
 
 _MAX_CHOICES_SHOWN = 4
-_AMOUNT = number(0, 1 << 50)
+_AUDITED = ("agent", "measurement", "inputs", "outputs", "max_requests", "max_bytes", "expires")
 
 State = Literal["open", "expired", "cancelled", "revoked", "running", "closed", "never-closed"]
 
@@ -50,9 +51,10 @@ class JobStatus(Job, kw_only=True):
 class JobAdmin(AdminBase):
     """Jobs, and the receipts of their runs."""
 
-    @changes
-    async def create_job(
+    @changes_store
+    def create_job(
         self,
+        db: Queries,
         agent: str,
         *,
         measurement: str | None = None,
@@ -75,8 +77,7 @@ class JobAdmin(AdminBase):
         keys = {path: _word(each.key, "An input's key") for path, each in inputs.items()}
         secrets, agent = JobSecrets(_arguments(args), keys), checked(NAME, agent, "agent")
         if measurement is None:
-            settings = await self.core.store.read(self.core.settings)
-            measurement = _only_code(settings.policy, agent, self.core.now())
+            measurement = _only_code(self.core.settings(db).policy, agent, self.core.now())
         job = Job(
             id=os.urandom(16).hex(),
             agent=agent,
@@ -84,18 +85,13 @@ class JobAdmin(AdminBase):
             argument_count=len(args),
             inputs={path: checked(DIGEST, each.digest, "digest") for path, each in inputs.items()},
             outputs={path: _recipients(each) for path, each in outputs.items()},
-            max_requests=_optional(_AMOUNT, max_requests, "max_requests"),
-            max_bytes=_optional(_AMOUNT, max_bytes, "max_bytes"),
+            max_requests=_amount(max_requests, "max_requests"),
+            max_bytes=_amount(max_bytes, "max_bytes"),
             created=now,
             expires=now + lifetime,
         )
-
-        def add(db: Queries) -> None:
-            job.add(db, self.core.master, secrets)
-            terms = {name: getattr(job, name) for name in _AUDITED}
-            self._record(db, "add-job", job=job.id, **terms)
-
-        await self.core.store.write(add)
+        job.add(db, self.core.master, secrets)
+        self._record(db, "add-job", job=job.id, **pick(job, *_AUDITED))
         return job
 
     @changes_store
@@ -157,9 +153,6 @@ class JobAdmin(AdminBase):
         return "running"
 
 
-_AUDITED = ("agent", "measurement", "inputs", "outputs", "max_requests", "max_bytes", "expires")
-
-
 def known_job(db: Queries, job: str) -> Job:
     """The job that an admin has named, or BadInput."""
     if found := find_job(db, checked(JOB, job, "job")):
@@ -190,8 +183,8 @@ def _only_code(policy: Policy, agent: str, now: datetime) -> str:
     )
 
 
-def _optional(shape: Shape, value: object, what: str) -> Any:
-    return None if value is None else checked(shape, value, what)
+def _amount(value: int | None, what: str) -> int | None:
+    return None if value is None else int(checked(number(0, 1 << 50), value, what))
 
 
 def _arguments(args: Sequence[str]) -> tuple[str, ...]:

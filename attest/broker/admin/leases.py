@@ -15,17 +15,11 @@ from attest.broker.admin.base import (
 )
 from attest.broker.admin.hosts import known_host
 from attest.broker.admin.jobs import known_job
-from attest.broker.leases.standing import check_standing
-from attest.broker.secrets.vault_versions import number_of
-from attest.broker.store import revocations, runs
-from attest.broker.store.leases import (
-    KEPT_AFTER_END,
-    Lease,
-    end_matching,
-    lease_by_id,
-    lease_of_run,
-    leases_live_after,
-)
+from attest.broker.core import pick
+from attest.broker.leases.holders import check_standing
+from attest.broker.secrets import number_of
+from attest.broker.store import leases, revocations, runs
+from attest.broker.store.leases import Lease
 from attest.broker.store.revocations import Revocation, RevocationKind
 from attest.broker.store.schema import Queries
 from attest.broker.store.secrets import secret_versions
@@ -61,8 +55,8 @@ class LeaseAdmin(AdminBase):
         core = self.core
 
         def read(db: Queries) -> list[tuple[Lease, float]]:
-            since = core.lease_time(db) - (KEPT_AFTER_END if ended else 0)
-            found = leases_live_after(db, since)
+            since = core.lease_time(db) - (leases.KEPT_AFTER_END if ended else 0)
+            found = leases.leases_live_after(db, since)
             return [(lease, core.date_of(db, lease.expires)) for lease in found]
 
         found = await core.store.read(read)
@@ -78,7 +72,7 @@ class LeaseAdmin(AdminBase):
 
         def state(lease: str) -> str:
             try:
-                lease_by_id(db, checked(NAME, lease, "lease")).require_live(now)
+                leases.lease_by_id(db, checked(NAME, lease, "lease")).require_live(now)
             except Refused as refusal:
                 closed = refusal.code == "lease-finished" and runs.ending_of(db, lease)
                 return "closed" if closed else refusal.code
@@ -92,7 +86,7 @@ class LeaseAdmin(AdminBase):
         """End one run. The same code can still start another."""
         cause = f"The owner has revoked the lease{revocations.because(checked_reason(reason))}"
         try:
-            found = lease_of_run(db, checked(NAME, lease, "lease"))
+            found = leases.lease_of_run(db, checked(NAME, lease, "lease"))
         except Refused as refusal:
             raise BadInput(refusal.cause, "See `enclave broker leases`.") from None
         found.end(db, self.core.lease_time(db), "lease-revoked", cause)
@@ -109,7 +103,9 @@ class LeaseAdmin(AdminBase):
         if kind == "job":
             known_job(db, subject)
         revocations.add_revocation(db, Revocation(kind, subject, reason, self.core.clock()))
-        ended = end_matching(db, self.core.lease_time(db), lambda lease: _revocation(db, lease))
+        ended = leases.end_matching(
+            db, self.core.lease_time(db), lambda lease: _revocation(db, lease)
+        )
         self._record(db, "revoke", kind=kind, subject=subject, reason=reason, leases=len(ended))
         return ended
 
@@ -149,16 +145,10 @@ class LeaseAdmin(AdminBase):
         except Refused as refusal:
             state = refusal.code
         return LeaseStatus(
-            id=lease.id,
-            agent=facts.agent,
-            measurement=facts.measurement,
-            host=facts.host,
-            job=lease.job,
-            started=lease.started,
-            renewed=lease.renewed,
+            **pick(lease, "id", "job", "started", "renewed", "held"),
+            **pick(facts, "agent", "measurement", "host"),
             expires=expires,
             state=state,
-            held=lease.held,
             outdated=[
                 name
                 for name, version in lease.held.items()

@@ -7,7 +7,7 @@
 
 import fcntl
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, aclosing, closing
 from pathlib import Path
 
 from attest.base.files import locked_folder
@@ -39,10 +39,9 @@ async def _move(folder: Path, path: Path) -> int:
     database = named_database(folder)
     if database is None:
         raise BadInput("No database is named.", f"Put an empty one's URL in {URL_VARIABLE}.")
-    from attest.broker.store.postgres import CommitInDoubt, copying
+    from attest.broker.store.postgres import copying
     from attest.broker.store.postgres.session import Session
-
-    store = SqliteStore.open(path)
+    from attest.broker.store.postgres.store import CommitInDoubt
 
     def look(db: Queries) -> tuple[Core, str]:
         upgrade(db)
@@ -65,7 +64,7 @@ async def _move(folder: Path, path: Path) -> int:
             _mark(db, "")
             core.record(db, local_actor(), "move", {})
 
-    try:
+    async with aclosing(SqliteStore.open(path)) as store:
         core, earlier = await store.write(look)
         move = earlier or os.urandom(8).hex()
         await copying.in_bulk(database, has_arrived)  # most mistakes show before anything stops
@@ -79,8 +78,6 @@ async def _move(folder: Path, path: Path) -> int:
             raise
         await store.write(lambda db: _mark(db, _FINAL))
         return await store.read(count_entries)
-    finally:
-        await store.close()
 
 
 def _mark(db: Queries, value: str) -> None:

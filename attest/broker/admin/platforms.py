@@ -5,22 +5,11 @@ from typing import Literal
 
 import msgspec
 
-from attest.broker.admin.base import (
-    AdminBase,
-    changes_store,
-    checked,
-    checked_reason,
-    reads_store,
-)
+from attest.broker.admin.base import AdminBase, changes_store, checked, checked_reason, reads_store
+from attest.broker.store import platforms as tables
 from attest.broker.store.hosts import find_hosts
 from attest.broker.store.leases import leases_live_after
-from attest.broker.store.platforms import (
-    Sighting,
-    confirm_platform,
-    confirmed_platforms,
-    forget_platform,
-    waiting_platforms,
-)
+from attest.broker.store.platforms import Sighting
 from attest.broker.store.revocations import list_revocations, require_unrevoked
 from attest.broker.store.schema import Queries, mark_changed
 from attest.errors import BadInput
@@ -49,7 +38,7 @@ class PlatformAdmin(AdminBase):
         ppids, why = self._checked_ppids(ppids), checked_reason(why)
         for ppid in ppids:
             require_unrevoked(db, "platform", ppid)
-            confirm_platform(db, ppid, why)
+            tables.confirm_platform(db, ppid, why)
         mark_changed(db)
         self._record(db, "confirm-platforms", ppids=ppids, why=why)
 
@@ -63,7 +52,7 @@ class PlatformAdmin(AdminBase):
                     f"A grant names {ppid} in its `ppids`, and would still admit it.",
                     f"Change the policy, or run `enclave broker revoke --platform {ppid}`.",
                 )
-            if not forget_platform(db, ppid):
+            if not tables.forget_platform(db, ppid):
                 remedy = "See `enclave broker platforms list`."
                 raise BadInput(f"{ppid} is neither confirmed nor waiting.", remedy)
         mark_changed(db)
@@ -86,7 +75,7 @@ class PlatformAdmin(AdminBase):
     @reads_store
     def platforms(self, db: Queries) -> list[PlatformStatus]:
         """Every platform that the owner, a host or a quote has named."""
-        confirmed, quoted = confirmed_platforms(db), waiting_platforms(db)
+        confirmed, quoted = tables.confirmed_platforms(db), tables.waiting_platforms(db)
         for lease in leases_live_after(db, self.core.lease_time(db)):
             if (facts := lease.facts).ppid:
                 quoted[facts.ppid] = Sighting(facts.agent, facts.host, lease.renewed)

@@ -3,19 +3,34 @@
 import msgspec
 
 from attest.base.secret_text import secret_from_saved
-from attest.broker.admin.base import AdminBase, changes, changes_store, checked, reads
-from attest.broker.secrets import vault_versions
+from attest.broker.admin.base import AdminBase, changes, changes_store, checked, reads, reads_store
+from attest.broker.leases.relaying import UNLIMITED, Limits, tightest
+from attest.broker.secrets import highest_number, number_of
+from attest.broker.store import relay as tables
 from attest.broker.store import secrets
+from attest.broker.store.jobs import find_job
 from attest.broker.store.leases import leases_live_after
 from attest.broker.store.schema import Queries, mark_changed, put_setting
 from attest.broker.store.secrets import SecretStatus
-from attest.broker.vault import FIELD, LABEL, Vault, VaultSource
+from attest.broker.vault import FIELD, LABEL, Vault, VaultSource, Version
 from attest.errors import BadInput
 from attest.evidence.shapes import NAME
 
 
+class Spending(msgspec.Struct, frozen=True):
+    """What one job or measurement has spent of one secret, and its limits."""
+
+    agent: str
+    name: str
+    holder: str  # a job's id, or else a measurement
+    requests: int
+    bytes: int  # with what is set aside for calls in progress
+    max_requests: int | None
+    max_bytes: int | None
+
+
 class SecretAdmin(AdminBase):
-    """Secrets' values, and where they come from."""
+    """Secrets' values, where they come from, and what has been spent of them through the relay."""
 
     @changes
     async def set_secret_source(self, source: VaultSource | None) -> None:
@@ -42,7 +57,7 @@ class SecretAdmin(AdminBase):
         """
         self._require_storable(db, agent, name)
         value = secret_from_saved(value, f"The secret {agent}/{name}", raw=raw)
-        version = vault_versions.highest_number(db, agent, name) + 1
+        version = highest_number(db, agent, name) + 1
         new = SecretStatus(agent, name, version, self.core.clock())
         secrets.put_secret(db, self.core.master, new, value)
         self._record(db, "set-secret", agent=agent, name=name, version=version)
@@ -61,29 +76,52 @@ class SecretAdmin(AdminBase):
     @reads
     async def secrets(self) -> list[SecretStatus]:
         """The names and versions of the secrets that have a value."""
-        if vault := (await self.core.store.read(self.core.settings)).vault:
-            return await self._in_vault(vault)
-        return await self.core.store.read(secrets.list_secrets)
-
-    async def _in_vault(self, vault: Vault) -> list[SecretStatus]:
+        if (vault := (await self.core.store.read(self.core.settings)).vault) is None:
+            return await self.core.store.read(secrets.list_secrets)
         listed = [
             (agent, name, found)
             for agent in await vault.children()
             for name in await vault.children(agent)
             if (found := await vault.version(agent, name))
         ]
-        return await self.core.store.read(
-            lambda db: [
-                SecretStatus(
-                    agent,
-                    name,
-                    vault_versions.number_of(db, agent, name, found),
-                    found.created_time.timestamp(),
-                    found.version,
-                )
-                for agent, name, found in listed
-            ]
-        )
+
+        def status(db: Queries, agent: str, name: str, found: Version) -> SecretStatus:
+            number, changed = number_of(db, agent, name, found), found.created_time.timestamp()
+            return SecretStatus(agent, name, number, changed, found.version)
+
+        return await self.core.store.read(lambda db: [status(db, *each) for each in listed])
+
+    @reads_store
+    def budgets(self, db: Queries) -> list[Spending]:
+        """Every budget of which anything is spent."""
+        return [
+            Spending(*account, requests, size, *self._limits(db, account))
+            for account, requests, size in tables.all_spending(db)
+        ]
+
+    @changes_store
+    def reset_budget(self, db: Queries, agent: str, name: str, holder: str | None = None) -> int:
+        """Start a secret's budgets afresh, or one holder's. Return how many were reset."""
+        agent, name = checked(NAME, agent, "agent"), checked(NAME, name, "name")
+        holder = None if holder is None else checked(NAME, holder, "holder").lower()
+        count, lifted = tables.reset(db, agent, name, holder)
+        if not (count or lifted):
+            raise BadInput("Nothing of that budget is spent.", "See `enclave broker budgets`.")
+        self._record(db, "reset-budget", agent=agent, name=name, holder=holder)
+        return count
+
+    def _limits(self, db: Queries, account: tables.Account) -> Limits:
+        code, own = account.holder, UNLIMITED
+        if job := find_job(db, account.holder):
+            code, own = job.measurement or "", (job.max_requests, job.max_bytes)
+        rules = [
+            grant.relay[account.name]
+            for grant in self.core.settings(db).policy.grants
+            if grant.agent == account.agent
+            and account.name in grant.relay
+            and (grant.measurements is None or code in grant.measurements)
+        ]
+        return tightest(rules, own)
 
     async def _try_out(self, vault: Vault) -> None:
         """Test the source first: a mistake in it would end every agent at its next renewal."""

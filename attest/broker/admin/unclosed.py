@@ -1,7 +1,5 @@
 """Runs that never closed. They are found in the audit log, where a deleted record would show."""
 
-from typing import Any
-
 import msgspec
 
 from attest.broker.admin import Admin
@@ -31,7 +29,11 @@ class OpenRuns:
         fields = entry.fields
         action, details, refusal = fields["action"], fields["details"], fields.get("refusal")
         if action == "attest" and not refusal:
-            self._runs[details["lease"]] = _begun(fields)
+            self._runs[details["lease"]] = UnclosedRun(
+                **{name: details[name] for name in ("lease", "job", "measurement", "host")},
+                agent=fields["actor"].removeprefix("agent:"),
+                started=fields["time"],
+            )
         elif action == "close" and not refusal:
             self._runs.pop(details["lease"], None)
         elif action == "revoke" and details["kind"] == "lease":
@@ -46,9 +48,8 @@ class OpenRuns:
         runs = list(self._runs.values())
         states: dict[str, str] = {}
         for start in range(0, len(runs), MAX_ASKED):
-            states |= await admin.lease_states(
-                [run.lease for run in runs[start : start + MAX_ASKED]]
-            )
+            page = runs[start : start + MAX_ASKED]
+            states |= await admin.lease_states([run.lease for run in page])
         found = []
         for run in runs:
             if (state := states[run.lease]) not in ("live", "closed"):
@@ -60,12 +61,3 @@ class OpenRuns:
     def _note_cause(self, lease: str | None, why: str) -> None:
         if (run := self._runs.get(lease or "")) and not run.why:
             run.why = why
-
-
-def _begun(fields: dict[str, Any]) -> UnclosedRun:
-    details = fields["details"]
-    return UnclosedRun(
-        **{name: details[name] for name in ("lease", "job", "measurement", "host")},
-        agent=fields["actor"].removeprefix("agent:"),
-        started=fields["time"],
-    )

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import msgspec
 
-from attest.broker.store.nonces import is_used, mark_used, swept_until
+from attest.broker.store.leases import is_used, mark_used, swept_until
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
 from attest.evidence.verifier import DEFAULT_TEE, tee_suffix

@@ -10,20 +10,17 @@ import msgspec
 
 from attest.broker.attestation.challenges import Challenge
 from attest.broker.core import Core
+from attest.broker.leases.holders import Caller
+from attest.broker.store import hosts
 from attest.broker.store.encryption import digest
-from attest.broker.store.hosts import (
-    Host,
-    find_hosts,
-    host_of_join_token,
-    put_host,
-    tpm_roots,
-    use_join_token,
-)
+from attest.broker.store.hosts import Host, find_hosts
 from attest.broker.store.revocations import require_unrevoked
 from attest.broker.store.schema import Queries
 from attest.errors import BadInput, Refused
 from attest.evidence.messages import Activation, Application, CredentialChallenge, Enrolled, decode
 from attest.tpm import TpmPublic, make_credential, verify_ek_certificate
+
+_UNPROVEN = "The TPM did not prove that it holds both the endorsement and attestation keys."
 
 
 class Registrar:
@@ -32,7 +29,7 @@ class Registrar:
     def __init__(self, core: Core) -> None:
         self._core = core
 
-    async def begin(self, body: bytes, peer: str) -> CredentialChallenge:
+    async def begin(self, caller: Caller, body: bytes) -> CredentialChallenge:
         def work(db: Queries) -> CredentialChallenge:
             ek, ak = self._vet(db, application)
             key = self._core.settings(db).challenge_key
@@ -40,16 +37,12 @@ class Registrar:
             secret = _secret(key, challenge, application)
             return CredentialChallenge(challenge.session, *make_credential(ek, ak.name, secret))
 
-        async with self._core.refusals.auditing("enrol", peer):
+        async with self._core.refusals.auditing("enrol", caller.peer):
             application = decode(body, Application)
             return await self._core.store.read(work)
 
-    async def finish(self, body: bytes, peer: str) -> Enrolled:
-        async with self._core.refusals.auditing("enrol", peer):
-            return await self._activate(decode(body, Activation), peer)
-
-    async def _activate(self, activation: Activation, peer: str) -> Enrolled:
-        core, application = self._core, activation.application
+    async def finish(self, caller: Caller, body: bytes) -> Enrolled:
+        core = self._core
 
         def burn(db: Queries) -> bytes:
             key = core.settings(db).challenge_key
@@ -57,13 +50,13 @@ class Registrar:
             challenge.burn(db, core.lease_time(db))
             return _secret(key, challenge, application)
 
-        await core.store.read(lambda db: self._require_token(db, application))
-        if not hmac.compare_digest(await core.store.write(burn), activation.secret):
-            raise Refused(
-                "activation-failed",
-                "The TPM did not prove that it holds both the endorsement and attestation keys.",
-            )
-        return await core.store.write(lambda db: self._admit(db, application, peer))
+        async with core.refusals.auditing("enrol", caller.peer):
+            activation = decode(body, Activation)
+            application = activation.application
+            await core.store.read(lambda db: self._require_token(db, application))
+            if not hmac.compare_digest(await core.store.write(burn), activation.secret):
+                raise Refused("activation-failed", _UNPROVEN)
+            return await core.store.write(lambda db: self._admit(db, application, caller.peer))
 
     def _admit(self, db: Queries, application: Application, peer: str) -> Enrolled:
         ek_public, ak_public = self._vet(db, application)
@@ -72,13 +65,11 @@ class Registrar:
         was_approved = any(host.approved and host.ppid == application.ppid for host in known)
         is_certified = application.ek_certificate is not None
         approved = was_approved or (is_certified and not self._claims_a_grant(db, application))
-        token = digest(application.token)
-        use_join_token(db, application.token)
-        put_host(db, Host(name, ek, ak, application.ppid, approved, self._core.clock()))
+        hosts.use_join_token(db, application.token)
+        hosts.put_host(db, Host(name, ek, ak, application.ppid, approved, self._core.clock()))
         details = {"peer": peer, "ek": ek, "ak": ak, "ppid": application.ppid}
-        self._core.record(
-            db, f"host:{name}", "enrol", details | {"approved": approved, "token": token[:16]}
-        )
+        outcome = {"approved": approved, "token": digest(application.token)[:16]}
+        self._core.record(db, f"host:{name}", "enrol", details | outcome)
         return Enrolled(name, pending=not approved)
 
     def _claims_a_grant(self, db: Queries, application: Application) -> bool:
@@ -98,7 +89,7 @@ class Registrar:
             if application.ek_certificate is not None:
                 verify_ek_certificate(
                     application.ek_certificate,
-                    roots=tpm_roots(db),
+                    roots=hosts.tpm_roots(db),
                     intermediates=application.ek_chain,
                     ek=ek,
                     at=self._core.now(),
@@ -111,7 +102,7 @@ class Registrar:
 
     def _require_token(self, db: Queries, application: Application) -> bool:
         """Return whether the owner, in making the token, chose the host's name."""
-        host = host_of_join_token(db, application.token, self._core.clock())
+        host = hosts.host_of_join_token(db, application.token, self._core.clock())
         if host not in (None, application.name):
             cause = f"The join token is for the host {host}."
             raise Refused("bad-join-token", cause, "Enrol by that name.")

@@ -9,7 +9,7 @@ from attest.broker.appraisal import Appraisal
 from attest.broker.attestation.challenges import Challenge
 from attest.broker.core import Core
 from attest.broker.store.encryption import digest
-from attest.broker.store.hosts import Host, find_hosts
+from attest.broker.store.hosts import find_hosts
 from attest.errors import Refused
 from attest.evidence import binding
 from attest.evidence.messages import Attestation, LeaseRequest, TpmEvidence, decode
@@ -40,7 +40,11 @@ async def verify_enclave(core: Core, body: bytes, challenge: Challenge) -> Verif
     # 1. The answer is to this session's challenge, and names a key that we can encrypt to.
     if not hmac.compare_digest(answer.runtime_data.nonce, nonce):
         raise Refused("nonce-mismatch", "The evidence answers another session's nonce.")
-    _require_usable(key)
+    try:
+        if jwe.tee_pubkey(from_jwk(key)) != key:
+            raise ValueError(f"it must have just crv, kty, x, y and alg {jwe.ALGORITHM}")
+    except ValueError as error:
+        raise Refused("unusable-key", f"The tee-pubkey cannot be used: {error}.") from None
 
     # 2. The quote comes from an unrevoked platform under our root, and no debug enclave.
     # 3. It covers the nonce (no replay), the key (no swap) and all the additional evidence.
@@ -61,17 +65,18 @@ async def facts_with_tpm(core: Core, enclave: VerifiedEnclave, nonce: str) -> Fa
         return enclave.facts
     # 5. The key that checks the TPM's quote is, byte for byte, one that was enrolled.
     hosts = await core.store.read(lambda db: find_hosts(db, ak=digest(evidence.ak_public)))
+    if not hosts:
+        return replace(enclave.facts, tpm=TpmFacts())
     # 6. That quote covers the same nonce and key, and the PCR values that came with it.
-    tpm = _tpm_facts(evidence, hosts[0], nonce, enclave.key) if hosts else TpmFacts()
+    host, quote = hosts[0], binding.verify_bound_tpm(evidence, nonce, enclave.key)
+    tpm = TpmFacts(
+        host=host.name,
+        approved=host.approved,
+        ppid=host.ppid,
+        pcrs={index: value.hex() for index, value in quote.pcrs.get("sha256", {}).items()},
+        secure_boot=quote.secure_boot,
+    )
     return replace(enclave.facts, tpm=tpm)
-
-
-def _require_usable(key: dict[str, str]) -> None:
-    try:
-        if jwe.tee_pubkey(from_jwk(key)) != key:
-            raise ValueError(f"it must have just crv, kty, x, y and alg {jwe.ALGORITHM}")
-    except ValueError as error:
-        raise Refused("unusable-key", f"The tee-pubkey cannot be used: {error}.") from None
 
 
 def _holds(key: dict[str, str], request: LeaseRequest, nonce: str) -> bool:
@@ -82,14 +87,3 @@ def _holds(key: dict[str, str], request: LeaseRequest, nonce: str) -> bool:
     except ValueError:
         return False
     return signed == kbs.possession_claims(request.broker, held, nonce)
-
-
-def _tpm_facts(evidence: TpmEvidence, host: Host, nonce: str, key: dict[str, str]) -> TpmFacts:
-    quote = binding.verify_bound_tpm(evidence, nonce, key)
-    return TpmFacts(
-        host=host.name,
-        approved=host.approved,
-        ppid=host.ppid,
-        pcrs={index: value.hex() for index, value in quote.pcrs.get("sha256", {}).items()},
-        secure_boot=quote.secure_boot,
-    )

@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from attest.broker.attestation.challenges import Challenge
 from attest.broker.attestation.evidence import VerifiedEnclave, facts_with_tpm, verify_enclave
-from attest.broker.core import Core
+from attest.broker.core import Core, pick
 from attest.broker.leases import relaying, results
-from attest.broker.leases.holders import Caller, record
-from attest.broker.leases.standing import grants_for
+from attest.broker.leases.holders import Caller, grants_for, record
 from attest.broker.runs.jobs import order_of, require_claimable
-from attest.broker.secrets.sources import SecretSource, are_stored, stored_version, unset
+from attest.broker.secrets import SecretSource, are_stored, stored_version, unset
 from attest.broker.store import runs
 from attest.broker.store.encryption import digest
 from attest.broker.store.hosts import Host, find_hosts
@@ -32,17 +31,6 @@ from attest.wire import jwe, kbs, statements
 from attest.wire.keys import from_jwk
 
 _IDENTITY = attrgetter("agent", "tee", "measurement", "ppid")  # what a renewal may not change
-
-
-class _Attempt:
-    """How far one attestation has come, for the record if it goes no further."""
-
-    def __init__(self, caller: Caller, challenge: Challenge) -> None:
-        self.caller, self.challenge = caller, challenge
-        self.enclave: VerifiedEnclave | None = None
-        self.facts: Facts | None = None
-        self.host: Host | None = None
-        self.job: Job | None = None  # if this attestation is to be given its order
 
 
 class Exchange:
@@ -67,99 +55,68 @@ class Exchange:
     ) -> dict[str, object]:
         """Any attempt burns the nonce, even one whose body cannot be read."""
         core = self._core
+
+        def resume(db: Queries) -> Challenge:
+            challenge = Challenge.resume(core.settings(db).challenge_key, caller.session)
+            challenge.require_unused(db, core.lease_time(db))
+            return challenge
+
         async with core.refusals.auditing("attest", caller.peer):
-            challenge = await core.store.read(lambda db: self._resume(db, caller))
-        attempt = _Attempt(caller, challenge)
+            attempt = _Attempt(core, caller, await core.store.read(resume))
         try:
-            enclave = attempt.enclave = await verify_enclave(core, await read(), challenge)
-            facts = attempt.facts = await facts_with_tpm(core, enclave, challenge.nonce)
+            shown = await attempt.verify(read)
             stored = are_stored(core, self._secrets)
-            versions = None if stored else await self._versions(attempt, enclave, facts)
-            return await core.store.write(
-                lambda db: self._admit(db, attempt, enclave, facts, versions)
-            )
+            versions = None if stored else await attempt.versions(shown, self._secrets)
+            return await core.store.write(partial(attempt.admit, shown, versions, self._issuer))
         except Exception as error:
             if isinstance(error, Problem):
                 # Its frames hold the request's body, which must not stay in memory while we wait
                 # for the disk. Clearing the frames would end other tasks, so they are only dropped.
                 error.__traceback__ = error.__context__ = None
             # A closure would tie the error to this frame, and the connection to both, in a cycle.
-            await core.store.write(partial(self._record_failure, attempt=attempt, failure=error))
+            await core.store.write(partial(attempt.record_failure, error))
             if isinstance(error, Refused) and attempt.facts and attempt.facts.host:
                 raise error.whole from None  # an enrolled host may know what it must change
             raise
 
-    def _resume(self, db: Queries, caller: Caller) -> Challenge:
-        challenge = Challenge.resume(self._core.settings(db).challenge_key, caller.session)
-        challenge.require_unused(db, self._core.lease_time(db))
-        return challenge
 
-    def _judge(
-        self, db: Queries, attempt: _Attempt, enclave: VerifiedEnclave, facts: Facts
-    ) -> tuple[Lease | None, Facts, list[Grant]]:
-        try:
-            return self._apply_rules(db, attempt, enclave, facts)
-        except Refused as refusal:
-            if enclave.request.lease:
-                raise  # only its holder gets far enough to hear why a lease was revoked
-            raise withhold(refusal, facts) from None
+class _Attempt:
+    """One attestation. It notes how far it has come, for the record if it goes no further."""
 
-    def _apply_rules(
-        self, db: Queries, attempt: _Attempt, enclave: VerifiedEnclave, facts: Facts
-    ) -> tuple[Lease | None, Facts, list[Grant]]:
-        core, renewed = self._core, None
-        if facts.tpm and facts.host:
-            if not (hosts := find_hosts(db, name=facts.host)):
-                raise Refused("unenrolled-tpm", f"The host {facts.host} has just been removed.")
-            attempt.host = hosts[0]
-        lease_id = enclave.request.lease
-        if lease_id is None and facts.job is not None:
-            attempt.job = _claimed_job(db, enclave, facts.job, core.clock())
-            lease_id = attempt.job.lease
-        if lease_id is None:
-            count = count_live(db, facts.agent, core.lease_time(db), self._cap(db, facts))
-            attempt.facts = replace(facts, competing_leases=count)
-        else:
-            renewed = _own_lease(db, enclave, lease_id)
-            renewed.require_live(core.lease_time(db))
-            attempt.facts = _since(renewed.facts, facts)
-        return renewed, attempt.facts, grants_for(core, db, attempt.facts)
+    _enclave: VerifiedEnclave  # once `facts` is set
+    facts: Facts | None = None
+    _host: Host | None = None
+    _job: Job | None = None  # if this attestation is to be given its order
 
-    def _cap(self, db: Queries, facts: Facts) -> int:
-        """The agent's highest max_leases, or 0 if it has none."""
-        grants = self._core.settings(db).policy.grants
-        return max(
-            (each.max_leases or 0 for each in grants if each.agent == facts.agent), default=0
-        )
+    def __init__(self, core: Core, caller: Caller, challenge: Challenge) -> None:
+        self._core, self._caller, self._challenge = core, caller, challenge
 
-    async def _versions(
-        self, attempt: _Attempt, enclave: VerifiedEnclave, facts: Facts
-    ) -> dict[str, int]:
+    async def verify(self, read: Callable[[], Awaitable[bytes]]) -> Facts:
+        """The facts that the evidence shows."""
+        self._enclave = await verify_enclave(self._core, await read(), self._challenge)
+        self.facts = self._enclave.facts  # for the record, if the TPM's evidence fails
+        self.facts = await facts_with_tpm(self._core, self._enclave, self._challenge.nonce)
+        return self.facts
+
+    async def versions(self, shown: Facts, secrets: SecretSource) -> dict[str, int]:
         """After a first look, so that another service hears only of requests that policy allows."""
-        _, asked, _ = await self._core.store.read(
-            lambda db: self._judge(db, attempt, enclave, facts)
-        )
-        versions, job = {}, enclave.request.job
+        _, asked, _ = await self._core.store.read(lambda db: self._judge(db, shown))
+        versions, job = {}, self._enclave.request.job
         for name in asked.secrets:
-            if (version := await self._secrets.version(asked.agent, name, job)) is None:
+            if (version := await secrets.version(asked.agent, name, job)) is None:
                 raise unset(asked.agent, name)
             versions[name] = version
         return versions
 
-    def _admit(
-        self,
-        db: Queries,
-        attempt: _Attempt,
-        enclave: VerifiedEnclave,
-        facts: Facts,
-        versions: Mapping[str, int] | None,  # None if the store has them
+    def admit(
+        self, shown: Facts, versions: Mapping[str, int] | None, issuer: str, db: Queries
     ) -> dict[str, object]:
         """The decision that counts: one transaction with the nonce, the lease and the record."""
-        core, now = self._core, round(self._core.clock(), 3)
+        core, enclave, now = self._core, self._enclave, round(self._core.clock(), 3)
         lease_time = round(core.lease_time(db), 3)
-        attempt.challenge.burn(db, lease_time)
-        renewed, facts, grants = self._judge(db, attempt, enclave, facts)
-        if versions is None:
+        self._challenge.burn(db, lease_time)
+        renewed, facts, grants = self._judge(db, shown)
+        if versions is None:  # the store has them
             versions = {name: stored_version(core, db, facts.agent, name) for name in facts.secrets}
         lease = Lease(
             id=renewed.id if renewed else os.urandom(16).hex(),
@@ -175,39 +132,76 @@ class Exchange:
         if renewed:
             lease.held, lease.opening, lease.budget = renewed.held, renewed.opening, renewed.budget
         else:
-            self._begin(db, attempt, enclave, lease, grants)
+            self._begin(db, lease, grants)
         keep_sample(db, lease.platform, enclave.appraisal.quote)
-        lease.attach(db, digest(attempt.challenge.session))
+        lease.attach(db, digest(self._challenge.session))
         seen = {"ppid": facts.ppid, "tcb_status": facts.tcb_status, "secrets": versions}
-        record(core, db, attempt.caller, lease, "renew" if renewed else "attest", seen)
+        record(core, db, self._caller, lease, "renew" if renewed else "attest", seen)
         terms = {
             "id": lease.id,
             "agent": facts.agent,
             "measurement": facts.measurement,
-            "nonce": attempt.challenge.nonce,
+            "nonce": self._challenge.nonce,
             "iat": lease_time,
             "exp": lease.expires,
             "renew": min(grant.renew for grant in grants),
             "steady_pcrs": sorted({index for grant in grants for index in grant.steady_pcrs}),
         }
         statement = statements.sign(statements.LEASE, terms, core.statement_key)
-        token, _ = results.mint(core, db, lease, self._issuer, BROKER_AUDIENCE)
+        token, _ = results.mint(core, db, lease, issuer, BROKER_AUDIENCE)
         ours: dict[str, object] = {"lease": statement, "secrets": versions}
-        if attempt.job:
-            order = order_of(attempt.job, attempt.job.secrets(db, core.master))
+        if self._job:
+            order = order_of(self._job, self._job.secrets(db, core.master))
             ours["order"] = jwe.encrypt(order, from_jwk(lease.key))
         return {"token": token, kbs.EXTENSION: ours}
 
-    def _begin(
-        self,
-        db: Queries,
-        attempt: _Attempt,
-        enclave: VerifiedEnclave,
-        lease: Lease,
-        grants: list[Grant],
-    ) -> None:
+    def _judge(self, db: Queries, shown: Facts) -> tuple[Lease | None, Facts, list[Grant]]:
+        """The lease to renew, if any, the facts that count, and the grants that hold for them."""
+        core, renewed, lease_id = self._core, None, self._enclave.request.lease
+        try:
+            if shown.tpm and shown.host:
+                if not (hosts := find_hosts(db, name=shown.host)):
+                    raise Refused("unenrolled-tpm", f"The host {shown.host} has just been removed.")
+                self._host = hosts[0]
+            if lease_id is None and shown.job is not None:
+                self._job = self._claimed_job(db, shown.job, core.clock())
+                lease_id = self._job.lease
+            if lease_id is None:
+                grants = core.settings(db).policy.grants
+                caps = [each.max_leases or 0 for each in grants if each.agent == shown.agent]
+                count = count_live(db, shown.agent, core.lease_time(db), max(caps, default=0))
+                self.facts = replace(shown, competing_leases=count)
+            else:
+                renewed = self._own_lease(db, lease_id)
+                renewed.require_live(core.lease_time(db))
+                self.facts = _since(renewed.facts, shown)
+            return renewed, self.facts, grants_for(core, db, self.facts)
+        except Refused as refusal:
+            if self._enclave.request.lease:
+                raise  # only its holder gets far enough to hear why a lease was revoked
+            raise withhold(refusal, shown) from None
+
+    def _claimed_job(self, db: Queries, job_id: str, now: float) -> Job:
+        """One that is open, or that this very key has just begun without hearing the answer."""
+        job, enclave = job_by_id(db, job_id), self._enclave
+        recent = enclave.holds_key and now < (job.began or 0) + RESUME_SECONDS
+        if not (job.lease and recent and lease_by_id(db, job.lease).key == enclave.key):
+            require_claimable(job, enclave.facts, now)
+        return job
+
+    def _own_lease(self, db: Queries, lease_id: str) -> Lease:
+        """The lease that the enclave wants renewed, if it began with this key, code and request."""
+        lease, enclave = lease_by_id(db, lease_id), self._enclave
+        same = (lease.key, lease.job) == (enclave.key, enclave.request.job)
+        if not (same and _IDENTITY(lease.facts) == _IDENTITY(enclave.facts)):
+            raise Refused("not-lease-holder", "The lease belongs to another key, enclave or job.")
+        if not enclave.holds_key:
+            raise Refused("not-lease-holder", "The challenge was not signed with the lease's key.")
+        return lease
+
+    def _begin(self, db: Queries, lease: Lease, grants: list[Grant]) -> None:
         """A run's first attestation uses up its job, and is kept for its receipt."""
-        facts, job, host, tpm = lease.facts, attempt.job, attempt.host, enclave.unverified_tpm
+        facts, job, host, enclave = lease.facts, self._job, self._host, self._enclave
         if job:
             job.begin(db, lease.id, lease.started)
             lease.budget = job.max_requests, job.max_bytes
@@ -217,40 +211,36 @@ class Exchange:
         lease.opening = runs.open_run(
             db,
             runs.Proof(enclave.additional_evidence, quote, collateral),
-            tpm.event_log if tpm else None,
+            enclave.unverified_tpm.event_log if enclave.unverified_tpm else None,
             lease=lease.id,
-            job=lease.job,
+            **pick(lease, "job", "started", "key"),
             private=bool(job and job.is_private),
-            agent=facts.agent,
-            measurement=facts.measurement,
-            tcb_status=facts.tcb_status,
-            advisories=facts.advisories,
-            host=host and {"name": host.name, "ek": host.ek, "ak": host.ak},
+            **pick(facts, "agent", "measurement", "tcb_status", "advisories"),
+            host=host and pick(host, "name", "ek", "ak"),
             policy_version=self._core.settings(db).policy_version,
-            started=lease.started,
-            nonce=attempt.challenge.nonce,
-            key=lease.key,
+            nonce=self._challenge.nonce,
             tee=stored_tee(facts.tee),
         )
 
-    def _record_failure(self, db: Queries, attempt: _Attempt, failure: Exception) -> None:
-        core, enclave, peer = self._core, attempt.enclave, attempt.caller.peer
+    def record_failure(self, failure: Exception, db: Queries) -> None:
+        core, facts, peer = self._core, self.facts, self._caller.peer
         try:
-            attempt.challenge.burn(db, core.lease_time(db))
+            self._challenge.burn(db, core.lease_time(db))
         except Refused:
-            enclave = None  # it lost a race for its nonce: a copy, which anyone could have sent
+            facts = None  # it lost a race for its nonce: a copy, which anyone could have sent
         if not isinstance(failure, Refused):
             return
-        if enclave is None:
-            core.refusals.note(db, "attest", peer, failure)
+        if facts is None:
+            if core.refusals.has_room_for(failure):
+                core.record(db, "anonymous", "attest", {"peer": peer}, failure)
             return
-        facts, request = attempt.facts or enclave.facts, enclave.request
+        request = self._enclave.request
         asked = {"peer": peer, "lease": request.lease, "job": request.job}
         details = {**asked, "policy": core.settings(db).policy_version, "facts": facts}
         action = "renew" if request.lease else "attest"
         if failure.code == "unconfirmed-platform":
             note_waiting(db, facts, core.clock())
-        ended = _end_own_lease(db, enclave, failure, core.lease_time(db))
+        ended = request.lease is not None and self._end_own_lease(db, request.lease, failure)
         # Anyone with a TEE has genuine quotes, and a bundle is no secret. So only the
         # end of a lease, and an enrolled host's run of known code, are sure of a record.
         known = knows_code(core.settings(db).policy, facts)
@@ -258,39 +248,15 @@ class Exchange:
         if sure or core.refusals.has_room_for(failure, genuine=True, known=known):
             core.record(db, f"agent:{facts.agent}", action, details, failure)
 
-
-def _end_own_lease(db: Queries, enclave: VerifiedEnclave, failure: Refused, now: float) -> bool:
-    """A refused renewal ends its lease. Return whether this one did."""
-    if enclave.request.lease is None:
-        return False
-    try:
-        lease = _own_lease(db, enclave, enclave.request.lease)
-    except Refused:
-        return False  # not its lease to lose
-    was_open = not lease.ended
-    lease.end(db, now, failure.code, failure.cause)
-    return was_open
-
-
-def _claimed_job(db: Queries, enclave: VerifiedEnclave, job_id: str, now: float) -> Job:
-    """One that is open, or that this very key has just begun without hearing the answer."""
-    job = job_by_id(db, job_id)
-    recent = enclave.holds_key and now < (job.began or 0) + RESUME_SECONDS
-    if job.lease and recent and lease_by_id(db, job.lease).key == enclave.key:
-        return job
-    require_claimable(job, enclave.facts, now)
-    return job
-
-
-def _own_lease(db: Queries, enclave: VerifiedEnclave, lease_id: str) -> Lease:
-    """The lease that an enclave wants renewed, if it began with this key, code and request."""
-    lease = lease_by_id(db, lease_id)
-    same = (lease.key, lease.job) == (enclave.key, enclave.request.job)
-    if not (same and _IDENTITY(lease.facts) == _IDENTITY(enclave.facts)):
-        raise Refused("not-lease-holder", "The lease belongs to another key, enclave or job.")
-    if not enclave.holds_key:
-        raise Refused("not-lease-holder", "The challenge was not signed with the lease's key.")
-    return lease
+    def _end_own_lease(self, db: Queries, lease_id: str, failure: Refused) -> bool:
+        """A refused renewal ends its lease. Return whether this one did."""
+        try:
+            lease = self._own_lease(db, lease_id)
+        except Refused:
+            return False  # not its lease to lose
+        was_open = not lease.ended
+        lease.end(db, self._core.lease_time(db), failure.code, failure.cause)
+        return was_open
 
 
 def _since(before: Facts, now: Facts) -> Facts:

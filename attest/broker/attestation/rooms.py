@@ -6,20 +6,26 @@ import msgspec
 from msgspec import Meta
 
 from attest.broker.appraisal import Appraisal
-from attest.broker.leases.holders import Caller, Holders, record
-from attest.broker.leases.standing import grants_for, rate_again, reload, require_standing
+from attest.broker.leases.holders import (
+    Caller,
+    Holders,
+    grants_for,
+    rate_again,
+    record,
+    reload,
+    require_standing,
+)
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import Lease
 from attest.broker.store.revocations import require_unrevoked
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
 from attest.evidence.messages import Word, decode
-from attest.evidence.verifier import Claims
 from attest.wire import rooms, statements
 from attest.wire.encoding import canonical_json
 
 _Key = Annotated[dict[Word, Word], Meta(max_length=4)]
-_HOST_LIED = "The host passed on something other than this call's own room."
+_SWAPPED = "The host passed on something other than this call's own room."
 
 
 class _Evidence(msgspec.Struct):
@@ -69,8 +75,15 @@ class Vouching(Holders):
             if refusal.code != "binding-mismatch":
                 raise
             cause = "The room's quote does not cover these keys."
-            raise Refused(refusal.code, cause, _HOST_LIED) from None
-        _require_own_room(request, room.claims, lease)
+            raise Refused(refusal.code, cause, _SWAPPED) from None
+        # 4. It was made for this lease and this call, so no earlier snippet has had the room's key.
+        if evidence.lease != lease.id:
+            raise Refused("room-of-another-lease", "The room attested for another lease.", _SWAPPED)
+        if evidence.caller != request.caller:
+            raise Refused("room-of-another-call", "The room attested for another call.", _SWAPPED)
+        # 5. It shares the caller's platform, and so whatever the grant asks of that and its host.
+        if room.claims.ppid != lease.facts.ppid:
+            raise Refused("room-elsewhere", "The room is not on the caller's platform.", _SWAPPED)
         return room
 
     def _require_granted(self, db: Queries, lease: Lease, room: Appraisal) -> None:
@@ -86,15 +99,3 @@ class Vouching(Holders):
                 f"The room's measurement is {measurement}, which no grant of this agent names.",
                 "If this is the bundle that you built, run `enclave broker allow BUNDLE`.",
             )
-
-
-def _require_own_room(request: _Request, room: Claims, lease: Lease) -> None:
-    evidence = request.evidence
-    # 4. It was made for this lease and this call, so no earlier snippet has had the room's key.
-    if evidence.lease != lease.id:
-        raise Refused("room-of-another-lease", "The room attested for another lease.", _HOST_LIED)
-    if evidence.caller != request.caller:
-        raise Refused("room-of-another-call", "The room attested for another call.", _HOST_LIED)
-    # 5. It shares the caller's platform, and so whatever the grant asks of that and of its host.
-    if room.ppid != lease.facts.ppid:
-        raise Refused("room-elsewhere", "The room is not on the caller's platform.", _HOST_LIED)

@@ -1,29 +1,79 @@
 """The admin listener's routes. Each needs a named credential."""
 
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Mapping
+from itertools import starmap
 
 from aiohttp import web
 
-from attest.broker.admin.dispatch import authenticate_admin, perform
-from attest.broker.core import Core
-from attest.broker.http.handling import Call, Route, Routes
+from attest.broker.http.handling import Call, Route, Router, Routes
+from attest.broker.http.listener import Listener
+from attest.broker.remote import authenticate_admin, perform
+from attest.broker.service import Broker
+from attest.broker.store.audit import count_entries
+from attest.broker.store.leases import count_all_live
+from attest.broker.store.schema import Queries
 from attest.evidence.messages import ADMIN_PATH
 
 MAX_ADMIN_BYTES = 12 * 1024 * 1024  # a collateral archive, in base64
 
 
-def admin_routes(core: Core, metrics_text: Callable[[], Awaitable[str]]) -> Routes:
-    """One route for every admin operation, and one for Prometheus."""
+def admin_routes(broker: Broker, router: Router, public: Listener) -> Routes:
+    """One route for every admin operation, and one for the metrics of the public listener."""
 
     async def operate(call: Call) -> object:
-        return await perform(core, call.caller, call.rest, call.read)
+        return await perform(broker.core, call.caller, call.rest, call.read)
 
     async def metrics(call: Call) -> web.Response:
-        await authenticate_admin(core, call.caller)
+        await authenticate_admin(broker.core, call.caller)
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=(await metrics_text()).encode(), headers=headers)
+        return web.Response(body=(await _metrics(broker, router, public)).encode(), headers=headers)
 
     return {
         ("POST", f"{ADMIN_PATH}/"): Route("admin", operate, MAX_ADMIN_BYTES),
         ("GET", "/metrics"): Route("metrics", metrics),
     }
+
+
+async def _metrics(broker: Broker, router: Router, listener: Listener) -> str:
+    """Prometheus's text format. No label comes from a caller, so none needs escaping."""
+    core = broker.core
+
+    def from_store(db: Queries) -> tuple[int, int, int]:
+        live = count_all_live(db, core.lease_time(db))
+        return live, count_entries(db), core.settings(db).policy_version
+
+    live, records, policy = await core.store.read(from_store)
+    requests = {
+        f'{{route="{route}",outcome="{outcome}"}}': count
+        for (route, outcome), count in sorted(router.outcomes.items())
+    }
+    expiries = {
+        '{{tee="{}",fmspc="{}",ca="{}"}}'.format(*held.family): held.expires.timestamp()
+        for held in await broker.collateral()
+    }
+    notices = await broker.warnings()
+    warnings = Counter(f'{{code="{notice.code}"}}' for notice in notices)
+    ends = [each.deadline for each in notices if each.code == "tcb-grace" and each.deadline]
+    grace = {"": min(ends).timestamp()} if ends else {}
+    families = [
+        ("requests_total", "Public requests, by `ok` or the error's code.", requests),
+        ("connections", "Open public connections.", len(listener.peers)),
+        ("connections_dropped_total", "Dropped to make room.", listener.dropped),
+        ("live_leases", "Leases that have neither lapsed nor ended.", live),
+        ("audit_records_total", "Records in the audit log.", records),
+        ("policy_version", "The policy in force.", policy),
+        ("collateral_expiry_seconds", "When collateral expires, in Unix time.", expiries),
+        ("warnings", "What `enclave broker warnings` lists, by code.", warnings),
+        ("tcb_grace_end_seconds", "When the next grace ends, in Unix time.", grace),
+        ("simulated", "1 if it trusts simulated platforms.", int(core.identity.simulated)),
+    ]
+    return "".join(starmap(_family, families))
+
+
+def _family(name: str, meaning: str, samples: Mapping[str, float] | int) -> str:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    name = f"enclave_broker_{name}"
+    labelled = {"": samples} if isinstance(samples, int) else samples
+    lines = [f"{name}{labels} {value}\n" for labels, value in labelled.items()]
+    return f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n{''.join(lines)}"

@@ -9,14 +9,8 @@ from attest.broker.http.handling import Call, Route
 from attest.broker.leases.holders import Holders
 from attest.broker.runs.closing import close
 from attest.broker.service import Broker
-from attest.evidence.messages import (
-    ACTIVATE_PATH,
-    ENROL_PATH,
-    ReceiptRequest,
-    RelayRequest,
-    TokenRequest,
-    decode,
-)
+from attest.evidence import messages
+from attest.evidence.messages import ACTIVATE_PATH, ENROL_PATH, decode
 from attest.tokens import ALGORITHM, JWKS_PATH
 from attest.wire import kbs
 
@@ -68,11 +62,11 @@ class PublicRoutes:
         return await self._holders.standing(call.rest if call.rest.isalnum() else "")
 
     async def _token(self, call: Call) -> object:
-        audience = decode(await call.read(), TokenRequest).audience
+        audience = decode(await call.read(), messages.TokenRequest).audience
         return {"token": await self._holders.token(call.caller, audience)}
 
     async def _relay_token(self, call: Call) -> object:
-        name = decode(await call.read(), RelayRequest).secret
+        name = decode(await call.read(), messages.RelayRequest).secret
         return await self._holders.relay_token(call.caller, name)
 
     async def _room(self, call: Call) -> object:
@@ -92,15 +86,15 @@ class PublicRoutes:
     async def _receipt(self, call: Call) -> object:
         from attest.broker.runs.receipts import issue_to_bearer
 
-        asked = decode(await call.read(), ReceiptRequest)
+        asked = decode(await call.read(), messages.ReceiptRequest)
         receipt = await issue_to_bearer(self._broker.core, asked.countersignature)
         return {"receipt": receipt.decode()}
 
     async def _enrol(self, call: Call) -> object:
-        return await self._registrar.begin(await call.read(), call.caller.peer)
+        return await self._registrar.begin(call.caller, await call.read())
 
     async def _activate(self, call: Call) -> object:
-        return await self._registrar.finish(await call.read(), call.caller.peer)
+        return await self._registrar.finish(call.caller, await call.read())
 
     async def _discovery(self, _call: Call) -> object:
         return {

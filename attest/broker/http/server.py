@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -9,17 +10,17 @@ from typing import NamedTuple
 
 from attest.base.certificates import Credential
 from attest.base.net.connect_to import ConnectTo
-from attest.base.net.hosts import authority
+from attest.base.net.hosts import as_name, authority
 from attest.base.net.urls import parse_url
 from attest.base.serving import log, log_crash
+from attest.broker.core import private_key
 from attest.broker.http.admin_routes import admin_routes
 from attest.broker.http.handling import Route, Router, Routes
-from attest.broker.http.listener import Address, Certificates, Listener
-from attest.broker.http.metrics import metrics_text
+from attest.broker.http.listener import Address, Certificates, Listener, Tenant
 from attest.broker.http.public_routes import PublicRoutes
-from attest.broker.http.relay_dispatch import RelayDispatcher
 from attest.broker.leases.notices import Announcer
 from attest.broker.service import Broker
+from attest.broker.store.schema import Queries
 from attest.errors import BadInput, Problem
 from attest.wire import kbs
 
@@ -27,6 +28,7 @@ _TIDY_EVERY = 10.0
 _REFRESH_EVERY = 60.0
 _SETTINGS_EVERY = 0.5  # so that a host which another process allows is soon relayed here too
 _EXCHANGE = 2.0  # seconds that a drain allows a guest between two of its requests
+_MAX_RELAYED_HEADERS = 64
 
 
 class Server(NamedTuple):
@@ -74,13 +76,18 @@ async def serve(
     issuer = public_address.origin
     if not issuer.isascii():
         raise BadInput("The public URL is not ASCII.", "Write its host in the xn-- form.")
-    ca = Credential.from_pem(
-        (await core.store.read(lambda db: core.master.get(db, "key/ca"))).decode()
-    )
     names = [kbs.BROKER_NAME, *([public_address.host] if public_url else [])]
 
-    async def read_settings() -> None:
-        await core.store.read(core.settings)
+    def read_keys(db: Queries) -> tuple[Credential, bytes]:
+        core.settings(db)  # which notes the hosts that are relayed
+        relay_key = core.master.get(db, "key/relay") if core.identity.relay_key else b""
+        return Credential.from_pem(core.master.get(db, "key/ca").decode()), relay_key
+
+    async def start(listener: Listener, where: Address | socket.socket) -> Address:
+        address = await listener.start(where)
+        stack.push_async_callback(listener.stop)
+        listeners.append(listener)
+        return address
 
     async def refresh() -> None:
         for problem in await core.platforms.refresh(core.now()):
@@ -90,29 +97,31 @@ async def serve(
         if vault := (await core.store.read(core.settings)).vault:
             await vault.renew_token()
 
+    ca, relay_key = await core.store.read(read_keys)
+    listeners: list[Listener] = []
     async with AsyncExitStack() as stack:
         stack.push_async_callback(core.refusals.flush)
-        dispatcher = await stack.enter_async_context(RelayDispatcher(broker, connect_to))
+        usual = sys.unraisablehook
+        # `ssl` prints a server name that is not ASCII, which would let anyone write to the log.
+        sys.unraisablehook = lambda it: it.exc_type is UnicodeDecodeError or usual(it)
+        stack.callback(setattr, sys, "unraisablehook", usual)
+        dispatcher = _RelayDispatcher(broker, relay_key, connect_to)
+        await stack.enter_async_context(dispatcher.cleanup)
         certificates = Certificates(ca, names, dispatcher.tenant)
-        router = Router(PublicRoutes(broker, issuer).table | _probes(broker))
+        probes: Routes = {  # every listener has these, and they need no credential
+            ("GET", "/healthz"): Route("health", lambda _: broker.health()),
+            ("GET", "/livez"): Route("alive", lambda _: broker.liveness()),
+        }
+        router = Router(PublicRoutes(broker, issuer).table | probes)
         public = Listener(router, certificates)
-        address, admin_address = await public.start(listen), None
-        stack.push_async_callback(public.stop)
-        listeners = [public]
+        address, admin_address, relay_address = await start(public, listen), None, None
         if admin_listen is not None:
-            routes = admin_routes(core, lambda: metrics_text(broker, router, public))
-            admin = Listener(Router(routes | _probes(broker)), Certificates(ca, names))
-            admin_address = await admin.start(admin_listen)
-            stack.push_async_callback(admin.stop)
-            listeners.append(admin)
-        relay_address = None
+            admin = Router(admin_routes(broker, router, public) | probes)
+            admin_address = await start(Listener(admin, Certificates(ca, names)), admin_listen)
         if relay_listen is not None:
-            relay = Listener(Router(_probes(broker)), certificates)
-            relay_address = await relay.start(relay_listen)
-            stack.push_async_callback(relay.stop)
-            listeners.append(relay)
+            relay_address = await start(Listener(Router(probes), certificates), relay_listen)
         for task, period in (
-            (read_settings, _SETTINGS_EVERY),
+            (lambda: core.store.read(core.settings), _SETTINGS_EVERY),
             (broker.note_clock_step, _SETTINGS_EVERY),
             (broker.tidy, _TIDY_EVERY),
             (refresh, _REFRESH_EVERY),
@@ -124,18 +133,46 @@ async def serve(
         yield Server(address, admin_address, issuer, relay_address, drain)
 
 
-def _probes(broker: Broker) -> Routes:
-    """Every listener has these, and they need no credential."""
-    return {
-        ("GET", "/healthz"): Route("health", lambda _: broker.health()),
-        ("GET", "/livez"): Route("alive", lambda _: broker.liveness()),
-    }
+class _RelayDispatcher:
+    """Hands the relay each connection whose TLS server name the policy relays.
+
+    So the relay needs no address of its own, and is not even imported until its first connection.
+    """
+
+    def __init__(self, broker: Broker, key: bytes, connect_to: Sequence[ConnectTo]) -> None:
+        self._broker, self._key, self._connect_to = broker, key, connect_to
+        self._tenants: dict[str, Tenant] = {}
+        self.listener: Listener | None = None
+        self.cleanup = AsyncExitStack()
+
+    def tenant(self, server_name: str) -> Tenant | None:
+        """A host that the policy drops keeps its tenant, so that its callers are told why."""
+        host = as_name(server_name.encode()) or ""
+        if host not in self._tenants and self._key and host in self._broker.core.relayed_hosts:
+            from attest.relay.authority import issuer_for
+
+            certificates = Certificates(issuer_for(private_key(self._key), host), [host])
+            self.listener = self.listener or self._start(certificates)
+            self._tenants[host] = Tenant(host, certificates, self.listener)
+        return self._tenants.get(host)
+
+    def _start(self, certificates: Certificates) -> Listener:
+        from attest.broker.leases.ledger import StoreLedger
+        from attest.relay.server import Relay
+        from attest.relay.upstream import Upstreams
+
+        ledger = StoreLedger(self._broker.core, self._broker.secret_source)
+        relay = Relay(ledger, Upstreams(self._connect_to, self._broker.core.proxy))
+        listener = Listener(relay, certificates, max_headers=_MAX_RELAYED_HEADERS)
+        self.cleanup.push_async_callback(listener.stop)
+        self.cleanup.push_async_callback(relay.close)
+        return listener
 
 
 async def _drain(
     broker: Broker,
     listeners: Sequence[Listener],
-    dispatcher: RelayDispatcher,
+    dispatcher: _RelayDispatcher,
     delay: float,
     timeout: float,
 ) -> None:
@@ -154,7 +191,7 @@ async def _drain(
         await asyncio.sleep(0.02)
 
 
-async def _repeat(task: Callable[[], Awaitable[None]], period: float) -> None:
+async def _repeat(task: Callable[[], Awaitable[object]], period: float) -> None:
     while True:
         await asyncio.sleep(period)
         try:

@@ -1,18 +1,26 @@
 """What a lease entitles its holder to. The lease is judged again at every use."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 from attest.broker.core import Core
 from attest.broker.leases import relaying, results
-from attest.broker.leases.standing import check_standing, once_rated, reload, require_standing
-from attest.broker.secrets import sources
-from attest.broker.secrets.sources import SecretSource, SecretValue
+from attest.broker.secrets import (
+    SecretSource,
+    SecretValue,
+    are_stored,
+    require_source,
+    stored_value,
+    unset,
+)
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import Lease, lease_by_id, lease_by_session
-from attest.broker.store.schema import Queries
+from attest.broker.store.revocations import require_nothing_revoked
+from attest.broker.store.schema import Queries, T
 from attest.errors import Refused
+from attest.policy import Facts
+from attest.policy.model import Grant
 from attest.wire import jwe
 from attest.wire.keys import from_jwk
 
@@ -47,8 +55,8 @@ class Holders:
         def release(db: Queries) -> SecretValue:
             judge(db, lease := reload(db, seen))  # another source may have taken seconds
             if fetched:
-                sources.require_source(core, db, source)
-            secret = fetched or sources.stored_value(core, db, agent, name)
+                require_source(core, db, source)
+            secret = fetched or stored_value(core, db, agent, name)
             # The same version, to the same key, is the same release.
             if lease.held.get(name) != secret.version:
                 lease.hold(db, name, secret.version)
@@ -57,11 +65,11 @@ class Holders:
 
         async with self._holding(caller, "release") as seen:
             fetched = None
-            if not sources.are_stored(core, self._secrets):
+            if not are_stored(core, self._secrets):
                 await once_rated(core, seen, core.store.read, lambda db: judge(db, seen))
                 source = (await core.store.read(core.settings)).vault
                 if (fetched := await self._secrets.read(agent, name, seen.job)) is None:
-                    raise sources.unset(agent, name)
+                    raise unset(agent, name)
             # The record is durable before the secret leaves.
             secret = await once_rated(core, seen, core.store.write, release)
         return jwe.encrypt(secret.value, from_jwk(seen.key))
@@ -138,9 +146,8 @@ class Holders:
             lease = await core.store.read(live_lease)
         try:
             yield lease
-        except Refused as error:
-            failure = error
-            await core.store.write(lambda db: record(core, db, caller, lease, action, {}, failure))
+        except Refused as refusal:
+            await record_refusal(core, caller, lease, action, refusal)
             raise
 
     def _lease_of(self, db: Queries, caller: Caller) -> Lease:
@@ -151,6 +158,63 @@ class Holders:
                 raise
         lease_id = results.lease_of_token(self._core, db, caller.bearer)
         return lease_by_id(db, lease_id)
+
+
+def grants_for(core: Core, db: Queries, facts: Facts) -> list[Grant]:
+    """The grants that hold for these facts now, or else a refusal."""
+    require_nothing_revoked(db, facts)
+    return core.settings(db).decider.require(facts, core.now())
+
+
+def require_standing(core: Core, db: Queries, lease: Lease) -> list[Grant]:
+    """Judge a lease again at each use, so that a change of policy does not wait for a renewal."""
+    lease.require_live(core.lease_time(db))
+    return grants_for(core, db, lease.facts)
+
+
+async def rate_again(core: Core, lease: Lease) -> None:
+    """Bring the lease's facts up to today's collateral, or refuse a platform that it revokes."""
+    rating = await core.platforms.rate(lease.facts.tee, lease.platform, core.now())
+    lease.facts = rating.applied_to(lease.facts)
+
+
+class _Unrated(Exception):
+    pass
+
+
+async def once_rated(
+    core: Core,
+    lease: Lease,
+    transact: Callable[[Callable[[Queries], T]], Awaitable[T]],
+    work: Callable[[Queries], T],
+) -> T:
+    """`rate_again` and then `transact(work)`, which nearly always fit in the one transaction."""
+
+    def both(db: Queries) -> T:
+        rating = core.platforms.rate_at_once(db, lease.facts.tee, lease.platform, core.now())
+        if rating is None:
+            raise _Unrated
+        lease.facts = rating.applied_to(lease.facts)
+        return work(db)
+
+    with suppress(_Unrated):
+        return await transact(both)
+    await rate_again(core, lease)
+    return await transact(work)
+
+
+def reload(db: Queries, rated: Lease, find: Callable[[Queries, str], Lease] = lease_by_id) -> Lease:
+    """The lease as this transaction finds it, with the rating that it was just given."""
+    lease = find(db, rated.id)
+    if lease.renewed == rated.renewed:  # or else a renewal has rated it since
+        lease.facts = rated.facts
+    return lease
+
+
+async def check_standing(core: Core, lease: Lease) -> None:
+    """As `require_standing`, outside a transaction and under today's collateral."""
+    lease.require_live(await core.store.read(core.lease_time))
+    await once_rated(core, lease, core.store.read, lambda db: require_standing(core, db, lease))
 
 
 def record(
@@ -173,3 +237,8 @@ def record(
         "policy": core.settings(db).policy_version,
     }
     core.record(db, f"agent:{facts.agent}", action, {**about, **details}, refusal)
+
+
+async def record_refusal(core: Core, by: Caller, lease: Lease, action: str, why: Refused) -> None:
+    """As `record`, in a transaction of its own, since the refusal has undone the action's."""
+    await core.store.write(lambda db: record(core, db, by, lease, action, {}, why))

@@ -8,17 +8,15 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
 
-import msgspec
-
 from attest.base.net.relayed import RelayRule
 from attest.broker.core import Core
 from attest.broker.leases import relaying
-from attest.broker.leases.standing import once_rated, reload, require_standing
-from attest.broker.secrets.sources import SecretSource
+from attest.broker.leases.holders import once_rated, reload, require_standing
+from attest.broker.secrets import SecretSource
 from attest.broker.store import relay as tables
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import Lease, lease_by_id
-from attest.broker.store.schema import Queries, T
+from attest.broker.store.schema import Queries, T, json_text
 from attest.errors import Refused
 from attest.relay.ledger import Call, Secret
 
@@ -51,19 +49,18 @@ class StoreLedger:
         async with self._flushing:
             if not (ended := self.ended.copy()):
                 return
+            total = self._settled + len(ended)
 
             def settle(db: Queries) -> None:
                 # An earlier try may have been committed without our knowing. Refund nothing twice.
                 stored = tables.settled_calls(db, self._id) or self._settled
                 for entry in ended[stored - self._settled :]:
                     entry.settle(db)
-                tables.put_settled_calls(
-                    db, self._id, self._settled + len(ended), self.core.clock()
-                )
+                tables.put_settled_calls(db, self._id, total, self.core.clock())
 
             await self.core.store.write(settle)
             del self.ended[: len(ended)]
-            self._settled += len(ended)
+            self._settled = total
 
     async def spend(self, work: Callable[[Queries], T]) -> T:
         """Run `work` in a write. If it finds a budget spent, pay the refunds due and try again."""
@@ -157,11 +154,10 @@ class _Entry:
         lease = self._lease = reload(db, rated)
         return relaying.rules_for(lease, require_standing(self._core, db, lease), self._name)
 
-    def _record_start(self, db: Queries, outcome: str | None) -> None:
+    def _record_start(self, db: Queries, done: str | None) -> None:
         self._audit(db, "relay", {})
         asked = {"secret": self._name, "host": self._call.host, **self._method_and_path()}
-        text = msgspec.json.encode(asked).decode()
-        tables.note_call(db, self._lease.id, self._id, self._core.clock(), text, outcome)
+        tables.note_call(db, self._lease.id, self._id, self._core.clock(), json_text(asked), done)
 
     def _audit(self, db: Queries, action: str, details: Mapping[str, object]) -> None:
         call, lease = self._call, self._lease
@@ -193,7 +189,7 @@ class _Entry:
 
     def _outcome(self) -> str:
         refusal = self._call.refusal
-        return msgspec.json.encode({**self._counts(), "refusal": refusal and refusal.code}).decode()
+        return json_text({**self._counts(), "refusal": refusal and refusal.code})
 
     def _owed(self) -> int:
         return self._call.sent + self._call.received - self._paid

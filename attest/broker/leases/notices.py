@@ -1,7 +1,6 @@
 """What the owner should hear of before it stops a run, or costs money."""
 
 import logging
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Literal
@@ -9,8 +8,8 @@ from typing import Literal
 import msgspec
 
 from attest.broker.core import Core
-from attest.broker.leases.standing import rate_again
-from attest.broker.store.leases import Lease, leases_live_after
+from attest.broker.leases.holders import rate_again
+from attest.broker.store.leases import leases_live_after
 from attest.broker.store.platforms import lowered_ratings
 from attest.broker.store.schema import Queries
 from attest.errors import Problem
@@ -64,21 +63,15 @@ async def _latest_facts(core: Core) -> list[Facts]:
     """The facts of live leases, and of past runs on platforms with a lowered rating."""
     found = await core.store.read(lowered_ratings)
     live = await core.store.read(lambda db: leases_live_after(db, core.lease_time(db)))
-    for lease in _one_of_each(live):
+    distinct = {}  # thousands of leases may differ only in their jobs, which no warning depends on
+    for lease in live:
+        facts = msgspec.structs.replace(lease.facts, job=None, competing_leases=None)
+        distinct[lease.platform, msgspec.json.encode(facts)] = lease
+    for lease in distinct.values():
         with suppress(Problem):  # it is refused already, or its collateral has its own notice
             await rate_again(core, lease)
             found.append(lease.facts)
     return found
-
-
-def _one_of_each(live: list[Lease]) -> Iterable[Lease]:
-    """Thousands of leases may differ only in their jobs, which no warning depends on."""
-
-    def likeness(lease: Lease) -> tuple[str, bytes]:
-        facts = msgspec.structs.replace(lease.facts, job=None, competing_leases=None)
-        return lease.platform, msgspec.json.encode(facts)
-
-    return {likeness(lease): lease for lease in live}.values()
 
 
 def _grace(facts: Facts, ends: datetime) -> Notice:

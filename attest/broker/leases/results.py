@@ -8,7 +8,7 @@ import jwt
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from attest.broker.core import Core, private_bytes
+from attest.broker.core import Core, pick, private_bytes
 from attest.broker.store.access import key_set, publish_token_key
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.leases import Lease
@@ -83,14 +83,8 @@ def mint(core: Core, db: Queries, lease: Lease, issuer: str, audience: str) -> t
         CLAIM: {
             "broker": core.fingerprint,
             "simulated": simulated,
-            "agent": facts.agent,
-            "measurement": facts.measurement,
-            "mrsigner": facts.mrsigner,
-            "product": facts.product,
-            "svn": facts.svn,
-            "tcb_status": facts.tcb_status,
-            "advisories": facts.advisories,
-            "host": facts.host,
+            **pick(facts, "agent", "measurement", "mrsigner", "product", "svn"),
+            **pick(facts, "tcb_status", "advisories", "host"),
             "lease": lease.id,
             "attested": int(lease.renewed),
             **({"tee": facts.tee, "claims": facts.own_claims} if facts.named_tee else {}),

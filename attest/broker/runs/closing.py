@@ -10,14 +10,21 @@ import msgspec
 from msgspec import Meta
 
 from attest.broker.core import Core
-from attest.broker.leases import standing
-from attest.broker.leases.holders import Caller, record
+from attest.broker.leases.holders import (
+    Caller,
+    grants_for,
+    rate_again,
+    record,
+    record_refusal,
+    reload,
+    require_standing,
+)
 from attest.broker.store import runs
 from attest.broker.store.encryption import digest
 from attest.broker.store.hosts import find_hosts
 from attest.broker.store.jobs import job_by_id
-from attest.broker.store.leases import Lease, lease_by_id, lease_of_run
-from attest.broker.store.schema import Queries
+from attest.broker.store.leases import LAPSED, Lease, lease_by_id, lease_of_run
+from attest.broker.store.schema import Queries, json_text
 from attest.errors import Refused
 from attest.evidence.messages import Word, decode
 from attest.receipts import Asserted, Reported, read_closing
@@ -43,25 +50,14 @@ async def close(core: Core, caller: Caller, body: bytes) -> str:
         if earlier := await _closed_already(core, request):
             return earlier
         lease, asserted = await _authenticate(core, request)
-    try:
-        return await _countersign(core, caller, request, lease, asserted)
-    except Refused as refusal:
-        # An enclave can ask without end, so these records are rate-limited too.
-        if core.refusals.has_room_for(refusal, genuine=True):
-            await _record_refusal(core, caller, lease, refusal)
-        raise
+    return await _countersign(core, caller, request, lease, asserted, by_owner=False)
 
 
 async def close_for_owner(core: Core, caller: Caller, request: Request) -> None:
     """As `close`, for an admin, whose refusals are all recorded."""
-    if await _closed_already(core, request):
-        return
-    lease, asserted = await _authenticate(core, request)
-    try:
-        await _countersign(core, caller, request, lease, asserted)
-    except Refused as refusal:
-        await _record_refusal(core, caller, lease, refusal)
-        raise
+    if not await _closed_already(core, request):
+        lease, asserted = await _authenticate(core, request)
+        await _countersign(core, caller, request, lease, asserted, by_owner=True)
 
 
 async def _closed_already(core: Core, request: Request) -> str | None:
@@ -90,48 +86,55 @@ async def _authenticate(core: Core, request: Request) -> tuple[Lease, Asserted]:
 
 
 async def _countersign(
-    core: Core, caller: Caller, request: Request, lease: Lease, asserted: Asserted
+    core: Core, caller: Caller, request: Request, lease: Lease, said: Asserted, *, by_owner: bool
 ) -> str:
     """Close the run that `_authenticate` found, if today's policy and collateral allow it."""
-    if request.late:
-        quote = await core.store.read(lambda db: runs.first_quote(db, lease.id))
-        await standing.rate_by_quote(core, lease, quote)
-    elif not lease.ended:
-        await standing.rate_again(core, lease)
-    return await core.store.write(lambda db: _close(core, db, caller, request, lease, asserted))
-
-
-async def _record_refusal(core: Core, caller: Caller, lease: Lease, refusal: Refused) -> None:
-    """Audit an authentic statement that was turned down."""
-    await core.store.write(lambda db: record(core, db, caller, lease, "close", {}, refusal))
+    try:
+        if request.late:  # the lease may be so old that its platform's sample is gone
+            quote = await core.store.read(lambda db: runs.first_quote(db, lease.id))
+            rating = await core.platforms.rate_quote(lease.facts.tee, quote, core.now())
+            lease.facts = rating.applied_to(lease.facts)
+        elif not lease.ended:
+            await rate_again(core, lease)
+        return await core.store.write(lambda db: _close(core, db, caller, request, lease, said))
+    except Refused as refusal:
+        # An enclave can ask without end, so its records are rate-limited too.
+        if by_owner or core.refusals.has_room_for(refusal, genuine=True):
+            await record_refusal(core, caller, lease, "close", refusal)
+        raise
 
 
 def _close(
     core: Core, db: Queries, caller: Caller, request: Request, seen: Lease, asserted: Asserted
 ) -> str:
-    lease = standing.reload(db, seen, lease_of_run if request.late else lease_by_id)
+    lease = reload(db, seen, lease_of_run if request.late else lease_by_id)
     # 2. A run has one closing statement. Sending it again changes nothing.
-    if lease.ended and (earlier := _earlier_answer(db, asserted)):
+    kept, earlier = _kept_statement(db, lease.id) if lease.ended else (None, None)
+    # The signatures are not compared, since ECDSA has many for the same statement.
+    if kept and kept.rpartition(".")[0] != asserted.statement.rpartition(".")[0]:
+        raise Refused("already-closed", "The run has closed already, with another statement.")
+    if earlier:
         return earlier
     # 3. The lease is judged once more, so a revoked run gets no receipt. One whose lease has only
     #    lapsed gets a receipt that says it closed late.
     if request.late:
-        standing.require_standing_but_for_time(core, db, lease)
+        if lease.ended and lease.ended[0] != LAPSED:
+            raise Refused(*lease.ended)
+        grants_for(core, db, lease.facts)
         _require_host_enrolled(db, lease)
     else:
-        standing.require_standing(core, db, lease)
+        require_standing(core, db, lease)
     # 4. Its files are the job's, so a hijacked agent cannot claim to have read another.
     _require_as_ordered(db, asserted)
-    now = round(core.clock(), 3)
     ending = runs.Ending(
         statement=asserted.statement,
         reported=msgspec.to_builtins(request.reported),
         released=tuple(sorted(lease.held)),
         last_attested=lease.renewed,
-        closed=now,
+        closed=round(core.clock(), 3),
         late=request.late,
     )
-    content = msgspec.json.encode(ending).decode()
+    content = json_text(ending)
     digests = {"opening": lease.opening, "ending": digest(content)}
     claims = {"lease": lease.id, **digests, "failures": asserted.failures}
     countersignature = statements.sign(statements.CLOSED, claims, core.statement_key)
@@ -167,11 +170,3 @@ def _kept_statement(db: Queries, lease: str) -> tuple[str | None, str | None]:
     if not (run and run.ending):
         return None, None
     return msgspec.json.decode(run.ending, type=runs.Ending).statement, run.countersignature
-
-
-def _earlier_answer(db: Queries, asserted: Asserted) -> str | None:
-    kept, countersignature = _kept_statement(db, asserted.lease)
-    # The signatures are not compared, since ECDSA has many for the same statement.
-    if kept and kept.rpartition(".")[0] != asserted.statement.rpartition(".")[0]:
-        raise Refused("already-closed", "The run has closed already, with another statement.")
-    return countersignature

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from attest.broker.core import pick
 from attest.broker.store.jobs import Job, JobSecrets
 from attest.errors import Refused
 from attest.policy import Facts
@@ -39,5 +40,5 @@ def require_claimable(job: Job, facts: Facts, now: float) -> None:
 def order_of(job: Job, secrets: JobSecrets) -> bytes:
     """What the guest finds in `attester.order`. It leaves only encrypted to the lease's key."""
     inputs = {path: SealedInput(named, secrets.keys[path]) for path, named in job.inputs.items()}
-    terms = {name: getattr(job, name) for name in ("id", "agent", "measurement", "outputs")}
+    terms = pick(job, "id", "agent", "measurement", "outputs")
     return msgspec.json.encode({"args": secrets.args, "inputs": inputs, **terms})

@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 import msgspec
 
 from attest import receipts
-from attest.broker.core import Core
+from attest.broker.core import Core, pick
 from attest.broker.store import runs
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import LAPSED, lease_of_run
 from attest.broker.store.schema import Queries, Row
-from attest.errors import BadInput, Refused
+from attest.errors import BadInput, Problem, Refused
 from attest.wire import statements
 
 # The relay, perhaps in another process, notes how a call ended a moment after it has.
@@ -31,15 +31,16 @@ async def issue(core: Core, lease: str) -> bytes:
 
 async def issue_to_bearer(core: Core, countersignature: str) -> bytes:
     """A receipt for the run's host. A lease's id is no credential, since tokens show it."""
+    forged = Refused("bad-countersignature", "This broker closed no such run.")
+    return await issue(core, str(_verified(core, countersignature, forged)["lease"]))
+
+
+def _verified(core: Core, countersignature: str, failure: Problem) -> dict[str, object]:
+    key = core.statement_key.public_key()
     try:
-        claims = _verified(core, countersignature)
+        return statements.verify(statements.CLOSED, countersignature, key)
     except ValueError:
-        raise Refused("bad-countersignature", "This broker closed no such run.") from None
-    return await issue(core, str(claims["lease"]))
-
-
-def _verified(core: Core, countersignature: str) -> dict[str, object]:
-    return statements.verify(statements.CLOSED, countersignature, core.statement_key.public_key())
+        raise failure from None
 
 
 def _is_settling(core: Core, db: Queries, lease: str) -> bool:
@@ -66,11 +67,7 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
         broker=core.fingerprint,
         simulated=core.identity.simulated,
         lease=lease,
-        job=opening.job,
-        agent=opening.agent,
-        measurement=opening.measurement,
-        tcb_status=opening.tcb_status,
-        advisories=opening.advisories,
+        **pick(opening, "job", "agent", "measurement", "tcb_status", "advisories"),
         host=receipts.EnrolledHost(**opening.host) if opening.host else None,
         policy_version=opening.policy_version,
         released=ending.released,
@@ -83,9 +80,7 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
         evidence=receipts.Evidence(
             nonce=opening.nonce,
             key=opening.key,
-            additional_evidence=proof.additional_evidence,
-            quote=proof.quote,
-            collateral=proof.collateral,
+            **msgspec.structs.asdict(proof),
             named_tee=opening.tee,
         ),
     )
@@ -101,10 +96,7 @@ def _countersigned(core: Core, db: Queries, lease: str) -> tuple[runs.Opening, r
     opening, ending, countersignature = row
     if ending is None:
         raise _not_closed(core, db, lease)
-    try:
-        claims = _verified(core, countersignature or "")
-    except ValueError:
-        raise runs.altered() from None
+    claims = _verified(core, countersignature or "", runs.altered())
     signed = claims["lease"], claims["opening"], claims["ending"]
     if signed != (lease, digest(opening), digest(ending)):
         raise runs.altered()

@@ -28,7 +28,7 @@ def add_entry(db: Queries, entry: Entry) -> None:
 
 def count_entries(db: Queries) -> int:
     """The number of the last record, or 0."""
-    return db.all("SELECT MAX(number) FROM audit")[0][0] or 0
+    return db.value(int, "SELECT MAX(number) FROM audit") or 0
 
 
 def entries_after(db: Queries, number: int, limit: int) -> list[Entry]:
@@ -39,11 +39,7 @@ def entries_after(db: Queries, number: int, limit: int) -> list[Entry]:
 
 def last_entry_with_facts(db: Queries, first: int, last: int) -> Entry | None:
     """The latest refusal of a genuine enclave among these records."""
-    row = db.one(
-        "SELECT * FROM audit WHERE number BETWEEN ? AND ? AND record LIKE ? "
-        "ORDER BY number DESC LIMIT 1",
-        first,
-        last,
-        '%,"facts":{"agent":%',  # inside a JSON string, these quotes would be escaped
-    )
+    sql = "SELECT * FROM audit WHERE number BETWEEN ? AND ? AND record LIKE ? "
+    pattern = '%,"facts":{"agent":%'  # inside a JSON string, these quotes would be escaped
+    row = db.one(sql + "ORDER BY number DESC LIMIT 1", first, last, pattern)
     return Entry(*row) if row else None

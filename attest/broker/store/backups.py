@@ -1,12 +1,15 @@
 """A backup's file: a SQLite store with one more table, which holds the simulated vendors."""
 
+import os
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
+
 from attest.broker.store.encryption import MasterKeys
-from attest.broker.store.jobs import cancel_unbegun
-from attest.broker.store.nonces import void_challenges
+from attest.broker.store.jobs import Job
+from attest.broker.store.leases import void_challenges
 from attest.broker.store.schema import Queries, require_in_use
 from attest.broker.store.sqlite import Connection
 from attest.errors import BadInput
@@ -19,11 +22,12 @@ def copy_store(source: Path, copy: Connection) -> None:
         store.raw.backup(copy.raw)
 
 
-def finish_backup(copy: Connection, vendors: bytes | None) -> None:
+def finish_backup(copy: Connection, vendors: Path) -> None:
     """Turn a copy of a store into a backup."""
     copy.all("PRAGMA journal_mode=DELETE")  # so that it is one file, readable anywhere
     copy.run("CREATE TABLE backup (vendors BYTEA)")
-    copy.run("INSERT INTO backup VALUES (?)", vendors)
+    content = vendors.read_bytes() if os.path.exists(vendors) else None
+    copy.run("INSERT INTO backup VALUES (?)", content)
 
 
 def unpack_backup(backup: Path, path: Path) -> bytes | None:
@@ -49,4 +53,5 @@ def forget_unsafe_state(db: Queries, master: MasterKeys) -> None:
     db.run("DELETE FROM leases")
     db.run("DELETE FROM unclosed_leases")  # any may have closed, or been revoked, since
     db.run("DELETE FROM join_tokens")
-    cancel_unbegun(db, master)
+    for (content,) in db.all("SELECT content FROM jobs WHERE begun_by IS NULL"):
+        msgspec.json.decode(content, type=Job).cancel(db, master)

@@ -2,12 +2,11 @@
 
 import asyncio
 import time
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from attest.broker.store.schema import Queries, Row, T
+from attest.broker.store.schema import Queries, T
 from attest.errors import Unavailable
 
 MAX_WAIT = 15.0  # seconds in the queue; by then, the caller has given up
@@ -16,30 +15,18 @@ Work = Callable[[Queries], Any]
 Outcome = tuple[object, Exception | None]
 
 
-class Transaction(ABC):
-    """The part of `Queries` that both stores share."""
-
-    def __init__(self) -> None:
-        self.start_afresh()
-
-    def start_afresh(self) -> None:
-        self.notes: dict[str, Any] = {}
-        self.finishers: dict[Work, None] = {}  # an ordered set
-
-    def before_commit(self, finish: Callable[[Queries], None]) -> None:
-        self.finishers[finish] = None
-
-    def one(self, sql: str, *parameters: object) -> Row | None:
-        return next(iter(self.all(sql, *parameters)), None)
-
-    @abstractmethod
-    def all(self, sql: str, *parameters: object) -> list[Row]: ...
-
-
 class _Job(NamedTuple):
     work: Work
     done: asyncio.Future[Any]
     queued: float
+
+    def answer(self, value: object, error: Exception | None) -> None:
+        if self.done.cancelled():
+            return
+        if error is None:
+            self.done.set_result(value)
+        else:
+            self.done.set_exception(error)
 
 
 class Batches:
@@ -81,7 +68,7 @@ class Batches:
                 except Exception as error:  # noqa: BLE001 (it is raised again, in each caller)
                     outcomes = [(None, error)] * len(batch)
                 for job, outcome in zip(batch, outcomes, strict=True):
-                    _answer(job, outcome)
+                    job.answer(*outcome)
         finally:
             self._tasks.discard(asyncio.current_task())
 
@@ -91,15 +78,5 @@ class Batches:
             if time.monotonic() - (job := self._waiting.popleft()).queued < MAX_WAIT:
                 batch.append(job)
             else:
-                _answer(job, (None, Unavailable("The broker's store is too slow.", "Try again.")))
+                job.answer(None, Unavailable("The broker's store is too slow.", "Try again."))
         return batch
-
-
-def _answer(job: _Job, outcome: Outcome) -> None:
-    if job.done.cancelled():
-        return
-    value, error = outcome
-    if error is None:
-        job.done.set_result(value)
-    else:
-        job.done.set_exception(error)

@@ -49,17 +49,12 @@ class MasterKeys:
 
     def put(self, db: Queries, label: str, value: bytes) -> None:
         nonce = os.urandom(_NONCE_BYTES)
-        db.run(
-            "INSERT INTO sealed VALUES (?, ?) "
-            "ON CONFLICT (label) DO UPDATE SET value = excluded.value",
-            label,
-            # The label is authenticated, so that one row cannot be passed off as another.
-            nonce + self._cipher(db).encrypt(nonce, value, label.encode()),
-        )
+        # The label is authenticated, so that one row cannot be passed off as another.
+        ciphertext = self._cipher(db).encrypt(nonce, value, label.encode())
+        db.put("sealed", {"label": label}, value=nonce + ciphertext)
 
     def get(self, db: Queries, label: str) -> bytes:
-        row = db.one("SELECT value FROM sealed WHERE label = ?", label)
-        sealed = bytes(row[0]) if row else b""
+        sealed = db.value(bytes, "SELECT value FROM sealed WHERE label = ?", label) or b""
         nonce, ciphertext = sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:]
         try:
             return self._cipher(db).decrypt(nonce, ciphertext, label.encode())

@@ -1,7 +1,5 @@
 """Enrolled hosts, the tokens with which they join, and the TPM vendors that are trusted."""
 
-from typing import cast
-
 import msgspec
 
 from attest.broker.store.encryption import digest
@@ -23,10 +21,8 @@ class Host(msgspec.Struct, frozen=True):
 def find_hosts(db: Queries, **equal: str) -> list[Host]:
     """The hosts whose columns have these values."""
     conditions = "".join(f" AND {column} = ?" for column in equal)
-    rows = db.all(
-        f"SELECT * FROM hosts WHERE 1 = 1{conditions} ORDER BY name",  # noqa: S608 (our own names)
-        *equal.values(),
-    )
+    sql = f"SELECT * FROM hosts WHERE 1 = 1{conditions} ORDER BY name"  # noqa: S608 (our own names)
+    rows = db.all(sql, *equal.values())
     return [Host(name, ek, ak, ppid, bool(ok), when) for name, ek, ak, ppid, ok, when in rows]
 
 
@@ -55,7 +51,7 @@ def host_of_join_token(db: Queries, token: str, now: float) -> str | None:
             "The join token is unknown, used up or expired.",
             "Make another with `enclave broker join-token`.",
         )
-    return cast(str | None, row[0])
+    return None if row[0] is None else str(row[0])
 
 
 def use_join_token(db: Queries, token: str) -> None:
@@ -66,11 +62,6 @@ def use_join_token(db: Queries, token: str) -> None:
 def delete_join_tokens(db: Queries) -> int:
     """Void the tokens that have a use left, and return their number."""
     return db.run("DELETE FROM join_tokens WHERE uses > 0")
-
-
-def sweep_join_tokens(db: Queries, now: float) -> None:
-    """Forget the tokens that have expired or are used up."""
-    db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
 
 
 def add_tpm_root(db: Queries, der: bytes) -> None:

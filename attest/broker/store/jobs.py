@@ -3,7 +3,7 @@
 import msgspec
 
 from attest.broker.store.encryption import MasterKeys
-from attest.broker.store.schema import Queries
+from attest.broker.store.schema import Queries, json_text
 from attest.errors import Refused
 
 # For this long, an enclave that never heard the answer to its attestation may ask again.
@@ -47,8 +47,7 @@ class Job(msgspec.Struct, kw_only=True):
         return bool(self.argument_count or self.inputs)
 
     def add(self, db: Queries, master: MasterKeys, secrets: JobSecrets) -> None:
-        content = msgspec.json.encode(self).decode()
-        row = (self.id, self.created, self.expires if self._has_secrets else None, content)
+        row = (self.id, self.created, self.expires if self._has_secrets else None, json_text(self))
         db.run("INSERT INTO jobs VALUES (?, ?, NULL, ?, ?)", *row)
         if self._has_secrets:
             master.put(db, _label(self.id), msgspec.json.encode(secrets))
@@ -69,13 +68,9 @@ class Job(msgspec.Struct, kw_only=True):
         return msgspec.json.decode(master.get(db, _label(self.id)), type=JobSecrets)
 
     def _save(self, db: Queries, keys_until: float | None) -> None:
-        db.run(
-            "UPDATE jobs SET begun_by = ?, keys_until = ?, content = ? WHERE id = ?",
-            self.measurement if self.lease else None,
-            keys_until,
-            msgspec.json.encode(self).decode(),
-            self.id,
-        )
+        begun_by, content = self.measurement if self.lease else None, json_text(self)
+        sql = "UPDATE jobs SET begun_by = ?, keys_until = ?, content = ? WHERE id = ?"
+        db.run(sql, begun_by, keys_until, content, self.id)
 
 
 _DECODER = msgspec.json.Decoder(Job)
@@ -83,8 +78,7 @@ _DECODER = msgspec.json.Decoder(Job)
 
 def find_job(db: Queries, job_id: str) -> Job | None:
     """The job with this id, if there is one."""
-    row = db.one("SELECT content FROM jobs WHERE id = ?", job_id)
-    return _DECODER.decode(row[0]) if row else None
+    return db.value(_DECODER.decode, "SELECT content FROM jobs WHERE id = ?", job_id)
 
 
 def job_by_id(db: Queries, job_id: str) -> Job:
@@ -101,17 +95,11 @@ def latest_jobs(db: Queries, count: int) -> list[Job]:
     return [_DECODER.decode(content) for (content,) in reversed(rows)]
 
 
-def sweep_jobs(db: Queries, master: MasterKeys, now: float) -> None:
+def erase_lapsed_secrets(db: Queries, master: MasterKeys, now: float) -> None:
     """Erase the arguments and keys that no enclave can ask for any more."""
     erased = db.all("UPDATE jobs SET keys_until = NULL WHERE keys_until < ? RETURNING id", now)
     for (job_id,) in erased:
         master.delete(db, _label(job_id))
-
-
-def cancel_unbegun(db: Queries, master: MasterKeys) -> None:
-    """Cancel every open job after a restore, since any may have run after the backup."""
-    for (content,) in db.all("SELECT content FROM jobs WHERE begun_by IS NULL"):
-        _DECODER.decode(content).cancel(db, master)
 
 
 def _label(job_id: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from attest.broker.store.schema import Queries, put_setting, setting
+from attest.broker.store.schema import Queries, json_text, put_setting, setting
 
 _SETTING = "lease-clock"
 _LOOK_EVERY = 0.25  # seconds
@@ -55,7 +55,7 @@ class LeaseClock:
         """Store a reading. No process that opens the store later starts behind it."""
         self._looked = 0.0  # so that this does not overwrite a later one
         reading = _Reading(self.read(db), self._date(), _uptime(), self._boot)
-        put_setting(db, _SETTING, msgspec.json.encode(reading).decode())
+        put_setting(db, _SETTING, json_text(reading))
 
     def _since(self, kept: _Reading, date: float, uptime: float) -> float:
         same_boot = self._boot and self._boot == kept.boot

@@ -1,10 +1,12 @@
-"""Leases: what the broker remembers of a run while it lasts. Each `now` is in lease time."""
+"""Leases, and the nonces that were used to get them. Each `now` is in lease time."""
 
+import os
 from collections.abc import Callable
 
 import msgspec
 
-from attest.broker.store.schema import Queries
+from attest.broker.store.encryption import KEY_BYTES, MasterKeys
+from attest.broker.store.schema import Queries, json_text, mark_changed, put_setting, setting
 from attest.errors import Refused
 from attest.policy import Facts
 
@@ -42,36 +44,22 @@ class Lease(msgspec.Struct, kw_only=True):
             raise Refused(LAPSED, "The lease lapsed unrenewed.", _START_AGAIN)
 
     def hold(self, db: Queries, name: str, version: int) -> None:
-        """Unlike `save`, this rewrites no index."""
+        """Note the version that was released. This rewrites no index."""
         self.held[name] = version
-        content = msgspec.json.encode(self).decode()
-        db.run("UPDATE leases SET content = ? WHERE id = ?", content, self.id)
-
-    def save(self, db: Queries) -> None:
-        content = msgspec.json.encode(self).decode()
-        row = content, self.expires, self.id
-        if not db.run("UPDATE leases SET content = ?, live_until = ? WHERE id = ?", *row):
-            db.run("UPDATE unclosed_leases SET content = ? WHERE id = ?", content, self.id)
+        db.run("UPDATE leases SET content = ? WHERE id = ?", json_text(self), self.id)
 
     def attach(self, db: Queries, session: str) -> None:
         """Save a new or renewed lease. It belongs to the session that attested last."""
-        db.run(
-            "INSERT INTO leases VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
-            "session = excluded.session, live_until = excluded.live_until, "
-            "content = excluded.content, platform = excluded.platform",
-            self.id,
-            session,
-            self.facts.agent,
-            self.expires,
-            msgspec.json.encode(self).decode(),
-            self.platform,
-        )
+        indexed = {"agent": self.facts.agent, "live_until": self.expires, "platform": self.platform}
+        db.put("leases", {"id": self.id}, session=session, content=json_text(self), **indexed)
 
     def end(self, db: Queries, now: float, code: str, cause: str) -> None:
         """The first reason stays, unless it is a lapse, after which the run could close late."""
         if not self.ended or self.ended[0] == LAPSED:
             self.ended, self.expires = (code, cause), min(self.expires, now)
-            self.save(db)
+            sql = "UPDATE leases SET content = ?, live_until = ? WHERE id = ?"
+            if not db.run(sql, content := json_text(self), self.expires, self.id):
+                db.run("UPDATE unclosed_leases SET content = ? WHERE id = ?", content, self.id)
 
 
 _DECODER = msgspec.json.Decoder(Lease)
@@ -79,24 +67,22 @@ _DECODER = msgspec.json.Decoder(Lease)
 
 def lease_by_id(db: Queries, lease_id: str) -> Lease:
     """A lease that is live or ended within the last hour, or else a refusal."""
-    row = db.one("SELECT content FROM leases WHERE id = ?", lease_id)
-    if not row:
-        raise Refused("unknown-lease", "This broker knows no such lease.", _START_AGAIN)
-    return _DECODER.decode(row[0])
+    if lease := db.value(_DECODER.decode, "SELECT content FROM leases WHERE id = ?", lease_id):
+        return lease
+    raise Refused("unknown-lease", "This broker knows no such lease.", _START_AGAIN)
 
 
 def lease_of_run(db: Queries, lease_id: str) -> Lease:
     """As `lease_by_id`, but a run that never closed is found however long ago it ended."""
-    row = db.one("SELECT content FROM unclosed_leases WHERE id = ?", lease_id)
-    return _DECODER.decode(row[0]) if row else lease_by_id(db, lease_id)
+    sql = "SELECT content FROM unclosed_leases WHERE id = ?"
+    return db.value(_DECODER.decode, sql, lease_id) or lease_by_id(db, lease_id)
 
 
 def lease_by_session(db: Queries, session: str) -> Lease:
     """The lease that this session attested for, or else a refusal."""
-    row = db.one("SELECT content FROM leases WHERE session = ?", session)
-    if not row:
-        raise Refused("not-attested", "This session has not attested.", "Attest first.")
-    return _DECODER.decode(row[0])
+    if lease := db.value(_DECODER.decode, "SELECT content FROM leases WHERE session = ?", session):
+        return lease
+    raise Refused("not-attested", "This session has not attested.", "Attest first.")
 
 
 def leases_live_after(db: Queries, moment: float) -> list[Lease]:
@@ -116,16 +102,9 @@ def end_matching(db: Queries, now: float, why: Callable[[Lease], Refused | None]
 
 def count_live(db: Queries, agent: str, now: float, enough: int) -> int:
     """The agent's live leases, counted up to `enough` so that many leases cost nothing."""
-    if not enough:
-        return 0
-    [(count,)] = db.all(
-        "SELECT COUNT(*) FROM "
-        "(SELECT 1 FROM leases WHERE agent = ? AND live_until > ? LIMIT ?) AS live",
-        agent,
-        now,
-        enough,
-    )
-    return int(count)
+    live = "SELECT 1 FROM leases WHERE agent = ? AND live_until > ? LIMIT ?"
+    sql = f"SELECT COUNT(*) FROM ({live}) AS live"  # noqa: S608
+    return int(db.all(sql, agent, now, enough)[0][0]) if enough else 0
 
 
 def count_all_live(db: Queries, now: float) -> int:
@@ -133,15 +112,24 @@ def count_all_live(db: Queries, now: float) -> int:
     return int(db.all("SELECT COUNT(*) FROM leases WHERE live_until > ?", now)[0][0])
 
 
-def sweep_leases(db: Queries, now: float) -> None:
-    """Forget old leases, but set aside those of runs that may yet close late."""
-    db.run(
-        "INSERT INTO unclosed_leases SELECT id, content FROM leases WHERE live_until < ? "
-        "AND (SELECT ending IS NULL FROM runs WHERE lease = leases.id)",
-        now - KEPT_AFTER_END,
-    )
-    db.run("DELETE FROM leases WHERE live_until < ?", now - KEPT_AFTER_END)
-    db.run(
-        "DELETE FROM samples WHERE NOT EXISTS "
-        "(SELECT 1 FROM leases WHERE leases.platform = samples.platform)"
-    )
+def swept_until(db: Queries) -> float:
+    """Used nonces that expired by this time have been forgotten."""
+    return float(setting(db, "swept-until") or 0)
+
+
+def is_used(db: Queries, nonce: str) -> bool:
+    """The answer holds only for a nonce that expires after `swept_until`."""
+    return db.one("SELECT 1 FROM burnt WHERE nonce = ?", nonce) is not None
+
+
+def mark_used(db: Queries, nonce: str, expires: float) -> None:
+    """Remember a nonce until it has expired."""
+    db.run("INSERT INTO burnt VALUES (?, ?)", nonce, expires)
+
+
+def void_challenges(db: Queries, master: MasterKeys) -> None:
+    """Invalidate every challenge issued so far, by changing the key."""
+    master.put(db, "key/challenge", os.urandom(KEY_BYTES))
+    db.run("DELETE FROM burnt")
+    put_setting(db, "swept-until", "")
+    mark_changed(db)

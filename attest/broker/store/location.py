@@ -12,7 +12,7 @@ from attest.broker.store.sqlite import Connection
 from attest.errors import BadInput, Unavailable
 
 if TYPE_CHECKING:
-    from attest.broker.store.postgres import Database
+    from attest.broker.store.postgres.database import Database
 
 URL_VARIABLE = "ENCLAVE_STORE_URL"
 FILE_VARIABLE = "ENCLAVE_STORE_URL_FILE"
@@ -34,7 +34,7 @@ def named_database(folder: Path, *, own: bool = False) -> "Database | None":
     else:
         return None
     try:
-        from attest.broker.store.postgres import Database
+        from attest.broker.store.postgres.database import Database
     except ImportError as error:
         raise Unavailable(
             f"{source} names a PostgreSQL store, but {error.name or 'psycopg'} cannot be loaded.",

@@ -1,24 +1,24 @@
-"""Platforms: those that the owner has confirmed, those that wait for it, and their ratings.
+"""Platforms: those that the owner has confirmed, those that wait, their ratings and collateral.
 
 One stolen attestation key forges any measurement, but only under its own platform's PPID. Nothing
 that a host says confirms a platform: not its enrolment, and not its quote.
 """
 
+from collections.abc import Iterable, Mapping
+
 import msgspec
 
-from attest.broker.store.schema import Queries
+from attest.broker.store.schema import Queries, Row, Store, json_text, mark_changed
+from attest.evidence.verifier import tee_suffix
 from attest.policy import Facts
 
 MAX_WAITING = 1000
+SOURCE_LABEL = "collateral-source"
 
 
 def note_waiting(db: Queries, facts: Facts, now: float) -> None:
     """Remember the platform of a run that was refused for nothing else."""
-    db.run(
-        "INSERT INTO waiting_platforms VALUES (?, ?, ?, ?) ON CONFLICT (ppid) DO UPDATE SET "
-        "agent = excluded.agent, host = excluded.host, seen = excluded.seen",
-        *(facts.ppid, facts.agent, facts.host, now),
-    )
+    db.put("waiting_platforms", {"ppid": facts.ppid}, agent=facts.agent, host=facts.host, seen=now)
     # Platforms with no enrolled host are dropped first, so that they cannot crowd out the rest.
     db.run(
         "DELETE FROM waiting_platforms WHERE ppid NOT IN "
@@ -47,11 +47,7 @@ def waiting_platforms(db: Queries) -> dict[str, Sighting]:
 
 def confirm_platform(db: Queries, ppid: str, why: str) -> None:
     """Confirming it again replaces the remark."""
-    db.run(
-        "INSERT INTO confirmed_platforms VALUES (?, ?) "
-        "ON CONFLICT (ppid) DO UPDATE SET why = excluded.why",
-        *(ppid, why),
-    )
+    db.put("confirmed_platforms", {"ppid": ppid}, why=why)
 
 
 def forget_platform(db: Queries, ppid: str) -> bool:
@@ -67,18 +63,14 @@ def keep_sample(db: Queries, platform: str, quote: bytes) -> None:
 
 def sample_of(db: Queries, platform: str) -> bytes:
     """The quote that was kept. If none was, no bytes, which every verifier refuses."""
-    row = db.one("SELECT quote FROM samples WHERE platform = ?", platform)
-    return bytes(row[0]) if row else b""
+    return db.value(bytes, "SELECT quote FROM samples WHERE platform = ?", platform) or b""
 
 
 def note_rating(db: Queries, facts: Facts) -> None:
     """Remember a new run's lowered rating, so that the warning outlasts a short run."""
     if facts.former_ratings:
-        db.run(
-            "INSERT INTO lowered_ratings VALUES (?, ?, ?) "
-            "ON CONFLICT (ppid, agent) DO UPDATE SET facts = excluded.facts",
-            *(facts.ppid, facts.agent, msgspec.json.encode(facts).decode()),
-        )
+        key = {"ppid": facts.ppid, "agent": facts.agent}
+        db.put("lowered_ratings", key, facts=json_text(facts))
     else:
         db.run("DELETE FROM lowered_ratings WHERE ppid = ? AND agent = ?", facts.ppid, facts.agent)
 
@@ -87,3 +79,36 @@ def lowered_ratings(db: Queries) -> list[Facts]:
     """The facts of each agent's last run on each platform whose rating has been lowered."""
     rows = db.all("SELECT facts FROM lowered_ratings")
     return [msgspec.json.decode(text, type=Facts) for (text,) in rows]
+
+
+class CollateralTable:
+    """One TEE's rows, as the `Storage` of its collateral."""
+
+    def __init__(self, store: Store, tee: str) -> None:
+        self._store, self._suffix = store, tee_suffix(tee)
+
+    async def get(self, key: str) -> bytes | None:
+        sql = "SELECT value FROM collateral WHERE name = ?"
+        return await self._store.read(lambda db: db.value(bytes, sql, key + self._suffix))
+
+    async def put(self, key: str, value: bytes, seen: Mapping[str, bytes]) -> bool:
+        def swap(db: Queries) -> bool:
+            if self._own(db.all("SELECT name, value FROM collateral")) != seen:
+                return False
+            if seen.get(key) != value:
+                db.put("collateral", {"name": key + self._suffix}, value=value)
+                mark_changed(db, "collateral-revision")  # it may revoke a platform
+            return True
+
+        return await self._store.write(swap)
+
+    async def list(self) -> Iterable[str]:
+        rows = await self._store.read(lambda db: db.all("SELECT name, NULL FROM collateral"))
+        return self._own(rows).keys()
+
+    def _own(self, rows: Iterable[Row]) -> dict[str, bytes]:
+        return {
+            name.removesuffix(self._suffix): value
+            for name, value in rows
+            if (name.endswith(self._suffix) if self._suffix else "@" not in name)
+        }

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 from attest.broker.store.schema import Queries, Row
 
-_PROGRESS_KEPT = 7 * 86400.0  # seconds; longer than a relay can be cut off and still come back
-
 
 class Account(NamedTuple):
     """Whose spending of which secret is added up."""
@@ -17,11 +15,7 @@ class Account(NamedTuple):
 
 def put_token(db: Queries, lease: str, name: str, digest: str) -> None:
     """Replace the lease's token for this secret."""
-    db.run(
-        "INSERT INTO relay_tokens VALUES (?, ?, ?) "
-        "ON CONFLICT (lease, name) DO UPDATE SET digest = excluded.digest",
-        *(lease, name, digest),
-    )
+    db.put("relay_tokens", {"lease": lease, "name": name}, digest=digest)
 
 
 def find_token(db: Queries, digest: str) -> Row | None:
@@ -31,21 +25,16 @@ def find_token(db: Queries, digest: str) -> Row | None:
 
 def spent(db: Queries, account: Account) -> tuple[int, int]:
     """The requests and the bytes that have been charged."""
-    row = db.one(
-        "SELECT requests, bytes FROM relay_spending WHERE agent = ? AND name = ? AND holder = ?",
-        *account,
-    )
+    sql = "SELECT requests, bytes FROM relay_spending WHERE agent = ? AND name = ? AND holder = ?"
+    row = db.one(sql, *account)
     return (row[0], row[1]) if row else (0, 0)
 
 
 def charge(db: Queries, account: Account, requests: int, size: int) -> None:
     """A negative amount is a refund, which after a reset may exceed what is on the account."""
     before = spent(db, account)
-    db.run(
-        "INSERT INTO relay_spending VALUES (?, ?, ?, ?, ?) ON CONFLICT (agent, name, holder) "
-        "DO UPDATE SET requests = excluded.requests, bytes = excluded.bytes",
-        *(*account, max(0, before[0] + requests), max(0, before[1] + size)),
-    )
+    requests, size = max(0, before[0] + requests), max(0, before[1] + size)
+    db.put("relay_spending", account._asdict(), requests=requests, bytes=size)
 
 
 def all_spending(db: Queries) -> list[tuple[Account, int, int]]:
@@ -56,15 +45,9 @@ def all_spending(db: Queries) -> list[tuple[Account, int, int]]:
 
 def reset(db: Queries, agent: str, name: str, holder: str | None) -> tuple[int, int]:
     """Forget a secret's accounts and job budgets, or one holder's. Return how many of each."""
-    accounts = db.run(
-        "DELETE FROM relay_spending WHERE agent = ? AND name = ? AND holder = COALESCE(?, holder)",
-        *(agent, name, holder),
-    )
-    return accounts, db.run(
-        "DELETE FROM job_budgets "
-        "WHERE agent = ? AND name = ? AND measurement = COALESCE(?, measurement)",
-        *(agent, name, holder),
-    )
+    sql = "DELETE FROM {0} WHERE agent = ? AND name = ? AND {1} = COALESCE(?, {1})"
+    accounts = db.run(sql.format("relay_spending", "holder"), agent, name, holder)
+    return accounts, db.run(sql.format("job_budgets", "measurement"), agent, name, holder)
 
 
 def note_job_budget(db: Queries, agent: str, name: str, code: str | None, since: float) -> None:
@@ -81,17 +64,12 @@ def had_job_budget(db: Queries, agent: str, name: str, code: str | None, by: flo
 
 def settled_calls(db: Queries, ledger: str) -> int | None:
     """How many ended calls this relay process has settled, if that is still known."""
-    row = db.one("SELECT settled FROM relay_ledgers WHERE id = ?", ledger)
-    return row[0] if row else None
+    return db.value(int, "SELECT settled FROM relay_ledgers WHERE id = ?", ledger)
 
 
 def put_settled_calls(db: Queries, ledger: str, count: int, now: float) -> None:
     """Store what `settled_calls` returns."""
-    db.run(
-        "INSERT INTO relay_ledgers VALUES (?, ?, ?) ON CONFLICT (id) "
-        "DO UPDATE SET settled = excluded.settled, changed = excluded.changed",
-        *(ledger, count, now),
-    )
+    db.put("relay_ledgers", {"id": ledger}, settled=count, changed=now)
 
 
 def note_call(db: Queries, lease: str, call: str, at: float, asked: str, done: str | None) -> None:
@@ -106,12 +84,3 @@ def note_call(db: Queries, lease: str, call: str, at: float, asked: str, done: s
 def settle_call(db: Queries, lease: str, call: str, done: str) -> None:
     """Add its outcome to a call that `note_call` kept."""
     db.run("UPDATE run_calls SET done = ? WHERE lease = ? AND id = ?", done, lease, call)
-
-
-def sweep(db: Queries, now: float) -> None:
-    """Forget relay processes that are long gone, and the tokens of forgotten leases."""
-    db.run("DELETE FROM relay_ledgers WHERE changed < ?", now - _PROGRESS_KEPT)
-    db.run(
-        "DELETE FROM relay_tokens WHERE NOT EXISTS "
-        "(SELECT 1 FROM leases WHERE id = relay_tokens.lease)"
-    )

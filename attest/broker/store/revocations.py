@@ -39,8 +39,8 @@ def list_revocations(db: Queries) -> list[Revocation]:
 
 def revocation_reason(db: Queries, kind: RevocationKind, subject: str | None) -> str | None:
     """The owner's reason, which may be empty, or None if the subject is not revoked."""
-    row = db.one("SELECT reason FROM revocations WHERE kind = ? AND subject = ?", kind, subject)
-    return row[0] if row else None
+    sql = "SELECT reason FROM revocations WHERE kind = ? AND subject = ?"
+    return db.value(str, sql, kind, subject)
 
 
 def require_unrevoked(db: Queries, kind: RevocationKind, subject: str | None) -> None:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from attest.broker.store.encryption import digest
-from attest.broker.store.schema import Queries, Row
+from attest.broker.store.schema import Queries, Row, json_text
 from attest.errors import Refused, Unavailable
 from attest.evidence.verifier import DEFAULT_TEE, VendorCollateral
 from attest.tees import tee_named
@@ -82,7 +82,7 @@ def open_run(db: Queries, proof: Proof, event_log: bytes | None, **fields: Any) 
         quote_start=proof.quote[:_OWN_QUOTE_BYTES],
         shared={part: name for part, (name, _) in parts.items()},
     )
-    content = msgspec.json.encode(opening).decode()
+    content = json_text(opening)
     db.run("INSERT INTO runs VALUES (?, ?, NULL, NULL)", opening.lease, content)
     return digest(content)
 
@@ -90,13 +90,10 @@ def open_run(db: Queries, proof: Proof, event_log: bytes | None, **fields: Any) 
 def proof_of(db: Queries, opening: Opening) -> Proof:
     """Put a run's first attestation together again."""
     parts = {part: shared_value(db, name) for part, name in opening.shared.items()}
-    return Proof(
-        parts.get("event_log", b"").decode().join(opening.around_event_log),
-        opening.quote_start + parts["quote_end"],
-        tee_named(opening.tee or DEFAULT_TEE).verifier.collateral_type.from_json(
-            parts["collateral"]
-        ),
-    )
+    text = parts.get("event_log", b"").decode().join(opening.around_event_log)
+    kind = tee_named(opening.tee or DEFAULT_TEE).verifier.collateral_type
+    quote = opening.quote_start + parts["quote_end"]
+    return Proof(text, quote, kind.from_json(parts["collateral"]))
 
 
 class Run(NamedTuple):
@@ -153,8 +150,8 @@ def keep_shared(db: Queries, values: Mapping[str, bytes]) -> None:
 
 def shared_value(db: Queries, name: str) -> bytes:
     """The value that has this digest."""
-    row = db.one("SELECT value FROM shared WHERE digest = ?", name)
-    if not row or digest(value := bytes(row[0])) != name:
+    value = db.value(bytes, "SELECT value FROM shared WHERE digest = ?", name)
+    if value is None or digest(value) != name:
         raise altered()
     return value
 

@@ -4,9 +4,13 @@ All that a decision rests on is in the store, so any number of processes can sha
 the part that SQLite and PostgreSQL have in common, with `?` for parameters.
 """
 
+import functools
 import os
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
+
+import msgspec
 
 from attest.errors import BadInput, Unavailable, other_format
 
@@ -17,23 +21,50 @@ MOVED = "moved"  # the setting that retires a SQLite store
 MAX_URL_BYTES = 4096  # of a database's URL
 
 
-class Queries(Protocol):
+class Queries(ABC):
     """One transaction. Only this package passes it SQL."""
 
-    # A cache for this transaction. If work is rolled back, so is what it put here.
-    notes: dict[str, Any]
+    def start_afresh(self) -> None:
+        # A cache for this transaction. If work is rolled back, so is what it put here.
+        self.notes: dict[str, Any] = {}
+        self._finishers: dict[Callable[[Queries], None], None] = {}  # an ordered set
 
     def before_commit(self, finish: Callable[["Queries"], None]) -> None:
         """Call `finish` once, last in this transaction, however often it is asked for."""
+        self._finishers[finish] = None
 
+    def prepare_commit(self) -> None:
+        for finish in self._finishers:
+            finish(self)
+
+    @abstractmethod
     def run(self, sql: str, *parameters: object) -> int:
         """Return the number of rows changed."""
 
-    def one(self, sql: str, *parameters: object) -> Row | None:
-        """The first row, if there is one."""
-
+    @abstractmethod
     def all(self, sql: str, *parameters: object) -> list[Row]:
         """Every row."""
+
+    def one(self, sql: str, *parameters: object) -> Row | None:
+        """The first row, if there is one."""
+        return next(iter(self.all(sql, *parameters)), None)
+
+    def value(self, convert: Callable[[Any], T], sql: str, *parameters: object) -> T | None:
+        """The first row's first column, converted, unless there is no row or it is NULL."""
+        row = self.one(sql, *parameters)
+        return convert(row[0]) if row and row[0] is not None else None
+
+    def put(self, table: str, key: Mapping[str, object], **values: object) -> None:
+        """Insert the row that has this primary key or, if it exists, replace its values."""
+        self.run(_upsert(table, tuple(key), tuple(values)), *key.values(), *values.values())
+
+
+@functools.cache
+def _upsert(table: str, key: tuple[str, ...], values: tuple[str, ...]) -> str:
+    columns, marks = ", ".join(key + values), ", ".join("?" * len(key + values))
+    changes = ", ".join(f"{name} = excluded.{name}" for name in values)
+    insert = f"INSERT INTO {table} ({columns}) VALUES ({marks})"  # noqa: S608 (our own names)
+    return f"{insert} ON CONFLICT ({', '.join(key)}) DO UPDATE SET {changes}"
 
 
 class Store(Protocol):
@@ -51,7 +82,7 @@ class Store(Protocol):
         After Unavailable, the write may have been made all the same.
         """
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         """Finish the work that is queued, and disconnect."""
 
 
@@ -127,20 +158,19 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
 )
 
 
+def json_text(value: object) -> str:
+    """JSON for a TEXT column."""
+    return msgspec.json.encode(value).decode()
+
+
 def setting(db: Queries, name: str) -> str:
     """A setting's value, or "" if it has none."""
-    row = db.one("SELECT value FROM settings WHERE name = ?", name)
-    return row[0] if row else ""
+    return db.value(str, "SELECT value FROM settings WHERE name = ?", name) or ""
 
 
 def put_setting(db: Queries, name: str, value: str) -> None:
     """Set a setting, in place of any earlier value."""
-    db.run(
-        "INSERT INTO settings VALUES (?, ?) "
-        "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
-        name,
-        value,
-    )
+    db.put("settings", {"name": name}, value=value)
 
 
 def mark_changed(db: Queries, name: str = "revision") -> None:

@@ -18,11 +18,8 @@ class SecretStatus(msgspec.Struct, frozen=True):
 
 def put_secret(db: Queries, master: MasterKeys, new: SecretStatus, value: bytes) -> None:
     """Store a value, in place of any earlier one."""
-    db.run(
-        "INSERT INTO secrets VALUES (?, ?, ?, ?, 1) ON CONFLICT (agent, name) DO UPDATE "
-        "SET version = excluded.version, changed = excluded.changed, present = 1",
-        *(new.agent, new.name, new.version, new.changed),
-    )
+    key = {"agent": new.agent, "name": new.name}
+    db.put("secrets", key, version=new.version, changed=new.changed, present=1)
     master.put(db, _label(new.agent, new.name), value)
 
 

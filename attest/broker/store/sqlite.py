@@ -13,7 +13,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Self
 
-from attest.broker.store.batches import Batches, Outcome, Transaction, Work
+from attest.broker.store.batches import Batches, Outcome, Work
 from attest.broker.store.schema import Queries, Row, T
 from attest.errors import Unavailable
 
@@ -26,23 +26,20 @@ _PRAGMAS = (
     "synchronous=FULL",
     "secure_delete=ON",
     "temp_store=MEMORY",  # or a large batch's savepoints spill into a new file
+    "busy_timeout=0",  # waiting would stall the event loop
 )
 
 
-class Connection(Transaction):
+class Connection(Queries):
     """`Queries` on one SQLite connection."""
 
     def __init__(self, path: Path | None) -> None:
         """Open an existing file, or else an empty database in memory."""
-        super().__init__()
+        self.start_afresh()
         location = f"{path.absolute().as_uri()}?mode=rw" if path else ":memory:"
         self.raw = sqlite3.connect(
             location, timeout=_LOCK_WAIT, isolation_level=None, check_same_thread=False, uri=True
         )
-
-    def prepare_commit(self) -> None:
-        for finish in self.finishers:
-            finish(self)
 
     def begin(self, sql: str = "BEGIN") -> None:
         self.raw.execute(sql)
@@ -80,7 +77,6 @@ class SqliteStore:
             writer = Connection(path)
             for pragma in _PRAGMAS:
                 writer.all(f"PRAGMA {pragma}")
-            writer.all("PRAGMA busy_timeout=0")  # waiting would stall the event loop
             return cls(writer, Connection(path))
         except sqlite3.Error as error:
             raise _failure(error) from None
@@ -102,7 +98,7 @@ class SqliteStore:
     async def write(self, work: Callable[[Queries], T]) -> T:
         return await self._writes.submit(work)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._writes.finish()
         self._disk.shutdown()
         self._reader.close()
@@ -138,8 +134,7 @@ class SqliteStore:
         deadline = time.monotonic() + _LOCK_WAIT
         while True:
             try:
-                self._writer.begin("BEGIN IMMEDIATE")
-                return
+                return self._writer.begin("BEGIN IMMEDIATE")
             except sqlite3.OperationalError as error:
                 busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
                 if not busy or time.monotonic() > deadline:

@@ -4,6 +4,8 @@ Tables are found in SQLite's own catalogue, so a migration that adds one needs n
 """
 
 from collections.abc import Callable
+from contextlib import aclosing
+from itertools import chain
 from typing import cast
 
 from attest.broker.store import schema
@@ -17,18 +19,15 @@ from attest.errors import BadInput
 
 async def in_bulk(database: Database, work: Callable[[Session], T], *, write: bool = False) -> T:
     """One transaction, on a connection of its own and with no time limit to speak of."""
-    store = PostgresStore(database, bulk=True)
-    try:
+    async with aclosing(PostgresStore(database, bulk=True)) as store:
         return await (store.write if write else store.read)(lambda db: work(cast(Session, db)))
-    finally:
-        await store.close()
 
 
 async def open_postgres(database: Database) -> PostgresStore:
     """Open the broker in a database, and migrate it if its format is old."""
 
     def look(db: Queries) -> bool:
-        require_broker(db)
+        _require_broker(db)
         return schema.is_outdated(db)
 
     store = PostgresStore(database)
@@ -36,7 +35,7 @@ async def open_postgres(database: Database) -> PostgresStore:
         if await store.read(look):
             await in_bulk(database, schema.upgrade, write=True)
     except BaseException:
-        await store.close()
+        await store.aclose()
         raise
     return store
 
@@ -48,8 +47,7 @@ def holds_broker(db: Queries) -> bool:
     return db.one(mine) is not None
 
 
-def require_broker(db: Queries) -> None:
-    """Raise BadInput if the database is empty."""
+def _require_broker(db: Queries) -> None:
     if not holds_broker(db):
         raise BadInput(
             "The database holds no broker.",
@@ -74,11 +72,10 @@ def upload(source: Connection, target: Session) -> None:
 
 def download(source: Session, target: Connection) -> None:
     """Fill an empty SQLite store. It keeps the source's format, so a backup needs no upgrade."""
-    require_broker(source)
+    _require_broker(source)
     target.begin()
-    for statements in MIGRATIONS[: schema.stored_format(source)]:
-        for statement in statements:
-            target.run(statement)
+    for statement in chain(*MIGRATIONS[: schema.stored_format(source)]):
+        target.run(statement)
     for table in _tables(target):
         marks = ", ".join("?" * len(target.all(f"PRAGMA table_info({table})")))
         target.run(f"DELETE FROM {table}")  # noqa: S608

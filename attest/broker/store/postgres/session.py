@@ -10,7 +10,7 @@ import itertools
 import os
 import re
 import socket
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Self, cast
@@ -18,9 +18,8 @@ from typing import Any, Self, cast
 import greenlet
 import psycopg
 
-from attest.broker.store.batches import Transaction
 from attest.broker.store.postgres.database import Database
-from attest.broker.store.schema import Row, T
+from attest.broker.store.schema import Queries, Row, T
 from attest.errors import BadInput
 
 # Seconds. A replica that freezes in a transaction holds up the others' writes for this long.
@@ -39,11 +38,11 @@ _SET_UP = """SELECT current_setting('server_encoding'),
         THEN set_config('synchronous_commit', 'on', false) END"""
 
 
-class Session(Transaction):
+class Session(Queries):
     """`Queries` on one PostgreSQL connection. Use it within `in_greenlet`."""
 
     def __init__(self, raw: psycopg.AsyncConnection[Row], timeout: float) -> None:
-        super().__init__()
+        self.start_afresh()
         self._raw, self._cursor = raw, psycopg.AsyncRawCursor(raw)
         self._timeout = timeout
         # In a snapshot or under the write lock, only our own statements can change an answer.
@@ -82,7 +81,7 @@ class Session(Transaction):
     def run(self, sql: str, *parameters: object) -> int:
         if not sql.startswith("SELECT"):
             self._answers.clear()
-        self._await(self._cursor.execute(_translate(sql), _to_database(parameters)))
+        self._await(self._cursor.execute(_translate(sql), list(map(_to_database, parameters))))
         return self._cursor.rowcount
 
     def all(self, sql: str, *parameters: object) -> list[Row]:
@@ -95,7 +94,7 @@ class Session(Transaction):
         async def copy() -> None:
             async with self._cursor.copy(f"COPY {table} FROM STDIN".encode()) as sink:
                 for row in rows:
-                    await sink.write_row(_to_database(row))
+                    await sink.write_row(list(map(_to_database, row)))
 
         self._answers.clear()
         self._await(copy())
@@ -156,15 +155,10 @@ def _translate(sql: str) -> bytes:
     ).encode()
 
 
-def _to_database(values: Sequence[object]) -> list[object]:
-    return [
-        value.replace(_ESCAPE, _ESCAPE * 2).replace("\0", _ESCAPE + "0")
-        if isinstance(value, str)
-        else int(value)
-        if isinstance(value, bool)
-        else value
-        for value in values
-    ]
+def _to_database(value: object) -> object:
+    if isinstance(value, str):
+        return value.replace(_ESCAPE, _ESCAPE * 2).replace("\0", _ESCAPE + "0")
+    return int(value) if isinstance(value, bool) else value
 
 
 def _from_database(value: object) -> object:

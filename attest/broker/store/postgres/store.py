@@ -44,8 +44,8 @@ class PostgresStore:
         """`bulk` lifts the time limits, for a migration or a copy."""
         self._database, self._bulk = database, bulk
         self._idle: list[Session] = []
-        self._reads = Batches(partial(self._run, self._read), _READS_TOGETHER, _READERS)
-        self._writes = Batches(partial(self._run, self._write), _WRITES_TOGETHER)
+        self._reads = Batches(partial(self._run, write=False), _READS_TOGETHER, _READERS)
+        self._writes = Batches(partial(self._run, write=True), _WRITES_TOGETHER)
         self._offset = time.time() - time.monotonic()
         self._has_answered = False
         self._last_failure = ""
@@ -60,65 +60,49 @@ class PostgresStore:
     async def write(self, work: Callable[[Queries], T]) -> T:
         return await self._writes.submit(work)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._writes.finish()
         await self._reads.finish()
         self._close_idle()
 
-    async def _run(
-        self, do: Callable[[list[Work]], list[Outcome]], batch: list[Work]
-    ) -> list[Outcome]:
+    async def _run(self, batch: list[Work], *, write: bool) -> list[Outcome]:
+        def transact() -> list[Outcome]:
+            session = self._begin(_BEGIN_WRITE if write else _BEGIN_READ)
+            try:
+                outcomes = self._write(session, batch) if write else _read(session, batch)
+            except BaseException:
+                session.close()
+                raise
+            self._idle.append(session)
+            return outcomes
+
         try:
-            outcomes = await in_greenlet(lambda: do(batch))
+            outcomes = await in_greenlet(transact)
         except psycopg.Error as error:
             raise self._failure(error) from None
-        if self._last_failure and do == self._write:
+        if self._last_failure and write:
             log.warning("The store works again.")
             self._last_failure = ""
         self._has_answered = True
         return outcomes
 
-    def _read(self, batch: list[Work]) -> list[Outcome]:
-        """The snapshot is taken after the last of them arrived, so it is new enough for all."""
-        session = self._begin(_BEGIN_READ)
-        try:
-            outcomes = [_outcome(work, session) for work in batch]
-            for _, error in outcomes:
-                if isinstance(error, psycopg.Error):
+    def _write(self, session: Session, batch: list[Work]) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        for work in batch:
+            if outcomes:
+                session.script("RELEASE work; SAVEPOINT work")
+            notes = dict(session.notes)
+            value, error = _outcome(work, session)
+            if error is not None:
+                if not session.is_open:
                     raise error
-            session.script("COMMIT")  # at a ROLLBACK, psycopg forgets its prepared statements
-        except BaseException:
-            session.close()
-            raise
-        self._idle.append(session)
+                session.script("ROLLBACK TO work")
+                session.notes = notes
+            failure = self._failure(error) if isinstance(error, psycopg.Error) else error
+            outcomes.append((value, failure))
+        session.prepare_commit()
+        self._commit(session)
         return outcomes
-
-    def _write(self, batch: list[Work]) -> list[Outcome]:
-        session = self._begin(_BEGIN_WRITE)
-        try:
-            outcomes: list[Outcome] = []
-            for work in batch:
-                if outcomes:
-                    session.script("RELEASE work; SAVEPOINT work")
-                outcomes.append(self._attempt(work, session))
-            for finish in session.finishers:
-                finish(session)
-            self._commit(session)
-        except BaseException:
-            session.close()
-            raise
-        self._idle.append(session)
-        return outcomes
-
-    def _attempt(self, work: Work, session: Session) -> Outcome:
-        notes = dict(session.notes)
-        value, error = _outcome(work, session)
-        if error is not None:
-            if not session.is_open:
-                raise error
-            session.script("ROLLBACK TO work")
-            session.notes = notes
-        return value, self._failure(error) if isinstance(error, psycopg.Error) else error
 
     def _commit(self, session: Session) -> None:
         try:
@@ -171,6 +155,16 @@ class PostgresStore:
             self._last_failure = detail
         # Hosts read this one, so it has no address.
         return Unavailable(f"The broker's store failed: {kind}.", "See the broker's log.")
+
+
+def _read(session: Session, batch: list[Work]) -> list[Outcome]:
+    """The snapshot is taken after the last of them arrived, so it is new enough for all."""
+    outcomes = [_outcome(work, session) for work in batch]
+    for _, error in outcomes:
+        if isinstance(error, psycopg.Error):
+            raise error
+    session.script("COMMIT")  # at a ROLLBACK, psycopg forgets its prepared statements
+    return outcomes
 
 
 def _outcome(work: Work, session: Session) -> Outcome:

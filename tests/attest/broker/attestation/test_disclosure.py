@@ -5,8 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from aiohttp import web
 
-from attest.broker import open_broker, serve
-from attest.broker.audit import refusals
+from attest.broker import audit, open_broker, serve
 from attest.collateral.cache import Source
 from attest.errors import Refused
 from enclave.host.simulation import load_vendor
@@ -110,8 +109,8 @@ async def test_a_stranger_does_not_learn_where_collateral_comes_from(site, caplo
 
 
 async def test_a_stranger_with_the_bundle_cannot_fill_the_log(folder, machine, monkeypatch):
-    monkeypatch.setattr(refusals, "RECORDS_BURST", 2)
-    monkeypatch.setattr(refusals, "RECORDS_PER_SECOND", 0)
+    monkeypatch.setattr(audit, "RECORDS_BURST", 2)
+    monkeypatch.setattr(audit, "RECORDS_PER_SECOND", 0)
     async with open_broker(folder) as broker, serve(broker, ("127.0.0.1", 0)) as server:
         holder, guest = (Guest(server.address, broker.identity, machine) for _ in range(2))
         await holder.attest()

@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from attest.broker import appraisal, open_broker, serve
-from attest.broker.audit import refusals
+from attest.broker import appraisal, audit, open_broker, serve
 from attest.sgx import QuoteVerifier
 from enclave.host.simulation import load_vendor
 from enclave.testing import extend_pcr
@@ -107,8 +106,8 @@ async def test_a_sample_is_kept_only_while_a_lease_needs_it(site, monkeypatch):
 
 
 async def test_unknown_code_on_a_genuine_platform_cannot_fill_the_log(folder, machine, monkeypatch):
-    monkeypatch.setattr(refusals, "RECORDS_BURST", 2)
-    monkeypatch.setattr(refusals, "RECORDS_PER_SECOND", 0)
+    monkeypatch.setattr(audit, "RECORDS_BURST", 2)
+    monkeypatch.setattr(audit, "RECORDS_PER_SECOND", 0)
     async with open_broker(folder) as broker, serve(broker, ("127.0.0.1", 0)) as server:
         guest = Guest(server.address, broker.identity, machine)
         for _ in range(5):

@@ -9,9 +9,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from attest.broker import open_broker, serve
+from attest.broker import audit, open_broker, serve
 from attest.broker.admin.auditor import AuditTrail
-from attest.broker.audit import refusals
 from attest.broker.http import handling, listener
 from attest.broker.remote import remote_admin
 from attest.errors import BadInput, Unavailable
@@ -114,8 +113,8 @@ async def test_challenges_cost_no_storage_and_one_connection_has_a_rate(site, mo
 
 
 async def test_a_flood_from_the_same_address_stops_no_release(folder, machine, monkeypatch):
-    monkeypatch.setattr(refusals, "RECORDS_BURST", 5)
-    monkeypatch.setattr(refusals, "RECORDS_PER_SECOND", 0)
+    monkeypatch.setattr(audit, "RECORDS_BURST", 5)
+    monkeypatch.setattr(audit, "RECORDS_PER_SECOND", 0)
     monkeypatch.setattr(handling, "FAILURES_BURST", 10)
     monkeypatch.setattr(handling, "FAILURE_DELAY", 0.05)
     async with open_broker(folder) as broker, serve(broker, ("127.0.0.1", 0)) as server:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from attest.broker import open_broker, serve
 from attest.broker.leases.notices import Announcer
-from attest.broker.store.collateral import SOURCE_LABEL
+from attest.broker.store.platforms import SOURCE_LABEL
 from attest.collateral.cache import Source
 from attest.policy import Grant
 from attest.wire import kbs

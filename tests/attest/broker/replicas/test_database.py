@@ -9,8 +9,9 @@ import pytest
 from attest.base.certificates import Credential, server_extensions
 from attest.broker import init_broker, open_broker, serve
 from attest.broker.store import schema
-from attest.broker.store.postgres import CommitInDoubt, session
+from attest.broker.store.postgres import session
 from attest.broker.store.postgres import store as postgres_store
+from attest.broker.store.postgres.store import CommitInDoubt
 from attest.errors import BadInput, Unavailable
 from tests.attest.broker.harness import AGENT, HELLO, VALUE, Guest, HttpError
 from tests.attest.broker.replicas.support import LOOPBACK, Tap, status_of, verified_records

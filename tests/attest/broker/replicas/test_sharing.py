@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 
 from attest.broker import open_broker
-from attest.broker.store.collateral import CollateralTable
+from attest.broker.store.platforms import CollateralTable
 from attest.errors import Refused
 from enclave.host.simulation import load_vendor
 from tests.attest.broker.harness import AGENT, MEASUREMENT, VALUE, grant, refused

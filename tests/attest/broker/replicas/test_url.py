@@ -104,7 +104,7 @@ def test_a_url_beside_a_sqlite_store_is_not_guessed_at(sqlite_folder):
 
 
 def test_without_the_extra_the_remedy_is_named(named, monkeypatch):
-    monkeypatch.setitem(sys.modules, "attest.broker.store.postgres", None)
+    monkeypatch.setitem(sys.modules, "attest.broker.store.postgres.database", None)
     with pytest.raises(Unavailable, match=r"enclave-runner\[postgres\]"):
         named("postgresql://localhost/d")
 

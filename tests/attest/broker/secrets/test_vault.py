@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from attest.broker import vault as client
-from attest.broker.secrets.sources import ConfiguredSecrets
+from attest.broker.secrets import ConfiguredSecrets
 from attest.broker.vault import Vault, VaultSource
 from attest.errors import BadInput, Unavailable
 from tests.attest.broker.harness import AGENT, VALUE, HttpError, refused

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from attest.broker import open_broker, serve
-from attest.broker.store import health, sqlite
+from attest.broker.store import sqlite, upkeep
 from attest.errors import Unavailable
 from tests.attest.broker.harness import AGENT, VALUE, Guest
 from tests.attest.broker.replicas.support import LOOPBACK, status_of
@@ -22,7 +22,7 @@ from tests.support import until
 
 @pytest.fixture(autouse=True)
 def _no_result_stands(monkeypatch):
-    monkeypatch.setattr(health, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(upkeep, "FRESH_SECONDS", 0)
 
 
 @pytest.fixture
@@ -102,9 +102,9 @@ async def test_a_write_that_hangs_fails_liveness_too(site, monkeypatch):
     commit = store._make_durable
     with monkeypatch.context() as hung:
         hung.setattr(store, "_make_durable", lambda: disk_answers.wait(30) and commit())
-        hung.setattr(health, "TIMEOUT_SECONDS", 0.05)
+        hung.setattr(upkeep, "TIMEOUT_SECONDS", 0.05)
         assert await probes(site.server, site.broker) == [503, 200]
-        hung.setattr(health, "STUCK_SECONDS", 0.01)
+        hung.setattr(upkeep, "STUCK_SECONDS", 0.01)
         assert await probes(site.server, site.broker) == [503, 503]
     disk_answers.set()
 
@@ -115,10 +115,10 @@ async def test_a_write_that_hangs_fails_liveness_too(site, monkeypatch):
 
 
 async def test_a_flood_of_checks_costs_one_write(site, monkeypatch):
-    monkeypatch.setattr(health, "FRESH_SECONDS", 3600)
+    monkeypatch.setattr(upkeep, "FRESH_SECONDS", 3600)
     store, writes = site.broker.core.store, []
     write = store.write
     monkeypatch.setattr(store, "write", lambda work: writes.append(work) or write(work))
     for _ in range(2):
         await asyncio.gather(*(site.broker.health() for _ in range(50)))
-    assert len([work for work in writes if work.__module__ == health.__name__]) == 1
+    assert len([work for work in writes if work.__module__ == upkeep.__name__]) == 1

@@ -22,6 +22,8 @@ def sql_in(path):
             "db.run",
             "db.one",
             "db.all",
+            "db.value",
+            "db.put",
         ):
             yield node.lineno
 

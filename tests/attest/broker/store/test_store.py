@@ -11,7 +11,7 @@ import pytest
 from attest.broker import init_broker, open_broker, serve
 from attest.broker.admin.auditor import AuditTrail, to_ocsf
 from attest.broker.admin.backup import back_up, restore
-from attest.broker.audit.log import Head
+from attest.broker.audit import Head
 from attest.broker.store import schema, sqlite
 from attest.errors import BadInput, Unavailable
 from enclave.host.simulation import simulation_kit
@@ -276,7 +276,7 @@ async def test_a_kept_head_shows_a_store_that_was_put_back(sqlite_folder, tmp_pa
 
 
 async def test_decisions_export_as_ocsf_across_pages(site, monkeypatch):
-    monkeypatch.setattr("attest.broker.admin.audit.PAGE_RECORDS", 2)
+    monkeypatch.setattr("attest.broker.admin.auditor.PAGE_RECORDS", 2)
     await (await site.running()).secret()
     with refused("missing-tpm"):
         await site.running(tpm=False)

@@ -1,13 +1,22 @@
-"""Where secrets' values come from."""
+"""Where secrets' values come from: the broker's store, or Vault.
+
+A guest takes a secret again only when its number changes, and Vault's numbers start again with each
+engine and whenever a secret's metadata is deleted. So a value gets Vault's number only if that is
+higher than any that the secret has had here, in the store or in Vault. Otherwise it gets the next.
+"""
 
 from typing import NamedTuple, Protocol
 
+import msgspec
+
 from attest.broker.core import Core
-from attest.broker.secrets import vault_versions
-from attest.broker.store.schema import Queries
+from attest.broker.store.schema import Queries, json_text, put_setting, setting
 from attest.broker.store.secrets import secret_value, secret_version
 from attest.broker.vault import Vault, Version
 from attest.errors import Refused, Unavailable
+
+_NUMBERS = "vault-versions/{}/{}"  # a setting for each agent and secret
+_REMEMBERED = 8  # values of one secret, so that a slow read of an older one is given no new number
 
 
 class SecretValue(NamedTuple):
@@ -66,7 +75,7 @@ class ConfiguredSecrets:
 
         def look_up(db: Queries) -> int | None:
             require_source(core, db, vault)
-            return vault_versions.recorded_number(db, agent, name, found) if found else None
+            return _numbers(db, agent, name).get(_key(found)) if found else None
 
         if (known := await core.store.read(look_up)) or found is None:
             return known
@@ -74,8 +83,9 @@ class ConfiguredSecrets:
         def assign(db: Queries) -> int:
             if known := look_up(db):
                 return known
-            number = vault_versions.number_of(db, agent, name, found)
-            vault_versions.remember(db, agent, name, found, number)
+            number = number_of(db, agent, name, found)
+            numbers = [*_numbers(db, agent, name).items(), (_key(found), number)][-_REMEMBERED:]
+            put_setting(db, _NUMBERS.format(agent, name), json_text(dict(numbers)))
             about = {"agent": agent, "name": name, "version": number}
             in_vault = {"vault_version": found.version, "written": found.created_time.isoformat()}
             core.record(db, "broker", "vault-secret", about | in_vault)
@@ -125,3 +135,25 @@ def _value(core: Core, db: Queries, agent: str, name: str) -> SecretValue | None
     if (version := secret_version(db, agent, name)) is None:
         return None
     return SecretValue(version, secret_value(db, core.master, agent, name))
+
+
+def number_of(db: Queries, agent: str, name: str, found: Version) -> int:
+    """The number that this value has, or would be given now."""
+    recorded = _numbers(db, agent, name).get(_key(found))
+    return recorded or max(found.version, highest_number(db, agent, name) + 1)
+
+
+def highest_number(db: Queries, agent: str, name: str) -> int:
+    """The highest version that the secret has had from any source, or 0."""
+    stored = secret_version(db, agent, name, erased=True) or 0
+    return max([stored, *_numbers(db, agent, name).values()])
+
+
+def _numbers(db: Queries, agent: str, name: str) -> dict[str, int]:
+    text = setting(db, _NUMBERS.format(agent, name)) or "{}"
+    return msgspec.json.decode(text, type=dict[str, int])
+
+
+def _key(found: Version) -> str:
+    """The time of writing, to the microsecond, tells apart two values with one number in Vault."""
+    return f"{found.version} {found.created_time.isoformat()}"

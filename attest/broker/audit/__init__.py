@@ -1,1 +1,0 @@
-"""The broker's audit log."""
