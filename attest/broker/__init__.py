@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from attest.broker.folder import Simulation, init_broker
     from attest.broker.http.server import Server, serve
-    from attest.broker.secrets import SecretSource, SecretValue
+    from attest.broker.secrets import SecretSource
     from attest.broker.service import Broker, open_broker
+    from attest.broker.store.secrets import SecretValue
 
 __all__ = [
     "Broker",

@@ -23,8 +23,8 @@ _COMPACT = json.JSONEncoder(separators=(",", ":"))
 RECORDS_PER_SECOND = 1
 RECORDS_BURST = 200
 
-# Takes the transaction, the actor, the action, the details and the refusal.
-Record = Callable[[Queries, str, str, Mapping[str, object], Refused], None]
+Details = Mapping[str, object]
+_Record = Callable[[Queries, str, str, Details, Refused], None]  # as `Core.record`
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -50,21 +50,15 @@ class Head(msgspec.Struct, frozen=True):
 class AuditLog:
     """Appends records, and signs the head once for each commit."""
 
-    def __init__(self, key: ec.EllipticCurvePrivateKey) -> None:
-        self._key, self._public_key = key, key.public_key()
+    def __init__(self, key: ec.EllipticCurvePrivateKey, clock: Callable[[], float]) -> None:
+        self._key, self._public_key, self._clock = key, key.public_key(), clock
         self._last_signed: dict[str, Head] = {}
 
     def append(
-        self,
-        db: Queries,
-        at: float,
-        actor: str,
-        action: str,
-        details: Mapping[str, object],
-        refusal: Refused | None = None,
+        self, db: Queries, actor: str, action: str, details: Details, refusal: Refused | None = None
     ) -> None:
         """Add a record in the same transaction as the change that it describes."""
-        head = db.notes.get(_UNSIGNED) or self._head(db)
+        head, at = db.notes.get(_UNSIGNED) or self._head(db), round(self._clock(), 3)
         fields = {"format": FORMAT, "time": at, "actor": actor, "action": action}
         whole = refusal and refusal.whole
         outcome = {"refusal": {"code": whole.code, "cause": whole.cause}} if whole else {}
@@ -95,7 +89,7 @@ class AuditLog:
 class RefusalLog:
     """Records unauthenticated refusals up to a rate, to spare the disk, and counts the rest."""
 
-    def __init__(self, store: Store, record: Record) -> None:
+    def __init__(self, store: Store, record: _Record) -> None:
         self._store, self._record = store, record
         # Each kind of caller has its own limit, so that junk cannot hide a changed bundle.
         self._budgets = defaultdict[tuple[bool, bool], TokenBucket](
@@ -132,5 +126,5 @@ class RefusalLog:
         self._unrecorded[refusal.code] += 1
         return False
 
-    async def _write(self, action: str, details: Mapping[str, object], refusal: Refused) -> None:
+    async def _write(self, action: str, details: Details, refusal: Refused) -> None:
         await self._store.write(lambda db: self._record(db, "anonymous", action, details, refusal))

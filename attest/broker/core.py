@@ -1,6 +1,6 @@
 """What every part of an open broker shares: the store, the keys, the clock and the settings."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, cast
 
@@ -9,11 +9,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.base.net.proxy import Proxy
 from attest.broker.appraisal import Platforms
-from attest.broker.audit import AuditLog, RefusalLog
+from attest.broker.audit import AuditLog, Details, RefusalLog
+from attest.broker.store.access import latest_policy
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.lease_clock import LeaseClock
 from attest.broker.store.platforms import SOURCE_LABEL, CollateralTable, confirmed_platforms
-from attest.broker.store.policies import latest_policy
 from attest.broker.store.schema import Queries, Store, require_in_use, setting
 from attest.broker.vault import LABEL as VAULT_LABEL
 from attest.broker.vault import Vault, VaultSource
@@ -64,7 +64,7 @@ class Core:
         self.sgx_root = master.get(db, root_label("sgx"))
         self._roots = {tee: root for tee in TEES if (root := self._root_of(db, tee))}
         self.platforms = Platforms(store, self._roots, self.collateral_of)
-        self._audit = AuditLog(self.statement_key)
+        self._audit = AuditLog(self.statement_key, clock)
         self.refusals = RefusalLog(store, self.record)
         self._settings: Settings | None = None
         self.relayed_hosts: set[str] = set()  # as last read, since TLS handshakes cannot wait
@@ -84,15 +84,10 @@ class Core:
         return bool(self._settings and self._settings.vault)
 
     def record(
-        self,
-        db: Queries,
-        actor: str,
-        action: str,
-        details: Mapping[str, object],
-        refusal: Refused | None = None,
+        self, db: Queries, actor: str, action: str, details: Details, refusal: Refused | None = None
     ) -> None:
         self.settings(db)  # which fails if the store has moved, or has a newer format
-        self._audit.append(db, round(self.clock(), 3), actor, action, details, refusal)
+        self._audit.append(db, actor, action, details, refusal)
 
     def settings(self, db: Queries) -> Settings:
         """Current at every call, whichever process made the last change."""

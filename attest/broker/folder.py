@@ -21,12 +21,12 @@ from attest.base.files import sync_folder, write_whole
 from attest.broker.audit import AuditLog, Head
 from attest.broker.core import private_bytes, root_label
 from attest.broker.leases.results import new_token_key
+from attest.broker.store.access import add_policy
 from attest.broker.store.encryption import KEY_BYTES, MasterKeys, save_keys
 from attest.broker.store.hosts import add_tpm_root
 from attest.broker.store.leases import void_challenges
 from attest.broker.store.location import STORE_FILE, named_database
 from attest.broker.store.platforms import SOURCE_LABEL, CollateralTable
-from attest.broker.store.policies import add_policy
 from attest.broker.store.schema import Queries, T, migrate
 from attest.broker.store.sqlite import Connection, SqliteStore
 from attest.collateral import CollateralCache
@@ -164,10 +164,10 @@ def _populate(db: Queries, master: MasterKeys, simulation: Simulation | None) ->
         for tee, root in simulation.other_roots.items():
             master.put(db, root_label(tee), root)
     void_challenges(db, master)
-    audit = AuditLog(statement_key)
+    audit = AuditLog(statement_key, lambda: now)
     audit.advance(db, Head())
     details = {"broker": identity.fingerprint, "simulated": identity.simulated}
-    audit.append(db, round(now, 3), local_actor(), "init", details)
+    audit.append(db, local_actor(), "init", details)
     return identity
 
 

@@ -5,28 +5,18 @@ engine and whenever a secret's metadata is deleted. So a value gets Vault's numb
 higher than any that the secret has had here, in the store or in Vault. Otherwise it gets the next.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import msgspec
 
 from attest.broker.core import Core
 from attest.broker.store.schema import Queries, json_text, put_setting, setting
-from attest.broker.store.secrets import secret_value, secret_version
+from attest.broker.store.secrets import SecretValue, secret_value, secret_version
 from attest.broker.vault import Vault, Version
 from attest.errors import Refused, Unavailable
 
 _NUMBERS = "vault-versions/{}/{}"  # a setting for each agent and secret
 _REMEMBERED = 8  # values of one secret, so that a slow read of an older one is given no new number
-
-
-class SecretValue(NamedTuple):
-    """A secret's value, which its `repr` never shows."""
-
-    version: int
-    value: bytes
-
-    def __repr__(self) -> str:
-        return f"SecretValue(version={self.version})"
 
 
 class SecretSource(Protocol):
@@ -59,7 +49,7 @@ class ConfiguredSecrets:
     async def read(self, agent: str, name: str, job: str | None) -> SecretValue | None:
         core = self._core
         found = await core.store.read(
-            lambda db: core.settings(db).vault or _value(core, db, agent, name)
+            lambda db: core.settings(db).vault or secret_value(db, core.master, agent, name)
         )
         if not isinstance(found, Vault):
             return found
@@ -110,7 +100,7 @@ def stored_version(core: Core, db: Queries, agent: str, name: str) -> int:
 def stored_value(core: Core, db: Queries, agent: str, name: str) -> SecretValue:
     """The value of a secret in the store, or a refusal."""
     require_source(core, db, None)
-    if (secret := _value(core, db, agent, name)) is None:
+    if (secret := secret_value(db, core.master, agent, name)) is None:
         raise unset(agent, name)
     return secret
 
@@ -129,12 +119,6 @@ def require_source(core: Core, db: Queries, vault: Vault | None) -> None:
     current = core.settings(db).vault
     if (current and current.source) != (vault and vault.source):
         raise Unavailable("The broker's source of secrets has just changed.", "Try again.")
-
-
-def _value(core: Core, db: Queries, agent: str, name: str) -> SecretValue | None:
-    if (version := secret_version(db, agent, name)) is None:
-        return None
-    return SecretValue(version, secret_value(db, core.master, agent, name))
 
 
 def number_of(db: Queries, agent: str, name: str, found: Version) -> int:

@@ -118,7 +118,14 @@ async def open_broker(
 
     With `own_key`, ignore any master key or store that the environment supplies.
     """
-    async with aclosing(await _open_store(folder, scratch, own_key)) as store:
+    place = store_path(folder) if scratch else find_store(folder, own=own_key)
+    if isinstance(place, Path):
+        store: Store = SqliteStore.open(place, scratch=scratch)
+    else:
+        from attest.broker.store.postgres.copying import open_postgres
+
+        store = await open_postgres(place)
+    async with aclosing(store):
         if await store.read(is_outdated):
             await store.write(upgrade)
         master = MasterKeys(folder, own_key=own_key)
@@ -126,12 +133,3 @@ async def open_broker(
         await store.read(require_in_use)
         core.proxy = proxy
         yield Broker(core, ConfiguredSecrets(core) if secrets is None else secrets)
-
-
-async def _open_store(folder: Path, scratch: bool, own: bool) -> Store:
-    place = store_path(folder) if scratch else find_store(folder, own=own)
-    if isinstance(place, Path):
-        return SqliteStore.open(place, scratch=scratch)
-    from attest.broker.store.postgres.copying import open_postgres
-
-    return await open_postgres(place)

@@ -2,7 +2,6 @@
 
 from attest.broker.admin.access import AccessAdmin
 from attest.broker.admin.auditor import AuditAdmin
-from attest.broker.admin.collateral import CollateralAdmin
 from attest.broker.admin.hosts import HostAdmin
 from attest.broker.admin.jobs import JobAdmin
 from attest.broker.admin.leases import LeaseAdmin
@@ -14,7 +13,6 @@ from attest.broker.admin.secrets import SecretAdmin
 class Admin(
     AccessAdmin,
     AuditAdmin,
-    CollateralAdmin,
     HostAdmin,
     JobAdmin,
     LeaseAdmin,

@@ -9,7 +9,7 @@ from pathlib import Path
 from attest.base.files import replacing, write_whole
 from attest.broker.core import Core
 from attest.broker.folder import IDENTITY_FILE, VENDORS_FILE, local_actor, new_store, run_apart
-from attest.broker.store import backups
+from attest.broker.store import upkeep
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.location import find_store, named_database
 from attest.broker.store.schema import Queries, upgrade
@@ -28,12 +28,12 @@ def back_up(folder: Path, output: Path) -> None:
             partial = Path(os.readlink(f"/proc/self/fd/{file.fileno()}"))
             with closing(Connection(partial)) as copy:
                 if isinstance(source, Path):
-                    backups.copy_store(source, copy)
+                    upkeep.copy_store(source, copy)
                 else:
                     from attest.broker.store.postgres.copying import download, in_bulk
 
                     run_apart(in_bulk(source, lambda db: download(db, copy)))
-                backups.finish_backup(copy, folder / VENDORS_FILE)
+                upkeep.finish_backup(copy, folder / VENDORS_FILE)
     except sqlite3.Error as error:
         raise BadInput(f"Cannot back up to {output}: {error}.", "Check that it has room.") from None
 
@@ -41,12 +41,12 @@ def back_up(folder: Path, output: Path) -> None:
 async def restore(backup: Path, folder: Path) -> BrokerIdentity:
     """Make `folder`, which holds no store, the broker that `backup` was taken from."""
     with new_store(folder, named_database(folder)) as path:
-        vendors = backups.unpack_backup(backup, path)
+        vendors = upkeep.unpack_backup(backup, path)
 
         def reopen(db: Queries) -> BrokerIdentity:
             upgrade(db)
             core = Core(store, db, MasterKeys(folder), time.time)
-            backups.forget_unsafe_state(db, core.master)
+            upkeep.forget_unsafe_state(db, core.master)
             core.record(db, local_actor(), "restore", {})
             return core.identity
 

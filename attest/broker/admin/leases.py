@@ -69,17 +69,14 @@ class LeaseAdmin(AdminBase):
         """For each: "live", "closed", or the code with which it ended. Policy is not asked."""
         if len(ids) > MAX_ASKED:
             raise BadInput(f"Ask about up to {MAX_ASKED:,} leases at a time.")
-
-        def state(lease: str) -> str:
+        now, states = self.core.lease_time(db), dict.fromkeys(ids, "live")
+        for lease in states:
             try:
                 leases.lease_by_id(db, checked(NAME, lease, "lease")).require_live(now)
             except Refused as refusal:
                 closed = refusal.code == "lease-finished" and runs.ending_of(db, lease)
-                return "closed" if closed else refusal.code
-            return "live"
-
-        now = self.core.lease_time(db)
-        return {lease: state(lease) for lease in ids}
+                states[lease] = "closed" if closed else refusal.code
+        return states
 
     @changes_store
     def revoke_lease(self, db: Queries, lease: str, reason: str = "") -> None:
@@ -128,32 +125,27 @@ class LeaseAdmin(AdminBase):
             return await self.core.store.read(secret_versions)
         latest = {}
         with suppress(Unavailable):  # an owner who needs a lease's id cannot wait for Vault
-            for secret in held:
-                found = await vault.version(*secret)
-                latest[secret] = 0
+            for agent, name in held:
+                found, latest[agent, name] = await vault.version(agent, name), 0
                 if found:
-                    number = partial(number_of, agent=secret[0], name=secret[1], found=found)
-                    latest[secret] = await self.core.store.read(number)
+                    number = partial(number_of, agent=agent, name=name, found=found)
+                    latest[agent, name] = await self.core.store.read(number)
         return latest
 
     async def _status(
         self, lease: Lease, expires: float, latest: dict[tuple[str, str], int]
     ) -> LeaseStatus:
-        facts, state = lease.facts, "live"
+        agent, held, state = lease.facts.agent, lease.held, "live"
         try:
             await check_standing(self.core, lease)
         except Refused as refusal:
             state = refusal.code
         return LeaseStatus(
             **pick(lease, "id", "job", "started", "renewed", "held"),
-            **pick(facts, "agent", "measurement", "host"),
+            **pick(lease.facts, "agent", "measurement", "host"),
             expires=expires,
             state=state,
-            outdated=[
-                name
-                for name, version in lease.held.items()
-                if latest.get((facts.agent, name), version) != version
-            ],
+            outdated=[name for name in held if latest.get((agent, name), held[name]) != held[name]],
         )
 
 

@@ -7,7 +7,7 @@
 
 import fcntl
 import os
-from contextlib import ExitStack, aclosing, closing
+from contextlib import aclosing, closing
 from pathlib import Path
 
 from attest.base.files import locked_folder
@@ -27,17 +27,15 @@ _ORIGIN = "moved-from"
 async def move_to_postgres(folder: Path) -> int:
     """Leases, nonces and budgets come along, so agents run on. Return the audit log's length."""
     path = store_path(folder)
-    with ExitStack() as stack:
-        try:  # of two at once, the loser would put the SQLite store back in use
-            stack.enter_context(locked_folder(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise BadInput(f"Another command is changing {folder}.", "Let it finish.") from None
-        return await _move(folder, path)
+    try:  # of two at once, the loser would put the SQLite store back in use
+        with locked_folder(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return await _move(folder, path)
+    except BlockingIOError:
+        raise BadInput(f"Another command is changing {folder}.", "Let it finish.") from None
 
 
 async def _move(folder: Path, path: Path) -> int:
-    database = named_database(folder)
-    if database is None:
+    if (database := named_database(folder)) is None:
         raise BadInput("No database is named.", f"Put an empty one's URL in {URL_VARIABLE}.")
     from attest.broker.store.postgres import copying
     from attest.broker.store.postgres.session import Session

@@ -1,19 +1,31 @@
-"""Confirming platforms."""
+"""Confirming platforms, and managing the collateral from Intel that rates them."""
 
 from collections import defaultdict
 from typing import Literal
 
 import msgspec
 
-from attest.broker.admin.base import AdminBase, changes_store, checked, checked_reason, reads_store
+from attest.broker.admin.base import (
+    AdminBase,
+    changes,
+    changes_store,
+    checked,
+    checked_reason,
+    reads,
+    reads_store,
+)
+from attest.broker.leases.notices import Notice, current_notices
 from attest.broker.store import platforms as tables
 from attest.broker.store.hosts import find_hosts
 from attest.broker.store.leases import leases_live_after
 from attest.broker.store.platforms import Sighting
 from attest.broker.store.revocations import list_revocations, require_unrevoked
 from attest.broker.store.schema import Queries, mark_changed
+from attest.collateral import CollateralCache, Held, read_archive
+from attest.collateral.cache import Source
 from attest.errors import BadInput
 from attest.evidence.shapes import MAX_ITEMS, PPID
+from attest.sgx import Family
 
 # "named" is in a grant's `ppids`, "waiting" has shown a quote, and "claimed" is a host's word.
 State = Literal["revoked", "confirmed", "named", "waiting", "claimed"]
@@ -30,7 +42,7 @@ class PlatformStatus(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class PlatformAdmin(AdminBase):
-    """Which platforms a hardware broker admits, where a grant names none."""
+    """Which platforms a hardware broker admits, their collateral, and its warnings."""
 
     @changes_store
     def confirm_platforms(self, db: Queries, ppids: list[str], why: str = "") -> None:
@@ -102,3 +114,58 @@ class PlatformAdmin(AdminBase):
             )
             for ppid, state in sorted(states.items())
         ]
+
+    @changes_store
+    def set_collateral_source(self, db: Queries, source: Source) -> None:
+        """Fetch from this service from now on. Raises BadInput if its address is unusable."""
+        table = tables.CollateralTable(self.core.store, "sgx")
+        CollateralCache.for_source(table, self.core.sgx_root, source, None)
+        self.core.master.put(db, tables.SOURCE_LABEL, msgspec.json.encode(source))
+        self._announce(db, "set-collateral-source", url=source.url, track=source.track)
+
+    @changes
+    async def import_collateral(self, archive: bytes) -> list[Held]:
+        """Take an export or a collateral.json. Signatures, dates and roll-back are checked."""
+        cache = await self._cache()
+        if not (offered := read_archive(archive)):
+            raise BadInput("The export holds no collateral.", "Fetch some, and export again.")
+        return [await self._added(await cache.add(each, self.core.now())) for each in offered]
+
+    @changes
+    async def fetch_collateral(self, families: list[Family]) -> list[Held]:
+        """Ask the source now for these families or, if none is named, for all that are held."""
+        cache = await self._cache()
+        wanted = families or [held.family for held in await cache.held()]
+        if not wanted:
+            raise BadInput("No collateral is held, so there is none to renew.", "Name an FMSPC.")
+        return [await self._added(await cache.fetch(family, self.core.now())) for family in wanted]
+
+    @reads
+    async def collateral(self) -> list[Held]:
+        """What is held, expired or not."""
+        return await (await self._cache()).held()
+
+    @reads
+    async def export_collateral(self) -> bytes:
+        """All that is current, for another broker's `import_collateral`."""
+        archive = await (await self._cache()).export(self.core.now())
+        if not read_archive(archive):
+            raise BadInput("No collateral is current.", "Run `enclave broker collateral fetch`.")
+        return archive
+
+    @reads
+    async def warnings(self) -> list[Notice]:
+        """What will stop runs unless the owner acts, and when; and keys that have no budget."""
+        return await current_notices(self.core)
+
+    async def _cache(self) -> CollateralCache:
+        return await self.core.store.read(self.core.collateral)
+
+    async def _added(self, held: Held) -> Held:
+        details = {"family": str(held.family), "evaluation": held.evaluation}
+        await self.core.store.write(lambda db: self._announce(db, "add-collateral", **details))
+        return held
+
+    def _announce(self, db: Queries, action: str, **details: object) -> None:
+        mark_changed(db, "collateral-revision")
+        self._record(db, action, **details)

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from attest.base.documents import number
 from attest.broker.admin.base import AdminBase, changes, checked, reads, reads_store
+from attest.broker.store.access import PolicyVersion, add_policy, policy_text, policy_versions
 from attest.broker.store.audit import last_entry_with_facts
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import lease_by_id, leases_live_after
-from attest.broker.store.policies import PolicyVersion, add_policy, policy_text, policy_versions
 from attest.broker.store.revocations import require_nothing_revoked, require_unrevoked
 from attest.broker.store.schema import Queries, put_setting, setting
 from attest.errors import BadInput, Refused

@@ -74,9 +74,7 @@ class Registrar:
 
     def _claims_a_grant(self, db: Queries, application: Application) -> bool:
         """Whether the host has itself chosen a name to which the policy gives something."""
-        if self._core.identity.simulated:
-            return False
-        grants = self._core.settings(db).policy.grants
+        grants = () if self._core.identity.simulated else self._core.settings(db).policy.grants
         is_granted = any(application.name in (grant.hosts or ()) for grant in grants)
         return is_granted and not self._require_token(db, application)
 

@@ -67,9 +67,8 @@ class Router:
 
     def _find(self, method: str, path: str) -> tuple[Route | None, str]:
         for (its_method, start), route in self._routes.items():
-            if its_method == method and (
-                path.startswith(start) if start[-1] == "/" else path == start
-            ):
+            matches = path.startswith(start) if start[-1] == "/" else path == start
+            if its_method == method and matches:
                 return route, path.removeprefix(start)
         return None, ""
 

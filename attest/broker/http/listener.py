@@ -6,6 +6,7 @@ anyone. Nor is a newcomer turned away when room runs out: an existing connection
 
 import asyncio
 import logging
+import math
 import resource
 import socket
 import ssl
@@ -71,12 +72,8 @@ class Certificates:
 
     def _issue(self) -> None:
         self._issued = datetime.now(UTC)
-        leaf = Credential.create(
-            "enclave-runner",
-            self._ca,
-            not_after=self._issued + _LEAF_LIFETIME,
-            extensions=server_extensions(*self._names),
-        )
+        ends, names = self._issued + _LEAF_LIFETIME, server_extensions(*self._names)
+        leaf = Credential.create("enclave-runner", self._ca, not_after=ends, extensions=names)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.narrow(context)
         context.num_tickets = 0
@@ -140,7 +137,8 @@ class Peer(SSLProtocol):
                 self._listener.admit(self)
 
     def note_failure(self) -> None:
-        self._listener.suspect(self)
+        if self.http in self._listener.peers:
+            self._listener.failed[self] = None
 
     async def read_body(self, request: web.BaseRequest, limit: int) -> bytes:
         if (request.content_length or 0) > limit:
@@ -168,12 +166,10 @@ class Listener:
         self._server: asyncio.Server | None = None  # a tenant's listener has no socket
         self._handler, self._certificates = handler, certificates
         open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._capacity = (
-            min(MAX_CONNECTIONS, open_files // 3) if open_files > 0 else MAX_CONNECTIONS
-        )
+        self._capacity = min(MAX_CONNECTIONS, open_files // 3 if open_files > 0 else math.inf)
         self.peers: dict[object, Peer] = {}  # the one that has been quiet longest comes first
         self.buffered: dict[Peer, int] = {}
-        self._failed: dict[Peer, None] = {}  # an ordered set; these are dropped first
+        self.failed: dict[Peer, None] = {}  # an ordered set; these are dropped first
         self.dropped = 0
         self.open_requests = 0
         self.keeps_alive = True
@@ -222,21 +218,17 @@ class Listener:
     def admit(self, peer: Peer) -> None:
         self.peers[peer.http] = peer
         if len(self.peers) > self._capacity:
-            self._drop(next(iter(self._failed or self.peers.values())))
+            self._drop(next(iter(self.failed or self.peers.values())))
 
     def hold(self, peer: Peer, size: int) -> None:
         self.buffered[peer] = size
         if sum(self.buffered.values()) > MAX_BUFFERED_BYTES:
             self._drop(max(self.buffered, key=self.buffered.__getitem__))
 
-    def suspect(self, peer: Peer) -> None:
-        if peer.http in self.peers:
-            self._failed[peer] = None
-
     def forget(self, peer: Peer) -> None:
         self.peers.pop(peer.http, None)
         self.buffered.pop(peer, None)
-        self._failed.pop(peer, None)
+        self.failed.pop(peer, None)
 
     def _drop(self, peer: Peer) -> None:
         self.dropped += 1

@@ -3,9 +3,9 @@
 import asyncio
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 from typing import NamedTuple
 
 from attest.base.certificates import Credential
@@ -83,12 +83,6 @@ async def serve(
         relay_key = core.master.get(db, "key/relay") if core.identity.relay_key else b""
         return Credential.from_pem(core.master.get(db, "key/ca").decode()), relay_key
 
-    async def start(listener: Listener, where: Address | socket.socket) -> Address:
-        address = await listener.start(where)
-        stack.push_async_callback(listener.stop)
-        listeners.append(listener)
-        return address
-
     async def refresh() -> None:
         for problem in await core.platforms.refresh(core.now()):
             log.warning("Cannot refresh collateral: %s", problem.cause)
@@ -98,28 +92,28 @@ async def serve(
             await vault.renew_token()
 
     ca, relay_key = await core.store.read(read_keys)
-    listeners: list[Listener] = []
     async with AsyncExitStack() as stack:
         stack.push_async_callback(core.refusals.flush)
         usual = sys.unraisablehook
         # `ssl` prints a server name that is not ASCII, which would let anyone write to the log.
         sys.unraisablehook = lambda it: it.exc_type is UnicodeDecodeError or usual(it)
         stack.callback(setattr, sys, "unraisablehook", usual)
-        dispatcher = _RelayDispatcher(broker, relay_key, connect_to)
-        await stack.enter_async_context(dispatcher.cleanup)
-        certificates = Certificates(ca, names, dispatcher.tenant)
+        listeners = _Listeners(broker, relay_key, connect_to, stack)
+        certificates = Certificates(ca, names, listeners.tenant)
         probes: Routes = {  # every listener has these, and they need no credential
             ("GET", "/healthz"): Route("health", lambda _: broker.health()),
             ("GET", "/livez"): Route("alive", lambda _: broker.liveness()),
         }
         router = Router(PublicRoutes(broker, issuer).table | probes)
         public = Listener(router, certificates)
-        address, admin_address, relay_address = await start(public, listen), None, None
+        address, admin_address, relay_address = await listeners.start(public, listen), None, None
         if admin_listen is not None:
-            admin = Router(admin_routes(broker, router, public) | probes)
-            admin_address = await start(Listener(admin, Certificates(ca, names)), admin_listen)
+            routes = admin_routes(broker, router, public) | probes
+            admin = Listener(Router(routes), Certificates(ca, names))
+            admin_address = await listeners.start(admin, admin_listen)
         if relay_listen is not None:
-            relay_address = await start(Listener(Router(probes), certificates), relay_listen)
+            relay = Listener(Router(probes), certificates)
+            relay_address = await listeners.start(relay, relay_listen)
         for task, period in (
             (lambda: core.store.read(core.settings), _SETTINGS_EVERY),
             (broker.note_clock_step, _SETTINGS_EVERY),
@@ -129,34 +123,53 @@ async def serve(
             (renew_vault_token, _REFRESH_EVERY),
         ):
             stack.push_async_callback(_cancel, asyncio.create_task(_repeat(task, period)))
-        drain = partial(_drain, broker, listeners, dispatcher)
-        yield Server(address, admin_address, issuer, relay_address, drain)
+        yield Server(address, admin_address, issuer, relay_address, listeners.drain)
 
 
-class _RelayDispatcher:
-    """Hands the relay each connection whose TLS server name the policy relays.
+class _Listeners:
+    """A broker's listeners. The relay's has no socket, and is loaded at its first connection."""
 
-    So the relay needs no address of its own, and is not even imported until its first connection.
-    """
-
-    def __init__(self, broker: Broker, key: bytes, connect_to: Sequence[ConnectTo]) -> None:
-        self._broker, self._key, self._connect_to = broker, key, connect_to
+    def __init__(
+        self, broker: Broker, key: bytes, connect_to: Sequence[ConnectTo], stack: AsyncExitStack
+    ) -> None:
+        self._broker, self._key, self._connect_to, self._stack = broker, key, connect_to, stack
+        self._started: list[Listener] = []
         self._tenants: dict[str, Tenant] = {}
-        self.listener: Listener | None = None
-        self.cleanup = AsyncExitStack()
+        self._relay: Listener | None = None
+        self._relay_cleanup = stack.push_async_exit(AsyncExitStack())  # so that it stops last
+
+    async def start(self, listener: Listener, where: Address | socket.socket) -> Address:
+        address = await listener.start(where)
+        self._stack.push_async_callback(listener.stop)
+        self._started.append(listener)
+        return address
+
+    async def drain(self, delay: float, timeout: float) -> None:
+        self._broker.draining = True
+        await asyncio.sleep(delay)
+        for listener in (started := self._started):
+            listener.stop_accepting()
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < timeout:
+            busy = any(one.open_requests or (one.peers and waited < _EXCHANGE) for one in started)
+            if relay := self._relay:
+                relay.keeps_alive = False
+            if not (busy or (relay and relay.open_requests)):
+                return
+            await asyncio.sleep(0.02)
 
     def tenant(self, server_name: str) -> Tenant | None:
-        """A host that the policy drops keeps its tenant, so that its callers are told why."""
+        """The relay, for a host that the policy relays, or once did, so its callers hear why."""
         host = as_name(server_name.encode()) or ""
         if host not in self._tenants and self._key and host in self._broker.core.relayed_hosts:
             from attest.relay.authority import issuer_for
 
             certificates = Certificates(issuer_for(private_key(self._key), host), [host])
-            self.listener = self.listener or self._start(certificates)
-            self._tenants[host] = Tenant(host, certificates, self.listener)
+            self._relay = self._relay or self._start_relay(certificates)
+            self._tenants[host] = Tenant(host, certificates, self._relay)
         return self._tenants.get(host)
 
-    def _start(self, certificates: Certificates) -> Listener:
+    def _start_relay(self, certificates: Certificates) -> Listener:
         from attest.broker.leases.ledger import StoreLedger
         from attest.relay.server import Relay
         from attest.relay.upstream import Upstreams
@@ -164,31 +177,9 @@ class _RelayDispatcher:
         ledger = StoreLedger(self._broker.core, self._broker.secret_source)
         relay = Relay(ledger, Upstreams(self._connect_to, self._broker.core.proxy))
         listener = Listener(relay, certificates, max_headers=_MAX_RELAYED_HEADERS)
-        self.cleanup.push_async_callback(listener.stop)
-        self.cleanup.push_async_callback(relay.close)
+        self._relay_cleanup.push_async_callback(listener.stop)
+        self._relay_cleanup.push_async_callback(relay.close)
         return listener
-
-
-async def _drain(
-    broker: Broker,
-    listeners: Sequence[Listener],
-    dispatcher: _RelayDispatcher,
-    delay: float,
-    timeout: float,
-) -> None:
-    broker.draining = True
-    await asyncio.sleep(delay)
-    for listener in listeners:
-        listener.stop_accepting()
-    loop = asyncio.get_running_loop()
-    began = loop.time()
-    while (waited := loop.time() - began) < timeout:
-        busy = any(each.open_requests or (each.peers and waited < _EXCHANGE) for each in listeners)
-        if relay := dispatcher.listener:
-            relay.keeps_alive = False
-        if not (busy or (relay and relay.open_requests)):
-            return
-        await asyncio.sleep(0.02)
 
 
 async def _repeat(task: Callable[[], Awaitable[object]], period: float) -> None:

@@ -6,18 +6,12 @@ from typing import NamedTuple
 
 from attest.broker.core import Core
 from attest.broker.leases import relaying, results
-from attest.broker.secrets import (
-    SecretSource,
-    SecretValue,
-    are_stored,
-    require_source,
-    stored_value,
-    unset,
-)
+from attest.broker.secrets import SecretSource, are_stored, require_source, stored_value, unset
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import Lease, lease_by_id, lease_by_session
 from attest.broker.store.revocations import require_nothing_revoked
 from attest.broker.store.schema import Queries, T
+from attest.broker.store.secrets import SecretValue
 from attest.errors import Refused
 from attest.policy import Facts
 from attest.policy.model import Grant

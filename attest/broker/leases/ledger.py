@@ -177,11 +177,9 @@ class _Entry:
 
     def _method_and_path(self) -> dict[str, object]:
         """No body, header or query is recorded: any of them may hold the owner's data."""
-        request = self._call.request
-        return {
-            "method": request and request.method,
-            "path": request and request.path[:_MAX_PATH_RECORDED],
-        }
+        if (request := self._call.request) is None:
+            return {"method": None, "path": None}
+        return {"method": request.method, "path": request.path[:_MAX_PATH_RECORDED]}
 
     def _counts(self) -> dict[str, object]:
         call = self._call

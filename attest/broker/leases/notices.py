@@ -35,7 +35,15 @@ async def current_notices(core: Core) -> list[Notice]:
     notices = []
     for facts in await _latest_facts(core):
         if ends := settings.decider.grace_deadline(facts, now):
-            notices.append(_grace(facts, ends))
+            vendor = tee_named(facts.tee).verifier.vendor
+            host = f" of {facts.host}" if facts.host else ""
+            text = (
+                f"{vendor} now rates the platform {facts.ppid}{host} {facts.tcb_status} "
+                f"(advisories: {', '.join(facts.advisories or ()) or 'none'}). "
+                f"Its grace for {facts.agent} ends at {_utc(ends)}, and so do its leases. "
+                "Update the platform, or extend the grace with tcb_grace_until."
+            )
+            notices.append(Notice("tcb-grace", text, ends))
         refusal = settings.decider.decide(facts, now).refusal
         if refusal and refusal.code == "unconfirmed-platform":
             notices.append(Notice("unconfirmed-platform", f"{refusal.detail} {refusal.remedy}"))
@@ -46,16 +54,13 @@ async def current_notices(core: Core) -> list[Notice]:
                 "on those platforms outlasts it. Fetch or import a later edition."
             )
             notices.append(Notice("collateral-expiring", text, held.expires))
-    if not core.identity.simulated:
-        notices += [
-            Notice(
-                "no-budget",
+    for grant in () if core.identity.simulated else settings.policy.grants:
+        for name in unbudgeted(grant):
+            text = (
                 f"A grant relays {grant.agent}/{name} with no budget and no waiver. "
-                "Allow its bundle again with --max-requests or --max-bytes.",
+                "Allow its bundle again with --max-requests or --max-bytes."
             )
-            for grant in settings.policy.grants
-            for name in unbudgeted(grant)
-        ]
+            notices.append(Notice("no-budget", text))
     return list(dict.fromkeys(notices))
 
 
@@ -72,18 +77,6 @@ async def _latest_facts(core: Core) -> list[Facts]:
             await rate_again(core, lease)
             found.append(lease.facts)
     return found
-
-
-def _grace(facts: Facts, ends: datetime) -> Notice:
-    advisories = ", ".join(facts.advisories or ()) or "none"
-    host = f" of {facts.host}" if facts.host else ""
-    text = (
-        f"{tee_named(facts.tee).verifier.vendor} now rates the platform {facts.ppid}{host} "
-        f"{facts.tcb_status} (advisories: {advisories}). Its grace for {facts.agent} ends at "
-        f"{_utc(ends)}, and so do its leases. "
-        "Update the platform, or extend the grace with tcb_grace_until."
-    )
-    return Notice("tcb-grace", text, ends)
 
 
 def _utc(moment: datetime) -> str:

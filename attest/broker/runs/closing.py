@@ -62,12 +62,10 @@ async def close_for_owner(core: Core, caller: Caller, request: Request) -> None:
 
 async def _closed_already(core: Core, request: Request) -> str | None:
     """The answer that a late statement's guest never heard. Its lease may be long forgotten."""
-
-    def look(db: Queries) -> str | None:
-        statement, countersignature = _kept_statement(db, request.lease)
-        return countersignature if statement == request.statement else None
-
-    return await core.store.read(look) if request.late else None
+    if not request.late:
+        return None
+    kept, answer = await core.store.read(lambda db: runs.closing_of(db, request.lease))
+    return answer if kept == request.statement else None
 
 
 async def _authenticate(core: Core, request: Request) -> tuple[Lease, Asserted]:
@@ -109,7 +107,7 @@ def _close(
 ) -> str:
     lease = reload(db, seen, lease_of_run if request.late else lease_by_id)
     # 2. A run has one closing statement. Sending it again changes nothing.
-    kept, earlier = _kept_statement(db, lease.id) if lease.ended else (None, None)
+    kept, earlier = runs.closing_of(db, lease.id) if lease.ended else (None, None)
     # The signatures are not compared, since ECDSA has many for the same statement.
     if kept and kept.rpartition(".")[0] != asserted.statement.rpartition(".")[0]:
         raise Refused("already-closed", "The run has closed already, with another statement.")
@@ -162,11 +160,3 @@ def _require_as_ordered(db: Queries, asserted: Asserted) -> None:
         raise Refused("bad-closing", "The closing statement's sealed files are not its job's.")
     if outputs.difference(asserted.outputs) and not asserted.failures:
         raise Refused("bad-closing", "An output of the job is missing, and no failure says why.")
-
-
-def _kept_statement(db: Queries, lease: str) -> tuple[str | None, str | None]:
-    """The statement with which a run closed, and its countersignature."""
-    run = runs.find_run(db, lease)
-    if not (run and run.ending):
-        return None, None
-    return msgspec.json.decode(run.ending, type=runs.Ending).statement, run.countersignature

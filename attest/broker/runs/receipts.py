@@ -10,7 +10,7 @@ from attest.broker.core import Core, pick
 from attest.broker.store import runs
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import LAPSED, lease_of_run
-from attest.broker.store.schema import Queries, Row
+from attest.broker.store.schema import Queries
 from attest.errors import BadInput, Problem, Refused
 from attest.wire import statements
 
@@ -71,7 +71,7 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
         host=receipts.EnrolledHost(**opening.host) if opening.host else None,
         policy_version=opening.policy_version,
         released=ending.released,
-        calls=_calls(rows, opening),
+        calls=tuple(_call(*row, private=opening.private) for row in rows),
         calls_unlisted=count - len(rows),
         started=_moment(opening.started),
         last_attested=_moment(ending.last_attested),
@@ -90,8 +90,7 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
 
 def _countersigned(core: Core, db: Queries, lease: str) -> tuple[runs.Opening, runs.Ending]:
     """Verify the stored run, so that we never sign a record that someone else rewrote."""
-    row = runs.find_run(db, lease)
-    if row is None:
+    if (row := runs.find_run(db, lease)) is None:
         raise BadInput("This broker knows no such run or job.", "See `enclave broker audit`.")
     opening, ending, countersignature = row
     if ending is None:
@@ -100,10 +99,8 @@ def _countersigned(core: Core, db: Queries, lease: str) -> tuple[runs.Opening, r
     signed = claims["lease"], claims["opening"], claims["ending"]
     if signed != (lease, digest(opening), digest(ending)):
         raise runs.altered()
-    return (
-        msgspec.json.decode(opening, type=runs.Opening),
-        msgspec.json.decode(ending, type=runs.Ending),
-    )
+    decode = msgspec.json.decode
+    return decode(opening, type=runs.Opening), decode(ending, type=runs.Ending)
 
 
 def _not_closed(core: Core, db: Queries, lease: str) -> Refused:
@@ -122,16 +119,10 @@ def _not_closed(core: Core, db: Queries, lease: str) -> Refused:
     )
 
 
-def _calls(rows: list[Row], opening: runs.Opening) -> tuple[receipts.RelayedCall, ...]:
-    hidden = {"path": None} if opening.private else {}  # the host may carry the receipt
-    return tuple(
-        receipts.RelayedCall(
-            time=_moment(began),
-            **msgspec.json.decode(asked) | hidden,
-            **msgspec.json.decode(done or "{}"),
-        )
-        for began, asked, done in rows
-    )
+def _call(began: float, asked: str, done: str | None, *, private: bool) -> receipts.RelayedCall:
+    hidden = {"path": None} if private else {}  # the host may carry the receipt
+    fields = msgspec.json.decode(asked) | hidden | msgspec.json.decode(done or "{}")
+    return receipts.RelayedCall(time=_moment(began), **fields)
 
 
 def _moment(seconds: float) -> datetime:

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -69,8 +69,6 @@ def store_path(folder: Path) -> Path:
 
 
 def _has_moved(path: Path) -> bool:
-    try:
-        with closing(Connection(path)) as db:
-            return bool(setting(db, MOVED))
-    except sqlite3.Error:
-        return False
+    with suppress(sqlite3.Error), closing(Connection(path)) as db:
+        return bool(setting(db, MOVED))
+    return False

@@ -6,7 +6,7 @@ Large values that many runs share are kept once, by digest.
 import functools
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -20,6 +20,7 @@ from attest.wire.encoding import b64, unb64url
 
 # Past its first bytes, a DCAP quote is the same for a whole platform, so that part is shared.
 _OWN_QUOTE_BYTES = 500
+_NO_EVIDENCE = "The broker kept no evidence of this run's start."
 
 
 class Proof(msgspec.Struct, frozen=True):
@@ -96,42 +97,37 @@ def proof_of(db: Queries, opening: Opening) -> Proof:
     return Proof(text, quote, kind.from_json(parts["collateral"]))
 
 
-class Run(NamedTuple):
-    """A run's row. The first two are JSON, exactly as the countersignature covers them."""
-
-    opening: str
-    ending: str | None
-    countersignature: str | None
+def find_run(db: Queries, lease: str) -> Row | None:
+    """Its `Opening` and `Ending` as the JSON that was countersigned, and the countersignature."""
+    return db.one("SELECT opening, ending, countersignature FROM runs WHERE lease = ?", lease)
 
 
-def find_run(db: Queries, lease: str) -> Run | None:
-    """The run that began with this lease, if there is one."""
-    row = db.one("SELECT opening, ending, countersignature FROM runs WHERE lease = ?", lease)
-    return Run(*row) if row else None
+def closing_of(db: Queries, lease: str) -> tuple[str | None, str | None]:
+    """The statement with which a run closed, and its countersignature."""
+    _, ending, countersignature = find_run(db, lease) or (None, None, None)
+    if not ending:
+        return None, None
+    return msgspec.json.decode(ending, type=Ending).statement, countersignature
 
 
 def close_run(db: Queries, lease: str, ending: str, countersignature: str) -> None:
     """Keep a run's `Ending`, given as JSON."""
     row = ending, countersignature, lease
     if not db.run("UPDATE runs SET ending = ?, countersignature = ? WHERE lease = ?", *row):
-        raise _unknown_run()
+        raise Refused("unknown-run", _NO_EVIDENCE)
 
 
 def opening_of(db: Queries, lease: str) -> Opening:
     """A run's first attestation, or else a refusal."""
     if (run := find_run(db, lease)) is None:
-        raise _unknown_run()
-    return msgspec.json.decode(run.opening, type=Opening)
+        raise Refused("unknown-run", _NO_EVIDENCE)
+    return msgspec.json.decode(run[0], type=Opening)
 
 
 def first_quote(db: Queries, lease: str) -> bytes:
     """The evidence with which a run began."""
     opening = opening_of(db, lease)
     return opening.quote_start + shared_value(db, opening.shared["quote_end"])
-
-
-def _unknown_run() -> Refused:
-    return Refused("unknown-run", "The broker kept no evidence of this run's start.")
 
 
 def ending_of(db: Queries, lease: str) -> Ending | None:

@@ -1,5 +1,7 @@
 """The secrets that the store holds. Their values are encrypted under the master key."""
 
+from typing import NamedTuple
+
 import msgspec
 
 from attest.broker.store.encryption import MasterKeys
@@ -14,6 +16,16 @@ class SecretStatus(msgspec.Struct, frozen=True):
     version: int
     changed: float
     vault_version: int | None = None  # Vault's own number, which may be lower
+
+
+class SecretValue(NamedTuple):
+    """A secret's value, which its `repr` never shows."""
+
+    version: int
+    value: bytes
+
+    def __repr__(self) -> str:
+        return f"SecretValue(version={self.version})"
 
 
 def put_secret(db: Queries, master: MasterKeys, new: SecretStatus, value: bytes) -> None:
@@ -35,9 +47,10 @@ def secret_version(db: Queries, agent: str, name: str, *, erased: bool = False) 
     return row[0] if row and (row[1] or erased) else None
 
 
-def secret_value(db: Queries, master: MasterKeys, agent: str, name: str) -> bytes:
-    """Decrypt a secret that has a version."""
-    return master.get(db, _label(agent, name))
+def secret_value(db: Queries, master: MasterKeys, agent: str, name: str) -> SecretValue | None:
+    """Decrypt a secret, if it has a value."""
+    version = secret_version(db, agent, name)
+    return None if version is None else SecretValue(version, master.get(db, _label(agent, name)))
 
 
 def list_secrets(db: Queries) -> list[SecretStatus]:

@@ -34,12 +34,12 @@ def _world(tmp_path_factory):
         return Machine(tcti, keys, quoter, Platform.from_json(kit["platform"]))
 
     async def build():
-        enrolled, stranger = await machine("enrolled"), await machine("stranger")
+        enrolled, unenrolled = await machine("enrolled"), await machine("unenrolled")
         async with open_broker(folder) as broker, serve(broker, LOOPBACK) as server:
             await broker.set_secret(AGENT, "key", VALUE)
             await broker.allow(grant())
             await enrolled.enrol(server.url, await broker.join_token(), name="node-1")
-        return folder, enrolled, stranger
+        return folder, enrolled, unenrolled
 
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
@@ -59,7 +59,7 @@ def machine(_world):
 
 
 @pytest.fixture
-def stranger(_world):
+def unenrolled(_world):
     """Genuine, but not enrolled."""
     return _world[2]
 

@@ -25,14 +25,9 @@ async def in_bulk(database: Database, work: Callable[[Session], T], *, write: bo
 
 async def open_postgres(database: Database) -> PostgresStore:
     """Open the broker in a database, and migrate it if its format is old."""
-
-    def look(db: Queries) -> bool:
-        _require_broker(db)
-        return schema.is_outdated(db)
-
     store = PostgresStore(database)
     try:
-        if await store.read(look):
+        if await store.read(_format) < len(schema.MIGRATIONS):
             await in_bulk(database, schema.upgrade, write=True)
     except BaseException:
         await store.aclose()
@@ -47,12 +42,13 @@ def holds_broker(db: Queries) -> bool:
     return db.one(mine) is not None
 
 
-def _require_broker(db: Queries) -> None:
+def _format(db: Queries) -> int:
     if not holds_broker(db):
         raise BadInput(
             "The database holds no broker.",
             "Fill it with `enclave broker init`, `move` or `restore`, or correct its URL.",
         )
+    return schema.stored_format(db)
 
 
 def require_empty(db: Queries) -> None:
@@ -72,9 +68,9 @@ def upload(source: Connection, target: Session) -> None:
 
 def download(source: Session, target: Connection) -> None:
     """Fill an empty SQLite store. It keeps the source's format, so a backup needs no upgrade."""
-    _require_broker(source)
+    migrations = MIGRATIONS[: _format(source)]
     target.begin()
-    for statement in chain(*MIGRATIONS[: schema.stored_format(source)]):
+    for statement in chain(*migrations):
         target.run(statement)
     for table in _tables(target):
         marks = ", ".join("?" * len(target.all(f"PRAGMA table_info({table})")))

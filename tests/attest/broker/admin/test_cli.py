@@ -143,7 +143,7 @@ async def test_leases_and_revoke(site, broker):
     assert (await guest.standing())["code"] == "lease-revoked"
 
 
-async def test_a_join_token_carries_a_simulated_kit(site, broker, stranger, tmp_path):
+async def test_a_join_token_carries_a_simulated_kit(site, broker, unenrolled, tmp_path):
     path = tmp_path / "token.json"
     await broker("join-token", "-o", path)
     token = JoinToken.load(path)
@@ -151,10 +151,10 @@ async def test_a_join_token_carries_a_simulated_kit(site, broker, stranger, tmp_
         0o600,
         {"platform", "tpm_factory"},
     )
-    await stranger.enrol(site.server.url, token, ek_certificate=None)
+    await unenrolled.enrol(site.server.url, token, ek_certificate=None)
     [_, pending] = (await broker("hosts", "list", "--json"))["hosts"]
     await broker("hosts", "approve", "node-2", "--ek", pending["ek"])
-    assert await site.guest(stranger).attest() == {"key": 1}
+    assert await site.guest(unenrolled).attest() == {"key": 1}
 
 
 async def test_only_an_authority_can_be_a_tpm_vendor(broker, tmp_path):

@@ -46,18 +46,20 @@ async def last_cause(site):
     ],
 )
 @pytest.mark.parametrize("shows", ["no TPM", "a strange TPM", "a TPM that awaits approval"])
-async def test_a_stranger_learns_no_value_of_the_policy(site, stranger, terms, code, secret, shows):
+async def test_an_unenrolled_host_learns_no_value_of_the_policy(
+    site, unenrolled, terms, code, secret, shows
+):
     await site.broker.allow(grant(**terms), only=True, override=["all"])
     if shows == "a TPM that awaits approval":
-        await stranger.enrol(site.server.url, await site.broker.join_token(), ek_certificate=None)
-    refusal = await heard(site.guest(stranger).attest(tpm=shows != "no TPM"))
+        await unenrolled.enrol(site.server.url, await site.broker.join_token(), ek_certificate=None)
+    refusal = await heard(site.guest(unenrolled).attest(tpm=shows != "no TPM"))
     assert refusal.code == code
     assert secret not in str(refusal)
     assert secret in await last_cause(site)
     assert secret in str(await heard(site.running()))  # an enrolled host
 
 
-async def test_a_stranger_hears_what_it_presented(site):
+async def test_an_unenrolled_host_hears_what_it_presented(site):
     with refused("measurement-mismatch", OTHER_MEASUREMENT, "enclave broker allow"):
         await site.running(tpm=False, measurement=OTHER_MEASUREMENT)
 
@@ -74,7 +76,7 @@ async def test_a_lease_shows_no_value_to_whoever_knows_its_id(site, terms):
     assert (standing["live"], CANARY in standing["detail"]) == (False, False)
 
 
-async def test_a_stranger_learns_no_jobs_code_no_hosts_name_and_no_reason(site):
+async def test_an_unenrolled_host_learns_no_jobs_code_no_hosts_name_and_no_reason(site):
     job = await site.broker.create_job(AGENT)
     refusal = await heard(site.guest(job=job.id).attest(tpm=False, measurement=OTHER_MEASUREMENT))
     assert (refusal.code, MEASUREMENT in str(refusal)) == ("job-mismatch", False)
@@ -87,7 +89,7 @@ async def test_a_stranger_learns_no_jobs_code_no_hosts_name_and_no_reason(site):
         assert CANARY in await last_cause(site)
 
 
-async def test_a_stranger_does_not_learn_where_collateral_comes_from(site, caplog):
+async def test_an_unenrolled_host_does_not_learn_where_collateral_comes_from(site, caplog):
     async def down(_request):
         return web.Response(status=503)
 
@@ -108,7 +110,7 @@ async def test_a_stranger_does_not_learn_where_collateral_comes_from(site, caplo
     assert pccs.url in await last_cause(site)
 
 
-async def test_a_stranger_with_the_bundle_cannot_fill_the_log(folder, machine, monkeypatch):
+async def test_an_unenrolled_host_with_the_bundle_cannot_fill_the_log(folder, machine, monkeypatch):
     monkeypatch.setattr(audit, "RECORDS_BURST", 2)
     monkeypatch.setattr(audit, "RECORDS_PER_SECOND", 0)
     async with open_broker(folder) as broker, serve(broker, ("127.0.0.1", 0)) as server:

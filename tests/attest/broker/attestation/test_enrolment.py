@@ -8,61 +8,63 @@ from attest.errors import BadInput
 from tests.attest.broker.harness import VALUE, refused
 
 
-async def test_a_token_and_a_trusted_ek_admit_one_host(site, stranger):
+async def test_a_token_and_a_trusted_ek_admit_one_host(site, unenrolled):
     token = await site.broker.join_token()
-    enrolled = await stranger.enrol(site.server.url, token)
+    enrolled = await unenrolled.enrol(site.server.url, token)
     assert (enrolled.host, enrolled.pending) == ("node-2", False)
-    guest = site.guest(stranger)
+    guest = site.guest(unenrolled)
     await guest.attest()
     assert await guest.secret() == VALUE
     with refused("bad-join-token", "used up"):
-        await stranger.enrol(site.server.url, token)
+        await unenrolled.enrol(site.server.url, token)
 
 
-async def test_a_genuine_tpm_alone_admits_nobody(site, stranger):
+async def test_a_genuine_tpm_alone_admits_nobody(site, unenrolled):
     made_up = JoinToken(identity=site.broker.identity, token="0" * 64)
     expired, cancelled = await site.broker.join_token(lifetime=5), await site.broker.join_token()
     site.clock.ahead = 6
     for token in (made_up, expired):
         with refused("bad-join-token"):
-            await stranger.enrol(site.server.url, token)
+            await unenrolled.enrol(site.server.url, token)
     await site.broker.cancel_join_tokens()
     with refused("bad-join-token"):
-        await stranger.enrol(site.server.url, cancelled)
+        await unenrolled.enrol(site.server.url, cancelled)
     assert (await site.records())[-1]["refusal"]["code"] == "bad-join-token"
 
 
-async def test_a_race_spends_a_token_no_more_than_its_uses(site, machine, stranger):
+async def test_a_race_spends_a_token_no_more_than_its_uses(site, machine, unenrolled):
     await site.broker.remove_host("node-1")
     token, url = await site.broker.join_token(), site.server.url
-    both = machine.enrol(url, token, name="a"), stranger.enrol(url, token, name="b")
+    both = machine.enrol(url, token, name="a"), unenrolled.enrol(url, token, name="b")
     outcomes = await asyncio.gather(*both, return_exceptions=True)
     assert sorted(getattr(each, "code", "") for each in outcomes) == ["", "bad-join-token"]
 
 
-async def test_a_token_can_fix_the_name(site, stranger):
+async def test_a_token_can_fix_the_name(site, unenrolled):
     token = await site.broker.join_token(host="gpu-7")
     with refused("bad-join-token", "gpu-7"):
-        await stranger.enrol(site.server.url, JoinToken(identity=token.identity, token=token.token))
-    assert (await stranger.enrol(site.server.url, token)).host == "gpu-7"
+        await unenrolled.enrol(
+            site.server.url, JoinToken(identity=token.identity, token=token.token)
+        )
+    assert (await unenrolled.enrol(site.server.url, token)).host == "gpu-7"
 
 
-async def test_a_tpm_with_no_certificate_waits_for_the_owner(site, stranger):
+async def test_a_tpm_with_no_certificate_waits_for_the_owner(site, unenrolled):
     token = await site.broker.join_token()
-    assert (await stranger.enrol(site.server.url, token, ek_certificate=None)).pending
+    assert (await unenrolled.enrol(site.server.url, token, ek_certificate=None)).pending
     with refused("unapproved-host"):
-        await site.guest(stranger).attest()
+        await site.guest(unenrolled).attest()
     with refused("ek-mismatch"):
         await site.broker.approve_host("node-2", "0" * 64)
     _, pending = await site.broker.hosts()
     await site.broker.approve_host("node-2", pending.ek)
-    assert await site.guest(stranger).attest() == {"key": 1}
+    assert await site.guest(unenrolled).attest() == {"key": 1}
 
 
-async def test_one_tpm_has_one_name(site, machine, stranger):
+async def test_one_tpm_has_one_name(site, machine, unenrolled):
     token, url = await site.broker.join_token(uses=9), site.server.url
     with refused("host-name-taken", "Another TPM"):
-        await stranger.enrol(url, token, name="node-1")
+        await unenrolled.enrol(url, token, name="node-1")
     with refused("host-name-taken", "This TPM"):
         await machine.enrol(url, token, name="alias")
     await machine.enrol(url, token, name="node-1")
@@ -72,12 +74,14 @@ async def test_one_tpm_has_one_name(site, machine, stranger):
             await machine.enrol(url, token, name=name)
 
 
-async def test_keys_of_the_wrong_kind(site, stranger):
-    token, keys = await site.broker.join_token(), stranger.keys
+async def test_keys_of_the_wrong_kind(site, unenrolled):
+    token, keys = await site.broker.join_token(), unenrolled.keys
     with refused("not-attestation-key"):
-        await stranger.enrol(site.server.url, token, ak_public=keys.ek_public)
+        await unenrolled.enrol(site.server.url, token, ak_public=keys.ek_public)
     with refused("not-endorsement-key"):
-        await stranger.enrol(site.server.url, token, ek_public=keys.ak_public, ek_certificate=None)
+        await unenrolled.enrol(
+            site.server.url, token, ek_public=keys.ak_public, ek_certificate=None
+        )
 
 
 async def test_a_token_file_is_read_as_saved_and_never_quoted(site, tmp_path):

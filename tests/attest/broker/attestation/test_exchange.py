@@ -213,12 +213,12 @@ async def test_the_policy_and_not_the_attester_decides_on_the_tpm(site, guest):
     assert await (await site.running(tpm=False)).secret() == VALUE
 
 
-async def test_a_genuine_but_unenrolled_tpm(guest, stranger):
-    await turned_away(guest, guest.evidence(tpm=guest.tpm_evidence(stranger)), "unenrolled-tpm")
+async def test_a_genuine_but_unenrolled_tpm(guest, unenrolled):
+    await turned_away(guest, guest.evidence(tpm=guest.tpm_evidence(unenrolled)), "unenrolled-tpm")
 
 
-async def test_an_enrolled_tpm_lent_to_another_machine(guest, stranger):
-    await turned_away(guest, guest.evidence(platform=stranger.platform), "unpaired-platform")
+async def test_an_enrolled_tpm_lent_to_another_machine(guest, unenrolled):
+    await turned_away(guest, guest.evidence(platform=unenrolled.platform), "unpaired-platform")
 
 
 async def test_changed_pcrs(site, guest):

@@ -28,24 +28,24 @@ async def host_names(site):
     return [host.name for host in await site.broker.hosts()]
 
 
-async def test_keylime_cve_2021_3406_the_ek_must_be_the_certified_one(site, machine, stranger):
+async def test_keylime_cve_2021_3406_the_ek_must_be_the_certified_one(site, machine, unenrolled):
     borrowed = {"ek_certificate": machine.keys.ek_certificate, "ek_chain": machine.keys.ek_chain}
     with refused("ek-mismatch"):
-        await stranger.enrol(site.server.url, await site.broker.join_token(), **borrowed)
+        await unenrolled.enrol(site.server.url, await site.broker.join_token(), **borrowed)
 
 
 async def test_keylime_cve_2022_1053_the_ak_that_is_checked_is_the_one_used(
-    site, machine, stranger
+    site, machine, unenrolled
 ):
     guest = site.guest()
     await guest.challenge()
-    forged = guest.tpm_evidence(stranger) | {"ak_public": guest.tpm_evidence()["ak_public"]}
+    forged = guest.tpm_evidence(unenrolled) | {"ak_public": guest.tpm_evidence()["ak_public"]}
     with refused("tpm-signature"):
         await guest.submit(guest.evidence(tpm=forged))
 
     # At enrolment too: activate one key, and then name another.
     await site.broker.remove_host("node-1")
-    token, keys = await site.broker.join_token(), stranger.keys
+    token, keys = await site.broker.join_token(), unenrolled.keys
     honest = Application(
         token=token.token,
         name="node-2",
@@ -57,7 +57,7 @@ async def test_keylime_cve_2022_1053_the_ak_that_is_checked_is_the_one_used(
     )
     url, identity = site.server.url, token.identity
     challenge = await connection.call(url, identity, ENROL_PATH, honest, CredentialChallenge)
-    secret = activate(stranger.tcti, keys, challenge.credential_blob, challenge.encrypted_secret)
+    secret = activate(unenrolled.tcti, keys, challenge.credential_blob, challenge.encrypted_secret)
     swapped = msgspec.structs.replace(honest, ak_public=machine.keys.ak_public)
     for application, code in [(swapped, "activation-failed"), (honest, "nonce-reused")]:
         with refused(code):
@@ -67,10 +67,10 @@ async def test_keylime_cve_2022_1053_the_ak_that_is_checked_is_the_one_used(
 
 
 @pytest.mark.parametrize("guess", [b"", bytes(32)])
-async def test_keylime_cve_2023_38201_activation_cannot_be_bypassed(site, stranger, guess):
+async def test_keylime_cve_2023_38201_activation_cannot_be_bypassed(site, unenrolled, guess):
     token = await site.broker.join_token()
     with refused("activation-failed"):
-        await stranger.enrol(site.server.url, token, activate=lambda *_: guess)
+        await unenrolled.enrol(site.server.url, token, activate=lambda *_: guess)
     assert await host_names(site) == ["node-1"]
 
 
@@ -157,14 +157,14 @@ async def test_trustee_cve_2025_61779_the_public_listener_has_no_admin_route(sit
     assert await site.broker.policy() == before
 
 
-async def test_trustee_issue_486_no_trusted_root_trusts_no_one(site, stranger):
+async def test_trustee_issue_486_no_trusted_root_trusts_no_one(site, unenrolled):
     [fingerprint] = await site.broker.tpm_vendors()
     await site.broker.distrust_tpm_vendor(fingerprint)
     with refused("untrusted-ek", "No TPM vendor"):
-        await stranger.enrol(site.server.url, await site.broker.join_token())
+        await unenrolled.enrol(site.server.url, await site.broker.join_token())
 
 
-async def test_marblerun_ghsa_w7wm_the_broker_cannot_be_impersonated(site, stranger, tmp_path):
+async def test_marblerun_ghsa_w7wm_the_broker_cannot_be_impersonated(site, unenrolled, tmp_path):
     init_broker(tmp_path / "impostor", simulation=None)
     genuine = site.broker.identity
     async with (
@@ -174,5 +174,5 @@ async def test_marblerun_ghsa_w7wm_the_broker_cannot_be_impersonated(site, stran
         with pytest.raises(ssl.SSLCertVerificationError):
             await Guest(server.address, genuine, site.machine).attest()
         with refused("impostor-broker"):
-            await stranger.enrol(server.url, JoinToken(identity=genuine, token="never-sent"))
+            await unenrolled.enrol(server.url, JoinToken(identity=genuine, token="never-sent"))
         assert [entry.fields["action"] for entry in await other.audit_page()] == ["init"]

@@ -112,19 +112,19 @@ async def test_confirming_lifts_no_revocation_and_needs_a_writing_credential(har
     assert await states(auditor) == {stolen.ppid: "revoked"}
 
 
-async def test_strangers_cannot_crowd_the_list(hardware, sqlite_folder, monkeypatch):
+async def test_unenrolled_platforms_cannot_crowd_the_list(hardware, sqlite_folder, monkeypatch):
     monkeypatch.setattr(platforms, "MAX_WAITING", 2)
     await hardware.broker.allow(grant(tpm=False))
     await enrol(hardware, None)
     with refused("unconfirmed-platform"):
         await hardware.running()
-    strangers = [load_vendor(sqlite_folder).make_platform() for _ in range(4)]
-    for platform in strangers[:3]:
+    others = [load_vendor(sqlite_folder).make_platform() for _ in range(4)]
+    for platform in others[:3]:
         with refused("unconfirmed-platform"):
             await hardware.running(tpm=False, platform=platform)
     with refused("measurement-mismatch"):
-        await hardware.running(tpm=False, platform=strangers[3], measurement=OTHER_MEASUREMENT)
-    kept = {hardware.machine.platform.ppid, strangers[2].ppid}
+        await hardware.running(tpm=False, platform=others[3], measurement=OTHER_MEASUREMENT)
+    kept = {hardware.machine.platform.ppid, others[2].ppid}
     assert (await states(hardware.broker)).keys() == kept
 
 

@@ -58,12 +58,12 @@ async def test_a_second_renewal_does_not_launder_a_changed_pcr(site):
             await guest.token_for("vault")
 
 
-async def test_a_revoked_host_cannot_borrow_an_unpaired_tpm(site, stranger):
-    await stranger.enrol(site.server.url, await site.broker.join_token(), ppid=None)
+async def test_a_revoked_host_cannot_borrow_an_unpaired_tpm(site, unenrolled):
+    await unenrolled.enrol(site.server.url, await site.broker.join_token(), ppid=None)
     await site.broker.revoke("host", "node-1")
-    await site.guest(stranger).attest()
+    await site.guest(unenrolled).attest()
     with refused("host-revoked", "node-1"):
-        await site.guest(stranger).attest(platform=site.machine.platform)
+        await site.guest(unenrolled).attest(platform=site.machine.platform)
 
 
 @pytest.mark.parametrize("code", ["tcb-status", "revoked-platform"])

@@ -35,15 +35,15 @@ async def test_any_replica_serves_any_step(sites):
 
 
 async def test_a_host_begins_to_enrol_at_one_replica_and_ends_at_another(
-    sites, stranger, monkeypatch
+    sites, unenrolled, monkeypatch
 ):
     from attest.client import connection
 
     urls, fetch = [site.server.url for site in sites[:2]], connection.fetch
     monkeypatch.setattr(connection, "fetch", lambda _, *a, **k: fetch(urls.pop(), *a, **k))
-    await stranger.enrol(urls[0], await sites[2].broker.join_token())
+    await unenrolled.enrol(urls[0], await sites[2].broker.join_token())
     assert not urls
-    assert await sites[2].guest(stranger).attest()
+    assert await sites[2].guest(unenrolled).attest()
 
 
 async def test_a_race_for_a_nonce_has_one_winner_and_the_chain_stays_whole(sites):
