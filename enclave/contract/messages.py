@@ -142,7 +142,7 @@ class Transfer(Message[object]):
 class RoomMessage(Message[dict[Literal["body", "ended"], str]]):
     """A step of a call to a clean room. The runner passes `body` to the other enclave unread.
 
-    The reply has the other side's `body`, or else why the call has `ended`.
+    "wish" asks for a room. The reply has the other side's `body`, or why the call has `ended`.
     """
 
     kind: Literal["wish", "snippet", "ready", "evidence", "result", "refused"]

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from attest.base.net.hosts import as_address, as_name
+from enclave.base.reserved import STAND_INS
 from enclave.config import BundleConfig
 from enclave.contract import layout
 from enclave.contract.config import HookSettings
 from enclave.events.recorder import Recorder
 from enclave.events.report import Event, Kind
 from enclave.jail.address_plan import NetworkPlan
-from enclave.manifest.reserved import STAND_INS
 
 _OF_THE_RUNNER = (layout.RUNNER_ADDRESS, layout.STDERR_ADDRESS, layout.TRANSFER_ADDRESS)
 _LIMITS = {  # those that only make a call fail

@@ -7,10 +7,10 @@ gateway which host it wants, whatever the protocol. An allowed IP address stands
 from collections.abc import Sequence
 
 from attest.base.net.hosts import as_address, patterns_for
+from enclave.base.reserved import RESOLVER_ADDRESS, STAND_INS, check_rule
 from enclave.config import NetworkRule
 from enclave.contract.layout import BROKER_ADDRESS, HOST_NAME
 from enclave.jail.spec import Listen
-from enclave.manifest.reserved import RESOLVER_ADDRESS, STAND_INS, check_rule
 
 MAX_WILDCARD_NAMES = 4096
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from attest.base.documents import Place, shown
 from attest.errors import BadInput
-from enclave.manifest.reserved import check_rule
+from enclave.base.reserved import check_rule
 
 Entries = Sequence[Mapping[str, Any]]
 

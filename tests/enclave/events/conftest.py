@@ -2,8 +2,7 @@ import pytest
 
 from enclave.events.hook import GuestReports
 from enclave.events.recorder import Recorder
-from enclave.jail.address_plan import AddressBook
-from enclave.services.gateway import NetworkPlan
+from enclave.jail.address_plan import AddressBook, NetworkPlan
 from tests.enclave.events.support import parsed
 
 

@@ -5,7 +5,9 @@ import random
 import pytest
 
 from enclave.config import Folder, NetworkRule
-from enclave.services.gateway import NetworkEvent, NetworkPlan, dns
+from enclave.events.network import NetworkEvent
+from enclave.jail.address_plan import NetworkPlan
+from enclave.services.gateway import dns
 from enclave.services.gateway.server import WITHDRAWN
 from tests.enclave.events.support import EXITED, following, parsed
 

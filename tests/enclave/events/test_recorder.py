@@ -4,11 +4,10 @@ import os
 import pytest
 
 from enclave.events import stream
-from enclave.events.network import MAX_EVENTS, NetworkUsage, Reporter
+from enclave.events.network import MAX_EVENTS, NetworkEvent, NetworkUsage, Reporter
 from enclave.events.outputs import summary
 from enclave.events.recorder import MAX_OF_A_KIND
 from enclave.events.report import Event
-from enclave.services.gateway import NetworkEvent
 from tests.enclave.events.support import EXITED, kinds, records
 
 

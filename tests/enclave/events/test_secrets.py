@@ -12,12 +12,11 @@ from attest.errors import Refused
 from enclave.base.messages import MessageDecoder
 from enclave.contract.messages import Fingerprints
 from enclave.events.hook import GuestReports
-from enclave.events.network import OTHER_SERVER, escaped
+from enclave.events.network import OTHER_SERVER, NetworkEvent, escaped
 from enclave.events.outputs import summary
 from enclave.events.recorder import Recorder
 from enclave.guest import fingerprints
-from enclave.jail.address_plan import AddressBook
-from enclave.services.gateway import NetworkEvent, NetworkPlan
+from enclave.jail.address_plan import AddressBook, NetworkPlan
 from tests.agents import write_agent
 from tests.enclave.backends.gramine.support import needs_gramine
 from tests.enclave.events.support import BASE, EXITED, kinds, parsed

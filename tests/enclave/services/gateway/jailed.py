@@ -6,9 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from attest.base.net.connect_to import ConnectTo
+from enclave.jail.address_plan import NetworkPlan
 from enclave.jail.launch import start_jail
 from enclave.jail.spec import JailSpec, Mount
-from enclave.services.gateway import ConnectTo, NetworkPlan
 from enclave.services.gateway.server import Gateway
 
 PRELUDE = """

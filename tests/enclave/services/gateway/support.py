@@ -6,8 +6,8 @@ import ssl
 import struct
 from contextlib import ExitStack, asynccontextmanager, suppress
 
-from enclave.jail.address_plan import RESOLVER
-from enclave.services.gateway import ConnectTo, NetworkPlan
+from attest.base.net.connect_to import ConnectTo
+from enclave.jail.address_plan import RESOLVER, NetworkPlan
 from enclave.services.gateway.server import Gateway
 
 

@@ -11,9 +11,9 @@ import pytest
 
 from attest.wire.kbs import BROKER_NAME
 from enclave.config import NetworkRule
-from enclave.events.network import MAX_EVENTS
+from enclave.events.network import MAX_EVENTS, NetworkEvent
 from enclave.jail.address_plan import BROKER
-from enclave.services.gateway import NetworkEvent, dial, server
+from enclave.services.gateway import dial, server
 from enclave.services.gateway.dns import NO_SUCH_NAME, OK, SERVER_FAILURE
 from tests.enclave.services.gateway.support import echo, gateway_for, openssl_hello, serving
 from tests.support import until

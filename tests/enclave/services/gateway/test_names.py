@@ -4,12 +4,12 @@ import random
 
 import pytest
 
+from attest.base.net.connect_to import ConnectTo
 from attest.base.net.public import is_public
 from attest.errors import BadInput
 from enclave.config import NetworkRule
-from enclave.jail.address_plan import BROKER, MAX_WILDCARD_NAMES, RESOLVER, AddressBook
+from enclave.jail.address_plan import BROKER, MAX_WILDCARD_NAMES, RESOLVER, AddressBook, NetworkPlan
 from enclave.jail.spec import Listen
-from enclave.services.gateway import ConnectTo, NetworkPlan
 from enclave.services.gateway.dns import OK, parse_query
 from tests.enclave.services.gateway.support import query
 
