@@ -1,5 +1,6 @@
 """What every part of an open broker shares: the store, the keys, the clock and the settings."""
 
+import asyncio
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, cast
@@ -20,7 +21,7 @@ from attest.broker.vault import Vault, VaultSource
 from attest.collateral import CollateralCache
 from attest.collateral.cache import Source
 from attest.errors import Refused
-from attest.evidence.verifier import CollateralSource
+from attest.evidence.verifier import DEFAULT_TEE, CollateralSource, tee_suffix
 from attest.identity import BrokerIdentity
 from attest.policy import Decider, parse_policy
 from attest.tees import TEES
@@ -67,6 +68,7 @@ class Core:
         self._audit = AuditLog(self.statement_key, clock)
         self.refusals = RefusalLog(store, self.record)
         self._settings: Settings | None = None
+        self.policy_edit = asyncio.Lock()
         self.relayed_hosts: set[str] = set()  # as last read, since TLS handshakes cannot wait
         self.proxy: Proxy | None = None  # for the relay's calls, and for collateral
         self._collateral: dict[str, tuple[str, Source, CollateralSource]] = {}
@@ -109,7 +111,9 @@ class Core:
         """The source of a TEE's collateral, with every change that any process has made."""
         revision, held = self.settings(db).collateral_revision, self._collateral.get(tee)
         if held is None or held[0] != revision:
-            source = msgspec.json.decode(self.master.get(db, SOURCE_LABEL), type=Source)
+            source, label = Source(), SOURCE_LABEL + tee_suffix(tee)  # no TEE gets another's key
+            if tee == DEFAULT_TEE or self.master.has(db, label):
+                source = msgspec.json.decode(self.master.get(db, label), type=Source)
             if held and held[1] == source:
                 opened = held[2].reloaded()
             else:

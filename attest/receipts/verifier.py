@@ -90,7 +90,7 @@ def verify_receipt(
             "The receipt is SIMULATED: no hardware stands behind it.",
             "To check it as a rehearsal, trust the simulated root.",
         )
-    bound = kbs.sgx_report_data(evidence.nonce, evidence.key, evidence.additional_evidence)
+    bound = kbs.tee_report_data(evidence.nonce, evidence.key, evidence.additional_evidence)
     claims = verifier.verify(evidence.quote, bound, evidence.collateral, seen.started)  # 3, 4
     require_tcb(claims.tcb_status, claims.advisories, accept_tcb)
     additional = binding.read_additional(evidence.additional_evidence)

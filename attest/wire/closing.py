@@ -32,8 +32,3 @@ class ClosingClaims(Outcome):
     lease: str
     job: str | None
     manifest_sha256: str  # of the measured configuration, byte for byte
-
-
-def closing_claims(**claims: object) -> dict[str, object]:
-    """The claims, with no failure unless one is given."""
-    return {"failures": [], **claims}

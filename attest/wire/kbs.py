@@ -58,8 +58,8 @@ def tpm_qualifying_data(nonce: str, tee_pubkey: Mapping[str, str]) -> bytes:
     return _digest({"nonce": nonce, "tee-pubkey": dict(tee_pubkey)})[:32]
 
 
-def sgx_report_data(nonce: str, tee_pubkey: Mapping[str, str], additional_evidence: str) -> bytes:
-    """What the SGX quote signs: those, and with them the TPM quote and the broker's identity."""
+def tee_report_data(nonce: str, tee_pubkey: Mapping[str, str], additional_evidence: str) -> bytes:
+    """What the TEE's quote signs: those, and with them the TPM quote and the broker's identity."""
     bound = {
         "additional-evidence": additional_evidence,
         "nonce": nonce,

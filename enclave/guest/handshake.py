@@ -60,7 +60,7 @@ class Attester:
                 additional["tpm"] = runner.ask(messages.TpmQuote(qualifying_data=bound))
                 finished("TPM quote")
             additional_text = json.dumps(additional)
-            quote = tee_quote(kbs.sgx_report_data(nonce, self._tee_pubkey, additional_text), runner)
+            quote = tee_quote(kbs.tee_report_data(nonce, self._tee_pubkey, additional_text), runner)
             finished("SGX quote")
 
             request = {

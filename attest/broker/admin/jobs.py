@@ -22,6 +22,7 @@ from attest.broker.store.revocations import revocation_reason
 from attest.broker.store.schema import Queries, T
 from attest.errors import BadInput, Refused
 from attest.evidence.shapes import DIGEST, JOB, NAME
+from attest.evidence.verifier import DEFAULT_TEE
 from attest.policy import Policy
 
 DEFAULT_LIFETIME = 24 * 3600.0
@@ -76,8 +77,9 @@ class JobAdmin(AdminBase):
         inputs, outputs, now = _folders(inputs), _folders(outputs), round(self.core.clock(), 3)
         keys = {path: _word(each.key, "An input's key") for path, each in inputs.items()}
         secrets, agent = JobSecrets(_arguments(args), keys), checked(NAME, agent, "agent")
+        policy = self.core.settings(db).policy
         if measurement is None:
-            measurement = _only_code(self.core.settings(db).policy, agent, self.core.now())
+            measurement = _only_code(policy, agent, self.core.now())
         job = Job(
             id=os.urandom(16).hex(),
             agent=agent,
@@ -90,6 +92,10 @@ class JobAdmin(AdminBase):
             created=now,
             expires=now + lifetime,
         )
+        own = [grant for grant in policy.grants if grant.agent == agent]
+        tees = {grant.tee for grant in own if job.measurement in (grant.measurements or ())}
+        if tees - {DEFAULT_TEE}:
+            job.tees = tuple(sorted(tees))
         job.add(db, self.core.master, secrets)
         self._record(db, "add-job", job=job.id, **pick(job, *_AUDITED))
         return job

@@ -14,13 +14,14 @@ from attest.broker.store.encryption import digest
 from attest.broker.store.leases import lease_by_id, leases_live_after
 from attest.broker.store.revocations import require_nothing_revoked, require_unrevoked
 from attest.broker.store.schema import Queries, put_setting, setting
-from attest.errors import BadInput, Refused
+from attest.errors import BadInput, Refused, Unavailable
 from attest.evidence.shapes import NAME
 from attest.policy import Decision, Facts, Finding, Grant, Policy, decide, edit, parse_policy
 from attest.policy.carry import carry_over, read_restrictions, stated_by
 from attest.policy.relaying import budget_refusal, exposed_by, relayed_secrets, require_budgets
 
 _ORDINAL = number(1, 2**62)
+_EDIT_ATTEMPTS = 50
 _LAST_EDIT = "policy-edit"  # a setting: the latest version that was set, its base and its author
 
 
@@ -50,16 +51,21 @@ class PolicyAdmin(AdminBase):
         def publish(db: Queries) -> int | None:
             if self.core.settings(db).policy_version != allowed.version:
                 return None  # another change came first, so the edit is made again
+            for measurement in allowed.grant.measurements or ():  # a revocation makes no version
+                require_unrevoked(db, "measurement", measurement)
             return self._publish(db, text, "allow", grant=allowed.grant, carried=allowed.carried)
 
-        while True:
-            allowed, text = await self._plan(grant, only, override)
-            if not self.core.identity.simulated and (refusal := budget_refusal(allowed.grant)):
-                raise refusal
-            if not text:
-                return allowed
-            if version := await self.core.store.write(publish):
-                return replace(allowed, version=version)
+        # Calls in this process take turns. Only another process can force a second attempt.
+        async with self.core.policy_edit:
+            for _ in range(_EDIT_ATTEMPTS):
+                allowed, text = await self._plan(grant, only, override)
+                if not self.core.identity.simulated and (refusal := budget_refusal(allowed.grant)):
+                    raise refusal
+                if not text:
+                    return allowed
+                if version := await self.core.store.write(publish):
+                    return replace(allowed, version=version)
+        raise Unavailable("Others kept changing the policy, so nothing was allowed.", "Try again.")
 
     @reads
     async def preview_allow(

@@ -48,7 +48,7 @@ async def verify_enclave(core: Core, body: bytes, challenge: Challenge) -> Verif
 
     # 2. The quote comes from an unrevoked platform under our root, and no debug enclave.
     # 3. It covers the nonce (no replay), the key (no swap) and all the additional evidence.
-    quote, bound = answer.tee_evidence.primary_evidence.quote, kbs.sgx_report_data(nonce, key, text)
+    quote, bound = answer.tee_evidence.primary_evidence.quote, kbs.tee_report_data(nonce, key, text)
     appraisal = await core.platforms.verify(challenge.tee, quote, bound, core.now())
 
     # 4. The enclave meant it for us, so that another broker cannot pass it on.

@@ -5,6 +5,7 @@ import msgspec
 from attest.broker.core import pick
 from attest.broker.store.jobs import Job, JobSecrets
 from attest.errors import Refused
+from attest.evidence.verifier import DEFAULT_TEE
 from attest.policy import Facts
 
 _NEW_JOB = "The owner makes another with `enclave broker job create`."
@@ -35,10 +36,13 @@ def require_claimable(job: Job, facts: Facts, now: float) -> None:
             f"this is {facts.agent} with measurement {facts.measurement}.",
             "Run the bundle that the job was made for.",
         )
+    if facts.tee not in (job.tees or (DEFAULT_TEE,)):
+        cause = f"No grant allowed this code on the TEE {facts.tee!r} when the job was made."
+        raise Refused("job-mismatch", cause, _NEW_JOB)
 
 
 def order_of(job: Job, secrets: JobSecrets) -> bytes:
-    """What the guest finds in `attester.order`. It leaves only encrypted to the lease's key."""
+    """The guest's `kbs.JobOrder`. It leaves only encrypted to the lease's key."""
     inputs = {path: SealedInput(named, secrets.keys[path]) for path, named in job.inputs.items()}
     terms = pick(job, "id", "agent", "measurement", "outputs")
     return msgspec.json.encode({"args": secrets.args, "inputs": inputs, **terms})

@@ -36,6 +36,7 @@ class Job(msgspec.Struct, kw_only=True):
     cancelled: bool = False
     lease: str | None = None  # of its one run
     began: float | None = None
+    tees: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # that may run it; unset means SGX
 
     @property
     def is_private(self) -> bool:

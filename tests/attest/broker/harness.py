@@ -165,7 +165,7 @@ class Guest:
         text = json.dumps(additional)
         quote = (platform or self.machine.platform).quote(
             mrenclave=bytes.fromhex(measurement),
-            report_data=kbs.sgx_report_data(self.nonce, self.pubkey, text),
+            report_data=kbs.tee_report_data(self.nonce, self.pubkey, text),
             **report,
         )
         return {

@@ -13,7 +13,7 @@ from attest.base.certificates import Credential
 from attest.identity import BrokerIdentity
 from attest.receipts.statement import PAYLOAD_TYPE, Envelope
 from attest.wire import statements
-from attest.wire.closing import CLOSING, closing_claims
+from attest.wire.closing import CLOSING, ClosingClaims
 from attest.wire.encoding import unb64
 from attest.wire.keys import CURVE, to_jwk
 from enclave.config import Agent, BundleConfig, NetworkRule
@@ -50,7 +50,7 @@ class Owner:
         guest.nonce = "a-nonce"
         sent = guest.evidence(**quote or {})["tee-evidence"]
         manifest = manifest or msgspec.json.encode(self.config).decode()
-        claims = closing_claims(
+        claims = ClosingClaims(
             broker=self.identity.fingerprint,
             lease="lease-1",
             job="job-1",
@@ -59,6 +59,7 @@ class Owner:
             exit_status=0,
             inputs={"/data": sha256(INPUT)},
             outputs={"/out": sha256(OUTPUT)},
+            failures=[],
         ) | (closing or {})
         statement = statements.sign(CLOSING, claims, guest.key)
         ak = json.loads(sent["additional_evidence"]).get("tpm", {}).get("ak_public")

@@ -300,7 +300,7 @@ def test_only_public_addresses_are_usable():
         usable_addresses(private, private=False)
 
 
-async def test_strangers_cannot_push_out_a_stream(stage, monkeypatch):
+async def test_callers_with_no_token_cannot_push_out_a_stream(stage, monkeypatch):
     monkeypatch.setattr(listener, "MAX_CONNECTIONS", 2)
     stage.upstream.reply = stage.upstream.stream
     async with stage.request() as response, stage.connection() as (first, _):

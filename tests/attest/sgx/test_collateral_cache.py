@@ -109,9 +109,9 @@ async def test_a_crowd_costs_one_fetch_and_a_restart_none(online, pccs, claim, s
     assert len(pccs.requests) == 4
 
 
-async def test_a_strangers_quote_causes_no_request(online, pccs):
-    stranger = parse_quote(quote_of(Vendor.create().make_platform(fmspc=OTHER_FMSPC)))
-    assert (await refused(online.get(stranger, NOW))).code == "untrusted-root"
+async def test_a_quote_under_another_root_causes_no_request(online, pccs):
+    foreign = parse_quote(quote_of(Vendor.create().make_platform(fmspc=OTHER_FMSPC)))
+    assert (await refused(online.get(foreign, NOW))).code == "untrusted-root"
     assert not pccs.requests
 
 

@@ -89,4 +89,4 @@ def test_the_bindings_are_those_of_kbs():
     tpm = b'{"nonce":"n","tee-pubkey":{"alg":"A","kty":"EC"}}'
     sgx = b'{"additional-evidence":"{\\"a\\":1}","nonce":"n","tee-pubkey":{"alg":"A","kty":"EC"}}'
     assert kbs.tpm_qualifying_data("n", key) == hashlib.sha384(tpm).digest()[:32]
-    assert kbs.sgx_report_data("n", key, '{"a":1}') == hashlib.sha384(sgx).digest() + bytes(16)
+    assert kbs.tee_report_data("n", key, '{"a":1}') == hashlib.sha384(sgx).digest() + bytes(16)

@@ -133,20 +133,20 @@ async def test_a_resource_limit_that_is_higher_than_was_set(runs):
     ("namespace", "words"),
     [("--net", "the jail's net namespace"), ("--pid", "came in from outside")],
 )
-async def test_a_stranger_in_a_namespace(runs, namespace, words):
+async def test_a_foreign_process_in_a_namespace(runs, namespace, words):
     run = await runs.start(SLEEPER)
     with intruder("nsenter", "--target", run.live.jail.pid, namespace):
         await assert_stopped(run, "foreign-process", words)
 
 
 @needs_cgroups
-async def test_a_stranger_in_the_control_group(runs):
+async def test_a_foreign_process_in_the_control_group(runs):
     run = await runs.start(SLEEPER)
     group = group_of(run, "processes")
-    with intruder() as stranger:
-        (group / "cgroup.procs").write_text(str(stranger.pid))
-        await assert_stopped(run, "foreign-process", f"Process {stranger.pid} of the host")
-        assert stranger.poll() is None  # it is not ours to kill
+    with intruder() as foreign:
+        (group / "cgroup.procs").write_text(str(foreign.pid))
+        await assert_stopped(run, "foreign-process", f"Process {foreign.pid} of the host")
+        assert foreign.poll() is None  # it is not ours to kill
     group.rmdir()
 
 

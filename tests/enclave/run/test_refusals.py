@@ -119,8 +119,8 @@ async def test_an_expired_nonce(scene):
 async def test_a_swapped_key(scene, monkeypatch):
     """The quote is fresh and whole, but vouches for another key than the one that asks."""
     other_key = jwe.tee_pubkey(ec.generate_private_key(CURVE).public_key())
-    binding = kbs.sgx_report_data
-    monkeypatch.setattr(kbs, "sgx_report_data", lambda n, _key, more: binding(n, other_key, more))
+    binding = kbs.tee_report_data
+    monkeypatch.setattr(kbs, "tee_report_data", lambda n, _key, more: binding(n, other_key, more))
     await assert_broker_refuses(scene, "binding-mismatch")
 
 

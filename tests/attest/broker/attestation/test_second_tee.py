@@ -13,6 +13,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from attest.base.documents import Key, number
 from attest.broker import Simulation, init_broker, open_broker, serve
+from attest.broker.store.platforms import SOURCE_LABEL
+from attest.collateral.cache import Source
 from attest.errors import BadInput, Refused
 from attest.evidence.verifier import Claims, Finding, Verifier
 from attest.policy import parse_policy
@@ -182,7 +184,10 @@ async def test_a_whole_run_from_lease_to_receipt(toy_site):
     assert await guest.secret() == VALUE
     await guest.attest(firmware=8)
     keys, token = await broker.token_keys(), await guest.token_for("billing")
-    agent = TokenVerifier(keys, issuer=toy_site.server.issuer, audience="billing").verify(token)
+    service = {"issuer": toy_site.server.issuer, "audience": "billing"}
+    with pytest.raises(Refused, match="evidence of the TEE 'toy'"):
+        TokenVerifier(keys, **service).verify(token)
+    agent = TokenVerifier(keys, **service, tees=["toy"]).verify(token)
     assert (agent.tee, agent.claims, agent.mrsigner) == ("toy", {"firmware": 8}, None)
 
     await guest.ask(kbs.CLOSE_PATH, last_word(guest))
@@ -310,3 +315,33 @@ async def test_nothing_of_an_sgx_run_names_a_tee(site):
     sent = [unb64(payload).decode(), unb64url(guest.token.split(".")[1]).decode()]
     assert [re.findall('"(?:tee|claims)":', text) for text in (*stored, *sent)] == [[]] * 4
     assert ("@" in guest.cookie, "tee" in await site.broker.policy()) == (False, False)
+
+
+async def test_allow_never_changes_a_tees_key_unasked(toy_site):
+    looser = grant(tee="toy", tpm=False, measurements=("b2" * 32,), terms={"min_firmware": 1})
+    with pytest.raises(Refused, match="they differ in `min_firmware`"):
+        await toy_site.broker.allow(looser)
+    assert (await toy_site.broker.allow(looser, override=["terms"])).grant.terms == looser.terms
+
+
+async def test_a_job_is_for_the_tees_that_were_allowed_when_it_was_made(toy_site):
+    broker, guest = toy_site.broker, ToyGuest(toy_site)
+    await broker.set_policy(
+        f'format = 1\n[[grant]]\nagent = "{AGENT}"\nmeasurements = ["{MEASUREMENT}"]\n'
+    )
+    guest.claims["job"] = (await broker.create_job(AGENT)).id
+    await broker.set_policy(POLICY)
+    await refused("job-mismatch", guest.attest())
+    guest.claims["job"] = (await broker.create_job(AGENT)).id
+    await guest.attest()
+    assert await guest.secret() == VALUE
+
+
+async def test_no_other_tee_is_given_intels_source(toy_site, monkeypatch):
+    given = []
+    opening = Tee(ToyVerifier, lambda *arguments: given.append(arguments[2]))
+    monkeypatch.setitem(TEES, "toy", opening)
+    core, intel = toy_site.broker.core, Source(url="https://pccs.example", api_key="key")
+    await core.store.write(lambda db: core.master.put(db, SOURCE_LABEL, msgspec.json.encode(intel)))
+    await core.store.read(lambda db: core.collateral_of(db, "toy"))
+    assert given == [Source()]

@@ -52,8 +52,9 @@ def last_word(guest, *, key=None, manifest=MANIFEST, **changes):
         "exit_status": 0,
         "inputs": {},
         "outputs": {},
+        "failures": [],
     }
-    signed = closing.closing_claims(**claims | changes)
+    signed = closing.ClosingClaims(**claims | changes)
     statement = statements.sign(closing.CLOSING, signed, key or guest.key)
     return {"lease": guest.lease["id"], "statement": statement, "manifest": manifest}
 
