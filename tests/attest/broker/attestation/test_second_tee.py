@@ -331,7 +331,8 @@ async def test_a_job_is_for_the_tees_that_were_allowed_when_it_was_made(toy_site
     )
     guest.claims["job"] = (await broker.create_job(AGENT)).id
     await broker.set_policy(POLICY)
-    await refused("job-mismatch", guest.attest())
+    with refused("job-mismatch"):
+        await guest.attest()
     guest.claims["job"] = (await broker.create_job(AGENT)).id
     await guest.attest()
     assert await guest.secret() == VALUE
