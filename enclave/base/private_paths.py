@@ -51,7 +51,9 @@ def remember(path: str | os.PathLike[str] | None, kind: Kind) -> None:
         if is_new and entry.name.startswith("00"):  # a host that never builds drops old ones too
             remembered()
     except OSError as error:
-        if kind in CONFIDENTIAL and marked(real) not in CONFIDENTIAL:
+        # A service's credential comes on a read-only mount, in a container with no home.
+        is_credential = kind == "secret" and os.statvfs(real).f_flag & os.ST_RDONLY
+        if kind in CONFIDENTIAL and not is_credential and marked(real) not in CONFIDENTIAL:
             raise Unavailable(
                 f"Cannot note in {_folder()} that {real} is confidential: {error.strerror}.",
                 "Set ENCLAVE_HOME to a folder that you can write to.",

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -202,3 +203,13 @@ def test_nothing_that_a_run_reads_or_writes_enters_the_next_build(folder, build,
     said = enclave("build", ".", "-o", tmp_path / "a.bundle", "--dev").stderr
     assert "\n  copy-of-a: it is a run's report\n  copy-of-b: it is a receipt\n" in said
     assert f"warning: Left out {folder}/k: it was given to enclave as a secret" in said
+
+
+@pytest.mark.parametrize(("kind", "refused"), [("secret", False), ("plaintext", True)])
+def test_with_nothing_writable_only_a_credential_can_be_used(tmp_path, kind, refused):
+    (tmp_path / "key").write_text("a key")
+    code = f"from enclave.base.private_paths import remember; remember('key', {kind!r})"
+    read_only = ["bwrap", "--ro-bind", "/", "/", "--setenv", "ENCLAVE_HOME", tmp_path / "home"]
+    command = [*read_only, sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (bool(done.returncode), "Cannot note in" in done.stderr) == (refused, refused)
