@@ -109,38 +109,57 @@ static long transfer_once(long fd, bool writes, char *buffer, long length, long 
         else if (read.extra)
             CALL(read, fd, &read.extra, 1);
     }
-    /* A signal that came during the request is handled by `unlock`, too soon to end the wait. */
-    unsigned long pending = 0;
-    if (result == -EAGAIN && !(CALL(fcntl, fd, F_GETFL) & O_NONBLOCK))
-        CALL(rt_sigpending, &pending, sizeof pending);
-    result = would_interrupt(pending & ~state.signal_mask) ? -EINTR : result;
     unlock();
     return result;
 }
 
-/* Returns 0 to try again. Signals get their turn here, as they would in a blocking call. */
-static long await_pipe(long fd, bool writes) {
-    bool blocks = !(CALL(fcntl, fd, F_GETFL) & O_NONBLOCK);
-    long result = 0;
-    if (writes) /* poll cannot show a full pipe, so this also paces a caller that does not block */
-        result = CALL(nanosleep, &((struct timespec){0, FULL_PIPE_PAUSE}));
-    else if (blocks)
-        result = CALL(poll, &((struct pollfd){fd, POLLIN, 0}), 1, -1);
+/* Returns the mask that it replaces. */
+static unsigned long set_signal_mask(unsigned long mask) {
+    unsigned long before;
+    CALL(rt_sigprocmask, SIG_SETMASK, &mask, &before, sizeof mask);
+    return before;
+}
+
+static void raise_here(long number) {
+    CALL(tgkill, CALL(getpid, 0), CALL(gettid, 0), number);
+}
+
+/* Returns 0 to try again. `mask` is the caller's own. All signals are blocked meanwhile, because a
+ * handler that ran between two tries would go unnoticed, and so not end the call. */
+static long await_pipe(long fd, bool writes, unsigned long mask) {
+    unsigned long admitted = ~mask, pending = 0;
+    if (writes) { /* poll cannot show a full pipe, so this also paces a caller that does not block */
+        struct timespec pause = {0, FULL_PIPE_PAUSE};
+        long number = CALL(rt_sigtimedwait, &admitted, 0, &pause, sizeof admitted);
+        if (number > 0)
+            raise_here(number);
+    }
+    if (CALL(fcntl, fd, F_GETFL) & O_NONBLOCK)
+        return -EAGAIN;
+    CALL(rt_sigpending, &pending, sizeof pending);
+    if (would_interrupt(pending & admitted))
+        return -EINTR;
+    if (writes && !(pending & admitted))
+        return 0;
+    set_signal_mask(mask);
+    long result = writes ? 0 : CALL(poll, &((struct pollfd){fd, POLLIN, 0}), 1, -1);
+    set_signal_mask(~0UL);
     /* Which signal came is not known here, so a call goes on only if every handler asks for that. */
-    return !blocks ? -EAGAIN : result == -EINTR && would_interrupt(~0UL) ? -EINTR : 0;
+    return result == -EINTR && would_interrupt(~0UL) ? -EINTR : 0;
 }
 
 /* A read or a write of a shared file or a pipe, which is whole wherever the kernel's would be. */
 long transfer(long fd, bool writes, char *buffer, long length, long offset) {
     struct description *it = described(fd);
     bool is_file = it && it->kind == SHARED_FILE, has_waited = false;
+    unsigned long mask = is_file ? 0 : set_signal_mask(~0UL);
     long done = 0, result = 0;
     while (done < length && result >= 0) {
         long part = length - done < MAX_PAYLOAD_BYTES ? length - done : MAX_PAYLOAD_BYTES;
         long at = offset < 0 ? offset : offset + done;
         result = transfer_once(fd, writes, buffer + done, part, at, has_waited);
         if (result == -EAGAIN && !is_file) {
-            result = await_pipe(fd, writes);
+            result = await_pipe(fd, writes, mask);
             has_waited = true;
             continue;
         }
@@ -148,8 +167,10 @@ long transfer(long fd, bool writes, char *buffer, long length, long offset) {
         if (is_file ? result < part : !writes)
             break;
     }
+    if (!is_file)
+        set_signal_mask(mask);
     if (result == -EPIPE)
-        CALL(tgkill, CALL(getpid, 0), CALL(gettid, 0), SIGPIPE);
+        raise_here(SIGPIPE);
     return done ? done : result;
 }
 
