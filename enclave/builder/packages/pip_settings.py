@@ -18,11 +18,17 @@ def added_indexes(project: Project) -> list[str]:
     files = {path: _read(path) for path in _files(os.environ)}
     extra, source = _setting("extra-index-url", files)
     lines = list(project.indexes)
-    lines += [index_option("--extra-index-url", url, source) for url in extra.split()]
+    # A folder in pip.conf is this machine's partial cache. uv would take no version that it lacks.
+    urls = [url for url in extra.split() if source.startswith("PIP_") or not _is_folder(url)]
+    lines += [index_option("--extra-index-url", url, source) for url in urls]
     default, source = _setting("index-url", files)
     if default and not any(map(_DEFAULT_INDEX.match, (*project.locations, *lines))):
         lines.append(index_option("--index-url", default, source))
     return lines
+
+
+def _is_folder(url: str) -> bool:
+    return url.startswith(("file:", "/"))
 
 
 def _setting(key: str, files: dict[Path, configparser.RawConfigParser]) -> tuple[str, str]:

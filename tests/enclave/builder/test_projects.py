@@ -459,7 +459,7 @@ def test_pips_variables_are_obeyed_after_uvs_settings(
 
 
 def test_an_index_that_only_pip_conf_names_is_obeyed(indexes, tmp_path, monkeypatch):
-    indexes.add("public", "small", "9.0")
+    public = indexes.add("public", "small", "9.0")
     wheel, conf = indexes.add("private", "small", "1.0"), tmp_path / "pip.conf"
     monkeypatch.setenv("UV_DEFAULT_INDEX", indexes.url("public"))
     monkeypatch.setenv("PIP_CONFIG_FILE", str(conf))
@@ -469,6 +469,13 @@ def test_an_index_that_only_pip_conf_names_is_obeyed(indexes, tmp_path, monkeypa
     text = f"[global]\r\nextra_index_url =\r\n  {indexes.url('private')}\r\n"
     conf.write_text(text, encoding="utf-8-sig")
     assert resolved(listing(tmp_path, "small")) == {digest(wheel)}
+    cache, pinned = tmp_path / "cache" / "small", tmp_path / "pinned"
+    cache.mkdir(parents=True)
+    (cache / wheel.name).write_bytes(wheel.read_bytes())
+    (cache / "index.html").write_text(f'<a href="{wheel.name}">{wheel.name}</a>')
+    conf.write_text(f"[global]\nextra-index-url = {cache.parent.as_uri()}\n")
+    pinned.mkdir()
+    assert resolved(listing(pinned, "small==9.0")) == {digest(public)}
     conf.write_text(text, encoding="utf-16")
     with pytest.raises(BadInput, match=r"pip\.conf is not an INI file in UTF-8"):
         resolved(listing(tmp_path, "small"))
