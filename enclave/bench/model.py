@@ -45,6 +45,7 @@ ASSUMPTIONS = (
 
 _CALL = re.compile(r"(\d+) +(\w+)\((0x[0-9a-f]+|0)?")
 _CLONE_THREAD = 0x10000
+_ENCLAVES_AT_LAUNCH = 2  # the supervisor's and the agent's
 
 
 class Counts(msgspec.Struct):
@@ -92,7 +93,7 @@ def count(trace: Iterable[str], *, split: bool) -> list[Counts]:
 def estimate(base: Row, counts: Counts, enclave_bytes: int, *, launch: bool, tpm: bool) -> Estimate:
     """Add the published costs, at their lowest and highest, to a measured row."""
     # The trace does not show clone3's flags, so a process made by it counts when it calls execve.
-    enclaves = launch + max(counts.forks, counts.execs)
+    enclaves = (_ENCLAVES_AT_LAUNCH if launch else 0) + max(counts.forks, counts.execs)
     low, high = (
         base.median * SLOWDOWN[end]
         + counts.calls * CYCLES_PER_EXIT[end] / CLOCK_HZ * 1000

@@ -134,7 +134,7 @@ async def test_a_users_agent_gets_its_secrets_folders_and_hosts_everywhere(tmp_p
     assert "failed" not in statuses.values(), done.stdout
     assert 4 * list(statuses.values()).count("measured") <= model.requests <= 29
     assert os.listdir(tmp_path / "agent/out") == ["kept"]
-    assert [each["enclaves"] for each in json.loads(done.stdout)["modelled"]] in ([1], [])
+    assert [each["enclaves"] for each in json.loads(done.stdout)["modelled"]] in ([2], [])
     assert SECRET not in done.stdout + done.stderr
     assert traces() <= before
 

@@ -125,8 +125,8 @@ def test_calls_are_counted_between_the_first_process_lines():
 def test_the_estimate_follows_the_published_constants():
     base = row("start-up", "sim", "ms", [1000])
     found = model.estimate(base, model.Counts(250_000, forks=1), 10**9, launch=True, tpm=True)
-    assert found.low_ms == pytest.approx(1048 + 820 + 2 * 133 + 23)
-    assert found.high_ms == pytest.approx(1250 + 2400 + 2 * 5400 + 600)
+    assert found.low_ms == pytest.approx(1048 + 820 + 3 * 133 + 23)
+    assert found.high_ms == pytest.approx(1250 + 2400 + 3 * 5400 + 600)
 
 
 @pytest.mark.parametrize(
