@@ -8,7 +8,7 @@ from attest.errors import BadInput
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _HEX = re.compile(r"[0-9a-fA-F]+")
-_HEX_DECORATION = re.compile(r"0[xX]|[:,]")
+_HEX_DECORATION = re.compile(r"0[xX]|\\x|[:,]")
 _PEM = re.compile(r"-----BEGIN ([A-Z0-9 ]{1,40})-----([^-]*)-----END \1-----")
 _PEM_START = "-----BEGIN "
 _FROM_URL = str.maketrans("-_", "+/", "=")
