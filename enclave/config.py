@@ -23,6 +23,7 @@ class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     env: dict[str, str] = {}
     audit_hook: bool | None = None  # None follows the broker: on if it is simulated
     console: Literal["plain", "sealed", "raw"] = "plain"
+    programs: tuple[str, ...] = ()  # by their names in /usr/bin
 
 
 class Folder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -27,6 +27,7 @@ def describe_manifest(config: BundleConfig) -> dict[str, list[str]]:
     entry = [agent.entry] if agent.entry.endswith(".py") else ["-m", agent.entry]
     return {
         "Runs": [shlex.join(["python", *entry, *agent.args])],
+        "Programs": list(agent.programs),
         "Environment": [f"{name}={shlex.quote(value)}" for name, value in agent.env.items()],
         "Network": [_host(rule) for rule in config.network],
         "Files": [_folder(folder) for folder in config.files],

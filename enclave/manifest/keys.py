@@ -35,6 +35,11 @@ _VARIABLE = text(
     limit=255,
     private=True,
 )
+_PROGRAM = text(
+    pattern="[A-Za-z0-9_][A-Za-z0-9._+-]*",
+    remedy='Give the name alone, like "git". The build looks for it on PATH.',
+    limit=63,
+)
 _LOCAL_PATH = text(pattern=".+", remedy="Give a path, relative to the manifest.")
 _VALUE = text(limit=MAX_VALUE)
 _WHY = Key(text(limit=500), "Why the agent needs this, for those who review it.", default="")
@@ -48,6 +53,11 @@ AGENT = Table(
         "requirements": Key(
             _LOCAL_PATH,
             "A requirements file or a pyproject.toml. By default, requirements.txt if it exists.",
+        ),
+        "programs": Key(
+            ListOf(_PROGRAM, MAX_ENTRIES),
+            'Programs of the build machine that the agent may run, like ["git", "node"].',
+            default=[],
         ),
         "args": Key(ListOf(_VALUE, MAX_ENTRIES), "The agent's arguments.", default=[]),
         "host_args": Key(BOOLEAN, "Whether the host may add arguments.", default=False),

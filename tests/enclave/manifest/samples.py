@@ -7,6 +7,7 @@ version = 1
 name = "triage"
 entry = "agent.py"
 requirements = "pinned.txt"
+programs = ["git"]
 args = ["--strict"]
 host_args = true
 host_stdin = true
