@@ -6,5 +6,11 @@ credentials  how each kind of secret gets into a request
 scrubbing    takes the secret out of a response                                  no I/O
 ledger       what the relay needs from the broker: leases, budgets and records
 upstream     verified TLS to the one host
+choosing     which rule allows a call                                            no I/O
+body         a request's body, in pieces or whole
+refusals     the status and the response for each refusal
+active       a call in progress, and the watch on its lease
+admission    judges a call, charges it, and says what follows its traffic
+forwarding   sends an admitted call, and passes the response back
 server       one call, from end to end
 """

@@ -66,6 +66,7 @@ class Screened(NamedTuple):
     query: str  # with its "?"
     headers: Headers
     length: int | None  # of the body; None if it comes in chunks
+    websocket: bool = False  # whether it asks to open one
 
 
 def screen(head: Head) -> Screened:
@@ -82,9 +83,9 @@ def screen(head: Head) -> Screened:
     for name, value in head.headers:
         check_header(name, value)
         if TOKEN.search(value):
-            raise _other_credential("a second lease token")
+            raise other_credential("a second lease token")
         if _names_a_credential(name) or _CREDENTIAL_VALUE.fullmatch(value):
-            raise _other_credential(f"the header {name:.64}")
+            raise other_credential(f"the header {name:.64}")
     if TOKEN.search(unquote(head.target)):
         raise Refused(
             "token-misplaced", "The lease token is in the URL.", "Send it only in the key's place."
@@ -125,7 +126,7 @@ def _check_query(query: str) -> None:
         if _METHOD_PARAMETER.fullmatch(name):
             raise _ambiguous("its query names another method")
         if _CREDENTIAL_PARAMETER.fullmatch(re.sub("[^a-z]", "", name)):
-            raise _other_credential("a key in its query")
+            raise other_credential("a key in its query")
 
 
 def _port(head: Head) -> int:
@@ -162,7 +163,8 @@ def _ambiguous(why: str) -> Refused:
     return Refused("ambiguous-request", f"The request is ambiguous: {why}.")
 
 
-def _other_credential(what: str) -> Refused:
+def other_credential(what: str) -> Refused:
+    """The refusal for a request that could act on another account than the owner's."""
     return Refused(
         "other-credential",
         f"Besides its lease token, the request carries {what}.",

@@ -15,12 +15,14 @@ def kind_for(rule: RelayRule) -> type[CredentialKind]:
     return next(kind for kind in KINDS if kind.serves(rule))
 
 
-def find_credential(head: Head) -> CredentialKind:
-    """The request's lease token, as the first kind to recognise it holds it."""
-    for kind in KINDS:
-        if found := kind.find_token(head):
-            return found
-    raise Refused(
+def find_credential(head: Head) -> CredentialKind | None:
+    """One of the request's lease tokens, as the first kind to recognise it holds it."""
+    return next(filter(None, (kind.find_token(head) for kind in KINDS)), None)
+
+
+def no_token() -> Refused:
+    """The refusal for a request in which `find_credential` finds nothing."""
+    return Refused(
         "no-token",
         f"The request carries no lease token {' or '.join(kind.place for kind in KINDS)}.",
         "Send the value that the manifest's secret delivers, in the key's place.",

@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 from attest.base.net.relayed import TOKEN, RelayRule
 from attest.errors import Refused
-from attest.relay.credentials.kind import Authorised
+from attest.relay.credentials.kind import Authorised, Context
 from attest.relay.screening import DROPPED, Head, Screened, check_header
 
 MAX_KEY_BYTES = 4096
@@ -56,12 +56,12 @@ class HeaderKey:
         if not (name == rule.header if rule.header else _USUAL_HEADER.fullmatch(name)):
             raise _misplaced(f"The key may not go in the header {self._header:.64}.")
 
-    async def authorise(self, request: Screened, name: str, secret: bytes) -> Authorised:
-        value = secret.strip()
+    async def authorise(self, request: Screened, context: Context) -> Authorised:
+        value = context.secret.strip()
         if len(value) > MAX_KEY_BYTES or not re.fullmatch(b"[!-~]+", value):
             raise Refused(
                 "unusable-secret",
-                f"The secret {name} cannot stand in a header.",
+                f"The secret {context.name} cannot stand in a header.",
                 f"A relayed key is one word of ASCII, of up to {MAX_KEY_BYTES:,} bytes.",
             )
         key = value.decode()

@@ -4,7 +4,17 @@ from collections.abc import Mapping
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 from attest.base.net.relayed import RelayRule
+from attest.relay.body import Body
 from attest.relay.screening import Head, Screened
+
+
+class Context(NamedTuple):
+    """What a kind may use to authorise one request."""
+
+    rule: RelayRule
+    name: str  # AGENT/NAME. Errors may quote this, but never the secret.
+    secret: bytes
+    body: Body
 
 
 class Authorised(NamedTuple):
@@ -39,5 +49,5 @@ class CredentialKind(Protocol):
     def check(self, rule: RelayRule) -> None:
         """Raise Refused unless the rule lets the secret go where the placeholder was."""
 
-    async def authorise(self, request: Screened, name: str, secret: bytes) -> Authorised:
-        """Put the credential into the request. Errors may quote `name`, but never `secret`."""
+    async def authorise(self, request: Screened, context: Context) -> Authorised:
+        """Put the credential into the request."""

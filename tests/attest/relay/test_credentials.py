@@ -47,7 +47,8 @@ class SignedQuery:
     def check(self, rule):
         """Every rule of this kind allows the one place."""
 
-    async def authorise(self, request, name, secret):
+    async def authorise(self, request, context):
+        secret = context.secret
         signed = hmac.new(secret, request.path.encode(), "sha256").hexdigest()
         scrub = {signed: "sig=", secret.decode(): ""}
         return Authorised(request._replace(query=f"?sig={signed}"), scrub)

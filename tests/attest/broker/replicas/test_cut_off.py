@@ -5,7 +5,7 @@ import asyncio
 import aiohttp
 import pytest
 
-from attest.relay import server
+from attest.relay import active
 from tests.attest.broker.replicas.support import Tap
 from tests.attest.relay.support import staged
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 async def test_a_relay_that_is_cut_off_passes_nothing_after_a_second(
     shared, monkeypatch, comes_back
 ):
-    monkeypatch.setattr(server, "_CHECK_TIMEOUT", 30.0 if comes_back else 2.0)
+    monkeypatch.setattr(active, "_CHECK_TIMEOUT", 30.0 if comes_back else 2.0)
     async with Tap(shared) as tap, staged(shared) as stage:
         upstream = stage.upstream
         upstream.reply = upstream.stream
