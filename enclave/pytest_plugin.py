@@ -8,6 +8,13 @@ if TYPE_CHECKING:
     from enclave.testing import Simulator
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    """Let the command line or the configuration choose the backend of a whole pytest run."""
+    meaning = "the backend on which `enclave_sim` runs agents: sim (default) or gramine-direct"
+    parser.getgroup("enclave").addoption("--enclave-backend", metavar="B", help=meaning)
+    parser.addini("enclave_backend", meaning, default="sim")
+
+
 @pytest.fixture(scope="session")
 def enclave_sim(
     tmp_path_factory: pytest.TempPathFactory, pytestconfig: pytest.Config
@@ -15,4 +22,6 @@ def enclave_sim(
     """Runs a manifest against an embedded, simulated broker: `enclave_sim.run("enclave.toml")`."""
     from enclave.testing import Simulator
 
-    return Simulator(tmp_path_factory.mktemp("enclave"), root=pytestconfig.rootpath)
+    folder = tmp_path_factory.mktemp("enclave")
+    backend = pytestconfig.getoption("enclave_backend") or pytestconfig.getini("enclave_backend")
+    return Simulator(folder, root=pytestconfig.rootpath, backend=backend)

@@ -15,7 +15,6 @@ MANUAL = (REPOSITORY / "docs/how-to/test-an-agent.md").read_text()
 PLAIN = ("-p", "no:asyncio", "-p", "no:cacheprovider")
 MORE = """
 import asyncio
-from pathlib import Path
 import pytest
 from enclave import BadInput
 
@@ -33,23 +32,37 @@ def test_slips(enclave_sim):
         enclave_sim.run(fault="debug")
     with pytest.raises(BadInput, match="model-key"):
         enclave_sim.run()
-    manifest = Path("sealed.toml")
-    folder = '[[files]]\\npath = "/out"\\nmode = "write"\\nsealed = true\\n'
-    manifest.write_text(Path("enclave.toml").read_text() + "\\n" + folder)
-    with pytest.raises(BadInput, match="this fixture makes none"):
-        enclave_sim.run(manifest, secrets=SECRETS)
 """
 
 
 @pytest.mark.slow
 def test_the_manuals_tests_pass_in_a_users_project(pytester, monkeypatch):
-    [example] = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+    example = "\n".join(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL))
     code = "import os; assert os.environ['KEY'] == 'sk-test'; print('done')"
+    answer = {"sealed.py": "open('/out/answer.txt', 'w').write(open('/in/claim.txt').read())"}
+    modes = {"/in": "read", "/out": "write"}
+    folders = [{"path": path, "mode": mode, "sealed": True} for path, mode in modes.items()]
+    sealed = {"agent": {"entry": "sealed.py"}, "files_in_folder": answer, "files": folders}
+    write_agent(pytester.path, **sealed).rename(pytester.path / "sealed.toml")
     write_agent(pytester.path, code, secrets=[{"name": "model-key", "env": "KEY"}])
-    (pytester.path / ".enclaveignore").write_text("*\n!agent.py\n")
+    (pytester.path / ".enclaveignore").write_text("*\n!agent.py\n!sealed.py\n")
     pytester.makepyfile(example + MORE)
     monkeypatch.setenv("ENCLAVE_MASTER_KEY", "meant for another broker")
-    pytester.runpytest_subprocess(*PLAIN).assert_outcomes(passed=8)
+    pytester.runpytest_subprocess(*PLAIN).assert_outcomes(passed=9)
+
+
+@pytest.mark.parametrize(
+    ("words", "backend"),
+    [
+        ((), "sim"),
+        (("-o", "enclave_backend=of-the-file"), "of-the-file"),
+        (("-o", "enclave_backend=of-the-file", "--enclave-backend", "typed"), "typed"),
+    ],
+)
+@pytest.mark.slow
+def test_a_whole_pytest_run_takes_a_backend(pytester, words, backend):
+    pytester.makepyfile(f"def test_it(enclave_sim): assert enclave_sim.backend == {backend!r}")
+    pytester.runpytest_subprocess(*PLAIN, *words).assert_outcomes(passed=1)
 
 
 def test_a_project_that_does_not_use_it_pays_nothing(pytester):

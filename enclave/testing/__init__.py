@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,8 @@ from attest.broker import Broker, open_broker, serve
 from attest.errors import BadInput, Problem
 from attest.policy.parse import read_grant
 from attest.tpm.structures import PCR_COUNT
+from enclave.backends import DEFAULT, get_backend
+from enclave.backends.seam import Signing
 from enclave.builder.build import Built, build
 from enclave.config import BundleConfig
 from enclave.dev.first_run import enrol_this_machine
@@ -27,9 +30,10 @@ from enclave.host.tpm.source import Tpm
 from enclave.manifest import load_manifest
 from enclave.run.request import RunOptions
 from enclave.run.runner import PathLike, Runner
+from enclave.testing.owner import Owner, SimulatedResult
 from sim.sgx.platform import Platform
 
-__all__ = ["FAULTS", "Fault", "Simulator"]
+__all__ = ["FAULTS", "BuildWarning", "Fault", "SimulatedResult", "Simulator"]
 
 Fault = Literal["debug-enclave", "revoked-platform", "outdated-tcb", "changed-pcr"]
 FAULTS: tuple[Fault, ...] = get_args(Fault)
@@ -37,12 +41,16 @@ FAULTS: tuple[Fault, ...] = get_args(Fault)
 _PINNED_PCR, _VALUE_AT_BOOT = 7, "00" * 32
 
 
+class BuildWarning(UserWarning):
+    """What `enclave build` would have warned of."""
+
+
 class Simulator:
     """Each run has its own copy of the broker and a freshly started TPM, so no fault lingers."""
 
-    def __init__(self, folder: Path, *, root: Path) -> None:
+    def __init__(self, folder: Path, *, root: Path, backend: str = DEFAULT) -> None:
         """Keep state in `folder`, and find relative paths under `root`."""
-        self._home, self._root = folder, root
+        self._home, self._root, self.backend = folder, root, backend
         self._broker = folder / "broker"
         self._identity = init_simulated_broker(self._broker)
         self._no_tpm: Problem | None = None
@@ -51,29 +59,35 @@ class Simulator:
         self,
         manifest: PathLike = "enclave.toml",
         *,
+        backend: str | None = None,
         fault: Fault | None = None,
         grant: Mapping[str, object] | None = None,
         mounts: Mapping[str, PathLike] | None = None,
+        job_args: Sequence[str] = (),
         connect_to: Sequence[str] = (),
         waive: Sequence[str] = (),
         **options: Unpack[RunOptions],
-    ) -> Result:
+    ) -> SimulatedResult:
         """Build, attest and run. `grant` holds keys of a policy's [[grant]]."""
         if fault not in (None, *FAULTS):
             raise BadInput(f"There is no fault {fault!r}.", f"Choose from: {', '.join(FAULTS)}.")
+        if isinstance(job_args, str):
+            raise BadInput("`job_args` is one string.", "Give a list of words.")
+        backend = backend or self.backend
+        get_backend(backend).require(simulated_broker=True)
         parsed = load_manifest(self._root / manifest)
-        if any(folder.sealed for folder in parsed.files):
-            raise BadInput(
-                "A manifest with sealed folders needs a job, and this fixture makes none.",
-                "Run it with enclave.Runner(dev=True), which does.",
-            )
-        chosen = {path: self._root / folder for path, folder in (mounts or {}).items()}
-        folders = {**dict(parsed.host_folders), **chosen}
+        chosen = {os.path.normpath(at): self._root / each for at, each in (mounts or {}).items()}
         secrets = options.pop("secrets", {})
         reroutings = [ConnectTo.parse(text) for text in connect_to]  # for the relay too
+        signing = Signing(default_key=self._home / "signing-key.pem")
+        # Before the build, which leaves out whatever has been sealed.
+        owner = Owner(parsed, self._home, self._root, chosen, options.pop("inputs", {}))
 
-        async def whole_run(scratch: Path) -> Result:
-            built = await build(parsed, scratch / "test.bundle", broker=self._identity)
+        async def whole_run(scratch: Path) -> tuple[Result, Built]:
+            bundle = scratch / "test.bundle"
+            built = await build(
+                parsed, bundle, broker=self._identity, backend=backend, signing=signing
+            )
             await self._enrol(built.config, fault)
             async with (
                 open_broker(self._broker, scratch=True, own_key=True) as broker,
@@ -81,14 +95,24 @@ class Simulator:
             ):
                 await _allow(broker, built, secrets, grant or {})
                 await self._reissue_collateral(broker, fault)
+                if built.config.sealed or job_args:
+                    job = await broker.create_job(
+                        parsed.agent.name,
+                        measurement=built.measurement,
+                        args=job_args,
+                        inputs=owner.inputs,
+                        outputs=owner.recipients,
+                    )
+                    options.update({"job": job.id, "receipt": True})
                 async with Runner(
                     brokers=[server.url],
+                    backend=backend,
                     connect_to=connect_to,
                     waive=waive,
                     home=self._home,
                     quote_sources=_FAULTY_SOURCES.get(fault, {}),
                 ) as runner:
-                    return await runner.run(built.path, mounts=folders, **options)
+                    return await runner.run(bundle, mounts=owner.mounts, **options), built
 
         # In a thread, so that it also works in a test that has an event loop of its own.
         with (
@@ -98,11 +122,14 @@ class Simulator:
             loop = asyncio.new_event_loop()
             task = loop.create_task(whole_run(Path(scratch)))
             try:
-                return thread.submit(loop.run_until_complete, task).result()
+                result, built = thread.submit(loop.run_until_complete, task).result()
             finally:  # after Ctrl-C or a test's time limit, the agent is still running
                 loop.call_soon_threadsafe(task.cancel)
                 thread.shutdown()
                 loop.close()
+        for warning in built.warnings:
+            warnings.warn(warning, BuildWarning, stacklevel=2)
+        return owner.open(result, self._identity)
 
     async def _enrol(self, config: BundleConfig, fault: Fault | None) -> None:
         if fault == "changed-pcr" and not config.tpm:
