@@ -13,8 +13,9 @@ class Observer:
     def on_response(self, status: int, headers: Headers) -> None:
         """The response's head, before the agent has it. For a WebSocket, the status is 101."""
 
-    def on_data(self, data: bytes, *, last: bool) -> None:
-        """A piece of the response's body, before the agent has it. A cut body has no last one."""
+    def on_data(self, data: bytes, *, last: bool) -> bytes:
+        """A piece of the response's body. Returns what the agent gets. A cut body has no last."""
+        return data
 
     async def on_agent_message(self, message: str | bytes) -> str | bytes:
         """A whole WebSocket message from the agent. Returns what the upstream gets."""

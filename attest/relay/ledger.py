@@ -4,10 +4,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from attest.base.net.calls import METHODS, matches
 from attest.base.net.relayed import RelayRule
 from attest.errors import Refused
-from attest.relay.credentials import kind_for
+from attest.relay import choosing
 from attest.relay.credentials.kind import CredentialKind
 from attest.relay.screening import Screened
 
@@ -29,29 +28,7 @@ class Call:
     def choose_rule(self, rules: Sequence[RelayRule]) -> RelayRule:
         """The first rule that allows this call, or else a refusal."""
         assert self.request  # noqa: S101 (for the type checker)
-        host, port, method, path, *_ = self.request
-        here = [rule for rule in rules if (rule.host, rule.port) == (host, port)]
-        if not here:
-            raise Refused(
-                "host-not-allowed", f"This token is for {rules[0].authority}, not {host}:{port}."
-            )
-        call = f"{method} {path}"
-        remedy = f'The owner can add "{call}" to the relay\'s `allow`.' if method in METHODS else ""
-        refusal = Refused("call-not-allowed", f"No rule allows {call:.200}.", remedy)
-        for rule in here:
-            if any(matches(pattern, method, path) for pattern in rule.allow):
-                try:
-                    self._check_credential(rule)
-                except Refused as misplaced:
-                    refusal = misplaced
-                else:
-                    return rule
-        raise refusal
-
-    def _check_credential(self, rule: RelayRule) -> None:
-        if (kind := kind_for(rule)) is not type(self.credential):
-            raise Refused("token-misplaced", f"This lease token belongs {kind.place}.")
-        self.credential.check(rule)
+        return choosing.choose_rule(self.request, self.credential, rules)
 
 
 class Secret(NamedTuple):
@@ -64,6 +41,10 @@ class Secret(NamedTuple):
 
 class Entry(Protocol):
     """One call's place in the ledger. Each method raises Refused if the call may not go on."""
+
+    @property
+    def lease(self) -> str:
+        """The id of the lease that the call's token belongs to."""
 
     @property
     def account(self) -> Hashable:

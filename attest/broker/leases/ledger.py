@@ -83,7 +83,7 @@ class _Entry:
         self._secret_name = f"{lease.facts.agent}/{name}"
         self._limits = relaying.UNLIMITED
         self._paid = 0  # bytes
-        self.holder = lease.id, name
+        self.lease, self.holder = lease.id, (lease.id, name)
         # Never the lease itself: code in an enclave can get a fresh one whenever it likes.
         spender = lease.job or lease.facts.measurement or ""
         self.account = tables.Account(lease.facts.agent, name, spender)
