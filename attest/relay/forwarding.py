@@ -69,7 +69,7 @@ async def _pass_back(
     def clean(data: bytes, last: bool) -> bytes:
         data = scrubber.feed(data, last=last)
         for observer in observers:
-            observer.on_data(data, last=last)
+            data = observer.on_data(data, last=last)
         return data
 
     content = reply.content

@@ -15,12 +15,13 @@ _STATUSES = {
     "host-mismatch": 421,
     **dict.fromkeys(["no-token", "unknown-token", "other-credential", "token-misplaced"], 401),
     **dict.fromkeys(["budget-spent", "too-many-calls"], 429),
+    **dict.fromkeys(["budget-reserved", "too-many-approvals"], 429),
     **dict.fromkeys(["upstream-unreachable", "upstream-failed", "upstream-unverified"], 502),
     **dict.fromkeys(["upstream-not-public", "unscrubbable-response", "proxy-failed"], 502),
-    "relay-unavailable": 503,
+    **dict.fromkeys(["relay-unavailable", "rules-changed"], 503),
 }
 _WORTH_RETRYING = (
-    *("too-many-calls", "relay-unavailable"),
+    *("too-many-calls", "relay-unavailable", "budget-reserved", "rules-changed"),
     *("upstream-unreachable", "upstream-failed", "proxy-failed"),
 )
 _BROKEN = (aiohttp.ClientError, HttpProcessingError, web.RequestPayloadError, OSError)

@@ -6,6 +6,7 @@ from typing import Any
 from attest.base.documents import SIZE, Key, ListOf, number, shown, text
 from attest.base.net.calls import read_pattern
 from attest.base.net.hosts import as_address, canonical_host
+from attest.base.net.meaning_keys import MEANING_KEYS
 from attest.base.net.relayed import RelayRule
 from attest.errors import BadInput
 from attest.wire.kbs import BROKER_NAME
@@ -52,6 +53,7 @@ RELAY_KEYS = {
     ),
     "max_requests": Key(number(0, 1 << 50), "How many calls one measurement may make."),
     "max_bytes": Key(SIZE, 'How much its bodies may come to, both ways, like "100MiB".'),
+    **MEANING_KEYS,
 }
 
 

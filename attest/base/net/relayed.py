@@ -13,6 +13,14 @@ def new_token() -> str:
     return f"enclave-lease-{os.urandom(32).hex()}"
 
 
+def period_text(seconds: float) -> str:
+    """A duration in the largest unit that divides it, such as "30d"."""
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds % size == 0:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds:.12g}s"
+
+
 class RelayRule(
     msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 ):
@@ -26,6 +34,14 @@ class RelayRule(
     max_bytes: int | None = None  # of bodies, in both directions
     ca: str | None = None  # PEM; trusted for the upstream, in place of the system's roots
     private: bool = False
+    # What the key may buy. See attest.relay.meaning.
+    models: tuple[str, ...] | None = None
+    max_tokens: int | None = None
+    context_window: int | None = None  # tokens
+    per: float | None = None  # seconds after which the budgets renew
+    tools: tuple[str, ...] | None = None
+    approve: tuple[str, ...] = ()  # "METHOD /path", or "tool NAME"
+    approve_within: float | None = None  # seconds
 
     @property
     def authority(self) -> str:
@@ -39,6 +55,13 @@ class RelayRule(
             self.header and f"in {self.header}",
             self.max_requests is not None and f"up to {self.max_requests:,} requests",
             self.max_bytes is not None and f"up to {self.max_bytes:,} bytes",
+            self.max_tokens is not None and f"up to {self.max_tokens:,} tokens",
+            self.per and f"renewed every {period_text(self.per)}",
+            self.models is not None and f"models: {', '.join(self.models) or 'none'}",
+            self.context_window and f"a context window of {self.context_window:,} tokens",
+            self.tools is not None and f"tools: {', '.join(self.tools) or 'none'}",
+            self.approve and f"the owner approves {', '.join(self.approve)}",
+            self.approve_within and f"within {period_text(self.approve_within)}",
             self.ca and "under the manifest's CA",
             self.private and "private addresses too",
         ]
