@@ -19,7 +19,7 @@ import msgspec
 from attest.errors import BadInput, Problem, Refused, Unavailable
 from attest.identity import BrokerIdentity
 
-ALGORITHM = "ES256"
+ALGORITHMS = {"EC": "ES256", "RSA": "RS256"}  # by the type of key: a token never chooses
 CLAIM = "enclave-runner"
 EAR_PROFILE = "tag:github.com,2023:veraison/ear"
 JWKS_PATH = "/.well-known/jwks.json"
@@ -69,7 +69,9 @@ class TokenVerifier:
     ) -> None:
         """Tokens for simulated evidence, which any host can forge, need `simulated=True`."""
         try:
-            self._keys = {key["kid"]: jwt.PyJWK(key, ALGORITHM) for key in jwks["keys"]}
+            self._keys = {
+                key["kid"]: jwt.PyJWK(key, ALGORITHMS[key["kty"]]) for key in jwks["keys"]
+            }
         except (jwt.PyJWTError, LookupError, TypeError, ValueError, AttributeError):
             raise BadInput("This is not a broker's key set.", f"Use its {JWKS_PATH}.") from None
         self._issuer, self._audience, self._simulated = issuer, audience, simulated
@@ -106,7 +108,7 @@ class TokenVerifier:
         return jwt.decode(
             token,
             key,
-            algorithms=[ALGORITHM],
+            algorithms=[key.algorithm_name],
             issuer=self._issuer,
             audience=self._audience,
             options={"require": _REQUIRED, "verify_exp": False, "verify_iat": False},

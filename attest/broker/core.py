@@ -6,16 +6,16 @@ from datetime import UTC, datetime
 from typing import Any, cast
 
 import msgspec
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.base.net.proxy import Proxy
 from attest.broker.appraisal import Platforms
 from attest.broker.audit import AuditLog, Details, RefusalLog
 from attest.broker.store.access import latest_policy
-from attest.broker.store.encryption import MasterKeys
+from attest.broker.store.encryption import MasterKeys, private_key
 from attest.broker.store.lease_clock import LeaseClock
 from attest.broker.store.platforms import SOURCE_LABEL, CollateralTable, confirmed_platforms
 from attest.broker.store.schema import Queries, Store, require_in_use, setting
+from attest.broker.token_key import TokenKey
 from attest.broker.vault import LABEL as VAULT_LABEL
 from attest.broker.vault import Vault, VaultSource
 from attest.collateral import CollateralCache
@@ -25,7 +25,6 @@ from attest.evidence.verifier import DEFAULT_TEE, CollateralSource, tee_suffix
 from attest.identity import BrokerIdentity
 from attest.policy import Decider, parse_policy
 from attest.tees import TEES
-from attest.wire.keys import CURVE
 
 Clock = Callable[[], float]
 
@@ -42,8 +41,7 @@ class Settings:
         confirmed = None if simulated else frozenset(confirmed_platforms(db))
         self.decider = Decider(self.policy, confirmed)
         self.challenge_key = master.get(db, "key/challenge")
-        self.token_key_id = setting(db, "token-key")
-        self.token_key = private_key(master.get(db, "key/token"))
+        self.token_key = TokenKey(db, master)
         self.vault: Vault | None = None  # the source of secrets, if that is not the store
         if setting(db, VAULT_LABEL) == "vault":
             self.vault = Vault(msgspec.json.decode(master.get(db, VAULT_LABEL), type=VaultSource))
@@ -135,13 +133,3 @@ def pick(source: object, *names: str) -> dict[str, Any]:
 def root_label(tee: str) -> str:
     """Where the store keeps the root to which a TEE's evidence must lead."""
     return f"{tee}-root"
-
-
-def private_key(scalar: bytes) -> ec.EllipticCurvePrivateKey:
-    """The P-256 key that `private_bytes` stored."""
-    return ec.derive_private_key(int.from_bytes(scalar), CURVE)
-
-
-def private_bytes(key: ec.EllipticCurvePrivateKey) -> bytes:
-    """A P-256 key in the form in which the store keeps it."""
-    return key.private_numbers().private_value.to_bytes(32)

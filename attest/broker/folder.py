@@ -19,16 +19,16 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from attest.base.certificates import Credential
 from attest.base.files import sync_folder, write_whole
 from attest.broker.audit import AuditLog, Head
-from attest.broker.core import private_bytes, root_label
-from attest.broker.leases.results import new_token_key
+from attest.broker.core import root_label
 from attest.broker.store.access import add_policy
-from attest.broker.store.encryption import KEY_BYTES, MasterKeys, save_keys
+from attest.broker.store.encryption import KEY_BYTES, MasterKeys, private_bytes, save_keys
 from attest.broker.store.hosts import add_tpm_root
 from attest.broker.store.leases import void_challenges
 from attest.broker.store.location import STORE_FILE, named_database
 from attest.broker.store.platforms import SOURCE_LABEL, CollateralTable
 from attest.broker.store.schema import Queries, T, migrate
 from attest.broker.store.sqlite import Connection, SqliteStore
+from attest.broker.token_key import new_token_key
 from attest.collateral import CollateralCache
 from attest.collateral.cache import Source
 from attest.errors import BadInput

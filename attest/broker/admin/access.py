@@ -1,12 +1,12 @@
 """Admin credentials, and the key that signs result tokens."""
 
 import os
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 from attest.broker.admin.base import AdminBase, changes_store, checked, reads_store
-from attest.broker.leases import results
 from attest.broker.store import access
 from attest.broker.store.schema import Queries
+from attest.broker.token_key import Algorithm, new_token_key
 from attest.client.connection import IssuedFile
 from attest.errors import BadInput
 from attest.evidence.messages import Word
@@ -52,11 +52,20 @@ class AccessAdmin(AdminBase):
         return access.list_credentials(db)
 
     @changes_store
-    def rotate_token_key(self, db: Queries, *, withdraw_old: bool = False) -> str:
-        """Return the new key's id. `withdraw_old` voids the tokens that are already out."""
+    def rotate_token_key(
+        self, db: Queries, *, withdraw_old: bool = False, algorithm: Algorithm | None = None
+    ) -> str:
+        """Return the new key's id. `withdraw_old` voids the tokens that are already out.
+
+        The algorithm stays as it is, unless one is named.
+        """
         core = self.core
-        key_id = results.new_token_key(db, core.master, core.clock(), overlap=not withdraw_old)
-        self._record(db, "rotate-token-key", new=key_id, withdraw_old=withdraw_old)
+        algorithm = algorithm or core.settings(db).token_key.algorithm
+        if algorithm not in get_args(Algorithm):
+            raise BadInput("That is no algorithm for result tokens.", "Choose ES256 or RS256.")
+        key_id = new_token_key(db, core.master, core.clock(), algorithm, overlap=not withdraw_old)
+        about = {"new": key_id, "withdraw_old": withdraw_old, "algorithm": algorithm}
+        self._record(db, "rotate-token-key", **about)
         return key_id
 
     @reads_store

@@ -11,7 +11,7 @@ from attest.broker.runs.closing import close
 from attest.broker.service import Broker
 from attest.evidence import messages
 from attest.evidence.messages import ACTIVATE_PATH, ENROL_PATH, decode
-from attest.tokens import ALGORITHM, JWKS_PATH
+from attest.tokens import JWKS_PATH
 from attest.wire import kbs
 
 MAX_ENROLMENT_BYTES = 128 * 1024
@@ -97,10 +97,11 @@ class PublicRoutes:
         return await self._registrar.finish(call.caller, await call.read())
 
     async def _discovery(self, _call: Call) -> object:
+        keys = (await self._broker.token_keys())["keys"]
         return {
             "issuer": self._issuer,
             "jwks_uri": self._issuer + JWKS_PATH,
             "response_types_supported": ["id_token"],
             "subject_types_supported": ["public"],
-            "id_token_signing_alg_values_supported": [ALGORITHM],
+            "id_token_signing_alg_values_supported": sorted({key["alg"] for key in keys}),
         }

@@ -13,13 +13,13 @@ from attest.base.net.connect_to import ConnectTo
 from attest.base.net.hosts import as_name, authority
 from attest.base.net.urls import parse_url
 from attest.base.serving import log, log_crash
-from attest.broker.core import private_key
 from attest.broker.http.admin_routes import admin_routes
 from attest.broker.http.handling import Route, Router, Routes
 from attest.broker.http.listener import Address, Certificates, Listener, Tenant
 from attest.broker.http.public_routes import PublicRoutes
 from attest.broker.leases.notices import Announcer
 from attest.broker.service import Broker
+from attest.broker.store.encryption import private_key
 from attest.broker.store.schema import Queries
 from attest.errors import BadInput, Problem
 from attest.wire import kbs
@@ -89,7 +89,7 @@ async def serve(
 
     async def renew_vault_token() -> None:
         if vault := (await core.store.read(core.settings)).vault:
-            await vault.renew_token()
+            await vault.keep_alive()
 
     ca, relay_key = await core.store.read(read_keys)
     async with AsyncExitStack() as stack:

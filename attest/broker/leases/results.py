@@ -1,45 +1,25 @@
-"""Result tokens: EAT Attestation Results, as ES256 JWTs. attest.tokens reads them."""
+"""Result tokens: EAT Attestation Results, as JWTs. attest.tokens reads them."""
 
-import hashlib
 import math
 import os
 
 import jwt
 import msgspec
-from cryptography.hazmat.primitives.asymmetric import ec
 
-from attest.broker.core import Core, pick, private_bytes
-from attest.broker.store.access import key_set, publish_token_key
-from attest.broker.store.encryption import MasterKeys
+from attest.broker.core import Core, pick
+from attest.broker.store.access import key_set
 from attest.broker.store.leases import Lease
-from attest.broker.store.schema import Queries, mark_changed, put_setting
+from attest.broker.store.schema import Queries
+from attest.broker.token_key import TOKEN_LIFETIME
 from attest.errors import Refused
 from attest.policy import Facts
 from attest.policy.model import BROKER_AUDIENCE
-from attest.tokens import ALGORITHM, CLAIM, EAR_PROFILE, TokenVerifier
-from attest.wire.encoding import b64url, canonical_json
-from attest.wire.keys import CURVE, to_jwk
-
-TOKEN_LIFETIME = 300
-_CLOCK_SKEW = 60
+from attest.tokens import CLAIM, EAR_PROFILE, TokenVerifier
 
 # Trustworthiness claims, from draft-ietf-rats-ar4si. 2 to 31 affirm, and 32 to 95 warn.
 _NO_CLAIM = 0
 _AFFIRMED = 2
 _KNOWN_VULNERABILITIES = 32
-
-
-def new_token_key(db: Queries, master: MasterKeys, now: float, *, overlap: bool = True) -> str:
-    """Sign with a new key. The old one is published until its last token has expired."""
-    key = ec.generate_private_key(CURVE)
-    jwk = to_jwk(key.public_key())
-    key_id = b64url(hashlib.sha256(canonical_json(jwk)).digest())  # RFC 7638
-    published = {**jwk, "kid": key_id, "alg": ALGORITHM, "use": "sig"}
-    publish_token_key(db, published, now, TOKEN_LIFETIME + _CLOCK_SKEW if overlap else 0)
-    master.put(db, "key/token", private_bytes(key))
-    put_setting(db, "token-key", key_id)
-    mark_changed(db)
-    return key_id
 
 
 def lease_of_token(core: Core, db: Queries, token: str) -> str:
@@ -90,8 +70,7 @@ def mint(core: Core, db: Queries, lease: Lease, issuer: str, audience: str) -> t
             **({"tee": facts.tee, "claims": facts.own_claims} if facts.named_tee else {}),
         },
     }
-    payload, headers = msgspec.json.encode(claims), {"kid": settings.token_key_id}
-    return jwt.api_jws.encode(payload, settings.token_key, ALGORITHM, headers), token_id
+    return settings.token_key.sign(msgspec.json.encode(claims)), token_id
 
 
 def _appraisals(facts: Facts, *, simulated: bool) -> dict[str, dict[str, object]]:

@@ -48,6 +48,12 @@ def publish_token_key(db: Queries, jwk: dict[str, str], now: float, overlap: flo
     db.run("INSERT INTO token_keys VALUES (?, ?, NULL)", jwk["kid"], json.dumps(jwk))
 
 
+def signing_algorithm(db: Queries) -> str:
+    """The algorithm of the newest key."""
+    [(jwk,)] = db.all("SELECT jwk FROM token_keys WHERE published_until IS NULL")
+    return str(json.loads(jwk)["alg"])
+
+
 def key_set(db: Queries, now: float) -> dict[str, Any]:
     """The JSON Web Key Set of the keys that are published now."""
     rows = db.all(

@@ -6,12 +6,14 @@ import re
 from pathlib import Path
 
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from attest.base.files import read_text, sync_folder, write_whole
 from attest.broker.store.schema import Queries, put_setting, setting
 from attest.errors import BadInput, Unavailable
 from attest.wire.encoding import unb64
+from attest.wire.keys import CURVE
 
 KEY_VARIABLE = "ENCLAVE_MASTER_KEY"
 FILE_VARIABLE = "ENCLAVE_MASTER_KEY_FILE"
@@ -119,3 +121,13 @@ def digest(value: str | bytes) -> str:
     """SHA-256 in hex. It is stored in place of a bearer token, and names keys and records."""
     data = value.encode(errors="backslashreplace") if isinstance(value, str) else value
     return hashlib.sha256(data).hexdigest()
+
+
+def private_key(scalar: bytes) -> ec.EllipticCurvePrivateKey:
+    """The P-256 key that `private_bytes` stored."""
+    return ec.derive_private_key(int.from_bytes(scalar), CURVE)
+
+
+def private_bytes(key: ec.EllipticCurvePrivateKey) -> bytes:
+    """A P-256 key in the form in which the store keeps it."""
+    return key.private_numbers().private_value.to_bytes(32)

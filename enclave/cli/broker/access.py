@@ -38,8 +38,11 @@ async def _remove(arguments: Arguments, admin: Admin) -> None:
 
 @command("rotate token-key", "sign result tokens with a new key")
 @flag("--withdraw-old", "void the tokens already out")
+@option("--algorithm", "ES256|RS256", "default: the present key's", type=str.upper)
 async def _rotate_token_key(arguments: Arguments, admin: Admin) -> None:
-    key_id = await admin.rotate_token_key(withdraw_old=arguments.withdraw_old)
+    key_id = await admin.rotate_token_key(
+        withdraw_old=arguments.withdraw_old, algorithm=arguments.algorithm
+    )
     report(arguments, f"Tokens are now signed with key {key_id}.", key=key_id)
 
 

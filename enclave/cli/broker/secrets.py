@@ -3,7 +3,7 @@
 from attest.base.secret_text import MAX_SAVED_BYTES
 from attest.broker.admin import Admin
 from attest.broker.store.secrets import SecretStatus
-from attest.broker.vault import VaultSource
+from attest.broker.vault import AppRole, Kubernetes, VaultSource
 from attest.errors import BadInput
 from enclave.cli.broker.common import (
     Arguments,
@@ -14,7 +14,7 @@ from enclave.cli.broker.common import (
     when,
 )
 from enclave.cli.output import table
-from enclave.cli.subcommands import command, file_option, flag, option
+from enclave.cli.subcommands import command, file_option, flag, one_of, option
 
 
 @command("secret set", "store a new version; the value comes on stdin")
@@ -56,17 +56,24 @@ async def _delete(arguments: Arguments, admin: Admin) -> None:
     )
 
 
-@command("secret source", "take values from Vault; its token comes on stdin")
+@command("secret source", "take values from Vault; a token or secret id comes on stdin")
 @option("url", "URL|store", "Vault's address, or the broker's store")
 @option("--mount", None, "the KV v2 engine (default: %(default)s)", default="secret")
 @option("--prefix", None, "the path above AGENT/NAME (default: %(default)s)", default="enclave")
 @file_option("--ca", "Vault's own CA")
+@one_of(
+    option("--approle", "ROLE_ID", "log in by AppRole"),
+    option("--kubernetes", "ROLE", "log in with the broker's service account"),
+)
+@option("--auth-mount", "PATH", "where that method is enabled, if not under its own name")
 async def _source(arguments: Arguments, admin: Admin) -> None:
     source = None
     if arguments.url.lower() != "store":
+        login = _login(arguments)
         source = VaultSource(
             url=arguments.url,
-            token=read_credential("Vault token"),
+            token="" if login else read_credential("Vault token"),
+            login=login,
             mount=arguments.mount.strip("/"),
             prefix=arguments.prefix.strip("/"),
             ca=read_ca(arguments.ca),
@@ -74,6 +81,18 @@ async def _source(arguments: Arguments, admin: Admin) -> None:
     await admin.set_secret_source(source)
     url = source.url if source else None
     report(arguments, f"Secrets now come from {url or 'the store'}.", url=url)
+
+
+def _login(arguments: Arguments) -> AppRole | Kubernetes | None:
+    mount = (arguments.auth_mount or "").strip("/").removeprefix("auth/")
+    if arguments.approle is not None:
+        secret_id = read_credential("secret id")
+        return AppRole(role_id=arguments.approle, secret_id=secret_id, mount=mount or "approle")
+    if arguments.kubernetes is not None:
+        return Kubernetes(role=arguments.kubernetes, mount=mount or "kubernetes")
+    if mount:
+        raise BadInput("--auth-mount is for a login.", "Add --approle or --kubernetes.")
+    return None
 
 
 def _split(typed: str) -> tuple[str, str]:

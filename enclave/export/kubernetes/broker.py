@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from attest.broker.vault.source import TOKEN_FILE_VARIABLE
 from enclave.export import places
 from enclave.export.kubernetes import common
 from enclave.export.kubernetes.common import BROKER, BROKER_LABELS, Cluster, Object
@@ -12,6 +13,9 @@ DRAIN_TIME = 20
 
 _SELECTOR = {"matchLabels": BROKER_LABELS}
 _SECRETS = "/run/secrets/broker"
+_VAULT = "/run/secrets/vault"
+# For `secret source --kubernetes`. With this audience, the API server does not accept it.
+_VAULT_JWT = {"audience": "vault", "expirationSeconds": 600, "path": "token"}
 
 
 def broker_objects(cluster: Cluster) -> list[Object]:
@@ -59,7 +63,11 @@ def _pod(cluster: Cluster) -> Object:
         "terminationGracePeriodSeconds": DRAIN_DELAY + DRAIN_TIME + 10,
         "topologySpreadConstraints": [{"topologyKey": key, **spread} for key in keys],
         "containers": [_container(cluster)],
-        "volumes": [common.secret_volume("secrets", BROKER), common.SCRATCH_VOLUME],
+        "volumes": [
+            common.secret_volume("secrets", BROKER),
+            {"name": "vault", "projected": {"sources": [{"serviceAccountToken": _VAULT_JWT}]}},
+            common.SCRATCH_VOLUME,
+        ],
     }
 
 
@@ -75,6 +83,7 @@ def _container(cluster: Cluster) -> Object:
         "PGSSLROOTCERT": "store-ca.crt",
     }
     variables = [{"name": name, "value": f"{_SECRETS}/{key}"} for name, key in files.items()]
+    variables.append({"name": TOKEN_FILE_VARIABLE, "value": f"{_VAULT}/token"})
     return {
         "name": "broker",
         "image": cluster.broker_image,
@@ -92,6 +101,7 @@ def _container(cluster: Cluster) -> Object:
         "securityContext": common.UNPRIVILEGED,
         "volumeMounts": [
             common.mount("secrets", _SECRETS),
+            common.mount("vault", _VAULT),
             common.mount("scratch", places.SCRATCH, writable=True),
         ],
     }

@@ -11,7 +11,7 @@ from aiohttp import web
 
 import enclave
 from attest.broker import open_broker
-from attest.broker.core import private_key
+from attest.broker.store.encryption import private_key
 from attest.relay.authority import issuer_for
 from enclave.base.home import state_folder
 from tests.agents import probe, write_agent

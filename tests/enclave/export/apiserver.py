@@ -16,14 +16,13 @@ from tests.tools import tool
 class ApiServer:
     def __init__(self, folder, port):
         self._folder = folder
+        self.url, self.token = f"https://127.0.0.1:{port}", os.urandom(16).hex()
         self._options = [
-            f"--server=https://127.0.0.1:{port}",
+            f"--server={self.url}",
             f"--certificate-authority={folder}/apiserver.crt",
-            f"--token={os.urandom(16).hex()}",
+            f"--token={self.token}",
         ]
-        (folder / "tokens").write_text(
-            f"{self._options[-1].partition('=')[2]},tests,1,system:masters\n"
-        )
+        (folder / "tokens").write_text(f"{self.token},tests,1,system:masters\n")
 
     def kubectl(self, *words, stdin=""):
         command = [tool("kubectl"), *self._options, *map(str, words)]

@@ -18,8 +18,8 @@ from attest.errors import Unavailable
 from attest.policy import Facts, TpmFacts
 from attest.tokens import DiscoveredVerifier, TokenVerifier
 from attest.wire.encoding import b64url
-from tests.attest.broker.harness import AGENT, MEASUREMENT, Guest, grant, pinned, refused
-from tests.support import REPOSITORY
+from tests.attest.broker.harness import AGENT, MEASUREMENT, VALUE, Guest, grant, pinned, refused
+from tests.support import REPOSITORY, enclave
 
 MANUAL = REPOSITORY / "docs/how-to/accept-tokens.md"
 
@@ -130,6 +130,30 @@ async def test_rotation_keeps_the_old_key_until_its_tokens_expire(site, guest):
     for token in (old, new):
         with refused("unknown-token-key"):
             (await verifier(site)).verify(token)
+
+
+async def test_tokens_can_be_rs256_and_stay_so_through_a_rotation(site, guest):
+    old = await guest.token_for("vault")
+    words = ["broker", "rotate", "token-key", "--dir", site.folder, "--algorithm"]
+    assert "Choose ES256 or RS256" in (await asyncio.to_thread(enclave, *words, "none")).stderr
+    assert (await asyncio.to_thread(enclave, *words, "rs256")).returncode == 0
+    discovery = await guest.ask("/.well-known/openid-configuration")
+    assert discovery["id_token_signing_alg_values_supported"] == ["ES256", "RS256"]
+    assert (await verifier(site)).verify(old).agent == AGENT
+
+    await site.broker.rotate_token_key(withdraw_old=True)
+    await guest.attest()  # the token that stands for its lease is void too
+    token, [key] = await guest.token_for("vault"), (await guest.ask(tokens.JWKS_PATH))["keys"]
+    assert key.keys() == {"kty", "n", "e", "kid", "alg", "use"}
+    assert key["kid"] == jwk.JWK(**key).thumbprint()
+    claims = json.loads(other_jwt.JWT(jwt=token, key=jwk.JWK(**key), algs=["RS256"]).claims)
+    assert (await verifier(site)).verify(token).agent == claims["sub"] == AGENT
+    assert await guest.secret() == VALUE
+    for algorithm, signer in [("HS256", key["n"]), ("ES256", guest.key), ("none", None)]:
+        with refused("bad-token", "alg"):
+            (await verifier(site)).verify(
+                jwt.encode(claims, signer, algorithm, {"kid": key["kid"]})
+            )
 
 
 async def test_a_service_follows_rotation_at_the_public_url(folder, machine, monkeypatch):

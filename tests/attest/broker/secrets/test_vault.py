@@ -8,9 +8,8 @@ import subprocess
 
 import pytest
 
-from attest.broker import vault as client
 from attest.broker.secrets import ConfiguredSecrets
-from attest.broker.vault import Vault, VaultSource
+from attest.broker.vault import Vault, VaultSource, api
 from attest.errors import BadInput, Unavailable
 from tests.attest.broker.harness import AGENT, VALUE, HttpError, refused
 from tests.support import REPOSITORY, enclave
@@ -218,7 +217,7 @@ async def test_an_outage_is_no_refusal(site, vault, monkeypatch):
     guest = await site.running()
     await guest.secret()
     with monkeypatch.context() as patch:
-        patch.setattr(client, "TIMEOUT", 0.1)
+        patch.setattr(api, "TIMEOUT", 0.1)
         vault.process.send_signal(signal.SIGSTOP)
         try:
             await outage(guest.secret(), "cannot be reached")
@@ -240,9 +239,9 @@ async def test_a_missing_engine_is_not_a_missing_secret(vault):
 
 
 async def test_the_broker_renews_its_token(vault):
-    await Vault(VaultSource(url=vault.url, token=vault.token)).renew_token()
+    await Vault(VaultSource(url=vault.url, token=vault.token)).keep_alive()
     assert vault.post("auth/token/lookup", token=vault.token)["data"]["last_renewal"]
-    await Vault(VaultSource(url=vault.url, token=vault.root)).renew_token()  # it has no expiry
+    await Vault(VaultSource(url=vault.url, token=vault.root)).keep_alive()  # it has no expiry
 
 
 async def test_the_command_checks_a_source_and_keeps_its_token_sealed(site, vault):
