@@ -66,6 +66,7 @@ async def build(
     backend: str = DEFAULT,
     signing: Signing | None = None,
     locked: bool = False,
+    write_lock: bool = True,
     progress: Callable[[str], None] | None = None,
 ) -> Built:
     """Write the bundle to `output`, whole or not at all, and `enclave.lock` beside the manifest.
@@ -87,7 +88,9 @@ async def build(
         _check_output(Path(output))
         packager = get_backend(backend).packager(loaded, signing or Signing())
         with LayerCache() as cache:
-            return _Build(loaded, cache, step).run(Path(output), broker, locked, packager)
+            one = _Build(loaded, cache, step)
+            one.writes_lock = write_lock
+            return one.run(Path(output), broker, locked, packager)
 
     try:
         return await asyncio.to_thread(work)
@@ -96,6 +99,8 @@ async def build(
 
 
 class _Build:
+    writes_lock = True
+
     def __init__(self, manifest: Manifest, cache: LayerCache, step: Callable[[str], None]) -> None:
         self._manifest, self._cache, self._step = manifest, cache, step
         self._warnings: list[str] = []
@@ -144,7 +149,7 @@ class _Build:
             digest = write_archive(layers, file)
             self._step("")  # the last chance to be cancelled
         note_build(output, selection.taken_in)
-        if lock != old:
+        if lock != old and self.writes_lock:
             try:
                 lock.write(self._lock_path)
             except BadInput as error:

@@ -66,7 +66,11 @@ def load_manifest(path: Path) -> Manifest:
     path = Path(path)
     if os.path.isdir(path):
         path /= MANIFEST_NAME
-    document = load_toml(path, MAX_MANIFEST, "the manifest")
+    return read_manifest(load_toml(path, MAX_MANIFEST, "the manifest"), path)
+
+
+def read_manifest(document: dict[str, Any], path: Path) -> Manifest:
+    """Check a parsed manifest as if it lay at `path`, which need not exist."""
     if isinstance(version := document.get("version"), int) and version > FORMAT_VERSION:
         raise BadInput(
             f"{path} has format {shown(version)}, and this program reads format {FORMAT_VERSION}.",
