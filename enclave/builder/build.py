@@ -88,8 +88,7 @@ async def build(
         _check_output(Path(output))
         packager = get_backend(backend).packager(loaded, signing or Signing())
         with LayerCache() as cache:
-            one = _Build(loaded, cache, step)
-            one.writes_lock = write_lock
+            one = _Build(loaded, cache, step, write_lock)
             return one.run(Path(output), broker, locked, packager)
 
     try:
@@ -99,9 +98,10 @@ async def build(
 
 
 class _Build:
-    writes_lock = True
-
-    def __init__(self, manifest: Manifest, cache: LayerCache, step: Callable[[str], None]) -> None:
+    def __init__(
+        self, manifest: Manifest, cache: LayerCache, step: Callable[[str], None], write_lock: bool
+    ) -> None:
+        self._write_lock = write_lock
         self._manifest, self._cache, self._step = manifest, cache, step
         self._warnings: list[str] = []
         self._lock_path = manifest.folder / LOCK_NAME
@@ -149,7 +149,7 @@ class _Build:
             digest = write_archive(layers, file)
             self._step("")  # the last chance to be cancelled
         note_build(output, selection.taken_in)
-        if lock != old and self.writes_lock:
+        if lock != old and self._write_lock:
             try:
                 lock.write(self._lock_path)
             except BadInput as error:
