@@ -2,7 +2,6 @@
 
 import inspect
 import ipaddress
-import os
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from attest.base.memfd import memfd_create
 from attest.wire.keys import CURVE
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Credential(NamedTuple):
 
     def load_into(self, context: "ssl.SSLContext") -> None:
         """`ssl` reads a key only from a file, so it gets one that is in memory."""
-        with open(os.memfd_create("credential"), "w") as file:
+        with open(memfd_create("credential"), "w") as file:
             file.write(self.to_pem())
             file.flush()
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

@@ -13,6 +13,8 @@ import signal
 import sys
 import time
 
+from enclave.jail.libc import pidfd_open
+
 MAX_OUTPUT_BYTES = 16 * 1024 * 1024
 MAX_STAMPS = 64
 ORPHAN_SECONDS = 5.0
@@ -43,7 +45,7 @@ def _fork_waiting(argv: list[str], env: dict[str, str]) -> tuple[int, int, int, 
 
 def _time(argv: list[str], env: dict[str, str], timeout: float) -> dict[str, object]:
     pid, trigger, out, err = _fork_waiting(argv, env)
-    process = os.pidfd_open(pid)
+    process = pidfd_open(pid)
     output = {out: bytearray(), err: bytearray()}
     watched, stamps, seconds = [0, process, out, err], list[float](), None
     began = time.perf_counter()

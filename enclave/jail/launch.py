@@ -21,11 +21,13 @@ import subprocess
 import weakref
 from collections.abc import AsyncIterator
 
+from attest.base.memfd import memfd_create
 from attest.errors import BadInput, Problem, Unavailable
 from enclave.jail import init, landlock, mounts, network
 from enclave.jail.bubblewrap import OWN_FOLDERS_REMEDY, explain_failure, find_bubblewrap
 from enclave.jail.executable import FAILURE
 from enclave.jail.forwarding import with_services_forwarded
+from enclave.jail.libc import pidfd_open
 from enclave.jail.limits import Enforcer
 from enclave.jail.root import drop_root_rights, is_host_root
 from enclave.jail.running import Jail
@@ -94,7 +96,7 @@ class _Launch:
             self._filter.sendall(compiled, socket.MSG_NOSIGNAL)
 
         pid, (root, *tables), sockets = await self._receive_descriptors()
-        program = os.pidfd_open(pid)
+        program = pidfd_open(pid)
         self._held.callback(os.close, program)
         mounts.verify_mounts(self._pinned, root)
         bound = network.bind_listeners(listeners, sockets)
@@ -179,7 +181,7 @@ class _Launch:
                 start_new_session=True,  # Ctrl-C is the runner's to handle
             )
         try:
-            self._exited = os.pidfd_open(process.pid)
+            self._exited = pidfd_open(process.pid)
         except OSError:
             self._starting.close()  # with no filter to read, bubblewrap gives up
             process.wait()
@@ -285,7 +287,7 @@ os.register_at_fork(after_in_child=_close_channels)
 
 
 def _memory_file(content: bytes) -> int:
-    with open(os.memfd_create("jail"), "wb") as file:
+    with open(memfd_create("jail"), "wb") as file:
         file.write(content)
         file.seek(0)
         return os.dup(file.fileno())

@@ -1,4 +1,7 @@
-"""System calls that the standard library lacks."""
+"""System calls that the standard library lacks, in every build of Python or in some.
+
+A build has only the calls that the headers of its build machine had. conda-forge's has no pidfds.
+"""
 
 import ctypes
 import os
@@ -7,6 +10,8 @@ _NUMBERS = {
     "mount": 165,
     "unshare": 272,
     "setns": 308,
+    "pidfd_send_signal": 424,
+    "pidfd_open": 434,
     "landlock_create_ruleset": 444,
     "landlock_add_rule": 445,
 }
@@ -21,3 +26,13 @@ def system_call(name: str, *arguments: int | bytes | None) -> int:
         code = ctypes.get_errno()
         raise OSError(code, f"{name}: {os.strerror(code)}")
     return result
+
+
+def pidfd_open(pid: int) -> int:
+    """A descriptor that names this process for good, and is readable once it has ended."""
+    return system_call("pidfd_open", pid, 0)
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    """Signal that process, and never another that has since been given its id."""
+    system_call("pidfd_send_signal", pidfd, number, None, 0)

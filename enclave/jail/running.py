@@ -13,6 +13,7 @@ from collections.abc import Callable
 import msgspec
 
 from enclave.jail import init
+from enclave.jail.libc import pidfd_send_signal
 from enclave.jail.limits import SAMPLE_SECONDS, Enforcer
 from enclave.jail.mounts import scratch_sizes
 from enclave.jail.sampling import MemoryMeter, live_processes, processes_in_use, read_mounts
@@ -79,7 +80,7 @@ class Jail(msgspec.Struct, dict=True, eq=False):
         """Send SIGTERM to the program."""
         if not self.has_ended:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._program, signal.SIGTERM)
+                pidfd_send_signal(self._program, signal.SIGTERM)
 
     def kill(self) -> None:
         """Kill every process, through process 1, which no CPU limit slows down."""

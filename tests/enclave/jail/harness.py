@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from attest.base.memfd import memfd_create
 from attest.errors import Problem
 from enclave.jail import landlock, limits
 from enclave.jail.launch import start_jail
@@ -61,7 +62,7 @@ def shell(script, *, mounts=(), **fields):
 
 
 async def run(spec):
-    with open(os.memfd_create("output")) as output:
+    with open(memfd_create("output")) as output:
         streams = {"stdout": spec.stdout or output.fileno(), "stderr": output.fileno()}
         async with start_jail(msgspec.structs.replace(spec, **streams)) as jail:
             ended = await jail.wait()
