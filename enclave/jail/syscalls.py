@@ -6,7 +6,6 @@ Any other fails with ENOSYS, as on an older kernel, so libraries take their fall
 
 import ctypes
 import errno
-import fcntl
 import functools
 import os
 import socket
@@ -16,6 +15,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from attest.base.memfd import memfd_create
 from attest.errors import Unavailable
 
 _PLAIN = {
@@ -67,7 +67,10 @@ _UNSUPPORTED = "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexat
 # A lease on a file makes every other process's `open` wait, for 45 s: another run's of the same
 # bundle, and the runner's. So of Linux's own `fcntl` commands, from 1024 up, only these:
 _F_SETLEASE = 1024
-_FILE_COMMANDS = "F_DUPFD_CLOEXEC F_SETPIPE_SZ F_GETPIPE_SZ F_ADD_SEALS F_GET_SEALS"
+_FILE_COMMANDS = (
+    *(1030, 1031, 1032),  # F_DUPFD_CLOEXEC, F_SETPIPE_SZ, F_GETPIPE_SZ
+    *(1033, 1034),  # F_ADD_SEALS and F_GET_SEALS, which some builds of Python do not name
+)
 
 # Without TIOCSTI and TIOCLINUX, which type on the user's terminal, and TIOCSETD.
 _TERMINAL_REQUESTS = """TCGETS TCSETS TCSETSW TCSETSF TCSBRK TCXONC TCFLSH TIOCGWINSZ TIOCSWINSZ
@@ -111,7 +114,7 @@ def rules(*, pinned: bool) -> Iterator[Rule]:
     yield from _process_rules()
     yield from _file_rules()
     yield Rule("fcntl", ((1, _INT & -_F_SETLEASE, 0),))
-    yield from (Rule("fcntl", ((1, _INT, getattr(fcntl, n)),)) for n in _FILE_COMMANDS.split())
+    yield from (Rule("fcntl", ((1, _INT, command),)) for command in _FILE_COMMANDS)
     yield from _socket_rules()
     requests = [getattr(termios, name) for name in _TERMINAL_REQUESTS.split()]
     yield from (Rule("ioctl", ((1, _INT, each),)) for each in (*requests, *_OTHER_REQUESTS))
@@ -190,7 +193,7 @@ def compile_filter(*, pinned: bool) -> bytes:
             action = _ERRNO | rule.error if rule.error else _ALLOW
             array = (_Comparison * len(where))(*where)
             _check(library.seccomp_rule_add_array(context, action, number, len(where), array))
-        with open(os.memfd_create("seccomp"), "rb") as exported:
+        with open(memfd_create("seccomp"), "rb") as exported:
             _check(library.seccomp_export_bpf(context, exported.fileno()))
             exported.seek(0)
             return exported.read()
