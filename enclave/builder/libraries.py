@@ -46,11 +46,20 @@ def libraries_in(entries: Iterable[Entry]) -> dict[str, str]:
 class Libraries:
     """Adds libraries of this machine to a layer, each once and with all that it needs."""
 
-    def __init__(self, layer: Layer, interpreter: Interpreter, below: Iterable[Layer] = ()) -> None:
+    def __init__(
+        self,
+        layer: Layer,
+        interpreter: Interpreter,
+        below: Iterable[Layer] = (),
+        *,
+        for_python: bool = True,
+    ) -> None:
+        """Code that is `for_python` prefers the libraries that came with the interpreter."""
+        self.lacking: list[str] = []
         self._layer = layer
         self._interpreter = interpreter
         self._present = {name for other in below for name in libraries_in(other.summary.entries)}
-        self._own_prefix = interpreter.prefix != GUEST_PREFIX
+        self._own_prefix = for_python and interpreter.prefix != GUEST_PREFIX
         own = [f"{interpreter.prefix}/lib"] if self._own_prefix else []
         self._folders = [*own, *_SYSTEM_FOLDERS]
 
@@ -68,11 +77,15 @@ class Libraries:
         if self._own_prefix and is_within(str(source.resolve()), os.path.realpath(prefix)):
             data = elf.relocate(data, linkage, prefix, padded=self._interpreter.is_conda)
         self._layer.add(path, data, executable=True)
-        folders = _search_folders(linkage, source.resolve().parent)
+        folders = search_folders(linkage, source.resolve().parent)
         for name in map(os.path.basename, linkage.needed):
-            if not self.add(name, folders):
-                self._missing(name, path)
+            self.require(name, path, folders)
         return linkage
+
+    def require(self, name: str, path: str, first: Collection[str]) -> None:
+        """Add a library that the file at `path` needs, or else warn."""
+        if not self.add(name, first):
+            self._missing(name, path)
 
     def add(self, name: str, first: Collection[str] = ()) -> bool:
         """Add a library by name, and say whether this machine has it."""
@@ -101,7 +114,7 @@ class Libraries:
                 linkage = read_linkage(file)
             if linkage is None:
                 continue
-            folders = _search_folders(linkage, Path(path).parent)
+            folders = search_folders(linkage, Path(path).parent)
             for name in linkage.needed:
                 if "/" in name or any(f"{folder}/{name}" in files for folder in folders):
                     continue
@@ -109,13 +122,15 @@ class Libraries:
                     self._missing(name, path)
 
     def _missing(self, name: str, path: str) -> None:
+        self.lacking.append(name)
         self._layer.summary.warnings.append(
             f"{path} needs {name}, which this machine lacks, so it will not load. "
             "If the agent uses it, install that library and build again."
         )
 
 
-def _search_folders(linkage: "Linkage", origin: Path) -> list[str]:
+def search_folders(linkage: "Linkage", origin: Path) -> list[str]:
+    """Where a file in the folder `origin` tells the loader to look first."""
     return [
         os.path.normpath(re.sub(r"\$\{?ORIGIN\}?", lambda _: str(origin), folder))
         for search_path in linkage.search_paths
