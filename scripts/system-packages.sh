@@ -2,7 +2,7 @@
 # Installs the Debian or Ubuntu packages that are missing: the ones below and any given as arguments.
 set -eu
 
-wanted="bubblewrap ca-certificates gcc libc6-dev libseccomp2 libtss2-dev pkg-config swtpm swtpm-tools tpm2-tools $*"
+wanted="bubblewrap ca-certificates gcc libc6-dev libseccomp2 libtss2-dev media-types netbase pkg-config swtpm swtpm-tools tpm2-tools tzdata $*"
 case "$("${PYTHON:-python3}" -c 'import sys; print(sys.base_prefix)' 2>/dev/null || echo /usr)" in
 /usr) wanted="$wanted python3-dev python3-venv" ;;
 esac

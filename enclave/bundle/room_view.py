@@ -20,8 +20,10 @@ from enclave.guest import importer
 
 # A manifest can put no folder of its own in any of these.
 _SHARED_FOLDERS = ("/bin", "/usr", layout.GLIBC_FOLDER, layout.GUEST_FOLDER)
+_SHARED_IN_ETC = """ld.so.cache nsswitch.conf passwd group services protocols mime.types os-release
+    localtime timezone hostname shells"""
 _SHARED_FILES = {
-    *(f"/etc/{name}" for name in ("ld.so.cache", "nsswitch.conf", "passwd", "group", "services")),
+    *(f"/etc/{name}" for name in _SHARED_IN_ETC.split()),
     *(
         f"{importer.MODULES}/{layer}.{part}"
         for layer in ("stdlib", "packages", "guest")

@@ -15,6 +15,7 @@ from attest.base.documents import Place, Table
 from attest.base.net.hosts import patterns_for
 from attest.errors import BadInput
 from enclave.config import BundleConfig, Limits, NetworkRule
+from enclave.events.network import ADDRESSES_ONLY
 from enclave.events.report import Event
 from enclave.manifest import clashes, keys
 
@@ -24,12 +25,12 @@ Entry = Mapping[str, Any]
 class Change(msgspec.Struct, frozen=True):
     """One entry to add to a table of the manifest, or to amend there."""
 
-    table: Literal["network", "files", "limits"]
+    table: Literal["network", "files", "limits", "agent"]
     entry: Entry
     amends: bool = False  # an entry that the manifest has, as opposed to adding one
 
     def toml(self) -> str:
-        head = "[limits]" if self.table == "limits" else f"[[{self.table}]]"
+        head = f"[[{self.table}]]" if self.table in ("network", "files") else f"[{self.table}]"
         lines = [f"{head}  # change the one that is there" if self.amends else head]
         # A JSON string of printable characters is a TOML string too.
         lines += [f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in self.entry.items()]
@@ -48,6 +49,8 @@ def change_for(
             return _network(denial, config)
         case "read" | "write":
             return _files(folder, denial.kind, config)
+        case "program":
+            return _program(denial.path.rpartition("/")[2], config)
         case "limit":
             return _limit(denial.name, limits, amends=config.limits != Limits())
     return None
@@ -59,10 +62,14 @@ def reconciled(changes: Mapping[Event, Change | None]) -> dict[Event, Change | N
     folders.sort(key=lambda each: len(each.entry["path"]))  # outermost first
     # A look-up names no port, but the guest may have said which one was wanted.
     wanted = {event.host: each for event, each in changes.items() if event.kind == "connect"}
+    added = [each.entry["programs"] for each in changes.values() if each and each.table == "agent"]
+    programs = list(dict.fromkeys(name for names in added for name in names))
 
     def settled(event: Event, change: Change | None) -> Change | None:
         if change and event.kind == "lookup":
             return wanted.get(event.host) or change
+        if change and change.table == "agent":
+            return msgspec.structs.replace(change, entry={"programs": programs})
         if change and change.table == "files":
             outer = next(each for each in folders if _holds(each, change))
             writes = any(each.entry["mode"] == "write" for each in folders if _holds(outer, each))
@@ -79,6 +86,8 @@ def _holds(outer: Change, inner: Change) -> bool:
 
 def _network(denial: Event, config: BundleConfig) -> Change | None:
     if "*" in denial.host:  # the parser would take it, as a wildcard
+        return None
+    if denial.reason.startswith(ADDRESSES_ONLY):
         return None
     if denial.host in config.relayed_hosts:  # a rule for it would move its upstream's port
         return None
@@ -104,6 +113,13 @@ def _files(folder: str, mode: str, config: BundleConfig) -> Change | None:
     others = [{"path": path} for path in paths if path != there]
     fits = _fits(keys.FOLDER, entry, others, clashes.check_folders)
     return Change("files", entry, amends=there is not None) if fits else None
+
+
+def _program(name: str, config: BundleConfig) -> Change | None:
+    listed = config.agent.programs
+    entry = {"programs": [*listed, name]}
+    fits = name not in listed and _read(keys.AGENT, {"name": "a", "entry": "a", **entry})
+    return Change("agent", entry, amends=True) if fits else None
 
 
 def _limit(name: str, limits: Mapping[str, float], *, amends: bool) -> Change | None:

@@ -2,6 +2,7 @@
 
 import marshal
 import posixpath
+import re
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -20,6 +21,9 @@ _LIMITS = {  # those that only make a call fail
     b"open_files": "A process died of having too many open files.",
 }
 _SCRATCH = ("/tmp/", "/dev/", "/proc/self/", "/gramine/", f"{layout.SECRETS_FOLDER}/")  # noqa: S108
+_PROGRAM_NAME = re.compile(rb"[A-Za-z0-9_][A-Za-z0-9._+-]{0,62}")
+_MAX_SOUGHT = 3
+_ROUTINELY_TRIED = (b"lsb_release",)  # by `distro`, and so by several providers' SDKs
 # A file that is missing from these is missing on any machine, or a library is probing for it.
 _ORDINARY = (
     *("/usr/", "/enclave/", f"{layout.AGENT_FOLDER}/", "/lib/", "/lib64/", "/bin/", "/proc/"),
@@ -65,6 +69,7 @@ class GuestReports:
     ) -> None:
         self._config, self._plan = config, plan
         self._host_at, self._record = host_at, recorder.record
+        self._sought: list[bytes] = []
 
     def hear(self, report: bytes) -> None:
         """Record one report, unless it is malformed or is about something that is allowed."""
@@ -78,8 +83,24 @@ class GuestReports:
                 self._file("socket", name, is_folder=False)
             case b"resolve" | b"connect" | b"udp" if 0 < int(number) < 65536:
                 self._peer(word, name, int(number))
+            case b"program" if _PROGRAM_NAME.fullmatch(name) and name not in _ROUTINELY_TRIED:
+                if number == b"0":
+                    self._program(name, "the bundle has no such program")
+                else:
+                    self._sought = [*self._sought[1 - _MAX_SOUGHT :], name]
             case b"limit" if name in _LIMITS:
                 self._record(Event("limit", "guest", _LIMITS[name], name=name.decode()))
+
+    def explain_failure(self) -> None:
+        """Record the programs that the agent last looked for. Libraries look for many in vain."""
+        for name in self._sought:
+            self._program(name, "the agent looked for it, and the bundle has no such program")
+
+    def _program(self, name: bytes, reason: str) -> None:
+        path = f"/usr/bin/{name.decode()}"
+        if name.decode() in self._config.agent.programs:
+            reason = "it is in /usr/bin, and the agent expects it elsewhere"
+        self._record(Event("program", "guest", reason, path=path), path)
 
     def _file(self, kind: Kind, name: bytes, *, is_folder: bool) -> None:
         path = name.decode(errors="surrogateescape")

@@ -7,6 +7,7 @@ import msgspec
 
 MAX_EVENTS = 256  # distinct ones in a run, of each kind, so that none crowds out another
 OTHER_SERVER = "the TLS handshake asks for another server, "  # a name of the agent's follows
+ADDRESSES_ONLY = "the gateway gives only addresses, and no rule can allow "  # a kind of record
 
 Kind = Literal["connect", "unreachable", "broker", "lookup", "address", "tls", "limit"]
 

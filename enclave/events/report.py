@@ -18,7 +18,9 @@ WITHHELD = "[withheld]"  # stands for a name that may hold a secret
 # The agent shares a jail with the guest, so it can forge or suppress the guest's reports.
 Observer = Literal["gateway", "runner", "guest"]
 
-_Denial = Literal["lookup", "connect", "address", "tls", "udp", "read", "write", "socket", "limit"]
+_Denial = Literal[
+    "lookup", "connect", "address", "tls", "udp", "read", "write", "socket", "program", "limit"
+]
 Kind = Literal[_Denial, "connected", "unreachable", "withdrawn", "drift", "flood"]
 
 FORMAT = 1
@@ -79,6 +81,7 @@ class Event(msgspec.Struct, frozen=True):
             "udp": f"UDP to {peer}",
             "read": f"reading {self.path}",
             "write": f"writing {self.path}",
+            "program": f"running {self.path.rpartition('/')[2]}",
             "socket": f"unix socket {self.path}",
         }.get(self.kind, peer)
         return f"{subject}: {self.reason}" if subject else self.reason

@@ -30,7 +30,7 @@ _CLASSES = {  # and activities
     "lookup": (_DNS, 1),  # query
     "read": (_FILE, 2),
     "write": (_FILE, 3),  # update
-    "socket": (_FILE, 14),  # open
+    **dict.fromkeys(("socket", "program"), (_FILE, 14)),  # open
     **dict.fromkeys(("limit", "drift", "flood"), (_FINDING, 1)),  # create
     "withdrawn": (_LIFECYCLE, 8),  # update
 }

@@ -1,4 +1,4 @@
-"""Tells the runner of files and ports that the kernel is about to refuse, where no one would see.
+"""Tells the runner of files, ports and programs that the agent is about to be refused.
 
 It only informs: it stops nothing, and the agent can silence it or speak for it.
 Python calls it before an operation, so it predicts a refusal from the manifest. Where it cannot
@@ -32,6 +32,12 @@ _FREQUENT = {"open", "os.remove"}  # events whose one path comes first
 _EMFILE = 24
 _HTTPS_PORT = 443
 _FIRST_EPHEMERAL_PORT = 32768
+_BIN_FOLDERS = ("", "/bin", "/usr/bin", "/usr/local/bin", "/sbin", "/usr/sbin")
+_SEPARATORS = str.maketrans(";|&(`", "\n" * 5)
+_BEFORE_A_COMMAND = "! { if then elif else while until do exec"
+_BUILT_IN = """. : [ } alias break case cd command continue done echo esac eval exit export false fi
+    for kill local printf pwd read return set shift test times trap true type ulimit umask unset
+    wait"""
 
 _settings: "HookSettings"  # `install` sets these
 _readable: "tuple[str, ...]"
@@ -166,11 +172,57 @@ def _binding(arguments: "Arguments") -> None:
         _bound.add(arguments[1][1])
 
 
-def _spawning(_: "Arguments") -> None:
+def _spawning(_: "Arguments", depth: int = 2) -> None:
     global _alone, _spawner
     if posix.getpid() != _supervisor:  # whose fork at boot makes the agent's own process
         _alone = False
-        _spawner = sys._getframe(2).f_code
+        _spawner = sys._getframe(depth).f_code
+
+
+def _starting(arguments: "Arguments") -> None:
+    """For `Popen` and `posix_spawn`, whose events begin with the program and its arguments."""
+    _spawning(arguments, 3)
+    program, words = _text(arguments[0]), arguments[1]
+    if program == "/bin/sh" and len(words) > 2 and words[1] == "-c":
+        _check_commands(_text(words[2]))
+    else:
+        _check_program(program)
+
+
+def _starting_shell(arguments: "Arguments") -> None:
+    _spawning(arguments, 3)
+    _check_commands(_text(arguments[0]))
+
+
+def _check_commands(script: str) -> None:
+    """The first word of each command in the first line, which cannot be part of a here-document."""
+    line = script.strip().partition("\n")[0].replace(">&", ">")
+    for quote in "'\"":
+        line = "$".join(line.split(quote)[::2])
+    for command in line.translate(_SEPARATORS).split("\n"):
+        words = [w for w in command.split() if "=" not in w and w not in _BEFORE_A_COMMAND.split()]
+        if words and words[0] not in _BUILT_IN.split():
+            _check_program(words[0])
+
+
+def _check_program(program: str, *, only_sought: bool = False) -> None:
+    """Report a program that is missing, or the one that a script's first line names."""
+    folder, _, name = program.rpartition("/")
+    folders = posix.environ.get(b"PATH", b"").split(b":")
+    places = [program] if folder else [f"{_text(each)}/{name}" for each in (*folders, "/usr/bin")]
+    if found := next((place for place in places if posix.access(place, posix.X_OK)), None):
+        if found.startswith(("/usr/", "/bin/")):
+            return  # the build has seen to those
+        descriptor = posix.open(found, posix.O_RDONLY | posix.O_NONBLOCK)
+        try:
+            line = _text(posix.read(descriptor, 256)).partition("\n")[0]
+        finally:
+            posix.close(descriptor)
+        words = [word for word in line[2:].split() if word[0] != "-" and word != "/usr/bin/env"]
+        if line.startswith("#!") and words and words[0] != program:
+            _check_program(words[0])
+    elif folder in _BIN_FOLDERS:
+        _tell("program", only_sought, name)
 
 
 def _dying(arguments: "Arguments") -> None:
@@ -207,9 +259,11 @@ _WATCHED: "dict[str, Callable[[Arguments], None]]" = {
     **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg"), _reaching),
     "socket.bind": _binding,
     "sys.excepthook": _dying,
-    **dict.fromkeys(
-        ("subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system"), _spawning
-    ),
+    **dict.fromkeys(("os.fork", "os.forkpty"), _spawning),
+    **dict.fromkeys(("subprocess.Popen", "os.posix_spawn"), _starting),
+    "os.system": _starting_shell,
+    "os.exec": lambda arguments: _check_program(_text(arguments[0])),
+    "enclave.which": lambda arguments: _check_program(_text(arguments[0]), only_sought=True),
 }
 
 

@@ -49,6 +49,7 @@ async def native_results(module):
 async def _launch_natively(folder, module, stop):
     shutil.copy(AGENT, folder)
     process = await asyncio.create_subprocess_exec(
+        *("env", "--default-signal"),  # a background job would pass on its ignored SIGINT
         *(*_NATIVELY.split(), "--bind", folder, "/tmp/out"),
         *(PYTHON, "/tmp/out/agent.py", "/tmp/out", module),
         stdin=asyncio.subprocess.DEVNULL,

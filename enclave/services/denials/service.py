@@ -37,6 +37,8 @@ class DenialService(RunService):
 
     async def conclude(self, ended: Exit) -> None:
         self._receive(_LAST_REPORTS)
+        if ended.code:
+            self._reports.explain_failure()
 
     def _listen(self) -> None:
         self._loop.add_reader(self._socket, self._take_a_turn)

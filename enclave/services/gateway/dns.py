@@ -5,7 +5,7 @@ import struct
 from typing import NamedTuple
 
 from attest.base.net.hosts import as_name
-from enclave.events.network import escaped
+from enclave.events.network import ADDRESSES_ONLY, escaped
 
 MAX_QUERY = 512
 
@@ -19,6 +19,16 @@ _POINTER_TO_QUESTION = b"\xc0\x0c"
 _MAX_LABEL = 63
 _TTL = 3600
 
+# A, CNAME, AAAA, SVCB and HTTPS. A client that finds none of the last four uses the first.
+_FOR_CONNECTING = (1, 5, 28, 64, 65)
+_NAME_THE_SERVERS = "Give the client each server's own name and port, and allow those"
+_OTHER_RECORDS = {
+    12: "a reverse look-up",
+    15: f"an MX record. {_NAME_THE_SERVERS}",
+    16: "a TXT record",
+    33: f"an SRV record. {_NAME_THE_SERVERS}: for MongoDB, mongodb:// in place of mongodb+srv://",
+}
+
 
 class Query(NamedTuple):
     """A DNS query with one question."""
@@ -28,6 +38,13 @@ class Query(NamedTuple):
     question: bytes
     name: str  # canonical if `is_host_name`, else escaped
     is_host_name: bool
+
+    def why_unanswerable(self) -> str | None:
+        """The reason, if it asks for a kind of record that only a real name server has."""
+        kind = int.from_bytes(self.question[-4:-2])
+        if kind in _FOR_CONNECTING:
+            return None
+        return ADDRESSES_ONLY + _OTHER_RECORDS.get(kind, "a record of this type")
 
     def reply(self, code: int, address: str | None = None) -> bytes:
         """Only a question for an IPv4 address gets `address`. Any other finds no record."""

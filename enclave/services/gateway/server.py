@@ -175,9 +175,10 @@ class Gateway:
                 resolver.sendto(self._reply_to(query), sender)
 
     def _reply_to(self, query: dns.Query) -> bytes:
-        if not (query.is_host_name and self._plan.knows(query.name)):
-            self._block("lookup", query.name, None, _UNLISTED)
-            return query.reply(dns.NO_SUCH_NAME)
+        is_known = query.is_host_name and self._plan.knows(query.name)
+        if (why := query.why_unanswerable()) or not is_known:
+            self._block("lookup", query.name, None, why or _UNLISTED)
+            return query.reply(dns.OK if is_known else dns.NO_SUCH_NAME)
         if address := self._book.address_for(query.name):
             return query.reply(dns.OK, address)
         reason = f"the run has already looked up {MAX_WILDCARD_NAMES:,} names under wildcards"
