@@ -23,13 +23,6 @@ from enclave.guest.importer import HOOK_SETTINGS
 from enclave.jail.address_plan import NetworkPlan
 from enclave.manifest import Manifest
 
-_ETC = {
-    "/etc/nsswitch.conf": b"hosts: files dns\npasswd: files\ngroup: files\nservices: files\n",
-    "/etc/passwd": f"agent:x:{layout.USER_ID}:{layout.USER_ID}::/tmp:/nonexistent\n".encode(),
-    "/etc/group": f"agent:x:{layout.USER_ID}:\n".encode(),
-    "/etc/services": b"http 80/tcp\nhttps 443/tcp\n",
-}
-
 
 def fill_agent(
     layer: Layer,
@@ -73,8 +66,8 @@ def fill_agent(
     Libraries(layer, interpreter, below).satisfy(files)
     entries = [entry for each in (*below, layer) for entry in each.summary.entries]
     layer.add(LOADER_CACHE, loader_cache(libraries_in(entries)))
-    # /etc/hosts and resolv.conf too, or the host would say what `localhost` means under Gramine.
-    for path, data in (_ETC | NetworkPlan(config.network).files).items():
+    # /etc/hosts and resolv.conf are measured, or the host would say what `localhost` means.
+    for path, data in NetworkPlan(config.network).files.items():
         layer.add(path, data)
     certifi = {path: data for each in below for path, data in each.summary.withheld.items()}
     _add_ca_roots(layer, certifi, _own_anchors(manifest, config, certifi), interpreter)

@@ -21,6 +21,8 @@ from enclave.builder.agent_layer import build_room, fill_agent
 from enclave.builder.cache import LayerCache
 from enclave.builder.history import note_build
 from enclave.builder.interpreter import interpreter_layer
+from enclave.builder.machine.programs import program_layers, relock
+from enclave.builder.machine.system import check_time_zone
 from enclave.builder.packages.lock import FORMAT, LOCK_NAME, Lock, LockedPython, read_lock
 from enclave.builder.packages.requirements import read_requirements, require_python
 from enclave.builder.packages.resolver import Resolver
@@ -119,6 +121,13 @@ class _Build:
         lock = self._lock(old, LockedPython(self._python.version, interpreter.digest), locked)
         config = packager.configure(self._manifest.config(broker))
         layers = [interpreter, self._packages(lock, interpreter), self._guest(config, interpreter)]
+        check_time_zone(config.agent.env, interpreter)
+        own_layers, programs = program_layers(
+            self._manifest, self._python, self._cache, layers, self._step
+        )
+        layers += own_layers
+        self._warnings += relock(self._lock_path, old.programs if old else {}, programs, locked)
+        lock = replace(lock, programs=programs)
 
         self._step("Adding the agent")
         agent = self._cache.uncached()
@@ -166,8 +175,8 @@ class _Build:
         if old and old.python != python:
             other_python = (
                 f"was written for Python {old.python.version} ({old.python.sha256[:12]}), not for "
-                f"this machine's {python.version} ({python.sha256[:12]}, with its libraries and "
-                "our importer)"
+                f"this machine's {python.version} ({python.sha256[:12]}, with its libraries, "
+                "the system's files and our importer)"
             )
         if locked and (reason := other_python or stale):
             raise BadInput(

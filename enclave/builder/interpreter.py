@@ -1,4 +1,4 @@
-"""The interpreter's layer: Python, its standard library, and the shared libraries of both."""
+"""The interpreter's layer: Python, its standard library, and what both need of the system."""
 
 import fnmatch
 import hashlib
@@ -10,14 +10,14 @@ from pathlib import Path
 
 from attest.errors import Unavailable
 from enclave.builder.cache import LayerCache
-from enclave.builder.libraries import LOADER, Libraries
+from enclave.builder.libraries import LOADER, LOADER_CACHE, Libraries
+from enclave.builder.machine.system import add_system, launcher
 from enclave.builder.python import GUEST_PREFIX, Interpreter, compile_modules
 from enclave.bundle.layers import Layer
 from enclave.contract import layout
 from enclave.guest import importer
 
 IMPORTER = "_enclave_importer"
-SHELL = "/bin/sh"  # for `shell=True` and `os.system`
 
 _LEFT_OUT_NAMES = (
     "test tests idlelib tkinter turtledemo turtle.py ensurepip __phello__"
@@ -28,7 +28,7 @@ _LEFT_OUT_NAMES = (
 )
 _LEFT_OUT = re.compile("|".join(map(fnmatch.translate, _LEFT_OUT_NAMES.split())))
 
-# The only changes to the standard library: lines added to the end of three modules.
+# The only changes to the standard library: lines added to the end of six modules.
 _AMENDMENTS = {
     "encodings/__init__.py": f"__import__('{IMPORTER}').install()",
     "pkgutil.py": (
@@ -44,6 +44,36 @@ _AMENDMENTS = {
         "    return context\n"
         "SSLContext.__new__ = staticmethod(_new_context)"
     ),
+    # It would ask `ldconfig`, which is static, so that Gramine's shim could not run it.
+    "ctypes/util.py": (
+        "def find_library(name):\n"
+        f"    with open('{LOADER_CACHE}', 'rb') as cache:\n"
+        "        pattern = rb'\\0(lib%b\\.[^\\0/]+)' % re.escape(os.fsencode(name))\n"
+        "        found = re.search(pattern, cache.read())\n"
+        "    return found and os.fsdecode(found[1])"
+    ),
+    # So that the audit hook can name a program that the agent looked for before it gave up.
+    "shutil.py": (
+        "def which(cmd, mode=os.F_OK | os.X_OK, path=None, _which=which):\n"
+        "    found = _which(cmd, mode, path)\n"
+        "    if found is None:\n"
+        "        sys.audit('enclave.which', cmd)\n"
+        "    return found"
+    ),
+    # The runner's own hint needs the audit hook, which is off in production.
+    "subprocess.py": (
+        "def _execute_child(self, args, *rest, _execute=Popen._execute_child):\n"
+        "    try:\n"
+        "        _execute(self, args, *rest)\n"
+        "    except FileNotFoundError as error:\n"
+        "        name = os.fsdecode(error.filename or '')\n"
+        "        if os.path.dirname(name) in ('', '/bin', '/usr/bin', '/usr/local/bin'):\n"
+        "            if error.filename != rest[4]:  # the working directory\n"
+        "                error.add_note('To give the agent a program, add its name to '\n"
+        "                               '`programs` under [agent] in the manifest.')\n"
+        "        raise\n"
+        "Popen._execute_child = _execute_child"
+    ),
 }
 # Python reads these before our importer is in place.
 _BOOTSTRAP = ("encodings/__init__", "encodings/aliases", IMPORTER)
@@ -55,7 +85,7 @@ _ALWAYS += " libm.so.6 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1"
 
 
 def interpreter_layer(python: Interpreter, cache: LayerCache, step: Callable[[str], None]) -> Layer:
-    """Return Python, its standard library with bytecode, a shell, and their shared libraries."""
+    """Return Python, its standard library with bytecode, and the system's files and libraries."""
     return cache.get("interpreter", python, lambda layer: _fill(layer, python, step))
 
 
@@ -72,7 +102,8 @@ def _fill(layer: Layer, interpreter: Interpreter, step: Callable[[str], None]) -
             )
     for name in (os.path.basename(LOADER), *_ALWAYS.split()):
         libraries.add(name)
-    libraries.add_native(SHELL, Path(SHELL))
+    layer.add(f"/usr/bin/{os.path.basename(stdlib)}", launcher([layout.PYTHON]), executable=True)
+    add_system(layer, libraries)
 
     layer.add_folder(f"{stdlib}/lib-dynload")  # Python looks for it even if it is empty
     for name, source in _files(layer, Path(interpreter.extensions)):

@@ -12,8 +12,8 @@ from urllib.parse import quote
 import msgspec
 
 from enclave.base.release import VERSION
-from enclave.builder.interpreter import SHELL
 from enclave.builder.libraries import libraries_in
+from enclave.builder.machine import system
 from enclave.builder.packages.lock import Lock, LockedPackage
 from enclave.bundle import index
 from enclave.bundle.index import Entry
@@ -23,8 +23,9 @@ from enclave.contract import layout
 
 _Component = dict[str, object]
 
-# Where auditwheel puts the libraries that it grafts into a wheel.
-_GRAFTED = re.compile(r"\.libs/[^/]+\.so(\.[^/]+)?\Z")
+# Where auditwheel puts the libraries that it grafts into a wheel, and where programs keep theirs.
+_GRAFTED = re.compile(r"(\.libs|\A/(opt|usr/lib/programs)/.+)/[^/]+\.so(\.[^/]+)?\Z")
+_SYSTEM_DATA = {"time zones": system.ZONES, "C.UTF-8 locale": system.LOCALE}
 
 
 def bill_of_materials(
@@ -51,7 +52,12 @@ def bill_of_materials(
         guest | {"version": VERSION},
         *(_package(each, locked[each.name], files[each.record]) for each in distributions),
         *(_file("library", os.path.basename(path), files[path]) for path in libraries),
-        *([_file("application", "sh", files[SHELL])] if SHELL in files else []),
+        *(_file("application", os.path.basename(path), files[path]) for path in system.PROGRAMS),
+        *(
+            _file("application", name, files[f"/usr/bin/{name}"], files=digest)
+            for name, digest in lock.programs.items()
+        ),
+        *(_tree("data", name, folder, entries) for name, folder in _SYSTEM_DATA.items()),
         _file("data", "CA roots", files[layout.CA_BUNDLE]),
         *(_tree("data", path, path, entries) for path in measured),
         *of_backend,

@@ -60,6 +60,7 @@ class Lock(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     packages: tuple[LockedPackage, ...]
     # From the manifest's folder: what only the building machine knew to keep out of the bundle.
     left_out: tuple[str, ...] = ()
+    programs: dict[str, str] = {}  # the digest of each one's files and libraries, by its name
     # The SHA-256 of each file that was required by its path, by the package's name.
     local_files: dict[str, str] = {}
 
