@@ -5,13 +5,18 @@ from hashlib import sha256
 
 from attest.base.net.relayed import RelayRule
 from attest.errors import Refused
+from attest.policy.carry_relay import loosenings
 from attest.policy.model import Grant
+from attest.policy.relaying import rules_of
 
 
 def additions(grant: Grant, earlier: Sequence[Grant]) -> list[str]:
     """The secrets and relayed calls that none of `earlier` gave, if there is any such grant."""
     given = {permission for old in earlier for permission in _permissions(old)}
-    return [each for each in _permissions(grant) if each not in given] if earlier else []
+    added = [each for each in _permissions(grant) if each not in given] if earlier else []
+    for name, rule in grant.relay.items():
+        added += loosenings(name, rule, rules_of(earlier, name))
+    return added
 
 
 def widening_refusal(grant: Grant, earlier: Sequence[Grant]) -> Refused | None:

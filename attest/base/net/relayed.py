@@ -48,6 +48,11 @@ class RelayRule(
         return self.host if self.port == 443 else f"{self.host}:{self.port}"
 
     @property
+    def counts_tokens(self) -> bool:
+        """Whether the relay meters its calls."""
+        return self.models is not None or self.max_tokens is not None
+
+    @property
     def summary(self) -> str:
         """All that it allows, for an owner to review."""
         terms = [

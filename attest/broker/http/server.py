@@ -17,7 +17,9 @@ from attest.broker.http.admin_routes import admin_routes
 from attest.broker.http.handling import Route, Router, Routes
 from attest.broker.http.listener import Address, Certificates, Listener, Tenant
 from attest.broker.http.public_routes import PublicRoutes
+from attest.broker.leases.approvals import expire_overdue
 from attest.broker.leases.notices import Announcer
+from attest.broker.leases.webhook import announce_waiting
 from attest.broker.service import Broker
 from attest.broker.store.encryption import private_key
 from attest.broker.store.schema import Queries
@@ -117,6 +119,8 @@ async def serve(
         for task, period in (
             (lambda: core.store.read(core.settings), _SETTINGS_EVERY),
             (broker.note_clock_step, _SETTINGS_EVERY),
+            (lambda: expire_overdue(core), _SETTINGS_EVERY),
+            (lambda: announce_waiting(core), _SETTINGS_EVERY),
             (broker.tidy, _TIDY_EVERY),
             (refresh, _REFRESH_EVERY),
             (Announcer(core).announce, _REFRESH_EVERY),
