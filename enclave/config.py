@@ -127,7 +127,7 @@ class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def relayed_hosts(self) -> set[str]:
-        return {rule.host for rule in self.relays.values()}
+        return {host for rule in self.relays.values() for host in rule.hosts}
 
     def grant_table(self, measurement: str) -> dict[str, Any]:
         """The keys of a policy's [[grant]] that gives this bundle just what it declares."""

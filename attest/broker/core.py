@@ -96,7 +96,8 @@ class Core:
         if self._settings is None or self._settings.revision != revision:
             self._settings = Settings(db, self.master, revision, simulated=self.identity.simulated)
             grants = self._settings.policy.grants
-            self.relayed_hosts = {rule.host for grant in grants for rule in grant.relay.values()}
+            rules = [rule for grant in grants for rule in grant.relay.values()]
+            self.relayed_hosts = {host for rule in rules for host in rule.hosts}
         return self._settings
 
     def _root_of(self, db: Queries, tee: str) -> bytes | None:

@@ -96,6 +96,12 @@ class TokenRequest(msgspec.Struct):
     audience: Word
 
 
+class DenialsRequest(msgspec.Struct):
+    """A host's request for the calls that the relay refused under a signed lease."""
+
+    lease: str
+
+
 class RelayRequest(msgspec.Struct):
     """A lease holder's request for the placeholder of a relayed secret."""
 

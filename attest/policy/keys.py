@@ -70,6 +70,8 @@ _RELAY = Table(
         **RELAY_KEYS,
         "ca": Key(_CA, "PEM certificates to trust for the host, in place of the system's."),
         "private": Key(BOOLEAN, "Whether the host may resolve to a non-public address."),
+        "token_ca": Key(_CA, "As `ca`, for the host of `token_url`."),
+        "token_private": Key(BOOLEAN, "As `private`, for the host of `token_url`."),
     }
 )
 

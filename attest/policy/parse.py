@@ -5,6 +5,7 @@ from typing import Any
 
 from attest.base.documents import Place, parse_toml, shown
 from attest.base.files import read_text
+from attest.base.net.credential_keys import settle_kind
 from attest.base.net.relay_keys import relay_rule
 from attest.errors import BadInput
 from attest.evidence.verifier import DEFAULT_TEE
@@ -77,6 +78,8 @@ def _settled(table: dict[str, Any], place: Place) -> dict[str, Any]:
     typed = {key for key in table if key in fields or (place / key).faulty}
     if "tee" in fields:
         _check_code(TEES[fields["tee"]].verifier.code_keys, typed, place)
+    for name, relay in fields.get("relay", {}).items():
+        settle_kind(relay, place / "relay" / name)
     for name in fields.get("relay", {}).keys() - {*fields.get("secrets", ())}:
         (place / "relay" / name).fault("The grant gives no such secret.", "List it in `secrets`.")
     for key in NEEDS_TPM:

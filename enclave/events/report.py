@@ -16,11 +16,12 @@ MAX_TEXT = 512  # characters of any one field, before they are escaped
 WITHHELD = "[withheld]"  # stands for a name that may hold a secret
 
 # The agent shares a jail with the guest, so it can forge or suppress the guest's reports.
-Observer = Literal["gateway", "runner", "guest"]
+Observer = Literal["gateway", "runner", "guest", "broker"]
 
-_Denial = Literal[
+_OnTheHost = Literal[
     "lookup", "connect", "address", "tls", "udp", "read", "write", "socket", "program", "limit"
 ]
+_Denial = Literal[_OnTheHost, "relay"]
 Kind = Literal[_Denial, "connected", "unreachable", "withdrawn", "drift", "flood"]
 
 FORMAT = 1
@@ -67,7 +68,7 @@ class Event(msgspec.Struct, frozen=True):
     host: str = ""
     port: int | None = None
     path: str = ""
-    name: str = ""  # of a limit, as in the manifest, or of a kind of drift
+    name: str = ""  # of a limit, as in the manifest, of a kind of drift, or of the relay's refusal
     allow: str = ""  # the manifest's lines that would allow it, if any would
 
     @property

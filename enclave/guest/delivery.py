@@ -1,6 +1,7 @@
 """Puts a released secret where the manifest says: a variable, or a file that lives in memory."""
 
 import os
+import re
 
 from enclave.contract.config import Secret
 from enclave.guest.failures import Failure
@@ -10,9 +11,15 @@ delivered: dict[bytes, str] = {}
 variables: dict[bytes, bytes] = {}  # for the agent's environment
 
 
+def sensitive_part(secret: Secret, value: bytes) -> bytes:
+    """All of a released secret. Of a placeholder only the lease token, which SDKs take out."""
+    token = re.search(b"enclave-lease-[0-9a-f]{64}", value) if secret["relay"] else None
+    return token[0] if token else value
+
+
 def deliver(secret: Secret, value: bytes) -> None:
     """Write the secret's file, or keep its variable until the agent starts."""
-    delivered[value] = secret["name"]
+    delivered[sensitive_part(secret, value)] = secret["name"]
     if secret["file"]:
         _write_file(secret["name"], secret["file"], value)
     elif b"\0" in value:

@@ -23,7 +23,8 @@ from enclave.config import (
 )
 from enclave.manifest.clashes import check_clashes
 from enclave.manifest.keys import FORMAT_VERSION, MANIFEST
-from enclave.manifest.sources import Sources, link_relays
+from enclave.manifest.relays import link_relays
+from enclave.manifest.sources import Sources
 
 MANIFEST_NAME = "enclave.toml"
 MAX_MANIFEST = 1 << 20
@@ -90,7 +91,7 @@ def read_manifest(document: dict[str, Any], path: Path) -> Manifest:
         for entry in values["secrets"]
     )
     # A relayed host's CA is the relay's to trust, and not the agent's.
-    relayed = {secret.relay.host for secret in secrets if secret.relay}
+    relayed = {host for secret in secrets if secret.relay for host in secret.relay.hosts}
     ca_hosts: dict[Path, tuple[str, ...]] = {}
     for n, file in sources.ca_files.items():
         if (rule := values["network"][n])["host"] not in relayed:

@@ -1,4 +1,4 @@
-"""The files and folders on the owner's machine that a manifest names, and its relays' rules."""
+"""The files and folders on the owner's machine that a manifest names."""
 
 import os
 from collections.abc import Mapping
@@ -8,12 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from attest.base.documents import Place, did_you_mean, shown
-from attest.base.files import read_limited
-from attest.base.net.relay_keys import MAX_CA_CHARACTERS, read_certificates
-from attest.base.text import decode
-from attest.errors import BadInput
 from enclave.manifest.clashes import Entries
-from enclave.manifest.keys import NETWORK_RULE
 
 DEFAULT_REQUIREMENTS = "requirements.txt"
 
@@ -94,36 +89,3 @@ def _suggest_similar(missing: Path) -> str:
     with suppress(OSError):
         names = [name for name in os.listdir(missing.parent) if name.isprintable()]
     return did_you_mean(missing.name, names, "Paths are relative to the manifest.")
-
-
-def link_relays(values: dict[str, Any], ca_files: Mapping[int, Path], top: Place) -> None:
-    """Give each relayed host one network rule, and each relay that rule's port, ca and private.
-
-    `ca_files` are by the index of their rule.
-    """
-    rules = list(values["network"])
-    for n, secret in enumerate(values["secrets"]):
-        relay, at = secret["relay"], top / "secrets" / n / "relay"
-        if not (relay and relay["host"]):
-            continue
-        host = relay["host"]
-        own = [index for index, rule in enumerate(rules) if rule["host"] == host]
-        if not own:
-            own = [len(rules)]
-            implied = {"host": host, "port": relay["port"], "why": f"to spend {secret['name']}"}
-            rules.append(NETWORK_RULE.read({k: v for k, v in implied.items() if v}, at))
-        rule = rules[own[0]]
-        if len(own) > 1 or relay["port"] not in (None, rule["port"]):
-            (at / "host").fault(
-                f"{shown(host)} is also named with another port.",
-                "A relayed host is reached through the relay alone: keep one port.",
-            )
-        relay |= {"port": rule["port"], "private": rule["private"]}
-        place = top / "network" / own[0] / "ca"
-        if own[0] in ca_files and not place.faulty:
-            try:
-                pem = read_limited(ca_files[own[0]], MAX_CA_CHARACTERS, "a relayed host's CA")
-                relay["ca"] = read_certificates(decode(pem, "replace"))  # remarks may not be UTF-8
-            except BadInput as problem:
-                place.fault(problem.cause, problem.remedy)
-    values["network"] = tuple(rules)

@@ -8,6 +8,7 @@ from attest.broker.attestation.exchange import Exchange
 from attest.broker.http.handling import Call, Route
 from attest.broker.leases.holders import Holders
 from attest.broker.runs.closing import close
+from attest.broker.runs.denials import relay_denials
 from attest.broker.service import Broker
 from attest.evidence import messages
 from attest.evidence.messages import ACTIVATE_PATH, ENROL_PATH, decode
@@ -34,6 +35,7 @@ class PublicRoutes:
             ("GET", f"{kbs.LEASES_PATH}/"): Route("lease", self._lease),
             ("POST", kbs.TOKEN_PATH): Route("token", self._token),
             ("POST", kbs.RELAY_PATH): Route("relay-token", self._relay_token),
+            ("POST", kbs.DENIALS_PATH): Route("denials", self._denials, MAX_RECEIPT_REQUEST_BYTES),
             ("POST", kbs.ROOM_PATH): Route("room", self._room, MAX_ROOM_BYTES),
             ("POST", kbs.FINISH_PATH): Route("finish", self._finish),
             ("POST", kbs.CLOSE_PATH): Route("close", self._close, kbs.MAX_MESSAGE_BYTES),
@@ -68,6 +70,10 @@ class PublicRoutes:
     async def _relay_token(self, call: Call) -> object:
         name = decode(await call.read(), messages.RelayRequest).secret
         return await self._holders.relay_token(call.caller, name)
+
+    async def _denials(self, call: Call) -> object:
+        lease = decode(await call.read(), messages.DenialsRequest).lease
+        return {"denials": await relay_denials(self._broker.core, lease)}
 
     async def _room(self, call: Call) -> object:
         from attest.broker.attestation.rooms import Vouching  # --dev starts a broker for every run

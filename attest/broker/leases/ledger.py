@@ -19,6 +19,7 @@ from attest.broker.store.leases import Lease, lease_by_id
 from attest.broker.store.schema import Queries, T, json_text
 from attest.errors import Refused
 from attest.relay.ledger import Call, Secret
+from attest.relay.refusals import explanation
 
 MAX_RESERVED = 256 * 1024  # bytes at a time, so that few of a stream's chunks wait for the disk
 _RESERVED_SHARE = 64  # and no more than this part of what is left, which other calls may need
@@ -172,6 +173,7 @@ class _Entry:
             "upstream": call.host,
             **self._method_and_path(),
             **details,
+            **({"remedy": call.refusal.remedy} if call.refusal and call.refusal.remedy else {}),
         }
         self._core.record(db, f"agent:{lease.facts.agent}", action, about, call.refusal)
 
@@ -187,7 +189,8 @@ class _Entry:
 
     def _outcome(self) -> str:
         refusal = self._call.refusal
-        return json_text({**self._counts(), "refusal": refusal and refusal.code})
+        why = {"why": explanation(refusal)} if refusal else {}  # for the run's denials alone
+        return json_text({**self._counts(), "refusal": refusal and refusal.code, **why})
 
     def _owed(self) -> int:
         return self._call.sent + self._call.received - self._paid

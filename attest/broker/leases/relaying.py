@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from attest.base.net.relayed import RelayRule, new_token
+from attest.base.net.relayed import RelayRule
 from attest.broker.core import Core
 from attest.broker.store import relay as tables
-from attest.broker.store.encryption import digest
 from attest.broker.store.leases import Lease
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
@@ -36,17 +35,6 @@ def rules_for(lease: Lease, grants: Sequence[Grant], name: str) -> list[RelayRul
             "Run `enclave broker allow BUNDLE`, or add `relay` to the grant.",
         )
     return rules
-
-
-def issue_placeholder(db: Queries, lease: Lease, grants: Sequence[Grant], name: str) -> str:
-    """What the agent gets in place of the secret. Its token replaces the lease's last one."""
-    from attest.relay.credentials import kind_for  # most brokers never load the relay
-
-    kind = kind_for(rules_for(lease, grants, name)[0])
-    require_no_budget_escaped(db, lease, name)
-    token = new_token()
-    tables.put_token(db, lease.id, name, digest(token))
-    return kind.placeholder(token)
 
 
 def tightest(rules: Sequence[RelayRule], job: Limits = UNLIMITED) -> Limits:

@@ -122,6 +122,7 @@ def _not_closed(core: Core, db: Queries, lease: str) -> Refused:
 def _call(began: float, asked: str, done: str | None, *, private: bool) -> receipts.RelayedCall:
     hidden = {"path": None} if private else {}  # the host may carry the receipt
     fields = msgspec.json.decode(asked) | hidden | msgspec.json.decode(done or "{}")
+    fields.pop("why", None)  # it may quote the request
     return receipts.RelayedCall(time=_moment(began), **fields)
 
 

@@ -169,6 +169,12 @@ def calls_of(db: Queries, lease: str, limit: int) -> tuple[list[Row], int]:
     return db.all(sql, lease, limit), count
 
 
+def refused_calls(db: Queries, lease: str, limit: int) -> list[Row]:
+    """The `asked` and `done` of the first `limit` different calls that were refused or cut."""
+    sql = "SELECT asked, done FROM run_calls WHERE lease = ? AND done LIKE ? GROUP BY asked, done"
+    return db.all(f"{sql} ORDER BY MIN(began) LIMIT ?", lease, '%"refusal":"%', limit)
+
+
 def _named(value: bytes) -> tuple[str, bytes]:
     return digest(value), value
 
