@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 
+from msgspec.structs import replace
+
 from attest.base.net.relayed import RelayRule
 from attest.errors import Refused
 from attest.policy.carry_relay import loosenings
@@ -22,8 +24,9 @@ def additions(grant: Grant, earlier: Sequence[Grant]) -> list[str]:
 def widening_refusal(grant: Grant, earlier: Sequence[Grant]) -> Refused | None:
     """For the two additions that an edit of the manifest does not show the owner to have meant.
 
-    A key that is relayed to another server is disclosed to it. And the same measurement has the
-    same manifest, so whatever its grants lack, the owner took out of the policy.
+    A key that is relayed to another server is disclosed to it, and one that is spent as another
+    kind, client or scope buys something else. And the same measurement has the same manifest, so
+    whatever its grants lack, the owner took out of the policy.
     """
     same_code = [old for old in earlier if old.measurements == grant.measurements]
     causes = [
@@ -45,17 +48,35 @@ def _permissions(grant: Grant) -> list[str]:
         *(
             f"{call} at {rule.authority} with {name}"
             for name, rule in grant.relay.items()
-            for call in rule.allow
+            for call in (*rule.allow, *rule.permit)
         ),
     ]
 
 
 def _moved_keys(grant: Grant, earlier: Sequence[Grant]) -> Iterator[str]:
     for name, rule in grant.relay.items():
-        before = [old.relay[name] for old in earlier if name in old.relay]
-        same = (old for old in before if (old.authority, old.ca) == (rule.authority, rule.ca))
-        if before and not any(old.private or not rule.private for old in same):
+        if not (before := [old.relay[name] for old in earlier if name in old.relay]):
+            continue
+        if not any(_is_within(rule, old) for old in before):
             yield f"send {name} to {_server(rule)}, and not to {_server(before[-1])}"
+        if (endpoint := rule.token_endpoint) and not any(
+            old.token_url == rule.token_url and _is_within(endpoint, old.token_endpoint or old)
+            for old in before
+        ):
+            yield f"get tokens for {name} from {rule.token_url}, at {_server(endpoint)}"
+        if not any(_is_same_identity(rule, old) for old in before):
+            now, was = (each.identity or "a static key" for each in (rule, before[-1]))
+            yield f"spend {name} as {now}, and not as {was}"
+
+
+def _is_within(rule: RelayRule, old: RelayRule) -> bool:
+    same = (old.authority, old.ca) == (rule.authority, rule.ca)
+    return same and (old.private or not rule.private)
+
+
+def _is_same_identity(rule: RelayRule, old: RelayRule) -> bool:
+    """Fixing a user name that the agent could choose before only narrows the rule."""
+    return old.identity in (rule.identity, replace(rule, user=None).identity)
 
 
 def _server(rule: RelayRule) -> str:
@@ -66,6 +87,13 @@ def _server(rule: RelayRule) -> str:
 def _taken_out(grant: Grant, same_code: Sequence[Grant]) -> Iterator[str]:
     yield from additions(grant, same_code)
     for name, rule in grant.relay.items():
-        headers = {old.relay[name].header for old in same_code if name in old.relay}
-        if headers and headers.isdisjoint({None, rule.header}):
+        before = [old.relay[name] for old in same_code if name in old.relay]
+        in_headers = [old.header for old in before if old.header or not old.query]
+        if (
+            before
+            and (rule.header or not rule.query)
+            and {None, rule.header}.isdisjoint(in_headers)
+        ):
             yield f"{name} in {rule.header or 'any usual header'}"
+        if before and rule.query and all(old.query != rule.query for old in before):
+            yield f"{name} in the query parameter {rule.query}"

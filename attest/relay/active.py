@@ -61,7 +61,7 @@ class ActiveCall:
         finally:
             self._scope = None
             self._watch.calls.discard(self)
-        if self.refusal and not self.response:  # it was cut just as the block ended
+        if self.refusal and self.response is None:  # it was cut just as the block ended
             raise self.refusal
 
     def cut(self, refusal: Refused) -> None:

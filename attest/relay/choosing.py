@@ -1,5 +1,6 @@
 """Which of a secret's rules allows a call. No I/O."""
 
+import re
 from collections.abc import Sequence
 
 from attest.base.net.calls import METHODS, matches
@@ -7,7 +8,14 @@ from attest.base.net.relayed import RelayRule
 from attest.errors import Refused
 from attest.relay.credentials import kind_for
 from attest.relay.credentials.kind import CredentialKind
+from attest.relay.credentials.query_key import QueryKey
+from attest.relay.minting import mints
+from attest.relay.refusals import Unlisted
 from attest.relay.screening import Screened
+
+_MAX_SUGGESTED = 1024  # characters of a path
+_BEDROCK_HOST = re.compile(r"(.+\.)?bedrock[a-z-]*\.[a-z0-9-]+\.(vpce\.)?amazonaws\.com")
+_ARN = re.compile(r"(?<=/)arn:aws[a-z-]*:(?:[\w.:*-]|%2F)+(?=/|\Z)")
 
 
 def choose_rule(
@@ -21,20 +29,47 @@ def choose_rule(
             "host-not-allowed", f"This token is for {rules[0].authority}, not {host}:{port}."
         )
     call = f"{method} {path}"
-    remedy = f'The owner can add "{call}" to the relay\'s `allow`.' if method in METHODS else ""
-    refusal = Refused("call-not-allowed", f"No rule allows {call:.200}.", remedy)
+    # In a pattern a star is a wildcard, so a path that has one is not offered as a rule.
+    offered = call if method in METHODS and "*" not in path and len(path) <= _MAX_SUGGESTED else ""
+    refusal: Refused = Unlisted(
+        "call-not-allowed", f"No rule allows {call:.200}.", "allow", offered
+    )
     for rule in here:
-        if any(matches(pattern, method, path) for pattern in rule.allow):
-            try:
-                _check_credential(credential, rule)
-            except Refused as misplaced:
-                refusal = misplaced
-            else:
-                return rule
+        if not (patterns := [each for each in rule.allow if _allows(rule, each, method, path)]):
+            continue
+        is_minting = rule.service != "s3" and mints(method, path)
+        if is_minting and not any(mints(method, each.split(" ")[1]) for each in patterns):
+            cause = f"{call:.200} could give the agent a credential, so no wildcard allows it."
+            refusal = Unlisted("mints-credential", cause, "allow", offered)
+            continue
+        try:
+            _check_credential(credential, rule)
+        except Refused as misplaced:
+            refusal = misplaced
+        else:
+            return rule
     raise refusal
 
 
+def _allows(rule: RelayRule, pattern: str, method: str, path: str) -> bool:
+    is_bedrock = (rule.service or "").startswith("bedrock") or _BEDROCK_HOST.fullmatch(rule.host)
+    if is_bedrock:
+        pattern, path = _as_bedrock_reads(pattern), _as_bedrock_reads(path)
+    return matches(pattern, method, path)
+
+
+def _as_bedrock_reads(path: str) -> str:
+    """Bedrock routes before it decodes, so a model's ARN is one segment, slashes and all."""
+    return _ARN.sub(lambda arn: arn[0].replace("%2F", "%7C"), path.replace("%3A", ":"))
+
+
 def _check_credential(credential: CredentialKind, rule: RelayRule) -> None:
-    if (kind := kind_for(rule)) is not type(credential):
-        raise Refused("token-misplaced", f"This lease token belongs {kind.place}.")
+    if not credential.serves(rule):
+        could_be_in_query = isinstance(credential, QueryKey) and rule.kind == "key"
+        remedy = "For a key in the URL, the owner can name its parameter in the relay's `query`."
+        raise Refused(
+            "token-misplaced",
+            f"This lease token belongs {kind_for(rule).place}.",
+            remedy if could_be_in_query else "",
+        )
     credential.check(rule)

@@ -1,21 +1,26 @@
 """Sends an admitted call upstream with its real credentials, and passes the response back."""
 
 from collections.abc import AsyncIterator, Sequence
+from http import HTTPStatus
 
 import aiohttp
 from aiohttp import web
 
 from attest.errors import Refused
+from attest.relay.access_tokens import AccessTokens
 from attest.relay.active import ActiveCall
 from attest.relay.admission import Admitted, Observer
 from attest.relay.credentials.kind import Context
+from attest.relay.credentials.upload_url import seal_upload_urls
 from attest.relay.refusals import as_refusal
+from attest.relay.screening import Headers
 from attest.relay.scrubbing import Scrubber
-from attest.relay.upstream import Upstreams
+from attest.relay.upstream import Declined, Upstreams
+from attest.relay.websocket import pass_messages
 
 
 async def forward(
-    active: ActiveCall, admitted: Sequence[Admitted], upstreams: Upstreams
+    active: ActiveCall, admitted: Sequence[Admitted], upstreams: Upstreams, tokens: AccessTokens
 ) -> web.StreamResponse:
     """`admitted` has an item for each of the call's secrets."""
     rule, observers = admitted[0].rule, [each.observer for each in admitted]
@@ -25,13 +30,15 @@ async def forward(
             "The rules of this call's secrets do not trust the same server.",
             "The owner can give them the same `ca` and `private`.",
         )
-    request, scrub, versions = active.screened, dict[str, str](), []
-    for use, each in zip(active.uses, admitted, strict=True):
-        name, version, secret = await use.entry.read_secret()
-        context = Context(each.rule, name, secret, active.body)
-        request, values = await use.call.credential.authorise(request, context)
-        scrub |= values
-        versions.append(version)
+    secrets = [await use.entry.read_secret() for use in active.uses]
+    request, authorised = active.screened, []
+    # Backwards, for the reason that attest.relay.credentials.KINDS gives.
+    for use, each, secret in reversed([*zip(active.uses, admitted, secrets, strict=True)]):
+        context = Context(each.rule, secret.name, secret.value, active.body, tokens)
+        authorised.append(await use.call.credential.authorise(request, context))
+        request = authorised[-1].request
+    scrub = {value: before for each in authorised for value, before in each.scrub.items()}
+    scrubber = Scrubber(scrub, stored=all(each.stored for each in authorised))
     # A body that is all here is paid for, and can leave in one write with the head.
     body = await active.body.whole() if active.body.has_arrived else _upload(active)
     if isinstance(body, bytes):
@@ -40,12 +47,24 @@ async def forward(
     await active.wait_for_check()
 
     def on_sending() -> None:  # a call that never gets this far is refunded
-        for use, version in zip(active.uses, versions, strict=True):
-            use.call.version = version
+        for use, secret in zip(active.uses, secrets, strict=True):
+            use.call.version = secret.version
         active.count(sent=len(body) if isinstance(body, bytes) else 0)
 
-    async with await upstreams.send(rule, request, body, on_sending) as reply:
-        return await _pass_back(active, reply, Scrubber(scrub), observers)
+    try:
+        if request.websocket:
+            socket = await upstreams.open_websocket(rule, request, on_sending)
+            return await pass_messages(active, socket, scrubber, observers)
+        reply = await upstreams.send(rule, request, body, on_sending)
+    except Declined as declined:
+        reply = declined.reply
+    async with reply:
+        for done in authorised:
+            if reply.status == HTTPStatus.UNAUTHORIZED and done.on_rejected:
+                done.on_rejected()
+        token = active.uses[0].call.credential.token
+        headers = seal_upload_urls([*reply.headers.items()], rule.host, token, secrets[0].value)
+        return await _pass_back(active, reply, headers, scrubber, observers)
 
 
 async def _upload(active: ActiveCall) -> AsyncIterator[bytes]:
@@ -63,6 +82,7 @@ async def _upload(active: ActiveCall) -> AsyncIterator[bytes]:
 async def _pass_back(
     active: ActiveCall,
     reply: aiohttp.ClientResponse,
+    headers: Headers,
     scrubber: Scrubber,
     observers: Sequence[Observer],
 ) -> web.StreamResponse:
@@ -75,7 +95,7 @@ async def _pass_back(
     content = reply.content
     for use in active.uses:
         use.call.status = reply.status
-    headers = scrubber.headers(reply.status, [*reply.headers.items()])
+    headers = scrubber.headers(reply.status, headers)
     for observer in observers:
         observer.on_response(reply.status, headers)
     if not content.at_eof():

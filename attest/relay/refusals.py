@@ -1,5 +1,7 @@
 """How the relay says no: each refusal's status, and the response that carries it."""
 
+from html import escape
+
 import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -18,6 +20,7 @@ _STATUSES = {
     **dict.fromkeys(["budget-reserved", "too-many-approvals"], 429),
     **dict.fromkeys(["upstream-unreachable", "upstream-failed", "upstream-unverified"], 502),
     **dict.fromkeys(["upstream-not-public", "unscrubbable-response", "proxy-failed"], 502),
+    "token-refused": 502,
     **dict.fromkeys(["relay-unavailable", "rules-changed"], 503),
 }
 _WORTH_RETRYING = (
@@ -25,6 +28,21 @@ _WORTH_RETRYING = (
     *("upstream-unreachable", "upstream-failed", "proxy-failed"),
 )
 _BROKEN = (aiohttp.ClientError, HttpProcessingError, web.RequestPayloadError, OSError)
+
+
+class Unlisted(Refused):
+    """A refusal that the owner can lift by adding `item` to the list `key` of the relay's rule."""
+
+    def __init__(self, code: str, cause: str, key: str, item: str) -> None:
+        remedy = f'The owner can add "{item}" to the relay\'s `{key}`.' if item else ""
+        super().__init__(code, cause, remedy)
+        self.key, self.item = key, item
+
+
+def explanation(refusal: Refused) -> dict[str, str]:
+    """What the store keeps of a refusal besides its code. See attest.broker.runs.denials."""
+    lifted_by = {"key": refusal.key, "item": refusal.item} if isinstance(refusal, Unlisted) else {}
+    return {"cause": refusal.cause, "remedy": refusal.remedy, **lifted_by}
 
 
 def as_refusal(error: Exception) -> Refused:
@@ -45,11 +63,19 @@ def unavailable(cause: str) -> Refused:
     return Refused("relay-unavailable", cause, "See the broker's log.")
 
 
-def refusal_response(refusal: Refused) -> web.Response:
-    """In the shape from which the openai and anthropic SDKs take their messages."""
+def refusal_response(refusal: Refused, *, for_s3: bool = False) -> web.Response:
+    """In the shapes from which the SDKs of OpenAI, Anthropic, Google and AWS take messages."""
+    code, status = refusal.code, _STATUSES.get(refusal.code, 403)
     message = f"enclave-runner relay: {refusal.cause} {refusal.remedy}".rstrip()
-    error = {"type": "relay_refusal", "code": refusal.code, "message": message}
-    response = json_response({"type": "error", "error": error}, _STATUSES.get(refusal.code, 403))
+    if for_s3:
+        xml = f"<Error><Code>{code}</Code><Message>{escape(message)}</Message></Error>"
+        response = web.Response(status=status, text=xml, content_type="application/xml")
+    else:
+        error = {"type": "relay_refusal", "code": code, "message": message}
+        response = json_response({"type": "error", "error": error, "message": message}, status)
+    response.headers["X-Amzn-ErrorType"] = code
+    if code == "no-token":  # git sends its password only once it is asked for one
+        response.headers["WWW-Authenticate"] = 'Basic realm="enclave-runner relay"'
     response.headers["X-Should-Retry"] = str(refusal.code in _WORTH_RETRYING).lower()
     response.force_close()  # whatever follows a refused request is not read as another
     return response

@@ -4,6 +4,7 @@ The HTTP parser has already refused broken framing. What passes here is written 
 upstream never reads the agent's own bytes as a request line, a header's name or a body's length.
 """
 
+import base64
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -32,12 +33,17 @@ _REROUTING = re.compile(
 )
 # Wide on purpose: with a credential of its own, a request could act on an attacker's account.
 _CREDENTIAL = re.compile(
-    r"(?!.*idempotency).*(auth|key|token\b|secret|passw|cookie|credential|jwt|signature|bearer).*"
+    r"(?!.*idempotency|x-amz-(meta|server-side-encryption)-)"
+    r".*(auth|key|token\b|secret|passw|cookie|credential|jwt|signature|bearer).*"
 )
 _CREDENTIAL_VALUE = re.compile(r"(bearer|basic) [\w.~+/=-]+", re.IGNORECASE)
 _CREDENTIAL_PARAMETER = re.compile(
     "(x[a-z]*|[a-z]*(api|app|access|auth|bearer|client|id|private|secret|session|subscription))?"
     "(key|token|secret)|auth|authorization|jwt|password|sig|(x[a-z]*)?(signature|credential)"
+    "|awsaccesskeyid"
+)
+_WEBSOCKET_HEADERS = frozenset(
+    ["connection", "upgrade", *(f"sec-websocket-{x}" for x in ("key", "version", "extensions"))]
 )
 _METHOD_PARAMETER = re.compile(r"_+method|[$_]?(x-?)?http-?method(-?override)?")
 _normal_path = lru_cache(maxsize=64)(normal_path)
@@ -54,6 +60,30 @@ class Head(NamedTuple):
 
     def values(self, name: str) -> list[str]:
         return [value for each, value in self.headers if each.lower() == name]
+
+    @property
+    def authorization(self) -> str:
+        return next(iter(self.values("authorization")), "")
+
+    @property
+    def basic(self) -> str:
+        """USER:PASSWORD, if the request has Basic authentication."""
+        scheme, _, encoded = self.authorization.partition(" ")
+        try:
+            return base64.b64decode(encoded).decode() if scheme.lower() == "basic" else ""
+        except ValueError:
+            return ""
+
+    @property
+    def parameters(self) -> list[str]:
+        """Those of the query, each as it was sent."""
+        return self.target.partition("?")[2].split("&")
+
+    def without_parameter(self, parameter: str) -> "Head":
+        others = self.parameters
+        others.remove(parameter)
+        path = self.target.partition("?")[0]
+        return self._replace(target=f"{path}?{'&'.join(others)}" if others else path)
 
 
 class Screened(NamedTuple):
@@ -72,12 +102,15 @@ class Screened(NamedTuple):
 def screen(head: Head) -> Screened:
     """Refuse a request that is ambiguous, or has a credential left once its token is removed."""
     if head.version != (1, 1):
-        raise _ambiguous("it is not HTTP/1.1")
+        raise ambiguous("it is not HTTP/1.1")
+    if websocket := _opens_websocket(head):
+        others = [each for each in head.headers if each[0].lower() not in _WEBSOCKET_HEADERS]
+        head = head._replace(headers=others)
     raw_path, mark, query = head.target.partition("?")
     try:
         path = _normal_path(raw_path)
     except ValueError as error:
-        raise _ambiguous(f"its target is no plain path: {error}") from None
+        raise ambiguous(f"its target is no plain path: {error}") from None
     if query:
         _check_query(query)
     for name, value in head.headers:
@@ -91,25 +124,37 @@ def screen(head: Head) -> Screened:
             "token-misplaced", "The lease token is in the URL.", "Send it only in the key's place."
         )
     headers = [(name, value) for name, value in head.headers if name.lower() not in DROPPED]
-    port, length = _port(head), _length(head)
-    return Screened(head.server_name, port, head.method, path, mark + query, headers, length)
+    where = head.server_name, _port(head), head.method, path, mark + query
+    return Screened(*where, headers, _length(head), websocket)
+
+
+def _opens_websocket(head: Head) -> bool:
+    """RFC 6455 section 4.2.1. Any other upgrade is refused with the headers that reroute."""
+    keys = head.values("sec-websocket-key")
+    return (
+        head.method == "GET"
+        and [value.lower() for value in head.values("upgrade")] == ["websocket"]
+        and _connection_options(head) - {"keep-alive"} == {"upgrade"}
+        and head.values("sec-websocket-version") == ["13"]
+        and bool(re.fullmatch("[A-Za-z0-9+/]{22}==", ",".join(keys)))
+    )
 
 
 def check_header(name: str, value: str) -> None:
     """Refuse a header that no request may have."""
     _checked_name(name)
     if not (value.isascii() and value.isprintable()):
-        raise _ambiguous("a header is not printable ASCII")
+        raise ambiguous("a header is not printable ASCII")
 
 
 @lru_cache(maxsize=256)  # a client sends the same names with every call
 def _checked_name(header: str) -> str:
     """The name as CGI and its successors read it: in lower case, with every mark a hyphen."""
     if TOKEN.search(header):
-        raise _ambiguous("a header has the token as its name")
+        raise ambiguous("a header has the token as its name")
     plain = re.sub("[^a-z0-9]", "-", header.lower())
     if _REROUTING.fullmatch(plain) or (plain in DROPPED and plain != header.lower()):
-        raise _ambiguous(f"it has the header {header:.64}")
+        raise ambiguous(f"it has the header {header:.64}")
     return plain
 
 
@@ -120,19 +165,26 @@ def _names_a_credential(header: str) -> bool:
 
 def _check_query(query: str) -> None:
     if not re.fullmatch('[!-"$-~]*', query):
-        raise _ambiguous("its query has a `#`, or a character that needs an escape")
-    for parameter in re.split("[&;]", query):
-        name = unquote(parameter.partition("=")[0]).lower().partition("[")[0].strip("+ ")
+        raise ambiguous("its query has a `#`, or a character that needs an escape")
+    for name in parameter_names(query):
         if _METHOD_PARAMETER.fullmatch(name):
-            raise _ambiguous("its query names another method")
+            raise ambiguous("its query names another method")
         if _CREDENTIAL_PARAMETER.fullmatch(re.sub("[^a-z]", "", name)):
             raise other_credential("a key in its query")
+        if name == "upload_id":  # Google's: it could be that of an upload to another account
+            raise other_credential("the id of an upload that it did not begin")
+
+
+def parameter_names(query: str) -> list[str]:
+    """As the most lenient server reads them."""
+    names = (unquote(each.partition("=")[0]) for each in re.split("[&;]", query))
+    return [name.lower().partition("[")[0].strip("+ ") for name in names]
 
 
 def _port(head: Head) -> int:
     hosts = head.values("host")
     if len(hosts) != 1 or not (found := re.fullmatch("([^:]+)(?::([0-9]{1,5}))?", hosts[0])):
-        raise _ambiguous("it does not have exactly one plain Host")
+        raise ambiguous("it does not have exactly one plain Host")
     if as_name(found[1].encode()) != head.server_name:
         raise Refused(
             "host-mismatch", f"Host is not {head.server_name}, the name in the handshake."
@@ -140,26 +192,30 @@ def _port(head: Head) -> int:
     return int(found[2] or 443)
 
 
+def _connection_options(head: Head) -> set[str]:
+    return {word.strip() for word in ",".join(head.values("connection")).lower().split(",")}
+
+
 def _length(head: Head) -> int | None:
-    options = {word.strip() for word in ",".join(head.values("connection")).lower().split(",")}
-    if not options <= {"", "close", "keep-alive"}:
-        raise _ambiguous("its Connection names other headers")
+    if not _connection_options(head) <= {"", "close", "keep-alive"}:
+        raise ambiguous("its Connection names other headers")
     if [value.lower() for value in head.values("expect")] not in ([], ["100-continue"]):
-        raise _ambiguous("it has an unknown expectation")
+        raise ambiguous("it has an unknown expectation")
     lengths, codings = head.values("content-length"), head.values("transfer-encoding")
     if [coding.lower() for coding in codings] == ["chunked"] and not lengths:
         length = None
     elif not codings and re.fullmatch("[0-9]{0,15}", ",".join(lengths)):
         length = int("".join(lengths) or 0)
     else:
-        raise _ambiguous("the length of its body is unclear")
+        raise ambiguous("the length of its body is unclear")
     if length != 0 and head.method in ("GET", "HEAD", "OPTIONS"):
         # A server that ignores this body would take it for the next request.
-        raise _ambiguous(f"it is a {head.method} with a body")
+        raise ambiguous(f"it is a {head.method} with a body")
     return length
 
 
-def _ambiguous(why: str) -> Refused:
+def ambiguous(why: str) -> Refused:
+    """The refusal for a request that two servers could read differently."""
     return Refused("ambiguous-request", f"The request is ambiguous: {why}.")
 
 

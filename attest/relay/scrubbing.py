@@ -14,6 +14,7 @@ _DROPPED = HOP_BY_HOP | {
     "set-cookie",  # a session would be a second credential, and one that the agent can read
     *("alt-svc", "upgrade", "accept-ranges"),  # offers that the relay does not honour
 }
+_EVENT_STREAM = "application/vnd.amazon.eventstream"
 _USUAL = (string.ascii_letters + string.digits + "-_.~+/=%\\&#;").encode()
 _PRINTABLE = bytes(range(0x21, 0x7F))
 _SHORTEST_ENCODED = 8  # a shorter stretch of base64 would match by chance
@@ -30,18 +31,28 @@ _LIKE_ASCII = re.compile(
 )
 
 
-class Scrubber:
-    """Masks secret values in one response. `values` is as in `Authorised.scrub`."""
+def unless_ordinary(secret: str) -> dict[str, str]:
+    """For a secret that this upstream is never sent, and that need not cost a reply if short."""
+    return {secret: ""} if len(secret) >= _DISTINCT else {}
 
-    def __init__(self, values: Mapping[str, str]) -> None:
+
+class Scrubber:
+    """Masks secret values in one response. The arguments are as in `Authorised`."""
+
+    def __init__(self, values: Mapping[str, str], *, stored: bool = False) -> None:
+        self._stored = stored
+        self._events: _EventStream | None = None
         # The longest first, or masking one value could hide another that contains it.
         longest_first = sorted(values, key=len, reverse=True)
         self._maskers = [_Masker(value, values[value]) for value in longest_first]
 
     def headers(self, status: int, headers: Headers) -> Headers:
         """The headers to pass on, or a refusal if the body could hide a secret."""
+        is_object = self._stored and status in (200, 206)
         for name, value in headers:
-            if status in (101, 206) or _disguises(name.lower(), value.lower()):
+            if (name.lower(), value.lower()) == ("content-type", _EVENT_STREAM):
+                self._events = _EventStream()
+            if not is_object and (status in (101, 206) or _disguises(name.lower(), value.lower())):
                 raise Refused(
                     "unscrubbable-response",
                     "The response is compressed, partial, or in a form that cannot be checked.",
@@ -58,9 +69,42 @@ class Scrubber:
         Holding back only what begins the key would be less, and would give the key away: an agent
         that can have its guess echoed would learn from the delay whether the guess was right.
         """
+        ended = self._events.ended_in(data) if self._events and not last else 0
+        whole = self._feed(data[:ended], True) if ended else b""
+        return whole + self._feed(data[ended:], last)
+
+    def text(self, message: str) -> str:
+        """A whole WebSocket message."""
+        return self._feed(message.encode(), True).decode()
+
+    def _feed(self, data: bytes, last: bool) -> bytes:
         for masker in self._maskers:
             data = masker.feed(data, last)
         return data
+
+
+class _EventStream:
+    """Finds the ends of AWS's binary events, whose checksums can look like unfinished words."""
+
+    def __init__(self) -> None:
+        self._length = b""  # as much as has come of the four bytes that begin an event
+        self._left = 0
+
+    def ended_in(self, data: bytes) -> int:
+        """Where the last event to end in this next piece of the stream does so, or else 0."""
+        at = ended = 0
+        while at < len(data):
+            if not self._left:
+                wanted = 4 - len(self._length)
+                self._length += data[at : at + wanted]
+                at += wanted
+                if len(self._length) < 4:
+                    break
+                self._left, self._length = max(int.from_bytes(self._length), 16) - 4, b""
+            step = min(self._left, len(data) - at)
+            at, self._left = at + step, self._left - step
+            ended = ended if self._left else at
+        return ended
 
 
 class _Masker:
@@ -73,14 +117,21 @@ class _Masker:
         self._key, self._prefix = key, prefix.lower().encode()
         self._is_ordinary = len(key) < _DISTINCT and (key.isalpha() or key.isdigit())
         self._is_result = True
-        self._longest_run = max(re.split(b"[^a-z0-9]", key.lower().encode()), key=len)
-        self._encoded = _in_base64(key)
+        self._longest_run, self._encoded = _longest_run(key), _in_base64(key)
         self._longest = _LONGEST_ESCAPE * len(key)
         self._alphabet = _PRINTABLE if key.encode().translate(None, _USUAL) else _USUAL
+        self._alphabet += b" " if " " in key else b""
         self._held = self._passed = b""
 
     def headers(self, status: int, headers: Headers) -> Headers:
         self._is_result = status < HTTPStatus.BAD_REQUEST
+        if not self._is_result and len(self._key) >= _DISTINCT:
+            # S3 quotes the request that it expected to be signed, in hex with spaces.
+            self._encoded = [*self._encoded, self._key.encode().hex(" ").encode()]
+            self._alphabet += b" "
+        text = "\n".join(f"{name}\n{value}" for name, value in headers).encode(errors="replace")
+        if self._longest_run not in text.lower() and not any(map(text.__contains__, self._encoded)):
+            return headers
         return [
             (name, self._mask(value.encode(errors="replace")).decode())
             for name, value in headers
@@ -119,6 +170,11 @@ class _Masker:
 
 
 @lru_cache(maxsize=64)
+def _longest_run(key: str) -> bytes:
+    return max(re.split(b"[^a-z0-9]", key.lower().encode()), key=len)
+
+
+@lru_cache(maxsize=64)
 def _quoted(key: str, ended: bool = True) -> re.Pattern[bytes]:
     """The key in either case, with each mark as it is or escaped for JSON, a URL or HTML."""
     pattern = "".join(each if each.isalnum() else _spellings(each) for each in key)
@@ -132,6 +188,7 @@ def _spellings(mark: str) -> str:
     code = f"{ord(mark):02x}"
     entities = "|".join([f"#0?{ord(mark)}", f"#x{code}", *_ENTITIES.get(mark, "").split()])
     escapes = rf"\\{{1,2}}(?:u00|x){code}|%(?:25)?{code}|&(?:{entities});"
+    escapes += r"|\+" if mark == " " else ""
     return rf"(?:{escapes}|\\{{0,3}}{re.escape(mark)})"
 
 

@@ -17,12 +17,15 @@ from typing import Protocol
 from aiohttp import web
 
 from attest.base.rate_limits import TokenBucket
-from attest.base.serving import FAILURE_DELAY
+from attest.base.serving import FAILURE_DELAY, json_response
 from attest.errors import Problem, Refused
+from attest.relay import local
+from attest.relay.access_tokens import AccessTokens
 from attest.relay.active import ActiveCall, Use, Watch
 from attest.relay.admission import admit
 from attest.relay.body import Body, Memory
-from attest.relay.credentials import find_credential, no_token
+from attest.relay.credentials import find_credential
+from attest.relay.credentials.header_key import HeaderKey
 from attest.relay.credentials.kind import CredentialKind
 from attest.relay.forwarding import forward
 from attest.relay.ledger import Call, Ledger
@@ -52,6 +55,9 @@ class Peer(Protocol):
     def spared(self) -> AbstractContextManager[None]:
         """Keep the connection open during the block, even if the listener is full."""
 
+    async def read_body(self, request: web.BaseRequest, limit: int) -> bytes:
+        """Read a stranger's body, within the listener's own bounds on time and memory."""
+
 
 class Relay:
     """The HTTP handler for connections to relayed hosts."""
@@ -59,6 +65,7 @@ class Relay:
     def __init__(self, ledger: Ledger, upstreams: Upstreams) -> None:
         self._ledger, self._upstreams = ledger, upstreams
         self._watch, self._memory = Watch(), Memory()
+        self._tokens = AccessTokens(upstreams)
         self._busy: Counter[Hashable] = Counter()  # calls in progress, by account
         self._capacity = MAX_CALLS
         self._refusals = TokenBucket(REFUSALS_PER_SECOND, REFUSALS_BURST)
@@ -74,6 +81,7 @@ class Relay:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
+        await self._tokens.close()
         await self._upstreams.close()
         await self._ledger.flush()
 
@@ -85,7 +93,8 @@ class Relay:
         peer.note_failure()
         if not self._refusals.spend():
             await asyncio.sleep(FAILURE_DELAY)  # so a flood fills the audit log only slowly
-        return refusal_response(refusal)
+        for_s3 = "/s3/aws4_request" in request.headers.get("Authorization", "")
+        return refusal_response(refusal, for_s3=for_s3)
 
     async def _answer(self, request: web.BaseRequest, peer: Peer) -> web.StreamResponse:
         headers = [*request.headers.items()]
@@ -97,7 +106,7 @@ class Relay:
                 uses.append(await self._authenticate(address, head, credential, uses))
                 head = credential.remove_token(head)
             if not uses:
-                raise no_token()
+                return json_response(await self._answer_locally(request, peer, head, uses))
             screened = screen(head)
             for use in uses:
                 use.call.request = screened
@@ -114,6 +123,25 @@ class Relay:
                     await use.entry.record_refusal()
             raise
 
+    async def _answer_locally(
+        self, request: web.BaseRequest, peer: Peer, head: Head, uses: list[Use]
+    ) -> object:
+        """For a request with no token in a key's place. Adds to `uses` if one is elsewhere."""
+        if configuration := local.discovery(head):
+            return configuration
+        body, limit = b"", local.MAX_TOKEN_REQUEST_BYTES
+        if 0 < (request.content_length or 0) <= limit and not head.values("expect"):
+            body = await peer.read_body(request, limit)
+        if not (token := local.stray_token(head, body)):
+            raise Refused(
+                "no-token",
+                "The request carries no lease token.",
+                "Send the value that the manifest's secret delivers, in the key's place.",
+            )
+        use = await self._authenticate(request.remote or "", head, HeaderKey(token, ()), uses)
+        uses.append(use)
+        return local.token_reply(head, token, await use.entry.current_rules())
+
     async def _authenticate(
         self, address: str, head: Head, credential: CredentialKind, earlier: list[Use]
     ) -> Use:
@@ -122,6 +150,8 @@ class Relay:
             raise other_credential(f"more than {MAX_SECRETS} lease tokens")
         call = Call(address, head.server_name, credential)
         entry = await self._ledger.authorise(call)
+        if earlier and entry.lease != earlier[0].entry.lease:
+            raise other_credential("another lease's token")
         if any(use.entry.holder == entry.holder for use in earlier):
             raise other_credential("the same lease token in another form")
         return Use(call, entry)
@@ -129,9 +159,8 @@ class Relay:
     @contextmanager
     def _counted(self, uses: list[Use]) -> Iterator[None]:
         busy, accounts = self._busy, Counter(use.entry.account for use in uses)
-        if busy.total() >= self._capacity or max(map(busy.__getitem__, accounts)) >= (
-            MAX_CALLS_PER_BUDGET
-        ):
+        is_over = any(busy[account] >= MAX_CALLS_PER_BUDGET for account in accounts)
+        if is_over or busy.total() >= self._capacity:
             raise Refused("too-many-calls", "Too many calls are in progress.", "Try again.")
         busy += accounts
         try:
@@ -147,23 +176,29 @@ class Relay:
                 admitted.append(await admit(active, use))
                 use.admitted = True
             async with active.watched():
-                return await forward(active, admitted, self._upstreams)
+                return await forward(active, admitted, self._upstreams, self._tokens)
         except Exception as error:  # noqa: BLE001 (it becomes the call's refusal)
             refusal = as_refusal(error)
             for use in active.uses:
                 use.call.refusal = refusal
-            if active.response is None:
-                raise refusal from None
-            peer.drop()  # with no last chunk, so that the client cannot take a part for the whole
-            return active.response
         finally:
             active.body.release()
             for use in active.uses:
                 if use.admitted:
                     use.entry.record_end()
+        if active.response is not None:
+            peer.drop()  # with no last chunk, so that the client cannot take a part for the whole
+        if admitted:
+            await self._flush()  # the agent may exit now, and its runner ask for the denials
+        if active.response is None:
+            raise refusal
+        return active.response
 
     async def _flush_ledger(self) -> None:
         while True:
             await asyncio.sleep(_FLUSH_EVERY)
-            with suppress(Problem):  # the records are kept for the next try
-                await asyncio.shield(self._ledger.flush())
+            await self._flush()
+
+    async def _flush(self) -> None:
+        with suppress(Problem):  # the records are kept for the next try
+            await asyncio.shield(self._ledger.flush())

@@ -3,9 +3,9 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
-from types import SimpleNamespace
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import aiohttp
@@ -25,7 +25,10 @@ from attest.errors import Refused
 from attest.relay.screening import Screened
 
 CONNECT_SECONDS = 30.0
+MAX_MESSAGE = 4 * 1024 * 1024  # bytes of one WebSocket message
 _CHECK_EVERY = 60.0
+
+_on_sending: ContextVar[Callable[[], None]] = ContextVar("on_sending")
 
 
 def usable_addresses(found: Sequence[str], *, private: bool) -> list[str]:
@@ -118,8 +121,25 @@ class _Reply(aiohttp.ClientResponse):
             raise failure(error) from None
 
 
-async def _note_sending(_session: object, context: SimpleNamespace, _details: object) -> None:
-    context.trace_request_ctx()
+class Declined(Exception):
+    """The upstream answered the opening of a WebSocket with an ordinary `reply`."""
+
+    def __init__(self, reply: aiohttp.ClientResponse) -> None:
+        self.reply = reply
+
+
+async def _stop_unless_upgraded(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """Or aiohttp's WebSocket client would follow a redirect, with the key."""
+    reply = await send(request)
+    if "Upgrade" in request.headers and reply.status != 101:
+        raise Declined(reply)
+    return reply
+
+
+async def _note_sending(*_: object) -> None:
+    _on_sending.get()()
 
 
 class Upstreams:
@@ -141,41 +161,66 @@ class Upstreams:
         on_sending: Callable[[], None],
     ) -> aiohttp.ClientResponse:
         """`on_sending` is called once there is a connection, just before the first byte goes."""
-        headers = [*request.headers, ("Accept-Encoding", "identity")]
-        origin = f"https://{rule.authority}"
+        session, url, options = await self._route(rule, request)
         if request.length:
-            headers.append(("Content-Length", str(request.length)))
+            options["headers"].append(("Content-Length", str(request.length)))
         if body:  # see _Connector; this also tells the upstream to take no request from the body
-            headers.append(("Connection", "close"))
-        route: dict[str, Any] = {}
+            options["headers"].append(("Connection", "close"))
+        with self._sending(rule, options, on_sending):
+            data = body or None
+            return await session.request(
+                request.method, url, data=data, allow_redirects=False, **options
+            )
+
+    async def open_websocket(
+        self, rule: RelayRule, request: Screened, on_sending: Callable[[], None]
+    ) -> aiohttp.ClientWebSocketResponse:
+        """As `send`. Raises Declined if the upstream does not agree."""
+        session, url, options = await self._route(rule, request)
+        offers = [v for name, v in request.headers if name.lower() == "sec-websocket-protocol"]
+        protocols = [word.strip() for offer in offers for word in offer.split(",")]
+        with self._sending(rule, options, on_sending):
+            opened: aiohttp.ClientWebSocketResponse = await session.ws_connect(
+                url, protocols=protocols, autoclose=False, max_msg_size=MAX_MESSAGE, **options
+            )
+            return opened
+
+    async def _route(
+        self, rule: RelayRule, request: Screened
+    ) -> tuple[aiohttp.ClientSession, URL, dict[str, Any]]:
+        origin = f"https://{rule.authority}"
+        options: dict[str, Any] = {"headers": [*request.headers, ("Accept-Encoding", "identity")]}
         host, port, chosen = destination(self._connect_to, rule.host, rule.port)
         if self._proxy and self._proxy.carries(host):
             if not (rule.private or chosen):
                 await self._refuse_if_private(host)
             origin = f"https://{authority(host, port)}"
-            route = {
+            options |= {
                 "server_hostname": rule.host,
                 "proxy": self._proxy.address,
                 "proxy_headers": self._proxy.headers,
             }
-            headers.append(("Host", rule.authority))
+            options["headers"].append(("Host", rule.authority))
+        url = URL(f"{origin}{request.path}{request.query}", encoded=True)
+        return self._session(rule, "proxy" in options), url, options
+
+    @contextmanager
+    def _sending(
+        self, rule: RelayRule, options: dict[str, Any], on_sending: Callable[[], None]
+    ) -> Iterator[None]:
+        earlier = _on_sending.set(on_sending)
         try:
-            return await self._session(rule, bool(route)).request(
-                request.method,
-                URL(f"{origin}{request.path}{request.query}", encoded=True),
-                headers=headers,
-                data=body or None,
-                allow_redirects=False,
-                trace_request_ctx=on_sending,
-                **route,
-            )
+            yield
         except aiohttp.ClientError as error:
-            if route and isinstance(why := explain_failure(error, self._proxy), ProxyFailed):
+            proxied = "proxy" in options
+            if proxied and isinstance(why := explain_failure(error, self._proxy), ProxyFailed):
                 log.warning("Cannot relay to %s: %s.", rule.host, why)  # kept from the agent
                 raise Refused(
                     "proxy-failed", "The owner's proxy did not pass the call on."
                 ) from None
             raise
+        finally:
+            _on_sending.reset(earlier)
 
     async def close(self) -> None:
         for task in self._replacing:
@@ -215,6 +260,7 @@ class Upstreams:
                 skip_auto_headers=("Accept", "Content-Type", "User-Agent"),
                 auto_decompress=False,
                 response_class=_Reply,
+                middlewares=[_stop_unless_upgraded],
                 trace_configs=[self._tracing],
             )
         return self._sessions[trust]

@@ -13,6 +13,7 @@ RESOURCE_PATH = "/kbs/v0/resource"
 LEASES_PATH = "/enclave/v1/leases"
 TOKEN_PATH = "/enclave/v1/token"  # noqa: S105
 RELAY_PATH = "/enclave/v1/relay"
+DENIALS_PATH = "/enclave/v1/denials"
 ROOM_PATH = "/enclave/v1/room"
 FINISH_PATH = "/enclave/v1/finish"
 CLOSE_PATH = "/enclave/v1/close"

@@ -76,6 +76,11 @@ class NameMasker:
         given = next((folder for folder in folders if path.startswith(f"{folder}/")), "")
         return f"{given}/{WITHHELD}"
 
+    def words(self, text: str) -> str:
+        """A sentence that may quote the agent, as it may be shown."""
+        masked = self._masked(text) if text else text
+        return WITHHELD if masked is None else masked
+
     def _masked(self, name: str) -> str | None:
         """None if there is no telling where in it a secret may be."""
         if not self._config.secrets:

@@ -16,7 +16,7 @@ from enclave.contract import layout, messages
 from enclave.contract.config import Config
 from enclave.guest import fingerprints
 from enclave.guest.broker import BrokerConnection, errors_as_outages, pinned_context
-from enclave.guest.delivery import deliver
+from enclave.guest.delivery import deliver, sensitive_part
 from enclave.guest.failures import Refusal
 from enclave.guest.link import RunnerLink, connect
 from enclave.guest.quotes import tee_quote
@@ -151,7 +151,7 @@ class Attester:
             else:
                 encrypted = broker.request(kbs.secret_path(agent, name))
             value = jwe.decrypt(encrypted, self._key)
-            fingerprints.tell(runner, self._config, name, value)
+            fingerprints.tell(runner, self._config, name, sensitive_part(secret, value))
             deliver(secret, value)
             held[name], fetched = versions[name], True
         return fetched

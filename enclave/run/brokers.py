@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from attest.base.net.proxy import Proxy
@@ -44,6 +45,14 @@ class Brokers(NamedTuple):
             await asyncio.sleep(pause)
             if reply := await self._ask(kbs.RECEIPT_PATH, {"countersignature": countersignature}):
                 return str(reply["receipt"]).encode()
+        return None
+
+    async def fetch_denials(self, lease_statement: str) -> object:
+        """The calls that the relay refused under a lease, or None if no broker says so soon."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TIMEOUT):
+                reply = await self._ask(kbs.DENIALS_PATH, {"lease": lease_statement})
+                return reply and reply["denials"]
         return None
 
     async def close_late(self, request: object) -> str:

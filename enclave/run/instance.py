@@ -43,6 +43,8 @@ class Instance:
             ended = await self._run_to_end(request, job)
             if request.receipt and (proof := closure.countersignature):
                 closure.receipt = await self.supervisor.brokers.fetch_receipt(proof)
+            if self._config.relays and run.progress.started.is_set():
+                await self._record_relay_denials()
             report = self._report(ended, request, job).with_loss(console.fault())
             for service in run.services:
                 report = service.account(report, ended)
@@ -85,6 +87,19 @@ class Instance:
         if run.progress.started.is_set():
             run.progress.record("ran", finished_at - supervisor.started_at)
         return ended
+
+    async def _record_relay_denials(self) -> None:
+        """They reach the agent inside TLS, so only the broker can tell of them."""
+        supervisor, recorder = self.supervisor, self.run.recorder
+        denials = await supervisor.brokers.fetch_denials(supervisor.lease.statement)
+        if denials is None:
+            reason = "no broker said which calls the relay refused"
+            recorder.record(Event("unreachable", "runner", reason))
+        elif denials:
+            from enclave.events.relayed import relay_events
+
+            for event in relay_events(denials, self._config, recorder.masker):
+                recorder.record(event)
 
     def _keep_statement(self, request: Request, statement: str) -> list[Path]:
         from enclave.events.kept_statement import KeptStatement, reported

@@ -44,6 +44,7 @@ class LeaseWatch:
         self._broker = broker
         self._measurement = measurement
         self._lease: dict[str, Any] = {}
+        self.statement = ""  # the latest, as the broker signed it
         self._accepted = 0.0
         self._clock_offset = math.inf  # our clock minus the broker's lease clock
 
@@ -67,7 +68,7 @@ class LeaseWatch:
             raise Refused("bad-lease", "The runner refuses this lease: it is another run's.")
         if self._lease and lease["iat"] < self._lease["iat"]:
             return
-        self._lease, self._accepted = lease, time.monotonic()
+        self._lease, self.statement, self._accepted = lease, statement, time.monotonic()
         # The offset never rises here, so an agent gains no time by handing in a lease late.
         self._clock_offset = min(self._clock_offset, self._accepted - lease["iat"])
 

@@ -1,11 +1,14 @@
 """Paths in one spelling, and the "METHOD /path" patterns that allow them.
 
-The relay matches and forwards that one spelling. What servers read in different ways is refused.
+The relay matches and forwards that one spelling. Servers disagree on what an escaped separator
+means, so a pattern must match a path in every way that one of them might read it.
 """
 
 import re
 import string
 import unicodedata
+from functools import lru_cache
+from itertools import product
 from urllib.parse import unquote
 
 from attest.base.documents import shown
@@ -16,6 +19,8 @@ METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 _SEGMENT = r"(?:[A-Za-z0-9._~!$&'()*+,=:@-]|%[0-9A-Fa-f]{2})*"
 _UNRESERVED = frozenset(string.ascii_letters + string.digits + "._~-")
+_ESCAPED_SEPARATOR = "%(?:2F|5C|3B|3F|23)"
+_DECODINGS = 3  # as by a proxy, a server and a framework in turn
 
 
 def normal_path(path: str) -> str:
@@ -35,27 +40,55 @@ def normal_path(path: str) -> str:
             segments.append(_normal_segment(segment))
     if typed[-1] in (".", ".."):
         segments.append("")
-    return "/" + "/".join(segments)
+    normal = "/" + "/".join(segments)
+    for reading in set(readings(normal)):
+        if not reading.isprintable():
+            raise ValueError("it has an escaped control character")
+        if re.search(r"/[. ]+(/|\Z)", reading):
+            raise ValueError("it has a disguised dot segment")
+        if reading.startswith("//"):
+            raise ValueError("it can be read as naming a host")
+    return normal
 
 
 def _normal_segment(segment: str) -> str:
     if not re.fullmatch(_SEGMENT, segment):
         raise ValueError("it has a `;`, a `\\`, a broken escape or a character that needs one")
-    try:
-        # Some servers fold lookalikes, so that a full-width solidus becomes a slash.
-        meant = unicodedata.normalize("NFKC", unquote(segment, errors="strict"))
-    except UnicodeError:
-        raise ValueError("its escapes are not UTF-8") from None
-    if not meant.isprintable() or re.search(r"[/\\%;?#]", meant):
-        raise ValueError("it has an escaped separator, percent sign or control character")
-    if meant and not meant.strip(". "):
-        raise ValueError("it has a disguised dot segment")
     return re.sub("%(..)", _normal_escape, segment)
 
 
 def _normal_escape(escape: re.Match[str]) -> str:
     character = chr(int(escape[1], 16))
     return character if character in _UNRESERVED else escape[0].upper()
+
+
+def readings(path: str) -> list[str]:
+    """The path as it is, and then as each sort of server may read it, always in the same order.
+
+    A server may decode it several times and fold lookalikes, such as a full-width solidus. It may
+    then take `\\` for `/`, end the path at `?` or `#`, and drop what follows `;` in a segment.
+    """
+    found = [path]
+    for _ in range(_DECODINGS):
+        path = _decoded(path)
+        found += _parsed(path)
+    if _decoded(path) != path:
+        raise ValueError("it is escaped too many times over")
+    return found
+
+
+def _decoded(path: str) -> str:
+    try:
+        return unicodedata.normalize("NFKC", unquote(path, errors="strict"))
+    except UnicodeError:
+        raise ValueError("its escapes are not UTF-8") from None
+
+
+def _parsed(path: str) -> list[str]:
+    slashes = (path, path.replace("\\", "/"))
+    ends = [each.partition(mark)[0] for each, mark in product(slashes, "?#")]
+    whole = [*slashes, *ends]
+    return [*whole, *(re.sub(";[^/]*", "", each) if ";" in each else each for each in whole)]
 
 
 def read_pattern(typed: str) -> str:
@@ -73,7 +106,8 @@ def read_pattern(typed: str) -> str:
             f"{shown(words[1])} cannot be matched: {error}.",
             "Write a plain path, with no host and no query.",
         ) from None
-    if any(segment.count("*") > 1 for segment in path.removesuffix("/**").split("/")):
+    parts = re.split(f"/|{_ESCAPED_SEPARATOR}", path.removesuffix("/**"))
+    if any(part.count("*") > 1 for part in parts):
         raise BadInput(
             f"{shown(typed)} has too many stars.", "Use one * in a segment, or end with /**."
         )
@@ -82,10 +116,20 @@ def read_pattern(typed: str) -> str:
 
 def matches(pattern: str, method: str, path: str) -> bool:
     """`*` stands for text within one segment, and a final `/**` for all that lies below."""
-    wanted_method, wanted_path = pattern.split(" ")
+    wanted_method, wanted = pattern.split(" ")
     if method not in METHODS or wanted_method not in (method, "*"):
         return False
-    wanted, given = wanted_path.split("/"), path.split("/")
+    return _matches_path(wanted, path) and ("%" not in path or _in_every_reading(wanted, path))
+
+
+@lru_cache(maxsize=64)
+def _in_every_reading(wanted: str, path: str) -> bool:
+    pairs = set(zip(readings(wanted), readings(path), strict=True))
+    return all(_matches_path(*pair) for pair in pairs)
+
+
+def _matches_path(pattern: str, path: str) -> bool:
+    wanted, given = pattern.split("/"), path.split("/")
     if wanted[-1] == "**":
         wanted.pop()
         # To many servers `/files/` is `/files`, which is the whole collection.
@@ -96,7 +140,12 @@ def matches(pattern: str, method: str, path: str) -> bool:
 
 
 def _matches_segment(wanted: str, given: str) -> bool:
-    start, star, end = wanted.partition("*")
-    if not star:
+    if "*" not in wanted:
         return given == wanted
-    return len(given) >= len(wanted) and given.startswith(start) and given.endswith(end)
+    start, *middle, end = wanted.split("*")
+    at = len(start)
+    for text in middle:  # each star takes at least one character
+        if (at := given.find(text, at + 1)) < 0:
+            return False
+        at += len(text)
+    return given.startswith(start) and given.endswith(end) and at < len(given) - len(end)

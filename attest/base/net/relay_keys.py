@@ -5,6 +5,7 @@ from typing import Any
 
 from attest.base.documents import SIZE, Key, ListOf, number, shown, text
 from attest.base.net.calls import read_pattern
+from attest.base.net.credential_keys import CREDENTIAL_KEYS
 from attest.base.net.hosts import as_address, canonical_host
 from attest.base.net.meaning_keys import MEANING_KEYS
 from attest.base.net.relayed import RelayRule
@@ -45,12 +46,7 @@ RELAY_KEYS = {
         'The calls allowed, like ["POST /v1/chat/completions"].',
         required=True,
     ),
-    "header": Key(
-        text(
-            str.lower, pattern="[A-Za-z0-9_-]{1,64}", remedy="Give a header's name.", private=True
-        ),
-        "The only header that may carry the token.",
-    ),
+    **CREDENTIAL_KEYS,
     "max_requests": Key(number(0, 1 << 50), "How many calls one measurement may make."),
     "max_bytes": Key(SIZE, 'How much its bodies may come to, both ways, like "100MiB".'),
     **MEANING_KEYS,

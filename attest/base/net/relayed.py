@@ -2,6 +2,7 @@
 
 import os
 import re
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -34,6 +35,20 @@ class RelayRule(
     max_bytes: int | None = None  # of bodies, in both directions
     ca: str | None = None  # PEM; trusted for the upstream, in place of the system's roots
     private: bool = False
+    # What the secret is. See attest.relay.credentials.
+    kind: str = "key"
+    query: str | None = None  # the parameter that carries a key
+    user: str | None = None  # None leaves Basic's user name to the agent
+    region: str | None = None
+    service: str | None = None
+    permit: tuple[str, ...] = ()  # AWS actions and headers that are refused unless they are here
+    token_url: str | None = None
+    token_ca: str | None = None  # as `ca` and `private`, for the host of `token_url`
+    token_private: bool = False
+    client_id: str | None = None
+    client_auth: str = "post"
+    scope: str | None = None
+    subject: str | None = None
     # What the key may buy. See attest.relay.meaning.
     models: tuple[str, ...] | None = None
     max_tokens: int | None = None
@@ -53,11 +68,50 @@ class RelayRule(
         return self.models is not None or self.max_tokens is not None
 
     @property
+    def token_endpoint(self) -> "RelayRule | None":
+        """The one call with which the relay gets access tokens, and what it trusts for that."""
+        if not self.token_url:
+            return None
+        url = urlsplit(self.token_url)
+        return RelayRule(
+            host=url.hostname or "",
+            port=url.port or 443,
+            allow=(f"POST {url.path}",),
+            ca=self.token_ca,
+            private=self.token_private,
+        )
+
+    @property
+    def hosts(self) -> set[str]:
+        """Those for which the agent reaches the relay."""
+        return {rule.host for rule in (self, self.token_endpoint) if rule}
+
+    @property
+    def identity(self) -> str:
+        """As whom the secret is spent, in words. It is empty for a static key."""
+        terms = [
+            self.kind != "key" and self.kind,
+            self.user is not None and f"as the user {self.user!r}",
+            self.service and f"signed for {self.service} in {self.region}",
+            self.client_id and f"as the client {self.client_id!r}",
+            self.subject and f"acting as {self.subject}",
+            self.scope and f"with the scope {self.scope!r}",
+        ]
+        return " ".join(term for term in terms if isinstance(term, str))
+
+    @property
     def summary(self) -> str:
         """All that it allows, for an owner to review."""
         terms = [
             f"{self.authority}, for {', '.join(self.allow) or 'no call'}",
+            self.permit and f"also {', '.join(self.permit)}",
+            self.identity or None,
+            self.token_url and f"tokens from {self.token_url}",
+            self.client_auth != "post" and "asked for with HTTP Basic",
+            self.token_ca and "that host under the manifest's CA",
+            self.token_private and "that host at private addresses too",
             self.header and f"in {self.header}",
+            self.query and f"in the query parameter {self.query}",
             self.max_requests is not None and f"up to {self.max_requests:,} requests",
             self.max_bytes is not None and f"up to {self.max_bytes:,} bytes",
             self.max_tokens is not None and f"up to {self.max_tokens:,} tokens",

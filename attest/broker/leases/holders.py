@@ -1,14 +1,17 @@
 """What a lease entitles its holder to. The lease is judged again at every use."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
+from attest.base.net.relayed import RelayRule, new_token
 from attest.broker.core import Core
 from attest.broker.leases import relaying, results
 from attest.broker.secrets import SecretSource, are_stored, require_source, stored_value, unset
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import Lease, lease_by_id, lease_by_session
+from attest.broker.store.relay import put_token
 from attest.broker.store.revocations import require_nothing_revoked
 from attest.broker.store.schema import Queries, T
 from attest.broker.store.secrets import SecretValue
@@ -70,19 +73,32 @@ class Holders:
 
     async def relay_token(self, caller: Caller, name: str) -> dict[str, str]:
         """What a lease holds in place of a relayed secret."""
-        core = self._core
+        core, token = self._core, new_token()
 
-        def issue(db: Queries) -> str:
+        def issue(db: Queries) -> RelayRule:
             lease = reload(db, seen)
             self._lease_of(db, caller)  # a delayed request must not replace its retry's token
-            grants = require_standing(core, db, lease)
-            placeholder = relaying.issue_placeholder(db, lease, grants, name)
+            rules = relaying.rules_for(lease, require_standing(core, db, lease), name)
+            relaying.require_no_budget_escaped(db, lease, name)
+            put_token(db, lease.id, name, digest(token))  # which replaces the lease's last one
             record(core, db, caller, lease, "relay-token", {"secret": name})
-            return placeholder
+            return rules[0]
 
         async with self._holding(caller, "relay-token") as seen:
-            token = await once_rated(core, seen, core.store.write, issue)
-        return jwe.encrypt(token.encode(), from_jwk(seen.key))
+            rule = await once_rated(core, seen, core.store.write, issue)
+            placeholder = await self._placeholder(token, rule, seen, name)
+        return jwe.encrypt(placeholder.encode(), from_jwk(seen.key))
+
+    async def _placeholder(self, token: str, rule: RelayRule, lease: Lease, name: str) -> str:
+        if rule.kind == "key":
+            return token
+        from attest.relay.credentials import kind_for  # most brokers never load the relay
+
+        agent = lease.facts.agent
+        if (secret := await self._secrets.read(agent, name, lease.job)) is None:
+            raise unset(agent, name)
+        make = kind_for(rule).placeholder  # it may load a library, or make an RSA key
+        return await asyncio.to_thread(make, token, rule, f"{agent}/{name}", secret.value)
 
     async def token(self, caller: Caller, audience: str) -> str:
         core = self._core

@@ -5,10 +5,8 @@ from typing import ClassVar, Self
 
 from attest.base.net.relayed import TOKEN, RelayRule
 from attest.errors import Refused
-from attest.relay.credentials.kind import Authorised, Context
-from attest.relay.screening import DROPPED, Head, Screened, check_header
-
-MAX_KEY_BYTES = 4096
+from attest.relay.credentials.kind import Authorised, Context, with_header, without_header
+from attest.relay.screening import DROPPED, Head, Headers, Screened, check_header
 
 # Narrow on purpose: servers store and quote other headers, and could so return the key later.
 _USUAL_HEADER = re.compile(
@@ -20,53 +18,49 @@ _SCHEME = re.compile("((bearer|token|key|api-?key|bot) )?", re.IGNORECASE)
 
 
 class HeaderKey:
-    """The `CredentialKind` that puts the key exactly where the agent put its token."""
+    """Puts the key exactly where the agent put its token. Some clients use two headers at once."""
 
     place: ClassVar[str] = "in a header"
 
-    def __init__(self, header: str, value: str, token: str) -> None:
-        self._header, self._value, self.token = header, value, token
-        self._scheme, _, self._rest = value.partition(token)
+    def __init__(self, token: str, headers: Headers) -> None:
+        self.token, self._headers = token, headers
 
     @staticmethod
     def serves(rule: RelayRule) -> bool:
-        return True  # the default kind
+        return rule.kind == "key" and bool(rule.header or not rule.query)
 
     @staticmethod
-    def placeholder(token: str) -> str:
+    def placeholder(token: str, rule: RelayRule, name: str, secret: bytes) -> str:
         return token
 
     @classmethod
     def find_token(cls, head: Head) -> Self | None:
-        for name, value in head.headers:
+        for _, value in head.headers:
             if found := TOKEN.search(value):
-                return cls(name, value, found[0])
+                return cls(found[0], [each for each in head.headers if found[0] in each[1]])
         return None
 
     def remove_token(self, head: Head) -> Head:
-        check_header(self._header, self._value)
-        if self._rest or not _SCHEME.fullmatch(self._scheme) or self._header.lower() in DROPPED:
-            raise _misplaced("The lease token must stand alone, or after a word like Bearer.")
-        others = list(head.headers)
-        others.remove((self._header, self._value))
-        return head._replace(headers=others)
+        for name, value in self._headers:
+            check_header(name, value)
+            scheme, _, rest = value.partition(self.token)
+            if rest or not _SCHEME.fullmatch(scheme) or name.lower() in DROPPED:
+                raise _misplaced("The lease token must stand alone, or after a word like Bearer.")
+            head = without_header(head, name)
+        return head
 
     def check(self, rule: RelayRule) -> None:
-        name = self._header.lower()
-        if not (name == rule.header if rule.header else _USUAL_HEADER.fullmatch(name)):
-            raise _misplaced(f"The key may not go in the header {self._header:.64}.")
+        for header, _ in self._headers:
+            name = header.lower()
+            if not (name == rule.header if rule.header else _USUAL_HEADER.fullmatch(name)):
+                raise _misplaced(f"The key may not go in the header {header:.64}.")
 
     async def authorise(self, request: Screened, context: Context) -> Authorised:
-        value = context.secret.strip()
-        if len(value) > MAX_KEY_BYTES or not re.fullmatch(b"[!-~]+", value):
-            raise Refused(
-                "unusable-secret",
-                f"The secret {context.name} cannot stand in a header.",
-                f"A relayed key is one word of ASCII, of up to {MAX_KEY_BYTES:,} bytes.",
-            )
-        key = value.decode()
-        headers = [*request.headers, (self._header, self._scheme + key)]
-        return Authorised(request._replace(headers=headers), {key: self._scheme})
+        key, schemes = context.word(), []
+        for name, value in self._headers:
+            schemes.append(value.removesuffix(self.token))
+            request = with_header(request, name, schemes[-1] + key)
+        return Authorised(request, {key: max(schemes)})
 
 
 def _misplaced(cause: str) -> Refused:

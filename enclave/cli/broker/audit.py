@@ -55,7 +55,8 @@ async def _audit(arguments: Arguments, admin: Admin) -> None:
 def _row(record: dict[str, Any]) -> tuple[object, ...]:
     outcome = "ok"
     if (refusal := record.get("refusal")) is not None:
-        outcome = " ".join(f"refused: {refusal['code']}: {refusal['cause']}".split())  # one line
+        why = f"{refusal['cause']} {record['details'].get('remedy', '')}"
+        outcome = " ".join(f"refused: {refusal['code']}: {why}".split())  # one line
     return record["number"], when(record["time"]), record["actor"], record["action"], outcome
 
 

@@ -102,7 +102,9 @@ REFUSALS = {
         post(extra="Authorization: Bearer sk-the-attackers\n"),
         post(extra="Proxy-Authorization: Basic eDp5\n"),
         post(extra="Cookie: session=1\n"),
-        post(extra="X-Api-Key: TOKEN\n"),
+        post(extra="Authorization: Bearer TOKEN\n"),
+        post("/v1/chat?note=TOKEN"),
+        post("/v1/chat?upload_id=theirs"),
         post(extra="X-Goog-Iap-Jwt-Assertion: theirs\n"),
         post(extra="X-Signature: theirs\n"),
         post(extra="X-Account: Bearer theirs\n"),
@@ -120,7 +122,11 @@ REFUSALS = {
         post(head=HEAD.replace("TOKEN", "xTOKEN")),
         post(head=HEAD.replace("TOKEN", "TOKEN, Bearer theirs")),
         post("/v1/files/TOKEN"),
-        post("/v1/chat?note=TOKEN"),
+        post("/v1/files/TOKEN", head="Host: HOST\n"),
+        post("/v1/chat?note=a-TOKEN"),
+        post("/v1/chat?key=TOKEN", head="Host: HOST\n"),
+        post(extra="X-Note: TOKEN\n"),
+        post(head="Host: HOST\nContent-Length: 78\n") + "TOKEN",
     ],
 }
 

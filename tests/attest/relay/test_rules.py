@@ -3,6 +3,8 @@
 import contextlib
 import posixpath
 import random
+import re
+import unicodedata
 from urllib.parse import unquote
 
 import pytest
@@ -21,21 +23,32 @@ from tests.attest.relay.support import HOST, UPSTREAM_CA, relaying, rule
 
 PIECES = [*"//./a;\\%?# ", "..", "%2e", "%2F", "%5c", "%25", "%41", "%3a", "%00", "%c0%af", "\xe9"]
 PIECES += ["%ef%bc%8f", "%e2%80%a5", "%c3%a9", "%20"]  # a wide solidus, a two-dot leader
+PIECES += ["%3F", "%23", "%3B", "%252F", "%252e", "b"]
 
 
-def test_a_normal_path_means_the_same_to_a_server_that_decodes_and_resolves_it():
-    chance, accepted = random.Random(6), 0
-    for _ in range(5000):
+def as_servers_read(path):
+    """As it is, decoded, and decoded twice with each further liberty that some server takes."""
+    twice = unicodedata.normalize("NFKC", unquote(unquote(path)))
+    loose = [twice.replace("\\", "/"), re.split("[?#]", twice)[0], re.sub(";[^/]*", "", twice)]
+    return [path, unquote(path), twice, *loose]
+
+
+def test_what_a_pattern_allows_stays_within_it_however_a_server_reads_the_path():
+    chance, allowed = random.Random(6), 0
+    patterns = {"/a/*": "/a/[^/]+", "/a/*/z": "/a/[^/]+/z", "/a/**": "/a/.+"}
+    for _ in range(4000):
+        middle = "".join(chance.choices(PIECES, k=chance.randrange(5)))
         try:
-            path = normal_path("/" + "".join(chance.choices(PIECES, k=chance.randrange(6))))
+            path = normal_path(f"/a/{middle}{chance.choice(['', '/z'])}")
         except ValueError:
             continue
-        accepted += 1
-        decoded = unquote(unquote(path)).replace("\\", "/")
         assert normal_path(path) == path
-        assert posixpath.normpath(decoded).rstrip("/") == decoded.rstrip("/")
-        assert decoded.count("/") == path.count("/")
-    assert accepted > 500
+        for pattern, meant in patterns.items():
+            if matches(f"GET {pattern}", "GET", path):
+                allowed += 1
+                for read in as_servers_read(path):
+                    assert re.fullmatch(meant, posixpath.normpath(read)), (pattern, path, read)
+    assert allowed > 500
 
 
 def test_any_head_is_screened_or_refused():
@@ -75,6 +88,15 @@ def test_the_key_goes_in_no_header_that_a_server_keeps_or_quotes():
         ("GET /a/**", ["GET /a/b", "GET /a/b/c/"], ["GET /a", "GET /a/", "GET /ab/c"]),
         ("POST /m/*:generate", ["POST /m/x:generate"], ["POST /m/:generate", "POST /m/x:tune"]),
         ("* /**", ["DELETE /", "GET /a/b"], ["TRACE /", "CONNECT /"]),
+        (
+            "GET /a/**",
+            ["GET /a/b%2Fc", "GET /a/b%23c/d"],
+            ["GET /a%2Fb", "GET /a/%2F", "GET /a/%3F"],
+        ),
+        ("GET /a/*", ["GET /a/why%3F", "GET /a/9%25"], ["GET /a/b%2Fc", "GET /a/b%252Fc"]),
+        ("GET /a/*/z", ["GET /a/b%20c/z"], ["GET /a/b%3F/z", "GET /a/b%5Cc/z"]),
+        ("GET /a/*%2f*/z", ["GET /a/b%2Fc/z"], ["GET /a/b/c/z", "GET /a/b%2Fc%2Fd/z"]),
+        ("GET /a/*%23*/z", ["GET /a/b%23c/z"], ["GET /a/b%2Fc%23d/z", "GET /a/%23c/z"]),
     ],
 )
 def test_patterns(pattern, allowed, refused):

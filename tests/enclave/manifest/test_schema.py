@@ -24,6 +24,14 @@ TEXTS = ["", "a b", "a.example", "NAME", "read", "/run/secrets/a", "1 GB", "1h30
 OTHERS = [-1, 0, 1, 0.5, 70000, 1 << 30, True, [], ["a"], [1], [{}], {}, {"A": "a"}, {"a b": "a"}]
 # These judge more than a schema can say: what a text means, or how much memory Python needs.
 BEYOND_SCHEMA = {"entry", "path", "host", "file", "memory", "disk", "output", "enclave_size"}
+BEYOND_SCHEMA |= {"token_url"}
+RELAY_OF_EVERY_KIND = {  # the kind's own keys are told apart only later
+    **dict.fromkeys(["query", "user", "region", "service", "client_id", "scope", "subject"], "a"),
+    "kind": "oauth2",
+    "permit": ["AssumeRole"],
+    "token_url": "https://login.example.com/token",
+    "client_auth": "basic",
+}
 
 
 def key_names(table):
@@ -59,6 +67,7 @@ def test_the_published_schema_is_current():
 
 def test_schema_and_parser_agree_on_every_key():
     document, verdicts = tomllib.loads(FULL), set()
+    document["secrets"][0]["relay"] |= RELAY_OF_EVERY_KIND
     assert {name for table in tables_in(document) for name in table} >= set(key_names(MANIFEST))
     for table in list(tables_in(document)):
         original = copy.copy(table)
