@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WHEELS := .cache/wheels
+SDKS := .cache/sdks
 COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
 
 .PHONY: demo test test-slow test-postgres test-sgx bench lint check setup system-packages lock
@@ -18,7 +19,7 @@ bench: setup  ## The overhead against a plain container
 	@scripts/system-packages.sh runc podman strace tinyproxy-bin
 	$(BIN)/enclave bench
 
-test-slow: setup $(WHEELS)/.ready  ## Installation, large packages and load
+test-slow: setup $(WHEELS)/.ready $(SDKS)/.ready  ## Installation, large packages and load
 	$(BIN)/pytest -m slow
 
 test-postgres: setup $(WHEELS)/.ready  ## The broker's, relay's and jobs' tests again, on PostgreSQL
@@ -53,7 +54,16 @@ $(WHEELS)/.ready: requirements/test-agents.txt | setup
 	@$(BIN)/python -m pip download --quiet --require-hashes --no-deps -d $(WHEELS) -r $<
 	@touch $@
 
+# Providers' SDKs: as wheels for bundles, and installed apart from our own packages.
+$(SDKS)/.ready: requirements/test-sdks.txt | setup
+	@rm -rf $(SDKS)
+	@$(BIN)/python -m pip download --quiet --require-hashes --no-deps -d $(SDKS)/wheels -r $<
+	@$(BIN)/uv venv --quiet --python $(BIN)/python $(SDKS)/venv
+	@$(BIN)/uv pip install --quiet --no-config --python $(SDKS)/venv/bin/python --compile-bytecode --no-index --no-deps $(SDKS)/wheels/*
+	@touch $@
+
 lock: setup  ## Write requirements/*.txt again, after a change of dependencies
 	$(COMPILE) pyproject.toml --all-extras --group dev -o requirements/dev.txt
 	$(COMPILE) requirements/bootstrap.in -c requirements/dev.txt -o requirements/bootstrap.txt
 	$(COMPILE) requirements/test-agents.in -o requirements/test-agents.txt
+	$(COMPILE) requirements/test-sdks.in -o requirements/test-sdks.txt
