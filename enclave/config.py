@@ -16,7 +16,9 @@ class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The manifest's [agent]: what runs, and what the host may give it."""
 
     name: str
-    entry: str  # a path ending in .py, relative to the working directory, or else a module
+    # A path ending in .py, from the working directory; a console script's absolute path; a module;
+    # or module:function.
+    entry: str
     args: tuple[str, ...] = ()
     host_args: bool = False
     host_stdin: bool = False

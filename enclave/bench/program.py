@@ -18,6 +18,7 @@ from enclave.bundle.read import open_bundle
 from enclave.bundle.stage import ENVIRONMENT
 from enclave.config import Limits, NetworkRule
 from enclave.contract import layout
+from enclave.contract.entry import python_words
 from enclave.jail.address_plan import NetworkPlan
 from enclave.jail.spec import Mount
 
@@ -52,7 +53,7 @@ def plain_program(subject: Subject, bundle: Path, root: Path, private: Path) -> 
     """Unpack the bundle into a copy of its own, because container runtimes write to their root."""
     manifest = subject.manifest
     with open_bundle(bundle) as descriptor:
-        read_archive(descriptor, bundle, copy_to=root)
+        entry = read_archive(descriptor, bundle, copy_to=root).config.agent.entry
     for path in ("/proc", "/dev", "/sys", "/tmp", layout.SECRETS_FOLDER, *subject.mounts):  # noqa: S108
         Path(f"{root}{path}").mkdir(parents=True, exist_ok=True)
 
@@ -71,12 +72,11 @@ def plain_program(subject: Subject, bundle: Path, root: Path, private: Path) -> 
     for roots in (Path(f"{root}{layout.CA_BUNDLE}"), *root.glob("usr/**/certifi/cacert.pem")):
         roots.write_bytes(roots.read_bytes() + authorities.encode())
 
-    entry = manifest.agent.entry
-    words = [entry] if entry.endswith(".py") else ["-m", entry]
+    words = python_words(entry)
     routes, hosts = routes_for(manifest.network, subject.connect_to)
     if routes:
         shutil.copyfile(reroute.__file__, root / "reroute.py")
-        words = ["/reroute.py", json.dumps(routes), entry]
+        words = ["/reroute.py", json.dumps(routes), *words]
     # The host's own lines for rerouted names are dropped: they would lead to the real server.
     rerouted = {word.encode() for word in hosts.split()[1::2]}
     for name, ours in {"hosts": f"127.0.0.1 localhost\n{hosts}", "resolv.conf": ""}.items():

@@ -1,4 +1,4 @@
-"""`--connect-to` for an agent with no gateway: `python reroute.py ROUTES ENTRY [ARG...]`.
+"""`--connect-to` for an agent with no gateway: `python reroute.py ROUTES PYTHON_ARG...`.
 
 A hosts file can change an address but not a port, and a forwarder would slow the baseline. So the
 hosts file gives each rerouted name a loopback address, and this swaps it at `connect`. A client
@@ -26,13 +26,15 @@ def _main() -> None:
     patch("connect")
     patch("connect_ex")
     del sys.argv[:2]
+    option = sys.argv.pop(0) if sys.argv[0] in ("-c", "-m") else None
     entry = sys.argv[0]
-    if entry.endswith(".py"):
-        sys.path[0] = os.path.dirname(os.path.abspath(entry))
-        runpy.run_path(entry, run_name="__main__")
-    else:
-        sys.path[0] = os.getcwd()
+    sys.path[0] = os.getcwd() if option else os.path.dirname(os.path.abspath(entry))
+    if option == "-c":
+        exec(entry, {"__name__": "__main__"})  # noqa: S102
+    elif option == "-m":
         runpy.run_module(entry, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(entry, run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import msgspec
 from attest.errors import BadInput
 from enclave.backends.seam import Packager, Roots
 from enclave.builder.cache import LayerCache
-from enclave.builder.ignore import IGNORE_NAME
 from enclave.builder.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
 from enclave.builder.python import Interpreter
 from enclave.builder.selection import Selection
@@ -49,7 +48,6 @@ def fill_agent(
                 selection.taken_in.add(source)
             else:
                 layer.add_folder(path)
-    _require_entry(manifest, interpreter, [layer, *below], selection.left_out)
     layer.add_pack("agent", layer.within(*measured), {})
     # After the index, so that nothing is imported from a folder that the host fills.
     for path in mounted:
@@ -59,6 +57,9 @@ def fill_agent(
         interpreter.site_packages: "packages",
         layout.GUEST_FOLDER: "guest",
     }
+    records = (each.record for other in below for each in other.summary.distributions)
+    if any(is_within(record, layout.PROJECT_PACKAGES) for record in records):
+        roots[layout.PROJECT_PACKAGES] = "project"
     roots |= dict.fromkeys(measured, "agent") | dict.fromkeys(mounted)
     layer.add_roots(roots)
     layer.add(HOOK_SETTINGS, hook.settings(config))
@@ -88,7 +89,9 @@ def build_room(
 
     config = room_config(agent, limits)
     # With no index for /app, the boot script knows that it is in a room.
-    roots = {root: layer for root, layer in roots.items() if layer not in (None, "agent")}
+    roots = {
+        root: layer for root, layer in roots.items() if layer not in (None, "agent", "project")
+    }
     certifi = {path: data for each in below for path, data in each.summary.withheld.items()}
 
     own = cache.uncached()
@@ -148,27 +151,3 @@ def _own_anchors(
                 "Make a new one with `enclave broker init`. For --dev, delete dev in ENCLAVE_HOME.",
             )
         yield anchor_pem(config.broker.relay_key, host)
-
-
-def _require_entry(
-    manifest: Manifest, interpreter: Interpreter, layers: list[Layer], left_out: Mapping[str, str]
-) -> None:
-    entry = manifest.agent.entry
-    paths = {each.path for layer in layers for each in layer.summary.entries if each.mode != FOLDER}
-    if entry.endswith(".py"):
-        if os.path.normpath(f"{layout.AGENT_FOLDER}/{entry}") not in paths:
-            steps = filter(left_out.get, map(str, [Path(entry), *Path(entry).parents]))
-            why = [f"Left out {step}: {left_out[step]}." for step in steps]
-            raise BadInput(
-                " ".join([f"The entry {entry} is not in the bundle.", *why]),
-                f"Check `entry` in {manifest.path}, and {IGNORE_NAME}.",
-            )
-        return
-    stem = entry.replace(".", "/")
-    folders = (layout.AGENT_FOLDER, interpreter.site_packages, interpreter.guest_stdlib)
-    endings = (".py", "/__main__.py")
-    if not any(f"{folder}/{stem}{end}" in paths for folder in folders for end in endings):
-        # Only a warning: a .pth file or PYTHONPATH may yet supply it.
-        layers[0].summary.warnings.append(
-            f"The entry module {entry} is neither in the agent's folder nor among its packages."
-        )

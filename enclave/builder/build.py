@@ -1,7 +1,6 @@
 """Builds a bundle: the same inputs give the same bytes in any folder, at any time, as any user."""
 
 import asyncio
-import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -19,15 +18,15 @@ from enclave.backends import DEFAULT, get_backend
 from enclave.backends.seam import Enclave, Measurement, Packager, Signing
 from enclave.builder.agent_layer import build_room, fill_agent
 from enclave.builder.cache import LayerCache
+from enclave.builder.dependencies import Dependencies, read_project
+from enclave.builder.entry import resolve_entry
 from enclave.builder.history import note_build
 from enclave.builder.interpreter import interpreter_layer
 from enclave.builder.machine.programs import program_layers, relock
 from enclave.builder.machine.system import check_time_zone
-from enclave.builder.packages.lock import FORMAT, LOCK_NAME, Lock, LockedPython, read_lock
-from enclave.builder.packages.requirements import read_requirements, require_python
-from enclave.builder.packages.resolver import Resolver
-from enclave.builder.packages.uv import Uv
-from enclave.builder.python import compile_modules, probe
+from enclave.builder.packages.lock import LOCK_NAME, Lock, LockedPython, read_lock
+from enclave.builder.python import compile_modules
+from enclave.builder.python_choice import choose_python
 from enclave.builder.sbom import bill_of_materials
 from enclave.builder.selection import Selection
 from enclave.bundle import archive, index
@@ -107,20 +106,20 @@ class _Build:
         self._manifest, self._cache, self._step = manifest, cache, step
         self._warnings: list[str] = []
         self._lock_path = manifest.folder / LOCK_NAME
-        self._python = probe()
-        folder = manifest.requirements.parent if manifest.requirements else manifest.folder
-        uv = Uv(self._python.executable, folder, os.environ, step)
-        sealing = any(each.sealed for each in manifest.files)
-        self._project = read_requirements(manifest.requirements, uv, sealing=sealing)
-        require_python(self._project, self._python.version)
-        self._resolver = Resolver(self._project, uv, cache.scratch())
+        self._python = choose_python(manifest.folder, manifest.requirements, manifest.python)
 
     def run(self, output: Path, broker: BrokerIdentity, locked: bool, packager: Packager) -> Built:
         old = read_lock(self._lock_path)
+        project, uv = read_project(self._manifest, self._python, self._step)
+        own = dict.fromkeys(project.files, "the build reads it")
+        own[output] = "it is the bundle"
+        selection = Selection(self._manifest, own, old.left_out if old else ())
+        needs = Dependencies(project, uv, self._python, self._cache, selection, old, locked=locked)
         interpreter = interpreter_layer(self._python, self._cache, self._step)
-        lock = self._lock(old, LockedPython(self._python.version, interpreter.digest), locked)
+        python = LockedPython(self._python.version, interpreter.digest)
+        packages, lock = needs.layers(self._lock(needs, old, python, locked), [interpreter])
         config = packager.configure(self._manifest.config(broker))
-        layers = [interpreter, self._packages(lock, interpreter), self._guest(config, interpreter)]
+        layers = [interpreter, *packages, self._guest(config, interpreter)]
         check_time_zone(config.agent.env, interpreter)
         own_layers, programs = program_layers(
             self._manifest, self._python, self._cache, layers, self._step
@@ -131,11 +130,12 @@ class _Build:
 
         self._step("Adding the agent")
         agent = self._cache.uncached()
-        own = dict.fromkeys(self._project.files, "the build reads it")
-        own[output] = "it is the bundle"
-        selection = Selection(self._manifest, own, old.left_out if old else ())
         roots = fill_agent(agent, self._manifest, config, self._python, layers, selection)
-        self._warnings += selection.warnings
+        entry, doubts = resolve_entry(
+            self._manifest, self._python, [*layers, agent], selection.left_out
+        )
+        config = replace(config, agent=replace(config.agent, entry=entry))
+        self._warnings += [*selection.warnings, *doubts]
         lock = replace(lock, left_out=selection.for_the_lock(locked=locked))
         layers.append(agent)
         agent.add(index.SBOM, bill_of_materials(config, lock, layers, packager.components))
@@ -168,9 +168,11 @@ class _Build:
         value, enclave, request = msgspec.structs.astuple(measured or Measurement(digest))
         return Built(output, value, config, warnings, *selection.listing(), enclave, request)
 
-    def _lock(self, old: Lock | None, python: LockedPython, locked: bool) -> Lock:
+    def _lock(
+        self, needs: Dependencies, old: Lock | None, python: LockedPython, locked: bool
+    ) -> Lock:
         """The lock to obey: the old one, changed no further than the inputs demand."""
-        stale = self._resolver.why_stale(old) if old else "is missing"
+        stale = needs.why_stale()
         other_python = None
         if old and old.python != python:
             other_python = (
@@ -187,28 +189,7 @@ class _Build:
             return old
         if other_python:
             self._warnings.append(f"{LOCK_NAME} {other_python}, and has been updated.")
-        packages = old.packages if old else ()
-        same_python = old is not None and old.python.version == python.version
-        if stale or not same_python:
-            self._step("Resolving packages")
-            packages = self._resolver.resolve(packages, keep_hashes=same_python)
-        local_files = self._resolver.local_files
-        return Lock(FORMAT, self._project.digest, python, packages, local_files=local_files)
-
-    def _packages(self, lock: Lock, interpreter: Layer) -> Layer:
-        # A local file that the lock does not know must meet uv's check, as it would with no cache.
-        unknown = self._resolver.unlocked_files(lock.packages)
-
-        def fill(layer: Layer) -> None:
-            from enclave.builder.packages.layer import fill_packages
-
-            self._step(f"Installing {len(lock.packages)} packages")
-            prefix = self._cache.scratch() / "packages"
-            self._resolver.install(lock.packages, prefix, afresh=bool(unknown))
-            self._step("Compiling the packages")
-            fill_packages(layer, prefix, lock.packages, self._python, interpreter)
-
-        return self._cache.get("packages", [lock.python, lock.packages, unknown], fill)
+        return needs.lock(python, stale=bool(stale))
 
     def _guest(self, config: BundleConfig, interpreter: Layer) -> Layer:
         sources = {path: text for path, text in guest_sources().items() if _is_used(path, config)}

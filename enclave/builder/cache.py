@@ -22,6 +22,8 @@ from enclave.base.home import cache_folder, make_private
 from enclave.bundle.layers import Layer, Summary, stamp
 
 MAX_CACHE_BYTES = 4 * 2**30
+MAX_FOLDERS = 32  # of each kind, besides those used in the past hours
+IN_USE_SECONDS = 3 * 3600
 ABANDONED_SECONDS = 24 * 3600
 _LENGTH_BYTES = 8
 
@@ -49,7 +51,7 @@ class LayerCache(ExitStack):
 
     def get(self, kind: str, inputs: object, fill: Callable[[Layer], None]) -> Layer:
         """Return the layer for `inputs`, calling `fill` if nobody has made it yet."""
-        key = hashlib.sha256(msgspec.json.encode([_builder_digest(), inputs])).hexdigest()
+        key = _key(inputs)
         path = self._folder / f"{kind}-{key}.layer"
         if layer := self._load(path):
             return layer
@@ -65,6 +67,24 @@ class LayerCache(ExitStack):
                     file.write(summary + len(summary).to_bytes(_LENGTH_BYTES))
         self._trim()
         return layer
+
+    def folder(self, kind: str, inputs: object, fill: Callable[[Path], None]) -> Path:
+        """Like `get`, for files that stay loose. Nobody may change them afterwards."""
+        folders = make_private(self._folder.with_name(f"{kind}s"))
+        path = folders / _key(inputs)
+        if not path.is_dir():
+            new = self.scratch() / kind
+            new.mkdir()
+            fill(new)
+            with suppress(FileNotFoundError):
+                _trim_folders(folders, self.scratch())
+            try:
+                new.rename(path)
+            except OSError:
+                if not path.is_dir():  # or another build was quicker
+                    raise
+        os.utime(path)
+        return path
 
     def _load(self, path: Path) -> Layer | None:
         try:
@@ -93,6 +113,17 @@ class LayerCache(ExitStack):
             total += size
             if total > MAX_CACHE_BYTES:
                 path.unlink(missing_ok=True)
+
+
+def _trim_folders(folders: Path, trash: Path) -> None:
+    """By a rename, so that no build finds half of one."""
+    for path in sorted(folders.iterdir(), key=os.path.getmtime)[:-MAX_FOLDERS]:
+        if time.time() - path.stat().st_mtime > IN_USE_SECONDS:
+            path.rename(trash / path.name)
+
+
+def _key(inputs: object) -> str:
+    return hashlib.sha256(msgspec.json.encode([_builder_digest(), inputs])).hexdigest()
 
 
 @functools.cache

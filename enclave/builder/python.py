@@ -80,9 +80,9 @@ class Interpreter(msgspec.Struct, frozen=True):
         return os.path.isdir(f"{self.prefix}/conda-meta")
 
 
-def probe() -> Interpreter:
-    """Describe the interpreter that runs this build, outside any virtual environment."""
-    executable = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+def probe(executable: str | None = None) -> Interpreter:
+    """Describe an interpreter: by default our own, outside any virtual environment."""
+    executable = os.path.realpath(executable or getattr(sys, "_base_executable", sys.executable))
     answer = _run_isolated(executable, _PROBE_SCRIPT, cached=True)
     found = msgspec.json.decode(answer, type=Interpreter)
     if found.platform != "cpython on linux-x86_64":
@@ -126,6 +126,6 @@ def _run_isolated(executable: str, code: str, stdin: bytes = b"", *, cached: boo
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise Unavailable(
             f"{executable} cannot go into a bundle: {cause or f'exit code {done.returncode}'}.",
-            "Install enclave-runner with a complete CPython, 3.11 or later, that has `ssl`.",
+            "Use a complete CPython, 3.11 or later, that has `ssl`.",
         )
     return done.stdout

@@ -75,7 +75,7 @@ def _part_of(path: str, *bundles: Bundle) -> str:
     folders = {
         "derived": [MODULES, CONTENTS, SBOM, layout.CONFIG, *LAUNCH_FILES],
         "data": [folder.path for bundle in bundles for folder in bundle.config.files],
-        "agent": [layout.AGENT_FOLDER],
+        "agent": [layout.AGENT_FOLDER, layout.PROJECT_PACKAGES],
         "guest": [layout.GUEST_FOLDER],
         "roots": [layout.CA_BUNDLE],
         "packages": [bundle.contents.site_packages for bundle in bundles],

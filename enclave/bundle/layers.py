@@ -43,6 +43,8 @@ class Summary(msgspec.Struct):
     # Files that the layer hands to the build to amend, instead of holding them itself.
     withheld: dict[str, bytes] = {}
     distributions: list[Distribution] = []
+    python_scripts: list[str] = []  # the names of those that its packages put on PATH
+    builds: bytes = b"[]"  # the lock's entries for the backends that made its wheels, as JSON
 
 
 def stamp(path: str | Path) -> Stamp | None:

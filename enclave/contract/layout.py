@@ -6,6 +6,8 @@ GRACE_SECONDS = 2.0  # that an agent has to end, after SIGTERM
 
 AGENT_FOLDER = "/app"
 PYTHON = "/usr/bin/python3"
+# Packages from the owner's own folders. They lie apart, so that an edit rebuilds them alone.
+PROJECT_PACKAGES = "/enclave/site-packages"
 # glibc has a folder to itself, so that Gramine can mount its own build over it.
 GLIBC_FOLDER = "/lib64"
 CONFIG = "/enclave/config.json"

@@ -1,4 +1,4 @@
-"""Runs the agent in this process, as `python agent.py` or `python -m agent` would.
+"""Runs the agent in this process, as `python agent.py`, `python -m agent` or `python -c` would.
 
 Our modules leave `sys.modules` here, so guest code that the agent can call later must already have
 imported all of ours that it needs.
@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import NoReturn, cast
 
 from enclave.contract import layout
+from enclave.contract.entry import python_words
 
 __all__ = ["Uncaught", "run_agent"]
 
@@ -33,20 +34,25 @@ class Uncaught(SystemExit):
 def run_agent(entry: str, args: list[str], folder: str = layout.AGENT_FOLDER) -> NoReturn:
     """Run `entry` as `__main__`. Leaves by `SystemExit` or `KeyboardInterrupt`: let both pass."""
     importer = sys.modules["_enclave_importer"]
-    script = os.path.join(folder, entry) if entry.endswith(".py") else None
+    words = python_words(entry)
+    script = os.path.join(folder, entry) if words == [entry] else None
     os.chdir(folder)
-    sys.argv[:] = [entry if script else "-m", *args]
-    sys.orig_argv[1:] = [entry, *args] if script else ["-m", entry, *args]
-    if not script:
+    sys.argv[:] = [entry if words[0] == "-c" else words[0], *args]
+    sys.orig_argv[1:] = [*words, *args]
+    if words[0] == "-m":
         __import__("runpy")  # now, before the agent's modules can shadow what it imports
     main = _fresh_main()
-    _start_as_plain_python(os.path.dirname(script) if script else folder, importer)
+    # A console script finds the agent's folder first, as it does in an editable installation.
+    is_own = script and not os.path.isabs(entry)
+    _start_as_plain_python(os.path.dirname(script) if script and is_own else folder, importer)
     try:
         if script:
             loader = importer.SourceLoader("__main__", script)
             vars(main).update(__file__=script, __cached__=None, __loader__=loader)
             code = compile(loader.get_data(script), script, "exec", dont_inherit=True)
             exec(code, vars(main))  # noqa: S102
+        elif words[0] == "-c":
+            exec(words[1], vars(main))  # noqa: S102
         else:
             sys.modules["runpy"]._run_module_as_main(entry)
     except SystemExit:

@@ -270,7 +270,11 @@ class ScriptFinder:
     def __init__(self, path: str) -> None:
         starting = sys._getframe().f_back is None  # the call comes from no Python code
         layer = layer_of(absolute(path)) if starting and path.endswith(".py") else None
-        if not layer or layer.name not in ("stdlib", "packages") or not measured_file(path):
+        if (
+            not layer
+            or layer.name not in ("stdlib", "packages", "project")
+            or not measured_file(path)
+        ):
             raise ImportError("not the script", path=path)
         self._path = path
 

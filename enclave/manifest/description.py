@@ -3,6 +3,7 @@
 import shlex
 
 from enclave.config import BundleConfig, Folder, Limits, NetworkRule
+from enclave.contract.entry import python_words
 from enclave.manifest.exposure import UNAVOIDABLE, exposures
 
 _FOLDER_MODES = {
@@ -24,9 +25,8 @@ _CONSOLES = {
 def describe_manifest(config: BundleConfig) -> dict[str, list[str]]:
     """Lines of text, by heading."""
     agent = config.agent
-    entry = [agent.entry] if agent.entry.endswith(".py") else ["-m", agent.entry]
     return {
-        "Runs": [shlex.join(["python", *entry, *agent.args])],
+        "Runs": [shlex.join(["python", *python_words(agent.entry), *agent.args])],
         "Programs": list(agent.programs),
         "Environment": [f"{name}={shlex.quote(value)}" for name, value in agent.env.items()],
         "Network": [_host(rule) for rule in config.network],

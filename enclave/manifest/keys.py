@@ -48,11 +48,23 @@ AGENT = Table(
     {
         "name": Key(_NAME, 'The name that the broker knows it by: "my-agent".', required=True),
         "entry": Key(
-            text(values.entry), 'What to run: "agent.py" or "package.module".', required=True
+            text(values.entry),
+            'What to run: "agent.py", "package.module", "package.module:function", or a console '
+            "script's name.",
+            required=True,
         ),
         "requirements": Key(
             _LOCAL_PATH,
-            "A requirements file or a pyproject.toml. By default, requirements.txt if it exists.",
+            "A requirements file, a pyproject.toml or a pylock.toml. By default, the first of "
+            "requirements.txt, pyproject.toml and pylock.toml that exists.",
+        ),
+        "extras": Key(ListOf(_NAME, MAX_ENTRIES), "The project's extras to install.", default=[]),
+        "groups": Key(
+            ListOf(_NAME, MAX_ENTRIES), "The project's dependency groups to install.", default=[]
+        ),
+        "python": Key(
+            text(pattern=r"3\.[0-9]{1,2}(\.[0-9]{1,3})?", remedy='Write it like "3.13".'),
+            'The version of Python, like "3.13". By default, the one that the project asks for.',
         ),
         "programs": Key(
             ListOf(_PROGRAM, MAX_ENTRIES),

@@ -45,6 +45,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     sgx: Sgx
     exec: Exec | None
     requirements: Path | None
+    extras: tuple[str, ...]
+    groups: tuple[str, ...]
+    python: str | None
     measured_folders: dict[str, Path]
     host_folders: dict[str, Path]  # lacks those with no `from`, which a run must be given
     ca_hosts: dict[Path, tuple[str, ...]]  # what each `ca` file may vouch for
@@ -107,6 +110,9 @@ def read_manifest(document: dict[str, Any], path: Path) -> Manifest:
         sgx=_build(Sgx, values["limits"] | values["attestation"]),
         exec=values["exec"] and Exec(**values["exec"]),
         requirements=sources.requirements,
+        extras=values["agent"]["extras"],
+        groups=values["agent"]["groups"],
+        python=values["agent"]["python"],
         measured_folders=sources.measured_folders,
         host_folders=sources.host_folders,
         ca_hosts=ca_hosts,

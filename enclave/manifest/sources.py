@@ -10,7 +10,7 @@ from typing import Any
 from attest.base.documents import Place, did_you_mean, shown
 from enclave.manifest.clashes import Entries
 
-DEFAULT_REQUIREMENTS = "requirements.txt"
+DEFAULT_REQUIREMENTS = ("requirements.txt", "pyproject.toml", "pylock.toml")
 
 
 class Sources:
@@ -36,9 +36,8 @@ class Sources:
                 (place / "entry").fault(
                     f"{shown(entry)} is a link out of the manifest's folder.", "Copy it in."
                 )
-        requirements = agent.get("requirements")
-        if requirements is None and os.path.isfile(self._folder / DEFAULT_REQUIREMENTS):
-            requirements = DEFAULT_REQUIREMENTS
+        present = (name for name in DEFAULT_REQUIREMENTS if os.path.isfile(self._folder / name))
+        requirements = agent.get("requirements") or next(present, None)
         return self._find(requirements, place / "requirements", "file") if requirements else None
 
     def _find_folders(self, folders: Entries, place: Place) -> None:

@@ -37,7 +37,7 @@ _SCHEME_PORTS |= {"postgresql": 5432, "mysql": 3306, "redis": 6379, "rediss": 63
 
 
 def entry(typed: str) -> str:
-    """A relative path to a .py file, or a module's name."""
+    """A relative path to a .py file, a module, `module:function`, or a console script."""
     if typed.endswith(".py"):
         path = _plain_path(typed)
         if path.is_absolute():
@@ -45,10 +45,12 @@ def entry(typed: str) -> str:
                 f"{shown(typed)} is an absolute path.", "Write it relative to the manifest."
             )
         return str(path)
-    if not all(part.isidentifier() for part in typed.split(".")):
+    is_import = all(part.isidentifier() for part in typed.replace(":", ".", 1).split("."))
+    if not (is_import or re.fullmatch(r"\w[\w.-]*", typed)):
         raise BadInput(
-            f"{shown(typed)} is neither a .py file nor a module.",
-            'Write "agent.py" or "package.module", and put any arguments in `args`.',
+            f"{shown(typed)} is neither a .py file nor a module, a function or a console script.",
+            'Write "agent.py", "package.module", "package.module:function" or "my-script", and put '
+            "any arguments in `args`.",
         )
     return typed
 

@@ -8,15 +8,14 @@ from collections.abc import Collection
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
-import msgspec
 from packaging.utils import canonicalize_name
 
 from attest.errors import BadInput
 from attest.wire.encoding import b64url
 from enclave.builder.libraries import Libraries
-from enclave.builder.packages.lock import LOCK_NAME, LockedPackage
+from enclave.builder.packages.uv import without_credentials
 from enclave.builder.python import GUEST_PREFIX, Interpreter, compile_modules
-from enclave.bundle.index import CONTENTS, Contents, Entry
+from enclave.bundle.index import Entry
 from enclave.bundle.layers import Distribution, Layer
 from enclave.contract import layout
 
@@ -28,6 +27,8 @@ INSTALLER_NOTES = re.compile(
 )
 # Installers fall back on the second form when the interpreter's path is long or has spaces.
 _SHEBANG = re.compile(rb"#![^\n]*python[^\n]*\n|#!/bin/sh\n'''exec' [^\n]*\n' '''\n")
+# A backend copies a dependency's address from pyproject.toml, with any password in it.
+_ADDRESSED = re.compile(rb"(?m)^Requires-Dist:.*://.*")
 _LICENCE_NAME = re.compile(r"(?!UNKNOWN)[\w.+() ,-]{1,120}")
 _CONSOLE_SCRIPT = """\
 #!{python}
@@ -39,42 +40,44 @@ if __name__ == "__main__":
 
 
 def fill_packages(
-    layer: Layer,
-    prefix: Path,
-    locked: Collection[LockedPackage],
-    interpreter: Interpreter,
-    interpreter_layer: Layer,
+    layer: Layer, prefix: Path, site: str, pack: str, python: Interpreter, below: Collection[Layer]
 ) -> None:
-    """Take in the installation at `prefix`, which must hold the `locked` packages and no others."""
-    site = interpreter.site_packages
+    """Take in the installation at `prefix`. Its modules go to the guest's folder `site`."""
     folders = sorted({path.resolve() for path in prefix.glob("**/*-packages/*.dist-info")})
     folders = [folder for folder in folders if folder.parent.parent.name.startswith("python3")]
-    described = [_described(folder, f"{site}/{folder.name}/RECORD") for folder in folders]
-    versions = dict(sorted({each.name: each.version for each in described}.items()))
-    if differing := sorted(versions.keys() ^ {package.name for package in locked}):
-        raise BadInput(
-            f"{LOCK_NAME} and the requirements disagree about {', '.join(differing)}.",
-            f"Restore {LOCK_NAME} from version control, or delete it.",
-        )
     installed = {folder: _installed_files(folder, prefix.resolve(), site) for folder in folders}
     # Where two packages bring the same file, the installer has kept one.
     files = {path: source for own in installed.values() for path, source in own.items()}
+    taken = {entry.path for each in below for entry in each.summary.entries}
+    if clashes := sorted(taken & files.keys()):
+        raise BadInput(
+            f"{clashes[0]} comes from one of the packages, and is in the bundle already.",
+            "Rename that script or file.",
+        )
     scripts = {path: text for folder in folders for path, text in _console_scripts(folder).items()}
     for path, source in sorted(files.items()):
         if path == f"{site}/{CERTIFI_ROOTS}":
             layer.summary.withheld[path] = source.read_bytes()
         elif os.path.dirname(path) == SCRIPTS:
-            layer.add(path, scripts.get(path) or _script(source), executable=True)
+            text = scripts.get(path) or _script(source)
+            layer.add(path, text, executable=True)
+            if text.startswith(f"#!{layout.PYTHON}\n".encode()):
+                layer.summary.python_scripts.append(os.path.basename(path))
+        elif path.endswith(".dist-info/METADATA"):
+            layer.add(path, _ADDRESSED.sub(_without_credentials, source.read_bytes()))
         else:
             layer.add_file(path, source)
     added = {entry.path: entry for entry in layer.summary.entries}
     for folder, own in installed.items():
         record = f"{site}/{folder.name}/RECORD"
         layer.add(record, _record([*own, record], added, site))
-    layer.summary.distributions += described
-    layer.add(CONTENTS, msgspec.json.encode(Contents(interpreter.version, site, versions)))
-    Libraries(layer, interpreter, [interpreter_layer]).satisfy(files)
-    layer.add_pack("packages", layer.within(site), compile_modules(layer, site, interpreter))
+        layer.summary.distributions.append(_described(folder, record))
+    Libraries(layer, python, below).satisfy(files)
+    layer.add_pack(pack, layer.within(site), compile_modules(layer, site, python))
+
+
+def _without_credentials(line: re.Match[bytes]) -> bytes:
+    return os.fsencode(without_credentials(os.fsdecode(line[0])))
 
 
 def _described(folder: Path, record: str) -> Distribution:

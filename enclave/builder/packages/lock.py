@@ -51,6 +51,15 @@ class LockedPython(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     sha256: str  # of the interpreter's layer, shared libraries and importer included
 
 
+class LockedBuild(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The build backend that makes one package's wheel, with all that it needs."""
+
+    name: _Word  # the package's
+    requirements: str  # the digest of those that it states
+    packages: tuple[LockedPackage, ...]
+    version: _Word | None = None  # what a backend that would ask Git is told
+
+
 class Lock(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """The contents of `enclave.lock`."""
 
@@ -63,6 +72,9 @@ class Lock(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     programs: dict[str, str] = {}  # the digest of each one's files and libraries, by its name
     # The SHA-256 of each file that was required by its path, by the package's name.
     local_files: dict[str, str] = {}
+    # The digest of each local project's dependencies, by its path from the manifest's folder.
+    folders: dict[str, str] = {}
+    builds: tuple[LockedBuild, ...] = ()
 
     def write(self, path: Path) -> None:
         write_whole(path, (_HEADING + tomli_w.dumps(msgspec.to_builtins(self))).encode())

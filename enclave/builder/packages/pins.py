@@ -1,13 +1,14 @@
 """What a project has fixed about a package, with `--hash` or in a lock of its own."""
 
 import os
+import platform
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import msgspec
-from packaging.markers import Marker
+from packaging.markers import Marker, default_environment
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -19,6 +20,23 @@ from enclave.builder.packages.uv import without_credentials
 ARCHIVE = re.compile(r"(?P<name>[\w.-]+?)-(?P<version>\d[^/-]*?)(-[^/]*\.whl|\.tar\.gz|\.zip)")
 _UNNAMED = re.compile(rf"(.*/)?{ARCHIVE.pattern}(\[.*\])?(#\S*)?(\s*;(?P<marker>.*))?")
 _COMMIT = re.compile(r"git\+\S*@([0-9a-f]{40})\b")
+
+
+class Target(msgspec.Struct, frozen=True):
+    """What to install for: a version of Python, and the project's chosen extras and groups."""
+
+    python: str = platform.python_version()
+    extras: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+
+    def environment(self) -> dict[str, str]:
+        """The values that markers are judged by."""
+        full = self.python.rstrip("+")
+        return {name: str(value) for name, value in default_environment().items()} | {
+            "python_version": ".".join(full.split(".")[:2]),
+            "python_full_version": full,
+            "implementation_version": full,
+        }
 
 
 class Pin(msgspec.Struct, frozen=True):
@@ -36,10 +54,10 @@ class Pin(msgspec.Struct, frozen=True):
         found = _COMMIT.match(self.address or "")
         return found[1] if found else None
 
-    def applies(self) -> bool:
-        """Whether its marker holds. The interpreter that runs this is the one that is bundled."""
+    def applies(self, target: Target) -> bool:
+        """Whether its marker holds."""
         try:
-            return not self.marker or Marker(self.marker).evaluate()
+            return not self.marker or Marker(self.marker).evaluate(target.environment())
         except (ValueError, KeyError):
             cause = f"The marker `{self.marker}` of {self.name} cannot be evaluated."
             raise BadInput(cause, "Correct it.") from None
@@ -85,10 +103,23 @@ def parse_output(output: str, lock: Path | None = None) -> Iterator[Pin]:
         if not pin or not (lock or pin.hashes or pin.commit):
             raise BadInput(
                 f"No hash can pin the requirement `{without_credentials(line)}`{origin}.",
-                "Put a local package in the agent's folder, or build a wheel of it and require "
-                "that.",
+                "Require it from an index, a URL, a Git repository, or a folder that exists.",
             )
         yield pin
+
+
+def split_folders(output: str, start: Path, target: Target) -> tuple[str, list[Path]]:
+    """Take the local folders out of requirements that uv printed. Paths begin at `start`."""
+    rest, folders = [], []
+    for line in output.replace("\\\n", " ").splitlines():
+        text, _, marker = line.partition(" ; ")
+        address = re.sub(r"\A(-e )?([\w.-]+ @ )?", "", text.strip())
+        path = local_path(address, start) if address else None
+        if not (path and os.path.isdir(path)):
+            rest.append(line)
+        elif Pin(path.name, marker=marker).applies(target):
+            folders.append(path.resolve())
+    return "\n".join(rest), folders
 
 
 def checked_hashes(hashes: Iterable[str], owner: str) -> tuple[str, ...]:

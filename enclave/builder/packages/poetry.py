@@ -1,20 +1,23 @@
-"""Poetry's sources and `poetry.lock`, beside a `[project]` table, put in uv's terms."""
+"""Poetry's dependencies, sources and `poetry.lock`, put in uv's terms."""
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
 from urllib.parse import quote
 
 import msgspec
 from msgspec.structs import replace
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from attest.errors import BadInput
-from enclave.builder.packages.pins import Pin, checked_hashes
+from enclave.builder.packages.pins import Pin, Target, checked_hashes
 from enclave.builder.packages.project import Project, index_option, read_own_lock, relock, shaped
+from enclave.builder.packages.pyproject import Pyproject, require_known
+from enclave.builder.packages.ranges import poetry_ranges
 
 POETRY_LOCK = "poetry.lock"
 _PUBLIC = "pypi"  # Poetry's name for its default source, which has no `url`
@@ -28,9 +31,20 @@ class _Source(msgspec.Struct):
     priority: _Priority = "primary"
 
 
-class _Settings(msgspec.Struct):
+_Dependencies = dict[str, str | dict[str, Any] | list[dict[str, Any]]]
+
+
+class _Group(msgspec.Struct, rename="kebab"):
+    dependencies: _Dependencies = {}
+    include_groups: list[str] = []
+
+
+class _Settings(msgspec.Struct, rename="kebab"):
     source: list[_Source] = []
-    dependencies: dict[str, str | dict[str, Any] | list[dict[str, Any]]] = {}
+    dependencies: _Dependencies = {}
+    extras: dict[str, list[str]] = {}
+    group: dict[str, _Group] = {}
+    dev_dependencies: _Dependencies = {}
 
 
 class _Origin(msgspec.Struct):
@@ -64,18 +78,73 @@ class _Lock(msgspec.Struct):
     package: list[_Package] = []
 
 
-def with_poetry(project: Project, dependencies: list[str], table: dict[str, Any]) -> Project:
-    """Add what `[tool.poetry]`, which is `table`, and the lock say of the `dependencies`."""
-    path = project.files[0]
-    settings = shaped(table, _Settings, path, "Correct [tool.poetry].")
-    python = str(settings.dependencies.pop("python", ""))
+def with_poetry(project: Project, pyproject: Pyproject) -> Project:
+    """Add what `[tool.poetry]` and the lock say."""
+    path, target = pyproject.path, project.target
+    settings = shaped(pyproject.poetry, _Settings, path, "Correct [tool.poetry].")
+    settings.dependencies.pop("python", None)
+    if settings.dev_dependencies:
+        settings.group.setdefault("dev", _Group()).dependencies.update(settings.dev_dependencies)
+    extras, groups = [*pyproject.extras, *settings.extras], [*pyproject.groups, *settings.group]
+    require_known(path, target, extras, groups)
     lock = path.with_name(POETRY_LOCK) if path.with_name(POETRY_LOCK).exists() else None
-    locked = _locked(lock) if lock else []
+    locked = _locked(lock, target) if lock else []
     urls = {each.name: each.url for each in settings.source if each.name.lower() != _PUBLIC}
-    chosen = _chosen_sources(settings, urls, path, has_lock=lock is not None)
-    wanted = _parsed(dependencies, path)
-    direct = {canonicalize_name(requirement.name) for requirement in wanted}
+    tables = [settings.dependencies, *_group_tables(settings, target)]
+    chosen = _chosen_sources(tables, urls, path, has_lock=lock is not None)
 
+    # Where [project] lists the dependencies, Poetry's own table only says more about them.
+    own_tables = tables[1:] if pyproject.metadata.dependencies else tables
+    older = [*_translated(own_tables, settings, target, [pin for _, pin in locked], path)]
+    wanted = [*map(pyproject.requirement, (*pyproject.dependencies(target), *older))]
+    addresses = _place(wanted, locked, urls, chosen)
+    folders = {
+        pin.name: (path.parent / package.source.url).resolve()
+        for package, pin in locked
+        if package.source and package.source.type == "directory"
+    }
+    all_placed = bool(locked) and all(package.groups is not None for package, _ in locked)
+    choices = [[(each.name, each.priority) for each in settings.source], *tables]
+    encoded = [msgspec.json.encode(each).decode() for each in choices if each]
+    first, last = _searched(settings.source, path, all_placed=all_placed)
+    if lock:  # its hashes decide, and the older format does not place every package
+        first, last = (*last, *first), ()
+    return replace(
+        project,
+        files=(path, lock) if lock else (path,),
+        digest_inputs=(*project.digest_inputs, *encoded, *older),
+        direct=(*project.direct, *(Pin(pyproject.requirement(each).name) for each in older)),
+        pins=tuple(pin for _, pin in locked if pin.name not in folders),
+        lock=lock,
+        is_complete=all_placed,
+        folders=folders,
+        # A wheel of Poetry's names its path dependencies by where they seemed to be in the jail.
+        overrides=tuple(str(each) for each in wanted if each.name in folders),
+        indexes=first,
+        last_indexes=last,
+        inputs=(),
+        translated=tuple(map(str, wanted)),
+        sources={
+            name: {"name": _word(source), "url": urls[source], "explicit": True}
+            for name, source in chosen.items()
+            if name not in addresses
+        },
+        variables={
+            f"UV_INDEX_{re.sub('[-.]', '_', _word(name)).upper()}_{part}": value
+            for name in urls
+            for part, value in _credentials(name).items()
+        },
+    )
+
+
+def _place(
+    wanted: list[Requirement],
+    locked: list[tuple[_Package, Pin]],
+    urls: dict[str, str],
+    chosen: dict[str, str],
+) -> dict[str, str]:
+    """Give each package the source that the lock has. Return those that are addresses."""
+    direct = {requirement.name for requirement in wanted}
     addresses = {}
     for package, pin in locked:
         origin = package.source
@@ -87,46 +156,60 @@ def with_poetry(project: Project, dependencies: list[str], table: dict[str, Any]
             urls.setdefault(origin.reference, origin.url)
             chosen.setdefault(pin.name, origin.reference)
         if pin.name not in direct:
-            wanted += _parsed([pin.name], path)  # uv gives a source to direct dependencies alone
+            wanted.append(Requirement(pin.name))  # uv gives a source to direct dependencies alone
     for requirement in wanted:
-        if address := addresses.get(canonicalize_name(requirement.name)):
+        if address := addresses.get(requirement.name):
             requirement.url, requirement.specifier = address, SpecifierSet()
-
-    indexes = [{"name": _word(name), "url": urls[name], "explicit": True} for name in urls]
-    sources = {n: {"index": _word(source)} for n, source in chosen.items() if n not in addresses}
-    translation = {
-        "project": {"name": "enclave-agent", "version": "0", "dependencies": [*map(str, wanted)]},
-        # As a workspace of its own, so that uv looks for none in the folders above.
-        "tool": {"uv": {"index": indexes, "sources": sources, "workspace": {}}},
-    }
-    all_placed = bool(locked) and all(package.groups is not None for package, _ in locked)
-    choices = [[(each.name, each.priority) for each in settings.source], settings.dependencies]
-    encoded = [msgspec.json.encode(each).decode() for each in choices if each]
-    return replace(
-        project,
-        files=(path, lock) if lock else (path,),
-        digest_inputs=(*project.digest_inputs, *encoded),
-        python=project.python or _standard_range(python),
-        pins=tuple(pin for _, pin in locked),
-        lock=lock,
-        indexes=_searched(settings.source, path, all_placed=all_placed),
-        translation=translation,
-        variables={
-            f"UV_INDEX_{re.sub('[-.]', '_', _word(name)).upper()}_{part}": value
-            for name in urls
-            for part, value in _credentials(name).items()
-        },
-    )
+    return addresses
 
 
-def _standard_range(python: str) -> str:
-    """Poetry's usual spellings of a range of Pythons. Any other is left to be judged as it is."""
-    python = re.sub(r"\A\^(\d+)(\S*)\Z", r">=\1\2,==\1.*", python)
-    return re.sub(r"\A~(\d+\.\d+)(\S*)\Z", r">=\1\2,==\1.*", python).removeprefix("*")
+def _group_tables(settings: _Settings, target: Target) -> list[_Dependencies]:
+    groups = {str(canonicalize_name(name)): group for name, group in settings.group.items()}
+    names = [name for name in target.groups if name in groups]
+    for name in names:  # which grows meanwhile
+        included = map(canonicalize_name, groups[name].include_groups)
+        names += [each for each in included if each in groups and each not in names]
+    return [groups[name].dependencies for name in names]
 
 
-def _locked(path: Path) -> list[tuple[_Package, Pin]]:
-    """The packages that the main group may need here."""
+def _translated(
+    tables: list[_Dependencies], settings: _Settings, target: Target, pins: list[Pin], path: Path
+) -> Iterator[str]:
+    """Poetry's own entries that hold for the target, as standard requirements without addresses."""
+    lists = (v for k, v in settings.extras.items() if canonicalize_name(k) in target.extras)
+    optional = {canonicalize_name(name) for names in lists for name in names}
+    versions = {(pin.name, pin.version) for pin in pins if pin.version}
+    for typed, given in (item for table in tables for item in table.items()):
+        name = canonicalize_name(typed)
+        entries = [{"version": given}] if isinstance(given, str) else given
+        for entry in entries if isinstance(entries, list) else [entries]:
+            pythons = poetry_ranges(str(entry.get("python", "*")), path)
+            if (
+                (entry.get("optional") and name not in optional)
+                or entry.get("platform", "linux") != "linux"
+                or not any(each.contains(target.python, prereleases=True) for each in pythons)
+                or not _holds(Pin(name, marker=str(entry.get("markers", ""))), target)
+            ):
+                continue
+            ranges = poetry_ranges(str(entry.get("version", "*")), path)
+            fitting = (r for r in ranges for n, v in versions if n == name and r.contains(v, True))
+            extras = ",".join(map(str, entry.get("extras", ())))
+            yield f"{name}[{extras}]{next(fitting, ranges[-1])}"
+
+
+def _holds(pin: Pin, target: Target) -> bool:
+    """Judge a marker of Poetry's, in which `extra` stands for all of the chosen ones."""
+
+    def decided(test: re.Match[str]) -> str:
+        is_met = (canonicalize_name(test[2]) in target.extras) == (test[1] == "==")
+        return f"os_name {'==' if is_met else '!='} 'posix'"
+
+    marker = re.sub(r"""\bextra\s*([=!]=)\s*["']([^"']*)["']""", decided, pin.marker)
+    return replace(pin, marker=marker).applies(target)
+
+
+def _locked(path: Path, target: Target) -> list[tuple[_Package, Pin]]:
+    """The packages that the main group and the target's may need here."""
     lock = read_own_lock(path, _Lock)
     if not lock.metadata.lock_version.startswith("2."):
         raise BadInput(
@@ -136,10 +219,17 @@ def _locked(path: Path) -> list[tuple[_Package, Pin]]:
     locked = []
     for package in lock.package:
         markers, name = package.markers, canonicalize_name(package.name)
-        marker = markers if isinstance(markers, str) else markers.get("main", "")
+        if not re.fullmatch(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?", name):
+            raise BadInput(f"{path} has a package without a proper name.", relock(path))
         hashes = checked_hashes((file.hash for file in package.files), f"{name} in {path}")
-        pin = Pin(name, package.version, None, hashes, marker)
-        if (package.groups is None or "main" in package.groups) and pin.applies():
+        pin = Pin(name, package.version, None, hashes)
+        groups = [
+            g
+            for g in package.groups or ["main"]
+            if canonicalize_name(g) in ("main", *target.groups)
+        ]
+        tests = (markers if isinstance(markers, str) else markers.get(each, "") for each in groups)
+        if any(_holds(replace(pin, marker=marker), target) for marker in tests):
             if package.source and package.source.type != "legacy":  # which means an index
                 pin = replace(pin, version=None, address=_address(package.source, path))
             locked.append((package, pin))
@@ -157,15 +247,15 @@ def _address(origin: _Origin, lock: Path) -> str:
 
 
 def _chosen_sources(
-    settings: _Settings, urls: dict[str, str], path: Path, *, has_lock: bool
+    tables: list[_Dependencies], urls: dict[str, str], path: Path, *, has_lock: bool
 ) -> dict[str, str]:
-    """The source that `[tool.poetry.dependencies]` names for each package."""
+    """The source that Poetry's tables of dependencies name for each package."""
     chosen: dict[str, str] = {}
-    for name, given in settings.dependencies.items():
+    for name, given in (item for table in tables for item in table.items()):
         is_source_alone = isinstance(given, dict) and given.keys() <= {"source"}
         if not (has_lock or is_source_alone):
             raise BadInput(
-                f"{path} says more of {name} under [tool.poetry.dependencies] than its source, "
+                f"{path} says more of {name} under [tool.poetry] than its source, "
                 f"and there is no {POETRY_LOCK} to tell what Poetry makes of that.",
                 relock(path.with_name(POETRY_LOCK)),
             )
@@ -182,26 +272,23 @@ def _chosen_sources(
     return chosen
 
 
-def _searched(sources: list[_Source], path: Path, *, all_placed: bool) -> tuple[str, ...]:
-    """Where to look for a package that has no source of its own."""
+def _searched(
+    sources: list[_Source], path: Path, *, all_placed: bool
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Where to look for a package that has no source of its own: first, and if all else fails."""
     private = [each for each in sources if each.name.lower() != _PUBLIC]
     private.sort(key=lambda each: get_args(_Priority).index(each.priority))
-    has_primary = any(each.priority in ("default", "primary") for each in private)
-    replaces_public = has_primary and len(private) == len(sources)
+    primary = [_with_credentials(s) for s in private if s.priority in ("default", "primary")]
+    others = [_with_credentials(s) for s in private if s.priority in ("secondary", "supplemental")]
+    replaces_public = primary and len(private) == len(sources)
     if all_placed and not replaces_public:
-        return ()
-    urls = [_with_credentials(each) for each in private if each.priority != "explicit"]
+        return (), ()
+    first, last = (
+        tuple(index_option("--extra-index-url", url, path) for url in urls)
+        for urls in (primary, others)
+    )
     # The last is named twice, so that it is still asked where uv's settings have another default.
-    lines = [index_option("--extra-index-url", url, path) for url in urls]
-    return (*lines, f"--index-url {urls[-1]}") if replaces_public else tuple(lines)
-
-
-def _parsed(dependencies: list[str], path: Path) -> list[Requirement]:
-    try:
-        return [Requirement(each) for each in dependencies]
-    except InvalidRequirement as error:
-        cause = str(error).partition("\n")[0]
-        raise BadInput(f"A dependency of {path} is malformed: {cause}.", "Correct it.") from None
+    return ((*first, f"--index-url {primary[-1]}") if replaces_public else first), last
 
 
 def _credentials(source: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ import msgspec
 from attest.base.documents import load_toml
 from attest.errors import BadInput
 from enclave.builder.packages.lock import LockedPackage, strong
-from enclave.builder.packages.pins import Pin
+from enclave.builder.packages.pins import Pin, Target
 from enclave.builder.packages.uv import without_credentials
 
 MAX_LOCK_BYTES = 32 * 2**20
@@ -21,18 +21,30 @@ _Shape = TypeVar("_Shape")
 class Project(msgspec.Struct, frozen=True):
     """What the agent and the guest need installed."""
 
+    target: Target
     files: tuple[Path, ...] = ()  # the one that the manifest names, then the others that were read
     digest_inputs: tuple[str, ...] = ()  # a change to any of these outdates enclave.lock
     direct: tuple[Pin, ...] = ()  # the requirements that it names itself
-    python: str = ""  # its `requires-python`
+    # What uv resolves: words of its command line, lines of requirements, and lines of constraints.
+    inputs: tuple[str, ...] = ()
+    listed: tuple[str, ...] = ()
+    constraints: tuple[str, ...] = ()
+    itself: Path | None = None  # its own folder, if that is a package to install
     pins: tuple[Pin, ...] = ()  # those whose markers hold
     lock: Path | None = None  # its own lock, in which every package that it needs must have a pin
+    is_complete: bool = False  # whether every pin of that lock is to be installed
+    # That lock's local folders by name: those to install, and those that only list dependencies.
+    folders: dict[str, Path] = {}
+    virtual: dict[str, Path] = {}
     overrides: tuple[str, ...] = ()  # those under which that lock was made
-    # Options of a requirements file that say where packages are: its own, and those that we add.
+    # Options of a requirements file that say where packages are: its own, those that we add, and
+    # the indexes to ask after the default one.
     locations: tuple[str, ...] = ()
     indexes: tuple[str, ...] = ()
-    # A pyproject.toml for uv to read in place of one that it does not understand.
-    translation: dict[str, Any] | None = None
+    last_indexes: tuple[str, ...] = ()
+    # For a project that uv does not understand: its dependencies, and their own indexes.
+    translated: tuple[str, ...] | None = None
+    sources: dict[str, dict[str, Any]] = {}
     variables: dict[str, str] = {}  # for uv, unless the user has set them
     own: tuple[str, ...] = ()  # what the guest needs
 
@@ -82,7 +94,9 @@ def read_own_lock(path: Path, shape: type[_Shape]) -> _Shape:
 
 
 def relock(lock: Path) -> str:
-    """The remedy for a uv.lock or a poetry.lock that is damaged or out of date."""
+    """The remedy for a project's lock that is damaged or out of date."""
+    if lock.suffix == ".toml":
+        return f"Write {lock.name} again, with the tool that made it."
     return f"Run `{lock.stem} lock` in {lock.parent}."
 
 

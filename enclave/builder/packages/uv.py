@@ -4,15 +4,17 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from attest.errors import BadInput, Unavailable
+from enclave.builder.packages.gate import Gate
 
 MAX_MESSAGE = 4000
+_POLL_SECONDS = 0.02
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s#`)]*")
@@ -26,13 +28,28 @@ def without_credentials(text: str) -> str:
 class Uv(msgspec.Struct, frozen=True):
     """How to run uv for one build."""
 
-    python: str
+    python: str | None
     folder: Path  # where it looks for its settings, and where relative paths start
     environment: Mapping[str, str]
     step: Callable[[str], None]  # raises once the build has been cancelled
 
-    def run(self, words: Iterable[str], stdin: Iterable[str], failure: str, remedy: str) -> str:
-        """Return its output. Give addresses in `stdin`, because any user can read `words`."""
+    def without_settings(self) -> "Uv":
+        """With none of uv's variables. Add --no-config to pass over its files too."""
+        bare = {name: value for name, value in self.environment.items() if name[:3] != "UV_"}
+        return msgspec.structs.replace(self, environment=bare)
+
+    def run(
+        self,
+        words: Sequence[str],
+        stdin: Iterable[str],
+        failure: str,
+        remedy: str,
+        gate: Gate | None = None,
+    ) -> str:
+        """Return its output. Give addresses in `stdin`, because any user can read `words`.
+
+        It runs no package's code: without a `gate`, it takes only wheels.
+        """
         from uv import find_uv_bin
 
         try:
@@ -43,7 +60,13 @@ class Uv(msgspec.Struct, frozen=True):
         for name in ("UV_CONFIG_FILE", "UV_CACHE_DIR"):
             if environment.get(name):
                 environment[name] = os.path.abspath(environment[name])
-        python = ["--python", self.python, "--no-python-downloads"]
+        options = ["--no-python-downloads", "--no-progress", "--color=never"]
+        if self.python and not any(word.startswith("--python=") for word in words):
+            options += ["--python", str(gate.python if gate else self.python)]
+        if words[0] == "pip":
+            # uv's cache keeps built wheels apart by their settings. So these are never the user's.
+            options += [f"--config-setting=enclave-runner={'jailed' if gate else 'none'}"]
+            options += ["--no-build-isolation" if gate else "--no-build"]
         with (
             tempfile.TemporaryFile() as given,
             tempfile.TemporaryFile() as output,
@@ -52,7 +75,7 @@ class Uv(msgspec.Struct, frozen=True):
             given.write("\n".join(stdin).encode())
             given.seek(0)
             with subprocess.Popen(
-                [program, *words, *python, "--no-progress", "--color=never"],
+                [program, *words, *options],
                 stdin=given,
                 stdout=output,
                 stderr=errors,
@@ -62,8 +85,10 @@ class Uv(msgspec.Struct, frozen=True):
                 try:
                     while uv.returncode is None:
                         self.step("")
+                        if gate:
+                            gate.serve(_POLL_SECONDS)
                         with suppress(subprocess.TimeoutExpired):
-                            uv.wait(0.02)
+                            uv.wait(0 if gate else _POLL_SECONDS)
                 finally:
                     uv.kill()
             if uv.returncode:

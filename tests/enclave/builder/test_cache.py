@@ -10,7 +10,7 @@ from enclave.builder import cache
 from tests.support import REPOSITORY
 
 # The modules that `LayerCache.get` is asked to fill layers with.
-FILLERS = ["python", "interpreter", "packages.layer", "packages.resolver"]
+FILLERS = ["python", "interpreter", "packages.layer", "packages.installer", "packages.resolver"]
 
 
 def test_the_key_covers_every_module_that_a_layers_code_imports():

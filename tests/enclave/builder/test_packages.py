@@ -141,13 +141,6 @@ def test_a_conflict_with_the_guest_is_explained(tmp_path):
         build(agent_needing(tmp_path, "cryptography<3"))
 
 
-def test_a_local_folder_cannot_be_pinned(tmp_path):
-    folder = agent_needing(tmp_path, "../library")
-    write_agent(tmp_path / "library", {"pyproject.toml": '[project]\nname="lib"\nversion="1"\n'})
-    with pytest.raises(BadInput, match="No hash can pin the requirement"):
-        build(folder)
-
-
 def test_only_what_decides_the_result_outdates_a_lock(tmp_path):
     def digest(text, encoding="utf-8"):
         (tmp_path / "r.txt").write_bytes(text.encode(encoding))

@@ -18,8 +18,9 @@ import tomli_w
 from uv import find_uv_bin
 
 from attest.errors import BadInput
+from enclave.builder.packages.indexes import Indexes as Indexes_
 from enclave.builder.packages.lock import read_lock
-from enclave.builder.packages.pins import parse_pin
+from enclave.builder.packages.pins import Target, parse_pin
 from enclave.builder.packages.requirements import read_requirements
 from enclave.builder.packages.resolver import Resolver
 from enclave.builder.packages.uv import Uv
@@ -120,7 +121,8 @@ def resolved(folder):
     (path,) = (*folder.glob("requirements.txt"), *folder.glob("pyproject.toml"))
     scratch = folder.with_name("scratch")
     scratch.mkdir(exist_ok=True)
-    packages = Resolver(read_requirements(path, uv), uv, scratch).resolve((), keep_hashes=False)
+    wanted = read_requirements(path, uv)
+    packages, _ = Resolver(wanted, Indexes_(wanted, uv, scratch)).resolve((), keep_hashes=False)
     ours = [each for each in packages if each.name in ("small", "inner", "tool")]
     return {known for package in ours for known in package.hashes}
 
@@ -309,27 +311,12 @@ def test_a_workspaces_lock_counts_for_its_member_alone(indexes, tmp_path):
     assert resolved(project(tmp_path / "other", ["small"])) == {digest(new)}
 
 
-def test_a_locked_folder_is_refused_with_the_remedy(indexes, tmp_path):
-    (tmp_path / "lib").mkdir()
-    (tmp_path / "lib/pyproject.toml").write_text('[project]\nname = "lib"\nversion = "1"\n')
-    sources = {"lib": {"path": "../lib", "editable": True}}
-    folder = project(tmp_path, ["lib"], tool={"uv": {"sources": sources}})
-    uv_lock(folder)
-    with pytest.raises(BadInput, match=r"(?s)No hash can pin.*lib.*build a wheel"):
-        resolved(folder)
-
-    (folder / "uv.lock").unlink()
-    source = {"files": [], "source": {"type": "directory", "url": "../lib"}}
-    poetry_lock(project(tmp_path, ["lib"]), (indexes.add("public", "lib", "1"), source))
-    with pytest.raises(BadInput, match=r"(?s)No hash can pin.*lib.*build a wheel"):
-        resolved(folder)
-
-
 @pytest.mark.parametrize(
     ("priority", "named", "index"),
     [
         ("primary", False, "guarded"),
-        ("supplemental", False, "guarded"),
+        ("supplemental", False, "public"),
+        ("supplemental", True, "guarded"),
         ("explicit", True, "guarded"),
         ("explicit", False, "public"),
     ],
@@ -481,22 +468,6 @@ def test_an_index_that_only_pip_conf_names_is_obeyed(indexes, tmp_path, monkeypa
         resolved(listing(tmp_path, "small"))
 
 
-@pytest.mark.parametrize(
-    ("python", "cause"),
-    [(">=4", r"requires Python >=4, but .* 3\.\d+"), ("^3.11", "not a range of versions")],
-)
-def test_requires_python_is_obeyed(tmp_path, python, cause):
-    with pytest.raises(BadInput, match=cause):
-        build(project(tmp_path, [], python))
-
-
-@pytest.mark.parametrize("python", ["^2.7", "^3.99", "~3.9", ">=4"])
-def test_poetrys_python_counts_where_the_project_names_none(tmp_path, python):
-    folder = project(tmp_path, [], "", tool={"poetry": {"dependencies": {"python": python}}})
-    with pytest.raises(BadInput, match="requires Python >="):
-        build(folder)
-
-
 def test_no_line_loses_its_hash_or_breaks_the_parser():
     chance, given = random.Random(11), f"sha256:{'a' * 64}"
     parts = [
@@ -517,7 +488,7 @@ def test_no_line_loses_its_hash_or_breaks_the_parser():
         line = "".join(chance.choices(parts, k=chance.randint(1, 5))).strip() or "a"
         with suppress(BadInput):
             pin = parse_pin(f"{line} --hash={given}")
-            pin.applies()
+            pin.applies(Target())
             assert pin.hashes == (given,), line
             kept += 1
     assert kept > 50

@@ -211,7 +211,7 @@ def test_a_mistake_is_reported_once_with_advice(faults, addition, advice):
     [
         ("", "agent: This is missing"),
         ('name = "a"', "name: Unknown key. It belongs under [agent]"),
-        (AGENT.replace("agent.py", "agent:main"), "neither a .py file nor a module"),
+        (AGENT.replace("agent.py", "agent main"), "neither a .py file nor a module"),
         (AGENT.replace("agent.py", "/agent.py"), "absolute path"),
         (AGENT.replace("agent.py", "../agent.py"), "holds `..`"),
         (f"version = 2\nnew = 1\n{AGENT}", "Upgrade enclave-runner"),

@@ -1,0 +1,1 @@
+"""Builds wheels from source, with locked backends that run in the jail."""
