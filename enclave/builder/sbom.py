@@ -50,7 +50,7 @@ def bill_of_materials(
     components = [
         python,
         guest | {"version": VERSION},
-        *(_package(each, locked[each.name], files[each.record]) for each in distributions),
+        *(_package(each, locked.get(each.name), files[each.record]) for each in distributions),
         *(_file("library", os.path.basename(path), files[path]) for path in libraries),
         *(_file("application", os.path.basename(path), files[path]) for path in system.PROGRAMS),
         *(
@@ -77,16 +77,19 @@ def bill_of_materials(
     return msgspec.json.encode(document)
 
 
-def _package(installed: Distribution, locked: LockedPackage, record: Entry) -> _Component:
-    """Its own hash is of RECORD, which lists its files' hashes. The lock's are of downloads."""
+def _package(installed: Distribution, locked: LockedPackage | None, record: Entry) -> _Component:
+    """Its own hash is of RECORD, which lists its files' hashes. The lock's are of downloads.
+
+    The lock has no entry for a package that was built from one of the owner's folders.
+    """
     purl = f"pkg:pypi/{installed.name}@{quote(installed.version)}"
-    commit = {"commit": locked.commit} if locked.commit else {}
+    commit = {"commit": locked.commit} if locked and locked.commit else {}
     component = _file("library", installed.name, record, **commit)
     component |= {"bom-ref": purl, "version": installed.version, "purl": purl}
     if installed.licence:
         named = {"license": {"name": installed.licence}}
         component["licenses"] = [{"expression": installed.licence} if installed.spdx else named]
-    if locked.hashes:
+    if locked and locked.hashes:
         hashes = [_hash(*each.split(":")) for each in locked.hashes]
         component["externalReferences"] = [{"type": "distribution", "url": purl, "hashes": hashes}]
     return component
