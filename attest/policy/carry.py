@@ -11,21 +11,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from attest.base.documents import shown
-from attest.base.net.relayed import RelayRule
 from attest.errors import BadInput, Refused
+from attest.policy.carry_relay import NAME_LISTS, RELAY_RESTRICTIONS, common, stated, strictest_rule
 from attest.policy.model import NEEDS_TPM, Grant
+from attest.policy.relaying import rules_of
 from attest.tpm.structures import PCR_COUNT
 
 _SWITCHES = ("tpm", "paired", "secure_boot", "job")
 _LISTS = ("ppids", "hosts")
 _TIMES = ("renew", "lifetime", "tcb_grace")
-_BUDGETS = ("max_requests", "max_bytes")
 _PLAIN = (*_SWITCHES, *_LISTS, *_TIMES, "steady_pcrs", "max_leases", "expires", "mrsigner")
 _DEFAULT = Grant(agent="")
 
 # By their keys in a policy. One PCR is `pcrs.N`, and `mrsigner` brings `product` and `min_svn`.
 # `terms` stands for all of another TEE's own keys.
-RESTRICTIONS = (*_PLAIN, "pcrs", *_BUDGETS, "terms")
+RESTRICTIONS = (*_PLAIN, "pcrs", *RELAY_RESTRICTIONS, "terms")
 
 
 def read_restrictions(words: Iterable[str]) -> set[str]:
@@ -46,7 +46,7 @@ def stated_by(grant: Grant) -> set[str]:
     return {
         *(key for key in _PLAIN if getattr(grant, key) != getattr(_DEFAULT, key)),
         *(f"pcrs.{index}" for index in grant.pcrs),
-        *(key for key in _BUDGETS if any(getattr(rule, key) is not None for rule in rules)),
+        *(key for key in RELAY_RESTRICTIONS for rule in rules if _states(rule, key)),
     }
 
 
@@ -60,12 +60,12 @@ def carry_over(
     every, same_tee = [grant, *earlier], [old for old in earlier if old.tee == grant.tee]
     steady = {index for old in earlier for index in old.steady_pcrs} - {*grant.steady_pcrs}
     strictest: dict[str, Any] = {
-        **{key: any(_values(every, key)) for key in _SWITCHES},
-        **{key: _common(_values(every, key)) for key in _LISTS},
+        **{key: any(stated(every, key)) for key in _SWITCHES},
+        **{key: common(stated(every, key)) for key in _LISTS},
         **{key: min(getattr(grant, key), *_shortened(earlier, key)) for key in _TIMES},
         "steady_pcrs": (*grant.steady_pcrs, *sorted(steady)),
-        "max_leases": min(_values(every, "max_leases"), default=None),
-        "expires": min(_values([grant, *_not_renewed(earlier, at)], "expires"), default=None),
+        "max_leases": min(stated(every, "max_leases"), default=None),
+        "expires": min(stated([grant, *_not_renewed(earlier, at)], "expires"), default=None),
         "pcrs": _pcrs(grant, earlier, overridden),
         **({} if "mrsigner" in overridden else _signer(grant, same_tee)),
         **({} if "terms" in overridden else {"terms": _terms(grant, same_tee)}),
@@ -75,11 +75,14 @@ def carry_over(
         for key, value in strictest.items()
         if key not in overridden and value != getattr(grant, key)
     }
-    relay = {name: _budgeted(name, rule, earlier, overridden) for name, rule in grant.relay.items()}
+    relay = {
+        name: strictest_rule(rule, rules_of(earlier, name), overridden)
+        for name, rule in grant.relay.items()
+    }
     result = replace(grant, **changes, relay=relay)
     lowered = [
         key
-        for key in _BUDGETS
+        for key in RELAY_RESTRICTIONS
         if any(getattr(relay[name], key) != getattr(grant.relay[name], key) for name in relay)
     ]
     carried = [*changes, *lowered]
@@ -87,21 +90,14 @@ def carry_over(
     return result, carried
 
 
-def _values(holders: Iterable[object], key: str) -> list[Any]:
-    return [value for holder in holders if (value := getattr(holder, key)) is not None]
-
-
-def _common(lists: Sequence[Sequence[str]]) -> tuple[str, ...] | None:
-    if not lists:
-        return None
-    shared = set(lists[0]).intersection(*lists[1:])
-    return tuple(item for item in lists[0] if item in shared)
+def _states(rule: object, key: str) -> bool:
+    return bool(getattr(rule, key)) if key == "approve" else getattr(rule, key) is not None
 
 
 def _shortened(earlier: Sequence[Grant], key: str) -> list[float]:
     """A time that was left at its default is no restriction."""
     default = getattr(_DEFAULT, key)
-    return [float("inf"), *(value for value in _values(earlier, key) if value < default)]
+    return [float("inf"), *(value for value in stated(earlier, key) if value < default)]
 
 
 def _not_renewed(earlier: Sequence[Grant], at: datetime) -> list[Grant]:
@@ -118,7 +114,7 @@ def _pcrs(
     for old in earlier:
         for index, values in old.pcrs.items():
             if f"pcrs.{index}" not in overridden:
-                pcrs[index] = _common([pcrs.get(index, values), values]) or ()
+                pcrs[index] = common([pcrs.get(index, values), values]) or ()
     return pcrs
 
 
@@ -131,7 +127,7 @@ def _signer(grant: Grant, earlier: Sequence[Grant]) -> dict[str, object]:
     (mrsigner, product), *others = {(each.mrsigner, each.product) for each in signed}
     if others:
         raise _conflict("they name different signers", "mrsigner")
-    return {"mrsigner": mrsigner, "product": product, "min_svn": max(_values(signed, "min_svn"))}
+    return {"mrsigner": mrsigner, "product": product, "min_svn": max(stated(signed, "min_svn"))}
 
 
 def _terms(grant: Grant, earlier: Sequence[Grant]) -> dict[str, Any]:
@@ -144,19 +140,14 @@ def _terms(grant: Grant, earlier: Sequence[Grant]) -> dict[str, Any]:
     return terms
 
 
-def _budgeted(
-    name: str, rule: RelayRule, earlier: Sequence[Grant], overridden: Collection[str]
-) -> RelayRule:
-    rules = [rule, *(old.relay[name] for old in earlier if name in old.relay)]
-    carried = (key for key in _BUDGETS if key not in overridden)
-    return replace(rule, **{key: min(_values(rules, key), default=None) for key in carried})
-
-
 def _require_usable(grant: Grant, carried: Collection[str], at: datetime) -> None:
     if "expires" in carried and grant.expires and grant.expires <= at:
         raise _conflict(f"one expired at {grant.expires:%Y-%m-%d %H:%M:%S} UTC", "expires")
     for key in _LISTS:
         if key in carried and not getattr(grant, key):
+            raise _conflict(f"they have no {key} in common", key)
+    for key in NAME_LISTS:
+        if key in carried and () in stated([*grant.relay.values()], key):
             raise _conflict(f"they have no {key} in common", key)
     if "pcrs" in carried and not all(grant.pcrs.values()):
         raise _conflict("they have no value of one PCR in common", "pcrs")

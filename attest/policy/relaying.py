@@ -3,11 +3,14 @@
 A secret is relayed by every grant that gives it, or by none.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from attest.base.documents import Place
+from attest.base.net.relayed import RelayRule
 from attest.errors import Refused
 from attest.policy.model import NO_BUDGET, Grant
+
+BUDGETS = ("max_requests", "max_bytes", "max_tokens")
 
 
 def relayed_secrets(grants: Sequence[Grant]) -> set[tuple[str, str]]:
@@ -21,14 +24,32 @@ def exposed_by(grant: Grant, relayed: set[tuple[str, str]]) -> list[str]:
     return [name for name in released if (grant.agent, name) in relayed]
 
 
+def rules_of(grants: Sequence[Grant], name: str) -> list[RelayRule]:
+    """The rules by which these grants relay one secret."""
+    return [grant.relay[name] for grant in grants if name in grant.relay]
+
+
+def has_budget(rule: RelayRule) -> bool:
+    """Whether the rule limits how much of its secret is spent."""
+    return any(getattr(rule, key) is not None for key in BUDGETS)
+
+
+def token_secrets(relays: Sequence[Mapping[str, RelayRule]]) -> set[str]:
+    """The secrets to which a budget of tokens that names none applies.
+
+    Those are the ones whose rules count tokens. If no rule does, it applies to all: calls that
+    cannot be metered are then refused, where otherwise the budget would silently limit nothing.
+    """
+    counting = {name for relay in relays for name, rule in relay.items() if rule.counts_tokens}
+    return counting or {name for relay in relays for name in relay}
+
+
 def unbudgeted(grant: Grant) -> list[str]:
     """The secrets that the grant relays with no budget, and with no waiver of one."""
     return [
         name
         for name, rule in grant.relay.items()
-        if rule.max_requests is None
-        and rule.max_bytes is None
-        and NO_BUDGET + name not in grant.waive
+        if not has_budget(rule) and NO_BUDGET + name not in grant.waive
     ]
 
 
@@ -40,7 +61,8 @@ def budget_refusal(grant: Grant) -> Refused | None:
     return Refused(
         "budget-needed",
         f"A hijacked agent could spend {', '.join(names)} without limit.",
-        f"Set a budget with --max-requests N or --max-bytes SIZE, or add: {waivers}",
+        f"Set a budget with --max-requests N, --max-bytes SIZE or --max-tokens N, "
+        f"or add: {waivers}",
     )
 
 
@@ -55,7 +77,7 @@ def require_budgets(grants: Sequence[Grant]) -> None:
         raise Refused(
             "budget-needed",
             f"A hijacked agent could spend these without limit:{''.join(lacking)}",
-            "Give each relay rule max_requests or max_bytes, "
+            "Give each relay rule max_requests, max_bytes or max_tokens, "
             f'or its grant waive = ["{NO_BUDGET}NAME"].',
         )
 

@@ -6,14 +6,18 @@ calls `open_receipt`, and an auditor calls `verify_receipt`.
 
 from attest.receipts.model import (
     MAX_CALLS,
+    MAX_NAMES,
     MAX_RECEIPT_BYTES,
     Asserted,
     EnrolledHost,
     Evidence,
+    HeldCall,
+    ModelUse,
     Observed,
     Receipt,
     RelayedCall,
     Reported,
+    ToolUse,
 )
 from attest.receipts.statement import open_receipt, sign
 from attest.receipts.verifier import (
@@ -27,16 +31,20 @@ from attest.receipts.verifier import (
 
 __all__ = [
     "MAX_CALLS",
+    "MAX_NAMES",
     "MAX_RECEIPT_BYTES",
     "Asserted",
     "EnrolledHost",
     "Evidence",
     "Expected",
+    "HeldCall",
     "HeldFile",
+    "ModelUse",
     "Observed",
     "Receipt",
     "RelayedCall",
     "Reported",
+    "ToolUse",
     "VerifiedReceipt",
     "open_receipt",
     "read_closing",

@@ -16,6 +16,7 @@ FORMAT = 1
 
 MAX_RECEIPT_BYTES = 16 * 2**20
 MAX_CALLS = 1000  # listed; the rest are counted
+MAX_NAMES = 256  # of models, and of tools; the calls of the rest are totalled under no name
 MAX_FILES = 256
 
 Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -64,6 +65,46 @@ class RelayedCall(msgspec.Struct, frozen=True, kw_only=True):
     sent: int = 0  # bytes
     received: int = 0
     refusal: str | None = None  # its code
+    model: str | None = None  # these two are withheld as the path is
+    tool: str | None = None
+    tokens: int | None = None  # that it was charged, if the relay metered it
+    approval: str | None = None  # the id of the one on which it waited
+
+
+class ModelUse(msgspec.Struct, frozen=True):
+    """The tokens of all of the run's calls to one model, by the provider's own reports."""
+
+    secret: str
+    model: str | None  # None for those whose names are withheld, or past MAX_NAMES
+    calls: int
+    input_tokens: int  # with those read from a cache, or written to it
+    output_tokens: int  # with thoughts
+    unreported_tokens: int  # an upper bound, for replies that were cut or reported no usage
+
+
+class ToolUse(msgspec.Struct, frozen=True):
+    """How often the run called one tool of an MCP server."""
+
+    secret: str
+    tool: str | None  # as ModelUse.model
+    calls: int
+
+
+class HeldCall(msgspec.Struct, frozen=True, kw_only=True):
+    """A call that waited for the owner, and who answered."""
+
+    id: str
+    time: Moment
+    secret: str
+    host: str
+    method: str
+    path: str | None  # these two are withheld if the job is private
+    tool: str | None
+    digest: Sha256  # of a salt and then the request's text, as `broker approvals --json` gave them
+    approved: bool | None  # None if nobody answered
+    decided_by: str | None
+    decided: Moment | None
+    sent: bool
 
 
 class Observed(msgspec.Struct, frozen=True, kw_only=True):
@@ -82,6 +123,10 @@ class Observed(msgspec.Struct, frozen=True, kw_only=True):
     released: tuple[str, ...] = ()  # secrets whose values went into the enclave
     calls: Annotated[tuple[RelayedCall, ...], Meta(max_length=MAX_CALLS)] = ()
     calls_unlisted: int = 0
+    models: tuple[ModelUse, ...] = ()  # these two cover the unlisted calls as well
+    tools: tuple[ToolUse, ...] = ()
+    approvals: Annotated[tuple[HeldCall, ...], Meta(max_length=MAX_CALLS)] = ()
+    approvals_unlisted: int = 0
     started: Moment  # when the evidence was appraised
     last_attested: Moment
     closed: Moment

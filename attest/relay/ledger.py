@@ -1,13 +1,15 @@
 """What the relay needs from the broker: to authorise a token, charge a budget and record a call."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from attest.base.net.relayed import RelayRule
 from attest.errors import Refused
 from attest.relay import choosing
 from attest.relay.credentials.kind import CredentialKind
+from attest.relay.meaning.purchase import Purchase
+from attest.relay.meaning.terms import Terms
 from attest.relay.screening import Screened
 
 
@@ -24,6 +26,7 @@ class Call:
     version: int | None = None  # of the secret, once that has been sent
     status: int | None = None  # the upstream's
     refusal: Refused | None = None
+    purchase: Purchase = field(default_factory=Purchase)
 
     def choose_rule(self, rules: Sequence[RelayRule]) -> RelayRule:
         """The first rule that allows this call, or else a refusal."""
@@ -54,8 +57,23 @@ class Entry(Protocol):
     def holder(self) -> Hashable:
         """Equal for calls to which the same rules apply."""
 
+    async def terms(self) -> Terms:
+        """What the rules say of what the call may buy. `admit` judges by the rules as they are."""
+
+    async def tokens_left(self, wanted: int) -> int | None:
+        """What the budget has left, were the calls in progress to use nothing."""
+
+    async def hold(self, text: str, *, is_retry: bool) -> None:
+        """Ask the owner to approve the request, unless this run has asked already."""
+
+    async def is_approved(self) -> bool:
+        """False while the owner has not answered what `hold` asked."""
+
     async def admit(self, length: int) -> RelayRule:
-        """Choose the rule, charge a request and `length` bytes, and record the call, durably."""
+        """Choose the rule, charge a request, `length` bytes and the reserve, and record the call.
+
+        It is all durable on return, and any approval is used up.
+        """
 
     async def read_secret(self) -> Secret:
         """Read the secret afresh."""

@@ -20,6 +20,7 @@ class DevelopmentHome:
     def __init__(self, home: Path) -> None:
         self._folder = home / "dev"
         self.broker = self._folder / "broker"
+        self.running = self._folder / "running"  # see enclave.dev.approvals
         # Nothing trusts this key. It is kept so that the same inputs give the same bundle.
         self.signing_key = self._folder / "signing-key.pem"
 

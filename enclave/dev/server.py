@@ -8,7 +8,7 @@ import asyncio
 import os
 import socket
 import sys
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import msgspec
@@ -63,6 +63,8 @@ class _Owner:
 
     def __init__(self, home: DevelopmentHome, no_tpm: Problem | None) -> None:
         self._home, self._no_tpm = home, no_tpm
+        self.cleanup = AsyncExitStack()
+        self._takes_answers = False
         self._allowed: dict[str, Grant] = {}  # by measurement
         self._jobs: dict[str | None, _OpenJob] = {}  # those that are open, by id
 
@@ -114,6 +116,11 @@ class _Owner:
         allowed = kept | {measurement: grant}
         await self.broker.set_policy("\n".join([EMPTY_POLICY, *map(grant_text, allowed.values())]))
         self._allowed = allowed
+        if not self._takes_answers and any(rule.approve for rule in grant.relay.values()):
+            from enclave.dev.approvals import taking_answers
+
+            await self.cleanup.enter_async_context(taking_answers(self.broker, self._home.running))
+            self._takes_answers = True
 
 
 def _clash(*grants: Grant) -> bool:
@@ -150,7 +157,11 @@ async def _serve(listener: socket.socket) -> None:
     try:
         owner = _Owner(home, await _enrol_once(state, home))
         opening = open_broker(home.broker, scratch=True, secrets=owner, own_key=True, proxy=proxy)
-        async with opening as owner.broker, serve(owner.broker, listener, connect_to=connect_to):
+        async with (
+            opening as owner.broker,
+            serve(owner.broker, listener, connect_to=connect_to),
+            owner.cleanup,
+        ):
             async for line in reader:
                 try:
                     reply(await owner.handle(msgspec.json.decode(line, type=_Request)))

@@ -9,7 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from attest.receipts import HeldFile, Observed, Receipt, RelayedCall, VerifiedReceipt
+from attest.receipts import (
+    HeldCall,
+    HeldFile,
+    ModelUse,
+    Observed,
+    Receipt,
+    RelayedCall,
+    VerifiedReceipt,
+)
 
 SIMULATED = "No SGX hardware stands behind this receipt. The host could read or fake the enclave."
 
@@ -106,6 +114,8 @@ def concerns(verified: VerifiedReceipt) -> Iterator[str]:
         yield lateness(seen)
     if refused := sum(call.refusal is not None for call in seen.calls):
         yield f"The broker refused or cut short {counted(refused, 'relayed call')}."
+    if unreported := sum(use.unreported_tokens for use in seen.models):
+        yield f"Some replies were cut or reported no usage. They are charged {unreported:,} tokens."
     if seen.calls_unlisted:
         unlisted = counted(seen.calls_unlisted, "relayed call")
         yield f"The receipt leaves out {unlisted}, refused or not. The broker's audit log has all."
@@ -141,6 +151,7 @@ def sources(verified: VerifiedReceipt) -> list[Source]:
         "Policy": [f"version {seen.policy_version}"],
         "Secrets released": list(seen.released),
         "Relayed calls": _call_totals(seen.calls, seen.calls_unlisted),
+        **_purchases(seen),
         "Started": [moment(seen.started)],
         "Last attested": [moment(seen.last_attested)],
         "Closed": [f"{moment(seen.closed)}{', late' if seen.closed_late else ''}"],
@@ -178,6 +189,41 @@ def counted(number: int, noun: str) -> str:
 
 def _platform(receipt: Receipt) -> str:
     return ", ".join([f"rated {receipt.observed.tcb_status}", *receipt.observed.advisories])
+
+
+def _purchases(seen: Observed) -> dict[str, list[str]]:
+    """Only what the run has, since the relay counts these only under a rule that asks for it."""
+    more = f"{seen.approvals_unlisted:,} more, in the broker's audit log"
+    facts = {
+        "Tokens": [_tokens(use) for use in seen.models],
+        "Tools called": [
+            f"{use.tool or '(names withheld)'} with {use.secret}: {counted(use.calls, 'call')}"
+            for use in seen.tools
+        ],
+        "Approvals": [
+            *map(_approval, seen.approvals),
+            *([more] if seen.approvals_unlisted else []),
+        ],
+    }
+    return {name: values for name, values in facts.items() if values}
+
+
+def _tokens(use: ModelUse) -> str:
+    reserved = f", up to {use.unreported_tokens:,} unreported" if use.unreported_tokens else ""
+    return (
+        f"{use.model or '(names withheld)'} with {use.secret}: {use.input_tokens:,} in, "
+        f"{use.output_tokens:,} out{reserved}, over {counted(use.calls, 'call')}"
+    )
+
+
+def _approval(held: HeldCall) -> str:
+    tool = f", the tool {held.tool}" if held.tool else ""
+    call = f"{held.method} {held.host}{held.path or ' (path withheld)'}{tool}"
+    answer = "nobody answered"
+    if held.decided:
+        verb = "approved" if held.approved else "denied"
+        answer = f"{verb} by {held.decided_by} at {moment(held.decided)}"
+    return f"{call}: {answer}, and {'sent' if held.sent else 'not sent'} ({held.id})"
 
 
 def _call_totals(calls: Sequence[RelayedCall], unlisted: int) -> list[str]:

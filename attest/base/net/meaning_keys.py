@@ -8,6 +8,8 @@ from attest.errors import BadInput
 
 MAX_NAMES = 256
 MAX_TOKENS = 1 << 50
+CONTEXT_WINDOW = 1 << 21  # tokens, for a rule that states none
+APPROVE_WITHIN = 600.0  # seconds, likewise
 # Of a model or a tool. It admits an ARN, and needs no escape in a log, a page or a metric.
 NAME_PATTERN = "[A-Za-z0-9_@][A-Za-z0-9_@.:/+-]{0,255}"
 TOOL = "tool "  # begins an entry of `approve` that names a tool

@@ -1,7 +1,9 @@
 """The owner's work on a broker: plain async methods, which the admin listener merely exposes."""
 
 from attest.broker.admin.access import AccessAdmin
+from attest.broker.admin.approvals import ApprovalAdmin
 from attest.broker.admin.auditor import AuditAdmin
+from attest.broker.admin.budgets import BudgetAdmin
 from attest.broker.admin.hosts import HostAdmin
 from attest.broker.admin.jobs import JobAdmin
 from attest.broker.admin.leases import LeaseAdmin
@@ -12,7 +14,9 @@ from attest.broker.admin.secrets import SecretAdmin
 
 class Admin(
     AccessAdmin,
+    ApprovalAdmin,
     AuditAdmin,
+    BudgetAdmin,
     HostAdmin,
     JobAdmin,
     LeaseAdmin,

@@ -35,7 +35,8 @@ MAX_PATH_CHARACTERS = 1024
 MAX_LISTED = 10_000
 
 _MAX_CHOICES_SHOWN = 4
-_AUDITED = ("agent", "measurement", "inputs", "outputs", "max_requests", "max_bytes", "expires")
+_BUDGETS = ("max_requests", "max_bytes", "max_tokens")
+_AUDITED = ("agent", "measurement", "inputs", "outputs", *_BUDGETS, "expires")
 
 State = Literal["open", "expired", "cancelled", "revoked", "running", "closed", "never-closed"]
 
@@ -64,6 +65,7 @@ class JobAdmin(AdminBase):
         outputs: Mapping[str, Sequence[str]] | None = None,
         max_requests: int | None = None,
         max_bytes: int | None = None,
+        max_tokens: int | None = None,
         lifetime: float = DEFAULT_LIFETIME,
     ) -> Job:
         """Order one run, which must begin within `lifetime` seconds.
@@ -71,6 +73,7 @@ class JobAdmin(AdminBase):
         `measurement` may be left out if the policy allows the agent exactly one.
         `inputs` and `outputs` go by the folders' paths in the manifest. `outputs` gives
         recipients. The budget is for each relayed secret, and lifts none of the policy's.
+        `max_tokens` is for those whose rules have `models` or `max_tokens`, if any does.
         """
         if not 0 < lifetime <= MAX_LIFETIME:
             raise BadInput("A job's expiry must lie in the future, and within 366 days.")
@@ -89,6 +92,7 @@ class JobAdmin(AdminBase):
             outputs={path: _recipients(each) for path, each in outputs.items()},
             max_requests=_amount(max_requests, "max_requests"),
             max_bytes=_amount(max_bytes, "max_bytes"),
+            max_tokens=_amount(max_tokens, "max_tokens"),
             created=now,
             expires=now + lifetime,
         )

@@ -3,12 +3,9 @@
 import msgspec
 
 from attest.base.secret_text import secret_from_saved
-from attest.broker.admin.base import AdminBase, changes, changes_store, checked, reads, reads_store
-from attest.broker.leases.relaying import UNLIMITED, Limits, tightest
+from attest.broker.admin.base import AdminBase, changes, changes_store, checked, reads
 from attest.broker.secrets import highest_number, number_of
-from attest.broker.store import relay as tables
 from attest.broker.store import secrets
-from attest.broker.store.jobs import find_job
 from attest.broker.store.leases import leases_live_after
 from attest.broker.store.schema import Queries, mark_changed, put_setting
 from attest.broker.store.secrets import SecretStatus
@@ -17,20 +14,8 @@ from attest.errors import BadInput
 from attest.evidence.shapes import NAME
 
 
-class Spending(msgspec.Struct, frozen=True):
-    """What one job or measurement has spent of one secret, and its limits."""
-
-    agent: str
-    name: str
-    holder: str  # a job's id, or else a measurement
-    requests: int
-    bytes: int  # with what is set aside for calls in progress
-    max_requests: int | None
-    max_bytes: int | None
-
-
 class SecretAdmin(AdminBase):
-    """Secrets' values, where they come from, and what has been spent of them through the relay."""
+    """Secrets' values, and where they come from."""
 
     @changes
     async def set_secret_source(self, source: VaultSource | None) -> None:
@@ -90,38 +75,6 @@ class SecretAdmin(AdminBase):
             return SecretStatus(agent, name, number, changed, found.version)
 
         return await self.core.store.read(lambda db: [status(db, *each) for each in listed])
-
-    @reads_store
-    def budgets(self, db: Queries) -> list[Spending]:
-        """Every budget of which anything is spent."""
-        return [
-            Spending(*account, requests, size, *self._limits(db, account))
-            for account, requests, size in tables.all_spending(db)
-        ]
-
-    @changes_store
-    def reset_budget(self, db: Queries, agent: str, name: str, holder: str | None = None) -> int:
-        """Start a secret's budgets afresh, or one holder's. Return how many were reset."""
-        agent, name = checked(NAME, agent, "agent"), checked(NAME, name, "name")
-        holder = None if holder is None else checked(NAME, holder, "holder").lower()
-        count, lifted = tables.reset(db, agent, name, holder)
-        if not (count or lifted):
-            raise BadInput("Nothing of that budget is spent.", "See `enclave broker budgets`.")
-        self._record(db, "reset-budget", agent=agent, name=name, holder=holder)
-        return count
-
-    def _limits(self, db: Queries, account: tables.Account) -> Limits:
-        code, own = account.holder, UNLIMITED
-        if job := find_job(db, account.holder):
-            code, own = job.measurement or "", (job.max_requests, job.max_bytes)
-        rules = [
-            grant.relay[account.name]
-            for grant in self.core.settings(db).policy.grants
-            if grant.agent == account.agent
-            and account.name in grant.relay
-            and (grant.measurements is None or code in grant.measurements)
-        ]
-        return tightest(rules, own)
 
     async def _try_out(self, vault: Vault) -> None:
         """Test the source first: a mistake in it would end every agent at its next renewal."""

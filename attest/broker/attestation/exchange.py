@@ -131,6 +131,7 @@ class _Attempt:
         )
         if renewed:
             lease.held, lease.opening, lease.budget = renewed.held, renewed.opening, renewed.budget
+            lease.max_tokens = renewed.max_tokens
         else:
             self._begin(db, lease, grants)
         keep_sample(db, lease.platform, enclave.appraisal.quote)
@@ -204,7 +205,7 @@ class _Attempt:
         facts, job, host, enclave = lease.facts, self._job, self._host, self._enclave
         if job:
             job.begin(db, lease.id, lease.started)
-            lease.budget = job.max_requests, job.max_bytes
+            lease.budget, lease.max_tokens = (job.max_requests, job.max_bytes), job.max_tokens
             relaying.note_job_budgets(db, lease, grants)
         note_rating(db, facts)
         quote, collateral = enclave.appraisal.quote, enclave.appraisal.collateral

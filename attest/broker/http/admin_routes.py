@@ -1,6 +1,6 @@
 """The admin listener's routes. Each needs a named credential."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import starmap
 
@@ -12,7 +12,8 @@ from attest.broker.remote import authenticate_admin, perform
 from attest.broker.service import Broker
 from attest.broker.store.audit import count_entries
 from attest.broker.store.leases import count_all_live
-from attest.broker.store.schema import Queries
+from attest.broker.store.schema import Queries, Row
+from attest.broker.store.spending import tallies_by_secret
 from attest.evidence.messages import ADMIN_PATH
 
 MAX_ADMIN_BYTES = 12 * 1024 * 1024  # a collateral archive, in base64
@@ -36,7 +37,7 @@ def admin_routes(broker: Broker, router: Router, public: Listener) -> Routes:
 
 
 async def _metrics(broker: Broker, router: Router, listener: Listener) -> str:
-    """Prometheus's text format. No label comes from a caller, so none needs escaping."""
+    """Prometheus's text format. Every label is a checked name, so none needs escaping."""
     core = broker.core
 
     def from_store(db: Queries) -> tuple[int, int, int]:
@@ -44,6 +45,7 @@ async def _metrics(broker: Broker, router: Router, listener: Listener) -> str:
         return live, count_entries(db), core.settings(db).policy_version
 
     live, records, policy = await core.store.read(from_store)
+    bought = _bought(await core.store.read(tallies_by_secret))
     requests = {
         f'{{route="{route}",outcome="{outcome}"}}': count
         for (route, outcome), count in sorted(router.outcomes.items())
@@ -66,9 +68,29 @@ async def _metrics(broker: Broker, router: Router, listener: Listener) -> str:
         ("collateral_expiry_seconds", "When collateral expires, in Unix time.", expiries),
         ("warnings", "What `enclave broker warnings` lists, by code.", warnings),
         ("tcb_grace_end_seconds", "When the next grace ends, in Unix time.", grace),
+        ("model_calls_total", "Relayed calls that were metered.", bought["model"]),
+        ("tokens_total", "Tokens charged: input, output, or unreported.", bought["tokens"]),
+        ("tool_calls_total", "Relayed calls of an MCP server's tools.", bought["tool"]),
+        ("approvals_total", "Calls that waited, by outcome and who decided.", bought["approval"]),
+        ("approvals_waiting", "Calls that wait for the owner.", len(await broker.approvals())),
         ("simulated", "1 if it trusts simulated platforms.", int(core.identity.simulated)),
     ]
     return "".join(starmap(_family, families))
+
+
+def _bought(tallies: list[Row]) -> dict[str, dict[str, int]]:
+    """What `enclave broker budgets` shows, summed over each secret's jobs and measurements."""
+    samples = defaultdict[str, dict[str, int]](dict)
+    for agent, secret, kind, subject, calls, *tokens in tallies:
+        whose = f'agent="{agent}",secret="{secret}"'
+        if kind in ("model", "tool"):
+            samples[kind][f'{{{whose},{kind}="{subject}"}}'] = calls
+        else:
+            samples["approval"][f'{{{whose},outcome="{kind}",by="{subject}"}}'] = calls
+        if kind == "model":
+            for part, count in zip(("input", "output", "unreported"), tokens, strict=True):
+                samples["tokens"][f'{{{whose},model="{subject}",kind="{part}"}}'] = count
+    return samples
 
 
 def _family(name: str, meaning: str, samples: Mapping[str, float] | int) -> str:

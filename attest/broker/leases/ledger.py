@@ -1,29 +1,36 @@
 """The relay's `Ledger`. All of it is in the store, so any process can relay.
 
-A request and its bytes are paid for before they pass, and what a call did not use is refunded at
-its end. So concurrent calls cannot overspend together, and a crash can only waste a little.
+A request, its bytes and its tokens are paid for before they pass, and what a call did not use is
+refunded at its end. So concurrent calls cannot overspend together, and a crash can only waste.
 """
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from attest.base.net.relayed import RelayRule
 from attest.broker.core import Core
-from attest.broker.leases import relaying
+from attest.broker.leases import approvals, relaying
+from attest.broker.leases.budgets import UNLIMITED, Budget, Room, budgets_of, periods_of, room_in
+from attest.broker.leases.call_records import CallRecords
 from attest.broker.leases.holders import once_rated, reload, require_standing
 from attest.broker.secrets import SecretSource
 from attest.broker.store import relay as tables
+from attest.broker.store import spending
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import Lease, lease_by_id
-from attest.broker.store.schema import Queries, T, json_text
+from attest.broker.store.schema import Queries, T
+from attest.broker.store.spending import Account, Amounts
 from attest.errors import Refused
 from attest.relay.ledger import Call, Secret
-from attest.relay.refusals import explanation
+from attest.relay.meaning.replies import Tokens
+from attest.relay.meaning.terms import NO_TERMS, Terms, has_terms, terms_of
 
 MAX_RESERVED = 256 * 1024  # bytes at a time, so that few of a stream's chunks wait for the disk
 _RESERVED_SHARE = 64  # and no more than this part of what is left, which other calls may need
-_MAX_PATH_RECORDED = 256
+# A call that has ended, and is not yet settled, can be the cause of these.
+_PASSING = ("budget-spent", "budget-reserved", "approval-used")
 
 
 class StoreLedger:
@@ -32,14 +39,18 @@ class StoreLedger:
     def __init__(self, core: Core, secrets: SecretSource) -> None:
         self.core, self.secrets = core, secrets
         self.ended: list[_Entry] = []
+        self.reserved: Counter[Account] = Counter()  # tokens, by this process's unsettled calls
         self._id, self._settled = os.urandom(16).hex(), 0  # calls before the first in `ended`
         self._flushing = asyncio.Lock()
+        self._revision, self._with_terms = "", set[tuple[str, str]]()
 
     async def authorise(self, call: Call) -> "_Entry":
         def find(db: Queries) -> _Entry:
             if not (row := tables.find_token(db, digest(call.credential.token))):
                 raise Refused("unknown-token", "This broker has issued no such lease token.")
-            return _Entry(self, call, lease_by_id(db, row[0]), row[1])
+            lease, name = lease_by_id(db, row[0]), row[1]
+            plain = lease.max_tokens is None and not self._has_terms(db, lease.facts.agent, name)
+            return _Entry(self, call, lease, name, plain=plain)
 
         return await self.core.store.read(find)
 
@@ -62,51 +73,97 @@ class StoreLedger:
             await self.core.store.write(settle)
             del self.ended[: len(ended)]
             self._settled = total
+            for entry in ended:
+                entry.release_reserve()
 
     async def spend(self, work: Callable[[Queries], T]) -> T:
         """Run `work` in a write. If it finds a budget spent, pay the refunds due and try again."""
         try:
             return await self.core.store.write(work)
         except Refused as refusal:
-            if refusal.code != "budget-spent":
+            if refusal.code not in _PASSING:
                 raise
         await asyncio.shield(self.flush())  # the next flush must not overtake it
         return await self.core.store.write(work)
+
+    def _has_terms(self, db: Queries, agent: str, name: str) -> bool:
+        """Whether any grant has terms for the secret. If none does, a call needs no extra read."""
+        if (settings := self.core.settings(db)).revision != self._revision:
+            self._revision = settings.revision
+            self._with_terms = {
+                (grant.agent, secret)
+                for grant in settings.policy.grants
+                for secret, rule in grant.relay.items()
+                if has_terms(rule)
+            }
+        return (agent, name) in self._with_terms
 
 
 class _Entry:
     """The `attest.relay.ledger.Entry` of one call."""
 
-    def __init__(self, ledger: StoreLedger, call: Call, lease: Lease, name: str) -> None:
+    def __init__(
+        self, ledger: StoreLedger, call: Call, lease: Lease, name: str, *, plain: bool
+    ) -> None:
         self._ledger, self._core = ledger, ledger.core
-        self._call, self._lease, self._name = call, lease, name
-        self._id = os.urandom(8).hex()
+        self._call, self._lease, self._name, self._plain = call, lease, name, plain
         self._secret_name = f"{lease.facts.agent}/{name}"
-        self._limits = relaying.UNLIMITED
-        self._paid = 0  # bytes
         self.lease, self.holder = lease.id, (lease.id, name)
         # Never the lease itself: code in an enclave can get a fresh one whenever it likes.
-        spender = lease.job or lease.facts.measurement or ""
-        self.account = tables.Account(lease.facts.agent, name, spender)
+        self.account = Account(lease.facts.agent, name, lease.job or lease.facts.measurement or "")
+        self._records = CallRecords(ledger.core, call, lease, self.account)
+        self._job_limits, self._terms = UNLIMITED, NO_TERMS
+        self._budgets: Sequence[Budget] = ()
+        self._paid = 0  # bytes
+        self._reserved = 0  # tokens, as the ledger's `reserved` has them
+        self._admitted: tuple[float, Sequence[float]] | None = None  # when, and in which periods
+
+    async def terms(self) -> Terms:
+        if not self._plain:
+            self.apply(await self.current_rules())
+        return self._terms
+
+    async def tokens_left(self, wanted: int) -> int | None:
+        read = self._core.store.read
+        if (room := (await read(self._room)).get("tokens")) and room.left < wanted:
+            await asyncio.shield(self._ledger.flush())
+            room = (await read(self._room)).get("tokens")
+        return room.left + self._ledger.reserved[self.account] if room else None
+
+    async def hold(self, text: str, *, is_retry: bool) -> None:
+        rated, records = self._lease, self._records
+
+        def work(db: Queries) -> str:
+            self._judge(db, rated, 0)  # so that the owner is not asked in vain
+            request = records.approval_request(text, is_retry=is_retry)
+            return approvals.ask(self._core, db, request, self._terms.approve_within)
+
+        records.approval = await once_rated(self._core, rated, self._ledger.spend, work)
+
+    async def is_approved(self) -> bool:
+        core, approval = self._core, self._records.approval or ""
+        return await core.store.read(lambda db: approvals.is_approved(core, db, approval))
 
     async def admit(self, length: int) -> RelayRule:
-        rated = self._lease
+        rated, purchase = self._lease, self._call.purchase
 
-        def work(db: Queries) -> tuple[RelayRule, int]:
-            rule = self.apply(self._rules(db, rated))
-            relaying.require_no_budget_escaped(db, self._lease, self._name)
-            requests, size = tables.spent(db, self.account)
-            max_requests, max_bytes = self._limits
-            if max_requests is not None and requests >= max_requests:
-                raise self._over_budget(f"{max_requests:,} requests")
-            if max_bytes is not None and size + max(length, 1) > max_bytes:
-                raise self._over_budget(f"{max_bytes:,} bytes")
-            paid = 0 if max_bytes is None else _reservation(max_bytes - size, length)
-            tables.charge(db, self.account, 1, paid)
-            self._record_start(db, None)
-            return rule, paid
+        def work(db: Queries) -> tuple[RelayRule, int, tuple[float, Sequence[float]]]:
+            rule, room = self._judge(db, rated, length)
+            if purchase.needs_approval:
+                approvals.use(self._core, db, self._records.approval or "")
+            paid = _reservation(room["bytes"].left, length) if "bytes" in room else 0
+            when = self._charge(db, Amounts(1, paid, purchase.reserve))
+            self._records.start(db)
+            self._count_reserve(purchase.reserve)  # at once, for the other calls in this commit
+            return rule, paid, when
 
-        rule, self._paid = await once_rated(self._core, rated, self._ledger.spend, work)
+        try:
+            rule, self._paid, self._admitted = await once_rated(
+                self._core, rated, self._ledger.spend, work
+            )
+        except BaseException:
+            self.release_reserve()
+            raise
         return rule
 
     async def read_secret(self) -> Secret:
@@ -116,12 +173,14 @@ class _Entry:
         return Secret(self._secret_name, secret.version, secret.value)
 
     async def charge(self, size: int) -> None:
-        while (limit := self._limits[1]) is not None and (short := self._owed() + size) > 0:
+        while self._limits_bytes() and (short := self._owed() + size) > 0:
 
-            def work(db: Queries, limit: int = limit, short: int = short) -> int:
-                if (paid := _reservation(limit - tables.spent(db, self.account)[1], short)) <= 0:
-                    raise self._over_budget(f"{limit:,} bytes")
-                tables.charge(db, self.account, 0, paid)
+            def work(db: Queries, short: int = short) -> int:
+                if (room := self._room(db).get("bytes")) is None:
+                    return 0
+                if (paid := _reservation(room.left, short)) <= 0:
+                    raise room.refusal(self.account)
+                self._charge(db, Amounts(bytes=paid))
                 return paid
 
             paid = await self._ledger.spend(work)
@@ -132,75 +191,90 @@ class _Entry:
         return await once_rated(core, rated, core.store.read, lambda db: self._rules(db, rated))
 
     def apply(self, rules: Sequence[RelayRule]) -> RelayRule:
-        self._limits = relaying.tightest(rules, self._lease.budget)
-        return self._call.choose_rule(rules)
+        rule = self._call.choose_rule(rules)
+        self._budgets = budgets_of(rules, self._job_limits)
+        self._terms = terms_of(rules, job_counts_tokens=self._job_limits[2] is not None)
+        if self._admitted or self._records.approval:  # or else its body may be yet to come
+            self._call.purchase.require_allowed(self._terms, admitted=bool(self._admitted))
+        return rule
 
     async def record_refusal(self) -> None:
-        await self._core.store.write(lambda db: self._record_start(db, self._outcome()))
+        await self._core.store.write(self._records.refusal)
 
     def record_end(self) -> None:
         self._ledger.ended.append(self)
 
     def settle(self, db: Queries) -> None:
-        call = self._call
+        call, sent = self._call, self._call.version is not None
         # No refund after an overrun, or the last few bytes would pay for calls without end.
         overran = call.refusal and call.refusal.code == "budget-spent"
         size = max(0, self._owed()) if overran else self._owed()
-        tables.charge(db, self.account, -1 if call.version is None else 0, size)
-        self._audit(db, "relay-end", {"version": call.version, **self._counts()})
-        tables.settle_call(db, self._lease.id, self._id, self._outcome())
+        tokens = call.purchase.tokens() if sent else Tokens()
+        amounts = Amounts(0 if sent else -1, size, sum(tokens) - call.purchase.reserve)
+        since, periods = self._admitted or (0.0, ())
+        spending.charge(db, self.account, amounts)
+        spending.charge_periods(db, self.account, amounts, periods, self._core.clock(), since)
+        if approval := self._records.approval:
+            approvals.note_end(self._core, db, approval, sent=sent, answered=call.purchase.answered)
+        self._records.end(db, tokens)
+
+    def release_reserve(self) -> None:
+        self._count_reserve(0)
+
+    def _count_reserve(self, tokens: int) -> None:
+        if tokens != self._reserved:
+            self._ledger.reserved += Counter({self.account: tokens - self._reserved})
+            self._reserved = tokens
+
+    def _judge(
+        self, db: Queries, rated: Lease, length: int
+    ) -> tuple[RelayRule, Mapping[str, Room]]:
+        """By the rules and the budgets as this transaction finds them."""
+        rule, purchase = self.apply(self._rules(db, rated)), self._call.purchase
+        purchase.require_allowed(self._terms)
+        relaying.require_no_budget_escaped(db, self._lease, self._name)
+        room = self._room(db)
+        for unit, needed in ("requests", 1), ("bytes", max(length, 1)):
+            if unit in room and room[unit].left < needed:
+                raise room[unit].refusal(self.account)
+        if "tokens" in room and purchase.reserve > max(0, room["tokens"].left):
+            raise self._short_of_tokens(room["tokens"])
+        return rule, room
+
+    def _short_of_tokens(self, room: Room) -> Refused:
+        purchase, others = self._call.purchase, self._ledger.reserved[self.account]
+        if room.left + others >= purchase.reserve:
+            return Refused(
+                "budget-reserved",
+                f"Calls in progress have reserved the rest of the budget of {room.budget}.",
+                f"Try again. {purchase.reserve_advice}",
+            )
+        if room.left <= 0:
+            return room.refusal(self.account)
+        needs = f"It must reserve {purchase.reserve:,} tokens, and {room.left:,} are left."
+        return room.refusal(self.account, f"{needs} {purchase.reserve_advice}")
 
     def _rules(self, db: Queries, rated: Lease) -> list[RelayRule]:
         """`rated` is the object that `once_rated` updates, which `_lease` is only at first."""
         lease = self._lease = reload(db, rated)
-        return relaying.rules_for(lease, require_standing(self._core, db, lease), self._name)
+        grants = require_standing(self._core, db, lease)
+        self._job_limits = relaying.job_limits(lease.limits, grants, self._name)
+        return relaying.rules_for(lease, grants, self._name)
 
-    def _record_start(self, db: Queries, done: str | None) -> None:
-        self._audit(db, "relay", {})
-        asked = {"secret": self._name, "host": self._call.host, **self._method_and_path()}
-        tables.note_call(db, self._lease.id, self._id, self._core.clock(), json_text(asked), done)
+    def _room(self, db: Queries) -> dict[str, Room]:
+        return room_in(db, self.account, self._budgets, self._core.clock())
 
-    def _audit(self, db: Queries, action: str, details: Mapping[str, object]) -> None:
-        call, lease = self._call, self._lease
-        about = {
-            "peer": call.peer,
-            "lease": lease.id,
-            "job": lease.job,
-            "measurement": lease.facts.measurement,
-            "policy": self._core.settings(db).policy_version,
-            "call": self._id,
-            "secret": self._name,
-            "upstream": call.host,
-            **self._method_and_path(),
-            **details,
-            **({"remedy": call.refusal.remedy} if call.refusal and call.refusal.remedy else {}),
-        }
-        self._core.record(db, f"agent:{lease.facts.agent}", action, about, call.refusal)
+    def _charge(self, db: Queries, amounts: Amounts) -> tuple[float, Sequence[float]]:
+        now, periods = self._core.clock(), periods_of(self._budgets)
+        spending.charge(db, self.account, amounts)
+        spending.charge_periods(db, self.account, amounts, periods, now, now)
+        return now, periods
 
-    def _method_and_path(self) -> dict[str, object]:
-        """No body, header or query is recorded: any of them may hold the owner's data."""
-        if (request := self._call.request) is None:
-            return {"method": None, "path": None}
-        return {"method": request.method, "path": request.path[:_MAX_PATH_RECORDED]}
-
-    def _counts(self) -> dict[str, object]:
-        call = self._call
-        return {"status": call.status, "sent": call.sent, "received": call.received}
-
-    def _outcome(self) -> str:
-        refusal = self._call.refusal
-        why = {"why": explanation(refusal)} if refusal else {}  # for the run's denials alone
-        return json_text({**self._counts(), "refusal": refusal and refusal.code, **why})
+    def _limits_bytes(self) -> bool:
+        return any(budget.limits[1] is not None for budget in self._budgets)
 
     def _owed(self) -> int:
         return self._call.sent + self._call.received - self._paid
-
-    def _over_budget(self, budget: str) -> Refused:
-        return Refused(
-            "budget-spent",
-            f"The call would exceed the budget of {budget} for {self._secret_name}.",
-            f"The owner can raise it, or run `enclave broker budgets --reset {self._secret_name}`.",
-        )
 
 
 def _reservation(left: int, needed: int) -> int:

@@ -58,7 +58,7 @@ async def current_notices(core: Core) -> list[Notice]:
         for name in unbudgeted(grant):
             text = (
                 f"A grant relays {grant.agent}/{name} with no budget and no waiver. "
-                "Allow its bundle again with --max-requests or --max-bytes."
+                "Allow its bundle again with --max-requests, --max-bytes or --max-tokens."
             )
             notices.append(Notice("no-budget", text))
     return list(dict.fromkeys(notices))

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from attest.base.net.relayed import RelayRule
 from attest.broker.core import Core
+from attest.broker.leases.budgets import Limits, budgets_of
 from attest.broker.store import relay as tables
 from attest.broker.store.leases import Lease
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
 from attest.policy import Grant
-
-Limits = tuple[int | None, int | None]  # on requests, and on bytes
-UNLIMITED: Limits = (None, None)
+from attest.policy.relaying import rules_of, token_secrets
 
 
 def require_releasable(core: Core, db: Queries, agent: str, name: str) -> None:
@@ -27,7 +26,7 @@ def require_releasable(core: Core, db: Queries, agent: str, name: str) -> None:
 
 def rules_for(lease: Lease, grants: Sequence[Grant], name: str) -> list[RelayRule]:
     """The secret's rules in the grants that hold for the lease. Refuses if there is none."""
-    rules = [grant.relay[name] for grant in grants if name in grant.relay]
+    rules = rules_of(grants, name)
     if not rules or name not in lease.facts.secrets:
         raise Refused(
             "secret-not-relayed",
@@ -37,20 +36,19 @@ def rules_for(lease: Lease, grants: Sequence[Grant], name: str) -> list[RelayRul
     return rules
 
 
-def tightest(rules: Sequence[RelayRule], job: Limits = UNLIMITED) -> Limits:
-    """The lowest limits of all, so that a second grant or a job can never raise one."""
-    every = [job, *((rule.max_requests, rule.max_bytes) for rule in rules)]
-    return (
-        min((requests for requests, _ in every if requests is not None), default=None),
-        min((size for _, size in every if size is not None), default=None),
-    )
+def job_limits(job: Limits, grants: Sequence[Grant], name: str) -> Limits:
+    """A job's limits on one of its secrets."""
+    requests, size, tokens = job
+    if tokens is not None and name not in token_secrets([grant.relay for grant in grants]):
+        tokens = None
+    return requests, size, tokens
 
 
 def note_job_budgets(db: Queries, lease: Lease, grants: Sequence[Grant]) -> None:
     """As a job begins, remember each secret for which its code now has a budget."""
     for name in {name for grant in grants for name in grant.relay}:
-        rules = [grant.relay[name] for grant in grants if name in grant.relay]
-        if tightest(rules, lease.budget) != UNLIMITED:
+        rules = rules_of(grants, name)
+        if budgets_of(rules, job_limits(lease.limits, grants, name)):
             facts = lease.facts
             tables.note_job_budget(db, facts.agent, name, facts.measurement, lease.since)
 

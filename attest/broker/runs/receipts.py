@@ -8,8 +8,10 @@ import msgspec
 from attest import receipts
 from attest.broker.core import Core, pick
 from attest.broker.store import runs
+from attest.broker.store.approvals import Approval, approvals_of
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import LAPSED, lease_of_run
+from attest.broker.store.relay import totals_of
 from attest.broker.store.schema import Queries
 from attest.errors import BadInput, Problem, Refused
 from attest.wire import statements
@@ -63,6 +65,8 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
         job=opening.job,
     )
     rows, count = runs.calls_of(db, lease, receipts.MAX_CALLS)
+    held, held_count = approvals_of(db, lease, receipts.MAX_CALLS)
+    names = 0 if opening.private else receipts.MAX_NAMES
     observed = receipts.Observed(
         broker=core.fingerprint,
         simulated=core.identity.simulated,
@@ -73,6 +77,10 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
         released=ending.released,
         calls=tuple(_call(*row, private=opening.private) for row in rows),
         calls_unlisted=count - len(rows),
+        models=tuple(receipts.ModelUse(*row) for row in totals_of(db, lease, "model", names)),
+        tools=tuple(receipts.ToolUse(*row[:3]) for row in totals_of(db, lease, "tool", names)),
+        approvals=tuple(_held_call(each, private=opening.private) for each in held),
+        approvals_unlisted=held_count - len(held),
         started=_moment(opening.started),
         last_attested=_moment(ending.last_attested),
         closed=_moment(ending.closed),
@@ -120,10 +128,22 @@ def _not_closed(core: Core, db: Queries, lease: str) -> Refused:
 
 
 def _call(began: float, asked: str, done: str | None, *, private: bool) -> receipts.RelayedCall:
-    hidden = {"path": None} if private else {}  # the host may carry the receipt
+    # The agent chooses these, and the host may carry the receipt.
+    hidden = dict.fromkeys(("path", "model", "tool") if private else ())
     fields = msgspec.json.decode(asked) | hidden | msgspec.json.decode(done or "{}")
     fields.pop("why", None)  # it may quote the request
     return receipts.RelayedCall(time=_moment(began), **fields)
+
+
+def _held_call(approval: Approval, *, private: bool) -> receipts.HeldCall:
+    return receipts.HeldCall(
+        **pick(approval, "id", "secret", "host", "method", "digest"),
+        **pick(approval, "approved", "decided_by", "sent"),
+        time=_moment(approval.created),
+        path=None if private else approval.path,
+        tool=None if private else approval.tool,
+        decided=None if approval.decided is None else _moment(approval.decided),
+    )
 
 
 def _moment(seconds: float) -> datetime:

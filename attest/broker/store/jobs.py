@@ -31,6 +31,7 @@ class Job(msgspec.Struct, kw_only=True):
     outputs: dict[str, tuple[str, ...]]  # recipients, likewise
     max_requests: int | None  # for each relayed secret
     max_bytes: int | None
+    max_tokens: int | None = None  # for each secret that buys tokens
     created: float
     expires: float  # it must begin before then
     cancelled: bool = False

@@ -30,12 +30,18 @@ class Lease(msgspec.Struct, kw_only=True):
     held: dict[str, int] = {}  # the version of each secret as it was last released
     opening: str = ""  # the digest of what is kept of its first attestation
     budget: tuple[int | None, int | None] = (None, None)  # its job's: requests and bytes
+    max_tokens: int | None = None  # its job's
     ended: tuple[str, str] | None = None  # the code and the cause
 
     @property
     def since(self) -> float:
         """The lease time at which it began."""
         return self.began or self.started
+
+    @property
+    def limits(self) -> tuple[int | None, int | None, int | None]:
+        """Its job's limits on requests, bytes and tokens."""
+        return *self.budget, self.max_tokens
 
     def require_live(self, now: float) -> None:
         if self.ended:

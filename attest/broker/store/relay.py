@@ -1,16 +1,20 @@
-"""The relay's tables: lease tokens, spending, and the calls that go into a run's receipt."""
+"""The relay's tables: lease tokens, job budgets, and the calls that go into a run's receipt."""
 
+import operator
 from typing import NamedTuple
 
 from attest.broker.store.schema import Queries, Row
 
 
-class Account(NamedTuple):
-    """Whose spending of which secret is added up."""
+class Bought(NamedTuple):
+    """What a call bought, for the totals in its run's receipt."""
 
-    agent: str
-    name: str
-    holder: str  # a job's id, or else a measurement
+    secret: str | None = None
+    kind: str | None = None  # "model" or "tool"
+    subject: str | None = None  # its name
+    input_tokens: int = 0
+    output_tokens: int = 0
+    unreported_tokens: int = 0
 
 
 def put_token(db: Queries, lease: str, name: str, digest: str) -> None:
@@ -21,33 +25,6 @@ def put_token(db: Queries, lease: str, name: str, digest: str) -> None:
 def find_token(db: Queries, digest: str) -> Row | None:
     """The lease's id and the secret's name."""
     return db.one("SELECT lease, name FROM relay_tokens WHERE digest = ?", digest)
-
-
-def spent(db: Queries, account: Account) -> tuple[int, int]:
-    """The requests and the bytes that have been charged."""
-    sql = "SELECT requests, bytes FROM relay_spending WHERE agent = ? AND name = ? AND holder = ?"
-    row = db.one(sql, *account)
-    return (row[0], row[1]) if row else (0, 0)
-
-
-def charge(db: Queries, account: Account, requests: int, size: int) -> None:
-    """A negative amount is a refund, which after a reset may exceed what is on the account."""
-    before = spent(db, account)
-    requests, size = max(0, before[0] + requests), max(0, before[1] + size)
-    db.put("relay_spending", account._asdict(), requests=requests, bytes=size)
-
-
-def all_spending(db: Queries) -> list[tuple[Account, int, int]]:
-    """Each account, with its requests and bytes."""
-    rows = db.all("SELECT * FROM relay_spending ORDER BY 1, 2, 3")
-    return [(Account(*row[:3]), row[3], row[4]) for row in rows]
-
-
-def reset(db: Queries, agent: str, name: str, holder: str | None) -> tuple[int, int]:
-    """Forget a secret's accounts and job budgets, or one holder's. Return how many of each."""
-    sql = "DELETE FROM {0} WHERE agent = ? AND name = ? AND {1} = COALESCE(?, {1})"
-    accounts = db.run(sql.format("relay_spending", "holder"), agent, name, holder)
-    return accounts, db.run(sql.format("job_budgets", "measurement"), agent, name, holder)
 
 
 def note_job_budget(db: Queries, agent: str, name: str, code: str | None, since: float) -> None:
@@ -72,15 +49,36 @@ def put_settled_calls(db: Queries, ledger: str, count: int, now: float) -> None:
     db.put("relay_ledgers", {"id": ledger}, settled=count, changed=now)
 
 
-def note_call(db: Queries, lease: str, call: str, at: float, asked: str, done: str | None) -> None:
+def note_call(
+    db: Queries, lease: str, call: str, at: float, asked: str, done: str | None, bought: Bought
+) -> None:
     """Keep a call for the receipt, unless its run has closed. `done` is None until it ends."""
     db.run(
-        "INSERT INTO run_calls SELECT lease, ?, ?, ?, ? FROM runs "
+        "INSERT INTO run_calls SELECT lease, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM runs "
         "WHERE lease = ? AND ending IS NULL",
-        *(call, at, asked, done, lease),
+        *(call, at, asked, done, *bought, lease),
     )
 
 
-def settle_call(db: Queries, lease: str, call: str, done: str) -> None:
+def settle_call(db: Queries, lease: str, call: str, done: str, bought: Bought) -> None:
     """Add its outcome to a call that `note_call` kept."""
-    db.run("UPDATE run_calls SET done = ? WHERE lease = ? AND id = ?", done, lease, call)
+    db.run(
+        "UPDATE run_calls SET done = ?, secret = ?, kind = ?, subject = ?, input_tokens = ?, "
+        "output_tokens = ?, unreported_tokens = ? WHERE lease = ? AND id = ?",
+        *(done, *bought, lease, call),
+    )
+
+
+def totals_of(db: Queries, lease: str, kind: str, names: int) -> list[Row]:
+    """A run's calls of models, or of tools: secret, name, calls, and the three counts of tokens.
+
+    Only the `names` that were used most get rows. The rest of each secret's have the name None.
+    """
+    sums = "COUNT(*), SUM(input_tokens), SUM(output_tokens), SUM(unreported_tokens)"
+    select = f"SELECT {{0}}, {sums} FROM run_calls WHERE lease = ? AND kind = ? GROUP BY {{0}} "  # noqa: S608
+    rest = {row[0]: row[1:] for row in db.all(select.format("secret") + "ORDER BY 1", lease, kind)}
+    most_used = select.format("secret, subject") + "ORDER BY 3 DESC, 1, 2 LIMIT ?"
+    named = db.all(most_used, lease, kind, names)
+    for secret, _, *counts in named:
+        rest[secret] = tuple(map(operator.sub, rest[secret], counts))
+    return [*named, *((secret, None, *counts) for secret, counts in rest.items() if counts[0])]

@@ -155,6 +155,27 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             PRIMARY KEY (ppid, agent))""",
     ),
     ("CREATE TABLE unclosed_leases (id TEXT PRIMARY KEY, content TEXT NOT NULL)",),
+    (
+        "ALTER TABLE relay_spending ADD COLUMN tokens BIGINT NOT NULL DEFAULT 0",
+        """CREATE TABLE relay_periods (agent TEXT, name TEXT, holder TEXT, per DOUBLE PRECISION,
+            began DOUBLE PRECISION NOT NULL, requests BIGINT NOT NULL, bytes BIGINT NOT NULL,
+            tokens BIGINT NOT NULL, PRIMARY KEY (agent, name, holder, per))""",
+        """CREATE TABLE relay_tallies (agent TEXT, name TEXT, kind TEXT, subject TEXT, holder TEXT,
+            calls BIGINT NOT NULL, input_tokens BIGINT NOT NULL, output_tokens BIGINT NOT NULL,
+            unreported_tokens BIGINT NOT NULL, PRIMARY KEY (agent, name, kind, subject, holder))""",
+        # What each call bought, in columns, so that a receipt can total any number of calls.
+        "ALTER TABLE run_calls ADD COLUMN secret TEXT",
+        "ALTER TABLE run_calls ADD COLUMN kind TEXT",
+        "ALTER TABLE run_calls ADD COLUMN subject TEXT",
+        "ALTER TABLE run_calls ADD COLUMN input_tokens BIGINT NOT NULL DEFAULT 0",
+        "ALTER TABLE run_calls ADD COLUMN output_tokens BIGINT NOT NULL DEFAULT 0",
+        "ALTER TABLE run_calls ADD COLUMN unreported_tokens BIGINT NOT NULL DEFAULT 0",
+        """CREATE TABLE approvals (id TEXT PRIMARY KEY, lease TEXT NOT NULL, fingerprint TEXT,
+            created DOUBLE PRECISION NOT NULL, is_open INTEGER NOT NULL,
+            announce_at DOUBLE PRECISION, content TEXT NOT NULL)""",
+        "CREATE UNIQUE INDEX approvals_by_request ON approvals (lease, fingerprint)",
+        "CREATE INDEX approvals_by_state ON approvals (is_open)",
+    ),
 )
 
 

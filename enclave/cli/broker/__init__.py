@@ -9,6 +9,9 @@ import asyncio
 import inspect
 from typing import Any
 
+from attest.broker.admin import Admin
+from attest.errors import BadInput
+from enclave.base.home import state_folder
 from enclave.cli.broker.common import connect
 from enclave.cli.options import chosen_proxy
 from enclave.cli.subcommands import commands_in
@@ -16,7 +19,7 @@ from enclave.cli.subcommands import commands_in
 # The modules that declare commands, in the order of the help.
 _MODULES = (
     *("lifecycle", "secrets", "allow", "policy", "hosts", "jobs", "leases"),
-    *("collateral", "audit", "access"),
+    *("budgets", "approvals", "collateral", "audit", "access"),
 )
 _GROUPS = {
     "secret": "keep agents' secrets",
@@ -62,6 +65,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _connected(arguments: argparse.Namespace) -> Any:
+    if getattr(arguments, "dev", False):
+        return await arguments.command(arguments, await _development_brokers(arguments))
     proxy = chosen_proxy(arguments) if "proxy" in arguments else None
     async with connect(arguments, proxy) as admin:
         return await arguments.command(arguments, admin)
+
+
+async def _development_brokers(arguments: argparse.Namespace) -> Admin:
+    from enclave.dev.approvals import running_brokers
+    from enclave.dev.home import DevelopmentHome
+
+    if {arguments.dir, arguments.admin, arguments.credential} != {None}:
+        raise BadInput("--dev names the broker.", "Leave out --dir, --admin and --credential.")
+    return await running_brokers(DevelopmentHome(state_folder()).running)

@@ -13,7 +13,7 @@ from attest.policy import Grant, parse_policy
 from attest.policy.carry import RESTRICTIONS
 from attest.policy.model import ANY_PLATFORM, NO_BUDGET
 from attest.policy.parse import read_grant
-from attest.policy.relaying import budget_refusal
+from attest.policy.relaying import budget_refusal, token_secrets
 from attest.policy.widening import additions, widening_refusal
 from enclave.cli.broker.common import Arguments, duration, report_with_warnings, when
 from enclave.cli.subcommands import command, flag, option, repeated
@@ -56,6 +56,8 @@ from enclave.manifest.exposure import exposures, unwaived
 @option("--lifetime", "TIME", "lapse after this (5m)", type=duration)
 @option("--max-requests", "N", "per relayed secret", type=int)
 @option("--max-bytes", "SIZE", "per relayed secret, such as 100MiB")
+@option("--max-tokens", "N", "per relayed secret that buys tokens", type=int)
+@option("--per", "TIME", "renew the budgets this often, such as 30d", type=duration)
 @option("--why", "TEXT", "a remark to keep with the grant")
 async def _allow(arguments: Arguments, admin: Admin) -> None:
     from enclave.backends.measuring import read_bundle
@@ -121,10 +123,13 @@ async def _allow(arguments: Arguments, admin: Admin) -> None:
 def _asked(config: BundleConfig, measurement: str, arguments: Arguments) -> Grant:
     """What the manifest and the options come to, before any earlier grant is consulted."""
     table = config.grant_table(measurement)
-    budgets = _given(arguments, "max_requests", "max_bytes")
-    if budgets and not table["relay"]:
+    budgets = _given(arguments, "max_requests", "max_bytes", "per")
+    tokens = _given(arguments, "max_tokens")
+    if (budgets or tokens) and not table["relay"]:
         raise BadInput("The bundle relays no secret.", "Give one `relay`, or leave the budget out.")
     table["relay"] = {name: rule | budgets for name, rule in table["relay"].items()}
+    for name in token_secrets([config.relays]):
+        table["relay"][name] |= tokens
     table["tpm"] = config.tpm or bool(arguments.tpm)
     waivable = [ANY_PLATFORM, *(NO_BUDGET + name for name in config.relays)]
     table["waive"] = [name for name in waivable if name in _items(arguments.waive)]

@@ -12,9 +12,11 @@ from attest.base.documents import SIZE
 from attest.broker.admin import Admin
 from attest.broker.admin.base import checked
 from attest.broker.admin.jobs import DEFAULT_LIFETIME, JobStatus
+from attest.broker.store.jobs import Job
 from attest.errors import BadInput
 from attest.policy import parse_policy
 from attest.policy.keys import moment
+from attest.policy.relaying import token_secrets
 from enclave.cli.broker.common import Arguments, deliver, duration, report, when
 from enclave.cli.output import say, table
 from enclave.cli.subcommands import Options, command, file_option, option
@@ -39,6 +41,7 @@ def _add_sealed_options(parser: argparse.ArgumentParser) -> None:
 @option("--measurement", "HEX", "its code (default: the only one allowed)")
 @option("--max-requests", "N", "per relayed secret", type=int)
 @option("--max-bytes", "SIZE", "per relayed secret, such as 100MiB")
+@option("--max-tokens", "N", "per relayed secret that buys tokens", type=int)
 @option("--expires", "WHEN", "begin by this date, or within (1d)")
 @Options(_add_sealed_options)
 async def _create(arguments: Arguments, admin: Admin) -> None:
@@ -49,6 +52,7 @@ async def _create(arguments: Arguments, admin: Admin) -> None:
         args=arguments.agent_args,
         max_requests=arguments.max_requests,
         max_bytes=None if size is None else checked(SIZE, size, "--max-bytes"),
+        max_tokens=arguments.max_tokens,
         lifetime=DEFAULT_LIFETIME if arguments.expires is None else _until(arguments.expires),
         **await _sealed_terms(arguments, admin),
     )
@@ -60,9 +64,17 @@ async def _create(arguments: Arguments, admin: Admin) -> None:
     ]
     if not own:
         say(f"enclave: no grant is for that {job.agent} yet: run `enclave broker allow BUNDLE`.")
-    elif {job.max_requests, job.max_bytes} != {None} and not any(grant.relay for grant in own):
+    elif _budget(job) and not any(grant.relay for grant in own):
         say(f"enclave: warning: {job.agent} has no relayed secret, so the budget limits nothing.")
+    elif job.max_tokens is not None:
+        names = ", ".join(sorted(token_secrets([grant.relay for grant in own])))
+        say(f"enclave: the budget of tokens is for {names}.")
     report(arguments, job.id, id=job.id, job=job)
+
+
+def _budget(job: Job) -> str:
+    limits = {"requests": job.max_requests, "bytes": job.max_bytes, "tokens": job.max_tokens}
+    return ", ".join(f"{most:,} {unit}" for unit, most in limits.items() if most is not None)
 
 
 def _until(typed: str) -> float:
@@ -155,7 +167,6 @@ async def _list(arguments: Arguments, admin: Admin) -> None:
 @option("job", "ID")
 async def _show(arguments: Arguments, admin: Admin) -> None:
     job = await admin.job(arguments.job)
-    limits = ((job.max_requests, "requests"), (job.max_bytes, "bytes"))
     rows = [
         ("job", job.id),
         ("state", _state(job)),
@@ -165,7 +176,7 @@ async def _show(arguments: Arguments, admin: Admin) -> None:
         ("arguments", f"{job.argument_count:,}, never shown" if job.argument_count else ""),
         *(("input", f"{path} sha256:{digest}") for path, digest in job.inputs.items()),
         *(("output", f"{path} to {', '.join(to)}") for path, to in job.outputs.items()),
-        ("budget", ", ".join(f"{most:,} {unit}" for most, unit in limits if most is not None)),
+        ("budget", _budget(job)),
         ("created", when(job.created)),
         ("began", when(job.began)) if job.began else ("expires", when(job.expires)),
         ("lease", job.lease or ""),

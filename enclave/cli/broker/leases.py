@@ -1,4 +1,4 @@
-"""leases, revoke and budgets."""
+"""leases and revoke."""
 
 import typing
 
@@ -61,37 +61,3 @@ async def _revoke(arguments: Arguments, admin: Admin) -> None:
         else:
             ended = await admin.revoke(kind, subject, arguments.reason)
             report(arguments, f"Revoked the {kind}, ending {len(ended)} lease(s).", leases=ended)
-
-
-@command("budgets", "show or reset what relayed secrets have spent")
-@option("--reset", "AGENT/NAME", "start this secret's budgets afresh")
-@one_of(
-    option("--measurement", "HEX", "with --reset, only this code's"),
-    option("--job", "ID", "with --reset, only this job's"),
-)
-async def _budgets(arguments: Arguments, admin: Admin) -> None:
-    holder = arguments.measurement if arguments.job is None else arguments.job
-    if arguments.reset is not None:
-        agent, slash, name = arguments.reset.partition("/")
-        if not slash:
-            raise BadInput("--reset takes AGENT/NAME.", "See `enclave broker budgets`.")
-        count = await admin.reset_budget(agent, name, holder)
-        return report(arguments, f"Reset {count} budget(s) of {agent}/{name}.", reset=count)
-    if holder is not None:
-        raise BadInput("--measurement and --job go with --reset.", "Add --reset AGENT/NAME.")
-    budgets = await admin.budgets()
-    rows = [
-        (
-            f"{each.agent}/{each.name}",
-            _share(each.requests, each.max_requests),
-            _share(each.bytes, each.max_bytes),
-            each.holder,
-        )
-        for each in budgets
-    ]
-    heads = ["secret", "requests", "bytes", "job or measurement"]
-    return report(arguments, table(heads, rows, "Nothing is spent."), budgets=budgets)
-
-
-def _share(spent: int, limit: int | None) -> str:
-    return f"{spent:,}" if limit is None else f"{spent:,} of {limit:,}"

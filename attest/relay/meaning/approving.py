@@ -1,0 +1,129 @@
+"""Which calls wait for the owner, and the text that the owner sees.
+
+`allow` must match no more than the owner meant, and `approve` no less. So here a path matches if
+any server could read it as the pattern's.
+"""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from urllib.parse import unquote
+
+from attest.base.net.meaning_keys import TOOL
+from attest.base.text import printable
+from attest.relay.meaning.bodies import header_values, read_json, require_uncompressed
+from attest.relay.screening import Screened
+
+MAX_BODY = 1024 * 1024  # bytes of a call that waits
+
+# These differ between an SDK's tries. They are not sent, so that an approval can cover all that is.
+_PER_TRY = re.compile(
+    "x-stainless-retry-count|amz-sdk-request|amz-sdk-invocation-id|x-amz-date|x-ms-date|date"
+    "|traceparent|tracestate|sentry-trace|x-amzn-trace-id|x-ms-client-request-id",
+    re.IGNORECASE,
+)
+_ESCAPED = "(Below, what cannot be shown appears as an escape, and a backslash as two.)"
+_METHOD_FIELD = re.compile(  # `_method`, with any of its letters escaped as in a form or in JSON
+    rb"(?<![a-z0-9])(?:[_.]|(?:%|\\u00)(?:5f|2e))"
+    + b"".join(rb"(?:%c|(?:%%|\\u00)%x)" % (letter, letter) for letter in b"method")
+    + rb"(?![a-z0-9_])",
+    re.IGNORECASE,
+)
+_DECODINGS = 3  # a proxy, a server and a framework may each decode a path once
+
+
+def methods_held(patterns: Collection[str], path: str) -> set[str]:
+    """The methods for which a call to this path waits, perhaps with "*" among them."""
+    calls = [each.split(" ") for each in patterns if not each.startswith(TOOL)]
+    readings = set(_readings(path)) if calls else set()
+    return {
+        method
+        for method, wanted in calls
+        for pattern in set(_readings(wanted))
+        if any(_matches(pattern, reading) for reading in readings)
+    }
+
+
+def holds_method(held: Collection[str], method: str) -> bool:
+    """Servers answer HEAD by running what they would for GET."""
+    return "*" in held or method in held or (method == "HEAD" and "GET" in held)
+
+
+def names_a_method(body: bytes) -> bool:
+    """Whether a POST may ask, as Rails and Laravel allow, to be taken for another method."""
+    return bool(_METHOD_FIELD.search(body))
+
+
+def holds_tool(patterns: Collection[str], tool: str) -> bool:
+    """Whether a call of this tool waits, under any spelling of its name."""
+    return _plain(TOOL + tool) in {_plain(each) for each in patterns if each.startswith(TOOL)}
+
+
+def is_retry(request: Screened) -> bool:
+    """Whether the SDK says that it has sent this before."""
+    counts = header_values(request, "x-stainless-retry-count")
+    attempts = " ".join(header_values(request, "amz-sdk-request"))
+    return any(count != "0" for count in counts) or bool(re.search(r"attempt=(?!1\b)", attempts))
+
+
+def steady(request: Screened) -> Screened:
+    """The request as it is at every try."""
+    headers = [each for each in request.headers if not _PER_TRY.fullmatch(each[0])]
+    return request._replace(headers=headers)
+
+
+def as_text(request: Screened, body: bytes) -> str:
+    """All that is sent, less the secret. No two requests have the same text."""
+    require_uncompressed(request)
+    if body and "json" in "".join(header_values(request, "content-type")).lower():
+        read_json(body)  # the owner might read the first of two amounts, and the server the last
+    port = "" if request.port == 443 else f":{request.port}"
+    lines = [f"{request.method} https://{request.host}{port}{request.path}{request.query}"]
+    lines += [f"{name}: {value}" for name, value in request.headers]
+    text = body.decode(errors="surrogateescape")
+    if not text.replace("\n", "").isprintable():
+        lines.append(_ESCAPED)
+        text = printable(body.replace(b"\\", b"\\\\").decode(errors="surrogateescape"))
+    return "\n".join([*lines, "", text])
+
+
+def _plain(name: str) -> str:
+    return re.sub("[^a-z0-9]", "", name.lower())
+
+
+def _readings(path: str) -> Iterator[tuple[str, ...]]:
+    """The path's segments, when it is split after any number of decodings."""
+    for _ in range(_DECODINGS + 1):
+        for ended in {path, re.split("[?#\0]", path)[0]}:
+            segments: list[str] = []
+            for typed in re.split(r"[/\\]", ended):
+                if (segment := _folded(typed)) == "..":
+                    del segments[-1:]
+                elif segment := segment.rstrip(". "):
+                    segments.append(segment)
+            yield tuple(segments)
+            if segments:  # to Rails and others, `/pay.json` is `/pay`
+                yield *segments[:-1], segments[-1].partition(".")[0]
+        if (decoded := unicodedata.normalize("NFKC", unquote(path))) == path:
+            return
+        path = decoded
+
+
+def _folded(segment: str) -> str:
+    return unicodedata.normalize("NFKC", unquote(segment)).upper().casefold().split(";")[0].strip()
+
+
+def _matches(wanted: tuple[str, ...], given: tuple[str, ...]) -> bool:
+    """As `allow` matches, but a star may stand for nothing, and `/**` covers its parent too."""
+    if wanted[-1:] == ("**",):
+        wanted = wanted[:-1]
+        given = given[: len(wanted)]
+    return len(wanted) == len(given) and all(map(_matches_segment, wanted, given))
+
+
+def _matches_segment(wanted: str, given: str) -> bool:
+    start, star, end = wanted.partition("*")
+    if star:
+        return given.startswith(start) and given.endswith(end)
+    # An id is often read as a number, so that `007` is `7`.
+    return given == wanted or (wanted.isdigit() and given.lstrip("+0") == wanted.lstrip("0"))
