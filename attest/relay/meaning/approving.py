@@ -5,10 +5,12 @@ any server could read it as the pattern's.
 """
 
 import re
-import unicodedata
-from collections.abc import Collection, Iterator
-from urllib.parse import unquote
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from itertools import product
 
+from attest.base.net.calls import readings
 from attest.base.net.meaning_keys import TOOL
 from attest.base.text import printable
 from attest.relay.meaning.bodies import header_values, read_json, require_uncompressed
@@ -29,18 +31,16 @@ _METHOD_FIELD = re.compile(  # `_method`, with any of its letters escaped as in 
     + rb"(?![a-z0-9_])",
     re.IGNORECASE,
 )
-_DECODINGS = 3  # a proxy, a server and a framework may each decode a path once
 
 
 def methods_held(patterns: Collection[str], path: str) -> set[str]:
     """The methods for which a call to this path waits, perhaps with "*" among them."""
     calls = [each.split(" ") for each in patterns if not each.startswith(TOOL)]
-    readings = set(_readings(path)) if calls else set()
+    given = _spellings(path) if calls else set()
     return {
         method
         for method, wanted in calls
-        for pattern in set(_readings(wanted))
-        if any(_matches(pattern, reading) for reading in readings)
+        if any(_matches(*pair) for pair in product(_pattern_spellings(wanted), given))
     }
 
 
@@ -91,26 +91,19 @@ def _plain(name: str) -> str:
     return re.sub("[^a-z0-9]", "", name.lower())
 
 
-def _readings(path: str) -> Iterator[tuple[str, ...]]:
-    """The path's segments, when it is split after any number of decodings."""
-    for _ in range(_DECODINGS + 1):
-        for ended in {path, re.split("[?#\0]", path)[0]}:
-            segments: list[str] = []
-            for typed in re.split(r"[/\\]", ended):
-                if (segment := _folded(typed)) == "..":
-                    del segments[-1:]
-                elif segment := segment.rstrip(". "):
-                    segments.append(segment)
-            yield tuple(segments)
-            if segments:  # to Rails and others, `/pay.json` is `/pay`
-                yield *segments[:-1], segments[-1].partition(".")[0]
-        if (decoded := unicodedata.normalize("NFKC", unquote(path))) == path:
-            return
-        path = decoded
+def _spellings(path: str) -> set[tuple[str, ...]]:
+    """The path's segments in each reading, less all that some server ignores."""
+    found = set()
+    for reading in set(readings(path)):
+        folded = (each.upper().casefold().strip().rstrip(". ") for each in reading.split("/"))
+        segments = tuple(filter(None, folded))
+        found.add(segments)
+        if segments:  # to Rails and others, `/pay.json` is `/pay`
+            found.add((*segments[:-1], segments[-1].partition(".")[0] or segments[-1]))
+    return found
 
 
-def _folded(segment: str) -> str:
-    return unicodedata.normalize("NFKC", unquote(segment)).upper().casefold().split(";")[0].strip()
+_pattern_spellings = lru_cache(maxsize=1024)(_spellings)
 
 
 def _matches(wanted: tuple[str, ...], given: tuple[str, ...]) -> bool:
@@ -122,8 +115,7 @@ def _matches(wanted: tuple[str, ...], given: tuple[str, ...]) -> bool:
 
 
 def _matches_segment(wanted: str, given: str) -> bool:
-    start, star, end = wanted.partition("*")
-    if star:
-        return given.startswith(start) and given.endswith(end)
+    if "*" in wanted:
+        return fnmatchcase(given, re.sub(r"[?[]", r"[\g<0>]", wanted))
     # An id is often read as a number, so that `007` is `7`.
     return given == wanted or (wanted.isdigit() and given.lstrip("+0") == wanted.lstrip("0"))

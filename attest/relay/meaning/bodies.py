@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from attest.base.documents import shown
 from attest.base.net.meaning_keys import NAME_PATTERN
 from attest.errors import Refused
-from attest.relay.screening import Screened
+from attest.relay.screening import Screened, ambiguous
 
 MAX_VALUES = 250_000  # in one body; each takes far more room parsed than written
 MAX_COUNT = 1 << 30
@@ -24,11 +24,6 @@ Edits = Mapping[tuple[str, ...], object]  # new values, by the keys that lead to
 _JSON_TYPE = re.compile(r'application/json\s*(;\s*charset="?utf-8"?)?', re.IGNORECASE)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', re.DOTALL)
 _NAME = re.compile(NAME_PATTERN)
-
-
-def ambiguous(why: str) -> Refused:
-    """The refusal of a request that two programs could read differently."""
-    return Refused("ambiguous-request", f"The request is ambiguous: {why}.")
 
 
 def unmetered(what: str, remedy: str = "Leave it out.") -> Refused:

@@ -2,8 +2,8 @@
 
 from attest.base.documents import shown
 from attest.errors import Refused
-from attest.relay.meaning.bodies import ambiguous, field, header_values, name, read_object, words
-from attest.relay.screening import Screened
+from attest.relay.meaning.bodies import field, header_values, name, read_object, words
+from attest.relay.screening import Screened, ambiguous
 
 _KEYS = words("jsonrpc id method params result error")
 # All that a client needs in order to connect, see what there is, and follow a call that it made.

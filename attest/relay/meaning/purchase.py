@@ -9,6 +9,7 @@ from attest.relay.meaning.apis.endpoint import ModelCall
 from attest.relay.meaning.bodies import Edits, unmetered
 from attest.relay.meaning.replies import Meter, Tokens
 from attest.relay.meaning.terms import NO_TERMS, Terms
+from attest.relay.refusals import Unlisted
 from attest.relay.screening import Screened
 
 MAX_OUTPUT = 131_072  # tokens in one reply, for a call that sets no cap
@@ -112,11 +113,7 @@ def read_purchase(terms: Terms, request: Screened, body: bytes) -> Purchase:
 
 
 def _not_listed(kind: str, name: str) -> Refused:
-    return Refused(
-        f"{kind}-not-allowed",
-        f"No rule allows the {kind} {name}.",
-        f'The owner can add "{name}" to the relay\'s `{kind}s`.',
-    )
+    return Unlisted(f"{kind}-not-allowed", f"No rule allows the {kind} {name}.", f"{kind}s", name)
 
 
 def _unknown_call(request: Screened) -> Refused:

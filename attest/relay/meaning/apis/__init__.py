@@ -6,8 +6,8 @@ from urllib.parse import unquote
 from attest.base.documents import shown
 from attest.relay.meaning.apis import anthropic, bedrock, gemini, openai
 from attest.relay.meaning.apis.endpoint import Endpoint, ModelCall
-from attest.relay.meaning.bodies import ambiguous, name, read_object, with_keys, words
-from attest.relay.screening import Screened
+from attest.relay.meaning.bodies import name, read_object, with_keys, words
+from attest.relay.screening import Screened, ambiguous
 
 ENDPOINTS = (*openai.ENDPOINTS, *anthropic.ENDPOINTS, *gemini.ENDPOINTS, *bedrock.ENDPOINTS)
 

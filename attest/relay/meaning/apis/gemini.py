@@ -11,7 +11,6 @@ from attest.relay.meaning.apis.endpoint import (
 )
 from attest.relay.meaning.bodies import (
     Object,
-    ambiguous,
     count,
     objects,
     with_keys,
@@ -19,6 +18,7 @@ from attest.relay.meaning.bodies import (
 )
 from attest.relay.meaning.prompts import prompt_bound
 from attest.relay.meaning.usage import Usage, counts_in, total_of
+from attest.relay.screening import ambiguous
 
 
 def _snake(key: str) -> str:
