@@ -66,7 +66,9 @@ def run_agent(entry: str, args: list[str], folder: str = layout.AGENT_FOLDER) ->
 
 def _fresh_main() -> ModuleType:
     main = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):  # later, this would hide the script's own annotations
+        main.__annotations__ = {}
     _hidden.append(sys.modules["__main__"])
     sys.modules["__main__"] = main
     return main
