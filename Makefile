@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WHEELS := .cache/wheels
 SDKS := .cache/sdks
+POETRY := .cache/poetry
 COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
 
 .PHONY: demo test test-slow test-postgres test-sgx bench lint check setup system-packages lock
@@ -19,7 +20,7 @@ bench: setup  ## The overhead against a plain container
 	@scripts/system-packages.sh runc podman strace tinyproxy-bin
 	$(BIN)/enclave bench
 
-test-slow: setup $(WHEELS)/.ready $(SDKS)/.ready  ## Installation, large packages and load
+test-slow: setup $(WHEELS)/.ready $(SDKS)/.ready $(POETRY)/.ready  ## Installation, large packages and load
 	$(BIN)/pytest -m slow
 
 test-postgres: setup $(WHEELS)/.ready  ## The broker's, relay's and jobs' tests again, on PostgreSQL
@@ -62,8 +63,16 @@ $(SDKS)/.ready: requirements/test-sdks.txt | setup
 	@$(BIN)/uv pip install --quiet --no-config --python $(SDKS)/venv/bin/python --compile-bytecode --no-index --no-deps $(SDKS)/wheels/*
 	@touch $@
 
+# Poetry itself, which writes the lock files of the tests' projects.
+$(POETRY)/.ready: requirements/test-poetry.txt | setup
+	@rm -rf $(POETRY)
+	@$(BIN)/uv venv --quiet --python $(BIN)/python $(POETRY)
+	@$(BIN)/uv pip install --quiet --python $(POETRY)/bin/python --compile-bytecode --require-hashes -r $<
+	@touch $@
+
 lock: setup  ## Write requirements/*.txt again, after a change of dependencies
 	$(COMPILE) pyproject.toml --all-extras --group dev -o requirements/dev.txt
 	$(COMPILE) requirements/bootstrap.in -c requirements/dev.txt -o requirements/bootstrap.txt
 	$(COMPILE) requirements/test-agents.in -o requirements/test-agents.txt
 	$(COMPILE) requirements/test-sdks.in -o requirements/test-sdks.txt
+	$(COMPILE) requirements/test-poetry.in -o requirements/test-poetry.txt

@@ -53,7 +53,7 @@ def program_layers(
     layers: list[Layer] = []
     digests = {}
     # Only these can clash with a program's files, so a change to the guest packs nothing again.
-    outside = (python.site_packages, layout.GUEST_FOLDER, importer.MODULES)
+    outside = (python.site_packages, layout.PROJECT_PACKAGES, layout.GUEST_FOLDER, importer.MODULES)
     inputs = [
         index.measure(index.encode_index(e for e in entries if not e.path.startswith(outside)))
     ]
