@@ -81,6 +81,7 @@ _OTHER_REQUESTS = (
     *(0x80045430, 0x40045431, 0x5441),  # openpty: TIOCGPTN, TIOCSPTLCK, TIOCGPTPEER
     *(0x8910, 0x8912, 0x8913, 0x8915, 0x891B, 0x8921, 0x8927, 0x8933),  # SIOCGIF*: read interfaces
 )
+_FICLONE = 0x40049409  # `Path.copy` tries it first, and copies only after a file system's errno
 _SGX_REQUESTS = (0xFF00, 0xA400)  # a mask and a value: all that /dev/sgx_enclave takes
 
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int, so we must too
@@ -119,6 +120,7 @@ def rules(*, pinned: bool) -> Iterator[Rule]:
     requests = [getattr(termios, name) for name in _TERMINAL_REQUESTS.split()]
     yield from (Rule("ioctl", ((1, _INT, each),)) for each in (*requests, *_OTHER_REQUESTS))
     yield Rule("ioctl", ((1, *_SGX_REQUESTS),))
+    yield Rule("ioctl", ((1, _INT, _FICLONE),), errno.ENOTSUP)
 
 
 def _process_rules() -> Iterator[Rule]:
