@@ -22,6 +22,7 @@ from enclave.cli.output import as_problem, say, show_json
 
 COMMANDS = {
     "init": "write a small agent and its manifest, ready to run",
+    "learn": "run an agent once, and propose the manifest that it needs",
     "build": "package an agent as one measured bundle",
     "run": "attest an agent, release its secrets and run it confined",
     "ps": "list the live runs",
@@ -139,7 +140,7 @@ def _dispatch(words: list[str], *, is_ours: bool) -> int:
     command.configure(parser)
     own = _own_words(words)
     orders_a_job = name == "broker" and ("job", "create") in pairwise(own)
-    takes_agent_args = name in ("run", "bench") or orders_a_job
+    takes_agent_args = name in ("run", "bench", "learn") or orders_a_job
     arguments = parser.parse_args(own[1:] if takes_agent_args else words[1:])
     arguments.agent_args = words[len(own) + 1 :]
     with _remembering(arguments, is_ours=is_ours):

@@ -1,0 +1,1 @@
+"""Scripts that are copied into a learning run's jail. No bundle holds them."""

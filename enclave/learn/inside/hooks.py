@@ -1,0 +1,80 @@
+"""Reports what no system call shows: the variables that Python reads, and its HTTPS requests.
+
+A `.pth` file runs this in each of a learning run's interpreters. A report is a test for a file
+whose name holds it, which `enclave learn` observes like any other. No report holds a value.
+"""
+
+import json
+import os
+import re
+import ssl
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+REPORTS = "/.learn/report "
+ALL_VARIABLES = "="  # stands for a walk over the whole environment
+_MAX_HEAD = 64 * 1024
+_MAX_PATH = 1000
+_SHORTEST_KEY = 6
+_REQUEST = re.compile(rb"([A-Z]{3,7}) (/[^ ?]*)\??(\S*) HTTP/1\.[01]\r\n")
+_PLUMBING = ("os", "collections.abc", "_collections_abc")
+
+_told: set[str] = set()
+
+
+def _tell(*report: object) -> None:
+    if (text := json.dumps(report)) not in _told:
+        _told.add(text)
+        os.access(REPORTS + text, os.F_OK)
+
+
+def _watching_variables(get: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(environment: Any, *name: Any) -> Any:
+        with suppress(Exception):  # it would be raised in the agent
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_globals.get("__name__") in _PLUMBING:
+                frame = frame.f_back
+            if frame.f_globals.get("__name__") != "urllib.request":  # which scans for proxies
+                _tell("variable", os.fsdecode(*name) if name else ALL_VARIABLES)
+        return get(environment, *name)
+
+    return watched
+
+
+def _watching_requests(write: Callable[..., int]) -> Callable[..., int]:
+    def watched(connection: Any, data: Any, *more: Any, **named: Any) -> int:
+        with suppress(Exception):
+            _note_request(connection.server_hostname, memoryview(data))
+        return write(connection, data, *more, **named)
+
+    return watched
+
+
+def _note_request(host: str | None, data: memoryview) -> None:
+    if not (host and (line := _REQUEST.match(data[:_MAX_HEAD]))):
+        return
+    headers = bytes(data[line.end() : _MAX_HEAD]).partition(b"\r\n\r\n")[0].split(b"\r\n")
+    places = [(header.lower().partition(b":")[0], header) for header in headers]
+    places += [(b"?" + pair.partition(b"=")[0], pair) for pair in line[3].split(b"&")]
+    carried = [
+        (name.decode("latin-1"), place.decode("latin-1")[:64])
+        for name, value in vars(os.environb)["_data"].items()
+        for place, text in places
+        if len(value) >= _SHORTEST_KEY and value in text
+    ]
+    _tell("request", host, line[1].decode(), line[2][:_MAX_PATH].decode("latin-1"), carried)
+
+
+def install() -> None:
+    """Start reporting."""
+    environment = type(os.environ)
+    for name in ("__getitem__", "__iter__"):
+        setattr(environment, name, _watching_variables(getattr(environment, name)))
+    for kind, name in ((ssl.SSLObject, "write"), (ssl.SSLSocket, "write"), (ssl.SSLSocket, "send")):
+        setattr(kind, name, _watching_requests(getattr(kind, name)))
+
+
+if __name__ == "_enclave_learn":
+    install()

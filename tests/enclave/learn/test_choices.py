@@ -1,0 +1,210 @@
+"""The decisions of `learn` that need no run: what it gives, what it records and what it relays."""
+
+import io
+import json
+
+import pytest
+
+from attest.errors import BadInput
+from enclave.config import NetworkRule
+from enclave.jail.address_plan import BROKER
+from enclave.learn import document
+from enclave.learn.changes import Proposal
+from enclave.learn.network import LearningPlan
+from enclave.learn.observations import Observations, Request
+from enclave.learn.secrets import propose_variables
+from enclave.learn.transcript import Transcript
+from enclave.manifest import load_manifest
+from tests.enclave.learn.support import HEAD, KEY, session_of, write_project
+
+
+@pytest.mark.parametrize(
+    "host", ["localhost", "127.0.0.1", "::1", "10.0.0.7", "169.254.169.254", "fd00:ec2::254"]
+)
+def test_no_rule_is_made_up_for_an_address_that_is_not_public(host):
+    assert LearningPlan((), new_hosts=True).rule_for(host, 80) is None
+    assert LearningPlan([NetworkRule(host, 80)], new_hosts=True).rule_for(host, 80)
+
+
+def test_a_made_up_rule_admits_only_public_addresses_and_no_broker_listens():
+    plan = LearningPlan((), new_hosts=True)
+    assert plan.rule_for("a.example.com", 5) == plan.rule_for("93.184.215.14", 5)
+    assert plan.rule_for("a.example.com", 5) == NetworkRule("*", 5, private=False)
+    assert BROKER not in plan.listeners
+
+
+def test_only_variables_that_the_projects_code_names_are_given(tmp_path):
+    files = {
+        "settings.py": "class S(BaseSettings):\n    c = dict(env_prefix='app_')\n    token: str\n",
+        ".env.example": "FROM_TEMPLATE=\n",
+        **dict.fromkeys(["README.md", "data.json", "tests/a.py", "out/a.py"], "AWS_SESSION_TOKEN"),
+        ".gitignore": "out/",
+    }
+    write_project(
+        tmp_path, "import openai; 'NAMED KEPT_BACK HOME PATH LD_PRELOAD'; gh_token", files
+    )
+    given = ["APP_TOKEN", "FROM_TEMPLATE", "NAMED", "OPENAI_API_KEY"]
+    others = [
+        "AWS_SESSION_TOKEN",
+        "ANTHROPIC_API_KEY",
+        "GH_TOKEN",
+        "KEPT_BACK",
+        "HOME",
+        "PATH",
+        "LD_PRELOAD",
+    ]
+    access = session_of(tmp_path, dict.fromkeys(given + others, KEY), withhold=["KEPT_BACK"]).access
+    assert sorted(access.env) == given
+    said = "\n".join(access.statement())
+    assert all(f"the real value of {name} " in said for name in given)
+    assert "ANY PUBLIC HOST" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_recorded"),
+    [
+        ("APP_MODEL", "gpt-4o-mini", True),
+        ("APP_MODEL", "us.anthropic.claude-3-5-sonnet-20241022-v2:0", True),
+        ("MAX_TOKENS", "4096", True),
+        ("VERBOSE", "true", True),
+        ("AUTH_URL", "https://login.example.com/", True),
+        ("OPENAI_BASE_URL", "http://localhost:8000/v1", True),
+        ("APP_MODEL", KEY, False),
+        ("APP_MODE", "short-word", False),  # another variable's secret
+        ("ANYTHING", "hunter2", False),
+        ("DB_PASS", "1234", False),
+        ("SERVICE_URL", "https://me:pw@example.com", False),
+        ("SERVICE_URL", "https://example.com/?k=v", False),
+        ("SERVICE_URL", "https://example.com/hooks/opaque", False),
+        ("WEBHOOK_URL", "https://opaque.example.com", False),
+        ("DB_HOST", "host=a password=b", False),
+    ],
+)
+def test_a_value_is_recorded_only_if_it_is_plainly_a_setting(tmp_path, name, value, is_recorded):
+    environment = {name: value, "ELSEWHERE_SECRET": "short-word"}
+    text = proposed(tmp_path, environment, Observations(variables={name}), name)
+    assert (value in text, name in text) == (is_recorded, True)
+
+
+@pytest.mark.parametrize(
+    ("args", "is_secret"),
+    [
+        (["--api-key", "hunter2"], True),
+        (["--password=hunter2"], True),
+        (["-H", "Authorization: Bearer hunter2"], True),
+        (['{"token": "hunter2"}'], True),
+        (["fetch https://me:hunter2@example.com"], True),
+        (["sk-hunter2"], True),
+        ([KEY], True),
+        (["--max-tokens", "100", "--keyword", "cats", "Summarise https://example.com/a"], False),
+    ],
+)
+def test_arguments_that_may_be_secret(tmp_path, args, is_secret):
+    assert bool(session_of(write_project(tmp_path, ""), args=args).access.secret_args) == is_secret
+
+
+def proposed(folder, environment, seen, code):
+    proposal, access = Proposal(), session_of(write_project(folder, code), environment).access
+    propose_variables(proposal, access, seen)
+    (folder / "proposed.toml").write_text(text := document.changed(HEAD, proposal.changes))
+    return text
+
+
+def relays_of(folder, environment, code, hosts, requests=()):
+    reached = {(host, 443) for host in hosts}
+    seen = Observations(reached=reached, requests=set(requests), variables=set(environment))
+    assert KEY not in proposed(folder, environment, seen, code)
+    return {each.name: each.relay for each in load_manifest(folder / "proposed.toml").secrets}
+
+
+def test_a_relay_allows_the_calls_that_were_made_with_no_name_or_secret_in_them(tmp_path):
+    host, carried = "generativelanguage.googleapis.com", (("MY_KEY", "?key"),)
+    paths = ["/v1beta/models/flash:generateContent", "/v1beta/files/f1", f"/{KEY[:9].lower()}"]
+    requests = [Request(host, "POST", path, carried) for path in [*paths, "/" + KEY[9:]]]
+    [rule] = relays_of(tmp_path, {"MY_KEY": KEY}, "MY_KEY", [host], requests).values()
+    assert (rule.host, rule.query) == (host, "key")
+    assert rule.allow == (
+        "POST /*",
+        "POST /v1beta/files/*",
+        "POST /v1beta/models/*:generateContent",
+    )
+
+
+def test_a_key_that_a_relay_would_break_is_released_with_the_reason(tmp_path):
+    carried = (("OPENAI_API_KEY", "authorization"),)
+    hosts = ["api.openai.com", "b.example.com"]
+    requests = [Request(host, "GET", "/", carried) for host in hosts]
+    rules = relays_of(tmp_path, {"OPENAI_API_KEY": KEY}, "import openai", hosts, requests)
+    assert rules == {"openai-api-key": None}
+    assert "several hosts" in (tmp_path / "proposed.toml").read_text().replace("\n#", "")
+
+
+def test_a_client_that_cannot_be_seen_gets_the_usual_calls(tmp_path):
+    rules = relays_of(tmp_path, {"ANTHROPIC_API_KEY": KEY}, "anthropic", ["api.anthropic.com"])
+    assert rules["anthropic-api-key"].allow == ("POST /v1/messages",)
+
+
+def test_bedrock_is_signed_at_the_relay_unless_the_key_is_needed_elsewhere(tmp_path):
+    keys = {"AWS_ACCESS_KEY_ID": "AKIAEXAMPLE123", "AWS_SECRET_ACCESS_KEY": KEY}
+    host = "bedrock-runtime.eu-central-1.amazonaws.com"
+    [rule] = relays_of(tmp_path, keys, "bedrock", [host]).values()
+    assert (rule.kind, rule.region, rule.service) == ("aws-sigv4", "eu-central-1", "bedrock")
+    rules = relays_of(tmp_path, keys, "bedrock", [host, "s3.amazonaws.com"])
+    assert list(rules.values()) == [None, None]
+
+
+def test_azures_client_secret_and_googles_account_are_exchanged_at_the_relay(tmp_path):
+    tenant = "72f988bf-0000-41af-91ab-2d7cd011db47"
+    azure = {"AZURE_CLIENT_SECRET": KEY, "AZURE_TENANT_ID": tenant, "AZURE_CLIENT_ID": "app"}
+    hosts = ["team.openai.azure.com", "login.microsoftonline.com"]
+    [rule] = relays_of(tmp_path / "a", azure, "azure", hosts).values()
+    assert (rule.kind, rule.host, rule.client_id) == ("oauth2", hosts[0], "app")
+    assert rule.token_url == f"https://{hosts[1]}/{tenant}/oauth2/v2.0/token"
+
+    url = "https://oauth2.googleapis.com/token"
+    account = {"type": "service_account", "private_key": KEY, "token_uri": url}
+    (tmp_path / "account.json").write_text(json.dumps(account))
+    google = {"GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path / "account.json")}
+    hosts = ["europe-west4-aiplatform.googleapis.com", "oauth2.googleapis.com"]
+    [rule] = relays_of(tmp_path / "g", google, "vertexai", hosts).values()
+    assert (rule.kind, rule.host) == ("google", hosts[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"env": [f"A={KEY}"]}, "name of a variable"),
+        ({"secrets": {"other": b"x"}}, "declares no secret named other"),
+        ({"writable": ["/etc/x"]}, "collides"),
+        ({"writable": ["out"]}, "not an absolute path"),
+    ],
+)
+def test_slips_are_named_and_repeat_no_value(tmp_path, options, cause):
+    with pytest.raises(BadInput, match=cause) as raised:
+        session_of(write_project(tmp_path, ""), **options)
+    assert KEY not in str(raised.value)
+
+
+def test_a_manifest_keeps_its_line_ends_and_mode_and_is_not_written_over_an_edit(tmp_path):
+    path = write_project(tmp_path, "") / "enclave.toml"
+    path.write_bytes(f'{HEAD}args = ["{KEY}"]\n'.replace("\n", "\r\n").encode("utf-8-sig"))
+    path.chmod(0o600)
+    session = session_of(tmp_path, {"A_TOKEN": KEY})
+    assert '-args = ["[secret A_TOKEN]"]' in session.diff(HEAD)
+    session.write(HEAD)
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (
+        HEAD.replace("\n", "\r\n").encode(),
+        0o600,
+    )
+    with pytest.raises(BadInput, match="changed during the run"):
+        session.write("")
+
+
+def test_the_agents_output_is_masked_escaped_and_marked():
+    sink = io.BytesIO()
+    transcript = Transcript(sink, {KEY.encode(): "KEY"})
+    for chunk in ("a\n\renclave: wrote\x1b[2K\u2028 ", KEY[:9], KEY[9:], "\n+x"):
+        transcript.stdout.write(chunk.encode())
+    transcript.close()
+    lines = ["a", r"\renclave: wrote\x1b[2K\u2028 [secret KEY]", "+x"]
+    assert sink.getvalue().decode() == "".join(f"agent | {line}\n" for line in lines)
