@@ -152,6 +152,7 @@ def _still_answers(earlier: Approval, now: float, *, is_retry: bool) -> bool:
 def _require_open(core: Core, db: Queries, approval_id: str) -> Approval:
     if (approval := find_approval(db, approval_id)) is None:
         raise Refused("approval-expired", "The broker no longer knows this call's approval.")
+    lease_by_id(db, approval.lease).require_live(core.lease_time(db))
     if not approval.is_open or core.clock() >= approval.expires:
         raise _refusal(approval)
     return approval

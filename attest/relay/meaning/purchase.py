@@ -72,8 +72,9 @@ class Purchase:
         for model in self.models:
             if terms.models is not None and model not in terms.models:
                 raise _not_listed("model", model)
-        if terms.tools is not None and self.mcp_method and self.tool not in terms.tools:
-            raise _not_listed("tool", self.tool) if self.tool else mcp.not_a_tool(self.mcp_method)
+        method = self.mcp_method
+        if terms.tools is not None and method is not None and self.tool not in terms.tools:
+            raise _not_listed("tool", self.tool) if self.tool else mcp.not_a_tool(method)
 
     def _prompt(self, asked: ModelCall) -> int:
         most = asked.prompts * self.terms.context_window
