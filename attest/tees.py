@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from attest.azure.tee import AzureSnpVerifier, AzureTdxVerifier
 from attest.base.net.proxy import Proxy
-from attest.collateral.cache import CollateralCache, Source, Storage
+from attest.collateral import CollateralCache
+from attest.collateral.amd import AmdCache
+from attest.collateral.cache import Source, Storage
 from attest.errors import Refused
 from attest.evidence.verifier import CollateralSource, Verifier
 from attest.sgx.tee import SgxVerifier
+from attest.snp.tee import SnpVerifier
+from attest.tdx.tee import TdxVerifier
 
 
 class Tee(NamedTuple):
@@ -16,10 +21,17 @@ class Tee(NamedTuple):
     verifier: type[Verifier]
     # Takes storage of its own, the trusted root, the owner's choice of service, and the proxy.
     open_collateral: Callable[[Storage, bytes, Source, Proxy | None], CollateralSource]
+    shares: str | None = None  # another TEE, whose root, source and stored collateral it uses
 
 
 # By the name that KBS's first request and a grant's `tee` give them.
-TEES = {"sgx": Tee(SgxVerifier, CollateralCache.for_source)}
+TEES = {
+    "sgx": Tee(SgxVerifier, CollateralCache.for_source),
+    "snp": Tee(SnpVerifier, AmdCache),
+    "tdx": Tee(TdxVerifier, CollateralCache.for_source, shares="sgx"),
+    "azure-snp": Tee(AzureSnpVerifier, AmdCache, shares="snp"),
+    "azure-tdx": Tee(AzureTdxVerifier, CollateralCache.for_source, shares="sgx"),
+}
 
 
 def tee_named(name: str) -> Tee:

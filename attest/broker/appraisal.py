@@ -120,7 +120,7 @@ class Platforms:
 
     async def refresh(self, at: datetime) -> list[Problem]:
         """Fetch every TEE's collateral that is due, and return what failed."""
-        sources = [await self._source(tee) for tee in self._verifiers]
+        sources = [await self._source(tee) for tee in self._verifiers if not TEES[tee].shares]
         return [problem for source in sources for problem in await source.refresh(at)]
 
     async def _source(self, tee: str) -> CollateralSource:

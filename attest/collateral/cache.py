@@ -1,35 +1,36 @@
-"""The collateral that a verifier holds, and when it asks for more."""
+"""The collateral that a verifier holds, and when it asks for more, whoever the vendor is."""
 
 import asyncio
 import copy
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar, cast
 
 import msgspec
 
-from attest.base.net.proxy import Proxy
-from attest.collateral.editions import newest, refuse_rollback, tcb_levels
-from attest.collateral.service import CollateralService
-from attest.errors import Problem, Refused, Unavailable
-from attest.sgx import INTEL_ROOT, Collateral, Family, UnverifiedQuote
-from attest.sgx.collateral import read_archive, write_archive
-from attest.sgx.endorsements import Endorsements, authenticate
+from attest.collateral.archive import AnyCollateral, write_archive
+from attest.collateral.service import Service
+from attest.errors import BadInput, Problem, Refused, Unavailable
+from attest.sgx import Collateral, Family
+from attest.sgx.endorsements import Endorsements
+from attest.snp import AmdCollateral, AmdFamily
+from attest.snp.collateral import AmdEndorsements
 
 REFRESH_EVERY = timedelta(hours=6)  # a revocation should not wait for the month to end
 RETRY_AFTER = timedelta(seconds=30)
-# An edition whose ratings have changed is kept as superseded/FAMILY/TIME, to count graces from.
-_SUPERSEDED = "superseded/"
 
 # Intel publishes each TCB evaluation on its early track, and a year later on its standard one.
 Track = Literal["early", "standard"]
-_Former = tuple[datetime, Endorsements]  # an edition, and when it was replaced
+AnyFamily = Family | AmdFamily
+
+_C = TypeVar("_C", Collateral, AmdCollateral)
+_E = TypeVar("_E", bound=Endorsements | AmdEndorsements)  # the same, once it is authenticated
 
 
 class Source(msgspec.Struct, frozen=True):
-    """Intel's PCS or a PCCS. With no URL, a cache has only the collateral that is imported."""
+    """A vendor's service. With no URL, a cache has only the collateral that is imported."""
 
     url: str | None = None
     api_key: str | None = None
@@ -53,50 +54,54 @@ class Storage(Protocol):
 class Held(NamedTuple):
     """A summary of one family's collateral."""
 
-    family: Family
-    evaluation: int
+    family: AnyFamily
+    evaluation: int  # Intel's number for a round of findings, or the number of AMD's CRL
     expires: datetime
 
     @classmethod
-    def of(cls, endorsements: Endorsements) -> "Held":
+    def of(cls, endorsements: Endorsements | AmdEndorsements) -> "Held":
         return cls(endorsements.family, endorsements.evaluation, endorsements.expires)
 
 
-class CollateralCache:
-    """With no `service_url` it uses no network, and has only what `add` gave it."""
+class Cache(ABC, Generic[_C, _E]):
+    """One vendor's collateral. With no service it uses no network, and has what `add` gave it."""
 
-    def __init__(
-        self,
-        storage: Storage,
-        *,
-        root: bytes = INTEL_ROOT,
-        service_url: str | None = None,
-        api_key: str | None = None,
-        service_ca: str | None = None,
-        proxy: Proxy | None = None,
-        track: Track = "early",
-    ) -> None:
-        self._storage = storage
-        self._track = track
-        self._root = root
-        self._service = (
-            CollateralService(service_url, api_key=api_key, ca=service_ca, proxy=proxy)
-            if service_url
-            else None
-        )
-        self._in_force: dict[Family, Endorsements] = {}
-        self._superseded: list[_Former] = []
-        self._next_due: dict[Family, datetime] = {}
-        self._failures: dict[Family, str] = {}  # the cause, if the last fetch failed
+    _naming_a_service: ClassVar[str]  # a remedy
+
+    def __init__(self, storage: Storage, root: bytes, service: Service | None) -> None:
+        self._storage, self._root, self._service = storage, root, service
+        self._in_force: dict[AnyFamily, _E] = {}
+        self._next_due: dict[AnyFamily, datetime] = {}
+        self._failures: dict[AnyFamily, str] = {}  # the cause, if the last fetch failed
         self._storage_lock = asyncio.Lock()
-        self._fetch_locks: defaultdict[Family, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._fetch_locks: defaultdict[AnyFamily, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    @classmethod
-    def for_source(cls, storage: Storage, root: bytes, source: Source, proxy: Proxy | None) -> Self:
-        """A cache with the settings that a broker keeps."""
-        url, api_key, ca, track = msgspec.structs.astuple(source)
-        service: dict[str, Any] = {"service_url": url, "api_key": api_key, "service_ca": ca}
-        return cls(storage, root=root, proxy=proxy, track=track, **service)
+    @abstractmethod
+    def _authenticate(self, collateral: _C) -> _E:
+        """Check its signatures up to the root, or raise Refused."""
+
+    @abstractmethod
+    def _read(self, archive: bytes) -> list[_C]:
+        """This vendor's part of an archive."""
+
+    @abstractmethod
+    def _require_worth_fetching(self, quote: Any) -> None:
+        """Raise Refused if a stranger could make up families like this one without end."""
+
+    @abstractmethod
+    async def _fetch_from(self, service: Any, family: Any, at: datetime) -> Held:
+        """Ask the service, and pass its answer to `_add_as`."""
+
+    @abstractmethod
+    def _changes(self, offered: _E, stored: dict[str, _E], at: datetime) -> dict[str, _E]:
+        """The entries to write, with the family's own last. Raises Refused for a roll-back."""
+
+    def _take_in(self, stored: dict[str, _E]) -> None:
+        self._in_force = {each.family: each for each in stored.values()}
+
+    @property
+    def has_service(self) -> bool:
+        return self._service is not None
 
     def reloaded(self) -> Self:
         """A cache that reads its storage again, and asks the service no sooner than this one."""
@@ -104,15 +109,14 @@ class CollateralCache:
         fresh._in_force = {}
         return fresh
 
-    async def get(self, quote: UnverifiedQuote, at: datetime) -> Collateral:
+    async def get(self, quote: Any, at: datetime) -> _C:
         """Current collateral for the quote's platform. Waits for the service only if none is held.
 
         Raises Unavailable if the service has never yet supplied any, and otherwise Refused.
         """
         if collateral := self.at_hand(quote, at):
             return collateral
-        # The FMSPC is an unverified claim: only one that the root certified may cost us I/O.
-        quote.pck.authenticate(self._root)
+        self._require_worth_fetching(quote)
         family = quote.family
         held = (await self._load()).get(family)
         if held is None or not held.is_current(at):
@@ -128,47 +132,35 @@ class CollateralCache:
             held.require_current(at)
         except Refused as stale:
             raise Refused(stale.code, f"{stale.cause} {failure}".strip(), stale.remedy) from None
-        return held.collateral
+        return cast(_C, held.collateral)
 
-    def at_hand(self, quote: UnverifiedQuote, at: datetime) -> Collateral | None:
+    def at_hand(self, quote: Any, at: datetime) -> _C | None:
         """What `get` would return, if that takes no I/O."""
         held = self._in_force.get(quote.family)
-        return held.collateral if held and held.is_current(at) else None
+        return cast(_C, held.collateral) if held and held.is_current(at) else None
 
-    def former(self, quote: UnverifiedQuote) -> list[tuple[datetime, Collateral]]:
-        """Its editions that rated otherwise, each with when it was replaced. Call `get` first."""
-        return [(at, old.collateral) for at, old in self._superseded if old.family == quote.family]
-
-    async def add(self, collateral: Collateral, at: datetime) -> Held:
+    async def add(self, collateral: _C, at: datetime) -> Held:
         """Keep collateral that is authentic, current and no step back; else raise Refused."""
-        offered = authenticate(collateral, self._root)
+        offered = self._authenticate(collateral)
         offered.require_current(at)
         async with self._storage_lock:
             while True:
                 seen = await self._entries()
-                stored, _ = self._authenticated(seen)
-                refuse_rollback(offered, stored)
-                merged = authenticate(newest(offered, stored), self._root)
-                # The former editions first, so that no reader finds the new one without them.
-                writes = self._ending(stored, merged, at) | {"/".join(merged.family): merged}
-                for key, endorsements in writes.items():
-                    entry = write_archive([endorsements.collateral])
+                for key, written in self._changes(offered, self._authenticated(seen), at).items():
+                    entry = write_archive([written.collateral])
                     if not await self._storage.put(key, entry, seen):
                         break
                     seen = seen | {key: entry}
                 else:
-                    self._take_in(seen)
-                    return Held.of(merged)
+                    self._take_in(self._authenticated(seen))
+                    return Held.of(written)
 
-    async def fetch(self, family: Family, at: datetime) -> Held:
+    async def fetch(self, family: AnyFamily, at: datetime) -> Held:
         """Ask the service now, and `add` its answer."""
         if self._service is None:
-            raise Unavailable("No collateral service is set.", "Name Intel's PCS, or a PCCS.")
+            raise Unavailable("No collateral service is set.", self._naming_a_service)
         try:
-            if self._track == "early":
-                held = await self._add_as(family, await self._service.fetch(family, early=True), at)
-            else:
-                held = await self._fetch_standard(self._service, family, at)
+            held = await self._fetch_from(self._service, family, at)
         except Problem as problem:
             self._next_due[family], self._failures[family] = at + RETRY_AFTER, problem.cause
             raise
@@ -184,39 +176,25 @@ class CollateralCache:
 
     async def held(self) -> list[Held]:
         """What is in storage, expired or not."""
-        return sorted(map(Held.of, (await self._load()).values()))
+        held = map(Held.of, (await self._load()).values())
+        return sorted(held, key=lambda each: list(each.family.labels.values()))
+
+    async def current(self, at: datetime) -> list[AnyCollateral]:
+        """All that is in date, oldest first: in any other order, `add` would see a roll-back."""
+        in_force = sorted((await self._load()).values(), key=lambda each: each.evaluation)
+        return [each.collateral for each in in_force if each.is_current(at)]
 
     async def export(self, at: datetime) -> bytes:
         """All that is current, for `read_archive` and another cache's `add`."""
-        # Oldest first: in any other order, the importer would see a roll-back.
-        in_force = sorted((await self._load()).values(), key=lambda each: each.evaluation)
-        return write_archive(e.collateral for e in in_force if e.is_current(at))
+        return write_archive(await self.current(at))
 
-    async def _fetch_standard(
-        self, service: CollateralService, family: Family, at: datetime
-    ) -> Held:
-        """Once an early evaluation is held, the standard track alone has nothing current.
-
-        So keep that one fresh from the early track, but take no later one from there.
-        """
-        try:
-            return await self._add_as(family, await service.fetch(family), at)
-        except Refused as refusal:
-            if refusal.code == "collateral-rollback":
-                with suppress(Problem):
-                    early = await service.fetch(family, early=True)
-                    known = {held.evaluation for held in await self.held()}
-                    if authenticate(early, self._root).evaluation in known:
-                        return await self._add_as(family, early, at)
-            raise
-
-    async def _add_as(self, family: Family, collateral: Collateral, at: datetime) -> Held:
-        served = authenticate(collateral, self._root).family
+    async def _add_as(self, family: AnyFamily, collateral: _C, at: datetime) -> Held:
+        served = self._authenticate(collateral).family
         if served != family:
             raise Refused("bad-collateral", f"Asked for {family}, the service sent {served}.")
         return await self.add(collateral, at)
 
-    async def _fetch_if_due(self, family: Family, at: datetime) -> Problem | None:
+    async def _fetch_if_due(self, family: AnyFamily, at: datetime) -> Problem | None:
         if self._service is None:
             return None
         async with self._fetch_locks[family]:  # so that a crowd waits on one request
@@ -228,57 +206,28 @@ class CollateralCache:
                 return problem
         return None
 
-    async def _load(self) -> dict[Family, Endorsements]:
+    async def _load(self) -> dict[AnyFamily, _E]:
         async with self._storage_lock:
-            self._take_in(await self._entries())
+            self._take_in(self._authenticated(await self._entries()))
             return self._in_force
 
     async def _entries(self) -> dict[str, bytes]:
         return {key: await self._storage.get(key) or b"" for key in await self._storage.list()}
 
-    def _authenticated(self, entries: dict[str, bytes]) -> tuple[list[Endorsements], list[_Former]]:
-        stored: list[Endorsements] = []
-        superseded: list[_Former] = []
+    def _authenticated(self, entries: dict[str, bytes]) -> dict[str, _E]:
+        stored = {}
         for key, archive in entries.items():
             try:
-                entry = [authenticate(each, self._root) for each in read_archive(archive)]
+                if len(entry := self._read(archive)) != 1:
+                    raise BadInput(f"It holds {len(entry)} editions, not one.")
+                stored[key] = self._authenticate(entry[0])
             except Problem as problem:
                 # To skip it would be to forget how new it was, and so to allow a roll-back.
                 cause = f"The stored collateral {key!r} cannot be used. {problem.cause}"
                 raise Unavailable(cause, "Upgrade, or restore the store from a backup.") from None
-            if key.startswith(_SUPERSEDED):
-                at = datetime.fromisoformat(key.rpartition("/")[2])
-                superseded += [(at, each) for each in entry]
-            else:
-                stored += entry
-        return stored, superseded
+        return stored
 
-    def _take_in(self, entries: dict[str, bytes]) -> None:
-        stored, superseded = self._authenticated(entries)
-        revoked = {serial for each in stored for serial in each.revoked_signers}
-        self._in_force = self._merged(stored)
-        self._superseded = [
-            (at, old)
-            for at, old in superseded
-            if revoked.isdisjoint(part.signer.serial_number for part in old.parts)
-        ]
 
-    def _ending(
-        self, stored: list[Endorsements], new: Endorsements, at: datetime
-    ) -> dict[str, Endorsements]:
-        """Entries for the editions whose ratings `new` changes. Families share a QE identity."""
-        after = self._merged([new, *(each for each in stored if each.family != new.family)])
-        return {
-            f"{_SUPERSEDED}{'/'.join(family)}/{at.isoformat()}": old
-            for family, old in self._merged(stored).items()
-            if old.is_current(at)
-            and family in after
-            and tcb_levels(old.collateral) != tcb_levels(after[family].collateral)
-        }
-
-    def _merged(self, stored: list[Endorsements]) -> dict[Family, Endorsements]:
-        in_force = {}
-        for own in stored:
-            with suppress(Refused):  # its signer has since been revoked: as good as absent
-                in_force[own.family] = authenticate(newest(own, stored), self._root)
-        return in_force
+def storage_key(family: AnyFamily) -> str:
+    """Where a family's edition in force is kept."""
+    return "/".join(family.labels.values())

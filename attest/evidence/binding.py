@@ -37,7 +37,7 @@ def verify_bound_tpm(evidence: TpmEvidence, nonce: str, key: dict[str, str]) -> 
             sent.signature,
             ak=_enrolled_key(evidence.ak_public),
             nonce=root_of(kbs.tpm_qualifying_data(nonce, key), evidence.batch_path),
-            pcrs={"sha256": dict(enumerate(map(bytes.fromhex, sent.pcrs)))},
+            pcrs=sent.bank,
             event_log=evidence.event_log,
         )
     except BadInput as problem:

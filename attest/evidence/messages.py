@@ -8,7 +8,7 @@ from msgspec import Meta, field
 from attest.errors import Refused
 from attest.tpm import MAX_INTERMEDIATES
 from attest.tpm.batch import HASH_BYTES, MAX_PATH_LENGTH
-from attest.tpm.structures import PCR_COUNT
+from attest.tpm.structures import PCR_COUNT, Pcrs
 from attest.wire import kbs
 
 ENROL_PATH = "/enclave/v1/enrol"
@@ -55,17 +55,23 @@ class Attestation(msgspec.Struct, rename="kebab"):
     init_data: None = None  # we check none, so we accept none
 
 
-class _TpmQuote(msgspec.Struct):
+class TpmQuote(msgspec.Struct):
+    """A TPMS_ATTEST, its TPMT_SIGNATURE, and the SHA-256 PCRs in order from PCR 0."""
+
     signature: Blob
     message: Blob
     pcrs: Annotated[list[PcrValue], Meta(max_length=PCR_COUNT)]
+
+    @property
+    def bank(self) -> Pcrs:
+        return {"sha256": dict(enumerate(map(bytes.fromhex, self.pcrs)))}
 
 
 class TpmEvidence(msgspec.Struct):
     """A TPM's quote, with the key that is said to have signed it."""
 
     ak_public: Blob
-    tpm_quote: _TpmQuote
+    tpm_quote: TpmQuote
     event_log: bytes | None = None
     # From this attestation to what the TPM signed, if several shared the quote.
     batch_path: Annotated[tuple[TreeHash, ...], Meta(max_length=MAX_PATH_LENGTH)] = ()

@@ -30,4 +30,10 @@ def hex_digits(digits: int) -> Scalar:
 NAME = text(pattern=NAME_PATTERN, remedy="Use letters, digits, `.`, `_` and `-`.")
 DIGEST = hex_digits(64)
 PPID = hex_digits(32)
+# A VCEK's hardware id has 128 digits, or 16 on Turin, whose reports pad it with zeros.
+PLATFORM = text(
+    lambda typed: typed.strip().lower().removeprefix("0x").removesuffix("0" * 112),
+    pattern=r"\s*(?:0[xX])?(?:[0-9a-fA-F]{16}|[0-9a-fA-F]{32}|[0-9a-fA-F]{128})\s*",
+    remedy="Copy all 32 hex digits of a PPID, or all 128 of an AMD chip's id (16 on Turin).",
+)
 JOB = hex_digits(32)  # its id, or a lease's

@@ -11,8 +11,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, final
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from attest.base.documents import Key
+from attest.base.documents import Key, Shape
 from attest.errors import BadInput, Problem, Refused
+from attest.evidence.shapes import PPID
 
 # Every name in the stored and wire formats that does not say its TEE means this one.
 DEFAULT_TEE = "sgx"
@@ -29,6 +30,8 @@ ANY_TCB = (
     "OutOfDateConfigurationNeeded",
 )
 DEFAULT_TCB = ("UpToDate",)
+# The status of every platform whose vendor publishes no ratings. A grant sets minimums instead.
+NOT_RATED = "NotRated"
 
 _SPELLINGS = {status.lower(): (status,) for status in ANY_TCB} | {"any": ANY_TCB}
 
@@ -39,6 +42,11 @@ OwnClaims = Mapping[str, Any]  # what only one TEE can say; leases store these a
 def tee_suffix(tee: str) -> str:
     """What is added to a cookie or a stored name to keep one TEE's apart from another's."""
     return "" if tee == DEFAULT_TEE else f"@{tee}"
+
+
+def platform_name(ppid: str | None, tee: str) -> str:
+    """What the owner confirms. A chip that is trusted for one TEE need not be for another."""
+    return f"{ppid}{tee_suffix(tee)}"
 
 
 def stored_tee(tee: str) -> str | UnsetType:
@@ -64,7 +72,7 @@ class TcbRefused(Refused):
 def require_tcb(status: str, advisory_ids: tuple[str, ...], accepted: Collection[str]) -> None:
     """Raise TcbRefused unless the status is accepted. Revoked never is."""
     # As a set, so that a lone string cannot match by substring.
-    if status not in ANY_TCB or status not in set(accepted):
+    if status != NOT_RATED and (status not in ANY_TCB or status not in set(accepted)):
         raise TcbRefused(status, advisory_ids)
 
 
@@ -85,9 +93,11 @@ class Claims(msgspec.Struct, frozen=True, kw_only=True):
 
     measurement: str  # the SHA-256 by which grants, jobs and revocations name the agent's code
     report_data: bytes  # the workload chose these
-    ppid: str  # 32 hex digits that name the chip, which its owner confirms or revokes
-    tcb_status: str  # one of ANY_TCB
+    ppid: str  # hex digits that name the chip, which its owner confirms or revokes
+    tcb_status: str  # one of ANY_TCB, or NOT_RATED
     advisories: tuple[str, ...] = ()
+    # In a VM, the digests of what booted. `measurement` means nothing unless these are known.
+    boot: Mapping[str, str] = {}
     own: OwnClaims
     report: msgspec.Struct  # all that was verified, in the TEE's own words, for auditors
 
@@ -166,6 +176,9 @@ class Verifier(ABC):
     policy_keys: ClassVar[Mapping[str, Key]] = {}  # their values must be JSON's and TOML's
     # Those of them that together name code, and so can take the place of `measurements`.
     code_keys: ClassVar[tuple[str, ...]] = ()
+    required_keys: ClassVar[tuple[tuple[str, ...], ...]] = ()  # a grant sets one of each group
+    platform_shape: ClassVar[Shape] = PPID  # of the names in a grant's `ppids`
+    rates_tcb: ClassVar[bool] = True  # or else every status is NOT_RATED
 
     def __init__(self, root: bytes) -> None:
         self.root = root
@@ -198,6 +211,12 @@ class Verifier(ABC):
 
         A poor TCB status is no refusal here, since each grant accepts its own.
         """
+
+    @final
+    @classmethod
+    def lacking(cls, keys: Collection[str]) -> list[tuple[str, ...]]:
+        """The groups of `required_keys` of which a grant with these keys sets none."""
+        return [group for group in cls.required_keys if not any(key in keys for key in group)]
 
     @classmethod
     def match_code(cls, terms: Terms, claims: OwnClaims) -> CodeMatch:

@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from attest.errors import Refused
-from attest.evidence.verifier import CodeMatch, Finding
+from attest.evidence.verifier import CodeMatch, Finding, platform_name
 from attest.policy.disclosure import REMEDIES, withhold
 from attest.policy.model import ANY_PLATFORM, Facts, Grant, Policy, TpmFacts
 from attest.tees import tee_named
@@ -50,7 +50,7 @@ class Decision(msgspec.Struct, frozen=True):
 def decide(
     policy: Policy, facts: Facts, at: datetime, confirmed: Container[str] | None = None
 ) -> Decision:
-    """Apply a policy. With `confirmed`, a grant that names no platform admits only those PPIDs."""
+    """Apply a policy. With `confirmed`, a grant that names no platform admits only those."""
     results = tuple(
         GrantFindings(number, grant, tuple(_findings(grant, facts, at, confirmed)))
         for number, grant in enumerate(policy.grants, 1)
@@ -149,11 +149,12 @@ def _findings(
         detail = f"The grant's expiry is {grant.expires:%Y-%m-%d %H:%M:%S} UTC."
         yield _finding("expires", at < grant.expires, detail, "grant-expired")
     if grant.tee == facts.tee:  # or else the grant has failed already, by its code
-        verifier = tee_named(grant.tee).verifier
-        for key, wanted in grant.own_terms.items():
-            if key not in verifier.code_keys:
-                yield verifier.judge(key, wanted, facts.own_claims)
-    yield from _platform(grant, facts, at)
+        yield from _own_terms(grant, facts)
+    if tee_named(grant.tee).verifier.rates_tcb:
+        yield _rating(grant, facts, at)
+    if grant.ppids is not None:
+        detail = f"The platform's PPID is {facts.ppid}; the grant allows {_listed(grant.ppids)}."
+        yield _finding("ppids", facts.ppid in grant.ppids, detail, "platform-not-allowed")
     yield from _host(grant, facts)
     if grant.job:
         detail = f"The grant requires a job, and the run names {'one' if facts.job else 'none'}."
@@ -164,15 +165,25 @@ def _findings(
         yield _finding("max_leases", others is not None and others < cap, detail, "too-many-leases")
     # Last, so that a platform waits for the owner only once nothing else is wrong with its run.
     if confirmed is not None and grant.ppids is None and ANY_PLATFORM not in grant.waive:
-        known = facts.ppid is not None and facts.ppid in confirmed
+        name = platform_name(facts.ppid, facts.tee)
+        known = facts.ppid is not None and name in confirmed
         platform = f"{facts.tee.upper()} platform {facts.ppid}"
         yield Finding(
             "confirmed",
             known,
             f"The owner has {'' if known else 'not '}confirmed the {platform}.",
             "unconfirmed-platform",
-            f"If it is the owner's, they run `enclave broker platforms confirm {facts.ppid}`.",
+            f"If it is the owner's, they run `enclave broker platforms confirm {name}`.",
         )
+
+
+def _own_terms(grant: Grant, facts: Facts) -> Iterator[Finding]:
+    verifier, terms = tee_named(grant.tee).verifier, grant.own_terms
+    for key, wanted in terms.items():
+        if key not in verifier.code_keys:
+            yield verifier.judge(key, wanted, facts.own_claims)
+    for key, *_ in verifier.lacking(terms):  # no file has such a grant, but a program may make one
+        yield Finding(key, False, f"The grant sets no {key}.", "incomplete-grant", "Set it.")
 
 
 def _names_code(grant: Grant, facts: Facts) -> bool:
@@ -207,13 +218,13 @@ def _code(facts: Facts, grants: Sequence[Grant], *, passed: bool) -> Finding:
     return _finding("code", passed, detail, "measurement-mismatch")
 
 
-def _platform(grant: Grant, facts: Facts, at: datetime) -> Iterator[Finding]:
+def _rating(grant: Grant, facts: Facts, at: datetime) -> Finding:
     advisories = facts.advisories or ()
     passed, grace = grant.accepts(facts.tcb_status, facts.advisories), ""
     if not passed and (ends := grant.grace_ends(facts.former_ratings)):
         passed = at < ends
         grace = f" Its grace {'ends' if passed else 'ended'} at {ends:%Y-%m-%d %H:%M:%S} UTC."
-    yield Finding(
+    return Finding(
         "tcb",
         passed,
         f"The platform's TCB status is {facts.tcb_status} (advisories: {_listed(advisories)}); "
@@ -224,9 +235,6 @@ def _platform(grant: Grant, facts: Facts, at: datetime) -> Iterator[Finding]:
         f"tcb = {_extended(grant.tcb, [facts.tcb_status])} "
         f"and advisories = {_extended(grant.advisories, advisories)}.",
     )
-    if grant.ppids is not None:
-        detail = f"The platform's PPID is {facts.ppid}; the grant allows {_listed(grant.ppids)}."
-        yield _finding("ppids", facts.ppid in grant.ppids, detail, "platform-not-allowed")
 
 
 def _host(grant: Grant, facts: Facts) -> Iterator[Finding]:

@@ -113,8 +113,15 @@ class _GrantTable(Table):
     def read(self, value: object, place: Place) -> dict[str, Any]:
         named = value.get("tee", DEFAULT_TEE) if isinstance(value, dict) else DEFAULT_TEE
         tee = choice(*TEES).read(named, place / "tee") if isinstance(named, str) else None
-        own = TEES[tee].verifier.policy_keys if tee else {}
-        return Table({**own, **self.keys}).read(value, place) | {"tee": tee}
+        return Table(self._keys_of(tee) if tee else self.keys).read(value, place) | {"tee": tee}
+
+    def _keys_of(self, tee: str) -> dict[str, Key]:
+        verifier = TEES[tee].verifier
+        ppids = self.keys["ppids"]._replace(shape=Several(verifier.platform_shape))
+        keys = {**verifier.policy_keys, **self.keys, "ppids": ppids}
+        if not verifier.rates_tcb:  # they would seem to demand something, and have no effect
+            del keys["tcb"], keys["advisories"]
+        return keys
 
 
 GRANT = _GrantTable(_COMMON_KEYS)

@@ -77,7 +77,11 @@ def _settled(table: dict[str, Any], place: Place) -> dict[str, Any]:
     fields = {key: value for key, value in table.items() if value is not None}
     typed = {key for key in table if key in fields or (place / key).faulty}
     if "tee" in fields:
-        _check_code(TEES[fields["tee"]].verifier.code_keys, typed, place)
+        verifier = TEES[fields["tee"]].verifier
+        _check_code(verifier.code_keys, typed, place)
+        for key, *others in verifier.lacking(typed):
+            instead = "".join(f" Or give {other}." for other in others)
+            (place / key).fault("This is missing.", verifier.policy_keys[key].description + instead)
     for name, relay in fields.get("relay", {}).items():
         settle_kind(relay, place / "relay" / name)
     for name in fields.get("relay", {}).keys() - {*fields.get("secrets", ())}:

@@ -7,21 +7,19 @@ Root CA -+- TCB Signing                       signs TCB info and QE identities
 
 import binascii
 import re
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from datetime import datetime
+from collections.abc import Collection, Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 import dcap_qvl
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 from cryptography.x509.oid import NameOID
 
 from attest.errors import Refused
+from attest.evidence.validity import Period, reading
 
 # The Intel SGX Root CA, to which every real SGX and TDX quote chains. Its key is the
 # INTEL_ROOT_PUB_KEY that Intel compiles into its own Quote Verification Enclave.
@@ -52,54 +50,6 @@ _ECDSA = ec.ECDSA(hashes.SHA256())
 _ONLY_CERTIFICATES = re.compile(
     rb"(?:\s*-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----)+[\s\0]*"
 )
-# `cryptography` parses lazily, so any use of an untrusted certificate may raise these.
-_UNREADABLE = (
-    ValueError,
-    TypeError,
-    KeyError,
-    RecursionError,
-    UnsupportedAlgorithm,
-    x509.DuplicateExtension,
-    x509.InvalidVersion,
-    x509.UnsupportedGeneralNameType,
-)
-
-
-class Period(NamedTuple):
-    """When something holds: from `start`, until just before `end`."""
-
-    what: str
-    start: datetime
-    end: datetime
-
-    @classmethod
-    def of(cls, certificate: x509.Certificate) -> "Period":
-        what = f"certificate of {common_name(certificate)}"
-        return cls(what, certificate.not_valid_before_utc, certificate.not_valid_after_utc)
-
-    def require(self, at: datetime) -> None:
-        if at < self.start:
-            raise Refused(
-                "collateral-not-yet-valid",
-                f"The {self.what} is dated {self.start.isoformat()}, "
-                f"in the future as of {at.isoformat(timespec='seconds')}.",
-                "Check the clock, or use the collateral that was current then.",
-            )
-        if at >= self.end:
-            raise Refused(
-                "collateral-expired",
-                f"The {self.what} expired at {self.end.isoformat()}.",
-                "Get fresh collateral.",
-            )
-
-
-@contextmanager
-def reading(what: str, code: str) -> Iterator[None]:
-    """Turn a parser's complaint about `what` into a refusal."""
-    try:
-        yield
-    except _UNREADABLE as error:
-        raise Refused(code, f"Cannot read {what}: {str(error).rstrip('.')}.") from None
 
 
 def load_chain(pem: bytes) -> list[x509.Certificate]:
@@ -114,6 +64,12 @@ def common_name(certificate: x509.Certificate) -> str:
     """The subject's common name, by which Intel says a certificate's role."""
     names = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
     return ", ".join(str(name.value) for name in names)
+
+
+def period_of(certificate: x509.Certificate) -> Period:
+    """When a certificate is valid."""
+    what = f"certificate of {common_name(certificate)}"
+    return Period(what, certificate.not_valid_before_utc, certificate.not_valid_after_utc)
 
 
 def require_chain(
@@ -187,7 +143,7 @@ class PckChain:
         with reading(_PCK, "malformed-quote"):
             roles = [[PCK_LEAF], list(PCK_CAS)]
             require_chain(self.certificates, roles, root, "the quote", "bad-signature")
-            return [Period.of(certificate) for certificate in self.certificates[:-1]]
+            return [period_of(certificate) for certificate in self.certificates[:-1]]
 
 
 read_pck_chain = lru_cache(maxsize=256)(PckChain)

@@ -1,18 +1,15 @@
 """Collateral: what Intel publishes about a family of platforms, as yet unchecked."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
 
 from attest.base.inputs import decode_binary
 from attest.base.text import as_text
-from attest.errors import BadInput, other_format
+from attest.errors import BadInput
 
 MAX_COLLATERAL_BYTES = 1024 * 1024  # real collateral has about 20,000
-MAX_ARCHIVE_BYTES = 8 * 1024 * 1024
 
-_ARCHIVE_FORMAT = 1
 _BINARY_FIELDS = ("root_ca_crl", "pck_crl", "tcb_info_signature", "qe_identity_signature")
 
 
@@ -25,6 +22,10 @@ class Family(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.tee.upper()} FMSPC {self.fmspc} ({self.ca} CA)"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self._asdict()
 
 
 class Collateral(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -72,30 +73,3 @@ def _binary(value: object, name: str) -> bytes:
     if isinstance(value, list) and all(isinstance(byte, int) for byte in value):
         return bytes(value)  # as Rust's serde writes bytes
     raise ValueError(f"{name} is not hex")
-
-
-def write_archive(collaterals: Iterable[Collateral]) -> bytes:
-    """Several families' collateral as one JSON file, to store or to carry to an offline broker."""
-    entries = [msgspec.Raw(collateral.to_json()) for collateral in collaterals]
-    return msgspec.json.encode({"format": _ARCHIVE_FORMAT, "collateral": entries}) + b"\n"
-
-
-def read_archive(data: bytes) -> list[Collateral]:
-    """Read what `write_archive` wrote, or a lone collateral.json. No signature is checked."""
-    if len(data) > MAX_ARCHIVE_BYTES:
-        raise BadInput(f"The collateral is larger than {MAX_ARCHIVE_BYTES:,} bytes.")
-    text = as_text(data, "The collateral")
-    try:
-        members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-        if "format" not in members:
-            return [Collateral.from_json(text)]
-        version = msgspec.json.decode(members["format"], type=int)
-        if version != _ARCHIVE_FORMAT:
-            raise other_format("The collateral", version, _ARCHIVE_FORMAT)
-        entries = msgspec.json.decode(members.get("collateral", b"null"), type=list[msgspec.Raw])
-    except (ValueError, RecursionError) as error:
-        raise BadInput(
-            f"Cannot read the collateral: {error}.",
-            "Give a broker's export, or a collateral.json in dcap-qvl's format.",
-        ) from None
-    return [Collateral.from_json(bytes(entry)) for entry in entries]

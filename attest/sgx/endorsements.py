@@ -8,8 +8,9 @@ import msgspec
 from cryptography import x509
 
 from attest.errors import Refused
+from attest.evidence.validity import Dated, Period, reading
 from attest.sgx import chains
-from attest.sgx.chains import PCK_CAS, TCB_SIGNER, Period, common_name, reading
+from attest.sgx.chains import PCK_CAS, TCB_SIGNER, common_name, period_of
 from attest.sgx.collateral import Collateral, Family
 
 _BAD = "bad-collateral"
@@ -45,7 +46,7 @@ class _TcbInfo(_Document, kw_only=True):
     pce_id: str
 
 
-class Endorsements:
+class Endorsements(Dated):
     """Collateral whose signatures lead to the root. `require_current` checks its dates."""
 
     def __init__(self, collateral: Collateral, root: bytes) -> None:
@@ -83,15 +84,7 @@ class Endorsements:
                 raise Refused(
                     _BAD, f"The certificate that signed the {part.period.what} is revoked."
                 )
-        self.periods = [part.period for part in parts] + [Period.of(part.signer) for part in parts]
-        self.expires = min(period.end for period in self.periods)
-
-    def is_current(self, at: datetime) -> bool:
-        return all(period.start <= at < period.end for period in self.periods)
-
-    def require_current(self, at: datetime) -> None:
-        for period in self.periods:
-            period.require(at)
+        self.periods = [part.period for part in parts] + [period_of(part.signer) for part in parts]
 
 
 authenticate = lru_cache(maxsize=_REMEMBERED_COLLATERAL)(Endorsements)

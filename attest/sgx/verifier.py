@@ -34,7 +34,8 @@ import dcap_qvl
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from attest.errors import BadInput, Refused
+from attest.errors import Refused
+from attest.evidence.validity import require_time_zone
 from attest.evidence.verifier import DEFAULT_TCB, require_tcb
 from attest.sgx.chains import INTEL_ROOT, signed_by
 from attest.sgx.collateral import Collateral
@@ -157,8 +158,7 @@ class QuoteVerifier:
         at: datetime,
         accept_tcb: Collection[str] = DEFAULT_TCB,
     ) -> VerifiedQuote:
-        if at.utcoffset() is None:
-            raise BadInput("The time of verification has no time zone.", "Use datetime.now(UTC).")
+        require_time_zone(at)
         quote = parse_quote(raw)
         key = (quote.platform_digest, collateral)
         appraisal = self._known.get(key)

@@ -2,7 +2,7 @@
 
 Chips pad a certificate to the size of its slot, put a TCG header before it, order the parts of a
 name freely, and label RSA keys as OAEP. None of that touches the signed bytes, which are checked
-exactly as they came.
+exactly as they came. AMD's certificates are read here too, since those of its chips have serial 0.
 """
 
 from datetime import datetime
@@ -91,6 +91,7 @@ class Certificate:
         self.purposes = None if purposes is None else frozenset(purposes)
         critical = (name for name, extension in extensions.items() if extension["critical"].native)
         self.unknown_critical = [name for name in critical if name not in _UNDERSTOOD]
+        self.extensions = {name: each["extn_value"].contents for name, each in extensions.items()}
         self.tpm = _describe_tpm(extensions.get("subject_alt_name"))
         self.signed = _first_value(certificate.contents)
         self.signature = _bits(certificate["signature_value"])

@@ -137,7 +137,7 @@ def _parse_events(log: bytes) -> list[Event]:
     events = [_read_event(reader, log, None)]
     digest_sizes = _declared_digest_sizes(events[0])
     # A log copied out of firmware memory is followed by the unused rest of its area.
-    end = min(len(log.rstrip(b"\x00")), len(log.rstrip(b"\xff")))
+    end = len(log.rstrip(b"\x00\xff"))
     if end == 0:
         raise reader.malformed("it holds nothing but padding")
     while reader.position < end:

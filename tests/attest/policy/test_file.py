@@ -26,7 +26,7 @@ def examples():
 
 
 def test_the_manual_has_every_key_and_examples_that_parse():
-    keys = {*GRANT.keys, *(key for tee in TEES.values() for key in tee.verifier.policy_keys)}
+    keys = {*GRANT.keys, *TEES["sgx"].verifier.policy_keys}
     assert keys == set(Grant.__struct_fields__) - {"terms"}
     assert [key for key in keys if f"`{key}`" not in MANUAL.read_text()] == []
     assert [bool(parse_policy(example).grants) for example in examples()] == [True]

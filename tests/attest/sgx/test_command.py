@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from attest.sgx.collateral import write_archive
+from attest.collateral.archive import write_archive
 from enclave.cli.main import main
 from tests.attest.sgx.support import MRENCLAVE, NOW, REAL_SGX, flipped, quote_of
 from tests.support import enclave

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from attest.base.inputs import decode_binary, decode_certificates
 from attest.collateral import read_archive
+from attest.collateral.archive import write_archive
 from attest.errors import BadInput, Refused
 from attest.sgx import MAX_COLLATERAL_BYTES, MAX_QUOTE_BYTES, Collateral, parse_quote, verify_quote
-from attest.sgx.collateral import write_archive
 from tests.attest.sgx.support import NOW, mutated, quote_of, refusal
 
 SPELLINGS = {
