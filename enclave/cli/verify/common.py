@@ -10,9 +10,12 @@ from cryptography import x509
 
 from attest.base.files import read_limited
 from attest.base.inputs import decode_binary, decode_certificates
+from attest.collateral import MAX_ARCHIVE_BYTES, read_archive
 from attest.errors import BadInput, Refused
 from attest.policy.keys import moment
-from attest.sgx import TcbRefused, parse_tcb_statuses
+from attest.sgx import Collateral, TcbRefused, UnverifiedQuote, parse_tcb_statuses
+from attest.sgx.endorsements import authenticate
+from attest.snp import AmdCollateral
 from attest.tpm import MAX_EVENT_LOG_BYTES
 from enclave.cli.subcommands import file_option, option, repeated
 
@@ -20,7 +23,9 @@ MAX_ROOT_BYTES = 512 * 1024
 MAX_EVIDENCE_BYTES = 8 * MAX_EVENT_LOG_BYTES  # room for spaced-out hex in UTF-16
 
 at_option = option("--at", "ISO", "judge as of this time (default: now)")
-root_option = file_option("--root", "trust this simulated root, PEM or DER, in place of Intel's")
+root_option = file_option(
+    "--root", "trust this simulated root, PEM or DER, in place of the vendor's"
+)
 accept_tcb_option = repeated(
     "--accept-tcb",
     "any|STATUS,...",
@@ -62,6 +67,25 @@ def read_root(path: Path) -> bytes:
 def read_binary(path: Path, what: str, limit: int = MAX_EVIDENCE_BYTES) -> bytes:
     """A file's bytes, whether it holds them raw, as hex, as base64 or as PEM."""
     return decode_binary(read_limited(path, limit, what), what)
+
+
+def read_intel_collateral(path: Path | None, claimed: UnverifiedQuote, root: bytes) -> Collateral:
+    """The collateral for a quote's platform, from a collateral.json or an export."""
+    if path is None:
+        raise BadInput("Nothing can be verified without collateral.", "Add --collateral FILE.")
+    choices = read_archive(read_limited(path, MAX_ARCHIVE_BYTES, "the collateral"))
+    if len(choices) == 1:
+        return choices[0]
+    for collateral in choices:
+        if authenticate(collateral, root).family == claimed.family:
+            return collateral
+    raise Refused("no-collateral", f"{path} has no collateral for {claimed.family}.")
+
+
+def read_amd_collateral(chain: Path, crl: Path) -> AmdCollateral:
+    """What AMD's key service calls `cert_chain` and `crl`."""
+    files = {"AMD's chain": chain, "AMD's CRL": crl}
+    return AmdCollateral.from_files(*(read_limited(files[n], MAX_ROOT_BYTES, n) for n in files))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from pathlib import Path
 from attest.base.files import read_limited
 from attest.base.inputs import decode_binary, decode_certificates, decode_text
 from attest.errors import BadInput, Refused
+from attest.tdx import UnverifiedCcel, is_ccel, replay_ccel
 from attest.tpm import (
     Pcrs,
     TpmPublic,
@@ -65,17 +66,11 @@ _SECURE_BOOT = {True: "on", False: "off", None: "not known"}
 @flag("--allow-sha1", "believe SHA-1 evidence")
 def _tpm(arguments: argparse.Namespace) -> None:
     """Print the PCR values that the key signed, or raise Refused."""
-    nonce = _nonce(arguments.nonce)
-    saved_pcrs = read_limited(arguments.pcrs, MAX_PCR_FILE_BYTES, "the PCR values")
+    nonce = read_nonce(arguments.nonce)
     log = read_binary(arguments.eventlog, "the event log") if arguments.eventlog else None
-    message = _read(arguments.quote, "quoted", "the quote")
-    signature = _read(arguments.signature, "sig", "the signature")
-    selection = []
-    with suppress(Refused):  # the verifier says what is wrong with it, signature first
-        selection = parse_tpm_quote(without_size_prefix(message)).selection
+    message, signature, pcrs = read_tpm_quote(arguments)
     with unreadable_is_bad_input():
         ak = load_attestation_key(read_key_file(read_binary(arguments.ak, "the attestation key")))
-        pcrs = read_pcrs(saved_pcrs, selection)
         if log is not None and arguments.moved_pcr:
             log = replay_event_log(log).without(arguments.moved_pcr)
         verified = verify_tpm_quote(
@@ -101,6 +96,17 @@ def _tpm(arguments: argparse.Namespace) -> None:
     _report(arguments, reason, verified, **details)
 
 
+def read_tpm_quote(arguments: argparse.Namespace) -> tuple[bytes, bytes, Pcrs]:
+    """What the files `quote`, `signature` and `pcrs` hold."""
+    saved_pcrs = read_limited(arguments.pcrs, MAX_PCR_FILE_BYTES, "the PCR values")
+    message = _read(arguments.quote, "quoted", "the quote")
+    signature = _read(arguments.signature, "sig", "the signature")
+    selection = []
+    with suppress(Refused):  # the verifier says what is wrong with it, signature first
+        selection = parse_tpm_quote(without_size_prefix(message)).selection
+    return message, signature, read_pcrs(saved_pcrs, selection)
+
+
 def _read(path: Path, field: str, what: str) -> bytes:
     return read_printed(read_limited(path, MAX_EVIDENCE_BYTES, what), field, what)
 
@@ -109,7 +115,8 @@ def _names(pcrs: Pcrs) -> list[str]:
     return [f"{bank}:{index}" for bank, values in pcrs.items() for index in values]
 
 
-def _nonce(text: str) -> bytes:
+def read_nonce(text: str) -> bytes:
+    """What --nonce gives: hex, or the name of a file."""
     try:
         return bytes.fromhex(text.strip().lower().removeprefix("0x").replace(":", ""))
     except ValueError:
@@ -121,16 +128,32 @@ def _nonce(text: str) -> bytes:
         ) from None
 
 
-@command("eventlog", "replay a firmware event log into PCR values")
+@command("eventlog", "replay a firmware event log into PCR values, or a CCEL into RTMRs")
 @file_option("log", "raw, hex or base64")
 def _eventlog(arguments: argparse.Namespace) -> None:
     with unreadable_is_bad_input():
-        log = replay_event_log(read_binary(arguments.log, "the event log"))
+        log = replay_event_log(data := read_binary(arguments.log, "the event log"))
+        if is_ccel(log):
+            _report_ccel(arguments, replay_ccel(data))
+            return
     reason = (
         f"Replayed {len(log.events)} events. A log proves nothing alone: "
         "`enclave verify tpm --eventlog` holds it against a quote."
     )
     _report(arguments, reason, log, events=len(log.events), startup_locality=log.startup_locality)
+
+
+def _report_ccel(arguments: argparse.Namespace, log: UnverifiedCcel) -> None:
+    reason = (
+        f"Replayed {len(log.events)} events of a trust domain's CCEL. A log proves nothing alone: "
+        "`enclave verify quote --eventlog` holds it against a quote."
+    )
+    if arguments.json:
+        show_json({"ok": True, "reason": reason, "events": len(log.events), "rtmrs": log.rtmrs})
+        return
+    show(f"OK. {reason}")
+    for index, value in enumerate(log.rtmrs):
+        show(f"  RTMR{index}: {value}")
 
 
 def _report(arguments: argparse.Namespace, reason: str, boot: _Boot, **details: object) -> None:
