@@ -7,10 +7,10 @@ from pathlib import Path
 
 from attest.base.net.proxy import Proxy
 from attest.broker.admin import Admin
-from attest.broker.core import Clock, Core
+from attest.broker.core import Clock, Core, root_label
 from attest.broker.folder import local_actor
 from attest.broker.secrets import ConfiguredSecrets, SecretSource
-from attest.broker.store.encryption import KEY_BYTES, MasterKeys, key_id, save_keys
+from attest.broker.store.encryption import KEY_BYTES, MasterKeys, digest, key_id, save_keys
 from attest.broker.store.location import find_store, store_path
 from attest.broker.store.schema import Queries, Store, is_outdated, require_in_use, setting, upgrade
 from attest.broker.store.sqlite import SqliteStore
@@ -60,6 +60,21 @@ class Broker(Admin):
         """Tell other processes if the date has been set. `serve` calls this by itself."""
         if await self.core.store.read(self.core.lease_clock.has_stepped):
             await self.core.store.write(self.core.lease_clock.save)
+
+    async def trust_simulated_root(self, tee: str, root: bytes) -> None:
+        """Give a simulated broker its first root for a TEE. It counts from the next opening."""
+
+        def add(db: Queries) -> None:
+            master, label = self.core.master, root_label(tee)
+            if not self.identity.simulated:
+                raise BadInput("A broker for hardware trusts only the vendors' own roots.")
+            if not master.has(db, label):
+                master.put(db, label, root)
+                self._record(db, "trust-simulated-root", tee=tee, sha256=digest(root))
+            elif master.get(db, label) != root:
+                raise BadInput(f"The broker has a root for {tee} already, which cannot change.")
+
+        await self.core.store.write(add)
 
     async def rotate_master_key(self) -> tuple[str, Path | None]:
         """Seal the store under the first supplied key, or else under a new one in the folder.

@@ -4,16 +4,21 @@ from pathlib import Path
 
 import msgspec
 
-from attest.base.files import read_limited, write_whole
+from attest.base.files import locked_folder, read_limited, write_whole
 from attest.broker.folder import VENDORS_FILE, Simulation, init_broker
+from attest.broker.service import open_broker
+from attest.collateral.archive import write_archive
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
+from attest.snp import AmdFamily
 from sim.sgx.platform import load_stored
 from sim.sgx.vendor import Vendor
+from sim.snp.vendor import AmdVendor
 from sim.tpm.vendor import TpmVendor
 
 FORMAT = 1
 ROOT_FILE = "simulated-root.pem"  # public; for `enclave verify --root`
+AMD_FILE, AMD_ROOT_FILE = "simulated-amd.json", "simulated-amd-root.pem"
 MAX_VENDORS_BYTES = 256 * 1024
 
 
@@ -45,6 +50,27 @@ def simulation_kit(folder: Path) -> dict[str, str]:
 def load_vendor(folder: Path) -> Vendor:
     """The stand-in for Intel, which can issue other collateral for the broker to import."""
     return Vendor.from_json(_load(folder).sgx)
+
+
+async def simulated_amd(folder: Path, *, own_key: bool = True) -> AmdVendor:
+    """The stand-in for AMD that a simulated broker trusts, from when that broker is next opened.
+
+    It is made on first need, since its RSA keys are slow to make and older brokers have none.
+    """
+    _load(folder)  # a broker for hardware has no vendors
+    path = folder / AMD_FILE
+    with locked_folder(folder):
+        if not path.exists():
+            write_whole(path, AmdVendor.create().to_json(), 0o600)
+    vendor = AmdVendor.from_json(read_limited(path, MAX_VENDORS_BYTES, "the simulated AMD"))
+    if not (folder / AMD_ROOT_FILE).exists():  # written last, so that a crash leaves work to resume
+        async with open_broker(folder, own_key=own_key) as broker:
+            await broker.trust_simulated_root("snp", vendor.root)
+        async with open_broker(folder, own_key=own_key) as broker:
+            if not any(isinstance(held.family, AmdFamily) for held in await broker.collateral()):
+                await broker.import_collateral(write_archive([vendor.collateral()]))
+        write_whole(folder / AMD_ROOT_FILE, vendor.ark.pem, 0o600)
+    return vendor
 
 
 def _load(folder: Path) -> _Vendors:

@@ -17,6 +17,7 @@ from attest.wire.keys import CURVE
 
 FORMAT = 1
 SIMULATED_MRSIGNER = b"simulated signer".ljust(32, b"\0")
+TEE_TCB_SVN = bytes([3, 0] + [3] * 14)  # of its TDX module, whose major version is the second
 
 _REPORT = struct.Struct("<16s32xQQ32s32x32s96xHH60x64s")  # sgx_report_body_t
 _INITTED, _DEBUG, _MODE64BIT = 0x01, 0x02, 0x04
@@ -60,8 +61,12 @@ class Platform(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         """A version 3 quote. `report_data` is padded with zeros to 64 bytes."""
         enclave = Enclave(mrsigner, isv_prod_id, isv_svn, _DEBUG if debug else 0)
         signed = self.header + enclave.report(self.cpu_svn, mrenclave, report_data)
-        proof = sign(self._key, signed) + self.certification
+        proof = self.sign(signed) + self.certification
         return signed + struct.pack("<I", len(proof)) + proof
+
+    def sign(self, message: bytes) -> bytes:
+        """Sign with the attestation key."""
+        return sign(self._key, message)
 
     @cached_property
     def _key(self) -> ec.EllipticCurvePrivateKey:

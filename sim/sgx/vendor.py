@@ -20,7 +20,7 @@ from attest.errors import BadInput
 from attest.sgx import Collateral
 from attest.sgx.chains import PCK_LEAF, TCB_SIGNER
 from attest.wire.keys import CURVE
-from sim.sgx.platform import FORMAT, Enclave, Platform, load_stored, sign
+from sim.sgx.platform import FORMAT, TEE_TCB_SVN, Enclave, Platform, load_stored, sign
 
 FMSPC = "53494d000000"  # "SIM"
 CPU_SVN = bytes([5] * 16)
@@ -32,6 +32,7 @@ _ORGANISATION = "SIMULATED by enclave-runner (not Intel)"
 _QE_VENDOR_ID = bytes.fromhex("939a7233f79c4ca9940a0db3957f0607")  # verifiers know only Intel's
 _PROVISION_KEY = 0x10
 _PCK_CHAIN = 5
+_TDX_MODULE = {"mrsigner": "00" * 48, "attributes": "00" * 8, "attributesMask": "FF" * 8}
 _STANDARD_TYPE = core.Enumerated(contents=b"\0")
 _EPOCH, _END = datetime(2020, 1, 1, tzinfo=UTC), datetime(2100, 1, 1, tzinfo=UTC)
 _TEN_YEARS = timedelta(days=3653)
@@ -135,6 +136,7 @@ class Vendor(NamedTuple):
         revoked_signers: Iterable[Credential] = (),
         evaluation: int = 1,
         fmspc: str = FMSPC,
+        tdx: bool = False,
     ) -> Collateral:
         """Valid from an hour before `at` (now, by default) until `lifetime` after it.
 
@@ -142,19 +144,23 @@ class Vendor(NamedTuple):
         """
         at = (at or datetime.now(UTC)).astimezone(UTC).replace(microsecond=0)
         edition = _Edition(evaluation, at - _CLOCK_SKEW, at + lifetime)
+        current, old = _platform_tcb(CPU_SVN, PCE_SVN), _platform_tcb(bytes([1] * 16), 1)
+        if tdx:
+            current["tdxtcbcomponents"] = _components(TEE_TCB_SVN)
+            old["tdxtcbcomponents"] = _components(bytes(16))
         tcb_info = edition.document(
-            id="SGX",
+            **({"id": "TDX", "tdxModule": _TDX_MODULE} if tdx else {"id": "SGX"}),
             version=3,
             fmspc=fmspc.upper(),
             pceId=_PCE_ID,
             tcbType=0,
             tcbLevels=[
-                _level(_platform_tcb(CPU_SVN, PCE_SVN), tcb_status, advisories),
-                _level(_platform_tcb(bytes([1] * 16), 1), "OutOfDate", ["SIM-SA-00001"]),
+                _level(current, tcb_status, advisories),
+                _level(old, "OutOfDate", ["SIM-SA-00001"]),
             ],
         )
         qe_identity = edition.document(
-            id="QE",
+            id="TD_QE" if tdx else "QE",
             version=2,
             miscselect="00000000",
             miscselectMask="FFFFFFFF",
@@ -214,7 +220,11 @@ def _certify(
 
 
 def _platform_tcb(cpu_svn: bytes, pce_svn: int) -> dict[str, object]:
-    return {"sgxtcbcomponents": [{"svn": svn} for svn in cpu_svn], "pcesvn": pce_svn}
+    return {"sgxtcbcomponents": _components(cpu_svn), "pcesvn": pce_svn}
+
+
+def _components(svns: bytes) -> list[dict[str, int]]:
+    return [{"svn": svn} for svn in svns]
 
 
 def _level(tcb: Mapping[str, object], status: str, advisories: Iterable[str]) -> dict[str, object]:

@@ -24,6 +24,7 @@ EXPECTED = {
     "rooms": (None, "one call, ms +a room, back to back"),
     "sealed": ("age", "peak memory, MB +enclave unseal"),
     "sgx": (None, "simulated, us +dcap-qvl"),
+    "snp": (None, "simulated azure-snp, us +known chip"),
 }
 
 

@@ -1,0 +1,1 @@
+"""A simulated trust domain: real TDX formats, on a platform of the simulated Intel."""
