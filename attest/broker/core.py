@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -18,8 +18,8 @@ from attest.broker.store.schema import Queries, Store, require_in_use, setting
 from attest.broker.token_key import TokenKey
 from attest.broker.vault import LABEL as VAULT_LABEL
 from attest.broker.vault import Vault, VaultSource
-from attest.collateral import CollateralCache
 from attest.collateral.cache import Source
+from attest.collateral.vendors import VENDORS, Caches
 from attest.errors import Refused
 from attest.evidence.verifier import DEFAULT_TEE, CollateralSource, tee_suffix
 from attest.identity import BrokerIdentity
@@ -102,12 +102,14 @@ class Core:
 
     def _root_of(self, db: Queries, tee: str) -> bytes | None:
         """For a TEE that was added later, only a broker for hardware has one: the vendor's."""
+        tee = TEES[tee].shares or tee
         if self.master.has(db, root_label(tee)):
             return self.master.get(db, root_label(tee))
         return None if self.identity.simulated else TEES[tee].verifier.vendor_root
 
     def collateral_of(self, db: Queries, tee: str) -> CollateralSource:
         """The source of a TEE's collateral, with every change that any process has made."""
+        tee = TEES[tee].shares or tee
         revision, held = self.settings(db).collateral_revision, self._collateral.get(tee)
         if held is None or held[0] != revision:
             source, label = Source(), SOURCE_LABEL + tee_suffix(tee)  # no TEE gets another's key
@@ -121,9 +123,10 @@ class Core:
             held = self._collateral[tee] = revision, source, opened
         return held[2]
 
-    def collateral(self, db: Queries) -> CollateralCache:
-        """Intel's collateral, which `enclave broker collateral` manages."""
-        return cast(CollateralCache, self.collateral_of(db, "sgx"))
+    def collateral(self, db: Queries) -> Caches:
+        """The vendors' collateral, which `enclave broker collateral` manages."""
+        tees = (tee for tee in VENDORS.values() if tee in self._roots)
+        return Caches({tee: self.collateral_of(db, tee) for tee in tees})
 
 
 def pick(source: object, *names: str) -> dict[str, Any]:

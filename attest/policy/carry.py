@@ -61,7 +61,8 @@ def carry_over(
     steady = {index for old in earlier for index in old.steady_pcrs} - {*grant.steady_pcrs}
     strictest: dict[str, Any] = {
         **{key: any(stated(every, key)) for key in _SWITCHES},
-        **{key: common(stated(every, key)) for key in _LISTS},
+        "ppids": common(stated([grant, *same_tee], "ppids")),
+        "hosts": common(stated(every, "hosts")),
         **{key: min(getattr(grant, key), *_shortened(earlier, key)) for key in _TIMES},
         "steady_pcrs": (*grant.steady_pcrs, *sorted(steady)),
         "max_leases": min(stated(every, "max_leases"), default=None),

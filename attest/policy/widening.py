@@ -13,8 +13,8 @@ from attest.policy.relaying import rules_of
 
 
 def additions(grant: Grant, earlier: Sequence[Grant]) -> list[str]:
-    """The secrets and relayed calls that none of `earlier` gave, if there is any such grant."""
-    given = {permission for old in earlier for permission in _permissions(old)}
+    """The secrets and relayed calls that are new to this TEE, if there is any earlier grant."""
+    given = {each for old in earlier if old.tee == grant.tee for each in _permissions(old)}
     added = [each for each in _permissions(grant) if each not in given] if earlier else []
     for name, rule in grant.relay.items():
         added += loosenings(name, rule, rules_of(earlier, name))
@@ -29,6 +29,9 @@ def widening_refusal(grant: Grant, earlier: Sequence[Grant]) -> Refused | None:
     whatever its grants lack, the owner took out of the policy.
     """
     same_code = [old for old in earlier if old.measurements == grant.measurements]
+    # What another TEE still has is no reason to give it back. A TEE's first grant goes by the rest.
+    same_tee = [old for old in same_code if old.tee == grant.tee]
+    same_code = same_tee or [replace(old, tee=grant.tee) for old in same_code]
     causes = [
         *_moved_keys(grant, earlier),
         *(f"give back {each}" for each in _taken_out(grant, same_code)),

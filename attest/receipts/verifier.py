@@ -18,7 +18,8 @@ receipt can add to either. Steps 3 to 6 call the functions that the broker calle
 7. The quoted key signed the closing statement, for this broker, lease and job, and with it the
    manifest. Stops: a broker or a host that changes the exit status, a digest or the manifest.
 8. What the auditor holds is what the receipt names. Only the bundle ties the manifest to the
-   measurement: without it the manifest is the enclave's word, like all of step 7.
+   measurement: without it the manifest is the enclave's word, like all of step 7. In a VM the
+   measurement is in turn the word of the image, so the auditor must name that too.
 
 Left to the broker's word: its clock, its policy, and what it released and relayed.
 """
@@ -56,6 +57,7 @@ class Expected(msgspec.Struct, frozen=True, kw_only=True):
     job: str | None = None
     measurement: str | None = None
     manifest_sha256: str | None = None  # of the config file in the bundle with that measurement
+    boot: Mapping[str, str] = {}  # digests of a VM's firmware and image, by their policy keys
     ak: bytes | None = None  # the host's attestation key, as a SubjectPublicKeyInfo
     inputs: Sequence[HeldFile] = ()
     outputs: Sequence[HeldFile] = ()
@@ -69,6 +71,7 @@ class VerifiedReceipt(msgspec.Struct, frozen=True):
     quote: Any  # the `report` of its TEE's claims; for SGX, an attest.sgx.VerifiedQuote
     tpm: VerifiedTpmQuote | None  # None unless the broker knew the TPM
     matched: Expected
+    boot: Mapping[str, str] = {}  # what a VM booted; any that `matched` lacks is the broker's word
 
 
 def verify_receipt(
@@ -99,7 +102,10 @@ def verify_receipt(
     tpm = _verify_host(seen, additional)  # 6
     _require_signed_by_enclave(receipt)  # 7
     require_expected(receipt, expected)  # 8
-    return VerifiedReceipt(receipt, simulated, claims.report, tpm, expected)
+    for name, held in expected.boot.items():
+        if (shown := claims.own.get(name)) != held:
+            raise Refused("image-mismatch", f"The run's {name} is {shown or 'none'}, not {held}.")
+    return VerifiedReceipt(receipt, simulated, claims.report, tpm, expected, claims.boot)
 
 
 def _require_faithful_record(

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from attest.evidence.verifier import NOT_RATED
 from attest.receipts import (
     HeldCall,
     HeldFile,
@@ -19,7 +20,7 @@ from attest.receipts import (
     VerifiedReceipt,
 )
 
-SIMULATED = "No SGX hardware stands behind this receipt. The host could read or fake the enclave."
+SIMULATED = "No hardware stands behind this receipt. The host could read or fake the enclave."
 
 
 class Check(NamedTuple):
@@ -40,7 +41,8 @@ class Source(NamedTuple):
 
 def verdict(verified: VerifiedReceipt) -> str:
     """One sentence on whether the receipt is authentic, and under which root."""
-    under = "a SIMULATED root, not Intel's" if verified.simulated else "Intel's root"
+    vendor = verified.receipt.observed.evidence.verifier.vendor
+    under = f"a SIMULATED root, not {vendor}'s" if verified.simulated else f"{vendor}'s root"
     failed = ", but the run failed" if verified.receipt.asserted.failed else ""
     return f"The receipt is authentic under {under}{failed}."
 
@@ -57,6 +59,8 @@ def checks(verified: VerifiedReceipt) -> list[Check]:
     """Each check, in the order in which it is shown."""
     signed, matched = verified.receipt.asserted, verified.matched
     enclave = "A simulated enclave" if verified.simulated else "A genuine SGX enclave"
+    if verified.boot:
+        enclave = f"A {'simulated' if verified.simulated else 'genuine'} confidential VM"
     signature = "The trusted broker signed the receipt, and it has not changed since."
     job = [Check("Job", True, "It is the expected job.")] if matched.job else []
     return [
@@ -65,6 +69,7 @@ def checks(verified: VerifiedReceipt) -> list[Check]:
         _host_check(verified),
         Check("Closing", True, "The same enclave signed the outcome, digests and manifest."),
         *job,
+        *([_image_check(verified)] if verified.boot else []),
         _code_check(verified),
         _files_check("input", matched.inputs, signed.inputs),
         _files_check("output", matched.outputs, signed.outputs),
@@ -80,7 +85,16 @@ def _host_check(verified: VerifiedReceipt) -> Check:
     return Check("Host", True, f"A TPM key vouched for this run. {whose}")
 
 
+def _image_check(verified: VerifiedReceipt) -> Check:
+    if unnamed := [name for name in verified.boot if name not in verified.matched.boot]:
+        lack = f"No value was given to compare with its {', '.join(unnamed)}"
+        return Check("Image", False, f"{lack}, so what booted is the broker's word.")
+    return Check("Image", True, "The VM booted the given firmware and image.")
+
+
 def _code_check(verified: VerifiedReceipt) -> Check:
+    if verified.matched.measurement and not _image_check(verified).passed:
+        return Check("Code", False, "The VM named the given code, but its image was not checked.")
     if verified.matched.measurement and verified.matched.manifest_sha256:
         return Check("Code", True, "The given bundle is what ran, manifest included.")
     if verified.matched.measurement:
@@ -119,7 +133,7 @@ def concerns(verified: VerifiedReceipt) -> Iterator[str]:
     if seen.calls_unlisted:
         unlisted = counted(seen.calls_unlisted, "relayed call")
         yield f"The receipt leaves out {unlisted}, refused or not. The broker's audit log has all."
-    if seen.tcb_status != "UpToDate" or seen.advisories:
+    if seen.tcb_status not in ("UpToDate", NOT_RATED) or seen.advisories:
         yield f"The platform had known weaknesses: {_platform(verified.receipt)}."
 
 
@@ -188,6 +202,8 @@ def counted(number: int, noun: str) -> str:
 
 
 def _platform(receipt: Receipt) -> str:
+    if receipt.observed.tcb_status == NOT_RATED:
+        return "not rated by its vendor; it met the policy's minimum TCB"
     return ", ".join([f"rated {receipt.observed.tcb_status}", *receipt.observed.advisories])
 
 

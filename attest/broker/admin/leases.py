@@ -24,9 +24,9 @@ from attest.broker.store.revocations import Revocation, RevocationKind
 from attest.broker.store.schema import Queries
 from attest.broker.store.secrets import secret_versions
 from attest.errors import BadInput, Refused, Unavailable
-from attest.evidence.shapes import DIGEST, JOB, NAME, PPID
+from attest.evidence.shapes import DIGEST, JOB, NAME, PLATFORM
 
-_SUBJECTS = {"measurement": DIGEST, "host": NAME, "platform": PPID, "job": JOB}
+_SUBJECTS = {"measurement": DIGEST, "host": NAME, "platform": PLATFORM, "job": JOB}
 MAX_ASKED = 1000
 
 

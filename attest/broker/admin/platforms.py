@@ -1,10 +1,11 @@
-"""Confirming platforms, and managing the collateral from Intel that rates them."""
+"""Confirming platforms, and managing the vendors' collateral that vouches for them."""
 
 from collections import defaultdict
 from typing import Literal
 
 import msgspec
 
+from attest.base.documents import choice
 from attest.broker.admin.base import (
     AdminBase,
     changes,
@@ -21,11 +22,13 @@ from attest.broker.store.leases import leases_live_after
 from attest.broker.store.platforms import Sighting
 from attest.broker.store.revocations import list_revocations, require_unrevoked
 from attest.broker.store.schema import Queries, mark_changed
-from attest.collateral import CollateralCache, Held, read_archive
-from attest.collateral.cache import Source
+from attest.collateral.archive import write_archive
+from attest.collateral.cache import AnyFamily, Held, Source
+from attest.collateral.vendors import VENDORS, Caches, Vendor
 from attest.errors import BadInput
-from attest.evidence.shapes import MAX_ITEMS, PPID
-from attest.sgx import Family
+from attest.evidence.shapes import MAX_ITEMS
+from attest.evidence.verifier import DEFAULT_TEE, platform_name, tee_suffix
+from attest.tees import TEES
 
 # "named" is in a grant's `ppids`, "waiting" has shown a quote, and "claimed" is a host's word.
 State = Literal["revoked", "confirmed", "named", "waiting", "claimed"]
@@ -34,7 +37,7 @@ State = Literal["revoked", "confirmed", "named", "waiting", "claimed"]
 class PlatformStatus(msgspec.Struct, frozen=True, kw_only=True):
     """All that the broker knows of one platform."""
 
-    ppid: str
+    ppid: str  # as `platform_name` writes it: with its TEE, unless that is SGX
     state: State
     why: str  # the owner's remark on confirming it
     quoted: Sighting | None  # by a live lease, or else by the run that waits
@@ -49,7 +52,7 @@ class PlatformAdmin(AdminBase):
         """Admit these platforms, whether or not they have been seen yet."""
         ppids, why = self._checked_ppids(ppids), checked_reason(why)
         for ppid in ppids:
-            require_unrevoked(db, "platform", ppid)
+            require_unrevoked(db, "platform", _chip(ppid))
             tables.confirm_platform(db, ppid, why)
         mark_changed(db)
         self._record(db, "confirm-platforms", ppids=ppids, why=why)
@@ -62,7 +65,7 @@ class PlatformAdmin(AdminBase):
             if ppid in named:
                 raise BadInput(
                     f"A grant names {ppid} in its `ppids`, and would still admit it.",
-                    f"Change the policy, or run `enclave broker revoke --platform {ppid}`.",
+                    f"Change the policy, or run `enclave broker revoke --platform {_chip(ppid)}`.",
                 )
             if not tables.forget_platform(db, ppid):
                 remedy = "See `enclave broker platforms list`."
@@ -78,11 +81,11 @@ class PlatformAdmin(AdminBase):
             )
         if not 0 < len(ppids) <= MAX_ITEMS:
             raise BadInput(f"Name 1 to {MAX_ITEMS:,} platforms at a time.")
-        return list(dict.fromkeys(checked(PPID, ppid, "ppid") for ppid in ppids))
+        return list(dict.fromkeys(map(_checked_name, ppids)))
 
     def _named_platforms(self, db: Queries) -> set[str]:
         grants = self.core.settings(db).policy.grants
-        return {ppid for grant in grants for ppid in grant.ppids or ()}
+        return {platform_name(ppid, grant.tee) for grant in grants for ppid in grant.ppids or ()}
 
     @reads_store
     def platforms(self, db: Queries) -> list[PlatformStatus]:
@@ -90,20 +93,23 @@ class PlatformAdmin(AdminBase):
         confirmed, quoted = tables.confirmed_platforms(db), tables.waiting_platforms(db)
         for lease in leases_live_after(db, self.core.lease_time(db)):
             if (facts := lease.facts).ppid:
-                quoted[facts.ppid] = Sighting(facts.agent, facts.host, lease.renewed)
+                name = platform_name(facts.ppid, facts.tee)
+                quoted[name] = Sighting(facts.agent, facts.host, lease.renewed)
         claims = defaultdict(list)
         for host in find_hosts(db):
             if host.ppid:
                 claims[host.ppid].append(host.name)
-        revoked = [each.subject for each in list_revocations(db) if each.kind == "platform"]
+        revoked = {each.subject for each in list_revocations(db) if each.kind == "platform"}
         # Each line overrides those above it.
         states: dict[str, State] = {
             **dict.fromkeys(claims, "claimed"),
             **dict.fromkeys(quoted, "waiting"),
             **dict.fromkeys(self._named_platforms(db), "named"),
             **dict.fromkeys(confirmed, "confirmed"),
-            **dict.fromkeys(revoked, "revoked"),
         }
+        # A revocation is of the chip, whatever TEE it runs.
+        known = [name for name in states if _chip(name) in revoked]
+        states |= dict.fromkeys([*known, *revoked - set(map(_chip, known))], "revoked")
         return [
             PlatformStatus(
                 ppid=ppid,
@@ -116,49 +122,57 @@ class PlatformAdmin(AdminBase):
         ]
 
     @changes_store
-    def set_collateral_source(self, db: Queries, source: Source) -> None:
+    def set_collateral_source(self, db: Queries, source: Source, vendor: Vendor = "intel") -> None:
         """Fetch from this service from now on. Raises BadInput if its address is unusable."""
-        table = tables.CollateralTable(self.core.store, "sgx")
-        CollateralCache.for_source(table, self.core.sgx_root, source, None)
-        self.core.master.put(db, tables.SOURCE_LABEL, msgspec.json.encode(source))
-        self._announce(db, "set-collateral-source", url=source.url, track=source.track)
+        tee = VENDORS[vendor]
+        if source.url:
+            self.core.collateral(db).of(vendor)  # a simulated broker may lack this vendor
+            table, root = (
+                tables.CollateralTable(self.core.store, tee),
+                TEES[tee].verifier.vendor_root,
+            )
+            TEES[tee].open_collateral(table, root, source, None)
+        self.core.master.put(db, tables.SOURCE_LABEL + tee_suffix(tee), msgspec.json.encode(source))
+        details = {"track": source.track} if vendor == "intel" else {"vendor": vendor}
+        self._announce(db, "set-collateral-source", url=source.url, **details)
 
     @changes
     async def import_collateral(self, archive: bytes) -> list[Held]:
         """Take an export or a collateral.json. Signatures, dates and roll-back are checked."""
-        cache = await self._cache()
-        if not (offered := read_archive(archive)):
+        if not (offered := (await self._caches()).sort(archive)):
             raise BadInput("The export holds no collateral.", "Fetch some, and export again.")
-        return [await self._added(await cache.add(each, self.core.now())) for each in offered]
+        return [await self._added(await to.add(each, self.core.now())) for to, each in offered]
 
     @changes
-    async def fetch_collateral(self, families: list[Family]) -> list[Held]:
-        """Ask the source now for these families or, if none is named, for all that are held."""
-        cache = await self._cache()
-        wanted = families or [held.family for held in await cache.held()]
+    async def fetch_collateral(self, families: list[AnyFamily]) -> list[Held]:
+        """Ask the sources now for these families or, if none is named, for all that are held."""
+        caches, now = await self._caches(), self.core.now
+        held = [each.family for each in await caches.held()]
+        # A vendor whose collateral is only imported must not stop the other's from being renewed.
+        wanted = families or [each for each in held if caches.holding(each).has_service] or held
         if not wanted:
-            raise BadInput("No collateral is held, so there is none to renew.", "Name an FMSPC.")
-        return [await self._added(await cache.fetch(family, self.core.now())) for family in wanted]
+            remedy = "Name an FMSPC, or one of AMD's products."
+            raise BadInput("No collateral is held, so there is none to renew.", remedy)
+        return [await self._added(await caches.holding(f).fetch(f, now())) for f in wanted]
 
     @reads
     async def collateral(self) -> list[Held]:
         """What is held, expired or not."""
-        return await (await self._cache()).held()
+        return await (await self._caches()).held()
 
     @reads
     async def export_collateral(self) -> bytes:
         """All that is current, for another broker's `import_collateral`."""
-        archive = await (await self._cache()).export(self.core.now())
-        if not read_archive(archive):
+        if not (current := await (await self._caches()).current(self.core.now())):
             raise BadInput("No collateral is current.", "Run `enclave broker collateral fetch`.")
-        return archive
+        return write_archive(current)
 
     @reads
     async def warnings(self) -> list[Notice]:
         """What will stop runs unless the owner acts, and when; and keys that have no budget."""
         return await current_notices(self.core)
 
-    async def _cache(self) -> CollateralCache:
+    async def _caches(self) -> Caches:
         return await self.core.store.read(self.core.collateral)
 
     async def _added(self, held: Held) -> Held:
@@ -169,3 +183,17 @@ class PlatformAdmin(AdminBase):
     def _announce(self, db: Queries, action: str, **details: object) -> None:
         mark_changed(db, "collateral-revision")
         self._record(db, action, **details)
+
+
+def _chip(name: str) -> str:
+    return name.partition("@")[0]
+
+
+def _checked_name(typed: str) -> str:
+    """Read `ID@TEE`, or a PPID alone for SGX."""
+    chip, _, tee = typed.partition("@")
+    tee = checked(choice(*TEES), tee.strip().lower() or DEFAULT_TEE, "tee")
+    try:
+        return platform_name(checked(TEES[tee].verifier.platform_shape, chip, "ppid"), tee)
+    except BadInput as problem:
+        raise BadInput(problem.cause, "For any TEE but SGX, name it too, as in ID@snp.") from None

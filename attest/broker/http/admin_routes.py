@@ -51,7 +51,7 @@ async def _metrics(broker: Broker, router: Router, listener: Listener) -> str:
         for (route, outcome), count in sorted(router.outcomes.items())
     }
     expiries = {
-        '{{tee="{}",fmspc="{}",ca="{}"}}'.format(*held.family): held.expires.timestamp()
+        _labelled(held.family.labels): held.expires.timestamp()
         for held in await broker.collateral()
     }
     notices = await broker.warnings()
@@ -91,6 +91,10 @@ def _bought(tallies: list[Row]) -> dict[str, dict[str, int]]:
             for part, count in zip(("input", "output", "unreported"), tokens, strict=True):
                 samples["tokens"][f'{{{whose},model="{subject}",kind="{part}"}}'] = count
     return samples
+
+
+def _labelled(labels: Mapping[str, str]) -> str:
+    return "{" + ",".join(f'{name}="{value}"' for name, value in labels.items()) + "}"
 
 
 def _family(name: str, meaning: str, samples: Mapping[str, float] | int) -> str:

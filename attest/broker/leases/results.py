@@ -12,6 +12,7 @@ from attest.broker.store.leases import Lease
 from attest.broker.store.schema import Queries
 from attest.broker.token_key import TOKEN_LIFETIME
 from attest.errors import Refused
+from attest.evidence.verifier import NOT_RATED
 from attest.policy import Facts
 from attest.policy.model import BROKER_AUDIENCE
 from attest.tokens import CLAIM, EAR_PROFILE, TokenVerifier
@@ -75,7 +76,7 @@ def mint(core: Core, db: Queries, lease: Lease, issuer: str, audience: str) -> t
 
 def _appraisals(facts: Facts, *, simulated: bool) -> dict[str, dict[str, object]]:
     """Named as Trustee names them: the enclave is cpu0, and the TPM cpu1."""
-    current = facts.tcb_status == "UpToDate" and not facts.advisories
+    current = facts.tcb_status in ("UpToDate", NOT_RATED) and not facts.advisories
     vectors = {
         "cpu0": {
             "hardware": _AFFIRMED if current else _KNOWN_VULNERABILITIES,

@@ -2,6 +2,8 @@
 
 One stolen attestation key forges any measurement, but only under its own platform's PPID. Nothing
 that a host says confirms a platform: not its enrolment, and not its quote.
+
+Each table's `ppid` is a `platform_name`, so that what holds for one TEE on a chip is kept apart.
 """
 
 from collections.abc import Iterable, Mapping
@@ -9,7 +11,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from attest.broker.store.schema import Queries, Row, Store, json_text, mark_changed
-from attest.evidence.verifier import tee_suffix
+from attest.evidence.verifier import platform_name, tee_suffix
 from attest.policy import Facts
 
 MAX_WAITING = 1000
@@ -18,7 +20,8 @@ SOURCE_LABEL = "collateral-source"
 
 def note_waiting(db: Queries, facts: Facts, now: float) -> None:
     """Remember the platform of a run that was refused for nothing else."""
-    db.put("waiting_platforms", {"ppid": facts.ppid}, agent=facts.agent, host=facts.host, seen=now)
+    name = platform_name(facts.ppid, facts.tee)
+    db.put("waiting_platforms", {"ppid": name}, agent=facts.agent, host=facts.host, seen=now)
     # Platforms with no enrolled host are dropped first, so that they cannot crowd out the rest.
     db.run(
         "DELETE FROM waiting_platforms WHERE ppid NOT IN "
@@ -68,11 +71,11 @@ def sample_of(db: Queries, platform: str) -> bytes:
 
 def note_rating(db: Queries, facts: Facts) -> None:
     """Remember a new run's lowered rating, so that the warning outlasts a short run."""
+    name = platform_name(facts.ppid, facts.tee)
     if facts.former_ratings:
-        key = {"ppid": facts.ppid, "agent": facts.agent}
-        db.put("lowered_ratings", key, facts=json_text(facts))
+        db.put("lowered_ratings", {"ppid": name, "agent": facts.agent}, facts=json_text(facts))
     else:
-        db.run("DELETE FROM lowered_ratings WHERE ppid = ? AND agent = ?", facts.ppid, facts.agent)
+        db.run("DELETE FROM lowered_ratings WHERE ppid = ? AND agent = ?", name, facts.agent)
 
 
 def lowered_ratings(db: Queries) -> list[Facts]:

@@ -5,10 +5,13 @@ import typing
 
 from attest.base.files import read_limited, write_whole
 from attest.broker.admin import Admin
-from attest.collateral import INTEL_PCS, MAX_ARCHIVE_BYTES, Held, Track
-from attest.collateral.cache import Source
+from attest.collateral import AMD_KDS, INTEL_PCS, MAX_ARCHIVE_BYTES, Held, Track
+from attest.collateral.archive import write_archive
+from attest.collateral.cache import AnyFamily, Source
+from attest.collateral.vendors import VENDORS, Vendor
 from attest.errors import BadInput
 from attest.sgx import Family
+from attest.snp import PRODUCTS, AmdFamily
 from enclave.cli.broker.common import (
     Arguments,
     read_ca,
@@ -20,6 +23,9 @@ from enclave.cli.broker.common import (
 from enclave.cli.options import add_proxy_options
 from enclave.cli.output import table
 from enclave.cli.subcommands import Options, command, file_option, flag, option
+from enclave.cli.verify.common import read_amd_collateral, unreadable_is_bad_input
+
+_POSSESSIVE = {"intel": "Intel's", "amd": "AMD's"}
 
 
 @command("collateral list", "show what is held, and when it expires")
@@ -28,50 +34,78 @@ async def _list(arguments: Arguments, admin: Admin) -> None:
 
 
 @command("collateral source", "choose where it is fetched from")
-@option("url", "intel|URL|none", "Intel's PCS, a PCCS, or no network")
+@option(
+    "url", "intel|amd|URL|none", "Intel's PCS, AMD's key service, a cache of one, or no network"
+)
+@option(
+    "--vendor", None, "whose collateral (default: intel for a URL, both for none)", choices=VENDORS
+)
 @flag("--api-key", "read an API key from stdin")
-@file_option("--ca", "the PCCS's own CA")
+@file_option("--ca", "the service's own CA")
 @option(
     "--track",
     None,
-    "standard calls a platform up to date for a year after a fix (default: %(default)s)",
+    "Intel's standard calls a platform up to date for a year after a fix (default: %(default)s)",
     choices=typing.get_args(Track),
     default="early",
 )
 async def _source(arguments: Arguments, admin: Admin) -> None:
-    url = {"intel": INTEL_PCS, "none": None}.get(arguments.url.lower(), arguments.url)
+    word, chosen = arguments.url.lower(), arguments.vendor
+    if word in VENDORS and chosen not in (None, word):
+        raise BadInput(f"{word} does not serve {chosen}'s collateral.", "Leave --vendor out.")
+    url = {"intel": INTEL_PCS, "amd": AMD_KDS, "none": None}.get(word, arguments.url)
+    vendor: Vendor = chosen or (word if word in VENDORS else "intel")
     api_key = read_credential("API key") if arguments.api_key else None
-    ca = read_ca(arguments.ca)
-    await admin.set_collateral_source(Source(url, api_key, ca, arguments.track))
-    origin = f"{url}, on Intel's {arguments.track} track" if url else "imports alone"
-    report(arguments, f"Collateral now comes from {origin}.", url=url, track=arguments.track)
+    source = Source(url, api_key, read_ca(arguments.ca), arguments.track)
+    vendors: list[Vendor] = [vendor] if url or chosen else list(VENDORS)
+    for each in vendors:
+        await admin.set_collateral_source(source, each)
+    whose = " and ".join(_POSSESSIVE[each] for each in vendors)
+    track = f", on the {arguments.track} track" if url and vendor == "intel" else ""
+    text = f"{whose} collateral now comes from {url or 'imports alone'}{track}."
+    report(arguments, text, url=url, track=arguments.track, vendors=vendors)
 
 
 @command("collateral fetch", "ask the source now")
-@option("fmspcs", "FMSPC", "default: all that are held", nargs="*")
+@option("families", "FMSPC|PRODUCT", "such as Genoa; default: all that are held", nargs="*")
 @option(
     "--pck-ca",
     None,
-    "the issuer of their PCK certificates (default: %(default)s)",
+    "the issuer of an FMSPC's PCK certificates (default: %(default)s)",
     choices=["platform", "processor"],
     default="platform",
 )
+@flag("--tdx", "an FMSPC's collateral for TDX, in place of SGX")
+@flag("--vlek", "a product's collateral for a cloud provider's keys, in place of each chip's")
 @Options(add_proxy_options)
 async def _fetch(arguments: Arguments, admin: Admin) -> None:
-    if not all(re.fullmatch("[0-9a-fA-F]{12}", fmspc) for fmspc in arguments.fmspcs):
-        raise BadInput(
-            "An FMSPC is 12 hex digits.", "The broker names it when it lacks collateral."
-        )
-    families = [Family("sgx", fmspc.lower(), arguments.pck_ca) for fmspc in arguments.fmspcs]
+    families = [_family(word, arguments) for word in arguments.families]
     if arguments.proxy and arguments.admin:
         raise BadInput("With --admin, it is the broker that fetches.", "Give `serve` the --proxy.")
     await _report(arguments, admin, await admin.fetch_collateral(families))
 
 
-@command("collateral import", "take an export, or a collateral.json")
+def _family(word: str, arguments: Arguments) -> AnyFamily:
+    if word.title() in PRODUCTS:
+        return AmdFamily(word.title(), "vlek" if arguments.vlek else "vcek")
+    if not re.fullmatch("[0-9a-fA-F]{12}", word):
+        raise BadInput(
+            f"An FMSPC is 12 hex digits, and AMD's products are {', '.join(PRODUCTS)}.",
+            "The broker names it when it lacks collateral.",
+        )
+    return Family("tdx" if arguments.tdx else "sgx", word.lower(), arguments.pck_ca)
+
+
+@command("collateral import", "take an export, Intel's collateral.json, or AMD's chain and CRL")
 @file_option("file")
+@file_option("--crl", "AMD's CRL, if FILE is its cert_chain")
 async def _import(arguments: Arguments, admin: Admin) -> None:
     archive = read_limited(arguments.file, MAX_ARCHIVE_BYTES, "the collateral")
+    if arguments.crl:
+        with unreadable_is_bad_input():
+            archive = write_archive([read_amd_collateral(arguments.file, arguments.crl)])
+    elif archive.lstrip().startswith(b"-----BEGIN"):
+        raise BadInput(f"{arguments.file} holds certificates.", "With AMD's chain, add --crl FILE.")
     await _report(arguments, admin, await admin.import_collateral(archive))
 
 
@@ -83,10 +117,14 @@ async def _export(arguments: Arguments, admin: Admin) -> None:
 
 
 async def _report(arguments: Arguments, admin: Admin, held: list[Held]) -> None:
-    heads = ["tee", "fmspc", "ca", "evaluation", "expires"]
-    rows = [(*each.family, each.evaluation, when(each.expires.timestamp())) for each in held]
-    entries = [dict(zip(heads, row, strict=True)) for row in rows]
-    text = table(heads, rows, "No collateral.")
+    tables: dict[str, list[dict[str, object]]] = {}  # each vendor's has its own columns
+    for each in held:
+        number = "evaluation" if isinstance(each.family, Family) else "crl_number"
+        edition = {number: each.evaluation, "expires": when(each.expires.timestamp())}
+        tables.setdefault(number, []).append({**each.family.labels, **edition})
+    texts = [table([*rows[0]], [[*row.values()] for row in rows], "") for rows in tables.values()]
+    entries = [row for rows in tables.values() for row in rows]
+    text = "\n\n".join(texts) or "No collateral."
     await report_with_warnings(arguments, admin, text, collateral=entries)
 
 

@@ -53,6 +53,7 @@ _SEALED_FILE = "a sealed file that must be the run's {}; may be repeated"
     file_option("--bundle", "this must be what ran"),
     option("--measurement", "HEX", "or code with this measurement"),
 )
+@repeated("--boot", "KEY=HEX", "a VM must have booted this, by its key in a grant", default=[])
 @repeated("--input", "[PATH=]FILE", _SEALED_FILE.format("input"), default=[])
 @repeated("--output", "[PATH=]FILE", _SEALED_FILE.format("output"), default=[])
 @option("--job", "ID", "the run must be this job's")
@@ -132,10 +133,17 @@ def _expected(arguments: argparse.Namespace) -> Expected:
         job=arguments.job and arguments.job.strip().lower(),
         measurement=measurement,
         manifest_sha256=manifest,
+        boot=dict(map(_booted, arguments.boot)),
         ak=ak,
         inputs=[_held(word) for word in arguments.input],
         outputs=[_held(word) for word in arguments.output],
     )
+
+
+def _booted(word: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"(\w+)=([0-9a-f]{64,96})", word.strip().lower())):
+        raise BadInput(f"--boot {word[:120]!r} is not KEY=HEX.", "Write it like launch_digest=HEX.")
+    return match[1], match[2]
 
 
 def _held(word: str) -> HeldFile:
@@ -170,7 +178,6 @@ def _as_json(outcome: VerifiedReceipt | Refused) -> dict[str, object]:
         return {"ok": False, "code": outcome.code} | words
     receipt = msgspec.to_builtins(outcome.receipt)
     del receipt["observed_by_broker"]["evidence"], receipt["asserted_by_enclave"]["statement"]
-    report = msgspec.structs.asdict(outcome.quote).items()
     tpm = outcome.tpm and {
         "pcrs": pcrs_to_json(outcome.tpm.pcrs),
         "secure_boot": outcome.tpm.secure_boot,
@@ -181,10 +188,17 @@ def _as_json(outcome: VerifiedReceipt | Refused) -> dict[str, object]:
         "reason": receipt_text.verdict(outcome),
         "checks": [check._asdict() for check in receipt_text.checks(outcome)],
         "concerns": list(receipt_text.concerns(outcome)),
-        "quote": {name: each.hex() if isinstance(each, bytes) else each for name, each in report},
+        "quote": _fields(outcome.quote),
+        **({"boot": outcome.boot} if outcome.boot else {}),
         "tpm": tpm,
         **receipt,
     }
+
+
+def _fields(value: object) -> object:
+    if isinstance(value, msgspec.Struct):
+        return {name: _fields(each) for name, each in msgspec.structs.asdict(value).items()}
+    return value.hex() if isinstance(value, bytes) else value
 
 
 def _describe(outcome: VerifiedReceipt | Refused, simulated: bool) -> None:

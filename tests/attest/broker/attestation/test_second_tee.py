@@ -174,7 +174,7 @@ async def toy_site(request, sqlite_folder, machine):
         await broker.set_secret(AGENT, "key", VALUE)
         await broker.set_policy(POLICY)
         if not simulation:
-            await broker.confirm_platforms([CHIP])
+            await broker.confirm_platforms([f"{CHIP}@toy"])
         yield Site(folder, broker, server, Clock(), machine)
 
 
@@ -246,7 +246,7 @@ async def test_a_session_cannot_change_its_tee(toy_site):
 async def test_the_chip_needs_confirming_and_the_vendor_can_revoke_it(toy_site):
     broker, guest = toy_site.broker, ToyGuest(toy_site)
     await guest.attest()
-    await broker.remove_platforms([CHIP])
+    await broker.remove_platforms([f"{CHIP}@toy"])
     with refused("unconfirmed-platform", f"TOY platform {CHIP}"):
         await guest.secret()
     source = await broker.core.store.read(lambda db: broker.core.collateral_of(db, "toy"))
@@ -296,7 +296,7 @@ async def test_allow_carries_the_key_over_to_a_rebuilt_agent(toy_site):
         ('tee = "toy"', "", "min_firmware.*Unknown key"),
         ("min_firmware", "min_svn", "min_svn.*Unknown key"),
         ("= 7", "= 100", "out of range"),
-        ('"toy"', '"snp"', "not a choice"),
+        ('"toy"', '"cca"', "not a choice"),
         ('"toy"', "[]", "Expected text"),
     ],
 )
