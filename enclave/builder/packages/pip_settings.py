@@ -18,8 +18,7 @@ def added_indexes(project: Project) -> list[str]:
     files = {path: _read(path) for path in _files(os.environ)}
     extra, source = _setting("extra-index-url", files)
     lines = list(project.indexes)
-    # A folder in pip.conf is this machine's partial cache. uv would take no version that it lacks.
-    urls = [url for url in extra.split() if source.startswith("PIP_") or not _is_folder(url)]
+    urls = [url for url in extra.split() if url not in unsearched_folders()]
     lines += [index_option("--extra-index-url", url, source) for url in urls]
     default, source = _setting("index-url", files)
     if default and not any(map(_DEFAULT_INDEX.match, (*project.locations, *lines))):
@@ -27,8 +26,11 @@ def added_indexes(project: Project) -> list[str]:
     return lines
 
 
-def _is_folder(url: str) -> bool:
-    return url.startswith(("file:", "/"))
+def unsearched_folders() -> list[str]:
+    """The extra indexes in pip.conf that are local folders. `pip_folders` says why."""
+    extra, source = _setting("extra-index-url", {path: _read(path) for path in _files(os.environ)})
+    is_variable = source.startswith("PIP_")
+    return [url for url in extra.split() if url.startswith(("file:", "/")) and not is_variable]
 
 
 def _setting(key: str, files: dict[Path, configparser.RawConfigParser]) -> tuple[str, str]:

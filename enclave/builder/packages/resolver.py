@@ -15,6 +15,7 @@ from enclave.builder.packages.installer import Installer
 from enclave.builder.packages.local_files import required_files
 from enclave.builder.packages.lock import LOCK_NAME, Lock, LockedPackage, strong
 from enclave.builder.packages.pins import Pin, parse_output, split_folders
+from enclave.builder.packages.pip_folders import require_only_copies
 from enclave.builder.packages.project import Project, relock
 from enclave.builder.packages.pyproject import PYPROJECT, Pyproject
 from enclave.builder.packages.uv_project import chosen_indexes
@@ -84,6 +85,11 @@ class Resolver:
             old = known.get((package.name, package.version)) if package.version else None
             chosen = project.pinned(old if old and old.is_strong else package)
             packages.append(chosen if chosen.is_strong else self._rehashed(chosen, address))
+        settled = {*preferred}
+        pinned = {pin.name for pin in project.pins}
+        require_only_copies(
+            self._indexes, [p for p in packages if p not in settled and p.name not in pinned]
+        )
         folders += project.folders.values() if project.is_complete else ()
         folders += [project.itself] if project.itself else []
         return Resolution(tuple(packages), tuple(sorted(set(folders))))
