@@ -41,8 +41,8 @@ def require_only_copies(indexes: Indexes, packages: Collection[LockedPackage]) -
                 hashes
             ):
                 raise BadInput(
-                    f"pip.conf names the folder {folder}, whose {requirement} is not the one on the "
-                    "index that this build would take that package from.",
+                    f"pip.conf names the folder {folder}, whose {requirement} is not the one on "
+                    "the index that this build would take that package from.",
                     f"To take the folder's, set PIP_EXTRA_INDEX_URL={folder.as_uri()}. To take the "
                     "index's, set PIP_CONFIG_FILE=/dev/null.",
                 )
