@@ -1,0 +1,436 @@
+"""Confidential VMs at a real broker: what earns a secret, and why each lie earns none."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import tomli_w
+from msgspec.structs import replace
+
+from attest.broker import init_broker, open_broker, serve
+from attest.collateral.archive import write_archive
+from attest.errors import BadInput
+from attest.evidence.messages import TpmQuote
+from attest.evidence.vm import BUNDLE_PCR
+from attest.snp.tee import AmdVerifier
+from attest.tokens import TokenVerifier
+from attest.wire import kbs
+from enclave.cli.main import main
+from enclave.host.simulation import AMD_FILE, load_vendor, simulated_amd, simulation_kit
+from sim.snp.chip import DEBUG, MIGRATE_MA, USUAL_POLICY
+from sim.snp.vendor import TCB
+from sim.tpm.software import SoftwareTpm
+from sim.tpm.vendor import TpmFactory
+from tests.attest.broker.hardware import LOOPBACK, Commands, hardware_site
+from tests.attest.broker.harness import (
+    AGENT,
+    HELLO,
+    MEASUREMENT,
+    VALUE,
+    Clock,
+    Guest,
+    Machine,
+    Site,
+    grant,
+    refused,
+)
+from tests.attest.broker.runs.support import last_word
+from tests.attest.snp.support import Case, Kds, chain_pem
+from tests.postgres import on_chosen_store
+from tests.vms import BUNDLE, ID_KEY, KINDS, Vtpm, amd
+
+OTHER_BUNDLE = b"\xb2" * 32
+AMD, INTEL, AZURE = ["snp", "azure-snp"], ["tdx", "azure-tdx"], ["azure-snp", "azure-tdx"]
+
+
+def on(tees):
+    return pytest.mark.parametrize("tee", tees)
+
+
+class VmGuest(Guest):
+    def __init__(self, site, vm):
+        source = SimpleNamespace(quote=lambda mrenclave, report_data: vm.evidence(report_data))
+        super().__init__(site.server.address, site.broker.identity, Machine("", 0, 0, source))
+        self.tee = vm.tee
+
+    async def challenge(self):
+        self.nonce = (await self.ask(kbs.AUTH_PATH, HELLO | {"tee": self.tee}))["nonce"]
+
+    def evidence(self):
+        return super().evidence(tpm=False)
+
+
+class Cloud:
+    """A broker, and machines under the roots that it trusts."""
+
+    def __init__(self, site, intel):
+        self.site, self.broker, self.intel = site, site.broker, intel
+        self.chip, self.platform = amd().make_chip(), site.machine.platform
+
+    def boot(self, tee, on=None, **changes):
+        return KINDS[tee](on or (self.chip if tee in AMD else self.platform), **changes)
+
+    async def allow(self, *vms, **terms):
+        common = {"agent": AGENT, "measurements": MEASUREMENT, "secrets": "key", "tpm": False}
+        tables = [{"tee": vm.tee, **common, **vm.terms, **terms} for vm in vms]
+        grants = [{key: table[key] for key in table if table[key] is not None} for table in tables]
+        await self.broker.set_policy(tomli_w.dumps({"format": 1, "grant": grants}))
+
+    async def releases_to(self, vm):
+        guest = VmGuest(self.site, vm)
+        await guest.attest()
+        assert await guest.secret() == VALUE
+        return guest
+
+    async def refuses(self, vm, code, *words):
+        """The VM hears the code, the owner's log has the words, and no secret is to be had."""
+        guest = VmGuest(self.site, vm)
+        with refused(code):
+            await guest.attest()
+        record = (await self.site.records())[-1]["refusal"]
+        assert record["code"] == code
+        assert all(word in json.dumps(record) for word in words), record
+        with refused("not-attested"):
+            await guest.secret()
+
+
+@pytest.fixture
+async def cloud(sqlite_folder, machine):
+    """Its broker is simulated, and learns of AMD only after it was made, as an old one would."""
+    identity = (sqlite_folder / "identity.json").read_bytes()
+    (sqlite_folder / AMD_FILE).write_bytes(amd().to_json())
+    assert (await simulated_amd(sqlite_folder)).root == amd().root
+    assert (sqlite_folder / "identity.json").read_bytes() == identity
+    folder, intel, clock = on_chosen_store(sqlite_folder), load_vendor(sqlite_folder), Clock()
+    async with open_broker(folder, clock=clock) as broker, serve(broker, LOOPBACK) as server:
+        await broker.import_collateral(intel.collateral(tdx=True).to_json())
+        yield Cloud(Site(folder, broker, server, clock, machine), intel)
+
+
+@pytest.fixture
+async def hardware(sqlite_folder, machine, monkeypatch):
+    """Its broker is for hardware, with the simulators' roots built in."""
+    monkeypatch.setattr(AmdVerifier, "vendor_root", amd().root)
+    async with hardware_site(sqlite_folder, machine) as site:
+        intel = load_vendor(sqlite_folder)
+        collateral = [intel.collateral(tdx=True), amd().collateral()]
+        await site.broker.import_collateral(write_archive(collateral))
+        yield Cloud(site, intel)
+
+
+@on(KINDS)
+async def test_a_vms_whole_run_from_lease_to_offline_receipt(cloud, tee, tmp_path, capsys):
+    vm, broker = cloud.boot(tee), cloud.broker
+    await cloud.allow(vm, audiences="billing")
+    guest = await cloud.releases_to(vm)
+    await guest.attest()
+    service = {"issuer": cloud.site.server.issuer, "audience": "billing", "simulated": True}
+    tokens = TokenVerifier(await broker.token_keys(), **service, tees=[tee])
+    agent = tokens.verify(await guest.token_for("billing"))
+    assert (agent.measurement, agent.claims.items() >= vm.boot.items()) == (MEASUREMENT, True)
+    assert agent.tcb_status == ("NotRated" if tee in AMD else "UpToDate")
+
+    await guest.ask(kbs.CLOSE_PATH, last_word(guest))
+    (tmp_path / "receipt").write_bytes(await broker.receipt(guest.lease["id"]))
+    (tmp_path / "root").write_bytes(amd().root if tee in AMD else cloud.intel.root)
+    (tmp_path / "identity").write_bytes(broker.identity.to_json())
+
+    def audit(*words):
+        files = [tmp_path / "receipt", "--broker", tmp_path / "identity"]
+        code = main(["verify", "receipt", *map(str, [*files, *words]), "--json"])
+        shown = json.loads(capsys.readouterr().out)
+        return code, shown.get("code") or {c["subject"]: c["passed"] for c in shown["checks"]}
+
+    assert audit() == (1, "simulated-evidence")
+    known = ["--root", tmp_path / "root", "--measurement", MEASUREMENT]
+    boot = [f"--boot={name}={value}" for name, value in vm.boot.items()]
+    for given, passed in [(boot, True), (boot[1:], False)]:
+        code, checks = audit(*known, *given, "--html", tmp_path / "page.html")
+        assert (code, checks["Image"], checks["Code"]) == (0, passed, passed)
+    assert audit(*known, boot[0].rpartition("=")[0] + "=" + "0" * 96) == (1, "image-mismatch")
+
+
+@on(KINDS)
+async def test_no_secret_for_a_changed_firmware_kernel_command_line_or_bundle(cloud, tee):
+    await cloud.allow(cloud.boot(tee))
+    first, kernel, initrd, command_line = {
+        "snp": ["launch_digest"] * 4,
+        "tdx": ["mrtd", "rtmr1", "rtmr2", "rtmr2"],
+    }.get(tee, ["paravisor", "vtpm_pcr4", "vtpm_pcr9", "vtpm_pcr12"])
+    code = {"snp": "image-mismatch", "tdx": "firmware-mismatch"}.get(tee, "paravisor-mismatch")
+    await cloud.refuses(cloud.boot(tee, firmware=b"home-made"), code, first)
+    await cloud.refuses(cloud.boot(tee, kernel=b"other"), "image-mismatch", kernel)
+    await cloud.refuses(cloud.boot(tee, initrd=b"other"), "image-mismatch", initrd)
+    other_root = cloud.boot(tee, command_line=b"roothash=5678")
+    await cloud.refuses(other_root, "image-mismatch", command_line)
+    other_bundle = cloud.boot(tee, bundle=OTHER_BUNDLE)
+    await cloud.refuses(other_bundle, "measurement-mismatch", OTHER_BUNDLE.hex())
+    await cloud.releases_to(cloud.boot(tee))
+
+
+@on(["tdx", *AZURE])
+async def test_root_in_the_vm_cannot_name_another_bundle(cloud, tee):
+    await cloud.allow(cloud.boot(tee))
+    vm = cloud.boot(tee, bundle=OTHER_BUNDLE)
+    vm.named = BUNDLE
+    await cloud.refuses(vm, "bundle-not-measured")
+    vm.measure(BUNDLE)
+    await cloud.refuses(vm, "bundle-not-measured")
+
+
+async def test_a_ccel_neither_excuses_a_bundle_nor_misreports_the_boot(cloud):
+    await cloud.allow(cloud.boot("tdx"))
+    vm, logged = cloud.boot("tdx", bundle=OTHER_BUNDLE), cloud.boot("tdx")
+    logged.measure(OTHER_BUNDLE, logged=True)
+    vm.measure(BUNDLE)
+    vm.named, vm.domain.ccel = BUNDLE, logged.domain.ccel
+    await cloud.refuses(vm, "bundle-not-measured", "RTMR3")
+    vm = cloud.boot("tdx")
+    vm.domain.ccel = cloud.boot("tdx", kernel=b"other").domain.ccel
+    await cloud.refuses(vm, "event-log-mismatch", "RTMR1")
+    await cloud.refuses(cloud.boot("tdx", acpi=b"the host's AML"), "firmware-mismatch", "rtmr0")
+
+
+async def test_a_home_made_paravisor_lacks_the_id_key(cloud):
+    await cloud.allow(cloud.boot("azure-snp"), paravisor=None, paravisor_id_key=ID_KEY.hex())
+    await cloud.releases_to(cloud.boot("azure-snp", firmware=b"the next release"))
+    own_key = cloud.boot("azure-snp", report={"id_key_digest": b"\1" * 48})
+    await cloud.refuses(own_key, "paravisor-mismatch", "paravisor_id_key")
+    await cloud.allow(cloud.boot("azure-snp"), paravisor=None, paravisor_id_key="00" * 48)
+    no_key = cloud.boot("azure-snp", report={"id_key_digest": bytes(48)})
+    await cloud.refuses(no_key, "paravisor-mismatch", "not shown")
+
+
+@on(AZURE)
+async def test_no_secret_for_another_vms_vtpm_or_a_pcr_that_was_not_quoted(cloud, tee):
+    await cloud.allow(cloud.boot(tee))
+    vm, other = cloud.boot(tee, kernel=b"the host's"), cloud.boot(tee, vtpm=Vtpm("second"))
+    vm.vtpm = other.vtpm
+    await cloud.refuses(vm, "tpm-signature")
+    vm.hcl_report = vm.hcl_report[:1216] + other.hcl_report[1216:]
+    await cloud.refuses(vm, "vtpm-not-bound")
+    other.unquoted = [12]
+    await cloud.refuses(other, "image-mismatch", "vtpm_pcr12 is not shown")
+    other.unquoted = [15]
+    await cloud.refuses(other, "bundle-not-measured")
+
+
+@on(AMD)
+async def test_no_secret_for_a_debug_guest_an_old_tcb_or_a_lower_privilege(cloud, tee):
+    await cloud.allow(cloud.boot(tee))
+    for report, code in [
+        ({"policy": USUAL_POLICY | DEBUG}, "debug-enclave"),
+        ({"policy": USUAL_POLICY | MIGRATE_MA}, "migration-agent"),
+        ({"vmpl": 2}, "wrong-vmpl"),
+        ({"launch_tcb": TCB | {"snp": 22}}, "tcb-too-old"),
+    ]:
+        await cloud.refuses(cloud.boot(tee, report=report), code)
+    # As one integer it would be newer, since the microcode is the most significant byte.
+    old = amd().make_chip(tcb=TCB | {"bootloader": 9, "microcode": 255})
+    launched_new = {"launch_tcb": TCB}
+    await cloud.refuses(cloud.boot(tee, old, report=launched_new), "tcb-too-old", "bootloader 9")
+    await cloud.refuses(cloud.boot(tee, replace(old, tcb=TCB)), "certificate-mismatch")
+    await cloud.allow(cloud.boot(tee), products=["Milan", "Turin"])
+    await cloud.refuses(cloud.boot(tee), "product-not-allowed", "Genoa")
+
+
+@on(INTEL)
+async def test_no_secret_for_a_debug_trust_domain_or_an_old_or_revoked_platform(cloud, tee):
+    await cloud.allow(cloud.boot(tee))
+    await cloud.refuses(cloud.boot(tee, debug=True), "debug-enclave")
+    old = cloud.intel.make_platform(cpu_svn=bytes([4] * 16))
+    await cloud.refuses(cloud.boot(tee, old), "tcb-status", "OutOfDate")
+    revoking = cloud.intel.collateral(tdx=True, evaluation=2, revoked=[cloud.platform])
+    await cloud.broker.import_collateral(revoking.to_json())
+    await cloud.refuses(cloud.boot(tee), "revoked-platform")
+
+
+@on(AMD)
+async def test_a_revoked_ask_ends_leases_and_earns_no_secret(cloud, tee):
+    await cloud.allow(vm := cloud.boot(tee))
+    guest = await cloud.releases_to(vm)
+    revoking = amd().collateral(number=2, revoked=[amd().issuer])
+    await cloud.broker.import_collateral(write_archive([revoking]))
+    with refused("revoked-platform"):
+        await guest.secret()
+    await cloud.refuses(vm, "revoked-platform", "revoked the ASK")
+
+
+@pytest.mark.slow
+async def test_after_amd_replaces_its_ask_only_new_certificates_pass(cloud):
+    await cloud.allow(vm := cloud.boot("snp"))
+    renewed = amd().with_new_issuer()
+    collateral = renewed.collateral(number=2, revoked=[amd().issuer])
+    await cloud.broker.import_collateral(write_archive([collateral]))
+    await cloud.refuses(vm, "bad-signature", "former ASK")
+    await cloud.releases_to(cloud.boot("snp", renewed.make_chip()))
+
+
+@on(KINDS)
+async def test_no_secret_for_a_replayed_report(cloud, tee):
+    await cloud.allow(vm := cloud.boot(tee))
+    guest = VmGuest(cloud.site, vm)
+    await guest.challenge()
+    await guest.submit(old := guest.evidence())
+    with refused("nonce-reused"):
+        await guest.submit(old)
+    await guest.challenge()
+    old["runtime-data"]["nonce"] = guest.nonce
+    with refused("binding-mismatch"):
+        await guest.submit(old)
+
+
+@asynccontextmanager
+async def real_roots(folder, machine, at):
+    init_broker(on_chosen_store(folder), simulation=None)
+    clock = Clock()
+    clock.ahead = (at - datetime.now(UTC)).total_seconds()
+    async with open_broker(folder, clock=clock) as broker, serve(broker, LOOPBACK) as server:
+        await broker.set_secret(AGENT, "key", VALUE)
+        yield Cloud(Site(folder, broker, server, clock, machine), None)
+
+
+async def test_a_hardware_broker_refuses_simulated_vms(vectors, tmp_path, machine):
+    case = Case(vectors / "snp" / "genoa-v3-vcek-trustee")
+    async with real_roots(tmp_path / "real", machine, case.at) as cloud:
+        with refused("untrusted-root"):
+            await cloud.broker.import_collateral(write_archive([amd().collateral(at=case.at)]))
+        with pytest.raises(BadInput, match="only the vendors' own roots"):
+            await cloud.broker.trust_simulated_root("snp", amd().root)
+        await cloud.broker.import_collateral(write_archive([case.amd]))
+        await cloud.allow(*(vms := [cloud.boot(tee) for tee in KINDS]), waive="platforms")
+        for vm in vms:
+            await cloud.refuses(vm, "untrusted-root", "SIMULATED")
+
+
+async def test_a_simulated_broker_has_no_amd_root_until_it_is_given_one_for_good(site):
+    with refused("unsupported-tee"):
+        await VmGuest(site, KINDS["snp"](amd().make_chip())).attest()
+    with pytest.raises(BadInput, match="no stand-in for AMD"):
+        await site.broker.import_collateral(write_archive([amd().collateral()]))
+    await site.broker.trust_simulated_root("snp", amd().root)
+    with pytest.raises(BadInput, match="cannot change"):
+        await site.broker.trust_simulated_root("snp", b"another")
+
+
+async def test_chips_are_confirmed_for_one_tee_and_revoked_for_all(hardware, capsys):
+    cloud, command = hardware, Commands(hardware.site, capsys)
+    await cloud.allow(*(vms := [cloud.boot(tee) for tee in KINDS]))
+    await command("platforms", "confirm", cloud.platform.ppid)  # for SGX
+    for vm in vms:
+        name = f"{vm.ppid}@{vm.tee}"
+        await cloud.refuses(vm, "unconfirmed-platform", vm.ppid)
+        assert {each.ppid: each.state for each in await cloud.broker.platforms()}[name] == "waiting"
+        await cloud.broker.confirm_platforms([name.upper()])
+        await cloud.releases_to(vm)
+    assert "ID@snp" in await command("platforms", "confirm", vms[0].ppid, code=2)
+    await command("revoke", "--platform", vms[0].ppid)
+    await cloud.refuses(cloud.boot("azure-snp"), "platform-revoked")
+    states = {each.ppid: each.state for each in await cloud.broker.platforms()}
+    assert [states[f"{vm.ppid}@{vm.tee}"] for vm in vms] == ["revoked", "confirmed"] * 2
+
+
+async def test_a_grant_can_name_its_chips(hardware):
+    await hardware.allow(vm := hardware.boot("snp"), ppids=vm.ppid)
+    await hardware.releases_to(vm)
+    await hardware.refuses(hardware.boot("snp", amd().make_chip()), "platform-not-allowed")
+
+
+async def test_allow_writes_a_vms_grant_and_carries_no_other_tees_chips(cloud):
+    vm = cloud.boot("snp")
+    await cloud.broker.allow(grant(tpm=False, ppids=(cloud.platform.ppid,)), override=["all"])
+    allowed = await cloud.broker.allow(
+        grant(tee="snp", tpm=False, terms=vm.terms), override=["tpm"]
+    )
+    assert (allowed.grant.ppids, allowed.replaced) == (None, [])
+    await cloud.releases_to(vm)
+
+
+async def test_amds_collateral_goes_through_the_same_commands(hardware, tmp_path, capsys):
+    command, later = Commands(hardware.site, capsys), amd().collateral(number=2)
+    async with Kds() as kds:
+        kds.serve(later, amd().root)
+        assert "source amd" in await command("collateral", "fetch", "genoa", code=2)
+        await command("collateral", "source", kds.url, "--vendor", "amd")
+        [held] = (await command("collateral", "fetch", "--json"))["collateral"]
+        assert held.items() >= {"tee": "snp", "product": "Genoa", "crl_number": 2}.items()
+        assert "vlek/v1/Milan" in await command("collateral", "fetch", "Milan", "--vlek", code=2)
+        assert "Intel's and AMD's" in await command("collateral", "source", "none")
+        assert "No collateral service" in await command("collateral", "fetch", "Genoa", code=2)
+
+    await command("collateral", "export", tmp_path / "export")
+    imported = await command("collateral", "import", tmp_path / "export", "--json")
+    assert sorted(each["tee"] for each in imported["collateral"]) == ["sgx", "snp", "tdx"]
+    (tmp_path / "chain").write_bytes(chain_pem(later))
+    (tmp_path / "crl").write_bytes(amd().collateral(number=3).crl)
+    assert "--crl" in await command("collateral", "import", tmp_path / "chain", code=2)
+    await command("collateral", "import", tmp_path / "chain", "--crl", tmp_path / "crl")
+    assert "later CRL" in await command("collateral", "import", tmp_path / "export", code=1)
+    assert ["snp", "Genoa", "vcek", "3"] in [
+        line.split()[:4] for line in (await command("collateral", "list")).splitlines()
+    ]
+
+
+async def test_a_serving_broker_hears_of_amds_revocation_by_itself(sqlite_folder, machine, capsys):
+    with (
+        patch("attest.broker.http.server._REFRESH_EVERY", 0.01),
+        patch.object(AmdVerifier, "vendor_root", amd().root),
+    ):
+        async with Kds() as kds, hardware_site(sqlite_folder, machine) as site:
+            cloud = Cloud(site, None)
+            await cloud.allow(vm := cloud.boot("snp"), waive="platforms")
+            await cloud.refuses(vm, "no-collateral", "Genoa")
+            kds.serve(amd().collateral(), amd().root)
+            await Commands(site, capsys)("collateral", "source", kds.url, "--vendor", "amd")
+            await cloud.releases_to(vm)
+            kds.serve(amd().collateral(number=2, revoked=[amd().issuer]), amd().root)
+            site.clock.ahead = 7 * 3600
+            with refused("revoked-platform"):
+                async with asyncio.timeout(60):
+                    while True:
+                        await cloud.releases_to(vm)
+
+
+class RealVtpm:
+    """swtpm, with an RSA attestation key as Azure's vTPM has."""
+
+    def __init__(self, esys):
+        from cryptography.hazmat.primitives.serialization import load_der_public_key
+        from tpm2_pytss import TPM2B_PUBLIC
+
+        attributes = "fixedtpm|fixedparent|sensitivedataorigin|userwithauth|restricted|sign"
+        template = TPM2B_PUBLIC.parse("rsa2048:rsassa-sha256:null", objectAttributes=attributes)
+        self._esys = esys
+        self._key, public, *_ = esys.create_primary(None, template)
+        self.ak = load_der_public_key(public.to_der())
+
+    def extend(self, index, digest):
+        from tpm2_pytss import ESYS_TR, TPM2_ALG, TPML_DIGEST_VALUES, TPMT_HA, TPMU_HA
+
+        value = TPMT_HA(hashAlg=TPM2_ALG.SHA256, digest=TPMU_HA(sha256=digest))
+        self._esys.pcr_extend(getattr(ESYS_TR, f"PCR{index}"), TPML_DIGEST_VALUES([value]))
+
+    def quote(self, nonce, leaving_out=()):
+        read = [self._esys.pcr_read(f"sha256:{index}")[2] for index in range(24)]
+        message, signature = self._esys.quote(self._key, "sha256:all", nonce)
+        return TpmQuote(signature.marshal(), bytes(message), [bytes(v[0]).hex() for v in read])
+
+
+@pytest.mark.slow
+async def test_a_simulated_report_binds_a_real_software_tpm(cloud, sqlite_folder, tmp_path):
+    from tpm2_pytss import ESAPI, ESYS_TR, TSS2_Exception
+
+    kit = simulation_kit(sqlite_folder)
+    TpmFactory.from_json(kit["tpm_factory"]).manufacture(tmp_path / "vtpm")
+    async with SoftwareTpm(tmp_path / "vtpm") as tpm:
+        with ESAPI(tpm.tcti) as esys:
+            await cloud.allow(vm := cloud.boot("azure-snp", vtpm=RealVtpm(esys)))
+            await cloud.releases_to(vm)
+            with pytest.raises(TSS2_Exception, match="locality"):
+                esys.pcr_reset(getattr(ESYS_TR, f"PCR{BUNDLE_PCR}"))
+            vm.measure(BUNDLE)
+            await cloud.refuses(vm, "bundle-not-measured")
