@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WHEELS := .cache/wheels
+PYTHONS := 3.11 3.12 3.13 3.14
 SDKS := .cache/sdks
 POETRY := .cache/poetry
 COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
 
-.PHONY: demo test test-slow test-postgres test-sgx bench lint check setup system-packages lock
+.PHONY: demo test test-slow test-postgres test-pythons test-host test-sgx bench lint check setup system-packages lock
 
 demo: setup  ## Run the example agent, attested and confined
 	@$(BIN)/python scripts/demo.py
@@ -26,13 +27,25 @@ test-slow: setup $(WHEELS)/.ready $(SDKS)/.ready $(POETRY)/.ready  ## Installati
 test-postgres: setup $(WHEELS)/.ready  ## The broker's, relay's and jobs' tests again, on PostgreSQL
 	$(BIN)/pytest -n 2 --dist loadfile --store postgres tests/attest/broker tests/attest/relay --ignore tests/attest/broker/replicas
 
+test-pythons: setup  ## The main job again, on conda-forge's build of each supported Python
+	@scripts/test-pythons.sh $(PYTHONS)
+	@$(MAKE) --no-print-directory -j 2 --keep-going --output-sync $(PYTHONS:%=test-python-%)
+
+test-python-%: .cache/venvs/%/.ready
+	@.cache/venvs/$*/bin/python -m compileall -q attest enclave sim
+	.cache/venvs/$*/bin/python -m pytest -p no:cacheprovider tests/pythons
+
+test-host: setup  ## The systemd units, the limits and a PCR policy, on Debian 13 in qemu
+	@scripts/system-packages.sh debian-archive-keyring e2fsprogs mmdebstrap ovmf qemu-system-x86
+	$(BIN)/pytest --verbose --timeout 3600 tests/host
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint test test-slow test-postgres  ## All that CI runs
+check: lint test test-slow test-postgres test-pythons  ## All that CI runs
 
 # Compiled here because PYTHONDONTWRITEBYTECODE, common in containers, would slow every start.
 setup: .venv/.ready
@@ -68,6 +81,15 @@ $(POETRY)/.ready: requirements/test-poetry.txt | setup
 	@rm -rf $(POETRY)
 	@$(BIN)/uv venv --quiet --python $(BIN)/python $(POETRY)
 	@$(BIN)/uv pip install --quiet --python $(POETRY)/bin/python --compile-bytecode --require-hashes -r $<
+	@touch $@
+
+# Without optimisation, tpm2-pytss compiles in a third of the time.
+.PRECIOUS: .cache/venvs/%/.ready
+.cache/venvs/%/.ready: requirements/dev.txt requirements/test-agents.txt
+	@$(BIN)/uv venv --quiet --clear --python .cache/pythons/$*/bin/python$* $(@D)
+	@CFLAGS=-O0 $(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode --require-hashes -r $<
+	@$(BIN)/uv pip install --quiet --python $(@D) --no-deps --no-build-isolation -e .
+	@$(@D)/bin/python -m pip download --quiet --require-hashes --no-deps -d $(@D)/wheels -r requirements/test-agents.txt
 	@touch $@
 
 lock: setup  ## Write requirements/*.txt again, after a change of dependencies
