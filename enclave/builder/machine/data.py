@@ -19,7 +19,7 @@ MOVED = "/usr/lib/programs"
 IN_PLACE = ("/usr", "/opt")
 
 _DATA_FOLDER = r"/usr/(?:local/)?(?:share|libexec|lib(?:/x86_64-linux-gnu|64)?+)"
-_NAMED = re.compile(rf"(?<![\w.]){_DATA_FOLDER}/[\w+-][\w./+-]*".encode())
+_NAMED = re.compile(rf"{_DATA_FOLDER}/[\w+-][\w./+-]*".encode())
 _OWN_FOLDER = re.compile(rf"(?:{_DATA_FOLDER}|/opt)/[^/]+")
 _NODE_PACKAGE = re.compile(r".*?/node_modules/(?:@[^/]+/)?[^/]+")
 # Folders that many packages share, and what the bundle has its own of.
@@ -44,6 +44,7 @@ class Installation:
         elif self.prefix == "/":  # a machine whose /bin is not /usr/bin
             self.prefix = "/usr"
         self.is_moved = not any(is_within(self.prefix, each) for each in IN_PLACE)
+        self.is_conda = os.path.isdir(f"{self.prefix}/conda-meta")
         self._new_prefix = f"{MOVED}/{program.name}" if self.is_moved else self.prefix
         if self._package and self.is_moved:  # so that two programs of one package share it
             self._new_prefix = f"/usr/lib{self.prefix[self.prefix.index('/node_modules/') :]}"
@@ -52,6 +53,20 @@ class Installation:
         if is_within(str(source), self.prefix):
             return self._new_prefix + str(source).removeprefix(self.prefix)
         return str(source)
+
+    def relocated(self, data: bytes) -> bytes:
+        """Do again what conda did when it wrote its folder into a file, for the bundle's folder."""
+        old, new = os.fsencode(self.prefix), os.fsencode(self._new_prefix)
+        if not (self.is_conda and old in data):
+            return data
+        if b"\0" not in data:
+            return data.replace(old, new)
+
+        def padded(found: re.Match[bytes]) -> bytes:
+            text = found[1].replace(old, new)
+            return text.ljust(len(found[0]), b"\0") if len(text) < len(found[0]) else found[0]
+
+        return re.sub(rb"(%b[^\0]*)\0+" % re.escape(old), padded, data)
 
     def own_folders(self) -> Iterator[Path]:
         """The folders that bear its name, or else the one that is wholly its own."""
@@ -101,7 +116,9 @@ class Installation:
 
 def named_in(data: bytes) -> Iterator[Path]:
     """The system's data that a program or a library names, such as /usr/share/misc/magic."""
-    for name in sorted(set(_NAMED.findall(data))):
+    # Not a look-behind in the pattern, which would make the search many times slower.
+    names = {m[0] for m in _NAMED.finditer(data) if not data[m.start() - 1 : m.start()].isalnum()}
+    for name in sorted(names):
         path = os.path.normpath(name.decode())
         if _OWN_FOLDER.match(path):
             yield Path(path)

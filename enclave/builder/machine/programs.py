@@ -140,7 +140,8 @@ class _Packer:
 
     def _add_script(self, path: str) -> None:
         self._layer.depend_on(self._program.source)
-        first, _, rest = self._program.source.read_bytes().partition(b"\n")
+        data = self._installation.relocated(self._program.source.read_bytes())
+        first, _, rest = data.partition(b"\n")
         if os.path.basename(first[2:].split()[0]) == b"env":
             first = b"#!/usr/bin/env " + first[2:].split(None, 1)[1]
         else:
@@ -164,26 +165,36 @@ class _Packer:
                 f"{source} needs {', '.join(self._libraries.lacking)}, which this machine lacks.",
                 "Install that library, and build again.",
             )
-        if installation.is_moved and os.fsencode(f"{installation.prefix}/") in source.read_bytes():
+        data = installation.relocated(source.read_bytes()) if installation.is_moved else b""
+        if os.fsencode(f"{installation.prefix}/") in data:
             self._layer.summary.warnings.append(
                 f"{source} names its own folder, {installation.prefix}, which is elsewhere in the "
                 "bundle. If it misses its files there, install it in /usr or /opt."
             )
 
     def _add_tree(self, top: Path) -> None:
-        program = self._program
         for source in self._installation.files(self._layer, top):
             path = self._installation.in_bundle(source)
-            is_command = source.name.startswith(f"{program.name}-")
-            if path in self._taken or (is_command and filecmp.cmp(source, program.source, False)):
+            if path in self._taken or self._is_alias(source):
                 continue
             with open(source, "rb") as file:
                 is_native = file.read(len(ELF_MAGIC)) == ELF_MAGIC
             if is_native:
                 self._add_native(path, source)
-            if path not in self._taken:
+            if self._installation.is_conda:
+                data = self._installation.relocated(source.read_bytes())
+                self._add(path, data, executable=os.access(source, os.X_OK))
+            elif path not in self._taken:
                 self._taken.add(path)
                 self._layer.add_file(path, source)
+
+    def _is_alias(self, source: Path) -> bool:
+        """Whether it is the program again under the name of a command, as `git-add` is."""
+        name = self._program.name
+        copies = filter(os.path.isfile, (source.with_name(name), self._program.source))
+        return source.name.startswith(f"{name}-") and any(
+            source.samefile(each) or filecmp.cmp(source, each, shallow=False) for each in copies
+        )
 
     def _add_native(self, path: str, source: Path) -> None:
         """Add it with its libraries. Those of its own installation stay beside it."""
@@ -193,10 +204,9 @@ class _Packer:
             linkage = read_linkage(file)
         if linkage is None or path in self._taken:
             return
-        self._taken.add(path)
-        self._layer.depend_on(source)
-        self._layer.add(path, source.read_bytes(), executable=True)
         installation = self._installation
+        self._layer.depend_on(source)
+        self._add(path, installation.relocated(source.read_bytes()))
         folders = search_folders(linkage, source.resolve().parent)
         inside = search_folders(linkage, Path(path).parent)
         for name in map(os.path.basename, linkage.needed):
@@ -207,7 +217,7 @@ class _Packer:
             else:
                 self._libraries.require(name, path, [*folders, str(source.parent)])
 
-    def _add(self, path: str, data: bytes) -> None:
+    def _add(self, path: str, data: bytes, *, executable: bool = True) -> None:
         if path not in self._taken:
             self._taken.add(path)
-            self._layer.add(path, data, executable=True)
+            self._layer.add(path, data, executable=executable)

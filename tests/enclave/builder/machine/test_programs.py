@@ -12,8 +12,8 @@ import pytest
 import enclave
 from attest.errors import BadInput, Problem
 from enclave.backends.measuring import read_bundle
-from enclave.builder.machine.data import named_in
-from enclave.builder.machine.search import find_programs
+from enclave.builder.machine.data import Installation, named_in
+from enclave.builder.machine.search import Program, find_programs
 from tests.agents import probe, write_agent
 from tests.enclave.builder.support import certificate_and_key, write_files
 from tests.enclave.builder.test_sbom import components_of
@@ -164,3 +164,14 @@ def test_the_search_says_why_it_cannot_take_a_program(tmp_path, monkeypatch, pat
 def test_a_program_can_name_only_the_systems_data():
     text = b"/usr/share/a/b\0/etc/shadow\0/usr/lib/a/../../../etc\0/usr/share/\0/x/usr/lib/c\0"
     assert list(map(str, named_in(text))) == ["/usr/share/a/b"]
+
+
+def test_the_folder_that_conda_wrote_into_a_file_becomes_the_bundles(tmp_path):
+    installation = Installation(
+        Program("tool", write_files(tmp_path, {"conda-meta/a": ""}) / "bin/tool")
+    )
+    old, new = bytes(tmp_path), b"/usr/lib/programs/tool"
+    binary = (b"a\0%b/share:%b/lib" % (old, old)).ljust(600, b"\0") + b"next\0"
+    moved = (b"a\0%b/share:%b/lib" % (new, new)).ljust(600, b"\0") + b"next\0"
+    assert installation.relocated(binary) == moved
+    assert installation.relocated(b"#!%b/bin/perl\n" % old) == b"#!%b/bin/perl\n" % new
