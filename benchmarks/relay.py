@@ -4,10 +4,14 @@ Client, broker and upstream are three processes, with TLS on loopback, which the
 Both budgets are set, and the audit log is on disk. Each round times the same calls direct and
 relayed. A call with a body takes a new upstream connection, so it is also compared with one that
 has none.
+
+A chat completion is also relayed in turn plainly, with its tokens counted, and signed for AWS. The
+last two may each add at most 1 ms to the first.
 """
 
 import asyncio
 import http.client
+import json
 import multiprocessing
 import os
 import socket
@@ -24,9 +28,12 @@ from types import SimpleNamespace
 from aiohttp import web
 
 from benchmarks.harness import Bench, Figures
+from enclave.bench.results import Target
 from enclave.bench.rounds import percentile
 from enclave.host.simulation import init_simulated_broker
+from tests.attest.broker.harness import AGENT, grant
 from tests.attest.relay import support
+from tests.attest.relay.meaning.providers import chat
 from tests.attest.relay.support import HOST, KEY, UPSTREAM_CA, Upstream
 
 ROUNDS = 15
@@ -34,10 +41,28 @@ PAUSE = 0.003  # between chunks, so that each travels alone
 GAP = 0.01  # between spaced requests
 BODY = b'{"messages": "%s"}' % (b"word " * 200)
 EVENT = b'data: {"sent": %f, "choices": [{"delta": {"content": "word"}}]}\n\n'
+CHAT = "/v1/chat/completions"
+ASK = {
+    "model": "small",
+    "max_tokens": 200,
+    "messages": [{"role": "user", "content": "word " * 200}],
+}
+[COMPLETION] = chat(ASK, "word " * 200)[1]
+SECRETS = {  # each with its value, and what its rule has besides the budgets
+    "key": (KEY, {}),
+    "counted": (KEY, {"models": ("small",), "max_tokens": 10**12}),
+    "signed": (
+        json.dumps({"AccessKeyId": "AKID" + "A" * 16, "SecretAccessKey": KEY}),
+        {"kind": "aws-sigv4", "region": "eu-central-1", "service": "bedrock"},
+    ),
+}
+ADDED = Target("", "at most", 1.0)  # ms
 
 
 async def _answer(request: web.Request) -> web.StreamResponse:
     await request.read()
+    if request.path == CHAT:
+        return web.Response(body=COMPLETION, content_type="application/json")
     if "stream" not in request.query:
         return web.Response(body=BODY)
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -59,8 +84,14 @@ async def _be_broker(pipe: Connection, folder: Path, upstream_port: int) -> None
     """Answers each message with the CPU time that it has used."""
     init_simulated_broker(folder)
     async with support.running(folder, SimpleNamespace(port=upstream_port)) as stage:
-        await stage.allow(max_requests=10**9, max_bytes=10**12)
-        pipe.send((stage.address[1], stage.broker.identity, stage.token))
+        usual = {"allow": ("POST /v1/**",), "max_requests": 10**9, "max_bytes": 10**12}
+        rules = {name: support.rule(**usual, **keys) for name, (_, keys) in SECRETS.items()}
+        await stage.broker.allow(grant(tpm=False, secrets=tuple(rules), relay=rules))
+        for name, (value, _) in SECRETS.items():
+            await stage.broker.set_secret(AGENT, name, value.encode())
+        guest = await stage.guest(secrets=tuple(rules))
+        tokens = {name: await support.token_of(guest, name) for name in rules}
+        pipe.send((stage.address[1], stage.broker.identity, tokens))
         while await asyncio.to_thread(pipe.recv):
             pipe.send(time.process_time())
 
@@ -81,16 +112,20 @@ def _forked(part: Callable, *arguments: object) -> Iterator[Connection]:
 
 
 class _Client(http.client.HTTPConnection):
-    def __init__(self, port: int, tls: ssl.SSLContext, key: str) -> None:
+    def __init__(self, port: int, tls: ssl.SSLContext, authorization: str) -> None:
         super().__init__(HOST)
         self.sock = tls.wrap_socket(
             socket.create_connection(("127.0.0.1", port)), server_hostname=HOST
         )
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.auto_open, self._key = False, key  # a closed connection is an error
+        self.auto_open, self._authorization = (
+            False,
+            authorization,
+        )  # a closed connection is an error
 
     def post(self, target: str, body: bytes = BODY) -> http.client.HTTPResponse:
-        self.request("POST", target, body, {"Authorization": f"Bearer {self._key}"})
+        headers = {"Authorization": self._authorization, "Content-Type": "application/json"}
+        self.request("POST", target, body, headers)
         response = self.getresponse()
         assert response.status == 200, response.read()
         return response
@@ -106,6 +141,14 @@ class _Client(http.client.HTTPConnection):
     def spaced(self, calls: int, body: bytes = BODY) -> Iterator[float]:
         """With a pause after each, in which the relay finishes opening its next connection."""
         return self.requests(calls, GAP, body)
+
+    def completions(self, calls: int) -> Iterator[float]:
+        body = json.dumps(ASK).encode()
+        for _ in range(calls):
+            began = time.monotonic()
+            assert self.post(CHAT, body).read() == COMPLETION
+            yield time.monotonic() - began
+            time.sleep(GAP)
 
     def chunks(self, calls: int) -> Iterator[float]:
         for line in self.post(f"/v1/chat?stream={calls}"):
@@ -136,7 +179,7 @@ async def run(bench: Bench) -> None:
         before = broker_cpu()
         times = [1000 * each for each in kind(client, calls)]
         figures = {f"{name}, ms": median(times), f"{name}, p99 ms": percentile(times, 0.99)}
-        if client is relayed:
+        if client is not direct:
             figures[f"{name}, the broker's CPU ms"] = 1000 * (broker_cpu() - before) / calls
         return figures
 
@@ -145,10 +188,11 @@ async def run(bench: Bench) -> None:
         enter = stack.enter_context
         upstream_port = enter(_forked(_be_upstream)).recv()
         broker = enter(_forked(_be_broker, bench.folder / "broker", upstream_port))
-        port, identity, token = broker.recv()
+        port, identity, tokens = broker.recv()
         own_tls = ssl.create_default_context(cadata=UPSTREAM_CA.certificate_pem)
-        direct = enter(closing(_Client(upstream_port, own_tls, KEY)))
-        relayed = enter(closing(_Client(port, support.trusting_relay(identity, HOST), token)))
+        direct = enter(closing(_Client(upstream_port, own_tls, f"Bearer {KEY}")))
+        tls = support.trusting_relay(identity, HOST)
+        relayed = enter(closing(_Client(port, tls, f"Bearer {tokens['key']}")))
         for kind in (_Client.requests, _Client.spaced, _Client.chunks):
             trial = partial(timed, kind.__name__, kind)
             await bench.compare(
@@ -156,3 +200,19 @@ async def run(bench: Bench) -> None:
             )
         kinds = {"no body": partial(_Client.spaced, body=b""), "a body": _Client.spaced}
         await bench.compare({on: partial(timed, "relayed", kinds[on], relayed) for on in kinds})
+
+        scope = f"{tokens['signed']}/20300101/eu-central-1/bedrock/aws4_request"
+        signature = f"AWS4-HMAC-SHA256 Credential={scope}, SignedHeaders=host, Signature={0:064}"
+        clients = {
+            "plain": relayed,
+            "token-counted": enter(closing(_Client(port, tls, f"Bearer {tokens['counted']}"))),
+            "aws-sigv4": enter(closing(_Client(port, tls, signature))),
+        }
+        trial = partial(timed, "completions", _Client.completions)
+        taken = await bench.take({on: partial(trial, client) for on, client in clients.items()})
+    for measure, samples in taken.items():
+        bench.report(measure, samples)
+    plain = taken["completions, ms"].pop("plain")
+    for on, times in taken["completions, ms"].items():
+        added = median(ours - theirs for ours, theirs in zip(times, plain, strict=True))
+        bench.report("added to a plain relayed call, ms", {on: [added]}, ADDED)

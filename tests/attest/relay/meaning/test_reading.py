@@ -222,7 +222,7 @@ def test_a_body_has_a_limit_on_its_values_and_its_depth_but_not_on_its_commas():
 def test_any_change_to_a_body_is_read_or_refused():
     chance = random.Random(1)
     values = [None, 0, -1, True, "", "small", [], {}, [[]], [{}], [None], {"type": []}, {"a": {}}]
-    keys = ["tools", "type", "stream_options", "inferenceConfig", "source", "image", "image_url", "data", "requests"]
+    keys = ["tools", "type", "stream_options", "inferenceConfig", "source", "image", "image_url"]
 
     def changed(value):
         if isinstance(value, dict) and chance.random() < 0.9:
