@@ -44,9 +44,10 @@ class LearningGateway(Gateway):
 
     def listen(self, at: Listen, routing: socket.socket, spares: list[socket.socket]) -> bool:
         """Say whether the gateway answers there. It never takes the agent's own addresses."""
-        if at in self._sockets or Listen("0.0.0.0", at.port) in self._sockets:  # noqa: S104
-            return True
         address, host = as_address(at.address), self.host_at(at.address, at.port)
+        wildcard = Listen("0.0.0.0", at.port) in self._sockets  # noqa: S104 (the jail's)
+        if at in self._sockets or (wildcard and address and address in STAND_INS):
+            return True
         if not address or (address.is_loopback and address not in STAND_INS):
             return False
         family = socket.AF_INET if address.version == 4 else socket.AF_INET6

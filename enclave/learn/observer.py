@@ -89,7 +89,7 @@ class Observer:
         self._seen.add(self._refused, (self._gateway.host_at(*dial), dial.port))
 
     def _conclude(self) -> None:
-        for host, port in self._refused:
+        for host, port in self._refused - self._seen.reached:
             address = as_address(host)
             if host in ("localhost", "enclave") or (address and not is_public(host)):
                 if port not in self._own_ports:  # the agent may have waited for its own server

@@ -94,7 +94,10 @@ def _network(proposal: Proposal, access: Access, seen: Observations, relayed: se
         elif ((host, port) in before or host in relayed) and not asked:
             continue
         elif not entry and (secret := access.redactor.find(host)):
-            proposal.gaps.append(f"No rule is proposed for a host whose name holds {secret}.")
+            proposal.gaps.append(
+                f"No rule is proposed for a host whose name holds {secret}. If that is no secret, "
+                "set it in `env` under [agent]."
+            )
         elif (room := room - 1) < 0:
             proposal.gaps.append(f"A manifest has no room for {host}. Write a wildcard.")
         else:

@@ -10,7 +10,6 @@ from attest.base.net.relay_keys import MAX_PATTERNS
 from enclave.learn.observations import Observations, Request
 from enclave.learn.providers import PROVIDERS, Provider
 from enclave.learn.redaction import Redactor, json_members
-from enclave.learn.variables import Variable
 
 _WORD = re.compile(r"[a-z_-]{0,24}|v[0-9]{1,2}([a-z]{1,5}[0-9]?)?")
 _VERB = re.compile(r".+(:[A-Za-z]{1,32})")  # as in Google's models/NAME:generateContent
@@ -29,10 +28,16 @@ class Relay(NamedTuple):
 
 
 def relay_for(
-    key: Variable, seen: Observations, settings: Mapping[str, str], redactor: Redactor
+    variable: str,
+    file: bytes | None,
+    seen: Observations,
+    settings: Mapping[str, str],
+    redactor: Redactor,
 ) -> Relay | str:
-    """The rule for a provider's key, or else why it has none. Other secrets get no reason."""
-    variable = key.name
+    """The rule for a provider's key, or else why it has none. Other secrets get no reason.
+
+    `file` is the contents of the file that the variable names, if it names one.
+    """
     carrying = [each for each in seen.requests if variable in dict(each.carried)]
     hosts = {each.host for each in carrying}
     provider = next((each for each in PROVIDERS if variable in each.keys), None)
@@ -40,8 +45,8 @@ def relay_for(
         plain = (each for each in PROVIDERS if not each.kind)
         if not (provider := next((p for p in plain if any(map(p.serves, hosts))), None)):
             return ""
-    is_account = json_members(key.value).get("type") == "service_account"
-    if (key.source or provider.kind == "google") and not (is_account and provider.kind == "google"):
+    is_account = json_members(file or b"").get("type") == "service_account"
+    if (file or provider.kind == "google") and not (is_account and provider.kind == "google"):
         return "of all files, a relay takes only a Google service account's"
     if provider.kind:  # these keys are exchanged or sign, so a request need not hold them
         hosts = {host for host, _ in seen.reached if _is_of_the_same_cloud(host, provider)}

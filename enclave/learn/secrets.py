@@ -6,6 +6,7 @@ from itertools import count
 from enclave.learn import providers, relays
 from enclave.learn.access import Access
 from enclave.learn.changes import Change, Proposal
+from enclave.learn.document import as_toml
 from enclave.learn.observations import Observations
 from enclave.learn.redaction import is_secret_name
 from enclave.learn.variables import Variable, worth_mentioning
@@ -20,7 +21,9 @@ def propose_variables(proposal: Proposal, access: Access, seen: Observations) ->
     rules: dict[str, relays.Relay | str] = {}
     for each in used:
         if each.kind != "setting":
-            rule = relays.relay_for(each, seen, settings, access.redactor)
+            rule = relays.relay_for(
+                each.name, each.value if each.source else None, seen, settings, access.redactor
+            )
             if isinstance(rule, relays.Relay) and rule.table["host"] in relayed:
                 rule = "another key is relayed to its host"
             elif isinstance(rule, relays.Relay):
@@ -40,7 +43,7 @@ def propose_variables(proposal: Proposal, access: Access, seen: Observations) ->
             names.add(name)
             _secret(proposal, each, name, why, rules[each.name])
     for each in access.variables:
-        if each not in used and each.origin == "code":
+        if each not in used and each.origin == "code" and not seen.failure:
             proposal.notes.append(
                 f"{each.name} is not proposed, since Python did not read it. If a C library does, "
                 f"add --env {each.name}."
@@ -54,6 +57,8 @@ def _why_needed(variable: Variable, seen: Observations) -> str | None:
     own = [each for each in providers.PROVIDERS if name in each.variables]
     was_sent = any(name in dict(request.carried) for request in seen.requests)
     was_reached = any(each.serves(host) for each in own for host, _ in seen.reached)
+    if seen.failure and name in providers.KEYS and not (was_sent or was_reached):
+        return None  # or it would be released for good, where a whole run would have it relayed
     if variable.origin == "option":
         return variable.why
     if variable.origin == "provider" and not (was_sent or was_reached):
@@ -102,6 +107,15 @@ def _existing(proposal: Proposal, access: Access, seen: Observations) -> None:
                 proposal.changes.append(Change("append", where, call, f"the run called {call}"))
         elif secret.env and secret.env not in seen.variables and not seen.started_a_process:
             proposal.unused.append(f"the secret {secret.name}")
+        elif secret.env:
+            better = relays.relay_for(
+                secret.env, None, seen, access.given.agent.env, access.redactor
+            )
+            if isinstance(better, relays.Relay) and "kind" not in better.table:
+                proposal.notes.append(
+                    f"The agent need not hold {secret.name}. To keep it from the agent, add: "
+                    f"relay = {as_toml(better.table)}"
+                )
 
 
 def _asked_in_vain(proposal: Proposal, access: Access, seen: Observations) -> None:

@@ -36,10 +36,11 @@ _OF_THE_MACHINE = re.compile(
 )
 _SETTING_NAME = re.compile(
     r"(?i)(^|_)(MODEL|DEPLOYMENT|PROVIDER|REGION|LOCATION|VERSION|LEVEL|MODE|FORMAT|ENV|ENVIRONMENT"
-    r"|URL|BASE|ENDPOINT|HOST|SERVER|PORT|TIMEOUT|TEMPERATURE|RETRIES|DIR|TZ)(_NAME|_ID)?$"
+    r"|URL|BASE|ENDPOINT|HOST|SERVER|PORT|TIMEOUT|TEMPERATURE|RETRIES|DIR|TZ|STAGE|PROJECT|REPO|BRANCH"
+    r"|BUCKET)(_NAME|_ID)?$"
 )
 _ADDRESS_NAME = re.compile(r"(?i)(?!.*WEBHOOK).*_(URL|ENDPOINT|HOST)")
-_PLAIN_VALUE = re.compile(r"(?i)true|false|yes|no|on|off|[0-9.]{0,3}")
+_SWITCH = re.compile(r"(?i)true|false|yes|no|on|off|0|1")
 _COUNT = re.compile(r"(?i)(^|_)(MAX|MIN|NUM)_\w+=[0-9]{1,9}$")
 _PLAIN_URL = re.compile(r"https?://[^/?#@\s]+(/(v[0-9]\w{0,6}|api|openai))*/?")
 
@@ -109,6 +110,7 @@ def choose(
     return [
         _variable(name, environment[name], known, *wanted[name])
         for name in sorted(wanted.keys() - taken)
+        if environment[name]
     ]
 
 
@@ -153,7 +155,8 @@ def _fields(text: str) -> set[str]:
 def _is_plain(name: str, value: str) -> bool:
     if _ADDRESS_NAME.fullmatch(name) and _PLAIN_URL.fullmatch(value):
         return not looks_secret(value)
-    return bool(_PLAIN_VALUE.fullmatch(value) or _COUNT.search(f"{name}={value}"))
+    is_small = re.fullmatch(r"[0-9.]{1,3}", value) and not is_secret_name(name)
+    return bool(is_small or _SWITCH.fullmatch(value) or _COUNT.search(f"{name}={value}"))
 
 
 def _is_setting(name: str, value: str) -> bool:

@@ -8,6 +8,7 @@ import pytest
 from attest.errors import BadInput
 from enclave.config import NetworkRule
 from enclave.jail.address_plan import BROKER
+from enclave.jail.spec import Exit, Usage
 from enclave.learn import document
 from enclave.learn.changes import Proposal
 from enclave.learn.network import LearningPlan
@@ -72,7 +73,7 @@ def test_only_variables_that_the_projects_code_names_are_given(tmp_path):
         ("APP_MODEL", KEY, False),
         ("APP_MODE", "short-word", False),  # another variable's secret
         ("ANYTHING", "hunter2", False),
-        ("DB_PASS", "1234", False),
+        ("DB_PASS", "123", False),
         ("SERVICE_URL", "https://me:pw@example.com", False),
         ("SERVICE_URL", "https://example.com/?k=v", False),
         ("SERVICE_URL", "https://example.com/hooks/opaque", False),
@@ -104,6 +105,7 @@ def test_arguments_that_may_be_secret(tmp_path, args, is_secret):
 
 
 def proposed(folder, environment, seen, code):
+    seen.exit = seen.exit or Exit(0, False, None, Usage(1))
     proposal, access = Proposal(), session_of(write_project(folder, code), environment).access
     propose_variables(proposal, access, seen)
     (folder / "proposed.toml").write_text(text := document.changed(HEAD, proposal.changes))
@@ -137,6 +139,32 @@ def test_a_key_that_a_relay_would_break_is_released_with_the_reason(tmp_path):
     rules = relays_of(tmp_path, {"OPENAI_API_KEY": KEY}, "import openai", hosts, requests)
     assert rules == {"openai-api-key": None}
     assert "several hosts" in (tmp_path / "proposed.toml").read_text().replace("\n#", "")
+
+
+def test_a_run_that_failed_before_its_first_call_does_not_have_the_key_released(tmp_path):
+    failed = Observations(variables={"OPENAI_API_KEY"}, exit=Exit(1, False, None, Usage(1)))
+    assert proposed(tmp_path, {"OPENAI_API_KEY": KEY}, failed, "import openai") == HEAD
+
+
+def test_a_manifests_secrets_keep_their_form_and_its_relays_gain_calls(tmp_path):
+    text = f"""{HEAD}[[secrets]]
+        name = "a"
+        env = "ANTHROPIC_API_KEY"
+        [[secrets]]
+        name = "b"
+        env = "B"
+        relay = {{ host = "b.example.com", allow = ["GET /v1/**"] }}
+    """
+    write_project(tmp_path, "", {"enclave.toml": text})
+    requests = {Request("b.example.com", method, "/v1/items", ()) for method in ("GET", "PUT")}
+    seen = Observations(
+        reached={("api.anthropic.com", 443)}, requests=requests, variables={"ANTHROPIC_API_KEY"}
+    )
+    access = session_of(tmp_path, secrets={"a": b"first-key", "b": b"other-key"}).access
+    propose_variables(proposal := Proposal(), access, seen)
+    [change], [note] = proposal.changes, proposal.notes
+    assert (change.where, change.value) == (("secrets", 1, "relay", "allow"), "PUT /v1/items")
+    assert 'relay = { host = "api.anthropic.com"' in note
 
 
 def test_a_client_that_cannot_be_seen_gets_the_usual_calls(tmp_path):

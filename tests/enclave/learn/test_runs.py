@@ -101,6 +101,25 @@ async def test_the_owners_machine_is_closed_unasked(tmp_path, monkeypatch):
     assert asked.manifest["secrets"] == [{"name": "other-token", "env": "OTHER_TOKEN"}]
 
 
+async def test_a_public_address_and_a_credentials_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("enclave.learn.network.is_public", "192.0.2.7".__eq__)
+    (tmp_path / "token").write_text(KEY)
+    code = f"""{DIAL}
+    import os
+    print(dial("192.0.2.7", 9), open(os.environ["A_TOKEN_FILE"]).read())
+    """
+    async with greeter() as server:
+        run = await learn(
+            write_project(tmp_path / "project", code),
+            {"A_TOKEN_FILE": str(tmp_path / "token")},
+            connect_to=[f"::127.0.0.1:{server.port}"],
+        )
+    assert (run.output, run.manifest["network"][0]["host"]) == (f"hello {KEY}\n", "192.0.2.7")
+    [secret] = run.manifest["secrets"]
+    assert run.manifest["agent"]["env"] == {"A_TOKEN_FILE": secret["file"]}
+    assert run.proposal.run_options == ['--secret a-token-file="$A_TOKEN_FILE"']
+
+
 async def test_without_new_hosts_only_the_manifests_are_reached(tmp_path):
     write_project(
         tmp_path, f"{DIAL}\n    print(dial('a.example.com', 1), dial('b.example.com', 1))"
