@@ -7,6 +7,7 @@ header's version and size differ from Microsoft's documentation on real machines
 """
 
 import hashlib
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -77,6 +78,7 @@ def parse_hcl_report(raw: bytes) -> UnverifiedHclReport:
     return UnverifiedHclReport(PROCESSORS[processor], hardware_report, claims, report_data)
 
 
+@lru_cache(maxsize=1024)  # a VM sends the same ones at each renewal
 def read_claims(claims: bytes) -> ParavisorClaims:
     """Read the claims' JSON, or raise Refused."""
     with reading("the paravisor's claims", _MALFORMED):

@@ -79,7 +79,7 @@ def verify_vm(
         processor=hcl.processor,
         paravisor=paravisor,
         paravisor_id_key=id_key if id_key.strip("0") else None,
-        vm_configuration=claims.vm_configuration,
+        vm_configuration=dict(claims.vm_configuration),
         user_data=claims.user_data,
         nonce=nonce,
         pcrs=pcrs_to_json(quoted.pcrs),

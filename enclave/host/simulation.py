@@ -6,7 +6,6 @@ import msgspec
 
 from attest.base.files import locked_folder, read_limited, write_whole
 from attest.broker.folder import VENDORS_FILE, Simulation, init_broker
-from attest.broker.service import open_broker
 from attest.collateral.archive import write_archive
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
@@ -57,6 +56,8 @@ async def simulated_amd(folder: Path, *, own_key: bool = True) -> AmdVendor:
 
     It is made on first need, since its RSA keys are slow to make and older brokers have none.
     """
+    from attest.broker.service import open_broker  # slow to import, and a first run needs none
+
     _load(folder)  # a broker for hardware has no vendors
     path = folder / AMD_FILE
     with locked_folder(folder):

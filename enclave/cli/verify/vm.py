@@ -10,9 +10,10 @@ from attest.azure.verifier import Hardware
 from attest.errors import BadInput, Problem
 from attest.sgx import ANY_TCB, INTEL_ROOT, TcbRefused, VerifiedQuote, verify_quote
 from attest.snp import AMD_ROOT, VerifiedReport, parse_report, verify_report
-from attest.snp.chains import read_vek
+from attest.snp.chains import AMD_ARKS, key_digest, read_vek
 from attest.snp.report import Report
 from attest.tdx.tee import parse_td_quote
+from attest.tpm.certificate import Certificate
 from attest.tpm.quote import framed_signature
 from enclave.cli.subcommands import command, file_option, option, repeated
 from enclave.cli.verify.common import (
@@ -47,7 +48,7 @@ _crl_option = file_option("--crl", "AMD's revocation list for the product")
 @root_option
 def _snp(arguments: argparse.Namespace) -> int:
     """Print the verdict, with the report's fields even if it is refused."""
-    at, root = parse_time(arguments.at), read_root(arguments.root) if arguments.root else AMD_ROOT
+    at, root = parse_time(arguments.at), _root(arguments, AMD_ROOT)
     raw = read_binary(arguments.report, "the report", MAX_FILE_BYTES)
     with unreadable_is_bad_input():
         product = read_vek(_read_vek(arguments)).product if arguments.vek else None
@@ -86,7 +87,7 @@ def _azure(arguments: argparse.Namespace) -> int:
         hcl = parse_hcl_report(read_binary(arguments.hcl_report, "the HCL report", MAX_FILE_BYTES))
     _require_options(arguments, hcl.processor)
     vendor, vendor_root = ("AMD", AMD_ROOT) if hcl.processor == "snp" else ("Intel", INTEL_ROOT)
-    root = read_root(arguments.root) if arguments.root else vendor_root
+    root = _root(arguments, vendor_root)
     verdict = partial(Verdict, "evidence", vendor, root != vendor_root, at)
     try:
         with unreadable_is_bad_input():
@@ -105,6 +106,15 @@ def _azure(arguments: argparse.Namespace) -> int:
     if not nonce:
         remarks.append("With no nonce, the quote may be of any age.")
     return verdict(_vm_fields(vm)).accept(arguments, " ".join(remarks))
+
+
+def _root(arguments: argparse.Namespace, vendors: bytes) -> bytes:
+    """One of AMD's own ARKs, given as --root, is no simulation."""
+    if not arguments.root:
+        return vendors
+    with unreadable_is_bad_input():
+        key = key_digest(Certificate.parse(root := read_root(arguments.root), "the root"))
+    return vendors if key in AMD_ARKS.values() else root
 
 
 def _require_options(arguments: argparse.Namespace, processor: str) -> None:

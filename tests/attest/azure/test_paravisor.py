@@ -11,7 +11,6 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from attest.azure import MAX_HCL_REPORT_BYTES, parse_hcl_report, verify_paravisor
 from attest.azure.hcl import read_claims
 from attest.errors import Refused
-from attest.sgx import INTEL_ROOT, parse_quote
 from attest.snp import verify_report
 from attest.tees import TEES
 from attest.tpm import verify_tpm_quote
@@ -20,7 +19,7 @@ from attest.wire.encoding import b64, unb64
 from enclave.cli.main import main
 from sim.sgx.vendor import Vendor
 from tests.attest.sgx.support import NOW, flipped, mutated, refusal
-from tests.attest.snp.support import AMD_FILES, Case, cases_in, verify
+from tests.attest.snp.support import AMD_FILES, Case, cases_in, signed_quote, verify
 from tests.vms import KINDS, AzureTdxVm, amd
 
 QUOTE_FILES = {"quote": "quote.bin", "signature": "signature.bin", "pcrs": "expected.json"}
@@ -56,8 +55,7 @@ def test_every_real_case_gives_its_expected_result_for_the_parts_that_it_has(vec
             report = verify_report(hcl.hardware_report, case.read("vek.der"), case.amd, at=case.at)
             assert verify_paravisor(hcl, report) == claims
         elif case.has("td-quote.bin") and not case.has("collateral.json"):
-            quote = parse_quote(case.read("td-quote.bin"))
-            quote.pck.authenticate(INTEL_ROOT)
+            quote = signed_quote(case.read("td-quote.bin"))
             assert quote.report_data == hcl.report_data
             given = {"ak": claims.ak, "nonce": bytes.fromhex(expected["nonce"])}
             signed = case.read("quote.bin"), case.read("signature.bin")

@@ -5,9 +5,13 @@ import ssl
 from datetime import datetime
 
 from aiohttp import web
+from cryptography.hazmat.primitives.asymmetric import ec
 
+from attest.sgx import INTEL_ROOT, parse_quote
+from attest.sgx.chains import signed_by
 from attest.snp import AmdCollateral
 from attest.snp.collateral import authenticate
+from attest.wire.keys import CURVE
 from enclave.cli.main import main
 
 
@@ -46,6 +50,15 @@ def verify(capsys, *words):
     """The exit code of `enclave verify ... --json`, and what it printed."""
     code = main(["verify", *map(str, words), "--json"])
     return code, json.loads(capsys.readouterr().out)
+
+
+def signed_quote(raw):
+    """A DCAP quote that has no collateral, once its chain and its own signature are checked."""
+    quote = parse_quote(raw)
+    quote.pck.authenticate(INTEL_ROOT)
+    key = ec.EllipticCurvePublicKey.from_encoded_point(CURVE, b"\4" + quote.attestation_key)
+    assert signed_by(key, quote.signature, quote.signed)
+    return quote
 
 
 def chain_pem(collateral):

@@ -108,7 +108,8 @@ def test_a_version_two_report_takes_its_product_from_the_certificate(vectors):
 def test_people_get_words_and_files_may_be_saved_any_way(genoa, tmp_path, capsys):
     (tmp_path / "report").write_text(genoa.read("report.bin").hex(" "), encoding="utf-16")
     (tmp_path / "vek").write_text(ssl.DER_cert_to_PEM_cert(genoa.read("vek.der")))
-    files = AMD_FILES | {"vek": tmp_path / "vek"}
+    (tmp_path / "ark").write_bytes(genoa.amd.ark)
+    files = AMD_FILES | {"vek": tmp_path / "vek", "root": tmp_path / "ark"}
     assert main(["verify", "snp", *map(str, [tmp_path / "report", *genoa.options(**files)])]) == 0
     out = capsys.readouterr().out
     assert out.startswith("OK. The report is authentic under AMD's root.")

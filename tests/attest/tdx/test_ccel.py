@@ -8,12 +8,11 @@ from random import Random
 import pytest
 
 from attest.errors import Refused
-from attest.sgx import INTEL_ROOT, parse_quote
 from attest.tdx import is_ccel, replay_ccel
 from attest.tdx.launch import rtmr1, rtmr2
 from attest.tpm import MAX_EVENT_LOG_BYTES, replay_event_log
 from tests.attest.sgx.support import mutated, refusal
-from tests.attest.snp.support import Case, cases_in, verify
+from tests.attest.snp.support import Case, cases_in, signed_quote, verify
 
 
 @pytest.fixture
@@ -28,8 +27,7 @@ def test_every_real_ccel_gives_its_expected_result(vectors, capsys):
         expected = case.expected
         assert (code, shown["rtmrs"], shown["events"]) == (0, expected["rtmrs"], expected["events"])
         if case.has("quote.bin"):
-            log, quote = replay_ccel(case.read("ccel.bin")), parse_quote(case.read("quote.bin"))
-            quote.pck.authenticate(INTEL_ROOT)
+            log, quote = replay_ccel(case.read("ccel.bin")), signed_quote(case.read("quote.bin"))
             if expected["verdict"] == "accept":
                 log.check_against(quote.rtmrs)
             else:
@@ -89,7 +87,7 @@ def test_rtmrs_one_and_two_are_computed_as_real_machines_do(vectors):
     cases = [case for case in cases_in(vectors / "launch") if "rtmr1" in case.expected]
     assert cases
     for case in cases:
-        given, quote = json.loads(case.read("inputs.json")), parse_quote(case.read("quote.bin"))
+        given, quote = json.loads(case.read("inputs.json")), signed_quote(case.read("quote.bin"))
         names = "kernel_authenticode", "cmdline_sha384", "initrd_sha384"
         kernel, command_line, initrd = (bytes.fromhex(given[name]) for name in names)
         computed = rtmr1(kernel).hex(), rtmr2(command_line, initrd).hex()
