@@ -15,6 +15,7 @@ from attest.errors import Refused
 from attest.evidence.verifier import NOT_RATED
 from attest.policy import Facts
 from attest.policy.model import BROKER_AUDIENCE
+from attest.tees import TEES
 from attest.tokens import CLAIM, EAR_PROFILE, TokenVerifier
 
 # Trustworthiness claims, from draft-ietf-rats-ar4si. 2 to 31 affirm, and 32 to 95 warn.
@@ -35,6 +36,7 @@ def lease_of_token(core: Core, db: Queries, token: str) -> str:
         issuer=issuer,
         audience=BROKER_AUDIENCE,
         simulated=core.identity.simulated,
+        tees=TEES,
     )
     result = verifier.verify(token, at=now)
     if result.broker != core.fingerprint:
