@@ -43,6 +43,8 @@ from tests.attest.snp.support import Case, Kds, chain_pem
 from tests.postgres import on_chosen_store
 from tests.vms import BUNDLE, ID_KEY, KINDS, Vtpm, amd
 
+pytestmark = pytest.mark.slow
+
 OTHER_BUNDLE = b"\xb2" * 32
 AMD, INTEL, AZURE = ["snp", "azure-snp"], ["tdx", "azure-tdx"], ["azure-snp", "azure-tdx"]
 
@@ -128,6 +130,7 @@ async def test_a_vms_whole_run_from_lease_to_offline_receipt(cloud, tee, tmp_pat
     await cloud.allow(vm, audiences="billing")
     guest = await cloud.releases_to(vm)
     await guest.attest()
+    assert await guest.secret(headers={"Authorization": f"Bearer {guest.token}"}) == VALUE
     service = {"issuer": cloud.site.server.issuer, "audience": "billing", "simulated": True}
     tokens = TokenVerifier(await broker.token_keys(), **service, tees=[tee])
     agent = tokens.verify(await guest.token_for("billing"))
@@ -260,7 +263,6 @@ async def test_a_revoked_ask_ends_leases_and_earns_no_secret(cloud, tee):
     await cloud.refuses(vm, "revoked-platform", "revoked the ASK")
 
 
-@pytest.mark.slow
 async def test_after_amd_replaces_its_ask_only_new_certificates_pass(cloud):
     await cloud.allow(vm := cloud.boot("snp"))
     renewed = amd().with_new_issuer()
@@ -420,7 +422,6 @@ class RealVtpm:
         return TpmQuote(signature.marshal(), bytes(message), [bytes(v[0]).hex() for v in read])
 
 
-@pytest.mark.slow
 async def test_a_simulated_report_binds_a_real_software_tpm(cloud, sqlite_folder, tmp_path):
     from tpm2_pytss import ESAPI, ESYS_TR, TSS2_Exception
 
