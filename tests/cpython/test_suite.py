@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(4 * 3600)]
 
 LEAST_NATIVELY = 6000  # so that a broken native run cannot make the share look good
 
-# Why a test may fail or be skipped on `sim`, as docs/reference/machine.md lists it.
+# Why a test may fail or be skipped on `sim`, as docs/reference/machine/system.md lists it.
 CAUSES = {
     "it needs a program": """tarfile_vs_tar unzip_zipfile zipfile_vs_zip getgroups execute_zip
         POSIXProcessTestCase.test_restore_signals specific_shell run_with_pathlike_path
@@ -42,7 +42,7 @@ async def outcomes(backend, modules, folder, only=""):
     ("backend", "least"), [("sim", 0.99), pytest.param("gramine-direct", 0.93, marks=needs_gramine)]
 )
 async def test_cpythons_own_tests_pass_inside(backend, least, tmp_path, capsys):
-    assert has_suite(), "This Python lacks its tests. On Debian, install libpython3-all-testsuite."
+    assert has_suite(), "This Python lacks its tests. `make test-cpython` installs Debian's."
     results = await outcomes(backend, MODULES, tmp_path / "all")
     rest = {test: detail for test, (state, detail) in results.items() if state != "passed"}
     share = 1 - len(rest) / len(results)

@@ -22,9 +22,13 @@ from enclave.manifest import Manifest
 BIN = "/usr/bin"
 MAX_COPY_IN_BIN = 2 * 2**20  # a bundle has no links, so /bin/bash is a second copy
 
-# These have trust lists of their own. A launcher sets the variable, because an MCP client gives
-# its servers next to none of the agent's.
-_ROOTS_VARIABLES = {"node": "NODE_EXTRA_CA_CERTS", "git": "GIT_SSL_CAINFO"}
+# A launcher sets these, because an MCP client gives its servers few of the agent's variables.
+_DEFAULTS = {
+    "git": ("GIT_SSL_CAINFO", layout.CA_BUNDLE),
+    "node": ("NODE_EXTRA_CA_CERTS", layout.CA_BUNDLE),
+    # Or each start would be reported as a blocked look-up of the registry.
+    **dict.fromkeys(("npm", "npx"), ("npm_config_update_notifier", "false")),
+}
 # git has a hundred links to itself, one for each command. It starts only these by such a name.
 _COMMANDS = {"git": ("upload-pack", "receive-pack", "upload-archive")}
 
@@ -119,7 +123,7 @@ class _Packer:
     def _add_program(self) -> None:
         program, layer = self._program, self._layer
         command, path = f"{BIN}/{program.name}", self._installation.in_bundle(program.source)
-        variable = _ROOTS_VARIABLES.get(program.name)
+        variable, value = _DEFAULTS.get(program.name, ("", ""))
         if not program.shebang:  # it may act on the name that it is called by
             path = f"{os.path.dirname(path)}/{program.name}"
         if os.path.dirname(path) == BIN:
@@ -130,7 +134,7 @@ class _Packer:
             self._add_native(path, program.source)
             self._require_runnable()
         if path != command:
-            setting = f'export {variable}="${{{variable}-{layout.CA_BUNDLE}}}"\n'
+            setting = f'export {variable}="${{{variable}-{value}}}"\n'
             self._add(command, launcher([path], setting if variable else ""))
         for word in _COMMANDS.get(program.name, ()):
             self._add(f"{command}-{word}", launcher([command, word]))
