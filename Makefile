@@ -6,7 +6,7 @@ SDKS := .cache/sdks
 POETRY := .cache/poetry
 COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
 
-.PHONY: demo test test-slow test-postgres test-pythons test-host test-sgx bench lint check setup system-packages lock
+.PHONY: demo test test-slow test-cpython test-postgres test-pythons test-host test-sgx bench lint check setup system-packages lock
 
 demo: setup  ## Run the example agent, attested and confined
 	@$(BIN)/python scripts/demo.py
@@ -22,7 +22,12 @@ bench: setup  ## The overhead against a plain container
 	$(BIN)/enclave bench
 
 test-slow: setup $(WHEELS)/.ready $(SDKS)/.ready $(POETRY)/.ready  ## Installation, large packages and load
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --ignore tests/cpython
+
+test-cpython: setup $(WHEELS)/.ready  ## CPython's own tests, natively and inside; or BACKEND=gramine-direct
+	@$(BIN)/python -c 'import test.test_os' 2>/dev/null || \
+		scripts/system-packages.sh "lib$$(basename .venv/lib/python3.*)-testsuite"
+	$(BIN)/pytest tests/cpython -k "$(or $(BACKEND),sim)"
 
 test-postgres: setup $(WHEELS)/.ready  ## The broker's, relay's and jobs' tests again, on PostgreSQL
 	$(BIN)/pytest -n 2 --dist loadfile --store postgres tests/attest/broker tests/attest/relay --ignore tests/attest/broker/replicas
@@ -45,7 +50,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint test test-slow test-postgres test-pythons  ## All that CI runs
+check: lint test test-slow test-cpython test-postgres test-pythons  ## All that CI runs
 
 # Compiled here because PYTHONDONTWRITEBYTECODE, common in containers, would slow every start.
 setup: .venv/.ready

@@ -10,6 +10,7 @@ from attest.errors import BadInput
 from enclave.backends.seam import Packager, Roots
 from enclave.builder.cache import LayerCache
 from enclave.builder.libraries import LOADER_CACHE, Libraries, libraries_in, loader_cache
+from enclave.builder.machine.system import launcher
 from enclave.builder.python import Interpreter
 from enclave.builder.selection import Selection
 from enclave.builder.sources import Sources
@@ -42,7 +43,11 @@ def fill_agent(
             path = f"{root}/{relative}"
             if any(is_within(path, other) for other in inner):
                 continue  # another folder covers it in the guest
-            if source:
+            if source and "/node_modules/.bin/" in path and (folder / relative).is_symlink():
+                # A copy of npm's link would look for its package's files in the wrong folder.
+                target = f"{root}/{source.relative_to(folder.resolve())}"
+                layer.add(path, launcher([target]), executable=True)
+            elif source:
                 layer.add_file(path, source)
                 files[path] = source
                 selection.taken_in.add(source)

@@ -17,7 +17,7 @@ from tests.tools import tool
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
-MCP_SERVER = """#!/usr/bin/env node
+MCP_SERVER = """
 const answers = {
   initialize: (asked) => ({
     protocolVersion: asked.protocolVersion,
@@ -118,14 +118,20 @@ async def run(backend, served, routes, tmp_path_factory):
     manifest = write_agent(
         folder / "agent",
         agent={"programs": ["git", "node"]},
-        files_in_folder={"server.js": MCP_SERVER, "requirements.txt": "mcp\n"},
+        files_in_folder={
+            "node_modules/fetcher/server.js": MCP_SERVER,
+            "node_modules/fetcher/cli.js": "#!/usr/bin/env node\nrequire('./server.js');\n",
+            "requirements.txt": "mcp\n",
+        },
         network=[
             {"host": "git.example.test", "ca": str(served / "ca.pem")},
             {"host": "other.example.test"},
         ],
         limits={"enclave_size": "4GiB", "memory": "32GiB"} if backend != "sim" else {},
     )
-    (folder / "agent/server.js").chmod(0o755)
+    (folder / "agent/node_modules/fetcher/cli.js").chmod(0o755)
+    (folder / "agent/node_modules/.bin").mkdir()
+    (folder / "agent/node_modules/.bin/fetcher").symlink_to("../fetcher/cli.js")  # as npm does
     built = await enclave.build(manifest, folder / "a.bundle", dev=True, gramine=backend != "sim")
     async with enclave.Runner(dev=True, backend=backend, connect_to=routes) as runner:
         yield lambda code: runner.run(built.path, args=probe(code))
@@ -167,7 +173,7 @@ async def test_node_runs_an_mcp_server_that_trusts_what_the_agent_trusts(run):
         from mcp import ClientSession, StdioServerParameters, stdio_client
 
         async def main():
-            server = StdioServerParameters(command="/app/server.js")
+            server = StdioServerParameters(command="node_modules/.bin/fetcher")
             async with stdio_client(server) as streams, ClientSession(*streams) as session:
                 await session.initialize()
                 for host in ("git", "other"):
