@@ -27,6 +27,7 @@ _WORTH_RETRYING = (
     *("too-many-calls", "relay-unavailable", "budget-reserved", "rules-changed"),
     *("upstream-unreachable", "upstream-failed", "proxy-failed"),
 )
+_JSON_RPC_SERVER_ERROR = -32099
 _BROKEN = (aiohttp.ClientError, HttpProcessingError, web.RequestPayloadError, OSError)
 
 
@@ -63,13 +64,18 @@ def unavailable(cause: str) -> Refused:
     return Refused("relay-unavailable", cause, "See the broker's log.")
 
 
-def refusal_response(refusal: Refused, *, for_s3: bool = False) -> web.Response:
-    """In the shapes from which the SDKs of OpenAI, Anthropic, Google and AWS take messages."""
+def refusal_response(
+    refusal: Refused, *, for_s3: bool = False, for_mcp: bool = False
+) -> web.Response:
+    """In the shapes from which the SDKs of OpenAI, Anthropic, Google, AWS and MCP take messages."""
     code, status = refusal.code, _STATUSES.get(refusal.code, 403)
     message = f"enclave-runner relay: {refusal.cause} {refusal.remedy}".rstrip()
     if for_s3:
         xml = f"<Error><Code>{code}</Code><Message>{escape(message)}</Message></Error>"
         response = web.Response(status=status, text=xml, content_type="application/xml")
+    elif for_mcp:
+        failed = {"code": _JSON_RPC_SERVER_ERROR, "message": message, "data": {"code": code}}
+        response = json_response({"jsonrpc": "2.0", "id": None, "error": failed}, status)
     else:
         error = {"type": "relay_refusal", "code": code, "message": message}
         response = json_response({"type": "error", "error": error, "message": message}, status)

@@ -94,7 +94,8 @@ class Relay:
         if not self._refusals.spend():
             await asyncio.sleep(FAILURE_DELAY)  # so a flood fills the audit log only slowly
         for_s3 = "/s3/aws4_request" in request.headers.get("Authorization", "")
-        return refusal_response(refusal, for_s3=for_s3)
+        for_mcp = "Mcp-Protocol-Version" in request.headers
+        return refusal_response(refusal, for_s3=for_s3, for_mcp=for_mcp)
 
     async def _answer(self, request: web.BaseRequest, peer: Peer) -> web.StreamResponse:
         headers = [*request.headers.items()]

@@ -31,6 +31,10 @@ RELAY_OF_EVERY_KIND = {  # the kind's own keys are told apart only later
     "permit": ["AssumeRole"],
     "token_url": "https://login.example.com/token",
     "client_auth": "basic",
+    "models": ["a"],
+    "tools": ["a"],
+    **dict.fromkeys(["max_tokens", "context_window", "per", "approve_within"], 1),
+    "approve": ["tool a"],
 }
 
 
@@ -80,7 +84,7 @@ def test_schema_and_parser_agree_on_every_key():
                 verdicts.add(parser)
                 stricter = not parser and (
                     (name in BEYOND_SCHEMA and type(value) in (str, int))
-                    or (name, value) == ("allow", ["a"])
+                    or (name in ("allow", "approve") and value == ["a"])
                 )
                 assert parser == schema or stricter, tomli_w.dumps(document)
                 table.clear()
