@@ -101,7 +101,8 @@ class Upstream:
 
 
 class Stage:
-    def __init__(self, folder, upstream):
+    def __init__(self, folder, upstream, hosts="*.test"):
+        self._hosts = hosts  # those that lead to `upstream`; "" for all
         self.folder, self.upstream, self.clock = folder, upstream, Clock()
         platform = Platform.from_json(simulation_kit(folder)["platform"])
         self._machine = Machine(None, None, None, platform)
@@ -109,7 +110,7 @@ class Stage:
 
     async def start(self):
         enter = self._running.enter_async_context
-        routes = [ConnectTo.parse(f"*.test:443:127.0.0.1:{self.upstream.port}")]
+        routes = [ConnectTo.parse(f"{self._hosts}:443:127.0.0.1:{self.upstream.port}")]
         self.broker = await enter(open_broker(self.folder, clock=self.clock))
         self.server = await enter(
             serve(self.broker, LOOPBACK, relay_listen=LOOPBACK, connect_to=routes)
@@ -196,8 +197,8 @@ async def token_of(guest, name="key"):
 
 
 @asynccontextmanager
-async def running(folder, upstream):
-    stage = Stage(folder, upstream)
+async def running(folder, upstream, **options):
+    stage = Stage(folder, upstream, **options)
     try:
         await stage.start()
         await stage.broker.set_secret(AGENT, "key", KEY.encode())
