@@ -100,7 +100,9 @@ class Watch:
             await asyncio.sleep(CHECK_EVERY)
             alike: dict[Hashable, list[tuple[ActiveCall, Use]]] = {}
             for active in self.calls:
-                if active.request.transport is None:
+                # A WebSocket notices that itself, and can tell it from an orderly close.
+                is_socket = isinstance(active.response, web.WebSocketResponse)
+                if active.request.transport is None and not is_socket:
                     active.cut(Refused("hung-up", "The agent closed the connection."))
                 for use in active.uses:
                     alike.setdefault(use.entry.holder, []).append((active, use))

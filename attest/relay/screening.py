@@ -105,7 +105,8 @@ def screen(head: Head) -> Screened:
         raise ambiguous("it is not HTTP/1.1")
     if websocket := _opens_websocket(head):
         others = [each for each in head.headers if each[0].lower() not in _WEBSOCKET_HEADERS]
-        head = head._replace(headers=others)
+        # google-genai begins this path with two slashes. It is matched and sent with one.
+        head = head._replace(headers=others, target=re.sub("^//", "/", head.target))
     raw_path, mark, query = head.target.partition("?")
     try:
         path = _normal_path(raw_path)

@@ -4,7 +4,7 @@ Each side has a WebSocket of its own, with no compression, so only whole message
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 import aiohttp
@@ -52,6 +52,7 @@ async def pass_messages(
     agent = web.WebSocketResponse(
         protocols=protocols, compress=False, autoclose=False, max_msg_size=MAX_MESSAGE
     )
+    pumps: list[asyncio.Task[tuple[int, str]]] = []
     try:
         for use in active.uses:
             use.call.status = 101
@@ -60,30 +61,30 @@ async def pass_messages(
         await active.wait_for_check()
         await agent.prepare(active.request)
         active.response = agent
-        code, reason = await _first_of(
-            _pump(active, agent, upstream, outwards), _pump(active, upstream, agent, inwards)
-        )
+        pumps += [
+            asyncio.create_task(_pump(active, agent, upstream, outwards)),
+            asyncio.create_task(_pump(active, upstream, agent, inwards)),
+        ]
+        done, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+        code, reason = done.pop().result()
         farewell = scrubber.text(reason).encode()
+        await asyncio.gather(*(_close(side, code, farewell) for side in (agent, upstream)))
     except BaseException as error:
+        await _stop(pumps)
         why = active.refusal or error
         told = f"enclave-runner relay: {why.code}" if isinstance(why, Refused) else ""
         await _close(upstream, WSCloseCode.GOING_AWAY, b"", wait=0)
         if agent.prepared:
             await _close(agent, WSCloseCode.POLICY_VIOLATION, told.encode(), wait=0)
         raise
-    await asyncio.gather(*(_close(side, code, farewell) for side in (agent, upstream)))
+    await _stop(pumps)
     return agent
 
 
-async def _first_of(*pumps: Coroutine[None, None, tuple[int, str]]) -> tuple[int, str]:
-    tasks = [asyncio.create_task(pump) for pump in pumps]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    return done.pop().result()
+async def _stop(pumps: list[asyncio.Task[tuple[int, str]]]) -> None:
+    for pump in pumps:
+        pump.cancel()
+    await asyncio.gather(*pumps, return_exceptions=True)
 
 
 async def _close(side: _Socket, code: int, reason: bytes, wait: float = _CLOSE_SECONDS) -> None:

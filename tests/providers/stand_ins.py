@@ -95,10 +95,10 @@ def _message_events():
     ]
 
 
-def _candidate(text):
+def _candidate(text, end="STOP"):
     content = {"role": "model", "parts": [{"text": text}]}
     usage = {"promptTokenCount": 3, "candidatesTokenCount": 2, "totalTokenCount": 5}
-    return {"candidates": [{"content": content, "finishReason": "STOP"}], "usageMetadata": usage}
+    return {"candidates": [{"content": content, "finishReason": end}], "usageMetadata": usage}
 
 
 class Providers:
@@ -145,6 +145,7 @@ class Providers:
         usage = {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}
         if request.path.endswith("/completions") and json.loads(body).get("stream"):
             chunks = [head | {"choices": [{"index": 0, "delta": {"content": w}}]} for w in WORDS]
+            chunks[-1]["choices"][0]["finish_reason"] = "stop"
             return await _sse(request, chunks, ["data: [DONE]\n\n"])
         if request.path.endswith("/responses"):
             events = [{"type": "response.output_text.delta", "delta": word} for word in WORDS]
@@ -173,7 +174,11 @@ class Providers:
             return web.Response(text=json.dumps({"custom_id": "a"}) + "\n")
         results = f"https://{request.host}/v1/messages/batches/id-1/results"
         page = {"data": [{"id": "id-1"}], "has_more": False}
-        return web.json_response({"id": "id-1", "results_url": results, **page, **USAGE})
+        file = {"bytes": 1, "created_at": 1, "filename": "a", "purpose": "batch", "object": "file"}
+        batch = {"object": "batch", "completion_window": "24h", "endpoint": "/", "created_at": 1}
+        batch |= {"input_file_id": "id-1", "status": "completed", "results_url": results}
+        fields = batch if "batches" in request.path else file
+        return web.json_response({"id": "id-1", **fields, **page, **USAGE})
 
     async def _socket(self, request, answer):
         socket = web.WebSocketResponse()
@@ -183,7 +188,8 @@ class Providers:
         return socket
 
     async def _anthropic(self, request, body):
-        _require(request.headers.get("X-Api-Key"), "anthropic")
+        bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        _require(request.headers.get("X-Api-Key", bearer), "anthropic")
         if request.path == "/v1/messages":
             return await self._like_anthropic(request, body)
         return self._rest(request, body)
@@ -276,7 +282,7 @@ class Providers:
     async def _like_gemini(self, request):
         action = request.path.rpartition(":")[2]
         if action == "streamGenerateContent":
-            return await _sse(request, map(_candidate, WORDS))
+            return await _sse(request, [_candidate("one", None), _candidate("two")])
         replies = {
             "generateContent": _candidate("one two"),
             "countTokens": {"totalTokens": 3},

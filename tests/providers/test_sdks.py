@@ -69,7 +69,7 @@ async def test_an_sdk_runs_unchanged(agent, providers, tmp_path):
         )
         records = await stage.records("relay") + await stage.records("relay-end")
     found = [record["refusal"] for record in records if "refusal" in record]
-    assert (ran.returncode, ran.stdout) == (0, ""), (found, ran.stdout, ran.stderr[-3000:])
+    assert (ran.returncode, ran.stdout) == (0, ""), f"{found}\n{ran.stderr[-3000:]}"
     assert [each["code"] for each in found if each["code"] != "hung-up"] == refusals
     assert len(providers.tokens.asked) == len({"entra", "vertex", "orders"} & {*names})
     assert providers.stored.get("chunked", False) == (agent == "s3")

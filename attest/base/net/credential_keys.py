@@ -23,8 +23,8 @@ _KEYS_OF_KIND = {
 }
 _REGION = "[a-z]{2,4}(?:-[a-z]+)+-[0-9]{1,2}"
 _AWS_HOST = re.compile(
-    rf"(?:.+\.)?(?P<service>[a-z0-9-]+?)(?:-fips)?(?:\.dualstack)?\.(?P<region>{_REGION})"
-    r"\.(?:(?:vpce\.)?amazonaws\.com(?:\.cn)?|api\.aws)"
+    rf"(?:.+\.)?(?!dualstack)(?P<service>[a-z0-9-]+?)(?:-fips)?(?:\.dualstack)?"
+    rf"\.(?P<region>{_REGION})\.(?:(?:vpce\.)?amazonaws\.com(?:\.cn)?|api\.aws)"
 )
 _GLOBAL_AWS_HOST = re.compile(r"(?:.+\.)?(?P<service>s3|sts|iam)\.amazonaws\.com")
 # Where a service signs under another name than its host's.

@@ -9,6 +9,7 @@ import re
 from datetime import UTC, datetime
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self
+from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
 
@@ -112,6 +113,7 @@ def _read_keys(secret: bytes, name: str) -> _Keys:
 def _sign(request: Screened, rule: RelayRule, keys: _Keys, payload: str) -> tuple[Screened, str]:
     """The signed request, and its signature."""
     botocore = _botocore()
+    request = request._replace(query=request.query[:1] + _canonical(request.query[1:]))
     url = f"https://{rule.authority}{request.path}{request.query}"
     signed = botocore.awsrequest.AWSRequest(request.method, url)
     for name, value in request.headers:
@@ -123,6 +125,12 @@ def _sign(request: Screened, rule: RelayRule, keys: _Keys, payload: str) -> tupl
     signer.add_auth(signed)
     signature = signed.headers["Authorization"].rpartition("=")[2]
     return request._replace(headers=signed.headers.items()), signature
+
+
+def _canonical(query: str) -> str:
+    """botocore signs a query as it stands, and AWS checks it with every mark escaped."""
+    pairs = (each.replace("+", " ").split("=", 1) for each in query.split("&") if each)
+    return "&".join("=".join(quote(unquote_to_bytes(word), "") for word in pair) for pair in pairs)
 
 
 @cache

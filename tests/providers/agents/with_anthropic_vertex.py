@@ -1,4 +1,6 @@
 import anthropic
 from common import check_messages
 
-check_messages(anthropic.AnthropicVertex(region="europe-west4"), model="claude@20250101")
+check_messages(
+    anthropic.AnthropicVertex(region="europe-west4", project_id="claims"), model="claude@20250101"
+)

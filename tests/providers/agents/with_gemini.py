@@ -13,7 +13,7 @@ assert client.files.get(name=file.name).name == client.files.list()[0].name
 client.files.delete(name=file.name)
 batch = client.batches.create(model="m", src=[{"contents": [{"parts": [{"text": "Count."}]}]}])
 assert client.batches.get(name=batch.name).name == "batches/a"
-assert "No rule allows GET /v1beta/cachedContents" in refusal(client.caches.list)
+assert "No rule allows GET /v1/cachedContents" in refusal(client.caches.list)
 
 
 async def asynchronously():
