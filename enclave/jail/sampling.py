@@ -54,6 +54,16 @@ def jailed_processes(root: int) -> list[str]:
     return [f"{proc}/{name}" for name in os.listdir(proc) if name.isdigit() and name != "1"]
 
 
+def children_on_host(pid: int) -> list[int]:
+    """The ids of a process's children, all as the host sees them."""
+    children = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(*_GONE_OR_HIDDEN):
+            if int(Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2].split()[1]) == pid:
+                children.append(int(name))
+    return children
+
+
 def threads_of(process: str) -> list[str]:
     """The folder in /proc of each of a process's threads."""
     try:

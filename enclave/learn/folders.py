@@ -20,6 +20,7 @@ from enclave.manifest.keys import MAX_ENTRIES
 
 NEW_FOLDERS = "enclave-data"  # in the project, for a folder that has no safe place there
 
+_HISTORY = "it holds the whole history, and may hold credentials"
 _CODE = re.compile(r".*\.(pyi?|pth|so|sh|[cm]?js|ts|toml|lock|pem)")
 
 
@@ -107,7 +108,8 @@ class _Folders:
                 (str(each) for each in (inner, *inner.parents) if str(each) in left_out), ""
             )
             if name and os.path.lexists(self._project / inner):
-                what = f"reading {self._shown(name)}, which a build leaves out: {left_out[name]}"
+                why = _HISTORY if name == ".git" else left_out[name]
+                what = f"reading {self._shown(name)}, which a build leaves out: {why}"
                 if name.startswith(".env"):
                     what += ". Export its variables instead"
                 source = os.path.relpath(self._project / name)
