@@ -16,7 +16,13 @@ from enclave.jail import init
 from enclave.jail.libc import pidfd_send_signal
 from enclave.jail.limits import SAMPLE_SECONDS, Enforcer
 from enclave.jail.mounts import scratch_sizes
-from enclave.jail.sampling import MemoryMeter, live_processes, processes_in_use, read_mounts
+from enclave.jail.sampling import (
+    MemoryMeter,
+    children_on_host,
+    live_processes,
+    processes_in_use,
+    read_mounts,
+)
 from enclave.jail.spec import Enclaves, Exit, JailSpec, LimitName, Listen, Usage
 
 
@@ -91,8 +97,12 @@ class Jail(msgspec.Struct, dict=True, eq=False):
             self._groups.unthrottle()
 
     def cap_file_size(self, size: int) -> None:
-        """Limit the size of any one file. Call it before the program has started another."""
+        """Limit the size of any one file. Call it before the program has any grandchild."""
         self.enforcer.lower(self.pid, resource.RLIMIT_FSIZE, size)
+        # The guest forks at boot, and the drift monitor holds that child to the limit too.
+        for child in children_on_host(self.pid):
+            with contextlib.suppress(ProcessLookupError):
+                self.enforcer.lower(child, resource.RLIMIT_FSIZE, size)
 
     def read_mounts(self) -> bytes:
         return read_mounts(self.root)
