@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 
 from enclave.contract.config import Secret
 from enclave.guest.failures import Failure
@@ -9,6 +10,7 @@ from enclave.guest.failures import Failure
 # Each secret's name, by every value that it has had. None of these may enter or leave a clean room.
 delivered: dict[bytes, str] = {}
 variables: dict[bytes, bytes] = {}  # for the agent's environment
+after_writing: list[Callable[[], None]] = []  # under Gramine, this shows a file to the agent
 
 
 def sensitive_part(secret: Secret, value: bytes) -> bytes:
@@ -40,6 +42,8 @@ def _write_file(name: str, path: str, value: bytes) -> None:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(value)
         os.replace(partial, path)
+        for show in after_writing:
+            show()
     except OSError as error:
         raise Failure(
             "unusable-secret", f"Cannot write the secret {name!r} to {path}: {error.strerror}."

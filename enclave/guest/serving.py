@@ -4,17 +4,19 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from enclave.contract.config import Folder
 from enclave.guest.child import UNDER_GRAMINE, Child
 from enclave.guest.console import Masked, Sink
 from enclave.guest.loop import Loop
 
 if TYPE_CHECKING:
-    from enclave.guest.shim.files import Refused
+    from enclave.guest.shim.differences import Refused
+    from enclave.guest.shim.tree import Tree
 
 _CHUNK = 64 * 1024
 _LARGEST_PIPE = 2**20
@@ -23,8 +25,11 @@ _LARGEST_PIPE = 2**20
 class ChildServer:
     """Make it in the main thread, before the child starts. `sinks` are by the streams' names."""
 
-    def __init__(self, child: Child, sinks: Mapping[str, Sink]) -> None:
+    def __init__(
+        self, child: Child, sinks: Mapping[str, Sink], folders: Sequence[Folder] = ()
+    ) -> None:
         self.loop = Loop()
+        self.tree: Tree | None = None  # under Gramine, the child's writable folders
         self.failures: list[str] = []  # what keeps the run from passing for a clean one
         self._child, self._sinks, self._pipes = child, sinks, dict(child.console)
         self._said: set[str] = set()
@@ -33,12 +38,16 @@ class ChildServer:
             os.set_blocking(pipe, False)
             self.loop.watch(pipe, partial(self._copy, name))
         if UNDER_GRAMINE:
-            from enclave.guest.shim.server import Server
+            from enclave.guest.shim import server, tree
 
-            Server(self.loop, {name: sink.take for name, sink in sinks.items()}, self._refuse)
+            self.tree = tree.Tree(folders)
+            console = {name: sink.take for name, sink in sinks.items()}
+            server.Server(self.loop, self.tree, console, self._refuse)
 
     def run(self, seconds: float | None = None) -> int | None:
         """Return the child's exit code, negative after a signal, or None if the time ran out."""
+        if self.tree:
+            self.tree.take_over(*self.tree.scratch)
         deadline = None if seconds is None else time.monotonic() + seconds
         code = self._child.poll()
         while code is None:

@@ -5,6 +5,7 @@ import resource
 import signal
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from attest.wire import closing
@@ -48,7 +49,9 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
     }
     masked = {name: Masked(STREAMS[name], delivery.delivered) for name in STREAMS if captures}
     sinks: Mapping[str, Sink] = kept or masked
-    server = ChildServer(child, sinks)
+    server = ChildServer(child, sinks, config["files"])
+    if server.tree:
+        delivery.after_writing.append(partial(server.tree.take_over, layout.SECRETS_FOLDER))
     answer_calls(server.loop, attester, config)
     renewal = Renewal(attester, child.pid)
     try:
@@ -85,7 +88,7 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
         ending=how, exit_status=status, inputs={}, outputs={}, failures=server.failures
     )
     if folders:
-        folders.seal_outputs(kept, outcome)
+        folders.seal_outputs(kept, outcome, server.tree)
     renewal.stop()
     close(attester, manifest, order, outcome)
     if status == 128 + signal.SIGKILL and code < 0:

@@ -11,6 +11,7 @@ calls by which Python looks at files are wrapped here, before `os` and `io` take
 The importer runs this file outside `sys.modules`. Like the importer, it imports built-ins alone.
 """
 
+import _frozen_importlib_external
 import _imp
 import _io
 import _stat
@@ -37,7 +38,10 @@ _LOADER_COULD_NOT_READ = (
     *("failed to map segment", "file too short"),
 )
 
-_open, _open_stream = posix.open, _io.open
+_REAL_PATH = "/gramine/real"  # as in `shim`, which cannot be imported here
+_SEMAPHORES = "/enclave/guest/enclave/guest/shim/semaphores.py"
+
+_open, _open_stream, _stat_call = posix.open, _io.open, posix.stat
 _tables: "dict[str, importer.Table]" = {}
 
 
@@ -63,14 +67,21 @@ def _entry(path: str) -> "importer.File | str":
     return (path and _table(folder).get(name, _ABSENT)) or _FOLDER
 
 
-def _look_up(given: "Any", dir_fd: int | None = None) -> "tuple[str, importer.File | str]":
-    """The plain form of a path or descriptor, and what the index has there. The root is ""."""
+def _look_up(
+    given: "Any", dir_fd: int | None = None, follows: bool = True
+) -> "tuple[str, importer.File | str]":
+    """The plain form of a path or descriptor, and what the index has there. The root is "".
+
+    The shim tells where a link leads only once a call has followed one, so make the call first.
+    """
     try:
         name = _name_of(given) if isinstance(given, int) else posix.fspath(given)
         if isinstance(name, bytes):
             name = name.decode(errors="surrogateescape")
         if name and name[0] != "/":
             name = f"{posix.getcwd() if dir_fd is None else _name_of(dir_fd)}/{name}"
+        if name and (".." in name or importer.layer_of(name) is None):
+            name = _through_links(name, follows)
     except OSError:
         name = ""
     if not name:
@@ -84,6 +95,16 @@ def _look_up(given: "Any", dir_fd: int | None = None) -> "tuple[str, importer.Fi
         elif part == "..":
             path = path.rpartition("/")[0]
     return path, _entry(path)
+
+
+def _through_links(name: str, follows: bool) -> str:
+    """Links lie in the supervisor's folders alone, but may lead out of them."""
+    way, slash, last = (name, "", "") if follows else name.rpartition("/")
+    try:
+        way = posix.readlink(_REAL_PATH + way) or way
+    except OSError:  # in the supervisor, which has no links
+        return name
+    return way + slash + last
 
 
 def _name_of(descriptor: int) -> str:
@@ -114,29 +135,28 @@ def _require_state(path: str, entry: "importer.File | str", state: "posix.stat_r
 def _checked_stat(real: "Any", path: "Any", **options: "Any") -> "Any":
     if isinstance(path, int):
         return real(path, **options)
-    name, entry = _look_up(path, options.get("dir_fd"))
+    way = options.get("dir_fd"), real is _stat_call and options.get("follow_symlinks", True)
     try:
         state = real(path, **options)
     except OSError as error:
-        _require_absent(name, entry, error)
+        _require_absent(*_look_up(path, *way), error)
         raise
-    _require_state(name, entry, state)
+    _require_state(*_look_up(path, *way), state)
     return state
 
 
 def _checked_chdir(real: "Any", path: "Any") -> None:
-    name, entry = _look_up(path)
     try:
         real(path)
     except OSError as error:
-        _require_no_folder(name, entry, error)
+        _require_no_folder(*_look_up(path), error)
         raise
-    _require_kind(name, entry, is_folder=True, is_file=False)
+    _require_kind(*_look_up("."), is_folder=True, is_file=False)
 
 
 def _checked_access(real: "Any", path: "Any", mode: int, **options: "Any") -> "Any":
     allowed = real(path, mode, **options)
-    name, entry = _look_up(path, options.get("dir_fd"))
+    name, entry = _look_up(path, options.get("dir_fd"), options.get("follow_symlinks", True))
     if entry != _UNMEASURED and not mode & ~posix.R_OK and allowed != (entry != _ABSENT):
         importer.stop(name)
     return allowed
@@ -144,14 +164,15 @@ def _checked_access(real: "Any", path: "Any", mode: int, **options: "Any") -> "A
 
 def _checked_listing(real: "Any", path: "Any" = None) -> "Any":
     """For both `listdir` and `scandir`."""
-    folder, entry = _look_up("." if path is None else path)
-    if entry == _UNMEASURED:
-        return real(path)
+    given = "." if path is None else path
     try:
         listing = real(path)
+        folder, entry = _look_up(given)
+        if entry == _UNMEASURED:
+            return listing
         items = list(listing)
     except OSError as error:
-        _require_no_folder(folder, entry, error)
+        _require_no_folder(*_look_up(given), error)
         raise
     found = {}
     for item in items:
@@ -187,19 +208,30 @@ def _checked_open(
     real: "Any", path: "Any", flags: int, mode: int = 0o777, *, dir_fd: int | None = None
 ) -> "Any":
     writes = flags & (posix.O_ACCMODE | posix.O_CREAT | posix.O_TRUNC)
-    name, entry = ("", _UNMEASURED) if writes else _look_up(path, dir_fd)
+    follows = not flags & posix.O_NOFOLLOW
+    name, entry = ("", _UNMEASURED) if writes else _look_up(path, dir_fd, follows)
     file = entry if isinstance(entry, tuple) and not flags & posix.O_DIRECTORY else None
     if file and file[0] <= MAX_COPIED_BYTES:
-        return _copy_in_memory(importer.read_verified(name, file))
+        return _copy_in_memory(name, file)
+
+    def led_to_the_index() -> bool:
+        """Whether the call has just followed this process's first link to a measured folder."""
+        return not writes and entry == _UNMEASURED != _look_up(path, dir_fd, follows)[1]
+
     try:
         descriptor = real(path, flags, mode, dir_fd=dir_fd)
     except OSError as error:
         if path in _STREAMS:  # a socket or a pipe here, which cannot be opened again by name
             return posix.dup(_STREAMS[path])
         if file:  # Gramine opens nothing that is not on its list
-            return _copy_in_memory(importer.read_verified(name, file))
+            return _copy_in_memory(name, file)
+        if led_to_the_index():
+            return _checked_open(real, path, flags, mode, dir_fd=dir_fd)
         _require_no_folder(name, entry, error)
         raise
+    if led_to_the_index():
+        posix.close(descriptor)
+        return _checked_open(real, path, flags, mode, dir_fd=dir_fd)
     if entry != _UNMEASURED:
         _require_state(name, entry, posix.fstat(descriptor))
     return descriptor
@@ -217,12 +249,14 @@ def _opener(path: "Any", flags: int) -> "Any":
     return _checked_open(_open, path, flags, 0o666)
 
 
-def _copy_in_memory(data: bytes) -> int:
+def _copy_in_memory(name: str, file: "importer.File") -> int:
     # Of this call alone: a signal handler or a finaliser may open another file meanwhile.
-    call = object()
-    path = f"{importer.PRIVATE_MEMORY}/{id(call)}"
-    with _open_stream(path, "wb") as file:
-        file.write(data)
+    call, data = object(), importer.read_verified(name, file)
+    # The supervisor knows by the rest of its name which file a lock on it is for.
+    flat = name.encode(errors="surrogateescape").replace(b"/", b"|")[-200:]
+    path = f"{importer.PRIVATE_MEMORY}/{id(call)}||".encode() + flat
+    with _open_stream(path, "wb") as copy:
+        copy.write(data)
     try:
         return _open(path, posix.O_RDONLY)
     finally:
@@ -242,13 +276,19 @@ def _checked_extension(real: "Any", *arguments: "Any") -> "Any":
         raise
 
 
-def _no_times(_: "Any", path: "Any", *__: "Any", dir_fd: int | None = None, **___: "Any") -> None:
-    """Gramine keeps no times or extended attributes, and `shutil.copy2` cannot bear its ENOSYS."""
-    posix.stat(path, dir_fd=dir_fd)
+class _Substitutes:
+    """Finds what takes the place of two modules that need more than Gramine has."""
 
-
-def _no_attributes(*_: "Any", **__: "Any") -> list[str]:
-    return []
+    @staticmethod
+    def find_spec(name: str, path: "Any" = None, _target: object = None) -> "Any":
+        if name == "_multiprocessing":
+            source = _SEMAPHORES
+        elif name == "multiprocessing.popen_forkserver":  # which sends descriptors over a socket
+            source = f"{path[0]}/popen_spawn_posix.py"
+        else:
+            return None
+        loader = importer.PackLoader(name, source)
+        return _frozen_importlib_external.spec_from_file_location(name, source, loader=loader)
 
 
 class _Checked:
@@ -290,10 +330,9 @@ def install() -> None:
         (posix, "listdir", _checked_listing),
         (posix, "scandir", _checked_listing),
         (posix, "open", _checked_open),
-        (posix, "utime", _no_times),
-        (posix, "listxattr", _no_attributes),
         (_io, "open", _checked_stream),
         (_imp, "create_dynamic", _checked_extension),
     ]
     for module, name, check in checks:
         setattr(module, name, _Checked(getattr(module, name), check))
+    sys.meta_path.insert(0, _Substitutes)

@@ -26,7 +26,6 @@ from enclave.jail.spec import Enclaves, Mount
 if TYPE_CHECKING:
     from enclave.manifest import Manifest
 
-_TOPOLOGY = "/sys/devices/system"  # Gramine reads the processors' layout as it starts
 _ENDING_SECONDS = 1.0  # more than in a rehearsal, so that a busy host does not end a run that fits
 
 
@@ -70,12 +69,15 @@ class GramineDirect(Backend):
         }
 
     def checks(self) -> dict[str, list[Check]]:
+        from enclave.backends.gramine.trial import trial
+
         try:
             gramine = find_gramine()
-            check = Check("Gramine", True, f"version {gramine.version}, build {gramine.build}")
+            found = Check("Gramine", True, f"version {gramine.version}, build {gramine.build}")
+            checks = [found, trial(gramine)]
         except Problem as problem:
-            check = Check("Gramine", False, problem.cause, problem.remedy)
-        return {"Gramine, for gramine-direct and gramine-sgx": [check]}
+            checks = [Check("Gramine", False, problem.cause, problem.remedy)]
+        return {"Gramine, for gramine-direct and gramine-sgx": checks}
 
     def launch(self, bundle: StagedBundle, measured: Measurement) -> Launch:
         """Start what the `gramine-direct` and `gramine-sgx` scripts would."""
@@ -102,7 +104,7 @@ class GramineDirect(Backend):
                 _staged(bundle, "", f"{here}/{places.TREE}"),
                 _staged(bundle, "", f"{here}/{places.MIRROR}"),
                 _staged(bundle, places.MANIFEST_FILE, f"{here}/{self._manifest}"),
-                Mount(Path(_TOPOLOGY), _TOPOLOGY, trusted=True),
+                Mount(Path(places.TOPOLOGY), places.TOPOLOGY, trusted=True),
             ],
             host_folders=f"{here}/{places.HOST_FOLDERS}",
             library_os=True,

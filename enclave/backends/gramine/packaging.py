@@ -3,8 +3,6 @@
 import ast
 import os
 import re
-import subprocess
-import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,15 +10,16 @@ from urllib.parse import quote
 
 import msgspec
 
-from attest.errors import Unavailable
 from enclave.backends.gramine import places, sigstruct, translate
+from enclave.backends.gramine.compiling import compile_shim
 from enclave.backends.gramine.installation import find_gramine, gramine_of
 from enclave.backends.seam import Measurement, Packager, Roots
 from enclave.bundle.index import RESERVED, is_within
 from enclave.bundle.layers import Layer, check_entries
 from enclave.config import BundleConfig, Gramine, Sgx
 from enclave.contract import layout
-from enclave.guest import importer, shim
+from enclave.guest import importer
+from enclave.guest.shim.differences import DIFFERENCES
 
 MANY_TRUSTED_FILES = 3000
 MAX_SOURCE_BYTES = 2**20
@@ -28,26 +27,7 @@ MAX_SOURCE_BYTES = 2**20
 _PROVIDED = (*(folder for folder in RESERVED if folder != "/run"), layout.SECRETS_FOLDER)
 _UNINDEXED = (*_PROVIDED, layout.GLIBC_FOLDER, places.WORKING_FOLDER, "/enclave")
 
-_SHIM_SOURCES = Path(shim.__file__).parent
-# The shim is loaded before any C library, and nothing relocates it.
-_OPTIONS = (
-    *("-O1", "-ffreestanding", "-nostdlib", "-static-pie", "-fPIE", "-fno-stack-protector"),
-    *("-fcf-protection=none", "-U_FORTIFY_SOURCE", "-fno-ident", "-s", "-Wl,--build-id=none"),
-)
-_TIMEOUT_SECONDS = 300
-
-_SHARED = "Lock RLock Semaphore BoundedSemaphore Condition Event Barrier Queue SimpleQueue"
-_SHARED += " JoinableQueue Pool Value Array shared_memory"
-_NO_SHARING = "Gramine has no memory shared between processes. Use threads, or Process and Pipe."
-_LACKING = {
-    **{f"multiprocessing.{name}": _NO_SHARING for name in _SHARED.split()},
-    "multiprocessing.pool.Pool": _NO_SHARING,
-    "multiprocessing.pool.ThreadPool": "It needs a shared lock. Use ThreadPoolExecutor.",
-    "concurrent.futures.ProcessPoolExecutor": _NO_SHARING,
-    "os.mkfifo": "Use os.pipe.",
-    "fcntl.flock": "Use fcntl.lockf.",
-    **dict.fromkeys(("os.symlink", "os.link"), "Gramine has no links. Copy the file."),
-}
+_LACKING = {name: each for each in DIFFERENCES.values() for name in each.python}
 
 
 class GraminePackager(Packager):
@@ -90,9 +70,9 @@ class GraminePackager(Packager):
         layer.add_pack("system", rest, {})
         whole_tree = {"": "system", **dict.fromkeys(_UNINDEXED), **roots}
         layer.add_roots(whole_tree, importer.GRAMINE_ROOTS)
-        layer.add(places.SHIM_FILE, _compile_shim(config))
-        loader = Path(self._gramine.folder, places.GLIBC, places.LOADER)
-        layer.add(places.TRUE_LOADER, loader.read_bytes())
+        glibc = Path(self._gramine.folder, places.GLIBC)
+        layer.add(places.SHIM_FILE, compile_shim(config, glibc))
+        layer.add(places.TRUE_LOADER, (glibc / places.LOADER).read_bytes())
 
         entries += layer.summary.entries
         manifest = translate.translate(config, self._sgx, entries, self._gramine.files)
@@ -125,51 +105,6 @@ class GraminePackager(Packager):
             )
 
 
-def _compile_shim(config: BundleConfig) -> bytes:
-    """Return the shim as a program. The same sources, folders and compiler give the same bytes."""
-    in_memory = [*translate.folders_in_memory(config), shim.CONSOLE]
-    of_the_host = translate.folders_of_the_host(config, "write")
-    settings = {
-        **{f"OP_{name.upper()}": number for number, name in enumerate(shim.OPERATIONS)},
-        "MAX_PAYLOAD_BYTES": shim.MAX_PAYLOAD_BYTES,
-        "MAX_DESCRIPTORS": translate.descriptor_limit(config),
-        "ADDRESS": _string(shim.ADDRESS),
-        "MEMORY_FOLDERS": _string("".join(f"{each}\0" for each in in_memory)),
-        "HOST_FOLDERS": _string("".join(f"{each}\0" for each in of_the_host)),
-        "TRUE_LOADER": _string(places.TRUE_LOADER),
-        "STAND_IN": _string(shim.STAND_IN),
-        "STATE_FILE": _string(f"{shim.STAND_IN}state"),
-        "PROGRAM_COPY": _string(f"{shim.STAND_IN}program"),
-    }
-    # One translation unit compiles in a third of the time.
-    source = [f"#define {name} {value}" for name, value in settings.items()]
-    source += [f'#include "{path.name}"' for path in sorted(_SHIM_SOURCES.glob("*.c"))]
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "shim")
-        try:
-            done = subprocess.run(
-                ["cc", *_OPTIONS, "-I", _SHIM_SOURCES, "-o", output, "-x", "c", "-"],
-                input="\n".join(source).encode(),
-                env={"PATH": os.environ.get("PATH", os.defpath), "TMPDIR": folder},
-                capture_output=True,
-                timeout=_TIMEOUT_SECONDS,
-            )
-            if done.returncode == 0:
-                return output.read_bytes()
-            cause = done.stderr.decode(errors="replace").strip()
-        except (OSError, subprocess.TimeoutExpired) as error:
-            cause = str(error)
-    raise Unavailable(
-        f"A bundle for Gramine needs a C compiler, and `cc` failed: {cause}",
-        "Install gcc and libc6-dev.",
-    )
-
-
-def _string(text: str | bytes) -> str:
-    """A C string with every byte as an escape, so that no name is pasted into syntax."""
-    return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'
-
-
 def warnings_for(path: str, source: bytes) -> Iterator[str]:
     """Warn where one source file seems to use what Gramine lacks, judging by names alone."""
     try:
@@ -191,7 +126,7 @@ def warnings_for(path: str, source: bytes) -> Iterator[str]:
             used.setdefault(name, node.lineno)
     for name, line in used.items():
         if name in _LACKING:
-            yield f"{path}:{line} uses {name}, which fails under Gramine. {_LACKING[name]}"
+            yield f"{path}:{line} uses {name}. {_LACKING[name].message}"
 
 
 def _full_name(node: ast.expr, imported: dict[str, str]) -> str | None:

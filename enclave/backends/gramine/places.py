@@ -12,6 +12,7 @@ INSTALLATION = "libos"  # the host's Gramine
 TREE = "root"  # the staged bundle
 MIRROR = "mirror"  # the same again, for reads that the guest verifies itself
 HOST_FOLDERS = "host"
+TOPOLOGY = "/sys/devices/system"  # Gramine reads the processors' layout as it starts
 
 # Inside the installation.
 LIBRARY_OS = "libsysdb.so"

@@ -11,18 +11,19 @@ from attest.errors import BadInput
 from enclave.backends.gramine import places
 from enclave.backends.gramine.sizing import size_enclaves
 from enclave.bundle import index
-from enclave.bundle.index import FOLDER, Entry, is_within
+from enclave.bundle.index import FILE, FOLDER, Entry, is_within
 from enclave.bundle.stage import launch_command
 from enclave.config import BundleConfig, Sgx
 from enclave.contract import layout
 from enclave.guest import importer
 
 # Raise it when the same bundle would get another manifest.
-FORMAT = 3
+FORMAT = 4
 OLDEST_FORMAT = 2
 
 STACK = "4M"  # Gramine's 256K is too little for Python's recursion limit
 OPEN_FILES = 4096
+MAX_SERVED_BYTES = 4 * 2**20
 
 # Valid TOML that Gramine's parser refuses: three apostrophes, and an escape with lower-case hex.
 _UNREADABLE = re.compile(r"'''|[\x01-\x07\x0b\x0e-\x1f\x7f]")
@@ -48,6 +49,7 @@ def translate(
     # The shim takes the loader's place, so no trusted loader may lie beneath it. Format 2 has none.
     shim = places.TREE + places.SHIM_FILE
     has_shim = any(entry.path == places.SHIM_FILE for entry in covered)
+    serves_data = not config.gramine or config.gramine.format >= 4
     trusted = {
         # Never opened. It puts every file of the bundle, listed here or not, into MRENCLAVE.
         index.INDEX_MEMBER: index.measure(index.encode_index(covered)),
@@ -56,7 +58,11 @@ def translate(
             for name, digest in sorted(gramine_files.items())
             if is_within(name, places.GLIBC) and not (has_shim and name.endswith(places.LOADER))
         },
-        **{places.TREE + entry.path: entry.sha256 for entry in covered if _is_trusted(entry)},
+        **{
+            places.TREE + entry.path: entry.sha256
+            for entry in covered
+            if _is_trusted(entry) and not (serves_data and _is_served(entry))
+        },
     }
     allowed = [
         f"{places.MIRROR}/",
@@ -142,6 +148,12 @@ def _mount(path: str, source: str) -> dict[str, str]:
 
 def _is_pack(path: str) -> bool:
     return is_within(path, importer.MODULES) and path.endswith(".pack")
+
+
+def _is_served(entry: Entry) -> bool:
+    """These come by the thousand, so the supervisor verifies each when native code opens it."""
+    is_data = is_within(entry.path, "/usr/share") or "/node_modules/" in entry.path
+    return is_data and entry.mode == FILE and entry.size <= MAX_SERVED_BYTES
 
 
 def _is_trusted(entry: Entry) -> bool:

@@ -12,7 +12,8 @@ import os
 import stat
 import tarfile
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import NotRequired, TypedDict
+from contextlib import AbstractContextManager, contextmanager
+from typing import NotRequired, Protocol, TypedDict
 
 FORMAT = 1
 LABEL, FILES, LEFT_OUT = b"sealed.json", b"files", b"left-out.json"
@@ -38,6 +39,31 @@ class Label(TypedDict):
     job: NotRequired[str]  # of an output
     path: NotRequired[str]
     mark: NotRequired[str]  # shows the owner that the owner's key sealed this
+
+
+class Source(Protocol):
+    """Where the files to pack are. No method follows a link."""
+
+    def listdir(self, path: bytes) -> list[bytes]: ...
+    def mode_and_size(self, path: bytes) -> tuple[int, int]: ...
+    def reading(self, path: bytes) -> AbstractContextManager[Callable[[int], bytes]]: ...
+
+
+class _FileSystem:
+    def listdir(self, path: bytes) -> list[bytes]:
+        return os.listdir(path)
+
+    def mode_and_size(self, path: bytes) -> tuple[int, int]:
+        state = os.lstat(path)
+        return state.st_mode, state.st_size
+
+    @contextmanager
+    def reading(self, path: bytes) -> Iterator[Callable[[int], bytes]]:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            yield lambda length: os.read(descriptor, length)
+        finally:
+            os.close(descriptor)
 
 
 class Malformed(Exception):
@@ -84,14 +110,17 @@ def _header(name: bytes, kind: bytes, size: int = 0, *, executable: bool = False
     return info.tobuf(tarfile.GNU_FORMAT, "latin-1")
 
 
-def folder_members(root: bytes, omit: Omit, reserved: bytes = b"") -> Iterator[bytes]:
+def folder_members(
+    root: bytes, omit: Omit, reserved: bytes = b"", source: Source | None = None
+) -> Iterator[bytes]:
     """`root` as members, less what is named `reserved` at its top."""
+    source = source or _FileSystem()
     yield folder_header(FILES)
     waiting = [b""]
     entries = size = 0
     while waiting:
         folder = waiting.pop()
-        for name in _listing(root, folder, omit):
+        for name in _listing(source, root, folder, omit):
             path = folder + name
             entries += 1
             if path == reserved:
@@ -103,58 +132,59 @@ def folder_members(root: bytes, omit: Omit, reserved: bytes = b"") -> Iterator[b
                 return
             else:
                 try:
-                    state = os.lstat(root + b"/" + path)
-                    size += yield from _entry(root, path, state, MAX_BYTES - size, omit)
+                    state = source.mode_and_size(root + b"/" + path)
+                    size += yield from _entry(source, root, path, state, MAX_BYTES - size, omit)
                 except OSError as error:
                     omit(path, f"cannot be read ({error.strerror})")
                     continue
-                if stat.S_ISDIR(state.st_mode):
+                if stat.S_ISDIR(state[0]):
                     waiting.append(path + b"/")
 
 
-def _listing(root: bytes, folder: bytes, omit: Omit) -> list[bytes]:
+def _listing(source: Source, root: bytes, folder: bytes, omit: Omit) -> list[bytes]:
     try:
-        return sorted(os.listdir(root + b"/" + folder))
+        return sorted(source.listdir(root + b"/" + folder))
     except OSError as error:
         omit(folder, f"cannot be listed ({error.strerror})")
         return []
 
 
 def _entry(
-    root: bytes, path: bytes, state: os.stat_result, room: int, omit: Omit
+    source: Source, root: bytes, path: bytes, state: tuple[int, int], room: int, omit: Omit
 ) -> Generator[bytes, None, int]:
     """Raises `OSError` only before it has yielded anything. Returns the size of the content."""
-    if stat.S_ISDIR(state.st_mode):
+    mode, size = state
+    if stat.S_ISDIR(mode):
         yield folder_header(FILES + b"/" + path)
         return 0
-    if not stat.S_ISREG(state.st_mode):
-        omit(path, "is a link" if stat.S_ISLNK(state.st_mode) else "is not a regular file")
+    if not stat.S_ISREG(mode):
+        omit(path, "is a link" if stat.S_ISLNK(mode) else "is not a regular file")
         return 0
-    if state.st_size > room:
+    if size > room:
         omit(path, f"is beyond the limit of {MAX_BYTES >> 40} TiB")
         return 0
-    descriptor = os.open(root + b"/" + path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        executable = bool(state.st_mode & stat.S_IXUSR)
-        yield _header(FILES + b"/" + path, tarfile.REGTYPE, state.st_size, executable=executable)
-        if not (yield from _content(descriptor, state.st_size)):
+    with source.reading(root + b"/" + path) as read:
+        executable = bool(mode & stat.S_IXUSR)
+        yield _header(FILES + b"/" + path, tarfile.REGTYPE, size, executable=executable)
+        if not (yield from _content(read, size)):
             omit(path, "changed or failed while it was read, and is not whole")
-        yield bytes(-state.st_size % BLOCK)
-    finally:
-        os.close(descriptor)
-    return state.st_size
+        yield bytes(-size % BLOCK)
+    return size
 
 
-def _content(descriptor: int, size: int) -> Generator[bytes, None, bool]:
+def _content(read: Callable[[int], bytes], size: int) -> Generator[bytes, None, bool]:
     """Exactly `size` bytes, as the header has promised. Returns whether they are the file's."""
     whole = True
     while size:
         try:
-            piece = os.read(descriptor, min(size, _CHUNK)) if whole else b""
+            piece = read(min(size, _CHUNK)) if whole else b""
         except OSError:
             piece = b""
         if not piece:
             whole, piece = False, bytes(min(size, _CHUNK))
         size -= len(piece)
         yield piece
-    return whole and os.fstat(descriptor).st_size == os.lseek(descriptor, 0, os.SEEK_CUR)
+    try:
+        return whole and not read(1)
+    except OSError:
+        return False

@@ -36,19 +36,21 @@ class SealedFolders:
         for path in self._modes.keys() - self.outputs:
             _make_read_only(path)
 
-    def seal_outputs(self, console: Mapping[str, Kept], outcome: Outcome) -> None:
+    def seal_outputs(
+        self, console: Mapping[str, Kept], outcome: Outcome, source: archive.Source | None
+    ) -> None:
         """Add each digest, or what failed, to `outcome`. The first output holds `console`."""
         outcome["inputs"] = {path: given["digest"] for path, given in self._job["inputs"].items()}
         for path in self.outputs:  # one that fails does not stop the others
             streams = console if path == self.outputs[0] else {}
             try:
-                outcome["outputs"][path] = self._seal(path, streams)
+                outcome["outputs"][path] = self._seal(path, _members(path, streams, source))
             except Failure as failure:
                 outcome["failures"].append(failure.cause)
             except Exception as error:  # noqa: BLE001 (its message could name a file)
                 outcome["failures"].append(f"Sealing {path} failed with {type(error).__name__}.")
 
-    def _seal(self, path: str, console: Mapping[str, Kept]) -> str:
+    def _seal(self, path: str, members: Iterator[bytes]) -> str:
         label = archive.Label(key=envelope.new_key(), job=self._job["id"], path=path)
         digest = sha256()
         with transfer.storing(path) as send:
@@ -57,7 +59,7 @@ class SealedFolders:
                 digest.update(data)
                 send(data)
 
-            envelope.seal(label, _members(path, console), self._job["outputs"][path], write)
+            envelope.seal(label, members, self._job["outputs"][path], write)
         return digest.hexdigest()
 
 
@@ -121,7 +123,9 @@ def _needs_files_beside_it(path: str) -> bool:
     return header.startswith(b"SQLite format 3\0") and header.endswith(b"\2\2")
 
 
-def _members(path: str, console: Mapping[str, Kept]) -> Iterator[bytes]:
+def _members(
+    path: str, console: Mapping[str, Kept], source: archive.Source | None
+) -> Iterator[bytes]:
     omitted: list[str] = []
     count = 0
 
@@ -131,7 +135,7 @@ def _members(path: str, console: Mapping[str, Kept]) -> Iterator[bytes]:
         if count <= _MAX_OMISSIONS:
             omitted.append(f"{os.fsdecode(name[:1024]) or '.'} {why}")
 
-    yield from archive.folder_members(os.fsencode(path), omit, archive.CONSOLE)
+    yield from archive.folder_members(os.fsencode(path), omit, archive.CONSOLE, source)
     if console:
         folder = b"%s/%s" % (archive.FILES, archive.CONSOLE)
         yield archive.folder_header(folder)

@@ -1,97 +1,201 @@
-"""A pipe that the supervisor keeps, so that any number of processes can read and write it."""
+"""Pipes that the supervisor keeps, so that any number of processes can read and write them."""
 
 import errno
+import os
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 from socket import socket
 
-_CAPACITY = 256 * 1024
+from enclave.guest.shim import PIPE_BYTES
+from enclave.guest.shim.nodes import Node, fail
+from enclave.guest.shim.process import Kept, Process
+
 _ATOMIC_BYTES = 4096  # PIPE_BUF
 
 
-class Reader:
-    """The end that holds the data. Each process polls a stand-in of its own for it."""
+class Channel:
+    """Bytes on their way in one direction. One that `reopens` can get new ends later."""
 
-    def __init__(self) -> None:
-        self.data = bytearray()
-        self.writer: Writer | None = None
-        self._stand_ins: dict[int, socket] = {}
-        self._signalled: set[int] = set()
+    def __init__(self, *, reopens: bool = False) -> None:
+        self.data, self.reopens = bytearray(), reopens
+        self.readers: list[End] = []
+        self.writers: list[End] = []
+        self.had_writer = False
 
-    def attach(self, process: int, stand_in: socket) -> None:
+    @property
+    def pending(self) -> int:
+        return len(self.data)
+
+    @property
+    def is_readable(self) -> bool:
+        return bool(self.pending) or (self.had_writer and not self.writers)
+
+    def read(self, length: int, peeks: bool) -> bytes:
+        if not self.data and self.writers:
+            fail(errno.EAGAIN)
+        data = bytes(self.data[:length])
+        del self.data[: 0 if peeks else length]
+        return data
+
+    def write(self, data: bytes, overfills: bool) -> int:
+        if not self.readers:
+            fail(errno.EPIPE)
+        room = len(data) if overfills else PIPE_BYTES - len(self.data)
+        if room < min(len(data), _ATOMIC_BYTES):
+            fail(errno.EAGAIN)
+        self.data += data[:room]
+        return min(room, len(data))
+
+    def signal(self) -> None:
+        for reader in self.readers:
+            reader.signal()
+
+
+class Semaphore(Channel):
+    """Counts its bytes in place of keeping them, so it is never full. See `semaphores.py`."""
+
+    def __init__(self, value: int) -> None:
+        super().__init__(reopens=True)
+        self._value = value
+
+    @property
+    def pending(self) -> int:
+        return self._value
+
+    def read(self, length: int, peeks: bool) -> bytes:
+        self._value = self._value - 1 if self._value else fail(errno.EAGAIN)
+        return b"."
+
+    def write(self, data: bytes, overfills: bool) -> int:
+        self._value += len(data)
+        return len(data)
+
+
+class Console(Channel):
+    """Hands on what is written, at once."""
+
+    def __init__(self, take: Callable[[bytes], int]) -> None:
+        super().__init__(reopens=True)
+        self._take = take
+
+    def write(self, data: bytes, overfills: bool) -> int:
+        return self._take(data)
+
+
+class End(Kept):
+    """Reads from `source` and writes to `sink`. Each process polls a stand-in for it.
+
+    A stand-in is a connection that carries no data. The supervisor sends it one byte when a read
+    would not block, and later says when to take that back. Closing it shows as a hang-up.
+    """
+
+    def __init__(self, node: Node, flags: int, source: Channel | None, sink: Channel | None):
+        super().__init__(node, flags)
+        self.source, self.sink = source, sink
+        self.has_peer = False  # until then, opening a FIFO waits
+        self._stand_ins: dict[Process, socket] = {}
+        self._signalled: set[Process] = set()
+        if source:
+            source.readers.append(self)
+        if sink:
+            sink.writers.append(self)
+            sink.had_writer = True
+        for peer in (*(source.writers if source else ()), *(sink.readers if sink else ())):
+            peer.has_peer = self.has_peer = True
+
+    def attach(self, process: Process, stand_in: socket) -> None:
         self._stand_ins[process] = stand_in
         self.signal()
 
-    def detach(self, process: int) -> None:
-        self._signalled.discard(process)
-        if stand_in := self._stand_ins.pop(process, None):
-            stand_in.close()
+    def read(self, process: Process, length: int, peeks: bool) -> tuple[int, bool, bytes]:
+        """The result, whether to take the stand-in's byte back, and the data."""
+        source = self.source or fail(errno.EBADF)
+        try:
+            result = len(data := source.read(length, peeks))
+        except BlockingIOError:
+            result, data = -errno.EAGAIN, b""
+        takes_back = process in self._signalled and not source.is_readable
+        if takes_back:
+            self._signalled.remove(process)
+        return result, takes_back, data
 
-    def close(self) -> None:
-        if self.writer:
-            self.writer.break_off()
+    def write(self, data: bytes, overfills: bool) -> int:
+        is_shut = self.flags & os.O_ACCMODE == os.O_RDWR
+        sink = self.sink or fail(errno.EPIPE if is_shut else errno.EBADF)
+        written = sink.write(data, overfills)
+        sink.signal()
+        return written
 
     def signal(self) -> None:
-        """Make every stand-in readable, if a read would not block."""
-        for process in list(self._stand_ins):
-            if not self.writer:
-                self.detach(process)
-            elif self.data and process not in self._signalled:
+        source, sink = self.source, self.sink
+        more_to_read = source and (source.writers or source.reopens)
+        if not more_to_read and not (sink and (sink.readers or sink.reopens)):
+            self._hang_up(*self._stand_ins)
+        for process in self._stand_ins.keys() - self._signalled:
+            if source and source.is_readable:
                 self._signalled.add(process)
                 with suppress(OSError):  # that process has just died
                     self._stand_ins[process].send(b".")
 
-    def read(self, process: int, length: int) -> tuple[bytes | None, bool]:
-        """The data, or None if it would block; and whether to take the stand-in's byte back."""
-        data = bytes(self.data[:length])
-        del self.data[:length]
-        takes_back = not self.data and process in self._signalled
-        if takes_back:
-            self._signalled.remove(process)
-        return data if data or not self.writer else None, takes_back
-
-    def take(self, data: bytes, overfills: bool) -> int:
-        room = len(data) if overfills else _CAPACITY - len(self.data)
-        if room < min(len(data), _ATOMIC_BYTES):
-            raise BlockingIOError(errno.EAGAIN, "the pipe is full")
-        self.data += data[:room]
+    def signal_again(self, process: Process) -> None:
+        self._signalled.discard(process)
         self.signal()
-        return min(room, len(data))
 
+    def stop_writing(self) -> None:
+        if sink := self.sink:
+            self.sink = None
+            sink.writers.remove(self)
+            sink.signal()
 
-class Writer:
-    """The end that is written to. `take` returns how much it took, and `end` follows the last."""
-
-    def __init__(self, take: Callable[[bytes, bool], int], end: Callable[[], None]) -> None:
-        self._take: Callable[[bytes, bool], int] | None = take
-        self._end = end
-        self._stand_in: socket | None = None
-
-    def attach(self, _process: int, stand_in: socket) -> None:
-        self._stand_in = stand_in
-
-    def write(self, _offset: int, data: bytes, overfills: bool) -> int:
-        if not self._take:
-            raise BrokenPipeError(errno.EPIPE, "no reader is left")
-        return self._take(data, overfills)
-
-    def break_off(self) -> None:
-        self._take = None
-        if self._stand_in:
-            self._stand_in.close()
+    def release(self, process: Process) -> None:
+        if self.source:  # an end that cannot read has one stand-in, which children inherit
+            self._hang_up(process)
 
     def close(self) -> None:
-        self.break_off()
-        self._end()
+        self._hang_up(*self._stand_ins)
+        self.stop_writing()
+        if source := self.source:
+            source.readers.remove(self)
+            if not source.readers and not source.writers:
+                source.data.clear()
+            for writer in source.writers:
+                writer.signal()
+
+    def _hang_up(self, *processes: Process) -> None:
+        for process in processes:
+            self._signalled.discard(process)
+            if stand_in := self._stand_ins.pop(process, None):
+                stand_in.close()
 
 
-def new_pipe() -> tuple[Reader, Writer]:
-    """Both ends of an empty pipe."""
-    reader = Reader()
+class Stream(Node):
+    """A node that opens as an `End`: a pipe, a FIFO, the console or a terminal."""
 
-    def end() -> None:
-        reader.writer = None
-        reader.signal()
+    def __init__(self, mode: int, channel: Channel) -> None:
+        super().__init__(mode)
+        self.channel = channel
 
-    reader.writer = Writer(reader.take, end)
-    return reader, reader.writer
+    def open(self, flags: int) -> End:
+        access, channel = flags & os.O_ACCMODE, self.channel
+        is_fifo = self.parent and not isinstance(channel, Console)
+        if is_fifo and access == os.O_WRONLY and flags & os.O_NONBLOCK and not channel.readers:
+            fail(errno.ENXIO)
+        if not channel.readers and not channel.writers:
+            channel.had_writer = False
+        source = channel if access != os.O_WRONLY else None
+        end = End(self, flags, source, channel if access != os.O_RDONLY else None)
+        end.has_peer = end.has_peer or not is_fifo or bool(flags & os.O_NONBLOCK)
+        return end
+
+
+def new_pipe() -> tuple[End, End]:
+    """The ends for reading and for writing."""
+    node = Stream(stat.S_IFIFO | 0o600, Channel())
+    return node.open(os.O_RDONLY), node.open(os.O_WRONLY)
+
+
+def new_socket_pair() -> tuple[End, End]:
+    """Two ends, each of which reads what the other writes."""
+    there, back, mode = Channel(), Channel(), stat.S_IFSOCK | 0o777
+    return End(Node(mode), os.O_RDWR, back, there), End(Node(mode), os.O_RDWR, there, back)

@@ -5,55 +5,47 @@ import os
 import socket
 import stat
 import struct
-from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
 from functools import partial
-from itertools import count
-from typing import TypeVar
+from typing import Any
 
 from enclave.guest import shim
 from enclave.guest.loop import Loop
-from enclave.guest.shim import files
-from enclave.guest.shim.files import File, Refused
-from enclave.guest.shim.pipes import Reader, Writer, new_pipe
+from enclave.guest.shim import by_descriptor, by_name
+from enclave.guest.shim.differences import Refused
+from enclave.guest.shim.host import require_spare_descriptors
+from enclave.guest.shim.pipes import Console, End, Stream
+from enclave.guest.shim.process import Process, Reply
+from enclave.guest.shim.terminals import Multiplexer
+from enclave.guest.shim.tree import Elsewhere, Tree
 
-_REQUEST, _REPLY = struct.Struct("<5q"), struct.Struct("<3q")
-_SPARE_DESCRIPTORS = 8  # for renewing the lease, and for refusing the next connection
-_NO_CLAIM = {
-    True: "Under Gramine, a unix socket cannot be used by two processes that share it through a "
-    "fork, because they would reuse an encryption nonce. Use a pipe, or a connection for each.",
-    False: "Under Gramine, two processes cannot go on from one offset in a read-only file that "
-    "they share through a fork. Open it in each, or seek first.",
+_REQUEST, _REPLY = struct.Struct("<6q"), struct.Struct("<4q")
+_PATH_BYTES = 4096
+_JOIN, _PUBLISH, _FETCH = map(shim.OPERATIONS.index, ("join", "publish", "fetch"))
+_OPERATIONS: dict[int, Callable[..., Reply]] = {
+    shim.OPERATIONS.index(name): getattr(module, name)
+    for module, names in ((by_name, shim.BY_NAME), (by_descriptor, shim.BY_DESCRIPTOR))
+    for name in names
 }
-_LOST_MAPPING = (
-    "Under Gramine, a process that a signal ends loses its changes to a mapped file, and one had "
-    "a file mapped for writing. Close the mapping first, or use write."
-)
-
-Kept = File | files.Mapping | Reader | Writer
-Reply = int | bytes | tuple[int, int, bytes] | None  # a result, an answer, or all three parts
-_K = TypeVar("_K", bound=Kept)
 
 
 class Server:
-    """`console` takes what is written to stdout and stderr. `refuse` tells of a refused call."""
+    """`console` takes what is written to stdout and stderr. `tell` is told of a refused call."""
 
     def __init__(
         self,
         loop: Loop,
+        tree: Tree,
         console: Mapping[str, Callable[[bytes], int]],
-        refuse: Callable[[Refused], None],
+        tell: Callable[[Refused], None],
     ) -> None:
-        self._loop, self._refuse = loop, refuse
-        self._console = {f"{shim.CONSOLE}/{name}".encode(): each for name, each in console.items()}
-        self._numbers = count(1)
-        self._kept: dict[int, Kept] = {}
-        self._holders: Counter[int] = Counter()
-        self._held: dict[int, set[int]] = {}  # by process
-        self._turns: dict[int, int] = {}
-        self._operations = [getattr(self, f"_{name}") for name in shim.OPERATIONS]
-        self._process = 0  # the one being answered
+        self._loop, self._tree, self._tell = loop, tree, tell
+        self._processes: dict[int, Process] = {}
+        for name, take in console.items():
+            stream = Stream(stat.S_IFIFO | 0o200, Console(take))
+            tree.roots[shim.CONSOLE.encode()].add(name.encode(), stream)
+        terminals = tree.roots[shim.TERMINALS.encode()]
+        terminals.add(b"ptmx", Multiplexer(terminals))
         os.umask(0)  # each process applies its own
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(shim.ADDRESS)
@@ -61,226 +53,78 @@ class Server:
         loop.watch(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        """A connection begins with `join` or `attach`."""
+        """A connection is a new process's (`join`), or a pipe's stand-in (`attach`)."""
         try:
             connection = self._listener.accept()[0]
-            operation, number, process, _, _ = _receive(connection)
-            joins = shim.OPERATIONS[operation] == "join"
-            result, _, _ = self._perform(operation, [number, process, connection])
-            connection.sendall(_REPLY.pack(result, 0, 0))
+            operation, number, process, pid, _, _ = _receive(connection)
+            act = self._join if operation == _JOIN else self._attach
+            result, _, _ = self._perform(act, connection, self._processes.get(process), number, pid)
+            connection.sendall(_REPLY.pack(result, 0, 0, 0))
         except OSError:
             return  # the host dialled, or the caller has died
-        if not joins and result == 0 and isinstance(end := self._kept.get(number), Reader | Writer):
-            end.attach(process, connection)
+        if operation != _JOIN and result == 0:
+            holder = self._processes[process]
+            holder.get(number, End).attach(holder, connection)
 
-    def _join(self, _number: int, parent: int, connection: socket.socket) -> int:
-        _require_spare_descriptors()
-        process = next(self._numbers)
-        inherited = self._held.get(parent, ())
-        self._held[process] = {n for n in inherited if not _is_writable_copy(self._kept[n])}
-        self._holders.update(self._held[process])
+    def _join(self, connection: socket.socket, parent: Process | None, _: int, pid: int) -> int:
+        require_spare_descriptors()
+        process = parent.fork() if parent else Process(self._tree, self._tell)
+        process.pid = pid
+        self._processes[process.number] = process
         self._loop.watch(connection.fileno(), partial(self._answer, process, connection))
-        return process
+        return process.number
 
-    def _attach(self, number: int, process: int, _connection: socket.socket) -> int:
-        _require_spare_descriptors()
-        return 0 if number in self._held.get(process, ()) else -errno.EBADF
+    def _attach(self, _: socket.socket, process: Process | None, number: int, _pid: int) -> int:
+        require_spare_descriptors()
+        return 0 if process and isinstance(process.held.get(number), End) else -errno.EBADF
 
-    def _answer(self, process: int, connection: socket.socket) -> None:
-        self._process = process
+    def _answer(self, process: Process, connection: socket.socket) -> None:
         try:
             operation, *arguments = _receive(connection)
-            result, extra, answer = self._perform(operation, arguments)
-            connection.sendall(_REPLY.pack(result, extra, len(answer)) + answer)
-        except OSError:  # it has ended, or will at its next request
+            if process.published and operation != _PUBLISH:
+                changes, process.published = process.published, []
+                for merge in changes:  # if one fails, the process must not go on
+                    merge()
+            process.awaits = None
+            result, extra, answer = self._perform(_OPERATIONS[operation], process, *arguments)
+            is_stale = bool(process.fetching) if operation == _FETCH else process.is_stale
+            connection.sendall(_REPLY.pack(result, extra, is_stale, len(answer)) + answer)
+        except (OSError, MemoryError):  # it has ended, or will at its next request
             self._loop.ignore(connection.fileno())
             connection.close()
-            for number in list(self._held[process]):
-                if isinstance(kept := self._kept[number], files.Mapping) and kept.must_write_back:
-                    self._refuse(Refused(errno.EIO, _LOST_MAPPING))
-                self._perform(shim.OPERATIONS.index("release"), [number])
-            del self._held[process]
+            by_descriptor.end(self._processes.pop(process.number))
 
-    def _perform(self, operation: int, arguments: list[object]) -> tuple[int, int, bytes]:
+    def _perform(self, operation: Callable[..., Reply], *arguments: Any) -> tuple[int, int, bytes]:
         try:
-            reply: Reply = self._operations[operation](*arguments)
+            reply = operation(*arguments)
+        except Elsewhere as elsewhere:
+            if len(elsewhere.path) < _PATH_BYTES:
+                return shim.ELSEWHERE, 0, elsewhere.path + b"\0"
+            reply = -errno.ENAMETOOLONG
         except OSError as error:
             if isinstance(error, Refused):
-                self._refuse(error)
+                self._tell(error)
             reply = -(error.errno or errno.EIO)
-        except (ValueError, OverflowError):
+        except (ValueError, OverflowError, struct.error):
             reply = -errno.EINVAL
-        except KeyError:  # another thread has just closed it
-            reply = -errno.EBADF
-        except MemoryError:
+        except (MemoryError, RecursionError):
             reply = -errno.ENOMEM
         if isinstance(reply, tuple):
             return reply
         return (0, 0, reply) if isinstance(reply, bytes) else (reply or 0, 0, b"")
 
-    def _keep(self, kept: Kept) -> int:
-        number = next(self._numbers)
-        self._kept[number], self._holders[number] = kept, 1
-        self._held[self._process].add(number)
-        return number
 
-    def _get(self, number: int, kind: type[_K], otherwise: int = errno.EINVAL) -> _K:
-        if not isinstance(kept := self._kept.get(number), kind):
-            raise OSError(otherwise, "not that kind of descriptor")
-        return kept
-
-    # Each operation takes the request's id, a, b and bytes.
-
-    def _release(self, number: int, *_: object) -> Reply:
-        self._held[self._process].remove(number)
-        if isinstance(kept := self._kept[number], Reader):
-            kept.detach(self._process)
-        self._holders[number] -= 1
-        if not self._holders[number]:
-            del self._holders[number], self._kept[number]
-            kept.close()
-        return 0
-
-    def _claim(self, number: int, turn: int, is_stream: int, _: bytes) -> Reply:
-        if self._turns.get(number, 0) != turn:
-            raise Refused(errno.EIO, _NO_CLAIM[bool(is_stream)])
-        self._turns[number] = turn + 1
-        return turn + 1
-
-    def _refuse_program(self, *_: object) -> Reply:
-        raise Refused(
-            errno.EPERM,
-            "Under Gramine, a statically linked program or one in Go cannot be started, because "
-            "it could not share files and pipes safely. Use a build that is linked with glibc.",
-        )
-
-    def _lose_child(self, *_: object) -> Reply:
-        raise Refused(
-            errno.EIO,
-            "One of the agent's processes was ended from outside, or lost its connection to the "
-            "supervisor. What it wrote may be cut short.",
-        )
-
-    def _ping(self, *_: object) -> Reply:
-        return 0
-
-    def _pipe(self, *_: object) -> Reply:
-        reader, writer = new_pipe()
-        return self._keep(reader), self._keep(writer), b""
-
-    def _open(self, _: int, flags: int, mode: int, path: bytes) -> Reply:
-        if take := self._console.get(path):
-            return self._keep(Writer(lambda data, _: take(data), lambda: None))
-        if len(self._kept) > _SPARE_DESCRIPTORS:  # the check is slow
-            _require_spare_descriptors()
-        file = File(path, flags, mode)
-        return self._keep(file), file.identity, b""
-
-    def _stat(self, _: int, _a: int, _b: int, path: bytes) -> Reply:
-        return files.status_of(path)
-
-    def _access(self, _: int, mode: int, _b: int, path: bytes) -> Reply:
-        os.stat(path)
-        return 0 if os.access(path, mode) else -errno.EACCES
-
-    def _mkdir(self, _: int, mode: int, _b: int, path: bytes) -> None:
-        os.mkdir(path, mode)
-
-    def _rmdir(self, _: int, _a: int, _b: int, path: bytes) -> None:
-        os.rmdir(path)
-
-    def _unlink(self, _: int, _a: int, _b: int, path: bytes) -> None:
-        files.unlink(path)
-
-    def _rename(self, _: int, _a: int, _b: int, paths: bytes) -> None:
-        old, _nul, new = paths.partition(b"\0")
-        files.rename(old, new)
-
-    def _chmod(self, _: int, mode: int, _b: int, path: bytes) -> None:
-        os.chmod(path, mode)
-
-    def _truncate(self, _: int, size: int, _b: int, path: bytes) -> None:
-        with closing(File(path, os.O_WRONLY, 0)) as file:
-            file.resize(size)
-
-    def _read(self, number: int, offset: int, length: int, _: bytes) -> Reply:
-        if isinstance(reader := self._kept[number], Reader):
-            data, takes_back = reader.read(self._process, length)
-            return -errno.EAGAIN if data is None else len(data), takes_back, data or b""
-        data, start = self._get(number, File, errno.EBADF).read(self._process, offset, length)
-        return len(data), start, data
-
-    def _write(self, number: int, offset: int, extends: int, data: bytes) -> Reply:
-        """`extends` appends to a file, and overfills a pipe."""
-        if isinstance(kept := self._kept[number], Reader):
-            return -errno.EBADF
-        return kept.write(offset, data, bool(extends))
-
-    def _pending(self, number: int, *_: object) -> Reply:
-        if isinstance(kept := self._kept[number], File):
-            return max(0, kept.size - kept.seek(0, os.SEEK_CUR))
-        return len(kept.data) if isinstance(kept, Reader) else 0
-
-    def _seek(self, number: int, offset: int, whence: int, _: bytes) -> Reply:
-        return self._get(number, File, errno.ESPIPE).seek(offset, whence)
-
-    def _status(self, number: int, *_: object) -> Reply:
-        if isinstance(file := self._kept[number], File):
-            return files.status_of(file.fd)
-        return files.packed_status(stat.S_IFIFO | 0o600, inode=number)
-
-    def _name(self, number: int, *_: object) -> Reply:
-        return self._get(number, File, errno.ENOTDIR).path + b"\0"
-
-    def _entries(self, number: int, room: int, *_: object) -> Reply:
-        found = self._get(number, File, errno.ENOTDIR).entries(room)
-        return len(found), 0, found
-
-    def _resize(self, number: int, size: int, only_grows: int, _: bytes) -> None:
-        file = self._get(number, File)
-        file.resize(max(size, file.size) if only_grows else size)
-
-    def _sync(self, number: int, *_: object) -> None:
-        os.fsync(self._get(number, File).fd)
-
-    def _set_mode(self, number: int, mode: int, *_: object) -> None:
-        os.fchmod(self._get(number, File).fd, mode)
-
-    def _allow_locks(self, number: int, *_: object) -> None:
-        self._get(number, File).allow_locks()
-
-    def _map(self, number: int, offset: int, length: int, _: bytes) -> Reply:
-        """`length` is negative if the copy is for reading alone."""
-        file = self._get(number, File)
-        return self._keep(files.Mapping(self._process, file, offset, abs(length), length > 0))
-
-
-def _require_spare_descriptors() -> None:
-    """A socket counts against both Gramine's limit and the host's."""
-    try:
-        with ExitStack() as spares:
-            for _ in range(_SPARE_DESCRIPTORS):
-                spares.enter_context(socket.socket())
-    except OSError:
-        raise Refused(
-            errno.EMFILE,
-            "Under Gramine, the pipes and writable files of all the agent's processes count "
-            "towards one limit. Close some, or raise `open_files` under [limits].",
-        ) from None
-
-
-def _is_writable_copy(kept: Kept) -> bool:
-    return isinstance(kept, files.Mapping) and kept.writable
-
-
-def _receive(connection: socket.socket) -> tuple[int, int, int, int, bytes]:
+def _receive(connection: socket.socket) -> tuple[int, int, int, int, int, bytes]:
     """One whole request. Under SGX a read gives one TLS record, however much more is waiting."""
-    message, length = bytearray(), _REQUEST.size
-    while len(message) < length:
-        if not (piece := connection.recv(64 * 1024)):
+    pieces, missing, head = [], _REQUEST.size, None
+    while missing > 0:
+        pieces.append(piece := connection.recv(64 * 1024))
+        if not piece:
             raise ConnectionError
-        message += piece
-        if len(message) >= _REQUEST.size:
-            operation, number, a, b, size = _REQUEST.unpack_from(message)
-            length = _REQUEST.size + size
-    return operation, number, a, b, bytes(message[_REQUEST.size :])
+        missing -= len(piece)
+        if not head and missing <= 0:
+            head = _REQUEST.unpack_from(b"".join(pieces))
+            missing += head[-1]
+    assert head  # noqa: S101 (the loop has read it)
+    operation, number, a, b, c, _ = head
+    return operation, number, a, b, c, b"".join(pieces)[_REQUEST.size :]

@@ -12,7 +12,8 @@ from tests.enclave.builder.support import BROKER, MANIFEST, build, write_agent
 EVERYTHING = set(guest_sources())
 SEALING = {path for path in EVERYTHING if "/sealed/" in path}
 ROOM = {path for path in EVERYTHING if "/room/" in path or path.endswith("/rooms.py")}
-GRAMINE = {f"enclave/guest/{m}.py" for m in ("view", "shim/files", "shim/pipes", "shim/server")}
+GRAMINE = {path for path in EVERYTHING if "/shim/" in path and not path.endswith("__init__.py")}
+GRAMINE.add("enclave/guest/view.py")
 FOR_DEVELOPMENT = {"enclave/guest/audit_hook.py"}
 
 FULL = (

@@ -2,6 +2,7 @@
 
 import pytest
 
+from enclave.guest.shim.differences import DIFFERENCES
 from tests.enclave.run.test_conformance import backend, bundle, echo_port, owner, printed, run
 
 __all__ = ["backend", "bundle", "echo_port", "owner", "run"]
@@ -237,6 +238,10 @@ async def test_a_program_gives_the_answer_that_linux_gives(run, name):
     assert (printed(result), result.stderr) == (lines, b"")
 
 
+def said_of(difference):
+    return DIFFERENCES[difference].message.encode()
+
+
 @pytest.fixture
 def under_gramine(run, backend):
     if backend == "sim":
@@ -244,15 +249,16 @@ def under_gramine(run, backend):
     return lambda code: run(PRELUDE + code)
 
 
-async def test_a_socket_passes_to_one_child_and_a_second_user_fails_aloud(under_gramine):
+async def test_a_used_socket_passes_to_one_child_and_a_second_user_fails_aloud(under_gramine):
     result = await under_gramine("""
 ours, theirs = socket.socketpair()
+ours.send(b'used')
 send = lambda: print(error_of(theirs.send, b'once'))
 child(send), child(send), send()
 print(ours.recv(99))
 """)
     assert result.stdout.split() == [b"None", b"EIO", b"EIO", b"b'once'"]
-    assert b"Under Gramine, a unix socket cannot be used by two processes" in result.stderr
+    assert said_of("shared_socket") in result.stderr
     assert (result.report.outcome, result.exit_code) == ("incomplete", 126)
 
 
@@ -275,7 +281,7 @@ child(lambda: print(os.read(note, 4)))
 print(error_of(os.read, note, 4), os.lseek(note, 5, 0), os.read(note, 3))
 """)
     assert result.stdout == b"b'from'\nEIO 5 b'the'\n"
-    assert b"one offset in a read-only file" in result.stderr
+    assert said_of("shared_offset") in result.stderr
 
 
 async def test_a_write_that_a_mapped_copy_would_miss_fails_aloud(under_gramine):
@@ -288,7 +294,7 @@ view.close()
 print(error_of(os.pwrite, file, b'new', 0))
 """)
     assert printed(result) == ["EBUSY EBUSY", "None"]
-    assert b"enclaves share no memory" in result.stderr
+    assert said_of("mapped_file") in result.stderr
 
 
 async def test_a_mapped_file_stays_guarded_after_a_rename_and_from_other_processes(under_gramine):
@@ -312,6 +318,7 @@ for view in mmap.mmap(-1, 1), mmap.mmap(file, 0):
     print(child(lambda: view[0]), child(lambda: view.write(b'x')))
 """)
     assert printed(result) == ["97", "-11 -11", "-11 -11"]
+    assert said_of("inherited_mapping") in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -327,7 +334,7 @@ os.listdir('/tmp')
 print(os.pread(file, 3, 0).decode(), end='')
 """)
     assert (result.stdout, result.report.outcome) == (said, outcome)
-    assert (b"loses its changes to a mapped file" in result.stderr) == (outcome == "incomplete")
+    assert (said_of("lost_mapping") in result.stderr) == (outcome == "incomplete")
 
 
 # A buffer that cannot take the reply ends a connection as a cut does. Gramine reports SIGPWR for a
@@ -344,7 +351,7 @@ async def test_a_lost_child_makes_the_run_incomplete(under_gramine, way):
     result = await under_gramine(
         f"import ctypes\nr, w = os.pipe()\nos.write(w, b'x')\n{LOST_CHILDREN[way]}"
     )
-    assert b"What it wrote may be cut short" in result.stderr
+    assert said_of("lost_child") in result.stderr
     assert (result.report.outcome, result.exit_code) == ("incomplete", 126)
 
 
@@ -354,7 +361,7 @@ async def test_no_descendant_reaches_the_hosts_terminal(under_gramine):
     assert (printed(result), result.stderr.count(b"/dev/tty: Permission denied")) == ([], 1)
 
 
-@pytest.mark.parametrize("call", ["os.pipe", "os.open, '/tmp', 0"])
+@pytest.mark.parametrize("call", ["os.pipe", "os.open, '/out/f', os.O_CREAT"])
 async def test_an_agent_that_uses_up_the_supervisors_descriptors_goes_on(under_gramine, call):
     result = await under_gramine(f"""
 while not (error := error_of({call})):
@@ -363,14 +370,14 @@ os.closerange(3, 4096)
 print(error, sh('echo on'), end='')
 """)
     assert printed(result) == ["EMFILE on"]
-    assert b"count towards one limit" in result.stderr
+    assert said_of("descriptors") in result.stderr
 
 
-async def test_no_folder_takes_a_fifo(under_gramine):
+async def test_no_folder_of_gramines_takes_a_fifo(under_gramine):
     result = await under_gramine(
-        "print({error_of(os.mkfifo, x) for x in ('/tmp/f', 'f', '/in/f')})"
+        "print({error_of(os.mkfifo, x) for x in ('/dev/f', 'f', '/in/f')})"
     )
-    assert printed(result) == ["{'EPERM'}"]
+    assert printed(result) == ["{'EROFS'}"]
 
 
 async def test_a_write_that_evades_the_shim_fails(under_gramine):
@@ -379,9 +386,10 @@ import ctypes
 code = mmap.mmap(-1, 8, mmap.MAP_PRIVATE, 7)
 code[:] = bytes.fromhex('b801000000 0f05 c3')  # mov $SYS_write, %eax; syscall; ret
 write = ctypes.CFUNCTYPE(ctypes.c_long)(ctypes.addressof(ctypes.c_char.from_buffer(code)))
-print(errno.errorcode.get(-write(os.pipe()[1], b'x', 1)))
+for descriptor in os.pipe()[1], os.open('/tmp/file', os.O_WRONLY | os.O_CREAT):
+    print(errno.errorcode.get(-write(descriptor, b'x', 1)))
 """)
-    assert printed(result) == ["EPIPE"]
+    assert printed(result) == ["EPIPE", "EBADF"]
 
 
 async def test_a_program_that_would_evade_the_shim_is_not_started(under_gramine):

@@ -138,12 +138,11 @@ def test_each_opening_to_the_host_is_named_and_waived_by_its_name():
 @pytest.mark.parametrize(
     ("source", "warned"),
     [
-        ("import multiprocessing as mp\nmp.Lock()", ":2 uses multiprocessing.Lock"),
-        ("from concurrent.futures import ProcessPoolExecutor as P\nP()", "ProcessPoolExecutor"),
-        ("import fcntl, os.path\nfcntl.flock(1, 2)", "Use fcntl.lockf"),
-        ("import subprocess\nsubprocess.run([])", None),
-        ("import threading\nthreading.Lock()  # multiprocessing.Lock", None),
-        ("from . import multiprocessing\nmultiprocessing.Lock()", None),
+        ("import socket as s\ns.send_fds()", ":2 uses socket.send_fds. Under Gramine, sending"),
+        ("from os import pidfd_open as P\nP()", "Use `waitpid`"),
+        ("import fcntl, multiprocessing\nfcntl.flock(1, 2), multiprocessing.Lock()", None),
+        ("import subprocess\nsubprocess.run([])  # os.splice", None),
+        ("from . import os\nos.splice()", None),
         ("def (", None),
         ("\0", None),
     ],

@@ -36,6 +36,8 @@ static long fork_supervisor(const struct frame *call) {
 
 /* The parent joins on the child's behalf, so that nothing that they share is closed meanwhile. */
 static long fork_with_link(const struct frame *call) {
+    ASK_LOCKED(PING); /* so that it has joined itself, and has published its changes */
+    share_socket_pairs();
     struct request join = {.operation = OP_JOIN, .a = state.process};
     long link = dial(&join);
     if (link < 0)
@@ -46,14 +48,16 @@ static long fork_with_link(const struct frame *call) {
         if (CALL(dup2, link, LINK_FD) < 0)
             stop("enclave: a child process has no descriptor for the supervisor. Stopping.\n");
         state.process = join.a;
+        has_threads = false;
+        guard_in_child();
+        drop_mappings(true);
+    } else {
+        ASK_LOCKED(FORKED, join.a, child);
     }
     forget(link);
     CALL(close, link);
-    if (child == 0) {
-        guard_in_child();
-        drop_mappings(true);
+    if (child == 0)
         reattach_readers();
-    }
     return child;
 }
 
@@ -96,9 +100,15 @@ long wait_call(const struct frame *call) {
     int *status = !is_waitid && a[1] ? (int *)a[1] : &own.si_status;
     long result = is_waitid ? CALL(waitid, a[0], a[1], info, a[3], a[4])
                             : CALL(wait4, a[0], status, a[2], a[3]);
-    bool was_killed = is_waitid && !result && info->si_pid && info->si_code == CLD_KILLED;
-    if (was_killed ? info->si_status == SIGPWR : result > 0 && *status == SIGPWR)
-        ASK(LOSE_CHILD);
+    long pid = is_waitid && !result ? info->si_pid : result;
+    if (pid <= 0)
+        return result;
+    int number = !is_waitid ? *status & 0x7f : info->si_code == CLD_EXITED ? 0 : info->si_status;
+    ASK(REAPED, pid);
+    if (number == SIGPWR)
+        REFUSE(LOST_CHILD);
+    if (number == SIGSEGV && has_mapping(false))
+        REFUSE(INHERITED_MAPPING);
     return result;
 }
 
@@ -115,9 +125,7 @@ void before_exit(void) {
 }
 
 static long read_at(long fd, void *buffer, long length, long offset) {
-    bool is_shared = described(fd) && described(fd)->kind == SHARED_FILE;
-    return is_shared ? transfer(fd, false, buffer, length, offset)
-                     : CALL(pread64, fd, buffer, length, offset);
+    return SHIMMED(pread64, fd, buffer, length, offset);
 }
 
 /* A static program has no loader, and one in Go makes system calls without the C library. */
@@ -194,31 +202,30 @@ static long interpret(char *line, const char *path, char *const *argv, char *con
 }
 
 long execute(const char *path, char *const *argv, char *const *envp, int depth) {
-    char absolute[PATH_MAX];
+    struct name name;
     union {
         char text[257];
         Elf64_Ehdr elf;
     } head = {0};
-    bool is_rewritten, is_shared = resolve(AT_FDCWD, path, absolute, &is_rewritten);
-    const char *local = is_shared ? PROGRAM_COPY : is_rewritten ? absolute : path;
-    long result = is_shared ? ASK(ACCESS, .a = X_OK, .data = absolute, .length = strlen(absolute))
-                            : CALL(access, local, X_OK);
-    long fd = result < 0 ? result : open_path(path, O_RDONLY | O_CLOEXEC, 0);
+    resolve(AT_FDCWD, path, true, &name);
+    long result = name.is_shared ? ASK_ABOUT(&name, ACCESS, .a = X_OK, .c = true) : PASS;
+    const char *local = name.is_shared ? PROGRAM_COPY : name.is_rewritten ? name.text : path;
+    result = result == PASS ? CALL(access, local, X_OK) : result;
+    long fd = result < 0 ? result : SHIMMED(open, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0)
         return fd;
     result = read_at(fd, head.text, sizeof head.text - 1, 0);
     if (result >= 0 && after(head.text, ELFMAG)) {
         if (would_evade_shim(fd, &head.elf))
-            result = ASK(REFUSE_PROGRAM);
-        else if (is_shared)
+            result = REFUSE(STATIC_PROGRAM);
+        else if (name.is_shared)
             result = copy_program(fd);
     } else if (result >= 0 && !after(head.text, "#!")) {
         result = -ENOEXEC;
     }
-    if (close_descriptors(&(struct frame){{fd}, .number = SYS_close}) == PASS)
-        CALL(close, fd);
+    SHIMMED(close, fd);
     if (result < 0)
-        return result == -EISDIR ? -EACCES : result;
+        return result == -EISDIR || result == -ESPIPE ? -EACCES : result;
     return head.text[0] == '#' ? interpret(head.text + 2, path, argv, envp, depth)
                                : replace_program(local, argv, envp);
 }

@@ -29,36 +29,51 @@ static _Noreturn void lose_supervisor(void) {
     stop("enclave: a process lost its connection to the supervisor. Stopping.\n");
 }
 
-static void move_whole(long number, long fd, const void *buffer, long length) {
-    for (long done = 0; done < length;) {
-        long moved = gramine(number, fd, (long)buffer + done, length - done, 0, 0, 0);
+static bool is_stale; /* the last reply said that a mapping is out of date */
+
+/* Moves at least `least` bytes and at most `most`, and returns how many. */
+static long move(long number, long fd, const void *buffer, long least, long most) {
+    long done = 0;
+    while (done < least) {
+        long moved = gramine(number, fd, (long)buffer + done, most - done, 0, 0, 0);
         if (moved <= 0 && moved != -EINTR)
             lose_supervisor();
         done += moved > 0 ? moved : 0;
     }
+    return done;
 }
 
-static long exchange(long fd, struct request *request) {
-    struct {
-        long head[5];
-        char start[984]; /* so that a short request is one write */
-    } sent;
-    long length = request->length, reply[3];
-    long early = length < (long)sizeof sent.start ? length : (long)sizeof sent.start;
-    memcpy(sent.head, (long[]){request->operation, request->id, request->a, request->b, length},
-           sizeof sent.head);
-    memcpy(sent.start, request->data, early);
-    move_whole(SYS_write, fd, &sent, sizeof sent.head + early);
-    move_whole(SYS_write, fd, (char *)request->data + early, length - early);
-    move_whole(SYS_read, fd, reply, sizeof reply);
-    if (reply[2] < 0 || reply[2] > request->room)
+static long exchange(long fd, struct request *it) {
+    static char buffer[2 * BLOCK_BYTES + PAGE]; /* so that most messages take one call */
+    long head[] = {it->operation, it->id, it->a, it->b, it->c, it->length}, reply[4];
+    long room = sizeof buffer - sizeof head, early = it->length < room ? it->length : room;
+    memcpy(buffer, head, sizeof head);
+    memcpy(buffer + sizeof head, it->data, early);
+    move(SYS_write, fd, buffer, sizeof head + early, sizeof head + early);
+    move(SYS_write, fd, (char *)it->data + early, it->length - early, it->length - early);
+
+    room = it->elsewhere ? PATH_MAX : it->room < 2 * BLOCK_BYTES ? it->room : 2 * BLOCK_BYTES;
+    early = move(SYS_read, fd, buffer, sizeof reply, sizeof reply + room) - sizeof reply;
+    memcpy(reply, buffer, sizeof reply);
+    char *answer = reply[0] == ELSEWHERE ? it->elsewhere : it->answer;
+    long length = reply[3];
+    if (length < early || length > (reply[0] == ELSEWHERE ? PATH_MAX : it->room))
         lose_supervisor();
-    move_whole(SYS_read, fd, request->answer, reply[2]);
-    request->extra = reply[1];
+    if (length && !answer)
+        lose_supervisor();
+    memcpy(answer, buffer + sizeof reply, early);
+    move(SYS_read, fd, answer + early, length - early, length - early);
+    it->extra = reply[1];
+    is_stale = reply[2];
     return reply[0];
 }
 
-/* Makes a new connection, and returns its descriptor. The reply's result goes in `greeting->a`. */
+static long exchange_on_link(struct request *request) {
+    return exchange(LINK_FD, request);
+}
+
+/* Makes a new connection, and returns its descriptor. The reply's result goes in `greeting->a`.
+ * Needs the lock. */
 long dial(struct request *greeting) {
     struct sockaddr_un address = {AF_UNIX, ADDRESS};
     long length = offsetof(struct sockaddr_un, sun_path) + sizeof ADDRESS - 1;
@@ -73,14 +88,19 @@ long dial(struct request *greeting) {
 /* The caller holds the lock. */
 long ask_locked(struct request *request) {
     if (!state.process) { /* the agent's first process, which was forked before anyone listened */
-        struct request join = {.operation = OP_JOIN};
+        struct request join = {.operation = OP_JOIN, .b = CALL(getpid, 0)};
         long fd = dial(&join);
         if (fd < 0 || CALL(dup2, fd, LINK_FD) < 0)
             lose_supervisor();
         CALL(close, fd);
         state.process = join.a;
     }
-    return exchange(LINK_FD, request);
+    forget_opened(NULL);
+    publish_changes(exchange_on_link);
+    long result = exchange(LINK_FD, request);
+    while (is_stale)
+        fetch_block(exchange_on_link);
+    return result;
 }
 
 long ask(struct request *request) {

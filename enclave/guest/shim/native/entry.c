@@ -11,7 +11,7 @@
 #define RED_ZONE 128
 
 struct state state;
-bool is_supervisor;
+bool is_supervisor, has_threads;
 __attribute__((used)) static long gramine_entry;
 
 __attribute__((visibility("hidden"))) void on_system_call(void);
@@ -75,6 +75,7 @@ long start_thread(const struct frame *call) {
     const long *a = call->argument;
     if (!a[1])
         return -EINVAL;
+    has_threads = true;
     struct frame *first = (struct frame *)(a[1] - RED_ZONE) - 1;
     *first = *call;
     first->stack = a[1];
@@ -106,8 +107,19 @@ _Noreturn void stop(const char *reason) {
         CALL(exit_group, 125);
 }
 
+/* Only what glibc opens under its own prefix. */
+__attribute__((noinline)) static long supervisors_call(const struct frame *call) {
+    char room[PATH_MAX];
+    struct frame rewritten = *call;
+    rewritten.argument[1] = (long)alias_of((char *)call->argument[1], room);
+    return pass_on(&rewritten);
+}
+
 __attribute__((used)) static long dispatch(struct frame *call) {
     const long *a = call->argument;
+    if (is_supervisor && call->number == SYS_openat && a[1])
+        return supervisors_call(call);
+    forget_opened(call);
     if (call->number == SYS_clone || call->number == SYS_fork || call->number == SYS_vfork)
         return clone_call(call);
     if (is_supervisor)
@@ -118,41 +130,37 @@ __attribute__((used)) static long dispatch(struct frame *call) {
     case SYS_exit_group:
         before_exit();
         return PASS;
-    case SYS_wait4:
-    case SYS_waitid:
+    case SYS_wait4: case SYS_waitid:
         return wait_call(call);
     case SYS_poll: case SYS_ppoll: case SYS_select: case SYS_pselect6:
-    case SYS_epoll_wait: case SYS_epoll_pwait:
-        __atomic_add_fetch(&state.polls, 1, __ATOMIC_RELAXED);
-        return PASS;
-    case SYS_setrlimit:
-    case SYS_prlimit64:
+    case SYS_epoll_ctl: case SYS_epoll_wait: case SYS_epoll_pwait:
+    case SYS_nanosleep: case SYS_clock_nanosleep:
+        return poll_call(call);
+    case SYS_setrlimit: case SYS_prlimit64:
         return set_limit(call);
-    case SYS_mknod: /* every process that opened a FIFO would go on from one TLS state */
-    case SYS_mknodat:
-        return -EPERM;
-    case SYS_pipe:
-        return make_pipe((int *)a[0], 0);
-    case SYS_pipe2:
-        return make_pipe((int *)a[0], (int)a[1]);
-    case SYS_close:
-    case SYS_close_range:
+    case SYS_pipe: case SYS_pipe2:
+        return make_pipe((int *)a[0], call->number == SYS_pipe ? 0 : (int)a[1]);
+    case SYS_close: case SYS_close_range:
         return close_descriptors(call);
     case SYS_fcntl:
         if ((int)a[1] != F_DUPFD && (int)a[1] != F_DUPFD_CLOEXEC)
             break;
         /* fall through */
-    case SYS_dup:
-    case SYS_dup2:
-    case SYS_dup3:
+    case SYS_dup: case SYS_dup2: case SYS_dup3:
         return duplicate(call);
-    case SYS_mmap:
-    case SYS_munmap:
-    case SYS_msync:
+    case SYS_mmap: case SYS_munmap: case SYS_msync:
         return mapping_call(call);
     }
     long result = path_call(call);
-    return result == PASS ? descriptor_call(call) : result;
+    result = result == PASS ? lock_call(call) : result;
+    result = result == PASS ? socket_call(call) : result;
+    result = result == PASS ? descriptor_call(call) : result;
+    return result == PASS ? missing_call(call) : result;
+}
+
+long make_call(struct frame *call) {
+    long result = dispatch(call);
+    return result == PASS ? pass_on(call) : result;
 }
 
 static long checked(long result) {

@@ -15,6 +15,12 @@ struct description *described(long fd) {
                                                           : NULL;
 }
 
+/* The same, if the supervisor keeps it. */
+struct description *shared(long fd) {
+    struct description *it = described(fd);
+    return it && it->kind >= SHARED_FILE ? it : NULL;
+}
+
 /* `fd` is open, and the caller holds the lock. There is a place for every descriptor. */
 struct description *describe(long fd) {
     if (!state.slot[fd]) {
@@ -27,17 +33,18 @@ struct description *describe(long fd) {
     return described(fd);
 }
 
-/* Lets the new descriptor `fd` stand for what the supervisor keeps as `id`. Needs the lock. */
-long adopt(long fd, long id, enum kind kind) {
+/* Lets the new descriptor `fd` stand for what the supervisor keeps. Needs the lock. */
+long adopt(long fd, struct description description) {
     if (fd >= MAX_DESCRIPTORS) {
         CALL(close, fd);
         fd = -EMFILE;
     }
     if (fd < 0) {
-        ASK_LOCKED(RELEASE, .id = id);
+        ASK_LOCKED(RELEASE, description.id);
         return fd;
     }
-    *describe(fd) = (struct description){.id = id, .descriptors = 1, .kind = kind};
+    description.descriptors = 1;
+    *describe(fd) = description;
     return fd;
 }
 
@@ -46,8 +53,9 @@ void forget(long fd) {
     struct description *old = described(fd);
     if (old) {
         state.slot[fd] = 0;
-        if (--old->descriptors == 0 && old->kind >= SHARED_FILE)
-            ASK_LOCKED(RELEASE, .id = old->id);
+        long kept = old->kind >= SHARED_FILE ? old->id : old->lock;
+        if (--old->descriptors == 0 && kept)
+            ASK_LOCKED(RELEASE, kept);
     }
 }
 

@@ -1,0 +1,241 @@
+"""Everything that an agent can find failing or different under Gramine, in one table.
+
+The shim's messages, the build's warnings and the table in docs/reference/gramine.md all follow it.
+"""
+
+import errno
+from typing import NamedTuple
+
+
+class Difference(NamedTuple):
+    """Reads as "Under Gramine, CALL WHERE EFFECT. REMEDY."."""
+
+    call: str
+    where: str  # empty if it holds everywhere
+    effect: str
+    remedy: str
+    error: int = 0  # with one, the run's stderr says so. With EIO, the run is also `incomplete`
+    system_calls: tuple[str, ...] = ()  # the shim refuses these, whatever their arguments
+    python: tuple[str, ...] = ()  # names whose use in the agent's code makes the build warn
+
+    @property
+    def summary(self) -> str:
+        return " ".join(filter(None, (self.call, self.where, self.effect)))
+
+    @property
+    def message(self) -> str:
+        return f"Under Gramine, {self.summary}. {self.remedy}."
+
+
+_ON_THE_HOST = "in an unsealed `write` folder"
+
+DIFFERENCES = {
+    "host_link": Difference(
+        "making a link or a FIFO",
+        _ON_THE_HOST,
+        "fails",
+        "Copy the file, or use `/tmp` or a sealed folder",
+        errno.EPERM,
+    ),
+    "shared_socket": Difference(
+        "using a unix socket",
+        "that a fork copied while it was in use, or that came from `connect` or `accept`,",
+        "fails once another process has used its copy, because they would reuse a nonce",
+        "Use a pipe, a new `socketpair`, or a connection for each",
+        errno.EIO,
+    ),
+    "shared_offset": Difference(
+        "going on from one offset",
+        "in a read-only file that a fork copied",
+        "fails in the second process",
+        "Open it in each, or seek first",
+        errno.EIO,
+    ),
+    "passed_descriptor": Difference(
+        "sending a descriptor",
+        "over a unix socket",
+        "fails",
+        "Hand it to the process as that starts, or send a file's name",
+        errno.EOPNOTSUPP,
+        python=("socket.send_fds", "socket.SCM_RIGHTS", "multiprocessing.reduction.send_handle"),
+    ),
+    "unix_datagram": Difference(
+        "making a unix socket for datagrams or packets",
+        "",
+        "fails",
+        "Use `SOCK_STREAM`",
+        errno.EPROTONOSUPPORT,
+        python=("socket.SOCK_SEQPACKET",),
+    ),
+    "mapped_file": Difference(
+        "writing or mapping again",
+        "a part of a file that has a `MAP_SHARED` mapping",
+        "fails, and so does reading what another process has mapped for writing, because "
+        "enclaves share no memory",
+        "Use `read` and `write`, SQLite, or `multiprocessing`'s shared memory with no `name`",
+        errno.EBUSY,
+    ),
+    "lost_mapping": Difference(
+        "a process that a signal ends",
+        "while it has a file mapped for writing",
+        "loses its changes to that file",
+        "Close the mapping first, or use `write`",
+        errno.EIO,
+    ),
+    "inherited_mapping": Difference(
+        "a forked child that touches its parent's writable `MAP_SHARED` mapping",
+        "",
+        "dies of SIGSEGV (under SGX without `edmm`, it has a private copy instead)",
+        "Use `multiprocessing.Array` or a pipe",
+        errno.EFAULT,
+    ),
+    "lost_child": Difference(
+        "a process that the host ends, or cuts off from the supervisor,",
+        "",
+        "dies of SIGPWR, and what it wrote may be cut short",
+        "Run the job again",
+        errno.EIO,
+    ),
+    "static_program": Difference(
+        "starting a statically linked program, or one in Go,",
+        "",
+        "fails, because it could not share files and pipes safely",
+        "Use a build that is linked with glibc",
+        errno.EPERM,
+    ),
+    "descriptors": Difference(
+        "keeping more pipes, semaphores and files of `write` folders open",
+        "in all processes together than one process may",
+        "fails",
+        "Close some, or raise `open_files` under `[limits]`",
+        errno.EMFILE,
+    ),
+    "full": Difference(
+        "writing",
+        "to `/tmp`, `/dev/shm` or a sealed folder",
+        "fails when they have filled the supervisor's enclave",
+        "Remove files, or raise `enclave_size` or `memory` under `[limits]`",
+        errno.ENOSPC,
+    ),
+    "inotify": Difference(
+        "watching files with inotify",
+        "",
+        "fails",
+        "Poll them, as watchdog's `PollingObserver` and `WATCHFILES_FORCE_POLLING` do",
+        errno.ENOSYS,
+        system_calls=("inotify_init", "inotify_init1"),
+    ),
+    "kernel_ipc": Difference(
+        "using System V IPC or a POSIX message queue",
+        "",
+        "fails",
+        "Use `multiprocessing`, or a pipe",
+        errno.ENOSYS,
+        system_calls=("shmget", "semget", "msgget", "mq_open"),
+    ),
+    "event_descriptors": Difference(
+        "making a `timerfd` or a `signalfd`",
+        "",
+        "fails",
+        "Use a time-out of `poll`, or `signal.set_wakeup_fd`",
+        errno.ENOSYS,
+        system_calls=("timerfd_create", "signalfd", "signalfd4"),
+        python=("os.timerfd_create",),
+    ),
+    # The rest raise no error, or one from which programs usually fall back without a word.
+    "optional_calls": Difference(
+        "calling `pidfd_open`, `splice`, `copy_file_range`, `mremap`, `timer_create`, `prctl` or "
+        "`setxattr`",
+        "",
+        "fails with `ENOSYS` or `ENOTSUP`",
+        "Use `waitpid`, `read` and `write`, a new mapping, or `setitimer`",
+        python=("os.pidfd_open", "os.splice", "os.copy_file_range", "os.setxattr"),
+    ),
+    "host_times": Difference(
+        "a file's time",
+        "in an unsealed `read` or `write` folder",
+        "is 1 January 2000 until the agent changes it, and the host does not see `utime`",
+        "Keep a time that matters in the file's name or content",
+    ),
+    "host_locks": Difference(
+        "a lock",
+        "in an unsealed `read` or `write` folder",
+        "holds among one run's processes, but not against the host or another run",
+        "Give each run a folder of its own",
+    ),
+    "host_rename": Difference(
+        "renaming a folder",
+        _ON_THE_HOST,
+        "moves its files one by one, which the host can see half done",
+        "Have the host wait for the run's end",
+    ),
+    "exchanged_mapping": Difference(
+        "a change",
+        "to `multiprocessing`'s shared memory or to SQLite's WAL index",
+        "reaches another process only when both have used a lock, pipe or writable file, slept, "
+        "or waited for a child",
+        "Guard it with a lock, and do not spin on it",
+    ),
+    "forkserver": Difference(
+        "`multiprocessing`'s `forkserver`",
+        "",
+        "starts each process as `spawn` does, and preloads nothing",
+        "Import what a worker needs in the worker",
+    ),
+    "terminal": Difference(
+        "a pseudo-terminal",
+        "",
+        "has no job control, signals only the process that took it, and is not `/dev/tty`",
+        "Use its descriptors",
+    ),
+    "console": Difference(
+        "`/dev/tty`",
+        "",
+        "is the host's console, which needs `host_stdin` to read and a `raw` console to write",
+        "Use stdin and stdout",
+    ),
+    "measured_copy": Difference(
+        "a measured file that Python opens",
+        "",
+        "is a copy with another inode, which `/dev/fd/N` cannot open again",
+        "Open it by its path",
+    ),
+    "processor_time": Difference(
+        "the use of the processor and of memory",
+        "",
+        "is zero in `getrusage` and `times`, and `process_time` is the clock's time",
+        "Read the run's report",
+        python=("resource.getrusage", "os.times", "time.process_time", "time.thread_time"),
+    ),
+    "descriptor_limit": Difference(
+        "`open_files`",
+        "",
+        "also counts about 45 of Gramine's descriptors, and `RLIMIT_NOFILE` stays above 251",
+        "Set a higher limit",
+    ),
+    "host_name": Difference(
+        "the host name",
+        "",
+        "is `localhost`, and an unmasked stderr is a socket",
+        "Do not depend on either",
+    ),
+    "round_trips": Difference(
+        "each call",
+        "on a pipe, a lock or a writable file",
+        "is a round trip to the supervisor",
+        "Read and write in larger pieces",
+    ),
+    "slow_children": Difference(
+        "each child",
+        "",
+        "is a new Gramine process, and under SGX a new enclave, which is slow to start",
+        "Keep workers alive, or use threads",
+    ),
+}
+
+
+class Refused(OSError):
+    """A call that cannot work. Its text is for the run's stderr, and names no file."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(DIFFERENCES[name].error, DIFFERENCES[name].message)

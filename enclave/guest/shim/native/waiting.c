@@ -1,0 +1,115 @@
+/* Calls that wait. The supervisor never does: it says EAGAIN, and the caller waits here.
+ *
+ * All signals are blocked between two tries, because a handler that ran then would go unnoticed,
+ * and so not end the call. `mask` is always the caller's own. */
+#include "shim.h"
+
+#include <poll.h>
+#include <sys/epoll.h>
+#include <sys/select.h>
+
+#define FIRST_PAUSE 100000 /* nanoseconds */
+#define LONGEST_PAUSE 10000000
+
+/* Returns the mask that it replaces. */
+unsigned long set_signal_mask(unsigned long mask) {
+    unsigned long before;
+    CALL(rt_sigprocmask, SIG_SETMASK, &mask, &before, sizeof mask);
+    return before;
+}
+
+void raise_here(long number) {
+    CALL(tgkill, CALL(getpid, 0), CALL(gettid, 0), number);
+}
+
+/* Whether any of `signals` has a handler that ends a blocked call. */
+static bool would_interrupt(unsigned long signals) {
+    struct {
+        unsigned long handler, flags, restorer, mask;
+    } action;
+    for (int number = 1; signals; number++, signals >>= 1)
+        if (signals & 1 && CALL(rt_sigaction, number, 0, &action, sizeof action.mask) == 0)
+            if (action.handler > (unsigned long)SIG_IGN && !(action.flags & SA_RESTART))
+                return true;
+    return false;
+}
+
+/* Pauses, and lets in the signals that have come. Returns 0 to try again, or -EINTR. */
+long await_signal(long nanoseconds, unsigned long mask) {
+    unsigned long admitted = ~mask, pending = 0;
+    struct timespec pause = {0, nanoseconds};
+    long number = nanoseconds ? CALL(rt_sigtimedwait, &admitted, 0, &pause, sizeof admitted) : 0;
+    if (number > 0)
+        raise_here(number);
+    CALL(rt_sigpending, &pending, sizeof pending);
+    if (would_interrupt(pending & admitted))
+        return -EINTR;
+    if (pending & admitted) {
+        set_signal_mask(mask);
+        set_signal_mask(~0UL);
+    }
+    return 0;
+}
+
+/* Returns 0 to try again, or -EINTR. */
+long await_readable(long fd, unsigned long mask) {
+    if (await_signal(0, mask) < 0)
+        return -EINTR;
+    set_signal_mask(mask);
+    long result = CALL(poll, &((struct pollfd){fd, POLLIN, 0}), 1, -1);
+    set_signal_mask(~0UL);
+    /* Which signal came is not known here, so a call goes on only if every handler asks for that. */
+    return result == -EINTR && would_interrupt(~0UL) ? -EINTR : 0;
+}
+
+long ask_until_granted(struct request *request) {
+    unsigned long mask = set_signal_mask(~0UL);
+    long result, pause = FIRST_PAUSE;
+    while ((result = ask(request)) == -EAGAIN && (result = await_signal(pause, mask)) == 0)
+        pause = 2 * pause < LONGEST_PAUSE ? 2 * pause : LONGEST_PAUSE;
+    if (result == -EINTR)
+        ASK(PING); /* or the supervisor would think that it still waits */
+    set_signal_mask(mask);
+    return result;
+}
+
+/* A file's stand-in is a folder, on which code that evades the shim fails. But so would poll. */
+static void note_poll(long fd) {
+    struct description *it = described(fd);
+    note_use(fd);
+    if (it && it->kind == SHARED_FILE && !it->polls) {
+        lock();
+        it->polls = 1;
+        replace_stand_in(it, CALL(open, "/dev/null", O_RDWR));
+        unlock();
+    }
+}
+
+/* Gramine does the waiting. */
+long poll_call(const struct frame *call) {
+    const long *a = call->argument;
+    switch (call->number) {
+    case SYS_epoll_ctl:
+        note_use((int)a[2]);
+        struct description *it = shared((int)a[2]);
+        if (it && a[3] && (int)a[1] != EPOLL_CTL_DEL)
+            it->is_edge_triggered = ((struct epoll_event *)a[3])->events & EPOLLET;
+        return it && it->kind == SHARED_FILE ? -EPERM : PASS;
+    case SYS_poll: case SYS_ppoll:
+        for (unsigned index = 0; a[0] && index < (unsigned)a[1] && index < MAX_DESCRIPTORS; index++)
+            note_poll(((struct pollfd *)a[0])[index].fd);
+        break;
+    case SYS_select: case SYS_pselect6:
+        for (int fd = 0; fd < (int)a[0] && fd < MAX_DESCRIPTORS; fd++)
+            for (int set = 1; set <= 3; set++)
+                if (a[set] && ((unsigned long *)a[set])[fd / 64] >> fd % 64 & 1)
+                    note_poll(fd);
+        break;
+    case SYS_nanosleep: case SYS_clock_nanosleep:
+        if (has_mapping(true)) /* it may be waiting for a change to one */
+            ASK(PING);
+        return PASS;
+    }
+    __atomic_add_fetch(&state.polls, 1, __ATOMIC_RELAXED);
+    return PASS;
+}
