@@ -198,14 +198,15 @@ def rename(process: Process, start: int, new_start: int, flags: int, _c: int, bo
     if flags & ~_NO_REPLACE:
         fail(errno.EINVAL)
     old, new = _both(process, (start, new_start), False, both)
+    inside = old.node.path + b"/" if isinstance(old.node, Folder) else None
+    if inside and new.folder and (new.folder.path + b"/").startswith(inside):
+        fail(errno.EINVAL)
     source, target = _editable(old, errno.EBUSY), _editable(new, errno.EBUSY)
     if flags and new.node:
         fail(errno.EEXIST)
     if old.node is new.node:
         return
     if isinstance(old.node, Folder):
-        if (target.path + b"/").startswith(old.node.path + b"/"):
-            fail(errno.EINVAL)
         if new.node:
             _require_empty(new.node)
     elif isinstance(new.node, Folder) or new.wants_folder:
@@ -216,7 +217,7 @@ def rename(process: Process, start: int, new_start: int, flags: int, _c: int, bo
 def _require_empty(node: Node) -> None:
     if not isinstance(node, Folder):
         fail(errno.ENOTDIR)
-    if type(node) is Folder and node.children:  # the host says so of its own
+    if not node.is_empty:
         fail(errno.ENOTEMPTY)
 
 

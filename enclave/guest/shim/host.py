@@ -69,6 +69,10 @@ class HostFile(Node):
 class HostFolder(Folder, HostFile):
     """A folder of the host's, who may add to it at any time."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not os.listdir(self.path)
+
     def find(self, name: bytes) -> Node | None:
         try:
             found = os.stat(self._path_of(name))
@@ -83,7 +87,11 @@ class HostFolder(Folder, HostFile):
         return node
 
     def listing(self) -> dict[bytes, Node]:
-        return {name: node for name in os.listdir(self.path) if (node := self.find(name))}
+        found = {name: Node(0) for name in os.listdir(self.path)}
+        for name in found:
+            with suppress(OSError):  # Gramine cannot stat a FIFO of the host's, for one
+                found[name] = self.find(name) or found[name]
+        return found
 
     def make_file(self, name: bytes, permissions: int) -> Node:
         # Its maker may write to it whatever its mode, which `open` sets afterwards.

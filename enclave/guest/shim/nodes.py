@@ -175,6 +175,10 @@ class Folder(Node):
         super().__init__(stat.S_IFDIR | permissions)
         self.children: dict[bytes, Node] = {}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.children
+
     def find(self, name: bytes) -> Node | None:
         return self.children.get(name)
 

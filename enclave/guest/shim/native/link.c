@@ -25,8 +25,10 @@ void unlock(void) {
     CALL(rt_sigprocmask, SIG_SETMASK, &before, 0, sizeof before);
 }
 
+/* A child says nothing: its parent reports it, unless the run is over and it has merely stayed. */
 static _Noreturn void lose_supervisor(void) {
-    stop("enclave: a process lost its connection to the supervisor. Stopping.\n");
+    bool is_child = CALL(getppid, 0) > 1;
+    stop(is_child ? "" : "enclave: a process lost its connection to the supervisor. Stopping.\n");
 }
 
 static bool is_stale; /* the last reply said that a mapping is out of date */
