@@ -147,7 +147,7 @@ DIFFERENCES = {
         "calling `pidfd_open`, `splice`, `copy_file_range`, `mremap`, `timer_create`, `prctl` or "
         "`setxattr`",
         "",
-        "fails with `ENOSYS` or `ENOTSUP`",
+        "fails with `ENOSYS`, `EXDEV` or `ENOTSUP`",
         "Use `waitpid`, `read` and `write`, a new mapping, or `setitimer`",
         python=("os.pidfd_open", "os.splice", "os.copy_file_range", "os.setxattr"),
     ),

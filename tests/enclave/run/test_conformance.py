@@ -211,24 +211,20 @@ async def test_a_shell_and_its_children_keep_their_streams_and_exit_codes(run):
 
 
 @pytest.mark.slow
-async def test_multiprocessing_works_and_needs_the_kernel_for_its_locks(run_alone, backend):
+async def test_multiprocessing_works_with_each_way_of_starting(run_alone):
     code = """
         import multiprocessing
         if __name__ == '__main__':
             for method in 'fork', 'spawn', 'forkserver':
                 context = multiprocessing.get_context(method)
                 ours, theirs = context.Pipe()
-                try:
-                    with context.Pool(2) as pool:
-                        print(pool.map(abs, [-1, -2]))
-                except OSError:
-                    print('no pool')
-                if method != 'forkserver':
-                    context.Process(target=theirs.send, args=[method]).start()
-                    print(ours.recv())
+                with context.Pool(1) as pool:
+                    print(pool.map(abs, [-1, -2]))
+                context.Process(target=theirs.send, args=[method]).start()
+                print(ours.recv())
     """
-    pool = "[1, 2]" if backend == "sim" else "no pool"
-    assert printed(await run_alone(code)) == [pool, "fork", pool, "spawn", pool]
+    pool = "[1, 2]"
+    assert printed(await run_alone(code)) == [pool, "fork", pool, "spawn", pool, "forkserver"]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@
 #include <sys/ioctl.h>
 
 #define TERMIOS_BYTES 36 /* of the kernel's `struct termios` */
+#define CLONE_FILE 0x40049409 /* FICLONE */
 #define SETTABLE_FLAGS (O_APPEND | O_NONBLOCK)
 
 /* Programs ask for a file's status and offset right after opening it, so `open` brings both. They
@@ -132,14 +133,20 @@ long descriptor_call(struct frame *call) {
     switch (call->number) {
     case SYS_fchdir:
         return enter_open_folder(call, fd);
+    case SYS_ioctl:
+        if ((unsigned)call->argument[1] == CLONE_FILE) /* callers then copy by themselves */
+            return -EOPNOTSUPP;
+        break;
     case SYS_read: case SYS_readv: case SYS_write: case SYS_writev: case SYS_lseek:
         if (call->number != SYS_lseek)
             note_use(fd);
         return shared(fd) ? shared_call(call, fd, *shared(fd)) : guarded_call(call, fd);
     case SYS_pread64: case SYS_pwrite64: case SYS_getdents: case SYS_getdents64:
     case SYS_ftruncate: case SYS_fallocate: case SYS_fadvise64: case SYS_fsync: case SYS_fdatasync:
-    case SYS_fchmod: case SYS_fchown: case SYS_ioctl: case SYS_fcntl:
-        return fd == LINK_FD ? -EBADF : shared(fd) ? shared_call(call, fd, *shared(fd)) : PASS;
+    case SYS_fchmod: case SYS_fchown: case SYS_fcntl:
+        break;
+    default:
+        return PASS;
     }
-    return PASS;
+    return fd == LINK_FD ? -EBADF : shared(fd) ? shared_call(call, fd, *shared(fd)) : PASS;
 }

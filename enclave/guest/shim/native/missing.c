@@ -66,6 +66,8 @@ long missing_call(const struct frame *call) {
     case SYS_memfd_create:
         return SHIMMED(open, SHARED_MEMORY,
                        O_TMPFILE | O_RDWR | (a[1] & MFD_CLOEXEC ? O_CLOEXEC : 0), 0700);
+    case SYS_copy_file_range: /* the error after which every caller copies by itself */
+        return -EXDEV;
     case SYS_sync: case SYS_syncfs:
         return 0;
     case SYS_setxattr: case SYS_getxattr: case SYS_listxattr: case SYS_removexattr:

@@ -50,7 +50,7 @@ def become(_):
     sys.exit()
 child = Child(become, captures=False)
 from enclave.guest.serving import ChildServer
-server = ChildServer(child, {{}})
+server = ChildServer(child, {{}}, [dict(path='/app/out', mode='write', sealed=False)])
 child.start({{}})
 os._exit(server.run())
 """

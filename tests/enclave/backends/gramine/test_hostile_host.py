@@ -186,6 +186,31 @@ def test_a_process_whose_connection_is_cut_stops_aloud(host):
     assert (done.returncode, "lost its connection" in done.stdout) == (125, True), done
 
 
+NATIVE_READ = """
+import ctypes, os
+descriptor = ctypes.CDLL(None).open({path!r}.encode(), 0)
+print(os.read(descriptor, 99) if descriptor >= 0 else 'fell back')
+"""
+
+
+@pytest.mark.parametrize("change", [None, b"planted"])
+def test_native_code_gets_no_hidden_or_changed_file_from_the_supervisor(host, change):
+    source = find(host, f"{LIBRARY}/this.py")
+    for path in host.path("/data/rules.txt"), source:
+        code = NATIVE_READ.format(path=f"/{path.relative_to(host.root)}")
+        with replaced(path, change):
+            done = host.python("-c", supervised(code))
+        assert (done.returncode, "not what was measured" in done.stdout) == (125, True), done
+
+
+@pytest.mark.parametrize("call", ["open('/tmp/link/rules.txt')", "os.stat('/tmp/link/rules.txt')"])
+def test_a_link_is_no_way_round_the_index(host, call):
+    code = f"import os\nos.symlink('/data', '/tmp/link')\ntry: {call}\nexcept OSError: print('no')"
+    with replaced(host.path("/data/rules.txt"), "folder"):
+        done = host.python("-c", supervised(code))
+    assert (done.returncode, "'/data/rules.txt' is missing" in done.stdout) == (125, True), done
+
+
 def test_no_import_wanders_into_a_folder_of_the_host(host):
     with replaced(host.folder / "host/app/out/planted.py", added):
         done = attempt(host, "import sys; sys.path[:0] = ['/', '/app']; import app.out.planted")
@@ -251,13 +276,13 @@ echo = [sys.executable, '-O', '-c', 'print(input())']
 assert subprocess.check_output(echo, stdin=rules) == b'be careful\\n'
 
 libc = ctypes.CDLL(None, use_errno=True)
-assert (libc.open(keyword.__file__.encode(), 0), ctypes.get_errno()) == (-1, errno.EACCES)
+assert os.read(libc.open(keyword.__file__.encode(), 0), 3) == b'"' * 3
 assert libc.open(b'/data/rules.txt', 0) > 0
 open('/data/none')
 """
 
 
-def test_with_an_honest_host_python_sees_every_file_and_native_code_no_unverified_one(host):
+def test_with_an_honest_host_python_and_native_code_see_every_file(host):
     done = host.python("-c", supervised(HONEST))
     *trace, last = done.stdout.splitlines()
     assert last == "FileNotFoundError: [Errno 2] No such file or directory: '/data/none'", done

@@ -336,8 +336,6 @@ async def test_a_guest_killed_while_it_seals_leaves_no_output(site):
 
 @slow
 async def test_what_cannot_be_sealed_is_left_out_and_named_to_the_owner(site):
-    if not site.is_sim:
-        pytest.skip("Gramine has no links")
     code = """
         import os
         os.symlink('/run/secrets', 'out/link')
