@@ -2,7 +2,7 @@
 
 import filecmp
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +29,8 @@ _DEFAULTS = {
     # Or each start would be reported as a blocked look-up of the registry.
     **dict.fromkeys(("npm", "npx"), ("npm_config_update_notifier", "false")),
 }
+# Without it, V8 reserves 10 GiB for each WebAssembly memory, and no enclave could run `fetch`.
+_SMALL_WASM = "--disable-wasm-trap-handler"
 # git has a hundred links to itself, one for each command. It starts only these by such a name.
 _COMMANDS = {"git": ("upload-pack", "receive-pack", "upload-archive")}
 
@@ -123,24 +125,33 @@ class _Packer:
     def _add_program(self) -> None:
         program, layer = self._program, self._layer
         command, path = f"{BIN}/{program.name}", self._installation.in_bundle(program.source)
-        variable, value = _DEFAULTS.get(program.name, ("", ""))
         if not program.shebang:  # it may act on the name that it is called by
             path = f"{os.path.dirname(path)}/{program.name}"
         if os.path.dirname(path) == BIN:
-            path = f"/usr/libexec/{program.name}" if variable else command
+            path = f"/usr/libexec/{program.name}" if program.name in _DEFAULTS else command
         if program.shebang:
             self._add_script(path)
         else:
             self._add_native(path, program.source)
             self._require_runnable()
         if path != command:
-            setting = f'export {variable}="${{{variable}-{value}}}"\n'
-            self._add(command, launcher([path], setting if variable else ""))
+            self._add(command, launcher([path], "".join(self._settings())))
         for word in _COMMANDS.get(program.name, ()):
             self._add(f"{command}-{word}", launcher([command, word]))
         entry = next(each for each in layer.summary.entries if each.path == command)
         if entry.size <= MAX_COPY_IN_BIN:
             self._add(f"/bin/{program.name}", layer.read(entry))
+
+    def _settings(self) -> Iterator[str]:
+        """The lines of its launcher that set variables."""
+        name, layer = self._program.name, self._layer
+        if name in _DEFAULTS:
+            variable, value = _DEFAULTS[name]
+            yield f'export {variable}="${{{variable}-{value}}}"\n'
+        # A Node before 20.15 would refuse to start with that option.
+        files = map(layer.read, layer.summary.entries)
+        if name == "node" and any(_SMALL_WASM.encode() in data for data in files):
+            yield f'export NODE_OPTIONS="{_SMALL_WASM} $NODE_OPTIONS"\n'
 
     def _add_script(self, path: str) -> None:
         self._layer.depend_on(self._program.source)

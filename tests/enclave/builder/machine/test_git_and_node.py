@@ -127,7 +127,6 @@ async def run(backend, served, routes, tmp_path_factory):
             {"host": "git.example.test", "ca": str(served / "ca.pem")},
             {"host": "other.example.test"},
         ],
-        limits={"enclave_size": "4GiB", "memory": "32GiB"} if backend != "sim" else {},
     )
     (folder / "agent/node_modules/fetcher/cli.js").chmod(0o755)
     (folder / "agent/node_modules/.bin").mkdir()
