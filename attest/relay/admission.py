@@ -132,6 +132,7 @@ async def _await_approval(active: ActiveCall, use: Use, body: bytes) -> None:
     active.screened = approving.steady(active.screened)
     text = await _computed(active, partial(approving.as_text, active.screened, body))
     await use.entry.hold(text, is_retry=is_retry)
+    del text  # the relay's bound on memory counts only the body
     async with active.watched():
         while not (await use.entry.is_approved() and active.request.transport):  # noqa: ASYNC110
             await asyncio.sleep(APPROVAL_POLL)

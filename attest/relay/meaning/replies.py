@@ -146,7 +146,8 @@ class Meter:
         readings = [text]
         if self._truncated:
             starts = [found.end() for found in _USAGE_KEY.finditer(text)][-1:]
-            openings = (b"{", b"[{", b'{"response":{')
+            is_event = self._read == self._read_server_sent
+            openings = (b"{", b'{"response":{' if is_event else b"[{")
             readings = [opening + text[start:] for start in starts for opening in openings]
         for reading in readings:
             with suppress(ValueError, RecursionError):

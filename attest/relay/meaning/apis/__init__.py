@@ -39,6 +39,8 @@ def read_call(
     endpoint: Endpoint, path: re.Match[str], request: Screened, body: bytes
 ) -> tuple[tuple[str, ...], ModelCall]:
     """Every model that the upstream might take the call to name, and what it may cost."""
+    if "%" in request.path.replace(path.groupdict().get("model") or "", "", 1):
+        raise ambiguous("its path has an escape, behind which a server may find another model")
     for parameter in filter(None, re.split("[&;]", request.query[1:])):
         if (key := unquote(parameter.partition("=")[0])) not in _PARAMETERS:
             raise ambiguous(f"its query has {shown(key)}, which may override its body")

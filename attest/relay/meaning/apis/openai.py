@@ -23,7 +23,7 @@ from attest.relay.meaning.prompts import prompt_bound
 from attest.relay.meaning.usage import Usage, counts_in, total_of
 
 _USUAL_CAP = 16_384
-_MODEL = r"(/(deployments|engines|models)/(?P<model>.+?)(/v1)?)?"  # Azure goes by the deployment
+_MODEL = r"(/(?i:deployments|engines|models)/(?P<model>.+?)(/v1)?)?"  # Azure goes by the deployment
 _COMMON = (
     "model metadata moderation parallel_tool_calls prompt_cache_key prompt_cache_options "
     "prompt_cache_retention safety_identifier service_tier store stream stream_options "
@@ -48,16 +48,16 @@ _REASONING = words("effort summary generate_summary context")
 
 def _chat(body: Object, size: int, _model: str) -> ModelCall:
     prompt = _with_tools(body, prompt_bound(size, [body.get("messages")]))
-    cap = count(body, "max_completion_tokens", "max_tokens")
-    if body.get("prediction") is not None and cap:
-        cap += size  # the predicted tokens that the model rejects count as output
+    choices = count(body, "n") or 1
+    if body.get("prediction") is not None and prompt:
+        prompt += choices * size  # the predicted tokens that the model rejects are billed too
     options = with_keys(body.get("stream_options"), _STREAM_OPTIONS, "stream_options")
     silent = switch(body, "stream") and not switch(options, "include_usage")
     return ModelCall(
         named_in(body),
         prompt,
-        cap,
-        choices=count(body, "n") or 1,
+        count(body, "max_completion_tokens", "max_tokens"),
+        choices,
         cap_key=("max_completion_tokens",),
         usual_cap=_USUAL_CAP,
         edits={("stream_options", "include_usage"): True} if silent else None,

@@ -64,7 +64,7 @@ def test_a_call_reserves_its_bytes_and_every_choices_cap_and_needs_a_listed_mode
 def test_every_name_that_a_server_might_go_by_must_be_listed():
     embed = {"requests": [{"model": "models/large", "content": {"parts": [{"text": "a"}]}}]}
     for target, body in [
-        ("/openai/deployments/large/chat/completions", ASK),
+        ("/openai/Deployments/large/chat/completions", ASK),
         ("/openai/deployments/small/chat/completions", ASK | {"model": "large"}),
         (GEMINI, CONTENTS | {"model": "models/large"}),
         ("/v1beta/models/small:batchEmbedContents", embed),
@@ -168,6 +168,8 @@ def test_a_body_that_could_be_read_in_two_ways_is_refused():
             bought(CHAT, body)
     with refused("ambiguous-request", "both"):
         bought(GEMINI, CONTENTS | {"generationConfig": {}, "generation_config": {}})
+    with refused("ambiguous-request", "has an escape"):
+        bought("/v1/models/large:generateContent%3F/models/small:generateContent", CONTENTS)
     with refused("ambiguous-request", "query has 'model'"):
         bought(f"{CHAT}?api-version=1&m%6fdel=large", ASK)
     for header, why in [

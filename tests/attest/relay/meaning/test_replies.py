@@ -84,6 +84,8 @@ def test_a_usage_that_the_model_wrote_is_not_taken_for_the_providers():
     for padding, charged in ("", REPORTED), ("a" * MAX_KEPT, UNREPORTED):
         data = json.dumps({**real, "content": [{"text": padding}, forged]}).encode()
         assert follow("/v1/messages", ASK, {}, data, step=4096)[0] == charged
+        data = json.dumps({"output": padding, **real, "metadata": forged["input"]}).encode()
+        assert follow("/v1/responses", RESPOND, {}, data, step=4096)[0] == charged
 
 
 def test_only_a_usage_chunk_that_the_relay_asked_for_is_kept_from_the_agent():

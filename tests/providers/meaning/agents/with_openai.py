@@ -25,7 +25,9 @@ assert [*events][-1].response.output_text == "Hello."
 assert client.embeddings.create(model="small", input=["a", "b"]).usage.total_tokens == 30
 
 assert "No rule allows the model large" in refusal(chat, **ask | {"model": "large"})
-assert "`context_window`" in refusal(client.responses.create, model="small", previous_response_id="r")
+assert "`context_window`" in refusal(
+    client.responses.create, model="small", previous_response_id="r"
+)
 batch = {"input_file_id": "f", "endpoint": "/v1/chat/completions", "completion_window": "24h"}
 assert "cannot meter POST /v1/batches" in refusal(client.batches.create, **batch)
 overspend(lambda cap: chat(**ask, max_completion_tokens=cap))
