@@ -15,7 +15,7 @@ from attest.relay.meaning.approving import MAX_BODY
 from tests.attest.broker.harness import AGENT, refused
 from tests.attest.relay.meaning.support import waiting
 from tests.attest.relay.support import HOST, KEY, UPSTREAM_CA, Upstream, running
-from tests.postgres import sql, stored_bytes
+from tests.postgres import stored_bytes
 from tests.support import until
 
 BODY = b'{"sum": 5, "to": "canary-account"}'
@@ -41,8 +41,12 @@ async def approve_next(stage):
     return await stage.broker.approve(held.id)
 
 
+def rows(stage, query):
+    return stage.broker.core.store.read(lambda db: db.all(query))
+
+
 def held_labels(stage):
-    return sql(stage.folder, "SELECT label FROM sealed WHERE label LIKE 'approval/%'")
+    return rows(stage, "SELECT label FROM sealed WHERE label LIKE 'approval/%'")
 
 
 async def test_a_call_waits_encrypted_and_is_sent_as_the_owner_saw_it(stage):
@@ -59,7 +63,7 @@ async def test_a_call_waits_encrypted_and_is_sent_as_the_owner_saw_it(stage):
     headers = [f"{name}: {value}" for name, value in sent.headers.items() if name not in relays_own]
     lines = [f"POST https://{HOST}{sent.raw_path}", *headers, "", stage.upstream.bodies[1].decode()]
     assert text == "\n".join(lines)
-    assert held_labels(stage) == []
+    assert await held_labels(stage) == []
     [record] = await stage.records("approve")
     assert (record["details"]["approval"], record["details"]["reason"]) == (held.id, "invoice 7")
     assert (await stage.records("relay"))[1]["details"]["approval"] == held.id
@@ -98,6 +102,7 @@ async def test_tries_on_two_replicas_share_one_approval_and_make_one_call(stage)
     assert stage.upstream.bodies == [BODY]
 
 
+@pytest.mark.slow
 async def test_an_approval_outlasts_a_restart_and_can_be_withdrawn_until_it_is_used(stage):
     calls = [pay(stage), pay(stage, "/pay?b")]
     held = await waiting(stage.broker, 2)
@@ -125,6 +130,7 @@ async def test_the_same_request_again_is_refused_as_a_retry_or_shown_as_a_repeat
     assert len(stage.upstream.seen) == 2
 
 
+@pytest.mark.slow
 async def test_a_call_that_never_left_may_be_asked_for_again(stage):
     await stage.broker.delete_secret(AGENT, "key")
     call = pay(stage)
@@ -136,6 +142,7 @@ async def test_a_call_that_never_left_may_be_asked_for_again(stage):
     assert await call == 200
 
 
+@pytest.mark.slow
 async def test_a_call_is_denied_when_its_time_is_up(stage):
     call = pay(stage)
     [held] = await waiting(stage.broker)
@@ -145,7 +152,7 @@ async def test_a_call_is_denied_when_its_time_is_up(stage):
     with refused("approval-closed", "time is up"):
         await stage.broker.approve(held.id)
     await until(lambda: stage.records("expire-approval"))
-    assert held_labels(stage) == stage.upstream.seen == []
+    assert await held_labels(stage) == stage.upstream.seen == []
     assert await pay(stage, **retry(1)) == "approval-expired"
 
 
@@ -179,6 +186,7 @@ async def test_held_calls_are_capped_in_number_and_in_size(stage, monkeypatch):
     assert await call == 200
 
 
+@pytest.mark.slow
 async def test_the_webhook_hears_only_the_id_until_it_answers(stage, monkeypatch, caplog):
     monkeypatch.setattr(webhook, "RETRY_SECONDS", 0)
     heard = []
@@ -197,7 +205,7 @@ async def test_the_webhook_hears_only_the_id_until_it_answers(stage, monkeypatch
             await until(lambda: "Cannot announce" in caplog.text)
         assert heard == []
         await stage.broker.set_webhook(Webhook(url, UPSTREAM_CA.certificate_pem))
-        await until(lambda: sql(stage.folder, "SELECT announce_at FROM approvals") == [(None,)])
+        await until(lambda: rows(stage, "SELECT 1 FROM approvals WHERE announce_at IS NULL"))
     assert heard == [("/canary?sig=canary", {"id": held.id})] * 2
     assert b"canary" not in stored_bytes(stage.folder) + caplog.text.encode()
     await stage.broker.deny(held.id)

@@ -61,6 +61,7 @@ async def test_concurrent_calls_on_two_replicas_cannot_overspend(stage):
         assert (await budget_of(stage, 3)).tokens == 3 * TOKENS
 
 
+@pytest.mark.slow
 async def test_a_stream_is_made_to_report_and_is_charged_its_reserve_if_the_agent_leaves(stage):
     provider = await metering(stage, max_tokens=10_000)
     assert await ask(stage, stream=True) == 200
@@ -132,6 +133,7 @@ async def test_a_second_grant_loosens_nothing(stage):
 @pytest.mark.parametrize(
     ("before", "code"), [({}, "rules-changed"), ({"models": ("small", "b")}, "model-not-allowed")]
 )
+@pytest.mark.slow
 async def test_a_change_of_rule_cuts_a_call_that_it_would_not_admit(stage, before, code):
     provider = await metering(stage, **before)
     provider.open.clear()
@@ -167,6 +169,7 @@ async def test_a_jobs_budget_meters_a_key_whose_rule_does_not(stage):
     assert (await budget_of(stage)).max_tokens == RESERVE
 
 
+@pytest.mark.slow
 async def test_two_secrets_in_one_call_are_each_charged_the_report(stage):
     stage.upstream.reply = Provider()
     key = rule(allow=("* /**",), max_tokens=10_000)
@@ -184,6 +187,7 @@ async def test_two_secrets_in_one_call_are_each_charged_the_report(stage):
     assert [each.tokens for each in await stage.broker.budgets()] == [TOKENS, TOKENS]
 
 
+@pytest.mark.slow
 async def test_a_large_body_in_chunks_is_read_and_one_past_the_limit_is_refused_unread(stage):
     provider = await metering(stage, models=("small",))
     body = encoded(ASK | {"user": "a" * 300_000})
@@ -201,6 +205,7 @@ async def test_a_large_body_in_chunks_is_read_and_one_past_the_limit_is_refused_
         assert b" 413 " in await reader.readline()
 
 
+@pytest.mark.slow
 async def test_names_that_the_agent_makes_up_cannot_swell_the_tallies(stage, monkeypatch):
     monkeypatch.setattr(spending, "MAX_NAMES", 2)
     await metering(stage, max_tokens=10_000)

@@ -22,6 +22,8 @@ from tests.attest.relay.meaning.test_budgets import RESERVE
 from tests.attest.relay.support import HOST, LOOPBACK
 from tests.support import until
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = b"5 to Ann\n\n0123456789abcdef  triage/key\x1b[2J"
 
 

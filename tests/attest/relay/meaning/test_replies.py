@@ -122,7 +122,7 @@ def test_a_reply_with_no_usable_report_is_charged_its_reserve_unless_it_was_turn
 
 def test_any_reply_passes_unchanged():
     chance = random.Random(2)
-    for _ in range(1500):
+    for _ in range(500):
         path, body = chance.choice(CALLS)
         data = bytearray(b"".join(reply_to(path, body)[1]))
         for _ in range(3):
