@@ -25,6 +25,9 @@ _MINTING_PATH = re.compile(
     "|:(?:generateaccesstoken|generateidtoken|signjwt|signblob)"
     "|/(?:issuetoken|listkeys|listsecrets|listcredentials|regeneratekeys?|addpassword)"
     "|/oauth2?/(?:[^/]+/)?token"
+    # AWS's services that name an action in the path
+    "|/(?:authorization-token|assume-role-for-pod-identity|getworkloadaccesstoken[a-z]*)"
+    "|/identities/api-key"
     r")(?:\.json)?/*\Z"
 )
 _MINTING_ACTION = re.compile(
@@ -72,7 +75,7 @@ async def _aws_actions(
     found = [value.rpartition(".")[2] for name, value in headers if name == "x-amz-target"]
     found += re.findall("/operation/([^/]+)", request.path)
     is_identity = rule.service in _IDENTITY_SERVICES
-    if is_identity or any(name == "content-type" and "urlencoded" in v for name, v in headers):
+    if is_identity or any(name == "content-type" and "urlencoded" in v.lower() for name, v in headers):
         form = parse_qsl((await body.whole()).decode("latin-1"))
         query = [*query, *((name.lower(), value) for name, value in form)]
     found += [value for name, value in query if name in ("action", "operation")]

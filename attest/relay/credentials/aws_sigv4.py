@@ -122,6 +122,7 @@ def _sign(request: Screened, rule: RelayRule, keys: _Keys, payload: str) -> tupl
     kind = botocore.auth.S3SigV4Auth if rule.service == "s3" else botocore.auth.SigV4Auth
     signer = kind(credentials, rule.service, rule.region)
     signer.payload = lambda _: payload  # the body may not have arrived yet
+    signer.headers_to_sign = cache(signer.headers_to_sign)  # it is slow, and is asked for twice
     signer.add_auth(signed)
     signature = signed.headers["Authorization"].rpartition("=")[2]
     return request._replace(headers=signed.headers.items()), signature

@@ -24,5 +24,7 @@ for model in ("openai/text-embedding-3-small", "gemini/gemini-embedding-001"):
 file = litellm.create_file(file=("a.jsonl", CONTENT), purpose="batch", custom_llm_provider="openai")
 batch = litellm.create_batch("24h", "/v1/chat/completions", file.id, custom_llm_provider="openai")
 assert batch.id == "id-1"
+file = litellm.create_file(("a.txt", CONTENT), "user_data", custom_llm_provider="gemini")
+assert file.bytes == len(CONTENT)
 reply = asyncio.run(litellm.acompletion("anthropic/claude-sonnet-4-5", ASK["messages"]))
 assert reply.choices[0].message.content == "one two"

@@ -143,8 +143,8 @@ async def test_a_service_account_is_spent_as_the_rule_says(stage, tokens):
     header = {"kid": account["private_key_id"]}
     signed = jwt.encode({"sub": "ceo@example.com"}, account["private_key"], "RS256", header)
     assert await ask(stage, assertion=signed) == 200
-    for stage.token in (json.loads(stage.last)["access_token"], signed):
-        assert await stage.outcome() == 200
+    for token in (json.loads(stage.last)["access_token"], signed):
+        assert await stage.outcome(headers={"Authorization": f"Bearer {token}"}) == 200
     [asked] = tokens.asked
     assert asked["claims"]["sub"] == "ops@example.com"
 
