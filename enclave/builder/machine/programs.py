@@ -24,10 +24,11 @@ MAX_COPY_IN_BIN = 2 * 2**20  # a bundle has no links, so /bin/bash is a second c
 
 # A launcher sets these, because an MCP client gives its servers few of the agent's variables.
 _DEFAULTS = {
-    "git": ("GIT_SSL_CAINFO", layout.CA_BUNDLE),
-    "node": ("NODE_EXTRA_CA_CERTS", layout.CA_BUNDLE),
+    "git": {"GIT_SSL_CAINFO": layout.CA_BUNDLE},
+    # With 64 MiB of glibc's for each of its threads, Node would not fit an enclave of 1 GiB.
+    "node": {"NODE_EXTRA_CA_CERTS": layout.CA_BUNDLE, "MALLOC_ARENA_MAX": "1"},
     # Or each start would be reported as a blocked look-up of the registry.
-    **dict.fromkeys(("npm", "npx"), ("npm_config_update_notifier", "false")),
+    **{name: {"npm_config_update_notifier": "false"} for name in ("npm", "npx")},
 }
 # Without it, V8 reserves 10 GiB for each WebAssembly memory, and no enclave could run `fetch`.
 _SMALL_WASM = "--disable-wasm-trap-handler"
@@ -145,8 +146,7 @@ class _Packer:
     def _settings(self) -> Iterator[str]:
         """The lines of its launcher that set variables."""
         name, layer = self._program.name, self._layer
-        if name in _DEFAULTS:
-            variable, value = _DEFAULTS[name]
+        for variable, value in _DEFAULTS.get(name, {}).items():
             yield f'export {variable}="${{{variable}-{value}}}"\n'
         # A Node before 20.15 would refuse to start with that option.
         files = map(layer.read, layer.summary.entries)
