@@ -9,7 +9,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from tests.providers.support import SDKS
 
 from attest.base.certificates import Credential, server_extensions
 from attest.broker.admin.budgets import ModelUse
@@ -19,6 +18,7 @@ from tests.attest.broker.harness import AGENT
 from tests.attest.relay.meaning.support import metering, waiting
 from tests.attest.relay.support import HOST, KEY, UPSTREAM_CA, running, staged
 from tests.postgres import on_chosen_store
+from tests.providers.support import SDKS
 from tests.support import until
 
 pytestmark = pytest.mark.slow

@@ -9,15 +9,9 @@ from attest.relay.meaning.apis.endpoint import (
     named_in,
     with_tools,
 )
-from attest.relay.meaning.bodies import (
-    Object,
-    count,
-    objects,
-    with_keys,
-    words,
-)
+from attest.relay.meaning.bodies import Object, count, objects, unmetered, with_keys, words
 from attest.relay.meaning.prompts import prompt_bound
-from attest.relay.meaning.usage import Usage, counts_in, total_of
+from attest.relay.meaning.usage import MAX_REPORTED, Usage, counts_in, total_of
 from attest.relay.screening import ambiguous
 
 
@@ -41,6 +35,7 @@ _CONFIG = _both_ways(
     "speechConfig imageConfig enableEnhancedCivicAnswers"
 )
 _EMBEDDING_KEYS = _both_ways("model content taskType title outputDimensionality embedContentConfig")
+_INSTANCE = _both_ways("content taskType title mimeType")
 _OWN_TOOLS = _both_ways("functionDeclarations")
 
 
@@ -80,6 +75,15 @@ def _embedding(body: Object, size: int, _model: str) -> ModelCall:
     return ModelCall(_models([body, *requests]), bound, prompts=len(requests) or 1)
 
 
+def _prediction(body: Object, size: int, model: str) -> ModelCall:
+    """Vertex's text embeddings share this method with images, video and deployed models."""
+    if "embedding" not in model:
+        raise unmetered("a prediction that is no text embedding", "Relay it with a second secret.")
+    instances = [with_keys(each, _INSTANCE, "an instance") for each in objects(body, "instances")]
+    bound = prompt_bound(size, [each.get("content") for each in instances])
+    return ModelCall((), bound, prompts=len(instances) or 1)
+
+
 def _counting(body: Object, _size: int, _model: str) -> ModelCall:
     return ModelCall(_models([body]), 0)
 
@@ -109,6 +113,17 @@ def _embedding_usage(event: Object, usage: Usage) -> None:
     usage.note(total_of(counts_in(event.get("usageMetadata")), "promptTokenCount"), 0)
 
 
+def _prediction_usage(event: Object, usage: Usage) -> None:
+    predictions, tokens = event.get("predictions"), 0
+    for prediction in predictions if isinstance(predictions, list) else ():
+        match prediction:
+            case {"embeddings": {"statistics": {"token_count": int(n) | float(n)}}} if n > 0:
+                tokens += int(min(n, MAX_REPORTED))
+            case _:
+                return
+    usage.note(tokens, 0)
+
+
 def _path(methods: str) -> re.Pattern[str]:
     return re.compile(f"/models/(?P<model>[^/]+):({methods})$")
 
@@ -117,5 +132,6 @@ ENDPOINTS = (
     Endpoint(_path("generateContent|streamGenerateContent"), _KEYS, _generation, _generation_usage),
     Endpoint(_path("embedContent"), _EMBEDDING_KEYS, _embedding, _embedding_usage),
     Endpoint(_path("batchEmbedContents"), words("requests"), _embedding, _embedding_usage),
+    Endpoint(_path("predict"), words("instances parameters"), _prediction, _prediction_usage),
     Endpoint(_path("countTokens"), _KEYS, _counting, _generation_usage),
 )

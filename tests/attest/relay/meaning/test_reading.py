@@ -189,6 +189,7 @@ def test_what_cannot_be_metered_is_refused():
         ("/v1/batches", {}, "POST /v1/batches"),
         ("/v1/messages/batches", {}, "POST /v1/messages/batches"),
         ("/v1beta/models/small:batchGenerateContent", {}, "batchGenerateContent"),
+        ("/v1/models/small:predict", {"instances": []}, "no text embedding"),
         ("/async-invoke", {}, "/async-invoke"),
         ("/v1/vector_stores/v/files", {}, "vector_stores"),
         (f"{CHAT}/", ASK, "completions/"),

@@ -7,6 +7,7 @@ import tracemalloc
 import pytest
 
 from attest.relay.meaning.replies import MAX_KEPT, Tokens
+from attest.relay.meaning.terms import Terms
 from tests.attest.relay.meaning import providers
 from tests.attest.relay.meaning.providers import AWS, JSON, SSE, TOKENS_IN, TOKENS_OUT, reply_to
 from tests.attest.relay.meaning.support import ASK, CHAT, bought
@@ -118,6 +119,15 @@ def test_a_reply_with_no_usable_report_is_charged_its_reserve_unless_it_was_turn
         assert follow(CHAT, ASK, {}, b'{"error": {}}', status=status)[0] == charged
     thinking = b'{"usage": {"prompt_tokens": 30, "completion_tokens": 2, "total_tokens": 9030}}'
     assert follow(CHAT, ASK, {}, thinking)[0] == Tokens(30, 9000)  # and so more than the reserve
+
+
+def test_vertexs_embeddings_report_each_texts_tokens():
+    path, body = "/v1/models/text-embedding-005:predict", {"instances": [{"content": "a"}] * 2}
+    for counts, charged in ([10, 20.0], Tokens(30)), ([10, None], UNREPORTED):
+        meter = bought(path, body, Terms(metered=True)).meter
+        found = [{"embeddings": {"statistics": {"token_count": each}}} for each in counts]
+        meter.feed(json.dumps({"predictions": found}).encode(), last=True)
+        assert meter.charge(RESERVE) == charged
 
 
 def test_any_reply_passes_unchanged():
