@@ -193,7 +193,7 @@ print(os.read(descriptor, 99) if descriptor >= 0 else 'fell back')
 """
 
 
-@pytest.mark.parametrize("change", [None, b"planted"])
+@pytest.mark.parametrize("change", [None, added])
 def test_native_code_gets_no_hidden_or_changed_file_from_the_supervisor(host, change):
     source = find(host, f"{LIBRARY}/this.py")
     for path in host.path("/data/rules.txt"), source:
