@@ -75,6 +75,7 @@ def _look_up(
     The shim tells where a link leads only once a call has followed one, so make the call first.
     """
     try:
+        given = bytes(given) if isinstance(given, bytearray | memoryview) else given
         name = _name_of(given) if isinstance(given, int) else posix.fspath(given)
         if isinstance(name, bytes):
             name = name.decode(errors="surrogateescape")
@@ -320,8 +321,6 @@ def _hide_our_frames(error: BaseException) -> None:
 
 def install() -> None:
     """Replace the built-in functions with their checked forms."""
-    # A child gets the mode that the guest gave the host's terminal only while it is held.
-    _open("/dev/tty", posix.O_PATH)
     checks: list[tuple[object, str, Callable[..., Any]]] = [
         (posix, "stat", _checked_stat),
         (posix, "lstat", _checked_stat),

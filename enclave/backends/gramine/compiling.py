@@ -66,6 +66,7 @@ def compile_shim(config: BundleConfig, glibc: Path) -> bytes:
         "ALIASES": _list(path for pair in aliases(glibc).items() for path in pair),
         "TRUE_LOADER": _string(places.TRUE_LOADER),
         "REAL_PATH": _string(shim.REAL_PATH),
+        "EMPTY_FILE": _string(f"{importer.PRIVATE_MEMORY}/shim-empty"),
         "STATE_FILE": _string(f"{importer.PRIVATE_MEMORY}/shim-state"),
         "PROGRAM_COPY": _string(f"{importer.PRIVATE_MEMORY}/shim-program"),
     }

@@ -117,6 +117,7 @@ __attribute__((noinline)) static long supervisors_call(const struct frame *call)
 
 __attribute__((used)) static long dispatch(struct frame *call) {
     const long *a = call->argument;
+    long result;
     if (is_supervisor && call->number == SYS_openat && a[1])
         return supervisors_call(call);
     forget_opened(call);
@@ -148,10 +149,14 @@ __attribute__((used)) static long dispatch(struct frame *call) {
         /* fall through */
     case SYS_dup: case SYS_dup2: case SYS_dup3:
         return duplicate(call);
-    case SYS_mmap: case SYS_munmap: case SYS_msync:
+    case SYS_mmap: case SYS_munmap: case SYS_mprotect:
+        if ((result = reservation_call(call)) != PASS || call->number == SYS_mprotect)
+            return result;
+        /* fall through */
+    case SYS_msync:
         return mapping_call(call);
     }
-    long result = path_call(call);
+    result = path_call(call);
     result = result == PASS ? lock_call(call) : result;
     result = result == PASS ? socket_call(call) : result;
     result = result == PASS ? descriptor_call(call) : result;

@@ -52,6 +52,17 @@ static long attribute_call(const struct frame *call, long exists) {
     return exists < 0 ? exists : lists ? 0 : -ENOTSUP;
 }
 
+/* There is one user, and `posix_spawn` may ask to be that. */
+static long keep_identity(const struct frame *call) {
+    bool is_user = call->number == SYS_setreuid || call->number == SYS_setresuid;
+    int count = call->number == SYS_setresuid || call->number == SYS_setresgid ? 3 : 2;
+    long own = is_user ? CALL(getuid, 0) : CALL(getgid, 0);
+    for (int index = 0; index < count; index++)
+        if ((int)call->argument[index] != -1 && (int)call->argument[index] != own)
+            return -EPERM;
+    return 0;
+}
+
 long missing_call(const struct frame *call) {
     const long *a = call->argument;
     struct stat status;
@@ -80,6 +91,8 @@ long missing_call(const struct frame *call) {
         for (int index = 0; index < 3; index++)
             *(int *)a[index] = call->number == SYS_getresuid ? CALL(getuid, 0) : CALL(getgid, 0);
         return 0;
+    case SYS_setreuid: case SYS_setregid: case SYS_setresuid: case SYS_setresgid:
+        return keep_identity(call);
     case SYS_getrusage: /* an enclave cannot know these */
         if ((int)a[0] < RUSAGE_CHILDREN || (int)a[0] > RUSAGE_THREAD)
             return -EINVAL;

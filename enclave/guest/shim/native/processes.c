@@ -43,7 +43,9 @@ static long fork_with_link(const struct frame *call) {
     if (link < 0)
         return -EAGAIN;
     guard_before_fork();
+    hide_reservations(true);
     long child = fork_process(call);
+    hide_reservations(false);
     if (child == 0) {
         if (CALL(dup2, link, LINK_FD) < 0)
             stop("enclave: a child process has no descriptor for the supervisor. Stopping.\n");

@@ -184,6 +184,10 @@ void overlay_mappings(long file, long offset, char *buffer, long length);
 void drop_mappings(bool in_child);
 bool has_mapping(bool exchanged);
 
+/* reservations.c */
+long reservation_call(const struct frame *call);
+void hide_reservations(bool hides);
+
 /* exchange.c */
 void publish_changes(long (*send)(struct request *));
 void fetch_block(long (*send)(struct request *));
