@@ -71,6 +71,8 @@ system-packages:
 $(WHEELS)/.ready: requirements/test-agents.txt | setup
 	@rm -rf $(WHEELS)
 	@$(BIN)/python -m pip download --quiet --require-hashes --no-deps -d $(WHEELS) -r $<
+	@for version in 3.13 3.14; do $(BIN)/python -m pip download --quiet --require-hashes --no-deps \
+		-d $(WHEELS) --only-binary :all: --python-version $$version -c $< cffi || exit; done
 	@touch $@
 
 # Providers' SDKs: as wheels for bundles, and installed apart from our own packages.
