@@ -89,8 +89,8 @@ async def build(
         _check_output(Path(output))
         packager = get_backend(backend).packager(loaded, signing or Signing())
         with LayerCache() as cache:
-            one = _Build(loaded, cache, step, write_lock)
-            return one.run(Path(output), broker, locked, packager)
+            one = _Build(loaded, cache, step, locked, write_lock)
+            return one.run(Path(output), broker, packager)
 
     try:
         return await asyncio.to_thread(work)
@@ -100,16 +100,25 @@ async def build(
 
 class _Build:
     def __init__(
-        self, manifest: Manifest, cache: LayerCache, step: Callable[[str], None], write_lock: bool
+        self,
+        manifest: Manifest,
+        cache: LayerCache,
+        step: Callable[[str], None],
+        locked: bool,
+        write_lock: bool,
     ) -> None:
-        self._write_lock = write_lock
+        self._locked, self._write_lock = locked, write_lock
         self._manifest, self._cache, self._step = manifest, cache, step
         self._warnings: list[str] = []
         self._lock_path = manifest.folder / LOCK_NAME
-        self._python = choose_python(manifest.folder, manifest.requirements, manifest.python)
+        self._old = read_lock(self._lock_path)
+        last = self._old.python.version if self._old else None
+        self._python = choose_python(
+            manifest.folder, manifest.requirements, manifest.python, last, locked=locked
+        )
 
-    def run(self, output: Path, broker: BrokerIdentity, locked: bool, packager: Packager) -> Built:
-        old = read_lock(self._lock_path)
+    def run(self, output: Path, broker: BrokerIdentity, packager: Packager) -> Built:
+        old, locked = self._old, self._locked
         project, uv = read_project(self._manifest, self._python, self._step)
         own = dict.fromkeys(project.files, "the build reads it")
         own[output] = "it is the bundle"

@@ -39,10 +39,18 @@ class _Request(NamedTuple):
         return any(each.contains(version.rstrip("+"), prereleases=True) for each in self.ranges)
 
 
-def choose_python(folder: Path, requirements: Path | None, named: str | None) -> Interpreter:
+def choose_python(
+    folder: Path,
+    requirements: Path | None,
+    named: str | None,
+    last: str | None = None,
+    *,
+    locked: bool = False,
+) -> Interpreter:
     """Return the runner's own Python if it fits, and otherwise the first that uv finds.
 
-    `named` is the manifest's `python`, which replaces `.python-version`.
+    `named` is the manifest's `python`, which replaces `.python-version`. `last` is the version in
+    enclave.lock. It comes before uv's choice and, with `locked`, before the runner's own.
     """
     pyproject = Pyproject((requirements.parent if requirements else folder) / PYPROJECT)
     root = pyproject.workspace_root()
@@ -50,7 +58,12 @@ def choose_python(folder: Path, requirements: Path | None, named: str | None) ->
     first = _exactly("The manifest", named) if named else _version_file(list(folders))
     requests = [*filter(None, [first]), *_ranges(pyproject, root, requirements)]
     own = probe()
-    if all(request.allows(own.version) for request in requests):
+    fitting = [v for v in (own.version, last) if v and all(each.allows(v) for each in requests)]
+    if own.version in fitting and (own.version == last or not locked):
+        return own
+    if last in fitting and (found := _find(f"=={last}", folder)):
+        return found
+    if own.version in fitting:
         return own
 
     asked = " and ".join(map(str, requests))
@@ -63,19 +76,24 @@ def choose_python(folder: Path, requirements: Path | None, named: str | None) ->
             f"{asked}. No Python fits that and a bundle, which needs {OLDEST} or later.",
             f"{_SET_IT} It must be within the project's requires-python.",
         )
-    uv = Uv(None, folder, {**os.environ, "PATH": os.pathsep.join(_search_path())}, lambda _: None)
     for each in possible:
-        words = ["python", "find", "--system", "--no-project", "--no-config", str(each)]
-        try:
-            found = uv.run(words, (), "", "")
-        except BadInput:
-            continue
-        return probe(found.removesuffix("\n"))
+        if found := _find(str(each), folder):
+            return found
     raise BadInput(
         f"{asked}, and this machine has none that fits. The runner's own is {own.version}.",
         f"Install one with `uv python install '{first.text if first else possible[0]}'` or pyenv, "
         "or put one on PATH. Or name another version as `python` under [agent].",
     )
+
+
+def _find(versions: str, folder: Path) -> Interpreter | None:
+    uv = Uv(None, folder, {**os.environ, "PATH": os.pathsep.join(_search_path())}, lambda _: None)
+    words = ["python", "find", "--system", "--no-project", "--no-config", f"cpython{versions}"]
+    try:
+        executable = uv.run(words, (), "", "").removesuffix("\n")
+    except BadInput:
+        return None
+    return probe(executable)
 
 
 def _exactly(origin: object, version: str) -> _Request:

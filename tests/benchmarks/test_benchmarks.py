@@ -19,6 +19,7 @@ EXPECTED = {
     "control": (None, "written past the limit, MiB +disk = 64MiB"),
     "denials": (None, "copy.deepcopy, nothing else, ms +with"),
     "gramine": ("gramine-direct", "pass, CPU s +recipe"),
+    "rebuild": (None, "CPU, s +flit_core"),
     "relay": (None, "relayed, the broker's CPU ms +a body"),
     "replicas": ("pg_lsclusters", "postgres, revocation, ms +3 streams"),
     "rooms": (None, "one call, ms +a room, back to back"),

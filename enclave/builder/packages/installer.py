@@ -104,6 +104,7 @@ class Installer:
             for p in packages
         }
         files = ["-"]
+        # Also for a package with an address, which may need that index's credentials.
         if sources := {name: index for name, index in self._sources.items() if name in lines}:
             files.append(self._indexes.as_pyproject(sources, sources))
         words = [*words, *(files if words[1] == "compile" else (f"-r{file}" for file in files))]

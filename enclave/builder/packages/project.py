@@ -33,9 +33,9 @@ class Project(msgspec.Struct, frozen=True):
     pins: tuple[Pin, ...] = ()  # those whose markers hold
     lock: Path | None = None  # its own lock, in which every package that it needs must have a pin
     is_complete: bool = False  # whether every pin of that lock is to be installed
-    # That lock's local folders by name: those to install, and those that only list dependencies.
+    # That lock's local folders: those to install, by name, and those that only list dependencies.
     folders: dict[str, Path] = {}
-    virtual: dict[str, Path] = {}
+    virtual: tuple[Path, ...] = ()
     overrides: tuple[str, ...] = ()  # those under which that lock was made
     # Options of a requirements file that say where packages are: its own, those that we add, and
     # the indexes to ask after the default one.

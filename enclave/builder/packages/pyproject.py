@@ -149,7 +149,7 @@ class Pyproject:
 
     def workspace_root(self) -> "Pyproject":
         """The root of its uv workspace, which is itself if it is no member of one."""
-        for folder in () if self.uv.workspace else self.folder.parents:
+        for folder in self.folder.parents if self.has_metadata and not self.uv.workspace else ():
             if os.path.isfile(folder / PYPROJECT):
                 above = Pyproject(folder / PYPROJECT)
                 return above if self.folder in above.members() else self

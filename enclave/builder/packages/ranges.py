@@ -7,7 +7,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from attest.base.documents import shown
 from attest.errors import BadInput
 
-_TERM = re.compile(r"(\^|~(?!=)|[<>=!~]*)\s*([^\s,<>=^~]+)")
+_TERM = re.compile(r"(\^|~(?!=)|[<>=!~]*)\s*([^\s,<>=^~!][^\s,<>=^~]*)")
 
 
 def poetry_ranges(text: str, origin: object) -> list[SpecifierSet]:

@@ -115,7 +115,8 @@ def _read_pyproject(project: Project, path: Path, uv: Uv) -> Project:
     pyproject, target = Pyproject(path), project.target
     root, is_dynamic = pyproject.workspace_root(), pyproject.has_dynamic_dependencies
     pylock = path.with_name(PYLOCK)
-    if not (pyproject.has_metadata or pyproject.poetry or pyproject.uv.workspace or is_dynamic):
+    describes = pyproject.has_metadata or pyproject.poetry or pyproject.uv.workspace
+    if not (describes or is_dynamic or (pyproject.groups and target.groups)):
         if pylock.exists():
             return with_pylock(project, pylock)
         require_known(path, target, [], [])
@@ -148,7 +149,10 @@ def _with_dependencies(project: Project, pyproject: Pyproject, root: Pyproject) 
     changed = map(str, (*root.uv.override_dependencies, *root.uv.exclude_dependencies))
     removable = {pin.name for pin in map(parse_pin, changed) if pin}
     paths = {
-        name: str(each["path"]) for name, each in sources_of(pyproject, target) if "path" in each
+        name: str(each.folder / str(source.get("path", "")))  # a member is no file to hash
+        for each in (root, pyproject)
+        for name, source in sources_of(each, target)
+        if "path" in source or source.get("workspace")
     }
     pins = filter(None, map(parse_pin, dependencies))
     listed = [replace(pin, address=paths.get(pin.name, pin.address)) for pin in pins]
@@ -156,8 +160,8 @@ def _with_dependencies(project: Project, pyproject: Pyproject, root: Pyproject) 
     words = [str(path), *(f"--extra={name}" for name in target.extras)]
     words += [f"--group={path}:{name}" for name in target.groups]
     members: list[Path] = []
-    if pyproject.uv.workspace and not pyproject.has_metadata:  # it stands for all of its members
-        words, members = words[1:], pyproject.members()
+    if not (pyproject.has_metadata or pyproject.has_dynamic_dependencies):
+        words, members = words[1:], pyproject.members()  # a bare root stands for all of them
         digest_inputs += [os.path.relpath(member, pyproject.folder) for member in members]
     return replace(
         project,
@@ -165,7 +169,10 @@ def _with_dependencies(project: Project, pyproject: Pyproject, root: Pyproject) 
         digest_inputs=(*project.digest_inputs, *digest_inputs),
         direct=tuple(pin for pin in listed if pin.address or pin.name not in removable),
         inputs=tuple(words),
-        listed=tuple(f"-e {member.as_uri()}" for member in members),
+        listed=tuple(
+            ("" if Pyproject(member / PYPROJECT).is_virtual else "-e ") + member.as_uri()
+            for member in members
+        ),
     )
 
 

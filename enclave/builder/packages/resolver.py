@@ -1,5 +1,6 @@
 """Resolves packages with uv, within what the project has pinned."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -14,13 +15,15 @@ from enclave.builder.packages.indexes import CHECK_INDEX, COMPILE, INSTALL, Inde
 from enclave.builder.packages.installer import Installer
 from enclave.builder.packages.local_files import required_files
 from enclave.builder.packages.lock import LOCK_NAME, Lock, LockedPackage, strong
-from enclave.builder.packages.pins import Pin, parse_output, split_folders
+from enclave.builder.packages.pins import Pin, checked_hashes, parse_output
 from enclave.builder.packages.pip_folders import require_only_copies
 from enclave.builder.packages.project import Project, relock
 from enclave.builder.packages.pyproject import PYPROJECT, Pyproject
 from enclave.builder.packages.uv_project import chosen_indexes
 
 _UNRESOLVED = "The agent's requirements cannot be resolved"
+# A line of uv's output that is neither `name==version` nor a remote address.
+_LOCAL = re.compile(r"(?![\w.-]+==|--|\s*(#|\Z)|([\w.-]+ @ )?(?!file:)[a-z+]+://)")
 
 _Found = list[tuple[LockedPackage, str]]  # each with its address, if it has one
 
@@ -99,8 +102,6 @@ class Resolver:
         project = self._project
         own = [file.parent for file in project.files[:1] if file.name == PYPROJECT]
         sources = chosen_indexes([*own, *resolution.folders], project.target) | project.sources
-        versioned = {package.name for package in resolution.packages if package.version}
-        sources = {name: index for name, index in sources.items() if name in versioned}
         return Installer(self._indexes, self._urls(resolution.packages), sources)
 
     def _further_pins(self, packages: Iterable[LockedPackage]) -> list[Pin]:
@@ -113,14 +114,19 @@ class Resolver:
         """The project's own lock must hold all that the project needs. The guest may add more."""
         project, pins = self._project, self._project.pins
         # Before any index is asked, since the lock may be all that says where a package is.
-        names = {pin.name for pin in pins} | project.folders.keys() | project.virtual.keys()
-        lacking = [
-            p.name for p in project.direct if p.name not in names and p.applies(project.target)
-        ]
+        names = {pin.name for pin in pins} | project.folders.keys()
+        from_index = (p for p in project.direct if not p.address and p.applies(project.target))
+        lacking = [pin.name for pin in from_index if pin.name not in names]
         if not lacking:
             found, folders = self._compile((), options, with_guest=False)
-            known = {project.files[0].parent, *project.folders.values(), *project.virtual.values()}
-            lacking = [folder.name for folder in folders if folder not in known]
+            new = set(folders) - {
+                project.files[0].parent,
+                *project.folders.values(),
+                *project.virtual,
+            }
+            lacking = [
+                each.name for each in sorted(new) if not Pyproject(each / PYPROJECT).is_virtual
+            ]
             lacking += [
                 package.name
                 for package, _ in found
@@ -137,7 +143,9 @@ class Resolver:
         """The requirement of each package that comes from an address."""
         if all(package.version for package in packages):
             return {}
-        pinned = [_as_locked(pin) for pin in self._further_pins(())]
+        pinned = [
+            _as_locked(p) for p in self._further_pins(()) if p.commit or (p.address and p.hashes)
+        ]
         found = {each.name: (each, url) for each, url in (*pinned, *self._compile(packages)[0])}
         urls = {}
         for package in (package for package in packages if not package.version):
@@ -171,14 +179,25 @@ class Resolver:
         # versions of a package and no markers, a preference is all that uv can be given.
         unpinned = [package for package in preferred if not count[package.name]]
         result = indexes.written("pins.txt", _versions([*pins, *unpinned]))
-        words = [*COMPILE, *self._inputs, "-", *options, "--quiet", "--generate-hashes"]
-        words += ["--strip-extras", "--output-file", result]
+        words = [*COMPILE, *self._inputs, "-", *options]
         if exact := [*_versions(p for p in pins if count[p.name] == 1), *project.constraints]:
             words += ["--constraints", indexes.written("exact.txt", exact)]
         words += indexes.overrides(f"{pin.name} @ {pin.address}" for pin in pins if pin.commit)
-        indexes.run(words, [*project.listed, *own], failure, remedy + CHECK_INDEX, self._build)
-        rest, folders = split_folders(Path(result).read_text(), indexes.uv.folder, project.target)
-        return _parsed(rest), folders
+
+        def run(*more: str) -> str:
+            lines = [*project.listed, *own]
+            return indexes.run([*words, *more], lines, failure, remedy + CHECK_INDEX, self._build)
+
+        run("--quiet", "--generate-hashes", "--strip-extras", "--output-file", result)
+        output = Path(result).read_text().replace("\\\n", " ").splitlines()
+        found = _parsed("\n".join(line for line in output if not _LOCAL.match(line)))
+        if not any(map(_LOCAL.match, output)):
+            return found, []
+        # That format repeats a path as it was written, in whichever project wrote it.
+        chosen = indexes.written("chosen.txt", _versions(package for package, _ in found))
+        files, folders = _local(run("--format=pylock.toml", "-c", chosen), indexes.uv.folder)
+        names = {package.name for package, _ in found}
+        return [*found, *(each for each in files if each[0].name not in names)], folders
 
     def _rehashed(self, package: LockedPackage, address: str) -> LockedPackage:
         """Replace MD5 with the SHA-256 of each file that suits this machine and has that MD5."""
@@ -221,6 +240,20 @@ def _as_locked(pin: Pin) -> tuple[LockedPackage, str]:
             "Lock it from an index that publishes hashes.",
         )
     return LockedPackage(pin.name, pin.version, pin.commit, pin.hashes), pin.address or ""
+
+
+def _local(pylock: str, start: Path) -> tuple[_Found, list[Path]]:
+    """The archives and the folders on this machine in uv's result."""
+    files, folders = [], []
+    for package in bounded_loads(pylock).get("packages", ()):
+        if folder := package.get("directory"):
+            folders.append((start / folder["path"]).resolve())
+        elif "path" in (archive := package.get("archive", {})):
+            hashes = (f"{kind}:{digest}" for kind, digest in archive["hashes"].items())
+            address = (start / archive["path"]).resolve().as_uri()
+            name = package["name"]
+            files.append(_as_locked(Pin(name, None, address, checked_hashes(hashes, name))))
+    return files, folders
 
 
 def _parsed(output: str) -> _Found:

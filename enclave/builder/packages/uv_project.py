@@ -85,7 +85,7 @@ def with_uv_lock(project: Project, pyproject: Pyproject, root: Pyproject, uv: Uv
         for kind in _FOLDER_KINDS
         if kind in each.source
     }
-    virtual = {name: folder for folder, (name, kind) in local.items() if kind == "virtual"}
+    virtual = tuple(folder for folder, (_, kind) in local.items() if kind == "virtual")
     folders = {local[folder][0]: folder for folder in wanted if folder in local}
 
     names = {pin.name for pin in pins}

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import shutil
 import subprocess
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -26,6 +25,7 @@ from enclave.builder.packages.pyproject import MAX_FILE_BYTES, PYPROJECT, BuildS
 from enclave.builder.packages.resolver import Resolution, Resolver
 from enclave.builder.packages.uv import without_credentials
 from enclave.builder.python import Interpreter
+from enclave.builder.wheels.archive import move_installable
 from enclave.builder.wheels.jailed import REQUIRES_FILE, Backend
 from enclave.builder.wheels.trees import Tree
 
@@ -169,7 +169,7 @@ class WheelBuilder:
             except ValueError:
                 cause = f"The build backend of {build.name} made no wheel, or more than one."
                 raise BadInput(cause, "Correct that package.") from None
-            shutil.move(wheel, folder)
+            move_installable(wheel, folder)
 
         folder = self._cache.folder("wheel", [self._python, build, tree.digest()], fill)
         return Wheel(next(folder.glob("*.whl")), build)
@@ -180,8 +180,12 @@ class WheelBuilder:
             return replace(build, version=None)
         version = build.version or "0"
         git = ["git", "-c", "core.fsmonitor=false", "describe", "--tags", "--abbrev=0"]
+        # A source can bring a repository whose settings run a command to fetch what it lacks.
+        offline = {**os.environ, "GIT_ALLOW_PROTOCOL": "none"}
         with suppress(OSError, InvalidVersion):
-            tag = subprocess.run([*git, "--match=*[0-9]*"], cwd=tree.folder, capture_output=True)
+            tag = subprocess.run(
+                [*git, "--match=*[0-9]*"], cwd=tree.folder, env=offline, capture_output=True
+            )
             version = str(Version(re.sub(r"\A\D*", "", os.fsdecode(tag.stdout))))
         return replace(build, version=version)
 

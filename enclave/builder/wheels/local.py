@@ -1,16 +1,15 @@
 """The projects in the owner's own folders: the agent's, its workspace's, and path dependencies."""
 
 import hashlib
-import zipfile
 from pathlib import Path
 
 import msgspec
 
-from attest.errors import BadInput
 from enclave.builder.packages.project import Project
-from enclave.builder.packages.pyproject import MAX_FILE_BYTES, PYPROJECT, Pyproject
+from enclave.builder.packages.pyproject import PYPROJECT, Pyproject
 from enclave.builder.packages.uv import without_credentials
 from enclave.builder.selection import Selection
+from enclave.builder.wheels import archive
 from enclave.builder.wheels.builder import Wheel, WheelBuilder
 from enclave.builder.wheels.trees import local_tree
 
@@ -26,14 +25,13 @@ class LocalProjects:
         if folder not in self._wheels:
             tree = local_tree(folder, self._selection, self._project.files)
             wheel = self._wheels[folder] = self._builder.wheel(tree)
-            with _opened(wheel) as archive:
-                shipped = {Path(name).name for name in archive.namelist()}
+            shipped = {Path(name).name for name in archive.names(wheel.path)}
             self._selection.taken_in |= {f for f in tree.files.values() if f and f.name in shipped}
         return self._wheels[folder]
 
     def is_installed(self, folder: Path) -> bool:
         """A virtual project gives only its dependencies."""
-        is_listed = folder in self._project.virtual.values() and folder != self._project.itself
+        is_listed = folder in self._project.virtual and folder != self._project.itself
         return not (is_listed or Pyproject(folder / PYPROJECT).is_virtual)
 
     def digest(self, folder: Path) -> str:
@@ -45,26 +43,8 @@ class LocalProjects:
         if (is_dynamic or "optional-dependencies" in pyproject.metadata.dynamic) and (
             self.is_installed(folder)
         ):
-            stated += _requirements(self.wheel(folder))
+            stated += archive.requirements(self.wheel(folder).path)
         text = without_credentials(
             msgspec.json.format(msgspec.json.encode(stated, order="sorted")).decode()
         )
         return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _opened(wheel: Wheel) -> zipfile.ZipFile:
-    try:
-        return zipfile.ZipFile(wheel.path)
-    except zipfile.BadZipFile:
-        cause = f"The build backend of {wheel.build.name} made a wheel that is no zip file."
-        raise BadInput(cause, "Correct that package.") from None
-
-
-def _requirements(wheel: Wheel) -> list[str]:
-    with _opened(wheel) as archive:
-        for name in archive.namelist():
-            if name.partition("/")[2] == "METADATA" and ".dist-info/" in name:
-                with archive.open(name) as file:
-                    lines = file.read(MAX_FILE_BYTES).decode(errors="replace").splitlines()
-                return sorted(line for line in lines if line.startswith("Requires-Dist:"))
-    return []

@@ -1,135 +1,31 @@
-"""What a project says of its packages: hashes, its own lock, its indexes and its Python."""
+"""What a project says of its packages: hashes, its own lock and its sources."""
 
-import base64
-import functools
-import hashlib
-import http.server
-import os
 import random
-import re
 import shutil
 import subprocess
-import sys
-import threading
 from contextlib import suppress
 
 import pytest
 import tomli_w
-from uv import find_uv_bin
 
 from attest.errors import BadInput
-from enclave.builder.packages.indexes import Indexes as Indexes_
 from enclave.builder.packages.lock import read_lock
 from enclave.builder.packages.pins import Target, parse_pin
 from enclave.builder.packages.requirements import read_requirements
-from enclave.builder.packages.resolver import Resolver
-from enclave.builder.packages.uv import Uv
+from tests.enclave.builder.projects.support import (
+    PASSWORD,
+    digest,
+    listing,
+    project,
+    resolved,
+    uv_lock,
+)
 from tests.enclave.builder.support import (
-    MANIFEST,
-    WITH_REQUIREMENTS,
     build,
     write_agent,
-    write_wheel,
 )
-from tests.support import REPOSITORY, enclave
 
-PASSWORD = "correct horse/battery"
-WITH_PYPROJECT = MANIFEST + 'requirements = "pyproject.toml"\n'
 slow = pytest.mark.slow
-
-
-def digest(file, kind="sha256"):
-    return f"{kind}:{hashlib.new(kind, file.read_bytes()).hexdigest()}"
-
-
-class Indexes:
-    """Any number of indexes on one server. The one named `guarded` wants a password."""
-
-    def __init__(self, folder):
-        self.folder, self.asked = folder, []
-        self.nonce = os.urandom(8).hex()  # so that no cached layer spares a download
-
-    def url(self, index):
-        return f"http://127.0.0.1:{self.port}/{index}"
-
-    def add(self, index, name, version, requires=(), kind="sha256", text=""):
-        folder = self.folder / index / name
-        code = f"# {self.nonce} {index} {name} {version} {text}."
-        wheel = write_wheel(folder, name, version, {f"{name}.py": code}, requires)
-        links = [(each.name, digest(each, kind).replace(":", "=")) for each in folder.glob("*.whl")]
-        page = "".join(f'<a href="{file}#{known}">{file}</a>' for file, known in links)
-        (folder / "index.html").write_text(page)
-        return wheel
-
-    def taken(self, built):
-        """Which of our wheels are in the bundle."""
-        found = re.findall(rf"# {self.nonce} (.*?) ?\.(?!\d)".encode(), built.path.read_bytes())
-        return sorted({each.decode() for each in found})
-
-
-@pytest.fixture
-def indexes(tmp_path, monkeypatch):
-    """`public` is uv's default index."""
-    indexes = Indexes(tmp_path / "indexes")
-    expected = "Basic " + base64.b64encode(f"me:{PASSWORD}".encode()).decode()
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def send_head(self):
-            indexes.asked.append(self.path)
-            if self.path.startswith("/guarded") and self.headers["Authorization"] != expected:
-                return self.send_error(401)
-            del self.headers["If-Modified-Since"]
-            return super().send_head()
-
-        def end_headers(self):
-            self.send_header("Cache-Control", "no-cache")
-            super().end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    handler = functools.partial(Handler, directory=indexes.folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        indexes.port = server.server_port
-        (tmp_path / "uv.toml").write_text(f'find-links = ["{REPOSITORY}/.cache/wheels"]\n')
-        monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
-        monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
-        monkeypatch.setenv("UV_DEFAULT_INDEX", indexes.url("public"))
-        # Whatever goes wrong, no request leaves this machine.
-        for name in ("HTTPS_PROXY", "https_proxy"):
-            monkeypatch.setenv(name, indexes.url(""))
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        yield indexes
-        server.shutdown()
-
-
-def listing(tmp_path, text):
-    files = {"enclave.toml": WITH_REQUIREMENTS, "requirements.txt": text}
-    return write_agent(tmp_path / "agent", files)
-
-
-def project(tmp_path, dependencies, python=">=3.11", **tables):
-    metadata = {"name": "a", "version": "1", "dependencies": dependencies}
-    text = tomli_w.dumps({"project": metadata | {"requires-python": python}, **tables})
-    return write_agent(tmp_path / "agent", {"enclave.toml": WITH_PYPROJECT, "pyproject.toml": text})
-
-
-def resolved(folder):
-    """The hashes that a build would lock for our wheels, without the time that a build takes."""
-    uv = Uv(sys.executable, folder, os.environ, lambda _: None)
-    (path,) = (*folder.glob("requirements.txt"), *folder.glob("pyproject.toml"))
-    scratch = folder.with_name("scratch")
-    scratch.mkdir(exist_ok=True)
-    wanted = read_requirements(path, uv)
-    packages, _ = Resolver(wanted, Indexes_(wanted, uv, scratch)).resolve((), keep_hashes=False)
-    ours = [each for each in packages if each.name in ("small", "inner", "tool")]
-    return {known for package in ours for known in package.hashes}
-
-
-def uv_lock(folder, *words):
-    command = [find_uv_bin(), "lock", "--quiet", "--python", sys.executable, *words]
-    subprocess.run(command, cwd=folder, check=True)
 
 
 def poetry_lock(folder, *packages, version="2.1"):
@@ -411,63 +307,6 @@ def test_a_projects_lock_gives_the_commit(indexes, tmp_path, tool):
     assert indexes.taken(build(folder)) == ["git small 1.0 first"]
 
 
-@pytest.mark.parametrize(
-    ("variables", "line", "index"),
-    [
-        ({"PIP_INDEX_URL": "private"}, "", "private"),
-        ({"PIP_INDEX_URL": "public", "PIP_EXTRA_INDEX_URL": "empty private"}, "", "private"),
-        ({"UV_DEFAULT_INDEX": "public", "PIP_EXTRA_INDEX_URL": "private"}, "", "private"),
-        ({"UV_DEFAULT_INDEX": "private", "PIP_INDEX_URL": "public"}, "", "private"),
-        ({"UV_INDEX_URL": "private", "PIP_INDEX_URL": "public"}, "", "private"),
-        (
-            {"UV_INDEX": "private", "PIP_EXTRA_INDEX_URL": "public", "PIP_INDEX_URL": "x"},
-            "",
-            "private",
-        ),
-        ({"PIP_INDEX_URL": "public"}, "-i {}", "private"),
-        ({"PIP_INDEX_URL": "public"}, "uv.toml", "private"),
-        ({"PIP_INDEX_URL": "public", "PIP_EXTRA_INDEX_URL": ""}, "", "public"),
-    ],
-)
-def test_pips_variables_are_obeyed_after_uvs_settings(
-    indexes, tmp_path, monkeypatch, variables, line, index
-):
-    wheels = {"public": indexes.add("public", "small", "9.0")}
-    wheels["private"] = indexes.add("private", "small", "1.0")
-    monkeypatch.delenv("UV_DEFAULT_INDEX")
-    for name, value in variables.items():
-        monkeypatch.setenv(name, " ".join(map(indexes.url, value.split())))
-    if line == "uv.toml":
-        with open(tmp_path / line, "a") as settings:
-            settings.write(f'index-url = "{indexes.url("private")}"\n')
-        line = ""
-    folder = listing(tmp_path, f"{line.format(indexes.url('private'))}\nsmall")
-    assert resolved(folder) == {digest(wheels[index])}
-
-
-def test_an_index_that_only_pip_conf_names_is_obeyed(indexes, tmp_path, monkeypatch):
-    public = indexes.add("public", "small", "9.0")
-    wheel, conf = indexes.add("private", "small", "1.0"), tmp_path / "pip.conf"
-    monkeypatch.setenv("UV_DEFAULT_INDEX", indexes.url("public"))
-    monkeypatch.setenv("PIP_CONFIG_FILE", str(conf))
-    monkeypatch.setattr(
-        "enclave.builder.packages.pip_settings._files", lambda _: [conf]
-    )  # not the machine's
-    text = f"[global]\r\nextra_index_url =\r\n  {indexes.url('private')}\r\n"
-    conf.write_text(text, encoding="utf-8-sig")
-    assert resolved(listing(tmp_path, "small")) == {digest(wheel)}
-    cache, pinned = tmp_path / "cache" / "small", tmp_path / "pinned"
-    cache.mkdir(parents=True)
-    (cache / wheel.name).write_bytes(wheel.read_bytes())
-    (cache / "index.html").write_text(f'<a href="{wheel.name}">{wheel.name}</a>')
-    conf.write_text(f"[global]\nextra-index-url = {cache.parent.as_uri()}\n")
-    pinned.mkdir()
-    assert resolved(listing(pinned, "small==9.0")) == {digest(public)}
-    conf.write_text(text, encoding="utf-16")
-    with pytest.raises(BadInput, match=r"pip\.conf is not an INI file in UTF-8"):
-        resolved(listing(tmp_path, "small"))
-
-
 def test_no_line_loses_its_hash_or_breaks_the_parser():
     chance, given = random.Random(11), f"sha256:{'a' * 64}"
     parts = [
@@ -492,71 +331,3 @@ def test_no_line_loses_its_hash_or_breaks_the_parser():
             assert pin.hashes == (given,), line
             kept += 1
     assert kept > 50
-
-
-@slow
-@pytest.mark.parametrize("form", ["{}", "small @ file://{}", "sources"])
-def test_a_rebuilt_wheel_is_locked_anew(indexes, tmp_path, form):
-    wheel = indexes.add("local", "small", "1.0")
-    if form == "sources":
-        sources = {"small": {"path": os.path.relpath(wheel, tmp_path / "agent")}}
-        folder = project(tmp_path, ["small"], tool={"uv": {"sources": sources}})
-    else:
-        folder = listing(tmp_path, form.format(wheel))
-    build(folder)
-    indexes.add("local", "small", "1.0", text="rebuilt")
-    with pytest.raises(BadInput, match="before the file of small changed"):
-        build(folder, locked=True)
-    assert indexes.taken(build(folder)) == ["local small 1.0 rebuilt"]
-    assert indexes.taken(build(folder, locked=True)) == ["local small 1.0 rebuilt"]
-
-
-@slow
-@pytest.mark.parametrize("where", ["-f ../indexes/local/small", "UV_FIND_LINKS", "UV_INDEX"])
-def test_a_rebuilt_wheel_in_a_local_index_is_refused(indexes, tmp_path, monkeypatch, where):
-    wheel = indexes.add("local", "small", "1.0")
-    if where.startswith("UV_"):
-        monkeypatch.setenv(where, wheel.parents[where == "UV_INDEX"].as_uri())
-    folder = listing(tmp_path, f"{'' if where.startswith('UV_') else where}\nsmall")
-    build(folder)
-    indexes.add("local", "small", "1.0", text="rebuilt")
-    for locked in (True, False):
-        with pytest.raises(BadInput, match=r"(?si)hash mismatch.*give it a new version"):
-            build(folder, locked=locked)
-    (folder / "enclave.lock").unlink()
-    assert indexes.taken(build(folder)) == ["local small 1.0 rebuilt"]
-
-
-@slow
-def test_an_index_with_only_md5_gives_a_lock_with_sha256(indexes, tmp_path, monkeypatch):
-    wheel = indexes.add("guarded", "small", "1.0", kind="md5")
-    password = PASSWORD.replace(" ", "%20").replace("/", "%2F")
-    url = indexes.url("guarded").replace("://", f"://me:{password}@")
-    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", url)
-    folder = listing(tmp_path, "small")
-    built, lock = build(folder), folder / "enclave.lock"
-    assert read_lock(lock).packages[-1].hashes == (digest(wheel),)
-    assert build(folder, locked=True).measurement == built.measurement
-
-    lock.write_text(lock.read_text().replace(digest(wheel), digest(wheel, "md5")))
-    indexes.add("guarded", "small", "2.0", kind="md5")
-    with pytest.raises(BadInput, match="has only an MD5 hash for small"):
-        build(folder, locked=True)
-    assert build(folder).measurement == built.measurement
-
-
-def test_an_md5_hash_in_a_projects_lock_is_still_checked(indexes, tmp_path):
-    wheel = indexes.add("public", "small", "1.0", kind="md5")
-    folder = project(tmp_path, ["small"])
-    uv_lock(folder)
-    assert resolved(folder) == {digest(wheel)}
-    indexes.add("public", "small", "1.0", kind="md5", text="swapped")
-    with pytest.raises(BadInput, match=r"(?si)no file of it matches.*hash mismatch"):
-        resolved(folder)
-
-
-def test_init_names_a_pyproject_that_has_dependencies(tmp_path):
-    folder = project(tmp_path, ["small"])
-    (folder / "enclave.toml").unlink()
-    assert enclave("init", folder).returncode == 0
-    assert '\nrequirements = "pyproject.toml"\n' in (folder / "enclave.toml").read_text()
