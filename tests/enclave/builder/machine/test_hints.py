@@ -9,7 +9,7 @@ import enclave
 from tests.agents import probe, write_agent
 from tests.enclave.services.gateway.support import query
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 HOST = "cluster.db.example"
 
