@@ -75,7 +75,9 @@ async def _aws_actions(
     found = [value.rpartition(".")[2] for name, value in headers if name == "x-amz-target"]
     found += re.findall("/operation/([^/]+)", request.path)
     is_identity = rule.service in _IDENTITY_SERVICES
-    if is_identity or any(name == "content-type" and "urlencoded" in v.lower() for name, v in headers):
+    if is_identity or any(
+        name == "content-type" and "urlencoded" in v.lower() for name, v in headers
+    ):
         form = parse_qsl((await body.whole()).decode("latin-1"))
         query = [*query, *((name.lower(), value) for name, value in form)]
     found += [value for name, value in query if name in ("action", "operation")]

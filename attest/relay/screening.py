@@ -32,9 +32,9 @@ _REROUTING = re.compile(
     "|.*-(override|http-method)"
 )
 # Wide on purpose: with a credential of its own, a request could act on an attacker's account.
+_CREDENTIAL_WORD = r"auth|key|token\b|secret|passw|cookie|credential|jwt|signature|bearer"
 _CREDENTIAL = re.compile(
-    r"(?!.*idempotency|x-amz-(meta|server-side-encryption)-)"
-    r".*(auth|key|token\b|secret|passw|cookie|credential|jwt|signature|bearer).*"
+    f"(?!.*idempotency|x-amz-(meta|server-side-encryption)-).*({_CREDENTIAL_WORD}).*"
 )
 _CREDENTIAL_VALUE = re.compile(r"(bearer|basic) [\w.~+/=-]+", re.IGNORECASE)
 _CREDENTIAL_PARAMETER = re.compile(
@@ -105,6 +105,8 @@ def screen(head: Head) -> Screened:
         raise ambiguous("it is not HTTP/1.1")
     if websocket := _opens_websocket(head):
         others = [each for each in head.headers if each[0].lower() not in _WEBSOCKET_HEADERS]
+        if re.search(_CREDENTIAL_WORD, ",".join(head.values("sec-websocket-protocol")).lower()):
+            raise other_credential("a key as a WebSocket subprotocol")
         # google-genai begins this path with two slashes. It is matched and sent with one.
         head = head._replace(headers=others, target=re.sub("^//", "/", head.target))
     raw_path, mark, query = head.target.partition("?")

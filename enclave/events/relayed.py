@@ -22,11 +22,18 @@ class _Denial(msgspec.Struct):
     item: str = ""
 
 
-def relay_events(denials: object, config: BundleConfig, masker: NameMasker) -> list[Event]:
+def relay_events(reply: object, config: BundleConfig, masker: NameMasker) -> list[Event]:
     """The recorder masks hosts and paths. The words that may quote them are masked here."""
+    denials = msgspec.convert(reply, list[_Denial])
+    # One list for all that would change it, so that a run's suggestions fit together.
+    wanted: dict[tuple[str, str], list[str]] = {}
+    for denial in denials:
+        if _would_help(denial, config) and masker.words(denial.item) == denial.item:
+            wanted.setdefault((denial.secret, denial.key), []).append(denial.item)
     events = []
-    for denial in msgspec.convert(denials, list[_Denial]):
-        allow = _change(denial, config) if masker.words(denial.item) == denial.item else ""
+    for denial in denials:
+        items = wanted.get((denial.secret, denial.key), [])
+        allow = _change(denial, config, items) if denial.item in items else ""
         words = map(masker.words, (denial.cause, "" if allow else denial.remedy))
         reason = " ".join([f"the relay refused a call ({denial.code}).", *filter(None, words)])
         event = Event("relay", "broker", reason, denial.host, None, denial.path, denial.code, allow)
@@ -34,14 +41,17 @@ def relay_events(denials: object, config: BundleConfig, masker: NameMasker) -> l
     return events
 
 
-def _change(denial: _Denial, config: BundleConfig) -> str:
+def _would_help(denial: _Denial, config: BundleConfig) -> bool:
+    """If the manifest has the item, it was the owner who took it out of the policy."""
     listed = getattr(config.relays.get(denial.secret), denial.key, None)
-    # If the manifest has the item, it was the owner who took it out of the policy.
-    if not denial.item or not isinstance(listed, tuple) or denial.item in listed:
-        return ""
-    # JSON's strings are TOML's too.
+    return bool(denial.item) and isinstance(listed, tuple) and denial.item not in listed
+
+
+def _change(denial: _Denial, config: BundleConfig, items: list[str]) -> str:
+    """JSON's strings are TOML's too."""
+    listed = getattr(config.relays[denial.secret], denial.key)
     return (
         "[[secrets]]  # change the one that is there\n"
         f"name = {json.dumps(denial.secret)}\n"
-        f"relay.{denial.key} = {json.dumps([*listed, denial.item])}"
+        f"relay.{denial.key} = {json.dumps([*dict.fromkeys([*listed, *items])])}"
     )

@@ -53,7 +53,7 @@ def test_no_wildcard_allows_a_call_that_mints(path):
 @pytest.mark.slow
 async def test_a_run_passes_escaped_paths_and_reports_what_the_relay_refused(tmp_path):
     passing = ["/a/plain%20one", "/a/group%2Fname/issues", "/a/team%23x/y", "/a/why%3F", "/a/9%25"]
-    failing = ["/b", "/b", f"/c/{RELEASED}", "/a/..%2Fb"]
+    failing = ["/b", "/b", "/d", f"/c/{RELEASED}", "/a/..%2Fb"]
     relay = {"host": HOST, "allow": ["GET /a/**"]}
     manifest = write_agent(
         tmp_path / "agent",
@@ -73,11 +73,12 @@ async def test_a_run_passes_escaped_paths_and_reports_what_the_relay_refused(tmp
             secrets = {"key": KEY, "db": RELEASED}
             result = await runner.run(built.path, args=probe(code), secrets=secrets)
     assert result.stdout.decode().splitlines()[:6] == [*["200 True"] * 5, "403 False"]
-    plain, secret, ambiguous = result.report.denials
+    plain, other, secret, ambiguous = result.report.denials
     assert (plain.kind, plain.name, plain.host) == ("relay", "call-not-allowed", HOST)
     assert tomllib.loads(plain.allow)["secrets"] == [
-        {"name": "key", "relay": {"allow": ["GET /a/**", "GET /b"]}}
+        {"name": "key", "relay": {"allow": ["GET /a/**", "GET /b", "GET /d"]}}
     ]
+    assert other.allow == plain.allow
     assert (secret.path, secret.allow) == ("/c/[secret db]", "")
     assert RELEASED not in str(result.report)
     assert "disguised dot segment" in str(ambiguous)

@@ -118,4 +118,6 @@ async def test_an_upstream_that_declines_is_heard_and_not_followed(stage):
             "ambiguous-request",
             "other-credential",
         )
+    theirs = {"Sec-WebSocket-Protocol": "realtime, openai-insecure-api-key.theirs"}
+    assert await stage.outcome("GET", PATH, headers=headers | theirs) == "other-credential"
     assert len(stage.upstream.seen) == 1

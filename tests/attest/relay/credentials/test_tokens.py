@@ -149,6 +149,6 @@ async def test_a_service_account_is_spent_as_the_rule_says(stage, tokens):
     assert asked["claims"]["sub"] == "ops@example.com"
 
     await stage.broker.set_secret(AGENT, "key", json.dumps(real | {"private_key": "x"}).encode())
-    assert await stage.outcome() == "unusable-secret"
+    assert await stage.outcome(headers={"Authorization": f"Bearer {signed}"}) == "unusable-secret"
     with refused("unusable-secret"):
         await hold(stage, key=('{"type": "authorized_user"}', google))
