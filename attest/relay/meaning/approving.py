@@ -24,6 +24,7 @@ _PER_TRY = re.compile(
     "|traceparent|tracestate|sentry-trace|x-amzn-trace-id|x-ms-client-request-id",
     re.IGNORECASE,
 )
+_SLICE, _OVERLAP = 64 * 1024, 64  # bytes; the second is more than any spelling of `_method`
 _ESCAPED = "(Below, what cannot be shown appears as an escape, and a backslash as two.)"
 _METHOD_FIELD = re.compile(  # `_method`, with any of its letters escaped as in a form or in JSON
     rb"(?<![a-z0-9])(?:[_.]|(?:%|\\u00)(?:5f|2e))"
@@ -51,7 +52,8 @@ def holds_method(held: Collection[str], method: str) -> bool:
 
 def names_a_method(body: bytes) -> bool:
     """Whether a POST may ask, as Rails and Laravel allow, to be taken for another method."""
-    return bool(_METHOD_FIELD.search(body))
+    starts = range(0, len(body), _SLICE)  # one long search would keep the GIL from other calls
+    return any(_METHOD_FIELD.search(body, at, at + _SLICE + _OVERLAP) for at in starts)
 
 
 def holds_tool(patterns: Collection[str], tool: str) -> bool:

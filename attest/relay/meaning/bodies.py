@@ -22,7 +22,7 @@ Object = dict[str, Any]
 Edits = Mapping[tuple[str, ...], object]  # new values, by the keys that lead to each
 
 _JSON_TYPE = re.compile(r'application/json\s*(;\s*charset="?utf-8"?)?', re.IGNORECASE)
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', re.DOTALL)
+_STRING = re.compile(rb'"[^"]*+"?')  # once its escaped quotes are gone
 _NAME = re.compile(NAME_PATTERN)
 
 
@@ -151,7 +151,8 @@ def _count_values(body: bytes) -> int:
     if (most := separators(body)) <= MAX_VALUES:
         return most
     # Those in strings do not count. A body with more strings than this is over the limit anyway.
-    return separators(_STRING.sub(b"", body, 2 * MAX_VALUES))
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return separators(_STRING.sub(b"", unescaped, 2 * MAX_VALUES))
 
 
 def _too_complex(why: str) -> Refused:

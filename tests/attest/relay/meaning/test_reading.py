@@ -217,6 +217,8 @@ def test_what_cannot_be_metered_is_refused():
 def test_a_body_has_a_limit_on_its_values_and_its_depth_but_not_on_its_commas():
     with refused("body-too-large", "250,000 values"):
         bought(CHAT, b'{"messages": [' + b'"",' * MAX_VALUES + b"0]}")
+    with refused("body-too-large", "250,000 values"):
+        bought(CHAT, b'{"messages": ["\\\\", ' + b"0," * MAX_VALUES + b'""]}')
     with refused("body-too-large", "nested"):
         bought(CHAT, b'{"messages": ' + b"[" * 100_000)
     assert bought(CHAT, saying({"type": "text", "text": '\\",[{' * MAX_VALUES})).model == "small"
@@ -293,6 +295,7 @@ def test_approve_matches_every_spelling_of_its_path():
         assert waits(call), call
     for body in [b"a=1&_method=DELETE", b"%5Fmeth%6Fd=DELETE", b'{"\\u005fmethod": "DELETE"}']:
         assert waits("POST /user/1", body), body
+    assert waits("POST /user/1", b"a" * 65530 + b"&%5fmethod=DELETE")
     assert not waits("POST /user/1", b"payment_method=card")
     for call in ["GET /v1/pay", "POST /v1/payments", "POST /v1/pay/1", "GET /key/70", "PUT /a/y"]:
         assert not waits(call), call
