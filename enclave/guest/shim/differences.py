@@ -90,10 +90,10 @@ DIFFERENCES = {
         errno.EFAULT,
     ),
     "lost_child": Difference(
-        "a process that the host ends, or cuts off from the supervisor,",
+        "a process that the host ends or cuts off, or that stops at a trap instruction,",
         "",
         "dies of SIGPWR, and what it wrote may be cut short",
-        "Run the job again",
+        "If it printed no error of its own, run the job again",
         errno.EIO,
     ),
     "static_program": Difference(
@@ -224,6 +224,25 @@ DIFFERENCES = {
         "on a pipe, a lock or a writable file",
         "is a round trip to the supervisor",
         "Read and write in larger pieces",
+    ),
+    "environment": Difference(
+        "a child's environment",
+        "",
+        "gains `MALLOC_ARENA_MAX=1` if it lacks that variable",
+        "Set it yourself to choose another value",
+    ),
+    "interfaces": Difference(
+        "listing network interfaces",
+        "",
+        "fails with `EAFNOSUPPORT`",
+        "Use `127.0.0.1`",
+        python=("socket.if_nameindex", "socket.AF_NETLINK"),
+    ),
+    "reservations": Difference(
+        "address space that is only reserved",
+        "",
+        "counts towards the enclave's size, and Node reserves 512 MiB for itself and each worker",
+        "Raise `enclave_size`",
     ),
     "slow_children": Difference(
         "each child",

@@ -159,7 +159,16 @@ static long copy_program(long fd) {
     return result;
 }
 
-static long replace_program(const char *path, char *const *argv, char *const *envp) {
+static long replace_program(const char *path, char *const *argv, char *const *given) {
+    long count = 0;
+    bool has_arenas = false;
+    for (; given && given[count]; count++)
+        has_arenas |= !!after(given[count], "MALLOC_ARENA_MAX=");
+    char *envp[count + 2];
+    memcpy(envp, given, count * sizeof *envp);
+    /* As in the manifest. Without it, glibc takes 64 MiB of the enclave for each thread. */
+    envp[count] = has_arenas ? NULL : "MALLOC_ARENA_MAX=1";
+    envp[count + 1] = NULL;
     write_back_mappings();
     lock();
     long fd = CALL(open, STATE_FILE, O_WRONLY | O_CREAT | O_TRUNC, 0600), result = fd;

@@ -234,6 +234,33 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_utime >= 0, os.times().elapsed
 """,
         [r"3 8589934595 b'\x00abc'", "2 b'ab' True", "True True"],
     ),
+    "a fork with much address space reserved": (
+        """
+import ctypes
+libc, size = ctypes.CDLL(None), 600 << 20
+libc.mmap.restype = ctypes.c_void_p
+start = libc.mmap(None, ctypes.c_long(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, None)
+def page(offset):
+    libc.mprotect(ctypes.c_void_p(start + offset), 4096, mmap.PROT_READ | mmap.PROT_WRITE)
+    return ctypes.c_ubyte.from_address(start + offset)
+page(size // 2).value = 7
+print(child(lambda: page(size // 2).value + page(0).value), page(size // 2).value, page(0).value)
+""",
+        ["7 7 0"],
+    ),
+    "many threads in a child with no environment": (
+        """
+THREADS = '''
+import threading
+all_there = threading.Barrier(30, timeout=99)
+threads = [threading.Thread(target=lambda: (bytes(9999), all_there.wait())) for _ in range(30)]
+[each.start() for each in threads], [each.join() for each in threads]
+print(len(bytes(400 << 20)) >> 20)
+'''
+subprocess.run([sys.executable, '-c', THREADS], env={})
+""",
+        ["400"],
+    ),
     "a connection in progress is no error": (
         """
 server = socket.create_server(('127.0.0.1', 0))
