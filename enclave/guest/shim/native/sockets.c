@@ -85,15 +85,19 @@ static void notice_connection(long fd) {
     CALL(poll, &((struct pollfd){fd, POLLOUT, 0}), 1, 0);
 }
 
-static long pending_error(const struct frame *call) {
-    int *error = (int *)call->argument[3];
+static long socket_option(const struct frame *call) {
+    int option = call->argument[2], *value = (int *)call->argument[3];
     socklen_t *length = (socklen_t *)call->argument[4];
     long result = pass_on(call);
-    if (result < 0 || *length < sizeof *error || *error != EINPROGRESS)
+    if (result == -ENOPROTOOPT && option == SO_RCVLOWAT && *length == sizeof *value) {
+        *value = 1; /* or gRPC would log an error for each connection */
+        return 0;
+    }
+    if (result < 0 || option != SO_ERROR || *length < sizeof *value || *value != EINPROGRESS)
         return result;
     notice_connection((int)call->argument[0]);
-    if ((result = pass_on(call)) == 0 && *error == EINPROGRESS)
-        *error = 0;
+    if ((result = pass_on(call)) == 0 && *value == EINPROGRESS)
+        *value = 0;
     return result;
 }
 
@@ -150,7 +154,7 @@ long socket_call(struct frame *call) {
             notice_connection(fd);
         return result;
     case SYS_getsockopt:
-        return (int)a[1] == SOL_SOCKET && (int)a[2] == SO_ERROR ? pending_error(call) : PASS;
+        return (int)a[1] == SOL_SOCKET ? socket_option(call) : PASS;
     case SYS_setsockopt: case SYS_getsockname: case SYS_getpeername: case SYS_shutdown:
         return PASS;
     }
