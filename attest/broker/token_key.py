@@ -25,7 +25,8 @@ class TokenKey:
     """The key that is in use."""
 
     def __init__(self, db: Queries, master: MasterKeys) -> None:
-        self._id, self.algorithm = setting(db, "token-key"), cast(Algorithm, signing_algorithm(db))
+        self._id = setting(db, "token-key")
+        self.algorithm = cast(Algorithm, signing_algorithm(db, self._id))
         self._key: ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
         stored = master.get(db, "key/token")
         if self.algorithm == "RS256":

@@ -48,9 +48,9 @@ def publish_token_key(db: Queries, jwk: dict[str, str], now: float, overlap: flo
     db.run("INSERT INTO token_keys VALUES (?, ?, NULL)", jwk["kid"], json.dumps(jwk))
 
 
-def signing_algorithm(db: Queries) -> str:
-    """The algorithm of the newest key."""
-    [(jwk,)] = db.all("SELECT jwk FROM token_keys WHERE published_until IS NULL")
+def signing_algorithm(db: Queries, key_id: str) -> str:
+    """The algorithm of a published key."""
+    [(jwk,)] = db.all("SELECT jwk FROM token_keys WHERE id = ?", key_id)
     return str(json.loads(jwk)["alg"])
 
 
