@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 from urllib.parse import quote
 
 import msgspec
@@ -13,38 +12,24 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from attest.base.documents import load_toml
 from attest.errors import BadInput
 from enclave.builder.packages.pins import Pin, Target, checked_hashes
-from enclave.builder.packages.project import Project, index_option, read_own_lock, relock, shaped
+from enclave.builder.packages.poetry_table import (
+    Dependencies,
+    Group,
+    Priority,
+    Settings,
+    Source,
+    group_tables,
+    holds,
+    translated,
+)
+from enclave.builder.packages.project import MAX_LOCK_BYTES, Project, index_option, relock, shaped
 from enclave.builder.packages.pyproject import Pyproject, require_known
-from enclave.builder.packages.ranges import poetry_ranges
 
 POETRY_LOCK = "poetry.lock"
 _PUBLIC = "pypi"  # Poetry's name for its default source, which has no `url`
-# In the order in which they are asked. `default` and `secondary` are Poetry 1's.
-_Priority = Literal["default", "primary", "secondary", "supplemental", "explicit"]
-
-
-class _Source(msgspec.Struct):
-    name: str
-    url: str = ""
-    priority: _Priority = "primary"
-
-
-_Dependencies = dict[str, str | dict[str, Any] | list[dict[str, Any]]]
-
-
-class _Group(msgspec.Struct, rename="kebab"):
-    dependencies: _Dependencies = {}
-    include_groups: list[str] = []
-
-
-class _Settings(msgspec.Struct, rename="kebab"):
-    source: list[_Source] = []
-    dependencies: _Dependencies = {}
-    extras: dict[str, list[str]] = {}
-    group: dict[str, _Group] = {}
-    dev_dependencies: _Dependencies = {}
 
 
 class _Origin(msgspec.Struct):
@@ -81,21 +66,21 @@ class _Lock(msgspec.Struct):
 def with_poetry(project: Project, pyproject: Pyproject) -> Project:
     """Add what `[tool.poetry]` and the lock say."""
     path, target = pyproject.path, project.target
-    settings = shaped(pyproject.poetry, _Settings, path, "Correct [tool.poetry].")
+    settings = shaped(pyproject.poetry, Settings, path, "Correct [tool.poetry].")
     settings.dependencies.pop("python", None)
     if settings.dev_dependencies:
-        settings.group.setdefault("dev", _Group()).dependencies.update(settings.dev_dependencies)
+        settings.group.setdefault("dev", Group()).dependencies.update(settings.dev_dependencies)
     extras, groups = [*pyproject.extras, *settings.extras], [*pyproject.groups, *settings.group]
     require_known(path, target, extras, groups)
     lock = path.with_name(POETRY_LOCK) if path.with_name(POETRY_LOCK).exists() else None
     locked = _locked(lock, target) if lock else []
     urls = {each.name: each.url for each in settings.source if each.name.lower() != _PUBLIC}
-    tables = [settings.dependencies, *_group_tables(settings, target)]
+    tables = [settings.dependencies, *group_tables(settings, target)]
     chosen = _chosen_sources(tables, urls, path, has_lock=lock is not None)
 
     # Where [project] lists the dependencies, Poetry's own table only says more about them.
     own_tables = tables[1:] if pyproject.metadata.dependencies else tables
-    older = [*_translated(own_tables, settings, target, [pin for _, pin in locked], path)]
+    older = [*translated(own_tables, settings, target, [pin for _, pin in locked], path)]
     wanted = [*map(pyproject.requirement, (*pyproject.dependencies(target), *older))]
     addresses = _place(wanted, locked, urls, chosen)
     folders = {
@@ -163,54 +148,9 @@ def _place(
     return addresses
 
 
-def _group_tables(settings: _Settings, target: Target) -> list[_Dependencies]:
-    groups = {str(canonicalize_name(name)): group for name, group in settings.group.items()}
-    names = [name for name in target.groups if name in groups]
-    for name in names:  # which grows meanwhile
-        included = map(canonicalize_name, groups[name].include_groups)
-        names += [each for each in included if each in groups and each not in names]
-    return [groups[name].dependencies for name in names]
-
-
-def _translated(
-    tables: list[_Dependencies], settings: _Settings, target: Target, pins: list[Pin], path: Path
-) -> Iterator[str]:
-    """Poetry's own entries that hold for the target, as standard requirements without addresses."""
-    lists = (v for k, v in settings.extras.items() if canonicalize_name(k) in target.extras)
-    optional = {canonicalize_name(name) for names in lists for name in names}
-    versions = {(pin.name, pin.version) for pin in pins if pin.version}
-    for typed, given in (item for table in tables for item in table.items()):
-        name = canonicalize_name(typed)
-        entries = [{"version": given}] if isinstance(given, str) else given
-        for entry in entries if isinstance(entries, list) else [entries]:
-            pythons = poetry_ranges(str(entry.get("python", "*")), path)
-            if (
-                (entry.get("optional") and name not in optional)
-                or entry.get("platform", "linux") != "linux"
-                or not any(each.contains(target.python, prereleases=True) for each in pythons)
-                or not _holds(Pin(name, marker=str(entry.get("markers", ""))), target)
-            ):
-                continue
-            ranges = poetry_ranges(str(entry.get("version", "*")), path)
-            fitting = (r for r in ranges for n, v in versions if n == name and r.contains(v, True))
-            extras = ",".join(map(str, entry.get("extras", ())))
-            yield f"{name}[{extras}]{next(fitting, ranges[-1])}"
-
-
-def _holds(pin: Pin, target: Target) -> bool:
-    """Judge a marker of Poetry's, in which `extra` stands for all of the chosen ones."""
-
-    def decided(test: re.Match[str]) -> str:
-        is_met = (canonicalize_name(test[2]) in target.extras) == (test[1] == "==")
-        return f"os_name {'==' if is_met else '!='} 'posix'"
-
-    marker = re.sub(r"""\bextra\s*([=!]=)\s*["']([^"']*)["']""", decided, pin.marker)
-    return replace(pin, marker=marker).applies(target)
-
-
 def _locked(path: Path, target: Target) -> list[tuple[_Package, Pin]]:
     """The packages that the main group and the target's may need here."""
-    lock = read_own_lock(path, _Lock)
+    lock = shaped(load_toml(path, MAX_LOCK_BYTES, "the lock"), _Lock, path, relock(path))
     if not lock.metadata.lock_version.startswith("2."):
         raise BadInput(
             f"{path} has format {lock.metadata.lock_version}; this release reads 2.",
@@ -229,7 +169,7 @@ def _locked(path: Path, target: Target) -> list[tuple[_Package, Pin]]:
             if canonicalize_name(g) in ("main", *target.groups)
         ]
         tests = (markers if isinstance(markers, str) else markers.get(each, "") for each in groups)
-        if any(_holds(replace(pin, marker=marker), target) for marker in tests):
+        if any(holds(replace(pin, marker=marker), target) for marker in tests):
             if package.source and package.source.type != "legacy":  # which means an index
                 pin = replace(pin, version=None, address=_address(package.source, path))
             locked.append((package, pin))
@@ -247,7 +187,7 @@ def _address(origin: _Origin, lock: Path) -> str:
 
 
 def _chosen_sources(
-    tables: list[_Dependencies], urls: dict[str, str], path: Path, *, has_lock: bool
+    tables: list[Dependencies], urls: dict[str, str], path: Path, *, has_lock: bool
 ) -> dict[str, str]:
     """The source that Poetry's tables of dependencies name for each package."""
     chosen: dict[str, str] = {}
@@ -273,11 +213,11 @@ def _chosen_sources(
 
 
 def _searched(
-    sources: list[_Source], path: Path, *, all_placed: bool
+    sources: list[Source], path: Path, *, all_placed: bool
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Where to look for a package that has no source of its own: first, and if all else fails."""
     private = [each for each in sources if each.name.lower() != _PUBLIC]
-    private.sort(key=lambda each: get_args(_Priority).index(each.priority))
+    private.sort(key=lambda each: get_args(Priority).index(each.priority))
     primary = [_with_credentials(s) for s in private if s.priority in ("default", "primary")]
     others = [_with_credentials(s) for s in private if s.priority in ("secondary", "supplemental")]
     replaces_public = primary and len(private) == len(sources)
@@ -297,7 +237,7 @@ def _credentials(source: str) -> dict[str, str]:
     return {part: value for part, value in found.items() if value}
 
 
-def _with_credentials(source: _Source) -> str:
+def _with_credentials(source: Source) -> str:
     given = _credentials(source.name)
     if not given or "@" in source.url:
         return source.url

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from attest.base.documents import load_toml
 from attest.errors import BadInput
 from enclave.builder.packages.lock import LockedPackage, strong
 from enclave.builder.packages.pins import Pin, Target
@@ -86,11 +85,6 @@ def shaped(document: object, shape: type[_Shape], path: Path, remedy: str) -> _S
         return msgspec.convert(document, shape)
     except msgspec.ValidationError as error:
         raise BadInput(f"{path} cannot be read: {error}.", remedy) from None
-
-
-def read_own_lock(path: Path, shape: type[_Shape]) -> _Shape:
-    """Read uv.lock or poetry.lock."""
-    return shaped(load_toml(path, MAX_LOCK_BYTES, "the lock"), shape, path, relock(path))
 
 
 def relock(lock: Path) -> str:

@@ -1,6 +1,7 @@
 """uv's sources and `uv.lock`."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,12 +11,17 @@ import msgspec
 from msgspec.structs import replace
 from packaging.utils import canonicalize_name
 
+from attest.base.documents import parse_toml
+from attest.base.files import read_text
+from enclave.base.home import cache_folder, make_private
 from enclave.builder.packages.pins import Pin, Target, local_path, parse_output, split_folders
-from enclave.builder.packages.project import Project, index_option, read_own_lock, relock
+from enclave.builder.packages.project import MAX_LOCK_BYTES, Project, index_option, relock, shaped
 from enclave.builder.packages.pyproject import PYPROJECT, Pyproject
 from enclave.builder.packages.uv import Uv, without_credentials
 
 UV_LOCK = "uv.lock"
+# Nearly all of a lock, and slow to parse. uv reads these itself.
+_WHEEL_LINE = re.compile(r"(?m)^    \{ url = .* \},$")
 _FOLDER_KINDS = ("editable", "directory", "virtual")
 
 
@@ -67,7 +73,8 @@ def _absolute(url: str, folder: Path) -> str:
 def with_uv_lock(project: Project, pyproject: Pyproject, root: Pyproject, uv: Uv) -> Project:
     """Add the pins of the lock at `root`, which is the project or its workspace."""
     path, target = root.folder / UV_LOCK, project.target
-    packages = read_own_lock(path, _Lock).package
+    text = _WHEEL_LINE.sub("", read_text(path, MAX_LOCK_BYTES, "the lock"))
+    packages = shaped(parse_toml(text.encode(), path), _Lock, path, relock(path)).package
     export = ["export", "--frozen", "--format=requirements.txt", "--no-default-groups"]
     export += ["--no-emit-project"] if pyproject.has_metadata else ["--all-packages"]
     export += ["--no-header", "--no-annotate", *(f"--extra={name}" for name in target.extras)]
@@ -114,5 +121,8 @@ def with_uv_lock(project: Project, pyproject: Pyproject, root: Pyproject, uv: Uv
 
 def _public_index(uv: Uv) -> str:
     """The one that uv takes when nothing is set, and for which the user may have set a mirror."""
-    words = ["pip", "compile", "-", "--no-config", "--no-cache", "--no-header", "--emit-index-url"]
+    words = ["pip", "compile", "-", "--no-config", "--no-header", "--emit-index-url"]
+    words.append(
+        f"--cache-dir={make_private(cache_folder()) / 'uv'}"
+    )  # for what it learns of the interpreter
     return uv.without_settings().run(words, (), "uv does not work", "Install it again.").split()[-1]
