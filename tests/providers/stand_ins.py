@@ -262,7 +262,9 @@ class Providers:
             size = str(len(self.stored["file"]))
             file = {
                 "name": "files/a",
-                "sizeBytes": size, "displayName": "a", "createTime": "2026-01-01T00:00:00.0Z",
+                "sizeBytes": size,
+                "displayName": "a",
+                "createTime": "2026-01-01T00:00:00.0Z",
                 "uri": f"https://{request.host}/v1beta/files/a",
             }
             return web.json_response({"file": file}, headers={"X-Goog-Upload-Status": status})
