@@ -45,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     repeat("--relay", metavar="URL", help="the owner's relay, if not at --broker")
     add("--backend", metavar="B", help=f"{', '.join(BACKENDS)} (default: what it was built for)")
     add("--job", metavar="ID", help="the owner's order for this run")
+    add("--job-args", action="store_true", help="with --dev, put the words after -- in the job")
     repeat("--secret", metavar="NAME=FILE", help="with --dev, a secret's value")
     repeat("--input", metavar="PATH=DIR", help="with --dev, a sealed folder's input")
     repeat("--mount", metavar="PATH=DIR", help="the host's side of a folder")
@@ -189,7 +190,8 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
             result = await runner.run(
                 bundle,
                 starting=starting,
-                args=arguments.agent_args,
+                args=() if arguments.job_args else arguments.agent_args,
+                job_args=arguments.agent_args if arguments.job_args else (),
                 job=arguments.job,
                 receipt=arguments.receipt is not None,
                 mounts={**inputs, **manifest_mounts, **mounts},

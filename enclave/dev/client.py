@@ -131,15 +131,21 @@ class DevelopmentOwner:
             await self._ask(lambda connection: connection.send("prepare", **fields))
 
     async def order(
-        self, run: Run, secrets: Mapping[str, bytes | str], inputs: Mapping[str, Path], serve: Serve
+        self,
+        run: Run,
+        secrets: Mapping[str, bytes | str],
+        inputs: Mapping[str, Path],
+        args: Sequence[str],
+        serve: Serve,
     ) -> Result:
         """Make a job, as an owner would, and serve it."""
+        with_job = partial(self._with_job, run, secrets, args=[*map(os.fsencode, args)])
         if not run.plan.bundle.config.sealed:
-            return await self._with_job(run, secrets, serve)
+            return await with_job(serve)
         from enclave.dev.sealing import sealed_terms, serve_sealed
 
         async with sealed_terms(run, inputs) as terms:
-            return await self._with_job(run, secrets, partial(serve_sealed, run, serve), **terms)
+            return await with_job(partial(serve_sealed, run, serve), **terms)
 
     async def _with_job(
         self, run: Run, secrets: Mapping[str, bytes | str], serve: Serve, **terms: Any

@@ -45,6 +45,7 @@ class _OpenJob(msgspec.Struct, tag_field="kind", tag="open-job"):
     agent: str
     measurement: str
     secrets: dict[str, bytes]
+    args: list[bytes] = []  # so that the broker judges whether they are text
     inputs: dict[str, SealedInput] = {}
     outputs: dict[str, list[str]] = {}
 
@@ -92,6 +93,7 @@ class _Owner:
             job = await self.broker.create_job(
                 request.agent,
                 measurement=request.measurement,
+                args=[*map(os.fsdecode, request.args)],
                 inputs=request.inputs,
                 outputs=request.outputs,
             )

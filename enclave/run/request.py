@@ -25,6 +25,7 @@ class RunOptions(TypedDict, total=False):
 
     args: Sequence[str]  # if the manifest sets host_args
     job: str | None  # its id, from the owner; `dev` makes one by itself
+    job_args: Sequence[str]  # for `dev` alone: the owner's arguments, which need no host_args
     receipt: bool  # fetch it, for `Result.receipt`
     secrets: Mapping[str, bytes | str]  # for `dev` alone
     inputs: Mapping[str, Path]  # for `dev` alone: what sealed folders hold at the start
@@ -42,6 +43,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     args: Sequence[str] = ()
     job: str | None = None
+    job_args: Sequence[str] = ()
     receipt: bool = False
     secrets: Mapping[str, bytes | str] = {}
     inputs: Mapping[str, Path] = {}
@@ -71,8 +73,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
                 "That is not a job's id.",
                 "Give all 32 hex digits that `enclave broker job create` printed.",
             )
-        if isinstance(self.args, str):
-            raise BadInput("`args` is one string.", "Give a list of words.")
+        for name in ("args", "job_args"):
+            if isinstance(getattr(self, name), str):
+                raise BadInput(f"`{name}` is one string.", "Give a list of words.")
         for name in ("stdin", "stdout", "stderr", "audit"):
             if isinstance(getattr(self, name), io.TextIOBase | str | os.PathLike):
                 raise BadInput(
@@ -88,9 +91,10 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             raise BadInput(
                 "The manifest admits no arguments from the host.",
                 "Put them in `args` under [agent], or set `host_args = true`, and rebuild. "
-                "Or the owner gives them in a job.",
+                "Or the owner gives them in a job: with --dev, add --job-args.",
             )
-        if sum(len(os.fsencode(word)) + 1 for word in self.args) > MAX_ARGUMENT_BYTES:
+        words = (*self.job_args, *self.args)
+        if sum(len(os.fsencode(word)) + 1 for word in words) > MAX_ARGUMENT_BYTES:
             raise BadInput(
                 f"The arguments are longer than {MAX_ARGUMENT_BYTES:,} bytes.",
                 "Pass large input through a `read` folder.",

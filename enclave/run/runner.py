@@ -176,7 +176,14 @@ class Runner:
             if config.sealed:  # only the receipt vouches for what the run leaves
                 request = replace(request, receipt=True)
             serve = partial(instance.serve, request)
-            return await self._owner.order(instance.run, request.secrets, request.inputs, serve)
+            return await self._owner.order(
+                instance.run, request.secrets, request.inputs, request.job_args, serve
+            )
+        if request.job_args:
+            raise BadInput(
+                "The owner chooses a job's arguments, never the host.",
+                "Use `enclave broker job create AGENT -- ARGS`; --job-args goes with --dev.",
+            )
         if request.secrets:
             raise BadInput(
                 "Secrets come from the broker, never from the host.",

@@ -53,6 +53,16 @@ def test_a_newcomers_two_commands(tmp_path):
     assert "exists already" in enclave("init", "Mon agent é", cwd=tmp_path).stderr
 
 
+@pytest.mark.slow
+def test_dev_gives_the_owners_arguments_in_a_job(tmp_path):
+    manifest = write_agent(tmp_path, agent={"host_args": False})
+    succeed(enclave("build", manifest, "-o", bundle := tmp_path / "a.bundle", "--dev"))
+    words = ["--", "print(sys.argv[1:])", "é b"]
+    assert "add --job-args" in enclave("run", bundle, "--dev", *words).stderr
+    assert succeed(enclave("run", bundle, "--dev", "--job-args", *words)) == "['é b']\n"
+    assert "UTF-8" in enclave("run", bundle, "--dev", "--job-args", "--", "\udcff").stderr
+
+
 def test_dev_takes_a_secret_from_a_file_or_else_the_callers_variable(dev_bundle, tmp_path):
     (tmp_path / "key").write_bytes(b"\xef\xbb\xbffrom a file\r\n")
     words = ["--", "import os; print(repr(os.environ['KEY'].upper())); sys.exit(3)"]
