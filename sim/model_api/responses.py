@@ -1,4 +1,4 @@
-"""`POST /v1/responses`, for requests that carry their whole conversation."""
+"""`POST /v1/responses` and its count of tokens, for requests that carry every turn."""
 
 import json
 import time
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from sim.model_api.rules import Function, Json, Message, Part, reply, text_of, words
+from sim.model_api.rules import Function, Json, Message, Part, Reply, reply, text_of, words
 
 
 class _Item(msgspec.Struct):
@@ -34,15 +34,23 @@ class _Request(msgspec.Struct):
     previous_response_id: None = None
     conversation: None = None
 
+    def reply(self) -> Reply:
+        given = self.input
+        items = [_Item(role="user", content=given)] if isinstance(given, str) else given
+        messages = [Message("system", self.instructions or ""), *(item.read() for item in items)]
+        return reply(messages, self.tools or [], self.tool_choice)
+
+
+def count_tokens(body: bytes, _number: int) -> Json:
+    """The input tokens that `answer` would report."""
+    said = msgspec.json.decode(body, type=_Request).reply()
+    return {"object": "response.input_tokens", "input_tokens": said.tokens_read}
+
 
 def answer(body: bytes, number: int) -> Json | list[str]:
     """The response, or the events of its stream."""
     asked = msgspec.json.decode(body, type=_Request)
-    given = asked.input
-    items = [_Item(role="user", content=given)] if isinstance(given, str) else given
-    messages = [Message("system", asked.instructions or ""), *(item.read() for item in items)]
-    said = reply(messages, asked.tools or [], asked.tool_choice)
-
+    said = asked.reply()
     part = {"type": "output_text", "text": said.text, "annotations": []}
     output: list[Json] = [
         {"type": "function_call", "id": f"fc_{call_id}", "call_id": call_id}

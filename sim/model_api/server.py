@@ -12,7 +12,11 @@ from sim.model_api import chat, responses
 
 MAX_REQUEST = 4 << 20
 
-_APIS = {"/v1/chat/completions": chat.answer, "/v1/responses": responses.answer}
+_APIS = {
+    "/v1/chat/completions": chat.answer,
+    "/v1/responses": responses.answer,
+    "/v1/responses/input_tokens": responses.count_tokens,
+}
 
 
 class ModelApi:
@@ -51,7 +55,7 @@ class ModelApi:
             self.refused += 1
             return _error(401, "invalid_api_key", "The API key is missing or wrong.")
         if request.method != "POST" or request.path not in _APIS:
-            return _error(404, "unknown_url", f"The stand-in has only POST {' and '.join(_APIS)}.")
+            return _error(404, "unknown_url", f"The stand-in has only POST {', '.join(_APIS)}.")
         body = await request.read()
         try:
             answer = _APIS[request.path](body, self.requests + 1)

@@ -13,6 +13,7 @@ from tests.support import REPOSITORY
 
 KEY = "sk-stand-in-4417"
 QUESTION = {"role": "user", "content": "Policy number: P-1\nAmount: 1,840.50 EUR\nUrgent: yes"}
+STORED_TURN = b'{"model": "m", "input": "Go on", "previous_response_id": "resp_1"}'
 PROPERTIES = {
     "policy_number": {"type": "string"},
     "amount": {"type": "number"},
@@ -83,6 +84,38 @@ async def test_a_tool_is_called_from_the_question_and_its_result_quoted(api, ask
     assert api.requests == 2
 
 
+async def respond(client, **request):
+    return await client.responses.create(model="any", **request)
+
+
+async def respond_streamed(client, **request):
+    async with client.responses.stream(model="any", **request) as stream:
+        pieces = [event.delta async for event in stream if event.type.endswith(".delta")]
+        response = await stream.get_final_response()
+    assert "".join(pieces) == (response.output_text or response.output[0].arguments)
+    return response
+
+
+@pytest.mark.parametrize("ask", [respond, respond_streamed])
+async def test_a_tool_waits_for_the_result_that_gives_its_argument(api, ask):
+    def tool(name, argument):
+        parameters = {"properties": {argument: {"type": "number"}}, "required": [argument]}
+        return {"type": "function", "name": name, "parameters": parameters}
+
+    tools, items, calls = [tool("pay", "net"), tool("deduct", "amount")], [QUESTION], []
+    async with client_for(api) as client:
+        for result in ('{"net": 1690.5}', "paid"):
+            [call] = (await ask(client, input=items, tools=tools)).output
+            calls.append((call.name, json.loads(call.arguments)))
+            items.append({"type": "function_call", "call_id": call.call_id, "name": call.name})
+            items.append({"type": "function_call_output", "call_id": "c", "output": result})
+        answer = await ask(client, input=items, tools=tools)
+        counted = await client.responses.input_tokens.count(model="any", input=items)
+    assert calls == [("deduct", {"amount": 1840.5}), ("pay", {"net": 1690.5})]
+    assert answer.output_text == f'{LABEL} The tools said: {{"net": 1690.5}} paid'
+    assert answer.usage.input_tokens == counted.input_tokens == 11
+
+
 async def test_with_no_tool_to_call_it_quotes_the_user(api):
     parts = {"role": "user", "content": [{"type": "text", "text": "Grüße"}]}
     async with client_for(api) as client:
@@ -111,6 +144,7 @@ async def test_each_stand_in_has_a_ca_of_its_own(api):
     [
         ("chat/completions", None, b"{}", (401, "invalid_api_key")),
         ("embeddings", KEY, b"{}", (404, "unknown_url")),
+        ("responses", KEY, STORED_TURN, (400, "invalid_request")),
         ("chat/completions", KEY, b"\xff", (400, "invalid_request")),
         ("chat/completions", KEY, b'{"model": "m", "messages": [7]}', (400, "invalid_request")),
     ],
