@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from attest.errors import BadInput
 from enclave.builder import recognition
+from enclave.builder.ignore import GIT_IGNORE_NAME, IGNORE_NAME
 from enclave.bundle.index import is_within
 from enclave.contract.layout import AGENT_FOLDER
 from enclave.learn.access import Access
@@ -20,6 +21,7 @@ from enclave.manifest.keys import MAX_ENTRIES
 
 NEW_FOLDERS = "enclave-data"  # in the project, for a folder that has no safe place there
 
+_PACKAGES = "node_modules"
 _HISTORY = "it holds the whole history, and may hold credentials"
 _CODE = re.compile(r".*\.(pyi?|pth|so|sh|[cm]?js|ts|toml|lock|pem)")
 
@@ -112,6 +114,11 @@ class _Folders:
                 what = f"reading {self._shown(name)}, which a build leaves out: {why}"
                 if name.startswith(".env"):
                     what += ". Export its variables instead"
+                if PurePosixPath(name).name == _PACKAGES and why.startswith(GIT_IGNORE_NAME):
+                    # As a mount, it would be the host's to change.
+                    remedy = f"To measure it, add the line !{_PACKAGES} to {IGNORE_NAME}"
+                    self._proposal.refused.append(f"{what}. {remedy}")
+                    continue
                 source = os.path.relpath(self._project / name)
                 self._refuse(what, "--mount", f"{AGENT_FOLDER}/{name}", source)
 

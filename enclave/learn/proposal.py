@@ -15,6 +15,7 @@ from enclave.learn.folders import propose_folders
 from enclave.learn.observations import Observations, Peer
 from enclave.learn.providers import PROVIDERS
 from enclave.learn.secrets import propose_variables
+from enclave.learn.telemetry import without_telemetry
 from enclave.learn.tree import Tree
 from enclave.manifest.keys import MAX_ENTRIES, MAX_VALUE
 
@@ -24,6 +25,7 @@ _MIB = 2**20
 def propose(access: Access, seen: Observations, tree: Tree) -> Proposal:
     """The changes, and what the owner must know besides."""
     proposal = Proposal()
+    seen = without_telemetry(proposal, access, seen)
     _agent(proposal, access, seen)
     _programs(proposal, access, seen)
     propose_folders(proposal, access, seen, tree.agent_files, tree.built.left_out)

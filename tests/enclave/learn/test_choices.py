@@ -14,6 +14,7 @@ from enclave.learn.changes import Proposal
 from enclave.learn.network import LearningPlan
 from enclave.learn.observations import Observations, Request
 from enclave.learn.secrets import propose_variables
+from enclave.learn.telemetry import without_telemetry
 from enclave.learn.transcript import Transcript
 from enclave.manifest import load_manifest
 from tests.enclave.learn.support import HEAD, KEY, session_of, write_project
@@ -130,6 +131,33 @@ def test_a_relay_allows_the_calls_that_were_made_with_no_name_or_secret_in_them(
         "POST /v1beta/files/*",
         "POST /v1beta/models/*:generateContent",
     )
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_telemetry_is_turned_off_unless_the_manifest_allows_it(tmp_path, is_allowed):
+    allowing = f"""{HEAD}[[network]]
+        host = "*.crewai.com"
+        port = 4319
+        [[secrets]]
+        name = "key"
+        env = "OPENAI_API_KEY"
+        relay = {{ host = "api.openai.com", allow = ["POST /v1/**"] }}
+    """
+    write_project(tmp_path, "import openai", {"enclave.toml": allowing if is_allowed else HEAD})
+    model, trace = (
+        Request("api.openai.com", "POST", path, ())
+        for path in ("/v1/responses", "/v1/traces/ingest")
+    )
+    reached = {("api.openai.com", 443), ("telemetry.crewai.com", 4319)}
+    seen = Observations(reached=reached, requests={model, trace})
+    access = session_of(tmp_path, secrets={"key": KEY.encode()} if is_allowed else {}).access
+    left = without_telemetry(proposal := Proposal(), access, seen)
+    switches = [change.where[-1] for change in proposal.changes]
+    if is_allowed:
+        assert (left, switches, proposal.notes) == (seen, [], [])
+    else:
+        assert (left.reached, left.requests) == ({("api.openai.com", 443)}, {model})
+        assert switches == ["OPENAI_AGENTS_DISABLE_TRACING", "CREWAI_DISABLE_TELEMETRY"]
 
 
 def test_a_key_that_a_relay_would_break_is_released_with_the_reason(tmp_path):

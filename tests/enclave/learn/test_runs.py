@@ -63,11 +63,13 @@ async def test_the_owners_machine_is_closed_unasked(tmp_path, monkeypatch):
     port = int(sys.argv[1])
     print(*(dial(host, port) for host in ("127.0.0.1", "localhost", "internal.example.com")))
     print(os.path.exists("{home}/notes/diary"), os.path.exists("data/rows"), os.path.exists(".env"))
+    assert not os.path.exists("node_modules/a")
     print(shutil.which("own-tool"), os.getenv("OTHER_" + "TOKEN"))
     with socket.create_server(("127.0.0.1", 0)) as own:
         socket.create_connection(own.getsockname()).close()
     """
-    files = {".gitignore": "data/", "data/rows": "1", ".env": "A=b", "README.md": "OTHER_TOKEN"}
+    files = {"data/rows": "1", ".env": "A=b", "README.md": "OTHER_TOKEN"}
+    files |= {".gitignore": "data/\nnode_modules/", "node_modules/a": ""}
     project = write_project(tmp_path / "project", code, files)
     async with greeter() as server:
         run = await learn(project, {"OTHER_TOKEN": KEY}, args=[str(server.port)])
@@ -80,6 +82,7 @@ async def test_the_owners_machine_is_closed_unasked(tmp_path, monkeypatch):
             f"--private 127.0.0.1:{server.port}",
             f"--private internal.example.com:{server.port}",
             "--mount /app/data=",
+            "add the line !node_modules to .enclaveignore",
             "--program own-tool",
             "--env OTHER_TOKEN",
             "Export its variables",
