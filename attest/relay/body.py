@@ -10,7 +10,7 @@ from attest.errors import Refused
 
 MAX_WHOLE = 32 * 1024 * 1024  # bytes of one body or WebSocket message
 MAX_HELD_PER_BUDGET = 4 * MAX_WHOLE
-MAX_HELD = 16 * MAX_WHOLE
+MAX_HELD = 8 * MAX_WHOLE  # with one body parsed, well within an exported broker's memory
 READ_SECONDS = 120.0
 
 

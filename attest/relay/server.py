@@ -179,7 +179,9 @@ class Relay:
             async with active.watched():
                 return await forward(active, admitted, self._upstreams, self._tokens)
         except Exception as error:  # noqa: BLE001 (it becomes the call's refusal)
-            refusal = as_refusal(error)
+            # It outlasts the call in a cycle, and the frames behind it would keep the body.
+            refusal = as_refusal(error).with_traceback(None)
+            refusal.__context__ = None
             for use in active.uses:
                 use.call.refusal = refusal
         finally:
