@@ -1,0 +1,1 @@
+"""A crew that reviews a vendor's deliveries."""

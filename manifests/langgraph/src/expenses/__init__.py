@@ -1,0 +1,1 @@
+"""Checks an expense claim, and waits for a manager's decision."""

@@ -1,0 +1,1 @@
+"""Matches invoices with their purchase orders."""
