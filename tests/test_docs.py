@@ -8,7 +8,8 @@ import pytest
 from tests.support import REPOSITORY
 
 INDEX = REPOSITORY / "docs" / "README.md"
-PAGES = sorted([*REPOSITORY.glob("*.md"), *INDEX.parent.rglob("*.md")])
+EXAMPLES = REPOSITORY / "manifests" / "README.md"
+PAGES = sorted([*REPOSITORY.glob("*.md"), *INDEX.parent.rglob("*.md"), EXAMPLES])
 SOURCE_FOLDERS = (".ci", "attest", "benchmarks", "enclave", "manifests", "scripts", "sim", "tests")
 FENCED = re.compile(r"^ *```.*?^ *```", re.DOTALL | re.MULTILINE)
 # These look like dotted Python names, but are files.
