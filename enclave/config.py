@@ -26,6 +26,7 @@ class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     audit_hook: bool | None = None  # None follows the broker: on if it is simulated
     console: Literal["plain", "sealed", "raw"] = "plain"
     programs: tuple[str, ...] = ()  # by their names in /usr/bin
+    backend: Literal["gramine-sgx", "sim"] | None = None  # the one that it is meant for
 
 
 class Folder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -112,6 +113,17 @@ class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tpm: bool = True
     gramine: Gramine | None = None
     exec: Exec | None = None
+    sgx: Sgx = Sgx()  # the manifest's, which `sim` rehearses
+
+    @property
+    def is_for_gramine(self) -> bool:
+        """Whether the agent is meant for Gramine, even if this bundle is not packaged for it."""
+        backend = self.agent.backend
+        return bool(self.gramine) or (backend == "gramine-sgx" if backend else self.sgx != Sgx())
+
+    @property
+    def enclave_settings(self) -> Sgx:
+        return self.gramine.sgx if self.gramine else self.sgx
 
     @property
     def sealed(self) -> tuple[Folder, ...]:

@@ -36,17 +36,19 @@ _OWN_UNDER_GRAMINE = 8  # with Gramine's threads in both processes
 
 def room_config(config: BundleConfig, limits: Exec) -> BundleConfig:
     """Return the room's configuration: no files, network rules, secrets, arguments or variables."""
-    gramine = config.gramine
-    own = _OWN_UNDER_GRAMINE if gramine else _OWN_PROCESSES
+    gramine, sgx = config.gramine, Sgx(edmm=config.enclave_settings.edmm)
+    own = _OWN_UNDER_GRAMINE if config.is_for_gramine else _OWN_PROCESSES
+    backend = "gramine-sgx" if config.is_for_gramine else config.agent.backend
     return BundleConfig(
-        agent=Agent(config.agent.name, SNIPPET_NAME),
+        agent=Agent(config.agent.name, SNIPPET_NAME, backend=backend),
         broker=config.broker,
         limits=Limits(
             memory=limits.memory, cpus=config.limits.cpus, processes=limits.processes + own
         ),
         tpm=False,
-        gramine=gramine and replace(gramine, sgx=Sgx(edmm=gramine.sgx.edmm)),
+        gramine=gramine and replace(gramine, sgx=sgx),
         exec=replace(limits, measurement=""),
+        sgx=sgx,
     )
 
 

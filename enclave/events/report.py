@@ -150,6 +150,20 @@ class RunUsage(Usage, frozen=True):
     ingress: int = 0
 
 
+class Difference(msgspec.Struct, frozen=True):
+    """What a run on `sim` says of one of Gramine's differences."""
+
+    name: str
+    # `refused` failed here as it would there. `would-fail` did not, as the run was no rehearsal.
+    # `met` works there with another effect. Of `unchecked`, the rehearsal cannot tell.
+    how: Literal["refused", "would-fail", "met", "unchecked"]
+    message: str
+    calls: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{', '.join(self.calls)}: {self.message}" if self.calls else self.message
+
+
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     """How a run ended and what it used, as `--report` writes it."""
 
@@ -184,6 +198,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     usage: RunUsage | None = None
     withdrawn: tuple[str, ...] = ()  # network rules, as HOST:PORT
     gramine_log: str = ""  # what Gramine itself said, apart from the agent's stderr
+    rehearsed: bool = False  # `sim` held the agent to what Gramine allows
+    differences: tuple[Difference, ...] = ()
 
     def with_loss(self, loss: Ending | None) -> "Report":
         """The report once a result has been lost. An earlier fault stays, and this one is added."""

@@ -12,6 +12,7 @@ _NUMBERS = {
     "setns": 308,
     "pidfd_send_signal": 424,
     "pidfd_open": 434,
+    "openat2": 437,
     "landlock_create_ruleset": 444,
     "landlock_add_rule": 445,
 }

@@ -71,6 +71,11 @@ AGENT = Table(
             'Programs of the build machine that the agent may run, like ["git", "node"].',
             default=[],
         ),
+        "backend": Key(
+            choice("gramine-sgx", "sim"),
+            "What it runs on in production. With gramine-sgx, or any setting for SGX, `sim` fails "
+            "where Gramine would. With sim, nothing warns of Gramine.",
+        ),
         "args": Key(ListOf(_VALUE, MAX_ENTRIES), "The agent's arguments.", default=[]),
         "host_args": Key(BOOLEAN, "Whether the host may add arguments.", default=False),
         "host_stdin": Key(BOOLEAN, "Whether the agent reads the host's stdin.", default=False),

@@ -151,6 +151,18 @@ DIFFERENCES = {
         "Use `waitpid`, `read` and `write`, a new mapping, or `setitimer`",
         python=("os.pidfd_open", "os.splice", "os.copy_file_range", "os.setxattr"),
     ),
+    "enclave_size": Difference(
+        "mapping more memory",
+        "than one enclave holds",
+        "fails with `ENOMEM`, which Python raises as `MemoryError`",
+        "Work in smaller pieces, or raise `enclave_size` under `[limits]`",
+    ),
+    "raw_calls": Difference(
+        "a system call that native code makes without glibc",
+        "",
+        "fails in `/tmp` and sealed folders, and on a pipe or writable file that glibc opened",
+        "Use a build that calls glibc, such as one with `rustix`'s `use-libc` feature",
+    ),
     "host_times": Difference(
         "a file's time",
         "in an unsealed `read` or `write` folder",
