@@ -4,9 +4,11 @@ WHEELS := .cache/wheels
 PYTHONS := 3.11 3.12 3.13 3.14
 SDKS := .cache/sdks
 POETRY := .cache/poetry
+GALLERY := .cache/gallery
+SHIPPING := manifests/mcp-servers/shipping
 COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
 
-.PHONY: demo test test-slow test-cpython test-postgres test-pythons test-host test-sgx bench lint check setup system-packages lock
+.PHONY: demo test test-slow test-gallery test-cpython test-postgres test-pythons test-host test-sgx bench lint check setup system-packages lock
 
 demo: setup  ## Run the example agent, attested and confined
 	@$(BIN)/python scripts/demo.py
@@ -22,7 +24,10 @@ bench: setup  ## The overhead against a plain container
 	$(BIN)/enclave bench
 
 test-slow: setup $(WHEELS)/.ready $(SDKS)/.ready $(POETRY)/.ready  ## Installation, large packages and load
-	$(BIN)/pytest -m slow --ignore tests/cpython
+	$(BIN)/pytest -m slow --ignore tests/cpython --ignore tests/gallery
+
+test-gallery: setup $(GALLERY)/.ready  ## The examples in manifests/, on sim and under Gramine; or BACKEND=sim
+	$(BIN)/pytest -n 2 --dist loadfile tests/gallery -k "$(BACKEND)"
 
 test-cpython: setup $(WHEELS)/.ready  ## CPython's own tests, natively and inside; or BACKEND=gramine-direct
 	@$(BIN)/python -c 'import test.test_os' 2>/dev/null || \
@@ -50,7 +55,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint test test-slow test-cpython test-postgres test-pythons  ## All that CI runs
+check: lint test test-slow test-gallery test-cpython test-postgres test-pythons  ## All that CI runs
 
 # Compiled here because PYTHONDONTWRITEBYTECODE, common in containers, would slow every start.
 setup: .venv/.ready
@@ -90,6 +95,16 @@ $(POETRY)/.ready: requirements/test-poetry.txt | setup
 	@$(BIN)/uv pip install --quiet --python $(POETRY)/bin/python --compile-bytecode --require-hashes -r $<
 	@touch $@
 
+# CrewAI needs other versions than the rest, so it has its own pins. npm checks its lock's hashes.
+$(GALLERY)/.ready: requirements/test-gallery.txt requirements/test-crewai.txt $(SHIPPING)/package-lock.json | setup
+	@command -v npm >/dev/null || scripts/system-packages.sh nodejs npm
+	@rm -rf $(GALLERY)
+	@for each in gallery crewai; do $(BIN)/python -m pip download --quiet --require-hashes --no-deps \
+		-d $(GALLERY)/$$each -r requirements/test-$$each.txt || exit; done
+	@cp $(SHIPPING)/package*.json $(GALLERY)
+	@npm ci --prefix $(GALLERY) --ignore-scripts --no-audit --no-fund --no-update-notifier >/dev/null
+	@touch $@
+
 # Without optimisation, tpm2-pytss compiles in a third of the time.
 .PRECIOUS: .cache/venvs/%/.ready
 .cache/venvs/%/.ready: requirements/dev.txt requirements/test-agents.txt
@@ -99,9 +114,15 @@ $(POETRY)/.ready: requirements/test-poetry.txt | setup
 	@$(@D)/bin/python -m pip download --quiet --require-hashes --no-deps -d $(@D)/wheels -r requirements/test-agents.txt
 	@touch $@
 
-lock: setup  ## Write requirements/*.txt again, after a change of dependencies
+lock: setup $(POETRY)/.ready  ## Write requirements/*.txt again, after a change of dependencies
 	$(COMPILE) pyproject.toml --all-extras --group dev -o requirements/dev.txt
 	$(COMPILE) requirements/bootstrap.in -c requirements/dev.txt -o requirements/bootstrap.txt
 	$(COMPILE) requirements/test-agents.in -o requirements/test-agents.txt
 	$(COMPILE) requirements/test-sdks.in -o requirements/test-sdks.txt
 	$(COMPILE) requirements/test-poetry.in -o requirements/test-poetry.txt
+	$(COMPILE) requirements/test-gallery.in manifests/crewai/pyproject.toml -o requirements/test-crewai.txt
+	POETRY_VIRTUALENVS_CREATE=false $(POETRY)/bin/poetry --quiet -C manifests/pydantic-ai lock
+	awk -F '"' '/^name = / {name = $$2} /^version = / {print name "==" $$2}' manifests/pydantic-ai/poetry.lock >.cache/poetry-pins.txt
+	$(COMPILE) requirements/test-gallery.in manifests/langgraph/pyproject.toml manifests/pydantic-ai/pyproject.toml \
+		manifests/openai-agents/requirements.txt manifests/mcp-servers/requirements.txt \
+		-c .cache/poetry-pins.txt --no-annotate -o requirements/test-gallery.txt
