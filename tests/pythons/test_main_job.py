@@ -30,10 +30,10 @@ def do_the_job(deployment, backend, api, key):
     owner, host = deployment.owner, deployment.host
     copy_example(owner / "agent", api.ca_pem)
     identity = deployment.broker / "identity.json"
-    packaging = ["--gramine"] if backend == "gramine-direct" else []
+    packaging, waiver = ([], []) if backend == "sim" else (["--gramine"], ["--waive", "console"])
     deployment.as_owner("build", "agent", "-o", host / "bundle", "--broker", identity, *packaging)
     deployment.as_owner("broker", "secret", "set", "claims-triage/model-key", stdin=key)
-    deployment.as_owner("broker", "allow", host / "bundle")
+    deployment.as_owner("broker", "allow", host / "bundle", *waiver)
     deployment.as_owner("seal", "agent/data", "-o", host / "data.age")
     order = ["claims-triage", "--input", f"/data={host / 'data.age'}", "--output", "/out", "--json"]
     job = json.loads(deployment.as_owner("broker", "job", "create", *order))["id"]
