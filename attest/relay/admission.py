@@ -4,21 +4,24 @@ Under a rule on what the call buys:
 
 1. Its body is read whole, and judged.
 2. If it needs approval, it waits for that.
-3. One transaction judges it again, uses up the approval and reserves its tokens.
+3. One transaction judges it again, uses up the approval and reserves its tokens. If other calls
+   have reserved those, it waits for them to end.
 4. A meter follows the reply, for the usage that replaces the reserve.
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from attest.base.net.relayed import RelayRule
+from attest.errors import Refused
 from attest.relay.active import ActiveCall, Use
 from attest.relay.body import MAX_WHOLE
 from attest.relay.meaning import approving
-from attest.relay.meaning.bodies import edited
+from attest.relay.meaning.bodies import Edits, edited
 from attest.relay.meaning.purchase import Purchase, needs_body, read_purchase
 from attest.relay.meaning.terms import NO_TERMS, Terms
 from attest.relay.screening import Headers
@@ -26,6 +29,7 @@ from attest.relay.screening import Headers
 T = TypeVar("T")
 
 APPROVAL_POLL = 0.1  # seconds; the store is all that replicas share
+RESERVE_WAIT, _RESERVE_POLL = 120.0, 0.25  # seconds
 _INLINE_BYTES = 64 * 1024  # a larger body is read in a thread, so that other calls go on
 _READER = ThreadPoolExecutor(1, "relay-body")  # one, for a parsed body is many times its size
 _RETRIED = (408, 409, 429)  # by SDKs, as is any status from 500
@@ -61,10 +65,13 @@ class _PurchaseObserver(Observer):
             meter.start(status, headers)
 
     def on_data(self, data: bytes, *, last: bool) -> bytes:
+        purchase = self._purchase
+        passing = purchase.meter.feed(data, last=last) if purchase.meter else data
+        if purchase.cap_watch:
+            purchase.cap_watch.feed(data)
         if last and self._active.request.transport and not self._invites_retry:
-            self._purchase.answered = True
-        meter = self._purchase.meter
-        return meter.feed(data, last=last) if meter else data
+            purchase.answered = True
+        return passing
 
 
 class Admitted(NamedTuple):
@@ -76,16 +83,14 @@ class Admitted(NamedTuple):
 
 async def admit(active: ActiveCall, use: Use) -> Admitted:
     """Judge the call, charge it and record it, or raise Refused with nothing charged."""
-    observer = Observer()
-    if (terms := await use.entry.terms()) != NO_TERMS:
-        purchase = use.call.purchase = await _read(active, terms)
-        purchase.require_allowed(terms)
-        as_asked = active.body.data or b""
-        await _make_countable(active, use)
-        if purchase.needs_approval:
-            await _await_approval(active, use, as_asked)
-        observer = _PurchaseObserver(active, purchase)
-    return Admitted(await use.entry.admit(active.body.length or 0), observer)
+    if (terms := await use.entry.terms()) == NO_TERMS:
+        return Admitted(await use.entry.admit(active.body.length or 0), Observer())
+    purchase = use.call.purchase = await _read(active, terms)
+    purchase.require_allowed(terms)
+    if purchase.needs_approval:
+        await _await_approval(active, use)
+    await _have_usage_reported(active, purchase)
+    return Admitted(await _admit_in_turn(active, use), _PurchaseObserver(active, purchase))
 
 
 async def _read(active: ActiveCall, terms: Terms) -> Purchase:
@@ -103,36 +108,66 @@ async def _whole(active: ActiveCall, limit: int) -> bytes:
 async def _computed(active: ActiveCall, work: Callable[[], T]) -> T:
     if len(active.body.data or b"") <= _INLINE_BYTES:
         return work()
-    return await asyncio.get_running_loop().run_in_executor(_READER, work)
+    return await asyncio.get_running_loop().run_in_executor(_READER, _leaving_nothing, work)
 
 
-async def _make_countable(active: ActiveCall, use: Use) -> None:
-    """Have a stream report its usage, and cap the output if the budget needs that."""
+def _leaving_nothing(work: Callable[[], T]) -> T:
+    """A refusal outlasts its call. Through its traceback, so would all that was parsed."""
+    try:
+        return work()
+    except Refused as refusal:
+        refusal.__context__ = None
+        raise refusal.with_traceback(None) from None
+
+
+async def _edit(active: ActiveCall, edits: Edits | None) -> None:
+    if edits:
+        work = partial(edited, active.body.data or b"", edits)
+        active.body.replace(await _computed(active, work))
+
+
+async def _cap_if_needed(active: ActiveCall, use: Use) -> None:
     purchase = use.call.purchase
+    if purchase.asked and purchase.asked.cap is None:
+        left = await use.entry.tokens_left(purchase.reserve)
+        await _edit(active, None if left is None else purchase.fit_within(left))
+
+
+async def _admit_in_turn(active: ActiveCall, use: Use) -> RelayRule:
+    """Reserves are far above most calls' usage, so an agent's fan-out must queue, and not fail."""
+    deadline = time.monotonic() + RESERVE_WAIT
+    while True:
+        await _cap_if_needed(active, use)
+        try:
+            return await use.entry.admit(active.body.length or 0)
+        except Refused as refusal:
+            if refusal.code != "budget-reserved" or time.monotonic() >= deadline:
+                raise
+        async with active.watched():
+            await asyncio.sleep(_RESERVE_POLL)
+            while not active.request.transport:  # noqa: ASYNC110 (the watch is about to cut it)
+                await asyncio.sleep(_RESERVE_POLL)
+
+
+async def _have_usage_reported(active: ActiveCall, purchase: Purchase) -> None:
     if not (purchase.asked and purchase.meter):
         return
-    edits = dict(purchase.asked.edits or {})
-    if purchase.asked.cap is None:
-        left = await use.entry.tokens_left(purchase.reserve)
-        edits |= {} if left is None else purchase.fit_within(left)
-    if edits:
-        active.body.replace(
-            await _computed(active, partial(edited, active.body.data or b"", edits))
-        )
+    await _edit(active, purchase.asked.edits)
     # With several secrets, only the last meter may drop the usage, or the others would miss it.
     for other in (each.call.purchase.meter for each in active.uses if each.admitted):
         if other and other.hides_usage:
             other.hides_usage, purchase.meter.hides_usage = False, True
 
 
-async def _await_approval(active: ActiveCall, use: Use, body: bytes) -> None:
-    """`body` is the agent's own. What the relay adds may differ between tries, and only limits."""
-    await _whole(active, approving.MAX_BODY)
+async def _await_approval(active: ActiveCall, use: Use) -> None:
+    """It covers the agent's own body. A cap that the relay adds may differ between tries."""
+    body = await _whole(active, approving.MAX_BODY)
+    await _cap_if_needed(active, use)  # or `hold` might find the budget short
     is_retry = approving.is_retry(use.call.request or active.screened)
     active.screened = approving.steady(active.screened)
     text = await _computed(active, partial(approving.as_text, active.screened, body))
     await use.entry.hold(text, is_retry=is_retry)
-    del text  # the relay's bound on memory counts only the body
+    del text, body  # the relay's bound on memory counts only the body
     async with active.watched():
         while not (await use.entry.is_approved() and active.request.transport):  # noqa: ASYNC110
             await asyncio.sleep(APPROVAL_POLL)

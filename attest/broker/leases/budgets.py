@@ -24,17 +24,19 @@ class Room(NamedTuple):
     """How much of one amount is left, under the budget that leaves the least."""
 
     left: int
+    limit: int
     budget: str  # in words
     renews_in: float | None  # seconds
 
-    def refusal(self, account: Account, why: str = "") -> Refused:
+    def refusal(self, account: Account, why: str = "", needed: int = 0) -> Refused:
         """The refusal of a call that needs more. `why` is a sentence on what it needs."""
         secret = f"{account.agent}/{account.name}"
         wait = "" if self.renews_in is None else f"It renews in {self.renews_in:,.0f} s. "
+        remedy = f"{wait}The owner can raise it, or run `enclave broker budgets --reset {secret}`."
         return Refused(
             "budget-spent",
             f"The call would exceed the budget of {self.budget} for {secret}. {why}".rstrip(),
-            f"{wait}The owner can raise it, or run `enclave broker budgets --reset {secret}`.",
+            remedy if needed <= self.limit else "Otherwise it needs a larger budget.",
         )
 
 
@@ -74,7 +76,7 @@ def room_in(
         for unit, used, limit in zip(Amounts._fields, amounts, limits, strict=True):
             if limit is not None and (unit not in rooms or limit - used < rooms[unit].left):
                 words = f"{limit:,} {unit}{f' per {period_text(per)}' if per else ''}"
-                rooms[unit] = Room(limit - used, words, renews and renews - now)
+                rooms[unit] = Room(limit - used, limit, words, renews and renews - now)
     return rooms
 
 

@@ -25,7 +25,7 @@ class CallRecords:
 
     def __init__(self, core: Core, call: Call, lease: Lease, account: Account) -> None:
         self._core, self._call, self._lease, self._account = core, call, lease, account
-        self._id = os.urandom(8).hex()
+        self.id = os.urandom(8).hex()
         self.approval: str | None = None  # on which the call waited
 
     def start(self, db: Queries) -> None:
@@ -41,7 +41,7 @@ class CallRecords:
         self._audit(db, "relay-end", {"version": call.version, **self._traffic(), **counts})
         bought = Bought() if call.version is None else self._bought(tokens)
         done = self._outcome(**({"tokens": sum(tokens)} if purchase.meter else {}))
-        tables.settle_call(db, self._lease.id, self._id, done, bought)
+        tables.settle_call(db, self._lease.id, self.id, done, bought)
         if bought.subject:
             listed = purchase.terms.models if purchase.model else purchase.terms.tools
             kind: TallyKind = "model" if purchase.model else "tool"
@@ -65,7 +65,7 @@ class CallRecords:
     def _note(self, db: Queries, done: str | None, bought: Bought) -> None:
         self._audit(db, "relay", {})
         asked = json_text({"secret": self._account.name, "host": self._call.host, **self._asked()})
-        tables.note_call(db, self._lease.id, self._id, self._core.clock(), asked, done, bought)
+        tables.note_call(db, self._lease.id, self.id, self._core.clock(), asked, done, bought)
 
     def _audit(self, db: Queries, action: str, details: Mapping[str, object]) -> None:
         call, lease = self._call, self._lease
@@ -75,7 +75,7 @@ class CallRecords:
             "job": lease.job,
             "measurement": lease.facts.measurement,
             "policy": self._core.settings(db).policy_version,
-            "call": self._id,
+            "call": self.id,
             "secret": self._account.name,
             "upstream": call.host,
             **self._asked(),

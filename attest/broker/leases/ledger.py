@@ -6,7 +6,6 @@ refunded at its end. So concurrent calls cannot overspend together, and a crash 
 
 import asyncio
 import os
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from attest.base.net.relayed import RelayRule
@@ -39,7 +38,6 @@ class StoreLedger:
     def __init__(self, core: Core, secrets: SecretSource) -> None:
         self.core, self.secrets = core, secrets
         self.ended: list[_Entry] = []
-        self.reserved: Counter[Account] = Counter()  # tokens, by this process's unsettled calls
         self._id, self._settled = os.urandom(16).hex(), 0  # calls before the first in `ended`
         self._flushing = asyncio.Lock()
         self._revision, self._with_terms = "", set[tuple[str, str]]()
@@ -73,8 +71,6 @@ class StoreLedger:
             await self.core.store.write(settle)
             del self.ended[: len(ended)]
             self._settled = total
-            for entry in ended:
-                entry.release_reserve()
 
     async def spend(self, work: Callable[[Queries], T]) -> T:
         """Run `work` in a write. If it finds a budget spent, pay the refunds due and try again."""
@@ -115,7 +111,6 @@ class _Entry:
         self._job_limits, self._terms = UNLIMITED, NO_TERMS
         self._budgets: Sequence[Budget] = ()
         self._paid = 0  # bytes
-        self._reserved = 0  # tokens, as the ledger's `reserved` has them
         self._admitted: tuple[float, Sequence[float]] | None = None  # when, and in which periods
 
     async def terms(self) -> Terms:
@@ -124,11 +119,15 @@ class _Entry:
         return self._terms
 
     async def tokens_left(self, wanted: int) -> int | None:
-        read = self._core.store.read
-        if (room := (await read(self._room)).get("tokens")) and room.left < wanted:
-            await asyncio.shield(self._ledger.flush())
-            room = (await read(self._room)).get("tokens")
-        return room.left + self._ledger.reserved[self.account] if room else None
+        def find(db: Queries) -> tuple[int, int] | None:
+            if (room := self._room(db).get("tokens")) is None:
+                return None
+            return room.left, self._reserved(db) if room.left < wanted else 0
+
+        if (found := await self._core.store.read(find)) and found[1]:
+            await asyncio.shield(self._ledger.flush())  # some of those calls may have ended
+            found = await self._core.store.read(find)
+        return sum(found) if found else None
 
     async def hold(self, text: str, *, is_retry: bool) -> None:
         rated, records = self._lease, self._records
@@ -151,19 +150,22 @@ class _Entry:
             rule, room = self._judge(db, rated, length)
             if purchase.needs_approval:
                 approvals.use(self._core, db, self._records.approval or "")
+            if "tokens" in room and purchase.reserve > max(0, room["tokens"].left):
+                raise Refused(
+                    "budget-reserved",
+                    "Calls in progress have reserved the rest of the budget of "
+                    f"{room['tokens'].budget}.",
+                    f"Try again. {purchase.reserve_advice}",
+                )
             paid = _reservation(room["bytes"].left, length) if "bytes" in room else 0
             when = self._charge(db, Amounts(1, paid, purchase.reserve))
+            if purchase.reserve:
+                spending.note_reserve(db, self.account, self._records.id, purchase.reserve, when[0])
             self._records.start(db)
-            self._count_reserve(purchase.reserve)  # at once, for the other calls in this commit
             return rule, paid, when
 
-        try:
-            rule, self._paid, self._admitted = await once_rated(
-                self._core, rated, self._ledger.spend, work
-            )
-        except BaseException:
-            self.release_reserve()
-            raise
+        spend = self._ledger.spend
+        rule, self._paid, self._admitted = await once_rated(self._core, rated, spend, work)
         return rule
 
     async def read_secret(self) -> Secret:
@@ -210,7 +212,10 @@ class _Entry:
         overran = call.refusal and call.refusal.code == "budget-spent"
         size = max(0, self._owed()) if overran else self._owed()
         tokens = call.purchase.tokens() if sent else Tokens()
-        amounts = Amounts(0 if sent else -1, size, sum(tokens) - call.purchase.reserve)
+        refund = call.purchase.reserve
+        if refund and not spending.release_reserve(db, self.account, self._records.id):
+            refund = 0
+        amounts = Amounts(0 if sent else -1, size, sum(tokens) - refund)
         since, periods = self._admitted or (0.0, ())
         spending.charge(db, self.account, amounts)
         spending.charge_periods(db, self.account, amounts, periods, self._core.clock(), since)
@@ -218,18 +223,10 @@ class _Entry:
             approvals.note_end(self._core, db, approval, sent=sent, answered=call.purchase.answered)
         self._records.end(db, tokens)
 
-    def release_reserve(self) -> None:
-        self._count_reserve(0)
-
-    def _count_reserve(self, tokens: int) -> None:
-        if tokens != self._reserved:
-            self._ledger.reserved += Counter({self.account: tokens - self._reserved})
-            self._reserved = tokens
-
     def _judge(
         self, db: Queries, rated: Lease, length: int
     ) -> tuple[RelayRule, Mapping[str, Room]]:
-        """By the rules and the budgets as this transaction finds them."""
+        """By the rules and the budgets, were the calls in progress to use no tokens."""
         rule, purchase = self.apply(self._rules(db, rated)), self._call.purchase
         purchase.require_allowed(self._terms)
         relaying.require_no_budget_escaped(db, self._lease, self._name)
@@ -237,22 +234,15 @@ class _Entry:
         for unit, needed in ("requests", 1), ("bytes", max(length, 1)):
             if unit in room and room[unit].left < needed:
                 raise room[unit].refusal(self.account)
-        if "tokens" in room and purchase.reserve > max(0, room["tokens"].left):
-            raise self._short_of_tokens(room["tokens"])
+        tokens, needed = room.get("tokens"), purchase.reserve
+        is_short = tokens and needed > max(0, tokens.left)
+        if tokens and is_short and needed > (left := tokens.left + self._reserved(db)):
+            why = f"It must reserve {needed:,} tokens, and {max(0, left):,} are left."
+            raise tokens.refusal(self.account, f"{why} {purchase.reserve_advice}", needed)
         return rule, room
 
-    def _short_of_tokens(self, room: Room) -> Refused:
-        purchase, others = self._call.purchase, self._ledger.reserved[self.account]
-        if room.left + others >= purchase.reserve:
-            return Refused(
-                "budget-reserved",
-                f"Calls in progress have reserved the rest of the budget of {room.budget}.",
-                f"Try again. {purchase.reserve_advice}",
-            )
-        if room.left <= 0:
-            return room.refusal(self.account)
-        needs = f"It must reserve {purchase.reserve:,} tokens, and {room.left:,} are left."
-        return room.refusal(self.account, f"{needs} {purchase.reserve_advice}")
+    def _reserved(self, db: Queries) -> int:
+        return spending.reserved(db, self.account, self._core.clock())
 
     def _rules(self, db: Queries, rated: Lease) -> list[RelayRule]:
         """`rated` is the object that `once_rated` updates, which `_lease` is only at first."""

@@ -7,6 +7,7 @@ from attest.broker.store.schema import Queries, Row
 
 MAX_NAMES = 256  # of models, and of tools, for one secret; the agent may choose them
 OTHER = "(other)"  # stands for those beyond
+LONGEST_CALL = 900.0  # seconds; an older reserve was probably left by a crash
 
 TallyKind = Literal["model", "tool", "approved", "denied", "expired"]
 
@@ -71,6 +72,23 @@ def charge_periods(
             db.put("relay_periods", key, began=began, **_sum(before, due)._asdict())
 
 
+def note_reserve(db: Queries, account: Account, call: str, tokens: int, now: float) -> None:
+    """Let every replica know that part of what is charged may yet come back."""
+    db.run("INSERT INTO relay_reserves VALUES (?, ?, ?, ?, ?, ?)", *account, call, now, tokens)
+
+
+def release_reserve(db: Queries, account: Account, call: str) -> bool:
+    """False if a reset has forgotten it, so that there is nothing to refund."""
+    return bool(db.run(f"DELETE FROM relay_reserves {_OF_ACCOUNT} AND id = ?", *account, call))  # noqa: S608
+
+
+def reserved(db: Queries, account: Account, now: float) -> int:
+    """The tokens that calls in progress have reserved, on any replica."""
+    sql = f"SELECT SUM(tokens) FROM relay_reserves {_OF_ACCOUNT} AND admitted > ?"  # noqa: S608
+    [(tokens,)] = db.all(sql, *account, now - LONGEST_CALL)
+    return int(tokens or 0)
+
+
 def accounts(db: Queries) -> list[Account]:
     """Every account that has been charged."""
     sql = "SELECT agent, name, holder FROM relay_spending ORDER BY 1, 2, 3"
@@ -82,7 +100,7 @@ def reset(db: Queries, agent: str, name: str, holder: str | None) -> tuple[int, 
     sql = "DELETE FROM {0} WHERE agent = ? AND name = ? AND {1} = COALESCE(?, {1})"
     count, *_ = (
         db.run(sql.format(table, "holder"), agent, name, holder)
-        for table in ("relay_spending", "relay_periods", "relay_tallies")
+        for table in ("relay_spending", "relay_periods", "relay_reserves", "relay_tallies")
     )
     return count, db.run(sql.format("job_budgets", "measurement"), agent, name, holder)
 

@@ -13,7 +13,12 @@ from itertools import product
 from attest.base.net.calls import readings
 from attest.base.net.meaning_keys import TOOL
 from attest.base.text import printable
-from attest.relay.meaning.bodies import header_values, read_json, require_uncompressed
+from attest.relay.meaning.bodies import (
+    header_values,
+    read_json,
+    require_no_repeats,
+    require_uncompressed,
+)
 from attest.relay.screening import Screened
 
 MAX_BODY = 1024 * 1024  # bytes of a call that waits
@@ -26,6 +31,7 @@ _PER_TRY = re.compile(
 )
 _SLICE, _OVERLAP = 64 * 1024, 64  # bytes; the second is more than any spelling of `_method`
 _ESCAPED = "(Below, what cannot be shown appears as an escape, and a backslash as two.)"
+_OTHER_CHARSET = re.compile(r"""charset\s*=\s*+"?+(?!utf-?8|us-ascii|iso-8859-1)""", re.IGNORECASE)
 _METHOD_FIELD = re.compile(  # `_method`, with any of its letters escaped as in a form or in JSON
     rb"(?<![a-z0-9])(?:[_.]|(?:%|\\u00)(?:5f|2e))"
     + b"".join(rb"(?:%c|(?:%%|\\u00)%x)" % (letter, letter) for letter in b"method")
@@ -50,8 +56,11 @@ def holds_method(held: Collection[str], method: str) -> bool:
     return "*" in held or method in held or (method == "HEAD" and "GET" in held)
 
 
-def names_a_method(body: bytes) -> bool:
+def names_a_method(request: Screened, body: bytes) -> bool:
     """Whether a POST may ask, as Rails and Laravel allow, to be taken for another method."""
+    require_uncompressed(request)
+    if _OTHER_CHARSET.search(",".join(header_values(request, "content-type"))):
+        return True  # we could not find the field
     starts = range(0, len(body), _SLICE)  # one long search would keep the GIL from other calls
     return any(_METHOD_FIELD.search(body, at, at + _SLICE + _OVERLAP) for at in starts)
 
@@ -77,8 +86,11 @@ def steady(request: Screened) -> Screened:
 def as_text(request: Screened, body: bytes) -> str:
     """All that is sent, less the secret. No two requests have the same text."""
     require_uncompressed(request)
-    if body and "json" in "".join(header_values(request, "content-type")).lower():
-        read_json(body)  # the owner might read the first of two amounts, and the server the last
+    # The owner might read the first of two amounts, and the server the last.
+    if body and re.search(r"\bjson\b", "".join(header_values(request, "content-type")).lower()):
+        read_json(body)
+    else:
+        require_no_repeats(body)
     port = "" if request.port == 443 else f":{request.port}"
     lines = [f"{request.method} https://{request.host}{port}{request.path}{request.query}"]
     lines += [f"{name}: {value}" for name, value in request.headers]

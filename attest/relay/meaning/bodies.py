@@ -10,6 +10,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
+import msgspec
+
 from attest.base.documents import shown
 from attest.base.net.meaning_keys import NAME_PATTERN
 from attest.errors import Refused
@@ -66,20 +68,34 @@ def read_json(body: bytes) -> object:
         raise ambiguous("its body is not plain JSON in UTF-8") from None
 
 
-def edited(body: bytes, edits: Edits) -> bytes:
-    """A body that `read_object` accepted, with these values set."""
+def require_no_repeats(body: bytes) -> None:
+    """For a body that does not claim to be JSON. Many servers read it as that regardless."""
     try:
-        document = json.loads(body)
-        for (*parents, key), value in edits.items():
-            holder = document
-            for parent in parents:
-                holder[parent] = holder.get(parent) or {}
-                holder = holder[parent]
-            holder[key] = value
-        text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
+        _DECODER.raw_decode(body.decode(errors="replace").lstrip("\ufeff \t\r\n"))
     except RecursionError:
         raise _too_complex("is nested too deeply") from None
-    return text.encode(errors="backslashreplace")  # a lone surrogate becomes its escape again
+    except ValueError:
+        pass
+
+
+def edited(body: bytes, edits: Edits) -> bytes:
+    """A body that `read_object` accepted, with these values set. The others keep their bytes."""
+    try:
+        for keys, value in edits.items():
+            body = _with_value(body, keys, value)
+    except RecursionError:
+        raise _too_complex("is nested too deeply") from None
+    except ValueError:  # Python's own parser lets half of a surrogate pair pass
+        raise ambiguous("its body is not plain JSON in UTF-8") from None
+    return body
+
+
+def _with_value(text: bytes | msgspec.Raw, keys: tuple[str, ...], value: object) -> bytes:
+    if not keys:
+        return msgspec.json.encode(value)
+    members = _MEMBERS.decode(text) or {}
+    members[keys[0]] = msgspec.Raw(_with_value(members.get(keys[0], b"null"), keys[1:], value))
+    return msgspec.json.encode(members)
 
 
 def words(text: str) -> frozenset[str]:
@@ -173,6 +189,7 @@ def _not_json(text: str) -> NoReturn:
     raise ValueError(text)
 
 
+_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
 _DECODER = json.JSONDecoder(
     object_pairs_hook=_without_repeats, parse_float=_finite, parse_constant=_not_json
 )

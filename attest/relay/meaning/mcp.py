@@ -14,6 +14,7 @@ _HARMLESS = words(
     "notifications/progress notifications/roots/list_changed notifications/tasks/status"
 )
 _CALL = "tools/call"
+_MAX_METHOD = 256  # characters that are kept, for they outlast the body
 
 
 def read_message(request: Screened, body: bytes) -> tuple[str | None, str | None]:
@@ -29,7 +30,7 @@ def read_message(request: Screened, body: bytes) -> tuple[str | None, str | None
     if is_answer or method in _HARMLESS:
         return None, None
     if method != _CALL:
-        return method, None
+        return str(method)[:_MAX_METHOD], None
     parameters = message.get("params")
     tool = name(field(parameters, "name") if isinstance(parameters, dict) else None, "tool")
     _require_header(request, "mcp-name", tool)

@@ -3,11 +3,15 @@
 No token is shorter than a byte, so the body's length bounds its text. An image that the body
 carries has a fixed allowance. All else, such as a URL, a file's id, a PDF or audio, could be any
 number of tokens, and has no bound but the model's context window.
+
+A part of an unknown type is refused. It may be an order, as Anthropic's `tool_addition` is, which
+can bring in a tool that calls another model.
 """
 
 from collections.abc import Iterable
 
-from attest.relay.meaning.bodies import words
+from attest.base.documents import shown
+from attest.relay.meaning.bodies import Object, field, unmetered, words
 
 IMAGE_TOKENS = 50_000  # gpt-4o-mini counts the most for one image: 48,169
 TEMPLATE_TOKENS = 128  # for what a provider puts around the messages
@@ -15,9 +19,9 @@ TOOL_TOKENS = 2048  # for its instructions on using tools, and for each tool tha
 
 # In all four providers' messages, these hold text, or more such objects.
 _TEXT_KEYS = words(
-    "role content type text name id status phase refusal annotations logprobs cache_control ttl "
-    "tool_calls tool_call_id function_call function custom arguments index call_id output summary "
-    "reasoning reasoning_content encrypted_content detail caller citations title "
+    "role content type text name id status phase refusal cache_control ttl namespace "
+    "tool_calls tool_call_id function_call function custom index call_id output summary "
+    "reasoning reasoning_content encrypted_content detail title "
     "thinking signature tool_use_id is_error "
     "parts thought thoughtSignature thought_signature functionCall functionResponse "
     "function_response toolUse toolResult toolUseId cachePoint reasoningContent reasoningText "
@@ -26,39 +30,65 @@ _TEXT_KEYS = words(
 _TEXT_TYPES = words(
     "text input_text output_text summary_text reasoning_text refusal message function custom "
     "function_call function_call_output custom_tool_call custom_tool_call_output reasoning "
-    "thinking tool_use tool_result ephemeral default direct image image_url input_image"
+    "thinking redacted_thinking tool_use tool_result ephemeral default image image_url input_image"
 )
-_PLAIN_DATA = words("input args response json parsed parsed_arguments")  # a tool's, of any shape
+_UNSIZED_TYPES = words(
+    "file input_file document document_url input_audio audio_url input_video video_url "
+    "search_result item_reference tool_reference compaction computer_call computer_call_output "
+    "computer_screenshot local_shell_call local_shell_call_output apply_patch_call "
+    "apply_patch_call_output"
+)
+# Of any shape, and never fetched: a tool's data, and what clients echo from an earlier reply.
+_PLAIN_DATA = words(
+    "input args arguments response json parsed parsed_arguments annotations citations logprobs "
+    "caller prompt_cache_breakpoint reasoning_details thinking_blocks extra_content "
+    "provider_specific_fields"
+)
 _MEDIA_TYPES = words("media_type mimeType mime_type")
 
 
 def prompt_bound(size: int, messages: Iterable[object]) -> int | None:
     """For a body of `size` bytes, or None if only the context window bounds it."""
-    bound, pending = size + TEMPLATE_TOKENS, list(messages)
+    bound, pending, is_sized = size + TEMPLATE_TOKENS, list(messages), True
     while pending:
         value = pending.pop()
         if isinstance(value, list):
             pending += value
         elif isinstance(value, dict):
-            if _is_reference(value):
-                return None
+            is_sized &= _has_sized_type(value)
+            has_others = False
             for key, inner in value.items():
                 if key in _TEXT_KEYS:
                     pending.append(inner)
                 elif (encoded := _inline_image(key, inner)) is not None:
                     bound += IMAGE_TOKENS - len(encoded)
-                elif inner is not None and key not in _PLAIN_DATA:
-                    return None
-    return bound
+                elif not (inner in (None, []) or _is_plain_data(value, key)):
+                    has_others = True
+            if has_others:
+                _require_no_order(value)
+                is_sized = False
+    return bound if is_sized else None
 
 
-def _is_reference(item: dict[str, object]) -> bool:
+def _has_sized_type(item: Object) -> bool:
     kind = item.get("type")
     if kind is None:  # in OpenAI's responses, an id by itself names a stored item
-        return "id" in item and item.keys().isdisjoint(("content", "name", "function"))
-    if kind == "reasoning":
-        return not item.get("encrypted_content")
-    return not (isinstance(kind, str) and kind in _TEXT_TYPES)
+        return not ("id" in item and item.keys().isdisjoint(("content", "name", "function")))
+    if not (isinstance(kind, str) and (kind in _TEXT_TYPES or kind in _UNSIZED_TYPES)):
+        raise unmetered(f"input of the type {shown(kind)}")
+    return bool(item.get("encrypted_content")) if kind == "reasoning" else kind in _TEXT_TYPES
+
+
+def _is_plain_data(item: Object, key: str) -> bool:
+    return key in _PLAIN_DATA or (key == "data" and item.get("type") == "redacted_thinking")
+
+
+def _require_no_order(item: Object) -> None:
+    """An unknown key must not offer tools, nor hide a part's type or its parts from us."""
+    field(item, "type")
+    field(item, "content")
+    if field(item, "tools") is not None:
+        raise unmetered("tools that are offered within the input")
 
 
 def _inline_image(key: str, value: object) -> str | None:

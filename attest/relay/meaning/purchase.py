@@ -7,7 +7,7 @@ from attest.errors import Refused
 from attest.relay.meaning import apis, approving, mcp
 from attest.relay.meaning.apis.endpoint import ModelCall
 from attest.relay.meaning.bodies import Edits, unmetered
-from attest.relay.meaning.replies import Meter, Tokens
+from attest.relay.meaning.replies import CapWatch, Meter, Tokens
 from attest.relay.meaning.terms import NO_TERMS, Terms
 from attest.relay.refusals import Unlisted
 from attest.relay.screening import Screened
@@ -24,6 +24,7 @@ class Purchase:
     models: tuple[str, ...] = ()  # the first is the one that is charged
     asked: ModelCall | None = None
     meter: Meter | None = None
+    cap_watch: CapWatch | None = None  # if the relay set its cap
     mcp_method: str | None = None  # unless it is harmless
     tool: str | None = None
     needs_approval: bool = False
@@ -46,7 +47,12 @@ class Purchase:
     def reserve_advice(self) -> str:
         """What would make its reserve smaller."""
         if self.asked and self.asked.prompt is None:
-            return "The relay cannot size its input, so it reserves the rule's `context_window`."
+            return (
+                "It has input that the relay cannot size, such as a URL, a file or "
+                "`previous_response_id`, so it reserves a context window of "
+                f"{self.terms.context_window:,} tokens. "
+                "The owner can give the model's own as the relay's `context_window`."
+            )
         return "A shorter prompt, or a lower cap on its output, reserves less."
 
     def fit_within(self, left: int) -> Edits:
@@ -56,7 +62,7 @@ class Purchase:
             return {}
         affordable = (left - self._prompt(asked)) // asked.choices
         cap = max(MIN_CAP, min(asked.usual_cap, affordable))
-        self.asked = asked._replace(cap=cap)
+        self.asked, self.cap_watch = asked._replace(cap=cap), CapWatch(cap)
         return {asked.cap_key: cap}
 
     def tokens(self) -> Tokens:
@@ -107,7 +113,7 @@ def read_purchase(terms: Terms, request: Screened, body: bytes) -> Purchase:
     held = approving.methods_held(terms.approve, request.path)
     purchase.needs_approval = (
         approving.holds_method(held, request.method)
-        or bool(held and request.method == "POST" and approving.names_a_method(body))
+        or bool(held and request.method == "POST" and approving.names_a_method(request, body))
         or bool(purchase.tool and approving.holds_tool(terms.approve, purchase.tool))
     )
     return purchase

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from attest.errors import Refused
 from attest.relay.meaning.apis.bedrock import read_header_usage
 from attest.relay.meaning.apis.endpoint import ReadUsage
 from attest.relay.meaning.bodies import Object
@@ -18,9 +19,15 @@ from attest.relay.screening import Headers
 
 MAX_KEPT = 128 * 1024
 # With these a provider turns a call away before any model has seen it.
-_TURNED_AWAY = (401, 403, 404, 413, 429, 529)
+_TURNED_AWAY = (401, 403, 404, 413, 429, 503, 529)
 _EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _USAGE_KEY = re.compile(rb'[,{]\s*+(?="usage(?:Metadata)?"\s*:\s*\{)')
+# In a string its quotes would be escaped, so no text that the model writes can match.
+_REACHED_CAP = re.compile(
+    rb'"(?:finish_reason"\s*:\s*"length|finishReason"\s*:\s*"MAX_TOKENS'
+    rb'|stopReason"\s*:\s*"max_tokens|reason"\s*:\s*"max_output_tokens)"'
+)
+_OVERLAP = 128  # bytes; more than any provider's spelling of that
 _PRELUDE = struct.Struct(">III")  # of an AWS event: its length, its headers' length, a checksum
 _CHECKSUM_BYTES = 4
 
@@ -33,12 +40,31 @@ class Tokens(NamedTuple):
     unreported: int = 0  # the reserve of a call whose reply was cut, or reported no usage
 
 
+class CapWatch:
+    """Keeps an answer that ended at the relay's own cap from passing for a whole one."""
+
+    def __init__(self, cap: int) -> None:
+        self._cap, self._tail = cap, b""
+
+    def feed(self, data: bytes) -> None:
+        """Raises Refused before the agent has the reason for the answer's end."""
+        if _REACHED_CAP.search(data := self._tail + data):
+            raise Refused(
+                "answer-cut-short",
+                f"The budget could not pay for an answer of any length, so the relay capped this "
+                f"one at {self._cap:,} tokens, and it reached that cap.",
+                "Give the call a cap of its own, or have the owner raise `max_tokens`.",
+            )
+        self._tail = data[-_OVERLAP:]
+
+
 class Meter:
     """Follows one reply. With `hides_usage`, it drops the chunk that only the relay asked for."""
 
     def __init__(self, read_usage: ReadUsage, *, hides_usage: bool = False) -> None:
         self._read_usage, self.hides_usage = read_usage, hides_usage
         self._usage, self._status = Usage(), 0
+        self._events = 0  # of a stream
         self._read = self._read_json
         self._kept = bytearray()
         self._truncated = False  # whether `_kept` has lost its start
@@ -70,7 +96,8 @@ class Meter:
             return Tokens(usage.input, usage.output)
         if self._status in _TURNED_AWAY:
             return Tokens()
-        return Tokens(unreported=max(reserve, usage.input + usage.output))
+        # A server may ignore the call's cap. Nearly every event that it sent then bore a token.
+        return Tokens(unreported=max(reserve, usage.input + usage.output, self._events))
 
     def _read_json(self, data: bytes, last: bool) -> bytes:
         self._kept += data
@@ -104,6 +131,7 @@ class Meter:
 
     def _read_event(self, event: bytes) -> bool:
         """Returns whether the event holds a usage and no choice."""
+        self._events += 1
         if not self._truncated:
             event = b"\n".join(line[5:] for line in event.splitlines() if line[:5] == b"data:")
         if event.strip() == b"[DONE]":
@@ -129,6 +157,7 @@ class Meter:
             else:
                 break
             del kept[:length]
+            self._events += 1
         return data
 
     def _trim(self) -> None:

@@ -96,7 +96,7 @@ def _container(cluster: Cluster) -> Object:
         "readinessProbe": _probe("/healthz", period=5, failures=2),
         "resources": {
             "requests": {"cpu": "250m", "memory": "256Mi"},
-            "limits": {"memory": "512Mi"},
+            "limits": {"memory": "1Gi"},  # for the bodies that the relay holds, and one parsed
         },
         "securityContext": common.UNPRIVILEGED,
         "volumeMounts": [

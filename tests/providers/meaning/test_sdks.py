@@ -12,6 +12,7 @@ import pytest
 
 from attest.base.certificates import Credential, server_extensions
 from attest.broker.admin.budgets import ModelUse
+from attest.relay import admission
 from attest.relay.authority import anchor_pem
 from enclave.host.simulation import init_simulated_broker
 from tests.attest.broker.harness import AGENT
@@ -72,7 +73,10 @@ async def agent(stage, name, **variables):
 @pytest.mark.parametrize(
     ("sdk", "calls"), [("openai", 11), ("anthropic", 6), ("gemini", 7), ("bedrock", 9)]
 )
-async def test_an_sdks_calls_are_metered_and_cannot_overspend_together(folder, sdk, calls):
+async def test_an_sdks_calls_are_metered_and_cannot_overspend_together(
+    folder, sdk, calls, monkeypatch
+):
+    monkeypatch.setattr(admission, "RESERVE_WAIT", 0)  # or the calls would queue, and all pass
     async with staged(folder) as stage:
         provider = await spending(stage, sdk, models=("small",), max_tokens=70_000)
 

@@ -51,4 +51,5 @@ def read_call(
     in_path = path.groupdict().get("model")
     call = endpoint.read(document, len(body), unquote(in_path or ""))
     named = [*([unquote(in_path)] if in_path else []), *call.models]
-    return tuple(dict.fromkeys(name(each, "model") for each in named or [None])), call
+    models = tuple(dict.fromkeys(name(each, "model") for each in named or [None]))
+    return models, openai.for_server(call, request.host, models[0])

@@ -35,11 +35,7 @@ def read_message(body: Object, size: int, _model: str) -> ModelCall:
             raise unmetered("compaction, which calls the model again")
     prompt = prompt_bound(size, [body.get("messages"), body.get("system")])
     return ModelCall(
-        named_in(body),
-        with_tools(prompt, tools, len(kinds)),
-        count(body, "max_tokens"),
-        cap_key=("max_tokens",),
-        usual_cap=4096,
+        named_in(body), with_tools(prompt, tools, len(kinds)), count(body, "max_tokens")
     )
 
 

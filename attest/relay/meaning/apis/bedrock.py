@@ -21,8 +21,7 @@ _CONVERSE_KEYS = words(
 )
 _NOVA_KEYS = words("schemaVersion messages system inferenceConfig toolConfig")
 _SAMPLING = "temperature topP top_p topK top_k stop stopSequences "
-_CAPS = ("maxTokens", "max_new_tokens")
-_INFERENCE = words(_SAMPLING + "reasoningConfig").union(_CAPS)
+_INFERENCE = words(_SAMPLING + "reasoningConfig maxTokens max_new_tokens")
 # These go to the model as they are, so any other could set a cap or a tool behind our back.
 _MODEL_FIELDS = words(
     "top_k thinking reasoning_config reasoningConfig reasoning_effort anthropic_beta "
@@ -50,7 +49,15 @@ def _converse(body: Object, size: int, model: str) -> ModelCall:
     if ":prompt/" in model:  # a stored prompt has its own text and its own cap
         return ModelCall((), None, None)
     cap_key = ("inferenceConfig", "maxTokens")
-    return ModelCall((), prompt, count(config, *_CAPS), cap_key=cap_key, usual_cap=_USUAL_CAP)
+    # AWS drops a key that it does not know, so here `max_new_tokens` caps nothing.
+    return ModelCall((), prompt, count(config, "maxTokens"), cap_key=cap_key, usual_cap=_USUAL_CAP)
+
+
+def _nova(body: Object, size: int, model: str) -> ModelCall:
+    """Other families take `messages` too, and may pay no heed to `inferenceConfig`."""
+    prompt = _converse(with_keys(body, _NOVA_KEYS, "its body"), size, model).prompt
+    cap = count(body.get("inferenceConfig") or {}, "maxTokens", "max_new_tokens")
+    return ModelCall((), prompt, cap if "amazon.nova" in model else None)
 
 
 def _invoke(body: Object, size: int, model: str) -> ModelCall:
@@ -60,7 +67,7 @@ def _invoke(body: Object, size: int, model: str) -> ModelCall:
     if "anthropic_version" in body:
         return anthropic.read_message(with_keys(body, anthropic.KEYS, "its body"), size, model)
     if "messages" in body:
-        return _converse(with_keys(body, _NOVA_KEYS, "its body"), size, model)
+        return _nova(body, size, model)
     if "prompt" in body:
         with_keys(body, _PROMPT_KEYS, "its body")
         cap = count(body, "max_gen_len", "max_tokens")

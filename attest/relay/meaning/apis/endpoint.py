@@ -49,5 +49,6 @@ def with_tools(prompt: int | None, tools: Sequence[object], predefined: int = 0)
 def hosted_tool(kind: object) -> Refused:
     """The refusal of a tool that the provider runs: it calls the model again and again."""
     return unmetered(
-        f"the tool {shown(kind)}, which runs at the provider", "Offer only the agent's own tools."
+        f"the tool {shown(kind)}, which may run at the provider",
+        "Offer only the agent's own tools.",
     )

@@ -56,10 +56,10 @@ def _generation(body: Object, size: int, _model: str) -> ModelCall:
     cap_key = _spelt(config, "maxOutputTokens", "max_output_tokens")
     system = body.get(_spelt(body, "systemInstruction", "system_instruction"))
     cached = body.get(_spelt(body, "cachedContent", "cached_content"))
-    prompt = prompt_bound(size, [body.get("contents"), system]) if cached is None else None
+    prompt = prompt_bound(size, [body.get("contents"), system])
     return ModelCall(
         _models([body]),
-        with_tools(prompt, objects(body, "tools")),
+        with_tools(prompt, objects(body, "tools")) if cached is None else None,
         count(config, cap_key),
         choices=count(config, _spelt(config, "candidateCount", "candidate_count")) or 1,
         cap_key=(config_key, cap_key),

@@ -32,7 +32,11 @@ _COMMON = (
 _CHAT_KEYS = words(
     _COMMON + "messages audio frequency_penalty function_call functions logit_bias logprobs "
     "max_completion_tokens max_tokens modalities n prediction presence_penalty reasoning_effort "
-    "response_format seed stop verbosity top_k min_p repetition_penalty"
+    "response_format seed stop verbosity "
+    # Those of compatible servers. None chooses a model, a tool, a cap or a number of answers.
+    "top_k min_p repetition_penalty random_seed safe_prompt usage provider transforms thinking "
+    "enable_thinking reasoning include_reasoning reasoning_format chat_template_kwargs "
+    "structured_outputs guided_json guided_choice guided_regex"
 )
 _RESPONSE_KEYS = words(
     _COMMON + "input background conversation include instructions max_output_tokens "
@@ -43,22 +47,38 @@ _PREDEFINED_TOOLS = ("computer", "computer_use_preview", "local_shell", "apply_p
 _STREAM_OPTIONS = words("include_usage include_obfuscation")
 _STORED_INPUT = ("previous_response_id", "conversation", "prompt")
 _CHAT_TOTALS = ("completion_tokens", "total_tokens")
-_REASONING = words("effort summary generate_summary context")
+_REASONING = words("effort summary generate_summary context enabled exclude")
+_TEMPLATE_SWITCHES = words("enable_thinking thinking reasoning_effort")  # others become prompt
+_LAST_EVENTS = (None, "response.completed", "response.incomplete", "response.failed")
+_CHAT_CAP = ("max_completion_tokens",)
+_OPENAI_HOST = re.compile(r".+\.(openai\.com|azure\.(com|us|cn)|azure-api\.net)")
+_OPENAI_MODEL = re.compile("gpt-[0-9]|o[0-9]")
+
+
+def for_server(call: ModelCall, host: str, model: str) -> ModelCall:
+    """OpenAI's reasoning models refuse `max_tokens`. Many other servers know no other cap."""
+    if call.cap_key != _CHAT_CAP or _OPENAI_HOST.fullmatch(host) or _OPENAI_MODEL.match(model):
+        return call
+    # Mistral refuses `stream_options`, and reports usage unasked.
+    edits = None if host.endswith(".mistral.ai") else call.edits
+    return call._replace(cap_key=("max_tokens",), edits=edits)
 
 
 def _chat(body: Object, size: int, _model: str) -> ModelCall:
     prompt = _with_tools(body, prompt_bound(size, [body.get("messages")]))
+    with_keys(body.get("reasoning"), _REASONING, "reasoning")
+    with_keys(body.get("chat_template_kwargs"), _TEMPLATE_SWITCHES, "chat_template_kwargs")
     choices = count(body, "n") or 1
     if body.get("prediction") is not None and prompt:
         prompt += choices * size  # the predicted tokens that the model rejects are billed too
     options = with_keys(body.get("stream_options"), _STREAM_OPTIONS, "stream_options")
     silent = switch(body, "stream") and not switch(options, "include_usage")
     return ModelCall(
-        named_in(body),
+        _models(body),
         prompt,
         count(body, "max_completion_tokens", "max_tokens"),
         choices,
-        cap_key=("max_completion_tokens",),
+        cap_key=_CHAT_CAP,
         usual_cap=_USUAL_CAP,
         edits={("stream_options", "include_usage"): True} if silent else None,
     )
@@ -68,15 +88,10 @@ def _response(body: Object, size: int, _model: str) -> ModelCall:
     if switch(body, "background"):
         raise unmetered("a call that goes on in the background")
     with_keys(body.get("reasoning"), _REASONING, "reasoning")
-    items = body.get("input")
-    for item in items if isinstance(items, list) else ():
-        if isinstance(item, dict) and field(item, "tools") is not None:
-            raise unmetered("tools that are offered within the input")
-    stored = any(body.get(key) is not None for key in _STORED_INPUT)
-    prompt = None if stored else prompt_bound(size, [items, body.get("instructions")])
+    prompt = _with_tools(body, prompt_bound(size, [body.get("input"), body.get("instructions")]))
     return ModelCall(
-        named_in(body),
-        _with_tools(body, prompt),
+        _models(body),
+        None if any(body.get(key) is not None for key in _STORED_INPUT) else prompt,
         count(body, "max_output_tokens"),
         cap_key=("max_output_tokens",),
         usual_cap=_USUAL_CAP,
@@ -93,8 +108,18 @@ def _counting(body: Object, _size: int, _model: str) -> ModelCall:
     return ModelCall(named_in(body), 0)
 
 
+def _models(body: Object) -> list[object]:
+    moderation = with_keys(body.get("moderation"), ("model", "policy"), "moderation")
+    if moderation and not named_in(body):  # or it would pass for the model that answers
+        raise unmetered("`moderation` in a call that has no `model`")
+    return [*named_in(body), *named_in(moderation)]
+
+
 def _with_tools(body: Object, prompt: int | None) -> int | None:
-    kinds = [field(tool, "type") for tool in objects(body, "tools")]
+    kinds = []
+    for tool in objects(body, "tools"):
+        is_group = field(tool, "type") == "namespace" and field(tool, "tools")
+        kinds += [field(each, "type") for each in (objects(tool, "tools") if is_group else [tool])]
     for kind in kinds:
         if kind not in (*_OWN_TOOLS, *_PREDEFINED_TOOLS):
             raise hosted_tool(kind)
@@ -114,7 +139,7 @@ def _response_usage(event: Object, usage: Usage) -> None:
     counts = counts_in(response.get("usage") if isinstance(response, dict) else None)
     if counts.keys() >= {"input_tokens", "output_tokens"}:
         usage.note(counts["input_tokens"], counts["output_tokens"], counts.get("total_tokens", 0))
-        usage.is_final = event.get("type") not in ("response.created", "response.in_progress")
+        usage.is_final = event.get("type") in _LAST_EVENTS
 
 
 ENDPOINTS = (

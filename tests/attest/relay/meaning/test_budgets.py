@@ -1,18 +1,23 @@
 """Budgets of tokens, and budgets that renew, through a real broker and relay."""
 
 import asyncio
+import gc
 import json
+import tracemalloc
 
+import aiohttp
 import pytest
+from aiohttp import web
 from msgspec.structs import replace
 
 from attest.broker.admin.budgets import ModelUse
 from attest.broker.store import spending
 from attest.policy.edit import EMPTY_POLICY, grant_text
+from attest.relay import admission
 from attest.relay.meaning.prompts import TEMPLATE_TOKENS
 from tests.attest.broker.harness import AGENT, grant
 from tests.attest.broker.runs.support import begin_job, guest_for
-from tests.attest.relay.meaning.providers import TOKENS, Provider
+from tests.attest.relay.meaning.providers import CHAT_USAGE, TOKENS, Provider
 from tests.attest.relay.meaning.support import ASK, CHAT, budget_of, encoded, metering
 from tests.attest.relay.support import KEY, relaying, rule, running, token_of
 from tests.support import until
@@ -47,7 +52,8 @@ async def test_a_budget_is_charged_the_reported_usage_and_outlasts_the_lease(sta
     assert (await budget_of(stage, 5)).models["small"].calls == 1
 
 
-async def test_concurrent_calls_on_two_replicas_cannot_overspend(stage):
+async def test_concurrent_calls_on_two_replicas_cannot_overspend(stage, monkeypatch):
+    monkeypatch.setattr(admission, "RESERVE_WAIT", 0)
     async with running(stage.folder, stage.upstream) as other:
         provider = await metering(stage, max_tokens=3 * RESERVE)
         provider.open.clear()
@@ -57,8 +63,80 @@ async def test_concurrent_calls_on_two_replicas_cannot_overspend(stage):
         provider.open.set()
         outcomes = await asyncio.gather(*calls)
         assert outcomes.count(200) == len(provider.bodies) == 3
-        assert "budget-reserved" in set(outcomes) <= {200, "budget-reserved", "budget-spent"}
+        assert outcomes.count("budget-reserved") == 9
         assert (await budget_of(stage, 3)).tokens == 3 * TOKENS
+
+
+async def test_a_call_waits_for_another_replicas_reserve_and_is_not_capped_for_it(stage):
+    async with running(stage.folder, stage.upstream) as other:
+        provider = await metering(stage, max_tokens=140_000)
+        provider.open.clear()
+        first = asyncio.create_task(ask(stage, max_tokens=None))
+        await until(lambda: provider.bodies)
+        second = asyncio.create_task(ask(other, max_tokens=None))
+        assert not (await asyncio.wait([second], timeout=0.3))[0]
+        assert len(provider.bodies) == 1
+        provider.open.set()
+        assert await asyncio.gather(first, second) == [200, 200]
+    assert provider.bodies == [ASK | {"max_tokens": None}] * 2
+
+
+async def test_an_answer_that_reaches_the_relays_cap_fails_and_one_at_its_own_cap_passes(stage):
+    async def cut_short(request):
+        return web.json_response({"choices": [{"finish_reason": "length"}], "usage": CHAT_USAGE})
+
+    await metering(stage, max_tokens=1000)
+    stage.upstream.reply = cut_short
+    assert [await ask(stage), await ask(stage, max_tokens=None)] == [200, "answer-cut-short"]
+    assert (await budget_of(stage, 2)).tokens == 2 * TOKENS
+    stage.upstream.reply = stage.upstream.stream
+    for chunk in (b'data: {"choices": [{"finish_reason": "length"}]}\n\n', None):
+        stage.upstream.chunks.put_nowait(chunk)
+    with pytest.raises(aiohttp.ClientError):
+        await ask(stage, max_tokens=None)
+    assert (await stage.ended(3))[2]["refusal"]["code"] == "answer-cut-short"
+
+
+async def test_a_call_that_no_reset_could_pay_for_is_told_of_the_context_window(stage):
+    await metering(stage, max_tokens=1_000_000, per=100.0)
+    body = {"model": "small", "previous_response_id": "r"}
+    assert await stage.outcome("POST", "/v1/responses", json=body) == "budget-spent"
+    assert "a context window of 2,097,152 tokens" in stage.last
+    assert "--reset" not in stage.last
+
+
+async def test_a_reserve_from_before_a_reset_is_not_refunded_from_later_spending(stage):
+    provider = await metering(stage, max_tokens=10_000)
+    provider.open.clear()
+    early = asyncio.create_task(ask(stage))
+    await until(lambda: provider.bodies)
+    await stage.broker.reset_budget(AGENT, "key")
+    stage.upstream.reply = Provider()
+    assert await ask(stage) == 200
+    await stage.ended()
+    provider.open.set()
+    assert await early == 200
+    assert (await budget_of(stage, 2)).tokens == 2 * TOKENS
+
+
+@pytest.mark.slow
+async def test_a_refused_body_is_freed_at_once(stage):
+    await metering(stage, models=("small",))
+    size = 1 << 20
+    body = encoded(ASK | {"user": "a" * size})
+    headers = {"Authorization": f"Bearer {stage.token}", "Content-Type": "application/json"}
+    bodies = [body + b"!", body.replace(b"small", b"large"), body.replace(b"max_", b"min_")]
+    assert await ask(stage, model="large") == "model-not-allowed"
+    gc.disable()  # a few large objects never cause a collection
+    tracemalloc.start()
+    try:
+        for each in bodies * 3:
+            assert await stage.outcome("POST", CHAT, data=each, headers=headers) != 200
+        traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/relay/*")])
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert sum(each.size for each in traces.traces) < 2 * size
 
 
 @pytest.mark.slow
@@ -82,7 +160,7 @@ async def test_a_call_that_never_left_is_refunded_and_one_with_no_cap_is_given_o
     await stage.broker.set_secret(AGENT, "key", KEY.encode())
     assert await ask(stage, max_tokens=None) == 200
     prompt = len(encoded(ASK | {"max_tokens": None})) + TEMPLATE_TOKENS
-    assert provider.bodies[0]["max_completion_tokens"] == 1000 - prompt
+    assert provider.bodies[0]["max_tokens"] == 1000 - prompt
     budget = await budget_of(stage, 2)
     assert (budget.requests, budget.tokens, budget.models["small"].calls) == (1, TOKENS, 1)
 

@@ -9,7 +9,7 @@ from attest.errors import Refused
 from attest.relay.meaning import approving
 from attest.relay.meaning.bodies import MAX_VALUES, edited
 from attest.relay.meaning.prompts import IMAGE_TOKENS, TEMPLATE_TOKENS, TOOL_TOKENS
-from attest.relay.meaning.purchase import MAX_OUTPUT
+from attest.relay.meaning.purchase import MAX_OUTPUT, read_purchase
 from attest.relay.meaning.terms import Terms, terms_of
 from tests.attest.broker.harness import refused
 from tests.attest.relay.meaning.support import (
@@ -84,7 +84,7 @@ def test_input_that_its_bytes_do_not_bound_reserves_the_context_window():
         (CHAT, saying({"type": "image_url", "image_url": {"url": "https://a.test/b.png"}})),
         (CHAT, saying({"type": "image_url", "image_url": {"url": pdf}})),
         (CHAT, saying({"type": "file", "file": {"file_id": "f"}})),
-        (CHAT, saying({"type": "text", "text": "a", "Type": "file"})),
+        (CHAT, saying({"type": "text", "text": "a", "file_id": "f"})),
         (CHAT, ASK | {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}),
         ("/v1/responses", RESPOND | {"previous_response_id": "r"}),
         ("/v1/responses", RESPOND | {"input": [{"id": "m"}]}),
@@ -133,8 +133,76 @@ def test_a_call_with_no_cap_gets_one_only_if_the_budget_could_not_pay_otherwise(
 
 
 def test_an_edit_keeps_the_rest_of_a_body():
-    text = rb'{"a": "\ud800 \u00e9 \\ud800", "b": [1e-7, 12345678901234567890123], "c": null}'
-    assert json.loads(edited(text, {("c", "d"): 1})) == json.loads(text) | {"c": {"d": 1}}
+    kept = rb'{"a":"\u00e9 \\ud800","b":[1.10, 0.12345678901234567890123],'
+    assert edited(kept + b'"c":null}', {("c", "d"): 1}) == kept + b'"c":{"d":1}}'
+    with refused("ambiguous-request", "not plain JSON"):
+        edited(rb'{"a": "\ud800"}', {("c",): 1})
+
+
+def test_a_cap_is_set_and_believed_only_where_the_server_reads_it():
+    def cap_key(host, model):
+        request = screened(CHAT)._replace(host=host)
+        purchase = read_purchase(METERED, request, encoded({"model": model, "stream": True}))
+        assert bool(purchase.asked.edits) == ("mistral" not in host)
+        [(key,)] = purchase.fit_within(1000)
+        return key
+
+    for host, model in ("a.openai.azure.com", "mine"), ("gateway.test", "gpt-5"):
+        assert cap_key(host, model) == "max_completion_tokens"
+    for host, model in ("api.mistral.ai", "large"), ("llm.test", "gpt-oss"):
+        assert cap_key(host, model) == "max_tokens"
+    body, any_model = TURNS | {"inferenceConfig": {"max_new_tokens": 1}}, Terms(metered=True)
+    for target in (CONVERSE, "/model/qwen.qwen3/invoke"):
+        assert bought(target, body, any_model).reserve > MAX_OUTPUT
+    assert bought("/model/eu.amazon.nova-pro/invoke", body, any_model).reserve < 1000
+
+
+def test_the_usual_calls_of_frameworks_and_compatible_servers_are_bounded_by_their_bytes():
+    echoed = {
+        "role": "assistant",
+        "images": [],
+        "annotations": [{"type": "url_citation", "url_citation": {"url": "u"}}],
+        "provider_specific_fields": {"refusal": None},
+        "reasoning_details": [{"type": "reasoning.encrypted", "data": "a"}],
+        "extra_content": {"google": {"thought_signature": "a"}},
+    }
+    called = {"type": "function_call", "call_id": "c", "name": "f", "namespace": "crm"}
+    group = {"type": "namespace", "name": "crm", "tools": [{"type": "function", "name": "f"}]}
+    for target, body in [
+        (CHAT, ASK | {"messages": [echoed]}),
+        (CHAT, ASK | {"usage": {"include": True}, "reasoning": {"effort": "low"}}),
+        (CHAT, ASK | {"chat_template_kwargs": {"enable_thinking": False}, "random_seed": 1}),
+        ("/v1/messages", saying({"type": "redacted_thinking", "data": "a"})),
+        ("/v1/responses", RESPOND | {"input": [called], "tools": [group]}),
+    ]:
+        assert bought(target, body).reserve < 3000, body
+    text = {"image_url": "data:image/" + "word " * 20_000}  # which a server renders as text
+    turn = {"role": "assistant", "tool_calls": [{"function": {"arguments": text}}]}
+    assert bought(CHAT, ASK | {"messages": [turn]}).reserve > 100_000
+
+
+def test_no_tool_or_model_comes_in_through_the_input():
+    advisor = {"type": "advisor_20260301", "name": "advisor", "model": "large"}
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": advisor}}
+    image = {"type": "image", "source": {"type": "url", "url": "u"}}
+    stored = RESPOND | {"previous_response_id": "r"}
+    for target, body, why in [
+        ("/v1/messages", saying(image, added, image), "tool_addition"),
+        ("/v1/messages", ASK | {"system": [added]}, "tool_addition"),
+        ("/model/small/invoke", CLAUDE | {"messages": [{"content": [added]}]}, "tool_addition"),
+        ("/v1/responses", stored | {"input": [{"type": "compaction_trigger"}]}, "compaction"),
+        ("/v1/responses", stored | {"input": [{"tools": [{"type": "mcp"}]}]}, "within the input"),
+        (CHAT, ASK | {"tools": [{"type": "namespace", "tools": [{"type": "mcp"}]}]}, "'mcp'"),
+        (CHAT, ASK | {"chat_template_kwargs": {"chat_template": "a"}}, "'chat_template'"),
+        (CHAT, {"messages": SAID, "moderation": {"model": "small"}}, "no `model`"),
+    ]:
+        with refused("unmetered-call", why):
+            bought(target, body)
+    for hidden in ({"Content": [added]}, {"type": "text", "TYPE": "tool_addition"}):
+        with refused("ambiguous-request", "spells"):
+            bought("/v1/messages", ASK | {"messages": [hidden]})
+    with refused("model-not-allowed", "large"):
+        bought(CHAT, ASK | {"moderation": {"model": "large"}})
 
 
 AMBIGUOUS = [
@@ -283,9 +351,9 @@ def test_an_mcp_server_is_asked_only_for_listed_tools():
 def test_approve_matches_every_spelling_of_its_path():
     terms = Terms(approve=frozenset(["POST /v1/pay", "GET /key/7", "DELETE /user/**", "* /a/x*"]))
 
-    def waits(call, body=b""):
+    def waits(call, body=b"", headers=AS_JSON):
         method, path = call.split()
-        return bought(path, body, terms, method=method).needs_approval
+        return bought(path, body, terms, method=method, headers=headers).needs_approval
 
     for path in ["Pay", "pay/", "PAY.json", "pay.", "pay%20", "pay%3Ba", "pay%3Fa", "pay%2F"]:
         assert waits(f"POST /v1/{path}"), path
@@ -297,6 +365,11 @@ def test_approve_matches_every_spelling_of_its_path():
         assert waits("POST /user/1", body), body
     assert waits("POST /user/1", b"a" * 65530 + b"&%5fmethod=DELETE")
     assert not waits("POST /user/1", b"payment_method=card")
+    for charset, held in ("utf-16", True), ('"UTF-8"', False):
+        typed = [("Content-Type", f"application/json; charset={charset}")]
+        assert waits("POST /user/1", '{"_method": "DELETE"}'.encode("utf-16"), typed) == held
+    with refused("ambiguous-request", "compressed"):
+        waits("POST /user/1", b"\x1f\x8b", [("Content-Encoding", "gzip")])
     for call in ["GET /v1/pay", "POST /v1/payments", "POST /v1/pay/1", "GET /key/70", "PUT /a/y"]:
         assert not waits(call), call
     by_tool = Terms(approve=frozenset(["tool send_mail"]))
@@ -313,8 +386,11 @@ def test_the_owner_sees_all_of_a_request_and_no_two_look_alike():
     texts = {approving.as_text(request, body) for body in [*bodies, "\u202e".encode()]}
     assert len(texts) == len(bodies) + 1
     assert all(text.replace("\n", "").isprintable() for text in texts)
-    with refused("ambiguous-request", "repeats a key"):
-        approving.as_text(screened("/pay", headers=AS_JSON), b'{"sum": 1, "sum": 9999}')
+    lines = [("Content-Type", "application/x-ndjson")]
+    for headers in (AS_JSON, [], lines):
+        with refused("ambiguous-request", "repeats a key"):
+            approving.as_text(screened("/pay", headers=headers), b' {"sum": 1, "sum": 9999}')
+    assert approving.as_text(screened("/bulk", headers=lines), b"{}\n{}").endswith("{}\n{}")
     with refused("ambiguous-request", "compressed"):
         approving.as_text(screened("/pay", headers=[("Content-Encoding", "gzip")]), b"")
 
@@ -328,3 +404,17 @@ def test_the_restrictions_of_all_rules_apply_together():
         ]
     )
     assert terms == Terms(True, {"b"}, 20, set(), {"POST /a", "POST /b"}, 5)
+
+
+def test_a_budget_of_tokens_opens_no_model_to_a_rule_on_tools_nor_the_reverse():
+    by_tools, by_tokens = rule(tools=("search",)), rule(max_tokens=1000)
+    for terms in (terms_of([by_tools], job_counts_tokens=True), terms_of([by_tools, by_tokens])):
+        with refused("model-not-allowed"):
+            bought(CHAT, ASK, terms)
+    with refused("tool-not-allowed"):
+        bought("/mcp", SEARCH, terms_of([by_tools, by_tokens]))
+    gateway = terms_of([rule(tools=("search",), max_tokens=1000)])
+    assert (bought(CHAT, ASK, gateway).model, bought("/mcp", SEARCH, gateway).tool) == (
+        "small",
+        "search",
+    )

@@ -6,8 +6,9 @@ import tracemalloc
 
 import pytest
 
-from attest.relay.meaning.replies import MAX_KEPT, Tokens
+from attest.relay.meaning.replies import MAX_KEPT, CapWatch, Tokens
 from attest.relay.meaning.terms import Terms
+from tests.attest.broker.harness import refused
 from tests.attest.relay.meaning import providers
 from tests.attest.relay.meaning.providers import AWS, JSON, SSE, TOKENS_IN, TOKENS_OUT, reply_to
 from tests.attest.relay.meaning.support import ASK, CHAT, bought
@@ -115,10 +116,31 @@ def test_a_reply_with_no_usable_report_is_charged_its_reserve_unless_it_was_turn
         assert follow(CHAT, ASK, {}, json.dumps({"usage": usage}).encode())[0] == UNREPORTED
     negative = b'{"usage": {"prompt_tokens": 30, "completion_tokens": -9999}}'
     assert follow(CHAT, ASK, {}, negative)[0] == UNREPORTED
-    for status, charged in (429, Tokens()), (401, Tokens()), (400, UNREPORTED), (500, UNREPORTED):
+    for status, charged in (429, Tokens()), (503, Tokens()), (400, UNREPORTED), (500, UNREPORTED):
         assert follow(CHAT, ASK, {}, b'{"error": {}}', status=status)[0] == charged
     thinking = b'{"usage": {"prompt_tokens": 30, "completion_tokens": 2, "total_tokens": 9030}}'
     assert follow(CHAT, ASK, {}, thinking)[0] == Tokens(30, 9000)  # and so more than the reserve
+
+
+def test_a_cut_stream_that_ran_past_its_cap_is_charged_a_token_for_each_event():
+    event = providers.aws_event("contentBlockDelta", {})
+    for kind, piece in (SSE, b"data: {}\n\n"), (AWS, event):
+        charged, _ = follow(CHAT, ASK, {"Content-Type": kind}, piece * 6000, step=4096, ends=False)
+        assert charged == Tokens(unreported=6000)
+
+
+def test_each_providers_word_for_reaching_a_cap_is_found_but_not_in_the_models_text():
+    for ending in [
+        {"finish_reason": "length"},
+        {"incomplete_details": {"reason": "max_output_tokens"}},
+        {"finishReason": "MAX_TOKENS"},
+        {"stopReason": "max_tokens"},
+    ]:
+        watch, data = CapWatch(500), json.dumps(ending).encode()
+        watch.feed(json.dumps({"text": data.decode()}).encode())
+        watch.feed(data[:-8])
+        with refused("answer-cut-short", "500 tokens"):
+            watch.feed(data[-8:])
 
 
 def test_vertexs_embeddings_report_each_texts_tokens():
