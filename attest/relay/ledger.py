@@ -81,6 +81,9 @@ class Entry(Protocol):
     async def charge(self, size: int) -> None:
         """Return once `size` bytes are paid for, beyond those that the call has counted."""
 
+    async def charge_request(self) -> None:
+        """Return once one more request is paid for: a message from the agent on a WebSocket."""
+
     async def current_rules(self) -> Sequence[RelayRule]:
         """The rules that hold now, if the lease is still in good standing."""
 

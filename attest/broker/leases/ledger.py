@@ -111,6 +111,7 @@ class _Entry:
         self._job_limits, self._terms = UNLIMITED, NO_TERMS
         self._budgets: Sequence[Budget] = ()
         self._paid = 0  # bytes
+        self._requests_owed = 0  # those that no budget limits, which need not wait for the disk
         self._admitted: tuple[float, Sequence[float]] | None = None  # when, and in which periods
 
     async def terms(self) -> Terms:
@@ -188,6 +189,17 @@ class _Entry:
             paid = await self._ledger.spend(work)
             self._paid += paid
 
+    async def charge_request(self) -> None:
+        def work(db: Queries) -> None:
+            if (room := self._room(db).get("requests")) and room.left < 1:
+                raise room.refusal(self.account)
+            self._charge(db, Amounts(requests=1))
+
+        if any(budget.limits[0] is not None for budget in self._budgets):
+            await self._ledger.spend(work)
+        else:
+            self._requests_owed += 1
+
     async def current_rules(self) -> list[RelayRule]:
         core, rated = self._core, self._lease
         return await once_rated(core, rated, core.store.read, lambda db: self._rules(db, rated))
@@ -215,7 +227,7 @@ class _Entry:
         refund = call.purchase.reserve
         if refund and not spending.release_reserve(db, self.account, self._records.id):
             refund = 0
-        amounts = Amounts(0 if sent else -1, size, sum(tokens) - refund)
+        amounts = Amounts(self._requests_owed if sent else -1, size, sum(tokens) - refund)
         since, periods = self._admitted or (0.0, ())
         spending.charge(db, self.account, amounts)
         spending.charge_periods(db, self.account, amounts, periods, self._core.clock(), since)
