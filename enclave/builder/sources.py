@@ -103,7 +103,7 @@ class Sources:
         is_folder = path.is_dir()
         ignored = self._own_lists.ignores(path, is_folder=is_folder)
         reason = f"{IGNORE_NAME} lists it"
-        if ignored is None and self._git_lists:
+        if ignored is None and self._git_lists and not self._is_in_npm_packages(path):
             reason = f"{GIT_IGNORE_NAME} lists it"
             ignored = path.parent in self._opened
             ignored = ignored or self._git_lists.ignores(path, is_folder=is_folder)
@@ -113,6 +113,14 @@ class Sources:
         if ignored:
             self._selection.leave_out(path, reason, warn=False)
         return bool(ignored)
+
+    def _is_in_npm_packages(self, path: Path) -> bool:
+        """A `dist/` or `lib/` in .gitignore is about the project, and would gut its packages."""
+        return any(
+            folder.name == "node_modules"
+            and self._own_lists.ignores(folder, is_folder=True) is False
+            for folder in path.parents
+        )
 
     def _follow(self, link: Path, ancestors: tuple[Path, ...]) -> Path | None:
         """A link is copied as what it points to, if that would enter the bundle anyway."""

@@ -194,6 +194,15 @@ def test_enclaveignore_and_a_measured_folder_override_gitignore_but_admit_no_key
     assert chosen(tmp_path / "weights", tmp_path)[0] == {"w.bin"}
 
 
+def test_admitted_npm_packages_are_whole_whatever_git_ignores(tmp_path):
+    lists = {".gitignore": "node_modules/\ndist/\nlib/", ".enclaveignore": "!node_modules\n*.map"}
+    package = "server/node_modules/a"
+    wanted = {f"{package}/dist/a.js", f"{package}/node_modules/b/lib/b.js"}
+    others = ["server/dist/c.js", f"{package}/dist/a.js.map", f"{package}/.npmrc"]
+    write_files(tmp_path, lists | dict.fromkeys([*wanted, *others], ""))
+    assert chosen(tmp_path)[0] == wanted
+
+
 @pytest.mark.filterwarnings("error")
 def test_no_pattern_breaks_the_matcher(tmp_path):
     chance = random.Random(2)
