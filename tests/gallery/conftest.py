@@ -34,6 +34,8 @@ def clone(tmp_path, monkeypatch):
         monkeypatch.setenv("UV_CONFIG_FILE", str(settings))
         left = shutil.ignore_patterns("out", "enclave.lock", "uv.lock", "node_modules", ".venv")
         folder = shutil.copytree(REPOSITORY / "manifests" / name, tmp_path / name, ignore=left)
+        shutil.copy(REPOSITORY / ".gitignore", tmp_path)  # which applies in a real clone
+        (tmp_path / ".git").mkdir()
         for package in folder.glob("*/package.json"):
             shutil.copytree(PACKAGES / "node_modules", package.with_name("node_modules"))
         return folder

@@ -2,11 +2,13 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 from uv import find_uv_bin
 
 from sim.model_api import LABEL
+from tests.support import REPOSITORY
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -63,3 +65,12 @@ async def test_the_node_server_prices_the_weight_that_the_python_server_gave(clo
     result = await run(clone("mcp-servers"))
     stock = json.dumps({"available": True, "kilograms": 7.75})  # 25 hinges of 310 g
     assert result.stdout.decode() == f"{TOOLS_SAID} {stock} Shipping: 29.30 EUR\n"  # 8 kg to Norway
+
+
+def test_the_script_runs_an_example_on_sim_with_no_account(clone):
+    script = [sys.executable, REPOSITORY / "scripts" / "stand-in.py"]
+    done = subprocess.run(
+        [*script, clone("openai-agents"), "--dev"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Refund: 93.15 EUR" in done.stdout
