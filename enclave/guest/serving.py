@@ -41,13 +41,12 @@ class ChildServer:
             from enclave.guest.shim import server, tree
 
             self.tree = tree.Tree(folders)
+            self.tree.take_over("/tmp")  # noqa: S108 (a clean room's files are there by now)
             console = {name: sink.take for name, sink in sinks.items()}
             server.Server(self.loop, self.tree, console, self._refuse)
 
     def run(self, seconds: float | None = None) -> int | None:
         """Return the child's exit code, negative after a signal, or None if the time ran out."""
-        if self.tree:
-            self.tree.take_over(*self.tree.scratch)
         deadline = None if seconds is None else time.monotonic() + seconds
         code = self._child.poll()
         while code is None:

@@ -25,6 +25,7 @@ from enclave.guest.renewal import Renewal, attest_first, give_back
 from enclave.guest.serving import ChildServer
 
 if TYPE_CHECKING:
+    from enclave.contract.sealed.disk import Disk
     from enclave.guest.sealed.folders import SealedFolders
 
 _KEPT_BYTES = 8 * 2**20  # at each end of each stream of a sealed console
@@ -66,7 +67,7 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
             attester.job_id = order["job"]
             attest_first(attester, runner, order.get("patience", 0))
             renewal.start()  # now, because a large input can take longer to open than a lease lasts
-            folders = _open_sealed(config, attester.job)
+            folders = _open_sealed(config, attester.job, server.tree)
             ending = _Ending(child.pid, kills=bool(folders and folders.outputs))
             runner.ask(Starting())
     except Failure as failure:
@@ -88,7 +89,7 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
         ending=how, exit_status=status, inputs={}, outputs={}, failures=server.failures
     )
     if folders:
-        folders.seal_outputs(kept, outcome, server.tree)
+        folders.seal_outputs(kept, outcome)
     renewal.stop()
     close(attester, manifest, order, outcome)
     if status == 128 + signal.SIGKILL and code < 0:
@@ -96,11 +97,13 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
     os._exit(status)
 
 
-def _open_sealed(config: Config, job: JobOrder | None) -> "SealedFolders | None":
+def _open_sealed(
+    config: Config, job: JobOrder | None, disk: "Disk | None"
+) -> "SealedFolders | None":
     if any(folder["sealed"] for folder in config["files"]):
         from enclave.guest.sealed.folders import SealedFolders  # only such a bundle has pyrage
 
-        folders = SealedFolders(config, job)
+        folders = SealedFolders(config, job, disk)
         folders.open_inputs()
         return folders
     if job and (job["inputs"] or job["outputs"]):

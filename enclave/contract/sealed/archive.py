@@ -8,12 +8,12 @@ Nothing is compressed or sparse, so an archive is never smaller than what it unp
 """
 
 import json
-import os
 import stat
 import tarfile
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import NotRequired, Protocol, TypedDict
+from typing import NotRequired, TypedDict
+
+from enclave.contract.sealed.disk import FILE_SYSTEM, Disk
 
 FORMAT = 1
 LABEL, FILES, LEFT_OUT = b"sealed.json", b"files", b"left-out.json"
@@ -39,31 +39,6 @@ class Label(TypedDict):
     job: NotRequired[str]  # of an output
     path: NotRequired[str]
     mark: NotRequired[str]  # shows the owner that the owner's key sealed this
-
-
-class Source(Protocol):
-    """Where the files to pack are. No method follows a link."""
-
-    def listdir(self, path: bytes) -> list[bytes]: ...
-    def mode_and_size(self, path: bytes) -> tuple[int, int]: ...
-    def reading(self, path: bytes) -> AbstractContextManager[Callable[[int], bytes]]: ...
-
-
-class _FileSystem:
-    def listdir(self, path: bytes) -> list[bytes]:
-        return os.listdir(path)
-
-    def mode_and_size(self, path: bytes) -> tuple[int, int]:
-        state = os.lstat(path)
-        return state.st_mode, state.st_size
-
-    @contextmanager
-    def reading(self, path: bytes) -> Iterator[Callable[[int], bytes]]:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            yield lambda length: os.read(descriptor, length)
-        finally:
-            os.close(descriptor)
 
 
 class Malformed(Exception):
@@ -111,16 +86,15 @@ def _header(name: bytes, kind: bytes, size: int = 0, *, executable: bool = False
 
 
 def folder_members(
-    root: bytes, omit: Omit, reserved: bytes = b"", source: Source | None = None
+    root: bytes, omit: Omit, reserved: bytes = b"", disk: Disk = FILE_SYSTEM
 ) -> Iterator[bytes]:
     """`root` as members, less what is named `reserved` at its top."""
-    source = source or _FileSystem()
     yield folder_header(FILES)
     waiting = [b""]
     entries = size = 0
     while waiting:
         folder = waiting.pop()
-        for name in _listing(source, root, folder, omit):
+        for name in _listing(disk, root, folder, omit):
             path = folder + name
             entries += 1
             if path == reserved:
@@ -132,8 +106,8 @@ def folder_members(
                 return
             else:
                 try:
-                    state = source.mode_and_size(root + b"/" + path)
-                    size += yield from _entry(source, root, path, state, MAX_BYTES - size, omit)
+                    state = disk.mode_and_size(root + b"/" + path)
+                    size += yield from _entry(disk, root, path, state, MAX_BYTES - size, omit)
                 except OSError as error:
                     omit(path, f"cannot be read ({error.strerror})")
                     continue
@@ -141,16 +115,16 @@ def folder_members(
                     waiting.append(path + b"/")
 
 
-def _listing(source: Source, root: bytes, folder: bytes, omit: Omit) -> list[bytes]:
+def _listing(disk: Disk, root: bytes, folder: bytes, omit: Omit) -> list[bytes]:
     try:
-        return sorted(source.listdir(root + b"/" + folder))
+        return sorted(disk.listdir(root + b"/" + folder))
     except OSError as error:
         omit(folder, f"cannot be listed ({error.strerror})")
         return []
 
 
 def _entry(
-    source: Source, root: bytes, path: bytes, state: tuple[int, int], room: int, omit: Omit
+    disk: Disk, root: bytes, path: bytes, state: tuple[int, int], room: int, omit: Omit
 ) -> Generator[bytes, None, int]:
     """Raises `OSError` only before it has yielded anything. Returns the size of the content."""
     mode, size = state
@@ -163,7 +137,7 @@ def _entry(
     if size > room:
         omit(path, f"is beyond the limit of {MAX_BYTES >> 40} TiB")
         return 0
-    with source.reading(root + b"/" + path) as read:
+    with disk.reading(root + b"/" + path) as read:
         executable = bool(mode & stat.S_IXUSR)
         yield _header(FILES + b"/" + path, tarfile.REGTYPE, size, executable=executable)
         if not (yield from _content(read, size)):

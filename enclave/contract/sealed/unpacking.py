@@ -6,13 +6,14 @@ folder that was empty. So there is never a link to follow.
 """
 
 import json
-import os
 import tarfile
 from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from typing import Any, TypeVar, cast
 
 from enclave.contract.sealed import archive
 from enclave.contract.sealed.archive import BLOCK, Label, Malformed, NewerFormat
+from enclave.contract.sealed.disk import FILE_SYSTEM, Disk
 
 _T = TypeVar("_T")
 # Yields the most bytes that it can take next, and is sent at least one.
@@ -32,8 +33,9 @@ class Unpacker:
         root: bytes | None,
         on_label: Callable[[Label], None] = lambda _: None,
         skip: bytes = b"",
+        disk: Disk = FILE_SYSTEM,
     ) -> None:
-        self._root, self._on_label, self._skip = root, on_label, skip
+        self._root, self._on_label, self._skip, self._disk = root, on_label, skip, disk
         self.left_out: list[str] = []
         self.files = self.bytes = 0
         self._ended = False
@@ -80,21 +82,18 @@ class Unpacker:
         if self._root is None or path.partition(b"/")[0] == self._skip:
             yield from _copy(info.size, len)
             return
-        try:
-            if info.isdir():
-                os.mkdir(self._root + b"/" + path, 0o700)
-                return
-            mode = 0o700 if info.mode & 0o100 else 0o600
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
-            descriptor = os.open(self._root + b"/" + path, flags, mode)
-        except FileExistsError:
-            raise Malformed(f"it holds {_shown(path)} twice") from None
-        except (FileNotFoundError, NotADirectoryError):
-            raise Malformed(f"{_shown(path)} is in no folder that it holds") from None
-        try:
-            yield from _copy(info.size, lambda piece: _write_all(descriptor, piece))
-        finally:
-            os.close(descriptor)
+        with ExitStack() as opened:
+            try:
+                if info.isdir():
+                    self._disk.make_folder(self._root + b"/" + path, 0o700)
+                    return
+                mode = 0o700 if info.mode & 0o100 else 0o600
+                write = opened.enter_context(self._disk.making_file(self._root + b"/" + path, mode))
+            except FileExistsError:
+                raise Malformed(f"it holds {_shown(path)} twice") from None
+            except (FileNotFoundError, NotADirectoryError):
+                raise Malformed(f"{_shown(path)} is in no folder that it holds") from None
+            yield from _copy(info.size, write)
         self.files += 1
         self.bytes += info.size
 
@@ -184,11 +183,6 @@ def _copy(size: int, take: Callable[[memoryview], object]) -> _Parser[None]:
         take(piece)
         left -= len(piece)
     yield from _exactly(-size % BLOCK)
-
-
-def _write_all(descriptor: int, data: memoryview) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]
 
 
 def _shown(path: bytes) -> str:

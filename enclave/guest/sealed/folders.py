@@ -6,6 +6,7 @@ The host reads every `Failure`, so none may name a file or say what is wrong ins
 import errno
 import json
 import os
+import stat
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
 
@@ -14,6 +15,7 @@ from attest.wire.kbs import JobOrder
 from enclave.contract.config import Config
 from enclave.contract.sealed import archive, envelope
 from enclave.contract.sealed.archive import Malformed, NewerFormat
+from enclave.contract.sealed.disk import FILE_SYSTEM, Disk
 from enclave.contract.sealed.unpacking import Unpacker
 from enclave.guest.console import Kept
 from enclave.guest.failures import Failure, Refusal
@@ -25,26 +27,25 @@ _MAX_OMISSIONS = 64  # listed; the rest are counted
 class SealedFolders:
     """A run's sealed folders. `job` is the broker's, and the host has had no say in it."""
 
-    def __init__(self, config: Config, job: JobOrder | None) -> None:
+    def __init__(self, config: Config, job: JobOrder | None, disk: Disk | None) -> None:
+        self._disk = disk or FILE_SYSTEM
         self._modes = {each["path"]: each["mode"] for each in config["files"] if each["sealed"]}
         self._job = _matching(job, self._modes)
         self.outputs = [path for path, mode in self._modes.items() if mode == "write"]
 
     def open_inputs(self) -> None:
         for path, given in self._job["inputs"].items():
-            _open(path, given["digest"], given.pop("key"))
+            _open(self._disk, path, given["digest"], given.pop("key"))
         for path in self._modes.keys() - self.outputs:
-            _make_read_only(path)
+            _make_read_only(self._disk, os.fsencode(path))
 
-    def seal_outputs(
-        self, console: Mapping[str, Kept], outcome: Outcome, source: archive.Source | None
-    ) -> None:
+    def seal_outputs(self, console: Mapping[str, Kept], outcome: Outcome) -> None:
         """Add each digest, or what failed, to `outcome`. The first output holds `console`."""
         outcome["inputs"] = {path: given["digest"] for path, given in self._job["inputs"].items()}
         for path in self.outputs:  # one that fails does not stop the others
             streams = console if path == self.outputs[0] else {}
             try:
-                outcome["outputs"][path] = self._seal(path, _members(path, streams, source))
+                outcome["outputs"][path] = self._seal(path, _members(path, streams, self._disk))
             except Failure as failure:
                 outcome["failures"].append(failure.cause)
             except Exception as error:  # noqa: BLE001 (its message could name a file)
@@ -80,11 +81,11 @@ def _matching(job: JobOrder | None, modes: Mapping[str, str]) -> JobOrder:
     return job
 
 
-def _open(path: str, wanted: str, key: str) -> None:
+def _open(disk: Disk, path: str, wanted: str, key: str) -> None:
     """The bytes that are hashed are the bytes that are unpacked: the host sends them only once."""
     pieces, fault = envelope.Hashed(transfer.fetch(path, wanted)), None
     try:
-        envelope.unseal(pieces, [key], Unpacker(os.fsencode(path), skip=archive.CONSOLE))
+        envelope.unseal(pieces, [key], Unpacker(os.fsencode(path), skip=archive.CONSOLE, disk=disk))
     except Malformed as error:
         fault = error
     except OSError as error:
@@ -108,24 +109,28 @@ def _open(path: str, wanted: str, key: str) -> None:
         raise Failure("sealed-input", cause, "The owner's `enclave unseal` says why.")
 
 
-def _make_read_only(path: str) -> None:
+def _make_read_only(disk: Disk, folder: bytes) -> None:
     """This guards against mistakes. An agent that undoes this changes only its own copy."""
-    for folder, _, names in os.walk(path):
-        files = [os.path.join(folder, name) for name in names]
-        for each in files if any(map(_needs_files_beside_it, files)) else [*files, folder]:
-            os.chmod(each, os.stat(each).st_mode & 0o500)
+    stays_writable = False
+    for path in (folder + b"/" + name for name in disk.listdir(folder)):
+        mode, _ = disk.mode_and_size(path)
+        if stat.S_ISDIR(mode):
+            _make_read_only(disk, path)
+        else:
+            stays_writable = stays_writable or _needs_files_beside_it(disk, path)
+            disk.set_mode(path, mode & 0o500)
+    if not stays_writable:
+        disk.set_mode(folder, 0o500)
 
 
-def _needs_files_beside_it(path: str) -> bool:
+def _needs_files_beside_it(disk: Disk, path: bytes) -> bool:
     """SQLite makes two, even to read a database that has a write-ahead log."""
-    with open(path, "rb", buffering=0) as file:
-        header = file.read(20)
+    with disk.reading(path) as read:
+        header = read(20)
     return header.startswith(b"SQLite format 3\0") and header.endswith(b"\2\2")
 
 
-def _members(
-    path: str, console: Mapping[str, Kept], source: archive.Source | None
-) -> Iterator[bytes]:
+def _members(path: str, console: Mapping[str, Kept], disk: Disk) -> Iterator[bytes]:
     omitted: list[str] = []
     count = 0
 
@@ -135,7 +140,7 @@ def _members(
         if count <= _MAX_OMISSIONS:
             omitted.append(f"{os.fsdecode(name[:1024]) or '.'} {why}")
 
-    yield from archive.folder_members(os.fsencode(path), omit, archive.CONSOLE, source)
+    yield from archive.folder_members(os.fsencode(path), omit, archive.CONSOLE, disk)
     if console:
         folder = b"%s/%s" % (archive.FILES, archive.CONSOLE)
         yield archive.folder_header(folder)

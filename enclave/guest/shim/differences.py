@@ -144,11 +144,11 @@ DIFFERENCES = {
     ),
     # The rest raise no error, or one from which programs usually fall back without a word.
     "optional_calls": Difference(
-        "calling `pidfd_open`, `splice`, `copy_file_range`, `mremap`, `timer_create`, `prctl` or "
-        "`setxattr`",
+        "calling `pidfd_open`, `splice`, `copy_file_range`, `mremap`, `timer_create`, `prctl`, "
+        "`setxattr`, or `setitimer` for processor time",
         "",
         "fails with `ENOSYS`, `EXDEV` or `ENOTSUP`",
-        "Use `waitpid`, `read` and `write`, a new mapping, or `setitimer`",
+        "Use `waitpid`, `read` and `write`, a new mapping, or `ITIMER_REAL`",
         python=("os.pidfd_open", "os.splice", "os.copy_file_range", "os.setxattr"),
     ),
     "enclave_size": Difference(

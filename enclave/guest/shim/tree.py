@@ -13,6 +13,7 @@ from enclave.guest.shim.files import File
 from enclave.guest.shim.host import HostFolder
 from enclave.guest.shim.nodes import Folder, Link, Node, Regular, fail
 
+_IN_MEMORY = "/tmp", layout.SECRETS_FOLDER, shim.SHARED_MEMORY, shim.CONSOLE, shim.TERMINALS  # noqa: S108
 _MAX_LINKS, _MAX_NAME_BYTES = 40, 255
 
 
@@ -37,10 +38,8 @@ class Tree:
 
     def __init__(self, folders: Sequence[config.Folder]) -> None:
         sealed = [each["path"] for each in folders if each["sealed"]]
-        self.scratch = ["/tmp", *sealed]  # noqa: S108 (in the enclave)
         of_the_host = [f["path"] for f in folders if f["mode"] == "write" and not f["sealed"]]
-        others = layout.SECRETS_FOLDER, shim.SHARED_MEMORY, shim.CONSOLE, shim.TERMINALS
-        self.roots = {os.fsencode(path): Folder(0o700) for path in (*self.scratch, *others)}
+        self.roots = {os.fsencode(path): Folder(0o700) for path in (*_IN_MEMORY, *sealed)}
         for path in map(os.fsencode, of_the_host):
             self.roots[path] = HostFolder(0o755)
         for device, (path, root) in enumerate(self.roots.items(), 2):
@@ -81,12 +80,11 @@ class Tree:
             raise Elsewhere(here + b"/" if slash or not here else here)
         return Place(None, b"", here)
 
-    def take_over(self, *folders: str) -> None:
-        """Move in what the supervisor wrote to Gramine's own. Only it may write there meanwhile."""
-        for path in map(os.fsencode, folders):
-            _take_over(path, self.roots[path])
+    def take_over(self, folder: str) -> None:
+        """Move in what the supervisor wrote to Gramine's own folder of that name, as a secret."""
+        _take_over(os.fsencode(folder), self.roots[os.fsencode(folder)])
 
-    # The rest is `archive.Source`, for sealing an output.
+    # The rest is a `Disk`, for opening and sealing folders.
 
     def listdir(self, path: bytes) -> list[bytes]:
         folder = self._node(path)
@@ -104,6 +102,21 @@ class Tree:
         file = File(node, os.O_RDONLY)
         yield lambda length: file.read(None, -1, length)[0]
 
+    def make_folder(self, path: bytes, mode: int) -> None:
+        self._add(path, Folder(mode))
+
+    @contextmanager
+    def making_file(self, path: bytes, mode: int) -> Iterator[Callable[[memoryview], object]]:
+        content = self._add(path, Regular(mode)).content(os.O_WRONLY)
+        yield lambda data: content.write(content.size, bytes(data))
+
+    def set_mode(self, path: bytes, mode: int) -> None:
+        self._node(path).set_mode(mode)
+
+    def _add(self, path: bytes, node: Node) -> Node:
+        folder, name, old, _ = self.walk(None, path, follows=False)
+        return folder.add(name, node) if folder and not old else fail(errno.EEXIST)
+
     def _node(self, path: bytes) -> Node:
         return self.walk(None, path, follows=False).node or fail(errno.ENOENT)
 
@@ -113,13 +126,12 @@ def _names(path: bytes) -> list[bytes]:
 
 
 def _take_over(path: bytes, folder: Folder) -> None:
-    folder.set_mode(stat.S_IMODE(os.stat(path).st_mode))
     for name in os.listdir(path):
         inner = path + b"/" + name
         if os.path.isdir(inner):
             known = folder.find(name)
             if not isinstance(known, Folder):
-                folder.add(name, known := Folder(0))
+                folder.add(name, known := Folder(0o755))
             _take_over(inner, known)
             continue
         node = Regular(stat.S_IMODE(os.stat(inner).st_mode))
