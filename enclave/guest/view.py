@@ -222,7 +222,7 @@ def _checked_open(
     try:
         descriptor = real(path, flags, mode, dir_fd=dir_fd)
     except OSError as error:
-        if path in _STREAMS:  # a socket or a pipe here, which cannot be opened again by name
+        if isinstance(path, str) and path in _STREAMS:  # a socket cannot be opened again by name
             return posix.dup(_STREAMS[path])
         if file:  # Gramine opens nothing that is not on its list
             return _copy_in_memory(name, file)

@@ -92,7 +92,7 @@ def _open(disk: Disk, path: str, wanted: str, key: str) -> None:
         is_full = error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG)
         raise Failure(
             "sealed-input",
-            f"The input for {path} cannot be unpacked: {error.strerror}.",
+            f"The input for {path} cannot be unpacked: {os.strerror(error.errno or errno.EIO)}.",
             "Raise `memory` under [limits], and `disk` if it is set." if is_full else "",
         ) from None
     if (digest := pieces.digest()) != wanted:

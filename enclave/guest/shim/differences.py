@@ -228,8 +228,9 @@ DIFFERENCES = {
     "host_name": Difference(
         "the host name",
         "",
-        "is `localhost`, and an unmasked stderr is a socket",
-        "Do not depend on either",
+        "is `localhost`, the kernel's version is 3.10, a pipe always holds 256 KiB, and an "
+        "unmasked stderr is a socket",
+        "Do not depend on these",
     ),
     "round_trips": Difference(
         "each call",

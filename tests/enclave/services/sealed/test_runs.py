@@ -365,4 +365,6 @@ async def test_plaintext_counts_against_the_memory_limit(site):
     assert (await site.run("print('ran')", built)).stdout == b"ran\n"
     large = {str(n): bytes(2**24) for n in range(18)}
     result = await site.run("print('ran')", built, data=large)
-    assert (result.stdout, result.report.outcome) == (b"", "memory-limit")
+    outcome = "memory-limit" if site.is_sim else "not-started"  # an enclave knows when it is full
+    assert (result.stdout, result.report.outcome) == (b"", outcome)
+    assert site.is_sim or "Raise `memory`" in result.report.remedy
