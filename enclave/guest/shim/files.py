@@ -35,15 +35,14 @@ class File(Kept):
         if self.flags & os.O_PATH or self.flags & os.O_ACCMODE == unfit:
             fail(otherwise)
 
-    def read(self, process: Process | None, offset: int, length: int) -> tuple[bytes, int]:
+    def read(self, process: Process, offset: int, length: int) -> tuple[bytes, int]:
         """Also returns where it read."""
         self.require(writes=False)
         if isinstance(self.node, Folder):
             fail(errno.EISDIR)
         start = self.offset if offset < 0 else offset
         data = self.content.read(start, length)
-        if process:
-            mappings.require_readable(self.node, start, start + len(data), process)
+        mappings.require_readable(self.node, start, start + len(data), process)
         self.offset += len(data) if offset < 0 else 0
         return data, start
 

@@ -72,7 +72,8 @@ def _await(process: Process, owner: object) -> None:
 
 
 def _obstacle(node: Node, wanted: Lock) -> Lock | None:
-    for held in node.locks if wanted.kind != _UNLOCKED else ():
+    locks: list[Lock] = node.locks
+    for held in locks if wanted.kind != _UNLOCKED else ():
         overlaps = held.start < wanted.end and wanted.start < held.end
         if overlaps and held.owner is not wanted.owner and _EXCLUSIVE in (held.kind, wanted.kind):
             return held

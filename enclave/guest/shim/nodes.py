@@ -6,13 +6,9 @@ import stat
 import struct
 import time
 from itertools import count
-from typing import TYPE_CHECKING, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 from enclave.guest.shim.differences import Refused
-
-if TYPE_CHECKING:
-    from enclave.guest.shim.locks import Lock
-    from enclave.guest.shim.mappings import Mapping
 
 OWNER = os.getuid(), os.getgid()
 
@@ -107,8 +103,8 @@ class Node:
         self.accessed = self.modified = self.changed = time.time_ns()
         self.parent: Folder | None = None
         self.name = b""  # of a topmost folder, its whole path
-        self.locks: list[Lock] = []
-        self.mappings: list[Mapping] = []
+        self.locks: list[Any] = []  # for `locks.py`
+        self.mappings: list[Any] = []  # for `mappings.py`
 
     @property
     def path(self) -> bytes:

@@ -4,13 +4,11 @@ import errno
 import os
 from collections.abc import Callable
 from itertools import count
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from enclave.guest.shim.differences import Refused
 from enclave.guest.shim.nodes import Node, fail
-
-if TYPE_CHECKING:
-    from enclave.guest.shim.differences import Refused
-    from enclave.guest.shim.tree import Tree
+from enclave.guest.shim.tree import Tree
 
 Reply = int | bytes | tuple[int, int, bytes] | None  # a result, an answer, or both with an extra
 
@@ -45,7 +43,7 @@ _K = TypeVar("_K", bound=Kept)
 class Process:
     """`tell` puts a refusal on the run's stderr."""
 
-    def __init__(self, tree: "Tree", tell: "Callable[[Refused], None]") -> None:
+    def __init__(self, tree: Tree, tell: Callable[[Refused], None]) -> None:
         self.tree, self.tell = tree, tell
         self.number, self.pid = next(_numbers), 0
         self.held: dict[int, Kept] = {}

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from enclave.contract import config, layout
 from enclave.guest import shim
-from enclave.guest.shim.files import File
 from enclave.guest.shim.host import HostFolder
 from enclave.guest.shim.nodes import Folder, Link, Node, Regular, fail
 
@@ -99,8 +98,14 @@ class Tree:
     def reading(self, path: bytes) -> Iterator[Callable[[int], bytes]]:
         node = self._node(path)
         node.require(os.R_OK)
-        file = File(node, os.O_RDONLY)
-        yield lambda length: file.read(None, -1, length)[0]
+        content, offset = node.content(os.O_RDONLY), 0
+
+        def read(length: int) -> bytes:
+            nonlocal offset
+            offset += len(data := content.read(offset, length))
+            return data
+
+        yield read
 
     def make_folder(self, path: bytes, mode: int) -> None:
         self._add(path, Folder(mode))
