@@ -23,6 +23,6 @@ client.beta.messages.create(
 
 assert "No rule allows the model large" in refusal(create, **ask | {"model": "large"})
 search = {"type": "web_search_20250305", "name": "web_search"}
-assert "runs at the provider" in refusal(create, **ask, tools=[search])
+assert "run at the provider" in refusal(create, **ask, tools=[search])
 assert "cannot meter" in refusal(client.messages.batches.create, requests=[])
 overspend(lambda cap: create(**ask | {"max_tokens": cap}))

@@ -24,5 +24,5 @@ generate(model="small", contents=turns, config=config | {"thinking_config": {"th
 assert client.models.embed_content(**ask).embeddings[0].values == [0.5]
 
 assert "No rule allows the model large" in refusal(generate, model="large", contents="Hi.")
-assert "runs at the provider" in refusal(generate, **ask, config={"tools": [{"google_search": {}}]})
+assert "run at the provider" in refusal(generate, **ask, config={"tools": [{"google_search": {}}]})
 overspend(lambda cap: generate(**ask, config={"max_output_tokens": cap}))
