@@ -24,7 +24,7 @@ from attest.errors import BadInput
 from attest.evidence.messages import NAME_PATTERN
 from attest.evidence.shapes import DIGEST, MAX_ITEMS, NAME, PPID, Several
 from attest.evidence.verifier import DEFAULT_TEE, parse_tcb_statuses
-from attest.policy.model import ANY_PLATFORM, BROKER_AUDIENCE, FORMAT, NO_BUDGET
+from attest.policy.model import ANY_PLATFORM, AUDIT_HOOK, BROKER_AUDIENCE, FORMAT, NO_BUDGET
 from attest.tees import TEES
 from attest.tpm.structures import PCR_COUNT
 
@@ -60,8 +60,8 @@ _ADVISORY = text(str.upper, pattern="[A-Za-z0-9-]{3,64}", remedy='Write it like 
 _PCR_KEY = text(int, pattern="[01]?[0-9]|2[0-3]", remedy="Use a PCR's number, from 0 to 23.")
 _MOMENT = Scalar((datetime, date, str), moment, {})
 _WAIVER = text(
-    pattern=f"{ANY_PLATFORM}|{NO_BUDGET}{NAME_PATTERN}",
-    remedy=f'Write "{ANY_PLATFORM}", or "{NO_BUDGET}" and the name of a relayed secret.',
+    pattern=f"{ANY_PLATFORM}|{AUDIT_HOOK}|{NO_BUDGET}{NAME_PATTERN}",
+    remedy=f'Write "{ANY_PLATFORM}", "{AUDIT_HOOK}", or "{NO_BUDGET}" and a secret\'s name.',
 )
 _CA = text(read_certificates, limit=MAX_CA_CHARACTERS)
 

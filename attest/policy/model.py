@@ -25,6 +25,7 @@ NEEDS_TPM = ("hosts", "paired", "secure_boot", "steady_pcrs", "pcrs")
 # What a grant's `waive` may hold. A budget's waiver ends in the name of its secret.
 ANY_PLATFORM = "platforms"
 NO_BUDGET = "budget:"
+AUDIT_HOOK = "audit_hook"  # the host may learn more of the relay's refusals than their codes
 
 
 class FormerRating(msgspec.Struct, frozen=True):

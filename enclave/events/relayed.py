@@ -10,7 +10,7 @@ from enclave.events.report import Event
 
 
 class _Denial(msgspec.Struct):
-    """As attest.broker.runs.denials gives it. From a hardware broker there is only the code."""
+    """As attest.broker.runs.denials gives it. Hardware gives the code, and at most a host."""
 
     code: str
     secret: str = ""

@@ -11,7 +11,7 @@ from attest.broker.admin.policy import Allowed
 from attest.errors import BadInput, Refused
 from attest.policy import Grant, parse_policy
 from attest.policy.carry import RESTRICTIONS
-from attest.policy.model import ANY_PLATFORM, NO_BUDGET
+from attest.policy.model import ANY_PLATFORM, AUDIT_HOOK, NO_BUDGET
 from attest.policy.parse import read_grant
 from attest.policy.relaying import budget_refusal, token_secrets
 from attest.policy.widening import additions, widening_refusal
@@ -132,6 +132,7 @@ def _asked(config: BundleConfig, measurement: str, arguments: Arguments) -> Gran
         table["relay"][name] |= tokens
     table["tpm"] = config.tpm or bool(arguments.tpm)
     waivable = [ANY_PLATFORM, *(NO_BUDGET + name for name in config.relays)]
+    waivable += [AUDIT_HOOK] if config.relays and config.agent.audit_hook else []
     table["waive"] = [name for name in waivable if name in _items(arguments.waive)]
     grant = read_grant(table | _conditions(arguments))
     if grant.expires and grant.expires.timestamp() <= time.time():

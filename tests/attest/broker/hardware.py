@@ -53,10 +53,10 @@ class Commands:
         assert result == code, out + err
         return json.loads(out) if "--json" in words else out + err
 
-    async def allow(self, *options, measurement=MEASUREMENT, relay=None, tpm=True, code=0):
+    async def allow(self, *options, measurement=MEASUREMENT, relay=None, tpm=True, code=0, **agent):
         """Of what reading a bundle would give. Building a real one takes seconds."""
         config = BundleConfig(
-            Agent(AGENT, "agent.py", console="sealed"),
+            Agent(AGENT, "agent.py", console="sealed", **agent),
             self._site.broker.identity,
             secrets=(Secret("key", env="KEY", relay=relay),),
             tpm=tpm,
