@@ -67,6 +67,8 @@ def _moved_keys(grant: Grant, earlier: Sequence[Grant]) -> Iterator[str]:
             for old in before
         ):
             yield f"get tokens for {name} from {rule.token_url}, at {_server(endpoint)}"
+        if rule.query and all(old.query != rule.query for old in before):
+            yield f"put {name} in the query parameter {rule.query}, which a server may keep or echo"
         if not any(_is_same_identity(rule, old) for old in before):
             now, was = (each.identity or "a static key" for each in (rule, before[-1]))
             yield f"spend {name} as {now}, and not as {was}"
@@ -98,5 +100,3 @@ def _taken_out(grant: Grant, same_code: Sequence[Grant]) -> Iterator[str]:
             and {None, rule.header}.isdisjoint(in_headers)
         ):
             yield f"{name} in {rule.header or 'any usual header'}"
-        if before and rule.query and all(old.query != rule.query for old in before):
-            yield f"{name} in the query parameter {rule.query}"

@@ -19,6 +19,7 @@ from attest.relay.upstream import Upstreams
 
 FETCH_SECONDS = 30.0
 RETRY_AFTER = 2.0  # seconds for which a failure stands, so that no agent can flood the endpoint
+DROP_EVERY = 60.0  # seconds, likewise: an agent may know a call that always gets a 401
 _RENEW_AHEAD = 300.0  # seconds, or half of a shorter lifetime
 _UNSTATED_LIFETIME = 300.0
 _LONGEST_LIFETIME = 86400.0
@@ -49,7 +50,7 @@ class _Held:
 
     def __init__(self) -> None:
         self.token = ""
-        self.expires = self.next_fetch = 0.0
+        self.expires = self.next_fetch = self.next_drop = 0.0
         self.failure: Refused | None = None  # of the last fetch
         self.fetching: asyncio.Task[None] | None = None
 
@@ -81,8 +82,9 @@ class AccessTokens:
         token = held.token
 
         def forget() -> None:
-            if held.token == token and not held.failure:
+            if held.token == token and not held.failure and time.monotonic() >= held.next_drop:
                 held.expires = held.next_fetch = 0.0
+                held.next_drop = time.monotonic() + DROP_EVERY
 
         return token, forget
 
@@ -129,7 +131,7 @@ class AccessTokens:
 
 
 def _is_of_use(held: _Held, now: float) -> bool:
-    return bool(held.fetching) or now < max(held.expires, held.next_fetch)
+    return bool(held.fetching) or now < max(held.expires, held.next_fetch, held.next_drop)
 
 
 async def _read_start(content: aiohttp.StreamReader) -> bytes:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from attest.base.net.calls import METHODS, matches
+from attest.base.net.calls import METHODS, WEBSOCKET, matches
 from attest.base.net.relayed import RelayRule
 from attest.errors import Refused
 from attest.relay.credentials import kind_for
@@ -14,7 +14,7 @@ from attest.relay.refusals import Unlisted
 from attest.relay.screening import Screened
 
 _MAX_SUGGESTED = 1024  # characters of a path
-_BEDROCK_HOST = re.compile(r"(.+\.)?bedrock[a-z-]*\.[a-z0-9-]+\.(vpce\.)?amazonaws\.com")
+_BEDROCK_HOST = re.compile(r"(.+\.)?bedrock[a-z-]*\.[a-z-]+-[0-9]+\.(vpce\.)?amazonaws\.com")
 _ARN = re.compile(r"(?<=/)arn:aws[a-z-]*:(?:[\w.:*-]|%2F)+(?=/|\Z)")
 
 
@@ -28,9 +28,12 @@ def choose_rule(
         raise Refused(
             "host-not-allowed", f"This token is for {rules[0].authority}, not {host}:{port}."
         )
+    if method not in METHODS:
+        raise Refused("call-not-allowed", f"No rule can allow the method {method:.32}.")
+    method = WEBSOCKET if request.websocket else method
     call = f"{method} {path}"
     # In a pattern a star is a wildcard, so a path that has one is not offered as a rule.
-    offered = call if method in METHODS and "*" not in path and len(path) <= _MAX_SUGGESTED else ""
+    offered = call if "*" not in path and len(path) <= _MAX_SUGGESTED else ""
     refusal: Refused = Unlisted(
         "call-not-allowed", f"No rule allows {call:.200}.", "allow", offered
     )
@@ -51,9 +54,13 @@ def choose_rule(
     raise refusal
 
 
+def is_for_bedrock(rule: RelayRule) -> bool:
+    """Whether by a signature, or by one of Bedrock's own API keys."""
+    return (rule.service or "").startswith("bedrock") or bool(_BEDROCK_HOST.fullmatch(rule.host))
+
+
 def _allows(rule: RelayRule, pattern: str, method: str, path: str) -> bool:
-    is_bedrock = (rule.service or "").startswith("bedrock") or _BEDROCK_HOST.fullmatch(rule.host)
-    if is_bedrock:
+    if is_for_bedrock(rule):
         pattern, path = _as_bedrock_reads(pattern), _as_bedrock_reads(path)
     return matches(pattern, method, path)
 

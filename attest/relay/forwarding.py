@@ -10,6 +10,7 @@ from attest.errors import Refused
 from attest.relay.access_tokens import AccessTokens
 from attest.relay.active import ActiveCall
 from attest.relay.admission import Admitted, Observer
+from attest.relay.choosing import is_for_bedrock
 from attest.relay.credentials.kind import Context
 from attest.relay.credentials.upload_url import seal_upload_urls
 from attest.relay.refusals import as_refusal
@@ -38,7 +39,8 @@ async def forward(
         authorised.append(await use.call.credential.authorise(request, context))
         request = authorised[-1].request
     scrub = {value: before for each in authorised for value, before in each.scrub.items()}
-    scrubber = Scrubber(scrub, stored=all(each.stored for each in authorised))
+    from_aws = any(each.rule.kind == "aws-sigv4" or is_for_bedrock(each.rule) for each in admitted)
+    scrubber = Scrubber(scrub, stored=all(each.stored for each in authorised), from_aws=from_aws)
     # A body that is all here is paid for, and can leave in one write with the head.
     body = await active.body.whole() if active.body.has_arrived else _upload(active)
     if isinstance(body, bytes):

@@ -21,15 +21,16 @@ _MINTING_PATH = re.compile(
     # lasting keys, at many providers
     "|/(?:admin_)?api[_-]?keys|/service_accounts|/serviceaccounts/[^/]+/keys|/key/(?:re)?generate"
     "|/(?:personal_)?access_tokens|/(?:deploy|impersonation)_tokens|/registration-token"
-    # Google's and Azure's identity services, and any OAuth server's
+    # Google's and Azure's identity services
     "|:(?:generateaccesstoken|generateidtoken|signjwt|signblob)"
     "|/(?:issuetoken|listkeys|listsecrets|listcredentials|regeneratekeys?|addpassword)"
-    "|/oauth2?/(?:[^/]+/)?token"
     # AWS's services that name an action in the path
     "|/(?:authorization-token|assume-role-for-pod-identity|getworkloadaccesstoken[a-z]*)"
     "|/identities/api-key"
-    r")(?:\.json)?/*\Z"
+    r")(?:\.json)?/?\Z"
 )
+# OAuth servers, and registries of container images, which trade a password for a token at a GET.
+_TOKEN_PATH = re.compile(r"(?:/oauth2?/(?:[^/]+/)?token|\A/(?:v2/)?token|\A/(?:v2|jwt)/auth)/?\Z")
 _MINTING_ACTION = re.compile(
     "(?!list|describe|delete|count)"
     ".*(assume|credential|token|accesskey|apikey|password|loginprofile|keypair|presigned).*"
@@ -37,21 +38,22 @@ _MINTING_ACTION = re.compile(
 # Of these, every action counts as minting but those that only read.
 _IDENTITY_SERVICES = {"sts": "getcalleridentity", "iam": "(get|list).*"}
 _COPY_SOURCE = "x-amz-copy-source"
+_SOURCES = frozenset([_COPY_SOURCE, "x-amz-rename-source"])
 
 
 def mints(method: str, path: str) -> bool:
     """Whether any server could read this as a call that mints. `path` may be a pattern's."""
-    spellings = set(readings(path)) if "%" in path else [path]
-    found = (_MINTING_PATH.search(each.lower()) for each in spellings)
-    return method not in ("GET", "HEAD", "OPTIONS", "DELETE") and any(found)
+    spellings = {re.sub("/+", "/", each) for each in readings(path)} if "%" in path else [path]
+    endings = (_TOKEN_PATH, _MINTING_PATH) if method in ("POST", "PUT", "PATCH") else (_TOKEN_PATH,)
+    return any(ending.search(each.lower()) for each in spellings for ending in endings)
 
 
 async def require_aws_call_named(request: Screened, rule: RelayRule, body: Body) -> None:
     """AWS names most actions in a header, the query or a form, which `allow` does not see."""
     query = [(name.lower(), value) for name, value in parse_qsl(request.query[1:], True)]
     names = [re.sub("[^a-z]", "-", name.lower()) for name, _ in (*request.headers, *query)]
-    if _COPY_SOURCE in names and _COPY_SOURCE not in rule.permit:
-        cause = "A copy reads an object that `allow` does not see."
+    if not _SOURCES.isdisjoint(names) and _COPY_SOURCE not in rule.permit:
+        cause = "A copy or a rename reads an object that `allow` does not see."
         raise Unlisted("call-not-allowed", cause, "permit", _COPY_SOURCE)
     for action in await _aws_actions(request, rule, query, body):
         harmless = _IDENTITY_SERVICES.get(rule.service or "")
@@ -78,7 +80,7 @@ async def _aws_actions(
     if is_identity or any(
         name == "content-type" and "urlencoded" in v.lower() for name, v in headers
     ):
-        form = parse_qsl((await body.whole()).decode("latin-1"))
+        form = parse_qsl((await body.whole()).decode("latin-1").replace(";", "&"))
         query = [*query, *((name.lower(), value) for name, value in form)]
     found += [value for name, value in query if name in ("action", "operation")]
     is_unreadable = not found or any(name == "content-encoding" for name, _ in headers)

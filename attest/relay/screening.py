@@ -45,7 +45,8 @@ _CREDENTIAL_PARAMETER = re.compile(
 _WEBSOCKET_HEADERS = frozenset(
     ["connection", "upgrade", *(f"sec-websocket-{x}" for x in ("key", "version", "extensions"))]
 )
-_METHOD_PARAMETER = re.compile(r"_+method|[$_]?(x-?)?http-?method(-?override)?")
+# Google's servers take any header from `$httpHeaders`.
+_OVERRIDING_PARAMETER = re.compile(r"_+method|[$_]?(x-?)?http-?method(-?override)?|\$httpheaders")
 _normal_path = lru_cache(maxsize=64)(normal_path)
 
 
@@ -170,8 +171,8 @@ def _check_query(query: str) -> None:
     if not re.fullmatch('[!-"$-~]*', query):
         raise ambiguous("its query has a `#`, or a character that needs an escape")
     for name in parameter_names(query):
-        if _METHOD_PARAMETER.fullmatch(name):
-            raise ambiguous("its query names another method")
+        if _OVERRIDING_PARAMETER.fullmatch(name):
+            raise ambiguous("its query names another method, or headers")
         if _CREDENTIAL_PARAMETER.fullmatch(re.sub("[^a-z]", "", name)):
             raise other_credential("a key in its query")
         if name == "upload_id":  # Google's: it could be that of an upload to another account

@@ -37,10 +37,16 @@ def unless_ordinary(secret: str) -> dict[str, str]:
 
 
 class Scrubber:
-    """Masks secret values in one response. The arguments are as in `Authorised`."""
+    """Masks secret values in one response. `values` and `stored` are as in `Authorised`.
 
-    def __init__(self, values: Mapping[str, str], *, stored: bool = False) -> None:
-        self._stored = stored
+    Masking starts afresh at each of AWS's events. So only a response `from_aws` is read as those:
+    an agent that could choose its type could have an event end in the middle of the key.
+    """
+
+    def __init__(
+        self, values: Mapping[str, str], *, stored: bool = False, from_aws: bool = False
+    ) -> None:
+        self._stored, self._from_aws = stored, from_aws
         self._events: _EventStream | None = None
         # The longest first, or masking one value could hide another that contains it.
         longest_first = sorted(values, key=len, reverse=True)
@@ -50,7 +56,7 @@ class Scrubber:
         """The headers to pass on, or a refusal if the body could hide a secret."""
         is_object = self._stored and status in (200, 206)
         for name, value in headers:
-            if (name.lower(), value.lower()) == ("content-type", _EVENT_STREAM):
+            if self._from_aws and (name.lower(), value.lower()) == ("content-type", _EVENT_STREAM):
                 self._events = _EventStream()
             if not is_object and (status in (101, 206) or _disguises(name.lower(), value.lower())):
                 raise Refused(

@@ -1,6 +1,7 @@
 """Passes WebSocket messages both ways, under the same budgets, checks and scrubbing as a body.
 
-Each side has a WebSocket of its own, with no compression, so only whole messages cross.
+Each side has a WebSocket of its own, with no compression, so only whole messages cross. Any
+message from the agent can buy what a call would, so each costs a request.
 """
 
 import asyncio
@@ -34,6 +35,8 @@ async def pass_messages(
         for observer in observers:
             message = await observer.on_agent_message(message)
         await active.pay(size := _size(message))
+        for use in active.uses:
+            await use.entry.charge_request()
         active.count(sent=size)
         return message
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from attest.base.net.calls import METHODS, matches, normal_path
+from attest.base.net.calls import VERBS, matches, normal_path
 from attest.base.net.hosts import as_address
 from attest.base.net.relay_keys import MAX_PATTERNS
 from enclave.learn.observations import Observations, Request
@@ -108,7 +108,7 @@ def not_allowed(requests: Collection[Request], host: str, allow: Collection[str]
 def _normal(request: Request) -> str:
     """Nothing for a request that the relay would refuse under any rule."""
     try:
-        return normal_path(request.path) if request.method in METHODS else ""
+        return normal_path(request.path) if request.method in VERBS else ""
     except ValueError:
         return ""
 

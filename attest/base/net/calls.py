@@ -16,6 +16,9 @@ from attest.errors import BadInput
 
 # Not TRACE, which echoes the request, nor CONNECT.
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+# Stands for the method of a GET that opens one. A session is many calls, so `*` leaves it out.
+WEBSOCKET = "WEBSOCKET"
+VERBS = (*METHODS, WEBSOCKET)
 
 _SEGMENT = r"(?:[A-Za-z0-9._~!$&'()*+,=:@-]|%[0-9A-Fa-f]{2})*"
 _UNRESERVED = frozenset(string.ascii_letters + string.digits + "._~-")
@@ -42,13 +45,19 @@ def normal_path(path: str) -> str:
         segments.append("")
     normal = "/" + "/".join(segments)
     for reading in set(readings(normal)):
-        if not reading.isprintable():
-            raise ValueError("it has an escaped control character")
-        if re.search(r"/[. ]+(/|\Z)", reading):
-            raise ValueError("it has a disguised dot segment")
-        if reading.startswith("//"):
-            raise ValueError("it can be read as naming a host")
+        _check_reading(reading)
     return normal
+
+
+def _check_reading(reading: str) -> None:
+    if not reading.isprintable():
+        raise ValueError("it has an escaped control character")
+    if re.search(r"/[. ]+([/?#]|\Z)", reading):
+        raise ValueError("it has a disguised dot segment")
+    if re.search("%[uU][0-9A-Fa-f]{4}", reading):
+        raise ValueError("it can be read as having a %u escape")
+    if reading.startswith("//"):
+        raise ValueError("it can be read as naming a host")
 
 
 def _normal_segment(segment: str) -> str:
@@ -79,7 +88,8 @@ def readings(path: str) -> list[str]:
 
 def _decoded(path: str) -> str:
     try:
-        return unicodedata.normalize("NFKC", unquote(path, errors="strict"))
+        # Not NFKC, which would join an accent to the F of `%2F`, and so hide that escape.
+        return unicodedata.normalize("NFKD", unquote(path, errors="strict"))
     except UnicodeError:
         raise ValueError("its escapes are not UTF-8") from None
 
@@ -94,10 +104,10 @@ def _parsed(path: str) -> list[str]:
 def read_pattern(typed: str) -> str:
     """A pattern as a person types it, in its canonical form."""
     words = typed.split()
-    if len(words) != 2 or words[0].upper() not in (*METHODS, "*"):
+    if len(words) != 2 or words[0].upper() not in (*VERBS, "*"):
         raise BadInput(
             f"{shown(typed)} is not a method and a path.",
-            f'Write it like "POST /v1/chat/completions", with * or one of {", ".join(METHODS)}.',
+            f'Write it like "POST /v1/chat/completions", with * or one of {", ".join(VERBS)}.',
         )
     try:
         path = normal_path(words[1])
@@ -117,7 +127,7 @@ def read_pattern(typed: str) -> str:
 def matches(pattern: str, method: str, path: str) -> bool:
     """`*` stands for text within one segment, and a final `/**` for all that lies below."""
     wanted_method, wanted = pattern.split(" ")
-    if method not in METHODS or wanted_method not in (method, "*"):
+    if method not in (METHODS if wanted_method == "*" else (wanted_method,)):
         return False
     return _matches_path(wanted, path) and ("%" not in path or _in_every_reading(wanted, path))
 
@@ -133,7 +143,7 @@ def _matches_path(pattern: str, path: str) -> bool:
     if wanted[-1] == "**":
         wanted.pop()
         # To many servers `/files/` is `/files`, which is the whole collection.
-        if wanted != [""] and not any(given[len(wanted) :]):
+        if wanted != [""] and not any(given[len(wanted) : len(wanted) + 1]):
             return False
         del given[len(wanted) :]
     return len(wanted) == len(given) and all(map(_matches_segment, wanted, given))

@@ -3,7 +3,7 @@
 import re
 
 from attest.base.documents import DURATION, Key, ListOf, number, shown, text
-from attest.base.net.calls import read_pattern
+from attest.base.net.calls import WEBSOCKET, read_pattern
 from attest.errors import BadInput
 
 MAX_NAMES = 256
@@ -20,7 +20,7 @@ _NAME = text(pattern=NAME_PATTERN, remedy="Write the exact name, with no wildcar
 def _approved_call(typed: str) -> str:
     words = typed.split()
     if len(words) != 2 or words[0].lower() != TOOL.strip():
-        return read_pattern(typed)
+        return read_pattern(typed).replace(f"{WEBSOCKET} ", "GET ")  # its opening is what waits
     if not re.fullmatch(NAME_PATTERN, words[1]):
         raise BadInput(f"{shown(words[1])} is not a tool's name.", "Write it with no wildcard.")
     return TOOL + words[1]

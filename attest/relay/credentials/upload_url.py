@@ -71,13 +71,16 @@ class UploadUrl:
 
 
 def seal_upload_urls(headers: Headers, host: str, token: str, secret: bytes) -> Headers:
-    """A response's headers, with each upload URL for `host` in the form that `UploadUrl` takes."""
+    """A response's headers, with each upload URL in the form that `UploadUrl` takes."""
     passed = []
     for name, value in headers:
         if name.lower() in _URL_HEADERS and "upload_id=" in value:
             url = urlsplit(value)
-            if url.hostname == host and "upload_id" in parameter_names(url.query):
-                nonce, where = os.urandom(_NONCE_BYTES), f"{host}{url.path}".encode()
+            if "upload_id" in parameter_names(url.query):
+                nonce, where = (
+                    os.urandom(_NONCE_BYTES),
+                    f"{url.hostname or host}{url.path}".encode(),
+                )
                 sealed = nonce + _cipher(secret, token).encrypt(nonce, url.query.encode(), where)
                 value = url._replace(query=f"enclave-upload={token}.{sealed.hex()}").geturl()
         if name.lower() != "x-guploader-uploadid":  # the same id again

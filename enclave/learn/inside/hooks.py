@@ -64,7 +64,10 @@ def _note_request(host: str | None, data: memoryview) -> None:
         for place, text in places
         if len(value) >= _SHORTEST_KEY and value in text
     ]
-    _tell("request", host, line[1].decode(), line[2][:_MAX_PATH].decode("latin-1"), carried)
+    method, path = line[1].decode(), line[2][:_MAX_PATH].decode("latin-1")
+    if any(header.lower().replace(b" ", b"") == b"upgrade:websocket" for header in headers):
+        method, path = "WEBSOCKET", re.sub("^//", "/", path)  # as the relay matches it
+    _tell("request", host, method, path, carried)
 
 
 def install() -> None:

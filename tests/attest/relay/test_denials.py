@@ -1,20 +1,26 @@
 """Calls that mint credentials, escaped paths, and how a refusal reaches the host and the owner."""
 
+import re
 import tomllib
+from unittest.mock import patch
 
 import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
 import enclave
+from attest.broker.runs.denials import relay_denials
 from attest.errors import Refused
+from attest.policy.edit import EMPTY_POLICY, grant_text
 from attest.relay.choosing import choose_rule
 from attest.relay.credentials import find_credential
 from attest.relay.screening import Head, screen
 from attest.wire import kbs, statements
 from tests.agents import probe, write_agent
+from tests.attest.broker.hardware import Commands
+from tests.attest.broker.harness import AGENT as NAME
 from tests.attest.broker.harness import refused
-from tests.attest.relay.support import HOST, KEY, UPSTREAM_CA, Upstream, rule
+from tests.attest.relay.support import HOST, KEY, UPSTREAM_CA, Upstream, relaying, rule
 
 RELEASED = "a-released-password"
 AGENT = f"""
@@ -28,26 +34,29 @@ for path in PATHS:
 
 
 @pytest.mark.parametrize(
-    "path",
+    "call",
     [
-        "/v1/realtime/client_secrets",
-        "/v1/Realtime/Sessions/",
-        "/v1/realtime%2Fclient_secrets",
-        "/v1/realtime/client_secrets%3Fa",
-        "/v1alpha/auth_tokens",
-        "/v1/projects/-/serviceAccounts/a:generateAccessToken",
+        "POST /v1/realtime/client_secrets",
+        "POST /v1/Realtime/Sessions/",
+        "POST /v1/realtime%2Fclient_secrets",
+        "POST /v1/realtime/%2Fclient_secrets",
+        "POST /v1/realtime/client_secrets%3Fa",
+        "POST /v1alpha/auth_tokens",
+        "POST /v1/projects/-/serviceAccounts/a:generateAccessToken",
+        "GET /oauth2/token",
+        "GET /jwt/auth",
     ],
 )
-def test_no_wildcard_allows_a_call_that_mints(path):
+def test_no_wildcard_allows_a_call_that_mints(call):
     def choose(*allow):
         headers = [("Host", HOST), ("X-Api-Key", "enclave-lease-" + "a" * 64)]
-        credential = find_credential(head := Head(HOST, "POST", path, (1, 1), headers))
+        credential = find_credential(head := Head(HOST, *call.split(), (1, 1), headers))
         return choose_rule(screen(credential.remove_token(head)), credential, [rule(allow=allow)])
 
     with pytest.raises(Refused, match="no wildcard allows it") as caught:
         choose("* /**", "POST /v1/realtime/*")
-    assert caught.value.item == f"POST {path}"
-    assert choose("* /**", f"POST {path}")
+    assert caught.value.item == call
+    assert choose("* /**", call)
 
 
 @pytest.mark.slow
@@ -101,3 +110,33 @@ async def test_a_hardware_broker_tells_the_host_only_the_code_and_the_owner_the_
     with refused("bad-lease"):
         await denials(signed[:-4] + "AAAA")
     assert '"POST /patients/bob"' in (await stage.records("relay"))[-1]["details"]["remedy"]
+
+
+async def test_a_host_learns_neither_the_order_of_refusals_nor_even_with_a_waiver_a_path(stage):
+    async def denials(*grants):
+        core = stage.broker.core
+        await stage.broker.set_policy(EMPTY_POLICY + "".join(map(grant_text, grants)))
+        signed = statements.sign(statements.LEASE, stage.holder.lease, core.statement_key)
+        with patch.object(core, "identity", replace(core.identity, simulated=False)):
+            return await relay_denials(core, signed)
+
+    await stage.broker.set_secret(NAME, "other", KEY.encode())
+    plain = relaying()
+    rules = plain.relay | {"other": rule(host="other.test")}
+    plain = replace(plain, secrets=(*rules,), relay=rules)
+    waived = replace(plain, waive=("audit_hook",))
+    await stage.broker.allow(plain)
+    assert await stage.outcome(host="other.test") == "host-not-allowed"
+    for path, code in (("/patients/ann", "call-not-allowed"), ("/a/..%2F", "ambiguous-request")):
+        assert await stage.outcome(path=path) == code
+    codes = [{"code": c} for c in ("ambiguous-request", "call-not-allowed", "host-not-allowed")]
+    assert await denials(plain) == await denials(waived, plain) == await denials() == codes
+    hosts = [HOST, HOST, "other.test"]
+    assert await denials(waived) == [c | {"host": h} for c, h in zip(codes, hosts, strict=True)]
+
+
+async def test_allow_keeps_that_waiver_only_for_a_bundle_that_asks_for_the_hook(stage, capsys):
+    broker = Commands(stage, capsys)
+    for hook in (True, None):
+        shown = await broker.allow("--waive", "audit_hook", relay=rule(), audit_hook=hook)
+        assert bool(re.search("waived.*audit_hook", shown)) == bool(hook)

@@ -73,6 +73,7 @@ REFUSALS = {
         post("/v1/files/%252e%252e/admin"),
         post("/v1/chat#/../admin"),
         post("/v1/chat?_method=DELETE"),
+        post("/v1/chat?%24httpHeaders=X-HTTP-Method-Override:DELETE"),
         post(extra="Connection: keep-alive\n").replace("1.1", "1.0"),
         post(extra="X-HTTP-Method-Override: DELETE\n"),
         post(extra="X_HTTP_Method: DELETE\n"),

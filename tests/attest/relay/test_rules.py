@@ -24,13 +24,18 @@ from tests.attest.relay.support import HOST, UPSTREAM_CA, relaying, rule
 PIECES = [*"//./a;\\%?# ", "..", "%2e", "%2F", "%5c", "%25", "%41", "%3a", "%00", "%c0%af", "\xe9"]
 PIECES += ["%ef%bc%8f", "%e2%80%a5", "%c3%a9", "%20"]  # a wide solidus, a two-dot leader
 PIECES += ["%3F", "%23", "%3B", "%252F", "%252e", "b"]
+PIECES += ["%253F", "%253B", "%CC%87"]  # the last is a dot above, which joins an F or a B
 
 
 def as_servers_read(path):
-    """As it is, decoded, and decoded twice with each further liberty that some server takes."""
-    twice = unicodedata.normalize("NFKC", unquote(unquote(path)))
-    loose = [twice.replace("\\", "/"), re.split("[?#]", twice)[0], re.sub(";[^/]*", "", twice)]
-    return [path, unquote(path), twice, *loose]
+    """As two servers in turn may read it, each taking any of the liberties that some take."""
+    found = [path]
+    for _ in range(2):
+        found += map(unquote, {*found})
+        found += [unicodedata.normalize("NFKC", each) for each in {*found}]
+        for liberty, left in ((r"\\", "/"), ("[?#].*", ""), (";[^/]*", "")):
+            found += [re.sub(liberty, left, each) for each in {*found}]
+    return {*found}
 
 
 def test_what_a_pattern_allows_stays_within_it_however_a_server_reads_the_path():
@@ -49,6 +54,24 @@ def test_what_a_pattern_allows_stays_within_it_however_a_server_reads_the_path()
                 for read in as_servers_read(path):
                     assert re.fullmatch(meant, posixpath.normpath(read)), (pattern, path, read)
     assert allowed > 500
+
+
+@pytest.mark.parametrize(
+    "below",
+    [
+        "..%253B%CC%87/admin",  # decoded twice, `..;` and an accent
+        "..%252F%CC%87",
+        "x%253F/%252e%252e%3Fy",  # ended at `?` by a proxy, and decoded again by its server
+        "%252F%3Bx%252Fy",
+        "%25u002e%25u002e/admin",
+    ],
+)
+def test_no_escape_leads_out_of_a_final_wildcard(below):
+    def is_allowed():
+        with contextlib.suppress(ValueError):
+            return matches("GET /a/**", "GET", normal_path(f"/a/{below}"))
+
+    assert not is_allowed()
 
 
 def test_any_head_is_screened_or_refused():
@@ -87,7 +110,8 @@ def test_the_key_goes_in_no_header_that_a_server_keeps_or_quotes():
         ("GET /a/*", ["GET /a/b"], ["GET /a", "GET /a/", "GET /a/b/c"]),
         ("GET /a/**", ["GET /a/b", "GET /a/b/c/"], ["GET /a", "GET /a/", "GET /ab/c"]),
         ("POST /m/*:generate", ["POST /m/x:generate"], ["POST /m/:generate", "POST /m/x:tune"]),
-        ("* /**", ["DELETE /", "GET /a/b"], ["TRACE /", "CONNECT /"]),
+        ("* /**", ["DELETE /", "GET /a/b"], ["TRACE /", "CONNECT /", "WEBSOCKET /"]),
+        ("WebSocket /a", ["WEBSOCKET /a"], ["GET /a"]),
         (
             "GET /a/**",
             ["GET /a/b%2Fc", "GET /a/b%23c/d"],
@@ -119,6 +143,10 @@ def test_a_relay_brings_its_own_network_rule(tmp_path):
     assert read.secrets[0].relay == rule(
         allow=("POST /v1/chat",), port=8443, max_bytes=1024, ca=None
     )
+
+
+def test_a_websocket_that_needs_approval_is_held_at_its_opening(tmp_path):
+    assert manifest(tmp_path, approve=["websocket /a"]).secrets[0].relay.approve == ("GET /a",)
 
 
 def test_the_hosts_rule_gives_port_and_trust_to_the_relay_and_not_the_agent(tmp_path):

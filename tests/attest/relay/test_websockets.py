@@ -16,10 +16,11 @@ OPENING = {
     "Sec-WebSocket-Version": "13",
     "Sec-WebSocket-Key": "dGhlIHNhbXBsZSBub25jZQ==",
 }
+SOCKETS = (f"WEBSOCKET {PATH}",)
 
 
 @pytest.fixture
-def closed(stage):
+async def closed(stage):
     """The upstream echoes, with the key for "key". This gets the code with which it was closed."""
     closed = asyncio.Queue()
 
@@ -39,6 +40,7 @@ def closed(stage):
         return socket
 
     stage.upstream.reply = echo
+    await stage.allow(allow=SOCKETS)
     return closed
 
 
@@ -68,10 +70,33 @@ async def test_messages_pass_both_ways_without_the_key(stage, closed):
     assert "Sec-WebSocket-Extensions" not in seen.headers
     counts = [record["details"][name] for name in ("status", "sent", "received")]
     assert (counts, record.get("refusal")) == ([101, 13, 4 + 2 * len(KEY)], None)
+    assert (await stage.spent())[0] == 4
+
+
+async def test_only_its_own_pattern_opens_a_websocket_and_that_allows_no_other_call(stage, closed):
+    assert await stage.outcome("GET", PATH) == "call-not-allowed"
+    await stage.allow(allow=("GET /v1/**", "* /**", f"GET {PATH}"))
+    headers = OPENING | {"X-Api-Key": stage.token}
+    assert await stage.outcome("GET", PATH, headers=headers) == "call-not-allowed"
+    assert f'add \\"WEBSOCKET {PATH}\\"' in stage.last
+    assert stage.upstream.seen == []
+
+
+async def test_each_message_of_the_agents_costs_a_request(stage, closed):
+    await stage.allow(allow=SOCKETS, max_requests=3)
+    async with connect(stage) as socket:
+        for word in ("one", "two"):
+            await socket.send_str(word)
+            assert await socket.receive_str() == word
+        await socket.send_str("three")
+        assert (await ending(socket))[1] == "enclave-runner relay: budget-spent"
+    await closed.get()
+    assert (await stage.ended())[0]["details"]["sent"] == len("onetwo")
+    assert (await stage.spent())[0] == 3
 
 
 async def test_the_agents_close_reaches_the_upstream(stage, closed):
-    await stage.allow(max_requests=1)
+    await stage.allow(allow=SOCKETS, max_requests=1)
     async with connect(stage) as socket:
         await socket.close(code=4001)
     assert await closed.get() == 4001
@@ -80,7 +105,7 @@ async def test_the_agents_close_reaches_the_upstream(stage, closed):
 
 
 async def test_a_spent_budget_closes_both_sides(stage, closed):
-    await stage.allow(max_bytes=250)
+    await stage.allow(allow=SOCKETS, max_bytes=250)
     async with connect(stage) as socket:
         await socket.send_bytes(bytes(100))
         assert await socket.receive_bytes() == bytes(100)
@@ -110,6 +135,7 @@ async def test_an_upstream_that_declines_is_heard_and_not_followed(stage):
         return web.Response(status=307, text=f"Not {KEY}", headers={"Location": "/v1/admin"})
 
     stage.upstream.reply = elsewhere
+    await stage.allow(allow=SOCKETS)
     headers = OPENING | {"X-Api-Key": stage.token}
     assert await stage.outcome("GET", PATH, headers=headers) == 307
     assert (stage.last, len(stage.upstream.seen)) == (f"Not {'*' * len(KEY)}", 1)

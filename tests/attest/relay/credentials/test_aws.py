@@ -3,15 +3,20 @@
 import hashlib
 import json
 import logging
+import re
 import sys
+from datetime import UTC, datetime
 from urllib.parse import quote
 
 import pytest
 from aiohttp import web
+from multidict import CIMultiDict
 
 from attest.errors import Refused
 from attest.relay import body
+from attest.relay.choosing import is_for_bedrock
 from attest.relay.credentials import aws_sigv4
+from attest.relay.screening import Screened
 from attest.relay.scrubbing import Scrubber
 from tests.attest.broker.harness import AGENT, refused
 from tests.attest.relay.checks import AWS_KEYS, canonical_request, check_aws, sigv4
@@ -46,12 +51,46 @@ async def signing(stage, service, keys=AWS_KEYS, **changes):
     return call
 
 
-def test_the_stand_in_agrees_with_the_first_case_of_awss_own_test_suite():
-    moment, scope = "20150830T123600Z", "20150830/us-east-1/service/aws4_request"
-    headers = {"host": "example.amazonaws.com", "x-amz-date": moment}
-    canonical = canonical_request("GET", "/", headers, hashlib.sha256().hexdigest(), is_s3=False)
-    signature = sigv4(canonical, moment, scope, "wJalrXUtnFEMI/K7MDENG+bPxRfiCYEXAMPLEKEY")
-    assert signature == "5fa00fa31553b73ebf1942676e86291e8372ff2a2260956d9b8aae1d763fbf31"
+def published_requests(vectors):
+    """From AWS's suite: the case, its context, method, target, signed headers and signature.
+
+    The rest test how a client tidies a path or folds a header, which no relayed request needs.
+    """
+    for case in sorted((vectors / "sigv4").iterdir()):
+        if not re.search("relative|slash|multiline|header-after", case.name):
+            head, _, body = (case / "header-signed-request.txt").read_text().partition("\n\n")
+            line, *lines = head.splitlines()
+            method, target = line.removesuffix(" HTTP/1.1").split(" ", 1)
+            headers = CIMultiDict(each.split(":", 1) for each in lines)
+            signature = headers.pop("Authorization")[-64:]
+            context = json.loads((case / "context.json").read_text())
+            yield case.name, context, method, target, headers, body.encode(), signature
+
+
+def test_the_stand_in_and_the_relay_both_sign_as_awss_own_test_suite_does(vectors, monkeypatch):
+    moment = datetime(2015, 8, 30, 12, 36, tzinfo=UTC)
+    monkeypatch.setattr(aws_sigv4._botocore().auth, "get_current_datetime", lambda: moment)
+    cases = [*published_requests(vectors)]
+    for name, context, method, target, headers, data, signature in cases:
+        keys, payload = context["credentials"], hashlib.sha256(data).hexdigest()
+        signed = {k.lower(): ",".join(v.strip() for v in headers.getall(k)) for k in headers}
+        canonical = canonical_request(method, target, signed, payload, is_s3=False)
+        scope = "20150830/us-east-1/service/aws4_request"
+        assert sigv4(canonical, "20150830T123600Z", scope, keys["secret_access_key"]) == signature
+
+        path, mark, query = target.partition("?")
+        given = [each for each in headers.items() if each[0].lower() not in aws_sigv4._REPLACED]
+        request = Screened(headers["Host"], 443, method, path, mark + query, given, 0)
+        keys = aws_sigv4._Keys(keys["access_key_id"], keys["secret_access_key"], keys.get("token"))
+        where = aws("service", host=headers["Host"], region="us-east-1")
+        assert aws_sigv4._sign(request, where, keys, payload)[1] == signature, name
+    assert len(cases) == 24
+
+
+def test_a_bucket_named_after_bedrock_has_no_exception_for_arns():
+    assert is_for_bedrock(rule(host="bedrock-runtime.us-gov-west-1.amazonaws.com"))
+    for host in ("bedrock-logs.s3.amazonaws.com", "bedrock.s3-us-west-2.amazonaws.com"):
+        assert not is_for_bedrock(rule(host=host))
 
 
 async def test_a_call_is_signed_for_the_rules_region_and_service(stage, caplog):
@@ -115,6 +154,7 @@ async def test_only_s3_takes_a_body_of_any_size_and_gives_a_range(stage, monkeyp
             "AssumeRole",
             [
                 {"headers": FORM, "data": b"Action=AssumeRole"},
+                {"headers": FORM, "data": b"Action=GetCallerIdentity&a=;Action=AssumeRole"},
                 {"path": "/?%41ction=AssumeRole", "data": b"Action=GetCallerIdentity"},
             ],
         ),
@@ -124,6 +164,7 @@ async def test_only_s3_takes_a_body_of_any_size_and_gives_a_range(stage, monkeyp
             "GetAuthorizationToken",
             [{"headers": {"X-Amz-Target": "E.GetAuthorizationToken"}}],
         ),
+        ("s3express", "x-amz-copy-source", [{"headers": {"X-Amz-Rename-Source": "k"}}]),
         ("s3express", "CreateSession", [{"method": "GET", "path": "/?session"}]),
         (
             "s3",
@@ -174,8 +215,23 @@ async def test_unusable_keys_are_refused_at_the_start_and_never_quoted(stage, mo
 @pytest.mark.parametrize("size", [1, 3, 7, 50])
 def test_a_binary_event_is_not_held_back_for_its_checksum(size):
     event = (len(KEY) + 16).to_bytes(4) + bytes(8) + KEY.encode() + b"abcd"
-    scrubber = Scrubber({KEY: ""})
+    scrubber = Scrubber({KEY: ""}, from_aws=True)
     scrubber.headers(200, [("Content-Type", "application/vnd.amazon.eventstream")])
     for _ in range(2):
         pieces = [scrubber.feed(event[at : at + size]) for at in range(0, len(event), size)]
         assert b"".join(pieces) == event.replace(KEY.encode(), b"*" * len(KEY))
+
+
+async def test_only_aws_can_end_an_event_and_so_start_the_masking_afresh(stage):
+    async def echo(request):
+        response = web.StreamResponse(headers={"Content-Type": request.query["type"]})
+        await response.prepare(request)
+        await response.write((24).to_bytes(4) + KEY[:20].encode())
+        await response.write(await stage.upstream.chunks.get())
+        return response
+
+    stage.upstream.reply = echo
+    async with stage.request(path="/v1/chat?type=application/vnd.amazon.eventstream") as reply:
+        first = await reply.content.readany()
+        stage.upstream.chunks.put_nowait(KEY[20:].encode())
+        assert (first + await reply.content.read())[4:] == b"*" * len(KEY)

@@ -88,6 +88,7 @@ async def test_an_upload_goes_on_only_at_the_url_that_the_relay_gave_out(stage):
 
     async def begin(request):
         headers = {"X-Goog-Upload-URL": f"https://{HOST}/v1/files/up?{query}"}
+        headers["Location"] = f"https://other.test/up?{query}"
         headers["X-GUploader-UploadID"] = "an-id-that-is-a-credential"
         return web.Response(headers=headers)
 

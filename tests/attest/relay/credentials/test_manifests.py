@@ -91,6 +91,7 @@ def test_a_policy_reads_back_each_kind_and_refuses_half_of_one():
         (OAUTH, {"client_id": "d"}, "as the client 'd'"),
         (OAUTH, {"kind": "key", "token_url": None, "client_id": None}, "as a static key"),
         (OAUTH | {"kind": "google", "client_id": None}, {"subject": "ceo"}, "acting as ceo"),
+        ({}, {"query": "text"}, "in the query parameter text"),
         (AWS, {"service": "sts"}, "signed for sts"),
         (AWS, {"region": "us-east-1"}, "in us-east-1"),
         ({"kind": "basic", "user": "ann"}, {"user": None}, "not as basic as the user 'ann'"),

@@ -96,6 +96,16 @@ async def test_a_token_is_renewed_before_it_expires_and_when_it_is_rejected(stag
     assert "client_secret" not in tokens.asked[-1]
 
 
+async def test_calls_that_are_rejected_cannot_flood_the_token_endpoint(stage, tokens):
+    for _ in range(4):
+        await stage.outcome()
+        tokens.issued.clear()
+        assert await stage.outcome() == 401
+    assert len(tokens.asked) == 2
+    tokens.ahead = access_tokens.DROP_EVERY
+    assert [await stage.outcome(), await stage.outcome()] == [401, 200]
+
+
 def stage_grant(**changes):
     return grant(tpm=False, relay={"key": client(**changes)})
 
