@@ -131,11 +131,13 @@ class Dependencies:
         packages, site = wanted.packages, self._python.site_packages
         # A local file that the lock does not know must meet uv's check, as it would with no cache.
         unknown = unlocked_files(self._indexes, self._resolver.local_files.values(), packages)
+        is_new = False
 
         def fill(layer: Layer) -> None:
             from enclave.builder.packages.layer import fill_packages
 
-            builds = {}
+            nonlocal is_new
+            is_new, builds = True, {}
 
             def build(folder: Path) -> Path:
                 path, builds[path] = wheel = self._wheel(folder, fetched=True)
@@ -159,13 +161,16 @@ class Dependencies:
                     f"Restore {LOCK_NAME} from version control, or delete it.",
                 )
 
-        inputs = [python, packages, unknown, has_project]
+        # The lock has no addresses, and so not the package's folder in a commit or an archive.
+        addressed = not all(package.version for package in packages) and self._project.digest
+        inputs = [python, packages, unknown, has_project, addressed]
         layer = self._cache.get("packages", inputs, fill)
-        # Only a finished layer tells which backends it took. They must be the locked ones.
+        # Only a finished layer tells which backends it took. Another project may have chosen them,
+        # so they must be the locked ones.
         names = {build.name for build in _builds_of(layer)}
         known = [build for build in (self._old.builds if self._old else ()) if build.name in names]
-        if not set(known) <= set(_builds_of(layer)):
-            layer = self._cache.get("packages", [inputs, known], fill)
+        if not is_new and set(known) != set(_builds_of(layer)):
+            layer = self._cache.get("packages", [inputs, known, bytes(self._folder)], fill)
         return layer
 
     def _local_packages(self, wheels: "list[Wheel]", below: Sequence[Layer]) -> Layer:

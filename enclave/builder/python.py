@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 
@@ -110,6 +111,12 @@ def compile_modules(layer: Layer, root: str, interpreter: Interpreter) -> dict[s
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         shards = pool.map(compile_shard, [jobs[start::count] for start in range(count)])
         return {path: blob for shard in shards for path, blob in shard.items()}
+
+
+def compile_folder(folder: Path, interpreter: Interpreter) -> None:
+    """Write bytecode beside each module, without running any `.pth` file there, as uv would."""
+    code = f"import compileall; compileall.compile_dir({str(folder)!r}, quiet=2)"
+    _run_isolated(interpreter.executable, code, cached=True)
 
 
 def _run_isolated(executable: str, code: str, stdin: bytes = b"", *, cached: bool = False) -> bytes:

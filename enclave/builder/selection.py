@@ -109,9 +109,9 @@ class Selection:
         return tuple(sorted(self._unknown_to_a_clone if new and not locked else self._locked))
 
     def _is_tracked(self, name: str) -> bool:
-        git = ["git", "-c", "core.fsmonitor=false", "--literal-pathspecs", "ls-files", "--", name]
+        git = ["git", "-C", str(self.folder), "-c", "core.fsmonitor=false", "--literal-pathspecs"]
         try:
-            return bool(subprocess.run(git, cwd=self.folder, capture_output=True).stdout)
+            return bool(subprocess.run([*git, "ls-files", "--", name], capture_output=True).stdout)
         except FileNotFoundError:  # with no git there is no clone
             return False
 

@@ -1,6 +1,7 @@
 """`enclave init`: write a manifest for a project, or start one with a small agent."""
 
 import argparse
+import os
 import shlex
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     """Write a manifest, and an agent if the folder has nothing to run."""
     folder: Path = arguments.folder
     manifest = folder / "enclave.toml"
-    if manifest.exists():
+    if os.path.lexists(manifest):
         raise BadInput(f"{manifest} exists already.", "Edit it, or choose another folder.")
     starter = starting_manifest(folder)
     files = {manifest: starter.text} | (
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     folder.mkdir(parents=True, exist_ok=True)
     for path, content in files.items():
-        if not path.exists():
+        if not os.path.lexists(path):  # a link may lead out of the project
             path.write_text(content, encoding="utf-8")
             show(f"Wrote {path}")
     for note in starter.notes:

@@ -67,11 +67,13 @@ class Gate(ExitStack):
         if is_first and words[0] == "-I":  # uv asks what Python this is, before it has any package
             return _QUERY
         outputs, results = _OUTPUT.findall(words[-1]), _RESULT.findall(words[-1])
-        if len(outputs) > 1 or len(results) > 1:
+        is_for_metadata = "prepare_metadata_for_build" in words[-1]
+        # uv's own script makes one request. A second could choose where the wheel is written.
+        if len(outputs) + is_for_metadata > 1 or len(results) > 1:
             raise BadInput(
                 f"The [build-system] in {folder} holds code.", "Do not use this package."
             )
-        if not results or not (outputs or "prepare_metadata_for_build" in words[-1]):
+        if not results or not (outputs or is_for_metadata):
             raise Unavailable(
                 "This release of uv calls build backends in a way that the builder does not know.",
                 "Upgrade enclave-runner, or install an earlier uv beside it.",

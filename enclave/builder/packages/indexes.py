@@ -13,10 +13,14 @@ from enclave.builder.packages.gate import Build, Gate
 from enclave.builder.packages.pip_settings import added_indexes
 from enclave.builder.packages.project import Project, index_option
 from enclave.builder.packages.uv import Uv
+from enclave.builder.packages.uv_settings import MORE_VARIABLES
 
 COMPILE = ("pip", "compile", "--no-header", "--no-annotate")
 INSTALL = ("pip", "install", "--quiet", "--no-deps", "--verify-hashes")
-CHECK_INDEX = "Check the requirements, the index's credentials, and that this machine reaches it."
+CHECK_INDEX = (
+    "Check the requirements, the index's credentials, and that this machine reaches it. If an "
+    f"address or a credential helper needs a variable, list its name in {MORE_VARIABLES}."
+)
 
 
 class Indexes:

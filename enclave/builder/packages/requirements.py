@@ -28,6 +28,7 @@ _WHERE_FROM = re.compile(r"-i|-f|--(index-url|extra-index-url|find-links|no-inde
 _FILE_KIND = re.compile(r"--(no|only)-binary")
 _FIND_LINKS = re.compile(r"(-f|--find-links)[\s=]*(.+)")
 _UV_CHOICES = ("sources", "constraint-dependencies", "override-dependencies")
+_LIST_SUFFIXES = (".txt", ".in", ".pip", ".lock")
 _THIS_PYTHON = Target()
 
 
@@ -103,8 +104,14 @@ def _lines(path: Path, files: list[Path]) -> list[tuple[str, str, Path]]:
                     f"{path} includes a file by URL, so a lock cannot tell when it changes.",
                     "Save that file beside the requirements and include it by name.",
                 )
-            kind = include[1].lstrip("-")[0]
-            included = _lines((path.parent / name).resolve(), files)
+            kind, other = include[1].lstrip("-")[0], (path.parent / name).resolve()
+            # An index would be asked for each line of it, as a package's name.
+            if not (other.is_relative_to(files[0].parent) or other.suffix in _LIST_SUFFIXES):
+                raise BadInput(
+                    f"{path} includes {other}, which is outside its folder.",
+                    "If that is a list of requirements, give it a name that ends in .txt.",
+                )
+            included = _lines(other, files)
             lines += [(f"{kind} {inclusion}", each, file) for inclusion, each, file in included]
         elif line.strip():
             lines.append(("", line.strip(), path))

@@ -1,6 +1,5 @@
-"""Runs uv, which reads its usual settings and variables."""
+"""Runs uv, with those of its usual settings and variables that are safe."""
 
-import os
 import re
 import subprocess
 import tempfile
@@ -12,6 +11,7 @@ import msgspec
 
 from attest.errors import BadInput, Unavailable
 from enclave.builder.packages.gate import Gate
+from enclave.builder.packages.uv_settings import environment_for_uv
 
 MAX_MESSAGE = 4000
 _POLL_SECONDS = 0.02
@@ -56,10 +56,8 @@ class Uv(msgspec.Struct, frozen=True):
             program = find_uv_bin()
         except FileNotFoundError:
             raise Unavailable("uv is missing.", "Install enclave-runner again.") from None
-        environment = dict(self.environment)
-        for name in ("UV_CONFIG_FILE", "UV_CACHE_DIR"):
-            if environment.get(name):
-                environment[name] = os.path.abspath(environment[name])
+        configured = None if "--no-config" in words else self.folder
+        environment = environment_for_uv(self.environment, configured)
         options = ["--no-python-downloads", "--no-progress", "--color=never"]
         if self.python and not any(word.startswith("--python=") for word in words):
             options += ["--python", str(gate.python if gate else self.python)]

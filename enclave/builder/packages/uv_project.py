@@ -13,11 +13,11 @@ from packaging.utils import canonicalize_name
 
 from attest.base.documents import parse_toml
 from attest.base.files import read_text
-from enclave.base.home import cache_folder, make_private
 from enclave.builder.packages.pins import Pin, Target, local_path, parse_output, split_folders
 from enclave.builder.packages.project import MAX_LOCK_BYTES, Project, index_option, relock, shaped
 from enclave.builder.packages.pyproject import PYPROJECT, Pyproject
 from enclave.builder.packages.uv import Uv, without_credentials
+from enclave.builder.packages.uv_settings import own_cache
 
 UV_LOCK = "uv.lock"
 # Nearly all of a lock, and slow to parse. uv reads these itself.
@@ -122,7 +122,5 @@ def with_uv_lock(project: Project, pyproject: Pyproject, root: Pyproject, uv: Uv
 def _public_index(uv: Uv) -> str:
     """The one that uv takes when nothing is set, and for which the user may have set a mirror."""
     words = ["pip", "compile", "-", "--no-config", "--no-header", "--emit-index-url"]
-    words.append(
-        f"--cache-dir={make_private(cache_folder()) / 'uv'}"
-    )  # for what it learns of the interpreter
+    words.append(f"--cache-dir={own_cache()}")  # for what it learns of the interpreter
     return uv.without_settings().run(words, (), "uv does not work", "Install it again.").split()[-1]

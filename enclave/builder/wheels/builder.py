@@ -24,7 +24,7 @@ from enclave.builder.packages.project import Project
 from enclave.builder.packages.pyproject import MAX_FILE_BYTES, PYPROJECT, BuildSystem, Pyproject
 from enclave.builder.packages.resolver import Resolution, Resolver
 from enclave.builder.packages.uv import without_credentials
-from enclave.builder.python import Interpreter
+from enclave.builder.python import Interpreter, compile_folder
 from enclave.builder.wheels.archive import move_installable
 from enclave.builder.wheels.jailed import REQUIRES_FILE, Backend
 from enclave.builder.wheels.trees import Tree
@@ -115,7 +115,8 @@ class WheelBuilder:
         """With no way to build: a backend's own packages must be wheels."""
         target = replace(self._indexes.project.target, extras=(), groups=())
         project = Project(target, listed=tuple(requires), constraints=tuple(self._constraints()))
-        return Resolver(project, self._indexes)
+        # A source can be editable, and uv may build an editable package in spite of --no-build.
+        return Resolver(replace(project, inputs=("--no-sources",)), self._indexes)
 
     def _resolve(
         self, name: str, requires: list[str], preferred: tuple[LockedPackage, ...]
@@ -139,7 +140,10 @@ class WheelBuilder:
             uv.run(words, (), "uv cannot make an environment", "Check the disk.")
             installer = self._resolver(requires).installer(Resolution(packages, ()))
             python = f"--python={folder}/bin/python"
-            installer.install_wheels(packages, [python, "--link-mode=copy", "--compile-bytecode"])
+            installer.install_wheels(
+                packages, [python, "--link-mode=copy", "--no-compile-bytecode"]
+            )
+            compile_folder(folder / "lib", self._python)
 
         return self._cache.folder("backend", [self._python, packages], fill)
 
@@ -179,12 +183,12 @@ class WheelBuilder:
         if "PKG-INFO" in tree.files or not any(_ASKS_GIT.fullmatch(p.name) for p in build.packages):
             return replace(build, version=None)
         version = build.version or "0"
-        git = ["git", "-c", "core.fsmonitor=false", "describe", "--tags", "--abbrev=0"]
+        git = ["git", "-C", str(tree.folder), "-c", "core.fsmonitor=false", "describe", "--tags"]
         # A source can bring a repository whose settings run a command to fetch what it lacks.
         offline = {**os.environ, "GIT_ALLOW_PROTOCOL": "none"}
         with suppress(OSError, InvalidVersion):
             tag = subprocess.run(
-                [*git, "--match=*[0-9]*"], cwd=tree.folder, env=offline, capture_output=True
+                [*git, "--abbrev=0", "--match=*[0-9]*"], env=offline, capture_output=True
             )
             version = str(Version(re.sub(r"\A\D*", "", os.fsdecode(tag.stdout))))
         return replace(build, version=version)
