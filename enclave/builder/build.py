@@ -55,6 +55,7 @@ class Built(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...]
     left_out: dict[str, str]  # the reason for each, by its path from the manifest's folder
     taken_in: tuple[str, ...]  # the owner's files other than Python code, named likewise
+    local_projects: tuple[str, ...] = ()  # the folders that packages come from, named likewise
     enclave: Enclave | None = None
     signing_request: bytes = b""  # what an external key would sign
 
@@ -175,7 +176,8 @@ class _Build:
         self._warnings += [warning for layer in layers for warning in layer.summary.warnings]
         warnings = tuple(dict.fromkeys(self._warnings))
         value, enclave, request = msgspec.structs.astuple(measured or Measurement(digest))
-        return Built(output, value, config, warnings, *selection.listing(), enclave, request)
+        listing = *selection.listing(), tuple(lock.folders)
+        return Built(output, value, config, warnings, *listing, enclave, request)
 
     def _lock(
         self, needs: Dependencies, old: Lock | None, python: LockedPython, locked: bool

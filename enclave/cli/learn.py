@@ -38,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add the options of `enclave learn`."""
     parser.epilog = (
         "The run may reach any public host, with the variables that the project's code names. "
+        "It lists these, and asks first. "
         "Words after `--` go to the agent. The diff goes to stdout, and all else to stderr. The "
         "exit code is 1 if the manifest cannot allow all that the run did, and 3 if the run failed."
     )
@@ -45,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flag, repeat = partial(add, action="store_true"), partial(add, action="append", default=[])
     add("target", type=Path, metavar="DIR", help="the project, or its manifest")
     flag("--write", help="write the proposed manifest")
+    flag("--yes", help="do not ask before the run is given what is listed")
     add("--entry", metavar="E", help="what to run, if there is no manifest yet")
     repeat("--env", metavar="NAME", help="also give it this variable of yours")
     repeat("--withhold", metavar="NAME", help="do not give it this variable")
@@ -71,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput(f"{path} has its own entry.", "Change it there, and leave out --entry.")
     first_text = partial(_first_text, path.parent, arguments.entry)
     session = Session(path, first_text, _options(arguments), os.environ)
-    learned = asyncio.run(_learn(session))
+    learned = asyncio.run(_learn(session, agreed=arguments.yes))
     _report(session, learned)
     if diff := session.diff(learned.text):
         show(diff)
@@ -120,13 +122,32 @@ def _first_text(folder: Path, entry: str | None) -> str:
     return f"[agent]\n{text}{'' if found['attestation']['tpm'] else no_tpm}"
 
 
-async def _learn(session: Session) -> Learned:
+def _ask() -> None:
+    """The project chose most of what the run is given, and its owner may not have read it."""
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr and sys.stderr.isatty()):
+        cause = "Nothing was run, because there is no terminal at which to ask."
+        raise BadInput(cause, "If you agree to the list above, add --yes.")
+    say("enclave: it can send all that it is given to the hosts that it may reach. Run it? [y/N]")
+    # The event loop's own handler could not end this wait.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        answer = sys.stdin.readline()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if answer.strip().lower() not in ("y", "yes"):
+        raise BadInput("Nothing was run.", "--withhold NAME and --no-new-hosts give it less.")
+
+
+async def _learn(session: Session, *, agreed: bool) -> Learned:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
     def start(tree: Tree) -> asyncio.Event:
         for warning in tree.built.warnings:
             say(f"enclave: warning: {warning}")
-        _list("this one run is not attested, and is allowed:", session.access.statement(), None)
+        statement = session.access.statement(tree.built.local_projects)
+        _list("this one run is not attested, and is allowed:", statement, None)
+        if not agreed:
+            _ask()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop.set)
         return stop

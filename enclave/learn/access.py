@@ -14,6 +14,7 @@ from attest.base.net.connect_to import ConnectTo
 from attest.base.net.hosts import authority
 from attest.base.net.proxy import Proxy
 from attest.errors import BadInput
+from enclave.builder.machine.search import on_path
 from enclave.config import Secret
 from enclave.dev.client import secret_value
 from enclave.learn import variables
@@ -92,29 +93,12 @@ class Access:
             | {value: secret.name for secret, value in self.secrets.items()}
         )
 
-    def statement(self) -> Iterator[str]:
-        """All that the run may reach, in plain words."""
-        options, manifest = self.options, self.given
-        listed = ", ".join(authority(rule.host, rule.port) for rule in manifest.network)
-        if options.new_hosts:
-            yield "network: ANY PUBLIC HOST, on any TCP port" + (listed and f"; also {listed}")
-        else:
-            yield f"network: {listed and 'only '}{listed or 'no host'}"
-        for route in options.connect_to:
-            to = f"{route.to_host or 'the same host'}, port {route.to_port or 'unchanged'}"
-            yield f"network: {route.host or 'every host'}, port {route.port or 'any'}, is {to}"
-        unless = " but those named above" if listed or options.connect_to else ""
-        yield f"network: no loopback, private or metadata address{unless}"
-        yield f"files: a copy of what a build takes from {manifest.folder}"
-        for path, source in manifest.measured_folders.items():
-            yield f"files: {source}, read-only, as {path}"
-        for folder in manifest.files:
-            if folder.path in self.sources:
-                how = "as a copy at" if folder.mode == "write" else "read-only, as"
-                yield f"files: {self.sources[folder.path]}, {how} {folder.path}"
-            elif folder.mode != "measured":
-                yield f"files: an empty folder as {folder.path}"
-        yield "files: nothing else of this machine; all that it writes is thrown away"
+    def statement(self, local_projects: Sequence[str] = ()) -> Iterator[str]:
+        """All that the run may reach, in plain words. `local_projects` are its build's."""
+        yield from self._network()
+        yield from self._files(local_projects)
+        for name in (*self.given.agent.programs, *self.options.programs):
+            yield f"programs: {name}, from {on_path(name) or 'PATH'}"
         yield "programs: those on PATH that it looks for, but none from your home folder unasked"
         for secret in self.secrets:
             relay = ", since no relay takes part" if secret.relay else ""
@@ -124,7 +108,36 @@ class Access:
             file = f", from {each.source}" if each.source else ""
             yield f"{what} {each.name}{file} ({each.why})"
         yield "variables: no other of yours"
-        yield f"time: {options.seconds:g} s"
+        yield f"time: {self.options.seconds:g} s"
+
+    def _network(self) -> Iterator[str]:
+        options, manifest = self.options, self.given
+        if options.new_hosts:
+            yield "network: ANY PUBLIC HOST, on any TCP port"
+        for rule in manifest.network:  # a line each, because a long line is cut
+            private = "the LOOPBACK OR PRIVATE address of " if rule.private else ""
+            yield f"network: {private}{authority(rule.host, rule.port)}"
+        for route in options.connect_to:
+            to = f"{route.to_host or 'the same host'}, port {route.to_port or 'unchanged'}"
+            yield f"network: {route.host or 'every host'}, port {route.port or 'any'}, is {to}"
+        others = "loopback, private or metadata address" if options.new_hosts else "host"
+        yield f"network: no other {others}"
+
+    def _files(self, local_projects: Sequence[str]) -> Iterator[str]:
+        manifest = self.given
+        yield f"files: a copy of what a build takes from {manifest.folder}"
+        for project in ((manifest.folder / name).resolve() for name in local_projects):
+            if not project.is_relative_to(manifest.folder):
+                yield f"files: the package in {project}, which is outside the project"
+        for path, source in manifest.measured_folders.items():
+            yield f"files: {source}, read-only, as {path}"
+        for folder in manifest.files:
+            if folder.path in self.sources:
+                how = "as a copy at" if folder.mode == "write" else "read-only, as"
+                yield f"files: {self.sources[folder.path]}, {how} {folder.path}"
+            elif folder.mode != "measured":
+                yield f"files: an empty folder as {folder.path}"
+        yield "files: nothing else of this machine; all that it writes is thrown away"
 
 
 def from_project(path: Path, project: Path) -> str:

@@ -36,7 +36,11 @@ class _Variable(msgspec.Struct, array_like=True, tag="variable"):
     name: str
 
 
-_REPORT = msgspec.json.Decoder(Request | _Variable)
+class _NewFolder(msgspec.Struct, array_like=True, tag="new-folder"):
+    path: str
+
+
+_REPORT = msgspec.json.Decoder(Request | _Variable | _NewFolder)
 
 
 class Observations(msgspec.Struct):
@@ -47,6 +51,7 @@ class Observations(msgspec.Struct):
     private: set[Peer] = field(default_factory=set)  # refused for having no public address
     paths: set[PathUse] = field(default_factory=set)  # that were there, or were to be made
     missing: set[str] = field(default_factory=set)
+    must_be_new: set[str] = field(default_factory=set)  # folders made with no look beforehand
     programs: dict[str, Literal["ran", "found"]] = field(default_factory=dict)
     added_programs: dict[str, str] = field(default_factory=dict)  # with where each was found
     withheld_programs: dict[str, str] = field(default_factory=dict)  # with the reason
@@ -95,6 +100,9 @@ class Observations(msgspec.Struct):
             report = _REPORT.decode(text)
             if isinstance(report, Request):
                 self.add(self.requests, report)
+            elif isinstance(report, _NewFolder):
+                if report.path not in self.missing:
+                    self.add(self.must_be_new, report.path)
             elif report.name == ALL_VARIABLES:
                 self.copied_env = True
             else:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import shutil
 import socket
 import time
 from contextlib import suppress
@@ -13,6 +12,7 @@ from attest.base.net.hosts import as_address
 from attest.base.net.public import is_public
 from attest.errors import Problem
 from enclave.base.tasks import Tasks
+from enclave.builder.machine.search import on_path
 from enclave.events.report import one_line
 from enclave.jail.spec import Listen
 from enclave.learn.network import LearningGateway
@@ -104,7 +104,7 @@ class Observer:
             return None
         name, seen = found[1], self._seen
         is_new = name not in self._programs and not self._tree.holds(f"/usr/bin/{name}")
-        if is_new and not self._tree.holds(use.path) and (place := shutil.which(name)):
+        if is_new and not self._tree.holds(use.path) and (place := on_path(name)):
             self._programs[name] = self._tasks.start(self._add(name, place))
         if name in self._programs or self._tree.holds(f"/usr/bin/{name}"):
             if use.action == "run":

@@ -137,7 +137,9 @@ def _code_of(manifest: Manifest) -> Iterator[tuple[str, str]]:
         if path and _CODE.fullmatch(name) and not _NOT_RUN.search(name)
     ]
     others = [folder / name for name in (*_TEMPLATES, "pyproject.toml")] + [manifest.requirements]
-    files += [(path.name, path) for path in others if path and path.is_file()]
+    # A link to /proc/self/environ would name every variable.
+    own = (path for path in others if path and path.is_file() and folder in path.resolve().parents)
+    files += [(path.name, path) for path in own]
     for name, path in files:
         with open(path, "rb") as file:
             yield name, file.read(MAX_SCANNED_BYTES).replace(b"\0", b"").decode("latin-1")

@@ -25,20 +25,23 @@ class Program(msgspec.Struct, frozen=True):
     shebang: tuple[str, ...] = ()
 
 
+def on_path(name: str) -> str | None:
+    """A relative entry of PATH would make the choice depend on where the build was started."""
+    return shutil.which(name, path=os.pathsep.join(filter(os.path.isabs, os.get_exec_path())))
+
+
 def find_programs(
     names: Iterable[str], provided: Collection[str], writable: Collection[Path]
 ) -> list[Program]:
     """Return them, each after what it needs. The bundle already has the `provided` names."""
     found: dict[str, Program] = {}
     seen = set(provided)
-    # A relative entry would make the choice depend on where the build was started.
-    folders = os.pathsep.join(filter(os.path.isabs, os.get_exec_path()))
 
     def find(name: str, wanted_by: str = "") -> None:
         if (short := os.path.basename(name)) in seen:
             return
         seen.add(short)
-        path = shutil.which(name, path=folders)
+        path = on_path(name)
         if path is None:
             raise Unavailable(
                 f"{wanted_by or 'The manifest'} needs the program {name}, which "
