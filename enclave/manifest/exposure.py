@@ -10,7 +10,7 @@ _HTTPS_PORT = 443
 _SWITCHES = {
     "host_args": "the host adds any arguments it likes",
     "host_stdin": "the host writes the agent's standard input",
-    "audit_hook": "the host reads the names of files that are refused",
+    "audit_hook": "the host reads the names of refused files, and of hosts whose calls are refused",
 }
 _MODES = {
     "read": "the host reads this folder, and chooses what the agent finds in it",

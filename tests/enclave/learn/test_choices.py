@@ -11,8 +11,10 @@ from enclave.jail.address_plan import BROKER
 from enclave.jail.spec import Exit, Usage
 from enclave.learn import document
 from enclave.learn.changes import Proposal
+from enclave.learn.inside import hooks
 from enclave.learn.network import LearningPlan
 from enclave.learn.observations import Observations, Request
+from enclave.learn.relays import not_allowed
 from enclave.learn.secrets import propose_variables
 from enclave.learn.telemetry import without_telemetry
 from enclave.learn.transcript import Transcript
@@ -172,6 +174,15 @@ def test_a_key_that_a_relay_would_break_is_released_with_the_reason(tmp_path):
 def test_a_run_that_failed_before_its_first_call_does_not_have_the_key_released(tmp_path):
     failed = Observations(variables={"OPENAI_API_KEY"}, exit=Exit(1, False, None, Usage(1)))
     assert proposed(tmp_path, {"OPENAI_API_KEY": KEY}, failed, "import openai") == HEAD
+
+
+def test_a_websocket_gets_its_own_pattern(monkeypatch):
+    told = []
+    monkeypatch.setattr(hooks, "_tell", lambda _, *report: told.append(Request(*report)))
+    for more in (b"", b"Upgrade: WebSocket\r\n"):
+        hooks._note_request("a.test", memoryview(b"GET /live HTTP/1.1\r\n%s\r\n" % more))
+    assert not_allowed(told, "a.test", ["WEBSOCKET /live"]) == told[:1]
+    assert not_allowed(told, "a.test", ["GET /live"]) == told[1:]
 
 
 def test_a_manifests_secrets_keep_their_form_and_its_relays_gain_calls(tmp_path):
