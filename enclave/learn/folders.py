@@ -38,6 +38,7 @@ def propose_folders(
     written = sorted({*seen.used("write", "make-folder", "remove"), *seen.changed})
     folders.given({use.path for use in seen.paths} | seen.missing, written)
     folders.written(written, set(seen.used("make-folder")), set(seen.used("remove")))
+    folders.made(seen.must_be_new)
     folders.missed(seen.missing - set(written), left_out)
 
 
@@ -52,6 +53,7 @@ class _Folders:
         self._modes = {folder.path: folder.mode for folder in access.given.files}
         self._taken = {*access.given.host_folders.values(), *access.given.measured_folders.values()}
         self._room = MAX_ENTRIES - len(self._modes)
+        self._proposed: list[str] = []
 
     def given(self, used: Collection[str], written: Collection[str]) -> None:
         """The manifest's own folders, and those of the options."""
@@ -94,6 +96,15 @@ class _Folders:
             else:
                 self._room -= 1
                 self._propose_writable(folder)
+
+    def made(self, must_be_new: set[str]) -> None:
+        """A mount and the folders above it are there before an ordinary run starts."""
+        there = {str(each) for path in self._proposed for each in (path, *_parents(path))}
+        for folder in sorted(must_be_new & there - self._with_files):
+            self._proposal.gaps.append(
+                f"It made {self._shown(folder)} as a new folder, but a mount is there from the "
+                "start, so that call will raise FileExistsError. Make it with exist_ok=True."
+            )
 
     def missed(self, paths: Collection[str], left_out: Mapping[str, str]) -> None:
         """Tell of what is on this machine, and so would have been there without the jail."""
@@ -178,6 +189,7 @@ class _Folders:
         return len(path) <= 255 and not (self._access.redactor.find(path) or looks_random(path))
 
     def _add(self, entry: dict[str, object], why: str) -> None:
+        self._proposed.append(str(entry["path"]))
         self._proposal.add("files", {**entry, "why": why}, why)
 
     def _refuse(self, what: str, option: str, path: str, source: str | None = None) -> None:

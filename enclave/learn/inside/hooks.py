@@ -1,4 +1,5 @@
-"""Reports what no system call shows: the variables that Python reads, and its HTTPS requests.
+"""Reports what no system call shows: the variables that Python reads, its HTTPS requests, and each
+folder that it expects to be new.
 
 A `.pth` file runs this in each of a learning run's interpreters. A report is a test for a file
 whose name holds it, which `enclave learn` observes like any other. No report holds a value.
@@ -20,6 +21,7 @@ _MAX_PATH = 1000
 _SHORTEST_KEY = 6
 _REQUEST = re.compile(rb"([A-Z]{3,7}) (/[^ ?]*)\??(\S*) HTTP/1\.[01]\r\n")
 _PLUMBING = ("os", "collections.abc", "_collections_abc")
+_HANDLERS = frozenset(("FileExistsError", "OSError", "IOError", "EEXIST"))
 
 _told: set[str] = set()
 
@@ -70,8 +72,21 @@ def _note_request(host: str | None, data: memoryview) -> None:
     _tell("request", host, method, path, carried)
 
 
+def _note_new_folder(event: str, arguments: tuple[Any, ...]) -> None:
+    """Report a `mkdir` whose caller would not survive finding the folder there."""
+    if event != "os.mkdir":
+        return
+    with suppress(Exception):
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_locals.get("exist_ok") is False:  # makedirs, or Path.mkdir
+            frame = frame.f_back
+        if not frame.f_locals.get("exist_ok") and _HANDLERS.isdisjoint(frame.f_code.co_names):
+            _tell("new-folder", os.path.abspath(os.fsdecode(arguments[0])))
+
+
 def install() -> None:
     """Start reporting."""
+    sys.addaudithook(_note_new_folder)
     environment = type(os.environ)
     for name in ("__getitem__", "__iter__"):
         setattr(environment, name, _watching_variables(getattr(environment, name)))

@@ -64,6 +64,12 @@ def test_only_variables_that_the_projects_code_names_are_given(tmp_path):
     assert "ANY PUBLIC HOST" in said
 
 
+def test_a_link_out_of_the_project_names_no_variable(tmp_path):
+    (tmp_path / "profile").write_text("export A_TOKEN=x")
+    (write_project(tmp_path / "clone", "") / ".env.example").symlink_to(tmp_path / "profile")
+    assert not session_of(tmp_path / "clone", {"A_TOKEN": KEY}).access.env
+
+
 @pytest.mark.parametrize(
     ("name", "value", "is_recorded"),
     [

@@ -52,6 +52,25 @@ async def test_children_and_c_libraries_are_seen_and_the_project_is_untouched(tm
     assert snapshot(tmp_path) == before
 
 
+async def test_a_folder_that_must_be_new_cannot_be_a_mount(tmp_path):
+    code = """
+        import os, pathlib
+        def careful():
+            try:
+                os.mkdir("caught")
+            except FileExistsError:
+                pass
+        os.mkdir("bare"), os.makedirs("bare-too"), pathlib.Path("bare-path").mkdir()
+        careful(), os.makedirs("ok", exist_ok=True), pathlib.Path("ok-path").mkdir(exist_ok=True)
+        os.path.exists("looked") or os.mkdir("looked")
+        os.makedirs("above/new"), pathlib.Path("above-path/new").mkdir(parents=True)
+    """
+    run = await learn(write_project(tmp_path, code))
+    assert (run.seen.failure, len(run.manifest["files"])) == ("", 9)
+    named = [gap.split()[2] for gap in run.proposal.gaps if "exist_ok=True" in gap]
+    assert named == ["/app/bare", "/app/bare-path", "/app/bare-too"]
+
+
 async def test_the_owners_machine_is_closed_unasked(tmp_path, monkeypatch):
     home = tmp_path / "home"
     write_project(home, "", {"notes/diary": "private", "bin/own-tool": "#!/bin/sh\necho ran\n"})
