@@ -63,7 +63,6 @@ class Simulator:
         fault: Fault | None = None,
         grant: Mapping[str, object] | None = None,
         mounts: Mapping[str, PathLike] | None = None,
-        job_args: Sequence[str] = (),
         connect_to: Sequence[str] = (),
         waive: Sequence[str] = (),
         **options: Unpack[RunOptions],
@@ -71,6 +70,7 @@ class Simulator:
         """Build, attest and run. `grant` holds keys of a policy's [[grant]]."""
         if fault not in (None, *FAULTS):
             raise BadInput(f"There is no fault {fault!r}.", f"Choose from: {', '.join(FAULTS)}.")
+        job_args = options.pop("job_args", ())
         if isinstance(job_args, str):
             raise BadInput("`job_args` is one string.", "Give a list of words.")
         backend = backend or self.backend
