@@ -19,6 +19,7 @@ from enclave.builder.packages.local_files import unlocked_files
 from enclave.builder.packages.lock import FORMAT, LOCK_NAME, Lock, LockedBuild, LockedPython
 from enclave.builder.packages.pins import Target
 from enclave.builder.packages.project import Project
+from enclave.builder.packages.pyproject import PYPROJECT, Pyproject
 from enclave.builder.packages.requirements import read_requirements
 from enclave.builder.packages.resolver import Resolution, Resolver
 from enclave.builder.packages.uv import Uv
@@ -163,7 +164,7 @@ class Dependencies:
 
         # The lock has no addresses, and so not the package's folder in a commit or an archive.
         addressed = not all(package.version for package in packages) and self._project.digest
-        inputs = [python, packages, unknown, has_project, addressed]
+        inputs = [python, packages, unknown, has_project, addressed, self._backend_settings()]
         layer = self._cache.get("packages", inputs, fill)
         # Only a finished layer tells which backends it took. Another project may have chosen them,
         # so they must be the locked ones.
@@ -172,6 +173,14 @@ class Dependencies:
         if not is_new and set(known) != set(_builds_of(layer)):
             layer = self._cache.get("packages", [inputs, known, bytes(self._folder)], fill)
         return layer
+
+    def _backend_settings(self) -> object:
+        """What the project adds to its packages' backends, or forbids them."""
+        try:
+            settings = Pyproject(self._uv.folder / PYPROJECT).workspace_root().uv
+        except BadInput:  # only a build that runs a backend needs the file, and that one reports it
+            return None
+        return settings.extra_build_dependencies, settings.build_constraint_dependencies
 
     def _local_packages(self, wheels: "list[Wheel]", below: Sequence[Layer]) -> Layer:
         def fill(layer: Layer) -> None:

@@ -167,6 +167,20 @@ def test_one_projects_choice_of_a_backend_reaches_no_other(indexes, tmp_path, mo
 
 
 @slow
+def test_a_change_to_a_backends_settings_builds_a_cached_package_again(indexes, tmp_path):
+    system = {"requires": ["flit_core"], "build-backend": "flit_core.buildapi"}
+    indexes.add_source("public", package(tmp_path / "small", **{"build-system": system}), "small")
+    indexes.add("public", "tool", "1.0")
+    folder, has_tool = listing(tmp_path / "own", "small"), []
+    for settings in ("", 'extra-build-dependencies = { small = ["tool"] }', ""):
+        (folder / "pyproject.toml").write_text(f"[tool.uv]\n{settings}")
+        build(folder)
+        [backend] = read_lock(folder / "enclave.lock").builds
+        has_tool.append("tool" in [each.name for each in backend.packages])
+    assert has_tool == [False, True, False]
+
+
+@slow
 def test_another_folder_of_the_same_commit_is_another_package(indexes, tmp_path):
     for name in ("old", "new"):
         note = {"src/small/note.txt": f"# {indexes.nonce} {name}."}
