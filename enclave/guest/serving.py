@@ -16,6 +16,7 @@ from enclave.guest.loop import Loop
 
 if TYPE_CHECKING:
     from enclave.guest.shim.differences import Refused
+    from enclave.guest.shim.server import Server
     from enclave.guest.shim.tree import Tree
 
 _CHUNK = 64 * 1024
@@ -33,6 +34,7 @@ class ChildServer:
         self.failures: list[str] = []  # what keeps the run from passing for a clean one
         self._child, self._sinks, self._pipes = child, sinks, dict(child.console)
         self._said: set[str] = set()
+        self._server: Server | None = None
         signal.signal(signal.SIGCHLD, lambda *_: None)  # so that it wakes the loop
         for name, pipe in self._pipes.items():
             os.set_blocking(pipe, False)
@@ -43,7 +45,7 @@ class ChildServer:
             self.tree = tree.Tree(folders)
             self.tree.take_over("/tmp")  # noqa: S108 (a clean room's files are there by now)
             console = {name: sink.take for name, sink in sinks.items()}
-            server.Server(self.loop, self.tree, console, self._refuse)
+            self._server = server.Server(self.loop, self.tree, console, self._refuse)
 
     def run(self, seconds: float | None = None) -> int | None:
         """Return the child's exit code, negative after a signal, or None if the time ran out."""
@@ -55,6 +57,8 @@ class ChildServer:
                 break
             if self.loop.step(left):
                 code = self._child.poll()
+        if self._server:
+            self._server.report_lost_children()
         self._finish()
         return code
 

@@ -32,6 +32,6 @@ BY_DESCRIPTOR = (
     *("release", "read", "write", "pending", "seek", "entries", "resize", "sync", "flags"),
     *("pipe", "socketpair", "shutdown", "await_peer", "control", "lockable", "lock", "flock"),
     *("map", "publish", "fetch", "refresh"),
-    *("claim", "refuse", "forked", "reaped", "ping"),
+    *("claim", "refuse", "forked", "reaped", "signalled", "leave", "ping"),
 )
 OPERATIONS = ("join", "attach", *BY_NAME, *BY_DESCRIPTOR)

@@ -17,7 +17,7 @@ from enclave.guest.shim.files import File
 from enclave.guest.shim.mappings import Mapping
 from enclave.guest.shim.nodes import Node
 from enclave.guest.shim.pipes import End, new_pipe, new_socket_pair
-from enclave.guest.shim.process import Kept, Process, Reply
+from enclave.guest.shim.process import Kept, Process, Reply, note_signal, unexplained
 from enclave.guest.shim.terminals import Terminal
 
 _turns: dict[int, int] = {}  # how often each of Gramine's own descriptors has been claimed
@@ -162,14 +162,26 @@ def forked(process: Process, number: int, pid: int, *_: Any) -> None:
     if pid > 0:
         process.children[number].pid = pid
     else:
-        del process.children[number]
+        unexplained.discard(process.children.pop(number))
 
 
 def reaped(process: Process, pid: int, *_: Any) -> None:
     """Once a parent has waited, its child's locks are gone, even if the connection is not."""
     for child in list(process.children.values()):
         if child.pid == pid:
+            unexplained.discard(child)
             end(process.children.pop(child.number))
+
+
+def signalled(process: Process, pid: int, is_itself: int, *_: Any) -> None:
+    if is_itself:  # its parent may not have given its pid yet
+        unexplained.discard(process)
+    else:
+        note_signal(pid)
+
+
+def leave(process: Process, *_: Any) -> None:
+    unexplained.discard(process)
 
 
 def ping(*_: Any) -> None:
@@ -178,7 +190,7 @@ def ping(*_: Any) -> None:
 
 def end(process: Process) -> None:
     """Release all that a process held."""
-    process.awaits = None
+    process.awaits, process.published = None, []
     for number, kept in list(process.held.items()):
         if not kept.is_inherited:
             process.tell(Refused("lost_mapping"))

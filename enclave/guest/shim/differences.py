@@ -90,9 +90,10 @@ DIFFERENCES = {
         errno.EFAULT,
     ),
     "lost_child": Difference(
-        "a process that the host ends or cuts off, or that stops at a trap instruction,",
+        "a process that the host ends or cuts off, that stops at a trap instruction, or that "
+        "crashes with nobody to wait for it,",
         "",
-        "dies of SIGPWR, and what it wrote may be cut short",
+        "is lost (to its parent, it dies of SIGPWR), and what it wrote may be cut short",
         "If it printed no error of its own, run the job again",
         errno.EIO,
     ),
@@ -112,7 +113,7 @@ DIFFERENCES = {
     ),
     "full": Difference(
         "writing",
-        "to `/tmp`, `/dev/shm` or a sealed folder",
+        "to `/tmp`, `/dev/shm`, a sealed folder or a pipe that nobody reads",
         "fails when they have filled the supervisor's enclave",
         "Remove files, or raise `enclave_size` or `memory` under `[limits]`",
         errno.ENOSPC,
@@ -187,6 +188,18 @@ DIFFERENCES = {
         "reaches another process only when both have used a lock, pipe or writable file, slept, "
         "or waited for a child",
         "Guard it with a lock, and do not spin on it",
+    ),
+    "large_append": Difference(
+        "a write",
+        "of more than 1 MiB",
+        "is made in pieces, between which another process's append can come",
+        "Guard it with a lock",
+    ),
+    "socket_name": Difference(
+        "a unix socket's path",
+        "",
+        "must be spelt the same by `bind` and `connect`, and the host sees its SHA-256",
+        "Use an absolute path with nothing secret in it",
     ),
     "forkserver": Difference(
         "`multiprocessing`'s `forkserver`",

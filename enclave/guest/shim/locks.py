@@ -26,6 +26,8 @@ class Lock(NamedTuple):
 
 def flock(kept: Kept, operation: int) -> None:
     """As `flock`, whose `operation` is without LOCK_NB."""
+    if kept.flags & os.O_PATH:
+        fail(errno.EBADF)
     kind = {1: _SHARED, 2: _EXCLUSIVE, 8: _UNLOCKED}.get(operation)
     wanted = Lock(kept, fail(errno.EINVAL) if kind is None else kind, -1, 0)
     _set(kept.node, wanted._replace(kind=_UNLOCKED))  # or two that upgrade would wait for ever

@@ -15,10 +15,11 @@ OWNER = os.getuid(), os.getgid()
 _STATUS = struct.Struct("<3Q3I4xQ3q6q24x")  # the kernel's `struct stat`
 _PIECE_BYTES = 64 * 1024  # also `st_blksize`, by which programs size their buffers
 _SPARE_BYTES = 16 * 2**20  # files leave the supervisor at least half of this, to close the run
+_NODE_BYTES = 4096  # more than one takes, with its name
 _NANOSECONDS = 10**9
 
 _inodes = count(2)
-_unchecked = 0  # pieces and nodes made since the spare memory was last found
+_unchecked = 0  # bytes taken since the spare memory was last found
 
 
 def fail(number: int) -> NoReturn:
@@ -55,18 +56,24 @@ class Pieces:
         return b"".join(found)
 
     def write(self, offset: int, data: bytes) -> int:
+        require_spare_memory(self._growth(offset, offset + len(data)))  # so it is whole or absent
         rest = memoryview(data)
         while rest:
             number, start = divmod(offset, _PIECE_BYTES)
             part, rest = rest[: _PIECE_BYTES - start], rest[_PIECE_BYTES - start :]
-            if (piece := self._pieces.get(number)) is None:
-                _require_spare_memory()
-                piece = self._pieces[number] = bytearray()
+            piece = self._pieces.setdefault(number, bytearray())
             piece += bytes(max(0, start - len(piece)))
             piece[start : start + len(part)] = part
             offset += len(part)
             self.size = max(self.size, offset)
         return len(data)
+
+    def _growth(self, start: int, end: int) -> int:
+        growth = 0
+        for first in range(start - start % _PIECE_BYTES, end, _PIECE_BYTES):
+            had = len(self._pieces.get(first // _PIECE_BYTES, b""))
+            growth += max(0, min(end - first, _PIECE_BYTES) - had) + (0 if had else _NODE_BYTES)
+        return growth
 
     def resize(self, size: int) -> None:
         if size < self.size:
@@ -82,10 +89,11 @@ class Pieces:
         pass
 
 
-def _require_spare_memory() -> None:
+def require_spare_memory(size: int) -> None:
+    """Refuse to keep `size` more bytes for the agent if the supervisor would have too few left."""
     global _unchecked
-    _unchecked += 1
-    if _unchecked >= _SPARE_BYTES // 2 // _PIECE_BYTES:  # the check is slow
+    _unchecked += size
+    if size and _unchecked >= _SPARE_BYTES // 2:  # the check is slow
         try:
             bytes(_SPARE_BYTES)
         except MemoryError:
@@ -159,6 +167,7 @@ class Link(Node):
 
     def __init__(self, target: bytes) -> None:
         super().__init__(stat.S_IFLNK | 0o777)
+        require_spare_memory(len(target))
         self.target, self.size = target, len(target)
 
 
@@ -188,7 +197,7 @@ class Folder(Node):
         return self.add(name, Folder(permissions))
 
     def add(self, name: bytes, node: Node) -> Node:
-        _require_spare_memory()
+        require_spare_memory(_NODE_BYTES)
         self.touch()
         return self.enter(name, node)
 

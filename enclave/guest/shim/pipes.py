@@ -8,7 +8,7 @@ from contextlib import suppress
 from socket import socket
 
 from enclave.guest.shim import PIPE_BYTES
-from enclave.guest.shim.nodes import Node, fail
+from enclave.guest.shim.nodes import Node, fail, require_spare_memory
 from enclave.guest.shim.process import Kept, Process
 
 _ATOMIC_BYTES = 4096  # PIPE_BUF
@@ -41,11 +41,15 @@ class Channel:
     def write(self, data: bytes, overfills: bool) -> int:
         if not self.readers:
             fail(errno.EPIPE)
-        room = len(data) if overfills else PIPE_BYTES - len(self.data)
-        if room < min(len(data), _ATOMIC_BYTES):
-            fail(errno.EAGAIN)
-        self.data += data[:room]
-        return min(room, len(data))
+        self.data += (data := self.what_fits(data, overfills))
+        return len(data)
+
+    def what_fits(self, data: bytes, overfills: bool) -> bytes:
+        room = PIPE_BYTES - self.pending
+        if overfills:
+            require_spare_memory(len(data) if len(data) > room else 0)
+            return data
+        return data[:room] if room >= min(len(data), _ATOMIC_BYTES) else fail(errno.EAGAIN)
 
     def signal(self) -> None:
         for reader in self.readers:

@@ -13,6 +13,8 @@ from enclave.guest.shim.tree import Tree
 Reply = int | bytes | tuple[int, int, bytes] | None  # a result, an answer, or both with an extra
 
 _numbers = count(1)
+# Children whose end nothing would explain: none has exited, been signalled or been waited for.
+unexplained: "set[Process]" = set()
 
 
 class Kept:
@@ -37,6 +39,11 @@ class Kept:
         """No process holds it any longer."""
 
 
+def note_signal(pid: int) -> None:
+    """The agent signals that process, or below 1 a group, which may hold any of them."""
+    unexplained.difference_update([each for each in unexplained if pid < 1 or each.pid == pid])
+
+
 _K = TypeVar("_K", bound=Kept)
 
 
@@ -46,6 +53,7 @@ class Process:
     def __init__(self, tree: Tree, tell: Callable[[Refused], None]) -> None:
         self.tree, self.tell = tree, tell
         self.number, self.pid = next(_numbers), 0
+        self.is_connected = True
         self.held: dict[int, Kept] = {}
         self.children: dict[int, Process] = {}  # by number, until it has waited for them
         self.awaits: object = None  # the owner of a lock for which it waits
@@ -61,6 +69,7 @@ class Process:
                 child.keep(kept)
                 kept.inherit(self, child)
         self.children[child.number] = child
+        unexplained.add(child)
         return child
 
     def keep(self, kept: Kept) -> int:

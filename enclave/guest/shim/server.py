@@ -15,7 +15,7 @@ from enclave.guest.shim import by_descriptor, by_name
 from enclave.guest.shim.differences import Refused
 from enclave.guest.shim.host import require_spare_descriptors
 from enclave.guest.shim.pipes import Console, End, Stream
-from enclave.guest.shim.process import Process, Reply
+from enclave.guest.shim.process import Process, Reply, unexplained
 from enclave.guest.shim.terminals import Multiplexer
 from enclave.guest.shim.tree import Elsewhere, Tree
 
@@ -52,6 +52,11 @@ class Server:
         self._listener.listen()
         loop.watch(self._listener.fileno(), self._accept)
 
+    def report_lost_children(self) -> None:
+        """At the end. A cut ends a child's pipes as if it had finished, and nobody need wait."""
+        if any(child.pid and not child.is_connected for child in unexplained):
+            self._tell(Refused("lost_child"))
+
     def _accept(self) -> None:
         """A connection is a new process's (`join`), or a pipe's stand-in (`attach`)."""
         try:
@@ -60,7 +65,7 @@ class Server:
             act = self._join if operation == _JOIN else self._attach
             result, _, _ = self._perform(act, connection, self._processes.get(process), number, pid)
             connection.sendall(_REPLY.pack(result, 0, 0, 0))
-        except OSError:
+        except (OSError, MemoryError):
             return  # the host dialled, or the caller has died
         if operation != _JOIN and result == 0:
             holder = self._processes[process]
@@ -89,7 +94,10 @@ class Server:
             result, extra, answer = self._perform(_OPERATIONS[operation], process, *arguments)
             is_stale = bool(process.fetching) if operation == _FETCH else process.is_stale
             connection.sendall(_REPLY.pack(result, extra, is_stale, len(answer)) + answer)
-        except (OSError, MemoryError):  # it has ended, or will at its next request
+        except (OSError, MemoryError) as error:  # it has ended, or will at its next request
+            if isinstance(error, Refused):
+                self._tell(error)
+            process.is_connected = False
             self._loop.ignore(connection.fileno())
             connection.close()
             by_descriptor.end(self._processes.pop(process.number))

@@ -8,14 +8,16 @@ import struct
 from contextlib import suppress
 from itertools import count
 
+from enclave.guest.shim import PIPE_BYTES
 from enclave.guest.shim.nodes import Folder, fail
 from enclave.guest.shim.pipes import Channel, End, Stream
-from enclave.guest.shim.process import Process
+from enclave.guest.shim.process import Process, note_signal
 
 _SETTINGS = struct.Struct("<4Ix19s")  # the kernel's `struct termios`
 _DEFAULTS = _SETTINGS.pack(
     0x500, 0x5, 0xBF, 0x8A3B, b"\3\x1c\x7f\x15\4\0\1\0\x11\x13\x1a\0\x12\x0f\x17\x16"
 )
+_MAX_LINE_BYTES = 4095  # Linux drops the rest too
 _ICRNL, _OPOST_AND_ONLCR, _ISIG, _ICANON, _ECHO = 0x100, 0x5, 0x1, 0x2, 0x8
 _TCGETS, _TCSETS, _TCSETSW, _TCSETSF, _TCSBRK, _TCFLSH = (
     0x5401,
@@ -50,9 +52,7 @@ class _Screen(Channel):
     def write(self, data: bytes, overfills: bool) -> int:
         if not self.readers:
             fail(errno.EIO)
-        super().write(data[:1], overfills)  # which finds out whether there is room
-        del self.data[-1:]
-        self.show(data)
+        self.show(data := self.what_fits(data, overfills))
         return len(data)
 
     def show(self, data: bytes) -> None:
@@ -81,7 +81,7 @@ class _Keyboard(Channel):
         return line[:length]
 
     def write(self, data: bytes, overfills: bool) -> int:
-        terminal = self._terminal
+        terminal, data = self._terminal, self.what_fits(data, overfills)
         inputs, _, _, local, special = _SETTINGS.unpack(terminal.settings)
         interrupt, quit_, erase, kill, end = (each or None for each in special[:5])
         signals = {interrupt: signal.SIGINT, quit_: signal.SIGQUIT} if local & _ISIG else {}
@@ -97,9 +97,9 @@ class _Keyboard(Channel):
             elif local & _ICANON and byte in (end, ord("\n")):
                 echo = b"" if byte == end else echo
                 self.end_line(echo)
-            else:
+            elif len(self.data) < _MAX_LINE_BYTES or not local & _ICANON:
                 self.data.append(byte)
-            if local & _ECHO:
+            if local & _ECHO and terminal.screen.pending < PIPE_BYTES:
                 terminal.screen.show(echo)
         if self.data and not local & _ICANON:
             self.end_line()
@@ -127,6 +127,7 @@ class Terminal(Stream):
     def send(self, number: int) -> None:
         with suppress(ProcessLookupError):
             if self._pid > 1:
+                note_signal(self._pid)
                 os.kill(self._pid, number)
 
     def control(self, process: Process, request: int, data: bytes) -> bytes:
@@ -143,7 +144,7 @@ class Terminal(Stream):
             self._size = data
             self.send(signal.SIGWINCH)
         elif request in (_TIOCSCTTY, _TIOCSPGRP):
-            self._pid = int.from_bytes(data, "little") or process.pid
+            self._pid = int.from_bytes(data, "little", signed=True) or process.pid
         elif request not in (_TCSBRK, _TCFLSH, _TIOCSPTLCK):
             fail(errno.ENOTTY)
         if request in (_TCSETSF, _TCFLSH):

@@ -97,12 +97,8 @@ _Noreturn void stop(const char *reason) {
     if (errors && errors->kind != LOCAL && CALL(chmod, "/dev/tty", S_IWUSR) == 0)
         fd = CALL(open, "/dev/tty", O_WRONLY);
     CALL(write, fd, reason, strlen(reason));
-    if (CALL(getppid, 0) > 1) { /* its parent might ignore an exit code; see `wait_call` */
-        unsigned long nothing[4] = {0};
-        CALL(rt_sigaction, SIGPWR, nothing, 0, sizeof *nothing);
-        CALL(tgkill, CALL(getpid, 0), CALL(gettid, 0), SIGPWR);
-        CALL(rt_sigprocmask, SIG_SETMASK, &(unsigned long){~(1UL << (SIGPWR - 1))}, 0, sizeof(long));
-    }
+    if (CALL(getppid, 0) > 1) /* its parent might ignore an exit code; see `wait_call` */
+        die_of(SIGPWR);
     for (;;)
         CALL(exit_group, 125);
 }
@@ -123,6 +119,8 @@ __attribute__((used)) static long dispatch(struct frame *call) {
     forget_opened(call);
     if (call->number == SYS_clone || call->number == SYS_fork || call->number == SYS_vfork)
         return clone_call(call);
+    if ((call->number == SYS_getdents64 || call->number == SYS_getdents) && !shared(a[0]))
+        return listing_call(call);
     if (is_supervisor)
         return PASS;
     switch (call->number) {
@@ -137,6 +135,8 @@ __attribute__((used)) static long dispatch(struct frame *call) {
     case SYS_epoll_ctl: case SYS_epoll_wait: case SYS_epoll_pwait:
     case SYS_nanosleep: case SYS_clock_nanosleep:
         return poll_call(call);
+    case SYS_rt_sigaction: case SYS_rt_sigtimedwait: case SYS_kill: case SYS_tgkill:
+        return signal_call(call);
     case SYS_setrlimit: case SYS_prlimit64:
         return set_limit(call);
     case SYS_pipe: case SYS_pipe2:
@@ -149,11 +149,15 @@ __attribute__((used)) static long dispatch(struct frame *call) {
         /* fall through */
     case SYS_dup: case SYS_dup2: case SYS_dup3:
         return duplicate(call);
-    case SYS_mmap: case SYS_munmap: case SYS_mprotect:
-        if ((result = reservation_call(call)) != PASS || call->number == SYS_mprotect)
+    case SYS_mmap:
+        if (a[3] & MAP_FIXED && (result = unmap_copies(a[0], a[1])) < 0)
             return result;
         /* fall through */
-    case SYS_msync:
+    case SYS_munmap: case SYS_mprotect:
+        if ((result = reservation_call(call)) != PASS)
+            return result;
+        /* fall through */
+    case SYS_msync: case SYS_madvise:
         return mapping_call(call);
     }
     result = path_call(call);

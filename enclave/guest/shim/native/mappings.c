@@ -5,6 +5,8 @@
  * one of those that `exchange.c` keeps up to date. */
 #include "shim.h"
 
+#define IS_DONE 1 /* as a result: the call has succeeded, and Gramine must not make it */
+
 /* Needs the lock. The supervisor drops what lies beyond the file's end. */
 static long write_back(const struct mapping *it) {
     if (it->twin)
@@ -78,7 +80,7 @@ void drop_mappings(bool in_child) {
     }
 }
 
-static long allocate(long address, long length, long flags) {
+long allocate(long address, long length, long flags) {
     flags |= MAP_PRIVATE | MAP_ANONYMOUS;
     return CALL(mmap, address, length, PROT_READ | PROT_WRITE, flags, -1);
 }
@@ -122,11 +124,48 @@ static long map(const long *a, struct description file) {
             CALL(munmap, it.address, length);
         return result == -EBADF ? -EACCES : result == -EISDIR ? -ENODEV : result;
     }
-    if (is_shared)
+    if (is_shared || state.mapped < MAX_MAPPINGS / 2) /* a private one is noted for `madvise` */
         state.mappings[state.mapped++] = it;
     if (it.twin)
         ASK_LOCKED(REFRESH, it.id);
     return it.address;
+}
+
+/* What a call does to one copy that lies between `start` and `end`. Needs the lock. */
+static long on_copy(struct mapping *it, long number, long start, long end, int option) {
+    long result, past = it->address + it->length;
+    switch (number) {
+    case SYS_madvise: /* Gramine would zero it, as it does all anonymous memory */
+        return option != MADV_DONTNEED ? 0 : it->address <= start && end <= past ? IS_DONE : -EINVAL;
+    case SYS_mprotect: /* what was then written would never reach the file */
+        return option & PROT_WRITE && it->id && !it->writable ? -EBUSY : 0;
+    case SYS_msync:
+        return write_back(it);
+    }
+    if (it->id && (it->address < start || past > end))
+        return -EINVAL; /* the part that stayed would no longer be written back */
+    if ((result = write_back(it)) >= 0)
+        release(it);
+    return result;
+}
+
+static long each_copy(long number, long start, long length, int option) {
+    long end = (start + length + PAGE - 1) & -PAGE, result = 0;
+    if (!state.mapped)
+        return 0;
+    lock();
+    for (int index = state.mapped - 1; index >= 0 && result >= 0; index--) {
+        struct mapping *it = state.mappings + index;
+        if (it->address < end && it->address + it->length > start)
+            result = on_copy(it, number, start, end, option);
+    }
+    unlock();
+    return result;
+}
+
+/* Before memory is unmapped or mapped over, or what took its place would be written to the file. */
+long unmap_copies(long start, long length) {
+    return each_copy(SYS_munmap, start, length, 0);
 }
 
 long mapping_call(const struct frame *call) {
@@ -141,21 +180,9 @@ long mapping_call(const struct frame *call) {
         unlock();
         return address;
     }
-    if (!state.mapped)
-        return PASS;
-    long start = a[0], end = (a[0] + a[1] + PAGE - 1) & -PAGE, result = 0;
-    lock();
-    for (int index = state.mapped - 1; index >= 0 && result >= 0; index--) {
-        struct mapping *it = state.mappings + index;
-        if (it->address >= end || it->address + it->length <= start)
-            continue;
-        result = write_back(it);
-        bool is_part = it->address < start || it->address + it->length > end;
-        if (call->number == SYS_munmap && is_part && it->id)
-            result = -EINVAL; /* the part that stayed would no longer be written back */
-        if (call->number == SYS_munmap && result >= 0)
-            release(it);
-    }
-    unlock();
-    return result < 0 ? result : PASS;
+    long result = call->number == SYS_munmap ? unmap_copies(a[0], a[1])
+                                             : each_copy(call->number, a[0], a[1], (int)a[2]);
+    if (result == -EBUSY && call->number == SYS_mprotect)
+        return REFUSE(MAPPED_FILE);
+    return result < 0 ? result : result == IS_DONE ? 0 : PASS;
 }

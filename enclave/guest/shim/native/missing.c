@@ -32,7 +32,7 @@ static long send_file(long to, long from, long *offset, unsigned long count) {
     long size = count < MAX_PAYLOAD_BYTES ? count : MAX_PAYLOAD_BYTES;
     if (start < 0 || !size)
         return start == -EBADF ? start : start < 0 ? -EINVAL : 0;
-    long buffer = CALL(mmap, 0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    long buffer = allocate(0, size, 0);
     if (buffer < 0)
         return buffer;
     long result = SHIMMED(pread64, from, buffer, size, start);

@@ -1,12 +1,9 @@
-/* Fork and exec. Each process gets a connection of its own, and keeps it across an exec. */
+/* Fork, wait and exit. Each process gets a connection of its own. */
 #include "shim.h"
 
-#include <elf.h>
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
-
-#define MAX_INTERPRETERS 4
 
 static long fork_process(const struct frame *call) {
     const long *a = call->argument;
@@ -38,6 +35,7 @@ static long fork_supervisor(const struct frame *call) {
 static long fork_with_link(const struct frame *call) {
     ASK_LOCKED(PING); /* so that it has joined itself, and has published its changes */
     share_socket_pairs();
+    share_lockables();
     struct request join = {.operation = OP_JOIN, .a = state.process};
     long link = dial(&join);
     if (link < 0)
@@ -52,6 +50,7 @@ static long fork_with_link(const struct frame *call) {
         state.process = join.a;
         has_threads = false;
         guard_in_child();
+        guard_termination();
         drop_mappings(true);
     } else {
         ASK_LOCKED(FORKED, join.a, child);
@@ -122,135 +121,6 @@ void before_exit(void) {
     lock();
     drop_mappings(false); /* or the supervisor would take their changes for lost */
     if (state.process)
-        ASK_LOCKED(PING);
-    unlock();
-}
-
-static long read_at(long fd, void *buffer, long length, long offset) {
-    return SHIMMED(pread64, fd, buffer, length, offset);
-}
-
-/* A static program has no loader, and one in Go makes system calls without the C library. */
-static bool would_evade_shim(long fd, const Elf64_Ehdr *file) {
-    bool has_loader = false;
-    Elf64_Phdr segment;
-    char note[16] = {0};
-    for (int index = 0; index < file->e_phnum; index++) {
-        long offset = file->e_phoff + index * sizeof segment;
-        if (read_at(fd, &segment, sizeof segment, offset) != sizeof segment)
-            return true;
-        has_loader |= segment.p_type == PT_INTERP;
-        if (segment.p_type == PT_NOTE && read_at(fd, note, 15, segment.p_offset) != 15)
-            return true;
-        if (after(note + sizeof(Elf64_Nhdr), "Go"))
-            return true;
-    }
-    return !has_loader;
-}
-
-/* Gramine can run only what it can open itself. */
-static long copy_program(long fd) {
-    char buffer[4 * PATH_MAX];
-    CALL(unlink, PROGRAM_COPY);
-    long copy = CALL(open, PROGRAM_COPY, O_WRONLY | O_CREAT, 0700), result = copy, offset = 0;
-    while (result >= 0 && (result = read_at(fd, buffer, sizeof buffer, offset)) > 0)
-        offset += result = CALL(write, copy, buffer, result);
-    CALL(close, copy);
-    return result;
-}
-
-static long replace_program(const char *path, char *const *argv, char *const *given) {
-    long count = 0;
-    bool has_arenas = false;
-    for (; given && given[count]; count++)
-        has_arenas |= !!after(given[count], "MALLOC_ARENA_MAX=");
-    char *envp[count + 2];
-    memcpy(envp, given, count * sizeof *envp);
-    /* As in the manifest. Without it, glibc takes 64 MiB of the enclave for each thread. */
-    envp[count] = has_arenas ? NULL : "MALLOC_ARENA_MAX=1";
-    envp[count + 1] = NULL;
-    write_back_mappings();
-    lock();
-    long fd = CALL(open, STATE_FILE, O_WRONLY | O_CREAT | O_TRUNC, 0600), result = fd;
-    if (fd >= 0) {
-        result = CALL(write, fd, &state, sizeof state) == sizeof state ? 0 : -ENOMEM;
-        CALL(close, fd);
-    }
-    if (result == 0) {
-        intercept(false);
-        result = CALL(execve, path, argv, envp);
-        intercept(true);
-    }
-    CALL(unlink, STATE_FILE);
-    unlock();
-    return result;
-}
-
-/* `line` follows a script's "#!": an interpreter, and at most one argument. */
-static long interpret(char *line, const char *path, char *const *argv, char *const *envp, int depth) {
-    long count = 0, used = 0;
-    while (argv && argv[count])
-        count++;
-    char *words[count + 4], *end = line;
-    while (*end && *end != '\n')
-        end++;
-    while (end > line && (end[-1] == ' ' || end[-1] == '\t'))
-        end--;
-    for (*end = 0; *line && used < 2;) {
-        while (*line == ' ' || *line == '\t')
-            *line++ = 0;
-        words[used++] = line;
-        while (*line && *line != ' ' && *line != '\t')
-            line++;
-    }
-    if (!used || depth == MAX_INTERPRETERS)
-        return used ? -ELOOP : -ENOEXEC;
-    words[used++] = (char *)path;
-    for (long index = 1; index < count; index++)
-        words[used++] = argv[index];
-    words[used] = NULL;
-    return execute(words[0], words, envp, depth + 1);
-}
-
-long execute(const char *path, char *const *argv, char *const *envp, int depth) {
-    struct name name;
-    union {
-        char text[257];
-        Elf64_Ehdr elf;
-    } head = {0};
-    resolve(AT_FDCWD, path, true, &name);
-    long result = name.is_shared ? ASK_ABOUT(&name, ACCESS, .a = X_OK, .c = true) : PASS;
-    const char *local = name.is_shared ? PROGRAM_COPY : name.is_rewritten ? name.text : path;
-    result = result == PASS ? CALL(access, local, X_OK) : result;
-    long fd = result < 0 ? result : SHIMMED(open, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (fd < 0)
-        return fd;
-    result = read_at(fd, head.text, sizeof head.text - 1, 0);
-    if (result >= 0 && after(head.text, ELFMAG)) {
-        if (would_evade_shim(fd, &head.elf))
-            result = REFUSE(STATIC_PROGRAM);
-        else if (name.is_shared)
-            result = copy_program(fd);
-    } else if (result >= 0 && !after(head.text, "#!")) {
-        result = -ENOEXEC;
-    }
-    SHIMMED(close, fd);
-    if (result < 0)
-        return result == -EISDIR || result == -ESPIPE ? -EACCES : result;
-    return head.text[0] == '#' ? interpret(head.text + 2, path, argv, envp, depth)
-                               : replace_program(local, argv, envp);
-}
-
-/* The other half of `replace_program`, in the new program. Signals are still blocked. */
-void take_over_state(void) {
-    long fd = CALL(open, STATE_FILE, O_RDONLY);
-    if (CALL(read, fd, &state, sizeof state) != sizeof state)
-        stop("enclave: a program was started by a way that evades the shim. Stopping.\n");
-    CALL(close, fd);
-    CALL(unlink, STATE_FILE);
-    drop_mappings(false); /* first, because a parent goes on as soon as a pipe closes */
-    for (fd = 0; fd < MAX_DESCRIPTORS; fd++)
-        if (described(fd) && CALL(fcntl, fd, F_GETFD) < 0)
-            forget(fd);
+        ASK_LOCKED(LEAVE);
     unlock();
 }

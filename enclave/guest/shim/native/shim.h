@@ -27,6 +27,12 @@ struct frame {
     long argument[6], number, callee_saved[6], resume, stack;
 };
 
+/* The kernel's `struct sigaction`. Gramine refuses one without this flag, which is SA_RESTORER. */
+#define HAS_RESTORER 0x04000000
+struct action {
+    unsigned long handler, flags, restorer, mask;
+};
+
 enum kind {
     LOCAL,       /* Gramine's own, and safe to share */
     GUARDED,     /* Gramine's own, with a TLS state or an offset that fork copies */
@@ -127,6 +133,13 @@ long await_readable(long fd, unsigned long mask);
 long ask_until_granted(struct request *request);
 long poll_call(const struct frame *call);
 
+/* signals.c */
+void guard_termination(void);
+_Noreturn void die_of(long number);
+long take_signal(const unsigned long *signals, siginfo_t *info, const struct timespec *patience);
+void announce_signal(long pid);
+long signal_call(const struct frame *call);
+
 /* descriptors.c */
 struct description *described(long fd);
 struct description *shared(long fd);
@@ -160,7 +173,11 @@ void note_use(long fd);
 void share_socket_pairs(void);
 long socket_call(struct frame *call);
 
+/* listings.c */
+long listing_call(const struct frame *call);
+
 /* locks.c */
+void share_lockables(void);
 long lock_call(const struct frame *call);
 
 /* names.c */
@@ -178,6 +195,8 @@ long change_folder(struct name *name);
 long path_call(const struct frame *call);
 
 /* mappings.c */
+long allocate(long address, long length, long flags);
+long unmap_copies(long start, long length);
 long mapping_call(const struct frame *call);
 void write_back_mappings(void);
 void overlay_mappings(long file, long offset, char *buffer, long length);
@@ -197,6 +216,8 @@ long clone_call(struct frame *call);
 long set_limit(const struct frame *call);
 long wait_call(const struct frame *call);
 void before_exit(void);
+
+/* programs.c */
 long execute(const char *path, char *const *argv, char *const *envp, int depth);
 void take_over_state(void);
 

@@ -138,23 +138,36 @@ long transfer(long fd, bool writes, char *buffer, long length, long offset, long
     }
     if (!is_file)
         set_signal_mask(mask);
-    if (result == -EPIPE && !(flags & MSG_NOSIGNAL))
+    if (result == -EPIPE && !(flags & MSG_NOSIGNAL)) {
+        announce_signal(CALL(getpid, 0));
         raise_here(SIGPIPE);
+    }
     return done ? done : result;
+}
+
+/* Writes the first parts, which hold `size` bytes, in one request: no other writer comes between. */
+static long write_joined(long fd, const struct iovec *parts, long size, long offset, long flags) {
+    char small[PIPE_BUF];
+    long joined = size <= PIPE_BUF ? (long)small : allocate(0, size, 0);
+    if (joined < 0)
+        return joined;
+    for (long done = 0; done < size; done += parts++->iov_len)
+        memcpy((char *)joined + done, parts->iov_base, parts->iov_len);
+    long result = transfer(fd, true, (char *)joined, size, offset, flags);
+    if (size > PIPE_BUF)
+        CALL(munmap, joined, size);
+    return result;
 }
 
 long transfer_vector(long fd, bool writes, const struct iovec *parts, long count, long offset,
                      long flags) {
-    char joined[PIPE_BUF]; /* so much is written at once, whatever other writers do */
     size_t size = 0;
     long index = 0, done = 0, result = 0;
     if (count < 0 || count > IOV_MAX)
         return -EINVAL;
-    for (; writes && index < count && parts[index].iov_len <= sizeof joined - size; index++) {
-        memcpy(joined + size, parts[index].iov_base, parts[index].iov_len);
+    for (; writes && index < count && parts[index].iov_len <= MAX_PAYLOAD_BYTES - size; index++)
         size += parts[index].iov_len;
-    }
-    if (size && (done = transfer(fd, writes, joined, size, offset, flags)) < (long)size)
+    if (size && (done = write_joined(fd, parts, size, offset, flags)) < (long)size)
         return done;
     for (; index < count; index++) {
         long length = parts[index].iov_len, at = offset < 0 ? offset : offset + done;

@@ -24,9 +24,7 @@ void raise_here(long number) {
 
 /* Whether any of `signals` has a handler that ends a blocked call. */
 static bool would_interrupt(unsigned long signals) {
-    struct {
-        unsigned long handler, flags, restorer, mask;
-    } action;
+    struct action action;
     for (int number = 1; signals; number++, signals >>= 1)
         if (signals & 1 && CALL(rt_sigaction, number, 0, &action, sizeof action.mask) == 0)
             if (action.handler > (unsigned long)SIG_IGN && !(action.flags & SA_RESTART))
@@ -38,7 +36,7 @@ static bool would_interrupt(unsigned long signals) {
 long await_signal(long nanoseconds, unsigned long mask) {
     unsigned long admitted = ~mask, pending = 0;
     struct timespec pause = {0, nanoseconds};
-    long number = nanoseconds ? CALL(rt_sigtimedwait, &admitted, 0, &pause, sizeof admitted) : 0;
+    long number = nanoseconds ? take_signal(&admitted, NULL, &pause) : 0;
     if (number > 0)
         raise_here(number);
     CALL(rt_sigpending, &pending, sizeof pending);
