@@ -13,6 +13,7 @@ from enclave.base.home import state_folder
 from enclave.builder.build import Built
 from enclave.builder.build import build as build_bundle
 from enclave.dev.home import DevelopmentHome
+from enclave.manifest import load_manifest
 
 PathLike = str | os.PathLike[str]
 
@@ -43,6 +44,8 @@ async def build(
             "Give --dev, or --broker identity.json (dev=True, or broker=PATH).",
         )
     files = [None if path is None else Path(path) for path in (signing_key, signature, public_key)]
+    if broker and not (backend or gramine):
+        backend = backend_for(Path(manifest), Path(broker))
     name = chosen_backend(backend, gramine=gramine, signed=any(files)).name
     home = DevelopmentHome(state_folder())
     if broker is None:
@@ -62,6 +65,11 @@ async def build(
     if broker is None:
         home.remember(built.measurement, built.config)
     return built
+
+
+def backend_for(manifest: Path, broker: Path) -> str | None:
+    """The manifest's backend, if this broker would refuse a rehearsal of it."""
+    return None if BrokerIdentity.load(broker).simulated else load_manifest(manifest).agent.backend
 
 
 def chosen_backend(name: str | None, *, gramine: bool, signed: bool) -> Backend:

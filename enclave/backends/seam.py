@@ -53,6 +53,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     enclaves: Enclaves | None = None  # set if each process is an enclave
     host_folders: str = ""  # the jail's folder below which the host's are mounted
     library_os: bool = False  # stderr then arrives by TCP, and descriptor 2 is the library OS's
+    services: Sequence[str] = ()  # that this backend needs, named as in `services.SERVICES`
+    advisers: Sequence[str] = ()  # more, for a runner that was asked to advise
 
 
 class Signing(msgspec.Struct, frozen=True):

@@ -11,7 +11,7 @@ from attest.base.files import write_whole
 from attest.errors import BadInput
 from enclave.backends import BACKENDS
 from enclave.builder.selection import forget
-from enclave.building import build, chosen_backend
+from enclave.building import backend_for, build, chosen_backend
 from enclave.cli.output import say, show, show_json
 from enclave.manifest import load_manifest
 
@@ -52,7 +52,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Build the bundle, and print its measurement and what went into it."""
     request = arguments.signing_request
-    backend = chosen_backend(arguments.backend, gramine=arguments.gramine, signed=bool(request))
+    name = arguments.backend
+    if arguments.broker and not (name or arguments.gramine):
+        name = backend_for(arguments.manifest, arguments.broker)
+    backend = chosen_backend(name, gramine=arguments.gramine, signed=bool(request))
     sizes = (0, backend.signing_request_bytes)
     if request and request.exists() and request.stat().st_size not in sizes:
         raise BadInput(f"{request} exists and is not a signing request.", "Choose another name.")

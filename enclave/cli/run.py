@@ -179,6 +179,7 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
         proxy=arguments.proxy,
         no_proxy=arguments.no_proxy or (),
         waive=arguments.waive,
+        advise=_is_manifest(arguments.target),  # beside a build, it costs next to nothing
     )
     async with (
         runner,

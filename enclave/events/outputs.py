@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from attest.errors import BadInput
-from enclave.events.report import Report
+from enclave.events.report import Difference, Report
 
 MAX_SHOWN_OF_A_KIND = 5
+_ONLY_TRIED = ("optional_calls", "interfaces")  # by glibc, for one, in most runs
 
 
 @contextmanager
@@ -78,3 +79,27 @@ def summary(report: Report) -> Iterator[str]:
         )
     if report.audit_trouble:
         yield f"warning: the audit stream is incomplete: {report.audit_trouble}"
+    yield from _about_gramine(report)
+
+
+def notable_differences(report: Report) -> list[Difference]:
+    """Those that the run met, less the calls that libraries only try, unless the agent failed."""
+    return [
+        each
+        for each in report.differences
+        if each.calls and (each.name not in _ONLY_TRIED or report.exit_code)
+    ]
+
+
+def _about_gramine(report: Report) -> Iterator[str]:
+    labels = {"refused": "refused", "would-fail": "would fail in production", "met": "would differ"}
+    notable = notable_differences(report)
+    yield from (f"{labels[each.how]}: {each}" for each in notable)
+    if report.rehearsed:
+        rest = ", ".join(each.name for each in report.differences if each not in notable)
+        yield f"rehearsed for Gramine, which may still differ in what --report describes: {rest}"
+    elif notable:
+        yield (
+            'under [agent], `backend = "gramine-sgx"` makes `sim` fail where Gramine would, and '
+            '`backend = "sim"` ends these warnings'
+        )

@@ -81,6 +81,8 @@ class Enforcer:
             self.limits = msgspec.structs.replace(self.limits, open_files=granted)
         if self._enclaves and (space := self._enclaves.address_space):
             _lower(pid, resource.RLIMIT_AS, space)
+        if self._enclaves and (stack := self._enclaves.stack):
+            _lower(pid, resource.RLIMIT_STACK, stack)
         if self.limits.cpus and self.pins_cpus:
             cpus = sorted(os.sched_getaffinity(0))
             count = min(int(self.limits.cpus), len(cpus))

@@ -39,10 +39,11 @@ class Enclaves(msgspec.Struct, frozen=True, kw_only=True):
     size: int  # of each, in bytes
     most: int  # at once; one more ends the run, as its `memory` limit
     ending_seconds: float = 0.1  # for which one that is about to end may overlap with the next
-    spare_threads: int = 0  # added to the `processes` limit, for those that only SGX needs
+    spare_threads: int = 0  # added to the `processes` limit, which counts Gramine's own too
     # Without SGX, the jail keeps each process to what the processor would have allowed it.
     address_space: int | None = None
     threads: int | None = None
+    stack: int | None = None  # bytes, of each thread
 
 
 class JailSpec(msgspec.Struct, frozen=True):

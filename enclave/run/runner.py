@@ -58,7 +58,8 @@ class Runner:
     to look for this host's enrolments, in place of ENCLAVE_HOME. `relays` are where the
     owner's relay listens, if not with the brokers. `proxy` is the URL of an HTTP proxy to leave
     by, and `no_proxy` what to reach directly; both default to the environment's.
-    `quote_sources` replaces entries of `enclave.host.QUOTE_SOURCES`.
+    `quote_sources` replaces entries of `enclave.host.QUOTE_SOURCES`. With `advise`, `sim` reports
+    what Gramine would refuse even to an agent whose manifest names no backend.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Runner:
         waive: Iterable[str] = (),
         home: PathLike | None = None,
         quote_sources: Mapping[str, type[QuoteSource]] = {},
+        advise: bool = False,
     ) -> None:
         if dev == bool(brokers):
             raise BadInput(
@@ -91,6 +93,7 @@ class Runner:
             connect_to=[ConnectTo.parse(text) for text in connect_to],
             proxy=Proxy.choose(proxy, no_proxy),
             waive=frozenset(waive),
+            advise=advise,
         )
         self._owner: DevelopmentOwner | None = None
         if dev:

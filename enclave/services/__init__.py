@@ -47,6 +47,7 @@ class Site(NamedTuple):
     connect_to: Sequence[ConnectTo]
     proxy: Proxy | None
     waive: frozenset[str]
+    advise: bool = False
 
 
 class Plan(NamedTuple):
@@ -79,6 +80,9 @@ class RunService:
 
     async def prepare(self, job: str | None) -> None:
         """The guest is about to get its order. Raise a `Problem` to refuse the run."""
+
+    async def prepare_room(self, jail: Jail, config: BundleConfig) -> None:
+        """One of the run's clean rooms has booted. Raise a `Problem` to refuse it."""
 
     async def watch(self, run: Run) -> None:
         """Work alongside the guest once it has its order. This is cancelled when the jail ends."""
@@ -123,6 +127,8 @@ class Run(NamedTuple):
 
 
 def plan_services(plan: Plan) -> list[RunService]:
-    """Import and make the services that the bundle uses."""
-    used = [name.split(":") for name, is_used in SERVICES.items() if is_used(plan.bundle.config)]
+    """Import and make the services that the bundle and its backend use."""
+    names = [name for name, is_used in SERVICES.items() if is_used(plan.bundle.config)]
+    names += [*plan.launch.services, *(plan.launch.advisers if plan.site.advise else ())]
+    used = [name.split(":") for name in names]
     return [getattr(importlib.import_module(module), name)(plan) for module, name in used]

@@ -20,6 +20,7 @@ from enclave.backends.seam import Signing
 from enclave.builder.build import Built, build
 from enclave.config import BundleConfig
 from enclave.dev.first_run import enrol_this_machine
+from enclave.events.outputs import notable_differences
 from enclave.events.report import Result
 from enclave.host.identity import Enrolment
 from enclave.host.quotes import Evidence, QuoteSource, Subject
@@ -33,7 +34,7 @@ from enclave.run.runner import PathLike, Runner
 from enclave.testing.owner import Owner, SimulatedResult
 from sim.sgx.platform import Platform
 
-__all__ = ["FAULTS", "BuildWarning", "Fault", "SimulatedResult", "Simulator"]
+__all__ = ["FAULTS", "BuildWarning", "Fault", "GramineWarning", "SimulatedResult", "Simulator"]
 
 Fault = Literal["debug-enclave", "revoked-platform", "outdated-tcb", "changed-pcr"]
 FAULTS: tuple[Fault, ...] = get_args(Fault)
@@ -43,6 +44,10 @@ _PINNED_PCR, _VALUE_AT_BOOT = 7, "00" * 32
 
 class BuildWarning(UserWarning):
     """What `enclave build` would have warned of."""
+
+
+class GramineWarning(UserWarning):
+    """The agent made a call on `sim` that fails or differs under Gramine."""
 
 
 class Simulator:
@@ -109,6 +114,7 @@ class Simulator:
                     backend=backend,
                     connect_to=connect_to,
                     waive=waive,
+                    advise=True,
                     home=self._home,
                     quote_sources=_FAULTY_SOURCES.get(fault, {}),
                 ) as runner:
@@ -129,6 +135,8 @@ class Simulator:
                 loop.close()
         for warning in built.warnings:
             warnings.warn(warning, BuildWarning, stacklevel=2)
+        for each in notable_differences(result.report):
+            warnings.warn(str(each), GramineWarning, stacklevel=2)
         return owner.open(result, self._identity)
 
     async def _enrol(self, config: BundleConfig, fault: Fault | None) -> None:

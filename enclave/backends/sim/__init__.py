@@ -1,18 +1,30 @@
 """The `sim` backend: the bundle's own Python, directly in the jail."""
 
-from enclave.backends.seam import Backend, Launch, Measurement
+from typing import TYPE_CHECKING
+
+from enclave.backends.seam import Backend, Launch, Measurement, Packager, Signing
 from enclave.bundle.stage import StagedBundle, launch_command
 from enclave.contract import layout
 from enclave.jail.spec import Mount
+
+if TYPE_CHECKING:
+    from enclave.manifest import Manifest
+
+_REHEARSAL = ("enclave.services.rehearsal.service:Rehearsal",)
 
 
 class Sim(Backend):
     """Runs any bundle, and needs nothing but the jail."""
 
+    def packager(self, manifest: "Manifest", signing: Signing) -> Packager:
+        from enclave.backends.sim.foresight import SimPackager
+
+        return SimPackager()
+
     def launch(self, bundle: StagedBundle, measured: Measurement) -> Launch:
-        argv, env = launch_command()
-        of_the_host = {folder.path for folder in bundle.config.files if folder.mode != "measured"}
-        return Launch(
+        config, (argv, env) = bundle.config, launch_command()
+        of_the_host = {folder.path for folder in config.files if folder.mode != "measured"}
+        launch = Launch(
             backend=self.name,
             simulated=True,
             protection="SIMULATED: the jail confines the agent; nothing protects it from the host",
@@ -26,4 +38,11 @@ class Sim(Backend):
                 for entry in sorted(bundle.root.iterdir())
                 if f"/{entry.name}" not in of_the_host
             ],
+            services=_REHEARSAL if config.is_for_gramine else (),
+            advisers=() if config.is_for_gramine or config.agent.backend else _REHEARSAL,
         )
+        if not config.is_for_gramine:
+            return launch
+        from enclave.backends.sim.rehearsal import as_under_gramine
+
+        return as_under_gramine(launch, config)

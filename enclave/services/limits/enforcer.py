@@ -165,8 +165,9 @@ class LimitEnforcer(RunService):
 def _explain_enclaves(ending: Ending, enclaves: Enclaves) -> Ending:
     if ending.limit == "memory":
         reason = (
-            f"{ending.reason} Each process takes an enclave of {enclaves.size >> 20} MiB, and the "
-            f"limit has room for {enclaves.most}, the guest's own included."
+            f"{ending.reason} Under Gramine each process takes an enclave of "
+            f"{enclaves.size >> 20} MiB, and the limit has room for {enclaves.most}, the guest's "
+            "own included."
         )
         return replace(ending, reason=reason)
     return replace(

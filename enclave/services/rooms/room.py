@@ -107,7 +107,7 @@ class Room:
     """A booted room, which attests once and runs one snippet."""
 
     def __init__(self, launch: Launch, jail: Jail, connection: Connection) -> None:
-        self._launch, self._jail, self._connection = launch, jail, connection
+        self._launch, self.jail, self._connection = launch, jail, connection
 
     async def attest(self, request: str, tee: QuoteSource | None) -> str:
         """The room's evidence. It gets its one quote here, before it has seen any snippet."""
@@ -129,10 +129,10 @@ class Room:
         except PeerLost:
             with suppress(TimeoutError):
                 async with asyncio.timeout(DYING_SECONDS):
-                    return _LIMITS.get((await self._jail.wait()).limit or "", "crashed")
+                    return _LIMITS.get((await self.jail.wait()).limit or "", "crashed")
             return "crashed"
         finally:
-            self._jail.kill()
+            self.jail.kill()
 
 
 @asynccontextmanager

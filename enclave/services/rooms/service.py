@@ -35,11 +35,12 @@ class RoomService(RunService):
         assert plan.bundle.config.exec  # noqa: S101 (for the type checker)
         staged = plan.bundle.room()
         self._launch = plan_launch(staged, plan.launch.backend)
-        self._limits, self._terms = staged.config.limits, plan.bundle.config.exec
+        self._config, self._terms = staged.config, plan.bundle.config.exec
         self._calls = 0
 
     async def watch(self, run: Run) -> None:
         self._listener = run.jail.sockets[self.listeners[0]]
+        self._services = run.services
         self._note = partial(run.recorder.limit, "exec")
         await run.progress.started.wait()  # or the boot would compete with the agent's attestation
         throttle, places = Throttle(ROOMS_PER_SECOND), asyncio.Semaphore(MAX_ROOMS)
@@ -73,8 +74,11 @@ class RoomService(RunService):
 
     async def _boot(self, stack: AsyncExitStack) -> Room | None:
         try:
-            room = booted_room(self._launch, self._limits, self.plan.site.waive)
-            return await stack.enter_async_context(room)
+            booting = booted_room(self._launch, self._config.limits, self.plan.site.waive)
+            room = await stack.enter_async_context(booting)
+            for service in self._services:
+                await service.prepare_room(room.jail, self._config)
+            return room
         except Problem as problem:
             self._note(problem.cause)
             return None

@@ -65,6 +65,7 @@ def test_every_key_arrives(load, folder):
         Limits(512 << 20, 1.0, 64, 600.0, 1 << 30, 1000, 256, 10 << 20, 8, 100 << 20),
         tpm=False,
         exec=Exec(5.0, 128 << 20, 8, 1 << 20, 20),
+        sgx=manifest.sgx,
     )
     assert manifest.sgx == Sgx(2 << 30, 32, edmm=True, product=7, svn=2)
     assert list(manifest.agent.env) == list(env), "the order typed must not change a measurement"
