@@ -245,6 +245,13 @@ DIFFERENCES = {
         "unmasked stderr is a socket",
         "Do not depend on these",
     ),
+    "small_refusals": Difference(
+        "`prlimit` of another process, or `preadv` or `pwritev` with flags,",
+        "",
+        "fails, while `setgroups` succeeds and `open` can give an `EncodingWarning` twice",
+        "Do without them",
+        python=("resource.prlimit", "os.RWF_NOWAIT", "os.RWF_HIPRI", "os.initgroups"),
+    ),
     "round_trips": Difference(
         "each call",
         "on a pipe, a lock or a writable file",
