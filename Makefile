@@ -6,6 +6,8 @@ SDKS := .cache/sdks
 POETRY := .cache/poetry
 GALLERY := .cache/gallery
 SHIPPING := manifests/mcp-servers/shipping
+# These need the machine to themselves.
+BENCH_TESTS := tests/benchmarks tests/enclave/bench
 COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
 
 .PHONY: demo test test-slow test-gallery test-cpython test-postgres test-pythons test-host test-sgx bench lint check setup system-packages lock
@@ -24,7 +26,8 @@ bench: setup  ## The overhead against a plain container
 	$(BIN)/enclave bench
 
 test-slow: setup $(WHEELS)/.ready $(SDKS)/.ready $(POETRY)/.ready  ## Installation, large packages and load
-	$(BIN)/pytest -m slow --ignore tests/cpython --ignore tests/gallery
+	$(BIN)/pytest -n 2 --dist loadfile -m slow $(addprefix --ignore ,tests/cpython tests/gallery $(BENCH_TESTS))
+	$(BIN)/pytest -m slow $(BENCH_TESTS)
 
 test-gallery: setup $(GALLERY)/.ready  ## The examples in manifests/, on sim and under Gramine; or BACKEND=sim
 	$(BIN)/pytest -n 2 --dist loadfile tests/gallery -k "$(BACKEND)"
