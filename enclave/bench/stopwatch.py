@@ -13,12 +13,11 @@ import signal
 import sys
 import time
 
-from enclave.jail.libc import pidfd_open
-
 MAX_OUTPUT_BYTES = 16 * 1024 * 1024
 MAX_STAMPS = 64
 ORPHAN_SECONDS = 5.0
 _SET_CHILD_SUBREAPER = 36
+_PIDFD_OPEN = 434  # the system call, which some builds of Python lack
 
 
 def _fork_waiting(argv: list[str], env: dict[str, str]) -> tuple[int, int, int, int]:
@@ -45,7 +44,7 @@ def _fork_waiting(argv: list[str], env: dict[str, str]) -> tuple[int, int, int, 
 
 def _time(argv: list[str], env: dict[str, str], timeout: float) -> dict[str, object]:
     pid, trigger, out, err = _fork_waiting(argv, env)
-    process = pidfd_open(pid)
+    process = ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)
     output = {out: bytearray(), err: bytearray()}
     watched, stamps, seconds = [0, process, out, err], list[float](), None
     began = time.perf_counter()
