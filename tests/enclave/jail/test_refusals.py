@@ -60,7 +60,9 @@ async def test_a_child_that_bubblewrap_abandons_does_not_stall_the_start(tmp_pat
 
 
 async def test_missing_libseccomp_starts_nothing(folder, monkeypatch):
-    def missing(name):
+    def missing(name, load=ctypes.CDLL, **options):
+        if name is None:  # the C library
+            return load(name, **options)
         raise OSError(name)
 
     syscalls.compile_filter.cache_clear()

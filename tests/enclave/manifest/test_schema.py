@@ -72,6 +72,7 @@ def test_the_published_schema_is_current():
 def test_schema_and_parser_agree_on_every_key():
     document, verdicts = tomllib.loads(FULL), set()
     document["secrets"][0]["relay"] |= RELAY_OF_EVERY_KIND
+    document["agent"]["backend"] = "sim"
     assert {name for table in tables_in(document) for name in table} >= set(key_names(MANIFEST))
     for table in list(tables_in(document)):
         original = copy.copy(table)
@@ -97,7 +98,7 @@ def test_schema_and_parser_agree_on_every_key():
 )
 def test_each_example_passes_both(path):
     VALIDATOR.validate(tomllib.loads(path.read_text()))
-    assert load_manifest(path).agent.name == path.parent.name
+    assert load_manifest(path).agent.name == tomllib.loads(path.read_text())["agent"]["name"]
 
 
 def test_the_reference_names_every_key_and_its_example_is_valid():
