@@ -50,7 +50,7 @@ class Machine:
     def boot(self, *, secure_boot=True, kernel_options=""):
         """Boot through Debian's signed shim and GRUB, after shutting down if it is running."""
         if self.is_running:
-            self.run("systemctl poweroff --no-block")
+            self._send("systemctl poweroff", "root")  # no answer may come
             self._qemu.wait(PATIENCE)
         self.stop()
         folder = self.folder
@@ -88,7 +88,7 @@ class Machine:
 
     def attempt(self, script, user="root") -> subprocess.CompletedProcess:
         """Run a bash script in a login of `user`. It ends at the first command that fails."""
-        print(json.dumps([user, script]), file=self._port, flush=True)
+        self._send(script, user)
         done = subprocess.CompletedProcess(script, *self._answer())
         with open(self.folder / "scripts.log", "a") as log:
             print(f"{time.strftime('%X')} {user}$ {script}\n{done.stdout}{done.stderr}", file=log)
@@ -108,6 +108,9 @@ class Machine:
 
     def stop(self):
         self._running.close()
+
+    def _send(self, script, user):
+        print(json.dumps([user, script]), file=self._port, flush=True)
 
     def _answer(self):
         try:
