@@ -1,5 +1,6 @@
 """Counts a jail's processes and memory through its own /proc, where no control group does."""
 
+import errno
 import os
 import re
 import socket
@@ -11,6 +12,7 @@ IN_FLIGHT = re.compile(rb"^scm_fds:\s*[1-9]", re.MULTILINE)  # in a socket's fdi
 # These show the IPC namespace of whoever opened them, so the jail opens them for the runner.
 SYSTEM_V_TABLES = ("/proc/sysvipc/shm", "/proc/sysvipc/sem")
 FREE_UNIX_SOCKETS = 256  # /proc does not show their queues, so each one beyond these counts as full
+MAX_MAPS_BYTES = 8 * 2**20  # room for the 65,530 mappings that Linux usually allows
 
 _SYSTEM_V_UNITS = {b"rss": 1, b"swap": 1, b"nsems": 64}  # bytes, by a column's name
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -70,6 +72,28 @@ def threads_of(process: str) -> list[str]:
         return [f"{process}/task/{name}" for name in os.listdir(f"{process}/task")]
     except _GONE_OR_HIDDEN:
         return []
+
+
+def read_maps(thread: str) -> bytes:
+    """Its memory map, or OSError. By mapping a deep path often, an agent can make it gigabytes."""
+    with open(f"{thread}/maps", "rb") as file:
+        maps = file.read(MAX_MAPS_BYTES + 1)
+    if len(maps) > MAX_MAPS_BYTES:
+        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+    return maps
+
+
+def _first_maps(threads: Iterable[str]) -> bytes | None:
+    """All threads share one map, but some may have exited. None if it is too long to read."""
+    for thread in threads:
+        try:
+            if maps := read_maps(thread):
+                return maps
+        except _GONE_OR_HIDDEN:
+            continue
+        except OSError:
+            return None
+    return b""
 
 
 def _read_proc(path: str) -> bytes:
@@ -135,18 +159,18 @@ class MemoryMeter:
         """
         sized: dict[int, int] = {}
         extents: dict[int, int] = {}
-        hides_descriptors = False
+        hides_files = False
         for process in processes:
             threads = threads_of(process)
             for thread in threads:  # each can have descriptors of its own
-                hides_descriptors |= not _size_memfds(thread, sized)
-            maps = next(filter(None, (_read_proc(f"{each}/maps") for each in threads)), b"")
-            for start, end, offset, inode in _SHARED_MAPPING.findall(maps):
+                hides_files |= not _size_memfds(thread, sized)
+            hides_files |= (maps := _first_maps(threads)) is None
+            for start, end, offset, inode in _SHARED_MAPPING.findall(maps or b""):
                 extent = int(offset, 16) + int(end, 16) - int(start, 16)  # how far into its file
                 extents[int(inode)] = max(extent, extents.get(int(inode), 0))
         known = sum(sized.values())
         unsized = sum(extent for inode, extent in extents.items() if inode not in sized)
-        could_hold = _UNBOUNDED if hides_descriptors else unsized
+        could_hold = _UNBOUNDED if hides_files else unsized
         if not could_hold:
             self._of_others = on_host - known
         return known + max(0, min(could_hold, on_host - known - self._of_others))
@@ -188,13 +212,23 @@ def _in_system_v(table: int) -> int:
     )
 
 
+def _target_of(descriptor: str) -> str:
+    """Nothing if its path is too long for /proc to show, as no memfd's or socket's is."""
+    try:
+        return os.readlink(descriptor)
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        return ""
+
+
 def _size_memfds(thread: str, sized: dict[int, int]) -> bool:
     """Add their sizes, by inode. Return False if the thread has descriptors that cannot be seen."""
     seen_all = True
     try:
         for number in os.listdir(f"{thread}/fd"):
             with suppress(*_GONE):
-                target = os.readlink(f"{thread}/fd/{number}")
+                target = _target_of(f"{thread}/fd/{number}")
                 if target.startswith("/memfd:"):
                     found = os.stat(f"{thread}/fd/{number}")
                     sized[found.st_ino] = 512 * found.st_blocks

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from attest.base.files import opened
-from enclave.jail.sampling import IN_FLIGHT, has_exited, jailed_processes, threads_of
+from enclave.jail.sampling import IN_FLIGHT, has_exited, jailed_processes, read_maps, threads_of
 
 MAX_DEPTH = 64
 
@@ -128,6 +128,6 @@ class Scan:
 
 def _deleted_but_mapped(threads: Iterable[str], folders: tuple[str, ...]) -> list[int]:
     """A mapping keeps all of a file, and shows only its inode."""
-    maps = next(filter(None, (Path(f"{each}/maps").read_bytes() for each in threads)), b"")
+    maps = next(filter(None, map(read_maps, threads)), b"")
     found = _DELETED_MAPPING.findall(maps)
     return [int(inode) for inode, path in found if os.fsdecode(path).startswith(folders)]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from attest.base.files import opened
 from enclave.jail.libc import system_call
+from enclave.jail.sampling import read_maps
 
 CURRENT_FOLDER = -100
 _PATH_MAX = 4096
@@ -75,7 +76,7 @@ def open_files(process: int) -> Iterator[OpenFile]:
 
 def regions(process: int) -> Iterator[Region]:
     """All that it has mapped."""
-    for found in _REGION.finditer(Path(f"/proc/{process}/maps").read_bytes()):
+    for found in _REGION.finditer(read_maps(f"/proc/{process}")):
         start, end, access, offset, inode, path = map(os.fsdecode, found.groups())
         address = int(start, 16)
         yield Region(address, int(end, 16) - address, access, int(offset, 16), int(inode), path)
