@@ -102,10 +102,23 @@ def verify_receipt(
     tpm = _verify_host(seen, additional)  # 6
     _require_signed_by_enclave(receipt)  # 7
     require_expected(receipt, expected)  # 8
+    _require_image(claims, expected)
+    return VerifiedReceipt(receipt, simulated, claims.report, tpm, expected, claims.boot)
+
+
+def _require_image(claims: Claims, expected: Expected) -> None:
+    """A VM with an image of its own can name any code, even an SGX enclave's MRENCLAVE."""
     for name, held in expected.boot.items():
         if (shown := claims.own.get(name)) != held:
             raise Refused("image-mismatch", f"The run's {name} is {shown or 'none'}, not {held}.")
-    return VerifiedReceipt(receipt, simulated, claims.report, tpm, expected, claims.boot)
+    unnamed = [name for name in claims.boot if name not in expected.boot]
+    if unnamed and (expected.measurement or expected.manifest_sha256):
+        raise Refused(
+            "image-not-named",
+            "The run was in a confidential VM, where only a known image proves which code ran.",
+            f"Add --boot KEY=HEX for {', '.join(unnamed)}, with the values of an image that you "
+            "trust. Do not take them from the receipt.",
+        )
 
 
 def _require_faithful_record(

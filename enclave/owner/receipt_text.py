@@ -93,8 +93,6 @@ def _image_check(verified: VerifiedReceipt) -> Check:
 
 
 def _code_check(verified: VerifiedReceipt) -> Check:
-    if verified.matched.measurement and not _image_check(verified).passed:
-        return Check("Code", False, "The VM named the given code, but its image was not checked.")
     if verified.matched.measurement and verified.matched.manifest_sha256:
         return Check("Code", True, "The given bundle is what ran, manifest included.")
     if verified.matched.measurement:

@@ -151,9 +151,11 @@ async def test_a_vms_whole_run_from_lease_to_offline_receipt(cloud, tee, tmp_pat
     assert audit() == (1, "simulated-evidence")
     known = ["--root", tmp_path / "root", "--measurement", MEASUREMENT]
     boot = [f"--boot={name}={value}" for name, value in vm.boot.items()]
-    for given, passed in [(boot, True), (boot[1:], False)]:
-        code, checks = audit(*known, *given, "--html", tmp_path / "page.html")
+    for given, passed in [([*known, *boot], True), (known[:2], False)]:
+        code, checks = audit(*given, "--html", tmp_path / "page.html")
         assert (code, checks["Image"], checks["Code"]) == (0, passed, passed)
+    # An auditor who expects SGX gives no image, and a home-made one can name any code.
+    assert audit(*known) == audit(*known, *boot[1:]) == (1, "image-not-named")
     assert audit(*known, boot[0].rpartition("=")[0] + "=" + "0" * 96) == (1, "image-mismatch")
 
 
