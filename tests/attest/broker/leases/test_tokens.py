@@ -66,7 +66,12 @@ async def test_simulated_evidence_affirms_nothing_and_needs_consent(site, guest)
 
 @pytest.mark.parametrize(
     ("status", "advisories", "expected"),
-    [("UpToDate", (), "affirming"), ("UpToDate", ("X",), "warning"), ("OutOfDate", (), "warning")],
+    [
+        ("UpToDate", (), "affirming"),
+        ("UpToDate", ("X",), "warning"),
+        ("OutOfDate", (), "warning"),
+        ("NotRated", (), "affirming"),  # every grant for such a platform has a minimum TCB
+    ],
 )
 def test_hardware_is_affirmed_only_when_current(status, advisories, expected):
     facts = Facts(agent=AGENT, tcb_status=status, advisories=advisories, tpm=TpmFacts())
