@@ -53,6 +53,12 @@ def signed_by(platform, **lies):
     return Lying
 
 
+async def test_a_host_cannot_give_arguments_as_the_owners(scene):
+    with pytest.raises(enclave.BadInput, match="The owner chooses a job's arguments"):
+        await scene.run(job_args=["--pay"])
+    assert not await scene.broker.leases()
+
+
 async def test_without_a_fault_the_secret_arrives(scene):
     result = await scene.run("import os; print(os.environ['KEY'].upper())")  # past the mask
     assert result.stdout.decode() == scene.deployment.secret.upper() + "\n"

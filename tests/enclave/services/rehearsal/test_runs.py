@@ -138,6 +138,26 @@ async def test_a_name_that_the_agent_chose_is_not_reported(tmp_path):
 
 
 @slow
+async def test_tracing_lets_through_no_call_that_the_jail_refuses(tmp_path):
+    """The kernel obeys the strictest filter, even if the agent's own hands a call to the tracer."""
+    code = """
+        import ctypes, errno, os, struct
+        libc = ctypes.CDLL(None, use_errno=True)
+        def outcome(*call):
+            return errno.errorcode[ctypes.get_errno()] if libc.syscall(*call) < 0 else "ok"
+        steps = (0x20, 0, 0, 0), (0x15, 0, 1, 272), (6, 0, 0, 0x7FF00000), (6, 0, 0, 0x7FFF0000)
+        code = ctypes.create_string_buffer(b"".join(struct.pack("<HBBI", *s) for s in steps))
+        PRCTL, UNSHARE, OPEN = 157, 272, 2
+        print(outcome(PRCTL, 22, 2, struct.pack("<H6xQ", 4, ctypes.addressof(code))))
+        print(outcome(UNSHARE, 0), outcome(OPEN, b"/tmp/file", os.O_CREAT, 0o4755))
+    """
+    advised = await run(tmp_path, code, advise=True)
+    rehearsed = await run(tmp_path, code, agent=FOR_GRAMINE)
+    assert advised.stdout == b"ok\nEPERM ENOSYS\n", advised.stderr
+    assert rehearsed.stdout == b"ENOSYS\nEPERM ENOSYS\n", rehearsed.stderr
+
+
+@slow
 async def test_signals_interrupt_no_call_and_job_control_works(tmp_path):
     code = """
         import os, signal
