@@ -218,11 +218,15 @@ def test_no_import_wanders_into_a_folder_of_the_host(host):
 
 
 def test_the_host_cannot_move_the_folders_that_python_finds_before_the_importer(host):
-    """Python takes the nearest such folder above its executable for that of its extensions."""
+    """Python takes the nearest such folder above its executable for that of its extensions.
+
+    From 3.14 it does so only if the real one is missing.
+    """
     library = find(host, f"{LIBRARY}/lib-dynload").relative_to(host.root / "usr")
-    with replaced(host.path(f"/usr/bin/{library}"), "folder"):
+    real, planted = host.path(f"/usr/{library}"), host.path(f"/usr/bin/{library}")
+    with replaced(real, None), replaced(planted, "folder"):
         done = host.python("-S", "-c", guarded("import _json"))
-    assert done.returncode == 125, done
+    assert (done.returncode, "'/usr/bin' is missing" in done.stdout) == (125, True), done
 
 
 def test_a_file_too_large_to_copy_is_still_held_to_the_index(host):

@@ -48,7 +48,8 @@ async def test_time_zones(answer):
     """
     *times, zones = (await answer(code)).splitlines()
     assert times == ["23:40 -03", "08:10 IST", "14:40 NZST", "02:40 UTC", "EDT"]
-    assert set(zones.split()) == zoneinfo.available_timezones() - {"localtime"}
+    strays = {"localtime", "build/etc/localtime"}  # Debian's and conda-forge's
+    assert set(zones.split()) == zoneinfo.available_timezones() - strays
 
 
 async def test_scripts_find_their_interpreters(answer):
