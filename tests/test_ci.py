@@ -27,6 +27,7 @@ def test_it_ends_with_the_skips_of_every_suite_and_fails_without_vectors(tmp_pat
         "Makefile": MAKEFILE,
         "scripts/system-packages.sh": "#!/bin/sh\n",
         "scripts/test-tools.sh": "#!/bin/sh\n",
+        "scripts/test-pythons.sh": "#!/bin/sh\n",
         "tests/test_quick.py": SKIPPING.format("a"),
         "tests/test_slow.py": SKIPPING.format("b") + "def test_reads(vectors): assert vectors\n",
     }
