@@ -86,7 +86,8 @@ async def _be_broker(pipe: Connection, folder: Path, upstream_port: int) -> None
     async with support.running(folder, SimpleNamespace(port=upstream_port)) as stage:
         usual = {"allow": ("POST /v1/**",), "max_requests": 10**9, "max_bytes": 10**12}
         rules = {name: support.rule(**usual, **keys) for name, (_, keys) in SECRETS.items()}
-        await stage.broker.allow(grant(tpm=False, secrets=tuple(rules), relay=rules))
+        # Nothing renews the lease, and a whole run outlasts the usual one.
+        await stage.broker.allow(grant(tpm=False, secrets=tuple(rules), relay=rules, lifetime=3600))
         for name, (value, _) in SECRETS.items():
             await stage.broker.set_secret(AGENT, name, value.encode())
         guest = await stage.guest(secrets=tuple(rules))
@@ -167,8 +168,11 @@ def _fsync_ms(folder: Path) -> float:
     return 1000 * median(times)
 
 
-async def run(bench: Bench) -> None:
-    """Each round has a hundred calls of each kind, and its figure is their median."""
+async def run(bench: Bench, *, added: bool = False) -> None:
+    """Each round has a hundred calls of each kind, and its figure is their median.
+
+    With `added`, measure only what signing and counting tokens add.
+    """
     calls = 3 if bench.quick else 100
 
     def broker_cpu() -> float:
@@ -193,13 +197,14 @@ async def run(bench: Bench) -> None:
         direct = enter(closing(_Client(upstream_port, own_tls, f"Bearer {KEY}")))
         tls = support.trusting_relay(identity, HOST)
         relayed = enter(closing(_Client(port, tls, f"Bearer {tokens['key']}")))
-        for kind in (_Client.requests, _Client.spaced, _Client.chunks):
-            trial = partial(timed, kind.__name__, kind)
-            await bench.compare(
-                {"direct": partial(trial, direct), "relayed": partial(trial, relayed)}
-            )
-        kinds = {"no body": partial(_Client.spaced, body=b""), "a body": _Client.spaced}
-        await bench.compare({on: partial(timed, "relayed", kinds[on], relayed) for on in kinds})
+        if not added:
+            for kind in (_Client.requests, _Client.spaced, _Client.chunks):
+                trial = partial(timed, kind.__name__, kind)
+                await bench.compare(
+                    {"direct": partial(trial, direct), "relayed": partial(trial, relayed)}
+                )
+            kinds = {"no body": partial(_Client.spaced, body=b""), "a body": _Client.spaced}
+            await bench.compare({on: partial(timed, "relayed", kinds[on], relayed) for on in kinds})
 
         scope = f"{tokens['signed']}/20300101/eu-central-1/bedrock/aws4_request"
         signature = f"AWS4-HMAC-SHA256 Credential={scope}, SignedHeaders=host, Signature={0:064}"
@@ -214,5 +219,5 @@ async def run(bench: Bench) -> None:
         bench.report(measure, samples)
     plain = taken["completions, ms"].pop("plain")
     for on, times in taken["completions, ms"].items():
-        added = median(ours - theirs for ours, theirs in zip(times, plain, strict=True))
-        bench.report("added to a plain relayed call, ms", {on: [added]}, ADDED)
+        more = median(ours - theirs for ours, theirs in zip(times, plain, strict=True))
+        bench.report("added to a plain relayed call, ms", {on: [more]}, ADDED)
