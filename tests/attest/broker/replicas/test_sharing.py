@@ -78,7 +78,8 @@ async def test_the_very_next_request_to_any_replica_meets_a_revocation(sites):
 async def test_collateral_that_one_replica_takes_is_in_force_at_all(sites):
     guest, taker = await sites[1].running(), sites[0].broker.core
     worse = load_vendor(sites[0].folder).collateral(evaluation=2, revoked=[guest.machine.platform])
-    await (await taker.store.read(taker.collateral)).add(worse, taker.now())  # as a refresh does
+    caches = await taker.store.read(taker.collateral)
+    await caches.of("intel").add(worse, taker.now())  # as a refresh does
     with refused("revoked-platform"):
         await guest.secret()
 
