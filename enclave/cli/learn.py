@@ -127,10 +127,10 @@ def _ask() -> None:
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr and sys.stderr.isatty()):
         cause = "Nothing was run, because there is no terminal at which to ask."
         raise BadInput(cause, "If you agree to the list above, add --yes.")
-    say("enclave: it can send all that it is given to the hosts that it may reach. Run it? [y/N]")
     # The event loop's own handler could not end this wait.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
+        say("enclave: it can send all that it is given to the hosts it may reach. Run it? [y/N]")
         answer = sys.stdin.readline()
     finally:
         signal.signal(signal.SIGINT, handler)
