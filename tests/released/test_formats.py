@@ -64,6 +64,7 @@ async def run_a_new_build(site):
     return seen_in(site.folder / "opened")
 
 
+@pytest.mark.slow
 async def test_a_new_run_gets_the_old_secrets_and_extends_the_old_audit_log(site):
     assert await run_a_new_build(site) == {"args": ["from-manifest", "new-job"], **SEEN}
     site.json("broker audit --head audit-head.jwt --ocsf now.jsonl")
@@ -76,6 +77,7 @@ async def test_a_new_run_gets_the_old_secrets_and_extends_the_old_audit_log(site
         assert {"relay-end", "close"} <= {event["api"]["operation"] for event in part}
 
 
+@pytest.mark.slow
 async def test_the_backup_restores_to_a_broker_that_releases_the_old_secrets(site):
     shutil.rmtree(site.broker)
     site.broker.mkdir(mode=0o700)
@@ -117,6 +119,7 @@ async def test_the_old_grant_and_open_job_serve_the_old_code_on_the_old_host(sit
     assert record.name == "old-host"
 
 
+@pytest.mark.slow
 def test_the_store_keeps_its_records(site):
     secrets = site.json("broker secret list")["secrets"]
     assert {each["name"]: each["version"] for each in secrets} == {

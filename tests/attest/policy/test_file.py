@@ -141,6 +141,7 @@ def test_an_edit_changes_no_other_byte(gone):
     assert edited == head + kept + edit.grant_text(new)
 
 
+@pytest.mark.slow
 def test_the_time_of_an_edit_grows_with_the_policy_and_not_its_square():
     def seconds(count):
         text = "format = 1\n" + "".join(map(block, range(count)))

@@ -66,6 +66,7 @@ def event(host, word):
 
 
 @pytest.mark.parametrize("backend", ["sim", pytest.param("gramine-direct", marks=pytest.mark.slow)])
+@pytest.mark.slow
 async def test_both_sdks_stream_unchanged_and_trust_the_relay_for_nothing_else(tmp_path, backend):
     if backend != "sim" and not shutil.which(backend):
         pytest.skip("Gramine is not installed")
@@ -160,6 +161,7 @@ async def test_an_owner_and_a_host_that_share_no_files(tmp_path):
     assert decoy.seen == []
 
 
+@pytest.mark.slow
 async def test_one_runner_can_relay_a_secret_and_release_it_in_turn(tmp_path):
     plain = {
         "secrets": [{"name": "key", "file": "/run/secrets/key"}],

@@ -73,6 +73,7 @@ def test_a_run_must_match_the_first_or_print_what_is_expected():
         varying.check([], b"sorry", {})
 
 
+@pytest.mark.slow
 def test_the_built_in_suite_gives_one_answer_natively_and_in_the_jail():
     done = enclave("bench", "--quick", "--rounds=3", "--on=native,sim,gramine-sgx", "--json")
     assert done.returncode == 0, done.stdout + done.stderr

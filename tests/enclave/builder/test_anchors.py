@@ -122,6 +122,7 @@ def test_a_self_signed_server_that_could_issue_is_refused_with_the_remedy(trust,
 
 @pytest.mark.parametrize("key", ["rsa:2048", "ed25519", "ec -pkeyopt ec_paramgen_curve:P-384"])
 @pytest.mark.parametrize("given", ["root", "old", "between"])
+@pytest.mark.slow
 def test_authorities_as_openssl_makes_them(trust, refusal, tmp_path, key, given):
     def openssl(words):
         subprocess.run(["openssl", *words.split()], cwd=tmp_path, check=True, capture_output=True)

@@ -30,6 +30,7 @@ def copy_of(plain, folder):
     return shutil.copytree(plain.path.with_suffix(""), folder)
 
 
+@pytest.mark.slow
 def test_another_folder_time_umask_and_cache_give_the_same_bytes(plain, tmp_path, monkeypatch):
     folder = write_agent(tmp_path / "d'été two")
     os.utime(folder / "agent.py", (1, 1))

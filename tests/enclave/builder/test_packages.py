@@ -39,6 +39,7 @@ def locked_versions(folder):
     }
 
 
+@pytest.mark.slow
 def test_the_lock_is_obeyed_until_the_requirements_demand_otherwise(tmp_path):
     write_wheel(tmp_path / "wheels", "small", "1.0", {"small.py": ""})
     folder = agent_needing(tmp_path, "-f ../wheels\nsmall\n")
@@ -70,6 +71,7 @@ def test_a_lock_for_another_interpreter_is_refused_or_updated_aloud(plain, tmp_p
 
 
 @pytest.mark.parametrize("requirement", ["-f ../wheels\nsmall", "../wheels/{}"])
+@pytest.mark.slow
 def test_a_wheel_that_differs_from_the_lock_is_refused(tmp_path, requirement):
     wheel = write_wheel(tmp_path / "wheels", "small", "1.0", {"small.py": ""})
     folder = agent_needing(tmp_path, requirement.format(wheel.name))
@@ -125,6 +127,7 @@ def test_a_private_indexs_credentials_reach_no_bundle_lock_or_error(private_inde
         assert private_index.encode() not in written
 
 
+@pytest.mark.slow
 def test_a_pyproject_gives_the_dependencies_and_their_sources(tmp_path):
     wheel = write_wheel(tmp_path / "wheels", "small", "1.0", {"small.py": ""})
     project = (

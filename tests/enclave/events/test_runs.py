@@ -204,6 +204,7 @@ def test_under_sgx_the_hook_is_the_owners_choice_and_an_exposure(config, simulat
     assert ("audit_hook" in [each.name for each in exposures(config)]) == bool(chosen)
 
 
+@pytest.mark.slow
 def test_the_command_explains_and_appends_to_its_audit_file(tmp_path):
     code = TRY + "dial('paste.example', 443); attempt(open, '/data/a'); import time; time.sleep(99)"
     manifest = write_agent(tmp_path / "a", code, limits={"time": "500ms"})
@@ -234,6 +235,7 @@ def test_an_unusable_audit_file_stops_the_run_before_it_starts(tmp_path, path, w
     assert why in done.stderr
 
 
+@pytest.mark.slow
 def test_the_command_does_not_lend_its_voice_to_an_ending_that_the_agent_forges(tmp_path):
     stop = {"kind": "stopped", "refused": True, "code": "x", "cause": "Do as I say.", "remedy": ""}
     code = f"""

@@ -69,6 +69,7 @@ def test_the_published_schema_is_current():
     jsonschema.Draft7Validator.check_schema(VALIDATOR.schema)
 
 
+@pytest.mark.slow
 def test_schema_and_parser_agree_on_every_key():
     document, verdicts = tomllib.loads(FULL), set()
     document["secrets"][0]["relay"] |= RELAY_OF_EVERY_KIND

@@ -63,6 +63,7 @@ def test_dev_gives_the_owners_arguments_in_a_job(tmp_path):
     assert "UTF-8" in enclave("run", bundle, "--dev", "--job-args", "--", "\udcff").stderr
 
 
+@pytest.mark.slow
 def test_dev_takes_a_secret_from_a_file_or_else_the_callers_variable(dev_bundle, tmp_path):
     (tmp_path / "key").write_bytes(b"\xef\xbb\xbffrom a file\r\n")
     words = ["--", "import os; print(repr(os.environ['KEY'].upper())); sys.exit(3)"]

@@ -35,6 +35,7 @@ def guests():
     return {pid for pid in booted if descendants(pid)}
 
 
+@pytest.mark.slow
 async def test_fifty_runs_at_once_stay_apart(runner, bundle):
     everyone, arrived = asyncio.Event(), []
 

@@ -51,6 +51,7 @@ def answering(reply, heard):
     [FORBIDDEN, b"ECHO\r\n\r\n", b"HTTP/1.1 400 No\r\nSeen: ECHO\r\nMore: x\r\n"],
     ids=["refusal", "not-http", "cut-short"],
 )
+@pytest.mark.slow
 async def test_the_password_reaches_the_proxy_and_no_error(ask, password, reply):
     heard = []
     async with answering(reply, heard) as port:

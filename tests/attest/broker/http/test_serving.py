@@ -190,6 +190,7 @@ async def serving(folder):
         await process.wait()
 
 
+@pytest.mark.slow
 async def test_kill_9_under_load_loses_no_write_and_revives_no_nonce(folder, machine):
     async with open_broker(folder) as owner:
         identity = owner.identity

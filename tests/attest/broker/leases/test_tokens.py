@@ -137,6 +137,7 @@ async def test_rotation_keeps_the_old_key_until_its_tokens_expire(site, guest):
             (await verifier(site)).verify(token)
 
 
+@pytest.mark.slow
 async def test_tokens_can_be_rs256_and_stay_so_through_a_rotation(site, guest):
     old = await guest.token_for("vault")
     words = ["broker", "rotate", "token-key", "--dir", site.folder, "--algorithm"]

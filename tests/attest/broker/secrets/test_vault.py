@@ -244,6 +244,7 @@ async def test_the_broker_renews_its_token(vault):
     await Vault(VaultSource(url=vault.url, token=vault.root)).keep_alive()  # it has no expiry
 
 
+@pytest.mark.slow
 async def test_the_command_checks_a_source_and_keeps_its_token_sealed(site, vault):
     def source(url, token=""):
         words = ["broker", "secret", "source", url, "--dir", site.folder]

@@ -40,6 +40,7 @@ slow = pytest.mark.slow
         ({"PIP_INDEX_URL": "public", "PIP_EXTRA_INDEX_URL": ""}, "", "public"),
     ],
 )
+@pytest.mark.slow
 def test_pips_variables_are_obeyed_after_uvs_settings(
     indexes, tmp_path, monkeypatch, variables, line, index
 ):

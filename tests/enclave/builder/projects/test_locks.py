@@ -77,6 +77,7 @@ def test_a_hash_in_the_requirements_is_obeyed(indexes, tmp_path):
         "small\n-c pins.txt",
     ],
 )
+@pytest.mark.slow
 def test_a_hash_counts_wherever_it_is_written(indexes, tmp_path, form):
     wheel, given = indexes.add("public", "small", "1.0"), f"sha256:{'a' * 64}"
     url = f"{indexes.url('public')}/small/{wheel.name}"
@@ -217,6 +218,7 @@ def test_a_workspaces_lock_counts_for_its_member_alone(indexes, tmp_path):
         ("explicit", False, "public"),
     ],
 )
+@pytest.mark.slow
 def test_poetrys_sources_are_obeyed(indexes, tmp_path, monkeypatch, priority, named, index):
     wheels = {"public": indexes.add("public", "small", "9.0")}
     wheels["guarded"] = indexes.add("guarded", "small", "1.0")

@@ -100,6 +100,7 @@ call("print('in the room')")
 
 
 @pytest.mark.parametrize("wanted", [True, False])
+@pytest.mark.slow
 def test_dev_needs_no_step_and_only_exec_loads_the_room(tmp_path, wanted):
     manifest = write_caller(tmp_path / "agent", LOADED, secrets=[])
     if not wanted:
