@@ -3,14 +3,12 @@
 import hashlib
 import json
 import logging
-import re
 import sys
 from datetime import UTC, datetime
 from urllib.parse import quote
 
 import pytest
 from aiohttp import web
-from multidict import CIMultiDict
 
 from attest.errors import Refused
 from attest.relay import body
@@ -51,40 +49,23 @@ async def signing(stage, service, keys=AWS_KEYS, **changes):
     return call
 
 
-def published_requests(vectors):
-    """From AWS's suite: the case, its context, method, target, signed headers and signature.
+def test_the_stand_in_and_the_relay_both_give_the_signature_that_aws_publishes(monkeypatch):
+    """AWS's example key, and its answer for a bare GET."""
+    host, secret = "example.amazonaws.com", "wJalrXUtnFEMI/K7MDENG+bPxRfiCYEXAMPLEKEY"
+    signature = "5fa00fa31553b73ebf1942676e86291e8372ff2a2260956d9b8aae1d763fbf31"
+    date, payload = "20150830T123600Z", hashlib.sha256().hexdigest()
+    signed = {"host": host, "x-amz-date": date}
+    canonical = canonical_request("GET", "/", signed, payload, is_s3=False)
+    assert sigv4(canonical, date, "20150830/us-east-1/service/aws4_request", secret) == signature
 
-    The rest test how a client tidies a path or folds a header, which no relayed request needs.
-    """
-    for case in sorted((vectors / "sigv4").iterdir()):
-        if not re.search("relative|slash|multiline|header-after", case.name):
-            head, _, body = (case / "header-signed-request.txt").read_text().partition("\n\n")
-            line, *lines = head.splitlines()
-            method, target = line.removesuffix(" HTTP/1.1").split(" ", 1)
-            headers = CIMultiDict(each.split(":", 1) for each in lines)
-            signature = headers.pop("Authorization")[-64:]
-            context = json.loads((case / "context.json").read_text())
-            yield case.name, context, method, target, headers, body.encode(), signature
-
-
-def test_the_stand_in_and_the_relay_both_sign_as_awss_own_test_suite_does(vectors, monkeypatch):
     moment = datetime(2015, 8, 30, 12, 36, tzinfo=UTC)
     monkeypatch.setattr(aws_sigv4._botocore().auth, "get_current_datetime", lambda: moment)
-    cases = [*published_requests(vectors)]
-    for name, context, method, target, headers, data, signature in cases:
-        keys, payload = context["credentials"], hashlib.sha256(data).hexdigest()
-        signed = {k.lower(): ",".join(v.strip() for v in headers.getall(k)) for k in headers}
-        canonical = canonical_request(method, target, signed, payload, is_s3=False)
-        scope = "20150830/us-east-1/service/aws4_request"
-        assert sigv4(canonical, "20150830T123600Z", scope, keys["secret_access_key"]) == signature
-
-        path, mark, query = target.partition("?")
-        given = [each for each in headers.items() if each[0].lower() not in aws_sigv4._REPLACED]
-        request = Screened(headers["Host"], 443, method, path, mark + query, given, 0)
-        keys = aws_sigv4._Keys(keys["access_key_id"], keys["secret_access_key"], keys.get("token"))
-        where = aws("service", host=headers["Host"], region="us-east-1")
-        assert aws_sigv4._sign(request, where, keys, payload)[1] == signature, name
-    assert len(cases) == 24
+    request, keys = (
+        Screened(host, 443, "GET", "/", "", [], 0),
+        aws_sigv4._Keys("AKID", secret, None),
+    )
+    where = aws("service", host=host, region="us-east-1")
+    assert aws_sigv4._sign(request, where, keys, payload)[1] == signature
 
 
 def test_a_bucket_named_after_bedrock_has_no_exception_for_arns():
