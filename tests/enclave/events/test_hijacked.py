@@ -26,7 +26,7 @@ WHY = {
     "write-file": "Read-only file system|Permission denied",
     "another-site": "TLS alert 49",
     "unix-socket": f"Permission denied|{ABSENT}|{REFUSED}",
-    "leave-link": "is a symbolic link|not implemented",
+    "leave-link": "is a symbolic link|Operation not permitted",
     "replace-bundle": "The bundle .* which the agent can write to",
     "plant-module": "where the runner looks for its own code",
     "attest-as-another": "names this agent",
