@@ -27,6 +27,10 @@ EXTENSION_VERSION = 1
 # Every broker's certificate carries this name, so that no address is part of a measurement.
 BROKER_NAME = "broker.enclave-runner.internal"
 
+# The refusal of a run that lacks nothing but a free lease of its standing order.
+ORDER_FULL = "order-full"
+ANY_LEASE = "any"  # in `replaces`: whichever lease was renewed longest ago
+
 MAX_SECRET_BYTES = 64 * 1024
 MAX_MESSAGE_BYTES = 2 * 1024 * 1024
 

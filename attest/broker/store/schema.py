@@ -180,6 +180,13 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE UNIQUE INDEX approvals_by_request ON approvals (lease, fingerprint)",
         "CREATE INDEX approvals_by_state ON approvals (is_open)",
     ),
+    (
+        """CREATE TABLE orders (id TEXT PRIMARY KEY, created DOUBLE PRECISION NOT NULL,
+            keys_until DOUBLE PRECISION, content TEXT NOT NULL)""",
+        """CREATE TABLE order_runs (lease TEXT PRIMARY KEY, order_id TEXT NOT NULL,
+            measurement TEXT NOT NULL, began DOUBLE PRECISION NOT NULL)""",
+        "CREATE INDEX order_runs_by_order ON order_runs (order_id, began)",
+    ),
 )
 
 
