@@ -87,6 +87,8 @@ class LeaseRequest(msgspec.Struct, forbid_unknown_fields=True):
     job: Word | None = None
     lease: Word | None = None
     proof: Annotated[str, Meta(max_length=1024)] | None = None  # of the lease's key, to renew
+    # Leases of the standing order `job` whose runs are dead, by the host's word.
+    replaces: Annotated[tuple[Word, ...], Meta(max_length=16)] = ()
 
 
 class AdditionalEvidence(msgspec.Struct):

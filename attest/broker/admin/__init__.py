@@ -7,6 +7,7 @@ from attest.broker.admin.budgets import BudgetAdmin
 from attest.broker.admin.hosts import HostAdmin
 from attest.broker.admin.jobs import JobAdmin
 from attest.broker.admin.leases import LeaseAdmin
+from attest.broker.admin.orders import OrderAdmin
 from attest.broker.admin.platforms import PlatformAdmin
 from attest.broker.admin.policy import PolicyAdmin
 from attest.broker.admin.secrets import SecretAdmin
@@ -20,6 +21,7 @@ class Admin(
     HostAdmin,
     JobAdmin,
     LeaseAdmin,
+    OrderAdmin,
     PlatformAdmin,
     PolicyAdmin,
     SecretAdmin,

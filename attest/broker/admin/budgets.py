@@ -9,6 +9,7 @@ from attest.broker.leases.budgets import UNLIMITED, Budget, budgets_of, spent_un
 from attest.broker.leases.relaying import job_limits
 from attest.broker.store import spending
 from attest.broker.store.jobs import find_job
+from attest.broker.store.orders import find_order
 from attest.broker.store.schema import Queries
 from attest.broker.store.spending import Account, Tally, TallyKind
 from attest.errors import BadInput
@@ -77,16 +78,17 @@ class BudgetAdmin(AdminBase):
         return count
 
     def _budgets(self, db: Queries, account: Account) -> list[Budget]:
-        job = find_job(db, account.holder)
-        code = job.measurement if job else account.holder
+        job, order = find_job(db, account.holder), find_order(db, account.holder)
+        codes = set(order.measurements) if order else {job.measurement if job else account.holder}
         grants = [
             grant
             for grant in self.core.settings(db).policy.grants
             if grant.agent == account.agent
-            and (grant.measurements is None or code in grant.measurements)
+            and (grant.measurements is None or codes.intersection(grant.measurements))
         ]
         rules = rules_of(grants, account.name)
-        own = (job.max_requests, job.max_bytes, job.max_tokens) if job else UNLIMITED
+        terms = job or order
+        own = (terms.max_requests, terms.max_bytes, terms.max_tokens) if terms else UNLIMITED
         return budgets_of(rules, job_limits(own, grants, account.name))
 
     def _spending(

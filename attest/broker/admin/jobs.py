@@ -4,20 +4,22 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from attest.base.documents import number
 from attest.broker.admin.base import AdminBase, changes, changes_store, checked, reads, reads_store
-from attest.broker.core import pick
+from attest.broker.core import Core, pick
+from attest.broker.leases.budgets import Limits
 from attest.broker.leases.holders import Caller
 from attest.broker.runs import closing
 from attest.broker.runs.jobs import SealedInput
 from attest.broker.store import runs
 from attest.broker.store.jobs import Job, JobSecrets, find_job, latest_jobs
 from attest.broker.store.leases import lease_by_id
+from attest.broker.store.orders import find_order, runs_of
 from attest.broker.store.revocations import revocation_reason
 from attest.broker.store.schema import Queries, T
 from attest.errors import BadInput, Refused
@@ -35,8 +37,8 @@ MAX_PATH_CHARACTERS = 1024
 MAX_LISTED = 10_000
 
 _MAX_CHOICES_SHOWN = 4
-_BUDGETS = ("max_requests", "max_bytes", "max_tokens")
-_AUDITED = ("agent", "measurement", "inputs", "outputs", *_BUDGETS, "expires")
+BUDGETS = ("max_requests", "max_bytes", "max_tokens")
+_AUDITED = ("agent", "measurement", "inputs", "outputs", *BUDGETS, "expires")
 
 State = Literal["open", "expired", "cancelled", "revoked", "running", "closed", "never-closed"]
 
@@ -75,31 +77,14 @@ class JobAdmin(AdminBase):
         recipients. The budget is for each relayed secret, and lifts none of the policy's.
         `max_tokens` is for those whose rules have `models` or `max_tokens`, if any does.
         """
-        if not 0 < lifetime <= MAX_LIFETIME:
-            raise BadInput("A job's expiry must lie in the future, and within 366 days.")
-        inputs, outputs, now = _folders(inputs), _folders(outputs), round(self.core.clock(), 3)
-        keys = {path: _word(each.key, "An input's key") for path, each in inputs.items()}
-        secrets, agent = JobSecrets(_arguments(args), keys), checked(NAME, agent, "agent")
+        limits = max_requests, max_bytes, max_tokens
+        terms, secrets = new_terms(self.core, agent, args, inputs, outputs, limits, lifetime)
         policy = self.core.settings(db).policy
         if measurement is None:
-            measurement = _only_code(policy, agent, self.core.now())
-        job = Job(
-            id=os.urandom(16).hex(),
-            agent=agent,
-            measurement=checked(DIGEST, measurement, "measurement"),
-            argument_count=len(args),
-            inputs={path: checked(DIGEST, each.digest, "digest") for path, each in inputs.items()},
-            outputs={path: _recipients(each) for path, each in outputs.items()},
-            max_requests=_amount(max_requests, "max_requests"),
-            max_bytes=_amount(max_bytes, "max_bytes"),
-            max_tokens=_amount(max_tokens, "max_tokens"),
-            created=now,
-            expires=now + lifetime,
-        )
-        own = [grant for grant in policy.grants if grant.agent == agent]
-        tees = {grant.tee for grant in own if job.measurement in (grant.measurements or ())}
-        if tees - {DEFAULT_TEE}:
-            job.tees = tuple(sorted(tees))
+            measurement = only_code(policy, terms["agent"], self.core.now())
+        job = Job(**terms, measurement=checked(DIGEST, measurement, "measurement"))
+        if (tees := tees_for(policy, job.agent, job.measurement)) != (DEFAULT_TEE,):
+            job.tees = tees
         job.add(db, self.core.master, secrets)
         self._record(db, "add-job", job=job.id, **pick(job, *_AUDITED))
         return job
@@ -128,14 +113,11 @@ class JobAdmin(AdminBase):
 
     @reads
     async def receipt(self, run: str) -> bytes:
-        """The receipt of a run, by its lease's id or its job's."""
+        """The receipt of a run, by its lease's id or its job's, or of an order's latest run."""
         from attest.broker.runs.receipts import issue
 
         wanted = checked(JOB, run, "id")
-        job = await self.core.store.read(lambda db: find_job(db, wanted))
-        if job and job.lease is None:
-            raise Refused("not-closed", "The job has not begun, so it has no receipt.")
-        return await issue(self.core, job.lease if job and job.lease else wanted)
+        return await issue(self.core, await self.core.store.read(lambda db: lease_for(db, wanted)))
 
     @changes
     async def close_late(self, kept: closing.Request) -> None:
@@ -170,7 +152,62 @@ def known_job(db: Queries, job: str) -> Job:
     raise BadInput("This broker knows no such job.", "See `enclave broker job list`.")
 
 
-def _only_code(policy: Policy, agent: str, now: datetime) -> str:
+def lease_for(db: Queries, named: str) -> str:
+    """The lease of the job with this id, or of the order's latest run, or else the id itself."""
+    if job := find_job(db, named):
+        lease = job.lease
+    elif find_order(db, named):
+        lease = next((run.lease for run in runs_of(db, named, 1)), None)
+    else:
+        return named
+    if lease is None:
+        cause = f"The {'job' if job else 'order'} has not begun, so it has no receipt."
+        raise Refused("not-closed", cause)
+    return lease
+
+
+def new_terms(
+    core: Core,
+    agent: str,
+    args: Sequence[str],
+    inputs: Mapping[str, SealedInput] | None,
+    outputs: Mapping[str, Sequence[str]] | None,
+    limits: Limits,
+    lifetime: float,
+) -> tuple[dict[str, Any], JobSecrets]:
+    """The fields of a new job's or order's `Terms`, checked, and the part to encrypt."""
+    expires = (now := round(core.clock(), 3)) + checked_lifetime(lifetime)
+    inputs, outputs = _folders(inputs), _folders(outputs)
+    keys = {path: _word(each.key, "An input's key") for path, each in inputs.items()}
+    secrets = JobSecrets(_arguments(args), keys)
+    terms = {
+        "id": os.urandom(16).hex(),
+        "agent": checked(NAME, agent, "agent"),
+        "argument_count": len(args),
+        "inputs": {path: checked(DIGEST, each.digest, "digest") for path, each in inputs.items()},
+        "outputs": {path: _recipients(each) for path, each in outputs.items()},
+        **{name: checked_amount(most, name) for name, most in zip(BUDGETS, limits, strict=True)},
+        "created": now,
+        "expires": expires,
+    }
+    return terms, secrets
+
+
+def checked_lifetime(seconds: float) -> float:
+    """The time until a job or an order expires."""
+    if not 0 < seconds <= MAX_LIFETIME:
+        raise BadInput("The expiry must lie in the future, and within 366 days.")
+    return seconds
+
+
+def tees_for(policy: Policy, agent: str, measurement: str) -> tuple[str, ...]:
+    """The TEEs on which the policy allows this code today. A later grant adds none to a job."""
+    own = [grant for grant in policy.grants if grant.agent == agent]
+    tees = {grant.tee for grant in own if measurement in (grant.measurements or ())}
+    return tuple(sorted(tees or [DEFAULT_TEE]))
+
+
+def only_code(policy: Policy, agent: str, now: datetime) -> str:
     """Never "whatever is allowed": the host would choose which code gets the job's keys."""
     grants = [
         grant
@@ -188,12 +225,13 @@ def _only_code(policy: Policy, agent: str, now: datetime) -> str:
     more = len(choices) - _MAX_CHOICES_SHOWN
     shown = ", ".join(choices[:_MAX_CHOICES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
     raise BadInput(
-        f"A job is for one measurement, and for {agent} the policy allows {shown}.",
+        f"The code must be named, because for {agent} the policy allows {shown}.",
         "Name it with --measurement. `enclave inspect BUNDLE` prints a bundle's.",
     )
 
 
-def _amount(value: int | None, what: str) -> int | None:
+def checked_amount(value: int | None, what: str) -> int | None:
+    """One limit of a budget."""
     return None if value is None else int(checked(number(0, 1 << 50), value, what))
 
 

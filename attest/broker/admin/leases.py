@@ -15,6 +15,7 @@ from attest.broker.admin.base import (
 )
 from attest.broker.admin.hosts import known_host
 from attest.broker.admin.jobs import known_job
+from attest.broker.admin.orders import known_order
 from attest.broker.core import pick
 from attest.broker.leases.holders import check_standing
 from attest.broker.secrets import number_of
@@ -26,7 +27,7 @@ from attest.broker.store.secrets import secret_versions
 from attest.errors import BadInput, Refused, Unavailable
 from attest.evidence.shapes import DIGEST, JOB, NAME, PLATFORM
 
-_SUBJECTS = {"measurement": DIGEST, "host": NAME, "platform": PLATFORM, "job": JOB}
+_SUBJECTS = {"measurement": DIGEST, "host": NAME, "platform": PLATFORM, "job": JOB, "order": JOB}
 MAX_ASKED = 1000
 
 
@@ -99,6 +100,8 @@ class LeaseAdmin(AdminBase):
             known_host(db, subject)
         if kind == "job":
             known_job(db, subject)
+        if kind == "order":
+            known_order(db, subject)
         revocations.add_revocation(db, Revocation(kind, subject, reason, self.core.clock()))
         ended = leases.end_matching(
             db, self.core.lease_time(db), lambda lease: _revocation(db, lease)

@@ -11,6 +11,7 @@ from attest.broker.leases import relaying, results
 from attest.broker.secrets import SecretSource, are_stored, require_source, stored_value, unset
 from attest.broker.store.encryption import digest
 from attest.broker.store.leases import Lease, lease_by_id, lease_by_session
+from attest.broker.store.orders import find_order
 from attest.broker.store.relay import put_token
 from attest.broker.store.revocations import require_nothing_revoked
 from attest.broker.store.schema import Queries, T
@@ -173,6 +174,8 @@ class Holders:
 def grants_for(core: Core, db: Queries, facts: Facts) -> list[Grant]:
     """The grants that hold for these facts now, or else a refusal."""
     require_nothing_revoked(db, facts)
+    if facts.job and (order := find_order(db, facts.job)):
+        order.require_in_force(facts, core.clock())
     return core.settings(db).decider.require(facts, core.now())
 
 

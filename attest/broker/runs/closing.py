@@ -22,8 +22,8 @@ from attest.broker.leases.holders import (
 from attest.broker.store import runs
 from attest.broker.store.encryption import digest
 from attest.broker.store.hosts import find_hosts
-from attest.broker.store.jobs import job_by_id
 from attest.broker.store.leases import LAPSED, Lease, lease_by_id, lease_of_run
+from attest.broker.store.orders import terms_by_id
 from attest.broker.store.schema import Queries, json_text
 from attest.errors import Refused
 from attest.evidence.messages import Word, decode
@@ -154,7 +154,7 @@ def _require_host_enrolled(db: Queries, lease: Lease) -> None:
 
 
 def _require_as_ordered(db: Queries, asserted: Asserted) -> None:
-    job = job_by_id(db, asserted.job) if asserted.job else None
+    job = terms_by_id(db, asserted.job) if asserted.job else None
     inputs, outputs = (job.inputs, set(job.outputs)) if job else ({}, set())
     if asserted.inputs != inputs or not outputs.issuperset(asserted.outputs):
         raise Refused("bad-closing", "The closing statement's sealed files are not its job's.")

@@ -3,7 +3,7 @@
 import msgspec
 
 from attest.broker.core import pick
-from attest.broker.store.jobs import Job, JobSecrets
+from attest.broker.store.jobs import Job, JobSecrets, Terms
 from attest.errors import Refused
 from attest.evidence.verifier import DEFAULT_TEE
 from attest.policy import Facts
@@ -41,8 +41,8 @@ def require_claimable(job: Job, facts: Facts, now: float) -> None:
         raise Refused("job-mismatch", cause, _NEW_JOB)
 
 
-def order_of(job: Job, secrets: JobSecrets) -> bytes:
+def order_of(job: Terms, secrets: JobSecrets) -> bytes:
     """The guest's `kbs.JobOrder`. It leaves only encrypted to the lease's key."""
     inputs = {path: SealedInput(named, secrets.keys[path]) for path, named in job.inputs.items()}
-    terms = pick(job, "id", "agent", "measurement", "outputs")
+    terms = pick(job, "id", "agent", "outputs", *(["measurement"] if isinstance(job, Job) else []))
     return msgspec.json.encode({"args": secrets.args, "inputs": inputs, **terms})

@@ -20,12 +20,11 @@ class JobSecrets(msgspec.Struct, frozen=True):
         return "JobSecrets(...)"
 
 
-class Job(msgspec.Struct, kw_only=True):
-    """An order for one run, without its `JobSecrets`."""
+class Terms(msgspec.Struct, kw_only=True):
+    """What a job and a standing order have in common, without their `JobSecrets`."""
 
     id: str
     agent: str
-    measurement: str  # the only code that may run it
     argument_count: int
     inputs: dict[str, str]  # digests, by the folder's path in the manifest
     outputs: dict[str, tuple[str, ...]]  # recipients, likewise
@@ -33,41 +32,50 @@ class Job(msgspec.Struct, kw_only=True):
     max_bytes: int | None
     max_tokens: int | None = None  # for each secret that buys tokens
     created: float
-    expires: float  # it must begin before then
+    expires: float  # a job must begin before then, and an order's runs end then
+
+    @property
+    def is_private(self) -> bool:
+        """Whether its run handles anything that the host may not read."""
+        return self.has_secrets or bool(self.outputs)
+
+    @property
+    def has_secrets(self) -> bool:
+        return bool(self.argument_count or self.inputs)
+
+    def put_secrets(self, db: Queries, master: MasterKeys, secrets: JobSecrets) -> None:
+        if self.has_secrets:
+            master.put(db, _label(self.id), msgspec.json.encode(secrets))
+
+    def secrets(self, db: Queries, master: MasterKeys) -> JobSecrets:
+        if not self.has_secrets:
+            return JobSecrets()
+        return msgspec.json.decode(master.get(db, _label(self.id)), type=JobSecrets)
+
+
+class Job(Terms, kw_only=True):
+    """An order for one run."""
+
+    measurement: str  # the only code that may run it
     cancelled: bool = False
     lease: str | None = None  # of its one run
     began: float | None = None
     tees: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # that may run it; unset means SGX
 
-    @property
-    def is_private(self) -> bool:
-        """Whether its run handles anything that the host may not read."""
-        return self._has_secrets or bool(self.outputs)
-
-    @property
-    def _has_secrets(self) -> bool:
-        return bool(self.argument_count or self.inputs)
-
     def add(self, db: Queries, master: MasterKeys, secrets: JobSecrets) -> None:
-        row = (self.id, self.created, self.expires if self._has_secrets else None, json_text(self))
+        row = (self.id, self.created, self.expires if self.has_secrets else None, json_text(self))
         db.run("INSERT INTO jobs VALUES (?, ?, NULL, ?, ?)", *row)
-        if self._has_secrets:
-            master.put(db, _label(self.id), msgspec.json.encode(secrets))
+        self.put_secrets(db, master, secrets)
 
     def begin(self, db: Queries, lease: str, now: float) -> None:
         """Call this in the transaction that found it open, so that only one run can."""
         self.lease, self.began = lease, now
-        self._save(db, now + RESUME_SECONDS if self._has_secrets else None)
+        self._save(db, now + RESUME_SECONDS if self.has_secrets else None)
 
     def cancel(self, db: Queries, master: MasterKeys) -> None:
         self.cancelled = True
         self._save(db, None)
         master.delete(db, _label(self.id))
-
-    def secrets(self, db: Queries, master: MasterKeys) -> JobSecrets:
-        if not self._has_secrets:
-            return JobSecrets()
-        return msgspec.json.decode(master.get(db, _label(self.id)), type=JobSecrets)
 
     def _save(self, db: Queries, keys_until: float | None) -> None:
         begun_by, content = self.measurement if self.lease else None, json_text(self)
@@ -87,8 +95,8 @@ def job_by_id(db: Queries, job_id: str) -> Job:
     """As `find_job`, but with a refusal for an unknown id."""
     if job := find_job(db, job_id):
         return job
-    remedy = "Give the id that `enclave broker job create` printed."
-    raise Refused("unknown-job", "This broker knows no such job.", remedy)
+    remedy = "Give the id that `enclave broker job create` or `order create` printed."
+    raise Refused("unknown-job", "This broker knows no such job or order.", remedy)
 
 
 def latest_jobs(db: Queries, count: int) -> list[Job]:
@@ -99,9 +107,10 @@ def latest_jobs(db: Queries, count: int) -> list[Job]:
 
 def erase_lapsed_secrets(db: Queries, master: MasterKeys, now: float) -> None:
     """Erase the arguments and keys that no enclave can ask for any more."""
-    erased = db.all("UPDATE jobs SET keys_until = NULL WHERE keys_until < ? RETURNING id", now)
-    for (job_id,) in erased:
-        master.delete(db, _label(job_id))
+    for table in ("jobs", "orders"):
+        sql = f"UPDATE {table} SET keys_until = NULL WHERE keys_until < ? RETURNING id"  # noqa: S608
+        for (erased,) in db.all(sql, now):
+            master.delete(db, _label(erased))
 
 
 def _label(job_id: str) -> str:

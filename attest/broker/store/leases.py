@@ -50,8 +50,12 @@ class Lease(msgspec.Struct, kw_only=True):
             raise Refused(LAPSED, "The lease lapsed unrenewed.", _START_AGAIN)
 
     def hold(self, db: Queries, name: str, version: int) -> None:
-        """Note the version that was released. This rewrites no index."""
+        """Note the version that was released."""
         self.held[name] = version
+        self.save(db)
+
+    def save(self, db: Queries) -> None:
+        """Keep a change that leaves its expiry as it is. This rewrites no index."""
         db.run("UPDATE leases SET content = ? WHERE id = ?", json_text(self), self.id)
 
     def attach(self, db: Queries, session: str) -> None:

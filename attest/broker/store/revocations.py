@@ -9,7 +9,7 @@ from attest.broker.store.schema import Queries
 from attest.errors import Refused
 from attest.policy import Facts
 
-RevocationKind = Literal["measurement", "host", "platform", "job"]
+RevocationKind = Literal["measurement", "host", "platform", "job", "order"]
 
 
 class Revocation(msgspec.Struct, frozen=True):
@@ -54,13 +54,14 @@ def require_unrevoked(db: Queries, kind: RevocationKind, subject: str | None) ->
 
 
 def require_nothing_revoked(db: Queries, facts: Facts) -> None:
-    """Raise Refused if the code, the platform, the job or the host is revoked."""
+    """Raise Refused if the code, the platform, the job, the order or the host is revoked."""
     if not db.one("SELECT 1 FROM revocations LIMIT 1"):
         return  # the usual case, for one query
     require_unrevoked(db, "measurement", facts.measurement)
     require_unrevoked(db, "platform", facts.ppid)
     if facts.job:
         require_unrevoked(db, "job", facts.job)
+        require_unrevoked(db, "order", facts.job)
     else:
         _require_no_revoked_job(db, facts.measurement)
     if facts.host:
@@ -75,12 +76,15 @@ def _require_no_revoked_job(db: Queries, measurement: str | None) -> None:
     """A revoked job's enclave could attest afresh and name none, and nothing tells it apart."""
     if db.one(
         "SELECT 1 FROM revocations JOIN jobs ON jobs.id = subject "
-        "WHERE kind = 'job' AND begun_by = ? LIMIT 1",
+        "WHERE kind = 'job' AND begun_by = ? "
+        "UNION ALL SELECT 1 FROM revocations JOIN order_runs ON order_id = subject "
+        "WHERE kind = 'order' AND measurement = ? LIMIT 1",
+        measurement,
         measurement,
     ):
         raise Refused(
             "job-required",
-            "The owner has revoked a job that this code began, so it runs only with a job.",
+            "The owner has revoked a job or order that this code began, so it runs only with one.",
             "The owner makes one, or lifts that revocation with `enclave broker revoke --undo`.",
         )
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from attest.broker.store import jobs, leases
+from attest.broker.store import jobs, leases, orders
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.schema import Queries, Store, put_setting, require_in_use
 from attest.broker.store.sqlite import Connection
@@ -138,3 +138,4 @@ def forget_unsafe_state(db: Queries, master: MasterKeys) -> None:
     db.run("DELETE FROM join_tokens")
     for (content,) in db.all("SELECT content FROM jobs WHERE begun_by IS NULL"):
         msgspec.json.decode(content, type=jobs.Job).cancel(db, master)
+    orders.suspend_all(db)  # their budgets and checkpoints have gone back in time

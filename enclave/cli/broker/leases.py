@@ -33,6 +33,7 @@ def _row(lease: LeaseStatus) -> tuple[object, ...]:
 @one_of(
     option("--lease", "ID", "one run; the same code can start again"),
     option("--job", "ID", "a job's run; its code then needs a job to run"),
+    option("--order", "ID", "a standing order's runs, as `order revoke` does"),
     option("--measurement", "HEX", "this code, anywhere"),
     option("--host", "NAME", "anything on this enrolled host"),
     option("--platform", "PPID", "anything on this SGX platform"),

@@ -1,0 +1,66 @@
+"""When a standing order may start another run."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from attest.base.net.relayed import period_text
+from attest.broker.core import Core
+from attest.broker.leases.relaying import note_job_budgets
+from attest.broker.store.leases import Lease
+from attest.broker.store.orders import StandingOrder, live_leases, note_run, runs_of
+from attest.broker.store.schema import Queries
+from attest.errors import Refused
+from attest.wire import kbs
+
+
+def look(
+    core: Core, db: Queries, order: StandingOrder, proven_key: Mapping[str, str] | None
+) -> tuple[str | None, bool]:
+    """The lease that this key began without hearing so, if any, and whether the order is full."""
+    live = live_leases(db, order.id, core.lease_time(db))
+    own = next((lease.id for lease in live if lease.key == proven_key), None)
+    return own, len(live) >= order.max_leases
+
+
+def begin(
+    core: Core, db: Queries, order: StandingOrder, lease: Lease, replaces: Sequence[str]
+) -> None:
+    """Count a new lease, and end those that it replaces. Call it in the admitting transaction.
+
+    `replaces` is the host's word, and need not be true: a lease that has ended can neither renew,
+    spend nor checkpoint, and a host can stop any run anyway.
+    """
+    now = core.lease_time(db)
+    starts = runs_of(db, order.id, order.max_starts)
+    if len(starts) == order.max_starts and (wait := starts[-1].began + order.per - now) > 0:
+        raise Refused(
+            "order-start-rate",
+            f"The order allows {order.max_starts:,} starts per {period_text(order.per)}.",
+            f"Try again in {math.ceil(wait):,} s, and find out why it keeps ending.",
+        )
+    live = live_leases(db, order.id, now)
+    staying = [each for each in live if each.id not in replaces]
+    if kbs.ANY_LEASE in replaces and len(staying) >= order.max_leases:
+        del staying[0]
+    # This comes last, so that a run which is told to wait has passed every other check.
+    if len(staying) >= order.max_leases:
+        raise Refused(
+            kbs.ORDER_FULL,
+            f"The order has as many live leases as it may: {order.max_leases:,}.",
+            "To change its build, use `enclave replace`. To wait, add --standby. "
+            "If the other run's machine is lost, add --take-over.",
+        )
+    for each in live:
+        if each not in staying:
+            each.end(db, now, "lease-replaced", "A new run of the order has taken its place.")
+            about = {"lease": each.id, "job": order.id, "by": lease.id}
+            core.record(db, f"agent:{order.agent}", "replace", about)
+    note_run(db, order.id, lease)
+
+
+def take_budget(core: Core, db: Queries, lease: Lease, order: StandingOrder) -> None:
+    """Hold a live lease to the order's changed budget."""
+    lease.budget, lease.max_tokens = (order.max_requests, order.max_bytes), order.max_tokens
+    lease.save(db)
+    grants = core.settings(db).policy.grants
+    note_job_budgets(db, lease, [grant for grant in grants if grant.agent == order.agent])
