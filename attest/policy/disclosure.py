@@ -33,6 +33,7 @@ _HARMLESS = frozenset(
         *("no-grant", "secret-not-granted", "missing-tpm", "unenrolled-tpm", "unapproved-host"),
         *("pcr-changed", "secure-boot", "unconfirmed-platform"),
         *("unknown-job", "job-used", "job-cancelled", "job-expired"),
+        *("order-expired", "order-suspended", "order-mismatch"),
     }
 )
 
@@ -72,4 +73,5 @@ def _wording(facts: Facts) -> dict[str, tuple[str, str]]:
         "platform-revoked": (f"The owner has revoked the {platform}.", ""),
         "host-revoked": (f"The owner has revoked a host of the {platform}.", ""),
         "job-revoked": (f"The owner has revoked the job {facts.job}.", ""),
+        "order-revoked": (f"The owner has revoked the order {facts.job}.", ""),
     }

@@ -12,6 +12,7 @@ from attest.broker.attestation.evidence import VerifiedEnclave, facts_with_tpm, 
 from attest.broker.core import Core, pick
 from attest.broker.leases import relaying, results
 from attest.broker.leases.holders import Caller, grants_for, record
+from attest.broker.runs import orders
 from attest.broker.runs.jobs import order_of, require_claimable
 from attest.broker.secrets import SecretSource, are_stored, stored_version, unset
 from attest.broker.store import runs
@@ -19,6 +20,7 @@ from attest.broker.store.encryption import digest
 from attest.broker.store.hosts import Host, find_hosts
 from attest.broker.store.jobs import RESUME_SECONDS, Job, job_by_id
 from attest.broker.store.leases import Lease, count_live, lease_by_id
+from attest.broker.store.orders import StandingOrder, find_order
 from attest.broker.store.platforms import keep_sample, note_rating, note_waiting
 from attest.broker.store.schema import Queries
 from attest.errors import Problem, Refused
@@ -86,7 +88,7 @@ class _Attempt:
     _enclave: VerifiedEnclave  # once `facts` is set
     facts: Facts | None = None
     _host: Host | None = None
-    _job: Job | None = None  # if this attestation is to be given its order
+    _job: Job | StandingOrder | None = None  # if this attestation is to be given its order
 
     def __init__(self, core: Core, caller: Caller, challenge: Challenge) -> None:
         self._core, self._caller, self._challenge = core, caller, challenge
@@ -164,14 +166,20 @@ class _Attempt:
                 if not (hosts := find_hosts(db, name=shown.host)):
                     raise Refused("unenrolled-tpm", f"The host {shown.host} has just been removed.")
                 self._host = hosts[0]
-            if lease_id is None and shown.job is not None:
+            full = False  # then one of the order's leases ends before this one begins
+            if lease_id is None and shown.job and (order := find_order(db, shown.job)):
+                self._job, key = order, self._enclave.key if self._enclave.holds_key else None
+                lease_id, full = orders.look(core, db, order, key)
+            elif lease_id is None and shown.job is not None:
                 self._job = self._claimed_job(db, shown.job, core.clock())
                 lease_id = self._job.lease
             if lease_id is None:
                 grants = core.settings(db).policy.grants
                 caps = [each.max_leases or 0 for each in grants if each.agent == shown.agent]
-                count = count_live(db, shown.agent, core.lease_time(db), max(caps, default=0))
-                self.facts = replace(shown, competing_leases=count)
+                leaving = 1 if full else 0
+                enough = max(caps, default=0) + leaving
+                count = count_live(db, shown.agent, core.lease_time(db), enough)
+                self.facts = replace(shown, competing_leases=count - leaving)
             else:
                 renewed = self._own_lease(db, lease_id)
                 renewed.require_live(core.lease_time(db))
@@ -203,8 +211,11 @@ class _Attempt:
     def _begin(self, db: Queries, lease: Lease, grants: list[Grant]) -> None:
         """A run's first attestation uses up its job, and is kept for its receipt."""
         facts, job, host, enclave = lease.facts, self._job, self._host, self._enclave
-        if job:
+        if isinstance(job, StandingOrder):
+            orders.begin(self._core, db, job, lease, enclave.request.replaces)
+        elif job:
             job.begin(db, lease.id, lease.started)
+        if job:
             lease.budget, lease.max_tokens = (job.max_requests, job.max_bytes), job.max_tokens
             relaying.note_job_budgets(db, lease, grants)
         note_rating(db, facts)
@@ -229,8 +240,8 @@ class _Attempt:
             self._challenge.burn(db, core.lease_time(db))
         except Refused:
             facts = None  # it lost a race for its nonce: a copy, which anyone could have sent
-        if not isinstance(failure, Refused):
-            return
+        if not isinstance(failure, Refused) or failure.code == kbs.ORDER_FULL:
+            return  # a run that stands by asks again and again
         if facts is None:
             if core.refusals.has_room_for(failure):
                 core.record(db, "anonymous", "attest", {"peer": peer}, failure)
