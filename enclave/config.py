@@ -45,6 +45,17 @@ class NetworkRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     port: int = 443
     private: bool = False
     why: str = ""
+    agent: str | None = None  # the attested agent that must answer there, by mutual TLS
+
+
+class Listen(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One [[listen]] entry: a port of the agent's own server, and who may call it."""
+
+    port: int
+    names: tuple[str, ...] = ()  # host names and IP addresses, spelt as in a network rule
+    allow: tuple[str, ...] = ()  # "agent:NAME" and "client:NAME"
+    public: bool = False
+    why: str = ""
 
 
 class Secret(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -114,6 +125,7 @@ class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     gramine: Gramine | None = None
     exec: Exec | None = None
     sgx: Sgx = Sgx()  # the manifest's, which `sim` rehearses
+    listen: tuple[Listen, ...] = ()
 
     @property
     def is_for_gramine(self) -> bool:
@@ -143,6 +155,15 @@ class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def relayed_hosts(self) -> set[str]:
         return {host for rule in self.relays.values() for host in rule.hosts}
 
+    @property
+    def called_agents(self) -> list[str]:
+        return sorted({rule.agent for rule in self.network if rule.agent})
+
+    @property
+    def is_certified(self) -> bool:
+        """Whether a run needs a certificate, to serve or to call another agent."""
+        return bool(self.listen or self.called_agents)
+
     def grant_table(self, measurement: str) -> dict[str, Any]:
         """The keys of a policy's [[grant]] that gives this bundle just what it declares."""
         return {
@@ -152,4 +173,8 @@ class BundleConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             "secrets": [secret.name for secret in self.secrets],
             "relay": msgspec.json.decode(msgspec.json.encode(self.relays)),
             "tpm": self.tpm,
+            "names": sorted({name for port in self.listen for name in port.names}),
+            "callers": sorted({caller for port in self.listen for caller in port.allow}),
+            "public": any(port.public for port in self.listen),
+            "calls": self.called_agents,
         }

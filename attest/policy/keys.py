@@ -20,6 +20,7 @@ from attest.base.documents import (
     text,
 )
 from attest.base.net.relay_keys import MAX_CA_CHARACTERS, RELAY_KEYS, read_certificates
+from attest.base.net.service_keys import CALLER, SERVICE_NAME
 from attest.errors import BadInput
 from attest.evidence.messages import NAME_PATTERN
 from attest.evidence.shapes import DIGEST, MAX_ITEMS, NAME, PPID, Several
@@ -81,6 +82,10 @@ _COMMON_KEYS = {
     "secrets": Key(Several(NAME), "The agent's secrets that this grant releases."),
     "relay": Key(MapOf(NAME, _RELAY, MAX_ITEMS), "Those that it relays instead, by name."),
     "audiences": Key(Several(_AUDIENCE), "Services for which the agent may get a token."),
+    "names": Key(Several(SERVICE_NAME), "The host names and addresses in its certificate."),
+    "callers": Key(Several(CALLER), "The agents and clients that may call it."),
+    "public": Key(BOOLEAN, "Whether its public ports may serve anyone."),
+    "calls": Key(Several(NAME), "The agents that it may call."),
     "waive": Key(Several(_WAIVER), "What a hardware broker need not demand of it."),
     "tee": Key(text(), "The kind of TEE that the grant is for."),
     "measurements": Key(Several(DIGEST), "The code that may run, by its measurement."),

@@ -44,6 +44,10 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     secrets: tuple[str, ...] = ()
     relay: dict[str, RelayRule] = {}  # those of the secrets that are spent, and never released
     audiences: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()  # in its certificate, as a service
+    callers: tuple[str, ...] = ()  # "agent:NAME" and "client:NAME"
+    public: bool = False
+    calls: tuple[str, ...] = ()  # the agents that it may call
     waive: tuple[str, ...] = ()  # what a hardware broker would otherwise demand
 
     measurements: tuple[str, ...] | None = None

@@ -7,11 +7,13 @@ from attest.base.documents import Place, parse_toml, shown
 from attest.base.files import read_text
 from attest.base.net.credential_keys import settle_kind
 from attest.base.net.relay_keys import relay_rule
+from attest.base.net.service_keys import MAX_NAMES
 from attest.errors import BadInput
 from attest.evidence.verifier import DEFAULT_TEE
 from attest.policy.keys import GRANT, POLICY
 from attest.policy.model import FORMAT, NEEDS_TPM, Grant, Policy
 from attest.policy.relaying import check_none_exposed
+from attest.policy.services import check_names
 from attest.tees import TEES
 
 MAX_POLICY_BYTES = 1024 * 1024
@@ -61,6 +63,7 @@ def _parse(data: bytes, source: Path | str) -> Policy:
     top.raise_faults()
     policy = Policy(tuple(map(_grant, grants)))
     check_none_exposed(policy.grants, top / "grant")
+    check_names(policy.grants, top / "grant")
     top.raise_faults()
     return policy
 
@@ -89,6 +92,7 @@ def _settled(table: dict[str, Any], place: Place) -> dict[str, Any]:
     for key in NEEDS_TPM:
         if fields.get("tpm") is False and fields.get(key, False) is not False:
             (place / key).fault("This needs a TPM.", "Remove it, or remove tpm = false.")
+    _check_service(fields, place)
     if "renew" in fields or "lifetime" in fields:
         renew = fields.get("renew") or fields["lifetime"] / _RENEWALS_PER_LIFETIME
         fields = {"renew": renew, "lifetime": renew * _RENEWALS_PER_LIFETIME} | fields
@@ -97,6 +101,11 @@ def _settled(table: dict[str, Any], place: Place) -> dict[str, Any]:
         if fields["lifetime"] <= renew:
             (place / "lifetime").fault("A lease would lapse unrenewed.", "Make it exceed renew.")
     return fields
+
+
+def _check_service(fields: dict[str, Any], place: Place) -> None:
+    if (count := len(fields.get("names", ()))) > MAX_NAMES:
+        (place / "names").fault(f"This has {count:,} entries.", f"The limit is {MAX_NAMES}.")
 
 
 def _check_code(code_keys: tuple[str, ...], typed: set[str], place: Place) -> None:

@@ -13,7 +13,7 @@ from attest.policy.relaying import rules_of
 
 
 def additions(grant: Grant, earlier: Sequence[Grant]) -> list[str]:
-    """The secrets and relayed calls that are new to this TEE, if there is any earlier grant."""
+    """The permissions that are new to this TEE, if there is any earlier grant."""
     given = {each for old in earlier if old.tee == grant.tee for each in _permissions(old)}
     added = [each for each in _permissions(grant) if each not in given] if earlier else []
     for name, rule in grant.relay.items():
@@ -48,6 +48,10 @@ def widening_refusal(grant: Grant, earlier: Sequence[Grant]) -> Refused | None:
 def _permissions(grant: Grant) -> list[str]:
     return [
         *(f"the secret {name}" for name in grant.secrets),
+        *(f"the name {name}" for name in grant.names),
+        *(f"the caller {caller}" for caller in grant.callers),
+        *(["calls from anyone"] if grant.public else []),
+        *(f"calls to the agent {agent}" for agent in grant.calls),
         *(
             f"{call} at {rule.authority} with {name}"
             for name, rule in grant.relay.items()

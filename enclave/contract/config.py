@@ -26,6 +26,22 @@ class Folder(TypedDict):
     sealed: bool
 
 
+class NetworkRule(TypedDict):
+    """One of [[network]]."""
+
+    host: str
+    port: int
+    agent: str | None
+
+
+class Listen(TypedDict):
+    """One of [[listen]]. It has either `allow` or `public`."""
+
+    port: int
+    allow: list[str]
+    public: bool
+
+
 class Secret(TypedDict):
     """One of [[secrets]]. It has either `env` or `file`."""
 
@@ -49,6 +65,8 @@ class Config(TypedDict):
     agent: Agent
     broker: dict[str, Any]  # identity.json, all of which each quote binds
     files: list[Folder]
+    network: list[NetworkRule]
+    listen: list[Listen]
     secrets: list[Secret]
     limits: dict[str, float | None]
     tpm: bool

@@ -39,7 +39,7 @@ def check_folders(folders: Entries, place: Place) -> None:
 def check_network(rules: Entries, place: Place) -> None:
     """Note rules that repeat, or that the gateway cannot serve."""
     usable = [(place / n, rule) for n, rule in enumerate(rules) if rule["host"] and rule["port"]]
-    _check_unique((at, f"{rule['host']} port {rule['port']}") for at, rule in usable)
+    check_unique((at, f"{rule['host']} port {rule['port']}") for at, rule in usable)
     for at, rule in usable:
         if rule["ca_names"] and not rule["ca"] and not (at / "ca").faulty:
             (at / "ca_names").fault("This has no effect without `ca`.", "Add `ca`, or remove it.")
@@ -51,8 +51,8 @@ def check_network(rules: Entries, place: Place) -> None:
 
 def _check_secrets(secrets: Entries, variables: Iterable[str], top: Place) -> None:
     place = top / "secrets"
-    _check_unique((place / n / "name", secret["name"]) for n, secret in enumerate(secrets))
-    _check_unique(
+    check_unique((place / n / "name", secret["name"]) for n, secret in enumerate(secrets))
+    check_unique(
         [(top / "agent" / "env", name) for name in variables]
         + [(place / n / "env", secret["env"]) for n, secret in enumerate(secrets)]
     )
@@ -66,7 +66,8 @@ def _check_secrets(secrets: Entries, variables: Iterable[str], top: Place) -> No
             )
 
 
-def _check_unique(values: Iterable[tuple[Place, Hashable]]) -> None:
+def check_unique(values: Iterable[tuple[Place, Hashable]]) -> None:
+    """Note each value that repeats an earlier one."""
     first: dict[Hashable, Place] = {}
     for place, value in values:
         if value is not None and first.setdefault(value, place) is not place:
@@ -75,7 +76,7 @@ def _check_unique(values: Iterable[tuple[Place, Hashable]]) -> None:
 
 def _check_apart(entries: Entries, key: str, place: Place) -> None:
     paths = [(place / n / key, PurePosixPath(e[key])) for n, e in enumerate(entries) if e[key]]
-    _check_unique((at, str(path)) for at, path in paths)
+    check_unique((at, str(path)) for at, path in paths)
     places = {path: at for at, path in paths}
     for at, path in paths:
         if outer := next((places[parent] for parent in path.parents if parent in places), None):

@@ -2,7 +2,7 @@
 
 import shlex
 
-from enclave.config import BundleConfig, Folder, Limits, NetworkRule
+from enclave.config import BundleConfig, Folder, Limits, Listen, NetworkRule
 from enclave.contract.entry import python_words
 from enclave.manifest.exposure import UNAVOIDABLE, exposures
 
@@ -30,6 +30,7 @@ def describe_manifest(config: BundleConfig) -> dict[str, list[str]]:
         "Programs": list(agent.programs),
         "Environment": [f"{name}={shlex.quote(value)}" for name, value in agent.env.items()],
         "Network": [_host(rule) for rule in config.network],
+        "Listens": [describe_port(port) for port in config.listen],
         "Files": [_folder(folder) for folder in config.files],
         "Console": [_CONSOLES[agent.console]],
         "Secrets": [
@@ -58,7 +59,15 @@ def _clean_room(config: BundleConfig) -> list[str]:
 
 def _host(rule: NetworkRule) -> str:
     private = ", private addresses too" if rule.private else ""
-    return f"{rule.host} port {rule.port}{private}" + (rule.why and f" ({rule.why})")
+    agent = f", only to the agent {rule.agent}" if rule.agent else ""
+    return f"{rule.host} port {rule.port}{private}{agent}" + (rule.why and f" ({rule.why})")
+
+
+def describe_port(listen: Listen) -> str:
+    """A port, its names and its callers."""
+    names = f" as {', '.join(listen.names)}" if listen.names else ""
+    callers = "anyone" if listen.public else ", ".join(listen.allow)
+    return f"port {listen.port}{names}, for {callers}" + (listen.why and f" ({listen.why})")
 
 
 def _folder(folder: Folder) -> str:

@@ -17,6 +17,7 @@ _MODES = {
     "write": "the host reads all that the agent writes here, and can change it",
 }
 _TRAFFIC = "the host reads and changes this traffic, unless the agent uses TLS and verifies it"
+_PUBLIC = "anyone who reaches this port, the host included, can call the agent and read its answers"
 
 # True of every bundle, so there is nothing to decide and nothing to waive.
 UNAVOIDABLE = (
@@ -47,9 +48,15 @@ def exposures(config: BundleConfig) -> list[Exposure]:
         if folder.mode in _MODES and not folder.sealed:
             found.append(Exposure(folder.path, _MODES[folder.mode]))
     for rule in config.network:
-        if rule.port != _HTTPS_PORT and rule.host not in config.relayed_hosts:  # which is TLS alone
+        is_always_tls = rule.agent or rule.host in config.relayed_hosts
+        if rule.port != _HTTPS_PORT and not is_always_tls:
             found.append(Exposure(f"{rule.host}:{rule.port}", _TRAFFIC))
-    return found
+    return found + public_ports(config)
+
+
+def public_ports(config: BundleConfig) -> list[Exposure]:
+    """The exposures that reach beyond the host, and so matter in a simulation too."""
+    return [Exposure(f"public:{each.port}", _PUBLIC) for each in config.listen if each.public]
 
 
 def unwaived(found: Iterable[Exposure], waivers: Collection[str]) -> list[Exposure]:

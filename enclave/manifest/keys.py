@@ -18,9 +18,11 @@ from attest.base.documents import (
     text,
 )
 from attest.base.net.relay_keys import RELAY_KEYS
+from attest.base.net.service_keys import CALLER, MAX_NAMES, SERVICE_NAME
 from enclave.manifest import values
 
 MAX_ENTRIES = 256
+MAX_PORTS = 16
 MAX_VALUE = 32 * 1024
 
 _NAME = text(
@@ -130,6 +132,31 @@ NETWORK_RULE = Table(
         "private": Key(
             BOOLEAN, "Whether the name may resolve to a non-public address.", default=False
         ),
+        "agent": Key(_NAME, "The attested agent that must answer there, by mutual TLS."),
+        "why": _WHY,
+    }
+)
+
+LISTEN = Table(
+    {
+        "port": Key(
+            number(1024, 65535),  # the jail has no capability to bind a lower one
+            "Where the agent's own server listens, in plain HTTP or TCP.",
+            required=True,
+        ),
+        "names": Key(
+            ListOf(SERVICE_NAME, MAX_NAMES),
+            "The host names or IP addresses that callers use. They go into its certificate.",
+            default=[],
+        ),
+        "allow": Key(
+            ListOf(CALLER, MAX_ENTRIES),
+            'Who may call, like ["agent:intake", "client:ops"].',
+            default=[],
+        ),
+        "public": Key(
+            BOOLEAN, "Whether anyone may call, with no certificate. An exposure.", default=False
+        ),
         "why": _WHY,
     }
 )
@@ -204,6 +231,7 @@ MANIFEST = Table(
         "network": Key(
             ListOf(NETWORK_RULE, MAX_ENTRIES), "The hosts that it may reach.", default=[]
         ),
+        "listen": Key(ListOf(LISTEN, MAX_PORTS), "The ports on which it serves.", default=[]),
         "secrets": Key(ListOf(SECRET, MAX_ENTRIES), "The secrets that it asks for.", default=[]),
         "limits": Key(LIMITS, "What a run may use.", default={}),
         "attestation": Key(ATTESTATION, "The evidence that it offers.", default={}),

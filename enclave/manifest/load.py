@@ -17,6 +17,7 @@ from enclave.config import (
     Folder,
     Gramine,
     Limits,
+    Listen,
     NetworkRule,
     Secret,
     Sgx,
@@ -24,6 +25,7 @@ from enclave.config import (
 from enclave.manifest.clashes import check_clashes
 from enclave.manifest.keys import FORMAT_VERSION, MANIFEST
 from enclave.manifest.relays import link_relays
+from enclave.manifest.services import check_services
 from enclave.manifest.sources import Sources
 
 MANIFEST_NAME = "enclave.toml"
@@ -39,6 +41,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     agent: Agent
     files: tuple[Folder, ...]
     network: tuple[NetworkRule, ...]
+    listen: tuple[Listen, ...]
     secrets: tuple[Secret, ...]
     limits: Limits
     tpm: bool
@@ -87,6 +90,7 @@ def read_manifest(document: dict[str, Any], path: Path) -> Manifest:
     sources = Sources(folder, values, top)
     check_clashes(values, top)
     link_relays(values, sources.ca_files, top)
+    check_services(values, top)
     top.raise_faults()
 
     secrets = tuple(
@@ -104,6 +108,7 @@ def read_manifest(document: dict[str, Any], path: Path) -> Manifest:
         agent=_build(Agent, values["agent"], env=dict(sorted(values["agent"]["env"].items()))),
         files=tuple(_build(Folder, entry) for entry in values["files"]),
         network=tuple(_build(NetworkRule, entry) for entry in values["network"]),
+        listen=tuple(_build(Listen, entry) for entry in values["listen"]),
         secrets=secrets,
         limits=_build(Limits, values["limits"]),
         tpm=values["attestation"]["tpm"],
