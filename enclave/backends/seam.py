@@ -55,6 +55,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     library_os: bool = False  # stderr then arrives by TCP, and descriptor 2 is the library OS's
     services: Sequence[str] = ()  # that this backend needs, named as in `services.SERVICES`
     advisers: Sequence[str] = ()  # more, for a runner that was asked to advise
+    boot: Mapping[str, str] = {}  # what a VM's image should measure, by a grant's keys
 
 
 class Signing(msgspec.Struct, frozen=True):
@@ -95,6 +96,7 @@ class Backend(ABC):
 
     hardware = False  # whether a processor signs its evidence, so that it needs a hardware broker
     slow = False  # whether measuring or planning can block, and so belongs on a thread
+    in_vm = False  # whether the jail that it plans is made by the runner inside a VM
     measurement_name = "measurement"
     signing_request_bytes = 0  # zero if its bundles are not signed
 

@@ -1,0 +1,1 @@
+"""The one byte stream between a VM and its host. Each end reads it as hostile input."""
