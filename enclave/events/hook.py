@@ -34,11 +34,15 @@ _ORDINARY = (
 )
 
 
+def is_on(config: BundleConfig) -> bool:
+    """Reports show the host what the agent tried, so the default is off if anything is hidden."""
+    chosen, default = config.agent.audit_hook, config.broker.simulated and not config.sealed
+    return default if chosen is None else chosen
+
+
 def settings(config: BundleConfig) -> bytes:
     """The hook's settings. They are measured with the bundle, so the host cannot turn it on."""
-    # Reports show the host what the agent tried, so the default is off if anything is hidden.
-    chosen, default = config.agent.audit_hook, config.broker.simulated and not config.sealed
-    if not (default if chosen is None else chosen):
+    if not is_on(config):
         return b""
     # No name in a sealed folder is ever reported, not even for a write to a sealed input.
     writable = [each for each in config.files if each.mode == "write" or each.sealed]

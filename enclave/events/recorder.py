@@ -1,7 +1,7 @@
 """All that is worth auditing in a run passes through its recorder, on the event loop's thread."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -32,6 +32,7 @@ class Recorder:
         self._events: dict[Event, Change | None] = {}
         self._counts: Counter[tuple[Observer, Kind]] = Counter()
         self._stream: Stream | None = None
+        self.on_event: Callable[[Event], None] = self.audit  # is given each one, masked
 
     def network(self, event: NetworkEvent) -> None:
         kind: Kind = "unreachable" if event.kind == "broker" else event.kind
@@ -73,8 +74,12 @@ class Recorder:
             from enclave.events.changes import change_for  # a clean run never imports the parser
 
             self._events[shown] = change_for(shown, self._config, self.limits, folder)
+        self.on_event(_explained(shown, self._events[shown]))
+
+    def audit(self, event: Event) -> None:
+        """Write an event that is already masked to the audit stream, if there is one."""
         if self._stream:
-            self._stream.event(_explained(shown, self._events[shown]))
+            self._stream.event(event)
 
     @contextmanager
     def recording(self, sink: BinaryIO | None, simulated: bool, **facts: object) -> Iterator[None]:

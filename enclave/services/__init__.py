@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 if TYPE_CHECKING:  # commands that only need a sealed file's name import this package too
+    import socket
+
     from attest.base.net.connect_to import ConnectTo
     from attest.base.net.proxy import Proxy
     from enclave.backends import Launch
@@ -48,6 +50,7 @@ class Site(NamedTuple):
     proxy: Proxy | None
     waive: frozenset[str]
     advise: bool = False
+    carry: Callable[[str, int], socket.socket] | None = None  # in a VM, the way to allowed hosts
 
 
 class Plan(NamedTuple):
@@ -69,6 +72,8 @@ class RunService:
     in_memory: Sequence[str] = ()  # scratch folders that the jail must have
     grace: float = 0.0  # more seconds that the guest needs between SIGTERM and SIGKILL
     output_folders: Sequence[Path] = ()  # the host's folders whose files go back to the owner
+    # It holds no key, and uses only its TCP listeners of the jail. So it stays outside a VM.
+    on_host = False
 
     def __init__(self, plan: Plan) -> None:
         """This delays the launch, so leave slow imports to `serving`. It may run in a thread."""
@@ -127,8 +132,13 @@ class Run(NamedTuple):
 
 
 def plan_services(plan: Plan) -> list[RunService]:
-    """Import and make the services that the bundle and its backend use."""
+    """Make the services that the bundle and its backend use."""
+    return [service(plan) for service in service_classes(plan)]
+
+
+def service_classes(plan: Plan) -> list[type[RunService]]:
+    """Import the services that the bundle and its backend use."""
     names = [name for name, is_used in SERVICES.items() if is_used(plan.bundle.config)]
     names += [*plan.launch.services, *(plan.launch.advisers if plan.site.advise else ())]
     used = [name.split(":") for name in names]
-    return [getattr(importlib.import_module(module), name)(plan) for module, name in used]
+    return [getattr(importlib.import_module(module), name) for module, name in used]

@@ -51,13 +51,14 @@ class Gateway:
         on_event: Callable[[NetworkEvent], None],
         resolve: Resolve = system_resolve,
         proxy: Proxy | None = None,
+        carry: Callable[[str, int], socket.socket] | None = None,
     ) -> None:
         self.usage = NetworkUsage()
         self.is_draining = False
         self.undelivered = False  # `drain` gave up on bytes that the agent had written
         self._plan = plan
-        self._sockets = {listen: sockets[listen] for listen in plan.listeners}
-        self._connect_to = connect_to
+        self._sockets = {listen: sockets[listen] for listen in plan.listeners if listen in sockets}
+        self._connect_to, self._carry = connect_to, carry
         self._first_broker = brokers[0] if brokers else (BROKER.address, BROKER.port)
         self._relayed = relayed
         self._report = Reporter(on_event, self.usage)
@@ -199,10 +200,18 @@ class Gateway:
             return
         client.setblocking(False)
         if listen == BROKER:
-            if self._has_room(client, self._broker_clients, MAX_BROKER_CONNECTIONS, listen):
-                self._broker_clients[client] = self._loop.create_task(self._reach_broker(client))
-            return
-        wanted = Listen(self.host_at(client.getsockname()[0], listen.port), listen.port)
+            self.admit_to_broker(client)
+        else:
+            host = self.host_at(client.getsockname()[0], listen.port)
+            self.admit(client, Listen(host, listen.port))
+
+    def admit_to_broker(self, client: socket.socket) -> None:
+        """Take over a connection to the broker, from the jail or from a VM's carrier."""
+        if self._has_room(client, self._broker_clients, MAX_BROKER_CONNECTIONS, BROKER):
+            self._broker_clients[client] = self._loop.create_task(self._reach_broker(client))
+
+    def admit(self, client: socket.socket, wanted: Listen) -> None:
+        """Take over a connection that is meant for that host, and judge it."""
         if self._is_cut:
             reset(client)
         elif self._has_room(client, self._clients, self.max_connections, wanted):
@@ -251,6 +260,8 @@ class Gateway:
             raise Refused("connect", _UNLISTED)
         if rule in self._withdrawn:
             raise Refused("connect", WITHDRAWN)
+        if self._carry:  # in a VM, whose host does all that follows
+            return self._carry(host, port)
         if host in self._relayed:  # on any port, and whatever --connect-to says
             return await self._relays.connect()
         host, port, chosen = destination(self._connect_to, host, port)

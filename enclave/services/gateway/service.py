@@ -36,6 +36,7 @@ class GatewayService(RunService):
             relays=site.relays,
             broker_ca=config.broker.ca,
             proxy=site.proxy,
+            carry=site.carry,
             on_event=self._note,
         )
         return self.gateway

@@ -40,6 +40,7 @@ class SealedTransfer(RunService):
     """`sources` has the host's side of each sealed folder, and `outputs` of the writable ones."""
 
     listeners = (Listen(*layout.TRANSFER_ADDRESS),)
+    on_host = True
 
     def __init__(self, plan: Plan) -> None:
         self._config = config = plan.bundle.config
