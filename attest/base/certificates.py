@@ -116,12 +116,13 @@ def key_usage(*allowed: str) -> Extension:
 def server_extensions(*hosts: str) -> list[Extension]:
     """What makes a certificate a TLS server's, for these names and IP addresses."""
     return [
-        (x509.SubjectAlternativeName([_general_name(host) for host in hosts]), False),
+        (x509.SubjectAlternativeName([general_name(host) for host in hosts]), False),
         (x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False),
     ]
 
 
-def _general_name(host: str) -> x509.GeneralName:
+def general_name(host: str) -> x509.GeneralName:
+    """A host name or an IP address, as a certificate holds it."""
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:

@@ -9,7 +9,7 @@ from pathlib import Path
 from attest.base.files import replacing, write_whole
 from attest.broker.core import Core
 from attest.broker.folder import IDENTITY_FILE, VENDORS_FILE, local_actor, new_store, run_apart
-from attest.broker.store import upkeep
+from attest.broker.store import callers, upkeep
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.location import find_store, named_database
 from attest.broker.store.schema import Queries, upgrade
@@ -47,6 +47,7 @@ async def restore(backup: Path, folder: Path) -> BrokerIdentity:
             upgrade(db)
             core = Core(store, db, MasterKeys(folder), time.time)
             upkeep.forget_unsafe_state(db, core.master)
+            callers.take_number(db, time.time())  # which shuts out all who were certified since
             core.record(db, local_actor(), "restore", {})
             return core.identity
 

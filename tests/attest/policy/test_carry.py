@@ -73,6 +73,7 @@ def test_every_key_is_either_carried_or_known_not_to_restrict():
         "min_svn",
     }
     loosening = {"audiences", "waive", "tcb", "advisories", "tcb_grace_until"}
+    loosening |= {"names", "callers", "public", "calls"}
     assert set(Grant.__struct_fields__) - set(RESTRICTIONS) == others | loosening
 
 

@@ -1,0 +1,1 @@
+"""Checking which attested agent answers at an address."""

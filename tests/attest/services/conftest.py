@@ -1,0 +1,3 @@
+from tests.attest.broker.conftest import _world, folder, machine, site, sqlite_folder, unenrolled
+
+__all__ = ["_world", "folder", "machine", "site", "sqlite_folder", "unenrolled"]
