@@ -4,6 +4,7 @@ from attest.broker.admin.access import AccessAdmin
 from attest.broker.admin.approvals import ApprovalAdmin
 from attest.broker.admin.auditor import AuditAdmin
 from attest.broker.admin.budgets import BudgetAdmin
+from attest.broker.admin.clients import ClientAdmin
 from attest.broker.admin.hosts import HostAdmin
 from attest.broker.admin.jobs import JobAdmin
 from attest.broker.admin.leases import LeaseAdmin
@@ -18,6 +19,7 @@ class Admin(
     ApprovalAdmin,
     AuditAdmin,
     BudgetAdmin,
+    ClientAdmin,
     HostAdmin,
     JobAdmin,
     LeaseAdmin,

@@ -13,7 +13,7 @@ from attest.broker.service import Broker
 from attest.evidence import messages
 from attest.evidence.messages import ACTIVATE_PATH, ENROL_PATH, decode
 from attest.tokens import JWKS_PATH
-from attest.wire import kbs
+from attest.wire import certification, kbs
 
 MAX_ENROLMENT_BYTES = 128 * 1024
 MAX_ROOM_BYTES = 128 * 1024
@@ -37,6 +37,7 @@ class PublicRoutes:
             ("POST", kbs.RELAY_PATH): Route("relay-token", self._relay_token),
             ("POST", kbs.DENIALS_PATH): Route("denials", self._denials, MAX_RECEIPT_REQUEST_BYTES),
             ("POST", kbs.ROOM_PATH): Route("room", self._room, MAX_ROOM_BYTES),
+            ("POST", certification.PATH): Route("certify", self._certify),
             ("POST", kbs.FINISH_PATH): Route("finish", self._finish),
             ("POST", kbs.CLOSE_PATH): Route("close", self._close, kbs.MAX_MESSAGE_BYTES),
             ("POST", kbs.RECEIPT_PATH): Route("receipt", self._receipt, MAX_RECEIPT_REQUEST_BYTES),
@@ -81,6 +82,12 @@ class PublicRoutes:
         broker = self._broker
         vouching = Vouching(broker.core, broker.secret_source, self._issuer)
         return {"voucher": await vouching.vouch(call.caller, await call.read())}
+
+    async def _certify(self, call: Call) -> object:
+        from attest.broker.leases.certificates import Certifier
+
+        certifier = Certifier(self._broker.core, self._broker.secret_source, self._issuer)
+        return {"certification": await certifier.certify(call.caller, await call.read())}
 
     async def _finish(self, call: Call) -> object:
         await self._holders.finish(call.caller)

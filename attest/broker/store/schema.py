@@ -187,6 +187,14 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             measurement TEXT NOT NULL, began DOUBLE PRECISION NOT NULL)""",
         "CREATE INDEX order_runs_by_order ON order_runs (order_id, began)",
     ),
+    (
+        """CREATE TABLE clients (number BIGINT PRIMARY KEY, name TEXT NOT NULL,
+            created DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION NOT NULL,
+            revoked DOUBLE PRECISION)""",
+        "CREATE INDEX clients_by_name ON clients (name)",
+        """CREATE TABLE certified (lease TEXT PRIMARY KEY, number BIGINT NOT NULL,
+            tls_key TEXT NOT NULL, terms TEXT NOT NULL)""",
+    ),
 )
 
 

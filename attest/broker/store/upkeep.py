@@ -44,6 +44,7 @@ def sweep(db: Queries, master: MasterKeys, now: float, lease_time: float) -> Non
     orphans = "DELETE FROM {0} WHERE NOT EXISTS (SELECT 1 FROM leases WHERE leases.{1} = {0}.{2})"
     db.run(orphans.format("samples", "platform", "platform"))
     db.run(orphans.format("relay_tokens", "id", "lease"))
+    db.run(orphans.format("certified", "id", "lease"))
     db.run("DELETE FROM relay_ledgers WHERE changed < ?", now - _PROGRESS_KEPT)
     db.run("DELETE FROM relay_reserves WHERE admitted < ?", now - _PROGRESS_KEPT)
     db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)

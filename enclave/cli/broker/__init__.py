@@ -19,7 +19,7 @@ from enclave.cli.subcommands import commands_in
 # The modules that declare commands, in the order of the help.
 _MODULES = (
     *("lifecycle", "secrets", "allow", "policy", "hosts", "jobs", "leases"),
-    *("budgets", "approvals", "collateral", "audit", "access"),
+    *("budgets", "approvals", "collateral", "audit", "access", "clients"),
 )
 _GROUPS = {
     "secret": "keep agents' secrets",
@@ -29,6 +29,7 @@ _GROUPS = {
     "job": "order single runs",
     "collateral": "manage Intel's revocation lists and TCB info",
     "credential": "manage who may use the admin listener",
+    "client": "manage the callers of services that are no agents",
     "rotate": "replace a key",
 }
 
