@@ -107,7 +107,7 @@ class HeldCall(msgspec.Struct, frozen=True, kw_only=True):
     sent: bool
 
 
-class Observed(msgspec.Struct, frozen=True, kw_only=True):
+class Seen(msgspec.Struct, frozen=True, kw_only=True):
     """What the broker saw, checked or did itself. Times are by its clock."""
 
     broker: Sha256  # its identity's fingerprint
@@ -129,9 +129,31 @@ class Observed(msgspec.Struct, frozen=True, kw_only=True):
     approvals_unlisted: int = 0
     started: Moment  # when the evidence was appraised
     last_attested: Moment
+    evidence: Evidence
+
+
+class Observed(Seen, frozen=True, kw_only=True):
+    """What the broker saw of a run that has closed."""
+
     closed: Moment
     closed_late: bool = False  # the host kept the statement, perhaps past the lease's end
-    evidence: Evidence
+
+
+class LastCheckpoint(msgspec.Struct, frozen=True, kw_only=True):
+    """The committed state of the run's order or job. An earlier run may have written it."""
+
+    number: int
+    digest: Sha256
+    time: Moment
+    lease: str  # of the run that wrote it
+
+
+class ObservedSoFar(Seen, frozen=True, kw_only=True):
+    """What the broker has seen of a run that has not closed."""
+
+    as_of: Moment
+    lease_lost: str | None  # the code with which its lease is refused, or None while it is live
+    checkpoint: LastCheckpoint | None
 
 
 class Closing(msgspec.Struct, frozen=True, kw_only=True):
@@ -174,3 +196,10 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     observed: Observed = msgspec.field(name="observed_by_broker")
     asserted: Asserted = msgspec.field(name="asserted_by_enclave")
     reported: Reported = msgspec.field(name="reported_by_host", default=Reported())
+
+
+class InterimReceipt(msgspec.Struct, frozen=True, kw_only=True):
+    """The predicate for a run that has not closed. The enclave has asserted nothing yet."""
+
+    format: int = FORMAT
+    observed: ObservedSoFar = msgspec.field(name="observed_by_broker")

@@ -2,7 +2,7 @@
 
 import hashlib
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from cryptography.exceptions import InvalidSignature
@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from attest.base.text import as_text
 from attest.errors import BadInput, Refused, other_format
 from attest.identity import BrokerIdentity
-from attest.receipts.model import FORMAT, MAX_RECEIPT_BYTES, Receipt
+from attest.receipts.model import FORMAT, MAX_RECEIPT_BYTES, InterimReceipt, Receipt
 from attest.tpm.public import spki_of
 from attest.wire.encoding import b64, unb64url
 from attest.wire.keys import from_jwk
@@ -20,8 +20,11 @@ from attest.wire.keys import from_jwk
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = f"urn:enclave-runner:receipt:v{FORMAT}"
+INTERIM_TYPE = f"urn:enclave-runner:interim-receipt:v{FORMAT}"
 MAX_SIGNATURES = 16
 
+_R = TypeVar("_R", Receipt, InterimReceipt)
+_TYPES = {Receipt: PREDICATE_TYPE, InterimReceipt: INTERIM_TYPE}
 _ECDSA = ec.ECDSA(hashes.SHA256())
 _UNREADABLE = (ValueError, RecursionError, msgspec.MsgspecError)
 
@@ -68,22 +71,39 @@ class _Statement(msgspec.Struct, rename={"kind": "_type", "predicate_type": "pre
     predicate: dict[str, Any]
 
 
-def sign(receipt: Receipt, key: ec.EllipticCurvePrivateKey) -> bytes:
+def sign(receipt: Receipt | InterimReceipt, key: ec.EllipticCurvePrivateKey) -> bytes:
     """The receipt's file. `key` is the broker's statement key."""
     predicate = msgspec.to_builtins(receipt)
-    statement = _Statement(STATEMENT_TYPE, _subjects(receipt), PREDICATE_TYPE, predicate)
+    statement = _Statement(STATEMENT_TYPE, _subjects(receipt), _TYPES[type(receipt)], predicate)
     envelope = Envelope.sign(PAYLOAD_TYPE, msgspec.json.encode(statement), key)
     return msgspec.json.encode(envelope) + b"\n"
 
 
 def open_receipt(data: bytes, broker: BrokerIdentity) -> Receipt:
     """What this broker signed. It takes the broker's word for all: `verify_receipt` does not."""
+    return _open(data, broker, Receipt)
+
+
+def open_interim_receipt(data: bytes, broker: BrokerIdentity) -> InterimReceipt:
+    """As `open_receipt`. Each of the two refuses the other's kind."""
+    return _open(data, broker, InterimReceipt)
+
+
+def _open(data: bytes, broker: BrokerIdentity, wanted: type[_R]) -> _R:
     statement = _signed_statement(data, broker)
     version, kind = statement.predicate.get("format"), statement.predicate_type
-    if (statement.kind, kind, version) != (STATEMENT_TYPE, PREDICATE_TYPE, FORMAT):
+    if (kind, wanted) == (INTERIM_TYPE, Receipt):
+        raise Refused(
+            "interim-receipt",
+            "This is an interim receipt. It says nothing of how the run ended, or of its outputs.",
+            "To check it as such, use `enclave verify receipt --interim`.",
+        )
+    if (kind, wanted) == (PREDICATE_TYPE, InterimReceipt):
+        raise Refused("final-receipt", "This is a closed run's receipt.", "Leave out --interim.")
+    if (statement.kind, kind, version) != (STATEMENT_TYPE, _TYPES[wanted], FORMAT):
         raise other_format("The receipt", f"{version!r:.20} ({kind!r:.80})", FORMAT)
     try:
-        receipt = msgspec.convert(statement.predicate, Receipt)
+        receipt = msgspec.convert(statement.predicate, wanted)
     except _UNREADABLE as error:
         raise _malformed(error) from None
     if statement.subject != _subjects(receipt):
@@ -123,11 +143,11 @@ def _signed_statement(data: bytes, broker: BrokerIdentity) -> _Statement:
         raise _malformed(error) from None
 
 
-def _subjects(receipt: Receipt) -> list[_Subject]:
+def _subjects(receipt: Receipt | InterimReceipt) -> list[_Subject]:
     """A statement needs a subject, and not every run has an output."""
     seen = receipt.observed
     code = _Subject(seen.agent, {seen.evidence.verifier.measurement_name: seen.measurement})
-    outputs = sorted(receipt.asserted.outputs.items())
+    outputs = sorted(receipt.asserted.outputs.items()) if isinstance(receipt, Receipt) else []
     return [code, *(_Subject(path, {"sha256": digest}) for path, digest in outputs)]
 
 

@@ -22,6 +22,8 @@ receipt can add to either. Steps 3 to 6 call the functions that the broker calle
    measurement is in turn the word of the image, so the auditor must name that too.
 
 Left to the broker's word: its clock, its policy, and what it released and relayed.
+
+An interim receipt has no closing statement, so it takes every step but 7, and names no file.
 """
 
 import hashlib
@@ -30,13 +32,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from attest.errors import Refused
+from attest.errors import BadInput, Refused
 from attest.evidence import binding
 from attest.evidence.messages import AdditionalEvidence
 from attest.evidence.verifier import DEFAULT_TCB, Claims, require_tcb
 from attest.identity import BrokerIdentity
-from attest.receipts.model import Asserted, Closing, Observed, Receipt
-from attest.receipts.statement import open_receipt
+from attest.receipts.model import Asserted, Closing, InterimReceipt, Receipt, Seen
+from attest.receipts.statement import open_interim_receipt, open_receipt
 from attest.tpm import VerifiedTpmQuote
 from attest.wire import kbs, statements
 from attest.wire.closing import CLOSING
@@ -63,6 +65,17 @@ class Expected(msgspec.Struct, frozen=True, kw_only=True):
     outputs: Sequence[HeldFile] = ()
 
 
+class VerifiedInterimReceipt(msgspec.Struct, frozen=True):
+    """An interim receipt that passed its steps. The fields are as in `VerifiedReceipt`."""
+
+    receipt: InterimReceipt
+    simulated: bool
+    quote: Any
+    tpm: VerifiedTpmQuote | None
+    matched: Expected
+    boot: Mapping[str, str] = {}
+
+
 class VerifiedReceipt(msgspec.Struct, frozen=True):
     """A receipt that passed all eight steps, with what its evidence shows."""
 
@@ -84,7 +97,36 @@ def verify_receipt(
 ) -> VerifiedReceipt:
     """Raise Refused, or BadInput for a file that is no receipt. `root` replaces the vendor's."""
     receipt = open_receipt(data, broker)  # 1
-    seen, evidence = receipt.observed, receipt.observed.evidence
+    simulated, claims, tpm = _verify_start(receipt.observed, broker, root, accept_tcb)  # 2 to 6
+    _require_signed_by_enclave(receipt)  # 7
+    require_expected(receipt, expected)  # 8
+    _require_image(claims, expected)
+    return VerifiedReceipt(receipt, simulated, claims.report, tpm, expected, claims.boot)
+
+
+def verify_interim_receipt(
+    data: bytes,
+    broker: BrokerIdentity,
+    *,
+    root: bytes | None = None,
+    accept_tcb: Collection[str] = DEFAULT_TCB,
+    expected: Expected = Expected(),  # noqa: B008 (it is frozen)
+) -> VerifiedInterimReceipt:
+    """As `verify_receipt`, for a run that had not closed."""
+    if expected.inputs or expected.outputs or expected.manifest_sha256:
+        raise BadInput("An interim receipt names no sealed input or output, and no manifest.")
+    receipt = open_interim_receipt(data, broker)  # 1
+    simulated, claims, tpm = _verify_start(receipt.observed, broker, root, accept_tcb)  # 2 to 6
+    _require_run(receipt.observed, None, expected)  # 8
+    _require_image(claims, expected)
+    return VerifiedInterimReceipt(receipt, simulated, claims.report, tpm, expected, claims.boot)
+
+
+def _verify_start(
+    seen: Seen, broker: BrokerIdentity, root: bytes | None, accept_tcb: Collection[str]
+) -> tuple[bool, Claims, VerifiedTpmQuote | None]:
+    """Whether the run's first attestation is simulated, and what it shows."""
+    evidence = seen.evidence
     verifier = evidence.verifier(evidence.verifier.vendor_root if root is None else root)
     simulated = verifier.root != verifier.vendor_root
     if seen.simulated and not simulated:  # 2
@@ -99,11 +141,7 @@ def verify_receipt(
     additional = binding.read_additional(evidence.additional_evidence)
     binding.require_addressed_to(broker.fingerprint, additional)
     _require_faithful_record(seen, claims, additional)  # 5
-    tpm = _verify_host(seen, additional)  # 6
-    _require_signed_by_enclave(receipt)  # 7
-    require_expected(receipt, expected)  # 8
-    _require_image(claims, expected)
-    return VerifiedReceipt(receipt, simulated, claims.report, tpm, expected, claims.boot)
+    return simulated, claims, _verify_host(seen, additional)  # 6
 
 
 def _require_image(claims: Claims, expected: Expected) -> None:
@@ -121,9 +159,7 @@ def _require_image(claims: Claims, expected: Expected) -> None:
         )
 
 
-def _require_faithful_record(
-    seen: Observed, claims: Claims, additional: AdditionalEvidence
-) -> None:
+def _require_faithful_record(seen: Seen, claims: Claims, additional: AdditionalEvidence) -> None:
     request = additional.request
     for what, recorded, shown in [
         ("agent", seen.agent, request.agent),
@@ -140,7 +176,7 @@ def _require_faithful_record(
             )
 
 
-def _verify_host(seen: Observed, additional: AdditionalEvidence) -> VerifiedTpmQuote | None:
+def _verify_host(seen: Seen, additional: AdditionalEvidence) -> VerifiedTpmQuote | None:
     if seen.host is None:
         return None
     tpm = additional.tpm
@@ -193,18 +229,22 @@ def read_closing(
 
 def require_expected(receipt: Receipt, expected: Expected) -> None:
     """Step 8 alone, for an owner who trusts the broker and has called `open_receipt`."""
-    seen, signed = receipt.observed, receipt.asserted
+    signed = receipt.asserted
+    _require_run(receipt.observed, signed.manifest_sha256, expected)
+    _require_files("input", expected.inputs, signed.inputs)
+    _require_files("output", expected.outputs, signed.outputs)
+
+
+def _require_run(seen: Seen, manifest_sha256: str | None, expected: Expected) -> None:
     ak = None if expected.ak is None else hashlib.sha256(expected.ak).hexdigest()
     for code, what, named, held in [
         ("job-mismatch", "job", seen.job, expected.job),
         ("measurement-mismatch", "measurement", seen.measurement, expected.measurement),
-        ("manifest-mismatch", "manifest digest", signed.manifest_sha256, expected.manifest_sha256),
+        ("manifest-mismatch", "manifest digest", manifest_sha256, expected.manifest_sha256),
         ("ak-mismatch", "TPM key", seen.host and seen.host.ak, ak),
     ]:
         if held is not None and held != named:
             raise Refused(code, f"The run's {what} is {named or 'none'}, not {held}.")
-    _require_files("input", expected.inputs, signed.inputs)
-    _require_files("output", expected.outputs, signed.outputs)
 
 
 def _require_files(kind: str, files: Sequence[HeldFile], digests: Mapping[str, str]) -> None:

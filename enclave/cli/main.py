@@ -139,7 +139,8 @@ def _dispatch(words: list[str], *, is_ours: bool) -> int:
     parser = _Parser(prog=f"enclave {name}", description=COMMANDS[name], allow_abbrev=False)
     command.configure(parser)
     own = _own_words(words)
-    orders_a_job = name == "broker" and ("job", "create") in pairwise(own)
+    creates = {("job", "create"), ("order", "create")}
+    orders_a_job = name == "broker" and not creates.isdisjoint(pairwise(own))
     takes_agent_args = name in ("run", "bench", "learn") or orders_a_job
     arguments = parser.parse_args(own[1:] if takes_agent_args else words[1:])
     arguments.agent_args = words[len(own) + 1 :]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from attest.errors import BadInput, Refused
-from attest.receipts import VerifiedReceipt
+from attest.receipts import VerifiedInterimReceipt, VerifiedReceipt
 from enclave.base.pages import render
 from enclave.bundle.index import decode_config
 from enclave.manifest.description import describe_manifest
@@ -17,23 +17,19 @@ _DIGEST = re.compile(r"\b([0-9a-f]{32,64})\b")
 _page = partial(render, "owner/templates/receipt.html", words=receipt_text, digests=_DIGEST)
 
 
-def receipt_page(verified: VerifiedReceipt, sha256: str) -> str:
+def receipt_page(verified: receipt_text.Verified, sha256: str) -> str:
     """The page of an authentic receipt. `sha256` is the digest of the receipt's file."""
+    page = partial(_page, refusal=None, sha256=sha256, simulated=verified.simulated)
+    page = partial(page, verified=verified, seen=verified.receipt.observed)
+    if isinstance(verified, VerifiedInterimReceipt):
+        return page(interim=True, summary=[receipt_text.verdict(verified)])
     manifest, permissions = verified.receipt.asserted.manifest, None
     # Any code in the enclave could have signed the manifest, so it may be unreadable.
     with suppress(BadInput, ArithmeticError, LookupError):
         permissions = describe_manifest(decode_config(manifest.encode()))
         manifest = json.dumps(json.loads(manifest), indent=2, ensure_ascii=False)
-    return _page(
-        refusal=None,
-        sha256=sha256,
-        simulated=verified.simulated,
-        verified=verified,
-        seen=verified.receipt.observed,
-        summary=_summary(verified),
-        permissions=permissions,
-        manifest=manifest,
-    )
+    summary = _summary(verified)
+    return page(interim=False, summary=summary, permissions=permissions, manifest=manifest)
 
 
 def refusal_page(refusal: Refused, sha256: str, *, simulated: bool) -> str:

@@ -15,12 +15,19 @@ from attest.receipts import (
     HeldFile,
     ModelUse,
     Observed,
+    ObservedSoFar,
     Receipt,
     RelayedCall,
+    Seen,
+    VerifiedInterimReceipt,
     VerifiedReceipt,
 )
 
 SIMULATED = "No hardware stands behind this receipt. The host could read or fake the enclave."
+
+INTERIM = "The run had not closed. This says nothing of how it ended, or of its inputs and outputs."
+
+Verified = VerifiedReceipt | VerifiedInterimReceipt
 
 
 class Check(NamedTuple):
@@ -39,11 +46,20 @@ class Source(NamedTuple):
     facts: dict[str, list[str]]
 
 
-def verdict(verified: VerifiedReceipt) -> str:
+def has_failed(verified: Verified) -> bool:
+    """Whether the run ended badly or, not having closed, has lost its lease."""
+    if isinstance(verified, VerifiedInterimReceipt):
+        return verified.receipt.observed.lease_lost is not None
+    return verified.receipt.asserted.failed
+
+
+def verdict(verified: Verified) -> str:
     """One sentence on whether the receipt is authentic, and under which root."""
     vendor = verified.receipt.observed.evidence.verifier.vendor
     under = f"a SIMULATED root, not {vendor}'s" if verified.simulated else f"{vendor}'s root"
-    failed = ", but the run failed" if verified.receipt.asserted.failed else ""
+    failed = ", but the run failed" if has_failed(verified) else ""
+    if isinstance(verified, VerifiedInterimReceipt):
+        return f"The interim receipt is authentic under {under}{failed}. {INTERIM}"
     return f"The receipt is authentic under {under}{failed}."
 
 
@@ -55,28 +71,35 @@ def lateness(seen: Observed) -> str:
     )
 
 
-def checks(verified: VerifiedReceipt) -> list[Check]:
+def checks(verified: Verified) -> list[Check]:
     """Each check, in the order in which it is shown."""
-    signed, matched = verified.receipt.asserted, verified.matched
+    matched = verified.matched
     enclave = "A simulated enclave" if verified.simulated else "A genuine SGX enclave"
     if verified.boot:
         enclave = f"A {'simulated' if verified.simulated else 'genuine'} confidential VM"
     signature = "The trusted broker signed the receipt, and it has not changed since."
     job = [Check("Job", True, "It is the expected job.")] if matched.job else []
+    closing, files = Check("Closing", False, "The enclave has signed no outcome yet."), []
+    if isinstance(verified, VerifiedReceipt):
+        signed = verified.receipt.asserted
+        closing = Check(
+            "Closing", True, "The same enclave signed the outcome, digests and manifest."
+        )
+        files.append(_files_check("input", matched.inputs, signed.inputs))
+        files.append(_files_check("output", matched.outputs, signed.outputs))
     return [
         Check("Signature", True, signature),
         Check("Enclave", True, f"{enclave} proved its code to that broker as the run began."),
         _host_check(verified),
-        Check("Closing", True, "The same enclave signed the outcome, digests and manifest."),
+        closing,
         *job,
         *([_image_check(verified)] if verified.boot else []),
         _code_check(verified),
-        _files_check("input", matched.inputs, signed.inputs),
-        _files_check("output", matched.outputs, signed.outputs),
+        *files,
     ]
 
 
-def _host_check(verified: VerifiedReceipt) -> Check:
+def _host_check(verified: Verified) -> Check:
     if (host := verified.receipt.observed.host) is None:
         return Check("Host", False, "No enrolled TPM took part, so the machine has no name.")
     if verified.matched.ak:
@@ -85,14 +108,14 @@ def _host_check(verified: VerifiedReceipt) -> Check:
     return Check("Host", True, f"A TPM key vouched for this run. {whose}")
 
 
-def _image_check(verified: VerifiedReceipt) -> Check:
+def _image_check(verified: Verified) -> Check:
     if unnamed := [name for name in verified.boot if name not in verified.matched.boot]:
         lack = f"No value was given to compare with its {', '.join(unnamed)}"
         return Check("Image", False, f"{lack}, so what booted is the broker's word.")
     return Check("Image", True, "The VM booted the given firmware and image.")
 
 
-def _code_check(verified: VerifiedReceipt) -> Check:
+def _code_check(verified: Verified) -> Check:
     if verified.matched.measurement and verified.matched.manifest_sha256:
         return Check("Code", True, "The given bundle is what ran, manifest included.")
     if verified.matched.measurement:
@@ -115,15 +138,13 @@ def _files_check(kind: str, held: Sequence[HeldFile], digests: Mapping[str, str]
     return Check(subject, not missing, " ".join(words))
 
 
-def concerns(verified: VerifiedReceipt) -> Iterator[str]:
+def concerns(verified: Verified) -> Iterator[str]:
     """What went badly in the run, although its receipt is authentic."""
-    seen, signed = verified.receipt.observed, verified.receipt.asserted
-    if signed.exit_status or signed.ending != "exited":
-        yield f"The agent {outcome(verified.receipt)}."
-    for failure in signed.failures:
-        yield f"The enclave reported a failure as it closed: {failure}"
-    if seen.closed_late:
-        yield lateness(seen)
+    seen = verified.receipt.observed
+    if isinstance(verified, VerifiedReceipt):
+        yield from _closing_concerns(verified.receipt)
+    elif lost := verified.receipt.observed.lease_lost:
+        yield f"The run has lost its lease ({lost}). It may have run on since it last attested."
     if refused := sum(call.refusal is not None for call in seen.calls):
         yield f"The broker refused or cut short {counted(refused, 'relayed call')}."
     if unreported := sum(use.unreported_tokens for use in seen.models):
@@ -132,7 +153,16 @@ def concerns(verified: VerifiedReceipt) -> Iterator[str]:
         unlisted = counted(seen.calls_unlisted, "relayed call")
         yield f"The receipt leaves out {unlisted}, refused or not. The broker's audit log has all."
     if seen.tcb_status not in ("UpToDate", NOT_RATED) or seen.advisories:
-        yield f"The platform had known weaknesses: {_platform(verified.receipt)}."
+        yield f"The platform had known weaknesses: {_platform(seen)}."
+
+
+def _closing_concerns(receipt: Receipt) -> Iterator[str]:
+    if receipt.asserted.exit_status or receipt.asserted.ending != "exited":
+        yield f"The agent {outcome(receipt)}."
+    for failure in receipt.asserted.failures:
+        yield f"The enclave reported a failure as it closed: {failure}"
+    if receipt.observed.closed_late:
+        yield lateness(receipt.observed)
 
 
 def outcome(receipt: Receipt) -> str:
@@ -147,16 +177,15 @@ def outcome(receipt: Receipt) -> str:
     return f"{how[receipt.asserted.ending]} (status {status})"
 
 
-def sources(verified: VerifiedReceipt) -> list[Source]:
+def sources(verified: Verified) -> list[Source]:
     """The receipt's facts, grouped by who vouches for them."""
-    receipt = verified.receipt
-    seen, signed, reported = receipt.observed, receipt.asserted, receipt.reported
+    receipt, seen = verified.receipt, verified.receipt.observed
     boot = {True: ", Secure Boot on", False: ", Secure Boot off", None: ""}
     booted = boot[verified.tpm.secure_boot if verified.tpm else None]
     observed = {
         "Agent": [seen.agent],
         "Measurement": [seen.measurement],
-        "Platform": [_platform(receipt)],
+        "Platform": [_platform(seen)],
         "Host": [f"{seen.host.name}{booted}"] if seen.host else [],
         "Job": [seen.job] if seen.job else [],
         "Lease": [seen.lease],
@@ -166,9 +195,26 @@ def sources(verified: VerifiedReceipt) -> list[Source]:
         **_purchases(seen),
         "Started": [moment(seen.started)],
         "Last attested": [moment(seen.last_attested)],
-        "Closed": [f"{moment(seen.closed)}{', late' if seen.closed_late else ''}"],
+        **_latest(seen),
         "Broker": [seen.broker],
     }
+    broker = "The broker is the owner's key service. It saw these things itself, by its own clock."
+    by_broker = Source("Observed by the broker", broker, observed)
+    return [by_broker, *(_closing_sources(receipt) if isinstance(receipt, Receipt) else ())]
+
+
+def _latest(seen: Observed | ObservedSoFar) -> dict[str, list[str]]:
+    if isinstance(seen, Observed):
+        return {"Closed": [f"{moment(seen.closed)}{', late' if seen.closed_late else ''}"]}
+    last = []
+    if kept := seen.checkpoint:
+        last = [f"number {kept.number:,}, at {moment(kept.time)}", kept.digest]
+        last += [f"by the run with lease {kept.lease}"] if kept.lease != seen.lease else []
+    return {"Last checkpoint": last, "As of": [moment(seen.as_of)]}
+
+
+def _closing_sources(receipt: Receipt) -> list[Source]:
+    signed, reported = receipt.asserted, receipt.reported
     asserted = {
         "Outcome": [outcome(receipt)],
         "Sealed inputs": [f"{path} {digest}" for path, digest in signed.inputs.items()],
@@ -179,11 +225,9 @@ def sources(verified: VerifiedReceipt) -> list[Source]:
         "Backend": [reported.backend] if reported.backend else [],
         "Arguments": [shlex.join(reported.args)] if reported.args else [],
     }
-    broker = "The broker is the owner's key service. It saw these things itself, by its own clock."
     enclave = "Signed inside the enclave, and only as trustworthy as the code that ran there."
     host = "The host is the machine that ran the agent. Nobody has checked what it says."
     return [
-        Source("Observed by the broker", broker, observed),
         Source("Asserted by the enclave", enclave, asserted),
         Source("Reported by the host", host, told),
     ]
@@ -199,13 +243,13 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}" if number else f"no {noun}s"
 
 
-def _platform(receipt: Receipt) -> str:
-    if receipt.observed.tcb_status == NOT_RATED:
+def _platform(seen: Seen) -> str:
+    if seen.tcb_status == NOT_RATED:
         return "not rated by its vendor; it met the policy's minimum TCB"
-    return ", ".join([f"rated {receipt.observed.tcb_status}", *receipt.observed.advisories])
+    return ", ".join([f"rated {seen.tcb_status}", *seen.advisories])
 
 
-def _purchases(seen: Observed) -> dict[str, list[str]]:
+def _purchases(seen: Seen) -> dict[str, list[str]]:
     """Only what the run has, since the relay counts these only under a rule that asks for it."""
     more = f"{seen.approvals_unlisted:,} more, in the broker's audit log"
     facts = {

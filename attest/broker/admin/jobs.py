@@ -119,6 +119,15 @@ class JobAdmin(AdminBase):
         wanted = checked(JOB, run, "id")
         return await issue(self.core, await self.core.store.read(lambda db: lease_for(db, wanted)))
 
+    @reads
+    async def interim_receipt(self, run: str) -> bytes:
+        """What the broker has seen so far of a run that has not closed, named as for `receipt`."""
+        from attest.broker.runs.receipts import issue_interim
+
+        wanted = checked(JOB, run, "id")
+        lease = await self.core.store.read(lambda db: lease_for(db, wanted))
+        return await issue_interim(self.core, lease)
+
     @changes
     async def close_late(self, kept: closing.Request) -> None:
         """Close a run with the statement that its host kept. Doing it again changes nothing."""

@@ -1,6 +1,7 @@
 """What the owner should hear of before it stops a run, or costs money."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Literal
@@ -10,6 +11,7 @@ import msgspec
 from attest.broker.core import Core
 from attest.broker.leases.holders import rate_again
 from attest.broker.store.leases import leases_live_after
+from attest.broker.store.orders import orders_in_use
 from attest.broker.store.platforms import lowered_ratings
 from attest.broker.store.schema import Queries
 from attest.errors import Problem
@@ -24,7 +26,9 @@ REPEAT_EVERY = 86400.0  # seconds
 class Notice(msgspec.Struct, frozen=True):
     """One warning. `code` is stable, for programs."""
 
-    code: Literal["tcb-grace", "collateral-expiring", "unconfirmed-platform", "no-budget"]
+    code: Literal[
+        "tcb-grace", "collateral-expiring", "unconfirmed-platform", "no-budget", "service-expiring"
+    ]
     text: str
     deadline: datetime | None = None
 
@@ -61,7 +65,21 @@ async def current_notices(core: Core) -> list[Notice]:
                 "Allow its bundle again with --max-requests, --max-bytes or --max-tokens."
             )
             notices.append(Notice("no-budget", text))
+    notices += await core.store.read(lambda db: list(_expiring_services(core, db)))
     return list(dict.fromkeys(notices))
+
+
+def _expiring_services(core: Core, db: Queries) -> Iterator[Notice]:
+    """A running service stops when its order expires, or the last of its grants."""
+    for order in orders_in_use(db, core.lease_time(db)):
+        grants = [each for each in core.settings(db).policy.grants if each.agent == order.agent]
+        ends = {f"order {order.id}": datetime.fromtimestamp(order.expires, UTC)}
+        if grants and all(each.expires for each in grants):
+            ends["last grant"] = max(each.expires for each in grants if each.expires)
+        for what, end in ends.items():
+            if end - core.now() < EXPIRY_NOTICE:
+                text = f"{order.agent} stops at {_utc(end)}, when its {what} expires. Extend that."
+                yield Notice("service-expiring", text, end)
 
 
 async def _latest_facts(core: Core) -> list[Facts]:

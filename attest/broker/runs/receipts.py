@@ -1,18 +1,20 @@
-"""Makes a closed run's receipt. It is large, so it is made when someone asks, and not kept."""
+"""Makes a run's receipt. It is large, so it is made when someone asks, and not kept."""
 
 import asyncio
 from datetime import UTC, datetime
+from typing import Any
 
 import msgspec
 
 from attest import receipts
 from attest.broker.core import Core, pick
+from attest.broker.leases.holders import check_standing
 from attest.broker.store import runs
 from attest.broker.store.approvals import Approval, approvals_of
 from attest.broker.store.encryption import digest
-from attest.broker.store.leases import LAPSED, lease_of_run
+from attest.broker.store.leases import LAPSED, Lease, lease_of_run
 from attest.broker.store.relay import totals_of
-from attest.broker.store.schema import Queries
+from attest.broker.store.schema import Queries, Row
 from attest.errors import BadInput, Problem, Refused
 from attest.wire import statements
 
@@ -29,6 +31,45 @@ async def issue(core: Core, lease: str) -> bytes:
         await asyncio.sleep(_SETTLING_POLL)
     receipt = await core.store.read(lambda db: _gather(core, db, lease))
     return receipts.sign(receipt, core.statement_key)
+
+
+async def issue_interim(core: Core, lease: str) -> bytes:
+    """Make and sign what the broker has seen so far of a run that has not closed."""
+    found, lost = await core.store.read(lambda db: _unclosed(db, lease)), None
+    try:
+        await check_standing(core, found)
+    except Refused as refusal:
+        lost = refusal.code
+
+    def gather(db: Queries) -> receipts.InterimReceipt:
+        now = _unclosed(db, lease)
+        observed = receipts.ObservedSoFar(
+            **_seen(core, db, runs.opening_of(db, lease)),
+            released=tuple(sorted(now.held)),
+            last_attested=_moment(now.renewed),
+            as_of=_moment(round(core.clock(), 3)),
+            lease_lost=now.ended[0] if now.ended else lost,
+            checkpoint=None,
+        )
+        return receipts.InterimReceipt(observed=observed)
+
+    return receipts.sign(await core.store.read(gather), core.statement_key)
+
+
+def _unclosed(db: Queries, lease: str) -> Lease:
+    opening, ending, _ = _stored_run(db, lease)
+    if ending is not None:
+        raise Refused("already-closed", "The run has closed.", "Ask for its final receipt.")
+    found = lease_of_run(db, lease)
+    if found.opening != digest(opening):
+        raise runs.altered()
+    return found
+
+
+def _stored_run(db: Queries, lease: str) -> Row:
+    if (row := runs.find_run(db, lease)) is None:
+        raise BadInput("This broker knows no such run or job.", "See `enclave broker audit`.")
+    return row
 
 
 async def issue_to_bearer(core: Core, countersignature: str) -> bytes:
@@ -54,7 +95,6 @@ def _is_settling(core: Core, db: Queries, lease: str) -> bool:
 
 def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
     opening, ending = _countersigned(core, db, lease)
-    proof = runs.proof_of(db, opening)
     manifest = runs.shared_value(db, ending.claims["manifest_sha256"]).decode()
     asserted = receipts.read_closing(
         ending.statement,
@@ -64,43 +104,46 @@ def _gather(core: Core, db: Queries, lease: str) -> receipts.Receipt:
         lease=lease,
         job=opening.job,
     )
-    rows, count = runs.calls_of(db, lease, receipts.MAX_CALLS)
-    held, held_count = approvals_of(db, lease, receipts.MAX_CALLS)
-    names = 0 if opening.private else receipts.MAX_NAMES
     observed = receipts.Observed(
-        broker=core.fingerprint,
-        simulated=core.identity.simulated,
-        lease=lease,
-        **pick(opening, "job", "agent", "measurement", "tcb_status", "advisories"),
-        host=receipts.EnrolledHost(**opening.host) if opening.host else None,
-        policy_version=opening.policy_version,
+        **_seen(core, db, opening),
         released=ending.released,
-        calls=tuple(_call(*row, private=opening.private) for row in rows),
-        calls_unlisted=count - len(rows),
-        models=tuple(receipts.ModelUse(*row) for row in totals_of(db, lease, "model", names)),
-        tools=tuple(receipts.ToolUse(*row[:3]) for row in totals_of(db, lease, "tool", names)),
-        approvals=tuple(_held_call(each, private=opening.private) for each in held),
-        approvals_unlisted=held_count - len(held),
-        started=_moment(opening.started),
         last_attested=_moment(ending.last_attested),
         closed=_moment(ending.closed),
         closed_late=ending.late,
-        evidence=receipts.Evidence(
-            nonce=opening.nonce,
-            key=opening.key,
-            **msgspec.structs.asdict(proof),
-            named_tee=opening.tee,
-        ),
     )
     reported = msgspec.convert(ending.reported, receipts.Reported)
     return receipts.Receipt(observed=observed, asserted=asserted, reported=reported)
 
 
+def _seen(core: Core, db: Queries, opening: runs.Opening) -> dict[str, Any]:
+    """The fields that come from the run's start and from the relay's records."""
+    lease, names = opening.lease, 0 if opening.private else receipts.MAX_NAMES
+    rows, count = runs.calls_of(db, lease, receipts.MAX_CALLS)
+    held, held_count = approvals_of(db, lease, receipts.MAX_CALLS)
+    return {
+        "broker": core.fingerprint,
+        "simulated": core.identity.simulated,
+        **pick(opening, "lease", "job", "agent", "measurement", "tcb_status", "advisories"),
+        "host": receipts.EnrolledHost(**opening.host) if opening.host else None,
+        "policy_version": opening.policy_version,
+        "calls": tuple(_call(*row, private=opening.private) for row in rows),
+        "calls_unlisted": count - len(rows),
+        "models": tuple(receipts.ModelUse(*row) for row in totals_of(db, lease, "model", names)),
+        "tools": tuple(receipts.ToolUse(*row[:3]) for row in totals_of(db, lease, "tool", names)),
+        "approvals": tuple(_held_call(each, private=opening.private) for each in held),
+        "approvals_unlisted": held_count - len(held),
+        "started": _moment(opening.started),
+        "evidence": receipts.Evidence(
+            **pick(opening, "nonce", "key"),
+            **msgspec.structs.asdict(runs.proof_of(db, opening)),
+            named_tee=opening.tee,
+        ),
+    }
+
+
 def _countersigned(core: Core, db: Queries, lease: str) -> tuple[runs.Opening, runs.Ending]:
     """Verify the stored run, so that we never sign a record that someone else rewrote."""
-    if (row := runs.find_run(db, lease)) is None:
-        raise BadInput("This broker knows no such run or job.", "See `enclave broker audit`.")
-    opening, ending, countersignature = row
+    opening, ending, countersignature = _stored_run(db, lease)
     if ending is None:
         raise _not_closed(core, db, lease)
     claims = _verified(core, countersignature or "", runs.altered())
@@ -123,7 +166,8 @@ def _not_closed(core: Core, db: Queries, lease: str) -> Refused:
     return Refused(
         "not-closed",
         "The run has not closed yet.",
-        "Ask again once it has ended. If it has, give its kept statement to `enclave close`.",
+        "Ask again once it has ended, or add --interim. "
+        "If it has ended, give its kept statement to `enclave close`.",
     )
 
 

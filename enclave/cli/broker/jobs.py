@@ -12,17 +12,18 @@ from attest.base.documents import SIZE
 from attest.broker.admin import Admin
 from attest.broker.admin.base import checked
 from attest.broker.admin.jobs import DEFAULT_LIFETIME, JobStatus
-from attest.broker.store.jobs import Job
+from attest.broker.store.jobs import Terms
 from attest.errors import BadInput
 from attest.policy import parse_policy
 from attest.policy.keys import moment
 from attest.policy.relaying import token_secrets
 from enclave.cli.broker.common import Arguments, deliver, duration, report, when
 from enclave.cli.output import say, table
-from enclave.cli.subcommands import Options, command, file_option, option
+from enclave.cli.subcommands import Options, command, file_option, flag, option
 
 
-def _add_sealed_options(parser: argparse.ArgumentParser) -> None:
+def add_sealed_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that `sealed_terms` reads."""
     add = parser.add_argument_group("sealed folders, by their paths in the manifest").add_argument
     add("--input", action="append", metavar="PATH=FILE", help="what the folder holds at the start")
     add("--output", action="append", metavar="PATH", help="a folder to seal for you at the end")
@@ -32,6 +33,24 @@ def _add_sealed_options(parser: argparse.ArgumentParser) -> None:
     add("--key", type=Path, metavar="FILE", help="your age key, as for `enclave seal`")
 
 
+def add_budget_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that `budget_terms` reads."""
+    add = parser.add_argument
+    add("--max-requests", metavar="N", help="per relayed secret", type=int)
+    add("--max-bytes", metavar="SIZE", help="per relayed secret, such as 100MiB")
+    add("--max-tokens", metavar="N", help="per relayed secret that buys tokens", type=int)
+
+
+def budget_terms(arguments: Arguments) -> dict[str, Any]:
+    """The budget of a job or an order."""
+    size = arguments.max_bytes
+    return {
+        "max_requests": arguments.max_requests,
+        "max_bytes": None if size is None else checked(SIZE, size, "--max-bytes"),
+        "max_tokens": arguments.max_tokens,
+    }
+
+
 @command(
     "job create",
     "order one run, and print its id for the host",
@@ -39,28 +58,29 @@ def _add_sealed_options(parser: argparse.ArgumentParser) -> None:
 )
 @option("agent", "AGENT", "the name in its manifest")
 @option("--measurement", "HEX", "its code (default: the only one allowed)")
-@option("--max-requests", "N", "per relayed secret", type=int)
-@option("--max-bytes", "SIZE", "per relayed secret, such as 100MiB")
-@option("--max-tokens", "N", "per relayed secret that buys tokens", type=int)
+@Options(add_budget_options)
 @option("--expires", "WHEN", "begin by this date, or within (1d)")
-@Options(_add_sealed_options)
+@Options(add_sealed_options)
 async def _create(arguments: Arguments, admin: Admin) -> None:
-    size = arguments.max_bytes
     job = await admin.create_job(
         arguments.agent,
         measurement=arguments.measurement,
         args=arguments.agent_args,
-        max_requests=arguments.max_requests,
-        max_bytes=None if size is None else checked(SIZE, size, "--max-bytes"),
-        max_tokens=arguments.max_tokens,
-        lifetime=DEFAULT_LIFETIME if arguments.expires is None else _until(arguments.expires),
-        **await _sealed_terms(arguments, admin),
+        lifetime=DEFAULT_LIFETIME if arguments.expires is None else until(arguments.expires),
+        **budget_terms(arguments),
+        **await sealed_terms(arguments, admin),
     )
+    await advise(admin, job, job.measurement)
+    report(arguments, job.id, id=job.id, job=job)
+
+
+async def advise(admin: Admin, job: Terms, measurement: str) -> None:
+    """Say what today's policy makes of a job or an order, for this code."""
     grants = parse_policy(await admin.policy()).grants
     own = [
         grant
         for grant in grants
-        if grant.agent == job.agent and job.measurement in (grant.measurements or [job.measurement])
+        if grant.agent == job.agent and measurement in (grant.measurements or [measurement])
     ]
     if not own:
         say(f"enclave: no grant is for that {job.agent} yet: run `enclave broker allow BUNDLE`.")
@@ -69,15 +89,15 @@ async def _create(arguments: Arguments, admin: Admin) -> None:
     elif job.max_tokens is not None:
         names = ", ".join(sorted(token_secrets([grant.relay for grant in own])))
         say(f"enclave: the budget of tokens is for {names}.")
-    report(arguments, job.id, id=job.id, job=job)
 
 
-def _budget(job: Job) -> str:
+def _budget(job: Terms) -> str:
     limits = {"requests": job.max_requests, "bytes": job.max_bytes, "tokens": job.max_tokens}
     return ", ".join(f"{most:,} {unit}" for unit, most in limits.items() if most is not None)
 
 
-def _until(typed: str) -> float:
+def until(typed: str) -> float:
+    """The seconds from now to what --expires gives."""
     with suppress(BadInput):
         return duration(typed)
     with suppress(BadInput):
@@ -85,7 +105,7 @@ def _until(typed: str) -> float:
     raise BadInput("--expires takes a date, or a time from now.", "Write 2031-01-31, or 2h.")
 
 
-async def _sealed_terms(arguments: Arguments, admin: Admin) -> dict[str, Any]:
+async def sealed_terms(arguments: Arguments, admin: Admin) -> dict[str, Any]:
     """The `inputs` and `outputs` of a new job, once each input's origin has been checked."""
     if not (arguments.input or arguments.output or arguments.from_job):
         return {}
@@ -173,16 +193,27 @@ async def _show(arguments: Arguments, admin: Admin) -> None:
         *(("failure", failure) for failure in job.failures),
         ("agent", job.agent),
         ("measurement", job.measurement),
+        *term_rows(job),
+        ("began", when(job.began)) if job.began else ("expires", when(job.expires)),
+        ("lease", job.lease or ""),
+    ]
+    report(arguments, as_lines(rows), job=job)
+
+
+def term_rows(job: Terms) -> list[tuple[str, str]]:
+    """What `show` says alike of a job and an order."""
+    return [
         ("arguments", f"{job.argument_count:,}, never shown" if job.argument_count else ""),
         *(("input", f"{path} sha256:{digest}") for path, digest in job.inputs.items()),
         *(("output", f"{path} to {', '.join(to)}") for path, to in job.outputs.items()),
         ("budget", _budget(job)),
         ("created", when(job.created)),
-        ("began", when(job.began)) if job.began else ("expires", when(job.expires)),
-        ("lease", job.lease or ""),
     ]
-    lines = [f"{name:<12} {value}".replace("\n", "\\n") for name, value in rows if value]
-    report(arguments, "\n".join(lines), job=job)
+
+
+def as_lines(rows: list[tuple[str, str]]) -> str:
+    """A line for each row that has a value."""
+    return "\n".join(f"{name:<12} {value}".replace("\n", "\\n") for name, value in rows if value)
 
 
 def _state(job: JobStatus) -> str:
@@ -199,8 +230,10 @@ async def _cancel(arguments: Arguments, admin: Admin) -> None:
     report(arguments, "Cancelled the job.")
 
 
-@command("receipt", "fetch the receipt of a run that has closed")
-@option("id", "ID", "its job's, or its lease's")
+@command("receipt", "fetch a run's receipt")
+@option("id", "ID", "its job's or its lease's, or an order's for its latest run")
+@flag("--interim", "for a run that has not closed: what the broker has seen so far")
 @file_option("-o --output", "(default: stdout)")
 async def _receipt(arguments: Arguments, admin: Admin) -> None:
-    deliver(arguments, await admin.receipt(arguments.id), "path")
+    fetch = admin.interim_receipt if arguments.interim else admin.receipt
+    deliver(arguments, await fetch(arguments.id), "path")
