@@ -195,6 +195,12 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         """CREATE TABLE certified (lease TEXT PRIMARY KEY, number BIGINT NOT NULL,
             tls_key TEXT NOT NULL, terms TEXT NOT NULL)""",
     ),
+    (
+        """CREATE TABLE states (id TEXT PRIMARY KEY, has_key INTEGER NOT NULL,
+            content TEXT NOT NULL)""",
+        "CREATE INDEX states_with_keys ON states (has_key) WHERE has_key = 1",
+        "CREATE TABLE successors (job TEXT PRIMARY KEY, state TEXT NOT NULL)",
+    ),
 )
 
 
