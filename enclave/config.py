@@ -27,6 +27,7 @@ class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     console: Literal["plain", "sealed", "raw"] = "plain"
     programs: tuple[str, ...] = ()  # by their names in /usr/bin
     backend: Literal["gramine-sgx", "sim"] | None = None  # the one that it is meant for
+    checkpoint_every: float = 60.0  # seconds
 
 
 class Folder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

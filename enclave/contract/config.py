@@ -16,6 +16,7 @@ class Agent(TypedDict):
     host_stdin: bool
     env: dict[str, str]
     console: Literal["plain", "sealed", "raw"]
+    checkpoint_every: float
 
 
 class Folder(TypedDict):

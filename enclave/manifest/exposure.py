@@ -23,7 +23,7 @@ _PUBLIC = "anyone who reaches this port, the host included, can call the agent a
 UNAVOIDABLE = (
     "read the bundle itself, and see which of its files are opened",
     "see whom the agent talks to, when and how much, and read what it sends without TLS",
-    "see roughly how large each sealed folder is, and withhold it",
+    "see roughly how large each sealed folder is and how much of it changes when, and withhold it",
     "read and change the agent's loopback TCP connections",
     "set the clock, send SIGTERM, and stop any process or the whole run",
 )

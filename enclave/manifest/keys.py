@@ -96,6 +96,9 @@ AGENT = Table(
             "first sealed `write` folder. raw: the host gets them untouched.",
             default="plain",
         ),
+        "checkpoint_every": Key(
+            DURATION, "How often its sealed `write` folders are checkpointed.", default="1m"
+        ),
     }
 )
 
