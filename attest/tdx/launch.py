@@ -8,18 +8,16 @@ import hashlib
 
 from attest.evidence.vm import extended
 
-_AFTER_KERNEL = (
-    b"Calling EFI Application from Boot Option",
-    bytes(4),  # the separator
-    b"Exit Boot Services Invocation",
-    b"Exit Boot Services Returned with Success",
-)
+_BEFORE_START = (b"Calling EFI Application from Boot Option", bytes(4))  # and the separator
+_AT_EXIT = (b"Exit Boot Services Invocation", b"Exit Boot Services Returned with Success")
 
 
-def rtmr1(kernel_authenticode: bytes) -> bytes:
-    """From the Authenticode hash of the kernel, as the VMM hands it to the firmware."""
-    events = (hashlib.sha384(text).digest() for text in _AFTER_KERNEL)
-    return extended("sha384", kernel_authenticode, *events)
+def rtmr1(kernel_authenticode: bytes, *loaded: bytes) -> bytes:
+    """From the Authenticode hash of what the VMM hands the firmware, and of any that it loads."""
+    before, after = (
+        [hashlib.sha384(text).digest() for text in texts] for texts in (_BEFORE_START, _AT_EXIT)
+    )
+    return extended("sha384", kernel_authenticode, *before, *loaded, *after)
 
 
 def rtmr2(command_line: bytes, initrd: bytes) -> bytes:
