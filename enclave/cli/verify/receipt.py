@@ -10,7 +10,14 @@ import msgspec
 from attest.base.files import read_limited, sha256_of, write_whole
 from attest.errors import BadInput, Refused
 from attest.identity import BrokerIdentity
-from attest.receipts import MAX_RECEIPT_BYTES, Expected, HeldFile, VerifiedReceipt, verify_receipt
+from attest.receipts import (
+    MAX_RECEIPT_BYTES,
+    Expected,
+    HeldFile,
+    VerifiedInterimReceipt,
+    verify_interim_receipt,
+    verify_receipt,
+)
 from attest.sgx import TcbRefused
 from attest.tees import TEES
 from attest.tpm import load_attestation_key
@@ -31,6 +38,7 @@ from enclave.cli.verify.common import (
 )
 from enclave.contract.layout import CONFIG
 from enclave.owner import receipt_text
+from enclave.owner.receipt_text import Verified, has_failed
 
 _SEALED_FILE = "a sealed file that must be the run's {}; may be repeated"
 
@@ -56,7 +64,8 @@ _SEALED_FILE = "a sealed file that must be the run's {}; may be repeated"
 @repeated("--boot", "KEY=HEX", "a VM must have booted this, by its key in a grant", default=[])
 @repeated("--input", "[PATH=]FILE", _SEALED_FILE.format("input"), default=[])
 @repeated("--output", "[PATH=]FILE", _SEALED_FILE.format("output"), default=[])
-@option("--job", "ID", "the run must be this job's")
+@option("--job --order", "ID", "the run must be this job's, or this standing order's")
+@flag("--interim", "it must be an interim receipt, which is otherwise refused")
 @file_option("--ak", "this TPM key must have quoted")
 @file_option("--html", "also write a page for people")
 def _receipt(arguments: argparse.Namespace) -> int:
@@ -70,10 +79,11 @@ def _receipt(arguments: argparse.Namespace) -> int:
         remedy = "Choose another name for --html."
         raise BadInput(f"{page} exists and is not an .html file.", remedy)
     data = read_limited(arguments.receipt, MAX_RECEIPT_BYTES, "the receipt")
-    outcome: VerifiedReceipt | Refused
+    outcome: Verified | Refused
     try:
         expected = _expected(arguments)
-        outcome = verify_receipt(data, broker, root=root, accept_tcb=accepted, expected=expected)
+        verify = verify_interim_receipt if arguments.interim else verify_receipt
+        outcome = verify(data, broker, root=root, accept_tcb=accepted, expected=expected)
     except TcbRefused as refusal:
         outcome = Refused(refusal.code, refusal.cause, tcb_remedy(refusal, accepted))
     except Refused as refusal:
@@ -94,7 +104,7 @@ def _receipt(arguments: argparse.Namespace) -> int:
         _describe(outcome, simulated)
     if isinstance(outcome, Refused):
         return REFUSED
-    return RUN_FAILED if outcome.receipt.asserted.failed else 0
+    return RUN_FAILED if has_failed(outcome) else 0
 
 
 def _trusted(arguments: argparse.Namespace) -> tuple[BrokerIdentity, bytes | None]:
@@ -132,7 +142,7 @@ def _expected(arguments: argparse.Namespace) -> Expected:
     return Expected(
         job=arguments.job and arguments.job.strip().lower(),
         measurement=measurement,
-        manifest_sha256=manifest,
+        manifest_sha256=None if arguments.interim else manifest,
         boot=dict(map(_booted, arguments.boot)),
         ak=ak,
         inputs=[_held(word) for word in arguments.input],
@@ -160,9 +170,7 @@ def _held(word: str) -> HeldFile:
     return HeldFile(name, digest, place.rstrip("/") or None)
 
 
-def _write_page(
-    path: Path, outcome: VerifiedReceipt | Refused, receipt: bytes, simulated: bool
-) -> None:
+def _write_page(path: Path, outcome: Verified | Refused, receipt: bytes, simulated: bool) -> None:
     from enclave.owner.receipt_page import receipt_page, refusal_page
 
     sha256 = hashlib.sha256(receipt).hexdigest()
@@ -172,19 +180,22 @@ def _write_page(
         write_whole(path, receipt_page(outcome, sha256).encode())
 
 
-def _as_json(outcome: VerifiedReceipt | Refused) -> dict[str, object]:
+def _as_json(outcome: Verified | Refused) -> dict[str, object]:
     if isinstance(outcome, Refused):
         words = {"reason": outcome.cause, "remedy": outcome.remedy}
         return {"ok": False, "code": outcome.code} | words
     receipt = msgspec.to_builtins(outcome.receipt)
-    del receipt["observed_by_broker"]["evidence"], receipt["asserted_by_enclave"]["statement"]
+    del receipt["observed_by_broker"]["evidence"]
+    if not (interim := "asserted_by_enclave" not in receipt):
+        del receipt["asserted_by_enclave"]["statement"]
     tpm = outcome.tpm and {
         "pcrs": pcrs_to_json(outcome.tpm.pcrs),
         "secure_boot": outcome.tpm.secure_boot,
     }
     return {
         "ok": True,
-        "run_failed": outcome.receipt.asserted.failed,
+        "interim": interim,
+        "run_failed": has_failed(outcome),
         "reason": receipt_text.verdict(outcome),
         "checks": [check._asdict() for check in receipt_text.checks(outcome)],
         "concerns": list(receipt_text.concerns(outcome)),
@@ -201,13 +212,15 @@ def _fields(value: object) -> object:
     return value.hex() if isinstance(value, bytes) else value
 
 
-def _describe(outcome: VerifiedReceipt | Refused, simulated: bool) -> None:
+def _describe(outcome: Verified | Refused, simulated: bool) -> None:
     if simulated:
         show(f"SIMULATED: {receipt_text.SIMULATED}")
     if isinstance(outcome, Refused):
         say(f"enclave: refused: {outcome}")
         return
-    head = "FAILED" if outcome.receipt.asserted.failed else "OK"
+    head = "FAILED" if has_failed(outcome) else "OK"
+    if isinstance(outcome, VerifiedInterimReceipt):
+        head = "INTERIM, FAILED" if has_failed(outcome) else "INTERIM"
     lines = [f"{head}. {receipt_text.verdict(outcome)}"]
     lines += [f"Attention: {concern}" for concern in receipt_text.concerns(outcome)]
     for check in receipt_text.checks(outcome):
