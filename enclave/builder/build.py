@@ -36,10 +36,16 @@ from enclave.contract import layout
 from enclave.events import hook
 from enclave.manifest import Manifest, load_manifest
 
+_SERVICE_PARTS = (
+    "enclave/guest/service/",
+    "enclave/contract/service.py",
+    "attest/wire/certification.py",
+)
 # Which bundles carry each optional part of the guest. The first prefix that matches a path decides.
 _GUEST_PARTS: dict[tuple[str, ...], Callable[[BundleConfig], object]] = {
     ("enclave/guest/sealed/", "enclave/contract/sealed/"): lambda c: c.sealed,
     ("enclave/guest/room/", "enclave/contract/rooms.py", "attest/wire/rooms.py"): lambda c: c.exec,
+    _SERVICE_PARTS: lambda c: c.is_certified,
     ("enclave/guest/shim/__init__.py",): lambda _: True,
     ("enclave/guest/shim/", "enclave/guest/view.py"): lambda c: c.gramine,
     ("enclave/guest/audit_hook.py",): hook.settings,

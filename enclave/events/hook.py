@@ -126,6 +126,8 @@ class GuestReports:
         host = str(address) if address else as_name(name)
         if host is None or (word == b"resolve" and (address or self._plan.knows(host))):
             return  # a connection follows, and is reported if it is refused
+        if word == b"connect" and (host, port) in self._plan.routes:
+            return
         if address and address in STAND_INS:
             host = self._host_at(host, port)
         elif host == "localhost" and not self._plan.rule_for(host, port):

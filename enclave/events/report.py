@@ -21,7 +21,7 @@ Observer = Literal["gateway", "runner", "guest", "broker"]
 _OnTheHost = Literal[
     "lookup", "connect", "address", "tls", "udp", "read", "write", "socket", "program", "limit"
 ]
-_Denial = Literal[_OnTheHost, "relay"]
+_Denial = Literal[_OnTheHost, "relay", "caller"]
 Kind = Literal[_Denial, "connected", "unreachable", "withdrawn", "drift", "flood"]
 
 FORMAT = 1
@@ -79,6 +79,7 @@ class Event(msgspec.Struct, frozen=True):
         peer = f"{self.host} port {self.port}" if self.port else self.host
         subject = {
             "lookup": f"look-up of {peer}",
+            "caller": f"a caller at port {self.port}",
             "udp": f"UDP to {peer}",
             "read": f"reading {self.path}",
             "write": f"writing {self.path}",

@@ -31,7 +31,7 @@ _CLASSES = {  # and activities
     "read": (_FILE, 2),
     "write": (_FILE, 3),  # update
     **dict.fromkeys(("socket", "program"), (_FILE, 14)),  # open
-    **dict.fromkeys(("limit", "relay", "drift", "flood"), (_FINDING, 1)),  # create
+    **dict.fromkeys(("limit", "relay", "caller", "drift", "flood"), (_FINDING, 1)),  # create
     "withdrawn": (_LIFECYCLE, 8),  # update
 }
 _SEVERITIES = {"drift": ocsf.HIGH, "flood": ocsf.MEDIUM}

@@ -18,7 +18,9 @@ from enclave.guest.renewal import with_retries
 _TIMEOUT = 20.0
 
 
-def answer_calls(loop: Loop, attester: Attester, config: Config) -> None:
+def answer_calls(
+    loop: Loop, attester: Attester, config: Config, **more: Callable[[Any], object]
+) -> None:
     """A call is `(name, argument)`. Its reply is `(result, None)`, or `(None, failure)`."""
 
     def token(audience: str) -> str:
@@ -26,7 +28,7 @@ def answer_calls(loop: Loop, attester: Attester, config: Config) -> None:
         reply = with_retries(lambda: attester.ask_as_holder(kbs.TOKEN_PATH, request, _TIMEOUT))
         return str(reply["token"])
 
-    calls: dict[str, Callable[[Any], object]] = {"token": token}
+    calls: dict[str, Callable[[Any], object]] = {"token": token, **more}
     if limits := config["exec"]:
         from enclave.guest.room.caller import Caller
 

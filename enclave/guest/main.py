@@ -58,6 +58,11 @@ def _become_agent(
 
         resource.setrlimit(resource.RLIMIT_FSIZE, file_size)
     _prepare_streams(agent, [each["path"] for each in config["files"] if each["sealed"]])
+    if not UNDER_GRAMINE and any(rule["agent"] for rule in config["network"]):
+        from enclave.guest.service.inherited import inherited_listeners
+
+        for listener in inherited_listeners().values():  # they are the supervisor's
+            listener.close()
     agent_module.offer(config)
     try:
         run_agent(agent["entry"], args)

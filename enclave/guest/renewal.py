@@ -62,6 +62,7 @@ class Renewal:
         self._agent: int | None = agent
         self._ending = _thread.allocate_lock()
         self._stopped = False
+        self.then: Callable[[], None] = lambda: None  # the last step of each renewal
 
     def start(self) -> None:
         _thread.start_new_thread(self._renew_until_lost, ())
@@ -98,7 +99,8 @@ class Renewal:
         while not self._stopped:
             try:
                 with RunnerLink() as runner:
-                    return attester.attest(runner, min(_TIMEOUT, max(period, 1.0)))
+                    attester.attest(runner, min(_TIMEOUT, max(period, 1.0)))
+                return self.then()
             except (Outage, Refusal, OSError) as outage:
                 if isinstance(outage, Refusal) and outage.code not in _STALE:
                     raise

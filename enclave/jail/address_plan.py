@@ -10,6 +10,7 @@ from attest.base.net.hosts import as_address, patterns_for
 from enclave.base.reserved import RESOLVER_ADDRESS, STAND_INS, check_rule
 from enclave.config import NetworkRule
 from enclave.contract.layout import BROKER_ADDRESS, HOST_NAME
+from enclave.contract.service import routes
 from enclave.jail.spec import Listen
 
 MAX_WILDCARD_NAMES = 4096
@@ -31,8 +32,14 @@ class NetworkPlan:
         others = sorted(self._hosts - _OWN_NAMES.keys())
         names = [host for host in others if not (host.startswith("*.") or as_address(host))]
         self.stand_ins = _OWN_NAMES | {name: str(STAND_INS[n]) for n, name in enumerate(names, 1)}
+        # The guest answers for another agent's name, and comes to the gateway with mutual TLS.
+        self.routes = routes((rule.host, rule.port, rule.agent) for rule in rules)
+        self.stand_ins |= {route.host: route.gateway[0] for route in self.routes.values()}
+        self.inside = {route.host: address for (address, _), route in self.routes.items()}
         self.listeners = [RESOLVER, BROKER, *self._rule_listeners(rules)]
-        hosts = "".join(f"{address} {name}\n" for name, address in self.stand_ins.items())
+        # With its last dot too, or that spelling would go to a resolver that the host controls.
+        known = self.stand_ins | self.inside | {f"{n}.": at for n, at in self.inside.items()}
+        hosts = "".join(f"{address} {name}\n" for name, address in known.items())
         self.files = {
             "/etc/hosts": hosts.encode(),
             "/etc/resolv.conf": f"nameserver {RESOLVER.address}\nsearch .\n".encode(),
@@ -66,8 +73,9 @@ class AddressBook:
 
     def __init__(self, plan: NetworkPlan) -> None:
         self._plan = plan
-        self._addresses = dict(plan.stand_ins)
+        self._addresses = plan.stand_ins | plan.inside
         self._names = {address: name for name, address in plan.stand_ins.items()}
+        self._names |= {address: name for name, address in plan.inside.items()}
 
     def address_for(self, name: str) -> str | None:
         """None when the book is full. No address is reused: a client may still remember it."""

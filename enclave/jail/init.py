@@ -62,6 +62,7 @@ def init_script(
     script.label("program")
     for group in inherited.cgroups:
         script.call("write", group, b"0", 1)
+    script.call("close_range", 3, _LAST_DESCRIPTOR, _CLOSE_RANGE_CLOEXEC)
     _send_descriptors(script, inherited.control, files, sockets)
     script.call("read", inherited.control, b"?", 1, on=(0, "exit"))
     _become_program(script, spec, inherited)
@@ -116,9 +117,12 @@ def _reap_and_report(script: Script, lifeline: int) -> None:
 def _send_descriptors(
     script: Script, control: int, files: Sequence[str], sockets: Sequence[tuple[int, int]]
 ) -> None:
-    """A socket stays in the network namespace where it was made, whoever holds it."""
-    calls: list[tuple[str, int | bytes, int]] = [("open", b"/", os.O_PATH)]
-    calls += [("open", _c_string(path), os.O_RDONLY) for path in files]
+    """A socket stays in the network namespace where it was made, whoever holds it.
+
+    The program inherits one whose type lacks SOCK_CLOEXEC.
+    """
+    calls: list[tuple[str, int | bytes, int]] = [("open", b"/", os.O_PATH | os.O_CLOEXEC)]
+    calls += [("open", _c_string(path), os.O_RDONLY | os.O_CLOEXEC) for path in files]
     calls += [("socket", family, kind) for family, kind in sockets]
     one_byte = script.place(struct.pack("<2Q", script.place(b"."), 1))
     for start in range(0, len(calls), BATCH):
@@ -140,7 +144,6 @@ def _become_program(script: Script, spec: JailSpec, inherited: Descriptors) -> N
             script.call("open", b"/dev/null", os.O_RDWR)  # takes the lowest free number
         else:
             script.call("dup2", source, number)
-    script.call("close_range", 3, _LAST_DESCRIPTOR, _CLOSE_RANGE_CLOEXEC)
     for mount in spec.mounts:
         needed = os.W_OK if mount.writable else os.R_OK
         script.call("access", _c_string(mount.target), needed, about=str(mount.source))

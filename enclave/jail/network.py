@@ -11,6 +11,7 @@ import struct
 from collections.abc import Sequence
 
 from attest.errors import BadInput, Unavailable
+from enclave.contract.service import PEERS_INSIDE
 from enclave.jail.spec import Listen
 
 MAX_LISTENERS = 900  # the jail makes them all at once, within the usual 1,024 descriptors
@@ -28,10 +29,14 @@ def sockets_needed(listeners: Sequence[Listen]) -> list[tuple[int, int]]:
             f"A jail takes {MAX_LISTENERS} listeners at most, not {len(listeners)}.",
             "Replace network rules for single hosts with a wildcard.",
         )
-    return [(socket.AF_NETLINK, socket.SOCK_RAW)] + [
-        (_FAMILIES[_address(each).version], socket.SOCK_DGRAM if each.udp else socket.SOCK_STREAM)
-        for each in listeners
+    return [(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_CLOEXEC)] + [
+        (_FAMILIES[_address(each).version], _type(each)) for each in listeners
     ]
+
+
+def _type(listener: Listen) -> int:
+    kind = socket.SOCK_DGRAM if listener.udp else socket.SOCK_STREAM
+    return kind if listener.inherited else kind | socket.SOCK_CLOEXEC
 
 
 def bind_listeners(
@@ -40,6 +45,9 @@ def bind_listeners(
     """Set up the `sockets` that `sockets_needed` asked for."""
     routing, *unbound = sockets
     bound = dict(zip(listeners, unbound, strict=True))
+    # A wildcard holds its port on every address, and a listener on one address must go before it.
+    wide = {each.port for each in listeners if _address(each).is_unspecified}
+    shared = wide & {each.port for each in listeners if each.address.startswith(PEERS_INSIDE)}
     with routing:
         for listener, each in bound.items():
             address = _address(listener)
@@ -50,6 +58,8 @@ def bind_listeners(
                 each.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
                 if each.family == socket.AF_INET6:
                     each.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                if listener.port in shared:
+                    each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
                 each.bind((listener.address, listener.port))
                 if not listener.udp:
                     each.listen(socket.SOMAXCONN)

@@ -31,6 +31,7 @@ class Listen(msgspec.Struct, frozen=True):
     address: str
     port: int
     udp: bool = False
+    inherited: bool = False  # the program answers there instead, and starts with the socket open
 
 
 class Enclaves(msgspec.Struct, frozen=True, kw_only=True):

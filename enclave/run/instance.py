@@ -36,6 +36,12 @@ class Instance:
         """Give the guest its order, and report once the jail has ended."""
         run, launch, console = self.run, self._launch, self.run.console
         closure = self.supervisor.closure
+        if request.publish:
+            from enclave.services.ingress.service import IngressService
+
+            published = run.service(IngressService).publish(request.publish)
+            if request.on_published:
+                request.on_published(published)
         for service in run.services:
             await service.prepare(job)
         facts = {"measurement": launch.measurement, "backend": launch.backend}

@@ -16,6 +16,7 @@ from enclave.events.report import Step
 
 if TYPE_CHECKING:
     from enclave.control.live import LiveRun
+    from enclave.services.ingress.ports import Publish, Published
 
 MAX_ARGUMENT_BYTES = 128 * 1024
 
@@ -36,6 +37,8 @@ class RunOptions(TypedDict, total=False):
     stop: asyncio.Event  # once set, the agent gets SIGTERM, and SIGKILL after a grace period
     on_step: Callable[[Step], None] | None
     on_launch: Callable[["LiveRun"], None] | None  # is given the run, before its agent starts
+    publish: Sequence["Publish"]  # "ADDRESS:PORT:PORT", "systemd:PORT", or (socket, PORT)
+    on_published: Callable[[list["Published"]], None] | None  # once they are bound
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -54,6 +57,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     stop: asyncio.Event = msgspec.field(default_factory=asyncio.Event)
     on_step: Callable[[Step], None] | None = None
     on_launch: Callable[["LiveRun"], None] | None = None
+    publish: Sequence["Publish"] = ()
+    on_published: Callable[[list["Published"]], None] | None = None
 
     def __repr__(self) -> str:
         return f"Request(args={self.args!r}, secrets={list(self.secrets)})"
@@ -86,6 +91,11 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             raise BadInput(
                 f"The bundle has no sealed folder at {', '.join(unknown)}.",
                 "Set sealed = true for it under [[files]].",
+            )
+        if self.publish and not config.listen:
+            raise BadInput(
+                "The manifest has no [[listen]], so there is no port to publish.",
+                "Add one, with the port on which the agent's server listens, and rebuild.",
             )
         if self.args and not config.agent.host_args:
             raise BadInput(

@@ -145,7 +145,8 @@ class Gateway:
                 del clients[client]
                 reset(client)
 
-    def _may_send(self, pending: int) -> bool:
+    def may_send(self, pending: int) -> bool:
+        """Whether the egress limit has room for so many more bytes. If not, the run is ended."""
         if self._max_egress is None or self.usage.bytes_sent + pending <= self._max_egress:
             return True
         self._loop.call_soon(self._on_egress_spent)  # not now, in the middle of a tunnel's work
@@ -246,7 +247,7 @@ class Gateway:
                 self._block("tls", host, port, refusal.cause)
 
         check = OpeningCheck(host)
-        tunnel = Tunnel(client, server, check, self._pipes, self.usage, on_close, self._may_send)
+        tunnel = Tunnel(client, server, check, self._pipes, self.usage, on_close, self.may_send)
         self._clients[client] = tunnel
         self.usage.connections += 1
         try:

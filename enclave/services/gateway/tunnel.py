@@ -70,12 +70,16 @@ class Tunnel:
         self,
         client: socket.socket,
         server: socket.socket,
-        check: OpeningCheck,
+        check: OpeningCheck | None,
         pipes: Pipes,
         usage: NetworkUsage,
         on_close: Callable[[Refused | None], None],
         may_send: Callable[[int], bool] = lambda _: True,
+        *,
+        ends_with_client: bool = False,
     ) -> None:
+        """With `ends_with_client`, the client never half-closes, and the server is not awaited."""
+        self._ends_with_client = ends_with_client
         self.loop = asyncio.get_running_loop()
         self.pipes = pipes
         self._client, self._server = client, server
@@ -88,8 +92,8 @@ class Tunnel:
         # The client's own keep-alives end at the gateway, and a NAT forgets a silent connection.
         server.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         server.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
-        self._up = _Flow(self, client, server, check)
-        self._down = _Flow(self, server, client, None)
+        self._up = _Flow(self, client, server, check, is_up=True)
+        self._down = _Flow(self, server, client, None, is_up=False)
 
     def start(self) -> None:
         self._up.read()  # most clients have spoken by now, but in some protocols the server starts
@@ -108,12 +112,17 @@ class Tunnel:
         elif flow.whole:
             with suppress(OSError):
                 flow.sink.shutdown(socket.SHUT_WR)
+            if flow is self._up and self._ends_with_client:
+                self._close_soon()
 
     def sink_failed(self, flow: "_Flow", error: OSError) -> None:
         """Still deliver what that peer sent before it closed, such as HTTP's 413."""
         self.was_reset |= not isinstance(error, BrokenPipeError)
-        self._deadline = self._deadline or self.loop.call_later(_LINGER_SECONDS, self.close)
+        self._close_soon()
         self.flow_ended(flow)
+
+    def _close_soon(self) -> None:
+        self._deadline = self._deadline or self.loop.call_later(_LINGER_SECONDS, self.close)
 
     def close(self, refusal: Refused | None = None) -> None:
         if self._deadline:
@@ -135,12 +144,18 @@ class _Flow:
     """One direction. It waits either for its source to be readable or its sink to be writable."""
 
     def __init__(
-        self, tunnel: Tunnel, source: socket.socket, sink: socket.socket, check: OpeningCheck | None
+        self,
+        tunnel: Tunnel,
+        source: socket.socket,
+        sink: socket.socket,
+        check: OpeningCheck | None,
+        *,
+        is_up: bool,
     ) -> None:
         self._tunnel = tunnel
         self._source, self.sink = source, sink
         self._check = check
-        self._is_up = check is not None  # only the client's bytes are checked
+        self._is_up = is_up  # from the client, whose bytes alone are checked and limited
         self._pipe: Pipe | None = None
         self._in_pipe = 0
         self._copied = b""

@@ -1,0 +1,88 @@
+"""The plain hops between the TLS endpoint and the agent, over the jail's own loopback.
+
+Under Gramine loopback is the host's, so `enclave.guest.shim.hop` takes this one's place.
+"""
+
+import asyncio
+import errno
+import selectors
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from enclave.contract.service import Address
+
+_LISTEN = b"0A"  # a socket's state
+
+MakeSocket = Callable[[int], socket.socket]  # from a family, in the jail's network namespace
+
+
+class Hop(Protocol):
+    """Its sockets are non-blocking."""
+
+    def selector(self) -> selectors.BaseSelector:
+        """For the event loop that watches them."""
+
+    async def connect(self, port: int, source: Address) -> socket.socket:
+        """Reach the agent's server, which must see `source` as the peer's address.
+
+        Raises `ConnectionRefusedError` while nobody listens.
+        """
+
+    def is_listening(self, port: int) -> bool:
+        """Whether the agent's server listens. It sees no connection."""
+
+    def listen(self, address: Address) -> socket.socket:
+        """Where the agent's connections to `address` arrive."""
+
+
+async def dial(
+    address: Address, source: Address | None = None, make: MakeSocket = socket.socket
+) -> socket.socket:
+    """A non-blocking TCP connection in the jail."""
+    connection = make(socket.AF_INET)
+    try:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if source:
+            connection.bind(source)
+        await asyncio.get_running_loop().sock_connect(connection, address)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+class LoopbackHop:
+    """`listeners` are bound already."""
+
+    def __init__(
+        self, listeners: dict[Address, socket.socket], make: MakeSocket = socket.socket
+    ) -> None:
+        self._listeners, self._make = listeners, make
+
+    def selector(self) -> selectors.BaseSelector:
+        return selectors.DefaultSelector()
+
+    async def connect(self, port: int, source: Address) -> socket.socket:
+        try:
+            return await dial(("127.0.0.1", port), source, self._make)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:  # the next try has another source
+                raise ConnectionRefusedError from None
+            raise
+
+    def is_listening(self, port: int) -> bool:
+        for table in ("tcp", "tcp6"):
+            with suppress(FileNotFoundError), open(f"/proc/self/net/{table}", "rb") as file:
+                rows = (line.split() for line in file)
+                if any(row[3] == _LISTEN and row[1].endswith(b":%04X" % port) for row in rows):
+                    return True
+        return False
+
+    def listen(self, address: Address) -> socket.socket:
+        listener = self._listeners[address]
+        listener.setblocking(False)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener

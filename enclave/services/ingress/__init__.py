@@ -1,0 +1,1 @@
+"""Carries callers' connections from a published port of the host into the jail."""
