@@ -77,6 +77,7 @@ class Certification:
         self.spiffe_id = f"{self._prefix}agent/{claims['agent']}"
         self._callers = frozenset(claims["callers"])
         self._standing = frozenset(claims["standing"])
+        self._servers = frozenset(claims["servers"])
         self._newest: int = claims["newest"]
 
     def caller(self, certificate: Mapping[str, Any] | None) -> Peer | None:
@@ -94,6 +95,11 @@ class Certification:
         """Whether policy names the caller, and it is in good standing or newer than this answer."""
         is_current = peer.number in self._standing or peer.number > self._newest
         return is_current and peer.name in self._callers
+
+    def may_call(self, peer: Peer) -> bool:
+        """As `admits`, for an agent that this one calls."""
+        is_current = peer.number in self._servers or peer.number > self._newest
+        return is_current and peer.name in (f"agent:{agent}" for agent in self.calls)
 
     def is_agent(self, certificate: Mapping[str, Any] | None, agent: str) -> bool:
         """Whether a verified server is that agent, and policy lets this one call it."""

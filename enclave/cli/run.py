@@ -9,8 +9,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from attest.base.files import replacing
+from attest.base.net.hosts import authority
 from attest.errors import BadInput, Problem, Refused
 from enclave.backends import BACKENDS, DEFAULT, get_backend
 from enclave.base.leftovers import temporary_folder
@@ -22,6 +24,9 @@ from enclave.events.report import WAITING, Ending, Report, Result, Step
 from enclave.run.addresses import NETWORK_WAIT_SECONDS
 from enclave.run.paths import check_beside_bundle, check_beside_manifest
 from enclave.run.runner import Runner
+
+if TYPE_CHECKING:
+    from enclave.services.ingress.ports import Published
 
 _OWN_FILES = ("report", "receipt", "audit")  # the options that name a file for the runner to write
 _LABELS = {"refused": "refused: ", "lease-lost": "lease lost: ", "incomplete": "incomplete: "}
@@ -51,6 +56,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     repeat("--mount", metavar="PATH=DIR", help="the host's side of a folder")
     repeat(
         "--connect-to", metavar="HOST:PORT:HOST:PORT", help="reroute an allowed host, as in curl"
+    )
+    repeat(
+        "--publish",
+        metavar="ADDRESS:PORT:PORT",
+        help="take callers at this address for a port of [[listen]]; or systemd:PORT",
     )
     add_proxy_options(parser)
     repeat(
@@ -203,6 +213,8 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
                 stderr=stderr,
                 audit=audit,
                 stop=stop,
+                publish=arguments.publish,
+                on_published=_show_published,
                 on_step=partial(_show_step, verbose=verbose),
             )
             on_result(result)
@@ -252,6 +264,11 @@ async def _bundle(
         for warning in built.warnings:
             say(f"enclave: warning: {warning}")
         yield built.path, host_folders
+
+
+def _show_published(published: "list[Published]") -> None:
+    for each in published:
+        say(f"enclave: port {each.port} is published at {authority(*each.address)}")
 
 
 def _show_step(step: Step, *, verbose: bool) -> None:

@@ -15,6 +15,7 @@ class Agent(TypedDict):
     host_args: bool
     host_stdin: bool
     env: dict[str, str]
+    audit_hook: bool | None
     console: Literal["plain", "sealed", "raw"]
     checkpoint_every: float
 

@@ -18,6 +18,11 @@ def offer(config: Config) -> None:
     """Make the module importable."""
     members: dict[str, object] = {"token": token, "Refused": Refusal, "Unavailable": Outage}
     members |= dict.fromkeys(("run_code", "code_tool"), _no_room)
+    members["caller"] = _no_listener
+    if config["listen"]:
+        from enclave.guest.service.api import caller_members
+
+        members |= caller_members(_ask)
     if config["exec"]:
         members |= _room_members(config["exec"])
     sys.meta_path.append(_LastResort(members))
@@ -70,6 +75,10 @@ def _ask(name: str, argument: Any) -> Any:
 
 def _no_room(*_: object, **__: object) -> None:
     raise Outage("no-exec", "This agent has no clean room: add [exec] to its manifest and rebuild.")
+
+
+def _no_listener(*_: object) -> None:
+    raise Outage("no-listen", "This agent has no callers: add [[listen]] to its manifest.")
 
 
 class _LastResort:

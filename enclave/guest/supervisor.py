@@ -21,12 +21,13 @@ from enclave.guest.console import Kept, Masked, Sink
 from enclave.guest.failures import Failure, Refusal
 from enclave.guest.handshake import Attester
 from enclave.guest.link import TIMEOUT, RunnerLink, stop
-from enclave.guest.renewal import Renewal, attest_first, give_back
+from enclave.guest.renewal import Renewal, attest_first, give_back, with_retries
 from enclave.guest.serving import ChildServer
 
 if TYPE_CHECKING:
     from enclave.contract.sealed.disk import Disk
     from enclave.guest.sealed.folders import SealedFolders
+    from enclave.guest.service.main import Service
 
 _KEPT_BYTES = 8 * 2**20  # at each end of each stream of a sealed console
 
@@ -53,7 +54,8 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
     server = ChildServer(child, sinks, config["files"])
     if server.tree:
         delivery.after_writing.append(partial(server.tree.take_over, layout.SECRETS_FOLDER))
-    answer_calls(server.loop, attester, config)
+    service = _service(config, attester)
+    answer_calls(server.loop, attester, config, **{"caller": service.caller} if service else {})
     renewal = Renewal(attester, child.pid)
     try:
         with RunnerLink(timeout=None) as runner:  # in a pool, the order may take any time
@@ -66,6 +68,9 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
                 raise Failure("host-args", cause)
             attester.job_id = order["job"]
             attest_first(attester, runner, order.get("patience", 0))
+            if service:
+                renewal.then = service.certify
+                with_retries(service.certify)
             renewal.start()  # now, because a large input can take longer to open than a lease lasts
             folders = _open_sealed(config, attester.job, server.tree)
             ending = _Ending(child.pid, kills=bool(folders and folders.outputs))
@@ -76,6 +81,8 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
         stop(failure)
     job_args = attester.job["args"] if attester.job else []
     args = [*config["agent"]["args"], *job_args, *host_args]
+    if service:
+        service.start()
     with suppress(BrokenPipeError):  # it was terminated meanwhile
         # The runner can cap a file's size only once it has seen the folders, after the fork.
         file_size = resource.getrlimit(resource.RLIMIT_FSIZE) if config["limits"]["disk"] else None
@@ -84,6 +91,8 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
     code = server.run()
     assert code is not None  # noqa: S101 (it had no time limit)
     how, status = ending.of(code)
+    if service:
+        service.finish()
     renewal.note_agent_ended()
     outcome = closing.Outcome(
         ending=how, exit_status=status, inputs={}, outputs={}, failures=server.failures
@@ -95,6 +104,14 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
     if status == 128 + signal.SIGKILL and code < 0:
         os.kill(os.getpid(), signal.SIGKILL)  # the runner tells that from an exit code
     os._exit(status)
+
+
+def _service(config: Config, attester: Attester) -> "Service | None":
+    if config["listen"] or any(rule["agent"] for rule in config["network"]):
+        from enclave.guest.service.main import Service  # only such a bundle has it
+
+        return Service(config, attester)
+    return None
 
 
 def _open_sealed(

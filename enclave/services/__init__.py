@@ -32,6 +32,7 @@ SERVICES: dict[str, Callable[[BundleConfig], object]] = {
     "enclave.services.gateway.service:GatewayService": lambda _: True,
     "enclave.services.denials.service:DenialService": lambda _: True,
     "enclave.services.limits.enforcer:LimitEnforcer": lambda _: True,
+    "enclave.services.ingress.service:IngressService": lambda config: config.is_certified,
     "enclave.services.sealed.transfer:SealedTransfer": lambda config: config.sealed,
     "enclave.services.rooms.service:RoomService": lambda config: config.exec,
 }

@@ -76,7 +76,7 @@ class Certifier(Holders):
             key = certification.key_digest(asked.key)
             terms, claims = await once_rated(core, seen, core.store.write, issue)
         agent = seen.facts.agent
-        claims |= await core.store.read(lambda db: _standing(core, db, agent, terms.callers))
+        claims |= await core.store.read(lambda db: _standing(core, db, agent, terms))
         claims |= {"nonce": asked.nonce, "key": key, "agent": agent}
         claims |= pick(terms, "callers", "public", "calls")
         return statements.sign(certification.CERTIFICATION, claims, core.statement_key)
@@ -173,15 +173,26 @@ def _require_runners_key(lease: Lease, key: str) -> None:
         raise Refused("key-not-bound", cause)
 
 
-def _standing(core: Core, db: Queries, agent: str, allowed: Sequence[str]) -> dict[str, object]:
+def _standing(core: Core, db: Queries, agent: str, terms: ServiceTerms) -> dict[str, object]:
     """Every caller numbered up to `newest` is shut out, but for those in `standing`.
 
     A list of the revoked would miss those that the store has swept away, or lost in a restore.
     """
     if not core.knows_every_caller:
-        return {"newest": 0, "standing": []}
-    standing = islice(_in_good_standing(core, db, agent, allowed), MAX_STANDING)
-    return {"newest": callers.newest_number(db), "standing": list(standing)}
+        return {"newest": 0, "standing": [], "servers": []}
+    standing = islice(_in_good_standing(core, db, agent, terms.callers), MAX_STANDING)
+    servers = islice(_servers(core, db, terms.calls), MAX_STANDING)
+    newest = callers.newest_number(db)
+    return {"newest": newest, "standing": list(standing), "servers": list(servers)}
+
+
+def _servers(core: Core, db: Queries, called: Sequence[str]) -> Iterator[int]:
+    """The same for the agents that are called, whose hosts may keep a revoked one running."""
+    for name in called:
+        for number, lease in callers.certified_leases(db, name, core.lease_time(db), MAX_STANDING):
+            with suppress(Refused):
+                if ServiceTerms.of(require_standing(core, db, lease)).serves:
+                    yield number
 
 
 def _in_good_standing(core: Core, db: Queries, agent: str, allowed: Sequence[str]) -> Iterator[int]:
