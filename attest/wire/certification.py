@@ -76,8 +76,8 @@ class Certification:
         self._prefix = f"spiffe://{claims['trust_domain']}/"
         self.spiffe_id = f"{self._prefix}agent/{claims['agent']}"
         self._callers = frozenset(claims["callers"])
-        self._standing = frozenset(claims["standing"])
-        self._servers = frozenset(claims["servers"])
+        self._good_callers = frozenset(claims["good_callers"])
+        self._good_services = frozenset(claims["good_services"])
         self._newest: int = claims["newest"]
 
     def caller(self, certificate: Mapping[str, Any] | None) -> Peer | None:
@@ -93,15 +93,10 @@ class Certification:
 
     def admits(self, peer: Peer) -> bool:
         """Whether policy names the caller, and it is in good standing or newer than this answer."""
-        is_current = peer.number in self._standing or peer.number > self._newest
+        is_current = peer.number in self._good_callers or peer.number > self._newest
         return is_current and peer.name in self._callers
 
     def may_call(self, peer: Peer) -> bool:
-        """As `admits`, for an agent that this one calls."""
-        is_current = peer.number in self._servers or peer.number > self._newest
+        """As `admits`, for a server that this agent calls."""
+        is_current = peer.number in self._good_services or peer.number > self._newest
         return is_current and peer.name in (f"agent:{agent}" for agent in self.calls)
-
-    def is_agent(self, certificate: Mapping[str, Any] | None, agent: str) -> bool:
-        """Whether a verified server is that agent, and policy lets this one call it."""
-        peer = self.caller(certificate)
-        return peer is not None and peer.name == f"agent:{agent}" and agent in self.calls

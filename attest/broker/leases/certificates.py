@@ -1,8 +1,8 @@
 """Certifying a lease's TLS key, and telling a service which callers are in good standing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Annotated
 
 import msgspec
@@ -33,7 +33,7 @@ from attest.services.statement import AttestedService, as_extension
 from attest.wire import certification, statements
 from attest.wire.keys import from_jwk, to_jwk
 
-MAX_STANDING = 16384  # callers in one answer; any more are shut out
+MAX_STANDING = 16384  # in each list of an answer; any more peers are shut out
 
 _Proof = Annotated[str, msgspec.Meta(max_length=1024)]
 
@@ -174,34 +174,33 @@ def _require_runners_key(lease: Lease, key: str) -> None:
 
 
 def _standing(core: Core, db: Queries, agent: str, terms: ServiceTerms) -> dict[str, object]:
-    """Every caller numbered up to `newest` is shut out, but for those in `standing`.
+    """Every peer numbered up to `newest` is shut out, but for those that are listed.
 
     A list of the revoked would miss those that the store has swept away, or lost in a restore.
     """
     if not core.knows_every_caller:
-        return {"newest": 0, "standing": [], "servers": []}
-    standing = islice(_in_good_standing(core, db, agent, terms.callers), MAX_STANDING)
-    servers = islice(_servers(core, db, terms.calls), MAX_STANDING)
-    newest = callers.newest_number(db)
-    return {"newest": newest, "standing": list(standing), "servers": list(servers)}
+        return {"newest": 0, "good_callers": [], "good_services": []}
+
+    def named(kind: str) -> list[str]:
+        return [each.removeprefix(kind) for each in terms.callers if each.startswith(kind)]
+
+    clients = (callers.valid_clients(db, name, core.clock()) for name in named("client:"))
+    agents = _good_leases(core, db, named("agent:"), lambda theirs: agent in theirs.calls)
+    services = _good_leases(core, db, terms.calls, lambda theirs: theirs.serves)
+    return {
+        "newest": callers.newest_number(db),
+        # Clients come first, so that no crowd of leases pushes them out.
+        "good_callers": list(islice(chain(*clients, agents), MAX_STANDING)),
+        "good_services": list(islice(services, MAX_STANDING)),
+    }
 
 
-def _servers(core: Core, db: Queries, called: Sequence[str]) -> Iterator[int]:
-    """The same for the agents that are called, whose hosts may keep a revoked one running."""
-    for name in called:
-        for number, lease in callers.certified_leases(db, name, core.lease_time(db), MAX_STANDING):
+def _good_leases(
+    core: Core, db: Queries, agents: Sequence[str], is_granted: Callable[[ServiceTerms], bool]
+) -> Iterator[int]:
+    now = core.lease_time(db)
+    for agent in agents:
+        for number, lease in callers.certified_leases(db, agent, now, MAX_STANDING):
             with suppress(Refused):
-                if ServiceTerms.of(require_standing(core, db, lease)).serves:
-                    yield number
-
-
-def _in_good_standing(core: Core, db: Queries, agent: str, allowed: Sequence[str]) -> Iterator[int]:
-    # Clients first: the owner makes each of those, and no crowd of leases may push them out.
-    for kind, _, name in sorted((each.partition(":") for each in allowed), reverse=True):
-        if kind == "client":
-            yield from callers.valid_clients(db, name, core.clock())
-            continue
-        for number, lease in callers.certified_leases(db, name, core.lease_time(db), MAX_STANDING):
-            with suppress(Refused):
-                if any(agent in grant.calls for grant in require_standing(core, db, lease)):
+                if is_granted(ServiceTerms.of(require_standing(core, db, lease))):
                     yield number

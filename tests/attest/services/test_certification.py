@@ -64,8 +64,8 @@ async def test_agents_and_clients_know_each_other_by_separate_paths(site):
     seen = handshake(server.got.root, server.credential, caller.credential, name=None)
     assert server.got.caller(seen[0]).name == "agent:intake"
     assert server.got.admits(server.got.caller(seen[0]))
-    assert caller.got.is_agent(seen[1], "triage")
-    assert not caller.got.is_agent(seen[1], "ledger")
+    assert caller.got.may_call(called := caller.got.caller(seen[1]))
+    assert not caller.got.may_call(called._replace(name="client:triage"))
 
     namesake = peer(server, await client(site, "intake"))
     assert namesake.spiffe_id.endswith("/client/intake")
@@ -217,6 +217,15 @@ async def test_the_next_renewal_shuts_out_the_agents_of_a_revoked_host(site, une
     assert (await server.certify()).admits(agent)
     await site.broker.revoke("host", "node-1")
     assert not (await server.certify()).admits(agent)
+
+
+async def test_a_calling_agent_learns_at_its_next_renewal_that_a_service_is_revoked(site):
+    server, caller = await service(site), await intake(site)
+    seen = handshake(server.got.root, server.credential, caller.credential, name=None)
+    called = caller.got.caller(seen[1])
+    assert caller.got.may_call(called)
+    await site.broker.revoke_lease(server.guest.lease["id"])
+    assert not (await caller.certify()).may_call(called)
 
 
 async def test_a_client_is_shut_out_by_name_by_number_or_by_expiry(site):
