@@ -8,7 +8,7 @@ from enclave.cli.subcommands import commands_in
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add every subcommand."""
     kinds = parser.add_subparsers(metavar="KIND", required=True)
-    for command in commands_in(__name__, ("receipt", "quote", "vm", "tpm")):
+    for command in commands_in(__name__, ("receipt", "service", "quote", "vm", "tpm")):
         kind = command.add_parser(kinds)
         command.add_options(kind)
         kind.add_argument("--json", action="store_true", help="print one JSON object")

@@ -1,0 +1,118 @@
+"""`enclave verify service`: say which code answers at an address."""
+
+import argparse
+import time
+from datetime import UTC, datetime
+from functools import partial
+
+import msgspec
+
+from attest.base.documents import parse_duration
+from attest.base.net.connect_to import ConnectTo
+from attest.base.net.hosts import as_address
+from attest.errors import BadInput
+from attest.identity import BrokerIdentity
+from attest.services import AttestedService
+from attest.services.expected import Expected
+from attest.services.service import fetch_certificate, read_measurements, service_url
+from enclave.base.home import state_folder
+from enclave.cli.output import show, show_json
+from enclave.cli.subcommands import command, file_option, flag, one_of, option, repeated
+
+_KEY_HOLDERS = {
+    "enclave": "in the enclave: a hijacked agent could read it",
+    "runner": "with the VM's runner, outside the jail: a hijacked agent cannot read it",
+}
+
+
+@command(
+    "service",
+    "a running service: which code holds its TLS key, where, and how freshly attested",
+    epilog="It sends no request, and needs no client's file. The exit code is 0 for an attested "
+    "service, 1 refused, 2 unusable input or no answer.",
+)
+@option("url", "URL")
+@one_of(
+    file_option("--broker", "the identity.json of the broker that you trust"),
+    flag("--dev", "trust this machine's development broker"),
+    required=True,
+)
+@one_of(
+    file_option("--bundle", "this must be what answers"),
+    option("--measurement", "HEX", "or code with this measurement"),
+)
+@option("--agent", "NAME", "it must be this agent")
+@option(
+    "--max-age",
+    "TIME",
+    "it must have attested this recently",
+    type=partial(parse_duration, unit_optional=True),
+)
+@repeated("--connect-to", "HOST:PORT:HOST:PORT", "reroute the URL's host, as in curl", default=[])
+def _service(arguments: argparse.Namespace) -> int:
+    url, routes = service_url(arguments.url), [*map(ConnectTo.parse, arguments.connect_to)]
+    expected = Expected(
+        broker=_trusted(arguments),
+        simulated=True,  # the verdict says so
+        agent=arguments.agent,
+        measurements=_measurements(arguments),
+        max_age=arguments.max_age,
+    )
+    certificate, now = fetch_certificate(url, routes), time.time()
+    # An address names no service, so the question is then only what answers there.
+    service = expected.judge(certificate, None if as_address(url.host) else url.host, now)
+    age, is_named = max(0, int(now - service.attested)), url.host in service.names
+    if arguments.json:
+        derived = {"age": age, "agent_can_read_key": service.agent_can_read_key}
+        show_json({"ok": True, **msgspec.to_builtins(service), **derived, "named": is_named})
+        return 0
+    label = " (SIMULATED)" if service.simulated else ""
+    show(f"OK{label}. The attested agent {service.agent} holds the TLS key at {url.origin}.")
+    for name, value in _describe(service, age, compared=expected.measurements is not None):
+        show(f"  {name:<13}{value}")
+    if not is_named:
+        show(f"{url.host} is not among its names, so a stock client would refuse this URL.")
+    if service.simulated:
+        show("SIMULATED: its host can read the key and forge all of this.")
+    return 0
+
+
+def _trusted(arguments: argparse.Namespace) -> BrokerIdentity:
+    if not arguments.dev:
+        return BrokerIdentity.load(arguments.broker)
+    from enclave.dev.home import DevelopmentHome
+
+    if not (folder := DevelopmentHome(state_folder()).broker).is_dir():
+        remedy = "Use the ENCLAVE_HOME of the run, or pass --broker."
+        raise BadInput(f"There is no development broker in {folder}.", remedy)
+    return BrokerIdentity.load(folder / "identity.json")
+
+
+def _measurements(arguments: argparse.Namespace) -> tuple[str, ...] | None:
+    if arguments.bundle:
+        from enclave.backends.measuring import read_bundle
+
+        return (read_bundle(arguments.bundle).measurement,)
+    return None if arguments.measurement is None else read_measurements(arguments.measurement)
+
+
+def _describe(service: AttestedService, age: int, *, compared: bool) -> list[tuple[str, str]]:
+    rating = ", ".join([service.tcb_status, *service.advisories])
+    code = "as expected" if compared else "to compare it with your own build, add --bundle"
+    return [
+        ("measurement", f"{service.measurement} ({code})"),
+        ("platform", f"{'SIMULATED ' if service.simulated else ''}{service.tee}, TCB {rating}"),
+        *(("", f"{name} {value}") for name, value in service.claims.items()),
+        ("host", service.host or "no enrolled TPM answered"),
+        ("attested", f"{age} s ago, at {_when(service.attested)}"),
+        ("valid until", _when(service.expires)),
+        ("names", ", ".join(service.names) or "none"),
+        ("SPIFFE id", service.spiffe_id),
+        ("TLS key", service.key),
+        ("", _KEY_HOLDERS[service.key_holder]),
+        ("broker", service.broker),
+    ]
+
+
+def _when(seconds: int) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
