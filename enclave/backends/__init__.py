@@ -30,6 +30,9 @@ BACKENDS = {
     "gramine-sgx": Row(
         "enclave.backends.gramine.backend", "GramineSgx", lambda b: b.config.gramine
     ),
+    "vm": Row("enclave.backends.vm.backend", "Vm"),
+    "vm-snp": Row("enclave.backends.vm.backend", "SnpVm"),
+    "vm-tdx": Row("enclave.backends.vm.backend", "TdxVm"),
 }
 
 

@@ -1,10 +1,11 @@
 """All that a host and its VM can say to each other. No message may have a field but these."""
 
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
 
+from attest.errors import Problem, Refused
 from enclave.carrier.frames import Stream
 from enclave.carrier.prelude import LENGTH, sized
 from enclave.events.report import Event, Report, State, Step
@@ -12,10 +13,11 @@ from enclave.events.report import Event, Report, State, Step
 MAX_ORDER_BYTES = 2**20  # and of any other message from the host
 MAX_REPORT_BYTES = 24 * 2**20  # from the VM; the last one holds the receipt
 MAX_PATIENCE_SECONDS = 60.0
+KEPT_BY_HOST = "/kept-by-the-host"  # in a report, stands for the file of a kept statement
 
 _Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 _Port = Annotated[int, Meta(ge=1, le=65535)]
-_T = TypeVar("_T")
+_Evidence = Annotated[bytes, Meta(max_length=16 * 1024)]
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
@@ -33,6 +35,7 @@ class Order(_Message, frozen=True):
     may_close_late: bool  # the job is an owner's, whose broker would take a kept statement
     receipt: bool
     patience: Annotated[float, Meta(ge=0, le=MAX_PATIENCE_SECONDS)]  # for an unreachable broker
+    vek: _Evidence  # the chip's certificate, which the broker checks
 
 
 class Stop(_Message, frozen=True):
@@ -44,6 +47,12 @@ class Kill(_Message, frozen=True):
 
 
 Command = Order | Stop | Kill
+
+
+class Ready(_Message, frozen=True):
+    """The jail is up. `report` names the chip, if the host has to fetch its certificate."""
+
+    report: _Evidence
 
 
 class Progressed(_Message, frozen=True):
@@ -73,6 +82,12 @@ class Failed(_Message, frozen=True):
     cause: str
     remedy: str
 
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        """The message that tells of a problem."""
+        code = problem.code if isinstance(problem, Refused) else ""
+        return cls(code, problem.cause, problem.remedy)
+
 
 class Finished(_Message, frozen=True):
     """The run is over, and all of its output has been sent."""
@@ -81,7 +96,7 @@ class Finished(_Message, frozen=True):
     receipt: bytes | None
 
 
-News = Progressed | Noticed | Unclosed | Failed | Finished
+News = Ready | Progressed | Noticed | Unclosed | Failed | Finished
 
 
 class Dial(_Message, frozen=True):
@@ -102,6 +117,18 @@ class Service(_Message, frozen=True):
     port: _Port
 
 
+class TpmQuote(_Message, frozen=True):
+    """Asks for a quote from the host's enrolled TPM. `Quoted` or `Failed` follows on its stream."""
+
+    qualifying_data: Annotated[bytes, Meta(min_length=32, max_length=32)]
+
+
+class Quoted(_Message, frozen=True):
+    """The TPM's evidence, as JSON that only the broker reads."""
+
+    evidence: bytes
+
+
 class Standard(_Message, frozen=True):
     """The agent's stdin, stdout or stderr."""
 
@@ -120,7 +147,7 @@ class Inbound(_Message, frozen=True):
     port: _Port
 
 
-OpenedByVm = Dial | Broker | Service | Standard | Folder
+OpenedByVm = Dial | Broker | Service | TpmQuote | Standard | Folder
 OpenedByHost = Inbound
 
 encode = msgspec.msgpack.encode
@@ -139,16 +166,8 @@ async def send(stream: Stream, message: _Message) -> None:
     await stream.write(sized(encode(message)))
 
 
-class Reader(Generic[_T]):
-    """Takes messages of one type from a stream."""
-
-    def __init__(self, stream: Stream, kind: Any, limit: int) -> None:
-        self._stream, self._kind, self._limit = stream, kind, limit
-
-    async def next(self) -> _T:
-        """Raises ConnectionError if the stream was cut, and ValueError for anything malformed."""
-        size = int.from_bytes(await self._stream.read(LENGTH.size))
-        if size > self._limit:
-            raise ValueError(f"it sent a message of more than {self._limit:,} bytes")
-        message: _T = decode(await self._stream.read(size), self._kind)
-        return message
+async def receive(stream: Stream, kind: Any, limit: int) -> Any:
+    """The next message. Raises ConnectionError if the stream was cut, and else ValueError."""
+    if (size := int.from_bytes(await stream.read(LENGTH.size))) > limit:
+        raise ValueError(f"it sent a message of more than {limit:,} bytes")
+    return decode(await stream.read(size), kind)

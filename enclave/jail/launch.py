@@ -90,9 +90,10 @@ class _Launch:
         if not landlock.guards_sockets():
             hidden += await asyncio.to_thread(mounts.find_sockets, self._pinned)
         self._spawn(hidden)
+        has_kvm = any(mount.device and mount.target == "/dev/kvm" for mount in spec.mounts)
         # bubblewrap reads the filter last, so the first one compiles while it works.
         with self._filter, contextlib.suppress(ConnectionError):
-            compiled = compile_filter(pinned=self._enforcer.pins_cpus)
+            compiled = compile_filter(pinned=self._enforcer.pins_cpus, hypervisor=has_kvm)
             self._filter.sendall(compiled, socket.MSG_NOSIGNAL)
 
         pid, (root, *tables), sockets = await self._receive_descriptors()

@@ -62,7 +62,7 @@ _FORBIDDEN = """unshare setns mount umount2 pivot_root chroot ptrace process_vm_
 # Extended attributes hold access lists, and file capabilities. `shutil.copy2` expects this errno.
 # `fallocate` takes a whole disk between two samples, and can pass RLIMIT_FSIZE. On this errno,
 # `posix_fallocate` writes the blocks instead.
-_UNSUPPORTED = "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr fallocate"
+_UNSUPPORTED = "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"
 
 # A lease on a file makes every other process's `open` wait, for 45 s: another run's of the same
 # bundle, and the runner's. So of Linux's own `fcntl` commands, from 1024 up, only these:
@@ -83,6 +83,7 @@ _OTHER_REQUESTS = (
 )
 _FICLONE = 0x40049409  # `Path.copy` tries it first, and copies only after a file system's errno
 _SGX_REQUESTS = (0xFF00, 0xA400)  # a mask and a value: all that /dev/sgx_enclave takes
+_HYPERVISOR_REQUESTS = ((0xFF00, 0xAE00), (0xFFFF, 0x5300))  # and /dev/kvm, and /dev/sev
 
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int, so we must too
 _WORD = 2**64 - 1
@@ -106,11 +107,13 @@ class Rule(msgspec.Struct, frozen=True):
     error: int = 0  # 0 allows the call
 
 
-def rules(*, pinned: bool) -> Iterator[Rule]:
+def rules(*, pinned: bool, hypervisor: bool = False) -> Iterator[Rule]:
     """`pinned` means that a set of CPUs stands in for a limit, so the program must keep to it."""
     yield from (Rule(name) for names in _PLAIN.values() for name in names.split())
     yield from (Rule(name, error=errno.EPERM) for name in _FORBIDDEN.split())
     yield from (Rule(name, error=errno.ENOTSUP) for name in _UNSUPPORTED.split())
+    # qemu frees a confidential VM's private pages with it, and has no disk to write to.
+    yield Rule("fallocate", error=0 if hypervisor else errno.ENOTSUP)
     yield Rule("sched_setaffinity", error=errno.EPERM if pinned else 0)
     yield from _process_rules()
     yield from _file_rules()
@@ -120,6 +123,7 @@ def rules(*, pinned: bool) -> Iterator[Rule]:
     requests = [getattr(termios, name) for name in _TERMINAL_REQUESTS.split()]
     yield from (Rule("ioctl", ((1, _INT, each),)) for each in (*requests, *_OTHER_REQUESTS))
     yield Rule("ioctl", ((1, *_SGX_REQUESTS),))
+    yield from (Rule("ioctl", ((1, *each),)) for each in _HYPERVISOR_REQUESTS if hypervisor)
     yield Rule("ioctl", ((1, _INT, _FICLONE),), errno.ENOTSUP)
 
 
@@ -173,7 +177,7 @@ class _Comparison(ctypes.Structure):
 
 
 @functools.cache
-def compile_filter(*, pinned: bool) -> bytes:
+def compile_filter(*, pinned: bool, hypervisor: bool = False) -> bytes:
     """A BPF program for x86-64. It refuses with errors and never kills, as Gramine needs."""
     try:
         library = ctypes.CDLL("libseccomp.so.2")
@@ -187,7 +191,7 @@ def compile_filter(*, pinned: bool) -> bytes:
     try:
         _check(library.seccomp_attr_set(context, _OTHER_ARCHITECTURES, _ERRNO | errno.ENOSYS))
         _check(library.seccomp_attr_set(context, _LAYOUT, _BINARY_TREE))
-        for rule in rules(pinned=pinned):
+        for rule in rules(pinned=pinned, hypervisor=hypervisor):
             number = library.seccomp_syscall_resolve_name(rule.name.encode())
             if number < 0:
                 continue  # newer than this libseccomp, so it stays denied

@@ -7,7 +7,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
@@ -18,26 +18,23 @@ from attest.base.files import allow_more_open_files
 from attest.base.net.connect_to import ConnectTo
 from attest.base.net.proxy import Proxy
 from attest.errors import BadInput, Refused
-from enclave.backends import Launch, plan_launch, plans_slowly
+from enclave.backends import BACKENDS, Launch, get_backend, plan_launch, plans_slowly
+from enclave.backends.vm.options import VmOptions
 from enclave.base.home import state_folder
 from enclave.base.leftovers import remove_leftovers
 from enclave.base.tasks import Tasks
 from enclave.bundle.stage import stage
 from enclave.config import BundleConfig
-from enclave.contract import layout
 from enclave.control.registry import Killed, Registry, StartingRun
-from enclave.events.console import Console
-from enclave.events.report import Progress, Result
+from enclave.events.report import Result, Step
 from enclave.host import QUOTE_SOURCES
 from enclave.host.identity import Enrolment
 from enclave.host.quotes import QuoteSource
-from enclave.jail.defaults import jail_defaults
-from enclave.jail.launch import start_jail
-from enclave.jail.spec import JailSpec, Listen, Mount
 from enclave.run.addresses import network_wait, parse_broker_url
+from enclave.run.launch import launch_here
 from enclave.run.paths import host_mounts
 from enclave.run.request import Request, RunOptions
-from enclave.services import Plan, Run, RunService, Site, plan_services
+from enclave.services import Plan, Site, plan_services
 
 if TYPE_CHECKING:
     from enclave.control.live import LiveRun
@@ -59,7 +56,8 @@ class Runner:
     owner's relay listens, if not with the brokers. `proxy` is the URL of an HTTP proxy to leave
     by, and `no_proxy` what to reach directly; both default to the environment's.
     `quote_sources` replaces entries of `enclave.host.QUOTE_SOURCES`. With `advise`, `sim` reports
-    what Gramine would refuse even to an agent whose manifest names no backend.
+    what Gramine would refuse even to an agent whose manifest names no backend. `vm` is for
+    the VM backends, and `progress` is told of slow steps, such as making their image.
     """
 
     def __init__(
@@ -76,6 +74,8 @@ class Runner:
         home: PathLike | None = None,
         quote_sources: Mapping[str, type[QuoteSource]] = {},
         advise: bool = False,
+        vm: VmOptions | None = None,
+        progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         if dev == bool(brokers):
             raise BadInput(
@@ -84,6 +84,7 @@ class Runner:
             )
         if dev and relays:
             raise BadInput("The development broker has its own relay.", "Leave out --relay.")
+        self._vm, self._progress = _vm_options(backend, vm), progress
         addresses = _addresses(brokers, "broker")
         self._site = site = Site(
             home=Path(home).absolute() if home else state_folder(),
@@ -212,28 +213,30 @@ class Runner:
             starting.name = staged.config.agent.name
             is_slow = plans_slowly(staged, self._backend)
             launch = await _planned(is_slow, lambda: plan_launch(staged, self._backend))
+            if self._vm and self._vm.at:  # its evidence is whatever that machine has
+                launch = replace(launch, simulated=staged.config.broker.simulated)
             measuring = time.monotonic() - began
 
             await self._check_broker(staged.config, launch)
             enrolment = Enrolment(self._site.home, staged.config.broker)
-            tee = self._source(launch.tee, enrolment) if launch.simulated else None
+            tee = self._source(launch.tee, enrolment) if launch.simulated and not self._vm else None
             tpm = self._source("tpm", enrolment) if staged.config.tpm else None
             folders = {os.path.normpath(path): Path(folder) for path, folder in mounts.items()}
             mounted = host_mounts(staged.config, folders, self._site.home, bundle)
             plan = Plan(self._site, staged, launch, folders, tee, tpm)
-            services = await _planned(is_slow, lambda: plan_services(plan))
-            run = await stack.enter_async_context(_boot(starting.id, plan, services, mounted))
-            run.progress.record("measured", measuring)
-            from enclave.run.instance import Instance  # while the guest boots
+            if self._vm:
+                from enclave.run.vm.launch import launch_vm
 
-            instance = Instance(run)
-            for service in services:
-                await stack.enter_async_context(service.serving(run))
+                launching = launch_vm(starting.id, plan, mounted, self._vm, self._progress)
+                instance: Instance = await stack.enter_async_context(launching)
+            else:
+                services = await _planned(is_slow, lambda: plan_services(plan))
+                launched = launch_here(starting.id, plan, services, mounted)
+                instance = await stack.enter_async_context(launched)
+                stack.push_async_callback((background := Tasks()).cancel)
+                background.start(self._registry.watch(instance.live))
+            instance.run.progress.steps.insert(0, Step("measured", measuring))
             starting.launched(instance.live)
-            background = Tasks()
-            stack.push_async_callback(background.cancel)
-            background.start(instance.supervisor.serve())
-            background.start(self._registry.watch(instance.live))
             for source in filter(None, (tpm, tee)):
                 await source.open()
             yield instance
@@ -244,7 +247,8 @@ class Runner:
                 "simulated-evidence",
                 f"This bundle pins a hardware broker, which refuses the {launch.backend} "
                 "backend's simulated evidence.",
-                "Run it with gramine-sgx, or build it for a broker made with `init --simulated`.",
+                "Run it with gramine-sgx or in a confidential VM, or build it for a broker made "
+                "with `init --simulated`.",
             )
         if self._owner:
             await self._owner.prepare(config)
@@ -266,38 +270,10 @@ async def _planned(is_slow: bool, plan: Callable[[], _T]) -> _T:
     return await asyncio.to_thread(plan) if is_slow else plan()
 
 
-@asynccontextmanager
-async def _boot(
-    run_id: str, plan: Plan, services: Sequence[RunService], mounts: Sequence[Mount]
-) -> AsyncIterator[Run]:
-    """Launch the jail, with the host's folders and with all that the services ask for."""
-    progress, launch, config = Progress(), plan.launch, plan.bundle.config
-    control = Listen(*layout.RUNNER_ADDRESS)
-    stderr = [Listen(*layout.STDERR_ADDRESS)] if launch.library_os else []
-    host_folders = [replace(each, target=launch.host_folders + each.target) for each in mounts]
-    with closing(Console()) as console:
-        spec = JailSpec(
-            launch.argv,
-            env=launch.env,
-            cwd=launch.cwd,
-            mounts=[*launch.mounts, *host_folders],
-            limits=config.limits,
-            defaults=jail_defaults(),
-            enclaves=launch.enclaves,
-            files={path: data for each in services for path, data in each.files.items()},
-            in_memory=[path for each in services for path in each.in_memory],
-            listeners=[control, *stderr, *(at for each in services for at in each.listeners)],
-            stdin=console.stdin.theirs,
-            stdout=console.stdout.theirs,
-            stderr=console.stderr.theirs,
-            waive=plan.site.waive,
-            grace=layout.GRACE_SECONDS + sum(each.grace for each in services),
-            hold_clock=True,
-        )
-        async with start_jail(spec) as jail:
-            console.handed_over()
-            for listener in stderr:
-                console.take_stderr_from(jail.sockets[listener])
-            from enclave.events.recorder import Recorder  # while the guest boots
-
-            yield Run(run_id, plan, services, jail, console, progress, Recorder(run_id, config))
+def _vm_options(backend: str | None, chosen: VmOptions | None) -> VmOptions | None:
+    """None unless the backend is a VM's."""
+    if backend and backend in BACKENDS and get_backend(backend).in_vm:
+        return chosen or VmOptions()
+    if chosen not in (None, VmOptions()):
+        raise BadInput("The --vm options are for a VM's backend.", "Add --backend vm.")
+    return None

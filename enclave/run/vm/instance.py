@@ -1,0 +1,309 @@
+"""One VM, from its bundle to its report. What it says is bounded, and made safe to show."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from attest.base.text import printable
+from attest.errors import Problem
+from enclave.base.tasks import Tasks
+from enclave.bundle.index import FOLDER, Entry, encode_index
+from enclave.carrier import messages
+from enclave.carrier.frames import WINDOW, Carrier
+from enclave.carrier.prelude import MAGIC, sized
+from enclave.contract import layout
+from enclave.control.live import LiveRun
+from enclave.events.report import Ending, Report, Result, State, limit_reached
+from enclave.jail.spec import Exit, Mount, Usage
+from enclave.run.instance import Instance, keep_statement
+from enclave.run.request import Request
+from enclave.run.vm.remote import RemoteJail
+from enclave.run.vm.streams import Streams
+from enclave.services import Run
+from enclave.services.gateway.service import GatewayService
+
+BOOT_SECONDS = 600.0  # once the bundle is sent; emulation on a busy host is very slow
+OVERTIME_SECONDS = 120.0  # past a limit or a grace period that the VM itself should enforce
+MAX_EVENTS = 10_000
+MAX_TEXT = 4096
+
+_T = TypeVar("_T")
+_TERMINATED = 128 + 15
+
+
+class VmInstance(Instance):
+    """The supervisor is in the VM, so this has none."""
+
+    def __init__(self, run: Run, jail: RemoteJail, folders: Mapping[Mount, int]) -> None:
+        self.run, self.live, self._jail = run, LiveRun(run), jail
+        self._config, self._launch = run.plan.bundle.config, run.plan.launch
+        self._tasks = Tasks()
+        self._streams = Streams(run, folders, self._tasks)
+        self._carrier = Carrier(jail.machine.carrier.fileno(), self._streams.accept, is_host=True)
+        self._commands: asyncio.Queue[messages.Command] = asyncio.Queue()
+        self._request, self._chip_report = Request(), b""
+        self._finished: messages.Finished | None = None
+        self._failure: Ending | None = None
+        self._kept: list[Path] = []
+        self._events_left = MAX_EVENTS
+
+    @asynccontextmanager
+    async def conversing(self, entries: Sequence[Entry]) -> AsyncIterator[None]:
+        """Send the bundle and listen to the VM, while the block lasts."""
+        with self._carrier:
+            self._tasks.start(self._send(entries))
+            self._tasks.start(self._listen())
+            try:
+                yield
+            finally:
+                await self._tasks.cancel()
+
+    async def serve(self, request: Request, job: str | None) -> Result:
+        """Give the VM its order once it is ready, and report once it has ended."""
+        run, launch, console, self._request = self.run, self._launch, self.run.console, request
+        for service in run.services:
+            await service.prepare(job)
+        facts = {"measurement": launch.measurement, "backend": launch.backend}
+        with run.recorder.recording(request.audit, launch.simulated, **facts):
+            is_delivered = await self._run_in_vm(request, job)
+            report = self._vms_report(job).with_loss(console.fault()).with_loss(self._streams.loss)
+            ended = Exit(report.exit_code, False, None, Usage(0.0))
+            run.service(GatewayService).gateway.undelivered |= not is_delivered
+            for service in run.services:
+                await service.conclude(ended)
+            for service in run.services:
+                report = service.account(report, ended)
+            ours = await run.recorder.finish(report)
+        report = replace(
+            ours,
+            denials=(*report.denials, *ours.denials),
+            denials_left_out=report.denials_left_out + ours.denials_left_out,
+        )
+        if report.audit_trouble:
+            reason = f"The audit stream is incomplete: {report.audit_trouble}."
+            report = report.with_loss(Ending("incomplete", "audit-lost", reason))
+        out, err = console.stdout, console.stderr
+        receipt = self._finished.receipt if self._finished else None
+        truncated = out.truncated or err.truncated
+        return Result(report, bytes(out.captured), bytes(err.captured), truncated, receipt)
+
+    async def _run_in_vm(self, request: Request, job: str | None) -> bool:
+        run, console = self.run, self.run.console
+        if request.on_launch:
+            request.on_launch(self.live)
+        if request.on_step:
+            run.progress.on_step = request.on_step
+            for step in run.progress.steps:
+                request.on_step(step)
+        console.stdout.send_to(request.stdout)
+        console.stderr.send_to(request.stderr)
+        console.stdin.feed(request.stdin if self._config.agent.host_stdin else b"")
+        watches = [self._order(request, job), self._halt_when_ended(), self._stop_on(request.stop)]
+        watches += [service.watch(run) for service in run.services]
+        async with asyncio.TaskGroup() as group:  # if a watch fails, so does the run
+            tasks = [group.create_task(watch) for watch in watches]
+            await self._jail.wait()
+            for task in tasks:
+                task.cancel()
+        is_delivered = await self._streams.flush()
+        console.handed_over()
+        await console.stdout.drained()
+        await console.stderr.drained()
+        return is_delivered
+
+    async def _order(self, request: Request, job: str | None) -> None:
+        site, vek = self.run.plan.site, self._jail.machine.vek
+        await self.run.progress.booted.wait()
+        if self._chip_report and not self._launch.simulated:
+            from enclave.host.vm.certificates import fetch_vcek
+
+            try:
+                vek = await fetch_vcek(self._chip_report, site.home, site.proxy)
+            except Problem as problem:
+                self.run.halt(_shown(Ending("not-started", "", problem.cause, problem.remedy)))
+                return
+        order = messages.Order(
+            args=[os.fsencode(word) for word in request.args],
+            job=job,
+            may_close_late=request.job is not None,
+            receipt=request.receipt,
+            patience=site.broker_wait,
+            vek=vek,
+        )
+        self._streams.is_ordered, self.run.progress.state = True, State.ATTESTING
+        self._commands.put_nowait(order)
+        self._jail.ask_to_kill = lambda: self._commands.put_nowait(messages.Kill())
+        if seconds := self._config.limits.time:
+            await self.run.progress.started.wait()
+            await asyncio.sleep(seconds + self._grace())
+            self.run.halt(limit_reached("time", default=False))
+
+    async def _stop_on(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        if not self._streams.is_ordered:
+            self.run.halt(Ending("interrupted", "interrupted", "The run was asked to stop."))
+            return
+        self._commands.put_nowait(messages.Stop())
+        await asyncio.sleep(self._grace())
+        self.run.halt(Ending("killed", "killed", "The VM did not stop when it was asked to."))
+
+    def _grace(self) -> float:
+        return layout.GRACE_SECONDS + sum(s.grace for s in self.run.services) + OVERTIME_SECONDS
+
+    async def _send(self, entries: Sequence[Entry]) -> None:
+        """The VM checks every byte, so a copy that has changed here goes no further."""
+        carrier, root = self._carrier, self.run.plan.bundle.root
+        pending = bytearray(MAGIC + sized(encode_index(entries)))
+
+        async def flush() -> None:
+            for start in range(0, len(pending), WINDOW):
+                await carrier.room()
+                carrier.send(bytes(pending[start : start + WINDOW]))
+            pending.clear()
+
+        try:
+            for entry in sorted(entries, key=lambda entry: entry.path):
+                if entry.mode != FOLDER and not carrier.loss:
+                    with open(f"{root}{entry.path}", "rb", 0) as file:  # noqa: ASYNC230
+                        while chunk := file.read(WINDOW):
+                            pending += chunk
+                            if len(pending) >= WINDOW:
+                                await flush()
+            await flush()
+        except OSError as error:
+            carrier.fail(f"the bundle's copy cannot be read: {error.strerror}")
+        with suppress(ConnectionError):
+            while True:
+                await messages.send(carrier.control, await self._commands.get())
+
+    async def _listen(self) -> None:
+        control, limit = self._carrier.control, messages.MAX_REPORT_BYTES
+        size = sum(entry.size for entry in self.run.plan.bundle.measured()[0])
+        try:
+            async with asyncio.timeout(BOOT_SECONDS + size / 2**20) as booting:
+                while not (self._finished or self._failure):
+                    self._hear(await messages.receive(control, messages.News, limit))
+                    if self.run.progress.booted.is_set():
+                        booting.reschedule(None)
+        except ValueError as error:
+            self._carrier.fail(str(error))
+        except TimeoutError:
+            self._carrier.fail("it did not boot in time")
+        except ConnectionError:
+            self._carrier.fail("it closed the control stream")
+        finally:
+            self._carrier.fail("it has ended")
+            await self._jail.end()
+
+    def _hear(self, news: messages.News) -> None:
+        progress, is_ordered = self.run.progress, self._streams.is_ordered
+        match news:
+            case messages.Ready() if progress.state is State.BOOTING:
+                self._chip_report, progress.state = news.report, State.WAITING
+                progress.record("launched", time.monotonic() - progress.began)
+                progress.booted.set()
+            case messages.Failed():
+                failed = _shown(news)
+                outcome: Any = "refused" if failed.code else "not-started"
+                outcome = "incomplete" if progress.started.is_set() else outcome
+                self._failure = Ending(outcome, failed.code, failed.cause, failed.remedy)
+            case messages.Progressed(state, step) if is_ordered:
+                progress.state = state
+                if step:
+                    progress.record(_shown(step).name, step.seconds)
+                if state is State.RUNNING:
+                    progress.started.set()
+            case messages.Noticed(event) if self._events_left:
+                self._events_left -= 1
+                self.run.recorder.audit(_shown(event))
+            case messages.Unclosed(lease, statement) if is_ordered and not self._kept:
+                with suppress(Problem):  # the report then offers no way to close late
+                    self._kept = keep_statement(self.run, self._request, lease, statement)
+            case messages.Finished() if is_ordered:
+                self._finished = news
+            case _:
+                raise ValueError("it sent a message out of turn")
+
+    def _vms_report(self, job: str | None) -> Report:
+        """The VM's account of the run, with what this host knows better."""
+        launch, progress = self._launch, self.run.progress
+        if self._finished:
+            report = self._with_kept_statement(_shown(self._finished.report))
+        else:
+            report = (self._failure or self._loss()).report()
+        if progress.ending.done():  # the host halted it, and so knows why
+            ending = progress.ending.result()
+            stopped = ending.report(_TERMINATED)
+            report = replace(report, exit_code=stopped.exit_code, **msgspec.structs.asdict(ending))
+        ending = Ending(report.outcome, report.code, report.reason)
+        for service in self.run.services:
+            ending = service.explain(ending)
+        if usage := report.usage:
+            made = self.run.service(GatewayService).gateway.usage.connections
+            report = replace(report, usage=replace(usage, connections=made))
+        return replace(
+            report,
+            reason=ending.reason,
+            id=self.run.id,
+            agent=self._config.agent.name,
+            measurement=launch.measurement,
+            backend=launch.backend,
+            simulated=launch.simulated,
+            protection=launch.protection,
+            job=job,
+            steps=tuple(progress.steps),
+            sealed_outputs={},
+            kept_statement=next(map(str, self._kept), None),
+            gramine_log="",
+            rehearsed=False,
+            differences=(),
+        )
+
+    def _with_kept_statement(self, report: Report) -> Report:
+        import shlex
+
+        if report.closed:
+            while self._kept:
+                with suppress(OSError):  # one that stays is harmless
+                    self._kept.pop().unlink()
+        if messages.KEPT_BY_HOST not in report.remedy:
+            return report
+        if not self._kept:
+            return replace(report, remedy="This host could not keep its closing statement.")
+        path = shlex.quote(str(self._kept[0]))
+        return replace(report, remedy=report.remedy.replace(messages.KEPT_BY_HOST, path))
+
+    def _loss(self) -> Ending:
+        said = self._jail.machine.last_words()
+        why = f"{self._carrier.loss}." + (f" qemu said: {said}" if said else "")
+        if self.run.progress.started.is_set():
+            return Ending("killed", "vm-lost", f"The VM ended with no report: {why}")
+        return Ending(
+            "not-started",
+            "vm-failed",
+            f"The VM ended before the agent started: {why}",
+            "It stops at once if its image has been changed, or it has too little memory. "
+            "Run `enclave doctor`, and export the image again.",
+        )
+
+
+def _shown(message: _T) -> _T:
+    """The same, with each text cut short, and nothing in it that a terminal would act on."""
+
+    def clean(value: object) -> object:
+        if isinstance(value, str):
+            return printable(value[:MAX_TEXT])
+        if isinstance(value, dict):
+            return {clean(key): clean(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [clean(each) for each in value[:MAX_EVENTS]]
+        return value
+
+    return msgspec.convert(clean(msgspec.to_builtins(message)), type(message))
