@@ -1,4 +1,4 @@
-"""`enclave export oci` and `enclave export kubernetes`"""
+"""`enclave export oci`, `enclave export kubernetes` and `enclave export vm`"""
 
 import argparse
 import sys
@@ -9,6 +9,7 @@ import msgspec
 from enclave.backends.measuring import read_bundle
 from enclave.base.private_paths import remember
 from enclave.base.release import VERSION
+from enclave.cli import export_vm
 from enclave.cli.output import say, show, show_json, table
 from enclave.export import places
 from enclave.export.kubernetes import options
@@ -32,11 +33,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     kubernetes = form("kubernetes", "write the objects that run the bundle, and its broker")
     kubernetes.add_argument("bundle", type=Path, metavar="BUNDLE")
     options.add_options(kubernetes)
+    export_vm.configure(form("vm", "write the image in which any bundle runs on a confidential VM"))
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Write the form that was asked for."""
-    (_oci if arguments.form == "oci" else _kubernetes)(arguments)
+    {"oci": _oci, "kubernetes": _kubernetes, "vm": export_vm.run}[arguments.form](arguments)
     return 0
 
 

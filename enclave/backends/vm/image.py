@@ -19,13 +19,25 @@ MAX_DESCRIPTION_BYTES = 64 * 1024
 _Digest = Annotated[str, Meta(pattern=r"\A([0-9a-f]{64}|[0-9a-f]{96})\Z")]
 
 
-class Description(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class SnpLaunch(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The machine for which SEV-SNP's launch digest was computed."""
+
+    firmware: _Digest  # its file's SHA-256
+    cpu: str
+    cpus: int
+
+
+class Description(
+    msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
+):
     """What a boot of the image will show. It is only as trustworthy as whoever built it."""
 
     format: Literal[1]
+    kernel: str = ""  # its release
     root_hash: _Digest
     files: dict[str, _Digest]  # the SHA-256 of each
     expected: dict[str, dict[str, _Digest]]  # by TEE, and then by the grant's key
+    snp: SnpLaunch | None = None
 
 
 class Image(msgspec.Struct, frozen=True):

@@ -46,23 +46,31 @@ def require() -> None:
         )
 
 
-def plain(machine: Machine, accelerator: Accelerator) -> list[str]:
+def plain(machine: Machine, accelerator: Accelerator, firmware: Path = FIRMWARE) -> list[str]:
     """An ordinary machine with OVMF, and with nothing yet to boot."""
     return [
         *_common(machine, "q35"),
         *("-accel", accelerator, "-cpu", "host" if accelerator == "kvm" else _EMULATED_CPU),
         # Read-only variables, so that every boot is like the first.
-        *("-drive", f"if=pflash,format=raw,readonly=on,file={escaped(FIRMWARE)}"),
+        *("-drive", f"if=pflash,format=raw,readonly=on,file={escaped(firmware)}"),
         *("-drive", f"if=pflash,format=raw,readonly=on,file={escaped(VARIABLES)}"),
     ]
 
 
-def simulated(image: Image, machine: Machine, *, tpm: Path, accelerator: Accelerator) -> list[str]:
-    """Boot from the disk, as Azure does. `tpm` is swtpm's control socket."""
+def simulated(
+    image: Image,
+    machine: Machine,
+    *,
+    tpm: Path | int,
+    accelerator: Accelerator,
+    firmware: Path = FIRMWARE,
+) -> list[str]:
+    """Boot from the disk, as Azure does. `tpm` is swtpm's control socket, or a connection to it."""
+    address = f"fd={tpm}" if isinstance(tpm, int) else f"path={escaped(tpm)}"
     return [
-        *plain(machine, accelerator),
+        *plain(machine, accelerator, firmware),
         *_disk(image, ",bootindex=0"),
-        *("-chardev", f"socket,id=tpm,path={escaped(tpm)}"),
+        *("-chardev", f"socket,id=tpm,{address}"),
         *("-tpmdev", "emulator,id=tpm,chardev=tpm", "-device", "tpm-tis,tpmdev=tpm"),
     ]
 
@@ -83,7 +91,8 @@ def snp(image: Image, machine: Machine, firmware: Path, *, cpu: str, host_data: 
 def tdx(image: Image, machine: Machine, firmware: Path) -> list[str]:
     """UNTRIED: from the documentation of qemu 10.1."""
     guest = {"qom-type": "tdx-guest", "quote-generation-socket": _QUOTE_SERVICE}
-    return [*_confidential(image, machine, firmware, guest, UKI), "-cpu", "host"]
+    words = _confidential(image, machine, firmware, guest, UKI)
+    return [*words, "-cpu", "host", "-machine", "kernel-irqchip=split"]
 
 
 def escaped(path: Path) -> str:
@@ -95,7 +104,7 @@ def _confidential(
     image: Image, machine: Machine, firmware: Path, guest: Mapping[str, object], uki: str
 ) -> list[str]:
     return [
-        *_common(machine, "q35,confidential-guest-support=guest,kernel-irqchip=split"),
+        *_common(machine, "q35,confidential-guest-support=guest"),
         *("-accel", "kvm", "-object", msgspec.json.encode({**guest, "id": "guest"}).decode()),
         *("-bios", str(firmware.absolute()), "-kernel", str(image.folder / uki)),
         *_disk(image),

@@ -73,6 +73,7 @@ def assemble(
             (work / name).rename(folder / name)
     description = Description(
         format=1,
+        kernel=(system / "release").read_text(),
         root_hash=root_hash,
         files={name: sha256_of(folder / name) for name in files},
         expected=expected_registers(boot),

@@ -17,7 +17,7 @@ from enclave.builder.vm.assembly import RUNNER, assemble, our_sources
 from enclave.builder.vm.inputs import Inputs, read_inputs
 from enclave.builder.vm.system import make_system
 
-KEPT = {"inputs": 1, "system": 1, "image": 4}  # besides those used lately
+KEPT = {"inputs": 1, "system": 1, "image": 4, "bare": 1}  # besides those used lately
 IN_USE_SECONDS = 15 * 60  # to build on one or open it. A running VM outlives its files
 
 _HERE = Path(__file__).parent
@@ -51,7 +51,7 @@ def cached_image(
 def cached_inputs(step: Step) -> Inputs:
     """The packages that were Debian's newest when they were first needed."""
     wanted = [step_one.ROOT_PACKAGES, step_one.TOOL_PACKAGES, step_one.wanted_wheels()]
-    return read_inputs(cached("inputs", wanted, lambda new: step_one.download(new, [], step)))
+    return read_inputs(cached("inputs", wanted, lambda new: step_one.download(new, step)))
 
 
 def cached_system(inputs: Inputs, step: Step) -> Path:

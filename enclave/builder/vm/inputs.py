@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -44,10 +44,17 @@ _TARGET = (f"--python-version={PYTHON_VERSION}", "--python-platform=x86_64-manyl
 # The kernel comes without its dependencies, which are for making an initrd of another kind.
 _DOWNLOAD = """
 export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
+if [ -n "$BACKPORTS" ]; then
+    sources="$1/etc/apt/sources.list"
+    line=$(sed -n "1s/ $SUITE / $SUITE-backports /p" "$sources")
+    echo "$line" >>"$sources"
+fi
 apt-get -qq --error-on=any update
 apt-get -qq --download-only install $PACKAGES
 cd "$1/var/cache/apt/archives"
-apt-get -qq download $(apt-cache depends linux-image-cloud-amd64 | grep -o 'linux-image-[0-9].*')
+parts() { apt-cache depends -i "$1" | grep -oE 'linux-(image|binary|modules)-[0-9].*' || true; }
+kernel=$(parts "linux-image-cloud-amd64${BACKPORTS:+/$SUITE-backports}")
+apt-get -qq download "$kernel" $(parts "$kernel")
 """
 
 
@@ -82,7 +89,9 @@ def wanted_wheels() -> list[str]:
     return sorted(f"{name}=={metadata.version(name)}" for name in names)
 
 
-def download(folder: Path, mirrors: list[str], step: Callable[[str], None]) -> None:
+def download(
+    folder: Path, step: Callable[[str], None], mirrors: Sequence[str] = (), backports: bool = False
+) -> None:
     """Fill `folder` with Debian's newest packages, and pin the wheels."""
     if not (shutil.which("mmdebstrap") and _KEYRING.exists()):
         raise Unavailable(
@@ -90,13 +99,15 @@ def download(folder: Path, mirrors: list[str], step: Callable[[str], None]) -> N
             "Install the means: sudo apt-get install mmdebstrap debian-archive-keyring",
         )
     step("Downloading Debian's packages for the VM's image")
+    packages = " ".join(ROOT_PACKAGES + TOOL_PACKAGES)
+    settings = {"SUITE": SUITE, "PACKAGES": packages, "BACKPORTS": "yes" if backports else ""}
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         options = ["--quiet", "--mode=chrootless", "--variant=extract", "--architectures=amd64"]
         options += ["--skip=update,cleanup,check/chrootless", f"--setup-hook=set -e{_DOWNLOAD}"]
         options += ['--aptopt=APT::Sandbox::User "root"']  # no other user can enter the cache
         done = subprocess.run(
             ["mmdebstrap", *options, "--", SUITE, f"{scratch}/apt", *mirrors],
-            env={**os.environ, "PACKAGES": " ".join(ROOT_PACKAGES + TOOL_PACKAGES)},
+            env={**os.environ, **settings},
             stdin=subprocess.DEVNULL,
             capture_output=True,
         )

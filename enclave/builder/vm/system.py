@@ -14,6 +14,7 @@ from enclave.builder.vm.tools import Tools, settle_modes
 OUR_CODE = "usr/lib/python3/dist-packages"
 _WHEELS = f"usr/local/lib/python{PYTHON_VERSION}/dist-packages"
 _STDLIB = f"usr/lib/python{PYTHON_VERSION}"
+_KERNEL_PACKAGES = ("linux-image-", "linux-binary-", "linux-modules-")
 _PROGRAMS = ("bwrap", "python3", f"python{PYTHON_VERSION}")
 # init.c chooses among these, and then forbids all others. Each is code that the host can talk to.
 MODULES = {
@@ -33,7 +34,7 @@ _TRIAL = "import ctypes, sqlite3, ssl, cryptography.x509, pyrage; ctypes.CDLL('l
 
 
 def make_system(inputs: Inputs, folder: Path, step: Callable[[str], None]) -> None:
-    """Fill `folder` with tools/, root/, `linux` and `initrd`."""
+    """Fill `folder` with tools/, root/, `linux`, its `release`, and `initrd`."""
     step("Unpacking the VM's system")
     inputs.check()
     _unpack(inputs, folder)
@@ -53,7 +54,7 @@ def _unpack(inputs: Inputs, folder: Path) -> None:
     if not shutil.which("dpkg-deb"):
         raise Unavailable("dpkg-deb is not on PATH.", "Install your distribution's dpkg package.")
     for name, deb in packages.items():
-        trees = ["kernel"] if name in kernels else ["tools"]
+        trees = ["kernel"] if name.startswith(_KERNEL_PACKAGES) else ["tools"]
         for tree in [*trees, "root"] if name in ROOT_PACKAGES else trees:
             done = subprocess.run(["dpkg-deb", "-x", deb, folder / tree], capture_output=True)
             if done.returncode:
@@ -65,7 +66,8 @@ def _make_initrd(tools: Tools) -> None:
     kernel, tree = tools.work / "kernel", tools.work / "initrd.d"
     (image,) = kernel.glob("boot/vmlinuz-*")
     version = image.name.removeprefix("vmlinuz-")
-    image.rename(tools.work / "linux")
+    shutil.copyfile(image, tools.work / "linux")
+    (tools.work / "release").write_text(version)
     (kernel / "lib").symlink_to("usr/lib")
     tools.run("depmod", "--basedir=/work/kernel", version)
     for group, names in MODULES.items():
