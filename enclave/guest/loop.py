@@ -1,5 +1,6 @@
 """The supervisor's event loop."""
 
+import _thread
 import os
 import select
 import signal
@@ -10,6 +11,8 @@ class Loop:
     """Calls a function whenever its descriptor is readable. It belongs to the main thread."""
 
     def __init__(self) -> None:
+        # Another thread takes this to keep the agent's files still, under Gramine.
+        self.serving = _thread.allocate_lock()
         self._poll = select.poll()
         self._watched: dict[int, Callable[[], object]] = {}
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -27,6 +30,7 @@ class Loop:
     def step(self, seconds: float | None = None) -> bool:
         """Wait for a descriptor or a signal that has a handler. Return whether a signal came."""
         ready = [each for each, _ in self._poll.poll(None if seconds is None else seconds * 1000)]
-        for descriptor in ready:
-            self._watched[descriptor]()
+        with self.serving:
+            for descriptor in ready:
+                self._watched[descriptor]()
         return self._signals in ready

@@ -44,6 +44,9 @@ class Pieces:
 
     def __init__(self) -> None:
         self.size = 0
+        # For checkpoints: a count of the changes, and the last change of each piece.
+        self.version = 0
+        self.versions: dict[int, int] = {}
         self._pieces: dict[int, bytearray] = {}
 
     def read(self, offset: int, length: int) -> bytes:
@@ -66,6 +69,8 @@ class Pieces:
             piece[start : start + len(part)] = part
             offset += len(part)
             self.size = max(self.size, offset)
+            self.versions[number] = self.version + 1
+        self.version += 1
         return len(data)
 
     def _growth(self, start: int, end: int) -> int:
@@ -80,7 +85,10 @@ class Pieces:
             last, length = divmod(size, _PIECE_BYTES)
             self._pieces = {n: piece for n, piece in self._pieces.items() if n <= last}
             del self._pieces.get(last, bytearray())[length:]
+            self.versions = {n: at for n, at in self.versions.items() if n < last}
+            self.versions[last] = self.version + 1
         self.size = size
+        self.version += 1
 
     def sync(self) -> None:
         pass
