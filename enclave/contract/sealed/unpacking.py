@@ -66,7 +66,7 @@ class Unpacker:
             if name == archive.LEFT_OUT:
                 self.left_out = _checked_lines((yield from _note(info)))
             elif name != archive.FILES or not info.isdir():
-                yield from self._make(_checked_path(name), info)
+                yield from self._make(checked_path(name), info)
             entries += 1
             if entries > archive.MAX_ENTRIES + _OWN_ENTRIES:
                 raise Malformed(f"it has more than {archive.MAX_ENTRIES:,} entries")
@@ -128,7 +128,8 @@ def _parsed(block: bytes) -> tarfile.TarInfo:
     return info
 
 
-def _checked_path(name: bytes) -> bytes:
+def checked_path(name: bytes) -> bytes:
+    """A member's path below `files`, if it stays there and is within the limits."""
     top, _, path = name.partition(b"/")
     parts = path.split(b"/")
     if top != archive.FILES or b"\0" in path or {b"", b".", b".."} & {*parts}:

@@ -1,0 +1,1 @@
+"""Checkpoints of the sealed `write` folders. A short job never imports this package."""
