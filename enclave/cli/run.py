@@ -15,6 +15,7 @@ from attest.base.files import replacing
 from attest.base.net.hosts import authority
 from attest.errors import BadInput, Problem, Refused
 from enclave.backends import BACKENDS, DEFAULT, get_backend
+from enclave.backends.vm.options import VmOptions
 from enclave.base.leftovers import temporary_folder
 from enclave.cli.options import add_proxy_options, chosen_proxy, named_paths, read_secrets
 from enclave.cli.output import as_problem, say
@@ -62,6 +63,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="ADDRESS:PORT:PORT",
         help="take callers at this address for a port of [[listen]]; or systemd:PORT",
     )
+    add(
+        "--vm-at", metavar="HOST[:PORT]", help="with --backend vm, a rented VM that waits for a run"
+    )
+    add("--vm-image", metavar="DIR", help="boot this image, from `enclave export vm`")
+    add("--vm-firmware", metavar="F", help="and this firmware")
+    add("--vm-cpu", metavar="MODEL", help="on SEV-SNP, qemu's model of the processor")
+    add("--vm-cpus", type=int, metavar="N", help="the VM's processors (default: 2)")
+    add("--vm-memory", type=int, metavar="MIB", help="its memory (default: what the run needs)")
     add_proxy_options(parser)
     repeat(
         "--waive",
@@ -190,6 +199,10 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
         no_proxy=arguments.no_proxy or (),
         waive=arguments.waive,
         advise=_is_manifest(arguments.target),  # beside a build, it costs next to nothing
+        vm=VmOptions(
+            **{key: getattr(arguments, f"vm_{key}") for key in VmOptions.__struct_fields__}
+        ),
+        progress=lambda text: say(f"enclave: {text}"),
     )
     async with (
         runner,

@@ -108,18 +108,7 @@ class Instance:
                 recorder.record(event)
 
     def _keep_statement(self, request: Request, statement: str) -> list[Path]:
-        from enclave.events.kept_statement import KeptStatement, reported
-
-        manifest = Path(f"{self.run.plan.bundle.root}{layout.CONFIG}")
-        kept = KeptStatement(
-            lease=self.supervisor.lease.id or "",
-            job=request.job_id,
-            statement=statement,
-            manifest=read_limited(manifest, MAX_CONFIG_BYTES, "the manifest").decode(),
-            reported=reported(self._launch.backend, request.args),
-        )
-        folders = (folder for service in self.run.services for folder in service.output_folders)
-        return kept.save(folders, self.run.plan.site.home)
+        return keep_statement(self.run, request, self.supervisor.lease.id or "", statement)
 
     async def _halt_when_ended(self) -> None:
         self.run.halt(await asyncio.shield(self.run.progress.ending))
@@ -179,3 +168,19 @@ class Instance:
                 "See its stderr, and run `enclave doctor`.",
             )
         return fault or Ending("exited", "", "")
+
+
+def keep_statement(run: Run, request: Request, lease: str, statement: str) -> list[Path]:
+    """Save a closing statement that no broker took, and return its files."""
+    from enclave.events.kept_statement import KeptStatement, reported
+
+    manifest = Path(f"{run.plan.bundle.root}{layout.CONFIG}")
+    kept = KeptStatement(
+        lease=lease,
+        job=request.job_id,
+        statement=statement,
+        manifest=read_limited(manifest, MAX_CONFIG_BYTES, "the manifest").decode(),
+        reported=reported(run.plan.launch.backend, request.args),
+    )
+    folders = (folder for service in run.services for folder in service.output_folders)
+    return kept.save(folders, run.plan.site.home)

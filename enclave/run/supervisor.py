@@ -52,6 +52,7 @@ class Supervisor:
         self.lease = LeaseWatch(identity, launch.measurement)
         self.closure = Closure(identity)
         self.started_at = 0.0
+        self.patience = site.broker_wait
 
     def submit(self, request: Request, job: str | None) -> None:
         """Give the guest its order, as soon as it asks."""
@@ -64,7 +65,7 @@ class Supervisor:
             job=job,
             backend=self._plan.launch.backend,
             needs_closing=request.needs_closing,
-            patience=self._plan.site.broker_wait,
+            patience=self.patience,
         )
         self._order.set_result(order)
 
