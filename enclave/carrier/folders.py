@@ -158,7 +158,7 @@ def _version(state: os.stat_result) -> _Seen:
 
 
 class Receiver:
-    """Applies a `Sender`'s records to a folder, to which it may add only so many bytes and names."""
+    """Applies a `Sender`'s records to a folder, and adds at most so many bytes and names."""
 
     def __init__(self, folder: int, source: BinaryIO, most_bytes: int, most_names: int) -> None:
         self._folder, self._source = folder, source

@@ -78,13 +78,13 @@ class Outlet:
 
         async def send() -> None:
             # If the host's reader leaves, the pipe closes, as in a shell's pipeline.
-            with open(ours, "rb"), self.open(messages.Standard(descriptor)) as stream:
+            with os.fdopen(ours, "rb"), self.open(messages.Standard(descriptor)) as stream:
                 with suppress(OSError):
                     await copy_from(ours, stream)
                 stream.end()
 
         sending = self._tasks.start(send())
-        with open(theirs, "wb", 0) as file:
+        with os.fdopen(theirs, "wb", 0) as file:
             yield file
         await sending
 
@@ -93,7 +93,7 @@ class Outlet:
         theirs, ours = os.pipe()
 
         async def receive() -> None:
-            with open(ours, "wb"), self.open(messages.Standard(0)) as stream, suppress(OSError):
+            with os.fdopen(ours, "wb"), self.open(messages.Standard(0)) as stream, suppress(OSError):
                 await copy_to(ours, stream)
 
         self._tasks.start(receive())

@@ -1,4 +1,4 @@
-"""Launches a run in a VM. On the host it has only the gateway, and the services that store files."""
+"""Launches a run in a VM. The host keeps only a gateway, and the services that store files."""
 
 import asyncio
 import os

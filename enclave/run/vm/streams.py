@@ -113,12 +113,12 @@ class Streams:
         task.add_done_callback(group.discard)
 
     async def _feed(self, stream: Stream, pipe: int) -> None:
-        with stream, open(pipe, "rb"), suppress(OSError):  # noqa: ASYNC230
+        with stream, os.fdopen(pipe, "rb"), suppress(OSError):
             await copy_from(pipe, stream)
             stream.end()
 
     async def _show(self, stream: Stream, pipe: int) -> None:
-        with stream, open(pipe, "wb"), suppress(OSError):  # noqa: ASYNC230
+        with stream, os.fdopen(pipe, "wb"), suppress(OSError):
             await copy_to(pipe, stream)
 
     def _admitter(self, loop: asyncio.AbstractEventLoop) -> Callable[[bytes], bytes]:
