@@ -68,7 +68,7 @@ class Core:
         self._settings: Settings | None = None
         self.policy_edit = asyncio.Lock()
         self.relayed_hosts: set[str] = set()  # as last read, since TLS handshakes cannot wait
-        # False for `run --dev`, where each command has a copy of the store to itself.
+        # False for `run --dev` and the pytest fixture, whose runs each have a copy of the store.
         self.knows_every_caller = True
         self.proxy: Proxy | None = None  # for the relay's calls, and for collateral
         self._collateral: dict[str, tuple[str, Source, CollateralSource]] = {}

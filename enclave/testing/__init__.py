@@ -6,8 +6,9 @@ import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Literal, Unpack, get_args
+from typing import Any, Literal, Unpack, get_args
 
 from attest.base.net.connect_to import ConnectTo
 from attest.base.secret_text import secret_from_saved
@@ -32,9 +33,18 @@ from enclave.manifest import load_manifest
 from enclave.run.request import RunOptions
 from enclave.run.runner import PathLike, Runner
 from enclave.testing.owner import Owner, SimulatedResult
+from enclave.testing.serving import Served, serving
 from sim.sgx.platform import Platform
 
-__all__ = ["FAULTS", "BuildWarning", "Fault", "GramineWarning", "SimulatedResult", "Simulator"]
+__all__ = [
+    "FAULTS",
+    "BuildWarning",
+    "Fault",
+    "GramineWarning",
+    "Served",
+    "SimulatedResult",
+    "Simulator",
+]
 
 Fault = Literal["debug-enclave", "revoked-platform", "outdated-tcb", "changed-pcr"]
 FAULTS: tuple[Fault, ...] = get_args(Fault)
@@ -98,6 +108,7 @@ class Simulator:
                 open_broker(self._broker, scratch=True, own_key=True) as broker,
                 serve(broker, ("127.0.0.1", 0), connect_to=reroutings) as server,
             ):
+                broker.core.knows_every_caller = False  # other runs have copies of their own
                 await _allow(broker, built, secrets, grant or {})
                 await self._reissue_collateral(broker, fault)
                 if built.config.sealed or job_args:
@@ -138,6 +149,13 @@ class Simulator:
         for each in notable_differences(result.report):
             warnings.warn(str(each), GramineWarning, stacklevel=2)
         return owner.open(result, self._identity)
+
+    def serve(
+        self, manifest: PathLike = "enclave.toml", **options: Any
+    ) -> AbstractContextManager[Served]:
+        """Run a service for the length of a `with` block. It takes the options of `run`."""
+        config = load_manifest(self._root / manifest).config(self._identity)
+        return serving(config, self._broker, lambda own: self.run(manifest, **own, **options))
 
     async def _enrol(self, config: BundleConfig, fault: Fault | None) -> None:
         if fault == "changed-pcr" and not config.tpm:
