@@ -9,10 +9,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from attest.base.files import replacing
-from attest.base.net.hosts import authority
 from attest.errors import BadInput, Problem, Refused
 from enclave.backends import BACKENDS, DEFAULT, get_backend
 from enclave.backends.vm.options import VmOptions
@@ -25,9 +23,6 @@ from enclave.events.report import WAITING, Ending, Report, Result, Step
 from enclave.run.addresses import NETWORK_WAIT_SECONDS
 from enclave.run.paths import check_beside_bundle, check_beside_manifest
 from enclave.run.runner import Runner
-
-if TYPE_CHECKING:
-    from enclave.services.ingress.ports import Published
 
 _OWN_FILES = ("report", "receipt", "audit")  # the options that name a file for the runner to write
 _LABELS = {"refused": "refused: ", "lease-lost": "lease lost: ", "incomplete": "incomplete: "}
@@ -209,6 +204,11 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
         runner.starting(arguments.target.absolute().name) as starting,
         _bundle(arguments, verbose) as (bundle, manifest_mounts),
     ):
+        announce = None
+        if arguments.publish:
+            from enclave.cli.published import announcer
+
+            announce = await announcer(bundle, dev=arguments.dev)
         stop, signals = _stop_on_signals()
         with outputs(arguments.audit) as (stdout, stderr, audit):
             result = await runner.run(
@@ -227,7 +227,7 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
                 audit=audit,
                 stop=stop,
                 publish=arguments.publish,
-                on_published=_show_published,
+                on_published=announce,
                 on_step=partial(_show_step, verbose=verbose),
             )
             on_result(result)
@@ -277,11 +277,6 @@ async def _bundle(
         for warning in built.warnings:
             say(f"enclave: warning: {warning}")
         yield built.path, host_folders
-
-
-def _show_published(published: "list[Published]") -> None:
-    for each in published:
-        say(f"enclave: port {each.port} is published at {authority(*each.address)}")
 
 
 def _show_step(step: Step, *, verbose: bool) -> None:

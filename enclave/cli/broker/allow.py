@@ -18,7 +18,7 @@ from attest.policy.widening import additions, widening_refusal
 from enclave.cli.broker.common import Arguments, duration, report_with_warnings, when
 from enclave.cli.subcommands import command, flag, option, repeated
 from enclave.config import BundleConfig
-from enclave.manifest.exposure import exposures, unwaived
+from enclave.manifest.exposure import exposures, public_ports, unwaived
 
 
 @command("allow", "grant a bundle the secrets that it declares")
@@ -156,13 +156,16 @@ def _demands(
 ) -> tuple[list[Refused], list[str]]:
     """What stands in the way here, and what would at a hardware broker."""
     demands, advice = [], []
-    open_risks = unwaived(exposures(config), arguments.waive or ())
-    # Pure simulation hides nothing from the host, so there a waiver would mean nothing.
-    if open_risks and (config.gramine or not config.broker.simulated):
+    # Pure simulation hides nothing from the host, but a public port is open to others too.
+    hides = config.gramine or not config.broker.simulated
+    risks = exposures(config) if hides else public_ports(config)
+    if open_risks := unwaived(risks, arguments.waive or ()):
         listed = "".join(f"\n  {each.name}: {each.risk}" for each in open_risks)
         options = " ".join(f"--waive {shlex.quote(each.name)}" for each in open_risks)
         cause = f"Even with SGX, a hostile host could see or change these:{listed}"
-        remedy = f"What the host writes can hijack the agent. To accept that, add: {options}"
+        cause = cause if hides else f"These ports are public:{listed}"
+        remedy = f"What {'the host writes' if hides else 'a caller sends'} can hijack the agent."
+        remedy += f" To accept that, add: {options}"
         demands.append(Refused("waiver-needed", cause, remedy))
     if refusal := budget_refusal(grant):
         if config.broker.simulated:
@@ -205,6 +208,9 @@ def _describe(grant: Grant, *, simulated: bool) -> list[tuple[str, str]]:
         ("clean room", ", ".join(grant.rooms)),
         ("secrets", ", ".join(grant.secrets) or "none"),
         *(("relayed", f"{name} to {rule.summary}") for name, rule in grant.relay.items()),
+        ("names", ", ".join(grant.names)),
+        ("callers", ", ".join([*grant.callers, *(["anyone"] if grant.public else [])])),
+        ("calls", ", ".join(grant.calls)),
         ("tokens for", ", ".join(grant.audiences)),
         ("TCB", ", ".join([*grant.tcb, *grant.advisories])),
         ("TCB grace", grace),
