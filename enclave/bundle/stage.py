@@ -56,6 +56,7 @@ class StagedBundle(msgspec.Struct, frozen=True):
     config: BundleConfig
     root: Path
     seal: bytes = b""  # as it was when the copy was found intact
+    source: Path = Path()  # the file that it was copied from
 
     def is_intact(self) -> bool:
         """Whether the copy is still what was measured. It takes a `stat` of each file."""
@@ -104,7 +105,8 @@ def stage(path: Path) -> Iterator[StagedBundle]:
                 ) from None
         root = copy / "root"
         config = decode_config(Path(f"{root}{layout.CONFIG}").read_bytes())
-        yield StagedBundle(copy.name.partition(".")[0], config, root, (copy / "seal").read_bytes())
+        digest, seal = copy.name.partition(".")[0], (copy / "seal").read_bytes()
+        yield StagedBundle(digest, config, root, seal, path)
 
 
 def launch_command() -> tuple[list[str], dict[str, str]]:

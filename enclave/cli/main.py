@@ -26,6 +26,7 @@ COMMANDS = {
     "build": "package an agent as one measured bundle",
     "run": "attest an agent, release its secrets and run it confined",
     "ps": "list the live runs",
+    "replace": "roll a service's new build out, with no failed request",
     "kill": "end a live run, with every process that it started",
     "withdraw": "take a network rule from a live run, and close its connections",
     "close": "close a run late, with the statement that its host kept",

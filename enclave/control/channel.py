@@ -24,6 +24,7 @@ FORMAT = 1
 MAX_REQUEST_BYTES = 4096
 MAX_REPLY_BYTES = 64 * 2**20
 ANSWER_SECONDS = 10.0
+MAX_START_SECONDS = 3600.0  # that `enclave replace` may give a build
 RUNNER_NUMBERS = 2**62  # each runner takes one below this, at random
 
 _CREDENTIALS = struct.Struct("=iII")

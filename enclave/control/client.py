@@ -1,5 +1,6 @@
 """Reaches the runs of other processes. It blocks, and imports little, so that a kill is quick."""
 
+import base64
 import json
 import os
 import re
@@ -12,12 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from attest.base.files import opened
-from attest.errors import BadInput, Unavailable
+from attest.errors import BadInput, Refused, Unavailable
 from enclave.base.home import state_folder
 from enclave.control import channel
 from enclave.control.channel import FORMAT, RunInfo, has_other_runner
 
 ID_LENGTH = 12
+_ROLL_OUT_SECONDS = 86400.0  # the runner holds each step to a limit of its own
 # For room in a queue that another user may be filling.
 _BACKLOG_WAIT = struct.pack("2l", 0, 200_000)
 
@@ -50,7 +52,16 @@ def withdraw(run: str, rule: str, home: Path | None = None) -> Answer:
     return _ask_about(run, home, do="withdraw", rule=rule)
 
 
-def _ask_about(typed: str, home: Path | None, **request: str) -> Answer:
+def replace(run: str, bundle: Path, seconds: float, home: Path | None = None) -> Answer:
+    """Roll `bundle` out in place of a service's run, and return the new run once the old has ended.
+
+    The new build has `seconds` to attest, and as many to start. Raises Refused if it fails.
+    """
+    path = base64.b64encode(os.fsencode(bundle.absolute())).decode()
+    return _ask_about(run, home, do="replace", bundle=path, seconds=seconds)
+
+
+def _ask_about(typed: str, home: Path | None, **request: object) -> Answer:
     run = typed.strip().lower()
     if not re.fullmatch(f"[0-9a-f]{{1,{ID_LENGTH}}}", run):
         raise BadInput(f"{typed[:80]!r} is not the id of a run.", "`enclave ps` lists them.")
@@ -77,7 +88,7 @@ def _not_found(run: str, answer: Answer) -> BadInput | Unavailable:
     )
 
 
-def _ask(home: Path | None, **request: str | None) -> Answer:
+def _ask(home: Path | None, **request: object) -> Answer:
     """All runners are asked before any is waited for, so that one that hangs delays no kill."""
     home = home or state_folder()
     line = json.dumps({"format": FORMAT, **request}).encode() + b"\n"
@@ -100,7 +111,7 @@ def _ask(home: Path | None, **request: str | None) -> Answer:
                 silent.append(f"The socket @{name} accepts no connection.")
             except ConnectionError:
                 pass  # it has just exited
-        replies = _collect(waiting, home, silent)
+        replies = _collect(waiting, home, silent, is_slow=request["do"] == "replace")
     if _has_unseen_runner(home, names):
         silent.append(
             "A runner with this ENCLAVE_HOME is out of this command's reach, as in another "
@@ -140,10 +151,10 @@ def _is_ours(uid: int, home: Path) -> bool:
 
 
 def _collect(
-    waiting: selectors.BaseSelector, home: Path, silent: list[str]
+    waiting: selectors.BaseSelector, home: Path, silent: list[str], *, is_slow: bool
 ) -> list[dict[str, Any]]:
     replies, hung_up = [], []
-    deadline = time.monotonic() + channel.ANSWER_SECONDS
+    deadline = time.monotonic() + (_ROLL_OUT_SECONDS if is_slow else channel.ANSWER_SECONDS)
     while waiting.get_map() and (left := deadline - time.monotonic()) > 0:
         for key, _ in waiting.select(left):
             received = b""
@@ -173,6 +184,8 @@ def _decode(line: bytes) -> dict[str, Any]:
             "A runner gave an answer that this release cannot read.",
             "Use the release of enclave-runner that started the run.",
         )
+    if "code" in reply:
+        raise Refused(reply["code"], reply["error"], reply["remedy"])
     if "error" in reply:
         raise BadInput(reply["error"], reply["remedy"])
     return reply

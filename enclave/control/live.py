@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from attest.base.net.hosts import authority, canonical_host
 from attest.errors import BadInput
@@ -18,6 +20,9 @@ class LiveRun:
     def __init__(self, run: Run) -> None:
         self.id, self.jail, self.bundle, self.halt = run.id, run.jail, run.plan.bundle, run.halt
         self._launch, self._progress = run.plan.launch, run.progress
+        self.started = run.progress.started
+        # Rolls a bundle out in its place, within so many seconds. Only a service's run has it.
+        self.replace: Callable[[Path, float], Awaitable[LiveRun]] | None = None
         self._network = run.service(GatewayService)
 
     def describe(self) -> RunInfo:

@@ -1,4 +1,4 @@
-"""A runner's live runs, and the socket at which `enclave ps`, `kill` and `withdraw` find them.
+"""A runner's live runs, and the socket at which `enclave ps`, `kill` and the rest find them.
 
 Every run imports this module, so it imports the drift monitor on first use.
 """
@@ -11,11 +11,11 @@ import weakref
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import msgspec
 
-from attest.errors import BadInput, Problem
+from attest.errors import BadInput, Problem, Refused
 from enclave.base.home import make_private
 from enclave.base.tasks import Tasks
 from enclave.control import channel
@@ -176,21 +176,31 @@ class Registry:
     async def _answer(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         with connection, suppress(OSError):  # TimeoutError is one
-            async with asyncio.timeout(channel.ANSWER_SECONDS):
+            async with asyncio.timeout(channel.ANSWER_SECONDS) as limit:
                 line = b""
                 while b"\n" not in line and len(line) <= MAX_REQUEST_BYTES:
                     if not (received := await loop.sock_recv(connection, MAX_REQUEST_BYTES)):
                         return
                     line += received
                 try:
-                    reply = await self._carry_out(_decode(line))
+                    if (request := _decode(line)).do == "replace":
+                        limit.reschedule(None)  # each of its steps has a limit
+                    reply = await self._carry_out(request)
                 except Problem as problem:
                     reply = {"error": problem.cause, "remedy": problem.remedy}
+                    reply |= {"code": problem.code} if isinstance(problem, Refused) else {}
                 encoded = msgspec.json.encode({"format": FORMAT, **reply})
                 await loop.sock_sendall(connection, encoded + b"\n")
 
     async def _carry_out(self, request: "_Request") -> dict[str, object]:
         chosen = [run for run in self.runs() if request.id in (None, run.id)]
+        if request.do == "replace" and chosen:
+            if request.id is None or isinstance(old := chosen[0], StartingRun) or not old.replace:
+                raise BadInput(
+                    "That run is still starting, or is no service.",
+                    "A service is one that was run with --order or --publish.",
+                )
+            chosen = [await old.replace(Path(os.fsdecode(request.bundle)), request.seconds)]
         if request.do == "kill":
             await asyncio.gather(*(run.kill() for run in chosen))
         closed = sum(run.withdraw(request.rule) for run in chosen if request.do == "withdraw")
@@ -202,9 +212,11 @@ class _Version(msgspec.Struct):
 
 
 class _Request(_Version, forbid_unknown_fields=True):
-    do: Literal["list", "kill", "withdraw"]
+    do: Literal["list", "kill", "withdraw", "replace"]
     id: str | None  # None means every run, so it has no default
     rule: str = ""
+    bundle: bytes = b""  # a path, which need not be UTF-8
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=channel.MAX_START_SECONDS)] = 1.0
 
 
 def _decode(line: bytes) -> _Request:

@@ -1,0 +1,1 @@
+"""Keeps a service going on this host: across builds, and after a run that was killed."""
