@@ -6,9 +6,11 @@ import struct
 
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
+from msgspec.structs import replace
 
 from attest.evidence import vm
 from attest.evidence.messages import TpmQuote
+from attest.evidence.runner import BUNDLE_PCR, RunnerClaims, bundle_event
 from attest.snp import launch
 from attest.tdx.launch import rtmr1, rtmr2
 from attest.tpm.structures import sized
@@ -19,6 +21,7 @@ from sim.tdx.domain import TrustDomain
 BUNDLE = bytes.fromhex("a1" * 32)
 PARTS = {
     "firmware": b"OVMF",
+    "drivers": b"none",
     "kernel": b"Linux",
     "initrd": b"initrd",
     "command_line": b"roothash=1234",
@@ -65,7 +68,14 @@ class Vtpm:
         return TpmQuote(framed, message, [value.hex() for value in self.pcrs])
 
 
-class SnpVm:
+class _Vm:
+    runner = RunnerClaims()
+
+    def evidence(self, report_data):
+        return replace(self._evidence(self.runner.bind(report_data)), runner=self.runner).to_bytes()
+
+
+class SnpVm(_Vm):
     tee = "snp"
 
     def __init__(self, chip, bundle=BUNDLE, report=None, **parts):
@@ -80,12 +90,12 @@ class SnpVm:
         self.boot = {"launch_digest": digest.hex()}
         self.terms = self.boot | AMD_TERMS
 
-    def evidence(self, report_data):
+    def _evidence(self, report_data):
         report = self.chip.report(report_data=report_data, **self.fields)
-        return vm.SnpEvidence(report=report, vek=self.chip.vek).to_bytes()
+        return vm.SnpEvidence(report=report, vek=self.chip.vek)
 
 
-class TdxVm:
+class TdxVm(_Vm):
     tee = "tdx"
 
     def __init__(self, platform, bundle=BUNDLE, debug=False, acpi=b"tables", **parts):
@@ -103,7 +113,8 @@ class TdxVm:
             domain.extend(1, sha384(text))
         domain.extend(2, digests["command_line"])
         domain.extend(2, digests["initrd"])
-        self.measure(bundle)
+        if bundle:
+            self.measure(bundle)
         self.terms = self.boot = {
             "mrtd": domain.mrtd.hex(),
             "rtmr0": domain.rtmrs[0].hex(),
@@ -112,27 +123,27 @@ class TdxVm:
         }
 
     def measure(self, bundle, logged=False):
-        self.domain.extend(3, vm.bundle_event(bundle, "sha384"), logged=logged)
+        self.domain.extend(3, bundle_event(bundle, "sha384"), logged=logged)
 
-    def evidence(self, report_data):
+    def _evidence(self, report_data):
         quote = self.domain.quote(report_data)
-        return vm.TdxEvidence(quote=quote, ccel=self.domain.ccel, bundle=self.named).to_bytes()
+        return vm.TdxEvidence(quote=quote, ccel=self.domain.ccel, bundle=self.named)
 
 
-class _AzureVm:
+class _AzureVm(_Vm):
     def __init__(self, bundle, vtpm, parts):
         parts = PARTS | parts
         self.vtpm, self.named, self.unquoted = vtpm or Vtpm(), bundle, ()
         self.paravisor = sha384(parts["firmware"])
-        for index, name in [(4, "kernel"), (9, "initrd"), (11, "kernel"), (12, "command_line")]:
+        for index, name in [(2, "drivers"), (4, "kernel"), (9, "command_line"), (9, "initrd")]:
             self.vtpm.extend(index, sha256(parts[name]))
         self.measure(bundle)
         pcrs = self.vtpm.quote(b"").pcrs
         self.boot = {"paravisor": self.paravisor.hex()}
-        self.boot |= {f"vtpm_pcr{index}": pcrs[index] for index in (4, 9, 11, 12)}
+        self.boot |= {f"vtpm_pcr{index}": pcrs[index] for index in (2, 4, 9)}
 
     def measure(self, bundle):
-        self.vtpm.extend(vm.BUNDLE_PCR, vm.bundle_event(bundle, "sha256"))
+        self.vtpm.extend(BUNDLE_PCR, bundle_event(bundle, "sha256"))
 
     def _common(self, report_data):
         quote = self.vtpm.quote(report_data[:48], self.unquoted)
@@ -150,8 +161,8 @@ class AzureSnpVm(_AzureVm):
             self.vtpm.ak, lambda data: chip.report(report_data=data, **fields)
         )
 
-    def evidence(self, report_data):
-        return vm.AzureSnpEvidence(**self._common(report_data), vek=self.chip.vek).to_bytes()
+    def _evidence(self, report_data):
+        return vm.AzureSnpEvidence(**self._common(report_data), vek=self.chip.vek)
 
 
 class AzureTdxVm(_AzureVm):
@@ -163,8 +174,8 @@ class AzureTdxVm(_AzureVm):
         domain = TrustDomain(platform, self.paravisor, debug=debug)
         self.hcl_report, self.td_quote = tdx_hcl_report(self.vtpm.ak, domain.quote)
 
-    def evidence(self, report_data):
-        return vm.AzureTdxEvidence(**self._common(report_data), td_quote=self.td_quote).to_bytes()
+    def _evidence(self, report_data):
+        return vm.AzureTdxEvidence(**self._common(report_data), td_quote=self.td_quote)
 
 
 KINDS = {kind.tee: kind for kind in (SnpVm, TdxVm, AzureSnpVm, AzureTdxVm)}

@@ -13,9 +13,10 @@ from typing import Any, ClassVar
 
 from attest.azure.hcl import parse_hcl_report
 from attest.azure.verifier import Hardware, VerifiedVm, verify_vm
+from attest.base.documents import BOOLEAN, Key
+from attest.evidence.runner import BUNDLE_PCR
 from attest.evidence.verifier import NOT_RATED, Claims, Finding, OwnClaims
 from attest.evidence.vm import (
-    BUNDLE_PCR,
     AzureEvidence,
     AzureSnpEvidence,
     AzureTdxEvidence,
@@ -30,15 +31,22 @@ from attest.tdx.tee import TrustDomainVerifier, parse_td_quote
 from attest.tpm.quote import parse_tpm_quote
 from attest.tpm.structures import without_size_prefix
 
-# The program that the firmware booted; the initrd and the command line, as Linux measures them;
-# the sections of a unified kernel image; and whatever its stub was given from outside the image.
-IMAGE_PCRS = (4, 9, 11, 12)
+# The drivers and option ROMs that the firmware ran, which could forge the rest; every program that
+# it booted; and the initrd and the command line, as Linux measures them.
+IMAGE_PCRS = (2, 4, 9)
 
 _PCR_KEYS = {index: f"vtpm_pcr{index}" for index in range(BUNDLE_PCR)}
 _IMAGE_KEYS = tuple(_PCR_KEYS[index] for index in IMAGE_PCRS)
+# By policy key: the member of the paravisor's `vm-configuration`, and its meaning.
+_SETTINGS = {
+    "vm_console": ("console-enabled", "Whether the VM has a serial console."),
+    "vm_secure_boot": ("secure-boot", "Whether the VM's firmware enforces Secure Boot."),
+    "vtpm_persisted": ("tpm-persisted", "Whether the vTPM's state is stored outside the VM."),
+}
 _KEYS = {
     "paravisor": digests_key("The paravisor, by its launch digest or MRTD."),
     **{key: digests_key(f"The vTPM's SHA-256 PCR {n}.", 64) for n, key in _PCR_KEYS.items()},
+    **{key: Key(BOOLEAN, meaning) for key, (_, meaning) in _SETTINGS.items()},
 }
 
 
@@ -53,17 +61,25 @@ def _claims(sent: AzureEvidence, vm: VerifiedVm, own: OwnClaims, **platform: Any
     pcrs = {int(index): value for index, value in vm.pcrs.get("sha256", {}).items()}
     fixed = bytes.fromhex(pcrs.get(BUNDLE_PCR, ""))
     quoted = {key: pcrs[index] for index, key in _PCR_KEYS.items() if index in pcrs}
+    shown = vm.vm_configuration
+    settings = {key: shown[name] for key, (name, _) in _SETTINGS.items() if name in shown}
     return Claims(
         measurement=require_bundle(sent.bundle, f"PCR {BUNDLE_PCR}", fixed, "sha256"),  # 4
         report_data=vm.nonce.ljust(64, b"\0"),  # a vTPM takes a nonce of at most 50 bytes
         boot={"paravisor": vm.paravisor} | {key: quoted.get(key, "") for key in _IMAGE_KEYS},
-        own={"paravisor": vm.paravisor, **quoted, **own},
+        runner=sent.runner,
+        own={"paravisor": vm.paravisor, **quoted, **settings, **own, **sent.runner.own},
         report=vm,
         **platform,
     )
 
 
 def _judge(key: str, wanted: Any, claims: OwnClaims) -> Finding:
+    if key in _SETTINGS:
+        seen = claims.get(key, "not shown")
+        detail = f"The VM's {key} is {str(seen).lower()}; the grant wants {str(wanted).lower()}."
+        remedy = f"Create the VM with that setting, or change the grant's {key}."
+        return Finding(key, seen is wanted, detail, "vm-configuration", remedy)
     code = "image-mismatch" if key in _PCR_KEYS.values() else "paravisor-mismatch"
     return judge_digest(key, wanted, claims, code)
 
@@ -81,6 +97,7 @@ class AzureSnpVerifier(AmdVerifier):
         *((key,) for key in _IMAGE_KEYS),
         *AmdVerifier.required_keys,
     )
+    boot_keys = ("paravisor", "paravisor_id_key", *_PCR_KEYS.values())
 
     def parse(self, evidence: bytes) -> ClaimedChip:
         return ClaimedChip.of(AzureSnpEvidence.from_bytes(evidence).vek)
@@ -103,6 +120,7 @@ class AzureTdxVerifier(TrustDomainVerifier):
 
     policy_keys: ClassVar = _KEYS
     required_keys = tuple((key,) for key in ("paravisor", *_IMAGE_KEYS))
+    boot_keys = ("paravisor", *_PCR_KEYS.values())
 
     def parse(self, evidence: bytes) -> UnverifiedQuote:
         return parse_td_quote(AzureTdxEvidence.from_bytes(evidence).td_quote)

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -70,14 +70,15 @@ class Platforms:
     """Joins each TEE's verifier to its collateral, and remembers recent verdicts."""
 
     def __init__(
-        self,
-        store: Store,
-        roots: Mapping[str, bytes],
-        collateral: Callable[[Queries, str], CollateralSource],
+        self, store: Store, collateral: Callable[[Queries, str], CollateralSource]
     ) -> None:
         self._store, self._collateral = store, collateral
-        self._verifiers = {tee: TEES[tee].verifier(root) for tee, root in roots.items()}
+        self._verifiers: dict[str, Verifier] = {}
         self._verdicts: dict[str, _Verdict] = {}
+
+    def trust(self, tee: str, root: bytes) -> None:
+        """Judge a TEE's evidence under this root from now on."""
+        self._verifiers = self._verifiers | {tee: TEES[tee].verifier(root)}  # others may be reading
 
     def verifier(self, tee: str) -> Verifier:
         """The verifier under this broker's root for a TEE, or else a refusal."""

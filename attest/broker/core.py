@@ -61,8 +61,9 @@ class Core:
         self.identity = msgspec.json.decode(master.get(db, "identity"), type=BrokerIdentity)
         self.fingerprint = self.identity.fingerprint
         self.sgx_root = master.get(db, root_label("sgx"))
-        self._roots = {tee: root for tee in TEES if (root := self._root_of(db, tee))}
-        self.platforms = Platforms(store, self._roots, self.collateral_of)
+        self._roots: dict[str, bytes] = {}
+        self.platforms = Platforms(store, self.collateral_of)
+        self._learn_roots(db)
         self._audit = AuditLog(self.statement_key, clock)
         self.refusals = RefusalLog(store, self.record)
         self._settings: Settings | None = None
@@ -97,10 +98,18 @@ class Core:
             revision = db.notes["revision"] = setting(db, "revision")
         if self._settings is None or self._settings.revision != revision:
             self._settings = Settings(db, self.master, revision, simulated=self.identity.simulated)
+            self._learn_roots(db)
             grants = self._settings.policy.grants
             rules = [rule for grant in grants for rule in grant.relay.values()]
             self.relayed_hosts = {host for rule in rules for host in rule.hosts}
         return self._settings
+
+    def _learn_roots(self, db: Queries) -> None:
+        """A simulated broker can gain a TEE while it serves. No root ever changes."""
+        for tee in TEES:
+            if tee not in self._roots and (root := self._root_of(db, tee)):
+                self.platforms.trust(tee, root)
+                self._roots[tee] = root
 
     def _root_of(self, db: Queries, tee: str) -> bytes | None:
         """For a TEE that was added later, only a broker for hardware has one: the vendor's."""
@@ -127,6 +136,7 @@ class Core:
 
     def collateral(self, db: Queries) -> Caches:
         """The vendors' collateral, which `enclave broker collateral` manages."""
+        self.settings(db)  # which learns of new roots
         tees = (tee for tee in VENDORS.values() if tee in self._roots)
         return Caches({tee: self.collateral_of(db, tee) for tee in tees})
 

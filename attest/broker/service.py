@@ -12,7 +12,15 @@ from attest.broker.folder import local_actor
 from attest.broker.secrets import ConfiguredSecrets, SecretSource
 from attest.broker.store.encryption import KEY_BYTES, MasterKeys, digest, key_id, save_keys
 from attest.broker.store.location import find_store, store_path
-from attest.broker.store.schema import Queries, Store, is_outdated, require_in_use, setting, upgrade
+from attest.broker.store.schema import (
+    Queries,
+    Store,
+    is_outdated,
+    mark_changed,
+    require_in_use,
+    setting,
+    upgrade,
+)
 from attest.broker.store.sqlite import SqliteStore
 from attest.broker.store.upkeep import WriteProbe, sweep
 from attest.errors import BadInput, Unavailable
@@ -62,7 +70,7 @@ class Broker(Admin):
             await self.core.store.write(self.core.lease_clock.save)
 
     async def trust_simulated_root(self, tee: str, root: bytes) -> None:
-        """Give a simulated broker its first root for a TEE. It counts from the next opening."""
+        """Give a simulated broker its first root for a TEE."""
 
         def add(db: Queries) -> None:
             master, label = self.core.master, root_label(tee)
@@ -70,6 +78,7 @@ class Broker(Admin):
                 raise BadInput("A broker for hardware trusts only the vendors' own roots.")
             if not master.has(db, label):
                 master.put(db, label, root)
+                mark_changed(db)
                 self._record(db, "trust-simulated-root", tee=tee, sha256=digest(root))
             elif master.get(db, label) != root:
                 raise BadInput(f"The broker has a root for {tee} already, which cannot change.")

@@ -245,7 +245,8 @@ def _host(grant: Grant, facts: Facts) -> Iterator[Finding]:
         detail = f"The host is {facts.host or 'unknown'}; the grant allows {_listed(grant.hosts)}."
         yield _finding("hosts", facts.host in grant.hosts, detail, "host-not-allowed")
     # A shared nonce does not show that a TPM and an enclave are in one machine. The pairing does.
-    if grant.paired or tpm.ppid is not None:
+    # A host enrols with its SGX platform, which says nothing of the VMs whose bytes it carries.
+    if grant.paired or (tpm.ppid is not None and not tee_named(facts.tee).verifier.boot_keys):
         paired = tpm.ppid is not None and tpm.ppid == facts.ppid
         enrolled = f"the TPM was enrolled with {tpm.ppid or 'no platform'}"
         detail = f"The enclave is on platform {facts.ppid}; {enrolled}."

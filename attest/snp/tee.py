@@ -10,13 +10,14 @@ host's word, and names the bundle only because the pinned image runs no other.
 """
 
 import hashlib
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, ClassVar, NamedTuple
 
 from attest.base.documents import Key, Place, Table, choice, number
 from attest.errors import Refused
 from attest.evidence.shapes import PLATFORM, Several
-from attest.evidence.verifier import NOT_RATED, Claims, Finding, OwnClaims, Verifier
+from attest.evidence.verifier import NOT_RATED, Claims, Finding, OwnClaims, Terms, Verifier
 from attest.evidence.vm import SnpEvidence, digests_key, judge_digest
 from attest.snp import AMD_ROOT, PRODUCTS, AmdCollateral, AmdFamily, VerifiedReport, verify_report
 from attest.snp.chains import TCB_OIDS, read_vek
@@ -63,6 +64,20 @@ class AmdVerifier(Verifier):
         "min_tcb": Key(_MINIMUM_TCB, "The oldest firmware allowed, by part. AMD rates none."),
     }
     required_keys: ClassVar[tuple[tuple[str, ...], ...]] = (("products",), ("min_tcb",))
+
+    @classmethod
+    def overlap(cls, terms: Terms, others: Terms) -> bool:
+        """Products number their firmware differently."""
+        return bool({*terms.get("products", PRODUCTS)} & {*others.get("products", PRODUCTS)})
+
+    @classmethod
+    def strictest(cls, key: str, values: Sequence[Any]) -> Any:
+        if key == "products":
+            return tuple(name for name in values[0] if all(name in v for v in values)) or None
+        if key == "min_tcb":
+            parts = [part for part in TCB_OIDS if any(part in value for value in values)]
+            return {part: max(value.get(part, 0) for value in values) for part in parts}
+        return super().strictest(key, values)
 
     @classmethod
     def judge(cls, key: str, wanted: Any, claims: OwnClaims) -> Finding:
@@ -118,6 +133,7 @@ class SnpVerifier(AmdVerifier):
         **AmdVerifier.policy_keys,
     }
     required_keys = (("launch_digest",), *AmdVerifier.required_keys)
+    boot_keys = ("launch_digest",)
 
     def parse(self, evidence: bytes) -> ClaimedChip:
         return ClaimedChip.of(SnpEvidence.from_bytes(evidence).vek)
@@ -133,7 +149,8 @@ class SnpVerifier(AmdVerifier):
             ppid=report.platform,
             tcb_status=NOT_RATED,
             boot=boot,
-            own=boot | chip_claims(report),
+            runner=sent.runner,
+            own=boot | chip_claims(report) | sent.runner.own,
             report=report,
         )
 

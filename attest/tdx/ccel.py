@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from attest.errors import Refused
-from attest.evidence.vm import extended
+from attest.evidence.runner import extended
 from attest.tpm.eventlog import NO_ACTION, Event, UnverifiedEventLog, replay_event_log
 
 RTMR_COUNT = 4

@@ -6,7 +6,7 @@ from a VM that is known to be good. Every argument here is a SHA-384 digest.
 
 import hashlib
 
-from attest.evidence.vm import extended
+from attest.evidence.runner import extended
 
 _BEFORE_START = (b"Calling EFI Application from Boot Option", bytes(4))  # and the separator
 _AT_EXIT = (b"Exit Boot Services Invocation", b"Exit Boot Services Returned with Success")

@@ -64,6 +64,7 @@ class TdxVerifier(TrustDomainVerifier):
         "rtmr2": digests_key("The command line, with the root's hash, and the initrd."),
     }
     required_keys = tuple((key,) for key in policy_keys)
+    boot_keys = tuple(policy_keys)
 
     def parse(self, evidence: bytes) -> UnverifiedQuote:
         return parse_td_quote(TdxEvidence.from_bytes(evidence).quote)
@@ -82,7 +83,8 @@ class TdxVerifier(TrustDomainVerifier):
             tcb_status=quote.tcb_status,
             advisories=quote.advisory_ids,
             boot=boot,
-            own=boot,
+            runner=sent.runner,
+            own=boot | sent.runner.own,
             report=quote,
         )
 

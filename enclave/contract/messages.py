@@ -43,6 +43,7 @@ class Order(TypedDict):
     args: list[str]
     job: str | None
     backend: str
+    tee: str  # the kind of evidence that this run has, by its name at the broker
     needs_closing: bool
     patience: float  # seconds for which to go on trying to reach the broker
 
@@ -69,7 +70,7 @@ class TpmQuote(Message[dict[str, Any]]):
 
 
 class TeeQuote(Message[dict[Literal["quote"], str]]):
-    """Asks a simulated TEE for a quote. The runner fixes the measurement."""
+    """Asks a simulated TEE or a VM for evidence. The runner fixes the measurement."""
 
     kind: Literal["sgx-quote"] = "sgx-quote"
     report_data: Annotated[bytes, {"min_length": 64, "max_length": 64}]

@@ -1,6 +1,6 @@
 """The development broker's folder, and its list of the bundles that were built for it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -44,6 +44,17 @@ class DevelopmentHome:
         folder = make_private(self._folder / "built" / config.agent.name)
         with replacing(folder / measurement, durable=False) as file:
             file.write(msgspec.json.encode(config))
+
+    def remember_boot(self, measurement: str, boot: Mapping[str, str]) -> None:
+        """Keep the digests of the image that a bundle was last allowed in, for its receipts."""
+        with replacing(make_private(self._folder / "boots") / measurement, durable=False) as file:
+            file.write(msgspec.json.encode(boot))
+
+    def recall_boot(self, measurement: str) -> dict[str, str]:
+        if not (record := self._folder / "boots" / measurement).is_file():
+            return {}
+        text = read_limited(record, _MAX_CONFIG_BYTES, "a record of an image")
+        return msgspec.json.decode(text, type=dict[str, str])
 
     def recall(self, agent: str, measurement: str) -> tuple[str, BundleConfig] | None:
         """That build or, failing it, the agent's latest: a refusal can then show both values."""

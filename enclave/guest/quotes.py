@@ -16,7 +16,7 @@ _device_lock = _thread.allocate_lock()
 
 
 def tee_quote(report_data: bytes, runner: RunnerLink) -> bytes:
-    """The processor's quote if this is an SGX enclave, and otherwise the simulator's."""
+    """The processor's quote if this is an SGX enclave, and otherwise the runner's evidence."""
     # Gramine makes this file inside an SGX enclave and nowhere else, so the host cannot hide it.
     if os.path.exists(f"{DEVICE}/attestation_type"):
         return _hardware_quote(report_data)

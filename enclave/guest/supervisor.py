@@ -23,6 +23,7 @@ from enclave.guest.handshake import Attester
 from enclave.guest.link import TIMEOUT, RunnerLink, stop
 from enclave.guest.renewal import Renewal, attest_first, give_back, with_retries
 from enclave.guest.serving import ChildServer
+from enclave.guest.tee import tee_of
 
 if TYPE_CHECKING:
     from enclave.contract.sealed.disk import Disk
@@ -66,7 +67,7 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
             if host_args and not config["agent"]["host_args"]:
                 cause = "The host passed arguments, and the manifest admits none."
                 raise Failure("host-args", cause)
-            attester.job_id = order["job"]
+            attester.job_id, attester.tee = order["job"], tee_of(order)
             attest_first(attester, runner, order.get("patience", 0))
             if service:
                 renewal.then = service.certify

@@ -64,6 +64,7 @@ class Supervisor:
             args=list(request.args),
             job=job,
             backend=self._plan.launch.backend,
+            tee=self._plan.launch.tee,
             needs_closing=request.needs_closing,
             patience=self.patience,
         )

@@ -11,6 +11,7 @@ from attest.wire.encoding import b64url
 
 _NV_INDEX_BYTES, _REPORT_BYTES = 2600, 1184
 _SNP, _TDX, _SHA256 = 2, 4, 1
+SETTINGS = {"console-enabled": False, "secure-boot": False, "tpm-persisted": False}
 
 Attest = Callable[[bytes], bytes]  # report data in, the processor's signed report out
 
@@ -33,7 +34,7 @@ def _claims(ak: rsa.RSAPublicKey) -> bytes:
     jwk = {name: b64url(n.to_bytes((n.bit_length() + 7) // 8)) for name, n in numbers.items()}
     document = {
         "keys": [{"kid": "HCLAkPub", "key_ops": ["sign"], "kty": "RSA", **jwk}],
-        "vm-configuration": {"tpm-enabled": True, "tpm-persisted": False},
+        "vm-configuration": SETTINGS,
         "user-data": "00" * 64,
     }
     return msgspec.json.encode(document)

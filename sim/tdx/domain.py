@@ -3,7 +3,7 @@
 import struct
 
 from attest.errors import BadInput
-from attest.evidence.vm import extended
+from attest.evidence.runner import extended
 from sim.sgx.platform import TEE_TCB_SVN, Platform
 
 _REPORT = struct.Struct("<16s104xQ8x48s144x192s64s")  # sgx_report2_body_t

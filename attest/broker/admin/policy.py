@@ -19,6 +19,7 @@ from attest.evidence.shapes import NAME
 from attest.policy import Decision, Facts, Finding, Grant, Policy, decide, edit, parse_policy
 from attest.policy.carry import carry_over, read_restrictions, stated_by
 from attest.policy.relaying import budget_refusal, exposed_by, relayed_secrets, require_budgets
+from attest.tees import tee_named
 
 _ORDINAL = number(1, 2**62)
 _EDIT_ATTEMPTS = 50
@@ -205,6 +206,8 @@ class PolicyAdmin(AdminBase):
 
 def _same_code(old: Grant, new: Grant) -> bool:
     if (old.tee, old.measurements) != (new.tee, new.measurements):
+        return False
+    if not tee_named(new.tee).verifier.overlap(old.terms, new.terms):
         return False
     same_signer = (old.mrsigner, old.product, old.terms) == (new.mrsigner, new.product, new.terms)
     return new.measurements is not None or same_signer

@@ -45,10 +45,11 @@ class Exchange:
         core, hello = self._core, decode(body, Hello)
         if hello.version != kbs.VERSION:
             raise Refused("protocol-version", f"This broker speaks KBS {kbs.VERSION} only.")
-        core.platforms.verifier(hello.tee)  # refuses a TEE for which we have no root
 
         def issue(db: Queries) -> Challenge:
-            return Challenge.issue(core.settings(db).challenge_key, core.lease_time(db), hello.tee)
+            key = core.settings(db).challenge_key
+            core.platforms.verifier(hello.tee)  # refuses a TEE for which we have no root
+            return Challenge.issue(key, core.lease_time(db), hello.tee)
 
         return await core.store.read(issue)
 

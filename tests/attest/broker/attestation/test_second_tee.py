@@ -286,7 +286,7 @@ async def test_a_key_with_no_rule_or_a_rule_that_fails_denies(toy_site, monkeypa
 async def test_allow_carries_the_key_over_to_a_rebuilt_agent(toy_site):
     rebuilt = grant(tee="toy", tpm=False, measurements=("b2" * 32,))
     allowed = await toy_site.broker.allow(rebuilt)
-    assert allowed.carried == ["terms"]
+    assert allowed.carried == [*allowed.grant.terms]
     assert parse_policy(await toy_site.broker.policy()).grants[-1].terms == {"min_firmware": 7}
 
 

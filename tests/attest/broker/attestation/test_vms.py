@@ -4,36 +4,39 @@ import asyncio
 import json
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from types import SimpleNamespace
 from unittest.mock import patch
 
+import msgspec
 import pytest
-import tomli_w
 from msgspec.structs import replace
 
 from attest.broker import init_broker, open_broker, serve
 from attest.collateral.archive import write_archive
 from attest.errors import BadInput
-from attest.evidence.messages import TpmQuote
-from attest.evidence.vm import BUNDLE_PCR
+from attest.evidence.runner import RunnerClaims
 from attest.snp.tee import AmdVerifier
 from attest.tokens import TokenVerifier
 from attest.wire import kbs
 from enclave.cli.main import main
-from enclave.host.simulation import AMD_FILE, load_vendor, simulated_amd, simulation_kit
+from enclave.host.simulation import AMD_FILE, simulated_amd
 from sim.snp.chip import DEBUG, MIGRATE_MA, USUAL_POLICY
 from sim.snp.vendor import TCB
-from sim.tpm.software import SoftwareTpm
-from sim.tpm.vendor import TpmFactory
+from tests.attest.broker.attestation.cloud import (
+    AMD,
+    AZURE,
+    INTEL,
+    OTHER_BUNDLE,
+    ROOM,
+    Cloud,
+    VmGuest,
+    on,
+)
 from tests.attest.broker.hardware import LOOPBACK, Commands, hardware_site
 from tests.attest.broker.harness import (
     AGENT,
-    HELLO,
     MEASUREMENT,
     VALUE,
     Clock,
-    Guest,
-    Machine,
     Site,
     grant,
     refused,
@@ -44,84 +47,6 @@ from tests.postgres import on_chosen_store
 from tests.vms import BUNDLE, ID_KEY, KINDS, Vtpm, amd
 
 pytestmark = pytest.mark.slow
-
-OTHER_BUNDLE = b"\xb2" * 32
-AMD, INTEL, AZURE = ["snp", "azure-snp"], ["tdx", "azure-tdx"], ["azure-snp", "azure-tdx"]
-
-
-def on(tees):
-    return pytest.mark.parametrize("tee", tees)
-
-
-class VmGuest(Guest):
-    def __init__(self, site, vm):
-        source = SimpleNamespace(quote=lambda mrenclave, report_data: vm.evidence(report_data))
-        super().__init__(site.server.address, site.broker.identity, Machine("", 0, 0, source))
-        self.tee = vm.tee
-
-    async def challenge(self):
-        self.nonce = (await self.ask(kbs.AUTH_PATH, HELLO | {"tee": self.tee}))["nonce"]
-
-    def evidence(self):
-        return super().evidence(tpm=False)
-
-
-class Cloud:
-    """A broker, and machines under the roots that it trusts."""
-
-    def __init__(self, site, intel):
-        self.site, self.broker, self.intel = site, site.broker, intel
-        self.chip, self.platform = amd().make_chip(), site.machine.platform
-
-    def boot(self, tee, on=None, **changes):
-        return KINDS[tee](on or (self.chip if tee in AMD else self.platform), **changes)
-
-    async def allow(self, *vms, **terms):
-        common = {"agent": AGENT, "measurements": MEASUREMENT, "secrets": "key", "tpm": False}
-        tables = [{"tee": vm.tee, **common, **vm.terms, **terms} for vm in vms]
-        grants = [{key: table[key] for key in table if table[key] is not None} for table in tables]
-        await self.broker.set_policy(tomli_w.dumps({"format": 1, "grant": grants}))
-
-    async def releases_to(self, vm):
-        guest = VmGuest(self.site, vm)
-        await guest.attest()
-        assert await guest.secret() == VALUE
-        return guest
-
-    async def refuses(self, vm, code, *words):
-        """The VM hears the code, the owner's log has the words, and no secret is to be had."""
-        guest = VmGuest(self.site, vm)
-        with refused(code):
-            await guest.attest()
-        record = (await self.site.records())[-1]["refusal"]
-        assert record["code"] == code
-        assert all(word in json.dumps(record) for word in words), record
-        with refused("not-attested"):
-            await guest.secret()
-
-
-@pytest.fixture
-async def cloud(sqlite_folder, machine):
-    """Its broker is simulated, and learns of AMD only after it was made, as an old one would."""
-    identity = (sqlite_folder / "identity.json").read_bytes()
-    (sqlite_folder / AMD_FILE).write_bytes(amd().to_json())
-    assert (await simulated_amd(sqlite_folder)).root == amd().root
-    assert (sqlite_folder / "identity.json").read_bytes() == identity
-    folder, intel, clock = on_chosen_store(sqlite_folder), load_vendor(sqlite_folder), Clock()
-    async with open_broker(folder, clock=clock) as broker, serve(broker, LOOPBACK) as server:
-        await broker.import_collateral(intel.collateral(tdx=True).to_json())
-        yield Cloud(Site(folder, broker, server, clock, machine), intel)
-
-
-@pytest.fixture
-async def hardware(sqlite_folder, machine, monkeypatch):
-    """Its broker is for hardware, with the simulators' roots built in."""
-    monkeypatch.setattr(AmdVerifier, "vendor_root", amd().root)
-    async with hardware_site(sqlite_folder, machine) as site:
-        intel = load_vendor(sqlite_folder)
-        collateral = [intel.collateral(tdx=True), amd().collateral()]
-        await site.broker.import_collateral(write_archive(collateral))
-        yield Cloud(site, intel)
 
 
 @on(KINDS)
@@ -165,7 +90,7 @@ async def test_no_secret_for_a_changed_firmware_kernel_command_line_or_bundle(cl
     first, kernel, initrd, command_line = {
         "snp": ["launch_digest"] * 4,
         "tdx": ["mrtd", "rtmr1", "rtmr2", "rtmr2"],
-    }.get(tee, ["paravisor", "vtpm_pcr4", "vtpm_pcr9", "vtpm_pcr12"])
+    }.get(tee, ["paravisor", "vtpm_pcr4", "vtpm_pcr9", "vtpm_pcr9"])
     code = {"snp": "image-mismatch", "tdx": "firmware-mismatch"}.get(tee, "paravisor-mismatch")
     await cloud.refuses(cloud.boot(tee, firmware=b"home-made"), code, first)
     await cloud.refuses(cloud.boot(tee, kernel=b"other"), "image-mismatch", kernel)
@@ -218,8 +143,8 @@ async def test_no_secret_for_another_vms_vtpm_or_a_pcr_that_was_not_quoted(cloud
     await cloud.refuses(vm, "tpm-signature")
     vm.hcl_report = vm.hcl_report[:1216] + other.hcl_report[1216:]
     await cloud.refuses(vm, "vtpm-not-bound")
-    other.unquoted = [12]
-    await cloud.refuses(other, "image-mismatch", "vtpm_pcr12 is not shown")
+    other.unquoted = [2]
+    await cloud.refuses(other, "image-mismatch", "vtpm_pcr2 is not shown")
     other.unquoted = [15]
     await cloud.refuses(other, "bundle-not-measured")
 
@@ -286,6 +211,8 @@ async def test_no_secret_for_a_replayed_report(cloud, tee):
     old["runtime-data"]["nonce"] = guest.nonce
     with refused("binding-mismatch"):
         await guest.submit(old)
+    with refused("not-attested"):
+        await guest.secret()
 
 
 @asynccontextmanager
@@ -309,6 +236,77 @@ async def test_a_hardware_broker_refuses_simulated_vms(vectors, tmp_path, machin
         await cloud.allow(*(vms := [cloud.boot(tee) for tee in KINDS]), waive="platforms")
         for vm in vms:
             await cloud.refuses(vm, "untrusted-root", "SIMULATED")
+
+
+@on(KINDS)
+async def test_only_the_runner_can_name_a_service_key(cloud, tee):
+    await cloud.allow(vm := cloud.boot(tee))
+    assert await cloud.service_key_of(await cloud.releases_to(vm)) is None
+    vm.runner = RunnerClaims(service_key="5e" * 32)
+    assert await cloud.service_key_of(await cloud.releases_to(vm)) == "5e" * 32
+
+    # The jail chooses the report data and carries the message, but the runner hashes that again.
+    own_key, honest = RunnerClaims(service_key="66" * 32), vm.evidence
+
+    def relabelled(report_data):
+        message = json.loads(honest(own_key.bind(report_data)))
+        return msgspec.json.encode(message | {"runner": own_key})
+
+    vm.evidence = relabelled
+    for held in ("5e" * 32, ""):
+        vm.runner = RunnerClaims(service_key=held)
+        await cloud.refuses(vm, "binding-mismatch")
+
+
+@on(KINDS)
+async def test_a_clean_room_must_be_in_a_vm_like_its_callers(cloud, tee):
+    await cloud.allow(vm := cloud.boot(tee), rooms=ROOM)
+    guest = await cloud.releases_to(vm)
+
+    async def vouch(vm, room=ROOM):
+        vm.runner = RunnerClaims(room=room)
+        return await guest.voucher(vm)
+
+    assert (await vouch(vm))["measurement"] == ROOM
+    await cloud.refuses(vm, "binding-mismatch", "clean room")
+    with refused("room-not-granted"):
+        await vouch(vm, "c4" * 32)
+    with refused("room-elsewhere"):  # the agent itself asked
+        await vouch(vm, "")
+    with refused("room-elsewhere"):  # root in another bundle's VM
+        await vouch(cloud.boot(tee, bundle=OTHER_BUNDLE))
+    with refused("image-mismatch"):
+        await vouch(cloud.boot(tee, kernel=b"the host's"))
+
+
+@on(AZURE)
+async def test_a_grant_can_judge_the_paravisors_settings(cloud, tee):
+    await cloud.allow(cloud.boot(tee), vm_console=False)
+    await cloud.releases_to(cloud.boot(tee))
+    for settings, words in [({"console-enabled": True}, "is true"), ({}, "is not shown")]:
+        with patch("sim.azure.paravisor.SETTINGS", settings):
+            await cloud.refuses(cloud.boot(tee), "vm-configuration", f"vm_console {words}")
+
+
+async def test_an_enrolled_hosts_tpm_counts_beside_a_vms_evidence(cloud, machine):
+    token = await cloud.broker.join_token()
+    await cloud.broker.remove_host("node-1")
+    await machine.enrol(cloud.site.server.url, token, name="carrier", ppid=machine.platform.ppid)
+    await cloud.allow(vm := cloud.boot("azure-snp"), tpm=True, hosts="carrier")
+    await cloud.refuses(vm, "missing-tpm")
+    await VmGuest(cloud.site, vm, quoter=machine.quoter).attest()
+    await cloud.allow(vm, tpm=True, paired=True)
+    with refused("unpaired-platform"):
+        await VmGuest(cloud.site, vm, quoter=machine.quoter).attest()
+
+
+async def test_a_serving_broker_learns_of_a_simulated_amd(sqlite_folder, machine):
+    async with open_broker(sqlite_folder) as broker, serve(broker, LOOPBACK) as server:
+        cloud = Cloud(Site(sqlite_folder, broker, server, Clock(), machine), None)
+        await cloud.allow(vm := cloud.boot("snp"))
+        (sqlite_folder / AMD_FILE).write_bytes(amd().to_json())
+        await simulated_amd(sqlite_folder)
+        await cloud.releases_to(vm)
 
 
 async def test_a_simulated_broker_has_no_amd_root_until_it_is_given_one_for_good(site):
@@ -397,43 +395,3 @@ async def test_a_serving_broker_hears_of_amds_revocation_by_itself(sqlite_folder
                 async with asyncio.timeout(60):
                     while True:
                         await cloud.releases_to(vm)
-
-
-class RealVtpm:
-    """swtpm, with an RSA attestation key as Azure's vTPM has."""
-
-    def __init__(self, esys):
-        from cryptography.hazmat.primitives.serialization import load_der_public_key
-        from tpm2_pytss import TPM2B_PUBLIC
-
-        attributes = "fixedtpm|fixedparent|sensitivedataorigin|userwithauth|restricted|sign"
-        template = TPM2B_PUBLIC.parse("rsa2048:rsassa-sha256:null", objectAttributes=attributes)
-        self._esys = esys
-        self._key, public, *_ = esys.create_primary(None, template)
-        self.ak = load_der_public_key(public.to_der())
-
-    def extend(self, index, digest):
-        from tpm2_pytss import ESYS_TR, TPM2_ALG, TPML_DIGEST_VALUES, TPMT_HA, TPMU_HA
-
-        value = TPMT_HA(hashAlg=TPM2_ALG.SHA256, digest=TPMU_HA(sha256=digest))
-        self._esys.pcr_extend(getattr(ESYS_TR, f"PCR{index}"), TPML_DIGEST_VALUES([value]))
-
-    def quote(self, nonce, leaving_out=()):
-        read = [self._esys.pcr_read(f"sha256:{index}")[2] for index in range(24)]
-        message, signature = self._esys.quote(self._key, "sha256:all", nonce)
-        return TpmQuote(signature.marshal(), bytes(message), [bytes(v[0]).hex() for v in read])
-
-
-async def test_a_simulated_report_binds_a_real_software_tpm(cloud, sqlite_folder, tmp_path):
-    from tpm2_pytss import ESAPI, ESYS_TR, TSS2_Exception
-
-    kit = simulation_kit(sqlite_folder)
-    TpmFactory.from_json(kit["tpm_factory"]).manufacture(tmp_path / "vtpm")
-    async with SoftwareTpm(tmp_path / "vtpm") as tpm:
-        with ESAPI(tpm.tcti) as esys:
-            await cloud.allow(vm := cloud.boot("azure-snp", vtpm=RealVtpm(esys)))
-            await cloud.releases_to(vm)
-            with pytest.raises(TSS2_Exception, match="locality"):
-                esys.pcr_reset(getattr(ESYS_TR, f"PCR{BUNDLE_PCR}"))
-            vm.measure(BUNDLE)
-            await cloud.refuses(vm, "bundle-not-measured")
