@@ -4,7 +4,7 @@ A new TEE is a folder with a `Verifier` and a `CollateralSource`, and a row in `
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, final
 
@@ -13,6 +13,7 @@ from msgspec import UNSET, UnsetType
 
 from attest.base.documents import Key, Shape
 from attest.errors import BadInput, Problem, Refused
+from attest.evidence.runner import RunnerClaims
 from attest.evidence.shapes import PPID
 
 # Every name in the stored and wire formats that does not say its TEE means this one.
@@ -98,6 +99,7 @@ class Claims(msgspec.Struct, frozen=True, kw_only=True):
     advisories: tuple[str, ...] = ()
     # In a VM, the digests of what booted. `measurement` means nothing unless these are known.
     boot: Mapping[str, str] = {}
+    runner: RunnerClaims | None = None  # in a VM, what its runner added to the report data
     own: OwnClaims
     report: msgspec.Struct  # all that was verified, in the TEE's own words, for auditors
 
@@ -177,6 +179,8 @@ class Verifier(ABC):
     # Those of them that together name code, and so can take the place of `measurements`.
     code_keys: ClassVar[tuple[str, ...]] = ()
     required_keys: ClassVar[tuple[tuple[str, ...], ...]] = ()  # a grant sets one of each group
+    # In a VM, those that name its firmware and image. A new grant's values replace older ones.
+    boot_keys: ClassVar[tuple[str, ...]] = ()
     platform_shape: ClassVar[Shape] = PPID  # of the names in a grant's `ppids`
     rates_tcb: ClassVar[bool] = True  # or else every status is NOT_RATED
 
@@ -187,7 +191,9 @@ class Verifier(ABC):
     def verify(self, evidence: bytes, report_data: bytes, collateral: Any, at: datetime) -> Claims:
         """What the evidence proves as of `at`. Raises Refused unless it covers `report_data`."""
         claims = self._appraise(evidence, collateral, at)
-        if claims.report_data != report_data:
+        if claims.report_data != (
+            claims.runner.bind(report_data) if claims.runner else report_data
+        ):
             raise Refused(
                 "binding-mismatch",
                 "The quote does not cover this nonce, key and additional evidence.",
@@ -217,6 +223,16 @@ class Verifier(ABC):
     def lacking(cls, keys: Collection[str]) -> list[tuple[str, ...]]:
         """The groups of `required_keys` of which a grant with these keys sets none."""
         return [group for group in cls.required_keys if not any(key in keys for key in group)]
+
+    @classmethod
+    def overlap(cls, terms: Terms, others: Terms) -> bool:
+        """Whether two grants can be for the same platforms, so that their terms are comparable."""
+        return True
+
+    @classmethod
+    def strictest(cls, key: str, values: Sequence[Any]) -> Any:
+        """The value of a key that is as strict as each of these, or None if there is none."""
+        return values[0] if all(value == values[0] for value in values) else None
 
     @classmethod
     def match_code(cls, terms: Terms, claims: OwnClaims) -> CodeMatch:

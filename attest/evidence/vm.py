@@ -9,7 +9,6 @@ HOST_DATA, TDX's RTMR3, or a PCR of a vTPM. So a bundle's name is only as good a
 Each message is JSON, and travels where an SGX enclave's quote does.
 """
 
-import hashlib
 from collections.abc import Sequence
 from typing import Annotated, Self
 
@@ -19,14 +18,13 @@ from msgspec import Meta
 from attest.base.documents import Key
 from attest.errors import Refused
 from attest.evidence.messages import Blob, TpmQuote
+from attest.evidence.runner import RunnerClaims, holds_only
 from attest.evidence.shapes import Several, hex_digits
 from attest.evidence.verifier import Finding, OwnClaims
 
 MAX_EVIDENCE_BYTES = 512 * 1024
 MAX_CCEL_BYTES = 256 * 1024  # the whole of the largest real log area; its events take a tenth
-BUNDLE_PCR = 15  # no firmware extends it, and no locality can reset it
 
-_BUNDLE_EVENT = b"enclave-runner bundle\0"
 _MAX_VALUES_SHOWN = 4
 
 Measurement = Annotated[bytes, Meta(min_length=32, max_length=32)]
@@ -34,6 +32,8 @@ _TdQuote = Annotated[bytes, Meta(max_length=32 * 1024)]
 
 
 class _Message(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    runner: RunnerClaims = RunnerClaims()  # only a claim, until the report data bears it out
+
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         """Read a message, or raise Refused."""
@@ -87,25 +87,12 @@ class AzureTdxEvidence(AzureEvidence, frozen=True, kw_only=True):
     td_quote: _TdQuote
 
 
-def bundle_event(bundle: bytes, hash_name: str) -> bytes:
-    """What the runner extends a register with: RTMR3 by sha384, or BUNDLE_PCR by sha256."""
-    return hashlib.new(hash_name, _BUNDLE_EVENT + bundle).digest()
-
-
-def extended(hash_name: str, *events: bytes) -> bytes:
-    """The value of a register that began as zeros, after these events."""
-    value = bytes(hashlib.new(hash_name).digest_size)
-    for event in events:
-        value = hashlib.new(hash_name, value + event).digest()
-    return value
-
-
 def require_bundle(bundle: bytes, register: str, value: bytes | None, hash_name: str) -> str:
     """The bundle's measurement, if it is the first and only event of the register.
 
     Root in the VM can extend the register again, but only to a value that names no bundle.
     """
-    if value != extended(hash_name, bundle_event(bundle, hash_name)):
+    if not holds_only(bundle, value, hash_name):
         raise Refused(
             "bundle-not-measured",
             f"The evidence names the bundle {bundle.hex()}, but {register} does not show that "

@@ -12,9 +12,11 @@ from msgspec.structs import replace
 
 from attest.base.documents import shown
 from attest.errors import BadInput, Refused
+from attest.evidence.verifier import DEFAULT_TEE, Terms
 from attest.policy.carry_relay import NAME_LISTS, RELAY_RESTRICTIONS, common, stated, strictest_rule
 from attest.policy.model import NEEDS_TPM, Grant
 from attest.policy.relaying import rules_of
+from attest.tees import TEES, tee_named
 from attest.tpm.structures import PCR_COUNT
 
 _SWITCHES = ("tpm", "paired", "secure_boot", "job")
@@ -24,7 +26,7 @@ _PLAIN = (*_SWITCHES, *_LISTS, *_TIMES, "steady_pcrs", "max_leases", "expires", 
 _DEFAULT = Grant(agent="")
 
 # By their keys in a policy. One PCR is `pcrs.N`, and `mrsigner` brings `product` and `min_svn`.
-# `terms` stands for all of another TEE's own keys.
+# Another TEE's own keys are restrictions too, and `terms` stands for all of them.
 RESTRICTIONS = (*_PLAIN, "pcrs", *RELAY_RESTRICTIONS, "terms")
 
 
@@ -32,10 +34,13 @@ def read_restrictions(words: Iterable[str]) -> set[str]:
     """Names of restrictions as a user typed them, where `all` stands for every one."""
     names = {word.strip().lower().replace("-", "_") for word in words}
     known = {*RESTRICTIONS, *(f"pcrs.{index}" for index in range(PCR_COUNT)), "all"}
+    known |= {
+        key for name, tee in TEES.items() if name != DEFAULT_TEE for key in tee.verifier.policy_keys
+    }
     if unknown := sorted(names - known):
         raise BadInput(
             f"{shown(unknown[0])} is no restriction that is carried over.",
-            f"Write all, pcrs.N, or some of: {', '.join(RESTRICTIONS)}.",
+            f"Write all, pcrs.N, a key of a VM's grant, or some of: {', '.join(RESTRICTIONS)}.",
         )
     return set(RESTRICTIONS) if "all" in names else names
 
@@ -69,7 +74,6 @@ def carry_over(
         "expires": min(stated([grant, *_not_renewed(earlier, at)], "expires"), default=None),
         "pcrs": _pcrs(grant, earlier, overridden),
         **({} if "mrsigner" in overridden else _signer(grant, same_tee)),
-        **({} if "terms" in overridden else {"terms": _terms(grant, same_tee)}),
     }
     changes = {
         key: value
@@ -80,13 +84,14 @@ def carry_over(
         name: strictest_rule(rule, rules_of(earlier, name), overridden)
         for name, rule in grant.relay.items()
     }
-    result = replace(grant, **changes, relay=relay)
+    terms = carry_terms(grant.tee, grant.terms, earlier, overridden)
+    result = replace(grant, **changes, relay=relay, terms=terms)
     lowered = [
         key
         for key in RELAY_RESTRICTIONS
         if any(getattr(relay[name], key) != getattr(grant.relay[name], key) for name in relay)
     ]
-    carried = [*changes, *lowered]
+    carried = [*changes, *lowered, *(key for key in terms if terms[key] != grant.terms.get(key))]
     _require_usable(result, carried, at)
     return result, carried
 
@@ -131,13 +136,30 @@ def _signer(grant: Grant, earlier: Sequence[Grant]) -> dict[str, object]:
     return {"mrsigner": mrsigner, "product": product, "min_svn": max(stated(signed, "min_svn"))}
 
 
-def _terms(grant: Grant, earlier: Sequence[Grant]) -> dict[str, Any]:
-    """Only a TEE knows which of two values is stricter, so the grants must agree."""
-    terms = dict(grant.terms)
-    for old in earlier:
-        for key, value in old.terms.items():
-            if terms.setdefault(key, value) != value:
-                raise _conflict(f"they differ in `{key}`", "terms")
+def carry_terms(
+    tee: str, own: Terms, earlier: Sequence[Grant], overridden: Collection[str]
+) -> dict[str, Any]:
+    """A grant's own keys for its TEE, with those of `earlier` that are not `overridden`.
+
+    A VM's firmware and image are the grant's own, or else the latest grant's. For any other key,
+    only the TEE knows which of two values is stricter.
+    """
+    verifier, terms = tee_named(tee).verifier, dict(own)
+    same_tee = [old.terms for old in earlier if old.tee == tee]
+    same_vendor = [
+        old.terms for old in earlier if tee_named(old.tee).verifier.vendor == verifier.vendor
+    ]
+    comparable = [old for old in same_vendor if verifier.overlap(own, old)]
+    for key in () if "terms" in overridden else verifier.policy_keys:
+        if key in overridden:
+            continue
+        if key in verifier.boot_keys:
+            if values := [each[key] for each in (*same_tee, own) if key in each]:
+                terms[key] = values[-1]
+        elif values := [each[key] for each in (own, *comparable) if key in each]:
+            terms[key] = verifier.strictest(key, values)
+            if terms[key] is None:
+                raise _conflict(f"they differ in `{key}`", key)
     return terms
 
 

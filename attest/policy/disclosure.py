@@ -26,6 +26,14 @@ REMEDIES = {
     "secure-boot": "Turn Secure Boot on, and let the runner read the host's event log.",
 }
 _ASK_THE_OWNER = "The owner finds the whole reason with `enclave broker audit`."
+_PARTS_OF_A_VM = {
+    "image-mismatch": "image",
+    "firmware-mismatch": "firmware",
+    "paravisor-mismatch": "paravisor",
+    "vm-configuration": "settings",
+    "product-not-allowed": "processor",
+    "tcb-too-old": "processor firmware, which is too old",
+}
 
 # Refusals whose own words hold nothing that the caller did not present.
 _HARMLESS = frozenset(
@@ -58,6 +66,10 @@ def _wording(facts: Facts) -> dict[str, tuple[str, str]]:
         "measurement-mismatch": (f"{code}, which the policy does not allow.", _ALLOW),
         "tcb-status": rating,
         "tcb-advisory": rating,
+        **{
+            code: (f"The policy does not allow this VM's {what}.", "")
+            for code, what in _PARTS_OF_A_VM.items()
+        },
         "grant-expired": ("The grant has expired.", ""),
         "platform-not-allowed": (f"The policy does not allow the {platform}.", ""),
         "host-not-allowed": ("The policy does not allow this host.", ""),

@@ -100,10 +100,14 @@ class Connection(asyncio.Protocol):
 class DevelopmentOwner:
     """If the broker's process dies, another takes over its address, but none of its leases."""
 
-    def __init__(self, home: Path, connect_to: Sequence[str], proxy: Proxy | None = None) -> None:
-        self._home = home
+    def __init__(
+        self, home: Path, connect_to: Sequence[str], proxy: Proxy | None = None, *, vm: bool = False
+    ) -> None:
+        """With `vm`, this host is given a simulated SEV-SNP chip too."""
+        self._home, self._vm = home, vm
         self._settings: dict[str, object] = {  # the last two are for its relay
             "home": os.fsencode(home),
+            "vm": vm,
             "connect_to": list(connect_to),
             "proxy": proxy.as_typed() if proxy else ("", ""),
         }
@@ -126,7 +130,11 @@ class DevelopmentOwner:
     async def prepare(self, config: BundleConfig) -> None:
         """Wait for this host's enrolment, which only the very first run has to."""
         record = Enrolment(self._home, config.broker).load()
-        if record is None or (config.tpm and record.ak_handle is None):
+        if (
+            record is None
+            or (config.tpm and record.ak_handle is None)
+            or (self._vm and not record.chip)
+        ):
             fields = {"broker": config.broker.fingerprint, "tpm": config.tpm}
             await self._ask(lambda connection: connection.send("prepare", **fields))
 
@@ -159,6 +167,8 @@ class DevelopmentOwner:
             "broker": config.broker.fingerprint,
             "agent": config.agent.name,
             "measurement": run.plan.launch.measurement,
+            "tee": run.plan.launch.tee,
+            "boot": dict(run.plan.launch.boot),
             "secrets": _values(config, secrets),
             **terms,
         }

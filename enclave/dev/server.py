@@ -30,6 +30,7 @@ _MAX_REQUEST_BYTES = 32 * 1024 * 1024
 
 class _Settings(msgspec.Struct):
     home: bytes
+    vm: bool
     connect_to: list[str]
     proxy: tuple[str, str]
 
@@ -39,15 +40,23 @@ class _Prepare(msgspec.Struct, tag_field="kind", tag="prepare"):
     tpm: bool
 
 
+_Code = tuple[str, ...]  # a measurement, a TEE, and the digests of what a VM boots
+
+
 class _OpenJob(msgspec.Struct, tag_field="kind", tag="open-job"):
     ticket: str
     broker: str
     agent: str
     measurement: str
+    tee: str
+    boot: dict[str, str]  # what a VM should measure, computed without booting it
     secrets: dict[str, bytes]
     args: list[bytes] = []  # so that the broker judges whether they are text
     inputs: dict[str, SealedInput] = {}
     outputs: dict[str, list[str]] = {}
+
+    def code(self, measurement: str = "") -> _Code:
+        return measurement or self.measurement, self.tee, *self.boot.values()
 
 
 class _CloseJob(msgspec.Struct, tag_field="kind", tag="close-job"):
@@ -66,7 +75,7 @@ class _Owner:
         self._home, self._no_tpm = home, no_tpm
         self.cleanup = AsyncExitStack()
         self._takes_answers = False
-        self._allowed: dict[str, Grant] = {}  # by measurement
+        self._allowed: dict[_Code, Grant] = {}
         self._jobs: dict[str | None, _OpenJob] = {}  # those that are open, by id
 
     async def version(self, agent: str, name: str, job: str | None) -> int | None:
@@ -89,7 +98,7 @@ class _Owner:
                 "Run it with --broker URL, or build it here with --dev.",
             )
         if isinstance(request, _OpenJob):
-            await self._allow(request.agent, request.measurement)
+            await self._allow(request)
             job = await self.broker.create_job(
                 request.agent,
                 measurement=request.measurement,
@@ -104,18 +113,25 @@ class _Owner:
             raise Problem(self._no_tpm.cause, remedy)
         return {}
 
-    async def _allow(self, agent: str, wanted: str) -> None:
-        if wanted in self._allowed or not (built := self._home.recall(agent, wanted)):
+    async def _allow(self, asked: _OpenJob) -> None:
+        agent, wanted = asked.agent, asked.measurement
+        if asked.code() in self._allowed or not (built := self._home.recall(agent, wanted)):
             return
         measurement, config = built
-        grant = read_grant({**config.grant_table(measurement), "job": True})
+        table = {**config.grant_table(measurement), "job": True, "tee": asked.tee}
+        if asked.boot:
+            from enclave.host.simulation import SIMULATED_CHIP_TERMS
+
+            table |= asked.boot | SIMULATED_CHIP_TERMS
+            self._home.remember_boot(measurement, asked.boot)
+        grant = read_grant(table)
         kept = {code: old for code, old in self._allowed.items() if not _clash(old, grant)}
-        if any(job.measurement in self._allowed.keys() - kept for job in self._jobs.values()):
+        if any(job.code() in self._allowed.keys() - kept for job in self._jobs.values()):
             raise BadInput(
                 f"One bundle of {agent} relays a secret that another, at the same time, releases.",
                 "Run them in turn, or give the secrets different names.",
             )
-        allowed = kept | {measurement: grant}
+        allowed = kept | {asked.code(measurement): grant}
         await self.broker.set_policy("\n".join([EMPTY_POLICY, *map(grant_text, allowed.values())]))
         self._allowed = allowed
         if not self._takes_answers and any(rule.approve for rule in grant.relay.values()):
@@ -141,6 +157,16 @@ async def _enrol_once(state: Path, home: DevelopmentHome) -> Problem | None:
         return await enrol_this_machine(state, home.broker, has_platform=record is not None)
 
 
+async def _add_chip_once(state: Path, home: DevelopmentHome) -> None:
+    """Only a run in a VM waits for the simulated AMD, whose keys are slow to make."""
+    enrolment = Enrolment(state, home.identity())
+    with home.locked():
+        if (record := enrolment.load()) and not record.chip:
+            from enclave.host.simulation import simulated_chip
+
+            enrolment.save(msgspec.structs.replace(record, chip=await simulated_chip(home.broker)))
+
+
 async def _serve(listener: socket.socket) -> None:
     channel = socket.socket(fileno=sys.stdin.fileno())
     reader, writer = await asyncio.open_unix_connection(sock=channel, limit=_MAX_REQUEST_BYTES)
@@ -158,6 +184,8 @@ async def _serve(listener: socket.socket) -> None:
     home = DevelopmentHome(state)
     try:
         owner = _Owner(home, await _enrol_once(state, home))
+        if settings.vm:
+            await _add_chip_once(state, home)
         opening = open_broker(home.broker, scratch=True, secrets=owner, own_key=True, proxy=proxy)
         async with (
             opening as owner.broker,

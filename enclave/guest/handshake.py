@@ -20,6 +20,7 @@ from enclave.guest.delivery import deliver, sensitive_part
 from enclave.guest.failures import Refusal
 from enclave.guest.link import RunnerLink, connect
 from enclave.guest.quotes import tee_quote
+from enclave.guest.tee import DEFAULT_TEE
 
 
 class Attester:
@@ -36,6 +37,7 @@ class Attester:
         self._idle: list[BrokerConnection] = []  # the first attestation's, for a short run's close
         self.statement_key = from_jwk(config["broker"]["statement_key"])
         self.broker_digest = hashlib.sha256(canonical_json(config["broker"])).hexdigest()
+        self.tee = DEFAULT_TEE
         self.job_id: str | None = None  # as the host gave it
         self.job: kbs.JobOrder | None = None  # as the broker gave it
         self.lease = cast("kbs.LeaseClaims", {})  # empty until the first attestation
@@ -50,7 +52,7 @@ class Attester:
         began, finished, is_first = time.monotonic(), _step_timer(runner), not self.lease
         with ExitStack() as held:
             broker = held.enter_context(self._connect(timeout))
-            hello = {"version": kbs.VERSION, "tee": "sgx", "extra-params": {}}
+            hello = {"version": kbs.VERSION, "tee": self.tee, "extra-params": {}}
             nonce = broker.request(kbs.AUTH_PATH, hello)["nonce"]
             finished("challenged")
 
@@ -61,7 +63,7 @@ class Attester:
                 finished("TPM quote")
             additional_text = json.dumps(additional)
             quote = tee_quote(kbs.tee_report_data(nonce, self._tee_pubkey, additional_text), runner)
-            finished("SGX quote")
+            finished("SGX quote" if self.tee == DEFAULT_TEE else "VM evidence")
 
             request = {
                 "init-data": None,

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from attest.base.net.proxy import Proxy
 from attest.client.joining import Enrolled, JoinToken, enrol
 from attest.errors import BadInput, Refused
@@ -73,8 +75,15 @@ async def enrol_host(
             )
 
         enrolled, keys, uncertified = await _with_best_ek(address, apply)
-    record = HostRecord(name=enrolled.host, platform=platform, ak_handle=keys.ak_handle, tcti=tcti)
-    enrolment.save(record)
+    enrolment.save(
+        HostRecord(
+            name=enrolled.host,
+            platform=platform,
+            chip=_chip(token),
+            ak_handle=keys.ak_handle,
+            tcti=tcti,
+        )
+    )
     ek = hashlib.sha256(TpmPublic.parse(keys.ek_public).spki).hexdigest()
     return Joined(enrolled.host, enrolled.pending, ek, uncertified)
 
@@ -115,8 +124,12 @@ def adopt_platform(home: Path, token: JoinToken) -> None:
         )
     enrolment = Enrolment(home, token.identity)
     make_private(home)
-    if enrolment.load() is None:
-        enrolment.save(HostRecord(name="", platform=platform))
+    record = enrolment.load() or HostRecord(name="", platform=platform)
+    enrolment.save(replace(record, chip=record.chip or _chip(token)))
+
+
+def _chip(token: JoinToken) -> str | None:
+    return token.simulation.get("chip") if token.identity.simulated and token.simulation else None
 
 
 def _platform(token: JoinToken) -> str | None:

@@ -20,6 +20,7 @@ class HostRecord(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     name: str
     platform: str | None = None  # a simulated SGX platform, as JSON
+    chip: str | None = None  # a simulated SEV-SNP chip, as JSON
     ak_handle: int | None = None  # None if no TPM was enrolled
     tcti: str | None = None  # None for the software TPM kept beside this record
 

@@ -10,15 +10,22 @@ from attest.collateral.archive import write_archive
 from attest.errors import BadInput
 from attest.identity import BrokerIdentity
 from attest.snp import AmdFamily
+from attest.snp.report import TCB_LAYOUTS
+from attest.tees import TEES
 from sim.sgx.platform import load_stored
 from sim.sgx.vendor import Vendor
-from sim.snp.vendor import AmdVendor
+from sim.snp.vendor import TCB, AmdVendor
 from sim.tpm.vendor import TpmVendor
 
 FORMAT = 1
 ROOT_FILE = "simulated-root.pem"  # public; for `enclave verify --root`
 AMD_FILE, AMD_ROOT_FILE = "simulated-amd.json", "simulated-amd-root.pem"
 MAX_VENDORS_BYTES = 256 * 1024
+# The keys of a grant that admit a `simulated_chip`, and no older one.
+SIMULATED_CHIP_TERMS = {
+    "products": ["Genoa"],
+    "min_tcb": {part: TCB[part] for part in TCB_LAYOUTS["Genoa"]},
+}
 
 
 class _Vendors(msgspec.Struct, kw_only=True):
@@ -46,13 +53,25 @@ def simulation_kit(folder: Path) -> dict[str, str]:
     }
 
 
+async def simulated_chip(folder: Path, *, own_key: bool = True) -> str:
+    """What a host needs in place of an SEV-SNP processor, as JSON."""
+    return (await simulated_amd(folder, own_key=own_key)).make_chip().to_json().decode()
+
+
+def simulated_root(folder: Path, tee: str) -> bytes:
+    """The root to which a TEE's evidence must lead at this simulated broker."""
+    if (TEES[tee].shares or tee) == "snp":
+        return _load_amd(folder).root
+    return load_vendor(folder).root
+
+
 def load_vendor(folder: Path) -> Vendor:
     """The stand-in for Intel, which can issue other collateral for the broker to import."""
     return Vendor.from_json(_load(folder).sgx)
 
 
 async def simulated_amd(folder: Path, *, own_key: bool = True) -> AmdVendor:
-    """The stand-in for AMD that a simulated broker trusts, from when that broker is next opened.
+    """The stand-in for AMD that a simulated broker trusts.
 
     It is made on first need, since its RSA keys are slow to make and older brokers have none.
     """
@@ -63,15 +82,19 @@ async def simulated_amd(folder: Path, *, own_key: bool = True) -> AmdVendor:
     with locked_folder(folder):
         if not path.exists():
             write_whole(path, AmdVendor.create().to_json(), 0o600)
-    vendor = AmdVendor.from_json(read_limited(path, MAX_VENDORS_BYTES, "the simulated AMD"))
+    vendor = _load_amd(folder)
     if not (folder / AMD_ROOT_FILE).exists():  # written last, so that a crash leaves work to resume
         async with open_broker(folder, own_key=own_key) as broker:
             await broker.trust_simulated_root("snp", vendor.root)
-        async with open_broker(folder, own_key=own_key) as broker:
             if not any(isinstance(held.family, AmdFamily) for held in await broker.collateral()):
                 await broker.import_collateral(write_archive([vendor.collateral()]))
         write_whole(folder / AMD_ROOT_FILE, vendor.ark.pem, 0o600)
     return vendor
+
+
+def _load_amd(folder: Path) -> AmdVendor:
+    stored = read_limited(folder / AMD_FILE, MAX_VENDORS_BYTES, "the simulated AMD")
+    return AmdVendor.from_json(stored)
 
 
 def _load(folder: Path) -> _Vendors:

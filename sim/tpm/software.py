@@ -128,16 +128,20 @@ class SoftwareTpm:
         body = b"".join(handle.to_bytes(4) for handle in handles)
         body += (_EMPTY_PASSWORD if handles else b"") + parameters
         tag = _SESSIONS if handles else _NO_SESSIONS
+        response = self.exchange(_HEADER.pack(tag, _HEADER.size + len(body), code) + body)
+        if result := _HEADER.unpack_from(response)[2]:
+            raise self._failure(f"it answered command {code:#x} with error {result:#x}")
+        return response[_HEADER.size :]
+
+    def exchange(self, command: bytes) -> bytes:
+        """A whole command in and a whole response out, as with a TPM's device."""
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as response:
             connection.settimeout(_TIMEOUT_SECONDS)
             connection.connect(f"{self._folder}/tpm")
-            connection.sendall(_HEADER.pack(tag, _HEADER.size + len(body), code) + body)
+            connection.sendall(command)
             if len(header := response.read(_HEADER.size)) != _HEADER.size:
                 raise ConnectionResetError
-            _, size, result = _HEADER.unpack(header)
-            if result:
-                raise self._failure(f"it answered command {code:#x} with error {result:#x}")
-            return response.read(size - _HEADER.size)
+            return header + response.read(_HEADER.unpack(header)[1] - _HEADER.size)
 
     def _prepare_folder(self, stack: ExitStack) -> None:
         if self.is_new and not self._persist:

@@ -50,11 +50,11 @@ class Vouching(Holders):
 
         def issue(db: Queries) -> str:
             lease = reload(db, seen)
-            self._require_granted(db, lease, room)
+            measurement = self._require_granted(db, lease, room)
             keys = {"caller": request.caller, "room": request.evidence.room}
-            noted = {"room": room.claims.measurement, "keys": digest(canonical_json(keys))}
+            noted = {"room": measurement, "keys": digest(canonical_json(keys))}
             record(core, db, caller, lease, "room", noted)
-            claims = {"lease": lease.id, "measurement": room.claims.measurement, **keys}
+            claims = {"lease": lease.id, "measurement": measurement, **keys}
             return statements.sign(rooms.VOUCHER, claims, core.statement_key)
 
         # 1. The caller holds a live lease.
@@ -86,12 +86,19 @@ class Vouching(Holders):
             raise Refused("room-elsewhere", "The room is not on the caller's platform.", _SWAPPED)
         return room
 
-    def _require_granted(self, db: Queries, lease: Lease, room: Appraisal) -> None:
+    def _require_granted(self, db: Queries, lease: Lease, room: Appraisal) -> str:
+        """Return the room's measurement."""
         # 6. The lease stands, and would stand on the room's TCB too.
         require_standing(self._core, db, lease)
-        grants = grants_for(self._core, db, room.rating.applied_to(lease.facts))
+        facts, measurement = lease.facts, room.claims.measurement
+        if runner := room.claims.runner:
+            # In a VM the room's name is the runner's word. So that runner must serve the caller's
+            # bundle, and the grants judge its firmware and image as they do the caller's.
+            if not runner.room or measurement != facts.measurement:
+                raise Refused("room-elsewhere", "The room is not in the caller's VM.", _SWAPPED)
+            facts, measurement = facts.with_claims(facts.tee, room.claims), runner.room
+        grants = grants_for(self._core, db, room.rating.applied_to(facts))
         # 7. A grant that holds names this code as its room.
-        measurement = room.claims.measurement
         require_unrevoked(db, "measurement", measurement)
         if not any(measurement in grant.rooms for grant in grants):
             raise Refused(
@@ -99,3 +106,4 @@ class Vouching(Holders):
                 f"The room's measurement is {measurement}, which no grant of this agent names.",
                 "If this is the bundle that you built, run `enclave broker allow BUNDLE`.",
             )
+        return measurement

@@ -27,9 +27,10 @@ async def _join_token(arguments: Arguments, admin: Admin) -> None:
         return
     kit = None
     if (await admin.identify()).simulated:
-        from enclave.host.simulation import simulation_kit
+        from enclave.host.simulation import simulated_chip, simulation_kit
 
         kit = simulation_kit(folder(arguments))
+        kit["chip"] = await simulated_chip(folder(arguments), own_key=False)
     token = await admin.join_token(
         uses=arguments.uses, lifetime=arguments.lifetime, host=arguments.host
     )
