@@ -4,7 +4,7 @@ import hashlib
 import struct
 from typing import NamedTuple
 
-from attest.evidence.vm import extended
+from attest.evidence.runner import extended
 from attest.snp.launch import DirectBoot, cpu_signature, launch_digest, read_firmware
 from attest.tdx import launch
 from enclave.backends.vm.qemu import SNP_CPUS
