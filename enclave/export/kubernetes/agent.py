@@ -1,4 +1,4 @@
-"""The agent's Job or CronJob, and its NetworkPolicy.
+"""The agent's Job, CronJob or Deployment, and its NetworkPolicy.
 
 A node enrols once, in the first pod that lands on it, and keeps the record in NODE_FOLDER. So a
 join token is spent by nodes and not by pods, and its expiry stops no node that has joined.
@@ -8,21 +8,18 @@ import math
 import os
 from functools import partial
 
-from attest.base.net.hosts import as_address
-from attest.base.net.proxy import Proxy
-from attest.base.net.public import GLOBAL_IPV6, SPECIAL_IPV4, SPECIAL_IPV6
 from attest.errors import BadInput
 from enclave.backends.gramine.checks import AESM_SOCKET
 from enclave.backends.gramine.installation import gramine_of
 from enclave.backends.gramine.sizing import DEFAULT_SIZE, RESTING_ENCLAVES, size_enclaves
 from enclave.backends.measuring import MeasuredBundle
 from enclave.bundle.room_view import room_config
-from enclave.config import BundleConfig, Folder, NetworkRule
+from enclave.config import BundleConfig, Folder
 from enclave.contract import layout
 from enclave.export import places
-from enclave.export.kubernetes import common
+from enclave.export.kubernetes import common, serving
 from enclave.export.kubernetes.common import Cluster, Object, literal, mount, object_name
-from enclave.run.addresses import parse_broker_url
+from enclave.export.kubernetes.network import network_policy
 
 TOKEN_SECRET = "enclave-join-token"  # noqa: S105 (a name)
 TOKEN_KEY = "token.json"  # noqa: S105
@@ -47,7 +44,7 @@ _OWN_FOLDERS = (
 
 
 def agent_objects(bundle: MeasuredBundle, cluster: Cluster) -> list[Object]:
-    """Return the NetworkPolicy, and the Job or CronJob."""
+    """Return the NetworkPolicy, and the Job, the CronJob or a service's objects."""
     config = bundle.config
     _check(config, cluster)
     name = object_name(config.agent.name)
@@ -62,18 +59,17 @@ def agent_objects(bundle: MeasuredBundle, cluster: Cluster) -> list[Object]:
     ran = {"containerName": "agent", "operator": "NotIn", "values": [0]}
     lost = {"type": "DisruptionTarget", "status": "True"}  # a dead node reports no exit code
     rules: list[Object] = [{"onExitCodes": ran}, {"onPodConditions": [lost]}]
+    template = {"metadata": metadata, "spec": _pod(bundle, cluster)}
     job = {
         "backoffLimit": ENROLMENT_RETRIES,
         "podFailurePolicy": {"rules": [{"action": "FailJob", **rule} for rule in rules]},
-        "template": {"metadata": metadata, "spec": _pod(bundle, cluster)},
+        "template": template,
     }
     make = partial(common.api_object, cluster.namespace, labels)
-    network = {
-        "podSelector": {"matchLabels": labels},
-        "policyTypes": ["Ingress", "Egress"],
-        "egress": _egress_rules(config, cluster),
-    }
+    network = network_policy(config, cluster, labels)
     policy = make(f"agent-{name}", "networking.k8s.io/v1", "NetworkPolicy", **network)
+    if serving.is_service(config, cluster):
+        return [policy, *serving.objects(config, cluster, name, template, make)]
     if cluster.schedule is None:
         own = f"{name}-{common.short_digest(job)}"  # a Job cannot be changed once it exists
         return [policy, make(own, "batch/v1", "Job", **job)]
@@ -104,7 +100,9 @@ def _check(config: BundleConfig, cluster: Cluster) -> None:
         )
     if cluster.args and not config.agent.host_args:
         raise BadInput("This agent takes no arguments from the host.", "Leave out --arg.")
-    if (config.sealed or config.agent.console == "sealed") and not cluster.job:
+    if serving.is_service(config, cluster):
+        serving.check(config, cluster)
+    elif (config.sealed or config.agent.console == "sealed") and not cluster.job:
         raise BadInput(
             "A bundle with anything sealed runs only under a job, which is good for one run.",
             "Make one with `enclave broker job create`, and give --job ID.",
@@ -272,58 +270,3 @@ def _enclave_memory(config: BundleConfig) -> int:
 
 def _mebibytes(size: int) -> str:
     return f"{-(-size // MIB)}Mi"
-
-
-def _egress_rules(config: BundleConfig, cluster: Cluster) -> list[Object]:
-    """The ways to DNS, the broker, the proxy and the manifest's hosts, by address and port."""
-    # The operator chose these, so the gateway lets them be private.
-    wanted = [NetworkRule(*parse_broker_url(url), private=True) for url in cluster.brokers]
-    # Calls to a relayed host go to the broker, and the gateway never dials the host itself.
-    dialled = [rule for rule in config.network if rule.host not in config.relayed_hosts]
-    wanted += dialled
-    if (proxy := cluster.proxy) is not None:
-        wanted = [rule for rule in wanted if _may_go_directly(rule.host, proxy)]
-        wanted.append(NetworkRule(proxy.host, proxy.port, private=True))
-    ports: dict[str, set[int]] = {}
-    for rule in wanted:
-        address = as_address(rule.host)
-        kind = "anywhere" if rule.private else "public"
-        where = f"{address}/{address.max_prefixlen}" if address else kind
-        ports.setdefault(where, set()).add(rule.port)
-    rules = [{"to": _peers(to), "ports": [*map(_tcp, sorted(ports[to]))]} for to in sorted(ports)]
-    if not cluster.brokers:
-        broker = _pods(cluster.broker_namespace, common.BROKER_LABELS)
-        rules.insert(0, {"to": [broker], "ports": [_tcp(places.BROKER_PORT)]})
-    hosts = [rule.host for rule in (*wanted, *dialled)]
-    if not cluster.brokers or not all(map(as_address, hosts)):
-        resolver = _pods("kube-system", {"k8s-app": "kube-dns"})
-        rules.insert(0, {"to": [resolver], "ports": [{"protocol": "UDP", "port": 53}, _tcp(53)]})
-    return rules
-
-
-def _may_go_directly(host: str, proxy: Proxy) -> bool:
-    suffix = host.removeprefix("*")
-    covers_one = suffix != host and any(str(each).endswith(suffix) for each in proxy.exceptions)
-    return covers_one or not proxy.carries(host)
-
-
-def _peers(where: str) -> list[Object] | None:
-    if where == "anywhere":
-        return None  # some network plugins match no pod by an ipBlock
-    if where != "public":
-        return [{"ipBlock": {"cidr": where}}]
-    return [
-        {"ipBlock": {"cidr": "0.0.0.0/0", "except": [*map(str, SPECIAL_IPV4)]}},
-        {"ipBlock": {"cidr": str(GLOBAL_IPV6), "except": [*map(str, SPECIAL_IPV6)]}},
-    ]
-
-
-def _pods(namespace: str, labels: dict[str, str]) -> Object:
-    return {
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
-        "podSelector": {"matchLabels": labels},
-    }
-
-
-def _tcp(port: int) -> Object:
-    return {"protocol": "TCP", "port": port}

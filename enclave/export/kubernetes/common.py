@@ -31,6 +31,7 @@ class Cluster(msgspec.Struct, frozen=True, kw_only=True):
     brokers: tuple[str, ...] = ()  # none means the Service in this cluster
     schedule: str | None = None
     job: str | None = None
+    order: str | None = None
     args: tuple[str, ...] = ()
     claims: dict[str, str] = {}  # by the folder's path in the manifest
     seccomp_profile: str | None = None

@@ -55,6 +55,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     when = _like(_SCHEDULE, '"0 6 * * *"')
     add("--schedule", type=when, metavar="CRON", help="write a CronJob, in UTC, and not a Job")
     add("--job", type=_like(r"\w[\w.-]*", "the id of `broker job create`"), metavar="ID")
+    order = _like("[0-9a-fA-F]{32}", "the id of `broker order create`")
+    add("--order", type=order, metavar="ID", help="write a Deployment that runs this order")
     add("--arg", action="append", type=_argument, metavar="WORD", help="if it takes host_args")
     add("--volume", action="append", metavar="PATH=CLAIM", help="the claim of a host folder")
 

@@ -5,7 +5,17 @@ import argparse
 from attest.identity import BrokerIdentity
 from enclave.backends.measuring import MeasuredBundle
 from enclave.bundle.index import Contents, Entry
-from enclave.config import Agent, BundleConfig, Exec, Folder, Gramine, Limits, NetworkRule, Sgx
+from enclave.config import (
+    Agent,
+    BundleConfig,
+    Exec,
+    Folder,
+    Gramine,
+    Limits,
+    Listen,
+    NetworkRule,
+    Sgx,
+)
 from enclave.export.kubernetes import options
 from enclave.export.kubernetes.agent import agent_objects
 
@@ -25,6 +35,9 @@ EVERYTHING = {
     "limits": Limits(memory=512 * MIB, cpus=1.5, time=90.5),
     "exec": Exec(time=5, memory=256 * MIB, processes=8, output=1000, calls=10),
 }
+ORDER = "0f" * 16
+LISTEN = (Listen(8000, allow=("client:ops",)), Listen(9090, public=True))
+STATE = (Folder("/state", "write", sealed=True),)
 
 
 def bundle_of(name="triage", *, simulated=False, **sections):

@@ -11,6 +11,9 @@ from tests.enclave.export.engine import expand
 from tests.enclave.export.support import (
     AWKWARD,
     EVERYTHING,
+    LISTEN,
+    ORDER,
+    STATE,
     bundle_of,
     by_kind,
     cluster_for,
@@ -56,6 +59,22 @@ def test_a_strict_dry_run_admits_every_object_and_its_pod(case, api_server, tmp_
     assert broker.keys() == {"NetworkPolicy", "Service", "PodDisruptionBudget", "Deployment"}
     api_server.admit(pod_of(agent, "enclave-agents"))
     api_server.admit(pod_of(broker, "enclave-broker"))  # where the `restricted` level is enforced
+
+
+@pytest.mark.parametrize(
+    ("bundle", "kinds"),
+    [
+        (bundle_of("7 days", listen=LISTEN, **EVERYTHING), {"Service", "Deployment"}),
+        (bundle_of(simulated=True, listen=LISTEN, files=STATE), {"Service", "Deployment"}),
+        (bundle_of(simulated=True, tpm=False, listen=LISTEN), {"Service", "Deployment"}),
+        (bundle_of(simulated=True), {"Deployment"}),
+    ],
+)
+def test_a_strict_dry_run_admits_a_service_and_its_pod(bundle, kinds, api_server, tmp_path):
+    agent = by_kind(api_server.admit(written(tmp_path, bundle, "--order", ORDER)[0]))
+    assert agent.keys() == {"NetworkPolicy", *kinds}
+    assert template_of(agent)["spec"]["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
+    api_server.admit(pod_of(agent, "enclave-agents"))
 
 
 @pytest.mark.parametrize(
