@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from attest.errors import Problem as Problem
     from attest.errors import Refused as Refused
     from attest.errors import Unavailable as Unavailable
+    from enclave.backends.vm.options import VmOptions as VmOptions
     from enclave.builder.build import Built as Built
     from enclave.building import build as build
     from enclave.control.live import LiveRun as LiveRun
@@ -28,6 +29,7 @@ _MODULES = {
     "LiveRun": "enclave.control.live",
     "Pool": "enclave.run.pool",
     "Runner": "enclave.run.runner",
+    "VmOptions": "enclave.backends.vm.options",
     "build": "enclave.building",
 }
 __all__ = sorted(_MODULES)

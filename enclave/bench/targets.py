@@ -1,5 +1,6 @@
 """The speeds that enclave-runner holds itself to, each as a ratio to a peer in the same rounds."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -8,15 +9,20 @@ from typing import Any
 import msgspec
 
 from attest.errors import Unavailable
+from enclave.backends.vm import accelerator, qemu
 from enclave.bench.lab import DEV, Lab, enclave_command
-from enclave.bench.processes import Ask, worker
+from enclave.bench.processes import Ask, Command, find, output_tail, time_command, worker
+from enclave.bench.program import Job
 from enclave.bench.results import Row, Status, Target, row
 from enclave.bench.rounds import LEAST_ROUNDS, Failed, Pace, interleave
 from enclave.bench.suite import START_UP, trials_for
 from enclave.bench.tunnels import Tunnel, open_tunnels
+from enclave.builder.vm import cached_image
+from enclave.builder.vm.bare import FIRST_LINE, bare_boot
 
 FEW, MANY = 10, 100
 MAX_BURST_ROUNDS = 6
+_VM_MEMORY_MIB = 2600  # about what a run with no limit gets
 
 Samples = Mapping[str, Sequence[float]]  # ours first, and then the baseline's
 
@@ -99,6 +105,38 @@ def _concurrent(lab: Lab, name: str, pace: Pace) -> list[Samples]:
     ]
 
 
+def _vm(lab: Lab, name: str, pace: Pace) -> list[Samples]:
+    """The whole command, with its bundle and attestation, against a boot with nothing of ours."""
+    if pace.quick:
+        raise Unavailable("--quick leaves out VMs, because each boot takes seconds.")
+    qemu.require()
+    _require(lab, "vm")
+    size = qemu.Machine(memory_mib=_VM_MEMORY_MIB, cpus=min(2, os.cpu_count() or 1))
+    program, *words = bare_boot(
+        size, accelerator.choose(cached_image(pace.progress)), pace.progress
+    )
+    bare_command = Command([find(program, "qemu-system-x86"), *words], os.environ)
+
+    def bare() -> float:
+        timed = time_command(bare_command)
+        lines = [FIRST_LINE in line for line in timed.stdout.split(b"\n")[: len(timed.stamps)]]
+        if not any(lines):
+            raise Failed(f"its Python printed nothing: {output_tail(timed.stdout)}")
+        return timed.stamps[lines.index(True)] * 1000
+
+    pace = msgspec.structs.replace(pace, rounds=min(pace.rounds, MAX_BURST_ROUNDS))
+    if name == "vm":
+        trials = {"ours": lambda: lab.run("vm", Job()).stamps[0] * 1000, "bare": bare}
+        return [interleave(name, trials, pace).whole()]
+
+    def pooled() -> float:
+        # A runner for each round, or its next VM would boot beside the baseline.
+        with _runner(lab, "vm", pool=True) as ask:
+            return float(_checked(lab, ask())["first_line"]) * 1000
+
+    return [interleave(name, {"ours": pooled, "bare": bare}, pace).whole()]
+
+
 class _Experiment:
     """`take` gives the samples for each of its goals."""
 
@@ -109,6 +147,10 @@ class _Experiment:
 def _pool(backend: str) -> _Experiment:
     target = Target(f"Pool on {backend}, submit to first line", "under", 1.0)
     return _Experiment(_resident, _Goal(target, backend, "ms", "runc"))
+
+
+def _on_vm(title: str, bound: float) -> _Experiment:
+    return _Experiment(_vm, _Goal(Target(title, "at most", bound), "vm", "ms", "a bare boot"))
 
 
 def _on_sim(title: str, bound: float, baseline: str) -> _Goal:
@@ -129,6 +171,8 @@ TARGETS = {
     "resident": _Experiment(_resident, _on_sim("From a resident Runner", 2.5, "runc")),
     "pool": _pool("sim"),
     "pool-gramine": _pool("gramine-direct"),
+    "vm": _on_vm("Cold enclave run on vm, to first line", 2.0),
+    "pool-vm": _on_vm("Pool on vm, submit to first line", 0.25),
     "steady-cpu": _command("Steady state, CPU", 1.03, "runc", "cpu"),
     "steady-files": _command("Steady state, files", 1.03, "runc", "files"),
     "steady-agent-loop": _command("Steady state, agent loop", 1.03, "runc", "agent-loop"),

@@ -100,7 +100,9 @@ class Runner:
         if dev:
             from enclave.dev import client
 
-            self._owner = client.DevelopmentOwner(site.home, connect_to, site.proxy)
+            self._owner = client.DevelopmentOwner(
+                site.home, connect_to, site.proxy, vm=self._vm is not None
+            )
         self._backend = backend
         self._source_classes = {**QUOTE_SOURCES, **quote_sources}
         self._sources: dict[tuple[Path, str], QuoteSource] = {}  # by enrolment and name

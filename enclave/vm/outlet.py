@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, TypedDict
 
 import msgspec
 
@@ -22,7 +22,6 @@ from enclave.carrier.pumps import copy_from, copy_to, in_thread, join, settle, t
 from enclave.host.quotes import Evidence, QuoteSource, Subject
 from enclave.services import Run, RunService
 
-PCR_COUNT = 24
 MAX_CONNECTIONS = 16  # at one listener that leads to the host
 SYNC_SECONDS = 2.0  # between the copies of a writable folder's changes
 _IDLE_RATIO = 20  # those copies get at most this fraction of the time
@@ -162,6 +161,16 @@ class Forwarded(RunService):
             await tasks.cancel()
 
 
+class _Quote(TypedDict):
+    """The part that the supervisor reads, to see whether a PCR has changed."""
+
+    tpm_quote: "_Pcrs"
+
+
+class _Pcrs(TypedDict):
+    pcrs: list[str]
+
+
 class HostsTpm(QuoteSource):
     """The host's enrolled TPM, which vouches for the host and never for the VM."""
 
@@ -180,8 +189,6 @@ class HostsTpm(QuoteSource):
             answer = await messages.receive(stream, kinds, messages.MAX_ORDER_BYTES)
             if isinstance(answer, messages.Failed):
                 raise Unavailable(answer.cause, answer.remedy)
-            quoted = msgspec.json.decode(answer.evidence, type=dict[str, dict[str, Any]])
-            pcrs = msgspec.convert(quoted.get("tpm_quote", {}).get("pcrs"), list[str])
-            if len(pcrs) == PCR_COUNT:  # the supervisor compares them
-                return quoted
+            msgspec.json.decode(answer.evidence, type=_Quote)
+            return msgspec.json.decode(answer.evidence, type=Evidence)
         raise Unavailable("The host's TPM gave no quote.")

@@ -8,7 +8,7 @@ import pytest
 import pytest_asyncio
 
 from tests.agents import probe, write_agent
-from tests.enclave.backends.gramine.owners import owner_for
+from tests.enclave.backends.gramine.owners import UNBOOTED_VM, owner_for
 from tests.enclave.backends.gramine.support import needs_gramine
 from tests.enclave.run.scene import Watched
 
@@ -20,11 +20,13 @@ HELPER = "def double(number):\n    return 2 * number\n"
 
 
 # Read at collection, before tests/conftest.py clears such variables. Without SGX these then fail.
-BACKENDS = (
-    ["gramine-sgx"]
-    if os.environ.get("ENCLAVE_TEST_SGX") == "1"
-    else ["sim", pytest.param("gramine-direct", marks=needs_gramine)]
-)
+if os.environ.get("ENCLAVE_TEST_SGX") == "1":
+    BACKENDS = ["gramine-sgx"]
+elif os.environ.get("ENCLAVE_TEST_VM") == "1":  # each run is a boot
+    BACKENDS = ["vm"]
+else:
+    BACKENDS = ["sim", pytest.param("gramine-direct", marks=needs_gramine)]
+    BACKENDS += [pytest.param(UNBOOTED_VM, marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
@@ -100,11 +102,14 @@ async def test_the_streams_stay_apart_and_the_exit_code_is_the_agents(run, backe
     result = await run("print('out'); print('err', file=sys.stderr); sys.exit(7)")
     assert (result.stdout, result.stderr, result.exit_code) == (b"out\n", b"err\n", 7)
     report = result.report
+    backend = "vm" if backend == UNBOOTED_VM else backend
     assert (report.outcome, report.backend, report.closed) == ("exited", backend, True)
     assert report.secrets_released == ("key", "pem")
     steps = "measured,launched,challenged,TPM quote,SGX quote,verified,secret released,ran"
     if backend == "gramine-sgx":
         steps = steps.replace("TPM quote,", "")
+    if backend == "vm":
+        steps = steps.replace("SGX quote", "VM evidence")
     assert [step.name for step in report.steps] == steps.split(",")
     assert report.simulated == ("SIMULATED" in report.protection) == (backend != "gramine-sgx")
 

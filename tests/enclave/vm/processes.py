@@ -29,7 +29,8 @@ class RentedVms:
         description["expected"] = {"azure-snp": UNBOOTED}
         (folder / "image.json").write_text(json.dumps(description))
         (folder / "firmware").write_text("no firmware")
-        self.address = "{}:{}".format(*listener.getsockname())
+        self.listening = listener.getsockname()
+        self.address = "{}:{}".format(*self.listening)
         self.options = VmOptions(at=self.address, image=folder, firmware=folder / "firmware")
 
     def serve(self):

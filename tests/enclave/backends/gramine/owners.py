@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import enclave
 from attest.sgx import ANY_TCB
@@ -10,6 +10,9 @@ from enclave.backends.gramine.checks import require_sgx
 from enclave.bundle.read import hash_bundle
 from enclave.manifest.exposure import exposures
 from tests.deployment import Deployment
+from tests.enclave.vm.processes import rented_vms
+
+UNBOOTED_VM = "vm-unbooted"  # the runner inside, as an ordinary process
 
 # Read on import, before tests/conftest.py clears such variables. "intel", or a PCCS's URL.
 COLLATERAL_SOURCE = os.environ.get("ENCLAVE_TEST_COLLATERAL", "intel")
@@ -81,6 +84,9 @@ async def owner_for(backend, folder, connect_to):
         require_sgx()
         async with hardware_owner(folder, COLLATERAL_SOURCE, **options) as owner:
             yield owner
-    else:
+        return
+    with ExitStack() as stack:
+        if backend == UNBOOTED_VM:
+            options |= {"backend": "vm", "vm": stack.enter_context(rented_vms()).options}
         async with enclave.Runner(dev=True, **options) as runner:
-            yield DevelopmentOwner(runner, gramine=backend != "sim")
+            yield DevelopmentOwner(runner, gramine=backend == "gramine-direct")
