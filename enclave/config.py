@@ -28,6 +28,7 @@ class Agent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     programs: tuple[str, ...] = ()  # by their names in /usr/bin
     backend: Literal["gramine-sgx", "sim"] | None = None  # the one that it is meant for
     checkpoint_every: float = 60.0  # seconds
+    drain: float = 30.0  # likewise
 
 
 class Folder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

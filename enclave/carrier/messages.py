@@ -36,6 +36,8 @@ class Order(_Message, frozen=True):
     receipt: bool
     patience: Annotated[float, Meta(ge=0, le=MAX_PATIENCE_SECONDS)]  # for an unreachable broker
     vek: _Evidence  # the chip's certificate, which the broker checks
+    standby: bool = False  # these two go with a standing order, and the broker judges them
+    replaces: Annotated[list[Annotated[str, Meta(max_length=32)]], Meta(max_length=16)] = []
 
 
 class Stop(_Message, frozen=True):
@@ -60,6 +62,12 @@ class Progressed(_Message, frozen=True):
 
     state: State
     step: Step | None = None
+
+
+class Leased(_Message, frozen=True):
+    """The run has its lease, which the host's next run may have to replace."""
+
+    lease: _Id
 
 
 class Noticed(_Message, frozen=True):
@@ -96,7 +104,7 @@ class Finished(_Message, frozen=True):
     receipt: bytes | None
 
 
-News = Ready | Progressed | Noticed | Unclosed | Failed | Finished
+News = Ready | Progressed | Leased | Noticed | Unclosed | Failed | Finished
 
 
 class Dial(_Message, frozen=True):

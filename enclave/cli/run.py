@@ -5,10 +5,11 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from attest.base.files import replacing
 from attest.errors import BadInput, Problem, Refused
@@ -17,7 +18,8 @@ from enclave.backends.vm.options import VmOptions
 from enclave.base.leftovers import temporary_folder
 from enclave.cli.options import add_proxy_options, chosen_proxy, named_paths, read_secrets
 from enclave.cli.output import as_problem, say
-from enclave.control.registry import Killed
+from enclave.contract.messages import STANDING_BY
+from enclave.control.registry import Killed, StartingRun
 from enclave.events.outputs import outputs, summary
 from enclave.events.report import WAITING, Ending, Report, Result, Step
 from enclave.run.addresses import NETWORK_WAIT_SECONDS
@@ -46,6 +48,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     repeat("--relay", metavar="URL", help="the owner's relay, if not at --broker")
     add("--backend", metavar="B", help=f"{', '.join(BACKENDS)} (default: what it was built for)")
     add("--job", metavar="ID", help="the owner's order for this run")
+    add("--order", metavar="ID", help="the owner's standing order, which serves many runs")
+    add("--standby", action="store_true", help="if the order has no free lease, wait for one")
+    add("--take-over", action="store_true", help="or else end one, as after losing its machine")
+    add("--health", metavar="ADDRESS:PORT", help="answer a service's probes here, in plain HTTP")
     add("--job-args", action="store_true", help="with --dev, put the words after -- in the job")
     repeat("--secret", metavar="NAME=FILE", help="with --dev, a secret's value")
     repeat("--input", metavar="PATH=DIR", help="with --dev, a sealed folder's input")
@@ -211,7 +217,7 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
             announce = await announcer(bundle, dev=arguments.dev)
         stop, signals = _stop_on_signals()
         with outputs(arguments.audit) as (stdout, stderr, audit):
-            result = await runner.run(
+            result = await _way_to_run(runner, arguments)(
                 bundle,
                 starting=starting,
                 args=() if arguments.job_args else arguments.agent_args,
@@ -234,6 +240,23 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
     if verbose:
         say(f"enclave: {result.report.protection}")
     return result.amended(exit_code=128 + signal.SIGINT) if signal.SIGINT in signals else result
+
+
+def _way_to_run(runner: Runner, arguments: argparse.Namespace) -> Callable[..., Awaitable[Result]]:
+    """`Runner.run`, or for a service what also lets `enclave replace` put another in its place."""
+    own = {name: getattr(arguments, name) for name in ("order", "standby", "take_over", "health")}
+    if not arguments.publish and all(value in (None, False) for value in own.values()):
+        return runner.run
+    from enclave.run.serving.service import Service
+
+    def note(report: Report) -> None:
+        say(f"enclave: run {report.id} has ended, as {report.outcome}")
+        _conclude(report)
+
+    def serve(bundle: Path, starting: StartingRun, **options: Any) -> Awaitable[Result]:
+        return Service(runner, on_replaced=note, **own, **options).run(bundle, starting)
+
+    return serve
 
 
 def _stop_on_signals() -> tuple[asyncio.Event, list[int]]:
@@ -282,6 +305,8 @@ async def _bundle(
 def _show_step(step: Step, *, verbose: bool) -> None:
     if step.name == WAITING:
         say(f"enclave: cannot reach the broker yet; trying for {NETWORK_WAIT_SECONDS:.0f} s")
+    elif step.name == STANDING_BY:
+        say("enclave: attested; standing by until the order has a free lease")
     elif verbose:
         say(f"enclave: {step.name:<16}{step.seconds * 1000:8.1f} ms")
 

@@ -18,6 +18,7 @@ class Agent(TypedDict):
     audit_hook: bool | None
     console: Literal["plain", "sealed", "raw"]
     checkpoint_every: float
+    drain: float
 
 
 class Folder(TypedDict):

@@ -12,6 +12,7 @@ from attest.wire.encoding import b64
 
 MAX_REPLY_BYTES = 12 * 2**20  # a clean room's snippet or result, in base64
 FRAME_PREFIX_BYTES = 4
+STANDING_BY = "standing by"  # the step of a guest that lacks only a free lease
 
 Reply = TypeVar("Reply")
 
@@ -46,6 +47,8 @@ class Order(TypedDict):
     tee: str  # the kind of evidence that this run has, by its name at the broker
     needs_closing: bool
     patience: float  # seconds for which to go on trying to reach the broker
+    standby: bool  # wait for a free lease of the standing order `job`
+    replaces: list[str]  # its leases whose runs are dead
 
 
 class Ready(Message[Order]):

@@ -21,6 +21,7 @@ HANDSHAKE_SECONDS = 10
 SERVER_WAIT_SECONDS = 60  # for the agent's server to listen
 PEER_WAIT_SECONDS = 300  # for another agent's handshake, which waits while that one starts
 IDLE_SECONDS = 3600  # with no byte in either direction
+LAST_CALLERS_SECONDS = 1  # after SIGTERM, for the runner to say that it has no more
 DRAIN_SECONDS = 10  # to deliver what an agent wrote before it ended
 
 Reason = Literal[

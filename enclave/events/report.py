@@ -27,6 +27,7 @@ Kind = Literal[_Denial, "connected", "unreachable", "withdrawn", "drift", "flood
 FORMAT = 1
 
 WAITING = "waiting for the broker"  # the step of a run that could not reach it at first
+LISTENING = "listening"  # the step after which an agent takes callers
 
 Outcome = Literal[
     "exited",  # the agent ended by itself, and `exit_code` is its own

@@ -39,6 +39,7 @@ class Attester:
         self.broker_digest = hashlib.sha256(canonical_json(config["broker"])).hexdigest()
         self.tee = DEFAULT_TEE
         self.job_id: str | None = None  # as the host gave it
+        self.replaces: list[str] = []  # likewise
         self.job: kbs.JobOrder | None = None  # as the broker gave it
         self.lease = cast("kbs.LeaseClaims", {})  # empty until the first attestation
         self.lease_began = self.lease_lapses = 0.0  # on this process's monotonic clock
@@ -127,6 +128,7 @@ class Attester:
             "job": self.job_id,
             "lease": lease,
             "proof": proof,
+            **({"replaces": self.replaces} if self.replaces and not lease else {}),
         }
 
     def _accept_lease(self, statement: str, nonce: str, began: float) -> None:

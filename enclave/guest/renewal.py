@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from attest.wire import kbs
+from enclave.contract.messages import STANDING_BY, StepDone
 from enclave.guest.failures import Failure, Outage, Refusal
 from enclave.guest.handshake import Attester
 from enclave.guest.link import RunnerLink, stop
@@ -16,6 +17,7 @@ from enclave.guest.link import RunnerLink, stop
 _ATTEMPTS = 5
 _TIMEOUT = 20.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
+_HANDOVER_PAUSE, _HANDOVER_SECONDS = 0.2, 120.0
 _FINISH_TIMEOUT = 2.0
 _SHORT_RUN = 10.0  # seconds
 # Early enough for the exchange to finish within the period.
@@ -26,15 +28,26 @@ _STALE = ("nonce-expired", "unknown-session", "not-attested")
 _T = TypeVar("_T")
 
 
-def attest_first(attester: Attester, runner: RunnerLink, seconds: float) -> None:
-    """Go on trying for `seconds`, because a pod's network can come up after it has started."""
-    deadline = time.monotonic() + seconds
+def attest_first(attester: Attester, runner: RunnerLink, seconds: float, standby: bool) -> None:
+    """Go on trying for `seconds`, because a pod's network can come up after it has started.
+
+    With `standby`, a run that lacks only a free lease of its order asks until it gets one.
+    """
+    began, stands_by = time.monotonic(), False
     while True:
         try:
             return with_retries(lambda: attester.attest(runner, _TIMEOUT))
         except Outage as outage:
-            if outage.code != "broker-unreachable" or time.monotonic() >= deadline:
+            is_early = outage.code == "broker-unreachable" and time.monotonic() < began + seconds
+            if not (is_early or stands_by):
                 raise
+        except Refusal as refusal:
+            if not (standby and refusal.code == kbs.ORDER_FULL):
+                raise
+            stands_by, waited = True, time.monotonic() - began
+            runner.tell(StepDone(name=STANDING_BY, seconds=0.0))
+            # Callers wait during a handover, and none does for a spare that stands by for days.
+            time.sleep(_HANDOVER_PAUSE if waited < _HANDOVER_SECONDS else _LONGEST_PAUSE)
 
 
 def with_retries(ask: Callable[[], _T]) -> _T:

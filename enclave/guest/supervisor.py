@@ -68,13 +68,14 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
                 cause = "The host passed arguments, and the manifest admits none."
                 raise Failure("host-args", cause)
             attester.job_id, attester.tee = order["job"], tee_of(order)
-            attest_first(attester, runner, order.get("patience", 0))
+            attester.replaces = order.get("replaces", [])
+            attest_first(attester, runner, order.get("patience", 0), order.get("standby", False))
             if service:
                 renewal.then = service.certify
                 with_retries(service.certify)
             renewal.start()  # now, because a large input can take longer to open than a lease lasts
             folders = _open_sealed(config, attester.job, server.tree)
-            ending = _Ending(child.pid, kills=bool(folders and folders.outputs))
+            ending = _Ending(child.pid, service, kills=bool(folders and folders.outputs))
             runner.ask(Starting())
     except Failure as failure:
         renewal.stop()
@@ -131,16 +132,17 @@ def _open_sealed(
 
 
 class _Ending:
-    """Passes SIGTERM on to the agent, and works out how it ended.
+    """Passes SIGTERM on to the agent once its callers are served, and works out how it ended.
 
     With `kills`, an agent that outstays its grace is killed here, so that its outputs are sealed.
     """
 
-    def __init__(self, agent: int, *, kills: bool) -> None:
+    def __init__(self, agent: int, service: "Service | None", *, kills: bool) -> None:
+        self._service = service
         self._agent: int | None = agent
         self._kills = kills
         self._raised = self._killed = False
-        signal.signal(signal.SIGTERM, self._terminate)
+        signal.signal(signal.SIGTERM, self._drain)
         signal.signal(signal.SIGALRM, self._kill)
         signal.signal(signal.SIGUSR1, self._note_exception)
 
@@ -154,7 +156,14 @@ class _Ending:
             return closing.RAISED, status
         return closing.CRASHED if code < 0 else closing.EXITED, status
 
-    def _terminate(self, *_: object) -> None:
+    def _drain(self, *_: object) -> None:
+        service, self._service = self._service, None
+        if service:
+            service.drain(then=self._terminate)
+        else:
+            self._terminate()
+
+    def _terminate(self) -> None:
         self._send(signal.SIGTERM)
         if self._kills:
             self._kills = False

@@ -99,6 +99,11 @@ AGENT = Table(
         "checkpoint_every": Key(
             DURATION, "How often its sealed `write` folders are checkpointed.", default="1m"
         ),
+        "drain": Key(
+            DURATION,
+            "How long its callers' requests may take to finish, after SIGTERM.",
+            default="30s",
+        ),
     }
 )
 

@@ -115,6 +115,8 @@ class Instance:
 
     async def _stop_when(self, stop: asyncio.Event) -> None:
         await stop.wait()
+        for service in self.run.services:
+            await service.drain()
         self.run.jail.terminate()
         await asyncio.sleep(self.run.jail.spec.grace)
         self.run.progress.end(Ending("killed", "killed", "The agent ignored SIGTERM."))

@@ -40,6 +40,11 @@ class RunOptions(TypedDict, total=False):
     publish: Sequence["Publish"]  # "ADDRESS:PORT:PORT", "systemd:PORT", or (socket, PORT)
     on_published: Callable[[list["Published"]], None] | None  # once they are bound
 
+    # If `job` is a standing order. `enclave.run.serving.service.Service` sees to these.
+    standby: bool  # wait for a free lease of it
+    replaces: Sequence[str]  # its leases whose runs are dead
+    on_lease: Callable[[str], None] | None  # is given the lease's id, once
+
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """`RunOptions`, with the defaults filled in."""
@@ -59,6 +64,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     on_launch: Callable[["LiveRun"], None] | None = None
     publish: Sequence["Publish"] = ()
     on_published: Callable[[list["Published"]], None] | None = None
+    standby: bool = False
+    replaces: Sequence[str] = ()
+    on_lease: Callable[[str], None] | None = None
 
     def __repr__(self) -> str:
         return f"Request(args={self.args!r}, secrets={list(self.secrets)})"
@@ -75,8 +83,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def check(self, config: BundleConfig) -> None:
         if self.job_id is not None and not re.fullmatch("[0-9a-f]{32}", self.job_id):
             raise BadInput(
-                "That is not a job's id.",
-                "Give all 32 hex digits that `enclave broker job create` printed.",
+                "That is not a job's id, or an order's.",
+                "Give all 32 hex digits that `broker job create` or `order create` printed.",
             )
         for name in ("args", "job_args"):
             if isinstance(getattr(self, name), str):

@@ -7,7 +7,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
@@ -23,7 +23,7 @@ from enclave.backends.vm.options import VmOptions
 from enclave.base.home import state_folder
 from enclave.base.leftovers import remove_leftovers
 from enclave.base.tasks import Tasks
-from enclave.bundle.stage import stage
+from enclave.bundle.stage import StagedBundle, stage
 from enclave.config import BundleConfig
 from enclave.control.registry import Killed, Registry, StartingRun
 from enclave.events.report import Result, Step
@@ -107,7 +107,7 @@ class Runner:
         self._source_classes = {**QUOTE_SOURCES, **quote_sources}
         self._sources: dict[tuple[Path, str], QuoteSource] = {}  # by enrolment and name
         self._runs = Tasks()
-        self._registry = Registry(site.home)
+        self.home, self._registry = site.home, Registry(site.home)
         self._resources: AsyncExitStack | None = None
 
     async def __aenter__(self) -> Self:
@@ -130,7 +130,7 @@ class Runner:
 
     async def run(
         self,
-        bundle: PathLike,
+        bundle: PathLike | StagedBundle,
         *,
         mounts: Mounts | None = None,
         starting: StartingRun | None = None,
@@ -146,7 +146,8 @@ class Runner:
 
         async def whole_run() -> Result:
             try:
-                async with self._launch(Path(bundle), mounts or {}, starting) as instance:
+                given = bundle if isinstance(bundle, StagedBundle) else Path(bundle)
+                async with self._launch(given, mounts or {}, starting) as instance:
                     return await self._serve(instance, request)
             except Killed as killed:
                 return killed.result
@@ -204,12 +205,13 @@ class Runner:
 
     @asynccontextmanager
     async def _launch(
-        self, bundle: Path, mounts: Mounts, starting: StartingRun | None = None
+        self, given: Path | StagedBundle, mounts: Mounts, starting: StartingRun | None = None
     ) -> AsyncIterator["Instance"]:
+        bundle = given.source if isinstance(given, StagedBundle) else given
         async with AsyncExitStack() as stack:
             starting = starting or await stack.enter_async_context(self.starting(bundle.name))
             began = time.monotonic()
-            staging = stage(bundle)
+            staging = nullcontext(given) if isinstance(given, StagedBundle) else stage(bundle)
             staged = await asyncio.to_thread(staging.__enter__)
             stack.push(staging)
             starting.name = staged.config.agent.name

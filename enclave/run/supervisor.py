@@ -7,6 +7,7 @@ get is a quote over this run's own measurement.
 import asyncio
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -53,6 +54,7 @@ class Supervisor:
         self.closure = Closure(identity)
         self.started_at = 0.0
         self.patience = site.broker_wait
+        self._on_lease: Callable[[str], None] | None = None
 
     def submit(self, request: Request, job: str | None) -> None:
         """Give the guest its order, as soon as it asks."""
@@ -67,7 +69,10 @@ class Supervisor:
             tee=self._plan.launch.tee,
             needs_closing=request.needs_closing,
             patience=self.patience,
+            standby=request.standby,
+            replaces=list(request.replaces),
         )
+        self._on_lease = request.on_lease
         self._order.set_result(order)
 
     async def serve(self) -> None:
@@ -125,7 +130,9 @@ class Supervisor:
                 progress.state = State.ATTESTING
                 return order
             case messages.StepDone():
-                if not agent_runs:
+                done = {step.name for step in progress.steps}
+                is_repeat = {messages.STANDING_BY, message.name} <= done  # it may ask for days
+                if not (agent_runs or is_repeat):
                     progress.record(message.name, message.seconds)
                 return None
             case messages.TpmQuote():
@@ -139,7 +146,10 @@ class Supervisor:
     def _take_note(self, message: Message[Any], agent_runs: bool) -> None:
         match message:
             case messages.Lease():
+                is_first = self.lease.id is None
                 self.lease.accept(message.statement)
+                if is_first and self._on_lease and self.lease.id:
+                    self._on_lease(self.lease.id)
             case messages.Fingerprints():
                 self._masker.add(message, agent_runs=agent_runs)
             case messages.Starting():

@@ -93,6 +93,9 @@ class RunService:
     async def watch(self, run: Run) -> None:
         """Work alongside the guest once it has its order. This is cancelled when the jail ends."""
 
+    async def drain(self) -> None:
+        """The guest is about to get SIGTERM, so take on no new work for it."""
+
     def cut(self) -> None:
         """The run has been halted, so pass nothing more on."""
 

@@ -158,6 +158,9 @@ class _Session:
                 stderr=stderr,
                 stop=self._stop,
                 on_step=self._tell_step,
+                standby=order.standby,
+                replaces=order.replaces,
+                on_lease=lambda lease: self._news.put_nowait(messages.Leased(lease)),
             )
             request.check(config)
             if any(b"\0" in word for word in order.args):

@@ -21,6 +21,7 @@ from enclave.guest.service.callers import Callers, Identity
 from enclave.guest.service.contexts import tls_context
 from enclave.guest.service.hop import Hop
 from enclave.guest.service.streams import Plain, Pump, Tls, readable
+from enclave.guest.service.turns import Turns
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
@@ -72,6 +73,7 @@ class Connection:
         self.peer: Peer | None = None
         self.task: asyncio.Task[None] | None = None
         self.pump: Pump | None = None
+        self.turns = Turns()  # of a caller's
         self.held = ExitStack()  # released when it ends
 
     def close(self) -> None:
@@ -256,7 +258,9 @@ class Endpoint:
 
         async def carry() -> None:
             try:
-                connection.pump = Pump(*await opening, end)
+                connection.pump = Pump(
+                    *await opening, end, None if connection.route else connection.turns
+                )
             except Refused as refused:
                 self._tell(connection, refused.reason)
             except OSError:

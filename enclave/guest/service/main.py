@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -25,6 +25,7 @@ from enclave.guest.handshake import Attester
 from enclave.guest.link import stop
 from enclave.guest.service.callers import Identity
 from enclave.guest.service.contexts import tls_context
+from enclave.guest.service.draining import drain
 from enclave.guest.service.endpoint import Certified, Endpoint
 from enclave.guest.service.hop import Hop, LoopbackHop, dial
 from enclave.guest.service.inherited import inherited_listeners
@@ -90,6 +91,10 @@ class Service:
         for index, each in enumerate(self._config["listen"]):
             self._offers.append(self._task(self._serve(each["port"], service.spare_address(index))))
         _thread.start_new_thread(self._run, ())
+
+    def drain(self, then: Callable[[], None]) -> None:
+        """Let the requests under way finish, and call `then` from the traffic's thread."""
+        self._loop.call_soon_threadsafe(lambda: self._tasks.append(self._task(self._drain(then))))
 
     def finish(self) -> None:
         """The agent has ended. Take no more callers, and deliver what it wrote last."""
@@ -158,6 +163,14 @@ class Service:
         client, _ = listener.accept()
         client.setblocking(False)
         self._endpoint.call(client, route, dial, self._as_server)
+
+    async def _drain(self, then: Callable[[], None]) -> None:
+        if self._offers:  # they end once no caller whom the runner has accepted is on the way
+            await asyncio.wait(self._offers, timeout=service.LAST_CALLERS_SECONDS)
+        for offer in self._offers:
+            offer.cancel()
+        await drain(self._endpoint.connections, self._config["agent"]["drain"])
+        then()
 
     async def _finish(self) -> None:
         for offer in self._offers:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from enclave.contract import service
+from enclave.guest.service.turns import Turns
 
 _READ_BYTES = 64 * 1024
 _RECORD_BYTES = 16 * 1024
@@ -141,11 +142,19 @@ class Tls(Plain):
 class Pump:
     """Owns both ends. `on_close` is called once, and is told whether the idle limit did it."""
 
-    def __init__(self, agent: Plain, peer: Plain, on_close: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        agent: Plain,
+        peer: Plain,
+        on_close: Callable[[bool], None],
+        turns: Turns | None = None,
+    ) -> None:
         self.loop = asyncio.get_running_loop()
         self.quiet_checks = 0
         self._on_close = on_close
         self._outward, self._inward = _Flow(self, agent, peer), _Flow(self, peer, agent)
+        if turns:
+            self._outward.passing, self._inward.passing = turns.to_caller, turns.from_caller
         self._timer: asyncio.Handle = self.loop.call_soon(self._check_idle)
         self._is_closed = False
 
@@ -158,6 +167,19 @@ class Pump:
         """Pass on some of what the agent has written. Return whether there may be more."""
         flow = self._outward
         return not flow.has_ended and (bool(flow.unsent) or flow.read())
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the peer has yet to take some of what the agent wrote."""
+        return bool(self._outward.unsent)
+
+    def finish(self) -> None:
+        """Close an idle connection, so that both ends see a whole stream."""
+        self._inward.is_whole = True
+        if not self._outward.has_ended:
+            self._outward.source.at_end = True
+            self._outward.read(is_early=True)
+        self.close()
 
     def flow_ended(self) -> None:
         if self._inward.has_ended and self._outward.has_ended:
@@ -198,6 +220,7 @@ class _Flow:
     def __init__(self, pump: Pump, source: Plain, sink: Plain) -> None:
         self.pump, self.source, self.sink = pump, source, sink
         self.unsent = b""
+        self.passing: Callable[[bytes], bytes] = bytes  # sees each piece of plain text
         self.has_ended = self.was_reset = False
         self.is_whole = False  # the source's end of stream was passed on
         self._is_stalled = False
@@ -214,7 +237,7 @@ class _Flow:
             data, source.early = source.early if is_early else source.receive(), b""
             if source.at_end and self.was_reset:
                 raise ConnectionResetError
-            self.unsent = self.sink.encode(data, source.at_end)
+            self.unsent = self.sink.encode(data and self.passing(data), source.at_end)
         except BlockingIOError:
             return False
         except OSError:

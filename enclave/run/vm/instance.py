@@ -52,7 +52,7 @@ class VmInstance(Instance):
         self._finished: messages.Finished | None = None
         self._failure: Ending | None = None
         self._kept: list[Path] = []
-        self._events_left = MAX_EVENTS
+        self._events_left, self._is_leased = MAX_EVENTS, False
 
     @asynccontextmanager
     async def conversing(self, entries: Sequence[Entry]) -> AsyncIterator[None]:
@@ -136,6 +136,8 @@ class VmInstance(Instance):
             receipt=request.receipt,
             patience=site.broker_wait,
             vek=vek,
+            standby=request.standby,
+            replaces=list(request.replaces),
         )
         self._streams.is_ordered, self.run.progress.state = True, State.ATTESTING
         self._commands.put_nowait(order)
@@ -150,6 +152,8 @@ class VmInstance(Instance):
         if not self._streams.is_ordered:
             self.run.halt(Ending("interrupted", "interrupted", "The run was asked to stop."))
             return
+        for service in self.run.services:
+            await service.drain()
         self._commands.put_nowait(messages.Stop())
         await asyncio.sleep(self._grace())
         self.run.halt(Ending("killed", "killed", "The VM did not stop when it was asked to."))
@@ -220,6 +224,10 @@ class VmInstance(Instance):
                     progress.record(_shown(step).name, step.seconds)
                 if state is State.RUNNING:
                     progress.started.set()
+            case messages.Leased(lease) if is_ordered and not self._is_leased:
+                self._is_leased = True
+                if self._request.on_lease:
+                    self._request.on_lease(lease)
             case messages.Noticed(event) if self._events_left:
                 self._events_left -= 1
                 self.run.recorder.audit(_shown(event))

@@ -59,13 +59,13 @@ def open_ports(
 
 def _split(text: str) -> tuple[str, int]:
     source, _, port = text.strip().rpartition(":")
-    return source, _port(port, text, lowest=1)
+    return source, _port(port, f"--publish {text!r}", _FORMS, lowest=1)
 
 
-def _port(digits: str, text: object, lowest: int) -> int:
+def _port(digits: str, given: str, forms: str, lowest: int) -> int:
     is_number = digits.isascii() and digits.isdigit() and len(digits) <= 5
     if not (is_number and lowest <= int(digits) < 65536):
-        raise BadInput(f"--publish {text!r} lacks a port from {lowest} to 65535.", _FORMS)
+        raise BadInput(f"{given} lacks a port from {lowest} to 65535.", forms)
     return int(digits)
 
 
@@ -75,13 +75,20 @@ def _listener(source: str | socket.socket, given: Publish) -> socket.socket:
     kind, _, name = source.partition(":")
     if kind == "systemd":
         return _copy(_from_systemd(name), "The socket from systemd")
+    return listen_at(source, f"--publish {given!r}", _FORMS)
+
+
+def listen_at(
+    source: str, given: str, forms: str = "Write it like 127.0.0.1:8080."
+) -> socket.socket:
+    """Bind ADDRESS:PORT. `given` names the option, for errors."""
     host, _, port = source.rpartition(":")
     if host == "localhost":
         host = "127.0.0.1"
     # There is no default, because the usual one would open the port to the whole network.
     if not (address := as_address(host.removeprefix("[").removesuffix("]"))):
-        raise BadInput(f"--publish {given!r} does not begin with an IP address.", _FORMS)
-    at = str(address), _port(port, given, lowest=0)
+        raise BadInput(f"{given} does not begin with an IP address.", forms)
+    at = str(address), _port(port, given, forms, lowest=0)
     family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
     try:
         return socket.create_server(at, family=family, backlog=socket.SOMAXCONN)

@@ -2,11 +2,13 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 
 from enclave.base.tasks import Tasks
 from enclave.contract import service
+from enclave.events.report import LISTENING
 from enclave.guest.service.streams import readable
 from enclave.jail.address_plan import NetworkPlan
 from enclave.jail.spec import Exit, Listen
@@ -38,6 +40,7 @@ class IngressService(RunService):
         admitted = config.limits.connections or service.CONNECTIONS
         # More than the guest holds, because it is the guest that knows which of them to drop.
         self._most = admitted + 2 * service.most_handshakes(admitted)
+        self.grace = service.LAST_CALLERS_SECONDS + config.agent.drain if config.listen else 0.0
         self.ready = asyncio.Event()  # the agent listens on every port
         self._unready = set(self._spares)
         self._published: list[Published] = []
@@ -77,6 +80,9 @@ class IngressService(RunService):
             self._tasks.start(self._dismiss_spares(port, accepting))
         self._accepting = {}
 
+    async def drain(self) -> None:
+        self.stop_accepting()
+
     def cut(self) -> None:
         for accepting in self._accepting.values():
             accepting.cancel()
@@ -93,11 +99,13 @@ class IngressService(RunService):
 
     async def _accept(self, port: int) -> None:
         listeners = [each.socket for each in self._published if each.port == port]
+        began = time.monotonic()
         while True:
             spare = await _next_connection(self._run.jail.sockets[self._spares[port]])
             self._unready.discard(port)
-            if not self._unready:
+            if not (self._unready or self.ready.is_set()):
                 self.ready.set()
+                self._run.progress.record(LISTENING, time.monotonic() - began)
             try:
                 while caller := await _next_caller(listeners, spare):
                     if len(self._tunnels) < self._most:
@@ -131,6 +139,9 @@ class IngressService(RunService):
 
     async def _dismiss_spares(self, port: int, accepting: asyncio.Task[None]) -> None:
         await asyncio.wait([accepting])  # it was watching the same socket
+        for each in self._published:  # so that callers are refused, unless another run has it
+            if each.port == port:
+                each.socket.close()
         while True:
             _dismiss(await _next_connection(self._run.jail.sockets[self._spares[port]]))
 
