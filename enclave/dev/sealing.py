@@ -21,7 +21,7 @@ from enclave.owner.opening import Origin
 from enclave.owner.orders import Candidate
 from enclave.owner.sealing import seal
 from enclave.services import Run
-from enclave.services.sealed.files import sealed_files
+from enclave.services.sealed.files import STATE_SUFFIX, sealed_files
 from enclave.services.sealed.last_run import note_last_run, require_last_run_left_output
 from enclave.services.sealed.transfer import SealedTransfer
 
@@ -64,7 +64,11 @@ async def serve_sealed(run: Run, serve: Callable[[str], Awaitable[Result]], job:
 def _input(home: Path, key: OwnerKey, source: Path, spare: Path) -> tuple[Path, SealedInput]:
     """A sealed file, the newest in a folder of nothing else, or else a folder to seal now."""
     files = sealed_files(source)
-    if not files or (source.is_dir() and len(files) < len(list(source.glob("[!.]*")))):
+    states = {*source.glob("[0-9a-f]" * 32 + STATE_SUFFIX)}
+    others = {*source.glob("[!.]*")} - {*files, *states}
+    if states and not others:  # so that the files of checkpoints are never sealed as plain ones
+        require_last_run_left_output(home, source)
+    if others or not files:
         seal(source, spare, key)
         files = [spare]
     candidate = Candidate(files[0], key)

@@ -71,7 +71,7 @@ def unseal(sealed: Path, folder: Path, key: OwnerKey, origin: Origin | None = No
         if origin is None:
             require_own(sealed, label, key, "--job ID (or --dev)")
 
-    with _reading(sealed) as file, _new_folder(folder, file) as partial:
+    with _reading(sealed) as file, new_folder(folder, _size(file)) as partial:
         if origin:  # so that a forgery is never even parsed
             origin.require(sealed, _source(file).digest())
             file.seek(0)
@@ -92,13 +92,18 @@ def unseal_unverified(sealed: Path, folder: Path, key: OwnerKey, job: str) -> Un
         if label.get("job") != job:
             raise Refused("job-mismatch", f"{sealed} does not even claim to be job {job}'s output.")
 
-    with _reading(sealed) as file, _new_folder(folder, file) as partial:
+    with _reading(sealed) as file, new_folder(folder, _size(file)) as partial:
         unsealed = _unpack(_source(file), key, Unpacker(os.fsencode(partial), check_label))
-        warning = partial / _WARNING_FILE
-        while warning.exists():  # the output has a file of that name, which is kept
-            warning = warning.with_name(f"_{warning.name}")
-        warning.write_text(f"UNVERIFIED: job {job} has no receipt. {UNVERIFIED}\n")
+        mark_unverified(partial, f"job {job} has no receipt")
     return unsealed
+
+
+def mark_unverified(folder: Path, why: str) -> None:
+    """Add the file that says so."""
+    warning = folder / _WARNING_FILE
+    while warning.exists():  # the output has a file of that name, which is kept
+        warning = warning.with_name(f"_{warning.name}")
+    warning.write_text(f"UNVERIFIED: {why}. {UNVERIFIED}\n")
 
 
 class _Found(Exception):
@@ -153,9 +158,19 @@ def _reading(sealed: Path) -> Iterator[BinaryIO]:
     if not sealed.is_file():
         remedy = "Name a file that `enclave seal` or a run wrote."
         raise BadInput(f"There is no sealed file at {sealed}.", remedy)
+    with as_problems(sealed), open(sealed, "rb") as file:
+        yield file
+
+
+def _size(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+@contextmanager
+def as_problems(sealed: Path | str) -> Iterator[None]:
+    """Word the format's errors for the owner."""
     try:
-        with open(sealed, "rb") as file:
-            yield file
+        yield
     except NewerFormat as error:
         raise BadInput(f"Cannot open {sealed}: {error}.", "Upgrade enclave-runner.") from None
     except envelope.WrongKey as error:
@@ -167,11 +182,12 @@ def _reading(sealed: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _new_folder(folder: Path, sealed: BinaryIO) -> Iterator[Path]:
+def new_folder(folder: Path, size: int) -> Iterator[Path]:
+    """Yield a private folder with room for `size` bytes, which is named if the block succeeds."""
     if os.path.lexists(folder):
         raise BadInput(f"{folder} exists.", "Name a new folder: nothing is overwritten.")
     try:
-        if shutil.disk_usage(folder.parent).free < (size := os.fstat(sealed.fileno()).st_size):
+        if shutil.disk_usage(folder.parent).free < size:
             raise BadInput(f"{folder.parent} has no room for {size:,} bytes.", "Free some.")
         prefix = f".{folder.name[:50]}."
         with temporary_folder(prefix, folder.parent, suffix=".partial", durable=True) as partial:

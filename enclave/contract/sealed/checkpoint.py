@@ -31,6 +31,10 @@ _NONCE = bytes(12)  # each key encrypts one pack
 Record = tuple[bytes, bytes]
 
 
+class Altered(Malformed):
+    """A file is not the one that was committed. The text names no file of the agent's."""
+
+
 class PackRef(NamedTuple):
     """What a root says of a pack."""
 
@@ -92,7 +96,7 @@ def seal_root(root: Root, key: str, recipients: Sequence[str]) -> bytes:
     }
     plain = json.dumps(content, separators=(",", ":")).encode()
     own = str(pyrage.x25519.Identity.from_str(key).to_public())
-    sealed = encrypt(plain.ljust(padded(len(plain))), [*recipients, own])
+    sealed = _encrypt(plain.ljust(padded(len(plain))), [*recipients, own])
     return " ".join(each.name for each in packs).encode() + b"\n" + sealed
 
 
@@ -100,7 +104,7 @@ def open_root(name: str, sealed: bytes, keys: Sequence[str]) -> Root:
     """Nothing is parsed unless the file has the digest in `name`."""
     require_named(name, sealed)
     names, _, rest = sealed.partition(b"\n")
-    plain = decrypt(rest, keys)
+    plain = _decrypt(rest, keys)
     try:
         content = json.loads(plain)
         if content["format"] > FORMAT:
@@ -115,22 +119,29 @@ def open_root(name: str, sealed: bytes, keys: Sequence[str]) -> Root:
         raise Malformed("its root is damaged") from None
 
 
-def encrypt(plain: bytes, recipients: Sequence[str]) -> bytes:
-    """A small age file."""
+def seal_key(key: str, lease: str, recipients: Sequence[str]) -> bytes:
+    """A root's key, for the owner. The broker keeps this."""
+    return _encrypt(f"{lease} {key}".encode(), recipients)
+
+
+def open_key(sealed: bytes, lease: str, keys: Sequence[str]) -> str:
+    """The owner hands the key to a run, so it must not be one that was copied from another."""
+    named, _, key = _decrypt(sealed, keys).decode(errors="replace").partition(" ")
+    if named != lease:
+        raise Malformed("its key was sealed by another run")
+    return key
+
+
+def _encrypt(plain: bytes, recipients: Sequence[str]) -> bytes:
     readers = [pyrage.x25519.Recipient.from_str(each) for each in recipients]
     return bytes(pyrage.encrypt(plain, readers))
 
 
-def decrypt(sealed: bytes, keys: Sequence[str]) -> bytes:
-    """What `encrypt` was given."""
+def _decrypt(sealed: bytes, keys: Sequence[str]) -> bytes:
     try:
         return bytes(pyrage.decrypt(sealed, [pyrage.x25519.Identity.from_str(key) for key in keys]))
     except (pyrage.DecryptError, pyrage.IdentityError):
         raise WrongKey("it was sealed for another key") from None
-
-
-class Altered(Malformed):
-    """A file is not the one that was committed. The text names no file of the agent's."""
 
 
 def require_named(name: str, sealed: bytes) -> None:

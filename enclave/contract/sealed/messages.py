@@ -10,7 +10,8 @@ NAME = r"[0-9]{1,18}-[0-9a-f]{64}"  # of a root or a pack: see `attest.wire.chec
 class FetchPart(Message[dict[Literal["missing"], bool]]):
     """Asks for a file of a checkpoint, which follows the reply unless it is `missing`."""
 
-    kind: Literal["fetch-root", "fetch-pack"]
+    kind: Literal["fetch-part"] = "fetch-part"
+    part: Literal["root", "pack"]
     name: Annotated[str, {"pattern": rf"^{NAME}\Z"}]
 
 
@@ -20,7 +21,8 @@ class StorePart(Message[object]):
     For a root, that reply is `missing` if one of its packs is.
     """
 
-    kind: Literal["store-root", "store-pack"]
+    kind: Literal["store-part"] = "store-part"
+    part: Literal["root", "pack"]
     name: Annotated[str, {"pattern": rf"^{NAME}\Z"}]
 
 

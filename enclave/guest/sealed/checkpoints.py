@@ -95,7 +95,8 @@ class Checkpoints:
             from enclave.guest.sealed.state.writer import Writer
 
             host = Host(self._start["number"] if self._start else 1)
-            self._writer = Writer(self._outputs, self._start, self._source(), host, self._ask)
+            lease, source = self._attester.lease["id"], self._source()
+            self._writer = Writer(self._outputs, self._start, lease, source, host, self._ask)
         return self._writer
 
     def _source(self) -> "Source":

@@ -1,10 +1,25 @@
 """How sealed files are named and found in a folder of the host."""
 
 import os
+import shutil
 from pathlib import Path
 from urllib.parse import quote
 
 from enclave.contract.sealed import SUFFIX
+
+STATE_SUFFIX = ".state"  # of a folder of checkpoints
+STATEMENT_FILE = "committed.jwt"  # in that folder: the broker's last word on them
+MAX_RESERVE_BYTES = 2**30
+
+
+def reserve_of(folder: Path) -> int:
+    """The bytes that a run leaves free on the host. On a small disk, a tenth of its room."""
+    return min(MAX_RESERVE_BYTES, shutil.disk_usage(folder).free // 10)
+
+
+def state_folder_name(state: str) -> str:
+    """The folder of a state's checkpoints, beside the outputs."""
+    return quote(state, safe="") + STATE_SUFFIX
 
 
 def output_name(job: str, path: str) -> str:

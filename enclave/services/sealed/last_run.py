@@ -18,14 +18,20 @@ def note_last_run(home: Path, folder: Path, job: str) -> None:
     write_whole(record, job.encode(), 0o600)
 
 
+def last_run(home: Path, folder: Path) -> str | None:
+    """The job that last used the folder, if any has."""
+    with suppress(FileNotFoundError):
+        return _record(home, folder).read_text()
+    return None
+
+
 def require_last_run_left_output(home: Path, folder: Path) -> None:
     """Refuse a folder whose newest output is not that of the last run to use it."""
-    with suppress(FileNotFoundError):
-        if not outputs_of(_record(home, folder).read_text(), folder):
-            raise BadInput(
-                f"The last run with --dev left no output in {folder}.",
-                "See why it ended. To use an earlier run's output, name its file.",
-            )
+    if (job := last_run(home, folder)) is not None and not outputs_of(job, folder):
+        raise BadInput(
+            f"The last run with --dev left no output in {folder}.",
+            "See why it ended. To use an earlier run's output, name its file.",
+        )
 
 
 def _record(home: Path, folder: Path) -> Path:

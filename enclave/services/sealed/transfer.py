@@ -12,7 +12,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 import msgspec
 
@@ -26,12 +26,14 @@ from enclave.contract.sealed import AGE
 from enclave.events.report import Report
 from enclave.jail.spec import Exit, Listen
 from enclave.services import Plan, Run, RunService
-from enclave.services.sealed.files import output_name, sealed_files
+from enclave.services.sealed.files import output_name, reserve_of, sealed_files
+
+if TYPE_CHECKING:
+    from enclave.services.sealed.checkpoints import CheckpointStore
 
 SEALING_SECONDS = 30.0  # beyond the agent's grace, for a guest that has outputs to seal
 MAX_LINE_BYTES = 16 * 1024
 MAX_FRAME_BYTES = 2**20
-MAX_RESERVE_BYTES = 2**30  # left free on the host; on a smaller disk, a tenth of its room
 _CONSOLE_BYTES = 48 * 2**20  # both streams at their fullest, with padding
 _DECODER = MessageDecoder(Transfer)
 
@@ -52,6 +54,7 @@ class SealedTransfer(RunService):
         self._connection: socket.socket | None = None
         self._closing = False
         self._job = ""
+        self._checkpoints: CheckpointStore | None = None
         self._written: dict[str, str] = {}  # each output's file, by its path in the manifest
 
     async def prepare(self, job: str | None) -> None:
@@ -98,28 +101,41 @@ class SealedTransfer(RunService):
                         self._answer(connection, stream)
 
     def _answer(self, connection: socket.socket, stream: BinaryIO) -> None:
+        line = stream.readline(MAX_LINE_BYTES)
         try:
-            request = self._read_request(stream)
-            if request.kind == "fetch":
-                with self._find(request.path, request.digest) as file:
-                    connection.sendall(b"{}\n")
-                    connection.sendfile(file)
+            try:
+                request = cast(Transfer, _DECODER.decode(line))
+            except ValueError:
+                self._answer_about_checkpoints(line, connection, stream)
             else:
-                connection.sendall(b"{}\n")
-                self._store(request.path, stream)
-                connection.sendall(b"{}\n")
+                self._carry(request, connection, stream)
         except Problem as problem:
             reply = Failed(error=problem.cause, remedy=problem.remedy)
             connection.sendall(msgspec.json.encode(reply) + b"\n")
 
-    def _read_request(self, stream: BinaryIO) -> Transfer:
-        try:
-            request = cast(Transfer, _DECODER.decode(stream.readline(MAX_LINE_BYTES)))
-        except ValueError:
-            raise BadInput("The runner cannot read that request.") from None
+    def _carry(self, request: Transfer, connection: socket.socket, stream: BinaryIO) -> None:
         if request.path not in (self.sources if request.kind == "fetch" else self.outputs):
             raise BadInput("The manifest has no such sealed folder.")
-        return request
+        if request.kind == "fetch":
+            with self._find(request.path, request.digest) as file:
+                connection.sendall(b"{}\n")
+                connection.sendfile(file)
+        else:
+            connection.sendall(b"{}\n")
+            self._store(request.path, stream)
+            connection.sendall(b"{}\n")
+
+    def _answer_about_checkpoints(
+        self, line: bytes, connection: socket.socket, stream: BinaryIO
+    ) -> None:
+        from enclave.services.sealed.checkpoints import CheckpointStore  # a short job has none
+
+        if self.outputs and self._job:
+            if not self._checkpoints:
+                self._checkpoints = CheckpointStore(self._config, self._job, self.output_folders)
+            with suppress(ValueError):
+                return self._checkpoints.answer(line, connection, iter(lambda: _frame(stream), b""))
+        raise BadInput("The runner cannot read that request.")
 
     def _find(self, path: str, digest: str) -> BinaryIO:
         """The guest checks the digest itself, so a lone file is not hashed here."""
@@ -166,7 +182,7 @@ class SealedTransfer(RunService):
         if disk := self._config.limits.disk:
             console = _CONSOLE_BYTES if self._config.agent.console == "sealed" else 0
             return lambda _: disk + disk // 4 + console
-        reserve = min(MAX_RESERVE_BYTES, shutil.disk_usage(folder).free // 10)
+        reserve = reserve_of(folder)
         # Asked each time, because other runs may be writing to the same disk.
         return lambda written: written + shutil.disk_usage(folder).free - reserve
 

@@ -30,7 +30,7 @@ class Host:
 
     def fetch(self, kind: Kind, name: str) -> bytes:
         with connected(_WHAT) as runner:
-            if runner.ask(FetchPart(kind=f"fetch-{kind}", name=name)).get("missing"):
+            if runner.ask(FetchPart(part=kind, name=name)).get("missing"):
                 raise Missing
             pieces, size = [], 0
             while size <= MAX_CHECKPOINT_FILE_BYTES and (piece := runner.stream.read(_FRAME_BYTES)):
@@ -42,7 +42,7 @@ class Host:
         """Return the file's name, once the host says that it is durable."""
         name = name_of(self.number, sha256(sealed).hexdigest())
         with connected(_WHAT) as runner:
-            runner.ask(StorePart(kind=f"store-{kind}", name=name))
+            runner.ask(StorePart(part=kind, name=name))
             for start in range(0, len(sealed), _FRAME_BYTES):
                 send_frame(runner, sealed[start : start + _FRAME_BYTES])
             send_frame(runner, b"")

@@ -134,7 +134,8 @@ class Mirror:
                 new[seen.path] = old.pop(left.pop(seen.inode))
         for seen in found:
             if seen.path not in new:
-                file = new[seen.path] = old.pop(seen.path, None) or _File(next(self._numbers))
+                file = old.pop(seen.path) if seen.path in old else _File(next(self._numbers))
+                new[seen.path] = file
                 file.inode, file.version = seen.inode, None
         self._files = new
         for file in old.values():

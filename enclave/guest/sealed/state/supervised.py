@@ -40,7 +40,9 @@ class Supervised:
                 if isinstance(node, Regular):
                     pieces = _pieces(node)
                     version = pieces.version
-                    yield Seen(path, node.mode, pieces.size, node.modified, b"", node.inode, version)
+                    yield Seen(
+                        path, node.mode, pieces.size, node.modified, b"", node.inode, version
+                    )
                 elif isinstance(node, Folder | Link):
                     target = node.target if isinstance(node, Link) else b""
                     yield Seen(path, node.mode, 0, node.modified, target, node.inode, None)

@@ -15,7 +15,7 @@ import stat
 import struct
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from enclave.contract.sealed.checkpoint import BLOCK_BYTES
@@ -144,9 +144,9 @@ def _listing(folder: bytes, *, is_still: bool) -> Iterator[tuple[bytes, os.stat_
                 yield name, os.lstat(folder + b"/" + name)
 
 
-def _unless(*, is_still: bool) -> suppress:
+def _unless(*, is_still: bool) -> AbstractContextManager[None]:
     """While the agent runs, anything may vanish. While it is paused, nothing may be missed."""
-    return suppress() if is_still else suppress(OSError)
+    return nullcontext() if is_still else suppress(OSError)
 
 
 def _open_up(path: bytes, state: os.stat_result, bits: int, modes: ExitStack | None) -> None:

@@ -28,6 +28,7 @@ class Writer:
         self,
         outputs: Mapping[str, Sequence[str]],
         start: Start | None,
+        lease: str,
         source: Source,
         host: Host,
         ask: Callable[[Mapping[str, object]], Mapping[str, Any]],
@@ -36,7 +37,7 @@ class Writer:
         # One checkpoint holds every folder, so it is only for those who may read them all.
         first, *others = outputs.values()
         self._recipients = [each for each in first if all(each in to for to in others)]
-        self._start = start
+        self._start, self._lease = start, lease
         self._head = start["head"] if start else ""
         self._mirror = Mirror(self._folders, source, host)
         self._committed = -1  # the mirror's count of changes at the head
@@ -49,7 +50,7 @@ class Writer:
             if not self._head:
                 return []
             sealed = self._host.fetch("root", self._head)
-            root = checkpoint.open_root(self._head, sealed, [start.pop("key")])
+            root = checkpoint.open_root(self._head, sealed, [start["key"]])
             if not set(root.folders) <= set(self._folders):
                 cause = "The last checkpoint has a folder that this bundle lacks."
                 raise Refusal("state-mismatch", cause, "Keep each sealed `write` folder's path.")
@@ -68,7 +69,9 @@ class Writer:
             cause = "The last checkpoint was committed, but is not sound."
             raise Failure("sealed-input", cause, f"`enclave unseal` says why. {_GO_BACK}") from None
         except OSError as error:
-            cause = f"The last checkpoint cannot be unpacked: {os.strerror(error.errno or errno.EIO)}."
+            cause = (
+                f"The last checkpoint cannot be unpacked: {os.strerror(error.errno or errno.EIO)}."
+            )
             remedy = "Raise `memory` under [limits], and `disk` if it is set."
             raise Failure("sealed-input", cause, remedy) from None
         self._committed = self._mirror.changes
@@ -99,7 +102,7 @@ class Writer:
             "number": self._host.number,
             "digest": self._host.store("root", sealed).partition("-")[2],
             "final": final,
-            "sealed_key": b64(checkpoint.encrypt(key.encode(), self._recipients)),
+            "sealed_key": b64(checkpoint.seal_key(key, self._lease, self._recipients)),
             "key": key if self._start and self._start["standing"] else None,
         }
         self._unanswered = request, self._mirror.changes

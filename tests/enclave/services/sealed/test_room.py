@@ -39,7 +39,7 @@ def test_an_output_may_take_nine_tenths_of_a_small_disk(tmp_path, monkeypatch):
 
 
 def test_a_large_disk_keeps_no_more_than_the_full_reserve(tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "MAX_RESERVE_BYTES", 2 * len(FRAME))
+    monkeypatch.setattr("enclave.services.sealed.files.MAX_RESERVE_BYTES", 2 * len(FRAME))
     assert store(tmp_path, monkeypatch, frames=98, free=lambda written: 100 - written) == [98]
 
 
