@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from attest.errors import Unavailable
@@ -45,7 +45,21 @@ def aliases(glibc: Path) -> dict[str, str]:
     return {**found, "/dev/ptmx": f"{shim.TERMINALS}/ptmx"}
 
 
-def compile_shim(config: BundleConfig, glibc: Path) -> bytes:
+def entry_to_table(library_os: Path) -> int:
+    """How far Gramine's table of system calls lies from their entry, whose address the shim has."""
+    lines = _run(["nm", "--portability", "--defined-only", library_os]).splitlines()
+    addresses = {words[0]: words[2] for words in map(bytes.split, lines)}
+    try:
+        table, entry = addresses[b"libos_syscall_table"], addresses[b"libos_syscall_entry"]
+    except KeyError:
+        raise Unavailable(
+            f"{library_os} has been stripped of its symbols, and the build needs two of them.",
+            "Install Gramine's own package, which keeps them, or build it without stripping.",
+        ) from None
+    return int(table, 16) - int(entry, 16)
+
+
+def compile_shim(config: BundleConfig, gramine: Path) -> bytes:
     """Return the shim as a program. The same sources, folders and compiler give the same bytes."""
     own = [shim.CONSOLE, shim.SHARED_MEMORY, shim.TERMINALS]
     refusals = [
@@ -63,7 +77,8 @@ def compile_shim(config: BundleConfig, glibc: Path) -> bytes:
         "MAX_DESCRIPTORS": translate.descriptor_limit(config),
         "MEMORY_FOLDERS": _list(translate.folders_in_memory(config)),
         "OTHER_FOLDERS": _list([*own, *translate.folders_of_the_host(config, "write")]),
-        "ALIASES": _list(path for pair in aliases(glibc).items() for path in pair),
+        "ALIASES": _list(path for pair in aliases(gramine / places.GLIBC).items() for path in pair),
+        "ENTRY_TO_TABLE": entry_to_table(gramine / places.LIBRARY_OS),
         "TRUE_LOADER": _string(places.TRUE_LOADER),
         "REAL_PATH": _string(shim.REAL_PATH),
         "EMPTY_FILE": _string(f"{importer.PRIVATE_MEMORY}/shim-empty"),
@@ -75,21 +90,27 @@ def compile_shim(config: BundleConfig, glibc: Path) -> bytes:
     source += [f'#include "{path.name}"' for path in sorted(_SOURCES.glob("*.c"))]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "shim")
-        try:
-            done = subprocess.run(
-                ["cc", *_OPTIONS, "-I", _SOURCES, "-o", output, "-x", "c", "-"],
-                input="\n".join(source).encode(),
-                env={"PATH": os.environ.get("PATH", os.defpath), "TMPDIR": folder},
-                capture_output=True,
-                timeout=_TIMEOUT_SECONDS,
-            )
-            if done.returncode == 0:
-                return output.read_bytes()
-            cause = done.stderr.decode(errors="replace").strip()
-        except (OSError, subprocess.TimeoutExpired) as error:
-            cause = str(error)
+        command: list[str | Path] = ["cc", *_OPTIONS, "-I", _SOURCES, "-o", output, "-x", "c", "-"]
+        _run(command, "\n".join(source).encode(), TMPDIR=folder)
+        return output.read_bytes()
+
+
+def _run(command: Sequence[str | os.PathLike[str]], given: bytes = b"", **variables: str) -> bytes:
+    try:
+        done = subprocess.run(
+            command,
+            input=given,
+            env={"PATH": os.environ.get("PATH", os.defpath), **variables},
+            capture_output=True,
+            timeout=_TIMEOUT_SECONDS,
+        )
+        if done.returncode == 0:
+            return done.stdout
+        cause = done.stderr.decode(errors="replace").strip()
+    except (OSError, subprocess.TimeoutExpired) as error:
+        cause = str(error)
     raise Unavailable(
-        f"A bundle for Gramine needs a C compiler, and `cc` failed: {cause}",
+        f"A bundle for Gramine needs a C compiler, and `{command[0]}` failed: {cause}",
         "Install gcc and libc6-dev.",
     )
 

@@ -70,9 +70,9 @@ class GraminePackager(Packager):
         layer.add_pack("system", rest, {})
         whole_tree = {"": "system", **dict.fromkeys(_UNINDEXED), **roots}
         layer.add_roots(whole_tree, importer.GRAMINE_ROOTS)
-        glibc = Path(self._gramine.folder, places.GLIBC)
-        layer.add(places.SHIM_FILE, compile_shim(config, glibc))
-        layer.add(places.TRUE_LOADER, (glibc / places.LOADER).read_bytes())
+        gramine = Path(self._gramine.folder)
+        layer.add(places.SHIM_FILE, compile_shim(config, gramine))
+        layer.add(places.TRUE_LOADER, (gramine / places.GLIBC / places.LOADER).read_bytes())
 
         entries += layer.summary.entries
         manifest = translate.translate(config, self._sgx, entries, self._gramine.files)

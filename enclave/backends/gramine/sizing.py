@@ -25,7 +25,7 @@ MAX_SIZE = 1024 * _GIB
 HANDSHAKE_THREADS = 2
 # With the IPC worker, the timers' worker, and a thread that has ended but still holds its slot.
 _GRAMINE_THREADS = HANDSHAKE_THREADS + 3
-# Its main thread and the lease's, and one for each of three `enclave_agent` calls in flight.
+# Its main thread, the lease's, a service's, the checkpoints', and one `enclave_agent` call's.
 _SUPERVISOR_THREADS = 5
 OWN_THREADS = _GRAMINE_THREADS + _SUPERVISOR_THREADS
 # Each slot beyond those serves a thread of the agent's, and in the supervisor a call that it makes.

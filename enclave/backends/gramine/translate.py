@@ -3,6 +3,7 @@
 docs/reference/gramine.md explains each key.
 """
 
+import errno
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ from enclave.contract import layout
 from enclave.guest import importer
 
 # Raise it when the same bundle would get another manifest.
-FORMAT = 4
+FORMAT = 5
 OLDEST_FORMAT = 2
 
 STACK = "4M"  # Gramine's 256K is too little for Python's recursion limit
@@ -50,6 +51,9 @@ def translate(
     shim = places.TREE + places.SHIM_FILE
     has_shim = any(entry.path == places.SHIM_FILE for entry in covered)
     serves_data = not config.gramine or config.gramine.format >= 4
+    # The shim has these under other numbers, and keeps loopback connections from the host.
+    refused = [{"name": name, "return": -errno.EPERM} for name in ("bind", "connect")]
+    guards_sockets = has_shim and (not config.gramine or config.gramine.format >= 5)
     trusted = {
         # Never opened. It puts every file of the bundle, listed here or not, into MRENCLAVE.
         index.INDEX_MEMBER: index.measure(index.encode_index(covered)),
@@ -103,6 +107,7 @@ def translate(
             "enable_sigterm_injection": True,
             "stack": {"size": STACK},
             "fds": {"limit": descriptor_limit(config)},
+            **({"debug__mock_syscalls": refused} if guards_sockets else {}),
         },
         "sgx": {
             "debug": False,

@@ -1,4 +1,4 @@
-"""Under Gramine, gives an agent's processes one set of writable files, locks and safe pipes.
+"""Under Gramine, gives an agent's processes one set of writable files, locks, pipes and ports.
 
 Gramine gives each process its own copy of /tmp, of an open file's offset, and of a pipe's TLS
 state. Two writers of one pipe would reuse an AES-GCM nonce. So the supervisor keeps every writable
@@ -23,7 +23,7 @@ PIPE_BYTES = 256 * 1024
 BLOCK_BYTES = 32 * 1024  # the unit in which processes exchange a mapping: one of SQLite's regions
 ELSEWHERE = -4096  # a result: the path leads out of the shared folders, to the path in the reply
 
-# Each is a function of that name in `by_name.py` or `by_descriptor.py`.
+# Each is a function of that name in `by_name.py`, `by_descriptor.py` or `network.py`.
 BY_NAME = (
     *("open", "stat", "access", "enter", "mkdir", "mknod", "symlink", "readlink", "locate"),
     *("link", "rename", "rmdir", "unlink", "chmod", "chown", "utime", "truncate", "measured"),
@@ -34,4 +34,5 @@ BY_DESCRIPTOR = (
     *("map", "publish", "fetch", "refresh"),
     *("claim", "refuse", "forked", "reaped", "signalled", "leave", "ping"),
 )
-OPERATIONS = ("join", "attach", *BY_NAME, *BY_DESCRIPTOR)
+NETWORK = ("bind", "listen", "connect", "accept", "name", "room")
+OPERATIONS = ("join", "attach", *BY_NAME, *BY_DESCRIPTOR, *NETWORK)

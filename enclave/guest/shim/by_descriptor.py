@@ -88,12 +88,7 @@ def socketpair(process: Process, *_: Any) -> Reply:
 
 
 def shutdown(process: Process, number: int, how: int, *_: Any) -> None:
-    end = process.get(number, End)
-    if how != 0:  # SHUT_RD
-        end.stop_writing()
-    if how != 1 and end.source:  # SHUT_WR
-        for writer in list(end.source.writers):
-            writer.stop_writing()
+    process.get(number, End).shut_down(how)
 
 
 def await_peer(process: Process, number: int, *_: Any) -> int:
@@ -181,6 +176,7 @@ def signalled(process: Process, pid: int, is_itself: int, *_: Any) -> None:
 
 
 def leave(process: Process, *_: Any) -> None:
+    process.has_left = True
     unexplained.discard(process)
 
 
@@ -190,7 +186,7 @@ def ping(*_: Any) -> None:
 
 def end(process: Process) -> None:
     """Release all that a process held."""
-    process.awaits, process.published = None, []
+    process.awaits, process.published, process.is_ending = None, [], True
     for number, kept in list(process.held.items()):
         if not kept.is_inherited:
             process.tell(Refused("lost_mapping"))

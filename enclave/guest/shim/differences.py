@@ -105,8 +105,15 @@ DIFFERENCES = {
         errno.EPERM,
     ),
     "descriptors": Difference(
-        "keeping more pipes, semaphores and files of `write` folders open",
+        "keeping more pipes, semaphores, loopback sockets and files of `write` folders open",
         "in all processes together than one process may",
+        "fails",
+        "Close some, or raise `open_files` under `[limits]`",
+        errno.EMFILE,
+    ),
+    "descriptor_limit": Difference(
+        "making a socket",
+        "beyond `open_files`, which also counts about 45 of Gramine's own descriptors,",
         "fails",
         "Close some, or raise `open_files` under `[limits]`",
         errno.EMFILE,
@@ -163,6 +170,26 @@ DIFFERENCES = {
         "",
         "fails in `/tmp` and sealed folders, and on a pipe or writable file that glibc opened",
         "Use a build that calls glibc, such as one with `rustix`'s `use-libc` feature",
+    ),
+    "raw_sockets": Difference(
+        "a `bind` or `connect` that native code makes without glibc, as a library in Go does,",
+        "",
+        "fails with `EPERM`, because it could put loopback traffic on a socket of the host's",
+        "Use a build that calls glibc",
+    ),
+    "loopback_tcp": Difference(
+        "a TCP connection",
+        "between the agent's own sockets",
+        "has no urgent data, ignores its backlog and options other than time-outs, "
+        "`SO_REUSEADDR`, `SO_REUSEPORT` and `IPV6_V6ONLY`, and is reset if a signal ends its "
+        "process",
+        "Do not depend on these",
+    ),
+    "loopback_udp": Difference(
+        "a UDP datagram",
+        "between the agent's own sockets",
+        "passes through the host, which can read and forge it",
+        "Use TCP or a pipe",
     ),
     "host_times": Difference(
         "a file's time",
@@ -232,12 +259,6 @@ DIFFERENCES = {
         "Read the run's report",
         python=("resource.getrusage", "os.times", "time.process_time", "time.thread_time"),
     ),
-    "descriptor_limit": Difference(
-        "`open_files`",
-        "",
-        "also counts about 45 of Gramine's descriptors, and `RLIMIT_NOFILE` stays above 251",
-        "Set a higher limit",
-    ),
     "host_name": Difference(
         "the host name",
         "",
@@ -248,13 +269,14 @@ DIFFERENCES = {
     "small_refusals": Difference(
         "`prlimit` of another process, or `preadv` or `pwritev` with flags,",
         "",
-        "fails, while `setgroups` succeeds and `open` can give an `EncodingWarning` twice",
+        "fails, while `setgroups` succeeds, `RLIMIT_NOFILE` stays above 251, and `open` can give "
+        "an `EncodingWarning` twice",
         "Do without them",
         python=("resource.prlimit", "os.RWF_NOWAIT", "os.RWF_HIPRI", "os.initgroups"),
     ),
     "round_trips": Difference(
         "each call",
-        "on a pipe, a lock or a writable file",
+        "on a pipe, a loopback connection, a lock or a writable file",
         "is a round trip to the supervisor",
         "Read and write in larger pieces",
     ),

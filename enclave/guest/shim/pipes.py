@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
-from socket import socket
+from socket import SHUT_RD, SHUT_WR, socket
 
 from enclave.guest.shim import PIPE_BYTES
 from enclave.guest.shim.nodes import Node, fail, require_spare_memory
@@ -22,6 +22,7 @@ class Channel:
         self.readers: list[End] = []
         self.writers: list[End] = []
         self.had_writer = False
+        self.is_reset = False  # then its end is an error, as that of a TCP connection can be
 
     @property
     def pending(self) -> int:
@@ -32,8 +33,8 @@ class Channel:
         return bool(self.pending) or (self.had_writer and not self.writers)
 
     def read(self, length: int, peeks: bool) -> bytes:
-        if not self.data and self.writers:
-            fail(errno.EAGAIN)
+        if not self.data and (self.writers or self.is_reset):
+            fail(errno.ECONNRESET if self.is_reset else errno.EAGAIN)
         data = bytes(self.data[:length])
         del self.data[: 0 if peeks else length]
         return data
@@ -96,10 +97,13 @@ class End(Kept):
 
     def __init__(self, node: Node, flags: int, source: Channel | None, sink: Channel | None):
         super().__init__(node, flags)
-        self.source, self.sink = source, sink
         self.has_peer = False  # until then, opening a FIFO waits
         self._stand_ins: dict[Process, socket] = {}
         self._signalled: set[Process] = set()
+        self.join(source, sink)
+
+    def join(self, source: Channel | None, sink: Channel | None) -> None:
+        self.source, self.sink = source, sink
         if source:
             source.readers.append(self)
         if sink:
@@ -119,10 +123,14 @@ class End(Kept):
             result = len(data := source.read(length, peeks))
         except BlockingIOError:
             result, data = -errno.EAGAIN, b""
-        takes_back = process in self._signalled and not source.is_readable
-        if takes_back:
+        return result, self.takes_back(process), data
+
+    def takes_back(self, process: Process) -> bool:
+        """Whether it must now read its stand-in's byte, because a read would block again."""
+        is_due = process in self._signalled and not (self.source and self.source.is_readable)
+        if is_due:
             self._signalled.remove(process)
-        return result, takes_back, data
+        return is_due
 
     def write(self, data: bytes, overfills: bool) -> int:
         is_shut = self.flags & os.O_ACCMODE == os.O_RDWR
@@ -151,6 +159,13 @@ class End(Kept):
             self.sink = None
             sink.writers.remove(self)
             sink.signal()
+
+    def shut_down(self, how: int) -> None:
+        if how != SHUT_RD:
+            self.stop_writing()
+        if how != SHUT_WR and self.source:
+            for writer in list(self.source.writers):
+                writer.stop_writing()
 
     def release(self, process: Process) -> None:
         if self.source:  # an end that cannot read has one stand-in, which children inherit

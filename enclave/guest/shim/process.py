@@ -54,6 +54,8 @@ class Process:
         self.tree, self.tell = tree, tell
         self.number, self.pid = next(_numbers), 0
         self.is_connected = True
+        self.has_left = False  # it said that it exits
+        self.is_ending = False  # what it still holds is being released for it
         self.held: dict[int, Kept] = {}
         self.children: dict[int, Process] = {}  # by number, until it has waited for them
         self.awaits: object = None  # the owner of a lock for which it waits

@@ -11,7 +11,7 @@ from typing import Any
 
 from enclave.guest import shim
 from enclave.guest.loop import Loop
-from enclave.guest.shim import by_descriptor, by_name
+from enclave.guest.shim import by_descriptor, by_name, network
 from enclave.guest.shim.differences import Refused
 from enclave.guest.shim.host import require_spare_descriptors
 from enclave.guest.shim.pipes import Console, End, Stream
@@ -24,7 +24,11 @@ _PATH_BYTES = 4096
 _JOIN, _PUBLISH, _FETCH = map(shim.OPERATIONS.index, ("join", "publish", "fetch"))
 _OPERATIONS: dict[int, Callable[..., Reply]] = {
     shim.OPERATIONS.index(name): getattr(module, name)
-    for module, names in ((by_name, shim.BY_NAME), (by_descriptor, shim.BY_DESCRIPTOR))
+    for module, names in (
+        (by_name, shim.BY_NAME),
+        (by_descriptor, shim.BY_DESCRIPTOR),
+        (network, shim.NETWORK),
+    )
     for name in names
 }
 
@@ -69,7 +73,8 @@ class Server:
             return  # the host dialled, or the caller has died
         if operation != _JOIN and result == 0:
             holder = self._processes[process]
-            holder.get(number, End).attach(holder, connection)
+            with network.lock:
+                holder.get(number, End).attach(holder, connection)
 
     def _join(self, connection: socket.socket, parent: Process | None, _: int, pid: int) -> int:
         require_spare_descriptors()
@@ -100,11 +105,13 @@ class Server:
             process.is_connected = False
             self._loop.ignore(connection.fileno())
             connection.close()
-            by_descriptor.end(self._processes.pop(process.number))
+            with network.lock:
+                by_descriptor.end(self._processes.pop(process.number))
 
     def _perform(self, operation: Callable[..., Reply], *arguments: Any) -> tuple[int, int, bytes]:
         try:
-            reply = operation(*arguments)
+            with network.lock:
+                reply = operation(*arguments)
         except Elsewhere as elsewhere:
             if len(elsewhere.path) < _PATH_BYTES:
                 return shim.ELSEWHERE, 0, elsewhere.path + b"\0"

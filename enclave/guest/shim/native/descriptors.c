@@ -54,6 +54,8 @@ void forget(long fd) {
     if (old) {
         state.slot[fd] = 0;
         long kept = old->kind >= SHARED_FILE ? old->id : old->lock;
+        if (old->descriptors == 1 && old->kind != STREAM && old->tcp.id)
+            ASK_LOCKED(RELEASE, old->tcp.id);
         if (--old->descriptors == 0 && kept)
             ASK_LOCKED(RELEASE, kept);
     }

@@ -82,10 +82,21 @@ long start_thread(const struct frame *call) {
     return clone_thread(a[0], (long)first, a[2], a[3], a[4]);
 }
 
+/* Code that evades the shim must not listen on the host's loopback, or connect to it. So the manifest
+ * has Gramine refuse those two numbers to everyone, and the shim enters the same two functions in
+ * Gramine's table of system calls under numbers that no kernel uses. */
+static void add_own_calls(void) {
+    long *table = (long *)(gramine_entry + ENTRY_TO_TABLE);
+    table[SYS_own_bind] = table[SYS_bind];
+    table[SYS_own_connect] = table[SYS_connect];
+}
+
 /* Gramine's address is read anew each time, because a forked child can have it elsewhere. */
 void intercept(bool on) {
-    if (on)
+    if (on) {
         __asm__ volatile("mov %%gs:24, %0" : "=r"(gramine_entry));
+        add_own_calls();
+    }
     long entry = on ? (long)on_system_call : gramine_entry;
     __asm__ volatile("mov %0, %%gs:24" : : "r"(entry) : "memory");
 }
@@ -121,6 +132,8 @@ __attribute__((used)) static long dispatch(struct frame *call) {
         return clone_call(call);
     if ((call->number == SYS_getdents64 || call->number == SYS_getdents) && !shared(a[0]))
         return listing_call(call);
+    if (is_supervisor && (call->number == SYS_bind || call->number == SYS_connect))
+        call->number = call->number == SYS_bind ? SYS_own_bind : SYS_own_connect;
     if (is_supervisor)
         return PASS;
     switch (call->number) {

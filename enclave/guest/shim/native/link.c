@@ -80,11 +80,11 @@ long dial(struct request *greeting) {
     struct sockaddr_un address = {AF_UNIX, ADDRESS};
     long length = offsetof(struct sockaddr_un, sun_path) + sizeof ADDRESS - 1;
     long fd = CALL(socket, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC), result = fd;
-    if (fd >= 0 && (result = CALL(connect, fd, &address, length)) == 0)
+    if (fd >= 0 && (result = CALL(own_connect, fd, &address, length)) == 0)
         result = greeting->a = exchange(fd, greeting);
     if (result < 0 && fd >= 0)
         CALL(close, fd);
-    return result < 0 ? result : fd;
+    return result == -EACCES ? -EMFILE : result < 0 ? result : fd; /* see `make_socket` */
 }
 
 /* The caller holds the lock. */

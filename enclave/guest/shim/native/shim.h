@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -21,6 +22,10 @@
 #define PAGE 4096L
 #define EMPTY_FOLDER "/dev/attestation" /* of Gramine's, in which nothing can be made */
 #define OWN_OFFSET -1L /* for a read or write that uses the file's own offset */
+
+/* The manifest makes Gramine refuse `bind` and `connect`. The shim has them by these; see entry.c. */
+#define SYS_own_bind SYS_afs_syscall
+#define SYS_own_connect SYS_tuxcall
 
 /* The caller's registers, in the order in which entry.c pushes them. */
 struct frame {
@@ -40,6 +45,20 @@ enum kind {
     STREAM,      /* a pipe, a socket or a terminal */
 };
 
+struct tcp {
+    long id;        /* the supervisor's number for it once it has an address there, or 0 */
+    int family;     /* 0 if it is not known to be TCP */
+    int options;    /* a bit for each of the `switches` in tcp.c */
+    int timeout[2]; /* of a read and of a write, in milliseconds, or 0 */
+};
+
+/* The last `epoll_ctl` of a TCP socket. It has no events if there was none. */
+struct watch {
+    int epoll, fd;
+    struct epoll_event event;
+    bool is_muted; /* Gramine has it without the interest in writing */
+};
+
 /* An open file description, which duplicated descriptors share. */
 struct description {
     long id;
@@ -51,7 +70,9 @@ struct description {
     int descriptors;
     enum kind kind;
     int type, access; /* STREAM: its S_IFMT and O_ACCMODE bits */
-    bool must_claim, is_stream, was_in_use, is_edge_triggered;
+    bool must_claim, is_stream, was_in_use, is_edge_triggered, is_full;
+    struct tcp tcp;
+    struct watch watch;
 };
 
 struct mapping {
@@ -68,6 +89,7 @@ struct state {
     long polls; /* how many times it has called poll or its like */
     long pairs; /* and how many socket pairs it has made */
     long cwd;   /* the supervisor's number for its working folder, or 0 if that is Gramine's */
+    bool has_full; /* whether any description `is_full` */
     int mapped;
     struct mapping mappings[MAX_MAPPINGS];
     int slot[MAX_DESCRIPTORS]; /* each descriptor's place in `descriptions`, or 0 */
@@ -129,6 +151,7 @@ long ask_locked(struct request *request);
 unsigned long set_signal_mask(unsigned long mask);
 void raise_here(long number);
 long await_signal(long nanoseconds, unsigned long mask);
+bool is_blocking(long fd);
 long await_readable(long fd, unsigned long mask);
 long ask_until_granted(struct request *request);
 long poll_call(const struct frame *call);
@@ -158,6 +181,7 @@ long make_pipe(int *ends, long flags);
 void replace_stand_in(struct description *it, long new);
 long attach(long id);
 void reattach_readers(void);
+void take_back_signal(long fd, struct description *it);
 long transfer(long fd, bool writes, char *buffer, long length, long offset, long flags);
 long transfer_vector(long fd, bool writes, const struct iovec *parts, long count, long offset,
                      long flags);
@@ -170,8 +194,20 @@ long descriptor_call(struct frame *call);
 
 /* sockets.c */
 void note_use(long fd);
+void take_over(struct description *it, long id, long stand_in);
 void share_socket_pairs(void);
 long socket_call(struct frame *call);
+
+/* tcp.c */
+struct description *as_tcp(long fd);
+long tcp_call(const struct frame *call, long fd, struct description *it);
+
+/* backpressure.c */
+int milliseconds(long seconds, long nanoseconds);
+void watch_again(const struct description *it, int operation);
+long watch_tcp(const struct frame *call, struct description *it);
+bool note_full(long fd);
+long wait_with_full(const struct frame *call);
 
 /* listings.c */
 long listing_call(const struct frame *call);

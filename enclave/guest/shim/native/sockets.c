@@ -1,4 +1,4 @@
-/* Sockets. They are Gramine's, except for a pair that is still unused at a fork.
+/* Sockets. They are Gramine's, except for those of tcp.c, and a pair that is unused at a fork.
  *
  * Such a pair is there for the child, whose own children may write to it too, so the supervisor
  * takes it over. One that only wakes an event loop is in use by then, and stays fast. */
@@ -29,9 +29,18 @@ static long make_pair(const struct frame *call) {
     return result;
 }
 
-static void take_over(struct description *it, long id) {
-    replace_stand_in(it, attach(id));
-    *it = (struct description){id, .descriptors = it->descriptors, STREAM, S_IFSOCK, O_RDWR};
+/* Gramine says EACCES when the host has no descriptor left for it. */
+static long make_socket(const struct frame *call) {
+    long result = call->number == SYS_socketpair ? make_pair(call) : pass_on(call);
+    return result == -EACCES ? REFUSE(DESCRIPTOR_LIMIT) : result;
+}
+
+/* Makes one of Gramine's sockets the supervisor's stream `id`. Needs the lock. */
+void take_over(struct description *it, long id, long stand_in) {
+    replace_stand_in(it, stand_in);
+    *it = (struct description){id, .descriptors = it->descriptors, STREAM, S_IFSOCK, O_RDWR,
+                               .is_edge_triggered = it->watch.event.events & EPOLLET,
+                               .tcp = it->tcp, it->watch};
 }
 
 /* Needs the lock. */
@@ -42,8 +51,9 @@ void share_socket_pairs(void) {
             if (other->pair != one->pair || !one->descriptors || !other->descriptors)
                 continue;
             struct request made = {.operation = OP_SOCKETPAIR};
-            take_over(one, ask_locked(&made));
-            take_over(other, made.extra);
+            long id = ask_locked(&made);
+            take_over(one, id, attach(id));
+            take_over(other, made.extra, attach(made.extra));
         }
         one->pair = 0;
     }
@@ -109,7 +119,8 @@ static long bind_with_file(const struct frame *call) {
     if (length > 0 && length < (long)sizeof path && address && address->sun_family == AF_UNIX)
         memcpy(path, address->sun_path, length);
     long made = *path ? SHIMMED(mknod, path, S_IFSOCK | 0777) : 0;
-    long result = made < 0 ? made == -EEXIST ? -EADDRINUSE : made : pass_on(call);
+    long result = made == -EEXIST ? -EADDRINUSE
+                                  : made ?: CALL(own_bind, call->argument[0], address, call->argument[2]);
     if (*path && made == 0 && result < 0)
         SHIMMED(unlink, path);
     return result;
@@ -118,11 +129,12 @@ static long bind_with_file(const struct frame *call) {
 long socket_call(struct frame *call) {
     const long *a = call->argument;
     long fd = (int)a[0], result;
+    struct description *it;
     switch (call->number) {
     case SYS_socket: case SYS_socketpair:
         if ((int)a[0] == AF_UNIX && (a[1] & SOCKET_TYPE) != SOCK_STREAM)
             return REFUSE(UNIX_DATAGRAM);
-        return call->number == SYS_socketpair ? make_pair(call) : PASS;
+        return make_socket(call);
     case SYS_sendmsg:
         if (passes_descriptors((struct msghdr *)a[1]))
             return REFUSE(PASSED_DESCRIPTOR);
@@ -132,30 +144,32 @@ long socket_call(struct frame *call) {
         note_use(fd);
         break;
     case SYS_setsockopt:
-        if ((int)a[2] == SO_RCVTIMEO || (int)a[2] == SO_SNDTIMEO) /* only Gramine's heed these */
+        if ((int)a[2] == SO_RCVTIMEO || (int)a[2] == SO_SNDTIMEO) /* a shared pair ignores these */
             note_use(fd);
-        break;
-    case SYS_bind: case SYS_connect: case SYS_getsockname: case SYS_getpeername:
-    case SYS_getsockopt:
+        /* fall through */
+    case SYS_bind: case SYS_listen: case SYS_accept: case SYS_accept4: case SYS_connect:
+    case SYS_getsockname: case SYS_getpeername: case SYS_getsockopt:
+        if ((it = as_tcp(fd)) && (result = tcp_call(call, fd, it)) != PASS)
+            return result;
         break;
     default:
         return PASS;
     }
-    struct description *it = shared(fd);
     if (fd == LINK_FD)
         return -EBADF;
-    if (it)
+    if ((it = shared(fd)))
         return it->type == S_IFSOCK ? shared_socket_call(call, fd, it->id) : -ENOTSOCK;
     switch (call->number) {
     case SYS_bind:
         return bind_with_file(call);
     case SYS_connect:
-        if ((result = pass_on(call)) == -EINPROGRESS)
+        if ((result = CALL(own_connect, fd, a[1], a[2])) == -EINPROGRESS)
             notice_connection(fd);
         return result;
     case SYS_getsockopt:
         return (int)a[1] == SOL_SOCKET ? socket_option(call) : PASS;
     case SYS_setsockopt: case SYS_getsockname: case SYS_getpeername: case SYS_shutdown:
+    case SYS_listen: case SYS_accept: case SYS_accept4:
         return PASS;
     }
     return guarded_call(call, fd);

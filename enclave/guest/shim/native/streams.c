@@ -6,7 +6,7 @@
 
 #include <sys/socket.h>
 
-#define FULL_PIPE_PAUSE 1000000 /* nanoseconds */
+#define FULL_PIPE_PAUSE 1000000 /* nanoseconds: the unit of `tcp.timeout` */
 
 /* Code that evades the shim must fail to write to a stand-in, which several processes may hold. */
 long attach(long id) {
@@ -83,7 +83,7 @@ static bool may_overfill(struct description *it, long length) {
 }
 
 /* Gramine reports the next edge only after a read that came short. Needs the lock. */
-static void take_back_signal(long fd, struct description *it) {
+void take_back_signal(long fd, struct description *it) {
     char bytes[2];
     CALL(read, fd, bytes, 1);
     if (it->is_edge_triggered && CALL(recvfrom, fd, bytes, sizeof bytes, MSG_DONTWAIT) > 0)
@@ -97,7 +97,8 @@ static long transfer_once(long fd, bool writes, char *buffer, long length, long 
     lock();
     struct description *it = shared(fd);
     if (it && writes) {
-        bool overfills = (has_waited || it->is_edge_triggered) && may_overfill(it, length);
+        bool is_eager = it->is_edge_triggered && !it->tcp.family; /* see backpressure.c */
+        bool overfills = (has_waited || is_eager) && may_overfill(it, length);
         result = ASK_LOCKED(WRITE, it->id, offset, overfills, .data = buffer, .length = length);
     } else if (it) {
         struct request read = {OP_READ, it->id, offset, length, flags & MSG_PEEK,
@@ -107,6 +108,8 @@ static long transfer_once(long fd, bool writes, char *buffer, long length, long 
             overlay_mappings(it->file, read.extra, buffer, result);
         else if (read.extra)
             take_back_signal(fd, it);
+        else if (it->is_edge_triggered && result > 0 && result < length)
+            watch_again(it, EPOLL_CTL_MOD); /* the stream's end came with the same edge */
     }
     unlock();
     return result;
@@ -117,13 +120,16 @@ long transfer(long fd, bool writes, char *buffer, long length, long offset, long
     struct description *it = described(fd);
     bool is_file = it && it->kind == SHARED_FILE, has_waited = false;
     unsigned long mask = is_file ? 0 : set_signal_mask(~0UL);
-    long done = 0, result = 0;
+    long done = 0, result = 0, pauses = 0;
     while (done < length && result >= 0) {
         long part = length - done < MAX_PAYLOAD_BYTES ? length - done : MAX_PAYLOAD_BYTES;
         long at = offset < 0 ? offset : offset + done;
         result = transfer_once(fd, writes, buffer + done, part, at, flags, has_waited);
         if (result == -EAGAIN && !is_file) {
-            bool blocks = !(flags & MSG_DONTWAIT) && !(CALL(fcntl, fd, F_GETFL) & O_NONBLOCK);
+            bool blocks = !(flags & MSG_DONTWAIT) && is_blocking(fd);
+            bool is_late = it && it->tcp.timeout[1] && pauses++ == it->tcp.timeout[1];
+            if (writes && (blocks ? is_late : note_full(fd)))
+                break;
             /* poll cannot show a full pipe, so this also paces a writer that does not block. */
             result = writes ? await_signal(FULL_PIPE_PAUSE, mask)
                      : blocks ? await_readable(fd, mask) : 0;

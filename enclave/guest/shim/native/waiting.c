@@ -5,7 +5,6 @@
 #include "shim.h"
 
 #include <poll.h>
-#include <sys/epoll.h>
 #include <sys/select.h>
 
 #define FIRST_PAUSE 100000 /* nanoseconds */
@@ -49,15 +48,21 @@ long await_signal(long nanoseconds, unsigned long mask) {
     return 0;
 }
 
-/* Returns 0 to try again, or -EINTR. */
+bool is_blocking(long fd) {
+    return !(CALL(fcntl, fd, F_GETFL) & O_NONBLOCK);
+}
+
+/* Returns 0 to try again, -EINTR, or -EAGAIN after a socket's time-out. */
 long await_readable(long fd, unsigned long mask) {
+    struct description *it = described(fd);
+    int timeout = it && it->tcp.timeout[0] ? it->tcp.timeout[0] : -1;
     if (await_signal(0, mask) < 0)
         return -EINTR;
     set_signal_mask(mask);
-    long result = CALL(poll, &((struct pollfd){fd, POLLIN, 0}), 1, -1);
+    long result = CALL(poll, &((struct pollfd){fd, POLLIN, 0}), 1, timeout);
     set_signal_mask(~0UL);
     /* Which signal came is not known here, so a call goes on only if every handler asks for that. */
-    return result == -EINTR && would_interrupt(~0UL) ? -EINTR : 0;
+    return result == -EINTR && would_interrupt(~0UL) ? -EINTR : result ? 0 : -EAGAIN;
 }
 
 long ask_until_granted(struct request *request) {
@@ -92,7 +97,9 @@ long poll_call(const struct frame *call) {
         struct description *it = shared((int)a[2]);
         if (it && a[3] && (int)a[1] != EPOLL_CTL_DEL)
             it->is_edge_triggered = ((struct epoll_event *)a[3])->events & EPOLLET;
-        return it && it->kind == SHARED_FILE ? -EPERM : PASS;
+        if (it && it->kind == SHARED_FILE)
+            return -EPERM;
+        return (it = as_tcp((int)a[2])) ? watch_tcp(call, it) : PASS;
     case SYS_poll: case SYS_ppoll:
         for (unsigned index = 0; a[0] && index < (unsigned)a[1] && index < MAX_DESCRIPTORS; index++)
             note_poll(((struct pollfd *)a[0])[index].fd);
@@ -109,5 +116,5 @@ long poll_call(const struct frame *call) {
         return PASS;
     }
     __atomic_add_fetch(&state.polls, 1, __ATOMIC_RELAXED);
-    return PASS;
+    return state.has_full ? wait_with_full(call) : PASS;
 }
