@@ -1,3 +1,3 @@
-from tests.attest.broker.conftest import _world, folder, machine, site, sqlite_folder, unenrolled
+from tests.attest.broker.conftest import _world, folder, machine, site, sqlite_folder
 
-__all__ = ["_world", "folder", "machine", "site", "sqlite_folder", "unenrolled"]
+__all__ = ["_world", "folder", "machine", "site", "sqlite_folder"]
