@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from attest.base.net.hosts import authority
 from attest.broker.folder import run_apart
@@ -60,7 +61,7 @@ def serving(
         raise BadInput("The manifest has no [[listen]].", "Add one, or use `run`.")
     stop = asyncio.Event()
     loop: Future[asyncio.AbstractEventLoop] = Future()
-    attested: Future[None] = Future()
+    attested: Future[Any] = Future()
 
     def on_step(step: Step) -> None:
         if not loop.done():
@@ -76,10 +77,9 @@ def serving(
         published = open_ports([f"127.0.0.1:0:{each.port}" for each in config.listen], ports)
         served = Served(config, broker, published)
         running = thread.submit(run, {"publish": published, "on_step": on_step, "stop": stop})
-        # Or else a caller would wait for ever on a port that nobody serves.
-        running.add_done_callback(lambda _: [each.socket.close() for each in published])
+        running.add_done_callback(lambda _: ports.close())  # or a caller would wait for ever
         try:
-            wait([attested, running], return_when=FIRST_COMPLETED)  # type: ignore[misc]
+            wait([attested, running], return_when=FIRST_COMPLETED)
             if not attested.done():
                 raise _never_served(running.result())
             if served.curl:
