@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import struct
 
 from cryptography.hazmat.primitives import hashes
@@ -29,6 +30,7 @@ PARTS = {
 ID_KEY = b"\x1d" * 48
 MIN_TCB = {"bootloader": 10, "tee": 2, "snp": 23, "microcode": 200}
 AMD_TERMS = {"products": ["Genoa"], "min_tcb": MIN_TCB}
+TCB_WORDS = ",".join(f"{part}={version}" for part, version in MIN_TCB.items())
 
 amd = functools.cache(AmdVendor.create)  # by product; RSA keys are slow to make
 
@@ -39,6 +41,14 @@ def sha256(data):
 
 def sha384(data):
     return hashlib.sha384(data).digest()
+
+
+def exported(folder, expected):
+    """The description that `enclave export vm` would leave in a folder."""
+    folder.mkdir(exist_ok=True)
+    description = {"format": 1, "root_hash": "00" * 32, "files": {}, "expected": expected}
+    (folder / "image.json").write_text(json.dumps(description))
+    return folder
 
 
 @functools.cache

@@ -5,17 +5,22 @@ import time
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from attest.base.documents import parse_duration
 from attest.broker.admin import Admin
 from attest.broker.admin.policy import Allowed
 from attest.errors import BadInput, Refused
+from attest.evidence.verifier import tee_suffix
 from attest.policy import Grant, parse_policy
-from attest.policy.carry import RESTRICTIONS
+from attest.policy.carry import RESTRICTIONS, read_restrictions
 from attest.policy.model import ANY_PLATFORM, AUDIT_HOOK, NO_BUDGET
 from attest.policy.parse import read_grant
 from attest.policy.relaying import budget_refusal, token_secrets
 from attest.policy.widening import additions, widening_refusal
+from attest.tees import TEES
 from enclave.cli.broker.common import Arguments, duration, report_with_warnings, when
+from enclave.cli.broker.vm_terms import describe_terms, vm_options, vm_terms
 from enclave.cli.subcommands import command, flag, option, repeated
 from enclave.config import BundleConfig
 from enclave.manifest.exposure import exposures, public_ports, unwaived
@@ -40,7 +45,7 @@ from enclave.manifest.exposure import exposures, public_ports, unwaived
 )
 @repeated("--tcb", "STATUS", "accept this TCB status, besides UpToDate")
 @repeated("--advisory", "ID", "accept this advisory", dest="advisories")
-@repeated("--ppid", "HEX", "only on this SGX platform", dest="ppids")
+@repeated("--ppid", "HEX", "only on this chip", dest="ppids")
 @repeated("--host", "NAME", "only on this enrolled host", dest="hosts")
 @repeated("--audience", "NAME", "let it have tokens for this service", dest="audiences")
 @repeated("--pcr", "N=HEX", "require this PCR value")
@@ -59,16 +64,12 @@ from enclave.manifest.exposure import exposures, public_ports, unwaived
 @option("--max-tokens", "N", "per relayed secret that buys tokens", type=int)
 @option("--per", "TIME", "renew the budgets this often, such as 30d", type=duration)
 @option("--why", "TEXT", "a remark to keep with the grant")
+@vm_options
 async def _allow(arguments: Arguments, admin: Admin) -> None:
     from enclave.backends.measuring import read_bundle
 
     bundle = read_bundle(arguments.bundle)
     config = bundle.config
-    asked = _asked(config, bundle.measurement, arguments)
-    # What the owner typed replaces an earlier value. What the manifest proposes does not.
-    typed = [key for key in RESTRICTIONS if getattr(arguments, key, None) is not None]
-    override = [*typed, *(f"pcrs.{index}" for index in asked.pcrs), *_items(arguments.drop)]
-    terms: dict[str, Any] = {"only": arguments.only, "override": override}
     identity = await admin.identify()
     if config.broker != identity:
         raise Refused(
@@ -76,7 +77,14 @@ async def _allow(arguments: Arguments, admin: Admin) -> None:
             f"The bundle pins broker {config.broker.fingerprint}; this is {identity.fingerprint}.",
             "Build it with `--broker` and this broker's identity.json.",
         )
-    earlier = [old for old in parse_policy(await admin.policy()).grants if old.agent == asked.agent]
+    policy, dropped = parse_policy(await admin.policy()), _items(arguments.drop)
+    earlier = [old for old in policy.grants if old.agent == config.agent.name]
+    vm = vm_terms(arguments, config, earlier, read_restrictions(dropped))
+    asked = _asked(config, config.grant_table(bundle.measurement) | vm.table, arguments)
+    # What the owner typed replaces an earlier value. What the manifest proposes does not.
+    typed = [key for key in RESTRICTIONS if getattr(arguments, key, None) is not None]
+    override = [*typed, *vm.typed, *(f"pcrs.{index}" for index in asked.pcrs), *dropped]
+    terms: dict[str, Any] = {"only": arguments.only, "override": override}
     allowed, version = await admin.preview_allow(asked, **terms), None
     demands, advice = _demands(config, allowed.grant, arguments)
     if not arguments.widen and (widening := widening_refusal(allowed.grant, earlier)):
@@ -87,6 +95,7 @@ async def _allow(arguments: Arguments, admin: Admin) -> None:
             raise Refused(demands[0].code, "\n".join(causes), "\n".join(remedies))
         allowed = await admin.allow(asked, **terms)
         version = allowed.version
+    allowed = replace(allowed, carried=[*dict.fromkeys([*allowed.carried, *vm.carried])])
     grant, exposed = allowed.grant, exposures(config)
     files = [f"{f.path} ({'sealed ' if f.sealed else ''}{f.mode})" for f in config.files]
     rows = [
@@ -101,6 +110,7 @@ async def _allow(arguments: Arguments, admin: Admin) -> None:
         *await _missing(admin, grant, simulated=identity.simulated),
         *(f"{each.cause}\n{each.remedy}" for each in demands),
         *advice,
+        *filter(None, [vm.note]),
         *_effects(config, allowed, earlier),
     ]
     head = f"Allowed {grant.agent}, in policy version {version}" if version else "Would allow"
@@ -120,9 +130,8 @@ async def _allow(arguments: Arguments, admin: Admin) -> None:
     )
 
 
-def _asked(config: BundleConfig, measurement: str, arguments: Arguments) -> Grant:
+def _asked(config: BundleConfig, table: dict[str, Any], arguments: Arguments) -> Grant:
     """What the manifest and the options come to, before any earlier grant is consulted."""
-    table = config.grant_table(measurement)
     budgets = _given(arguments, "max_requests", "max_bytes", "per")
     tokens = _given(arguments, "max_tokens")
     if (budgets or tokens) and not table["relay"]:
@@ -162,7 +171,8 @@ def _demands(
     if open_risks := unwaived(risks, arguments.waive or ()):
         listed = "".join(f"\n  {each.name}: {each.risk}" for each in open_risks)
         options = " ".join(f"--waive {shlex.quote(each.name)}" for each in open_risks)
-        cause = f"Even with SGX, a hostile host could see or change these:{listed}"
+        tee = "a confidential VM" if grant.terms else "SGX"
+        cause = f"Even with {tee}, a hostile host could see or change these:{listed}"
         cause = cause if hides else f"These ports are public:{listed}"
         remedy = f"What {'the host writes' if hides else 'a caller sends'} can hijack the agent."
         remedy += f" To accept that, add: {options}"
@@ -200,10 +210,12 @@ def _describe(grant: Grant, *, simulated: bool) -> list[tuple[str, str]]:
     grace = f"{grant.tcb_grace / 86400:g} days after Intel lowers a rating"
     if grant.tcb_grace_until:
         grace += f", and at least until {when(grant.tcb_grace_until.timestamp())}"
+    is_rated = TEES[grant.tee].verifier.rates_tcb
     unnamed = "any" if simulated or ANY_PLATFORM in grant.waive else "any that is confirmed"
     signer = f"{grant.mrsigner}, product {grant.product}, SVN {grant.min_svn} or more"
     return [
         ("measurement", ", ".join(grant.measurements or ())),
+        *describe_terms(grant),
         ("signer", signer if grant.mrsigner else ""),
         ("clean room", ", ".join(grant.rooms)),
         ("secrets", ", ".join(grant.secrets) or "none"),
@@ -212,8 +224,8 @@ def _describe(grant: Grant, *, simulated: bool) -> list[tuple[str, str]]:
         ("callers", ", ".join([*grant.callers, *(["anyone"] if grant.public else [])])),
         ("calls", ", ".join(grant.calls)),
         ("tokens for", ", ".join(grant.audiences)),
-        ("TCB", ", ".join([*grant.tcb, *grant.advisories])),
-        ("TCB grace", grace),
+        ("TCB", ", ".join([*grant.tcb, *grant.advisories]) if is_rated else ""),
+        ("TCB grace", grace if is_rated else ""),
         ("platforms", ", ".join(grant.ppids or [unnamed])),
         ("waived", ", ".join(grant.waive)),
         ("TPM", ", ".join(tpm)),
@@ -251,6 +263,10 @@ async def _missing(admin: Admin, grant: Grant, *, simulated: bool) -> list[str]:
         if name not in stored
     ]
     needs_confirmed = not simulated and grant.ppids is None and ANY_PLATFORM not in grant.waive
-    if needs_confirmed and all(each.state != "confirmed" for each in await admin.platforms()):
-        notes.append("No SGX platform is confirmed yet: enclave broker platforms confirm PPID")
+    if needs_confirmed and not any(
+        each.state == "confirmed" and each.ppid.partition("@")[2] == tee_suffix(grant.tee)[1:]
+        for each in await admin.platforms()
+    ):
+        command = f"enclave broker platforms confirm PPID{tee_suffix(grant.tee)}"
+        notes.append(f"No {grant.tee.upper()} platform is confirmed yet: {command}")
     return notes

@@ -4,11 +4,13 @@ import argparse
 import hashlib
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from attest.base.files import read_limited, sha256_of, write_whole
 from attest.errors import BadInput, Refused
+from attest.evidence.verifier import DEFAULT_TEE
 from attest.identity import BrokerIdentity
 from attest.receipts import (
     MAX_RECEIPT_BYTES,
@@ -18,12 +20,14 @@ from attest.receipts import (
     verify_interim_receipt,
     verify_receipt,
 )
+from attest.receipts.statement import open_interim_receipt, open_receipt
 from attest.sgx import TcbRefused
 from attest.tees import TEES
 from attest.tpm import load_attestation_key
 from attest.tpm.pcr_files import pcrs_to_json
 from attest.tpm.public import spki_of
 from enclave.base.home import state_folder
+from enclave.cli.images import boot_option, expected_boot, vm_option
 from enclave.cli.main import REFUSED
 from enclave.cli.output import RUN_FAILED, say, show, show_json
 from enclave.cli.subcommands import command, file_option, flag, one_of, option, repeated
@@ -39,6 +43,9 @@ from enclave.cli.verify.common import (
 from enclave.contract.layout import CONFIG
 from enclave.owner import receipt_text
 from enclave.owner.receipt_text import Verified, has_failed
+
+if TYPE_CHECKING:
+    from enclave.dev.home import DevelopmentHome
 
 _SEALED_FILE = "a sealed file that must be the run's {}; may be repeated"
 
@@ -61,7 +68,8 @@ _SEALED_FILE = "a sealed file that must be the run's {}; may be repeated"
     file_option("--bundle", "this must be what ran"),
     option("--measurement", "HEX", "or code with this measurement"),
 )
-@repeated("--boot", "KEY=HEX", "a VM must have booted this, by its key in a grant", default=[])
+@vm_option
+@boot_option
 @repeated("--input", "[PATH=]FILE", _SEALED_FILE.format("input"), default=[])
 @repeated("--output", "[PATH=]FILE", _SEALED_FILE.format("output"), default=[])
 @option("--job --order", "ID", "the run must be this job's, or this standing order's")
@@ -71,7 +79,7 @@ _SEALED_FILE = "a sealed file that must be the run's {}; may be repeated"
 def _receipt(arguments: argparse.Namespace) -> int:
     """Print the verdict, and write it as a page if --html asks."""
     accepted = accepted_tcb(arguments)
-    broker, root = _trusted(arguments)
+    broker, root = _trusted(arguments), read_root(arguments.root) if arguments.root else None
     vendor_roots = [tee.verifier.vendor_root for tee in TEES.values()]
     simulated = broker.simulated or root not in (None, *vendor_roots)
     page = arguments.html  # if mistyped, it must not overwrite the auditor's evidence
@@ -82,6 +90,14 @@ def _receipt(arguments: argparse.Namespace) -> int:
     outcome: Verified | Refused
     try:
         expected = _expected(arguments)
+        seen = (open_interim_receipt if arguments.interim else open_receipt)(data, broker).observed
+        tee = seen.evidence.named_tee or DEFAULT_TEE
+        boot = expected_boot(arguments, tee, simulated=broker.simulated)
+        if arguments.dev:  # which made up the root, and computed what its VMs should boot
+            home = _development_home()
+            root = root or _simulated_root(home, tee)
+            boot = boot if tee == DEFAULT_TEE else home.recall_boot(seen.measurement) | boot
+        expected = msgspec.structs.replace(expected, boot=boot)
         verify = verify_interim_receipt if arguments.interim else verify_receipt
         outcome = verify(data, broker, root=root, accept_tcb=accepted, expected=expected)
     except TcbRefused as refusal:
@@ -89,7 +105,10 @@ def _receipt(arguments: argparse.Namespace) -> int:
     except Refused as refusal:
         outcome = refusal
         if refusal.code == "simulated-evidence":
-            remedy = "To check it as a rehearsal, pass the broker's simulated-root.pem as --root."
+            remedy = (
+                "To check it as a rehearsal, pass the broker's simulated-root.pem as --root, or "
+                "for a VM its simulated-amd-root.pem."
+            )
             outcome = Refused(refusal.code, refusal.cause, remedy)
     except BadInput as problem:
         if page:
@@ -107,20 +126,28 @@ def _receipt(arguments: argparse.Namespace) -> int:
     return RUN_FAILED if has_failed(outcome) else 0
 
 
-def _trusted(arguments: argparse.Namespace) -> tuple[BrokerIdentity, bytes | None]:
-    root = read_root(arguments.root) if arguments.root else None
-    if not arguments.dev:
-        return BrokerIdentity.load(arguments.broker), root
-    from enclave.dev.home import DevelopmentHome
-    from enclave.host.simulation import load_vendor
+def _trusted(arguments: argparse.Namespace) -> BrokerIdentity:
+    is_dev = arguments.dev
+    return BrokerIdentity.load(
+        _development_home().broker / "identity.json" if is_dev else arguments.broker
+    )
 
-    folder = DevelopmentHome(state_folder()).broker
-    if not folder.is_dir():
+
+def _development_home() -> "DevelopmentHome":
+    from enclave.dev.home import DevelopmentHome
+
+    if not (home := DevelopmentHome(state_folder())).broker.is_dir():
         raise BadInput(
-            f"There is no development broker in {folder}.",
+            f"There is no development broker in {home.broker}.",
             "Use the ENCLAVE_HOME of the run, or pass --broker and --root.",
         )
-    return BrokerIdentity.load(folder / "identity.json"), root or load_vendor(folder).root
+    return home
+
+
+def _simulated_root(home: "DevelopmentHome", tee: str) -> bytes:
+    from enclave.host.simulation import simulated_root
+
+    return simulated_root(home.broker, tee)
 
 
 def _expected(arguments: argparse.Namespace) -> Expected:
@@ -143,17 +170,10 @@ def _expected(arguments: argparse.Namespace) -> Expected:
         job=arguments.job and arguments.job.strip().lower(),
         measurement=measurement,
         manifest_sha256=None if arguments.interim else manifest,
-        boot=dict(map(_booted, arguments.boot)),
         ak=ak,
         inputs=[_held(word) for word in arguments.input],
         outputs=[_held(word) for word in arguments.output],
     )
-
-
-def _booted(word: str) -> tuple[str, str]:
-    if not (match := re.fullmatch(r"(\w+)=([0-9a-f]{64,96})", word.strip().lower())):
-        raise BadInput(f"--boot {word[:120]!r} is not KEY=HEX.", "Write it like launch_digest=HEX.")
-    return match[1], match[2]
 
 
 def _held(word: str) -> HeldFile:

@@ -44,7 +44,7 @@ from tests.attest.broker.harness import (
 from tests.attest.broker.runs.support import last_word
 from tests.attest.snp.support import Case, Kds, chain_pem
 from tests.postgres import on_chosen_store
-from tests.vms import BUNDLE, ID_KEY, KINDS, Vtpm, amd
+from tests.vms import BUNDLE, ID_KEY, KINDS, Vtpm, amd, exported
 
 pytestmark = pytest.mark.slow
 
@@ -81,6 +81,11 @@ async def test_a_vms_whole_run_from_lease_to_offline_receipt(cloud, tee, tmp_pat
         assert (code, checks["Image"], checks["Code"]) == (0, passed, passed)
     # An auditor who expects SGX gives no image, and a home-made one can name any code.
     assert audit(*known) == audit(*known, *boot[1:]) == (1, "image-not-named")
+    image = {key: value for key, value in vm.boot.items() if key not in ("paravisor", "mrtd")}
+    rest = [word for word in boot if "paravisor" in word or "mrtd" in word]
+    assert audit(*known, "--vm", exported(tmp_path, {tee: image}), *rest)[1]["Image"]
+    other = exported(tmp_path, {tee: dict.fromkeys(image, "0" * 64)})
+    assert audit(*known, "--vm", other, *rest) == (1, "image-mismatch")
     assert audit(*known, boot[0].rpartition("=")[0] + "=" + "0" * 96) == (1, "image-mismatch")
 
 
