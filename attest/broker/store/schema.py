@@ -201,6 +201,12 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE INDEX states_with_keys ON states (has_key) WHERE has_key = 1",
         "CREATE TABLE successors (job TEXT PRIMARY KEY, state TEXT NOT NULL)",
     ),
+    (
+        # What is left of a long run's calls that its receipt does not list.
+        """CREATE TABLE run_totals (lease TEXT, secret TEXT, kind TEXT, subject TEXT,
+            calls BIGINT NOT NULL, input_tokens BIGINT NOT NULL, output_tokens BIGINT NOT NULL,
+            unreported_tokens BIGINT NOT NULL, PRIMARY KEY (lease, secret, kind, subject))""",
+    ),
 )
 
 
