@@ -1,4 +1,4 @@
-"""Background tasks that end with their owner, and a throttle to pace them."""
+"""Background tasks that end with their owner, a throttle to pace them, and a period."""
 
 import asyncio
 import time
@@ -35,3 +35,17 @@ class Throttle:
         self._paid_until = max(self._paid_until, now) + self._interval
         if (delay := self._paid_until - now - 1) > 0:
             await asyncio.sleep(delay)
+
+
+class Period:
+    """Says when an allowance starts afresh, so that a run of weeks does not use one up for good."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._began = seconds, time.monotonic()
+
+    def has_passed(self) -> bool:
+        """If it has, the next one begins now."""
+        if (now := time.monotonic()) < self._began + self._seconds:
+            return False
+        self._began = now
+        return True

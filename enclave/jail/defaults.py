@@ -9,6 +9,7 @@ PROCESSES = 4096
 OPEN_FILES = 8192
 FILES = 1_000_000
 OUTPUT = 4 * 2**30
+OUTPUT_PERIOD = 86400.0  # seconds; a service logs for weeks
 
 _RUNNER_MEMORY = 128 * 2**20
 

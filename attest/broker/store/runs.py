@@ -12,6 +12,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from attest.broker.store.encryption import digest
+from attest.broker.store.relay import REFUSED
 from attest.broker.store.schema import Queries, Row, json_text
 from attest.errors import Refused, Unavailable
 from attest.evidence.verifier import DEFAULT_TEE, VendorCollateral
@@ -166,13 +167,14 @@ def calls_of(db: Queries, lease: str, limit: int) -> tuple[list[Row], int]:
     """The first `limit` calls as their `at`, `asked` and `done`, and the number of all."""
     sql = "SELECT began, asked, done FROM run_calls WHERE lease = ? ORDER BY began, id LIMIT ?"
     [(count,)] = db.all("SELECT COUNT(*) FROM run_calls WHERE lease = ?", lease)
-    return db.all(sql, lease, limit), count
+    folded = db.value(int, "SELECT SUM(calls) FROM run_totals WHERE lease = ?", lease)
+    return db.all(sql, lease, limit), count + (folded or 0)
 
 
 def refused_calls(db: Queries, lease: str, limit: int) -> list[Row]:
     """The `asked` and `done` of the first `limit` different calls that were refused or cut."""
     sql = "SELECT asked, done FROM run_calls WHERE lease = ? AND done LIKE ? GROUP BY asked, done"
-    return db.all(f"{sql} ORDER BY MIN(began) LIMIT ?", lease, '%"refusal":"%', limit)
+    return db.all(f"{sql} ORDER BY MIN(began) LIMIT ?", lease, REFUSED, limit)
 
 
 def _named(value: bytes) -> tuple[str, bytes]:

@@ -14,6 +14,7 @@ import msgspec
 
 from attest.broker.store import jobs, leases, orders
 from attest.broker.store.encryption import MasterKeys
+from attest.broker.store.relay import fold_long_runs
 from attest.broker.store.schema import Queries, Store, put_setting, require_in_use
 from attest.broker.store.sqlite import Connection
 from attest.errors import BadInput, Unavailable
@@ -48,6 +49,7 @@ def sweep(db: Queries, master: MasterKeys, now: float, lease_time: float) -> Non
     db.run("DELETE FROM relay_ledgers WHERE changed < ?", now - _PROGRESS_KEPT)
     db.run("DELETE FROM relay_reserves WHERE admitted < ?", now - _PROGRESS_KEPT)
     db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
+    fold_long_runs(db, lease_time)
     jobs.erase_lapsed_secrets(db, master, now)
 
 

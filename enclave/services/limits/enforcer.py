@@ -1,6 +1,7 @@
 """Holds one run to its limits on disk, output and network, and accounts for all of its limits."""
 
 import asyncio
+import math
 import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict, replace
 
+from enclave.base.tasks import Period
 from enclave.events.report import Ending, Report, RunUsage, limit_reached
 from enclave.jail import defaults
 from enclave.jail.limits import sampled_every
@@ -33,7 +35,8 @@ class LimitEnforcer(RunService):
         self._disk: DiskWatch | None = None
         self._output_lock = threading.Lock()
         self._output_limit = chosen.output or defaults.OUTPUT
-        self._output = 0
+        self._output = self._earlier_output = 0  # of this period, and of those before
+        self._output_period = Period(math.inf if chosen.output else defaults.OUTPUT_PERIOD)
         self._endings: dict[str, Ending] = {}  # for each limit that would end the run, in order
         run.console.stdout.admit = run.console.stderr.admit = self._admit_output
         self._gateway.restrict(chosen.connections, chosen.egress, lambda: self._reached("egress"))
@@ -133,7 +136,7 @@ class LimitEnforcer(RunService):
             peak_disk=disk.peak.bytes if disk else 0,
             peak_files=disk.peak.files if disk else 0,
             peak_open_files=disk.peak_open_files if disk else None,
-            output=min(self._output, self._output_limit),
+            output=self._earlier_output + min(self._output, self._output_limit),
             connections=network.connections,
             peak_connections=network.peak_connections,
             egress=network.bytes_sent,
@@ -143,6 +146,8 @@ class LimitEnforcer(RunService):
     def _admit_output(self, chunk: bytes) -> bytes:
         """Called by the threads that copy stdout and stderr."""
         with self._output_lock:
+            if self._output_period.has_passed():
+                self._output, self._earlier_output = 0, self._earlier_output + self._output
             room = self._output_limit - self._output
             self._output += len(chunk)
         if 0 <= room < len(chunk):
