@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add the options of `enclave export vm`."""
     add = parser.add_argument
     add("--inputs", type=Path, metavar="DIR", help="rebuild from an earlier export's `inputs`")
-    add("--mirror", action="append", default=[], metavar="URL", help="in place of Debian's own")
+    add("--sources", type=Path, metavar="FILE", help="a sources.list that names your own mirrors")
     add("--backports-kernel", action="store_true", help="the newer one, which TDX needs off Azure")
     add(
         "--snp-firmware", type=Path, metavar="FILE", help="OVMF's AmdSev build, for a launch digest"
@@ -39,13 +39,13 @@ def run(arguments: argparse.Namespace) -> None:
     }
     if machine and not arguments.snp_firmware:
         raise BadInput("A launch digest covers the firmware too.", "Give --snp-firmware FILE.")
-    if arguments.inputs and (arguments.mirror or arguments.backports_kernel):
+    if arguments.inputs and (arguments.sources or arguments.backports_kernel):
         raise BadInput(
-            "--inputs already fixes every package.", "Leave out --mirror and --backports-kernel."
+            "--inputs already fixes every package.", "Leave out --sources and --backports-kernel."
         )
     options = Options(
         inputs=arguments.inputs,
-        mirrors=arguments.mirror,
+        sources=arguments.sources,
         backports_kernel=arguments.backports_kernel,
         snp_firmware=arguments.snp_firmware,
         **machine,

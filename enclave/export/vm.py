@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -27,7 +27,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     """Where the packages come from, and the SEV-SNP machine to compute a launch digest for."""
 
     inputs: Path | None = None  # of an earlier export, in place of Debian's newest
-    mirrors: Sequence[str] = ()
+    sources: Path | None = None  # apt's, in place of Debian's own mirrors
     backports_kernel: bool = False
     snp_firmware: Path | None = None
     snp_cpu: str = "EPYC-Genoa"
@@ -49,7 +49,7 @@ def export_vm(folder: Path, options: Options, step: Callable[[str], None]) -> De
             for name in (*given.debs, SUMS, REQUIREMENTS):
                 shutil.copyfile(options.inputs / name, new / INPUTS / name)
         else:
-            download(new / INPUTS, step, options.mirrors, options.backports_kernel)
+            download(new / INPUTS, step, options.sources, options.backports_kernel)
         system = cached_system(read_inputs(new / INPUTS), step)
         step("Making the VM's image")
         assemble(system, our_sources(), new, module=RUNNER, console=False)

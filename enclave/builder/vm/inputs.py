@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
@@ -46,13 +46,13 @@ _DOWNLOAD = """
 export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
 if [ -n "$BACKPORTS" ]; then
     sources="$1/etc/apt/sources.list"
-    line=$(sed -n "1s/ $SUITE / $SUITE-backports /p" "$sources")
+    line=$(sed -n "/^deb .* $SUITE /{s/ $SUITE / $SUITE-backports /p;q}" "$sources")
     echo "$line" >>"$sources"
 fi
 apt-get -qq --error-on=any update
 apt-get -qq --download-only install $PACKAGES
 cd "$1/var/cache/apt/archives"
-parts() { apt-cache depends -i "$1" | grep -oE 'linux-(image|binary|modules)-[0-9].*' || true; }
+parts() { apt-cache depends -i "$1" | grep -oE 'linux-(image|base|binary|modules)-[0-9].*' || true; }
 kernel=$(parts "linux-image-cloud-amd64${BACKPORTS:+/$SUITE-backports}")
 apt-get -qq download "$kernel" $(parts "$kernel")
 """
@@ -90,7 +90,7 @@ def wanted_wheels() -> list[str]:
 
 
 def download(
-    folder: Path, step: Callable[[str], None], mirrors: Sequence[str] = (), backports: bool = False
+    folder: Path, step: Callable[[str], None], sources: Path | None = None, backports: bool = False
 ) -> None:
     """Fill `folder` with Debian's newest packages, and pin the wheels."""
     if not (shutil.which("mmdebstrap") and _KEYRING.exists()):
@@ -98,6 +98,7 @@ def download(
             "A VM's image is made of Debian's packages, and this machine cannot fetch them.",
             "Install the means: sudo apt-get install mmdebstrap debian-archive-keyring",
         )
+    listed = read_text(sources, MAX_LIST_BYTES, "apt's sources") if sources else ""
     step("Downloading Debian's packages for the VM's image")
     packages = " ".join(ROOT_PACKAGES + TOOL_PACKAGES)
     settings = {"SUITE": SUITE, "PACKAGES": packages, "BACKPORTS": "yes" if backports else ""}
@@ -106,15 +107,15 @@ def download(
         options += ["--skip=update,cleanup,check/chrootless", f"--setup-hook=set -e{_DOWNLOAD}"]
         options += ['--aptopt=APT::Sandbox::User "root"']  # no other user can enter the cache
         done = subprocess.run(
-            ["mmdebstrap", *options, "--", SUITE, f"{scratch}/apt", *mirrors],
+            ["mmdebstrap", *options, "--", SUITE, f"{scratch}/apt", *(["-"] if sources else [])],
             env={**os.environ, **settings},
-            stdin=subprocess.DEVNULL,
+            input=listed.encode(),
             capture_output=True,
         )
         if done.returncode:
             raise Unavailable(
                 f"Debian's packages cannot be downloaded. apt says:\n{apt_errors(done.stderr)}",
-                "Check that this machine reaches Debian's mirrors, or give --mirror URL.",
+                "Check that this machine reaches Debian's mirrors, or name yours with --sources FILE.",
             )
         for deb in Path(scratch, "apt/var/cache/apt/archives").glob("*.deb"):
             deb.rename(folder / deb.name)

@@ -14,7 +14,7 @@ from enclave.builder.vm.tools import Tools, settle_modes
 OUR_CODE = "usr/lib/python3/dist-packages"
 _WHEELS = f"usr/local/lib/python{PYTHON_VERSION}/dist-packages"
 _STDLIB = f"usr/lib/python{PYTHON_VERSION}"
-_KERNEL_PACKAGES = ("linux-image-", "linux-binary-", "linux-modules-")
+_KERNEL_PACKAGES = ("linux-image-", "linux-base-", "linux-binary-", "linux-modules-")
 _PROGRAMS = ("bwrap", "python3", f"python{PYTHON_VERSION}")
 # init.c chooses among these, and then forbids all others. Each is code that the host can talk to.
 MODULES = {
@@ -23,6 +23,7 @@ MODULES = {
     "snp": ("sha256-ssse3", "ghash-generic", "gcm", "sev-guest"),
     "tdx": ("sha256-ssse3", "tdx-guest"),
 }
+_CIPHERS = ("sha256-ssse3", "ghash-generic", "gcm")  # later kernels have these built in
 _ETC = {
     "passwd": "root:x:0:0::/run:/nonexistent\n",
     "group": "root:x:0:\n",
@@ -64,15 +65,18 @@ def _unpack(inputs: Inputs, folder: Path) -> None:
 
 def _make_initrd(tools: Tools) -> None:
     kernel, tree = tools.work / "kernel", tools.work / "initrd.d"
-    (image,) = kernel.glob("boot/vmlinuz-*")
-    version = image.name.removeprefix("vmlinuz-")
+    (modules,) = kernel.glob("usr/lib/modules/*")
+    version = modules.name
+    image = next(kernel.glob("boot/vmlinuz-*"), modules / "vmlinuz")
+    dropped = [name for name in _CIPHERS if not any(modules.rglob(f"{name}.ko*"))]
     shutil.copyfile(image, tools.work / "linux")
     (tools.work / "release").write_text(version)
     (kernel / "lib").symlink_to("usr/lib")
     tools.run("depmod", "--basedir=/work/kernel", version)
     for group, names in MODULES.items():
         options = ("--dirname=/work/kernel", f"--set-version={version}", "--show-depends", "--all")
-        lines = map(str.split, tools.run("modprobe", *options, *names).decode().splitlines())
+        wanted = (name for name in names if name not in dropped)
+        lines = map(str.split, tools.run("modprobe", *options, *wanted).decode().splitlines())
         paths = dict.fromkeys(words[1] for words in lines if words[0] == "insmod")
         (tree / "modules" / group).mkdir(parents=True)
         for number, path in enumerate(paths):
