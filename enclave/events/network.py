@@ -5,7 +5,10 @@ from typing import Literal
 
 import msgspec
 
-MAX_EVENTS = 256  # distinct ones in a run, of each kind, so that none crowds out another
+from enclave.base.tasks import Period
+
+EVENTS_PERIOD = 3600.0  # seconds, after which an event is news again
+MAX_EVENTS = 256  # distinct ones in a period, of each kind, so that none crowds out another
 OTHER_SERVER = "the TLS handshake asks for another server, "  # a name of the agent's follows
 ADDRESSES_ONLY = "the gateway gives only addresses, and no rule can allow "  # a kind of record
 
@@ -34,14 +37,17 @@ class NetworkUsage(msgspec.Struct):
 
 
 class Reporter:
-    """Passes each distinct event on once, so that a flood can fill neither memory nor a log."""
+    """Passes each distinct event on once a period, so that a flood fills no memory or log."""
 
     def __init__(self, on_event: Callable[[NetworkEvent], None], usage: NetworkUsage) -> None:
         self._on_event = on_event
         self._usage = usage
         self._seen: dict[tuple[bool, Kind], set[NetworkEvent]] = {}
+        self._period = Period(EVENTS_PERIOD)
 
     def __call__(self, event: NetworkEvent) -> None:
+        if self._period.has_passed():
+            self._seen.clear()
         self._usage.blocked += not event.allowed
         seen = self._seen.setdefault((event.allowed, event.kind), set())
         if event in seen:

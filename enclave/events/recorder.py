@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from msgspec.structs import asdict, replace
 
+from enclave.base.tasks import Period
 from enclave.config import BundleConfig
 from enclave.contract.layout import BROKER_ADDRESS
 from enclave.events.masking import NameMasker
-from enclave.events.network import NetworkEvent
+from enclave.events.network import EVENTS_PERIOD, NetworkEvent
 from enclave.events.report import Event, Kind, Observer, Report, one_line
 
 if TYPE_CHECKING:
@@ -18,19 +19,22 @@ if TYPE_CHECKING:
     from enclave.events.stream import Stream
 
 # Distinct events of one kind from one observer. So a flood crowds out no other kind.
+# The report has a run's first ones, and the audit stream the first of each period.
 MAX_OF_A_KIND = 100
 
 
 class Recorder:
-    """A repeated event is recorded once. The names in it are masked before anything shows them."""
+    """A repeated event is recorded once a period. Names are masked before anything shows them."""
 
     def __init__(self, run: str, config: BundleConfig) -> None:
         self._run, self._config = run, config
         self.limits: dict[str, float] = asdict(config.limits)  # or, once known, those in force
         self.masker = NameMasker(config)
         self._seen: set[Event] = set()  # before masking, which can make two alike
+        self._reported: set[Event] = set()  # likewise
         self._events: dict[Event, Change | None] = {}
         self._counts: Counter[tuple[Observer, Kind]] = Counter()
+        self._period, self._recent = Period(EVENTS_PERIOD), Counter[tuple[Observer, Kind]]()
         self._stream: Stream | None = None
         self.on_event: Callable[[Event], None] = self.audit  # is given each one, masked
 
@@ -55,26 +59,34 @@ class Recorder:
         self._keep(event, self.masker.event(event), folder)
 
     def _keep(self, event: Event, masked: Event, folder: str = "") -> None:
+        if self._period.has_passed():
+            self._seen.clear()
+            self._recent.clear()
         if event in self._seen:
             return
         source = event.observer, event.kind
-        self._counts[source] += 1
-        if self._counts[source] == MAX_OF_A_KIND + 1:
+        self._recent[source] += 1
+        if self._recent[source] == MAX_OF_A_KIND + 1:
             reason = f"further `{event.kind}` events from the {event.observer} are left out"
             self.record(Event("flood", "runner", reason, name=event.kind))
-        if self._counts[source] > MAX_OF_A_KIND:
+        if self._recent[source] > MAX_OF_A_KIND:
+            self._counts[source] += 1
             return
         self._seen.add(event)
         reason, host, path = map(one_line, (masked.reason, masked.host, masked.path))
-        shown = replace(masked, reason=reason, host=host, path=path)
+        shown, change = replace(masked, reason=reason, host=host, path=path), None
         # A change spells out the host or the folder, so none is made from a masked one.
         is_whole = masked.host == event.host and f"{masked.path}/".startswith(f"{folder}/")
-        self._events[shown] = None
         if is_whole and event.is_denial:
             from enclave.events.changes import change_for  # a clean run never imports the parser
 
-            self._events[shown] = change_for(shown, self._config, self.limits, folder)
-        self.on_event(_explained(shown, self._events[shown]))
+            change = change_for(shown, self._config, self.limits, folder)
+        if event not in self._reported:
+            self._counts[source] += 1
+            if self._counts[source] <= MAX_OF_A_KIND:
+                self._reported.add(event)
+                self._events[shown] = change
+        self.on_event(_explained(shown, change))
 
     def audit(self, event: Event) -> None:
         """Write an event that is already masked to the audit stream, if there is one."""

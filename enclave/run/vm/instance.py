@@ -13,13 +13,14 @@ from msgspec.structs import replace
 
 from attest.base.text import printable
 from attest.errors import Problem
-from enclave.base.tasks import Tasks
+from enclave.base.tasks import Period, Tasks
 from enclave.bundle.index import FOLDER, Entry, encode_index
 from enclave.carrier import messages
 from enclave.carrier.frames import WINDOW, Carrier
 from enclave.carrier.prelude import MAGIC, sized
 from enclave.contract import layout
 from enclave.control.live import LiveRun
+from enclave.events.network import EVENTS_PERIOD
 from enclave.events.report import Ending, Report, Result, State, limit_reached
 from enclave.jail.spec import Exit, Mount, Usage
 from enclave.run.instance import Instance, keep_statement
@@ -53,6 +54,7 @@ class VmInstance(Instance):
         self._failure: Ending | None = None
         self._kept: list[Path] = []
         self._events_left, self._is_leased = MAX_EVENTS, False
+        self._period = Period(EVENTS_PERIOD)
 
     @asynccontextmanager
     async def conversing(self, entries: Sequence[Entry]) -> AsyncIterator[None]:
@@ -208,6 +210,8 @@ class VmInstance(Instance):
 
     def _hear(self, news: messages.News) -> None:
         progress, is_ordered = self.run.progress, self._streams.is_ordered
+        if self._period.has_passed():
+            self._events_left = MAX_EVENTS
         match news:
             case messages.Ready() if progress.state is State.BOOTING:
                 self._chip_report, progress.state = news.report, State.WAITING
