@@ -12,8 +12,10 @@ from attest.errors import Unavailable
 from enclave.backends.vm.image import SNP_UKI, UKI, Image
 
 PROGRAM = "qemu-system-x86_64"
-FIRMWARE = Path("/usr/share/OVMF/OVMF_CODE_4M.fd")
-VARIABLES = FIRMWARE.with_name("OVMF_VARS_4M.fd")
+# Debian 12 has two builds, of which the smaller measures a boot much faster. Later ones have one.
+_SMALL_BUILD = Path("/usr/share/OVMF/OVMF_CODE.fd")
+FIRMWARE = _SMALL_BUILD if _SMALL_BUILD.exists() else _SMALL_BUILD.with_name("OVMF_CODE_4M.fd")
+VARIABLES = FIRMWARE.with_name(FIRMWARE.name.replace("CODE", "VARS"))
 CARRIER_PORT = "enclave.carrier"
 # The family, model and stepping of qemu's processors, which are in SEV-SNP's launch digest.
 SNP_CPUS = {"EPYC-Milan": (25, 1, 1), "EPYC-Genoa": (25, 17, 0), "EPYC-Turin": (26, 0, 0)}
