@@ -17,6 +17,7 @@ _SMALL_BUILD = Path("/usr/share/OVMF/OVMF_CODE.fd")
 FIRMWARE = _SMALL_BUILD if _SMALL_BUILD.exists() else _SMALL_BUILD.with_name("OVMF_CODE_4M.fd")
 VARIABLES = FIRMWARE.with_name(FIRMWARE.name.replace("CODE", "VARS"))
 CARRIER_PORT = "enclave.carrier"
+QUOTE_SERVICE = Path("/var/run/tdx-qgs/qgs.socket")  # Intel's, which signs a TD's reports
 # The family, model and stepping of qemu's processors, which are in SEV-SNP's launch digest.
 SNP_CPUS = {"EPYC-Milan": (25, 1, 1), "EPYC-Genoa": (25, 17, 0), "EPYC-Turin": (26, 0, 0)}
 
@@ -26,7 +27,6 @@ Accelerator = Literal["kvm", "tcg"]
 # and so is a model of Intel's, on which the kernel would defend against Meltdown.
 _EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand"
 _SNP_POLICY = 0x30000  # SMT allowed, and a bit that must be set: no debugging, no migration agent
-_QUOTE_SERVICE = {"type": "vsock", "cid": "2", "port": "4050"}  # Intel's QGS, as it is installed
 
 
 class Machine(msgspec.Struct, frozen=True, kw_only=True):
@@ -92,7 +92,8 @@ def snp(image: Image, machine: Machine, firmware: Path, *, cpu: str, host_data: 
 
 def tdx(image: Image, machine: Machine, firmware: Path) -> list[str]:
     """UNTRIED: from the documentation of qemu 10.1."""
-    guest = {"qom-type": "tdx-guest", "quote-generation-socket": _QUOTE_SERVICE}
+    service = {"type": "unix", "path": str(QUOTE_SERVICE)}
+    guest = {"qom-type": "tdx-guest", "quote-generation-socket": service}
     words = _confidential(image, machine, firmware, guest, UKI)
     return [*words, "-cpu", "host", "-machine", "kernel-irqchip=split"]
 
