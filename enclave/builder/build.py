@@ -43,7 +43,9 @@ _SERVICE_PARTS = (
 )
 # Which bundles carry each optional part of the guest. The first prefix that matches a path decides.
 _GUEST_PARTS: dict[tuple[str, ...], Callable[[BundleConfig], object]] = {
+    ("enclave/guest/sealed/state/supervised.py",): lambda c: c.sealed and c.gramine,
     ("enclave/guest/sealed/", "enclave/contract/sealed/"): lambda c: c.sealed,
+    ("attest/wire/checkpoints.py",): lambda c: c.sealed,
     ("enclave/guest/room/", "enclave/contract/rooms.py", "attest/wire/rooms.py"): lambda c: c.exec,
     _SERVICE_PARTS: lambda c: c.is_certified,
     ("enclave/guest/shim/__init__.py",): lambda _: True,

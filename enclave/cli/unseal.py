@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -15,14 +16,21 @@ from enclave.base.home import state_folder
 from enclave.cli.broker.common import connect, folder
 from enclave.cli.output import RUN_FAILED, say, show, show_json
 from enclave.cli.seal import add_key_option, interrupt_on_sigterm, owner_key
+from enclave.cli.unseal_checkpoint import History, history_of, open_checkpoint
 from enclave.contract.sealed.archive import CONSOLE
 from enclave.owner import opening
 from enclave.owner.keys import OwnerKey
 from enclave.owner.opening import UNVERIFIED, Origin, Unsealed, read_label
 from enclave.owner.receipt_text import counted, lateness
 from enclave.owner.receipts import receipt_for
-from enclave.services.sealed.files import output_name, outputs_of, sealed_files
-from enclave.services.sealed.last_run import require_last_run_left_output
+from enclave.services.sealed.files import (
+    STATEMENT_FILE,
+    output_name,
+    outputs_of,
+    sealed_files,
+    state_folder_name,
+)
+from enclave.services.sealed.last_run import last_run, require_last_run_left_output
 
 OPENED_UNVERIFIED = 4  # the exit code
 
@@ -39,7 +47,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's options."""
     parser.epilog = (
         "The exit code is 0 for the whole output of a run that succeeded, 1 refused, 2 unusable "
-        "input, 3 opened and authentic but the run failed, 4 opened but unverified."
+        "input, 3 opened and authentic but the run failed or it is a checkpoint, 4 opened but "
+        "unverified."
     )
     add = parser.add_argument
     add("source", type=Path, metavar="FILE|DIR", help="a sealed file, or the folder that it is in")
@@ -47,6 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--job", metavar="ID", help="for a run's output: the id that `job create` printed")
     add("--dev", action="store_true", help="it is from `run --dev`; of several, take the newest")
     add("--path", metavar="PATH", help="which output, if the job has several")
+    add("--checkpoint", metavar="N|last", help="open that checkpoint, and not the run's output")
     add("--unverified", action="store_true", help="if no receipt can be had, open it all the same")
     add_key_option(parser)
     add("--json", action="store_true", help="print one JSON object")
@@ -63,9 +73,14 @@ def run(arguments: argparse.Namespace) -> int:
     interrupt_on_sigterm()
     key = owner_key(arguments.key, create=False)
     job = _job(arguments, key)
+    if job is not None and arguments.checkpoint is not None:
+        return _open_checkpoint(arguments, key, history_of(arguments, job))
     origin = _origin(arguments, job) if job is not None else None
     if isinstance(origin, Problem):
         if not arguments.unverified:
+            if job and (history := _history_instead(arguments, job)):
+                say(f"enclave: {origin.cause} This is its last checkpoint.")
+                return _open_checkpoint(arguments, key, history)
             origin.remedy = f"{origin.remedy} {_OR_UNVERIFIED}".lstrip()
             raise origin from None
         return _open_unverified(arguments, key, job or "", origin.cause)
@@ -80,6 +95,19 @@ def run(arguments: argparse.Namespace) -> int:
         show(f"Unsealed {counted(opened.files, 'file')} into {arguments.output}: {sender}.")
         _remark(arguments, opened, _remarks(origin.receipt) if origin else [])
     return RUN_FAILED if failed else 0
+
+
+def _history_instead(arguments: argparse.Namespace, job: str) -> History | None:
+    """The checkpoints of a run that has no receipt, if it has any."""
+    with suppress(Problem):
+        if arguments.source.is_dir() and (history := history_of(arguments, job)).state.head:
+            return history
+    return None
+
+
+def _open_checkpoint(arguments: argparse.Namespace, key: OwnerKey, history: History) -> int:
+    open_checkpoint(arguments, key, history)
+    return RUN_FAILED if history.verified else OPENED_UNVERIFIED
 
 
 def _open_unverified(arguments: argparse.Namespace, key: OwnerKey, job: str, why: str) -> int:
@@ -115,9 +143,12 @@ def _job(arguments: argparse.Namespace, key: OwnerKey) -> str | None:
         return str(arguments.job).strip().lower()
     if arguments.dev:
         if arguments.source.is_dir():
+            last = last_run(state_folder(), arguments.source)
+            if last and (arguments.source / state_folder_name(last) / STATEMENT_FILE).exists():
+                return last
             require_last_run_left_output(state_folder(), arguments.source)
         return str(read_label(_file(arguments.source, None, None, newest=True), key)[0].get("job"))
-    for_a_job = ("receipt", "broker", "path", "dir", "admin", "unverified")
+    for_a_job = ("receipt", "broker", "path", "dir", "admin", "unverified", "checkpoint")
     if given := [name for name in for_a_job if getattr(arguments, name)]:
         raise BadInput(
             f"--{given[0]} needs --job, or an older run's output and receipt would pass too.",

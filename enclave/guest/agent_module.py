@@ -19,6 +19,8 @@ def offer(config: Config) -> None:
     members: dict[str, object] = {"token": token, "Refused": Refusal, "Unavailable": Outage}
     members |= dict.fromkeys(("run_code", "code_tool"), _no_room)
     members["caller"] = _no_listener
+    has_state = any(each["sealed"] and each["mode"] == "write" for each in config["files"])
+    members["checkpoint"] = checkpoint if has_state else _no_state
     if config["listen"]:
         from enclave.guest.service.api import caller_members
 
@@ -31,6 +33,14 @@ def offer(config: Config) -> None:
 def token(audience: str) -> str:
     """A fresh JWT for an audience that the policy grants. Blocks while the broker is asked."""
     return str(_ask("token", f"{audience}"))
+
+
+def checkpoint() -> int:
+    """Block until all that the sealed `write` folders hold would survive a lost machine.
+
+    Returns the checkpoint's number. Raises `Refused` or `Unavailable` if it may not count.
+    """
+    return int(_ask("checkpoint", None))
 
 
 def _room_members(limits: Exec) -> dict[str, object]:
@@ -75,6 +85,10 @@ def _ask(name: str, argument: Any) -> Any:
 
 def _no_room(*_: object, **__: object) -> None:
     raise Outage("no-exec", "This agent has no clean room: add [exec] to its manifest and rebuild.")
+
+
+def _no_state() -> None:
+    raise Outage("no-state", "This agent has no state: give it a sealed `write` folder.")
 
 
 def _no_listener(*_: object) -> None:

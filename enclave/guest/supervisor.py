@@ -9,7 +9,6 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from attest.wire import closing
-from attest.wire.kbs import JobOrder
 from enclave.contract import layout
 from enclave.contract.config import Config
 from enclave.contract.messages import Ready, Starting
@@ -26,7 +25,6 @@ from enclave.guest.serving import ChildServer
 from enclave.guest.tee import tee_of
 
 if TYPE_CHECKING:
-    from enclave.contract.sealed.disk import Disk
     from enclave.guest.sealed.folders import SealedFolders
     from enclave.guest.service.main import Service
 
@@ -56,7 +54,12 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
     if server.tree:
         delivery.after_writing.append(partial(server.tree.take_over, layout.SECRETS_FOLDER))
     service = _service(config, attester)
-    answer_calls(server.loop, attester, config, **{"caller": service.caller} if service else {})
+    more_calls = {"caller": service.caller} if service else {}
+
+    def checkpoint(_: object) -> int | None:
+        return folders.checkpoints.make() if folders else None
+
+    answer_calls(server.loop, attester, config, checkpoint=checkpoint, **more_calls)
     renewal = Renewal(attester, child.pid)
     try:
         with RunnerLink(timeout=None) as runner:  # in a pool, the order may take any time
@@ -74,7 +77,7 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
                 renewal.then = service.certify
                 with_retries(service.certify)
             renewal.start()  # now, because a large input can take longer to open than a lease lasts
-            folders = _open_sealed(config, attester.job, server.tree)
+            folders = _open_sealed(config, attester, server)
             ending = _Ending(child.pid, service, kills=bool(folders and folders.outputs))
             runner.ask(Starting())
     except Failure as failure:
@@ -116,13 +119,12 @@ def _service(config: Config, attester: Attester) -> "Service | None":
     return None
 
 
-def _open_sealed(
-    config: Config, job: JobOrder | None, disk: "Disk | None"
-) -> "SealedFolders | None":
+def _open_sealed(config: Config, attester: Attester, server: ChildServer) -> "SealedFolders | None":
+    job = attester.job
     if any(folder["sealed"] for folder in config["files"]):
         from enclave.guest.sealed.folders import SealedFolders  # only such a bundle has pyrage
 
-        folders = SealedFolders(config, job, disk)
+        folders = SealedFolders(config, attester, server)
         folders.open_inputs()
         return folders
     if job and (job["inputs"] or job["outputs"]):

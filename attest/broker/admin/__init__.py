@@ -12,6 +12,7 @@ from attest.broker.admin.orders import OrderAdmin
 from attest.broker.admin.platforms import PlatformAdmin
 from attest.broker.admin.policy import PolicyAdmin
 from attest.broker.admin.secrets import SecretAdmin
+from attest.broker.admin.states import StateAdmin
 
 
 class Admin(
@@ -27,5 +28,6 @@ class Admin(
     PlatformAdmin,
     PolicyAdmin,
     SecretAdmin,
+    StateAdmin,
 ):
     """Every change is audited under `actor`, in the transaction that makes it."""

@@ -12,7 +12,7 @@ from attest.broker.attestation.evidence import VerifiedEnclave, facts_with_tpm, 
 from attest.broker.core import Core, pick
 from attest.broker.leases import relaying, results
 from attest.broker.leases.holders import Caller, grants_for, record
-from attest.broker.runs import orders
+from attest.broker.runs import checkpoints, orders
 from attest.broker.runs.jobs import order_of, require_claimable
 from attest.broker.secrets import SecretSource, are_stored, stored_version, unset
 from attest.broker.store import runs
@@ -155,7 +155,8 @@ class _Attempt:
         token, _ = results.mint(core, db, lease, issuer, BROKER_AUDIENCE)
         ours: dict[str, object] = {"lease": statement, "secrets": versions}
         if self._job:
-            order = order_of(self._job, self._job.secrets(db, core.master))
+            state = checkpoints.take_over(core, db, lease, self._job)
+            order = order_of(self._job, self._job.secrets(db, core.master), state)
             ours["order"] = jwe.encrypt(order, from_jwk(lease.key))
         return {"token": token, kbs.EXTENSION: ours}
 

@@ -7,6 +7,7 @@ from attest.broker.attestation.enrolment import Registrar
 from attest.broker.attestation.exchange import Exchange
 from attest.broker.http.handling import Call, Route
 from attest.broker.leases.holders import Holders
+from attest.broker.runs.checkpoints import MAX_COMMIT_BYTES, Checkpointing, Commit
 from attest.broker.runs.closing import close
 from attest.broker.runs.denials import relay_denials
 from attest.broker.service import Broker
@@ -14,6 +15,7 @@ from attest.evidence import messages
 from attest.evidence.messages import ACTIVATE_PATH, ENROL_PATH, decode
 from attest.tokens import JWKS_PATH
 from attest.wire import certification, kbs
+from attest.wire.checkpoints import PATH as CHECKPOINT_PATH
 
 MAX_ENROLMENT_BYTES = 128 * 1024
 MAX_ROOM_BYTES = 128 * 1024
@@ -27,6 +29,7 @@ class PublicRoutes:
         self._broker, self._issuer = broker, issuer
         self._exchange = Exchange(broker.core, broker.secret_source, issuer)
         self._holders = Holders(broker.core, broker.secret_source, issuer)
+        self._checkpointing = Checkpointing(broker.core, broker.secret_source, issuer)
         self._registrar = Registrar(broker.core)
         self.table = {
             ("POST", kbs.AUTH_PATH): Route("auth", self._auth),
@@ -38,6 +41,7 @@ class PublicRoutes:
             ("POST", kbs.DENIALS_PATH): Route("denials", self._denials, MAX_RECEIPT_REQUEST_BYTES),
             ("POST", kbs.ROOM_PATH): Route("room", self._room, MAX_ROOM_BYTES),
             ("POST", certification.PATH): Route("certify", self._certify),
+            ("POST", CHECKPOINT_PATH): Route("checkpoint", self._checkpoint, MAX_COMMIT_BYTES),
             ("POST", kbs.FINISH_PATH): Route("finish", self._finish),
             ("POST", kbs.CLOSE_PATH): Route("close", self._close, kbs.MAX_MESSAGE_BYTES),
             ("POST", kbs.RECEIPT_PATH): Route("receipt", self._receipt, MAX_RECEIPT_REQUEST_BYTES),
@@ -88,6 +92,10 @@ class PublicRoutes:
 
         certifier = Certifier(self._broker.core, self._broker.secret_source, self._issuer)
         return {"certification": await certifier.certify(call.caller, await call.read())}
+
+    async def _checkpoint(self, call: Call) -> object:
+        asked = decode(await call.read(), Commit)
+        return {"statement": await self._checkpointing.commit(call.caller, asked)}
 
     async def _finish(self, call: Call) -> object:
         await self._holders.finish(call.caller)

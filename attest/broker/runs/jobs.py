@@ -7,6 +7,7 @@ from attest.broker.store.jobs import Job, JobSecrets, Terms
 from attest.errors import Refused
 from attest.evidence.verifier import DEFAULT_TEE
 from attest.policy import Facts
+from attest.wire import checkpoints
 
 _NEW_JOB = "The owner makes another with `enclave broker job create`."
 
@@ -41,8 +42,9 @@ def require_claimable(job: Job, facts: Facts, now: float) -> None:
         raise Refused("job-mismatch", cause, _NEW_JOB)
 
 
-def order_of(job: Terms, secrets: JobSecrets) -> bytes:
+def order_of(job: Terms, secrets: JobSecrets, state: checkpoints.Start | None = None) -> bytes:
     """The guest's `kbs.JobOrder`. It leaves only encrypted to the lease's key."""
-    inputs = {path: SealedInput(named, secrets.keys[path]) for path, named in job.inputs.items()}
+    inputs: dict[str, object] = {checkpoints.INPUT: state} if state else {}
+    inputs |= {path: SealedInput(named, secrets.keys[path]) for path, named in job.inputs.items()}
     terms = pick(job, "id", "agent", "outputs", *(["measurement"] if isinstance(job, Job) else []))
     return msgspec.json.encode({"args": secrets.args, "inputs": inputs, **terms})

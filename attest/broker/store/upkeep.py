@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from attest.broker.store import jobs, leases, orders
+from attest.broker.store import jobs, leases, orders, states
 from attest.broker.store.encryption import MasterKeys
 from attest.broker.store.relay import fold_long_runs
 from attest.broker.store.schema import Queries, Store, put_setting, require_in_use
@@ -51,6 +51,7 @@ def sweep(db: Queries, master: MasterKeys, now: float, lease_time: float) -> Non
     db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
     fold_long_runs(db, lease_time)
     jobs.erase_lapsed_secrets(db, master, now)
+    states.erase_lapsed_keys(db, master, now)
 
 
 class WriteProbe:
@@ -142,3 +143,4 @@ def forget_unsafe_state(db: Queries, master: MasterKeys) -> None:
     for (content,) in db.all("SELECT content FROM jobs WHERE begun_by IS NULL"):
         msgspec.json.decode(content, type=jobs.Job).cancel(db, master)
     orders.suspend_all(db)  # their budgets and checkpoints have gone back in time
+    states.suspend_all(db)

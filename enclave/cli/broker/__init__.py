@@ -18,7 +18,7 @@ from enclave.cli.subcommands import commands_in
 
 # The modules that declare commands, in the order of the help.
 _MODULES = (
-    *("lifecycle", "secrets", "allow", "policy", "hosts", "jobs", "orders", "leases"),
+    *("lifecycle", "secrets", "allow", "policy", "hosts", "jobs", "orders", "states", "leases"),
     *("budgets", "approvals", "collateral", "audit", "access", "clients"),
 )
 _GROUPS = {
@@ -28,6 +28,7 @@ _GROUPS = {
     "platforms": "confirm the SGX platforms that may get secrets",
     "job": "order single runs",
     "order": "let a host restart a service, with standing orders",
+    "state": "see and restore the checkpoints of sealed folders",
     "collateral": "manage Intel's revocation lists and TCB info",
     "credential": "manage who may use the admin listener",
     "client": "manage the callers of services that are no agents",

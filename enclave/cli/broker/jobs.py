@@ -18,6 +18,7 @@ from attest.policy import parse_policy
 from attest.policy.keys import moment
 from attest.policy.relaying import token_secrets
 from enclave.cli.broker.common import Arguments, deliver, duration, report, when
+from enclave.cli.broker.states import predecessor
 from enclave.cli.output import say, table
 from enclave.cli.subcommands import Options, command, file_option, flag, option
 
@@ -29,6 +30,7 @@ def add_sealed_options(parser: argparse.ArgumentParser) -> None:
     add("--output", action="append", metavar="PATH", help="a folder to seal for you at the end")
     about = "the input for PATH is that job's output: its only one, or the one at OUTPUT or PATH"
     add("--from-job", action="append", metavar="[PATH=]ID[:OUTPUT]", help=about)
+    add("--after", metavar="ID", help="go on from that job's or order's last checkpoint")
     add("--allow-failed", action="store_true", help="take the output of a job that failed")
     add("--key", type=Path, metavar="FILE", help="your age key, as for `enclave seal`")
 
@@ -62,6 +64,7 @@ def budget_terms(arguments: Arguments) -> dict[str, Any]:
 @option("--expires", "WHEN", "begin by this date, or within (1d)")
 @Options(add_sealed_options)
 async def _create(arguments: Arguments, admin: Admin) -> None:
+    hand_over = await predecessor(arguments, admin)
     job = await admin.create_job(
         arguments.agent,
         measurement=arguments.measurement,
@@ -70,6 +73,7 @@ async def _create(arguments: Arguments, admin: Admin) -> None:
         **budget_terms(arguments),
         **await sealed_terms(arguments, admin),
     )
+    await hand_over(job.id)
     await advise(admin, job, job.measurement)
     report(arguments, job.id, id=job.id, job=job)
 

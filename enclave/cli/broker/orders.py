@@ -9,6 +9,7 @@ from attest.broker.admin.orders import OrderStatus, RunStatus
 from attest.errors import BadInput
 from enclave.cli.broker import jobs
 from enclave.cli.broker.common import Arguments, duration, report, when
+from enclave.cli.broker.states import predecessor
 from enclave.cli.output import table
 from enclave.cli.subcommands import Options, command, flag, option, repeated
 
@@ -45,6 +46,7 @@ def _limits(arguments: Arguments) -> dict[str, Any]:
 @Options(_add_limit_options)
 @Options(jobs.add_sealed_options)
 async def _create(arguments: Arguments, admin: Admin) -> None:
+    hand_over = await predecessor(arguments, admin)
     order = await admin.create_order(
         arguments.agent,
         measurements=arguments.measurement or (),
@@ -52,6 +54,7 @@ async def _create(arguments: Arguments, admin: Admin) -> None:
         **_limits(arguments),
         **await jobs.sealed_terms(arguments, admin),
     )
+    await hand_over(order.id)
     for measurement in order.measurements:
         await jobs.advise(admin, order, measurement)
     report(arguments, order.id, id=order.id, order=order)

@@ -8,8 +8,11 @@ import json
 import os
 import stat
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from hashlib import sha256
+from typing import cast
 
+from attest.wire import checkpoints
 from attest.wire.closing import Outcome
 from attest.wire.kbs import JobOrder
 from enclave.contract.config import Config
@@ -19,29 +22,47 @@ from enclave.contract.sealed.disk import FILE_SYSTEM, Disk
 from enclave.contract.sealed.unpacking import Unpacker
 from enclave.guest.console import Kept
 from enclave.guest.failures import Failure, Refusal
+from enclave.guest.handshake import Attester
 from enclave.guest.sealed import transfer
+from enclave.guest.sealed.checkpoints import Checkpoints
+from enclave.guest.serving import ChildServer
 
 _MAX_OMISSIONS = 64  # listed; the rest are counted
 
 
 class SealedFolders:
-    """A run's sealed folders. `job` is the broker's, and the host has had no say in it."""
+    """A run's sealed folders. The attester's job is the broker's: the host had no say in it."""
 
-    def __init__(self, config: Config, job: JobOrder | None, disk: Disk | None) -> None:
-        self._disk = disk or FILE_SYSTEM
+    def __init__(self, config: Config, attester: Attester, server: ChildServer) -> None:
+        self._disk: Disk = server.tree or FILE_SYSTEM
         self._modes = {each["path"]: each["mode"] for each in config["files"] if each["sealed"]}
-        self._job = _matching(job, self._modes)
+        job, self._interval = attester.job, config["agent"]["checkpoint_every"]
+        start = cast("checkpoints.Start | None", job and job["inputs"].pop(checkpoints.INPUT, None))
+        self._job, self._has_state = _matching(job, self._modes), bool(start)
         self.outputs = [path for path, mode in self._modes.items() if mode == "write"]
+        recipients = {path: self._job["outputs"][path] for path in self.outputs}
+        self.checkpoints = Checkpoints(recipients, start, attester, server)
 
     def open_inputs(self) -> None:
+        """A `write` folder's input counts only until a checkpoint has that folder."""
+        restored = self.checkpoints.restore()
         for path, given in self._job["inputs"].items():
-            _open(self._disk, path, given["digest"], given.pop("key"))
+            key = given.pop("key")
+            if path not in restored:
+                _open(self._disk, path, given["digest"], key)
         for path in self._modes.keys() - self.outputs:
             _make_read_only(self._disk, os.fsencode(path))
+        if self.outputs:
+            self.checkpoints.repeat(self._interval)
 
     def seal_outputs(self, console: Mapping[str, Kept], outcome: Outcome) -> None:
         """Add each digest, or what failed, to `outcome`. The first output holds `console`."""
         outcome["inputs"] = {path: given["digest"] for path, given in self._job["inputs"].items()}
+        if self._has_state:  # the next run depends on it, so it comes first
+            try:
+                self.checkpoints.finish()
+            except Failure as failure:
+                outcome["failures"].append(f"The last checkpoint failed. {failure.cause}")
         for path in self.outputs:  # one that fails does not stop the others
             streams = console if path == self.outputs[0] else {}
             try:
@@ -50,6 +71,9 @@ class SealedFolders:
                 outcome["failures"].append(failure.cause)
             except Exception as error:  # noqa: BLE001 (its message could name a file)
                 outcome["failures"].append(f"Sealing {path} failed with {type(error).__name__}.")
+        if not self._has_state:
+            with suppress(Failure):  # the outputs have it all, and the run can still close late
+                self.checkpoints.finish()
 
     def _seal(self, path: str, members: Iterator[bytes]) -> str:
         label = archive.Label(key=envelope.new_key(), job=self._job["id"], path=path)
