@@ -61,6 +61,7 @@ def _adjust(program: int, devices: list[str], private: list[str]) -> None:
         system_call("setns", program, _CLONE_NEWNS)
         for path in devices:  # a device on a read-only mount can still be written to
             flags = _REMOUNT | _BIND | _READ_ONLY | _NO_SUID
+            flags |= os.statvfs(path).f_flag & os.ST_NOEXEC  # the kernel will not let it be dropped
             system_call("mount", None, os.fsencode(path), None, flags, None)
         for path in private:
             if os.path.isdir(path):
