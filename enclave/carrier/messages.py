@@ -149,14 +149,13 @@ class Folder(_Message, frozen=True):
     path: str
 
 
-class Inbound(_Message, frozen=True):
-    """A connection that the host accepted for a port on which the agent listens."""
+class Spare(_Message, frozen=True):
+    """A connection to which the host may join a caller of a port on which the agent listens."""
 
     port: _Port
 
 
-OpenedByVm = Dial | Broker | Service | TpmQuote | Standard | Folder
-OpenedByHost = Inbound
+OpenedByVm = Dial | Broker | Service | TpmQuote | Standard | Folder | Spare
 
 encode = msgspec.msgpack.encode
 

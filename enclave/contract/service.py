@@ -5,12 +5,15 @@ runner, which joins a caller to one of them, sends `CALLER`, and from then on ca
 """
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+
+from enclave.contract.messages import Message
 
 Address = tuple[str, int]
 
 # The gateway's stand-ins never reach so high.
 NOTICES_ADDRESS = ("127.77.252.0", 7001)  # UDP: "REASON PORT NAME", for each refusal
+HOLDER_ADDRESS = ("127.77.252.0", 7002)  # in a VM, whose runner holds the TLS key
 PEERS_INSIDE = "127.77.253."  # the supervisor answers here, so no plain text leaves the enclave
 _PEERS_OUTSIDE = "127.77.254."  # the gateway's stand-ins for the same hosts
 
@@ -59,3 +62,51 @@ def routes(rules: Iterable[tuple[str, int, str | None]]) -> dict[Address, Route]
         if port == 443:  # so that http://HOST works as https://HOST does
             found.setdefault((inside, 80), found[inside, port])
     return found
+
+
+# What the guest says at `HOLDER_ADDRESS`, with a connection for each message.
+
+
+class KeyProof(Message[dict[str, Any]]):
+    """Asks for the TLS key's part of a request for a certificate."""
+
+    kind: Literal["key-proof"] = "key-proof"
+    lease: Annotated[str, {"max_length": 64}]
+
+
+class Certify(Message[object]):
+    """The broker's answer to the latest such request."""
+
+    kind: Literal["certify"] = "certify"
+    statement: str
+
+
+class Begin(Message[dict[Literal["local"], str]]):
+    """The agent is about to start. The reply has the certificate that its https:// must trust."""
+
+    kind: Literal["begin"] = "begin"
+
+
+class Drain(Message[object]):
+    """The agent is to stop. The reply comes once the requests under way have finished."""
+
+    kind: Literal["drain"] = "drain"
+
+
+class Finish(Message[object]):
+    """The agent has ended. The reply comes once its last bytes are passed on."""
+
+    kind: Literal["finish"] = "finish"
+
+
+class _Found(TypedDict):
+    known: bool
+    identity: tuple[str, str] | None
+
+
+class WhoCalled(Message[_Found]):
+    """Asks whose connection comes from this address."""
+
+    kind: Literal["who-called"] = "who-called"
+    host: Annotated[str, {"max_length": 64}]
+    port: int

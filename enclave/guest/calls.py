@@ -18,17 +18,21 @@ from enclave.guest.renewal import with_retries
 _TIMEOUT = 20.0
 
 
-def answer_calls(
-    loop: Loop, attester: Attester, config: Config, **more: Callable[[Any], object]
-) -> None:
-    """A call is `(name, argument)`. Its reply is `(result, None)`, or `(None, failure)`."""
+Calls = dict[str, Callable[[Any], object]]
+
+
+def answer_calls(loop: Loop, attester: Attester, config: Config) -> Calls:
+    """A call is `(name, argument)`. Its reply is `(result, None)`, or `(None, failure)`.
+
+    More can be added to the table that this returns.
+    """
 
     def token(audience: str) -> str:
         request = {"audience": audience}
         reply = with_retries(lambda: attester.ask_as_holder(kbs.TOKEN_PATH, request, _TIMEOUT))
         return str(reply["token"])
 
-    calls: dict[str, Callable[[Any], object]] = {"token": token, **more}
+    calls: Calls = {"token": token}
     if limits := config["exec"]:
         from enclave.guest.room.caller import Caller
 
@@ -54,3 +58,4 @@ def answer_calls(
     listener.bind(layout.CALLS_ADDRESS)
     listener.listen()
     loop.watch(listener.fileno(), accept)
+    return calls

@@ -26,7 +26,7 @@ from enclave.guest.tee import tee_of
 
 if TYPE_CHECKING:
     from enclave.guest.sealed.folders import SealedFolders
-    from enclave.guest.service.main import Service
+    from enclave.guest.service.choice import Service
 
 _KEPT_BYTES = 8 * 2**20  # at each end of each stream of a sealed console
 
@@ -53,13 +53,8 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
     server = ChildServer(child, sinks, config["files"])
     if server.tree:
         delivery.after_writing.append(partial(server.tree.take_over, layout.SECRETS_FOLDER))
-    service = _service(config, attester)
-    more_calls = {"caller": service.caller} if service else {}
-
-    def checkpoint(_: object) -> int | None:
-        return folders.checkpoints.make() if folders else None
-
-    answer_calls(server.loop, attester, config, checkpoint=checkpoint, **more_calls)
+    calls = answer_calls(server.loop, attester, config)
+    calls["checkpoint"] = lambda _: folders.checkpoints.make() if folders else None
     renewal = Renewal(attester, child.pid)
     try:
         with RunnerLink(timeout=None) as runner:  # in a pool, the order may take any time
@@ -73,8 +68,8 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
             attester.job_id, attester.tee = order["job"], tee_of(order)
             attester.replaces = order.get("replaces", [])
             attest_first(attester, runner, order.get("patience", 0), order.get("standby", False))
-            if service:
-                renewal.then = service.certify
+            if service := _service(config, attester):
+                calls["caller"], renewal.then = service.caller, service.certify
                 with_retries(service.certify)
             renewal.start()  # now, because a large input can take longer to open than a lease lasts
             folders = _open_sealed(config, attester, server)
@@ -113,9 +108,9 @@ def _supervise(config: Config, manifest: bytes, child: Child, captures: bool) ->
 
 def _service(config: Config, attester: Attester) -> "Service | None":
     if config["listen"] or any(rule["agent"] for rule in config["network"]):
-        from enclave.guest.service.main import Service  # only such a bundle has it
+        from enclave.guest.service.choice import service_for  # only such a bundle has it
 
-        return Service(config, attester)
+        return service_for(config, attester)
     return None
 
 

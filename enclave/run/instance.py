@@ -36,12 +36,7 @@ class Instance:
         """Give the guest its order, and report once the jail has ended."""
         run, launch, console = self.run, self._launch, self.run.console
         closure = self.supervisor.closure
-        if request.publish:
-            from enclave.services.ingress.service import IngressService
-
-            published = run.service(IngressService).publish(request.publish)
-            if request.on_published:
-                request.on_published(published)
+        self._publish(request)
         for service in run.services:
             await service.prepare(job)
         facts = {"measurement": launch.measurement, "backend": launch.backend}
@@ -64,6 +59,14 @@ class Instance:
         out, err = console.stdout, console.stderr
         truncated = out.truncated or err.truncated
         return Result(report, bytes(out.captured), bytes(err.captured), truncated, closure.receipt)
+
+    def _publish(self, request: Request) -> None:
+        if request.publish:
+            from enclave.services.ingress.service import IngressService
+
+            published = self.run.service(IngressService).publish(request.publish)
+            if request.on_published:
+                request.on_published(published)
 
     async def _run_to_end(self, request: Request, job: str | None) -> Exit:
         run, console, supervisor = self.run, self.run.console, self.supervisor

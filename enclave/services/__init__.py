@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 if TYPE_CHECKING:  # commands that only need a sealed file's name import this package too
     import socket
 
+    from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+
     from attest.base.net.connect_to import ConnectTo
     from attest.base.net.proxy import Proxy
     from enclave.backends import Launch
@@ -32,12 +34,21 @@ SERVICES: dict[str, Callable[[BundleConfig], object]] = {
     "enclave.services.gateway.service:GatewayService": lambda _: True,
     "enclave.services.denials.service:DenialService": lambda _: True,
     "enclave.services.limits.enforcer:LimitEnforcer": lambda _: True,
-    "enclave.services.ingress.service:IngressService": lambda config: config.is_certified,
+    "enclave.services.ingress.service:IngressService": lambda config: config.listen,
+    "enclave.services.ingress.notices:NoticeService": lambda config: config.is_certified,
+    "enclave.services.ingress.holder:KeyHolder": lambda config: config.is_certified,
     "enclave.services.sealed.transfer:SealedTransfer": lambda config: config.sealed,
     "enclave.services.rooms.service:RoomService": lambda config: config.exec,
 }
 
 _Service = TypeVar("_Service", bound="RunService")
+
+
+class HeldKey(NamedTuple):
+    """A service's TLS key, which a VM's runner keeps outside the jail."""
+
+    key: EllipticCurvePrivateKey
+    spare: Callable[[int], socket.socket]  # offers the host a connection for a caller of this port
 
 
 class Site(NamedTuple):
@@ -52,6 +63,7 @@ class Site(NamedTuple):
     waive: frozenset[str]
     advise: bool = False
     carry: Callable[[str, int], socket.socket] | None = None  # in a VM, the way to allowed hosts
+    held_key: HeldKey | None = None
 
 
 class Plan(NamedTuple):

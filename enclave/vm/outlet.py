@@ -45,6 +45,12 @@ class Outlet:
         self.carry(ours, self.open(messages.Dial(host, port)))
         return gateways
 
+    def spare(self, port: int) -> socket.socket:
+        """For the holder of a service's key: a connection on which a caller may arrive."""
+        ours, holders = tcp_pair()
+        self.carry(ours, self.open(messages.Spare(port)))
+        return holders
+
     def carry(self, connection: socket.socket, stream: Stream) -> None:
         """Join the two, and have `flush` wait for what the agent sends there."""
         self._dialled.add(stream)

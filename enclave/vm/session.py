@@ -30,7 +30,7 @@ from enclave.jail.spec import Mount
 from enclave.run.instance import Instance
 from enclave.run.launch import launch_here
 from enclave.run.request import Request
-from enclave.services import Plan, Run, Site, plan_services
+from enclave.services import HeldKey, Plan, Run, Site, plan_services
 from enclave.services.gateway import server  # noqa: F401 (while the bundle is being copied)
 from enclave.vm.disclosure import Disclosure
 from enclave.vm.outlet import Forwarded, HostsTpm, Outlet
@@ -113,6 +113,7 @@ class _Session:
             proxy=None,
             waive=frozenset(),
             carry=self._outlet.dial,
+            held_key=self._make_key() if bundle.config.is_certified else None,
         )
         folders, self._mounts = _make_folders(bundle.config, self._home / "folders")
         tpm = HostsTpm(self._outlet) if bundle.config.tpm else None
@@ -129,6 +130,16 @@ class _Session:
         background.start(self._obey(run))
         background.start(self._tell_of_start(run))
         return instance
+
+    def _make_key(self) -> HeldKey:
+        """A service's TLS key. All evidence names it, so the broker certifies no other."""
+        from cryptography.hazmat.primitives.asymmetric import ec
+
+        from attest.wire.keys import CURVE, to_jwk
+
+        key = ec.generate_private_key(CURVE)
+        self._hardware.service_key = to_jwk(key.public_key())
+        return HeldKey(key, self._outlet.spare)
 
     async def _serve(self, instance: Instance) -> Result:
         run, outlet = instance.run, self._outlet
@@ -191,8 +202,7 @@ class _Session:
         self._carrier.fail("the host broke the protocol")
 
     def _accept(self, stream: Stream, purpose: bytes) -> None:
-        messages.decode(purpose, messages.OpenedByHost)
-        stream.close()
+        raise ValueError("the host opened a stream")
 
     def _notice(self, event: Event) -> None:
         if event.kind != "connected":  # only the host knows whether it was

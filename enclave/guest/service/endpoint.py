@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from enclave.contract import service
 from enclave.contract.config import Listen
-from enclave.contract.service import Address, Reason, Route
+from enclave.contract.service import Reason, Route
 from enclave.guest.service.callers import Callers, Identity
 from enclave.guest.service.contexts import tls_context
-from enclave.guest.service.hop import Hop
+from enclave.guest.service.hop import Dial, Hop
 from enclave.guest.service.streams import Plain, Pump, Tls, readable
 from enclave.guest.service.turns import Turns
 
@@ -102,13 +102,13 @@ class Endpoint:
         self._certified: Certified | None = None
         self._expiry: asyncio.TimerHandle | None = None
 
-    def certify(self, certified: Certified | None, seconds: float = 0.0) -> None:
-        """Use this certificate for `seconds`, and close what its answer no longer admits."""
+    def certify(self, certified: Certified | None, until: float = 0.0) -> None:
+        """Use this `until` a monotonic time. Close what its answer no longer admits."""
         self._certified = certified
         if self._expiry:
             self._expiry.cancel()
         if certified:  # a host that withholds the next answer must not keep this one in force
-            self._expiry = asyncio.get_running_loop().call_later(seconds, self.certify, None)
+            self._expiry = asyncio.get_running_loop().call_at(until, self.certify, None)
         for each in list(self.connections):
             if each in self._admitted or (each.route and each.peer):
                 try:
@@ -133,7 +133,7 @@ class Endpoint:
         self,
         client: socket.socket,
         route: Route,
-        dial: Callable[[Address], Coroutine[Any, Any, socket.socket]],
+        dial: Dial,
         as_server: ssl.SSLContext,
     ) -> None:
         """Take over a connection that the agent made. `as_server` answers it if it speaks TLS."""
@@ -146,6 +146,8 @@ class Endpoint:
         return sum(each.pump.push() if each.pump else bool(each.route) for each in each_one) > 0
 
     def close(self) -> None:
+        """Cut every connection, and take no new one."""
+        self._certified = None
         if self._expiry:
             self._expiry.cancel()
         for each in list(self.connections):
@@ -217,7 +219,7 @@ class Endpoint:
         connection: Connection,
         route: Route,
         client: socket.socket,
-        dial: Callable[[Address], Coroutine[Any, Any, socket.socket]],
+        dial: Dial,
         as_server: ssl.SSLContext,
     ) -> tuple[Plain, Plain]:
         inside = Plain(client)

@@ -7,7 +7,7 @@ import asyncio
 import errno
 import selectors
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -15,6 +15,7 @@ from enclave.contract.service import Address
 
 _LISTEN = b"0A"  # a socket's state
 
+Dial = Callable[[Address], Awaitable[socket.socket]]
 MakeSocket = Callable[[int], socket.socket]  # from a family, in the jail's network namespace
 
 
@@ -55,12 +56,15 @@ async def dial(
 
 
 class LoopbackHop:
-    """`listeners` are bound already."""
+    """`listeners` are bound already. `process` is one in the jail, by its name in /proc."""
 
     def __init__(
-        self, listeners: dict[Address, socket.socket], make: MakeSocket = socket.socket
+        self,
+        listeners: dict[Address, socket.socket],
+        make: MakeSocket = socket.socket,
+        process: str = "self",
     ) -> None:
-        self._listeners, self._make = listeners, make
+        self._listeners, self._make, self._process = listeners, make, process
 
     def selector(self) -> selectors.BaseSelector:
         return selectors.DefaultSelector()
@@ -75,7 +79,7 @@ class LoopbackHop:
 
     def is_listening(self, port: int) -> bool:
         for table in ("tcp", "tcp6"):
-            with suppress(FileNotFoundError), open(f"/proc/self/net/{table}", "rb") as file:
+            with suppress(OSError), open(f"/proc/{self._process}/net/{table}", "rb") as file:
                 rows = (line.split() for line in file)
                 if any(row[3] == _LISTEN and row[1].endswith(b":%04X" % port) for row in rows):
                     return True

@@ -70,6 +70,7 @@ class VmInstance(Instance):
     async def serve(self, request: Request, job: str | None) -> Result:
         """Give the VM its order once it is ready, and report once it has ended."""
         run, launch, console, self._request = self.run, self._launch, self.run.console, request
+        self._publish(request)
         for service in run.services:
             await service.prepare(job)
         facts = {"measurement": launch.measurement, "backend": launch.backend}

@@ -65,6 +65,10 @@ class Streams:
                 self._gateway.admit(self.carry(stream), Listen(host, port))
             case messages.Broker():
                 self._gateway.admit_to_broker(self.carry(stream))
+            case messages.Spare(port) if self._run.plan.bundle.config.listen:
+                from enclave.services.ingress.service import IngressService
+
+                self._run.service(IngressService).offer(port, self.carry(stream))
             case messages.Service() | messages.TpmQuote() if len(self._requests) >= MAX_REQUESTS:
                 stream.close()
             case messages.Service(address, port) if Listen(address, port) in sockets:

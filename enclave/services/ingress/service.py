@@ -10,33 +10,34 @@ from enclave.base.tasks import Tasks
 from enclave.contract import service
 from enclave.events.report import LISTENING
 from enclave.guest.service.streams import readable
-from enclave.jail.address_plan import NetworkPlan
+from enclave.guest.tee import DEFAULT_TEE
 from enclave.jail.spec import Exit, Listen
 from enclave.services import Plan, Run, RunService
 from enclave.services.gateway.service import GatewayService
 from enclave.services.gateway.tunnel import Pipes, Tunnel, is_readable, reset
 from enclave.services.ingress.ports import Publish, Published, open_ports
-from enclave.services.ingress.refusals import MAX_NOTICE_BYTES, read_notice, refusal
+from enclave.services.ingress.refusals import refusal
 
 UNREAD_SECONDS = 300  # for which a caller may leave a reply unread
-NOTICES_PER_SECOND = 1000
-_NOTICES = Listen(*service.NOTICES_ADDRESS, udp=True)
+MAX_SPARES = 16  # for each port
 _PAUSE_SECONDS = 0.1
 
 
 class IngressService(RunService):
     """Until the guest offers a connection, callers wait in the published socket's backlog."""
 
+    on_host = True
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self._config = config = plan.bundle.config
         self._spares = {
-            each.port: Listen(*service.spare_address(n)) for n, each in enumerate(config.listen)
+            each.port: asyncio.Queue[socket.socket](MAX_SPARES) for each in config.listen
         }
-        self.listeners = [_NOTICES, *self._spares.values()]
-        if not plan.launch.library_os:  # under Gramine, these sockets would be the host's
-            routes = NetworkPlan(config.network).routes
-            self.listeners += [Listen(*address, inherited=True) for address in routes]
+        # In a VM the offers come from its runner, and the jail gets no way to make one.
+        ports = self._spares if plan.launch.tee == DEFAULT_TEE else ()
+        self._offered_at = {port: Listen(*service.spare_address(n)) for n, port in enumerate(ports)}
+        self.listeners = list(self._offered_at.values())
         admitted = config.limits.connections or service.CONNECTIONS
         # More than the guest holds, because it is the guest that knows which of them to drop.
         self._most = admitted + 2 * service.most_handshakes(admitted)
@@ -44,14 +45,16 @@ class IngressService(RunService):
         self.ready = asyncio.Event()  # the agent listens on every port
         self._unready = set(self._spares)
         self._published: list[Published] = []
-        self._accepting: dict[int, asyncio.Task[None]] = {}
+        self._accepting: list[asyncio.Task[None]] = []
         self._tunnels: dict[socket.socket, Tunnel] = {}
+        self._is_stopped, self._began = False, time.monotonic()
 
     @asynccontextmanager
     async def serving(self, run: Run) -> AsyncIterator[None]:
         self._run, self._gateway = run, run.service(GatewayService).gateway
         self._tasks, self._pipes = Tasks(), Pipes()
-        self._tasks.start(self._hear_notices())
+        for port, at in self._offered_at.items():
+            self._tasks.start(self._take_offers(port, run.jail.sockets[at]))
         with ExitStack() as self._held:
             self._held.callback(self._pipes.close)
             try:
@@ -66,8 +69,23 @@ class IngressService(RunService):
         return self._published
 
     async def prepare(self, job: str | None) -> None:
-        for port in self._spares:
-            self._accepting[port] = self._tasks.start(self._accept(port))
+        self._began = time.monotonic()
+        if not self._is_stopped:
+            self._accepting = [self._tasks.start(self._accept(port)) for port in self._spares]
+
+    def offer(self, port: int, spare: socket.socket) -> None:
+        """Take over a spare connection, which shows that the agent listens on that port."""
+        spare.setblocking(False)
+        if self._is_stopped:
+            _dismiss(spare)
+        elif port not in self._spares or self._spares[port].full():
+            spare.close()
+        else:
+            self._spares[port].put_nowait(spare)
+            self._unready.discard(port)
+            if not (self._unready or self.ready.is_set()):
+                self.ready.set()
+                self._run.progress.record(LISTENING, time.monotonic() - self._began)
 
     @property
     def open_connections(self) -> int:
@@ -75,37 +93,44 @@ class IngressService(RunService):
 
     def stop_accepting(self) -> None:
         """Leave the callers who wait, and all later ones, to another run on the same socket."""
-        for port, accepting in self._accepting.items():
+        self._is_stopped = True
+        for accepting in self._accepting:
             accepting.cancel()
-            self._tasks.start(self._dismiss_spares(port, accepting))
-        self._accepting = {}
+        for spares in self._spares.values():
+            while not spares.empty():
+                _dismiss(spares.get_nowait())
 
     async def drain(self) -> None:
         self.stop_accepting()
 
     def cut(self) -> None:
-        for accepting in self._accepting.values():
-            accepting.cancel()
+        self.stop_accepting()
         for tunnel in list(self._tunnels.values()):
             tunnel.close()
 
     async def conclude(self, ended: Exit) -> None:
+        self.stop_accepting()
         with suppress(TimeoutError):
             async with asyncio.timeout(service.DRAIN_SECONDS):
                 while any(each.sending for each in self._tunnels.values()):  # noqa: ASYNC110
                     await asyncio.sleep(0.001)
         self.cut()
-        self._read_notices()
+
+    async def _take_offers(self, port: int, listener: socket.socket) -> None:
+        while True:
+            self.offer(port, await next_connection(listener))
 
     async def _accept(self, port: int) -> None:
         listeners = [each.socket for each in self._published if each.port == port]
-        began = time.monotonic()
+        try:
+            await self._pair(port, listeners)
+        finally:
+            for listener in listeners:  # so that callers are refused, unless another run has it
+                listener.close()
+
+    async def _pair(self, port: int, listeners: list[socket.socket]) -> None:
         while True:
-            spare = await _next_connection(self._run.jail.sockets[self._spares[port]])
-            self._unready.discard(port)
-            if not (self._unready or self.ready.is_set()):
-                self.ready.set()
-                self._run.progress.record(LISTENING, time.monotonic() - began)
+            spare = await self._spares[port].get()
             try:
                 while caller := await _next_caller(listeners, spare):
                     if len(self._tunnels) < self._most:
@@ -137,26 +162,6 @@ class IngressService(RunService):
         )
         tunnel.start()
 
-    async def _dismiss_spares(self, port: int, accepting: asyncio.Task[None]) -> None:
-        await asyncio.wait([accepting])  # it was watching the same socket
-        for each in self._published:  # so that callers are refused, unless another run has it
-            if each.port == port:
-                each.socket.close()
-        while True:
-            _dismiss(await _next_connection(self._run.jail.sockets[self._spares[port]]))
-
-    async def _hear_notices(self) -> None:
-        while await readable(self._run.jail.sockets[_NOTICES]):
-            self._read_notices()
-            await asyncio.sleep(_PAUSE_SECONDS)  # the kernel drops what a flood sends meanwhile
-
-    def _read_notices(self) -> None:
-        notices = self._run.jail.sockets[_NOTICES]
-        with suppress(OSError):  # there are no more
-            for _ in range(int(NOTICES_PER_SECOND * _PAUSE_SECONDS)):
-                if event := read_notice(self._config, notices.recv(MAX_NOTICE_BYTES)):
-                    self._run.recorder.record(event)
-
 
 def _dismiss(spare: socket.socket) -> None:
     with spare, suppress(OSError):
@@ -175,7 +180,8 @@ async def _accepted(listener: socket.socket) -> socket.socket | None:
     return connection
 
 
-async def _next_connection(listener: socket.socket) -> socket.socket:
+async def next_connection(listener: socket.socket) -> socket.socket:
+    """Unlike `sock_accept`, this loses no connection when it is cancelled."""
     while True:
         if connection := await _accepted(await readable(listener)):
             return connection

@@ -1,9 +1,24 @@
+import os
+
 import pytest
 
+from tests.enclave.backends.gramine.support import needs_gramine
 from tests.enclave.services.ingress.estate import Estate
+
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="a VM's runner enters the jail's network")
+BACKENDS = [
+    "sim",
+    pytest.param("gramine-direct", marks=needs_gramine),
+    pytest.param("vm", marks=as_root),
+]
 
 
 @pytest.fixture(scope="module")
 def estate(tmp_path_factory):
     with Estate(tmp_path_factory.mktemp("estate")) as estate:
         yield estate
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def backend(request):
+    return request.param

@@ -5,17 +5,23 @@ import socket
 import ssl
 import threading
 from contextlib import AsyncExitStack, contextmanager
+from functools import cached_property
 from itertools import count
+
+from msgspec.structs import replace
 
 from attest.broker import open_broker, serve
 from attest.policy.parse import read_grant
 from enclave.backends.seam import Signing
 from enclave.builder.build import build
 from enclave.dev.first_run import enrol_this_machine
-from enclave.host.simulation import init_simulated_broker
+from enclave.host.identity import Enrolment
+from enclave.host.simulation import SIMULATED_CHIP_TERMS, init_simulated_broker, simulated_chip
+from enclave.host.vm.paravisor import paravisor_of
 from enclave.manifest import load_manifest
 from enclave.run.runner import Runner
 from tests.agents import probe, write_agent
+from tests.enclave.vm.processes import UNBOOTED, rented_vms
 
 NAME = "triage.example.com"
 PORT = 8000
@@ -128,6 +134,15 @@ class Estate:
     def wait(self, work):
         return asyncio.run_coroutine_threadsafe(work, self.loop).result()
 
+    @cached_property
+    def vms(self):
+        """Each is the VM's own runner, as a process that never boots."""
+        folder, enrolment = self.folder / "broker", Enrolment(self.folder, self.identity)
+        enrolment.save(replace(enrolment.load(), chip=self.wait(simulated_chip(folder))))
+        vms = self._held.enter_context(rented_vms(self.folder, folder / "identity.json"))
+        self.boot = {**UNBOOTED, "paravisor": paravisor_of(vms.options.firmware)}
+        return vms
+
     def client_file(self, name):
         path = self.folder / f"{name}-{next(self._numbers)}.pem"
         pem = self.wait(self.broker.add_client(name)).pem
@@ -144,13 +159,15 @@ class Estate:
         folder = self.folder / f"agent-{next(self._numbers)}"
         head = {"name": name, **(agent or {})}
         manifest = write_agent(folder, agent=head, attestation={"tpm": False}, **sections)
-        options = {"broker": self.identity, "backend": backend}
+        options = {"broker": self.identity, "backend": "sim" if backend == "vm" else backend}
         signing = Signing(default_key=self.folder / "signing-key.pem")
         path = folder.with_suffix(".bundle")
         built = self.wait(build(load_manifest(manifest), path, signing=signing, **options))
-        self.wait(
-            self.broker.allow(read_grant(built.config.grant_table(built.measurement) | grant))
-        )
+        table = built.config.grant_table(built.measurement) | grant
+        if backend == "vm":
+            self.vms  # noqa: B018 (enrols the chip)
+            table |= {"tee": "azure-snp", **self.boot, **SIMULATED_CHIP_TERMS}
+        self.wait(self.broker.allow(read_grant(table)))
         return built.path, backend
 
     def start(self, built, code=SERVER, *args, publish=(), connect_to=(), **options):
@@ -158,6 +175,8 @@ class Estate:
 
         async def run():
             where = {"brokers": [self.url], "home": self.folder, "backend": backend}
+            if backend == "vm":
+                where["vm"] = self.vms.options
             async with Runner(connect_to=connect_to, **where) as running.runner:
                 return await running.runner.run(
                     bundle,
