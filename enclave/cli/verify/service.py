@@ -10,15 +10,18 @@ import msgspec
 from attest.base.documents import parse_duration
 from attest.base.net.connect_to import ConnectTo
 from attest.base.net.hosts import as_address
-from attest.errors import BadInput
+from attest.errors import BadInput, Refused
+from attest.evidence.verifier import DEFAULT_TEE
 from attest.identity import BrokerIdentity
 from attest.services import AttestedService
 from attest.services.expected import Expected
 from attest.services.service import fetch_certificate, read_measurements, service_url
 from enclave.base.home import state_folder
+from enclave.cli.images import boot_option, expected_boot, vm_option
 from enclave.cli.output import show, show_json
 from enclave.cli.subcommands import command, file_option, flag, one_of, option, repeated
 
+_UNUSED_PCR = "0" * 64
 _KEY_HOLDERS = {
     "enclave": "in the enclave: a hijacked agent could read it",
     "runner": "with the VM's runner, outside the jail: a hijacked agent cannot read it",
@@ -41,6 +44,8 @@ _KEY_HOLDERS = {
     file_option("--bundle", "this must be what answers"),
     option("--measurement", "HEX", "or code with this measurement"),
 )
+@vm_option
+@boot_option
 @option("--agent", "NAME", "it must be this agent")
 @option(
     "--max-age",
@@ -60,7 +65,13 @@ def _service(arguments: argparse.Namespace) -> int:
     )
     certificate, now = fetch_certificate(url, routes), time.time()
     # An address names no service, so the question is then only what answers there.
-    service = expected.judge(certificate, None if as_address(url.host) else url.host, now)
+    host = None if as_address(url.host) else url.host
+    service = expected.judge(certificate, host, now)
+    if arguments.vm or arguments.boot:  # whose digests depend on the kind of VM
+        if service.tee == DEFAULT_TEE:
+            raise Refused("boot-mismatch", "The service runs under SGX, and not in a VM.")
+        boot = expected_boot(arguments, service.tee, simulated=service.simulated)
+        msgspec.structs.replace(expected, boot=boot).judge(certificate, host, now)
     age, is_named = max(0, int(now - service.attested)), url.host in service.names
     if arguments.json:
         derived = {"age": age, "agent_can_read_key": service.agent_can_read_key}
@@ -99,10 +110,11 @@ def _measurements(arguments: argparse.Namespace) -> tuple[str, ...] | None:
 def _describe(service: AttestedService, age: int, *, compared: bool) -> list[tuple[str, str]]:
     rating = ", ".join([service.tcb_status, *service.advisories])
     code = "as expected" if compared else "to compare it with your own build, add --bundle"
+    claims = {name: value for name, value in service.claims.items() if name != "service_key"}
     return [
         ("measurement", f"{service.measurement} ({code})"),
         ("platform", f"{'SIMULATED ' if service.simulated else ''}{service.tee}, TCB {rating}"),
-        *(("", f"{name} {value}") for name, value in service.claims.items()),
+        *(("", f"{name} {value}") for name, value in claims.items() if value != _UNUSED_PCR),
         ("host", service.host or "no enrolled TPM answered"),
         ("attested", f"{age} s ago, at {_when(service.attested)}"),
         ("valid until", _when(service.expires)),

@@ -1,7 +1,9 @@
 """Attested holders of TLS keys, which ask a real broker for their certificates."""
 
+import asyncio
 import os
 import ssl
+from contextlib import asynccontextmanager
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -9,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from attest.base.certificates import Credential
 from attest.wire import certification, statements
 from attest.wire.keys import CURVE, from_jwk
+from enclave.cli.main import main
 from tests.attest.broker.harness import MEASUREMENT, OTHER_MEASUREMENT, grant
 
 NAME = "triage.example.com"
@@ -95,3 +98,41 @@ def peer(server, credential):
 
 async def client(site, name="ops", **options):
     return Credential.from_pem((await site.broker.add_client(name, **options)).pem)
+
+
+class Server:
+    """Demands a client's certificate, and notes each request's connection."""
+
+    def __init__(self, root, credential):
+        self.root, self.requests, self.open = root, [], 0
+        self.present(credential)
+
+    def present(self, credential):
+        self.context = context(ssl.PROTOCOL_TLS_SERVER, self.root, credential)
+
+    async def answer(self, reader, writer):
+        self.open += 1
+        try:
+            await writer.start_tls(self.context)
+            while await reader.readuntil(b"\r\n\r\n"):
+                self.requests.append(writer)
+                writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhello")
+        except (OSError, asyncio.IncompleteReadError):
+            return
+        finally:
+            self.open -= 1
+            writer.transport.abort()
+
+
+@asynccontextmanager
+async def serving(root, credential):
+    server = Server(root, credential)
+    async with await asyncio.start_server(server.answer, "127.0.0.1", 0) as listening:
+        server.port = listening.sockets[0].getsockname()[1]
+        server.url = f"https://localhost:{server.port}"
+        yield server
+
+
+async def enclave(capsys, *words):
+    code = await asyncio.to_thread(main, [*map(str, words)])
+    return code, "".join(capsys.readouterr())

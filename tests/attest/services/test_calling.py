@@ -7,7 +7,6 @@ import ssl
 import subprocess
 import time
 import urllib.request
-from contextlib import asynccontextmanager
 
 import aiohttp
 import httpx2 as httpx
@@ -23,42 +22,8 @@ from attest.services import Service, ServiceRefused
 from attest.services.expected import Expected
 from attest.services.statement import OID, verify_certificate
 from attest.wire.keys import CURVE, to_jwk
-from enclave.cli.main import main
 from tests.attest.broker.harness import MEASUREMENT, OTHER_MEASUREMENT, grant, refused
-from tests.attest.services.support import NAME, SERVICE, Holder, context, intake, service
-
-
-class Server:
-    """Demands a client's certificate, and notes each request's connection."""
-
-    def __init__(self, root, credential):
-        self.root, self.requests, self.open = root, [], 0
-        self.present(credential)
-
-    def present(self, credential):
-        self.context = context(ssl.PROTOCOL_TLS_SERVER, self.root, credential)
-
-    async def answer(self, reader, writer):
-        self.open += 1
-        try:
-            await writer.start_tls(self.context)
-            while await reader.readuntil(b"\r\n\r\n"):
-                self.requests.append(writer)
-                writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhello")
-        except (OSError, asyncio.IncompleteReadError):
-            return
-        finally:
-            self.open -= 1
-            writer.transport.abort()
-
-
-@asynccontextmanager
-async def serving(root, credential):
-    server = Server(root, credential)
-    async with await asyncio.start_server(server.answer, "127.0.0.1", 0) as listening:
-        server.port = listening.sockets[0].getsockname()[1]
-        server.url = f"https://localhost:{server.port}"
-        yield server
+from tests.attest.services.support import NAME, SERVICE, Holder, enclave, intake, service, serving
 
 
 @pytest.fixture
@@ -76,11 +41,6 @@ async def server(site, tmp_path):
         yield server
 
 
-async def enclave(capsys, *words):
-    code = await asyncio.to_thread(main, [*map(str, words)])
-    return code, "".join(capsys.readouterr())
-
-
 async def other_build(site):
     await site.broker.allow(grant(**SERVICE, measurements=(OTHER_MEASUREMENT,)))
     holder = Holder(site.guest(), OTHER_MEASUREMENT)
@@ -88,6 +48,7 @@ async def other_build(site):
     return holder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
 async def test_stock_curl_and_httpx_work_with_the_owners_files(
     site, server, tmp_path, capsys, remote
@@ -115,6 +76,7 @@ async def test_stock_curl_and_httpx_work_with_the_owners_files(
     assert (await enclave(capsys, "broker", "client", "list", *where))[1].count("revoked") == 2
 
 
+@pytest.mark.slow
 async def test_the_command_says_what_answers_though_it_has_no_clients_file(server, capsys):
     command = ["verify", "service", server.url, "--broker", server.identity]
     code, said = await enclave(capsys, *command)
@@ -134,6 +96,7 @@ async def test_the_command_says_what_answers_though_it_has_no_clients_file(serve
         ([*command, "--measurement", MEASUREMENT.upper()], None),
         ([*command, "--measurement", OTHER_MEASUREMENT], "measurement-mismatch"),
         ([*command, "--agent", "ledger"], "wrong-agent"),
+        ([*command, "--boot", f"mrtd={'0' * 96}"], "boot-mismatch"),
         ([*command, "--max-age", "1ms"], "attestation-stale"),
         (["verify", "service", NAME, *elsewhere], None),
         (["verify", "service", "bank.example.com", *elsewhere], "wrong-name"),
@@ -169,6 +132,7 @@ async def test_a_statement_holds_only_for_its_own_key_root_broker_and_time(site)
     assert x509.load_der_x509_certificate(der).not_valid_after_utc.timestamp() <= now + 300
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Parsed a serial number")
 async def test_a_damaged_certificate_is_refused_and_nothing_else_is_raised(site):
     der, identity = (await service(site)).credential.certificate_der, site.broker.identity

@@ -1,23 +1,20 @@
 """In a confidential VM, the broker certifies the key that the runner holds, and no other."""
 
-import time
-
 import pytest
 
 from attest.evidence.runner import RunnerClaims
-from attest.services.expected import Expected
 from attest.wire.certification import key_digest
 from attest.wire.keys import to_jwk
 from tests.attest.broker.attestation.cloud import VmGuest, on
 from tests.attest.broker.harness import refused
-from tests.attest.services.support import NAME, SERVICE, Holder
+from tests.attest.services.support import SERVICE, Holder, enclave, serving
 from tests.vms import KINDS
 
 pytestmark = pytest.mark.slow
 
 
 @on(KINDS)
-async def test_in_a_vm_only_the_runners_key_is_certified(cloud, tee):
+async def test_in_a_vm_only_the_runners_key_is_certified(cloud, tee, capsys):
     vm = cloud.boot(tee)
     await cloud.allow(vm, **SERVICE)
     runner = Holder(guest := VmGuest(cloud.site, vm))
@@ -31,6 +28,12 @@ async def test_in_a_vm_only_the_runners_key_is_certified(cloud, tee):
         await Holder(guest).certify()
     await runner.certify()
 
-    expected = Expected(broker=cloud.broker.identity, simulated=True, boot=vm.boot)
-    service = expected.judge(runner.credential.certificate_der, NAME, time.time())
-    assert (service.tee, service.agent_can_read_key) == (tee, False)
+    key, digest = next(iter(vm.boot.items()))
+    async with serving(runner.got.root, runner.credential) as server:
+        command = ["verify", "service", server.url, "--broker", cloud.site.folder / "identity.json"]
+        code, said = await enclave(capsys, *command, "--boot", f"{key}={digest}")
+        assert code == 0
+        assert f"SIMULATED {tee}" in said
+        assert "a hijacked agent cannot read it" in said
+        code, said = await enclave(capsys, *command, "--boot", f"{key}={'1' * len(digest)}")
+        assert (code, f"The service's {key} is {digest}" in said) == (1, True)

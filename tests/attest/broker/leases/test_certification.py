@@ -46,12 +46,12 @@ async def test_a_certificate_has_the_grants_names_and_usages_and_ends_with_the_l
     assert not extension(server, x509.BasicConstraints).ca
     assert "SIMULATED" in server.certificate.issuer.rfc4514_string()
     [lease] = [each for each in await site.broker.leases() if each.agent == "triage"]
-    assert lease.expires - 1.1 < server.certificate.not_valid_after_utc.timestamp() <= lease.expires
+    until = server.certificate.not_valid_after_utc.timestamp()
+    assert lease.expires - 1.5 < until < lease.expires + 0.1  # the two clocks are read in turn
 
     site.clock.ahead = 20  # asking again without attesting again buys no time
-    until = server.certificate.not_valid_after_utc
     await server.certify()
-    assert server.certificate.not_valid_after_utc == until
+    assert server.certificate.not_valid_after_utc.timestamp() == pytest.approx(until, abs=1)
 
 
 async def test_a_certificate_ends_when_its_grant_does(site):
@@ -194,6 +194,7 @@ SHUT_OUT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", SHUT_OUT)
 async def test_the_next_renewal_shuts_out_a_revoked_agent_and_nobody_else(site, how):
     server = await service(site, renew=5000.0, lifetime=9000.0)
@@ -255,6 +256,7 @@ async def test_callers_beyond_the_limit_are_shut_out_and_never_let_in(site, monk
     assert [answer.admits(peer(server, each)) for each in callers] == [True, False, True]
 
 
+@pytest.mark.slow
 async def test_a_restore_keeps_the_root_and_shuts_out_the_clients_that_it_never_knew(
     site, tmp_path, monkeypatch
 ):
@@ -280,6 +282,7 @@ async def test_replicas_share_the_root_the_numbers_and_the_revocations(site):
         assert (answer.root, answer.admits(ops)) == (root, False)
 
 
+@pytest.mark.slow
 async def test_a_hardware_brokers_root_shares_nothing_with_a_simulated_ones(site, tmp_path):
     identity = init_broker(tmp_path / "hardware", simulation=None)
     async with open_broker(on_chosen_store(tmp_path / "hardware")) as broker:

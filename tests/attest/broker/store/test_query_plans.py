@@ -10,6 +10,7 @@ from tests.postgres import is_postgres
 
 # These grow only by the owner's hand, or by one row for each platform or relay process.
 SMALL = {"revocations", "join_tokens", "policies", "samples", "relay_ledgers", "collateral"}
+SMALL |= {"orders"}
 
 
 def scanned_on_sqlite(db, sql, parameters):
@@ -75,7 +76,8 @@ async def test_the_busy_paths_use_indexes(site, monkeypatch):
         }
     )
     assert len(scans) > 25
-    # The sweep of tokens reads one row for each of the last hour's leases.
+    # These sweeps read one row for each of the last hour's leases.
     assert [(sql.split(" WHERE")[0], tables) for sql, tables in scans.items() if tables] == [
-        ("DELETE FROM relay_tokens", {"relay_tokens"})
+        ("DELETE FROM relay_tokens", {"relay_tokens"}),
+        ("DELETE FROM certified", {"certified"}),
     ]
