@@ -212,9 +212,9 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
     ):
         announce = None
         if arguments.publish:
-            from enclave.cli.published import announcer
+            from enclave.run.published import announcer
 
-            announce = await announcer(bundle, dev=arguments.dev)
+            announce = await announcer(bundle, say, dev=arguments.dev)
         stop, signals = _stop_on_signals()
         with outputs(arguments.audit) as (stdout, stderr, audit):
             result = await _way_to_run(runner, arguments)(
