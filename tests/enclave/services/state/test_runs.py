@@ -148,7 +148,7 @@ async def test_one_changed_page_sends_little_even_after_a_restart(each_backend, 
 
 
 @pytest.mark.parametrize("variant", [{"checkpoint_every": "0.2s"}])
-async def test_a_job_is_checkpointed_unasked_and_its_successor_goes_on(each_backend, stage):
+async def test_a_job_is_checkpointed_unasked_and_its_successor_goes_on(stage):
     job = await stage.job()
     running = await stage.start(job, "Path('f').write_text('kept'); print(); time.sleep(600)")
     while not (await stage.broker.state(job)).head or not read_tree(await stage.opened(job)):
