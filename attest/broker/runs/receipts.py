@@ -15,6 +15,7 @@ from attest.broker.store.encryption import digest
 from attest.broker.store.leases import LAPSED, Lease, lease_of_run
 from attest.broker.store.relay import totals_of
 from attest.broker.store.schema import Queries, Row
+from attest.broker.store.states import last_checkpoint
 from attest.errors import BadInput, Problem, Refused
 from attest.wire import statements
 
@@ -49,11 +50,19 @@ async def issue_interim(core: Core, lease: str) -> bytes:
             last_attested=_moment(now.renewed),
             as_of=_moment(round(core.clock(), 3)),
             lease_lost=now.ended[0] if now.ended else lost,
-            checkpoint=None,
+            checkpoint=_checkpoint(db, now.job),
         )
         return receipts.InterimReceipt(observed=observed)
 
     return receipts.sign(await core.store.read(gather), core.statement_key)
+
+
+def _checkpoint(db: Queries, job: str | None) -> receipts.LastCheckpoint | None:
+    if (last := last_checkpoint(db, job) if job else None) is None:
+        return None
+    return receipts.LastCheckpoint(
+        **pick(last, "number", "digest", "lease"), time=_moment(last.time)
+    )
 
 
 def _unclosed(db: Queries, lease: str) -> Lease:
