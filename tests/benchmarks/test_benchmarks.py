@@ -16,6 +16,7 @@ EXPECTED = {
     "agent": (None, "whole run +sim"),
     "baselines": ("socat", "hook, ms +with"),
     "broker": (None, "peak memory, MB +after the flood"),
+    "checkpoints": (None, "launch to a restored agent, ms +sim, 1 MB, files"),
     "control": (None, "written past the limit, MiB +disk = 64MiB"),
     "denials": (None, "copy.deepcopy, nothing else, ms +with"),
     "gramine": ("gramine-direct", "pass, CPU s +recipe"),

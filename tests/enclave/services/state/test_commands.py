@@ -54,7 +54,7 @@ def test_an_owner_opens_continues_and_restores_the_state_of_killed_runs(tmp_path
         assert scene.unsealed("--job", job) == {"log": b"a"}
         order = scene.as_owner("broker", "order", *create, "--after", job).strip()
         assert scene.append("--order", order, "b").stdout == "ab\n"
-        scene.as_owner("broker", "backup", "-o", "backup")
+        scene.as_owner("broker", "backup", "backup")
         assert scene.append("--order", order, "c").stdout == "abc\n"
     shown = json.loads(scene.as_owner("broker", "state", "show", order, "--json"))["state"]
     assert (shown["id"], shown["holder"], len(shown["history"])) == (job, order, 3)
