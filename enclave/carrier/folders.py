@@ -18,8 +18,7 @@ from msgspec import Meta
 
 from attest.base.files import opened, write_all
 from enclave.bundle.stage import CLOCK_TICK_NS
-from enclave.carrier.messages import decode, encode
-from enclave.carrier.prelude import LENGTH, sized
+from enclave.carrier.messages import LENGTH_BYTES, decode, encode, sized
 
 MAX_DEPTH = 128
 CHUNK_BYTES = 256 * 1024
@@ -226,9 +225,9 @@ class Receiver:
             os.utime(descriptor, ns=(record.mtime_ns, record.mtime_ns))
 
     def _next(self) -> bytes:
-        prefix = self._source.read(LENGTH.size)
+        prefix = self._source.read(LENGTH_BYTES)
         if (size := int.from_bytes(prefix)) > CHUNK_BYTES:
             raise ValueError("a record is too long")
-        if len(prefix) < LENGTH.size or len(data := self._source.read(size)) < size:
+        if len(prefix) < LENGTH_BYTES or len(data := self._source.read(size)) < size:
             raise ConnectionResetError(errno.ECONNRESET, "its copy was cut short")
         return data

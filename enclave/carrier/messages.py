@@ -7,9 +7,9 @@ from msgspec import Meta
 
 from attest.errors import Problem, Refused
 from enclave.carrier.frames import Stream
-from enclave.carrier.prelude import LENGTH, sized
 from enclave.events.report import Event, Report, State, Step
 
+LENGTH_BYTES = 4
 MAX_ORDER_BYTES = 2**20  # and of any other message from the host
 MAX_REPORT_BYTES = 24 * 2**20  # from the VM; the last one holds the receipt
 MAX_PATIENCE_SECONDS = 60.0
@@ -160,6 +160,11 @@ OpenedByVm = Dial | Broker | Service | TpmQuote | Standard | Folder | Spare
 encode = msgspec.msgpack.encode
 
 
+def sized(data: bytes) -> bytes:
+    """Bytes after their length."""
+    return len(data).to_bytes(LENGTH_BYTES) + data
+
+
 def decode(data: bytes, kind: Any) -> Any:
     """A message of that type. The ValueError for anything else quotes nothing of it."""
     try:
@@ -175,6 +180,6 @@ async def send(stream: Stream, message: _Message) -> None:
 
 async def receive(stream: Stream, kind: Any, limit: int) -> Any:
     """The next message. Raises ConnectionError if the stream was cut, and else ValueError."""
-    if (size := int.from_bytes(await stream.read(LENGTH.size))) > limit:
+    if (size := int.from_bytes(await stream.read(LENGTH_BYTES))) > limit:
         raise ValueError(f"it sent a message of more than {limit:,} bytes")
     return decode(await stream.read(size), kind)

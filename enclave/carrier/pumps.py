@@ -101,6 +101,19 @@ def tcp_pair() -> tuple[socket.socket, socket.socket]:
     return near, accepted[0]
 
 
+def keep_alive(connection: socket.socket) -> None:
+    """Make a TCP carrier prompt, and have it fail within two minutes if its peer vanishes."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = {
+        socket.TCP_NODELAY: 1,
+        socket.TCP_KEEPIDLE: 30,
+        socket.TCP_KEEPINTVL: 10,
+        socket.TCP_USER_TIMEOUT: 120_000,
+    }
+    for option, value in options.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
 async def settle(streams: Collection[Stream], is_busy: Callable[[Stream], object]) -> bool:
     """Wait until none is busy, for as long as they move bytes. Return whether none is."""
     moved, deadline = -1, 0.0

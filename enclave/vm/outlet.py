@@ -98,7 +98,11 @@ class Outlet:
         theirs, ours = os.pipe()
 
         async def receive() -> None:
-            with os.fdopen(ours, "wb"), self.open(messages.Standard(0)) as stream, suppress(OSError):
+            with (
+                os.fdopen(ours, "wb"),
+                self.open(messages.Standard(0)) as stream,
+                suppress(OSError),
+            ):
                 await copy_to(ours, stream)
 
         self._tasks.start(receive())

@@ -2,45 +2,23 @@
 
 import os
 import select
-import socket
 import time
-from contextlib import suppress
-from pathlib import Path
 
-from enclave.carrier.prelude import MAGIC, PORT_NAME, TCP_PORT, keep_alive
+from enclave.carrier.prelude import PORT_NAME
 
-GREETING_SECONDS = 5.0
 _POLL_SECONDS = 0.01
-_VIRTIO_CONSOLE = "0x0003\n"
+_VIRTIO_CONSOLE = b"0x0003\n"
 
 
 def open_carrier() -> int:
     """A blocking descriptor, on which the host has started to speak."""
-    devices = Path("/sys/bus/virtio/devices").glob("*/device")
-    if any(device.read_text() == _VIRTIO_CONSOLE for device in devices):
-        return _virtio_port()
-    from enclave.vm import dhcp
+    if _VIRTIO_CONSOLE not in _attributes("/sys/bus/virtio/devices", "device"):
+        from enclave.vm.rented import wait_for_host
 
-    dhcp.configure()
-    with socket.create_server(("", TCP_PORT)) as listener:
-        return first_host(listener)
-
-
-def first_host(listener: socket.socket) -> int:
-    """The first connection that starts as a host does. A port scan does not use up the VM."""
-    while True:
-        with suppress(OSError), listener.accept()[0] as connection:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(MAGIC))
-            connection.settimeout(GREETING_SECONDS)
-            if connection.recv(len(MAGIC), socket.MSG_PEEK)[:-2] == MAGIC[:-2]:  # of any version
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
-                connection.setblocking(True)
-                keep_alive(connection)
-                return connection.detach()
-
-
-def _virtio_port() -> int:
-    while not (name := _port_name()):  # the device names its ports a moment after it appears
+        return wait_for_host()
+    wanted = f"{PORT_NAME}\n".encode()
+    # The device names its ports a moment after it appears.
+    while not (name := _attributes("/sys/class/virtio-ports", "name").get(wanted)):
         time.sleep(_POLL_SECONDS)
     port = os.open(f"/dev/{name}", os.O_RDWR)
     poller = select.poll()
@@ -51,8 +29,11 @@ def _virtio_port() -> int:
     return port
 
 
-def _port_name() -> str | None:
-    for file in Path("/sys/class/virtio-ports").glob("*/name"):
-        if file.read_text().strip() == PORT_NAME:
-            return file.parent.name
-    return None
+def _attributes(folder: str, attribute: str) -> dict[bytes, str]:
+    """The devices in a folder of sysfs, by the value of one attribute."""
+    found = {}
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        if os.path.exists(path := f"{folder}/{name}/{attribute}"):
+            with open(path, "rb") as file:
+                found[file.read()] = name
+    return found

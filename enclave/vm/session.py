@@ -9,8 +9,8 @@ import os
 import socket
 import traceback
 from contextlib import AsyncExitStack, suppress
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
 from msgspec.structs import replace
 
@@ -27,13 +27,14 @@ from enclave.contract import layout
 from enclave.events.report import BY_OPERATOR, Ending, Event, Result, State, Step
 from enclave.host.vm import Hardware
 from enclave.jail.spec import Mount
-from enclave.run.instance import Instance
 from enclave.run.launch import launch_here
 from enclave.run.request import Request
 from enclave.services import HeldKey, Plan, Run, Site, plan_services
-from enclave.services.gateway import server  # noqa: F401 (while the bundle is being copied)
 from enclave.vm.disclosure import Disclosure
 from enclave.vm.outlet import Forwarded, HostsTpm, Outlet
+
+if TYPE_CHECKING:
+    from enclave.run.instance import Instance
 
 BACKEND = "vm"
 FAREWELL_SECONDS = 60.0  # for the host to take the report and hang up
@@ -47,18 +48,6 @@ def serve(descriptor: int, home: Path, digest: str, hardware: Hardware) -> None:
 
     allow_more_open_files()
     asyncio.run(whole())
-
-
-class _Instance(Instance):
-    """The host keeps a closing statement that no broker took, since the VM keeps nothing."""
-
-    def __init__(self, run: Run, news: "asyncio.Queue[messages.News]") -> None:
-        super().__init__(run)
-        self._news = news
-
-    def _keep_statement(self, request: Request, statement: str) -> list[Path]:
-        self._news.put_nowait(messages.Unclosed(self.supervisor.lease.id or "", statement))
-        return [Path(messages.KEPT_BY_HOST)]
 
 
 class _Session:
@@ -98,7 +87,7 @@ class _Session:
             problem = error if is_safe and isinstance(error, Problem) else ours
             self._news.put_nowait(messages.Failed.of(problem))
 
-    async def _launch(self, stack: AsyncExitStack, bundle: StagedBundle) -> Instance:
+    async def _launch(self, stack: AsyncExitStack, bundle: StagedBundle) -> "Instance":
         # `simulated` only labels the report. The evidence is whatever the hardware gives.
         launch = plan_launch(bundle, BACKEND)
         launch = replace(launch, tee=self._hardware.tee, simulated=bundle.config.broker.simulated)
@@ -120,8 +109,7 @@ class _Session:
         plan = Plan(site, bundle, launch, folders, self._hardware, tpm)
         services = [Forwarded(s, self._outlet) if s.on_host else s for s in plan_services(plan)]
         run_id = os.urandom(6).hex()
-        make = partial(_Instance, news=self._news)
-        launched = launch_here(run_id, plan, services, self._mounts, make)
+        launched = launch_here(run_id, plan, services, self._mounts, self._make_instance)
         instance = await stack.enter_async_context(launched)
         run = self._run = instance.run
         run.recorder.on_event = self._notice
@@ -130,6 +118,11 @@ class _Session:
         background.start(self._obey(run))
         background.start(self._tell_of_start(run))
         return instance
+
+    def _make_instance(self, run: Run) -> "Instance":
+        from enclave.vm.instance import InnerInstance  # while the guest boots
+
+        return InnerInstance(run, self._news.put_nowait)
 
     def _make_key(self) -> HeldKey:
         """A service's TLS key. All evidence names it, so the broker certifies no other."""
@@ -141,7 +134,7 @@ class _Session:
         self._hardware.service_key = to_jwk(key.public_key())
         return HeldKey(key, self._outlet.spare)
 
-    async def _serve(self, instance: Instance) -> Result:
+    async def _serve(self, instance: "Instance") -> Result:
         run, outlet = instance.run, self._outlet
         config = run.plan.bundle.config
         await instance.booted()
@@ -156,6 +149,8 @@ class _Session:
                 except (OSError, ValueError) as error:
                     why = getattr(error, "strerror", error)
                     raise Unavailable(f"The VM cannot take {mount.target}: {why}.") from None
+            stdout: BinaryIO
+            stderr: BinaryIO
             stdout = stderr = stack.enter_context(open(os.devnull, "wb"))  # noqa: ASYNC230, SIM115
             if self._disclosure.console:
                 stdout = await stack.enter_async_context(outlet.output(1))

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,10 +14,8 @@ from msgspec.structs import replace
 from attest.base.text import printable
 from attest.errors import Problem
 from enclave.base.tasks import Period, Tasks
-from enclave.bundle.index import FOLDER, Entry, encode_index
 from enclave.carrier import messages
-from enclave.carrier.frames import WINDOW, Carrier
-from enclave.carrier.prelude import MAGIC, sized
+from enclave.carrier.frames import Carrier
 from enclave.contract import layout
 from enclave.control.live import LiveRun
 from enclave.events.network import EVENTS_PERIOD
@@ -26,11 +24,12 @@ from enclave.jail.spec import Exit, Mount, Usage
 from enclave.run.instance import Instance, keep_statement
 from enclave.run.request import Request
 from enclave.run.vm.remote import RemoteJail
+from enclave.run.vm.sending import send_bundle
 from enclave.run.vm.streams import Streams
 from enclave.services import Run
 from enclave.services.gateway.service import GatewayService
 
-BOOT_SECONDS = 600.0  # once the bundle is sent; emulation on a busy host is very slow
+BOOT_SECONDS = 600.0  # and one for each MiB of the bundle; emulation on a busy host is slow
 OVERTIME_SECONDS = 120.0  # past a limit or a grace period that the VM itself should enforce
 MAX_EVENTS = 10_000
 MAX_TEXT = 4096
@@ -57,11 +56,11 @@ class VmInstance(Instance):
         self._period = Period(EVENTS_PERIOD)
 
     @asynccontextmanager
-    async def conversing(self, entries: Sequence[Entry]) -> AsyncIterator[None]:
-        """Send the bundle and listen to the VM, while the block lasts."""
+    async def conversing(self, size: int) -> AsyncIterator[None]:
+        """Send the bundle, of `size` bytes, and listen to the VM, while the block lasts."""
         with self._carrier:
-            self._tasks.start(self._send(entries))
-            self._tasks.start(self._listen())
+            self._tasks.start(self._send())
+            self._tasks.start(self._listen(size))
             try:
                 yield
             finally:
@@ -164,35 +163,15 @@ class VmInstance(Instance):
     def _grace(self) -> float:
         return layout.GRACE_SECONDS + sum(s.grace for s in self.run.services) + OVERTIME_SECONDS
 
-    async def _send(self, entries: Sequence[Entry]) -> None:
-        """The VM checks every byte, so a copy that has changed here goes no further."""
-        carrier, root = self._carrier, self.run.plan.bundle.root
-        pending = bytearray(MAGIC + sized(encode_index(entries)))
-
-        async def flush() -> None:
-            for start in range(0, len(pending), WINDOW):
-                await carrier.room()
-                carrier.send(bytes(pending[start : start + WINDOW]))
-            pending.clear()
-
-        try:
-            for entry in sorted(entries, key=lambda entry: entry.path):
-                if entry.mode != FOLDER and not carrier.loss:
-                    with open(f"{root}{entry.path}", "rb", 0) as file:  # noqa: ASYNC230
-                        while chunk := file.read(WINDOW):
-                            pending += chunk
-                            if len(pending) >= WINDOW:
-                                await flush()
-            await flush()
-        except OSError as error:
-            carrier.fail(f"the bundle's copy cannot be read: {error.strerror}")
+    async def _send(self) -> None:
+        carrier = self._carrier
+        await send_bundle(self.run.plan.bundle, carrier)
         with suppress(ConnectionError):
             while True:
                 await messages.send(carrier.control, await self._commands.get())
 
-    async def _listen(self) -> None:
+    async def _listen(self, size: int) -> None:
         control, limit = self._carrier.control, messages.MAX_REPORT_BYTES
-        size = sum(entry.size for entry in self.run.plan.bundle.measured()[0])
         try:
             async with asyncio.timeout(BOOT_SECONDS + size / 2**20) as booting:
                 while not (self._finished or self._failure):

@@ -49,6 +49,7 @@ async def launch_vm(
     config, (entries, altered) = plan.bundle.config, plan.bundle.measured()
     require_unaltered(altered)
     require_vm_guest(plan.bundle)
+    size = sum(entry.size for entry in entries)
     async with AsyncExitStack() as stack:
         held = stack.enter_context(ExitStack())
         pinned = pin_mounts(JailSpec((), mounts=mounts), held)
@@ -61,8 +62,7 @@ async def launch_vm(
             protection = SIMULATED if config.broker.simulated else _RENTED
             launch = replace(plan.launch, protection=protection, boot=vm.boot)
         else:
-            size = sum(entry.size for entry in entries) + await asyncio.to_thread(_size, folders)
-            memory = _memory(plan, size) // _MIB
+            memory = _memory(plan, size + await asyncio.to_thread(_size, folders)) // _MIB
             vm = await stack.enter_async_context(machine.local(plan, options, memory, say))
             launch = replace(plan.launch, boot=vm.boot)
         jail = RemoteJail(vm, _listeners(services, held))
@@ -79,7 +79,7 @@ async def launch_vm(
         for service in services:
             await stack.enter_async_context(service.serving(run))
         instance = VmInstance(run, jail, folders)
-        await stack.enter_async_context(instance.conversing(entries))
+        await stack.enter_async_context(instance.conversing(size))
         yield instance
 
 

@@ -22,8 +22,8 @@ from enclave.backends.vm import accelerator, qemu
 from enclave.backends.vm.image import Image, read_image
 from enclave.backends.vm.options import VmOptions
 from enclave.base.leftovers import temporary_folder
-from enclave.carrier.prelude import TCP_PORT, keep_alive
-from enclave.carrier.pumps import in_thread
+from enclave.carrier.prelude import TCP_PORT
+from enclave.carrier.pumps import in_thread, keep_alive
 from enclave.events.report import one_line
 from enclave.host.identity import Enrolment
 from enclave.host.vm.paravisor import paravisor_of, provision

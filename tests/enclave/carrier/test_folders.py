@@ -11,7 +11,7 @@ import pytest
 
 from attest.base.files import opened
 from enclave.carrier.folders import MAX_DEPTH, Receiver, Sender
-from enclave.carrier.prelude import sized
+from enclave.carrier.messages import sized
 
 
 class Copy:
@@ -105,7 +105,8 @@ def test_no_link_is_followed_at_either_end(copy, tmp_path):
     (copy.source / "folder").symlink_to(outside)
     (copy.source / "file").symlink_to(outside / "file")
     os.mkfifo(copy.source / "fifo")
-    assert b"private" not in (sent := copy.records())
+    sent = copy.records()
+    assert b"private" not in sent
     copy.apply(sent)
     with pytest.raises(NotADirectoryError):
         copy.apply(records(["_File", [b"folder", b"file"], 0o644, 0], b"changed", b""))

@@ -81,7 +81,7 @@ def _be_a_vm(folder, home, identity):
         with SoftwareTpm(Path(own, "tpm")) as tpm:
             hardware = AzureVm(Vtpm(tpm.exchange))
             hardware.vek = vek  # as Azure's metadata service would give it
-            serve(0, Path(own), lambda: hardware)
+            serve(0, own, lambda: hardware)
 
 
 if __name__ == "__main__":

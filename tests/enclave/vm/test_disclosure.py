@@ -42,7 +42,8 @@ def disclosure(**agent):
 def test_a_denial_leaves_whole_only_with_the_audit_hook(event):
     shown = disclosure().event(event)
     assert (shown.kind, shown.observer) == (event.kind, event.observer)
-    assert "rivate" not in repr(shown) and shown.port in (None, 443)
+    assert "rivate" not in repr(shown)
+    assert shown.port in (None, 443)
     assert disclosure(audit_hook=True).event(event) == event
 
 

@@ -2,22 +2,22 @@
 
 import asyncio
 import hashlib
-import io
 import socket
+import warnings
 from contextlib import asynccontextmanager
 
 import pytest
 
 import enclave
-from attest.errors import BadInput, Refused
-from enclave.bundle.index import FILE, FOLDER, Entry, encode_index
+from attest.errors import Refused
+from enclave.bundle.index import FILE, Entry, encode_index
 from enclave.bundle.stage import stage
 from enclave.carrier import messages
 from enclave.carrier.frames import HEADER, Carrier
-from enclave.carrier.prelude import MAGIC, sized
+from enclave.carrier.prelude import MAGIC
+from enclave.run.vm import sending
 from enclave.vm import main
-from enclave.vm.port import first_host
-from enclave.vm.receiving import receive_files
+from enclave.vm.rented import first_host
 from tests.agents import write_agent
 from tests.enclave.vm.processes import rented_vms
 
@@ -36,36 +36,64 @@ def entry(path, content=b""):
     return Entry(path, FILE, len(content), hashlib.sha256(content).hexdigest())
 
 
-def test_the_digest_is_fixed_before_the_index_is_parsed(tmp_path):
+class Fixing(list):
+    fix_bundle = list.append
+
+
+def prelude(*parts):
+    return MAGIC + len(parts).to_bytes(8) + b"".join(len(p).to_bytes(8) + p for p in parts)
+
+
+def refusal(sent, home, hardware):
+    host, vm = socket.socketpair()
+    with host, vm, warnings.catch_warnings(action="ignore"):  # of forking beside pytest's threads
+        host.sendall(sent)
+        host.shutdown(socket.SHUT_WR)
+        main.serve(vm.fileno(), str(home), lambda: hardware)
+        return messages.decode(host.recv(999)[HEADER.size + 4 :], messages.Failed).cause
+
+
+def test_nothing_is_parsed_unless_the_digest_has_been_fixed(tmp_path):
     class Refusing:
         def fix_bundle(self, digest):
             raise Refused("bundle-not-measured", f"Not {digest.hex()}.")
 
-    host, vm = socket.socketpair()
-    with host, vm:
-        host.sendall(MAGIC + sized(b"not an index"))
-        host.shutdown(socket.SHUT_WR)
-        main.serve(vm.fileno(), tmp_path, Refusing)
-        failed = messages.decode(host.recv(999)[HEADER.size + 4 :], messages.News)
-    assert failed.cause == f"Not {hashlib.sha256(b'not an index').hexdigest()}."
-    assert list(tmp_path.iterdir()) == []
+    cause = refusal(prelude(b"not an index"), tmp_path, Refusing())
+    assert cause == f"Not {hashlib.sha256(b'not an index').hexdigest()}."
 
 
 @pytest.mark.parametrize(
-    ("entries", "sent", "why"),
+    ("entries", "files", "why"),
     [
-        ([entry("/a", b"good")], b"evil", "not what the bundle's index says"),
-        ([entry("/../a")], b"", "not a plain path"),
-        ([entry("/a"), entry("/a/b")], b"", "both a file and a folder"),
-        ([entry("/a"), entry("/a")], b"", "twice"),
-        ([entry("/dev/tpm0")], b"", "the jail provides"),
-        ([Entry("/a", "4755")], b"", "unknown mode"),
-        ([Entry("/a", FILE, -1)], b"", "larger than"),
+        ([entry("/a", b"good")], [b"evil"], "not those of the bundle's index"),
+        ([entry("/a")], [b"", b""], "not those of the bundle's index"),
+        ([entry("/a")], [], "not those of the bundle's index"),
+        ([entry("/../a")], [b""], "not a plain path"),
+        ([entry("/a"), entry("/a/b")], [b"", b""], "both a file and a folder"),
+        ([entry("/dev/tpm0")], [b""], "the jail provides"),
+        ([Entry("/a", "4755")], [b""], "unknown mode"),
     ],
 )
-def test_only_the_files_that_the_fixed_index_names_are_taken(tmp_path, entries, sent, why):
-    with pytest.raises(BadInput, match=why):
-        receive_files(encode_index(entries), io.BytesIO(sent), tmp_path / "copy")
+def test_only_the_files_that_the_fixed_index_names_are_taken(tmp_path, entries, files, why):
+    index, fixed = encode_index(entries), Fixing()
+    assert why in refusal(prelude(index, *files), tmp_path, fixed)
+    assert fixed == [hashlib.sha256(index).digest()]
+    assert not (tmp_path / "bundle").exists()
+
+
+@pytest.mark.parametrize(
+    ("sent", "why"),
+    [
+        (b"enclave-carrier/2\n", "another release"),
+        (prelude(), "no bundle"),
+        (prelude(b"index")[:-1], "hung up"),
+        (MAGIC + b"\xff" * 8, "cannot hold"),
+    ],
+)
+def test_a_faulty_prelude_fixes_no_digest(tmp_path, sent, why):
+    fixed = Fixing()
+    assert why in refusal(sent, tmp_path, fixed)
+    assert fixed == []
 
 
 @pytest.mark.parametrize(
@@ -106,11 +134,9 @@ async def ready_vm(bundle):
     async with enclave.Runner(dev=True, backend="vm") as runner:
         with stage(bundle) as staged:
             await runner._owner.prepare(staged.config)  # which enrols this host
-            entries = sorted(staged.measured()[0], key=lambda each: each.path)
-            files = [staged.read(each.path) for each in entries if each.mode != FOLDER]
+            sent = b"".join(sending.prelude(staged))
     with rented_vms() as vms, socket.create_connection(vms.listening) as connection:
-        prelude = b"".join([MAGIC, sized(encode_index(entries)), *files])
-        await asyncio.to_thread(connection.sendall, prelude)
+        await asyncio.to_thread(connection.sendall, sent)
         with Carrier(connection.fileno(), lambda *_: None, is_host=True) as carrier:
             assert isinstance(await news(carrier), messages.Ready)
             yield carrier
@@ -128,6 +154,6 @@ async def test_the_vm_itself_refuses_arguments_and_a_second_order(tmp_path):
         await messages.send(carrier.control, ORDER | {"args": [b"print(1)"]})
         assert "admits no arguments" in (await news(carrier)).cause
     async with ready_vm(bundle) as carrier:
-        await carrier.control.write(sized(messages.encode(ORDER)) * 2)
+        await carrier.control.write(messages.sized(messages.encode(ORDER)) * 2)
         await carrier.lost.wait()
         assert carrier.loss == "it hung up"

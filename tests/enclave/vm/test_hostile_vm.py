@@ -8,11 +8,11 @@ import pytest
 
 import enclave
 from enclave.backends.vm.options import VmOptions
-from enclave.bundle.read import hash_bundle
+from enclave.bundle.stage import stage
 from enclave.carrier import messages as m
 from enclave.carrier.frames import Carrier
-from enclave.carrier.prelude import MAGIC
 from enclave.events.report import Event, Report
+from enclave.run.vm.sending import prelude
 from tests.enclave.vm.processes import rented_vms
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
@@ -24,8 +24,8 @@ DONE = Report(outcome="exited", exit_code=0)
 def run(bundle, tmp_path):
     def skip_bundle(listener):
         connection, _ = listener.accept()
-        left = int.from_bytes(connection.recv(len(MAGIC) + 4, socket.MSG_WAITALL)[-4:])
-        left += sum(entry.size for entry in hash_bundle(bundle).entries)
+        with stage(bundle) as staged:
+            left = sum(map(len, prelude(staged)))
         while left:
             left -= len(connection.recv(min(left, 2**20)))
         return connection

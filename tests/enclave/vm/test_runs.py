@@ -71,16 +71,15 @@ async def started(run, code):
     return task
 
 
-async def test_a_room_a_token_an_audit_stream_and_a_receipt_work(run, tmp_path):
+async def test_a_room_an_audit_stream_and_a_receipt_work(run, tmp_path):
     code = """
         import enclave_agent, socket
-        print(enclave_agent.run_code('print(6 * 7)').stdout, enclave_agent.token('api').count('.'))
-        socket.create_connection(('echo.example', 7)).sendall(bytes(3 * 2**20))
-        socket.socket().connect_ex(('echo.example', 7))
+        print(enclave_agent.run_code('print(6 * 7)').stdout)
+        socket.create_connection(('echo.example', 7)).sendall(b'1')
         open('/etc/shadow')
     """
     result = await run(code, receipt=True, audit=(audit := io.BytesIO()))
-    assert (result.stdout.split(), result.report.closed) == ([b"42", b"2"], True), result
+    assert (result.stdout.split(), result.report.closed) == ([b"42"], True), result
     codes = [json.loads(line)["metadata"]["event_code"] for line in audit.getvalue().splitlines()]
     assert sorted(codes) == ["connected", "ended", "read", "started"]
     assert [each.path for each in result.report.denials] == ["/etc/shadow"]

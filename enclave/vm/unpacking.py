@@ -1,0 +1,69 @@
+"""Fixes the bundle's digest in the hardware, and only then makes a tree of the copied parts."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from attest.base.files import read_limited
+from attest.errors import BadInput, Problem, Unavailable
+from enclave.bundle import index
+from enclave.bundle.index import FILE, FOLDER, MTIME, PROGRAM, Entry
+from enclave.host.vm import Hardware
+from enclave.vm import intake
+
+_DIGEST_BYTES = 32
+_NO_ROOM = Unavailable("The VM cannot hold the bundle.", "Give it more memory.")
+_FAULTS: dict[int, Problem] = {
+    intake.OTHER_RELEASE: BadInput("The VM's image is of another release.", "Export it with this."),
+    intake.CUT_SHORT: Unavailable("The host hung up before it had sent the bundle."),
+}
+
+
+def unpack(outcome: int, parts: Path, copy: Path, hardware: Hardware) -> str:
+    """Lay `copy` out as `enclave.bundle.stage` would, and return the bundle's measurement."""
+    if outcome:
+        raise _FAULTS.get(outcome, _NO_ROOM)
+    joined = (parts / intake.DIGESTS).read_bytes()
+    digests = [joined[at : at + _DIGEST_BYTES] for at in range(0, len(joined), _DIGEST_BYTES)]
+    if not digests:
+        raise BadInput("The host sent no bundle.")
+    hardware.fix_bundle(digests[0])
+    entries, folders = _parse(read_limited(parts / "0", index.MAX_INDEX_BYTES, "the index"))
+    files = [entry for entry in entries if entry.mode != FOLDER]
+    if [entry.sha256 for entry in files] != [digest.hex() for digest in digests[1:]]:
+        raise BadInput(
+            "The files that the VM was sent are not those of the bundle's index.",
+            "Something changed the bundle on its way. Run it again.",
+        )
+    root = f"{copy}/root"
+    copy.mkdir()
+    for folder in ("", *sorted(folders)):
+        os.mkdir(root + folder, 0o755)
+    for number, entry in enumerate(files, 1):
+        os.rename(f"{parts}/{number}", path := root + entry.path)
+        os.utime(path, (MTIME, MTIME))
+        if entry.mode == PROGRAM:
+            os.chmod(path, 0o755)  # noqa: S103
+    for folder in ("", *folders):
+        os.utime(root + folder, (MTIME, MTIME))
+    if index.ROOM in folders:
+        from enclave.bundle.room_view import link_room
+
+        link_room(copy, entries)
+    return digests[0].hex()
+
+
+def _parse(encoded: bytes) -> tuple[list[Entry], set[str]]:
+    tree = index.Tree()
+    try:
+        parsed = msgspec.json.decode(encoded, type=index.Index)
+        if parsed.format != index.FORMAT:
+            raise ValueError(f"it has format {parsed.format}, and the image reads {index.FORMAT}")
+        for entry in parsed.entries:
+            if entry.mode not in (FOLDER, PROGRAM, FILE):
+                raise ValueError("a file has an unknown mode")
+            tree.admit(entry.path, entry.mode, entry.size)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"The VM cannot use the bundle's index: {error!s:.300}.") from None
+    return parsed.entries, tree.folders
