@@ -65,31 +65,33 @@ class Deployment:
         if copy_of:
             shutil.copytree(copy_of, self._broker)
         else:
-            self._as_owner("broker", "init", "--simulated")
+            self.as_owner("broker", "init", "--simulated")
         for name, value in subject.secrets.items():
             secret = f"{subject.manifest.agent.name}/{name}"
-            self._as_owner("broker", "secret", "set", secret, "--raw", stdin=value)
+            self.as_owner("broker", "secret", "set", secret, "--raw", stdin=value)
         self.url = self._serve(held)
         if not copy_of:
-            self._as_owner("broker", "join-token", "-o", private / "token")
+            self.as_owner("broker", "join-token", "-o", private / "token")
             words = ["--broker", self.url, "--token", str(private / "token"), "--name", "bench"]
             tpm = [] if subject.manifest.tpm else ["--no-tpm"]
             call(enclave_command(self.host, "enrol", *words, *tpm))
 
-    def bundle(self, backend: str) -> Path:
+    def bundle(self, backend: str, allow: Sequence[str] = ()) -> Path:
         """The subject's bundle for this backend, which is built and allowed on first use."""
         if backend not in self._bundles:
             path = self._folder / f"{backend}.bundle"
             options = [f"--backend={backend}", f"--broker={self._broker / 'identity.json'}"]
-            self._as_owner("build", self._subject.manifest.path, "-o", path, *options)
+            self.as_owner("build", self._subject.manifest.path, "-o", path, *options)
             # The host is the owner here, and the grant goes when the benchmark ends.
             exposed = exposures(hash_bundle(path).config)
-            self._as_owner("broker", "allow", path, *(f"--waive={each.name}" for each in exposed))
+            waivers = [f"--waive={each.name}" for each in exposed]
+            self.as_owner("broker", "allow", path, *waivers, *allow)
             self._bundles[backend] = path
         return self._bundles[backend]
 
-    def _as_owner(self, *words: str | Path, stdin: bytes = b"") -> None:
-        call(enclave_command(self._owner, *words), stdin)
+    def as_owner(self, *words: str | Path, stdin: bytes = b"") -> bytes:
+        """Run an `enclave` command beside the broker, and return its output."""
+        return call(enclave_command(self._owner, *words), stdin)
 
     def _serve(self, held: ExitStack) -> str:
         routes = [f"--connect-to={text}" for text in self._subject.connect_to]  # for the relay
@@ -97,6 +99,7 @@ class Deployment:
         log = self._folder / "broker.log"
         with log.open("wb") as file:
             broker = held.enter_context(server(enclave_command(self._owner, *words), file.fileno()))
+        self.broker_pid = broker.pid
         lines = list(takewhile(lambda line: line != b"}\n", broker.stdout or ()))
         if not (url := json.loads(b"".join(lines or [b"{"]) + b"}").get("url")):
             said = output_tail(b"".join(lines) + log.read_bytes())
@@ -151,21 +154,22 @@ class Lab:
             raise Unavailable("It needs a hardware broker.", "Give --sgx-broker DIR.")
         name, copy_of = ("hardware", self._sgx_broker) if chosen.hardware else ("simulated", None)
         if name not in self._deployments:
-            folders = self.folder / name, self._private_dir(name)
+            folders = self.folder / name, self.private_dir(name)
             self._deployments[name] = Deployment(self.subject, *folders, self._held, copy_of)
         return self._deployments[name]
 
     @cached_property
     def program(self) -> Program:
-        bundle, secrets = self.deployment("sim").bundle("sim"), self._private_dir("secrets")
+        bundle, secrets = self.deployment("sim").bundle("sim"), self.private_dir("secrets")
         return plain_program(self.subject, bundle, self.folder / "root", secrets)
 
-    def _private_dir(self, name: str) -> Path:
+    def private_dir(self, name: str) -> Path:
+        """A new folder in memory."""
         (self._private / name).mkdir()
         return self._private / name
 
     def _peer(self, name: str) -> Launcher:
-        launch = PEERS[name](self.program, self._private_dir(name), self._held)
+        launch = PEERS[name](self.program, self.private_dir(name), self._held)
         # Start Python alone first, to tell a broken runtime from an agent that fails in it.
         try:
             time_command(launch(Job(words=["-c", "pass"])), timeout=60)

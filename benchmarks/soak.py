@@ -1,0 +1,75 @@
+"""Whether a service's memory and descriptors stay flat, over many requests and renewals.
+
+FastAPI on uvicorn answers five requests on each new connection, and asks who called. The lease is
+renewed as often as the runner allows. The first quarter of both fills caches, and growth is
+counted from there.
+"""
+
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks.harness import Bench
+from enclave.bench.results import Target
+from enclave.bench.service import ServiceLab
+
+ROUNDS = 1
+ON_A_CONNECTION = 5
+MOST_GROWTH = {"memory, MB": 2, "descriptors": 0}
+
+
+async def run(
+    bench: Bench, backend: str = "sim", *, requests: int = 100_000, renewals: int = 1000
+) -> None:
+    """Read each process after a quarter of the work, and at its end."""
+    if bench.quick:
+        requests, renewals = 200, 8
+    with ExitStack() as held:
+        lab = ServiceLab(bench.folder / "agent", held)
+        server = lab.ours(backend, ["--renew=100ms", "--lifetime=1m"])
+        server.milliseconds(1)
+        guest, agent = _supervisor_and_agent(server.process.pid)
+        watched = {"guest": guest, "agent": agent, "runner": server.process.pid}
+        watched["broker"] = lab.deployment.broker_pid
+        readings, made, renewed = [], 0, 0
+        for share in (0.25, 1):
+            while made < share * requests or renewed < share * renewals:
+                if made >= share * requests:
+                    time.sleep(0.03)  # only renewals are left to wait for
+                before = server.certificate
+                server.milliseconds(ON_A_CONNECTION - 1, "/who")
+                made, renewed = made + ON_A_CONNECTION, renewed + (server.certificate != before)
+            readings.append({name: _at_rest(pid) for name, pid in watched.items()})
+    bench.note("requests, none failing", backend, made)
+    bench.note("renewals that a caller saw", backend, renewed)
+    for measure, most in MOST_GROWTH.items():
+        for name in watched:
+            early, late = (reading[name][measure] for reading in readings)
+            bench.note(f"{measure}, at the end", name, late)
+            bench.report(f"{measure}, grown", {name: [late - early]}, Target("", "at most", most))
+
+
+def _at_rest(pid: int) -> dict[str, float]:
+    """The least over two seconds, since a renewal is nearly always under way."""
+    memory, descriptors = [], []
+    for _ in range(100):
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+        memory.append(pages * os.sysconf("SC_PAGE_SIZE") / 1e6)
+        descriptors.append(len(os.listdir(f"/proc/{pid}/fd")))
+        time.sleep(0.02)
+    return {"memory, MB": min(memory), "descriptors": min(descriptors)}
+
+
+def _supervisor_and_agent(runner: int) -> tuple[int, int]:
+    """The last two in the line of the runner's descendants: bubblewrap, process 1, and these."""
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
+        except OSError:
+            continue
+    line = [runner]
+    while children := [pid for pid, parent in parents.items() if parent == line[-1]]:
+        line.append(max(children))
+    return line[-2], line[-1]
