@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from tests.support import REPOSITORY
 from tests.tools import tool
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -20,16 +22,22 @@ FOR_GRAMINE = {
     "broker allow": "broker allow --waive console",
     ".bundle --broker $BROKER": ".bundle --backend gramine-direct --broker $BROKER",
 }
-# Where a reader would wait for the broker's first line.
+# Where a reader would wait for a server's first line. The price list refuses this caller.
+AWAITS_PRICES = "curl -sk --retry 9 --retry-connrefused -o /dev/null https://127.0.0.1:$PORT\n"
 AWAITS_BROKER = "curl -sk --retry 9 --retry-connrefused -o /dev/null $BROKER/healthz\n"
 
 
-def test_the_order_desk_asks_the_price_list_and_remembers_after_kill_9(clone, backend, tmp_path):
+def test_the_order_desk_asks_the_price_list_and_remembers_after_kill_9(backend, tmp_path):
     tool("curl")
-    clone("price-list")
-    readme = (clone("order-desk") / "README.md").read_text()
+    for name in ("price-list", "order-desk"):  # they need none of the gallery's packages
+        left = shutil.ignore_patterns("out", "enclave.lock")
+        shutil.copytree(REPOSITORY / "manifests" / name, tmp_path / name, ignore=left)
+    readme = (tmp_path / "order-desk" / "README.md").read_text()
     script = textwrap.dedent("".join(re.findall(r"```sh\n(.*?) *```", readme, re.DOTALL)))
-    changes = {"enclave enrol": AWAITS_BROKER + "enclave enrol"}
+    changes = {
+        "enclave enrol": AWAITS_BROKER + "enclave enrol",
+        "start_desk()": AWAITS_PRICES + "start_desk()",
+    }
     with ExitStack() as held:
         for port in ("8443", "9001", "9002"):
             free = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
@@ -39,8 +47,8 @@ def test_the_order_desk_asks_the_price_list_and_remembers_after_kill_9(clone, ba
     (here := tmp_path / "here").mkdir()
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     with subprocess.Popen(
-        ["bash", "-c", script + "kill $(jobs -p | tac); wait"],
-        env={**os.environ, "PATH": path, "EXAMPLES": str(tmp_path)},
+        ["bash", "-c", script],
+        env={**os.environ, "PATH": path, "EXAMPLES": str(tmp_path), "PORT": changes[":9001"][1:]},
         cwd=here,
         stdout=subprocess.PIPE,
         text=True,
