@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from enclave.bench.processes import Ask, Command, find, output_tail, time_comman
 from enclave.bench.program import Job
 from enclave.bench.results import Row, Status, Target, row
 from enclave.bench.rounds import LEAST_ROUNDS, Failed, Pace, interleave
+from enclave.bench.service import ServiceLab
 from enclave.bench.suite import START_UP, trials_for
 from enclave.bench.tunnels import Tunnel, open_tunnels
 from enclave.builder.vm import cached_image
@@ -85,6 +86,15 @@ def _gateway(lab: Lab, name: str, pace: Pace) -> list[Samples]:
             interleave(name, {on: partial(measure, tunnels[on]) for on in tunnels}, pace).whole()
             for measure in (Tunnel.mebibytes_per_second, Tunnel.connect_ms)
         ]
+
+
+def _service(lab: Lab, name: str, pace: Pace) -> list[Samples]:
+    _require(lab, "runc")
+    with ExitStack() as held:
+        own, count = ServiceLab(lab.folder / name, held), 50 if pace.quick else 1000
+        servers = {"ours": own.ours("sim"), "runc": own.under_runc()}
+        trials = {on: partial(each.milliseconds, count) for on, each in servers.items()}
+        return [interleave(name, trials, pace).whole()]
 
 
 def _concurrent(lab: Lab, name: str, pace: Pace) -> list[Samples]:
@@ -181,6 +191,7 @@ TARGETS = {
         _Goal(Target("Gateway, throughput", "at least", 3.0), "gateway", "MiB/s", "tinyproxy"),
         _Goal(Target("Gateway, connect and echo", "at most", 1.5), "gateway", "ms", "tinyproxy"),
     ),
+    "service": _Experiment(_service, _on_sim("A service, one kept-alive request", 1.5, "runc")),
     "concurrent": _Experiment(
         _concurrent,
         _on_sim(f"{MANY} at once with none failing, time per run", 1.3, f"{FEW} at once"),

@@ -27,6 +27,7 @@ EXPECTED = {
     "sealed": ("age", "peak memory, MB +enclave unseal"),
     "sgx": (None, "simulated, us +dcap-qvl"),
     "snp": (None, "simulated azure-snp, us +known chip"),
+    "soak": (None, "descriptors, at the end +broker"),
 }
 
 
