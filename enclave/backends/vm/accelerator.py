@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from attest.base.files import write_whole
@@ -50,18 +50,20 @@ def probe_command(image: Image, accelerator: qemu.Accelerator) -> list[str]:
 def boots(command: Sequence[str], seconds: float = PROBE_SECONDS) -> bool:
     """Whether a probe's command gets to the end of the kernel's start in time."""
     deadline, output = time.monotonic() + seconds, b""
-    # `timeout` ends the probe even if this process is killed meanwhile.
-    with subprocess.Popen(
-        ["timeout", "--foreground", "--kill-after=1", f"{seconds}", *command],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    ) as probe:
+    with (
+        subprocess.Popen(
+            ["setpriv", "--pdeathsig=KILL", *command],  # so that a hung qemu cannot outlive us
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as probe,
+        ExitStack() as ending,
+    ):
+        ending.callback(probe.kill)
         assert probe.stdout  # noqa: S101
         while len(output) < _MAX_OUTPUT_BYTES and not any(s in output for s in (_BOOTED, *_FAILED)):
             ready = select.select([probe.stdout], [], [], max(0, deadline - time.monotonic()))[0]
             if not (ready and (more := os.read(probe.stdout.fileno(), 65536))):
                 break
             output += more
-        probe.terminate()
     return _BOOTED in output

@@ -29,10 +29,11 @@ HARDENING = (
     " sysctl.kernel.sysrq=0 sysctl.kernel.dmesg_restrict=1 sysctl.kernel.kptr_restrict=2"
     " sysctl.kernel.unprivileged_bpf_disabled=1 sysctl.kernel.io_uring_disabled=2 no_timer_check"
 )
-SILENT = "console=null loglevel=0 8250.nr_uarts=0"
+SILENT = "console=null quiet loglevel=0 8250.nr_uarts=0"
 CONSOLE = "console=ttyS0 quiet"
 # The kernel still reads the tables that list the processors, but never starts ACPI's interpreter.
-NO_AML = "initcall_blacklist=acpi_init pci=noacpi"
+# So it must find PCI by itself. And ACPI's reset would write to an address of the host's choice.
+NO_AML = "initcall_blacklist=acpi_init pci=lastbus=1 reboot=triple"
 
 _SOURCE_ROOT = Path(__file__).parents[3]
 _OS_RELEASE = f'ID=enclave-runner\nVERSION_ID="{VERSION}"\n'

@@ -1,0 +1,211 @@
+"""The image boots as computed, whatever the host adds, and anyone can make it again."""
+
+import hashlib
+import json
+import os
+import shutil
+import socket
+import struct
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from asn1crypto import cms
+
+from attest.base.files import sha256_of
+from attest.snp.launch import DirectBoot, cpu_signature, launch_digest, read_firmware
+from enclave.backends.vm import accelerator, qemu
+from enclave.backends.vm.image import KERNEL, SNP_UKI, UKI, Image, read_description
+from enclave.builder.vm import cached_image
+from enclave.builder.vm.assembly import ESP_MIB, MIB
+from enclave.builder.vm.cache import cached_inputs, cached_system
+from enclave.builder.vm.expected import authenticode
+from enclave.builder.vm.tools import Tools
+from tests.attest.snp.test_launch import ovmf
+from tests.support import enclave, eventually
+from tests.vm.prepare import AUDITORS_CACHE
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+HOSTS_WORD = "hosts.word=1"
+
+
+@pytest.fixture(scope="module")
+def image():
+    return cached_image(program=Path(__file__).with_name("survey.py").read_text())
+
+
+@pytest.fixture(scope="module")
+def inputs():
+    return cached_inputs(print)
+
+
+def survey(folder, command, cpus=1):
+    """What survey.py reports, or None if the VM stops first. `command` takes a `Machine`."""
+    ours, its = socket.socketpair()
+    machine = qemu.Machine(carrier=its.fileno(), console=folder / "serial", cpus=cpus)
+    with ExitStack() as stack:
+        stack.enter_context(ours)
+        with its:
+            vm = stack.enter_context(subprocess.Popen(command(machine), pass_fds=[its.fileno()]))
+        stack.callback(vm.kill)
+        line = ours.makefile().readline()
+        ours.close()
+        assert vm.wait(300) == 0
+    return json.loads(line) if line else None
+
+
+def from_disk(image, *more):
+    def command(machine):
+        disk = f"if=none,id=disk,format=raw,readonly=on,file={image.disk}"
+        return [*qemu.plain(machine, "tcg"), "-drive", disk, *more]
+
+    return command
+
+
+def copy_of(image, folder):
+    shutil.copy(image.disk, folder)
+    return Image(folder, image.description)
+
+
+@pytest.fixture(scope="module")
+def meddled(image, inputs, tmp_path_factory):
+    """A measured boot to which the host adds all that systemd's stub would take."""
+    folder = tmp_path_factory.mktemp("meddled")
+    copy = copy_of(image, folder)
+    shutil.copy(image.folder / SNP_UKI, folder / "a.addon.efi")
+    (folder / "a.cred").write_text(HOSTS_WORD)
+    tools, esp = Tools(cached_system(inputs, print) / "tools", folder), ("-i", "disk.raw@@1M")
+    tools.run("mmd", *esp, "::loader", "::loader/addons", "::loader/credentials")
+    tools.run("mcopy", *esp, "a.addon.efi", "::loader/addons")
+    tools.run("mcopy", *esp, "a.cred", "::loader/credentials")
+    extras = [
+        *("-smbios", f"type=11,value=io.systemd.stub.kernel-cmdline-extra={HOSTS_WORD}"),
+        *("-smbios", f"type=11,value=io.systemd.credential:{HOSTS_WORD}"),
+        *("-fw_cfg", f"name=opt/io.systemd.credentials/a,string={HOSTS_WORD}"),
+        *("-device", "virtio-serial-pci,id=more", "-chardev", f"file,id=hvc,path={folder}/hvc"),
+        *("-device", "virtconsole,bus=more.0,chardev=hvc"),
+    ]
+    setup = f"swtpm_setup --tpm2 --tpmstate {folder} --pcr-banks sha256"
+    subprocess.run(setup.split(), check=True, stdout=subprocess.DEVNULL)
+    serve = f"swtpm socket --tpm2 --tpmstate dir={folder} --ctrl type=unixio,path=tpm"
+    with subprocess.Popen(serve.split(), cwd=folder) as tpm:
+        try:
+            eventually((folder / "tpm").exists)
+            found = survey(
+                folder,
+                lambda vm: qemu.simulated(copy, vm, tpm=folder / "tpm", accelerator="tcg") + extras,
+            )
+        finally:
+            tpm.kill()
+    return found, folder
+
+
+def test_the_pcrs_are_those_computed_without_booting(image, meddled):
+    expected = image.description.expected["azure-snp"]
+    assert expected == {f"vtpm_pcr{n}": meddled[0]["pcrs"][str(n)] for n in (2, 4, 9)}
+    # The bundle's PCR is untouched, and no loader has measured anything that no grant pins.
+    assert {meddled[0]["pcrs"][str(n)] for n in (8, 11, 12, 13, 14, 15)} == {"0" * 64}
+
+
+def test_nothing_that_the_host_adds_reaches_the_system(image, meddled):
+    found = meddled[0]
+    assert found["/proc/cmdline"].encode() in (image.folder / UKI).read_bytes()
+    assert "hosts.word" not in json.dumps(found)
+    assert set(found["environment"]) == {"PATH", "HOME", "ENCLAVE_HOME", "LANG"}
+
+
+def test_no_log_leaves_even_at_a_panic(meddled):
+    found, folder = meddled
+    assert found["/proc/consoles"] == ""
+    assert (folder / "hvc").read_bytes() == b""
+    last = (folder / "serial").read_bytes().splitlines()[-1]
+    assert last.startswith(b"BdsDxe: starting")  # the firmware's, so the port does work
+
+
+def test_there_is_no_shell_login_swap_or_unverified_disk(meddled):
+    found = meddled[0]
+    assert found["programs"] == ["bwrap", "python3", "python3.13"]
+    assert [each.split("\0")[0] for each in found["processes"]] == ["/init", "/usr/bin/python3"]
+    assert len(found["/proc/swaps"].splitlines()) == 1
+    disks = [line.split()[:2] for line in found["/proc/mounts"].splitlines() if line[0] == "/"]
+    assert disks == [["/dev/dm-0", "/"]]
+    assert not found["root_is_writable"]
+    assert found["/proc/sys/kernel/modules_disabled"] == "1"
+
+
+def test_it_has_what_the_jail_needs(meddled):
+    assert meddled[0]["jail"] == 0
+    assert {"cpu", "memory", "pids"} <= {*meddled[0]["/sys/fs/cgroup/cgroup.controllers"].split()}
+
+
+def test_the_boot_for_snp_runs_no_aml_and_ignores_a_command_line(image, meddled, tmp_path):
+    words = (
+        "-device",
+        "virtio-blk-pci,disable-legacy=on,drive=disk",
+        "-kernel",
+        image.folder / SNP_UKI,
+    )
+    found = survey(tmp_path, from_disk(image, *words, "-append", HOSTS_WORD), cpus=2)
+    assert found["acpi_devices"] == 0 < meddled[0]["acpi_devices"]
+    assert found["cpus"] == 2
+    assert "hosts.word" not in json.dumps(found)
+
+
+def test_one_changed_bit_of_the_root_stops_the_machine(tmp_path):
+    """Even in a file that the program can do without. The disk is NVMe, as Azure's may be."""
+    program = "import contextlib\nwith contextlib.suppress(Exception): import ftplib\nprint('ran')"
+    image = copy_of(cached_image(console=True, program=f"print('began')\n{program}"), tmp_path)
+    disk = bytearray(image.disk.read_bytes())
+    disk[disk.index(b"/usr/lib/python3.13/ftplib.py", (1 + ESP_MIB) * MIB)] ^= 1  # in its bytecode
+    image.disk.write_bytes(disk)
+    assert survey(tmp_path, from_disk(image, "-device", "nvme,drive=disk,serial=a")) is None
+    said = (tmp_path / "serial").read_bytes()
+    assert b"began" in said
+    assert b"Kernel panic - not syncing: dm-verity device corrupted" in said
+    assert b"ran\r" not in said
+
+
+def test_the_probe_recognises_a_boot(image):
+    assert accelerator.boots(accelerator.probe_command(image, "tcg"), 300)
+
+
+def test_the_kernels_authenticode_digest_is_the_one_that_debian_signed(image):
+    kernel = (image.folder / KERNEL).read_bytes()
+    start, _ = struct.unpack_from("<II", kernel, struct.unpack_from("<I", kernel, 0x3C)[0] + 168)
+    signed = cms.ContentInfo.load(kernel[start + 8 :])["content"]["encap_content_info"].dump()
+    assert signed.endswith(authenticode(kernel, "sha256"))
+
+
+def test_an_auditor_gets_the_same_bytes_from_the_recorded_inputs(inputs, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "another, elsewhere"
+    (tmp_path / "ovmf.fd").write_bytes(ovmf())
+    snp = ("--snp-firmware", tmp_path / "ovmf.fd", "--snp-cpu", "EPYC-Milan", "--snp-cpus", 4)
+    printed = enclave("export", "vm", "-o", first, "--inputs", inputs.folder, *snp).stdout
+    usual = os.umask(0o077)
+    try:
+        words = ("export", "vm", "-o", second, "--inputs", first / "inputs", *snp, "--json")
+        again = json.loads(enclave(*words, env={"ENCLAVE_CACHE": AUDITORS_CACHE}).stdout)
+    finally:
+        os.umask(usual)
+
+    def digests(folder):
+        return {p.relative_to(folder): sha256_of(p) for p in folder.rglob("*") if p.is_file()}
+
+    assert digests(first) == digests(second)
+    made = read_description(first)
+    assert again["expected"] == made.expected
+    assert made.files == {name: sha256_of(first / name) for name in made.files}
+    assert all(value in printed for keys in made.expected.values() for value in keys.values())
+    boot = DirectBoot(bytes.fromhex(made.files[SNP_UKI]), hashlib.sha256().digest(), "")
+    milan = cpu_signature(25, 1, 1)
+    digest = launch_digest(read_firmware(ovmf()), boot, vcpus=4, vcpu_signature=milan)
+    assert made.expected["snp"] == {"launch_digest": digest.hex()}
+    assert (first / "disk.raw").stat().st_size % MIB == 0  # or Azure refuses its VHD
+
+
+def test_the_initrd_has_the_drivers_of_each_platform(inputs):
+    initrd = (cached_system(inputs, print) / "initrd").read_bytes()
+    names = "hv_vmbus hv_storvsc sd_mod hv_netvsc pci-hyperv sev-guest gcm tdx-guest tsm configfs"
+    assert [name for name in names.split() if f"-{name}.ko".encode() not in initrd] == []
