@@ -10,7 +10,7 @@ SHIPPING := manifests/mcp-servers/shipping
 BENCH_TESTS := tests/benchmarks tests/enclave/bench
 COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
 
-.PHONY: demo test test-slow test-gallery test-cpython test-postgres test-pythons test-host test-sgx bench lint check setup system-packages lock
+.PHONY: demo test test-slow test-gallery test-cpython test-postgres test-pythons test-vm test-host test-sgx bench lint check setup system-packages lock
 
 demo: setup  ## Run the example agent, attested and confined
 	@$(BIN)/python scripts/demo.py
@@ -26,7 +26,7 @@ bench: setup  ## The overhead against a plain container
 	$(BIN)/enclave bench
 
 test-slow: setup $(WHEELS)/.ready $(SDKS)/.ready $(POETRY)/.ready  ## Installation, large packages and load
-	$(BIN)/pytest -n 2 --dist loadfile -m slow $(addprefix --ignore ,tests/cpython tests/gallery $(BENCH_TESTS))
+	$(BIN)/pytest -n 2 --dist loadfile -m slow $(addprefix --ignore ,tests/cpython tests/gallery tests/vm $(BENCH_TESTS))
 	$(BIN)/pytest -m slow $(BENCH_TESTS)
 
 test-gallery: setup $(GALLERY)/.ready  ## The examples in manifests/, on sim and under Gramine; or BACKEND=sim
@@ -48,6 +48,11 @@ test-python-%: .cache/venvs/%/.ready
 	@.cache/venvs/$*/bin/python -m compileall -q attest enclave sim
 	.cache/venvs/$*/bin/python -m pytest -p no:cacheprovider tests/pythons
 
+test-vm: setup $(WHEELS)/.ready  ## The confidential VM's image and backend, booted in qemu
+	@scripts/system-packages.sh debian-archive-keyring dnsmasq-base iproute2 mmdebstrap ovmf qemu-system-x86
+	@$(BIN)/python -m tests.vm.prepare
+	$(BIN)/pytest -n 2 --dist loadfile tests/vm
+
 test-host: setup  ## The systemd units, the limits and a PCR policy, on Debian 13 in qemu
 	@scripts/system-packages.sh debian-archive-keyring e2fsprogs mmdebstrap ovmf qemu-system-x86
 	$(BIN)/pytest --verbose --timeout 3600 tests/host
@@ -58,7 +63,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint test test-slow test-gallery test-cpython test-postgres test-pythons  ## All that CI runs
+check: lint test test-slow test-gallery test-cpython test-postgres test-pythons test-vm  ## All that CI runs
 
 # Compiled here because PYTHONDONTWRITEBYTECODE, common in containers, would slow every start.
 setup: .venv/.ready

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 PYTEST = f"{sys.executable} -m pytest -q -p no:cacheprovider"
 MAKEFILE = f"""
-lint demo test-gallery test-cpython test-postgres test-pythons: ;
+lint demo test-gallery test-cpython test-postgres test-pythons test-vm: ;
 test: ; {PYTEST} -n 1 tests/test_quick.py
 test-slow: ; {PYTEST} tests/test_slow.py
 """
@@ -49,6 +49,6 @@ def test_it_ends_with_the_skips_of_every_suite_and_fails_without_vectors(tmp_pat
     assert (done.returncode == 0) is has_vectors
     assert ("no public test vectors" in before) is not has_vectors
     assert (
-        "not reached: test-slow test-gallery test-cpython test-postgres test-pythons demo"
+        "not reached: test-slow test-gallery test-cpython test-postgres test-pythons test-vm demo"
         in summary
     ) is not has_vectors

@@ -37,7 +37,7 @@ COMMANDS = {
     "doctor": "check what this machine can run, and how to mend what it cannot",
     "broker": "set up and operate the owner's key service",
     "enrol": "join this host to a broker",
-    "export": "write container images, or Kubernetes objects, for a bundle and its broker",
+    "export": "write container images, Kubernetes objects, or a confidential VM's image",
     "verify": "check evidence offline",
     "bench": "measure what the enclave costs an agent, against a plain container",
 }
