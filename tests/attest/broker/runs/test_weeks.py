@@ -11,6 +11,8 @@ from tests.attest.broker.harness import AGENT
 from tests.attest.broker.runs.support import close, receipt_of
 from tests.attest.broker.runs.test_orders import allow, start
 
+pytestmark = pytest.mark.slow
+
 ASKED = '{"secret":"key","host":"a.test","method":"POST","path":"/"}'
 
 
@@ -44,7 +46,6 @@ async def test_a_long_runs_calls_are_folded_and_its_receipt_stays_the_same(stage
     assert len(seen.calls) + seen.calls_unlisted == 2 * (relay.FOLD_AFTER + 1)
 
 
-@pytest.mark.slow
 async def test_one_lease_and_its_relay_token_last_six_weeks_of_renewals_sweeps_and_rotations(stage):
     day = 86400.0
     await allow(stage, renew=day, lifetime=3 * day, audiences=("vault",))

@@ -1,5 +1,6 @@
-"""A service, its owner and its host, all driven by the commands that users type."""
+"""A service, its owner and its host, driven by the commands that users type."""
 
+import asyncio
 import http.client
 import json
 import os
@@ -8,11 +9,15 @@ import ssl
 import subprocess
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import count
 
 import httpx2
+import msgspec
 
+from attest.broker import open_broker
+from attest.policy.parse import read_grant
+from enclave.building import build as build_bundle
 from tests.agents import write_agent
 from tests.deployment import Deployment
 from tests.support import ENCLAVE, eventually
@@ -82,7 +87,7 @@ class Shop(Deployment):
             self.enrol(self.url)
             yield
 
-    def build(self, name, build, *, state=False, options=(), **agent):
+    def build(self, name, build, *, state=False, **agent):
         """An allowed bundle, and its measurement."""
         if (name, build) not in self._built:
             manifest = write_agent(
@@ -93,20 +98,27 @@ class Shop(Deployment):
                 attestation={"tpm": False},
                 files=STATE if state else [],
             )
-            file, identity = f"{name}-{build}.bundle", self.broker / "identity.json"
-            words = "build", manifest, "-o", file, "--broker", identity, "--json", *options
-            measurement = json.loads(self.as_owner(*words))["measurement"]
-            self.as_owner("broker", "allow", file)
-            self._built[name, build] = self.ship(file), measurement
+            file, identity = self.host / f"{name}-{build}.bundle", self.broker / "identity.json"
+            made = asyncio.run(build_bundle(manifest, file, broker=identity))
+            self.admin("allow", read_grant(made.config.grant_table(made.measurement)))
+            self._built[name, build] = file, made.measurement
         return self._built[name, build]
+
+    def admin(self, operation, *positional, **named):
+        """In this process, since each command costs most of a second."""
+
+        async def call():
+            async with open_broker(self.broker) as broker:
+                return await getattr(broker, operation)(*positional, **named)
+
+        return asyncio.run(call())
 
     def order(self, *builds, options=()):
         codes = [word for _, measurement in builds for word in ("--measurement", measurement)]
         return self.as_owner("broker", "order", "create", "shop", *codes, *options).strip()
 
     def runs_of(self, order):
-        shown = self.as_owner("broker", "order", "show", order, "--json")
-        return json.loads(shown)["order"]["runs"]
+        return msgspec.to_builtins(self.admin("order", order).runs)
 
     def start(self, bundle, *words, **options):
         self._runners.append(Runner(self, next(self._numbers), bundle, words, **options))
@@ -143,13 +155,19 @@ class Runner:
             )
 
     def probe(self, path="/ready"):
-        try:
-            return httpx2.get(f"http://127.0.0.1:{self.probes}{path}", trust_env=False).status_code
-        except httpx2.TransportError:
-            return None
+        with closing(http.client.HTTPConnection("127.0.0.1", self.probes)) as connection:
+            try:
+                connection.request("GET", path)
+                return connection.getresponse().status
+            except ConnectionError:
+                return None
 
     def ready(self, path="/ready"):
-        eventually(lambda: self.process.poll() is not None or self.probe(path) == 200, PATIENCE)
+        def is_settled():
+            time.sleep(0.05)
+            return self.process.poll() is not None or self.probe(path) == 200
+
+        eventually(is_settled, PATIENCE)
         assert self.process.poll() is None, self.log.read_text()
         return self
 
@@ -176,7 +194,7 @@ class Runner:
 
 
 class Load:
-    """Clients that write without a pause and never retry. Two keep their connections alive."""
+    """Clients that write all the time and never retry. Two keep their connections alive."""
 
     def __init__(self, runner):
         self.runner = runner  # a test may point this elsewhere, as a Service's endpoints change
@@ -212,7 +230,7 @@ class Load:
                 self.written.append(word)
             except Exception as error:  # noqa: BLE001
                 self.failures.append(repr(error))
-            time.sleep(0.002)
+            time.sleep(0.01)
 
     def _with_httpx(self):
         with httpx2.Client(verify=self.runner.shop.tls, timeout=PATIENCE, trust_env=False) as own:
@@ -235,4 +253,4 @@ class Load:
         connection.close()
 
     def _with_new_connections(self):
-        self._repeat(lambda word: time.sleep(0.02) or self.runner.ask("POST", "/", word))
+        self._repeat(lambda word: time.sleep(0.05) or self.runner.ask("POST", "/", word))

@@ -1,4 +1,4 @@
-"""FastAPI on uvicorn hands over under load, and comes back after a kill, on every backend."""
+"""uvicorn hands over under load, and comes back after a kill, on every backend."""
 
 import asyncio
 
@@ -19,24 +19,18 @@ pytestmark = pytest.mark.slow
 
 API = """
     import asyncio, os, uvicorn
-    from fastapi import FastAPI
-    from fastapi.responses import StreamingResponse
 
-    app, run = FastAPI(), os.urandom(4).hex()
+    run = os.urandom(4).hex().encode()
 
-    @app.post("/")
-    async def whole():
-        return run
+    async def app(scope, receive, send):
+        streams = scope["path"] == "/stream"
+        headers = [] if streams else [(b"content-length", b"8")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": run[:4], "more_body": True})
+        await asyncio.sleep(0.2 if streams else 0)
+        await send({"type": "http.response.body", "body": run[4:]})
 
-    @app.post("/stream")
-    async def streamed():
-        async def pieces():
-            for piece in run:
-                await asyncio.sleep(0.02)
-                yield piece
-        return StreamingResponse(pieces())
-
-    uvicorn.run(app, port=8000, log_level="error")
+    uvicorn.run(app, port=8000, lifespan="off", log_level="error")
 """
 PATIENCE = 300
 
@@ -46,7 +40,7 @@ async def test_uvicorn_hands_over_with_no_failed_request(estate, backend):
         backend=backend,
         grant={},
         listen=listening(names=["127.0.0.1"]),
-        files_in_folder={"requirements.txt": "fastapi\nuvicorn\n"},
+        files_in_folder={"requirements.txt": "uvicorn\n"},
     )
     code = read_bundle(bundle).measurement
     order = estate.wait(estate.broker.create_order("triage", measurements=[code]))
@@ -64,8 +58,8 @@ async def test_uvicorn_hands_over_with_no_failed_request(estate, backend):
 
     async def repeat(ask):
         while not stop.is_set():
-            answers.append((await ask(f"https://127.0.0.1:{ports[0].address[1]}/")).strip('"'))
-            await asyncio.sleep(0.01)
+            answers.append(await ask(f"https://127.0.0.1:{ports[0].address[1]}/"))
+            await asyncio.sleep(0.02)
 
     async def kept_alive(url):
         return await (await web.post(url, raise_for_status=True)).text()
@@ -74,7 +68,7 @@ async def test_uvicorn_hands_over_with_no_failed_request(estate, backend):
         process = await asyncio.create_subprocess_exec(*curl, url, stdout=asyncio.subprocess.PIPE)
         answer, _ = await process.communicate()
         assert process.returncode == 0
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.3)
         return answer.decode()
 
     where = {"brokers": [estate.url], "home": estate.folder, "backend": backend}

@@ -49,9 +49,9 @@ def test_a_build_with_state_takes_over_while_callers_wait_and_no_write_is_lost(s
         assert refused.returncode == 1
         assert all(words in refused.stderr for words in ("--add", "The old one still serves"))
         assert len(shop.runs_of(order)) == 1
-        shop.as_owner("broker", "order", "change", order, "--add", two[1])
+        shop.admin("change_order", order, add=[two[1]])
         succeed(shop.as_host("replace", two[0]))
-        shop.as_owner("broker", "order", "change", order, "--drop", one[1])
+        shop.admin("change_order", order, drop=[one[1]])
     assert load.failures == []
     assert (load.builds[0], load.builds[-1]) == ("one", "two")
     assert sorted(runner.ask().split()) == sorted(load.written)
