@@ -6,8 +6,14 @@ A first run imports what answers its guest only while that boots, so those impor
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
@@ -84,7 +90,7 @@ class Runner:
             )
         if dev and relays:
             raise BadInput("The development broker has its own relay.", "Leave out --relay.")
-        self._vm, self._progress = _vm_options(backend, vm), progress
+        self._vm, self._progress = _vm_options(backend, vm, dev=dev), progress
         addresses = _addresses(brokers, "broker")
         self._site = site = Site(
             home=Path(home).absolute() if home else state_folder(),
@@ -147,7 +153,7 @@ class Runner:
         async def whole_run() -> Result:
             try:
                 given = bundle if isinstance(bundle, StagedBundle) else Path(bundle)
-                async with self._launch(given, mounts or {}, starting) as instance:
+                async with self._launch(given, mounts or {}, starting, request.stop) as instance:
                     return await self._serve(instance, request)
             except Killed as killed:
                 return killed.result
@@ -205,7 +211,11 @@ class Runner:
 
     @asynccontextmanager
     async def _launch(
-        self, given: Path | StagedBundle, mounts: Mounts, starting: StartingRun | None = None
+        self,
+        given: Path | StagedBundle,
+        mounts: Mounts,
+        starting: StartingRun | None = None,
+        stop: asyncio.Event | None = None,
     ) -> AsyncIterator["Instance"]:
         bundle = given.source if isinstance(given, StagedBundle) else given
         async with AsyncExitStack() as stack:
@@ -232,7 +242,8 @@ class Runner:
                 from enclave.run.vm.launch import launch_vm
 
                 launching = launch_vm(starting.id, plan, mounted, self._vm, self._progress)
-                instance: Instance = await stack.enter_async_context(launching)
+                with _killing(starting, stop):  # making the image can take minutes
+                    instance: Instance = await stack.enter_async_context(launching)
             else:
                 services = await _planned(is_slow, lambda: plan_services(plan))
                 launched = launch_here(starting.id, plan, services, mounted)
@@ -274,9 +285,29 @@ async def _planned(is_slow: bool, plan: Callable[[], _T]) -> _T:
     return await asyncio.to_thread(plan) if is_slow else plan()
 
 
-def _vm_options(backend: str | None, chosen: VmOptions | None) -> VmOptions | None:
+@contextmanager
+def _killing(starting: StartingRun, stop: asyncio.Event | None) -> Iterator[None]:
+    """Kill the run if it is asked to stop during the block."""
+
+    async def watch() -> None:
+        await (stop or asyncio.Event()).wait()
+        await starting.kill()
+
+    watching = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watching.cancel()
+
+
+def _vm_options(backend: str | None, chosen: VmOptions | None, *, dev: bool) -> VmOptions | None:
     """None unless the backend is a VM's."""
     if backend and backend in BACKENDS and get_backend(backend).in_vm:
+        if dev and chosen and chosen.at and not chosen.image:
+            raise BadInput(
+                "The development broker is simulated, so it refuses a rented VM's evidence.",
+                "Give --broker URL, or leave out --vm-at.",
+            )
         return chosen or VmOptions()
     if chosen not in (None, VmOptions()):
         raise BadInput("The --vm options are for a VM's backend.", "Add --backend vm.")

@@ -19,6 +19,14 @@ class Vm(Backend):
     tee = "azure-snp"
     protection = SIMULATED
 
+    def require(self, *, simulated_broker: bool) -> None:
+        """The runner inside plans with this class too, so qemu is looked for only at the boot."""
+        if self.hardware and simulated_broker:
+            raise BadInput(
+                f"A simulated broker refuses the {self.name} backend's evidence, which is real.",
+                "Rehearse with --backend vm, or build the bundle for a hardware broker.",
+            )
+
     def launch(self, bundle: StagedBundle, measured: Measurement) -> Launch:
         if bundle.config.gramine:
             raise BadInput(

@@ -1,4 +1,4 @@
-"""One VM, from its bundle to its report. What it says is bounded, and made safe to show."""
+"""One VM, from its bundle to its report. It may be hostile, so what it says is bounded."""
 
 import asyncio
 import os
@@ -6,12 +6,9 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
-from attest.base.text import printable
 from attest.errors import Problem
 from enclave.base.tasks import Period, Tasks
 from enclave.carrier import messages
@@ -19,11 +16,12 @@ from enclave.carrier.frames import Carrier
 from enclave.contract import layout
 from enclave.control.live import LiveRun
 from enclave.events.network import EVENTS_PERIOD
-from enclave.events.report import Ending, Report, Result, State, limit_reached
+from enclave.events.report import Ending, Outcome, Report, Result, State, limit_reached
 from enclave.jail.spec import Exit, Mount, Usage
 from enclave.run.instance import Instance, keep_statement
 from enclave.run.request import Request
 from enclave.run.vm.remote import RemoteJail
+from enclave.run.vm.reporting import MAX_EVENTS, hosts_report, shown
 from enclave.run.vm.sending import send_bundle
 from enclave.run.vm.streams import Streams
 from enclave.services import Run
@@ -31,11 +29,6 @@ from enclave.services.gateway.service import GatewayService
 
 BOOT_SECONDS = 600.0  # and one for each MiB of the bundle; emulation on a busy host is slow
 OVERTIME_SECONDS = 120.0  # past a limit or a grace period that the VM itself should enforce
-MAX_EVENTS = 10_000
-MAX_TEXT = 4096
-
-_T = TypeVar("_T")
-_TERMINATED = 128 + 15
 
 
 class VmInstance(Instance):
@@ -129,7 +122,7 @@ class VmInstance(Instance):
             try:
                 vek = await fetch_vcek(self._chip_report, site.home, site.proxy)
             except Problem as problem:
-                self.run.halt(_shown(Ending("not-started", "", problem.cause, problem.remedy)))
+                self.run.halt(shown(Ending("not-started", "", problem.cause, problem.remedy)))
                 return
         order = messages.Order(
             args=[os.fsencode(word) for word in request.args],
@@ -145,7 +138,8 @@ class VmInstance(Instance):
         self._commands.put_nowait(order)
         self._jail.ask_to_kill = lambda: self._commands.put_nowait(messages.Kill())
         if seconds := self._config.limits.time:
-            await self.run.progress.started.wait()
+            if request.standby:  # which may last for any time
+                await self.run.progress.started.wait()
             await asyncio.sleep(seconds + self._grace())
             self.run.halt(limit_reached("time", default=False))
 
@@ -198,14 +192,14 @@ class VmInstance(Instance):
                 progress.record("launched", time.monotonic() - progress.began)
                 progress.booted.set()
             case messages.Failed():
-                failed = _shown(news)
-                outcome: Any = "refused" if failed.code else "not-started"
+                failed = shown(news)
+                outcome: Outcome = "refused" if failed.code else "not-started"
                 outcome = "incomplete" if progress.started.is_set() else outcome
                 self._failure = Ending(outcome, failed.code, failed.cause, failed.remedy)
             case messages.Progressed(state, step) if is_ordered:
                 progress.state = state
                 if step:
-                    progress.record(_shown(step).name, step.seconds)
+                    progress.record(shown(step).name, step.seconds)
                 if state is State.RUNNING:
                     progress.started.set()
             case messages.Leased(lease) if is_ordered and not self._is_leased:
@@ -214,7 +208,7 @@ class VmInstance(Instance):
                     self._request.on_lease(lease)
             case messages.Noticed(event) if self._events_left:
                 self._events_left -= 1
-                self.run.recorder.audit(_shown(event))
+                self.run.recorder.audit(shown(event))
             case messages.Unclosed(lease, statement) if is_ordered and not self._kept:
                 with suppress(Problem):  # the report then offers no way to close late
                     self._kept = keep_statement(self.run, self._request, lease, statement)
@@ -224,53 +218,10 @@ class VmInstance(Instance):
                 raise ValueError("it sent a message out of turn")
 
     def _vms_report(self, job: str | None) -> Report:
-        """The VM's account of the run, with what this host knows better."""
-        launch, progress = self._launch, self.run.progress
-        if self._finished:
-            report = self._with_kept_statement(_shown(self._finished.report))
-        else:
-            report = (self._failure or self._loss()).report()
-        if progress.ending.done():  # the host halted it, and so knows why
-            ending = progress.ending.result()
-            stopped = ending.report(_TERMINATED)
-            report = replace(report, exit_code=stopped.exit_code, **msgspec.structs.asdict(ending))
-        ending = Ending(report.outcome, report.code, report.reason)
-        for service in self.run.services:
-            ending = service.explain(ending)
-        if usage := report.usage:
-            made = self.run.service(GatewayService).gateway.usage.connections
-            report = replace(report, usage=replace(usage, connections=made))
-        return replace(
-            report,
-            reason=ending.reason,
-            id=self.run.id,
-            agent=self._config.agent.name,
-            measurement=launch.measurement,
-            backend=launch.backend,
-            simulated=launch.simulated,
-            protection=launch.protection,
-            job=job,
-            steps=tuple(progress.steps),
-            sealed_outputs={},
-            kept_statement=next(map(str, self._kept), None),
-            gramine_log="",
-            rehearsed=False,
-            differences=(),
+        report = (
+            self._finished.report if self._finished else (self._failure or self._loss()).report()
         )
-
-    def _with_kept_statement(self, report: Report) -> Report:
-        import shlex
-
-        if report.closed:
-            while self._kept:
-                with suppress(OSError):  # one that stays is harmless
-                    self._kept.pop().unlink()
-        if messages.KEPT_BY_HOST not in report.remedy:
-            return report
-        if not self._kept:
-            return replace(report, remedy="This host could not keep its closing statement.")
-        path = shlex.quote(str(self._kept[0]))
-        return replace(report, remedy=report.remedy.replace(messages.KEPT_BY_HOST, path))
+        return hosts_report(self.run, report, job, self._kept)
 
     def _loss(self) -> Ending:
         said = self._jail.machine.last_words()
@@ -284,18 +235,3 @@ class VmInstance(Instance):
             "It stops at once if its image has been changed, or it has too little memory. "
             "Run `enclave doctor`, and export the image again.",
         )
-
-
-def _shown(message: _T) -> _T:
-    """The same, with each text cut short, and nothing in it that a terminal would act on."""
-
-    def clean(value: object) -> object:
-        if isinstance(value, str):
-            return printable(value[:MAX_TEXT])
-        if isinstance(value, dict):
-            return {clean(key): clean(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [clean(each) for each in value[:MAX_EVENTS]]
-        return value
-
-    return msgspec.convert(clean(msgspec.to_builtins(message)), type(message))

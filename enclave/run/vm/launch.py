@@ -58,7 +58,7 @@ async def launch_vm(
         services = [each(plan) for each in classes]
         progress = Progress()
         if options.at:
-            vm = await stack.enter_async_context(machine.rented(plan, options))
+            vm = await stack.enter_async_context(machine.rented(plan, options, say))
             protection = SIMULATED if config.broker.simulated else _RENTED
             launch = replace(plan.launch, protection=protection, boot=vm.boot)
         else:

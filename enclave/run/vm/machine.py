@@ -5,6 +5,7 @@ and end with the runner however it ends.
 """
 
 import asyncio
+import itertools
 import math
 import os
 import shutil
@@ -13,6 +14,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from attest.base.files import opened
 from attest.base.net.urls import parse_url
@@ -51,7 +54,9 @@ class Machine(NamedTuple):
 
 
 @asynccontextmanager
-async def rented(plan: Plan, options: VmOptions) -> AsyncIterator[Machine]:
+async def rented(
+    plan: Plan, options: VmOptions, say: Callable[[str], None]
+) -> AsyncIterator[Machine]:
     """Connect to a VM that waits for its one run."""
     address, boot = options.at or "", {}
     if options.image and plan.launch.simulated:
@@ -61,7 +66,7 @@ async def rented(plan: Plan, options: VmOptions) -> AsyncIterator[Machine]:
     text = f"https://{address.strip()}" + ("" if has_port else f":{TCP_PORT}")
     url, loop = parse_url(text, "The address in --vm-at", remedy), asyncio.get_running_loop()
     dialler, deadline = Dialler(proxy=plan.site.proxy), loop.time() + REACH_SECONDS
-    while True:
+    for attempt in itertools.count():
         try:
             connection = await dialler.dial(url.host, url.port, private=True, timeout=10)
             break
@@ -73,6 +78,8 @@ async def rented(plan: Plan, options: VmOptions) -> AsyncIterator[Machine]:
                     "Check that it has booted the image, is serving no other run, and that its "
                     "firewall admits this machine.",
                 ) from None
+            if not attempt:
+                say(f"no VM answers at {address} yet; trying for {REACH_SECONDS:.0f} s")
             await asyncio.sleep(_RETRY_SECONDS)
     with connection:
         keep_alive(connection)
@@ -85,8 +92,14 @@ async def local(
 ) -> AsyncIterator[Machine]:
     """Boot the image with qemu. `memory_mib` is what the run needs."""
     tee, limits = plan.launch.tee, plan.bundle.config.limits
-    cpus = options.cpus or min(max(2, math.ceil(limits.cpus or 0)), os.cpu_count() or 1)
-    size = qemu.Machine(memory_mib=options.memory or memory_mib, cpus=cpus, carrier=0)
+    if options.image and tee == "snp":
+        options = _as_exported(options, read_image(Path(options.image)))
+    usual = min(max(2, math.ceil(limits.cpus or 0)), os.cpu_count() or 1)
+    size = qemu.Machine(
+        memory_mib=memory_mib if options.memory is None else options.memory,
+        cpus=usual if options.cpus is None else options.cpus,
+        carrier=0,
+    )
     _check(plan, options, size)
     image = await in_thread(lambda: _image(options, say))
     firmware = Path(options.firmware or qemu.FIRMWARE).absolute()
@@ -115,6 +128,13 @@ async def local(
         with theirs:
             jail, last_words = await start_confined(stack, argv, mounts, theirs)
         yield Machine(ours, vek, boot, jail, last_words)
+
+
+def _as_exported(options: VmOptions, image: Image) -> VmOptions:
+    """The launch digest is for one kind and number of processors."""
+    if snp := image.description.snp:
+        return replace(options, cpu=options.cpu or snp.cpu, cpus=options.cpus or snp.cpus)
+    return options
 
 
 def _check(plan: Plan, options: VmOptions, size: qemu.Machine) -> None:

@@ -3,13 +3,16 @@
 import asyncio
 import io
 import json
+import socket
 
 import pytest
 import pytest_asyncio
+from msgspec.structs import replace
 
 import enclave
 from enclave.control import client
 from enclave.vm import disclosure
+from sim.model_api import ModelApi
 from tests.agents import probe, write_agent
 from tests.enclave.run.scene import Watched
 from tests.enclave.vm.processes import rented_vms
@@ -174,3 +177,45 @@ async def test_a_sealed_run_shows_the_host_no_name_and_no_output(runner, tmp_pat
     words = ["unseal", result.report.sealed_outputs["/out"], "--dev", "-o", tmp_path / "plain"]
     done = await asyncio.to_thread(command, *words)
     assert (tmp_path / "plain" / "copy").read_text() == "patient-zero\n", done.stderr
+
+
+async def test_a_relayed_secret_is_spent_and_never_enters_the_vm(vms, tmp_path):
+    code = """
+        import os, sys, urllib.error, urllib.request
+        headers = {'Authorization': 'Bearer ' + os.environ['KEY']}
+        body = b'{"model": "m", "messages": [{"role": "user", "content": "hi"}]}'
+        for path in 'chat/completions', 'files':
+            asked = urllib.request.Request(f'https://api.openai.com/v1/{path}', body, headers)
+            try:
+                print(urllib.request.urlopen(asked).status, os.environ['KEY'][::-1] == sys.argv[1])
+            except urllib.error.HTTPError as error:
+                print(error.status)
+    """
+    async with ModelApi(SECRETS["key"]) as api:
+        relay = {"host": "api.openai.com", "allow": ["POST /v1/chat/completions"]}
+        manifest = write_agent(
+            tmp_path / "agent",
+            code,
+            files_in_folder={"ca.pem": api.ca_pem},
+            network=[{"host": "api.openai.com", "ca": "ca.pem"}],
+            secrets=[{"name": "relayed", "env": "KEY", "relay": relay}],
+        )
+        bundle = (await enclave.build(manifest, tmp_path / "bundle", dev=True)).path
+        routes = [f"api.openai.com:443:127.0.0.1:{api.port}"]
+        async with enclave.Runner(dev=True, backend="vm", vm=vms.options, connect_to=routes) as own:
+            key = SECRETS["key"]
+            result = await own.run(bundle, args=[key[::-1]], secrets={"relayed": key})
+    assert (result.stdout, api.requests) == (b"200 False\n403\n", 1), result
+    assert [each.kind for each in result.report.denials] == ["relay"]
+
+
+async def test_a_run_that_waits_for_its_vm_stops_when_asked(vms, bundle, tmp_path):
+    stop = asyncio.Event()
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        vm = replace(vms.options, at=f"127.0.0.1:{unheard.getsockname()[1]}")
+        async with enclave.Runner(
+            dev=True, backend="vm", vm=vm, progress=lambda _: stop.set()
+        ) as own:
+            result = await own.run(bundle, secrets=SECRETS, mounts={"/out": tmp_path}, stop=stop)
+    assert result.report.outcome == "killed"
