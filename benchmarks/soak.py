@@ -2,7 +2,7 @@
 
 FastAPI on uvicorn answers five requests on each new connection, and asks who called. The lease is
 renewed as often as the runner allows. The first quarter of both fills caches, and growth is
-counted from there.
+counted from there. Memory is what is resident, less the pages of files.
 """
 
 import os
@@ -54,8 +54,8 @@ def _at_rest(pid: int) -> dict[str, float]:
     """The least over two seconds, since a renewal is nearly always under way."""
     memory, descriptors = [], []
     for _ in range(100):
-        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-        memory.append(pages * os.sysconf("SC_PAGE_SIZE") / 1e6)
+        _, resident, of_files, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
+        memory.append((resident - of_files) * os.sysconf("SC_PAGE_SIZE") / 1e6)
         descriptors.append(len(os.listdir(f"/proc/{pid}/fd")))
         time.sleep(0.02)
     return {"memory, MB": min(memory), "descriptors": min(descriptors)}

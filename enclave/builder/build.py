@@ -182,6 +182,8 @@ class _Build:
             except BadInput as error:
                 self._warnings.append(f"{error.cause} The next build may choose other versions.")
         self._warnings += [warning for layer in layers for warning in layer.summary.warnings]
+        if config.listen and (seconds := config.limits.time) and seconds < 3600:
+            self._warnings.append(f"`time` under [limits] ends this service after {seconds:g} s.")
         warnings = tuple(dict.fromkeys(self._warnings))
         value, enclave, request = msgspec.structs.astuple(measured or Measurement(digest))
         listing = *selection.listing(), tuple(lock.folders)

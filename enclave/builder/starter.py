@@ -38,9 +38,14 @@ _MANIFEST = """\
 # path = "/out"
 # from = "out"
 # mode = "write"
+#
+# [[listen]]
+# port = 8000
+# names = ["localhost"]
+# allow = ["client:me"]
 
 [limits]
-time = "10m"
+time = "10m"  # remove this for a service, which has [[listen]]
 
 [attestation]
 tpm = {tpm}

@@ -58,11 +58,7 @@ def _become_agent(
 
         resource.setrlimit(resource.RLIMIT_FSIZE, file_size)
     _prepare_streams(agent, [each["path"] for each in config["files"] if each["sealed"]])
-    if not UNDER_GRAMINE and any(rule["agent"] for rule in config["network"]):
-        from enclave.guest.service.inherited import inherited_listeners
-
-        for listener in inherited_listeners().values():  # they are the supervisor's
-            listener.close()
+    _prepare_sockets(config)
     agent_module.offer(config)
     try:
         run_agent(agent["entry"], args)
@@ -70,6 +66,19 @@ def _become_agent(
         if os.getpid() == first_process:
             os.kill(supervisor, _signal.SIGUSR1)  # its exit code alone would not show that
         raise
+
+
+def _prepare_sockets(config: Config) -> None:
+    if not UNDER_GRAMINE and any(rule["agent"] for rule in config["network"]):
+        from enclave.guest.service.inherited import inherited_listeners
+
+        for listener in inherited_listeners().values():  # they are the supervisor's
+            listener.close()
+    served = {each["port"] for each in config["listen"]}
+    if shared := served & {rule["port"] for rule in config["network"]}:
+        from enclave.guest.service.binding import narrow_binds
+
+        narrow_binds(shared)
 
 
 def _prepare_streams(agent: Agent, sealed: list[str]) -> None:

@@ -33,12 +33,17 @@ def check_services(values: Mapping[str, Any], top: Place) -> None:
 
 
 def _check_port(port: int | None, rules: Entries, place: Place) -> None:
-    """A server that binds every address would take the port from the jail's own listeners."""
+    """The jail's own listeners must leave the server this port on 127.0.0.1."""
     remedy = "Have the server listen on another. --publish chooses the port that callers see."
     if port in (RUNNER_ADDRESS[1], BROKER_ADDRESS[1]):
         place.fault(f"The runner keeps port {port} for itself.", remedy)
-    elif port and any(rule["port"] == port for rule in rules):
-        place.fault(f"A [[network]] rule has port {port} too.", remedy)
+    elif port and any(rule["port"] == port and _is_on_loopback(rule["host"]) for rule in rules):
+        place.fault(f"A [[network]] rule for a wildcard or localhost has port {port} too.", remedy)
+
+
+def _is_on_loopback(host: str | None) -> bool:
+    """Whether the gateway listens on 127.0.0.1 for a rule with this host."""
+    return host in ("localhost", "127.0.0.1") or (host or "").startswith("*.")
 
 
 def _check_callers(listen: Mapping[str, Any], place: Place) -> None:

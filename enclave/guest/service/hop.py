@@ -14,6 +14,8 @@ from typing import Protocol
 from enclave.contract.service import Address
 
 _LISTEN = b"0A"  # a socket's state
+# 0.0.0.0, 127.0.0.1, :: and ::ffff:127.0.0.1, as /proc spells them. The gateway has others.
+_OF_A_SERVER = (b"0" * 8, b"0100007F", b"0" * 32, b"0" * 16 + b"FFFF00000100007F")
 
 Dial = Callable[[Address], Awaitable[socket.socket]]
 MakeSocket = Callable[[int], socket.socket]  # from a family, in the jail's network namespace
@@ -78,10 +80,11 @@ class LoopbackHop:
             raise
 
     def is_listening(self, port: int) -> bool:
+        wanted = {b"%s:%04X" % (address, port) for address in _OF_A_SERVER}
         for table in ("tcp", "tcp6"):
             with suppress(OSError), open(f"/proc/{self._process}/net/{table}", "rb") as file:
                 rows = (line.split() for line in file)
-                if any(row[3] == _LISTEN and row[1].endswith(b":%04X" % port) for row in rows):
+                if any(row[3] == _LISTEN and row[1] in wanted for row in rows):
                     return True
         return False
 

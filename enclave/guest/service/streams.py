@@ -112,9 +112,9 @@ class Tls(Plain):
         """Leave no whole record unread, because `unwrap` would take one for an error."""
         records = []
         try:
-            while record := self.session.read(_RECORD_BYTES):
-                records.append(record)
-            self.at_end = True
+            while self._in.pending and not self.at_end:  # OpenSSL takes one record at a time
+                records.append(self.session.read(_RECORD_BYTES))
+                self.at_end = not records[-1]
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLZeroReturnError:

@@ -68,7 +68,7 @@ def port(keys):
         (port('names = ["https://a.example"]'), "neither a host name"),
         (port('names = ["Broker.enclave-runner.internal."]'), "the broker's own"),
         (port('names = ["api.example.com"]') + RELAYED, "no agent may answer as it"),
-        (port('why = ""') + 'network = [{ host = "a.example", port = 8000 }]', "port 8000 too"),
+        (port('why = ""') + 'network = [{ host = "*.a.example", port = 8000 }]', "8000 too"),
         ('network = [{ host = "*.example.com", agent = "a" }]', "cannot stand for an agent"),
         ('network = [{ host = "192.0.2.1", agent = "a" }]', "cannot stand for an agent"),
         ('network = [{ host = "api.example.com", agent = "a" }]' + RELAYED, "the relay answers"),

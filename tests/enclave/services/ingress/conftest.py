@@ -11,6 +11,7 @@ BACKENDS = [
     pytest.param("gramine-direct", marks=needs_gramine),
     pytest.param("vm", marks=as_root),
 ]
+outside_vms = pytest.mark.parametrize("backend", BACKENDS[:2], indirect=True)
 
 
 @pytest.fixture(scope="module")

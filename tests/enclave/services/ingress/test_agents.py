@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from tests.enclave.services.ingress.conftest import outside_vms
 from tests.enclave.services.ingress.estate import NAME, QUICK, listening
 from tests.support import eventually
 
@@ -158,3 +159,22 @@ def test_a_revoked_peer_that_goes_on_running_loses_its_connection(estate, revoke
             assert caller.refusals() == {("revoked-agent", NAME)}
         else:
             assert server.refusals() == {("revoked", "agent:a-caller")}
+
+
+@outside_vms
+def test_an_agent_serves_every_address_on_the_port_that_it_calls(estate, triage, backend):
+    code = f"""
+        import socket, urllib.request
+        print(urllib.request.urlopen("http://{NAME}:8000").read().decode())
+        with socket.create_server(("0.0.0.0", 8000)) as server, server.accept()[0] as caller:
+            caller.recv(10)
+            caller.sendall(urllib.request.urlopen("http://{NAME}:8000").read())
+    """
+    listen = listening(names=["intake.example.com"])
+    both = estate.build("intake", backend, listen=listen, network=[RULE | {"port": 8000}])
+    ops = estate.context("ops")
+    ops.check_hostname = False
+    with estate.serving(triage, WEB) as server:
+        rerouted = ["{}:8000:{}:{}".format(NAME, *server.address)]
+        with estate.serving(both, code, connect_to=rerouted) as middle:
+            assert middle.ask(ops, b"go") == "agent:intake"

@@ -5,6 +5,7 @@ import json
 import aiohttp
 import pytest
 
+from tests.enclave.services.ingress.conftest import outside_vms
 from tests.enclave.services.ingress.estate import NAME, listening
 
 pytestmark = pytest.mark.slow
@@ -87,6 +88,7 @@ async def who(web, forwarded=None):
     return await (await web.get("/who", headers=headers)).json()
 
 
+@outside_vms
 async def test_fastapi_streams_talks_and_cannot_be_told_another_caller(estate, backend):
     with estate.serving(build(estate, backend), API, "0.0.0.0") as server:
         async with session(estate, server, "ops") as ops, session(estate, server, "guest") as guest:

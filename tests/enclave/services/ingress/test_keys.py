@@ -1,0 +1,46 @@
+"""Where a service's key and code are, and are not."""
+
+import pytest
+
+from enclave.bundle.stage import stage
+from tests.enclave.services.ingress.conftest import as_root
+from tests.enclave.services.ingress.estate import SERVER, listening
+
+pytestmark = pytest.mark.slow
+
+IN_THE_JAIL = """
+import json, socket
+
+def ask(**message):
+    with socket.create_connection(("127.77.252.0", 7002)) as runner:
+        runner.sendall(json.dumps(message).encode() + b"\\n")
+        return json.load(runner.makefile())
+
+print(sorted(ask(kind="key-proof", lease="a")["key"]))
+print(ask(kind="certify", statement="e30.e30.AAAA")["error"])
+try:
+    socket.create_connection(("127.77.252.1", 7001))
+except ConnectionRefusedError:
+    print("no callers here")
+"""
+
+
+def test_only_a_services_bundle_carries_this_code(estate):
+    def has_it(built):
+        with stage(built[0]) as staged:
+            return any("/guest/service/" in entry.path for entry in staged.measured()[0])
+
+    assert has_it(estate.build(listen=listening()))
+    assert not has_it(estate.build("batch"))
+
+
+@as_root
+def test_in_a_vm_the_jail_gets_no_key_forges_no_answer_and_takes_no_caller(estate):
+    built = estate.build(backend="vm", grant={}, listen=listening())
+    with estate.serving(built, IN_THE_JAIL + SERVER) as server:
+        assert "client:ops" in server.ask(estate.context("ops"), b"who")
+    assert server.output.decode().splitlines()[:3] == [
+        "['crv', 'kty', 'x', 'y']",
+        "The runner refused that message about the TLS key.",
+        "no callers here",
+    ]
