@@ -13,7 +13,7 @@ import msgspec
 
 from attest.errors import Refused
 from attest.evidence.verifier import CodeMatch, Finding, platform_name
-from attest.policy.disclosure import REMEDIES, withhold
+from attest.policy.disclosure import REMEDIES, remedy_for, withhold
 from attest.policy.model import ANY_PLATFORM, Facts, Grant, Policy, TpmFacts
 from attest.tees import tee_named
 
@@ -56,7 +56,9 @@ def decide(
         for number, grant in enumerate(policy.grants, 1)
         if grant.agent == facts.agent
     )
-    return Decision(results, _refusal(results, facts))
+    if (refusal := _refusal(results, facts)) and refusal.code in REMEDIES:
+        refusal = msgspec.structs.replace(refusal, remedy=remedy_for(refusal.code, facts))
+    return Decision(results, refusal)
 
 
 class Decider:

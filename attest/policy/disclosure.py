@@ -6,6 +6,7 @@ values that a policy allows would tell the holder of a stolen attestation key wh
 
 from attest.errors import Refused, Withheld
 from attest.policy.model import Facts
+from attest.tees import tee_named
 
 _ALLOW = "If this is the bundle that you built, run `enclave broker allow BUNDLE`."
 # By code, for the owner. A caller hears one only if `_HARMLESS` or `_wording` says so.
@@ -46,6 +47,13 @@ _HARMLESS = frozenset(
 )
 
 
+def remedy_for(code: str, facts: Facts) -> str:
+    """As in `REMEDIES`, but a VM's grant needs more than the bundle."""
+    if REMEDIES[code] == _ALLOW and tee_named(facts.tee).verifier.boot_keys:
+        return _ALLOW.replace("BUNDLE", f"BUNDLE --tee {facts.tee} --vm DIR")
+    return REMEDIES[code]
+
+
 def withhold(refusal: Refused, facts: Facts) -> Refused:
     """The refusal of these facts, as their presenter may hear it. Unknown codes get no detail."""
     if refusal.code in _HARMLESS or isinstance(refusal, Withheld):
@@ -62,8 +70,9 @@ def _wording(facts: Facts) -> dict[str, tuple[str, str]]:
         "Update the platform, or the owner accepts the risk with `allow --tcb` and `--advisory`.",
     )
     code, platform = f"The enclave's measurement is {facts.measurement}", f"platform {facts.ppid}"
+    allow = remedy_for("measurement-mismatch", facts)
     return {
-        "measurement-mismatch": (f"{code}, which the policy does not allow.", _ALLOW),
+        "measurement-mismatch": (f"{code}, which the policy does not allow.", allow),
         "tcb-status": rating,
         "tcb-advisory": rating,
         **{

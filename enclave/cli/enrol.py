@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "or for a simulated broker a new swtpm",
     )
     tpm.add_argument(
-        "--no-tpm", action="store_true", help="take a simulated broker's SGX platform alone"
+        "--no-tpm", action="store_true", help="take a simulated broker's processors alone"
     )
     add("--if-needed", action="store_true", help="do nothing if this host has already enrolled")
     add_proxy_options(parser)
@@ -65,7 +65,7 @@ def _enrol_if_needed(arguments: argparse.Namespace, token: JoinToken) -> _Outcom
 def _enrol(arguments: argparse.Namespace, token: JoinToken) -> _Outcome:
     if arguments.no_tpm:
         adopt_platform(state_folder(), token)
-        text = "This host now has a simulated SGX platform, for bundles with tpm = false."
+        text = "This host now has a simulated platform, for bundles with tpm = false."
         return {"host": None, "pending": False}, text
     joined = _at_any_broker(arguments, token)
     text = f"Enrolled as {joined.host}{' (SIMULATED)' if token.identity.simulated else ''}."

@@ -13,7 +13,7 @@ from enclave.bundle.archive import Bundle
 from enclave.bundle.read import hash_bundle, require_unaltered
 from enclave.cli.output import say, show, show_json
 from enclave.manifest.description import describe_manifest
-from enclave.manifest.exposure import UNAVOIDABLE, exposures
+from enclave.manifest.exposure import IN_A_VM, UNAVOIDABLE, exposures
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +62,7 @@ def _describe(bundle: Bundle, measured: Measurement | None) -> dict[str, list[st
         "Measurement": [measured.value if measured else "unknown on this machine"],
         **backend_of(bundle).describe(config, measured),
         **describe_manifest(config),
+        **({} if config.gramine else {"In a VM": list(IN_A_VM)}),
         "Broker": [f"{config.broker.fingerprint} ({broker})"],
         "Python": [bundle.contents.python],
         "Packages": [f"{name} {version}" for name, version in bundle.contents.packages.items()],
@@ -76,6 +77,7 @@ def _as_json(bundle: Bundle, measured: Measurement | None) -> dict[str, object]:
         **(msgspec.to_builtins(measured and measured.enclave) or {}),
         "exposures": msgspec.to_builtins(exposures(bundle.config)),
         "unavoidable": UNAVOIDABLE,
+        **({} if bundle.config.gramine else {"in_a_vm": IN_A_VM}),
         **msgspec.to_builtins(bundle.config),
         "broker": {"fingerprint": broker.fingerprint, "simulated": broker.simulated},
         "python": bundle.contents.python,

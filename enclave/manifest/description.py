@@ -43,7 +43,7 @@ def describe_manifest(config: BundleConfig) -> dict[str, list[str]]:
         "Any host can": list(UNAVOIDABLE),
         "Limits": _limits(config.limits),
         "Clean room": _clean_room(config),
-        "Attestation": ["SGX and TPM" if config.tpm else "SGX, no TPM"],
+        "Attestation": ["the TEE and the host's TPM" if config.tpm else "the TEE, and no TPM"],
     }
 
 

@@ -27,6 +27,12 @@ UNAVOIDABLE = (
     "read and change the agent's loopback TCP connections",
     "set the clock, send SIGTERM, and stop any process or the whole run",
 )
+# How that differs if the bundle runs in a confidential VM.
+IN_A_VM = (
+    "the host reads the bundle, but sees neither which of its files are opened nor its loopback",
+    "it reads the exit code, the totals of use, and the kind and time of each denial",
+    "it still sees traffic and sealed folders as above, sets the clock, and can stop the VM",
+)
 
 
 class Exposure(msgspec.Struct, frozen=True):

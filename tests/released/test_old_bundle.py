@@ -80,6 +80,11 @@ async def test_an_old_bundle_runs_and_its_lock_is_obeyed(old_source, site, backe
     trusting = "--broker owner/broker/identity.json --root owner/broker/simulated-root.pem"
     assert site.json(f"verify receipt new.json {trusting} --bundle old.bundle")["ok"]
 
+    if backend == "sim":  # its guest can name SGX alone, so no VM is even booted
+        mounts = "--mount /data=input.age --mount /out=unused"
+        done = site.command(f"run old.bundle --broker {server.url} --backend vm {mounts}", "host")
+        assert (done.returncode, "could not attest from a VM" in done.stderr) == (125, True)
+
     locked = tomllib.loads((project / "enclave.lock").read_text())["packages"]
     site.json("build project -o new.bundle --broker owner/broker/identity.json")
     assert tomllib.loads((project / "enclave.lock").read_text())["packages"] == locked

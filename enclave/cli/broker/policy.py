@@ -6,6 +6,7 @@ from attest.broker.admin import Admin
 from attest.policy import Grant, load_policy_text, parse_policy
 from attest.policy.relaying import unbudgeted
 from enclave.cli.broker.common import Arguments, report, when
+from enclave.cli.broker.vm_terms import describe_claims
 from enclave.cli.output import table
 from enclave.cli.subcommands import command, file_option, flag, one_of, option
 
@@ -71,6 +72,7 @@ async def _explain(arguments: Arguments, admin: Admin) -> int:
         lease=arguments.lease, record=arguments.record, policy=text
     )
     lines = [f"{facts.agent} asks for: {', '.join(facts.secrets) or 'no secret'}"]
+    lines += describe_claims(facts)
     for result in decision.grants:
         secrets = ", ".join(result.grant.secrets) or "no secret"
         lines.append(f"Grant {result.number}, for: {secrets}")

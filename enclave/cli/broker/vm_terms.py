@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from attest.errors import BadInput
-from attest.evidence.verifier import DEFAULT_TEE
-from attest.policy import Grant
+from attest.evidence.verifier import DEFAULT_TEE, platform_name
+from attest.policy import Facts, Grant
 from attest.policy.carry import carry_terms
 from attest.tees import TEES
 from enclave.cli.broker.common import Arguments
@@ -86,6 +86,15 @@ def describe_terms(grant: Grant) -> list[tuple[str, str]]:
     if grant.tee == DEFAULT_TEE:
         return []
     return [("TEE", grant.tee), *((key, _shown(value)) for key, value in grant.terms.items())]
+
+
+def describe_claims(facts: Facts) -> list[str]:
+    """What a VM showed, from which its owner learns the values that no image decides."""
+    if facts.tee == DEFAULT_TEE:
+        return []
+    claims = {"platform": platform_name(facts.ppid, facts.tee), **facts.own_claims}
+    lines = [f"  {key:<17} {_shown(value)}" for key, value in claims.items() if value is not None]
+    return [f"Its {facts.tee} evidence shows:", *lines]
 
 
 def _chosen_tee(arguments: Arguments, config: BundleConfig, earlier: Sequence[Grant]) -> str:

@@ -28,11 +28,11 @@ def snp_kernel(folder, vm, table=b""):
     return _root(folder, "sev_guest", outputs)
 
 
-def tdx_kernel(folder, domain, padding=b"\xff"):
+def tdx_kernel(folder, domain, padding=b"\xff", size=512 * 1024):
     for path in (RTMR3, CCEL, "proc/cpuinfo"):
         (folder / path).parent.mkdir(parents=True)
     (folder / RTMR3).touch()
-    (folder / CCEL).write_bytes(domain.ccel.ljust(512 * 1024, padding))
+    (folder / CCEL).write_bytes(domain.ccel.ljust(size, padding))
     (folder / "proc/cpuinfo").write_text("flags\t\t: fpu tdx_guest vme\n")
     return _root(folder, "tdx_guest", lambda inblob: {"outblob": domain.quote(inblob)}, domain)
 

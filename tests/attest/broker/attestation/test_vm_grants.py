@@ -96,6 +96,14 @@ async def test_a_paravisor_can_be_named_by_its_key_instead(hardware, allow, tmp_
     await hardware.releases_to(updated)
 
 
+async def test_a_first_refusal_shows_the_owner_what_to_pin(hardware, capsys):
+    await hardware.refuses(vm := hardware.boot("azure-snp"), "no-grant")
+    said = " ".join((await Commands(hardware.site, capsys)("policy", "explain", code=1)).split())
+    assert f"platform {vm.ppid}@azure-snp paravisor {vm.boot['paravisor']}" in said
+    assert "reported_tcb bootloader 10, tee 2, snp 23, microcode 200" in said, said
+    assert "allow BUNDLE --tee azure-snp --vm DIR" in said
+
+
 async def test_nothing_is_allowed_until_all_is_pinned(hardware, allow, tmp_path):
     image = image_of(hardware.boot("azure-snp"), tmp_path)
     azure = ["--tee", "azure-snp", *image]
