@@ -154,8 +154,8 @@ def _require_image(claims: Claims, expected: Expected) -> None:
         raise Refused(
             "image-not-named",
             "The run was in a confidential VM, where only a known image proves which code ran.",
-            f"Add --boot KEY=HEX for {', '.join(unnamed)}, with the values of an image that you "
-            "trust. Do not take them from the receipt.",
+            f"Name {', '.join(unnamed)}: add --vm DIR for an image that you trust, and --boot "
+            "KEY=HEX for its firmware or paravisor. Do not take them from the receipt.",
         )
 
 
