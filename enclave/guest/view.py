@@ -9,6 +9,7 @@ calls by which Python looks at files are wrapped here, before `os` and `io` take
   could fail a later read with any errno. Only a large file on Gramine's list is left to Gramine.
 
 The importer runs this file outside `sys.modules`. Like the importer, it imports built-ins alone.
+The shim does as much for native code, in `measured.c`, but the supervisor has no shim to ask.
 """
 
 import _frozen_importlib_external
@@ -30,8 +31,8 @@ else:
 
 MAX_COPIED_BYTES = 16 * 2**20
 
-_FOLDER, _ABSENT, _UNMEASURED = "folder", "absent", "unmeasured"
-_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
+FOLDER, ABSENT, UNMEASURED = "folder", "absent", "unmeasured"
+NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 _STREAMS = {"/dev/stdout": 1, "/proc/self/fd/1": 1, "/dev/stderr": 2, "/proc/self/fd/2": 2}
 _LOADER_COULD_NOT_READ = (
     *("cannot open shared object", "cannot read file data", "cannot stat shared object"),
@@ -45,7 +46,7 @@ _open, _open_stream, _stat_call = posix.open, _io.open, posix.stat
 _tables: "dict[str, importer.Table]" = {}
 
 
-def _table(folder: str) -> "importer.Table":
+def table_of(folder: str) -> "importer.Table":
     """What a measured folder holds: its layer's files, the build's, and the way to other roots."""
     if folder not in _tables:
         table: importer.Table = {}
@@ -62,9 +63,9 @@ def _table(folder: str) -> "importer.Table":
 
 def _entry(path: str) -> "importer.File | str":
     if importer.layer_of(path) is None:
-        return _UNMEASURED
+        return UNMEASURED
     folder, _, name = path.rpartition("/")
-    return (path and _table(folder).get(name, _ABSENT)) or _FOLDER
+    return (path and table_of(folder).get(name, ABSENT)) or FOLDER
 
 
 def _look_up(
@@ -85,14 +86,17 @@ def _look_up(
             name = _through_links(name, follows)
     except OSError:
         name = ""
-    if not name:
-        return "", _UNMEASURED
+    return follow(name) if name else ("", UNMEASURED)
+
+
+def follow(name: str) -> "tuple[str, importer.File | str]":
+    """The plain form of an absolute path with no link in it, and what the index has there."""
     path = ""
     for part in name.split("/")[1:]:
         if part not in ("", ".", ".."):
             path += f"/{part}"
-        elif (entry := _entry(path)) != _FOLDER and (path, None) not in importer.roots:
-            return path, _UNMEASURED if entry == _UNMEASURED else _ABSENT
+        elif (entry := _entry(path)) != FOLDER and (path, None) not in importer.roots:
+            return path, UNMEASURED if entry == UNMEASURED else ABSENT
         elif part == "..":
             path = path.rpartition("/")[0]
     return path, _entry(path)
@@ -113,17 +117,17 @@ def _name_of(descriptor: int) -> str:
 
 
 def _require_absent(path: str, entry: "importer.File | str", error: OSError) -> None:
-    if entry != _UNMEASURED and (entry != _ABSENT or error.errno not in _NOT_THERE):
+    if entry != UNMEASURED and (entry != ABSENT or error.errno not in NOT_THERE):
         importer.stop(path)
 
 
 def _require_no_folder(path: str, entry: "importer.File | str", error: OSError) -> None:
-    _require_absent(path, _ABSENT if isinstance(entry, tuple) else entry, error)
+    _require_absent(path, ABSENT if isinstance(entry, tuple) else entry, error)
 
 
 def _require_kind(path: str, entry: "importer.File | str", is_folder: bool, is_file: bool) -> None:
-    agrees = is_file if isinstance(entry, tuple) else entry == _FOLDER and is_folder
-    if entry != _UNMEASURED and not agrees:
+    agrees = is_file if isinstance(entry, tuple) else entry == FOLDER and is_folder
+    if entry != UNMEASURED and not agrees:
         importer.stop(path)
 
 
@@ -158,7 +162,7 @@ def _checked_chdir(real: "Any", path: "Any") -> None:
 def _checked_access(real: "Any", path: "Any", mode: int, **options: "Any") -> "Any":
     allowed = real(path, mode, **options)
     name, entry = _look_up(path, options.get("dir_fd"), options.get("follow_symlinks", True))
-    if entry != _UNMEASURED and not mode & ~posix.R_OK and allowed != (entry != _ABSENT):
+    if entry != UNMEASURED and not mode & ~posix.R_OK and allowed != (entry != ABSENT):
         importer.stop(name)
     return allowed
 
@@ -169,7 +173,7 @@ def _checked_listing(real: "Any", path: "Any" = None) -> "Any":
     try:
         listing = real(path)
         folder, entry = _look_up(given)
-        if entry == _UNMEASURED:
+        if entry == UNMEASURED:
             return listing
         items = list(listing)
     except OSError as error:
@@ -179,9 +183,9 @@ def _checked_listing(real: "Any", path: "Any" = None) -> "Any":
     for item in items:
         name = getattr(item, "name", item)
         found[name.decode(errors="surrogateescape") if isinstance(name, bytes) else name] = item
-    if entry != _FOLDER:
+    if entry != FOLDER:
         importer.stop(folder)
-    for name in sorted(_table(folder).keys() ^ found.keys()):
+    for name in sorted(table_of(folder).keys() ^ found.keys()):
         importer.stop(f"{folder}/{name}")
     ordered = [found[name] for name in sorted(found)]
     if isinstance(listing, list):
@@ -210,14 +214,14 @@ def _checked_open(
 ) -> "Any":
     writes = flags & (posix.O_ACCMODE | posix.O_CREAT | posix.O_TRUNC)
     follows = not flags & posix.O_NOFOLLOW
-    name, entry = ("", _UNMEASURED) if writes else _look_up(path, dir_fd, follows)
+    name, entry = ("", UNMEASURED) if writes else _look_up(path, dir_fd, follows)
     file = entry if isinstance(entry, tuple) and not flags & posix.O_DIRECTORY else None
     if file and file[0] <= MAX_COPIED_BYTES:
         return _copy_in_memory(name, file)
 
     def led_to_the_index() -> bool:
         """Whether the call has just followed this process's first link to a measured folder."""
-        return not writes and entry == _UNMEASURED != _look_up(path, dir_fd, follows)[1]
+        return not writes and entry == UNMEASURED != _look_up(path, dir_fd, follows)[1]
 
     try:
         descriptor = real(path, flags, mode, dir_fd=dir_fd)
@@ -233,7 +237,7 @@ def _checked_open(
     if led_to_the_index():
         posix.close(descriptor)
         return _checked_open(real, path, flags, mode, dir_fd=dir_fd)
-    if entry != _UNMEASURED:
+    if entry != UNMEASURED:
         _require_state(name, entry, posix.fstat(descriptor))
     return descriptor
 

@@ -77,6 +77,8 @@ def compile_shim(config: BundleConfig, gramine: Path) -> bytes:
         "MAX_DESCRIPTORS": translate.descriptor_limit(config),
         "MEMORY_FOLDERS": _list(translate.folders_in_memory(config)),
         "OTHER_FOLDERS": _list([*own, *translate.folders_of_the_host(config, "write")]),
+        "READ_FOLDERS": _list(translate.folders_of_the_host(config, "read")),
+        "HAS_EDMM": int(config.enclave_settings.edmm),
         "ALIASES": _list(path for pair in aliases(gramine / places.GLIBC).items() for path in pair),
         "ENTRY_TO_TABLE": entry_to_table(gramine / places.LIBRARY_OS),
         "TRUE_LOADER": _string(places.TRUE_LOADER),

@@ -26,6 +26,10 @@ STACK = "4M"  # Gramine's 256K is too little for Python's recursion limit
 OPEN_FILES = 4096
 MAX_SERVED_BYTES = 4 * 2**20
 
+# The host can fail a read of a trusted file, and glibc would then ask the host's resolver where
+# `localhost` or another agent is. So the supervisor serves these.
+_NAME_FILES = ("/etc/hosts", "/etc/nsswitch.conf")
+
 # Valid TOML that Gramine's parser refuses: three apostrophes, and an escape with lower-case hex.
 _UNREADABLE = re.compile(r"'''|[\x01-\x07\x0b\x0e-\x1f\x7f]")
 _BOOTSTRAP_SOURCE = re.compile(
@@ -65,7 +69,9 @@ def translate(
         **{
             places.TREE + entry.path: entry.sha256
             for entry in covered
-            if _is_trusted(entry) and not (serves_data and _is_served(entry))
+            if _is_trusted(entry)
+            and not (serves_data and _is_served(entry))
+            and not (guards_sockets and entry.path in _NAME_FILES)
         },
     }
     allowed = [

@@ -24,15 +24,17 @@ class Capacity(NamedTuple):
     address_space: int  # of each process, in bytes
     files: int  # bytes in all the folders that lie in memory
     descriptors: int  # of each process, and for the pipes of all together
+    has_edmm: bool  # without it, no page can be protected once the enclave runs
 
 
 def capacity_of(config: BundleConfig) -> Capacity:
     """Raises BadInput if its limits leave no room for enclaves."""
     from enclave.backends.gramine.translate import OPEN_FILES
 
-    space = size_enclaves(config, config.enclave_settings).address_space - _LIBRARY_OS_BYTES
+    sgx = config.enclave_settings
+    space = size_enclaves(config, sgx).address_space - _LIBRARY_OS_BYTES
     descriptors = (config.limits.open_files or OPEN_FILES) - _LIBRARY_OS_DESCRIPTORS
-    return Capacity(space, space - _SUPERVISOR_BYTES, max(descriptors, 0))
+    return Capacity(space, space - _SUPERVISOR_BYTES, max(descriptors, 0), sgx.edmm)
 
 
 def as_under_gramine(launch: Launch, config: BundleConfig) -> Launch:

@@ -23,16 +23,17 @@ PIPE_BYTES = 256 * 1024
 BLOCK_BYTES = 32 * 1024  # the unit in which processes exchange a mapping: one of SQLite's regions
 ELSEWHERE = -4096  # a result: the path leads out of the shared folders, to the path in the reply
 
-# Each is a function of that name in `by_name.py`, `by_descriptor.py` or `network.py`.
+# Each is a function of that name, in the module after which its list is named.
 BY_NAME = (
     *("open", "stat", "access", "enter", "mkdir", "mknod", "symlink", "readlink", "locate"),
     *("link", "rename", "rmdir", "unlink", "chmod", "chown", "utime", "truncate", "measured"),
 )
 BY_DESCRIPTOR = (
     *("release", "read", "write", "pending", "seek", "entries", "resize", "sync", "flags"),
-    *("pipe", "socketpair", "shutdown", "await_peer", "control", "lockable", "lock", "flock"),
-    *("map", "publish", "fetch", "refresh"),
+    *("pipe", "socketpair", "shutdown", "await_peer", "is_attached", "control"),
+    *("lockable", "lock", "flock", "map", "publish", "fetch", "refresh"),
     *("claim", "refuse", "forked", "reaped", "signalled", "leave", "ping"),
 )
 NETWORK = ("bind", "listen", "connect", "accept", "name", "room")
-OPERATIONS = ("join", "attach", *BY_NAME, *BY_DESCRIPTOR, *NETWORK)
+MEASURED = ("verify", "listing")
+OPERATIONS = ("join", "attach", *BY_NAME, *BY_DESCRIPTOR, *NETWORK, *MEASURED)

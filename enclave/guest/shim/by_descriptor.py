@@ -95,6 +95,10 @@ def await_peer(process: Process, number: int, *_: Any) -> int:
     return 0 if process.get(number, End).has_peer else -errno.EAGAIN
 
 
+def is_attached(process: Process, number: int, *_: Any) -> int:
+    return process.get(number, End).is_attached(process)
+
+
 def control(process: Process, number: int, request: int, _b: int, _c: int, data: bytes) -> Reply:
     node = process.get(number, Kept).node
     return node.control(process, request, data) if isinstance(node, Terminal) else -errno.ENOTTY

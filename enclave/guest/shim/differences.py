@@ -82,10 +82,18 @@ DIFFERENCES = {
         "Close the mapping first, or use `write`",
         errno.EIO,
     ),
+    "forked_mapping": Difference(
+        "forking a process that has a writable `MAP_SHARED` mapping",
+        "without `edmm`",
+        "fails, because the child would have a private copy",
+        "Close it first, use `subprocess` or `multiprocessing`'s `spawn`, or set `edmm = true` "
+        "under `[limits]`",
+        errno.EBUSY,
+    ),
     "inherited_mapping": Difference(
         "a forked child that touches its parent's writable `MAP_SHARED` mapping",
-        "",
-        "dies of SIGSEGV (under SGX without `edmm`, it has a private copy instead)",
+        "with `edmm`",
+        "dies of SIGSEGV",
         "Use `multiprocessing.Array` or a pipe",
         errno.EFAULT,
     ),

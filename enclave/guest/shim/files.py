@@ -95,6 +95,10 @@ class File(Kept):
         children = folder.listing() if folder.links else fail(errno.ENOENT)
         nodes = {b".": folder, b"..": folder.parent or folder, **children}
         for place, (name, node) in enumerate(nodes.items(), 1):
-            length = (_ENTRY.size + len(name) + 8) // 8 * 8
-            head = _ENTRY.pack(node.inode, place, length, node.mode >> 12)
-            yield (head + name).ljust(length, b"\0")
+            yield pack_entry(name, node.inode, node.mode, place)
+
+
+def pack_entry(name: bytes, inode: int, mode: int, next_place: int) -> bytes:
+    """One entry of a listing."""
+    length = (_ENTRY.size + len(name) + 8) // 8 * 8
+    return (_ENTRY.pack(inode, next_place, length, mode >> 12) + name).ljust(length, b"\0")

@@ -116,6 +116,10 @@ class End(Kept):
         self._stand_ins[process] = stand_in
         self.signal()
 
+    def is_attached(self, process: Process) -> bool:
+        """Whether its stand-in is open at this end, so that a hang-up there is the host's doing."""
+        return process in self._stand_ins
+
     def read(self, process: Process, length: int, peeks: bool) -> tuple[int, bool, bytes]:
         """The result, whether to take the stand-in's byte back, and the data."""
         source = self.source or fail(errno.EBADF)

@@ -11,7 +11,7 @@ from typing import Any
 
 from enclave.guest import shim
 from enclave.guest.loop import Loop
-from enclave.guest.shim import by_descriptor, by_name, network
+from enclave.guest.shim import by_descriptor, by_name, measured, network
 from enclave.guest.shim.differences import Refused
 from enclave.guest.shim.host import require_spare_descriptors
 from enclave.guest.shim.pipes import Console, End, Stream
@@ -28,6 +28,7 @@ _OPERATIONS: dict[int, Callable[..., Reply]] = {
         (by_name, shim.BY_NAME),
         (by_descriptor, shim.BY_DESCRIPTOR),
         (network, shim.NETWORK),
+        (measured, shim.MEASURED),
     )
     for name in names
 }

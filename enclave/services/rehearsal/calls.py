@@ -32,6 +32,7 @@ ALWAYS_REFUSED = {
 # A call's name. With (index, mask, value), it counts only if `argument[index] & mask == value`.
 Stop = str | tuple[str, int, int, int]
 _INT, _NEGATIVE = 0xFFFFFFFF, 0x80000000
+_SHARES_MEMORY = 0x100  # CLONE_VM, as of a thread or of `posix_spawn`
 _PTY_NUMBER = 0x80045430  # TIOCGPTN
 
 # Enough to see most of what would fail aloud. Programs seldom make these, so they are not slowed.
@@ -41,12 +42,13 @@ RARE: list[Stop] = [
     ("socket", 0, _INT, socket.AF_UNIX),
     ("sendmsg", 2, _INT, 0),  # network libraries pass MSG_NOSIGNAL, and descriptors come with none
     ("mmap", 3, mmap.MAP_SHARED, mmap.MAP_SHARED),
+    *("fork", ("clone", 0, _SHARES_MEMORY, 0)),
 ]
 ALL: list[Stop] = [
     *("read", "readv", "pread64", "write", "writev", "pwrite64", "lseek", "ftruncate", "sendfile"),
     *("sendto", "recvfrom", "sendmsg", "recvmsg", "shutdown", "poll", "epoll_ctl"),
     *("open", "openat", "mmap", "pipe", "pipe2", "flock", "rename", "renameat", "renameat2"),
-    *("utimensat", "getrusage", "times", "socket"),
+    *("utimensat", "getrusage", "times", "socket", "bind", "connect", "accept", "accept4"),
     *ALWAYS_REFUSED,
     *RARE,
     *(("fcntl", 1, _INT, each) for each in (fcntl.F_SETLK, fcntl.F_SETLKW)),

@@ -39,9 +39,13 @@ class OpenFile(NamedTuple):
         return self.size if int(fields[3], 8) & os.O_APPEND else int(fields[1])
 
     @property
+    def protocol(self) -> bytes:
+        """Empty unless it is a socket."""
+        return os.getxattr(self.link, "system.sockprotoname") if stat.S_ISSOCK(self.mode) else b""
+
+    @property
     def is_unix_socket(self) -> bool:
-        is_socket = stat.S_ISSOCK(self.mode)
-        return is_socket and os.getxattr(self.link, "system.sockprotoname").startswith(b"UNIX")
+        return self.protocol.startswith(b"UNIX")
 
 
 class Region(NamedTuple):

@@ -73,7 +73,9 @@ class Judge:
             "sendmsg": self._send_message,
             "shutdown poll epoll_ctl": self._wait,
             "socket socketpair": self._make_socket,
-            "pipe pipe2": self._make_pipe,
+            "bind connect": self._address_socket,
+            "pipe pipe2 accept accept4": self._make_pipe,
+            "fork clone": self._fork,
             "open openat": self._open,
             "link linkat symlink symlinkat mknod mknodat": self._link,
             "rename renameat renameat2 utimensat flock fcntl": self._change_hosts_file,
@@ -224,12 +226,23 @@ class Judge:
             return None
         return note_pair if name == "socketpair" else partial(self._opened, name, call)
 
+    def _address_socket(self, _: str, call: Call) -> Verdict:
+        if self._evades_glibc(call):
+            raise _Differs("raw_sockets", errno.EPERM)
+        return None
+
+    def _fork(self, _: str, call: Call) -> Verdict:
+        if not self._capacity.has_edmm and self._mappings.writable(call.process, anonymous=True):
+            raise _Differs("forked_mapping")
+        return None
+
     def _make_pipe(self, name: str, call: Call) -> Verdict:
-        """The supervisor has a connection for each end of a pipe, in any process."""
+        """The supervisor has a connection for each end of a pipe or of loopback TCP."""
         most = self._capacity.descriptors - 2
         if sum(len(os.listdir(f"/proc/{each}/fd")) for each in self._processes) > most:
             files = (file for each in self._processes for file in inspecting.open_files(each))
-            if sum(stat.S_ISFIFO(file.mode) for file in files) > most:
+            kept = (f for f in files if stat.S_ISFIFO(f.mode) or f.protocol.startswith(b"TCP"))
+            if sum(1 for _ in kept) > most:
                 raise _Differs("descriptors")
         return partial(self._opened, name, call)
 

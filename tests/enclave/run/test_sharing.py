@@ -244,7 +244,7 @@ def said_of(difference):
 
 @pytest.fixture
 def under_gramine(run, backend):
-    if backend == "sim":
+    if not backend.startswith("gramine"):
         pytest.skip("Linux can share these")
     return lambda code: run(PRELUDE + code)
 
@@ -304,21 +304,24 @@ os.write(file, b'old')
 view = mmap.mmap(file, 0)
 os.rename('/tmp/map', '/tmp/moved')
 print(error_of(open('/tmp/moved', 'r+b', 0).write, b'new'))
-child(lambda: print(error_of(os.pread, file, 3, 0)))
+read = f'import os; os.pread({file}, 3, 0)'
+print(b'busy' in subprocess.run([sys.executable, '-c', read], pass_fds=[file], stderr=-1).stderr)
 """)
-    assert printed(result) == ["EBUSY", "EBUSY"]
+    assert printed(result) == ["EBUSY", "True"]
 
 
-async def test_a_child_cannot_touch_memory_that_only_seems_shared(under_gramine):
+async def test_no_child_gets_memory_that_only_seems_shared(under_gramine):
     result = await under_gramine("""
 file = os.open('/tmp/map', os.O_RDWR | os.O_CREAT)
 os.write(file, b'a')
 print(child(lambda view=mmap.mmap(file, 0, access=mmap.ACCESS_READ): view[0]))
-for view in mmap.mmap(-1, 1), mmap.mmap(file, 0):
-    print(child(lambda: view[0]), child(lambda: view.write(b'x')))
+for where in (-1, 1), (file, 0):
+    with mmap.mmap(*where):
+        print(error_of(os.fork), sh('echo started'), end='')
+print(child(lambda: 7))
 """)
-    assert printed(result) == ["97", "-11 -11", "-11 -11"]
-    assert said_of("inherited_mapping") in result.stderr
+    assert printed(result) == ["97", "EBUSY started", "EBUSY started", "7"]
+    assert said_of("forked_mapping") in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,12 @@
 
 #define LONGEST_TURN 16 /* milliseconds */
 #define WRITABLE (POLLOUT | POLLWRNORM) /* epoll has the same bits */
-#define EACH_FULL(it) \
-    for (struct description *it = state.descriptions; it <= state.descriptions + MAX_DESCRIPTORS; it++) \
-        if (it->descriptors && it->is_full)
+#define EACH_FULL(it) EACH_DESCRIPTION(it) if (it->is_full)
 
 /* Rounds up. A time beyond 24 days is cut to that. */
 int milliseconds(long seconds, long nanoseconds) {
-    return seconds < INT_MAX / 1000 - 1 ? seconds * 1000 + (nanoseconds + 999999) / 1000000 : INT_MAX;
+    long most = INT_MAX / 1000, fraction = (nanoseconds + 999999) / 1000000;
+    return seconds < most - fraction / 1000 ? seconds * 1000 + fraction : most * 1000;
 }
 
 /* Repeats its last `epoll_ctl`, which also has Gramine report an edge anew. Needs the lock. */
@@ -28,15 +27,17 @@ void watch_again(const struct description *it, int operation) {
         CALL(epoll_ctl, it->watch.epoll, operation, it->watch.fd, &event);
 }
 
-long watch_tcp(const struct frame *call, struct description *it) {
+/* Makes the `epoll_ctl` of a stream, or of a socket that may become one. */
+long note_watch(const struct frame *call, struct description *it) {
     const long *a = call->argument;
     lock();
     long result = pass_on(call);
     if (result == 0) {
         it->watch = (struct watch){a[0], a[2], {0}, false};
-        if ((int)a[1] != EPOLL_CTL_DEL)
+        if ((int)a[1] != EPOLL_CTL_DEL) {
             it->watch.event = *(struct epoll_event *)a[3];
-        it->watch.event.events |= (int)a[1] == EPOLL_CTL_DEL ? 0 : EPOLLERR; /* so it is never 0 */
+            it->watch.event.events |= EPOLLERR; /* which is implied, and keeps it from being 0 */
+        }
     }
     unlock();
     return result;
@@ -64,9 +65,11 @@ static void ask_for_room(long epoll) {
     EACH_FULL(it)
         ids[count++] = it->id;
     ASK_LOCKED(ROOM, .data = ids, count * sizeof *ids, .answer = has_room, count);
-    state.has_full = count = 0;
+    state.has_full = false;
+    count = 0;
     EACH_FULL(it) {
-        state.has_full |= it->is_full = !has_room[count++];
+        it->is_full = !has_room[count++];
+        state.has_full |= it->is_full;
         if (!it->is_full || (it->watch.epoll == epoll && !it->watch.is_muted)) {
             it->watch.is_muted = it->is_full;
             watch_again(it, EPOLL_CTL_MOD);
@@ -126,16 +129,16 @@ long wait_with_full(const struct frame *call) {
     case SYS_select: count = (unsigned)a[0], time = (long *)a[4];
     }
     if (count > MAX_DESCRIPTORS)
-        return PASS;
+        return pass_on(call);
     if (time)
         timeout = milliseconds(time[0], time[1] * (number == SYS_select ? 1000 : 1));
     unsigned long before = set_signal_mask(~0UL);
     mask = mask ?: (long)&before;
-    for (long end = now() + timeout * 1000000, turn = 1;; turn += turn < LONGEST_TURN ? turn : 0) {
+    for (long end = now() + timeout * 1000000, turn = 1;; turn *= turn < LONGEST_TURN ? 2 : 1) {
         if (state.has_full)
             ask_for_room(is_epoll ? (int)a[0] : -1);
         long left = timeout < 0 ? INT_MAX : milliseconds(0, end > now() ? end - now() : 0);
-        long wait = state.has_full && turn < left ? turn : left > 0 ? left : 0;
+        long wait = state.has_full && turn < left ? turn : left;
         bool is_last = timeout >= 0 && wait >= left;
         struct timespec pause = {wait / 1000, wait % 1000 * 1000000};
         result = is_epoll ? CALL(epoll_pwait, a[0], a[1], a[2], wait, mask, sizeof before)

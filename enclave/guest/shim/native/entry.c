@@ -82,9 +82,9 @@ long start_thread(const struct frame *call) {
     return clone_thread(a[0], (long)first, a[2], a[3], a[4]);
 }
 
-/* Code that evades the shim must not listen on the host's loopback, or connect to it. So the manifest
- * has Gramine refuse those two numbers to everyone, and the shim enters the same two functions in
- * Gramine's table of system calls under numbers that no kernel uses. */
+/* Code that evades the shim must not listen on the host's loopback, or connect to it. So the
+ * manifest has Gramine refuse those two numbers to everyone, and the shim enters the same two
+ * functions in Gramine's table of system calls under numbers that no kernel uses. */
 static void add_own_calls(void) {
     long *table = (long *)(gramine_entry + ENTRY_TO_TABLE);
     table[SYS_own_bind] = table[SYS_bind];

@@ -140,6 +140,8 @@ long descriptor_call(struct frame *call) {
     case SYS_read: case SYS_readv: case SYS_write: case SYS_writev: case SYS_lseek:
         if (call->number != SYS_lseek)
             note_use(fd);
+        else if (described(fd) && described(fd)->listed)
+            return seek_in_listing(described(fd), call->argument[1], call->argument[2]);
         return shared(fd) ? shared_call(call, fd, *shared(fd)) : guarded_call(call, fd);
     case SYS_pread64: case SYS_pwrite64: case SYS_getdents: case SYS_getdents64:
     case SYS_ftruncate: case SYS_fallocate: case SYS_fadvise64: case SYS_fsync: case SYS_fdatasync:

@@ -16,7 +16,11 @@ static bool is_file_name(const char *name) {
 /* `getdents64`, or `getdents`, whose entries have no type before the name. */
 long listing_call(const struct frame *call) {
     const char *entries = (char *)call->argument[1];
-    long size = pass_on(call), to_name = offsetof(struct dirent64, d_name);
+    long size = is_supervisor ? PASS : list_measured(call);
+    if (size != PASS)
+        return size;
+    size = pass_on(call);
+    long to_name = offsetof(struct dirent64, d_name);
     to_name -= call->number == SYS_getdents;
     for (long at = 0; at < size; at += ((struct dirent64 *)(entries + at))->d_reclen)
         if (!is_file_name(entries + at + to_name))

@@ -14,7 +14,7 @@ static const char *below(const char *path, const char *folder) {
     return rest && (!*rest || *rest == '/') ? rest : NULL;
 }
 
-static bool is_within(const char *path, const char *folders) {
+bool is_within(const char *path, const char *folders) {
     for (; *folders; folders += strlen(folders) + 1)
         if (below(path, folders))
             return true;
@@ -65,7 +65,7 @@ static void begin_at_descriptor(const char *path, bool follows, struct name *nam
 }
 
 /* Writes the path of one of Gramine's folders, and returns its length, in which "/" is 0. */
-static long path_of(long folder, char *out) {
+long path_of(long folder, char *out) {
     char link[40];
     numbered(link, "/proc/self/fd/", folder);
     long length = folder == AT_FDCWD ? CALL(getcwd, out, PATH_MAX) - 1

@@ -234,17 +234,25 @@ static long named_call(const struct frame *call, int place, bool is_at, long fla
     } else {
         resolve(folder, path, follows, &name);
     }
-    if (number == SYS_chdir)
-        return name.is_shared || *name.text ? change_folder(&name) : PASS;
-    long result = name.is_shared ? shared_path_call(call, &name, rest, follows) : PASS;
-    if (result != PASS || (result = refuse_change(number, name.text, rest)) != PASS)
-        return result;
-    struct frame rewritten = *call;
-    if (name.is_rewritten)
-        rewritten.argument[place] = (long)name.text;
-    result = pass_on(&rewritten);
+    long result;
+    if (number == SYS_chdir) {
+        result = name.is_shared || *name.text ? change_folder(&name) : PASS;
+        if (name.is_shared)
+            return result;
+        name.is_rewritten = true; /* as that is what Gramine was given */
+    } else {
+        result = name.is_shared ? shared_path_call(call, &name, rest, follows) : PASS;
+        if (result != PASS || (result = refuse_change(number, name.text, rest)) != PASS)
+            return result;
+        struct frame rewritten = *call;
+        if (name.is_rewritten)
+            rewritten.argument[place] = (long)name.text;
+        result = pass_on(&rewritten);
+    }
     if (result < 0 && (number == SYS_open || number == SYS_openat))
-        return open_measured(&name, (int)rest[0], result);
+        result = open_measured(&name, (int)rest[0], result);
+    if (may_be_measured(name.text))
+        check_result(number, folder, name.is_rewritten ? name.text : path, rest, result);
     return is_stat ? with_times(result, (struct stat *)rest[0]) : result;
 }
 

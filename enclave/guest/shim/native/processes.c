@@ -31,6 +31,14 @@ static long fork_supervisor(const struct frame *call) {
     return child;
 }
 
+/* Only with EDMM can a child be kept from its copy of shared memory. Without, `mprotect` does
+ * nothing under SGX. A child of `vfork` or `posix_spawn` is there only to start a program. */
+static bool would_copy_shared_memory(const struct frame *call) {
+    bool is_vfork = call->number == SYS_vfork;
+    is_vfork |= call->number == SYS_clone && call->argument[0] & CLONE_VFORK;
+    return !HAS_EDMM && !is_vfork && has_mapping(false);
+}
+
 /* The parent joins on the child's behalf, so that nothing that they share is closed meanwhile. */
 static long fork_with_link(const struct frame *call) {
     ASK_LOCKED(PING); /* so that it has joined itself, and has published its changes */
@@ -67,6 +75,10 @@ long clone_call(struct frame *call) {
     if (is_clone && call->argument[0] & CLONE_THREAD)
         return start_thread(call);
     lock();
+    if (would_copy_shared_memory(call)) {
+        unlock();
+        return REFUSE(FORKED_MAPPING);
+    }
     long child = is_supervisor ? fork_supervisor(call) : fork_with_link(call);
     if (child == 0) {
         close_own_folders();

@@ -129,7 +129,7 @@ static long start_program(const char *path, char *const *argv, char *const *envp
     resolve(AT_FDCWD, path, true, &name);
     long result = name.is_shared ? ASK_ABOUT(&name, ACCESS, .a = X_OK, .c = true) : PASS;
     const char *local = name.is_shared ? PROGRAM_COPY : name.is_rewritten ? name.text : path;
-    result = result == PASS ? CALL(access, local, X_OK) : result;
+    result = result == PASS ? SHIMMED(access, local, X_OK) : result;
     long fd = result < 0 ? result : SHIMMED(open, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0)
         return fd;

@@ -23,7 +23,7 @@
 #define EMPTY_FOLDER "/dev/attestation" /* of Gramine's, in which nothing can be made */
 #define OWN_OFFSET -1L /* for a read or write that uses the file's own offset */
 
-/* The manifest makes Gramine refuse `bind` and `connect`. The shim has them by these; see entry.c. */
+/* Gramine refuses `bind` and `connect`, and has them under these numbers. See entry.c. */
 #define SYS_own_bind SYS_afs_syscall
 #define SYS_own_connect SYS_tuxcall
 
@@ -52,7 +52,7 @@ struct tcp {
     int timeout[2]; /* of a read and of a write, in milliseconds, or 0 */
 };
 
-/* The last `epoll_ctl` of a TCP socket. It has no events if there was none. */
+/* The last `epoll_ctl` of a stream or a TCP socket. It has no events if there was none. */
 struct watch {
     int epoll, fd;
     struct epoll_event event;
@@ -67,6 +67,7 @@ struct description {
     long polls; /* STREAM: `state.polls` when a write last overfilled it */
     long lock;  /* of Gramine's own: what the supervisor locks in its place, or 0 */
     long pair;  /* the same for both ends of a socket pair, until either is used; otherwise 0 */
+    long listed; /* a measured folder: how many of its entries have been read */
     int descriptors;
     enum kind kind;
     int type, access; /* STREAM: its S_IFMT and O_ACCMODE bits */
@@ -114,6 +115,9 @@ struct request {
 };
 
 extern struct state state;
+#define EACH_DESCRIPTION(it) \
+    for (struct description *it = state.descriptions + MAX_DESCRIPTORS; it > state.descriptions; it--) \
+        if (it->descriptors)
 extern bool is_supervisor, has_threads;
 
 /* entry.c */
@@ -205,12 +209,18 @@ long tcp_call(const struct frame *call, long fd, struct description *it);
 /* backpressure.c */
 int milliseconds(long seconds, long nanoseconds);
 void watch_again(const struct description *it, int operation);
-long watch_tcp(const struct frame *call, struct description *it);
+long note_watch(const struct frame *call, struct description *it);
 bool note_full(long fd);
 long wait_with_full(const struct frame *call);
 
 /* listings.c */
 long listing_call(const struct frame *call);
+
+/* measured.c */
+bool may_be_measured(const char *path);
+void check_result(long number, long folder, const char *path, const long *a, long result);
+long list_measured(const struct frame *call);
+long seek_in_listing(struct description *it, long offset, int whence);
 
 /* locks.c */
 void share_lockables(void);
@@ -219,6 +229,8 @@ long lock_call(const struct frame *call);
 /* names.c */
 extern bool has_been_led_out;
 const char *alias_of(const char *path, char *room);
+bool is_within(const char *path, const char *folders);
+long path_of(long folder, char *out);
 bool is_read_only(const char *path);
 void resolve(long folder, const char *path, bool follows, struct name *name);
 long ask_about(struct name *name, struct request *request);

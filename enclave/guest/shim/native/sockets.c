@@ -119,9 +119,10 @@ static long bind_with_file(const struct frame *call) {
     if (length > 0 && length < (long)sizeof path && address && address->sun_family == AF_UNIX)
         memcpy(path, address->sun_path, length);
     long made = *path ? SHIMMED(mknod, path, S_IFSOCK | 0777) : 0;
-    long result = made == -EEXIST ? -EADDRINUSE
-                                  : made ?: CALL(own_bind, call->argument[0], address, call->argument[2]);
-    if (*path && made == 0 && result < 0)
+    if (made < 0)
+        return made == -EEXIST ? -EADDRINUSE : made;
+    long result = CALL(own_bind, call->argument[0], address, call->argument[2]);
+    if (*path && result < 0)
         SHIMMED(unlink, path);
     return result;
 }

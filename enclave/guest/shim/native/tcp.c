@@ -1,14 +1,14 @@
 /* TCP. The host can read and join its own loopback, so the supervisor keeps the agent's.
  *
- * A socket begins as Gramine's, and `bind` only reserves its address at the supervisor. It becomes a
- * stream like a pipe at `listen`, or at a `connect` that the supervisor does not send ELSEWHERE. */
+ * A socket begins as Gramine's, and `bind` only reserves its address at the supervisor. It becomes
+ * a stream like a pipe at `listen`, or at a `connect` that the supervisor does not send ELSEWHERE. */
 #include "shim.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
-/* The options that are on or off, in the order of their bits in `tcp.options` and in `network.py`. */
+/* The options that are on or off, in the order of their bits here and in `network.py`. */
 static const int switches[][2] = {
     {SOL_SOCKET, SO_REUSEADDR}, {SOL_SOCKET, SO_REUSEPORT}, {IPPROTO_IPV6, IPV6_V6ONLY},
     {SOL_SOCKET, SO_KEEPALIVE}, {IPPROTO_TCP, TCP_NODELAY},
@@ -117,11 +117,11 @@ static long name_call(const struct frame *call, long id) {
 }
 
 /* Notes the options that matter inside. A stream accepts any other, to no effect. */
-static long set_option(struct description *it, int level, int option, void *value, unsigned length) {
+static long set_option(struct description *it, int level, int option, void *value, int length) {
     int bit = switch_bit(level, option);
     bool is_timeout = level == SOL_SOCKET && (option == SO_RCVTIMEO || option == SO_SNDTIMEO);
     struct timeval *time = value;
-    if ((bit || is_timeout) && (!value || length < (bit ? sizeof(int) : sizeof *time)))
+    if ((bit || is_timeout) && (!value || length < (int)(bit ? sizeof(int) : sizeof *time)))
         return -EINVAL;
     if (bit)
         it->tcp.options = *(int *)value ? it->tcp.options | bit : it->tcp.options & ~bit;
@@ -163,7 +163,7 @@ long tcp_call(const struct frame *call, long fd, struct description *it) {
     case SYS_listen:
         return address_call(call, it, OP_LISTEN);
     case SYS_connect:
-        return address_call(call, it, OP_CONNECT);
+        return it->kind == STREAM ? -EISCONN : address_call(call, it, OP_CONNECT);
     case SYS_accept: case SYS_accept4:
         return accept_call(call, fd, it);
     case SYS_getsockname:

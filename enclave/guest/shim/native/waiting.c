@@ -88,6 +88,36 @@ static void note_poll(long fd) {
     }
 }
 
+/* The host can cut a stand-in, and libuv takes a hang-up for the stream's end with no further read.
+ * So one that the supervisor did not cause shows only as something to read. */
+static int confirmed(int events, struct description *it) {
+    bool is_reader = it && it->kind == STREAM && it->access != O_WRONLY;
+    return is_reader && ASK(IS_ATTACHED, it->id) > 0 ? POLLIN : events;
+}
+
+static struct description *watched(int epoll, const struct epoll_event *event) {
+    EACH_DESCRIPTION(it)
+        if (it->watch.event.events && it->watch.epoll == epoll &&
+            it->watch.event.data.u64 == event->data.u64 && described(it->watch.fd) == it)
+            return it;
+    return NULL;
+}
+
+static long wait_for_events(const struct frame *call) {
+    const long *a = call->argument;
+    long count = state.has_full ? wait_with_full(call) : pass_on(call);
+    int ends = POLLHUP | POLLRDHUP | POLLERR; /* epoll has the same bits */
+    if (call->number == SYS_epoll_wait || call->number == SYS_epoll_pwait)
+        for (struct epoll_event *each = (void *)a[1]; each - (typeof(each))a[1] < count; each++)
+            if (each->events & ends)
+                each->events = confirmed(each->events, watched(a[0], each));
+    if (count > 0 && (call->number == SYS_poll || call->number == SYS_ppoll))
+        for (struct pollfd *each = (void *)a[0]; each - (typeof(each))a[0] < (unsigned)a[1]; each++)
+            if (each->revents & ends)
+                each->revents = confirmed(each->revents, described(each->fd));
+    return count;
+}
+
 /* Gramine does the waiting. */
 long poll_call(const struct frame *call) {
     const long *a = call->argument;
@@ -99,7 +129,7 @@ long poll_call(const struct frame *call) {
             it->is_edge_triggered = ((struct epoll_event *)a[3])->events & EPOLLET;
         if (it && it->kind == SHARED_FILE)
             return -EPERM;
-        return (it = as_tcp((int)a[2])) ? watch_tcp(call, it) : PASS;
+        return it || (it = as_tcp((int)a[2])) ? note_watch(call, it) : PASS;
     case SYS_poll: case SYS_ppoll:
         for (unsigned index = 0; a[0] && index < (unsigned)a[1] && index < MAX_DESCRIPTORS; index++)
             note_poll(((struct pollfd *)a[0])[index].fd);
@@ -116,5 +146,5 @@ long poll_call(const struct frame *call) {
         return PASS;
     }
     __atomic_add_fetch(&state.polls, 1, __ATOMIC_RELAXED);
-    return state.has_full ? wait_with_full(call) : PASS;
+    return wait_for_events(call);
 }

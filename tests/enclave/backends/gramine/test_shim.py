@@ -49,11 +49,12 @@ def said(host, code):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-@pytest.mark.parametrize(("inside", "outside"), [("/app/out", "host/app/out"), ("/data", None)])
+@pytest.mark.parametrize(
+    ("inside", "outside"), [("/app/out", "host/app/out"), ("/gramine/unverified/data", "root/data")]
+)
 def test_a_listed_name_that_leads_out_of_its_folder_stops_the_run(host, inside, outside):
     """The supervisor lists a `write` folder, and each process any other. strace plays the host."""
-    top = host.folder / outside if outside else host.path(inside)
-    (folder := top / "listed").mkdir()
+    (folder := host.folder / outside / "listed").mkdir()
     (folder / "x").touch()
     entry = struct.pack("<QqHB", 1, 1, 72, 8) + b"../listed/x\0"  # as long as ".", ".." and "x"
     forge = f"inject=getdents64:poke_exit=@arg2={entry.hex()}"
@@ -208,3 +209,34 @@ os.kill(pid, 9), os.wait()
 print(b'x' * 250_000 in open('/tmp/log', 'rb').read())
 """
     assert said(host, code) == "True\n"
+
+
+def test_a_wake_up_connection_that_the_host_cuts_does_not_pass_for_the_streams_end(host):
+    """libuv believes a hang-up without reading. The supervisor plays the host, and cuts each."""
+    cut = "from enclave.guest.shim.pipes import End\nattach = End.attach\n"
+    cut += "End.attach = lambda *given: (attach(*given), given[2].shutdown(2))\n"
+    code = """
+import select, socket
+listener = socket.create_server(('127.0.0.1', 0))
+tcp = socket.create_connection(listener.getsockname()).detach(), listener.accept()[0].detach()
+for reader, writer in os.pipe(), tcp:
+    waits = select.poll(), select.epoll()
+    [each.register(reader, select.POLLIN) for each in waits]
+    hung_up = lambda: [bool(each.poll()[0][1] & select.POLLHUP) for each in waits]
+    print(hung_up(), os.close(writer), hung_up())
+"""
+    done = host.python("-c", supervised(PRELUDE + code).replace("server = ", f"{cut}server = "))
+    assert done.stdout == "[False, False] None [True, True]\n" * 2, done
+
+
+def test_a_process_that_ends_unannounced_resets_its_connections(host):
+    """The host can end a worker in the middle of a reply, which must not then seem whole."""
+    code = """
+import socket
+listener = socket.create_server(('127.0.0.1', 0))
+for end in lambda: None, lambda: signal.raise_signal(signal.SIGKILL):
+    client, kept = socket.create_connection(listener.getsockname()), []
+    child(lambda: (kept.append(listener.accept()[0]), kept[0].send(b'half'), end())[2])
+    print(client.recv(9), error_of(client.recv, 9))
+"""
+    assert said(host, code) == "b'half' None\nb'half' ECONNRESET\n"

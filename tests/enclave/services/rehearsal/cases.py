@@ -62,6 +62,12 @@ int raw_create(char *path) {
     errno = -result;
     return result;
 }
+int raw_address(int number, int socket, char *address) {
+    long result = number;
+    __asm__ volatile("syscall" : "+a"(result) : "D"(socket), "S"(address), "d"(16) : "rcx", "r11");
+    errno = -result;
+    return result;
+}
 """
 _STATIC = 'void _start(void) { __asm__("mov $231, %eax; xor %edi, %edi; syscall"); }'
 _WATCHER = "#include <sys/inotify.h>\nint main(void) { return inotify_init() < 0 ? 7 : 0; }"
@@ -117,6 +123,11 @@ class Case(NamedTuple):
 
 _USED_PAIR = "a, b = socket.socketpair(); a.send(b'1'); b.recv(1)\n"
 _DATA = "fd = os.open('/app/data.txt', os.O_RDONLY)\n"
+_RAW_SOCKET = """
+import helper
+own, address = socket.socket(), bytes([2, 0, 31, 64, 127, 0, 0, 1]) + bytes(8)
+helper.call('raw_address', {}, own.fileno(), address)
+"""
 _POOL = """
 import multiprocessing
 with multiprocessing.get_context({!r}).Pool(1) as pool:
@@ -170,9 +181,7 @@ REFUSED = {
         "os.listdir('/tmp')",
         "incomplete",
     ),
-    "parent's mapping": Case(
-        "inherited_mapping", "-11", "m = mmap.mmap(-1, 1); print(in_child(lambda: m.write(b'1')))"
-    ),
+    "fork with a mapping": Case("forked_mapping", "EBUSY", "m = mmap.mmap(-1, 1); os.fork()"),
     "static program": Case("static_program", "EPERM", "subprocess.run('/app/static')"),
     "static program by a shell": Case(
         "static_program", "126", "print(subprocess.call('./static 2>/dev/null', shell=True))"
@@ -217,11 +226,9 @@ REFUSED = {
     "reservation": Case("enclave_size", "ENOMEM", "mmap.mmap(-1, 2**30, mmap.MAP_PRIVATE, 0)"),
     "memory": Case("enclave_size", "MemoryError", "bytearray(240 << 20)"),
     "raw call": Case("raw_calls", "EACCES", "import helper; helper.call('raw_create', b'/tmp/a')"),
-    "open files": Case(  # Gramine says EACCES here, and the rehearsal EMFILE
-        "descriptor_limit",
-        "failed",
-        "try: [socket.socket() for _ in range(390)]\nexcept OSError: print('failed')",
-    ),
+    "raw bind": Case("raw_sockets", "EPERM", _RAW_SOCKET.format(49)),
+    "raw connect": Case("raw_sockets", "EPERM", _RAW_SOCKET.format(42)),
+    "open files": Case("descriptor_limit", "EMFILE", "[socket.socket() for _ in range(390)]"),
 }
 
 MET = {
@@ -263,7 +270,9 @@ ALIKE = {
         "",
         "f, m = mapped(); f.read(1); os.pwrite(f.fileno(), b'1', 4096); m.close(); f.write(b'1')",
     ),
-    "mapping that a child ignores": Case("", "0", "f, m = mapped(); print(in_child(os.getpid))"),
+    "program beside a mapping": Case(
+        "", "0 0", "f, m = mapped(); print(os.system(':'), subprocess.call(':', shell=True))"
+    ),
     "pool": Case("", "[1]", _POOL.format("fork")),
     "shared value": Case(
         "",

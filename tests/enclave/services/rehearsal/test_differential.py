@@ -47,6 +47,21 @@ async def test_the_outcome_is_the_same_and_the_difference_is_named(run, name):
         assert named == ([case.row] if case.row and DIFFERENCES[case.row].error else [])
 
 
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gramine-direct", marks=needs_gramine)])
+async def test_with_edmm_a_child_dies_only_if_it_touches_its_parents_mapping(backend, tmp_path):
+    manifest = write_sample(tmp_path / "agent", limits={**LIMITS, "edmm": True})
+    await enclave.build(manifest, tmp_path / "bundle", dev=True, backend=backend)
+    code = """for view in mmap.mmap(-1, 1), mapped()[1]:
+        print(*map(in_child, (os.getpid, lambda: view[0], lambda: view.write(b'1'))))"""
+    async with enclave.Runner(dev=True, backend=backend) as runner:
+        result = await runner.run(
+            tmp_path / "bundle", args=[code], mounts={"/out": tmp_path / "out"}
+        )
+    assert result.stdout == b"0 -11 -11\n" * 2, result.stderr
+    told = [each.message for each in result.report.differences if each.how == "refused"]
+    assert DIFFERENCES["inherited_mapping"].message in " ".join([*told, result.stderr.decode()])
+
+
 # With such arguments these would block, end the process, or start another. The last four
 # answer ENOSYS to a command that they do not know.
 _NOT_TRIED = """exit exit_group fork vfork clone pause rt_sigreturn restart_syscall rt_sigsuspend
