@@ -45,7 +45,7 @@ for folder in sys.argv[1:]:
     tls = dict(ssl_certfile=folder + "/server.pem", ssl_ca_certs=folder + "/root.pem")
     tls["ssl_cert_reqs"] = ssl.CERT_REQUIRED
     print("published at {HOST}:%d" % listener.getsockname()[1], file=sys.stderr, flush=True)
-config = uvicorn.Config(app, log_level="error", timeout_keep_alive=3600, **tls)
+config = uvicorn.Config(app, log_level="error", **tls)
 uvicorn.Server(config).run([listener])
 """
 _START_SECONDS = 300
