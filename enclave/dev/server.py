@@ -192,7 +192,6 @@ async def _serve(listener: socket.socket) -> None:
             serve(owner.broker, listener, connect_to=connect_to),
             owner.cleanup,
         ):
-            owner.broker.core.knows_every_caller = False
             async for line in reader:
                 try:
                     reply(await owner.handle(msgspec.json.decode(line, type=_Request)))
