@@ -50,7 +50,9 @@ class Settings:
 class Core:
     """The state that all parts of an open broker share."""
 
-    def __init__(self, store: Store, db: Queries, master: MasterKeys, clock: Clock) -> None:
+    def __init__(
+        self, store: Store, db: Queries, master: MasterKeys, clock: Clock, *, scratch: bool = False
+    ) -> None:
         self.store, self.master, self.clock = store, master, clock
         self.lease_clock = LeaseClock(clock)
         # `clock` is the date, which can be set. Leases and challenges expire by this instead.
@@ -69,8 +71,8 @@ class Core:
         self._settings: Settings | None = None
         self.policy_edit = asyncio.Lock()
         self.relayed_hosts: set[str] = set()  # as last read, since TLS handshakes cannot wait
-        # False for `run --dev` and the pytest fixture, whose runs each have a copy of the store.
-        self.knows_every_caller = True
+        # Under `run --dev` and the pytest fixture, each run has its own copy of a simulated store.
+        self.knows_every_caller = not (scratch and self.identity.simulated)
         self.proxy: Proxy | None = None  # for the relay's calls, and for collateral
         self._collateral: dict[str, tuple[str, Source, CollateralSource]] = {}
 

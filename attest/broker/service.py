@@ -153,7 +153,8 @@ async def open_broker(
         if await store.read(is_outdated):
             await store.write(upgrade)
         master = MasterKeys(folder, own_key=own_key)
-        core = await store.read(lambda db: Core(store, db, master, clock or store.clock))
+        date = clock or store.clock
+        core = await store.read(lambda db: Core(store, db, master, date, scratch=scratch))
         await store.read(require_in_use)
         core.proxy = proxy
         yield Broker(core, ConfiguredSecrets(core) if secrets is None else secrets)

@@ -51,6 +51,16 @@ class Expected(msgspec.Struct, frozen=True, kw_only=True):
             if (shown := service.claims.get(key)) != value:
                 cause = f"The service's {key} is {shown or 'not attested'}, and not {value}."
                 raise Refused("boot-mismatch", cause, "Ask its owner which image runs.")
+        # A VM with an image of its own can name any code, even an SGX enclave's MRENCLAVE.
+        unnamed = [keys[0] for keys in service.image_keys if self.boot.keys().isdisjoint(keys)]
+        if unnamed and self.measurements is not None:
+            raise Refused(
+                "image-not-named",
+                "The service runs in a confidential VM, where only a known image proves which "
+                "code answers.",
+                f"Give the {', '.join(unnamed)} of an image that you trust: with --vm DIR or "
+                "--boot KEY=HEX, or in Python with boot=. Do not take them from the service.",
+            )
         if at >= self.deadline(service):
             cause = f"The service last attested {at - service.attested:.0f} s ago."
             raise Refused("attestation-stale", cause, "Allow more than its grant's `renew`.")

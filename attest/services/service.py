@@ -1,10 +1,12 @@
 """A caller's view of one service."""
 
+import http.client
 import os
 import socket
 import ssl
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,7 @@ from attest.base.files import read_limited
 from attest.base.inputs import decode_certificates
 from attest.base.net.connect_to import ConnectTo, destination
 from attest.base.net.hosts import authority
+from attest.base.net.proxy import PROXY_REMEDY, Proxy
 from attest.base.net.urls import Url, parse_url
 from attest.errors import BadInput, Unavailable
 from attest.evidence.shapes import DIGEST, Several
@@ -44,13 +47,15 @@ class Service:
         simulated: bool = False,
         client: PathLike | None = None,
         ca: PathLike | None = None,
+        proxy: str | None = None,
     ) -> None:
         """With neither `agent` nor `measurements`, the host name must be one of the service's.
 
         `client` is a file from `enclave broker client add`. `ca`, from `enclave broker ca`, saves
-        the one connection on which the root is otherwise learnt.
+        the one connection on which the root is otherwise learnt. `proxy` is an HTTP proxy's URL.
         """
         self._url, self._client = service_url(url), client
+        self._proxy = Proxy.choose(proxy)
         self._root = None if ca is None else _read_root(Path(ca))
         identity = (
             broker if isinstance(broker, BrokerIdentity) else BrokerIdentity.load(Path(broker))
@@ -66,7 +71,8 @@ class Service:
 
     def verify(self) -> AttestedService:
         """Connect, send no request, and say what answers. Raises Refused or Unavailable."""
-        service = self._expected.judge(fetch_certificate(self._url), self._url.host, time.time())
+        certificate = fetch_certificate(self._url, proxy=self._proxy)
+        service = self._expected.judge(certificate, self._url.host, time.time())
         self._root = self._root or service.root
         return service
 
@@ -86,11 +92,16 @@ class Service:
 
     def transport(self, httpx: ModuleType, **options: Any) -> Any:
         """For `httpx.Client`. Pass the module, httpx or httpx2, and `HTTPTransport`'s options."""
-        return Transport(httpx, self.ssl_context, options)
+        return Transport(httpx, self.ssl_context, self._by_proxy(options))
 
     def async_transport(self, httpx: ModuleType, **options: Any) -> Any:
         """As `transport`, for `httpx.AsyncClient`."""
-        return AsyncTransport(httpx, self.ssl_context, options)
+        return AsyncTransport(httpx, self.ssl_context, self._by_proxy(options))
+
+    def _by_proxy(self, options: dict[str, Any]) -> dict[str, Any]:
+        if self._proxy and self._proxy.carries(self._url.host):
+            return {"proxy": self._proxy.url, **options}
+        return options
 
 
 def service_url(typed: str) -> Url:
@@ -106,7 +117,9 @@ def read_measurements(typed: str | Collection[str]) -> tuple[str, ...]:
     return read
 
 
-def fetch_certificate(url: Url, connect_to: Sequence[ConnectTo] = ()) -> bytes:
+def fetch_certificate(
+    url: Url, connect_to: Sequence[ConnectTo] = (), proxy: Proxy | None = None
+) -> bytes:
     """The certificate whose key the server proves that it holds. Nothing else is checked here.
 
     In TLS 1.3 that proof comes before a server can refuse a client that shows no certificate.
@@ -117,7 +130,7 @@ def fetch_certificate(url: Url, connect_to: Sequence[ConnectTo] = ()) -> bytes:
     host, port, _ = destination(connect_to, url.host, url.port)
     try:
         with (
-            socket.create_connection((host, port), TIMEOUT_SECONDS) as plain,
+            _connect(host, port, proxy) as plain,
             context.wrap_socket(plain, server_hostname=url.host) as connection,
         ):
             return connection.getpeercert(True) or b""
@@ -127,6 +140,24 @@ def fetch_certificate(url: Url, connect_to: Sequence[ConnectTo] = ()) -> bytes:
             f"No TLS 1.3 server answers at {authority(host, port)}: {why}.",
             "Check the address, and that the agent is running with --publish.",
         ) from None
+
+
+def _connect(host: str, port: int, proxy: Proxy | None) -> socket.socket:
+    if not (proxy and proxy.carries(host)):
+        return socket.create_connection((host, port), TIMEOUT_SECONDS)
+    with ExitStack() as failing:
+        try:
+            plain = socket.create_connection((proxy.host, proxy.port), TIMEOUT_SECONDS)
+            failing.enter_context(plain).sendall(proxy.connect_request(host, port))
+            with http.client.HTTPResponse(plain, method="CONNECT") as reply:
+                reply.begin()  # it reads no further, since in TLS the client speaks first
+        except (OSError, http.client.HTTPException):
+            raise Unavailable(f"No answer came from {proxy.name}.", PROXY_REMEDY) from None
+        if reply.status // 100 != 2:
+            cause = f"Cannot reach {authority(host, port)}: {proxy.refusal(reply.status)}."
+            raise Unavailable(cause, PROXY_REMEDY)
+        failing.pop_all()
+    return plain
 
 
 def _read_root(path: Path) -> str:

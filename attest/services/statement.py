@@ -42,6 +42,7 @@ class AttestedService(msgspec.Struct, frozen=True, kw_only=True):
     measurement: str
     tee: str
     claims: dict[str, Any]  # that TEE's own, such as a signer or what a VM booted
+    image_keys: tuple[tuple[str, ...], ...]  # one claim of each group names a VM's image
     tcb_status: str
     advisories: tuple[str, ...]
     host: str | None  # the enrolled host whose TPM answered

@@ -56,6 +56,7 @@ class Peer(NamedTuple):
     name: str  # "agent:NAME" or "client:NAME"
     spiffe_id: str
     number: int  # one for each lease and each client's file, in the order of their certification
+    calls: frozenset[str]  # the agents that its grants let it call, if it is an agent
 
 
 class Certification:
@@ -74,7 +75,8 @@ class Certification:
         self.public: bool = claims["public"]  # whether a port may serve with no caller's name
         self.calls: list[str] = claims["calls"]  # the agents that this one may call
         self._prefix = f"spiffe://{claims['trust_domain']}/"
-        self.spiffe_id = f"{self._prefix}agent/{claims['agent']}"
+        self._agent: str = claims["agent"]
+        self.spiffe_id = f"{self._prefix}agent/{self._agent}"
         self._callers = frozenset(claims["callers"])
         self._good_callers = frozenset(claims["good_callers"])
         self._good_services = frozenset(claims["good_services"])
@@ -85,16 +87,18 @@ class Certification:
         if not certificate:
             return None
         ids = [value for kind, value in certificate.get("subjectAltName", ()) if kind == "URI"]
-        subject = dict(pair for part in certificate["subject"] for pair in part)
+        subject = [pair for part in certificate["subject"] for pair in part]
         if len(ids) != 1 or not ids[0].startswith(self._prefix):
             return None
         kind, _, name = ids[0].removeprefix(self._prefix).partition("/")
-        return Peer(f"{kind}:{name}", ids[0], int(subject["serialNumber"]))
+        calls = frozenset(value for field, value in subject if field == "organizationalUnitName")
+        return Peer(f"{kind}:{name}", ids[0], int(dict(subject)["serialNumber"]), calls)
 
     def admits(self, peer: Peer) -> bool:
         """Whether policy names the caller, and it is in good standing or newer than this answer."""
-        is_current = peer.number in self._good_callers or peer.number > self._newest
-        return is_current and peer.name in self._callers
+        is_granted = peer.name.startswith("client:") or self._agent in peer.calls
+        is_new = is_granted and peer.number > self._newest
+        return (is_new or peer.number in self._good_callers) and peer.name in self._callers
 
     def may_call(self, peer: Peer) -> bool:
         """As `admits`, for a server that this agent calls."""

@@ -108,7 +108,6 @@ class Simulator:
                 open_broker(self._broker, scratch=True, own_key=True) as broker,
                 serve(broker, ("127.0.0.1", 0), connect_to=reroutings) as server,
             ):
-                broker.core.knows_every_caller = False  # other runs have copies of their own
                 await _allow(broker, built, secrets, grant or {})
                 await self._reissue_collateral(broker, fault)
                 if built.config.sealed or job_args:

@@ -47,7 +47,7 @@ async def restore(backup: Path, folder: Path) -> BrokerIdentity:
             upgrade(db)
             core = Core(store, db, MasterKeys(folder), time.time)
             upkeep.forget_unsafe_state(db, core.master)
-            callers.take_number(db, time.time())  # which shuts out all who were certified since
+            callers.distrust_after_restore(db, time.time())
             core.record(db, local_actor(), "restore", {})
             return core.identity
 

@@ -96,6 +96,18 @@ class ClientAdmin(AdminBase):
         self._record(db, "revoke-client", name=name, numbers=numbers, reason=reason)
         return numbers
 
+    @changes_store
+    def resume_client(self, db: Queries, name: str) -> list[int]:
+        """Admit again a client's certificates that a restore suspended. Return their numbers."""
+        name, suspended = checked(NAME, name, "name"), callers.suspended_clients(db)
+        numbers = sorted(suspended.intersection(callers.valid_clients(db, name, self.core.clock())))
+        if not numbers:
+            cause = f"The client {name} has no suspended certificate."
+            raise BadInput(cause, "See `enclave broker client list`.")
+        callers.resume_clients(db, numbers)
+        self._record(db, "resume-client", name=name, numbers=numbers)
+        return numbers
+
 
 async def new_client_file(
     admin: ClientAdmin, name: str, lifetime: float = CLIENT_LIFETIME

@@ -24,6 +24,7 @@ from attest.wire.keys import CURVE
 
 Kind = Literal["agent", "client"]
 
+_CALLED_AGENT = NameOID.ORGANIZATIONAL_UNIT_NAME
 _KEY_LABEL = b"enclave-runner services root 1"
 _CURVE_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 _SINCE = datetime(2000, 1, 1, tzinfo=UTC)
@@ -61,10 +62,13 @@ class Authority:
         names: Sequence[str] = (),
         serves: bool = False,
         calls: bool = False,
+        called_agents: Sequence[str] = (),
         extensions: Sequence[Extension] = (),
     ) -> x509.Certificate:
         """A leaf. It has no common name, which some clients would take for a host name."""
         subject = [self._organisation, x509.NameAttribute(NameOID.SERIAL_NUMBER, str(number))]
+        # A service admits a new caller before any answer lists it, so this must say whom it calls.
+        subject += [x509.NameAttribute(_CALLED_AGENT, agent) for agent in called_agents]
         every_name = [x509.UniformResourceIdentifier(spiffe_id), *map(general_name, names)]
         usages = {ExtendedKeyUsageOID.SERVER_AUTH: serves, ExtendedKeyUsageOID.CLIENT_AUTH: calls}
         return issue(

@@ -1,8 +1,7 @@
 """Certifying a lease's TLS key, and telling a service which callers are in good standing."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain, islice
 from typing import Annotated
 
 import msgspec
@@ -19,6 +18,7 @@ from attest.broker.leases.holders import (
     reload,
     require_standing,
 )
+from attest.broker.leases.peers import order_ends, standing_of_peers
 from attest.broker.secrets import SecretSource
 from attest.broker.store import callers
 from attest.broker.store.encryption import digest
@@ -30,10 +30,9 @@ from attest.evidence.verifier import DEFAULT_TEE
 from attest.policy import Grant
 from attest.policy.services import ServiceTerms
 from attest.services.statement import AttestedService, as_extension
+from attest.tees import tee_named
 from attest.wire import certification, statements
 from attest.wire.keys import from_jwk, to_jwk
-
-MAX_STANDING = 16384  # in each list of an answer; any more peers are shut out
 
 _Proof = Annotated[str, msgspec.Meta(max_length=1024)]
 
@@ -76,7 +75,7 @@ class Certifier(Holders):
             key = certification.key_digest(asked.key)
             terms, claims = await once_rated(core, seen, core.store.write, issue)
         agent = seen.facts.agent
-        claims |= await core.store.read(lambda db: _standing(core, db, agent, terms))
+        claims |= await standing_of_peers(core, agent, terms)
         claims |= {"nonce": asked.nonce, "key": key, "agent": agent}
         claims |= pick(terms, "callers", "public", "calls")
         return statements.sign(certification.CERTIFICATION, claims, core.statement_key)
@@ -119,7 +118,7 @@ class Certifier(Holders):
     ) -> dict[str, object]:
         core, facts, now = self._core, lease.facts, self._core.clock()
         authority = authority_of(core)
-        ends = [core.date_of(db, lease.expires)]
+        ends = [core.date_of(db, lease.expires), order_ends(db, lease)]
         if all(grant.expires for grant in grants):  # the last of them takes the lease with it
             ends.append(max(grant.expires.timestamp() for grant in grants if grant.expires))
         service = AttestedService(
@@ -129,6 +128,7 @@ class Certifier(Holders):
             names=terms.names if terms.serves else (),
             **pick(facts, "agent", "measurement", "tee", "tcb_status", "advisories", "host"),
             claims=dict(facts.own_claims),
+            image_keys=_image_keys(facts.tee),
             attested=int(lease.renewed),
             expires=int(min(ends)),
             key=certification.key_digest(key),
@@ -144,6 +144,7 @@ class Certifier(Holders):
             names=service.names,
             serves=terms.serves,
             calls=bool(terms.calls),
+            called_agents=terms.calls,
             extensions=[as_extension(service, core.statement_key)],
         )
         return {
@@ -173,34 +174,7 @@ def _require_runners_key(lease: Lease, key: str) -> None:
         raise Refused("key-not-bound", cause)
 
 
-def _standing(core: Core, db: Queries, agent: str, terms: ServiceTerms) -> dict[str, object]:
-    """Every peer numbered up to `newest` is shut out, but for those that are listed.
-
-    A list of the revoked would miss those that the store has swept away, or lost in a restore.
-    """
-    if not core.knows_every_caller:
-        return {"newest": 0, "good_callers": [], "good_services": []}
-
-    def named(kind: str) -> list[str]:
-        return [each.removeprefix(kind) for each in terms.callers if each.startswith(kind)]
-
-    clients = (callers.valid_clients(db, name, core.clock()) for name in named("client:"))
-    agents = _good_leases(core, db, named("agent:"), lambda theirs: agent in theirs.calls)
-    services = _good_leases(core, db, terms.calls, lambda theirs: theirs.serves)
-    return {
-        "newest": callers.newest_number(db),
-        # Clients come first, so that no crowd of leases pushes them out.
-        "good_callers": list(islice(chain(*clients, agents), MAX_STANDING)),
-        "good_services": list(islice(services, MAX_STANDING)),
-    }
-
-
-def _good_leases(
-    core: Core, db: Queries, agents: Sequence[str], is_granted: Callable[[ServiceTerms], bool]
-) -> Iterator[int]:
-    now = core.lease_time(db)
-    for agent in agents:
-        for number, lease in callers.certified_leases(db, agent, now, MAX_STANDING):
-            with suppress(Refused):
-                if is_granted(ServiceTerms.of(require_standing(core, db, lease))):
-                    yield number
+def _image_keys(tee: str) -> tuple[tuple[str, ...], ...]:
+    """What a grant must pin of a VM's firmware and image, and so what a caller must."""
+    verifier = tee_named(tee).verifier
+    return tuple(keys for keys in verifier.required_keys if keys[0] in verifier.boot_keys)

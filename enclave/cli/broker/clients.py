@@ -1,4 +1,4 @@
-"""ca; client add, list and revoke."""
+"""ca; client add, list, revoke and resume."""
 
 import time
 
@@ -72,7 +72,17 @@ async def _revoke(arguments: Arguments, admin: Admin) -> None:
     report(arguments, f"{text}Each service shuts it out at its next renewal.", numbers=numbers)
 
 
+@command("client resume", "admit a client again, after a restore")
+@option("name", "NAME", type=_name)
+async def _resume(arguments: Arguments, admin: Admin) -> None:
+    numbers = await admin.resume_client(arguments.name)
+    text = f"Resumed {len(numbers)} certificate(s) of {arguments.name}. "
+    report(arguments, f"{text}Each service admits it from its next renewal.", numbers=numbers)
+
+
 def _state(client: ClientStatus) -> str:
     if client.revoked is not None:
         return "revoked"
-    return "valid" if time.time() < client.expires else "expired"
+    if time.time() >= client.expires:
+        return "expired"
+    return "suspended" if client.suspended else "valid"

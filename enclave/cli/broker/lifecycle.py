@@ -149,7 +149,8 @@ async def _backup(arguments: Arguments) -> None:
 async def _restore(arguments: Arguments) -> None:
     identity = await backup.restore(arguments.file, folder(arguments))
     note = "Repeat any revocation, removal or change of policy that came after the backup."
-    _report_made(arguments, "Restored", identity, [note])
+    clients = "Services shut each client out until you run `enclave broker client resume NAME`."
+    _report_made(arguments, "Restored", identity, [note, clients])
 
 
 @command("move", f"move the store to the database in {URL_VARIABLE}")

@@ -16,10 +16,12 @@ from attest.identity import BrokerIdentity
 from attest.services import AttestedService
 from attest.services.expected import Expected
 from attest.services.service import fetch_certificate, read_measurements, service_url
+from attest.services.statement import verify_certificate
 from enclave.base.home import state_folder
 from enclave.cli.images import boot_option, expected_boot, vm_option
+from enclave.cli.options import add_proxy_options, chosen_proxy
 from enclave.cli.output import show, show_json
-from enclave.cli.subcommands import command, file_option, flag, one_of, option, repeated
+from enclave.cli.subcommands import Options, command, file_option, flag, one_of, option, repeated
 
 _UNUSED_PCR = "0" * 64
 _KEY_HOLDERS = {
@@ -54,24 +56,21 @@ _KEY_HOLDERS = {
     type=partial(parse_duration, unit_optional=True),
 )
 @repeated("--connect-to", "HOST:PORT:HOST:PORT", "reroute the URL's host, as in curl", default=[])
+@Options(add_proxy_options)
 def _service(arguments: argparse.Namespace) -> int:
     url, routes = service_url(arguments.url), [*map(ConnectTo.parse, arguments.connect_to)]
+    broker, measurements = _trusted(arguments), _measurements(arguments)
+    certificate, now = fetch_certificate(url, routes, chosen_proxy(arguments)), time.time()
     expected = Expected(
-        broker=_trusted(arguments),
+        broker=broker,
         simulated=True,  # the verdict says so
         agent=arguments.agent,
-        measurements=_measurements(arguments),
+        measurements=measurements,
+        boot=_boot(arguments, verify_certificate(certificate, broker, now)),
         max_age=arguments.max_age,
     )
-    certificate, now = fetch_certificate(url, routes), time.time()
     # An address names no service, so the question is then only what answers there.
-    host = None if as_address(url.host) else url.host
-    service = expected.judge(certificate, host, now)
-    if arguments.vm or arguments.boot:  # whose digests depend on the kind of VM
-        if service.tee == DEFAULT_TEE:
-            raise Refused("boot-mismatch", "The service runs under SGX, and not in a VM.")
-        boot = expected_boot(arguments, service.tee, simulated=service.simulated)
-        msgspec.structs.replace(expected, boot=boot).judge(certificate, host, now)
+    service = expected.judge(certificate, None if as_address(url.host) else url.host, now)
     age, is_named = max(0, int(now - service.attested)), url.host in service.names
     if arguments.json:
         derived = {"age": age, "agent_can_read_key": service.agent_can_read_key}
@@ -97,6 +96,21 @@ def _trusted(arguments: argparse.Namespace) -> BrokerIdentity:
         remedy = "Use the ENCLAVE_HOME of the run, or pass --broker."
         raise BadInput(f"There is no development broker in {folder}.", remedy)
     return BrokerIdentity.load(folder / "identity.json")
+
+
+def _boot(arguments: argparse.Namespace, service: AttestedService) -> dict[str, str]:
+    """The digests that it must have booted, which depend on the kind of VM."""
+    if service.tee == DEFAULT_TEE:
+        if arguments.vm or arguments.boot:
+            raise Refused("boot-mismatch", "The service runs under SGX, and not in a VM.")
+        return {}
+    boot = expected_boot(arguments, service.tee, simulated=service.simulated)
+    if not arguments.dev:
+        return boot
+    from enclave.dev.home import DevelopmentHome
+
+    # The development broker computed what its VMs should boot.
+    return DevelopmentHome(state_folder()).recall_boot(service.measurement) | boot
 
 
 def _measurements(arguments: argparse.Namespace) -> tuple[str, ...] | None:

@@ -1,16 +1,20 @@
 """Stock clients and the caller's own check, against TLS servers with real certificates."""
 
 import asyncio
+import http.client
 import json
 import socket
 import ssl
 import subprocess
 import time
 import urllib.request
+from contextlib import closing
 
 import aiohttp
 import httpx2 as httpx
+import msgspec
 import pytest
+from asn1crypto.core import UTF8String
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from msgspec.structs import replace
@@ -21,6 +25,7 @@ from attest.errors import BadInput, Unavailable
 from attest.services import Service, ServiceRefused
 from attest.services.expected import Expected
 from attest.services.statement import OID, verify_certificate
+from attest.wire import certification, statements
 from attest.wire.keys import CURVE, to_jwk
 from tests.attest.broker.harness import MEASUREMENT, OTHER_MEASUREMENT, grant, refused
 from tests.attest.services.support import NAME, SERVICE, Holder, enclave, intake, service, serving
@@ -142,6 +147,46 @@ async def test_a_damaged_certificate_is_refused_and_nothing_else_is_raised(site)
             verify_certificate(damaged, identity, time.time())
 
 
+async def test_a_services_statement_passes_for_no_other_kind_nor_another_for_it(site):
+    holder, core, now = await service(site), site.broker.core, time.time()
+    said = verify_certificate(holder.credential.certificate_der, core.identity, now)
+    carried = holder.certificate.extensions.get_extension_for_oid(OID).value.public_bytes()
+    for kind in (statements.LEASE, statements.CLOSED, certification.CERTIFICATION):
+        with pytest.raises(ValueError, match="not a statement of type"):
+            statements.verify(
+                kind, UTF8String.load(carried).native, core.statement_key.public_key()
+            )
+        other = UTF8String(statements.sign(kind, msgspec.to_builtins(said), core.statement_key))
+        extensions = [(x509.UnrecognizedExtension(OID, other.dump()), False)]
+        made = authority_of(core).certify(
+            holder.key.public_key(), "a:b", 1, now, said.expires, serves=True, extensions=extensions
+        )
+        with refused("not-attested"):
+            verify_certificate(Credential(made, holder.key).certificate_der, core.identity, now)
+
+
+@pytest.mark.slow
+async def test_the_command_and_the_api_go_by_a_proxy(site, server, tinyproxy, capsys):
+    server.present((await service(site, names=("api.example.com",))).credential)
+    url = f"https://api.example.com:{server.port}"  # which the proxy finds on loopback
+    command = ["verify", "service", url, "--broker", server.identity, "--proxy"]
+    assert (await enclave(capsys, *command, tinyproxy.url()))[0] == 0
+    code, said = await enclave(capsys, *command, tinyproxy.url("mistyped"))
+    assert (code, "does not accept the user" in said, "mistyped" in said) == (2, True, False)
+    expected = await server.expecting(url, proxy=tinyproxy.url(), measurements=MEASUREMENT)
+
+    async def call():
+        transport = await asyncio.to_thread(expected.async_transport, httpx)
+        async with httpx.AsyncClient(transport=transport) as client:
+            return (await client.get(url)).text
+
+    assert await call() == "hello"
+    server.present((await other_build(site)).credential)
+    with pytest.raises(httpx.ConnectError, match=f"has measurement {OTHER_MEASUREMENT}"):
+        await call()
+    assert len(server.requests) == 1
+
+
 async def test_the_api_accepts_a_simulation_only_when_told_to(server):
     with refused("simulated-evidence"):
         await asyncio.to_thread((await server.expecting(simulated=False)).ssl_context)
@@ -167,6 +212,11 @@ async def test_every_new_connection_is_checked_before_a_byte_is_sent(site, serve
         async with aiohttp.ClientSession() as session, session.get(server.url, ssl=tls) as reply:
             return await reply.read()
 
+    def by_http_client():
+        with closing(http.client.HTTPSConnection("localhost", server.port, context=tls)) as web:
+            web.request("GET", "/")
+            return web.getresponse().read()
+
     def with_no_explicit_handshake():
         plain = socket.create_connection(("127.0.0.1", server.port))
         with tls.wrap_socket(plain, do_handshake_on_connect=False) as connection:
@@ -177,17 +227,18 @@ async def test_every_new_connection_is_checked_before_a_byte_is_sent(site, serve
         lambda: asyncio.to_thread(by_httpx),
         by_async_httpx,
         by_aiohttp,
+        lambda: asyncio.to_thread(by_http_client),
         lambda: asyncio.to_thread(lambda: opener.open(server.url).read()),
         lambda: asyncio.to_thread(with_no_explicit_handshake),
     ]
-    assert [await call() for call in callers] == [b"hello"] * 5
+    assert [await call() for call in callers] == [b"hello"] * 6
 
     server.present((await other_build(site)).credential)  # the same agent, root and names
     failures = (httpx.ConnectError, aiohttp.ClientError, urllib.error.URLError, ServiceRefused)
     for call in callers:
         with pytest.raises(failures, match=f"has measurement {OTHER_MEASUREMENT}"):
             await call()
-    assert len(server.requests) == 5
+    assert len(server.requests) == 6
 
 
 async def test_a_transport_leaves_a_connection_whose_statement_has_run_out(server, monkeypatch):

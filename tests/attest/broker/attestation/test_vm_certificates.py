@@ -1,5 +1,7 @@
 """In a confidential VM, the broker certifies the key that the runner holds, and no other."""
 
+import json
+
 import pytest
 
 from attest.evidence.runner import RunnerClaims
@@ -37,3 +39,11 @@ async def test_in_a_vm_only_the_runners_key_is_certified(cloud, tee, capsys):
         assert "a hijacked agent cannot read it" in said
         code, said = await enclave(capsys, *command, "--boot", f"{key}={'1' * len(digest)}")
         assert (code, f"The service's {key} is {digest}" in said) == (1, True)
+
+        # The image is what names the code, so a measurement counts only with the whole of it.
+        command += ["--measurement", guest.lease["measurement"], "--json"]
+        whole = [f"--boot={key}={digest}" for key, digest in vm.boot.items()]
+        for boot in ([], whole[1:], whole[:-1]):
+            code, said = await enclave(capsys, *command, *boot)
+            assert (code, json.loads(said)["code"]) == (1, "image-not-named")
+        assert (await enclave(capsys, *command, *whole))[0] == 0

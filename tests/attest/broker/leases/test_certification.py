@@ -10,7 +10,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from attest.broker import open_broker, serve
 from attest.broker.admin.backup import back_up, restore
 from attest.broker.folder import init_broker
-from attest.broker.leases import certificates
+from attest.broker.leases import peers
 from attest.errors import BadInput
 from attest.policy.edit import grant_text
 from attest.wire import certification, kbs
@@ -22,6 +22,7 @@ from tests.attest.services.support import (
     SERVICE,
     Holder,
     client,
+    enclave,
     handshake,
     intake,
     peer,
@@ -232,28 +233,97 @@ async def test_a_calling_agent_learns_at_its_next_renewal_that_a_service_is_revo
 async def test_a_client_is_shut_out_by_name_by_number_or_by_expiry(site):
     server = await service(site)
     files = [await client(site), await client(site), await client(site, lifetime=20.0)]
-    peers = [peer(server, each) for each in files]
+    known = [peer(server, each) for each in files]
 
     async def admitted():
-        return [*map((await server.certify()).admits, peers)]
+        return [*map((await server.certify()).admits, known)]
 
     assert await admitted() == [True, True, True]
-    await site.broker.revoke_client("ops", peers[0].number)
+    await site.broker.revoke_client("ops", known[0].number)
     site.clock.ahead = 30
     assert await admitted() == [False, True, False]
-    assert await site.broker.revoke_client("ops") == [peers[1].number]
-    peers.append(peer(server, await client(site)))  # the name can be given again
+    assert await site.broker.revoke_client("ops") == [known[1].number]
+    known.append(peer(server, await client(site)))  # the name can be given again
     assert await admitted() == [False, False, False, True]
     with pytest.raises(BadInput, match="no valid certificate"):
         await site.broker.revoke_client("opps")
 
 
 async def test_callers_beyond_the_limit_are_shut_out_and_never_let_in(site, monkeypatch):
-    monkeypatch.setattr(certificates, "MAX_STANDING", 2)
+    monkeypatch.setattr(peers, "MAX_STANDING", 2)
     server = await service(site)
     callers = [(await intake(site)).credential, (await intake(site)).credential, await client(site)]
     answer = await server.certify()
     assert [answer.admits(peer(server, each)) for each in callers] == [True, False, True]
+
+
+async def test_one_agents_crowd_of_leases_pushes_out_no_other_agent(site, monkeypatch):
+    monkeypatch.setattr(peers, "MAX_STANDING", 2)
+    server = await service(site, callers=("agent:intake", "agent:review"))
+    callers = [await intake(site), await intake(site)]
+    await site.broker.allow(grant(**INTAKE | {"agent": "review"}, calls=("triage",)))
+    callers.append(Holder(site.guest(agent="review", secrets=[]), OTHER_MEASUREMENT))
+    await callers[-1].renew()
+    answer = await server.certify()
+    assert [answer.admits(peer(server, each.credential)) for each in callers] == [True, False, True]
+
+
+async def test_a_new_lease_is_no_way_round_a_grant_that_does_not_allow_the_call(site):
+    server = await service(site)
+    await site.broker.allow(grant(**INTAKE, calls=("ledger", "x" * 200)))
+    caller = Holder(site.guest(agent="intake", secrets=[]), OTHER_MEASUREMENT)
+    await caller.renew()  # it is newer than the service's last answer
+    assert not server.got.admits(peer(server, caller.credential))
+    assert server.got.admits(peer(server, (await intake(site)).credential))
+
+
+async def test_a_peer_is_judged_once_however_often_it_is_listed(site, monkeypatch):
+    server, judged = await service(site), []
+    ends = datetime.fromtimestamp(int(time.time()) + 30, UTC)
+    await site.broker.allow(grant(**INTAKE, calls=("triage",), expires=ends))
+    agent = peer(server, (await intake(site)).credential)
+    judge = peers.require_standing
+    monkeypatch.setattr(peers, "require_standing", lambda *each: judged.append(1) or judge(*each))
+    assert [(await server.certify()).admits(agent) for _ in range(3)] == [True] * 3
+    assert len(judged) == 1
+    site.clock.ahead = 31  # no verdict outlives its grant
+    assert not (await server.certify()).admits(agent)
+
+
+async def test_a_callers_certificate_and_standing_end_with_its_order(site):
+    server = await service(site)
+    await site.broker.allow(grant(**INTAKE, calls=("triage",)))
+    order = await site.broker.create_order("intake", measurements=[OTHER_MEASUREMENT], lifetime=30)
+    caller = await intake(site, job=order.id)
+    assert caller.certificate.not_valid_after_utc.timestamp() <= time.time() + 31
+    assert (await server.certify()).admits(agent := peer(server, caller.credential))
+    site.clock.ahead = 32
+    assert not (await server.certify()).admits(agent)
+
+
+@pytest.mark.slow
+async def test_a_restore_revives_no_client_that_was_revoked_since(
+    site, tmp_path, monkeypatch, capsys
+):
+    await service(site)
+    files = [await client(site), await client(site)]
+    back_up(site.folder, tmp_path / "backup")
+    leaked = (await site.broker.clients())[0].number
+    await site.broker.revoke_client("ops", leaked)
+    monkeypatch.setenv("ENCLAVE_MASTER_KEY_FILE", str(site.folder / "master.key"))
+    await restore(tmp_path / "backup", folder := tmp_path / "restored")
+    async with open_broker(folder) as broker, serve(broker, LOOPBACK) as listening:
+        server = await service(Site(None, broker, listening, Clock(), site.machine))
+        assert [server.got.admits(peer(server, each)) for each in files] == [False, False]
+        listed = await enclave(capsys, "broker", "client", "list", "--dir", folder)
+        assert listed[1].count("suspended") == 2
+        await broker.revoke_client("ops", leaked)
+        code, said = await enclave(capsys, "broker", "client", "resume", "ops", "--dir", folder)
+        assert (code, "Resumed 1" in said) == (0, True)
+        await server.certify()
+        assert [server.got.admits(peer(server, each)) for each in files] == [False, True]
+        with pytest.raises(BadInput, match="no suspended certificate"):
+            await broker.resume_client("ops")
 
 
 @pytest.mark.slow
@@ -267,6 +337,7 @@ async def test_a_restore_keeps_the_root_and_shuts_out_the_clients_that_it_never_
     monkeypatch.setenv("ENCLAVE_MASTER_KEY_FILE", str(site.folder / "master.key"))
     await restore(tmp_path / "backup", tmp_path / "restored")
     async with open_broker(tmp_path / "restored") as broker, serve(broker, LOOPBACK) as listening:
+        await broker.resume_client("ops")
         server = await service(Site(None, broker, listening, Clock(), site.machine))
         assert server.got.root == root
         assert [server.got.admits(peer(server, each)) for each in (known, unknown)] == [True, False]
@@ -291,3 +362,15 @@ async def test_a_hardware_brokers_root_shares_nothing_with_a_simulated_ones(site
     assert "SIMULATED" not in x509.load_pem_x509_certificate(root.encode()).subject.rfc4514_string()
     with pytest.raises(ssl.SSLCertVerificationError, match="local issuer"):
         handshake(root, (await service(site)).credential, await client(site))
+
+
+@pytest.mark.slow
+async def test_only_a_copy_of_a_simulated_store_lists_no_peers(sqlite_folder, tmp_path):
+    init_broker(hardware := tmp_path / "hardware", simulation=None)
+    for folder, scratch, lists in [
+        (sqlite_folder, True, False),
+        (sqlite_folder, False, True),
+        (hardware, True, True),
+    ]:
+        async with open_broker(folder, scratch=scratch) as broker:
+            assert broker.core.knows_every_caller == lists
