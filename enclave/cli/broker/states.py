@@ -36,7 +36,7 @@ async def _restore(arguments: Arguments, admin: Admin) -> None:
             raise BadInput(cause, f"Name the folder that has {state.id}.state.")
         statement, head = found[0], found[1].head
         require_signed(statement, await admin.identify())
-    key = head and key_of(head, owner_key(arguments.key, create=False))
+    key = key_of(head, owner_key(arguments.key, create=False)) if head else None
     await admin.restore_state(arguments.id, head.name if head else "", key, statement)
     _report(arguments, await admin.state(arguments.id))
 
