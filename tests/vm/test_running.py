@@ -12,7 +12,8 @@ import pytest
 import enclave
 from enclave.base.home import state_folder
 from enclave.bundle.read import hash_bundle
-from enclave.dev.callers import write_caller_files
+from enclave.dev.callers import caller_files
+from enclave.dev.home import DevelopmentHome
 from tests.agents import probe, write_agent
 from tests.enclave.run.processes import alive, descendants
 from tests.support import ENCLAVE, eventually
@@ -71,7 +72,7 @@ async def test_a_pooled_vm_serves_a_caller_and_then_meets_its_memory_limit(tmp_p
     listen = [{"port": 8000, "names": ["localhost"], "public": True}]
     manifest = write_agent(tmp_path / "a", code, listen=listen, limits={"memory": "128MiB"})
     bundle = (await enclave.build(manifest, tmp_path / "bundle", dev=True)).path
-    files = await write_caller_files(state_folder(), hash_bundle(bundle).config)
+    files = await caller_files(DevelopmentHome(state_folder()).broker, hash_bundle(bundle).config)
     published = asyncio.get_running_loop().create_future()
     async with (
         enclave.Runner(dev=True, backend="vm", vm=enclave.VmOptions(cpus=1)) as runner,

@@ -88,5 +88,7 @@ async def owner_for(backend, folder, connect_to):
     with ExitStack() as stack:
         if backend == UNBOOTED_VM:
             options |= {"backend": "vm", "vm": stack.enter_context(rented_vms()).options}
+        elif backend == "vm":
+            options["vm"] = enclave.VmOptions(cpus=1)  # a second one costs more than it saves here
         async with enclave.Runner(dev=True, **options) as runner:
             yield DevelopmentOwner(runner, gramine=backend == "gramine-direct")
