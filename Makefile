@@ -10,7 +10,7 @@ SHIPPING := manifests/mcp-servers/shipping
 BENCH_TESTS := tests/benchmarks tests/enclave/bench
 COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
 
-.PHONY: demo test test-slow test-gallery test-cpython test-postgres test-pythons test-vm test-host test-sgx bench lint check setup system-packages lock
+.PHONY: demo test test-slow test-gallery test-cpython test-postgres test-pythons test-vm test-vm-conformance test-host test-sgx bench lint check setup system-packages lock
 
 demo: setup  ## Run the example agent, attested and confined
 	@$(BIN)/python scripts/demo.py
@@ -52,6 +52,11 @@ test-vm: setup $(WHEELS)/.ready  ## The confidential VM's image and backend, boo
 	@scripts/system-packages.sh debian-archive-keyring dnsmasq-base iproute2 mmdebstrap ovmf qemu-system-x86
 	@$(BIN)/python -m tests.vm.prepare
 	$(BIN)/pytest -n 2 --dist loadfile tests/vm
+
+test-vm-conformance: setup $(WHEELS)/.ready  ## The conformance suite on --backend vm, with a boot for each run
+	@scripts/system-packages.sh debian-archive-keyring mmdebstrap ovmf qemu-system-x86
+	@$(BIN)/python -m tests.vm.prepare
+	ENCLAVE_TEST_VM=1 $(BIN)/pytest --timeout 900 tests/enclave/run/test_conformance.py
 
 test-host: setup  ## The systemd units, the limits and a PCR policy, on Debian 13 in qemu
 	@scripts/system-packages.sh debian-archive-keyring e2fsprogs mmdebstrap ovmf qemu-system-x86
