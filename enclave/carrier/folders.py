@@ -140,11 +140,18 @@ class Sender:
                     self._send(
                         encode(_File(names, mode, min(max(0, state.st_mtime_ns), 2**63 - 1)))
                     )
-                    left = state.st_size  # and no more, however fast it grows
-                    while chunk := os.read(file, min(left, CHUNK_BYTES)):
-                        self._send(chunk)
-                        left -= len(chunk)
-                    self._send(b"")
+                    self._send_chunks(file, state.st_size)
+
+    def _send_chunks(self, file: int, left: int) -> None:
+        """No more than `left` bytes, however fast the file grows."""
+        try:
+            while chunk := os.read(file, min(left, CHUNK_BYTES)):
+                self._send(chunk)
+                left -= len(chunk)
+        except OSError:
+            self._sink.close()  # or the peer would take the next record for more of this file
+            raise
+        self._send(b"")
 
     def _send(self, data: bytes) -> None:
         self._sink.write(sized(data))

@@ -7,6 +7,7 @@ import ctypes
 import os
 
 _NUMBERS = {
+    "capset": 126,
     "mount": 165,
     "unshare": 272,
     "setns": 308,
@@ -37,3 +38,9 @@ def pidfd_open(pid: int) -> int:
 def pidfd_send_signal(pidfd: int, number: int) -> None:
     """Signal that process, and never another that has since been given its id."""
     system_call("pidfd_send_signal", pidfd, number, None, 0)
+
+
+def drop_capabilities() -> None:
+    """Of this thread alone, and for good. Root then has no rights to other users' files."""
+    version_3 = (0x20080522).to_bytes(8, "little")
+    system_call("capset", version_3, bytes(24))

@@ -121,10 +121,10 @@ class Outlet:
             pause = SYNC_SECONDS
             while not over.wait(pause):
                 began = time.monotonic()
-                with suppress(OSError):  # the last copy is the one that counts
+                with suppress(OSError, ValueError):  # the last copy is the one that counts
                     sender.send_changes()
                 pause = max(SYNC_SECONDS, _IDLE_RATIO * (time.monotonic() - began))
-            with suppress(OSError):  # the host then misses the end, and says so
+            with suppress(OSError, ValueError):  # the host then misses the end, and says so
                 sender.send_changes()
                 sender.finish()
 

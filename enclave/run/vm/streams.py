@@ -19,6 +19,7 @@ from enclave.carrier.pumps import copy_from, copy_to, in_thread, join, settle, t
 from enclave.events.report import Ending, limit_reached, one_line
 from enclave.host.quotes import Subject
 from enclave.jail import defaults
+from enclave.jail.libc import drop_capabilities
 from enclave.jail.spec import Listen, Mount
 from enclave.run.supervisor import QUOTES_PER_SECOND
 from enclave.services import Run
@@ -160,6 +161,7 @@ class Streams:
         def work() -> None:
             nonlocal is_sent
             try:
+                drop_capabilities()  # so that the agent gets no more than it would in a jail here
                 with threads, threads.makefile("rb") as source, threads.makefile("wb") as sink:
                     (sender := Sender(copy, sink)).send_changes()
                     sender.finish()

@@ -1,10 +1,12 @@
 """Folders on their way into a VM and back."""
 
+import errno
 import io
 import os
 import random
 import shutil
 from contextlib import suppress
+from unittest.mock import patch
 
 import msgspec
 import pytest
@@ -147,3 +149,14 @@ def test_a_copy_that_is_cut_or_too_large_leaves_the_old_file_whole(copy):
         copy.apply(records(["_Link", [b"b"], b"a"]), most_names=0)
     assert [each.read_text() for each in copy.target.iterdir()] == ["old"]
     copy.apply(sent, most_bytes=997, most_names=0)
+
+
+def test_a_file_that_fails_halfway_is_followed_by_nothing(copy):
+    def fail(*_):
+        raise OSError(errno.EIO, "the disk failed")
+
+    (copy.source / "a").write_text("text")
+    with patch("os.read", fail), pytest.raises(OSError, match="disk failed"):
+        copy.records()
+    with pytest.raises(ValueError, match="closed"):
+        copy.records()

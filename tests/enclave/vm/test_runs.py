@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import os
 import socket
 
 import pytest
@@ -219,3 +220,15 @@ async def test_a_run_that_waits_for_its_vm_stops_when_asked(vms, bundle, tmp_pat
         ) as own:
             result = await own.run(bundle, secrets=SECRETS, mounts={"/out": tmp_path}, stop=stop)
     assert result.report.outcome == "killed"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it gives a file to another user")
+async def test_root_copies_no_other_users_private_file(run, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "private").touch(0o600)
+    os.chown(tmp_path / "out" / "private", 12345, 12345)
+    report = (await run("print(open('/out/private'))")).report
+    assert (report.outcome, "'private': Permission denied" in report.reason) == (
+        "not-started",
+        True,
+    )
