@@ -153,6 +153,17 @@ def test_the_boot_for_snp_runs_no_aml_and_ignores_a_command_line(image, meddled,
     assert "hosts.word" not in json.dumps(found)
 
 
+def test_the_stub_stops_if_the_firmware_offers_another_initrd(image, inputs, tmp_path):
+    """The one offered would work. The kernel with it does not, so the firmware goes to the disk."""
+    header = bytearray((image.folder / KERNEL).read_bytes()[:MIB])
+    header[:0x1F1], header[0x1FE:0x200] = bytes(0x1F1), bytes(2)
+    (tmp_path / "kernel").write_bytes(header)
+    offer = ("-kernel", tmp_path / "kernel", "-initrd", cached_system(inputs, print) / "initrd")
+    disk = ("-device", "virtio-blk-pci,drive=disk,bootindex=1")
+    assert survey(tmp_path, from_disk(image, *disk, *offer)) is None
+    assert b"BdsDxe: starting" in (tmp_path / "serial").read_bytes().splitlines()[-1]
+
+
 def test_one_changed_bit_of_the_root_stops_the_machine(tmp_path):
     """Even in a file that the program can do without. The disk is NVMe, as Azure's may be."""
     program = "import contextlib\nwith contextlib.suppress(Exception): import ftplib\nprint('ran')"

@@ -36,6 +36,7 @@ TOOL_PACKAGES = (
     *("mtools", "fdisk", "e2fsprogs"),
 )
 
+_ERRORS_SHOWN = 6
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _SUM = re.compile(r"([0-9a-f]{64})  ([a-z0-9][\w.+~%-]*\.deb)", re.ASCII)
 _PIN = re.compile(r"[a-z0-9][\w.-]*==[\w.!+]+( +--hash=sha256:[0-9a-f]{64})+", re.ASCII)
@@ -52,7 +53,7 @@ fi
 apt-get -qq --error-on=any update
 apt-get -qq --download-only install $PACKAGES
 cd "$1/var/cache/apt/archives"
-parts() { apt-cache depends -i "$1" | grep -oE 'linux-(image|base|binary|modules)-[0-9].*' || true; }
+parts() { apt-cache depends -i "$1" | grep -oE 'linux-(image|base|binary|modules)-[0-9].*'; }
 kernel=$(parts "linux-image-cloud-amd64${BACKPORTS:+/$SUITE-backports}")
 apt-get -qq download "$kernel" $(parts "$kernel")
 """
@@ -114,8 +115,8 @@ def download(
         )
         if done.returncode:
             raise Unavailable(
-                f"Debian's packages cannot be downloaded. apt says:\n{apt_errors(done.stderr)}",
-                "Check that this machine reaches Debian's mirrors, or name yours with --sources FILE.",
+                f"Debian's packages cannot be downloaded. apt says:\n{_apt_errors(done.stderr)}",
+                "Check that this machine reaches Debian's mirrors, or give --sources FILE.",
             )
         for deb in Path(scratch, "apt/var/cache/apt/archives").glob("*.deb"):
             deb.rename(folder / deb.name)
@@ -126,11 +127,11 @@ def download(
     (folder / REQUIREMENTS).write_text(pins)
 
 
-def apt_errors(output: bytes) -> str:
+def _apt_errors(output: bytes) -> str:
     """apt's own errors and warnings, without mmdebstrap's quotation of our script."""
     lines = without_credentials(output.decode(errors="replace")).splitlines()
     own = [line for line in lines if line[:2] in ("E:", "W:") and "set -e" not in line]
-    return "\n".join(own)[:MAX_MESSAGE]
+    return "\n".join(own[:_ERRORS_SHOWN])[:MAX_MESSAGE]
 
 
 def install_wheels(inputs: Inputs, target: Path) -> None:
