@@ -89,6 +89,11 @@ class Simulator:
         if isinstance(job_args, str):
             raise BadInput("`job_args` is one string.", "Give a list of words.")
         backend = backend or self.backend
+        if get_backend(backend).in_vm:
+            raise BadInput(
+                "The fixture simulates an SGX host, and boots no VM.",
+                'Use `sim`, which runs the same jail, or Runner(dev=True, backend="vm").',
+            )
         get_backend(backend).require(simulated_broker=True)
         parsed = load_manifest(self._root / manifest)
         chosen = {os.path.normpath(at): self._root / each for at, each in (mounts or {}).items()}
