@@ -8,7 +8,6 @@ import pytest
 from attest.errors import BadInput
 from enclave.config import Agent, Folder, Limits
 from enclave.contract.sealed import AGE
-from enclave.services.sealed import transfer
 from enclave.services.sealed.transfer import SealedTransfer
 
 FRAME = AGE.ljust(2**16, b"x")
@@ -22,7 +21,7 @@ def store(tmp_path, monkeypatch, *, frames, free):
         written = max(0, stream.tell() // (len(FRAME) + 4) - 1)
         return types.SimpleNamespace(free=free(written) * len(FRAME))
 
-    monkeypatch.setattr(transfer, "shutil", types.SimpleNamespace(disk_usage=usage))
+    monkeypatch.setattr("shutil.disk_usage", usage)
     sealed = [Folder("/out", "write", sealed=True)]
     config = types.SimpleNamespace(sealed=sealed, limits=Limits(), agent=Agent("a", "a.py"))
     bundle, launch = types.SimpleNamespace(config=config), types.SimpleNamespace(library_os=False)
