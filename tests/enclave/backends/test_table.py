@@ -72,7 +72,10 @@ def test_its_bundle_runs_with_one_measurement_on_any_backend(built, tmp_path, op
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--backend", "fourth"], "Choose from: sim, gramine-direct, gramine-sgx, third."),
+        (
+            ["--backend", "fourth"],
+            "Choose from: sim, gramine-direct, gramine-sgx, vm, vm-snp, vm-tdx, third.",
+        ),
         (["--backend", "third", "--gramine"], "packaged for one backend"),
         (["--backend", "third", "--signing-key", "key"], "Only an enclave for Gramine is signed"),
         (["--signing-request", "request"], "Only an enclave for Gramine is signed"),
