@@ -98,10 +98,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _history_instead(arguments: argparse.Namespace, job: str) -> History | None:
-    """The checkpoints of a run that has no receipt, if it has any."""
+    """The checkpoints of a run that has no receipt, unless a successor has gone on from them."""
     with suppress(Problem):
-        if arguments.source.is_dir() and (history := history_of(arguments, job)).state.head:
-            return history
+        if arguments.source.is_dir():
+            history = history_of(arguments, job)
+            if history.state.head and history.state.holder == job:
+                return history
     return None
 
 

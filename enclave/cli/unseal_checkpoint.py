@@ -58,6 +58,8 @@ def open_checkpoint(arguments: argparse.Namespace, key: OwnerKey, history: Histo
     opened = unseal_checkpoint(
         arguments.source, state.id, head, key, arguments.output, arguments.path, verified=verified
     )
+    if state.suspended:
+        say("enclave: warning: the broker was restored, so there may be later checkpoints.")
     if arguments.json:
         about = {"state": state.id, "number": head.number, "time": head.time, "final": head.final}
         facts = {"verified": verified, "simulated": simulated, "checkpoint": about}

@@ -10,14 +10,16 @@ from tests.enclave.backends.gramine.support import needs_gramine
 from tests.enclave.builder.support import BROKER, MANIFEST, build, write_agent
 
 EVERYTHING = set(guest_sources())
-SEALING = {path for path in EVERYTHING if "/sealed/" in path}
+SEALING = {path for path in EVERYTHING if "/sealed/" in path} | {"attest/wire/checkpoints.py"}
 ROOM = {path for path in EVERYTHING if "/room/" in path or path.endswith("/rooms.py")}
 GRAMINE = {path for path in EVERYTHING if "/shim/" in path and not path.endswith("__init__.py")}
-GRAMINE.add("enclave/guest/view.py")
+GRAMINE |= {"enclave/guest/view.py", "enclave/guest/sealed/state/supervised.py"}
+SERVICE = {path for path in EVERYTHING if "/service" in path} | {"attest/wire/certification.py"}
 FOR_DEVELOPMENT = {"enclave/guest/audit_hook.py"}
 
 FULL = (
     MANIFEST + 'audit_hook = true\n[[files]]\npath = "/in"\nmode = "read"\nsealed = true\n[exec]\n'
+    '[[listen]]\nport = 8000\nnames = ["a.example.com"]\npublic = true\n'
 )
 
 
@@ -28,10 +30,10 @@ def guest_files(built):
 
 
 def test_a_plain_bundle_has_no_optional_part(plain, tmp_path):
-    assert EVERYTHING - guest_files(plain) == SEALING | ROOM | GRAMINE
+    assert EVERYTHING - guest_files(plain) == SEALING | ROOM | SERVICE | GRAMINE
     hardware = msgspec.structs.replace(BROKER, simulated=False)
     built = build(plain.path.with_suffix(""), tmp_path / "a.bundle", broker=hardware)
-    assert EVERYTHING - guest_files(built) == SEALING | ROOM | GRAMINE | FOR_DEVELOPMENT
+    assert EVERYTHING - guest_files(built) == SEALING | ROOM | SERVICE | GRAMINE | FOR_DEVELOPMENT
 
 
 @pytest.mark.parametrize(

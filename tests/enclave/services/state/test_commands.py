@@ -58,6 +58,7 @@ def test_an_owner_opens_continues_and_restores_the_state_of_killed_runs(tmp_path
         assert scene.append("--order", order, "c").stdout == "abc\n"
     shown = json.loads(scene.as_owner("broker", "state", "show", order, "--json"))["state"]
     assert (shown["id"], shown["holder"], len(shown["history"])) == (job, order, 3)
+    assert scene.attempt("unseal", scene.host / "out", "--job", job, "-o", "no").returncode == 1
     assert scene.unsealed("--job", order, "--checkpoint", "1") == {"log": b"a"}
 
     for path in scene.broker.glob("store.db*"):
