@@ -7,8 +7,9 @@ from attest.base.inputs import decode_certificates
 from attest.broker.admin import Admin
 from attest.broker.admin.hosts import JOIN_TOKEN_LIFETIME
 from attest.broker.admin.platforms import PlatformStatus
+from attest.errors import Problem
 from enclave.cli.broker.common import Arguments, deliver, duration, folder, report, when
-from enclave.cli.output import table
+from enclave.cli.output import say, table
 from enclave.cli.subcommands import command, file_option, flag, option
 
 MAX_ROOTS_BYTES = 4 * 1024 * 1024
@@ -30,7 +31,11 @@ async def _join_token(arguments: Arguments, admin: Admin) -> None:
         from enclave.host.simulation import simulated_chip, simulation_kit
 
         kit = simulation_kit(folder(arguments))
-        kit["chip"] = await simulated_chip(folder(arguments), own_key=False)
+        try:
+            kit["chip"] = await simulated_chip(folder(arguments), own_key=False)
+        except (Problem, OSError) as error:  # a read-only folder, or another replica has the AMD
+            why = error.cause if isinstance(error, Problem) else f"{error.strerror}."
+            say(f"enclave: warning: This token's host cannot run a simulated VM. {why}")
     token = await admin.join_token(
         uses=arguments.uses, lifetime=arguments.lifetime, host=arguments.host
     )

@@ -17,7 +17,7 @@ from tests.support import REPOSITORY
 DIGEST, PCR, BUNDLE = "ab" * 48, "cd" * 32, "a1" * 32
 TCB = {"bootloader": 4, "tee": 0, "snp": 24, "microcode": 219}
 AMD = {"products": "Milan", "min_tcb": TCB}
-AZURE = {"paravisor": DIGEST} | {f"vtpm_pcr{index}": PCR for index in (4, 9, 11, 12)}
+AZURE = {"paravisor": DIGEST} | {f"vtpm_pcr{index}": PCR for index in (2, 4, 9)}
 TERMS = {
     "snp": {"launch_digest": DIGEST} | AMD,
     "tdx": dict.fromkeys(["mrtd", "rtmr0", "rtmr1", "rtmr2"], DIGEST),

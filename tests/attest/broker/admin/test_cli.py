@@ -15,6 +15,7 @@ from enclave.config import Agent, BundleConfig, NetworkRule, Secret
 from enclave.host.simulation import load_vendor
 from tests.attest.broker.harness import AGENT, MEASUREMENT, OTHER_MEASUREMENT, VALUE, refused
 from tests.postgres import is_postgres
+from tests.vms import amd
 
 
 @pytest.fixture
@@ -143,13 +144,20 @@ async def test_leases_and_revoke(site, broker):
     assert (await guest.standing())["code"] == "lease-revoked"
 
 
+@pytest.mark.slow
+async def test_a_replica_that_cannot_make_a_chip_still_gives_a_token(site, broker, tmp_path):
+    await site.broker.trust_simulated_root("snp", amd().root)  # as another replica's folder did
+    await broker("join-token", "-o", tmp_path / "token.json")
+    assert JoinToken.load(tmp_path / "token.json").simulation.keys() == {"platform", "tpm_factory"}
+
+
 async def test_a_join_token_carries_a_simulated_kit(site, broker, unenrolled, tmp_path):
     path = tmp_path / "token.json"
     await broker("join-token", "-o", path)
     token = JoinToken.load(path)
     assert (path.stat().st_mode & 0o777, token.simulation.keys()) == (
         0o600,
-        {"platform", "tpm_factory"},
+        {"platform", "chip", "tpm_factory"},
     )
     await unenrolled.enrol(site.server.url, token, ek_certificate=None)
     [_, pending] = (await broker("hosts", "list", "--json"))["hosts"]
