@@ -119,6 +119,7 @@ async def _serve(arguments: Arguments) -> None:
             with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
                 manager.sendto(b"READY=1", re.sub("^@", "\0", address))
         gc.freeze()  # the collector need not walk the imported modules again and again
+        gc.set_threshold(5000)  # each closed connection leaves a cycle, and these add up
         if await signals.get() == signal.SIGTERM:
             draining = server.drain(arguments.drain_delay, arguments.drain_time)
             waits = [asyncio.ensure_future(draining), asyncio.ensure_future(signals.get())]

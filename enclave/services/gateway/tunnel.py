@@ -137,6 +137,7 @@ class Tunnel:
                 flow.sink.close()
             else:
                 reset(flow.sink)
+            del flow.tunnel  # or each connection would be left for the collector, which runs seldom
         self._on_close(refusal)
 
 
@@ -152,7 +153,7 @@ class _Flow:
         *,
         is_up: bool,
     ) -> None:
-        self._tunnel = tunnel
+        self.tunnel = tunnel
         self._source, self.sink = source, sink
         self._check = check
         self._is_up = is_up  # from the client, whose bytes alone are checked and limited
@@ -164,7 +165,7 @@ class _Flow:
         self.whole = False  # the source's end of stream was passed on
 
     def await_input(self) -> None:
-        self._tunnel.loop.add_reader(self._source.fileno(), self.read)
+        self.tunnel.loop.add_reader(self._source.fileno(), self.read)
 
     def read(self) -> None:
         try:
@@ -172,21 +173,21 @@ class _Flow:
         except BlockingIOError:
             return
         except Refused as refusal:
-            self._tunnel.close(refusal)
+            self.tunnel.close(refusal)
         except OSError:
-            self._tunnel.close()
+            self.tunnel.close()
         else:
             if more:
                 self._write()
             else:
                 self.stop()
                 # A failed write takes the error that this read would otherwise have given.
-                self.whole = not self._tunnel.was_reset
-                self._tunnel.flow_ended(self)
+                self.whole = not self.tunnel.was_reset
+                self.tunnel.flow_ended(self)
 
     def _splice_in(self) -> int:
         """Zero also when TCP's urgent byte is next, which only an ordinary read steps over."""
-        self._pipe = self._tunnel.pipes.take()
+        self._pipe = self.tunnel.pipes.take()
         try:
             self._in_pipe = os.splice(
                 self._source.fileno(), self._pipe[1], _SPLICE_BYTES, flags=_SPLICE_FLAGS
@@ -205,8 +206,8 @@ class _Flow:
         return bool(data)
 
     def _write(self) -> None:
-        if self._is_up and not self._tunnel.may_send(self._in_pipe or len(self._copied)):
-            self._tunnel.close()
+        if self._is_up and not self.tunnel.may_send(self._in_pipe or len(self._copied)):
+            self.tunnel.close()
             return
         moved = 0
         try:
@@ -223,30 +224,30 @@ class _Flow:
             pass
         except OSError as error:
             self.stop()
-            self._tunnel.sink_failed(self, error)
+            self.tunnel.sink_failed(self, error)
             return
         if self._is_up:
-            self._tunnel.usage.bytes_sent += moved
+            self.tunnel.usage.bytes_sent += moved
         else:
-            self._tunnel.usage.bytes_received += moved
+            self.tunnel.usage.bytes_received += moved
         if self.stalled != bool(self._pipe or self._copied):
             self._stop_waiting()
             self.stalled = not self.stalled
             if self.stalled:
-                self._tunnel.loop.add_writer(self.sink.fileno(), self._write)
+                self.tunnel.loop.add_writer(self.sink.fileno(), self._write)
             else:
                 self.await_input()
 
     def _release_empty_pipe(self) -> None:
         if self._pipe and not self._in_pipe:
-            self._tunnel.pipes.give_back(self._pipe)
+            self.tunnel.pipes.give_back(self._pipe)
             self._pipe = None
 
     def _stop_waiting(self) -> None:
         if self.stalled:
-            self._tunnel.loop.remove_writer(self.sink.fileno())
+            self.tunnel.loop.remove_writer(self.sink.fileno())
         else:
-            self._tunnel.loop.remove_reader(self._source.fileno())
+            self.tunnel.loop.remove_reader(self._source.fileno())
 
     def stop(self) -> None:
         if not self.ended:
