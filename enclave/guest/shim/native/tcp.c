@@ -163,7 +163,10 @@ long tcp_call(const struct frame *call, long fd, struct description *it) {
     case SYS_listen:
         return address_call(call, it, OP_LISTEN);
     case SYS_connect:
-        return it->kind == STREAM ? -EISCONN : address_call(call, it, OP_CONNECT);
+        if (it->kind == STREAM)
+            return -EISCONN;
+        /* It is made at once, but Linux never says so to a caller that does not block. */
+        return address_call(call, it, OP_CONNECT) ?: is_blocking(fd) ? 0 : -EINPROGRESS;
     case SYS_accept: case SYS_accept4:
         return accept_call(call, fd, it);
     case SYS_getsockname:

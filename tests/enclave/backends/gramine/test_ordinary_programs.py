@@ -269,8 +269,11 @@ print(errno.errorcode[client.connect_ex(server.getsockname())])
 accepted = server.accept()[0]
 print(client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR), client.send(b'x'), accepted.recv(1))
 print(client.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT))
+outward = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+print(errno.errorcode[outward.connect_ex(('echo.example', 7))])
+print(*(outward.getsockopt(socket.SOL_SOCKET, n) for n in (socket.SO_ERROR, socket.SO_RCVLOWAT)))
 """,
-        ["EINPROGRESS", "0 1 b'x'", "1"],
+        ["EINPROGRESS", "0 1 b'x'", "1", "EINPROGRESS", "0 1"],
     ),
     "native code reads any measured file": (
         "print(sh(f'read a < {os.__file__}; echo $a') == open(os.__file__).readline())",

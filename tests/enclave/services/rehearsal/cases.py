@@ -231,6 +231,15 @@ REFUSED = {
     "open files": Case("descriptor_limit", "EMFILE", "[socket.socket() for _ in range(390)]"),
 }
 
+WITH_EDMM = Case(
+    "inherited_mapping",
+    "0 -11 -11\n0 -11 -11",
+    """
+    for view in mmap.mmap(-1, 1), mapped()[1]:
+        print(*map(in_child, (os.getpid, lambda: view[0], lambda: view.write(b'1'))))
+    """,
+)
+
 MET = {
     "times": Case("host_times", "", "open('/out/a', 'w'); os.utime('/out/a', (1, 1))"),
     "lock": Case("host_locks", "", "fcntl.flock(open('/out/a', 'w'), fcntl.LOCK_EX)"),

@@ -11,7 +11,7 @@ from enclave.guest.shim.differences import DIFFERENCES
 from enclave.jail import syscalls
 from enclave.services.rehearsal import calls
 from tests.enclave.backends.gramine.support import needs_gramine
-from tests.enclave.services.rehearsal.cases import CASES, LIMITS, MET, write_sample
+from tests.enclave.services.rehearsal.cases import CASES, LIMITS, MET, WITH_EDMM, write_sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -51,15 +51,13 @@ async def test_the_outcome_is_the_same_and_the_difference_is_named(run, name):
 async def test_with_edmm_a_child_dies_only_if_it_touches_its_parents_mapping(backend, tmp_path):
     manifest = write_sample(tmp_path / "agent", limits={**LIMITS, "edmm": True})
     await enclave.build(manifest, tmp_path / "bundle", dev=True, backend=backend)
-    code = """for view in mmap.mmap(-1, 1), mapped()[1]:
-        print(*map(in_child, (os.getpid, lambda: view[0], lambda: view.write(b'1'))))"""
     async with enclave.Runner(dev=True, backend=backend) as runner:
         result = await runner.run(
-            tmp_path / "bundle", args=[code], mounts={"/out": tmp_path / "out"}
+            tmp_path / "bundle", args=[WITH_EDMM.source], mounts={"/out": tmp_path / "out"}
         )
-    assert result.stdout == b"0 -11 -11\n" * 2, result.stderr
+    assert result.stdout.decode().strip() == WITH_EDMM.printed, result.stderr
     told = [each.message for each in result.report.differences if each.how == "refused"]
-    assert DIFFERENCES["inherited_mapping"].message in " ".join([*told, result.stderr.decode()])
+    assert DIFFERENCES[WITH_EDMM.row].message in " ".join([*told, result.stderr.decode()])
 
 
 # With such arguments these would block, end the process, or start another. The last four

@@ -17,7 +17,7 @@ from tests import support
 from tests.agents import write_agent
 from tests.enclave.backends.gramine.owners import HardwareDeployment
 from tests.enclave.backends.gramine.support import needs_gramine
-from tests.enclave.services.rehearsal.cases import REFUSED, write_sample
+from tests.enclave.services.rehearsal.cases import REFUSED, WITH_EDMM, write_sample
 
 slow = pytest.mark.slow
 FOR_GRAMINE = {"backend": "gramine-sgx"}
@@ -47,7 +47,7 @@ async def test_every_difference_is_enforced_or_announced(tmp_path):
     assert str(said["unix_datagram"]) == f"socket in /usr/bin/python3: {MESSAGE}"
 
     # A row counts as enforced only if the differential test has an agent that it fails.
-    proven = {case.row for case in REFUSED.values()}
+    proven = {case.row for case in (*REFUSED.values(), WITH_EDMM)}
     assert ENFORCED - proven == set()
     announced = {name for name, each in said.items() if each.message == DIFFERENCES[name].message}
     assert DIFFERENCES.keys() - ENFORCED - announced == set()
