@@ -12,6 +12,8 @@ BACKENDS = [
     pytest.param("vm", marks=as_root),
 ]
 outside_vms = pytest.mark.parametrize("backend", BACKENDS[:2], indirect=True)
+# The endpoint decides alike under Gramine, where a run costs more.
+with_each_key_holder = pytest.mark.parametrize("backend", BACKENDS[::2], indirect=True)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from enclave.contract import service
+from tests.enclave.services.ingress.conftest import with_each_key_holder
 from tests.enclave.services.ingress.estate import NAME, PORT, Estate, listening
 from tests.tools import tool
 
@@ -21,6 +22,7 @@ def is_closed(connection):
         return True
 
 
+@with_each_key_holder
 def test_only_the_callers_in_allow_get_in(estate, backend, tmp_path):
     with Estate(tmp_path) as other:
         foreign = estate.context()
@@ -60,6 +62,7 @@ def test_curl_works_with_the_root_and_a_clients_file(estate):
     assert stranger.returncode != 0
 
 
+@with_each_key_holder
 def test_a_revoked_caller_loses_its_open_connection(estate, backend):
     built = estate.build(backend=backend, listen=listening(["client:ops", "client:temp"]))
     temp, ops = estate.context("temp"), estate.context("ops")

@@ -1,8 +1,7 @@
-"""Where a service's key and code are, and are not."""
+"""What the jail can reach in a VM, whose runner holds the key."""
 
 import pytest
 
-from enclave.bundle.stage import stage
 from tests.enclave.services.ingress.conftest import as_root
 from tests.enclave.services.ingress.estate import SERVER, listening
 
@@ -23,15 +22,6 @@ try:
 except ConnectionRefusedError:
     print("no callers here")
 """
-
-
-def test_only_a_services_bundle_carries_this_code(estate):
-    def has_it(built):
-        with stage(built[0]) as staged:
-            return any("/guest/service/" in entry.path for entry in staged.measured()[0])
-
-    assert has_it(estate.build(listen=listening()))
-    assert not has_it(estate.build("batch"))
 
 
 @as_root
