@@ -60,8 +60,9 @@ class Server:
 
     def milliseconds(self, count: int, path: str = "/") -> float:
         """The mean time of `count` requests on one new connection, after a first that opens it."""
-        options = {"context": self._tls, "timeout": _START_SECONDS}
-        connection = http.client.HTTPSConnection(HOST, self._port, **options)  # type: ignore[arg-type]
+        connection = http.client.HTTPSConnection(
+            HOST, self._port, context=self._tls, timeout=_START_SECONDS
+        )
         try:
             _request(connection, path)
             self.certificate = connection.sock.getpeercert(binary_form=True)
