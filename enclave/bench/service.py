@@ -56,7 +56,7 @@ class Server:
 
     def __init__(self, process: "subprocess.Popen[bytes]", port: int, tls: ssl.SSLContext) -> None:
         self.process, self._port, self._tls = process, port, tls
-        self.certificate = b""  # the one that the latest connection was shown
+        self.certificate: bytes | None = None  # the one that the latest connection was shown
 
     def milliseconds(self, count: int, path: str = "/") -> float:
         """The mean time of `count` requests on one new connection, after a first that opens it."""

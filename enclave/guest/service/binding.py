@@ -21,7 +21,7 @@ def narrow_binds(ports: Collection[int]) -> None:
             address = _NARROWER.get(host, host), *address[1:]
         original(self, address)
 
-    socket.socket.bind = bind  # type: ignore[method-assign]
+    socket.socket.bind = bind  # type: ignore[method-assign,assignment]
 
 
 def _takes_ipv4(each: socket.socket) -> bool:
