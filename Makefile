@@ -6,11 +6,13 @@ SDKS := .cache/sdks
 POETRY := .cache/poetry
 GALLERY := .cache/gallery
 SHIPPING := manifests/mcp-servers/shipping
+# Each has its own target.
+APART := tests/cpython tests/gallery tests/vm
 # These need the machine to themselves.
 BENCH_TESTS := tests/benchmarks tests/enclave/bench
 COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --universal --python-version 3.11
 
-.PHONY: demo test test-slow test-gallery test-cpython test-postgres test-pythons test-vm test-vm-conformance test-host test-sgx bench lint check setup system-packages lock
+.PHONY: demo test test-slow test-gramine test-gallery test-cpython test-postgres test-pythons test-vm test-vm-conformance test-host test-sgx bench lint check setup system-packages lock
 
 demo: setup  ## Run the example agent, attested and confined
 	@$(BIN)/python scripts/demo.py
@@ -26,8 +28,12 @@ bench: setup  ## The overhead against a plain container
 	$(BIN)/enclave bench
 
 test-slow: setup $(WHEELS)/.ready $(SDKS)/.ready $(POETRY)/.ready  ## Installation, large packages and load
-	$(BIN)/pytest -n 2 --dist loadfile -m slow $(addprefix --ignore ,tests/cpython tests/gallery tests/vm $(BENCH_TESTS))
-	$(BIN)/pytest -m slow $(BENCH_TESTS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not gramine" $(addprefix --ignore ,$(APART) $(BENCH_TESTS))
+	$(BIN)/pytest -m "slow and not gramine" $(BENCH_TESTS)
+
+test-gramine: setup $(WHEELS)/.ready $(SDKS)/.ready  ## The slow tests under gramine-direct; fails without Gramine
+	@command -v gramine-sgx-sign >/dev/null || { echo "Install Gramine 1.9: see docs/how-to/run-on-sgx.md."; exit 1; }
+	$(BIN)/pytest -n 2 --dist loadfile -m "slow and gramine" $(addprefix --ignore ,$(APART))
 
 test-gallery: setup $(GALLERY)/.ready  ## The examples in manifests/, on sim and under Gramine; or BACKEND=sim
 	$(BIN)/pytest -n 2 --dist loadfile tests/gallery -k "$(BACKEND)"
@@ -38,7 +44,7 @@ test-cpython: setup $(WHEELS)/.ready  ## CPython's own tests, natively and insid
 	$(BIN)/pytest tests/cpython -k "$(or $(BACKEND),sim)"
 
 test-postgres: setup $(WHEELS)/.ready  ## The broker's, relay's and jobs' tests again, on PostgreSQL
-	$(BIN)/pytest -n 2 --dist loadfile --store postgres tests/attest/broker tests/attest/relay --ignore tests/attest/broker/replicas
+	$(BIN)/pytest -n 2 --dist loadfile --store postgres -m "not gramine" tests/attest/broker tests/attest/relay --ignore tests/attest/broker/replicas
 
 test-pythons: setup  ## The main job again, on conda-forge's build of each supported Python
 	@scripts/test-pythons.sh $(PYTHONS)

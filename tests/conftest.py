@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,6 +14,14 @@ from tests.support import REPOSITORY
 def pytest_addoption(parser):
     stores = ["sqlite", "postgres"]
     parser.addoption("--store", choices=stores, default="sqlite", help="for the tests' brokers")
+
+
+def pytest_collection_modifyitems(items):
+    if not shutil.which("gramine-sgx-sign"):
+        skip = pytest.mark.skip(reason="needs Gramine 1.9: see docs/how-to/run-on-sgx.md")
+        for item in items:
+            if item.get_closest_marker("gramine"):
+                item.add_marker(skip)
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -13,10 +13,9 @@ from tests.support import REPOSITORY
 
 PACKAGES = REPOSITORY / ".cache" / "gallery"
 KEY = "sk-gallery-5be1c0de77a4"
-NEEDS_GRAMINE = pytest.mark.skipif(not shutil.which("gramine-direct"), reason="needs Gramine")
 
 
-@pytest.fixture(params=["sim", pytest.param("gramine-direct", marks=NEEDS_GRAMINE)])
+@pytest.fixture(params=["sim", pytest.param("gramine-direct", marks=pytest.mark.gramine)])
 def backend(request):
     return request.param
 

@@ -1,15 +1,14 @@
 """`make test-pythons` runs this folder once with each supported Python, as runner and as guest."""
 
-import shutil
 import sys
 
 import pytest
 import tomli_w
 
-needs_gramine = pytest.mark.skipif(not shutil.which("gramine-direct"), reason="needs Gramine 1.9")
 
-
-@pytest.fixture(scope="module", params=["sim", pytest.param("gramine-direct", marks=needs_gramine)])
+@pytest.fixture(
+    scope="module", params=["sim", pytest.param("gramine-direct", marks=pytest.mark.gramine)]
+)
 def backend(request):
     return request.param
 

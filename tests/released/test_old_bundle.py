@@ -23,7 +23,6 @@ IN_A_CLEAN_ROOM = """
 import enclave_agent
 Path("/out/room.txt").write_text(enclave_agent.run_code("print(6 * 7)").stdout)
 """
-needs_gramine = pytest.mark.skipif(not shutil.which("gramine-direct"), reason="needs Gramine")
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +48,9 @@ def build_with(source, site, *options):
     assert guest == (source / "enclave/guest/main.py").read_bytes()
 
 
-@pytest.mark.parametrize("backend", ["sim", pytest.param("gramine-direct", marks=needs_gramine)])
+@pytest.mark.parametrize(
+    "backend", ["sim", pytest.param("gramine-direct", marks=pytest.mark.gramine)]
+)
 async def test_an_old_bundle_runs_and_its_lock_is_obeyed(old_source, site, backend):
     project = site.folder / "project"
     for name, more in {"agent.py": IN_A_CLEAN_ROOM, "enclave.toml": "[exec]\n"}.items():

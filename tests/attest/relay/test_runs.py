@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import shutil
 import subprocess
 import sys
 
@@ -65,11 +64,11 @@ def event(host, word):
     return f"event: content_block_delta\ndata: {json.dumps(delta)}\n\n"
 
 
-@pytest.mark.parametrize("backend", ["sim", pytest.param("gramine-direct", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["sim", pytest.param("gramine-direct", marks=pytest.mark.gramine)]
+)
 @pytest.mark.slow
 async def test_both_sdks_stream_unchanged_and_trust_the_relay_for_nothing_else(tmp_path, backend):
-    if backend != "sim" and not shutil.which(backend):
-        pytest.skip("Gramine is not installed")
     hosts = ["api.openai.com", "api.anthropic.com"]
     manifest = write_agent(
         tmp_path / "agent",

@@ -1,6 +1,5 @@
 """Gramine is optional, and makes system calls that Python alone does not."""
 
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -32,7 +31,7 @@ sgx.allowed_files = ["file:/"]
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("gramine-direct"), reason="needs Gramine")
+@pytest.mark.gramine
 async def test_gramine_runs_python_in_the_jail(folder):
     (folder / "main.py").write_text(PROGRAM)
     (folder / "template").write_text(MANIFEST)

@@ -1,7 +1,6 @@
 """Launching a bundle's enclave by hand, as a host that ignores the runner's checks would."""
 
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -16,9 +15,7 @@ from enclave.bundle.read import open_bundle
 from enclave.contract import layout
 from tests.agents import write_agent
 
-needs_gramine = pytest.mark.skipif(
-    not shutil.which("gramine-sgx-sign"), reason="needs Gramine 1.9: see docs/how-to/run-on-sgx.md"
-)
+needs_gramine = pytest.mark.gramine
 
 # Would break out of a template, or out of a TOML string, if any text were pasted into either.
 AWKWARD_NAME = "a\"b'c\\ {{ 7 * 7 }} #\n[sgx]\ndebug = true\né.txt"
