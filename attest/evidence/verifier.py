@@ -103,6 +103,11 @@ class Claims(msgspec.Struct, frozen=True, kw_only=True):
     own: OwnClaims
     report: msgspec.Struct  # all that was verified, in the TEE's own words, for auditors
 
+    def require_guest(self) -> None:
+        """In a VM a clean room's evidence shows its caller's measurement too. Refuse it."""
+        if self.runner and self.runner.room:
+            raise Refused("binding-mismatch", "The evidence is a clean room's, which has no lease.")
+
 
 class Unverified(Protocol):
     """What evidence says before it is checked. Anyone can write this."""

@@ -137,6 +137,7 @@ def _verify_start(
         )
     bound = kbs.tee_report_data(evidence.nonce, evidence.key, evidence.additional_evidence)
     claims = verifier.verify(evidence.quote, bound, evidence.collateral, seen.started)  # 3, 4
+    claims.require_guest()
     require_tcb(claims.tcb_status, claims.advisories, accept_tcb)
     additional = binding.read_additional(evidence.additional_evidence)
     binding.require_addressed_to(broker.fingerprint, additional)

@@ -50,8 +50,7 @@ async def verify_enclave(core: Core, body: bytes, challenge: Challenge) -> Verif
     # 3. It covers the nonce (no replay), the key (no swap) and all the additional evidence.
     quote, bound = answer.tee_evidence.primary_evidence.quote, kbs.tee_report_data(nonce, key, text)
     appraisal = await core.platforms.verify(challenge.tee, quote, bound, core.now())
-    if appraisal.claims.runner and appraisal.claims.runner.room:
-        raise Refused("binding-mismatch", "The evidence is a clean room's, which gets no lease.")
+    appraisal.claims.require_guest()
 
     # 4. The enclave meant it for us, so that another broker cannot pass it on.
     binding.require_addressed_to(core.fingerprint, additional)
