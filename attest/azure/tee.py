@@ -35,14 +35,20 @@ from attest.tpm.structures import without_size_prefix
 # it booted; and the initrd and the command line, as Linux measures them.
 IMAGE_PCRS = (2, 4, 9)
 
+DRIVERS_KEY, STORED_KEY = "vtpm_pcr2", "vtpm_persisted"
+
 _PCR_KEYS = {index: f"vtpm_pcr{index}" for index in range(BUNDLE_PCR)}
 _IMAGE_KEYS = tuple(_PCR_KEYS[index] for index in IMAGE_PCRS)
 # By policy key: the member of the paravisor's `vm-configuration`, and its meaning.
 _SETTINGS = {
     "vm_console": ("console-enabled", "Whether the VM has a serial console."),
     "vm_secure_boot": ("secure-boot", "Whether the VM's firmware enforces Secure Boot."),
-    "vtpm_persisted": ("tpm-persisted", "Whether the vTPM's state is stored outside the VM."),
+    STORED_KEY: ("tpm-persisted", "Whether the vTPM's state is stored outside the VM."),
 }
+_OTHER_DRIVERS = (
+    "Some of Azure's firmware records its own drivers there, but a host's driver could forge the "
+    f"whole boot. Add --boot {DRIVERS_KEY}=HEX only from the VM that you took the paravisor from."
+)
 _KEYS = {
     "paravisor": digests_key("The paravisor, by its launch digest or MRTD."),
     **{key: digests_key(f"The vTPM's SHA-256 PCR {n}.", 64) for n, key in _PCR_KEYS.items()},
@@ -80,6 +86,8 @@ def _judge(key: str, wanted: Any, claims: OwnClaims) -> Finding:
         detail = f"The VM's {key} is {str(seen).lower()}; the grant wants {str(wanted).lower()}."
         remedy = f"Create the VM with that setting, or change the grant's {key}."
         return Finding(key, seen is wanted, detail, "vm-configuration", remedy)
+    if key == DRIVERS_KEY:
+        return judge_digest(key, wanted, claims, "firmware-mismatch", _OTHER_DRIVERS)
     code = "image-mismatch" if key in _PCR_KEYS.values() else "paravisor-mismatch"
     return judge_digest(key, wanted, claims, code)
 

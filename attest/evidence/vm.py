@@ -107,7 +107,9 @@ def digests_key(description: str, digits: int = 96) -> Key:
     return Key(Several(hex_digits(digits)), description)
 
 
-def judge_digest(key: str, allowed: Sequence[str], claims: OwnClaims, code: str) -> Finding:
+def judge_digest(
+    key: str, allowed: Sequence[str], claims: OwnClaims, code: str, remedy: str = ""
+) -> Finding:
     """Apply a `digests_key`."""
     seen, more = claims.get(key), len(allowed) - _MAX_VALUES_SHOWN
     listed = ", ".join(allowed[:_MAX_VALUES_SHOWN]) + (f" and {more} more" if more > 0 else "")
@@ -116,5 +118,5 @@ def judge_digest(key: str, allowed: Sequence[str], claims: OwnClaims, code: str)
         seen is not None and seen in allowed,
         f"The VM's {key} is {seen or 'not shown'}; the grant allows {listed or 'none'}.",
         code,
-        f"Find out what booted. If it was meant, add the value to the grant's {key}.",
+        remedy or f"Find out what booted. If it was meant, add the value to the grant's {key}.",
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from attest.errors import BadInput
@@ -16,8 +17,10 @@ SIMULATED_TEE = "azure-snp"  # what `--backend vm` plays
 _PARAVISOR_KEYS = {"paravisor", "paravisor_id_key"}
 
 
-def named_boot(arguments: argparse.Namespace, tee: str, *, simulated: bool) -> dict[str, list[str]]:
-    """The digests that the options name, by a grant's keys. `--boot` outranks `--vm`."""
+def named_boot(
+    arguments: argparse.Namespace, tee: str, *, simulated: bool, kept: Collection[str] = ()
+) -> dict[str, list[str]]:
+    """The digests that the options name. `--boot` outranks `--vm`, which sets no key in `kept`."""
     typed: dict[str, list[str]] = {}
     for word in arguments.boot:
         match = re.fullmatch(r"([\w-]+) ?= ?([0-9a-f]{64,96})", word.strip().lower())
@@ -29,7 +32,7 @@ def named_boot(arguments: argparse.Namespace, tee: str, *, simulated: bool) -> d
     digests = _expected_of(arguments.vm, tee)
     if simulated and tee == SIMULATED_TEE and _PARAVISOR_KEYS.isdisjoint(typed):
         digests |= _simulated_paravisor()
-    return {key: [value] for key, value in digests.items()} | typed
+    return {key: [value] for key, value in digests.items() if key not in kept} | typed
 
 
 def expected_boot(arguments: argparse.Namespace, tee: str, *, simulated: bool) -> dict[str, str]:

@@ -20,7 +20,7 @@ from attest.policy.relaying import budget_refusal, token_secrets
 from attest.policy.widening import additions, widening_refusal
 from attest.tees import TEES
 from enclave.cli.broker.common import Arguments, duration, report_with_warnings, when
-from enclave.cli.broker.vm_terms import describe_terms, vm_options, vm_terms
+from enclave.cli.broker.vm_terms import describe_terms, stored_vtpm_refusal, vm_options, vm_terms
 from enclave.cli.subcommands import command, flag, option, repeated
 from enclave.config import BundleConfig
 from enclave.manifest.exposure import exposures, public_ports, unwaived
@@ -33,7 +33,7 @@ from enclave.manifest.exposure import exposures, public_ports, unwaived
 @repeated(
     "--waive",
     "NAME",
-    "accept a risk: one that `enclave inspect` names, budget:SECRET, or platforms",
+    "accept a risk: one that `enclave inspect` names, budget:SECRET, platforms or stored-vtpm",
 )
 @repeated(
     "--drop",
@@ -177,7 +177,8 @@ def _demands(
         remedy = f"What {'the host writes' if hides else 'a caller sends'} can hijack the agent."
         remedy += f" To accept that, add: {options}"
         demands.append(Refused("waiver-needed", cause, remedy))
-    if refusal := budget_refusal(grant):
+    refusals = budget_refusal(grant), stored_vtpm_refusal(grant, _items(arguments.waive))
+    for refusal in filter(None, refusals):
         if config.broker.simulated:
             advice.append(f"{refusal.cause} A hardware broker would refuse that. {refusal.remedy}")
         else:

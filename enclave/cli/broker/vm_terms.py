@@ -5,7 +5,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from attest.errors import BadInput
+from attest.azure.tee import DRIVERS_KEY, STORED_KEY
+from attest.errors import BadInput, Refused
 from attest.evidence.verifier import DEFAULT_TEE, platform_name
 from attest.policy import Facts, Grant
 from attest.policy.carry import carry_terms
@@ -14,6 +15,8 @@ from enclave.cli.broker.common import Arguments
 from enclave.cli.images import SIMULATED_TEE, boot_option, named_boot, vm_option
 from enclave.cli.subcommands import Options, option, repeated
 from enclave.config import BundleConfig
+
+STORED_VTPM = "stored-vtpm"
 
 _OPTIONS = (
     option("--tee", "NAME", f"one of {', '.join(TEES)}", type=str.lower, choices=TEES),
@@ -60,7 +63,11 @@ def vm_terms(
     simulated = config.broker.simulated
     if (tee := _chosen_tee(arguments, config, earlier)) == DEFAULT_TEE:
         return VmTerms({})
-    typed = {**named_boot(arguments, tee, simulated=simulated), **_platform_terms(arguments)}
+    # PCR 2 goes with the paravisor, so a new image does not undo the value that the owner gave.
+    is_kept = {DRIVERS_KEY, "terms"}.isdisjoint(dropped) and any(old.tee == tee for old in earlier)
+    kept = [DRIVERS_KEY] if is_kept else []
+    boot = named_boot(arguments, tee, simulated=simulated, kept=kept)
+    typed = {**boot, **_platform_terms(arguments)}
     verifier = TEES[tee].verifier
     if unknown := [key for key in typed if key not in verifier.policy_keys]:
         keys = ", ".join(verifier.policy_keys)
@@ -79,6 +86,20 @@ def vm_terms(
         )
     as_typed = json.loads(json.dumps(terms))  # an earlier grant's lists are tuples
     return VmTerms({"tee": tee, **as_typed}, [*typed], carried, note)
+
+
+def stored_vtpm_refusal(grant: Grant, waived: Collection[str]) -> Refused | None:
+    """The host keeps a stored vTPM's state, and whoever reads its key can quote any PCRs."""
+    can_be_stored = STORED_KEY in TEES[grant.tee].verifier.policy_keys
+    if not can_be_stored or grant.terms.get(STORED_KEY) is False or STORED_VTPM in waived:
+        return None
+    return Refused(
+        "waiver-needed",
+        "The grant admits a vTPM whose key the host stores. Whoever reads that key can pose as "
+        "any image and bundle.",
+        f"Create the VM with NonPersistedTPM and add --vm-setting {STORED_KEY}=false. Or, to "
+        f"trust Azure with that key, add --waive {STORED_VTPM}.",
+    )
 
 
 def describe_terms(grant: Grant) -> list[tuple[str, str]]:

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from attest.policy import parse_policy
-from tests.attest.broker.attestation.cloud import OTHER_BUNDLE, on
+from tests.attest.broker.attestation.cloud import AZURE, OTHER_BUNDLE, on
 from tests.attest.broker.hardware import Commands
 from tests.vms import ID_KEY, KINDS, MIN_TCB, TCB_WORDS, amd, exported
 
@@ -31,7 +31,8 @@ def image_of(vm, folder):
 def everything(vm, folder):
     boot = [f"--boot={key}={vm.boot[key].upper()}" for key in OWNERS_KEYS if key in vm.boot]
     chip = AMD_WORDS if "snp" in vm.tee else []
-    return ["--tee", vm.tee, *image_of(vm, folder), *boot, *chip, "--ppid", vm.ppid]
+    vtpm = ["--vm-setting", "vtpm_persisted=false"] if "azure" in vm.tee else []
+    return ["--tee", vm.tee, *image_of(vm, folder), *boot, *chip, *vtpm, "--ppid", vm.ppid]
 
 
 async def grants(cloud):
@@ -58,6 +59,36 @@ async def test_a_new_bundle_or_image_keeps_all_the_other_terms(hardware, allow, 
     [third] = await grants(hardware)
     kept = {key: value for key, value in first.terms.items() if key not in vm.boot}
     assert (third.terms.items() >= kept.items(), third.ppids) == (True, first.ppids)
+
+
+@on(AZURE)
+async def test_a_vtpm_that_the_host_stores_needs_a_waiver(hardware, allow, tee, tmp_path):
+    await allow(*everything(hardware.boot(tee), tmp_path))
+    with patch("sim.azure.paravisor.SETTINGS", {"tpm-persisted": True}):
+        stored = hardware.boot(tee)
+    for words in (["--drop", "vtpm_persisted"], ["--vm-setting", "vtpm_persisted=true"]):
+        assert "--waive stored-vtpm" in await allow(*words, code=1)
+    await hardware.refuses(stored, "vm-configuration", "vtpm_persisted is true")
+    await allow("--drop", "vtpm_persisted", "--waive", "stored-vtpm")
+    await hardware.releases_to(stored)
+
+
+async def test_firmware_that_records_its_own_drivers_is_allowed_only_by_value(
+    hardware, allow, tmp_path
+):
+    plain, vm = hardware.boot("azure-tdx"), hardware.boot("azure-tdx", drivers=b"its own")
+    await allow(*everything(plain, tmp_path))
+    await hardware.refuses(vm, "firmware-mismatch", "vtpm_pcr2")
+    await allow("--boot", f"vtpm_pcr2={vm.boot['vtpm_pcr2']}")
+    await hardware.releases_to(vm)
+
+    newer = hardware.boot("azure-tdx", kernel=b"newer")
+    await allow(*image_of(newer, tmp_path))
+    await hardware.releases_to(hardware.boot("azure-tdx", kernel=b"newer", drivers=b"its own"))
+    added = hardware.boot("azure-tdx", kernel=b"newer", drivers=b"its own, and the host's")
+    await hardware.refuses(added, "firmware-mismatch", "vtpm_pcr2")
+    await allow(*image_of(newer, tmp_path), "--drop", "vtpm_pcr2")
+    await hardware.releases_to(newer)
 
 
 async def test_the_strictest_minimum_and_settings_are_carried(hardware, allow, tmp_path):

@@ -14,6 +14,7 @@ from attest.broker import init_broker, open_broker, serve
 from attest.collateral.archive import write_archive
 from attest.errors import BadInput
 from attest.evidence.runner import RunnerClaims
+from attest.receipts import Expected, verify_receipt
 from attest.snp.tee import AmdVerifier
 from attest.tokens import TokenVerifier
 from attest.wire import kbs
@@ -149,7 +150,7 @@ async def test_no_secret_for_another_vms_vtpm_or_a_pcr_that_was_not_quoted(cloud
     vm.hcl_report = vm.hcl_report[:1216] + other.hcl_report[1216:]
     await cloud.refuses(vm, "vtpm-not-bound")
     other.unquoted = [2]
-    await cloud.refuses(other, "image-mismatch", "vtpm_pcr2 is not shown")
+    await cloud.refuses(other, "firmware-mismatch", "vtpm_pcr2 is not shown")
     other.unquoted = [15]
     await cloud.refuses(other, "bundle-not-measured")
 
@@ -282,6 +283,19 @@ async def test_a_clean_room_must_be_in_a_vm_like_its_callers(cloud, tee):
         await vouch(cloud.boot(tee, bundle=OTHER_BUNDLE))
     with refused("image-mismatch"):
         await vouch(cloud.boot(tee, kernel=b"the host's"))
+
+
+@on(["snp"])
+async def test_a_broker_cannot_pass_off_a_clean_room_as_the_bundle_in_a_receipt(cloud, tee):
+    await cloud.allow(vm := cloud.boot(tee))
+    vm.runner = RunnerClaims(room=ROOM)
+    with patch("attest.evidence.verifier.Claims.require_guest"):  # a dishonest broker
+        guest = await cloud.releases_to(vm)
+        await guest.ask(kbs.CLOSE_PATH, last_word(guest))
+        receipt = await cloud.broker.receipt(guest.lease["id"])
+    expected = Expected(measurement=MEASUREMENT, boot=vm.boot)
+    with refused("binding-mismatch", "clean room"):
+        verify_receipt(receipt, cloud.broker.identity, root=amd().root, expected=expected)
 
 
 @on(AZURE)
