@@ -1,5 +1,7 @@
 """Runs inside the image in place of the runner, and reports what it finds on the carrier."""
 
+import ctypes
+import errno
 import glob
 import json
 import os
@@ -21,6 +23,12 @@ def can_write(path):
     return True
 
 
+def kexec_error():
+    """Of kexec_file_load, asked only to unload. Lockdown allows that call."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    return libc.syscall(320, -1, -1, 0, None, 1) and errno.errorcode[ctypes.get_errno()]
+
+
 Path("/dev/kmsg").write_text("<0>a line of the kernel's log\n")
 print("a line of the runner's", flush=True)
 jail = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "bwrap", "--version"]
@@ -32,6 +40,7 @@ found = {
     "processes": [v for v in read("/proc/[0-9]*/cmdline").values() if v],
     "environment": dict(os.environ),
     "root_is_writable": can_write("/etc/passwd") or can_write("/dev/dm-0"),
+    "kexec": kexec_error(),
     "jail": subprocess.run(jail, stdout=subprocess.DEVNULL).returncode,
 }
 for name in ("cmdline", "consoles", "mounts", "swaps", "sys/kernel/modules_disabled"):

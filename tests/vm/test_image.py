@@ -135,6 +135,11 @@ def test_there_is_no_shell_login_swap_or_unverified_disk(meddled):
     assert found["/proc/sys/kernel/modules_disabled"] == "1"
 
 
+def test_root_cannot_start_another_kernel(meddled):
+    """It would keep this boot's measurements, with a command line of root's own."""
+    assert meddled[0]["kexec"] == "EPERM"
+
+
 def test_it_has_what_the_jail_needs(meddled):
     assert meddled[0]["jail"] == 0
     assert {"cpu", "memory", "pids"} <= {*meddled[0]["/sys/fs/cgroup/cgroup.controllers"].split()}

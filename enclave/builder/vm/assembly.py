@@ -27,7 +27,8 @@ HARDENING = (
     "lockdown=confidentiality module.sig_enforce=1 nohibernate efi=noruntime erst_disable"
     " ia32_emulation=0 vsyscall=none random.trust_bootloader=off oops=panic panic=-1"
     " sysctl.kernel.sysrq=0 sysctl.kernel.dmesg_restrict=1 sysctl.kernel.kptr_restrict=2"
-    " sysctl.kernel.unprivileged_bpf_disabled=1 sysctl.kernel.io_uring_disabled=2 no_timer_check"
+    " sysctl.kernel.unprivileged_bpf_disabled=1 sysctl.kernel.io_uring_disabled=2"
+    " sysctl.kernel.kexec_load_disabled=1 no_timer_check"
 )
 SILENT = "console=null quiet loglevel=0 8250.nr_uarts=0"
 CONSOLE = "console=ttyS0 quiet"
