@@ -69,6 +69,23 @@ def copy_of(image, folder):
     return Image(folder, image.description)
 
 
+def measured(image, folder, extras):
+    setup = f"swtpm_setup --tpm2 --tpmstate {folder} --pcr-banks sha256"
+    subprocess.run(setup.split(), check=True, stdout=subprocess.DEVNULL)
+    serve = f"swtpm socket --tpm2 --tpmstate dir={folder} --ctrl type=unixio,path=tpm"
+    with subprocess.Popen(serve.split(), cwd=folder) as tpm:
+        try:
+            eventually((folder / "tpm").exists)
+            return survey(
+                folder,
+                lambda vm: (
+                    qemu.simulated(image, vm, tpm=folder / "tpm", accelerator="tcg") + extras
+                ),
+            )
+        finally:
+            tpm.kill()
+
+
 @pytest.fixture(scope="module")
 def meddled(image, inputs, tmp_path_factory):
     """A measured boot to which the host adds all that systemd's stub would take."""
@@ -87,19 +104,7 @@ def meddled(image, inputs, tmp_path_factory):
         *("-device", "virtio-serial-pci,id=more", "-chardev", f"file,id=hvc,path={folder}/hvc"),
         *("-device", "virtconsole,bus=more.0,chardev=hvc"),
     ]
-    setup = f"swtpm_setup --tpm2 --tpmstate {folder} --pcr-banks sha256"
-    subprocess.run(setup.split(), check=True, stdout=subprocess.DEVNULL)
-    serve = f"swtpm socket --tpm2 --tpmstate dir={folder} --ctrl type=unixio,path=tpm"
-    with subprocess.Popen(serve.split(), cwd=folder) as tpm:
-        try:
-            eventually((folder / "tpm").exists)
-            found = survey(
-                folder,
-                lambda vm: qemu.simulated(copy, vm, tpm=folder / "tpm", accelerator="tcg") + extras,
-            )
-        finally:
-            tpm.kill()
-    return found, folder
+    return measured(copy, folder, extras), folder
 
 
 def test_the_pcrs_are_those_computed_without_booting(image, meddled):
@@ -107,6 +112,12 @@ def test_the_pcrs_are_those_computed_without_booting(image, meddled):
     assert expected == {f"vtpm_pcr{n}": meddled[0]["pcrs"][str(n)] for n in (2, 4, 9)}
     # The bundle's PCR is untouched, and no loader has measured anything that no grant pins.
     assert {meddled[0]["pcrs"][str(n)] for n in (8, 11, 12, 13, 14, 15)} == {"0" * 64}
+
+
+def test_a_driver_that_the_host_runs_first_shows_in_pcr_2_alone(image, tmp_path):
+    pcrs = measured(image, tmp_path, ["-device", "virtio-rng-pci,romfile=efi-virtio.rom"])["pcrs"]
+    expected = image.description.expected["azure-snp"]
+    assert [n for n in (2, 4, 9) if pcrs[str(n)] != expected[f"vtpm_pcr{n}"]] == [2]
 
 
 def test_nothing_that_the_host_adds_reaches_the_system(image, meddled):

@@ -97,8 +97,8 @@ def stored_vtpm_refusal(grant: Grant, waived: Collection[str]) -> Refused | None
         "waiver-needed",
         "The grant admits a vTPM whose key the host stores. Whoever reads that key can pose as "
         "any image and bundle.",
-        f"Create the VM with NonPersistedTPM and add --vm-setting {STORED_KEY}=false. Or, to "
-        f"trust Azure with that key, add --waive {STORED_VTPM}.",
+        f"To trust Azure with that key, add --waive {STORED_VTPM}. On TDX you can instead create "
+        f"the VM with NonPersistedTPM, and add --vm-setting {STORED_KEY}=false.",
     )
 
 
