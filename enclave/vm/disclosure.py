@@ -24,6 +24,7 @@ class Disclosure:
     def __init__(self, config: BundleConfig) -> None:
         self._names = hook.is_on(config)
         self.console = config.agent.console != "sealed"
+        self._has_sealed = bool(config.sealed)
         self._rules = {(rule.host, rule.port) for rule in config.network}
 
     def event(self, event: Event) -> Event:
@@ -39,6 +40,9 @@ class Disclosure:
     def report(self, report: Report, *, started: bool) -> Report:
         """`started` says whether the agent ran. Until then the VM has nothing of its making."""
         report = replace(report, denials=tuple(dict.fromkeys(map(self.event, report.denials))))
+        if self._has_sealed and report.usage:  # these count its files, whose sizes are padded
+            usage = replace(report.usage, peak_disk=0, peak_files=0, peak_open_files=None)
+            report = replace(report, usage=usage)
         if self._names or self.console or not started:
             return report
         if trouble := report.closing_trouble:

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from enclave.config import Agent, BundleConfig, NetworkRule
-from enclave.events.report import Event, Report
+from enclave.config import Agent, BundleConfig, Folder, NetworkRule
+from enclave.events.report import Event, Report, RunUsage
 from enclave.vm.disclosure import Disclosure
 
 NAMED = [
@@ -30,10 +30,10 @@ FORGED = Report(
 )
 
 
-def disclosure(**agent):
+def disclosure(files=(), **agent):
     broker = SimpleNamespace(simulated=False)
     config = BundleConfig(
-        Agent("a", "a.py", **agent), broker, network=(NetworkRule("api.example"),)
+        Agent("a", "a.py", **agent), broker, files=files, network=(NetworkRule("api.example"),)
     )
     return Disclosure(config)
 
@@ -64,3 +64,12 @@ def test_the_guests_words_stay_behind_a_sealed_console_once_the_agent_has_run():
     assert (
         sealed.report(replace(FORGED, code="lease-revoked"), started=True).code == "lease-revoked"
     )
+
+
+def test_the_report_does_not_measure_sealed_files():
+    usage = RunUsage(1.0, peak_memory=7, peak_disk=8192, peak_files=2, peak_open_files=9)
+    report = Report(outcome="exited", exit_code=0, usage=usage)
+    sealed = disclosure((Folder("/in", "read", sealed=True),), audit_hook=True)
+    for started in (True, False):
+        assert sealed.report(report, started=started).usage == RunUsage(1.0, peak_memory=7)
+    assert disclosure().report(report, started=True).usage == usage
