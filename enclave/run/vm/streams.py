@@ -1,6 +1,7 @@
 """Answers the streams that a VM opens. An agent may have escaped its jail, so each is judged."""
 
 import asyncio
+import math
 import os
 import socket
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ import msgspec
 
 from attest.base.net.hosts import canonical_host
 from attest.errors import BadInput, Problem
-from enclave.base.tasks import Tasks, Throttle
+from enclave.base.tasks import Period, Tasks, Throttle
 from enclave.carrier import messages
 from enclave.carrier.folders import Receiver, Sender
 from enclave.carrier.frames import Stream
@@ -41,7 +42,9 @@ class Streams:
         self._gateway.restrict(most, limits.egress, partial(self._reached, "egress"))
         self._folders = {mount.target: (mount, folder) for mount, folder in folders.items()}
         self._standard = {0, 1, 2}
-        self._output_left = limits.output or defaults.OUTPUT
+        # The default is for each period, and one of ours can overlap two of the VM's.
+        self._output_left = self._most_output = limits.output or 2 * defaults.OUTPUT
+        self._output_period = Period(math.inf if limits.output else defaults.OUTPUT_PERIOD)
         self._quote_rate = Throttle(QUOTES_PER_SECOND)
         self._requests = Tasks()
         self._results = Tasks()  # that carry something which must not be lost
@@ -128,6 +131,8 @@ class Streams:
 
     def _admitter(self, loop: asyncio.AbstractEventLoop) -> Callable[[bytes], bytes]:
         def admit(chunk: bytes) -> bytes:
+            if self._output_period.has_passed():
+                self._output_left = self._most_output
             self._output_left -= len(chunk)
             if self._output_left >= 0:
                 return chunk
