@@ -6,11 +6,13 @@ symbolic links are carried, with their permission bits and, for files, their tim
 """
 
 import errno
+import hashlib
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import takewhile
 from typing import Annotated, BinaryIO, NamedTuple
 
 import msgspec
@@ -24,6 +26,7 @@ MAX_DEPTH = 128
 CHUNK_BYTES = 256 * 1024
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO)  # or was replaced
 
 Names = Annotated[tuple[bytes, ...], Meta(min_length=1, max_length=MAX_DEPTH)]
@@ -95,27 +98,36 @@ class Sender:
     def __init__(self, folder: int, sink: BinaryIO) -> None:
         self._folder, self._sink = folder, sink
         self._seen: dict[Names, _Seen] = {}
+        self._digests: dict[Names, bytes] = {}  # of each file, as the peer has it
 
     def skip_present(self) -> None:
         """Take all that is there now as known to the peer. Nothing may be writing to it."""
-        self._seen = {names: _version(state) for _, names, state in walk(self._folder)}
+        for parent, names, state in walk(self._folder):
+            self._seen[names] = _version(state)
+            if stat.S_ISREG(state.st_mode):
+                self._digests[names] = _digest(parent, names[-1])
         if self._seen:
             time.sleep(CLOCK_TICK_NS / 1e9)  # so that any write gets a later ctime
 
-    def send_changes(self) -> None:
-        """Send what has gone, and then what is new or changed."""
+    def send_changes(self, *, last: bool = False) -> None:
+        """Send what has gone, and then what is new or changed.
+
+        A write through a mapping need not change a file's times, so the `last` pass reads them all.
+        """
         if self._seen:
             kinds = {names: stat.S_IFMT(state.st_mode) for _, names, state in walk(self._folder)}
             for names in sorted(self._seen, reverse=True):  # what a folder held, then the folder
                 if kinds.get(names) != stat.S_IFMT(self._seen[names].mode):
                     self._send(encode(_Gone(names)))
                     del self._seen[names]
+                    self._digests.pop(names, None)
         began = time.time_ns()
         for parent, names, state in walk(self._folder):
             known, seen = self._seen.get(names), _version(state)
             if known and stat.S_IFMT(known.mode) != stat.S_IFMT(seen.mode):
                 break  # it was replaced a moment ago, and the next pass starts with its removal
-            if known != seen:
+            is_suspect = last and names in self._digests
+            if known != seen or (is_suspect and self._digests[names] != _digest(parent, names[-1])):
                 with _unless_vanished(names):
                     self._send_entry(parent, names, state)
                     # A write within the same tick of the clock would not show, so look again.
@@ -135,23 +147,26 @@ class Sender:
         elif stat.S_ISLNK(state.st_mode):
             self._send(encode(_Link(names, os.readlink(names[-1], dir_fd=parent))))
         else:
-            with opened(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, parent) as file:
+            with opened(name, _FILE, parent) as file:
                 if stat.S_ISREG((state := os.fstat(file)).st_mode):
                     self._send(
                         encode(_File(names, mode, min(max(0, state.st_mtime_ns), 2**63 - 1)))
                     )
-                    self._send_chunks(file, state.st_size)
+                    self._digests[names] = self._send_chunks(file, state.st_size)
 
-    def _send_chunks(self, file: int, left: int) -> None:
-        """No more than `left` bytes, however fast the file grows."""
+    def _send_chunks(self, file: int, left: int) -> bytes:
+        """No more than `left` bytes, however fast the file grows. Return their digest."""
+        digest = hashlib.blake2b()
         try:
             while chunk := os.read(file, min(left, CHUNK_BYTES)):
                 self._send(chunk)
+                digest.update(chunk)
                 left -= len(chunk)
         except OSError:
             self._sink.close()  # or the peer would take the next record for more of this file
             raise
         self._send(b"")
+        return digest.digest()
 
     def _send(self, data: bytes) -> None:
         self._sink.write(sized(data))
@@ -163,11 +178,43 @@ def _version(state: os.stat_result) -> _Seen:
     return _Seen(state.st_mode, (state.st_ino, state.st_size, state.st_ctime_ns))
 
 
-class Receiver:
-    """Applies a `Sender`'s records to a folder, and adds at most so many bytes and names."""
+def _digest(parent: int, name: bytes) -> bytes:
+    with (
+        opened(os.fsdecode(name), _FILE, parent) as file,
+        open(file, "rb", 0, closefd=False) as raw,
+    ):
+        return hashlib.file_digest(raw, hashlib.blake2b).digest()
 
-    def __init__(self, folder: int, source: BinaryIO, most_bytes: int, most_names: int) -> None:
-        self._folder, self._source = folder, source
+
+def stays_inside(mount: bytes, names: Names, target: bytes) -> bool:
+    """Whether a link in the folder at `mount` leads into it, given that all its other links do.
+
+    Only a target's first steps may go up, since any later one could start from another link.
+    """
+    depth = len(names) - 1
+    if target.startswith(b"/"):
+        if not (target + b"/").startswith(mount + b"/"):
+            return False
+        target, depth = target.removeprefix(mount), 0
+    steps = [step for step in target.split(b"/") if step not in (b"", b".")]
+    return steps.count(b"..") == len(list(takewhile(b"..".__eq__, steps))) <= depth
+
+
+class Receiver:
+    """Applies a `Sender`'s records to a folder, and adds at most so many bytes and names.
+
+    It makes a link only if `admits_link` agrees to its names and its target.
+    """
+
+    def __init__(
+        self,
+        folder: int,
+        source: BinaryIO,
+        most_bytes: int,
+        most_names: int,
+        admits_link: Callable[[Names, bytes], bool] = lambda *_: True,
+    ) -> None:
+        self._folder, self._source, self._admits_link = folder, source, admits_link
         self._bytes_left, self._names_left = most_bytes, most_names
 
     def receive(self) -> None:
@@ -176,6 +223,8 @@ class Receiver:
         while not isinstance(record := decode(self._next(), kinds), _Done):
             if any(name in (b"", b".", b"..") or b"/" in name for name in record.names):
                 raise ValueError("a path leaves the folder")
+            if isinstance(record, _Link) and not self._admits_link(record.names, record.target):
+                continue
             *above, name = map(os.fsdecode, record.names)
             with ExitStack() as held:
                 try:

@@ -46,7 +46,7 @@ class Recorder:
         name = "connections" if crowded else ""
         told = Event(kind, "gateway", event.reason, event.host, event.port, name=name)
         if event.kind == "broker":  # the operator chose its address
-            self._keep(told, told)
+            self.record_unmasked(told)
         else:
             self.record(told)
 
@@ -57,6 +57,10 @@ class Recorder:
     def record(self, event: Event, folder: str = "") -> None:
         """`folder` is the one that would have to be given, for a refused file."""
         self._keep(event, self.masker.event(event), folder)
+
+    def record_unmasked(self, event: Event) -> None:
+        """For an event whose names the host chose, and so hold no secret."""
+        self._keep(event, event)
 
     def _keep(self, event: Event, masked: Event, folder: str = "") -> None:
         if self._period.has_passed():

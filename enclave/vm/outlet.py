@@ -109,13 +109,22 @@ class Outlet:
         return open(theirs, "rb", 0)
 
     @asynccontextmanager
-    async def folder(self, path: str, place: Path, *, writable: bool) -> AsyncIterator[None]:
-        """Fill `place` from the host. Send its changes back during the block, and at its end."""
-        from enclave.carrier.folders import Receiver, Sender
+    async def folder(self, path: str, place: Path, *, writable: bool) -> AsyncIterator[list[str]]:
+        """Fill `place` from the host. Send its changes back during the block, and at its end.
+
+        The jail would follow a link of the host's to a secret or a sealed file. So each link that
+        leads out of the folder is left out, and their paths are yielded.
+        """
+        from enclave.carrier.folders import Names, Receiver, Sender, stays_inside
 
         ours, threads = socket.socketpair()
         joined = self._tasks.start(join(ours, self.open(messages.Folder(path))))
-        over = threading.Event()
+        over, mount, left_out = threading.Event(), os.fsencode(path), list[str]()
+
+        def admits_link(names: Names, target: bytes) -> bool:
+            if not (stays := stays_inside(mount, names, target)):
+                left_out.append(os.fsdecode(b"/".join((mount, *names))))
+            return stays
 
         def send_back() -> None:
             pause = SYNC_SECONDS
@@ -125,7 +134,8 @@ class Outlet:
                     sender.send_changes()
                 pause = max(SYNC_SECONDS, _IDLE_RATIO * (time.monotonic() - began))
             with suppress(OSError, ValueError):  # the host then misses the end, and says so
-                sender.send_changes()
+                sender.send_changes()  # first what is quick to find: a killed VM has little time
+                sender.send_changes(last=True)
                 sender.finish()
 
         with ExitStack() as held:
@@ -133,13 +143,14 @@ class Outlet:
             held.callback(over.set)
             folder = held.enter_context(opened(place, os.O_RDONLY | os.O_DIRECTORY))
             with threads.makefile("rb") as source:
-                await in_thread(Receiver(folder, source, sys.maxsize, sys.maxsize).receive)
+                receiver = Receiver(folder, source, sys.maxsize, sys.maxsize, admits_link)
+                await in_thread(receiver.receive)
             if writable:
                 sender = Sender(folder, sink := threads.makefile("wb"))
                 held.callback(_close_quietly, sink)
                 await in_thread(sender.skip_present)
                 sending = self._tasks.start(in_thread(send_back))
-            yield
+            yield left_out
             over.set()
             if writable:
                 await sending

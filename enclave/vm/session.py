@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 BACKEND = "vm"
 FAREWELL_SECONDS = 60.0  # for the host to take the report and hang up
+_LINK_LEFT_OUT = "the VM left this link out, because it leads out of its folder"
 
 
 def serve(descriptor: int, home: Path, digest: str, hardware: Hardware) -> None:
@@ -145,10 +146,12 @@ class _Session:
             for mount in self._mounts:
                 copied = outlet.folder(mount.target, mount.source, writable=mount.writable)
                 try:
-                    await stack.enter_async_context(copied)
+                    left_out = await stack.enter_async_context(copied)
                 except (OSError, ValueError) as error:
                     why = getattr(error, "strerror", error)
                     raise Unavailable(f"The VM cannot take {mount.target}: {why}.") from None
+                for path in left_out:
+                    run.recorder.record_unmasked(Event("read", "runner", _LINK_LEFT_OUT, path=path))
             stdout: BinaryIO
             stderr: BinaryIO
             stdout = stderr = stack.enter_context(open(os.devnull, "wb"))  # noqa: ASYNC230, SIM115

@@ -2,17 +2,21 @@
 
 import errno
 import io
+import mmap
 import os
 import random
 import shutil
+import time
 from contextlib import suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import msgspec
 import pytest
 
 from attest.base.files import opened
-from enclave.carrier.folders import MAX_DEPTH, Receiver, Sender
+from enclave.bundle.stage import CLOCK_TICK_NS
+from enclave.carrier.folders import MAX_DEPTH, Receiver, Sender, stays_inside
 from enclave.carrier.messages import sized
 
 
@@ -23,8 +27,8 @@ class Copy:
         self._sent = io.BytesIO()
         self.sender = Sender(source, self._sent)
 
-    def records(self):
-        self.sender.send_changes()
+    def records(self, last=False):
+        self.sender.send_changes(last=last)
         self.sender.finish()
         records = self._sent.getvalue()
         self._sent.seek(0)
@@ -99,6 +103,43 @@ def test_only_changes_go_back_so_another_runs_files_stay(copy):
     copy.apply()
     files = {path.name: path.read_text() for path in copy.target.rglob("*") if path.is_file()}
     assert files == {"same": "by another run", "new": "by another run"}
+
+
+@pytest.mark.parametrize("is_the_hosts", [True, False])
+def test_the_last_pass_finds_a_write_that_changed_no_time(copy, is_the_hosts):
+    for name in ("table", "same"):
+        (copy.source / name).write_text("old")
+    with open(copy.source / "table", "r+b") as file, mmap.mmap(file.fileno(), 0) as table:
+        table[:] = b"one"  # the page is now writable, so the kernel hears of no later write
+        time.sleep(2 * CLOCK_TICK_NS / 1e9)
+        copy.sender.skip_present() if is_the_hosts else copy.apply()
+        table[:] = b"two"
+    sent = copy.records(last=True)
+    assert b"same" not in sent
+    copy.apply(sent)
+    assert (copy.target / "table").read_text() == "two"
+
+
+def test_the_links_that_are_admitted_lead_nowhere_else_even_together(tmp_path):
+    chance, mount, admitted = random.Random(5), tmp_path.resolve() / "in", 0
+    (mount / "a" / "a").mkdir(parents=True)
+    places = [(*above, name) for above in ((), ("a",), ("a", "a")) for name in "xy"]
+    for _ in range(300):
+        links = []
+        for names in places:
+            start = chance.choice(["", "", "", "/", f"{mount}/", f"{mount}x/"])
+            steps = chance.choices(["..", "..", ".", "a", "x", "y"], k=chance.randint(1, 3))
+            target = start + "/".join(steps)
+            if stays_inside(bytes(mount), tuple(map(str.encode, names)), target.encode()):
+                links.append(mount.joinpath(*names))
+                links[-1].symlink_to(target)
+        assert all(Path(os.path.realpath(link)).is_relative_to(mount) for link in links)
+        admitted += len(links)
+        for link in links:
+            link.unlink()
+    assert admitted > 300
+    assert stays_inside(b"/in", (b"bin", b"tool"), b"../lib/tool")
+    assert stays_inside(b"/in", (b"latest",), b"/in/runs/7")
 
 
 def test_no_link_is_followed_at_either_end(copy, tmp_path):

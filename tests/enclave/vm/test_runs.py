@@ -174,6 +174,7 @@ async def test_a_sealed_run_shows_the_host_no_name_and_no_output(runner, tmp_pat
     result = await runner.run(bundle, mounts=mounts, audit=audit)
     assert (result.exit_code, result.stdout) == (0, b""), result
     assert [(d.kind, d.reason) for d in result.report.denials] == [("lookup", disclosure.DENIAL)]
+    assert (result.report.usage.peak_disk, result.report.usage.peak_files) == (0, 0)
     assert b"patient" not in result.report.to_json() + audit.getvalue()
     words = ["unseal", result.report.sealed_outputs["/out"], "--dev", "-o", tmp_path / "plain"]
     done = await asyncio.to_thread(command, *words)
@@ -232,3 +233,25 @@ async def test_root_copies_no_other_users_private_file(run, tmp_path):
         "not-started",
         True,
     )
+
+
+async def test_a_link_from_the_host_cannot_lead_the_agent_out_of_its_folder(run, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "letter").write_text("text")
+    (out / "latest").symlink_to("letter")
+    (out / "planted").symlink_to("/proc/self/cmdline")
+    result = await run("import os; print(sorted(os.listdir('/out')), open('/out/latest').read())")
+    assert result.stdout == b"['latest', 'letter'] text\n", result
+    assert [(d.path, d.allow) for d in result.report.denials] == [("/out/planted", "")]
+    assert (out / "planted").is_symlink()
+
+
+async def test_what_the_agent_wrote_through_a_mapping_is_copied_back(run, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "table").write_text("old")
+    code = """
+        import mmap
+        with open('/out/table', 'r+b') as file, mmap.mmap(file.fileno(), 0) as table:
+            table[:] = table[:].replace(b'old', b'new')  # on tmpfs, this changes no time
+    """
+    assert ((await run(code)).exit_code, (out / "table").read_text()) == (0, "new")
