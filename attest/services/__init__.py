@@ -1,8 +1,8 @@
 """Checking which attested agent answers at an address, before sending it anything.
 
-    service = Service("https://triage.example.com", broker="identity.json", client="ops.pem")
-    print(service.verify().measurement)                      # or raises Refused
-    client = httpx.Client(transport=service.transport(httpx))
+service = Service("https://triage.example.com", broker="identity.json", client="ops.pem")
+print(service.verify().measurement)                      # or raises Refused
+client = httpx.Client(transport=service.transport(httpx))
 """
 
 from attest.services.service import Service
