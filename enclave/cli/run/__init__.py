@@ -18,6 +18,8 @@ from enclave.backends.vm.options import VmOptions
 from enclave.base.leftovers import temporary_folder
 from enclave.cli.options import add_proxy_options, chosen_proxy, named_paths, read_secrets
 from enclave.cli.output import as_problem, say
+from enclave.cli.run.options import check_paths, configure, is_manifest
+from enclave.cli.run.remarks import conclude, show_step
 from enclave.contract.messages import STANDING_BY
 from enclave.control.registry import Killed, StartingRun
 from enclave.events.outputs import outputs, summary
@@ -26,67 +28,12 @@ from enclave.run.addresses import NETWORK_WAIT_SECONDS
 from enclave.run.paths import check_beside_bundle, check_beside_manifest
 from enclave.run.runner import Runner
 
-_OWN_FILES = ("report", "receipt", "audit")  # the options that name a file for the runner to write
-_LABELS = {"refused": "refused: ", "lease-lost": "lease lost: ", "incomplete": "incomplete: "}
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the options of `enclave run`."""
-    parser.epilog = (
-        "Words after `--` go to the agent, if its manifest sets host_args. The exit code is the "
-        "agent's, or 124 time limit, 125 could not start, 126 refused, lease lost or incomplete, "
-        "137 killed."
-    )
-    add = parser.add_argument
-    repeat = partial(add, action="append", default=[])
-    add("target", type=Path, metavar="MANIFEST|BUNDLE")
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--dev", action="store_true", help="use a local, simulated broker")
-    source.add_argument(
-        "--broker", action="append", metavar="URL", help="the owner's broker; repeat for replicas"
-    )
-    repeat("--relay", metavar="URL", help="the owner's relay, if not at --broker")
-    add("--backend", metavar="B", help=f"{', '.join(BACKENDS)} (default: what it was built for)")
-    add("--job", metavar="ID", help="the owner's order for this run")
-    add("--order", metavar="ID", help="the owner's standing order, which serves many runs")
-    add("--standby", action="store_true", help="if the order has no free lease, wait for one")
-    add("--take-over", action="store_true", help="or else end one, as after losing its machine")
-    add("--health", metavar="ADDRESS:PORT", help="answer a service's probes here, in plain HTTP")
-    add("--job-args", action="store_true", help="with --dev, put the words after -- in the job")
-    repeat("--secret", metavar="NAME=FILE", help="with --dev, a secret's value")
-    repeat("--input", metavar="PATH=DIR", help="with --dev, a sealed folder's input")
-    repeat("--mount", metavar="PATH=DIR", help="the host's side of a folder")
-    repeat(
-        "--connect-to", metavar="HOST:PORT:HOST:PORT", help="reroute an allowed host, as in curl"
-    )
-    repeat(
-        "--publish",
-        metavar="ADDRESS:PORT:PORT",
-        help="take callers at this address for a port of [[listen]]; or systemd:PORT",
-    )
-    add(
-        "--vm-at", metavar="HOST[:PORT]", help="with --backend vm, a rented VM that waits for a run"
-    )
-    add("--vm-image", metavar="DIR", help="boot this image, from `enclave export vm`")
-    add("--vm-firmware", metavar="F", help="and this firmware")
-    add("--vm-cpu", metavar="MODEL", help="on SEV-SNP, qemu's model of the processor")
-    add("--vm-cpus", type=int, metavar="N", help="the VM's processors (default: 2)")
-    add("--vm-memory", type=int, metavar="MIB", help="its memory (default: what the run needs)")
-    add_proxy_options(parser)
-    repeat(
-        "--waive",
-        choices=["memory", "cpus", "processes"],
-        help="run even where this machine cannot enforce that limit",
-    )
-    add("--report", type=Path, metavar="F", help="write a JSON report of the run")
-    add("--receipt", type=Path, metavar="F", help="write the run's signed receipt")
-    add("--audit", type=Path, metavar="F", help="append the run's events, as OCSF JSON lines")
-    add("-v", "--verbose", action="store_true", help="show each step, as on a terminal")
+__all__ = ["configure", "run"]
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the agent, write its report, and return its exit code or ours."""
-    _check_paths(arguments)
+    check_paths(arguments)
     path, report = arguments.report, None
     try:
         # Files are opened first, so that no job is used up for one that cannot be written.
@@ -98,36 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         if report is None:
             raise
         report = report.with_loss(Ending("incomplete", "report-lost", problem.cause))
-    return _conclude(report)
-
-
-def _check_paths(arguments: argparse.Namespace) -> None:
-    """Refuse clashing or agent-writable paths, before any of the runner's files is opened."""
-    own = {f"--{name}": path for name in _OWN_FILES if (path := getattr(arguments, name))}
-    mounts: dict[str, Path] = {}
-    with suppress(BadInput):  # the run raises this again, and then it goes into the report
-        mounts = named_paths(arguments.mount, "--mount", "PATH=DIR")
-        secrets = named_paths(arguments.secret, "--secret", "NAME=FILE")
-        own |= {f"--secret {name} at": path for name, path in secrets.items()}
-    _require_distinct({"what is to run": arguments.target, **own})
-    if own or mounts:
-        check = check_beside_manifest if _is_manifest(arguments.target) else check_beside_bundle
-        check(arguments.target, mounts, own)
-
-
-def _require_distinct(paths: dict[str, Path]) -> None:
-    """The report or the receipt would take the other file's place. Streams can be shared."""
-    files = {name: os.path.realpath(path) for name, path in paths.items()}
-    for option in ("--report", "--receipt"):
-        file = files.pop(option, None)
-        others = [name for name in files if files[name] == file]
-        if file and others and (os.path.isfile(file) or not os.path.exists(paths[option])):
-            other = others[0].removesuffix(" at")
-            raise BadInput(f"{option} names the same file as {other}.", "Choose another name.")
-
-
-def _is_manifest(target: Path) -> bool:
-    return target.is_dir() or target.suffix.lower() == ".toml"
+    return conclude(report)
 
 
 def _attempt(arguments: argparse.Namespace) -> Report:
@@ -199,7 +117,7 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
         proxy=arguments.proxy,
         no_proxy=arguments.no_proxy or (),
         waive=arguments.waive,
-        advise=_is_manifest(arguments.target),  # beside a build, it costs next to nothing
+        advise=is_manifest(arguments.target),  # beside a build, it costs next to nothing
         vm=VmOptions(
             **{key: getattr(arguments, f"vm_{key}") for key in VmOptions.__struct_fields__}
         ),
@@ -234,7 +152,7 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
                 stop=stop,
                 publish=arguments.publish,
                 on_published=announce,
-                on_step=partial(_show_step, verbose=verbose),
+                on_step=partial(show_step, verbose=verbose),
             )
             on_result(result)
     if verbose:
@@ -251,7 +169,7 @@ def _way_to_run(runner: Runner, arguments: argparse.Namespace) -> Callable[..., 
 
     def note(report: Report) -> None:
         say(f"enclave: run {report.id} has ended, as {report.outcome}")
-        _conclude(report)
+        conclude(report)
 
     def serve(bundle: Path, starting: StartingRun, **options: Any) -> Awaitable[Result]:
         return Service(runner, on_replaced=note, **own, **options).run(bundle, starting)
@@ -280,7 +198,7 @@ async def _bundle(
     arguments: argparse.Namespace, verbose: bool
 ) -> AsyncIterator[tuple[Path, dict[str, Path]]]:
     target: Path = arguments.target
-    if not _is_manifest(target):
+    if not is_manifest(target):
         yield target, {}
         return
     if not arguments.dev:
@@ -300,32 +218,3 @@ async def _bundle(
         for warning in built.warnings:
             say(f"enclave: warning: {warning}")
         yield built.path, host_folders
-
-
-def _show_step(step: Step, *, verbose: bool) -> None:
-    if step.name == WAITING:
-        say(f"enclave: cannot reach the broker yet; trying for {NETWORK_WAIT_SECONDS:.0f} s")
-    elif step.name == STANDING_BY:
-        say("enclave: attested; standing by until the order has a free lease")
-    elif verbose:
-        say(f"enclave: {step.name:<16}{step.seconds * 1000:8.1f} ms")
-
-
-def _conclude(report: Report) -> int:
-    for line in report.gramine_log.splitlines():
-        if report.outcome == "not-started" or (report.exit_code and "error" in line):
-            say(f"enclave: Gramine: {line}")
-    for path, file in report.sealed_outputs.items():
-        say(f"enclave: {path} is sealed in {file}")
-    for remark in summary(report):
-        say(f"enclave: {remark}")
-    if report.outcome not in ("incomplete", "lease-lost") and report.closing_trouble:
-        say(f"enclave: at the run's close, says the guest: {report.closing_trouble}")
-    elif report.outcome == "exited" and not report.closed:
-        say("enclave: the run never closed: its guest ended without a closing statement")
-    if report.outcome != "exited":
-        label = _LABELS.get(report.outcome, "")
-        if report.observer == "guest":
-            label = f"{label.removesuffix(': ')}, says the guest: "
-        say(f"enclave: {label}{Problem(report.reason, report.remedy)}")
-    return report.exit_code
