@@ -28,22 +28,18 @@ def begin(
     """Count a new lease, and end those that it replaces. Call it in the admitting transaction.
 
     `replaces` is the host's word, and need not be true: a lease that has ended can neither renew,
-    spend nor checkpoint, and a host can stop any run anyway.
+    spend nor checkpoint. So any host that may run the order can end any of its runs.
     """
     now = core.lease_time(db)
-    starts = runs_of(db, order.id, order.max_starts)
-    if len(starts) == order.max_starts and (wait := starts[-1].began + order.per - now) > 0:
-        raise Refused(
-            "order-start-rate",
-            f"The order allows {order.max_starts:,} starts per {period_text(order.per)}.",
-            f"Try again in {math.ceil(wait):,} s, and find out why it keeps ending.",
-        )
+    _require_starts_left(db, order, now, 1)
     live = live_leases(db, order.id, now)
     staying = [each for each in live if each.id not in replaces]
     if kbs.ANY_LEASE in replaces and len(staying) >= order.max_leases:
         del staying[0]
     # This comes last, so that a run which is told to wait has passed every other check.
     if len(staying) >= order.max_leases:
+        # The old build is stopped on this answer, and needs a start if the new one fails.
+        _require_starts_left(db, order, now, min(2, order.max_starts))
         raise Refused(
             kbs.ORDER_FULL,
             f"The order has as many live leases as it may: {order.max_leases:,}.",
@@ -56,6 +52,18 @@ def begin(
             about = {"lease": each.id, "job": order.id, "by": lease.id}
             core.record(db, f"agent:{order.agent}", "replace", about)
     note_run(db, order.id, lease)
+
+
+def _require_starts_left(db: Queries, order: StandingOrder, now: float, needed: int) -> None:
+    too_many = order.max_starts - needed + 1
+    starts = runs_of(db, order.id, too_many)
+    if len(starts) == too_many and (wait := starts[-1].began + order.per - now) > 0:
+        why = " It is full, and a handover needs two: one to go back." if needed > 1 else ""
+        raise Refused(
+            "order-start-rate",
+            f"The order allows {order.max_starts:,} starts per {period_text(order.per)}.{why}",
+            f"Try again in {math.ceil(wait):,} s, and find out why it keeps ending.",
+        )
 
 
 def take_budget(core: Core, db: Queries, lease: Lease, order: StandingOrder) -> None:

@@ -13,7 +13,7 @@ from attest.broker.store.schema import Queries, json_text
 from attest.errors import Refused
 from attest.policy import Facts
 
-# For this long after its expiry, an order keeps its arguments and keys, and can be extended.
+# For this long after its expiry or revocation, an order keeps its arguments and keys.
 KEPT_AFTER_EXPIRY = 30 * 86400.0
 
 
@@ -114,3 +114,15 @@ def suspend_all(db: Queries) -> None:
         order = _DECODER.decode(content)
         order.suspended = True
         order.save(db)
+
+
+def expire_long_revoked(db: Queries, now: float) -> None:
+    """Bring an order's expiry back to its revocation, once that is old enough to erase its keys."""
+    sql = (
+        "SELECT content, revocations.created FROM revocations JOIN orders ON orders.id = subject "
+        "WHERE kind = 'order' AND revocations.created < ?"
+    )
+    for content, revoked in db.all(sql, now - KEPT_AFTER_EXPIRY):
+        if (order := _DECODER.decode(content)).expires > revoked:
+            order.expires = revoked
+            order.save(db)

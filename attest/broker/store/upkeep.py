@@ -50,6 +50,7 @@ def sweep(db: Queries, master: MasterKeys, now: float, lease_time: float) -> Non
     db.run("DELETE FROM relay_reserves WHERE admitted < ?", now - _PROGRESS_KEPT)
     db.run("DELETE FROM join_tokens WHERE expires < ? OR uses = 0", now)
     fold_long_runs(db, lease_time)
+    orders.expire_long_revoked(db, now)
     jobs.erase_lapsed_secrets(db, master, now)
     states.erase_lapsed_keys(db, master, now)
 

@@ -137,7 +137,7 @@ async def test_starts_are_limited_by_the_lease_clock_and_a_lost_answer_is_no_sta
     guest, thief = guest_for(stage, order.id), guest_for(stage, order.id)
     lost = await first_answer(guest)
     thief.proof, thief.pubkey = proving(thief, thief.key), guest.pubkey
-    with refused("order-full"):
+    with refused("order-start-rate", "It is full"):
         await first_answer(thief)
     guest.proof = proving(guest, guest.key)
     assert order_in(await first_answer(guest), guest) == order_in(lost, guest)
@@ -147,6 +147,17 @@ async def test_starts_are_limited_by_the_lease_clock_and_a_lost_answer_is_no_sta
     assert (await second.standing())["live"]
     stage.clock.ahead += 601
     await start(stage, order)
+
+
+async def test_no_handover_begins_without_a_start_left_for_going_back(stage):
+    order = await stage.broker.create_order(AGENT, max_starts=3, per=600)
+    await start(stage, order)
+    with refused("order-full"):
+        await start(stage, order)
+    serving = await start(stage, order, kbs.ANY_LEASE)
+    with refused("order-start-rate", "one to go back"):
+        await start(stage, order)
+    await start(stage, order, serving.lease["id"])  # the last start is there after a crash
 
 
 async def test_a_build_is_added_and_dropped_but_never_from_under_its_run_unasked(stage):
@@ -200,6 +211,16 @@ async def test_revoking_an_order_stops_its_runs_and_any_lease_that_they_could_hi
     await start(stage, order)
     with pytest.raises(BadInput, match="neither revoked nor suspended"):
         await stage.broker.resume_order(order.id)
+
+
+@pytest.mark.parametrize("days", [29, 31])
+async def test_a_revoked_order_keeps_its_keys_for_a_month_and_not_until_its_expiry(stage, days):
+    order = await stage.broker.create_order(AGENT, inputs=INPUTS, lifetime=366 * 86400)
+    await stage.broker.revoke("order", order.id)
+    stage.clock.ahead += days * 86400
+    await stage.broker.tidy()
+    kept, resumed = await sealed_labels(stage.broker), await stage.broker.resume_order(order.id)
+    assert (len(kept), resumed.state) == ((1, "idle") if days < 30 else (0, "expired"))
 
 
 async def test_a_restore_suspends_every_order_until_its_owner_resumes_it(on_sqlite, tmp_path):
