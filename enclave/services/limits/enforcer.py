@@ -36,7 +36,8 @@ class LimitEnforcer(RunService):
         self._output_lock = threading.Lock()
         self._output_limit = chosen.output or defaults.OUTPUT
         self._output = self._earlier_output = 0  # of this period, and of those before
-        self._output_period = Period(math.inf if chosen.output else defaults.OUTPUT_PERIOD)
+        is_renewed = self.plan.bundle.config.listen and not chosen.output
+        self._output_period = Period(defaults.OUTPUT_PERIOD if is_renewed else math.inf)
         self._endings: dict[str, Ending] = {}  # for each limit that would end the run, in order
         run.console.stdout.admit = run.console.stderr.admit = self._admit_output
         self._gateway.restrict(chosen.connections, chosen.egress, lambda: self._reached("egress"))

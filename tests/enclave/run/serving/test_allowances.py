@@ -12,7 +12,7 @@ from enclave.events.recorder import MAX_OF_A_KIND, Recorder
 from enclave.events.report import Report
 from enclave.jail import defaults
 from enclave.services.limits.enforcer import LimitEnforcer
-from tests.enclave.export.support import bundle_of
+from tests.enclave.export.support import LISTEN, bundle_of
 
 
 @pytest.fixture
@@ -38,9 +38,12 @@ async def test_the_audit_stream_hears_of_denials_again_each_hour_and_the_report_
     assert report.denials_left_out == 3 * (MAX_EVENTS - 1) + 1 - MAX_OF_A_KIND
 
 
-@pytest.mark.parametrize(("chosen", "second_day"), [(None, b"12345678"), (10, b"12")])
-async def test_only_the_default_limit_on_output_is_for_each_day(
-    clock, monkeypatch, chosen, second_day
+@pytest.mark.parametrize(
+    ("listen", "chosen", "second_day"),
+    [(LISTEN, None, b"12345678"), (LISTEN, 10, b"12"), ((), None, b"12")],
+)
+async def test_only_a_services_default_limit_on_output_is_for_each_day(
+    clock, monkeypatch, listen, chosen, second_day
 ):
     monkeypatch.setattr(defaults, "OUTPUT", 10)
     stream, endings = SimpleNamespace(), []
@@ -50,7 +53,7 @@ async def test_only_the_default_limit_on_output_is_for_each_day(
         console=SimpleNamespace(stdout=stream, stderr=stream),
         halt=endings.append,
     )
-    async with LimitEnforcer(None).serving(run):
+    async with LimitEnforcer(SimpleNamespace(bundle=bundle_of(listen=listen))).serving(run):
         assert stream.admit(b"12345678") == b"12345678"
         clock.now += defaults.OUTPUT_PERIOD
         assert stream.admit(b"12345678") == second_day
