@@ -7,10 +7,11 @@ from attest.base.net.relayed import period_text
 from attest.broker.admin import Admin
 from attest.broker.admin.orders import OrderStatus, RunStatus
 from attest.errors import BadInput
+from attest.policy import parse_policy
 from enclave.cli.broker import jobs
 from enclave.cli.broker.common import Arguments, duration, report, when
 from enclave.cli.broker.states import predecessor
-from enclave.cli.output import table
+from enclave.cli.output import say, table
 from enclave.cli.subcommands import Options, command, flag, option, repeated
 
 
@@ -57,7 +58,17 @@ async def _create(arguments: Arguments, admin: Admin) -> None:
     await hand_over(order.id)
     for measurement in order.measurements:
         await jobs.advise(admin, order, measurement)
+    await _warn_if_optional(admin, order.agent)
     report(arguments, order.id, id=order.id, order=order)
+
+
+async def _warn_if_optional(admin: Admin, agent: str) -> None:
+    grants = parse_policy(await admin.policy()).grants
+    if any(grant.agent == agent and not grant.job for grant in grants):
+        say(
+            f"enclave: warning: a grant lets the host run {agent} with no order, and so outside "
+            "its limits. Use `enclave broker allow BUNDLE --require-job`."
+        )
 
 
 @command("order list", "show the latest standing orders")
@@ -90,6 +101,8 @@ async def _change(arguments: Arguments, admin: Admin) -> None:
     )
     for measurement in add:
         await jobs.advise(admin, order, measurement.strip().lower())
+    if drop:
+        await _warn_if_optional(admin, order.agent)
     _report(arguments, order)
 
 

@@ -13,22 +13,21 @@ from typing import Any
 
 from attest.base.files import replacing
 from attest.errors import BadInput, Problem, Refused
-from enclave.backends import BACKENDS, DEFAULT, get_backend
+from enclave.backends import DEFAULT, get_backend
 from enclave.backends.vm.options import VmOptions
 from enclave.base.leftovers import temporary_folder
-from enclave.cli.options import add_proxy_options, chosen_proxy, named_paths, read_secrets
+from enclave.cli.options import chosen_proxy, named_paths, read_secrets
 from enclave.cli.output import as_problem, say
 from enclave.cli.run.options import check_paths, configure, is_manifest
 from enclave.cli.run.remarks import conclude, show_step
-from enclave.contract.messages import STANDING_BY
 from enclave.control.registry import Killed, StartingRun
-from enclave.events.outputs import outputs, summary
-from enclave.events.report import WAITING, Ending, Report, Result, Step
-from enclave.run.addresses import NETWORK_WAIT_SECONDS
-from enclave.run.paths import check_beside_bundle, check_beside_manifest
+from enclave.events.outputs import outputs
+from enclave.events.report import Ending, Report, Result
 from enclave.run.runner import Runner
 
 __all__ = ["configure", "run"]
+
+_SERVICE_OPTIONS = ("order", "standby", "take_over", "fall_back", "health")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -162,7 +161,7 @@ async def _run(arguments: argparse.Namespace, on_result: Callable[[Result], None
 
 def _way_to_run(runner: Runner, arguments: argparse.Namespace) -> Callable[..., Awaitable[Result]]:
     """`Runner.run`, or for a service what also lets `enclave replace` put another in its place."""
-    own = {name: getattr(arguments, name) for name in ("order", "standby", "take_over", "health")}
+    own = {name: getattr(arguments, name) for name in _SERVICE_OPTIONS}
     if not arguments.publish and all(value in (None, False) for value in own.values()):
         return runner.run
     from enclave.run.serving.service import Service
@@ -171,8 +170,12 @@ def _way_to_run(runner: Runner, arguments: argparse.Namespace) -> Callable[..., 
         say(f"enclave: run {report.id} has ended, as {report.outcome}")
         conclude(report)
 
+    def warn(text: str) -> None:
+        say(f"enclave: warning: {text}")
+
     def serve(bundle: Path, starting: StartingRun, **options: Any) -> Awaitable[Result]:
-        return Service(runner, on_replaced=note, **own, **options).run(bundle, starting)
+        service = Service(runner, on_replaced=note, on_warning=warn, **own, **options)
+        return service.run(bundle, starting)
 
     return serve
 

@@ -38,6 +38,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--order", metavar="ID", help="the owner's standing order, which serves many runs")
     add("--standby", action="store_true", help="if the order has no free lease, wait for one")
     add("--take-over", action="store_true", help="or else end one, as after losing its machine")
+    add(
+        "--fall-back",
+        type=Path,
+        metavar="F",
+        help="keep here the last build that served, and start it if this one cannot",
+    )
     add("--health", metavar="ADDRESS:PORT", help="answer a service's probes here, in plain HTTP")
     add("--job-args", action="store_true", help="with --dev, put the words after -- in the job")
     repeat("--secret", metavar="NAME=FILE", help="with --dev, a secret's value")
@@ -97,4 +103,5 @@ def _require_distinct(paths: dict[str, Path]) -> None:
 
 
 def is_manifest(target: Path) -> bool:
+    """Whether it must be built first."""
     return target.is_dir() or target.suffix.lower() == ".toml"

@@ -11,6 +11,7 @@ _LABELS = {"refused": "refused: ", "lease-lost": "lease lost: ", "incomplete": "
 
 
 def show_step(step: Step, *, verbose: bool) -> None:
+    """A wait is always shown, and any other step only if `verbose`."""
     if step.name == WAITING:
         say(f"enclave: cannot reach the broker yet; trying for {NETWORK_WAIT_SECONDS:.0f} s")
     elif step.name == STANDING_BY:
@@ -20,6 +21,7 @@ def show_step(step: Step, *, verbose: bool) -> None:
 
 
 def conclude(report: Report) -> int:
+    """Say how the run ended, and return the exit code."""
     for line in report.gramine_log.splitlines():
         if report.outcome == "not-started" or (report.exit_code and "error" in line):
             say(f"enclave: Gramine: {line}")

@@ -23,6 +23,7 @@ from enclave.export.kubernetes.network import network_policy
 
 TOKEN_SECRET = "enclave-join-token"  # noqa: S105 (a name)
 TOKEN_KEY = "token.json"  # noqa: S105
+FALL_BACK = ".last-served.bundle"
 NODE_FOLDER = "/var/lib/enclave-pods"
 START_SECONDS = 600  # beside the manifest's time: for the pull, enrolment and an enclave's start
 STOP_SECONDS = 60  # Kubernetes' own 30 would end a guest that is still sealing its outputs
@@ -181,6 +182,8 @@ def _agent(bundle: MeasuredBundle, cluster: Cluster) -> Object:
     for number, (folder, claim) in enumerate(claims(config, cluster).items()):
         args.append(f"--mount={folder.path}=/mnt/{number}")
         mounts.append(mount(_volume(claim), f"/mnt/{number}", writable=folder.mode == "write"))
+    if cluster.order and (place := _beyond_the_agent(claims(config, cluster))) is not None:
+        args.append(f"--fall-back=/mnt/{place}/{FALL_BACK}")
     if enrols(config):
         # The pods of a node share a chip's quotes through a queue in this folder.
         shares_chip = config.tpm and not config.broker.simulated
@@ -204,6 +207,13 @@ def _agent(bundle: MeasuredBundle, cluster: Cluster) -> Object:
         "securityContext": _jail_privileges(cluster),
         "volumeMounts": mounts,
     }
+
+
+def _beyond_the_agent(claimed: dict[Folder, str]) -> int | None:
+    """The number of a mount that the runner can write to, and the agent cannot."""
+    written = [(n, *each) for n, each in enumerate(claimed.items()) if each[0].mode == "write"]
+    plain = {claim for _, folder, claim in written if not folder.sealed}
+    return next((number for number, _, claim in written if claim not in plain), None)
 
 
 def _jail_privileges(cluster: Cluster) -> Object:

@@ -32,6 +32,7 @@ class Cluster(msgspec.Struct, frozen=True, kw_only=True):
     schedule: str | None = None
     job: str | None = None
     order: str | None = None
+    max_leases: int | None = None  # the order's, which only its broker knows
     args: tuple[str, ...] = ()
     claims: dict[str, str] = {}  # by the folder's path in the manifest
     seccomp_profile: str | None = None

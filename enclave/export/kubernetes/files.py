@@ -13,7 +13,7 @@ from attest.base.files import write_whole
 from attest.errors import BadInput
 from enclave.backends.measuring import MeasuredBundle
 from enclave.config import BundleConfig
-from enclave.export.kubernetes import agent, serving
+from enclave.export.kubernetes import agent
 from enclave.export.kubernetes.broker import broker_objects
 from enclave.export.kubernetes.common import BROKER, Cluster
 
@@ -50,8 +50,8 @@ def prerequisites(config: BundleConfig, cluster: Cluster) -> list[str]:
         needs += [f"Secret {each}/{cluster.proxy_secret}, with url" for each in (here, there)]
     for folder, claim in agent.claims(config, cluster).items():
         needs.append(f"PersistentVolumeClaim {here}/{claim}, for {folder.path}")
-    if cluster.order and not serving.has_state(config):
-        needs.append(f"Order {cluster.order}, with --max-leases 2 or more for a new pod to start")
+    if cluster.order:
+        needs.append(f"Order {cluster.order}, with --max-leases {cluster.max_leases or 1}")
     if not config.broker.simulated:
         needs.append("Intel's SGX device plugin, and AESM on each node")
         if config.tpm and not cluster.privileged:

@@ -57,6 +57,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--job", type=_like(r"\w[\w.-]*", "the id of `broker job create`"), metavar="ID")
     order = _like("[0-9a-fA-F]{32}", "the id of `broker order create`")
     add("--order", type=order, metavar="ID", help="write a Deployment that runs this order")
+    add("--max-leases", type=int, metavar="N", help="that order's, for a service with no state")
     add("--arg", action="append", type=_argument, metavar="WORD", help="if it takes host_args")
     add("--volume", action="append", metavar="PATH=CLAIM", help="the claim of a host folder")
 
@@ -100,6 +101,8 @@ def read_options(given: argparse.Namespace, bundle: MeasuredBundle, release: str
     """Check the options against each other, and fill in the defaults."""
     if given.schedule and given.job:
         raise BadInput("A job runs once, so it cannot have a schedule.", "Leave one of them out.")
+    if given.max_leases is not None and not given.order:
+        raise BadInput("--max-leases says what a standing order allows.", "Add --order ID.")
     if given.group and not given.privileged:
         raise BadInput(
             "In a pod's user namespace, no group of the node opens a device.",

@@ -2,7 +2,8 @@
 
 A pod with no state is ready once its agent listens, so it starts beside the old one. A pod with
 state cannot start until the old one has closed. It is ready once it has attested and stands by:
-Kubernetes then stops the old pod, while the new one keeps its callers waiting.
+Kubernetes then stops the old pod, while the new one keeps its callers waiting. If its build then
+fails to start, it runs the copy of the last one that served.
 """
 
 import math
@@ -12,6 +13,7 @@ from itertools import count
 from attest.errors import BadInput
 from enclave.config import BundleConfig
 from enclave.export.kubernetes.common import Cluster, Object
+from enclave.run.serving.limits import require_lasting
 
 FIRST_HEALTH_PORT = 9090
 # For the Service to stop sending to an old pod. With state, callers wait this long at the new one.
@@ -36,6 +38,17 @@ def check(config: BundleConfig, cluster: Cluster) -> None:
         raise BadInput("A service is restarted, so it has no --job and no --schedule.", remedy)
     if not cluster.order and (config.sealed or has_state(config)):
         raise BadInput("A service with a sealed or a `write` folder needs an order.", remedy)
+    require_lasting(config)
+    if has_state(config) and cluster.max_leases not in (None, 1):
+        cause = "A service with a `write` folder has one lease, so that two pods never write to it."
+        raise BadInput(cause, "Leave out --max-leases, here and in the order.")
+    if cluster.order and not has_state(config) and (cluster.max_leases or 1) < 2:
+        raise BadInput(
+            "With no state, a new pod starts beside the old one, and so needs a second lease. "
+            "An order has one by default, with which every roll-out would stall.",
+            f"The owner runs `enclave broker order change {cluster.order} --max-leases 2`. "
+            "Then give --max-leases 2 here too.",
+        )
 
 
 def objects(

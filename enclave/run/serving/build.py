@@ -34,6 +34,7 @@ class Build:
         self.live: LiveRun | None = None
         # It has passed the broker's every check, and waits for a free lease of its order.
         self.standing_by = asyncio.Event()
+        self.admitted = asyncio.Event()  # it has been given a lease
         self.ready = asyncio.Event()  # its agent listens or, if it has no port, has started
         self._launch, self._options, self._leases = launch, options, leases
         self._stop, self._is_stopped = asyncio.Event(), False
@@ -45,7 +46,7 @@ class Build:
         self._is_stopped = True
         self._stop.set()
 
-    async def reaches(self, *events: asyncio.Event, seconds: float) -> bool:
+    async def reaches(self, *events: asyncio.Event, seconds: float | None) -> bool:
         """Whether one of these happens in time, and with the build still running."""
         waits = Tasks()
         try:
@@ -84,6 +85,7 @@ class Build:
 
         def on_lease(lease: str) -> None:
             self._lease = lease
+            self.admitted.set()
             if leases:
                 if file := leases.hold(lease):
                     held.enter_context(file)

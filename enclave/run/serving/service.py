@@ -3,7 +3,8 @@
 The new build attests while the old one serves. If it gets a lease, both run until it listens, and
 then the old one drains. If the order has no lease to spare, the new build stands by while the old
 one drains, checkpoints and closes, and callers wait in the ports' backlog. Should it then fail to
-start, the old build is started again.
+start, the old build is started again. Where the old build had another runner, as in another pod,
+that takes the copy which `fall_back` names.
 """
 
 import asyncio
@@ -17,11 +18,14 @@ from enclave.base.tasks import Tasks
 from enclave.bundle.stage import StagedBundle, stage
 from enclave.control.registry import StartingRun
 from enclave.events.report import BY_OPERATOR, Report, Result
+from enclave.run.paths import check_beside_bundle
 from enclave.run.request import Request, RunOptions
 from enclave.run.runner import Runner
+from enclave.run.serving import fall_back as kept
 from enclave.run.serving.build import Build
 from enclave.run.serving.health import Health, answering_probes
 from enclave.run.serving.leases import LeaseFiles
+from enclave.run.serving.limits import require_lasting
 from enclave.services.ingress.ports import listen_at, open_ports
 
 if TYPE_CHECKING:
@@ -32,8 +36,8 @@ class Service:
     """`await Service(runner, order=ID, publish=[...]).run(bundle)`, with `Runner.run`'s options.
 
     With `take_over`, the first run may end one of the order's leases, wherever that is held.
-    `health` is the ADDRESS:PORT for probes. `on_replaced` gets the report of each run that is not
-    the last.
+    `health` is the ADDRESS:PORT for probes. `fall_back` is the file in which to keep the last build
+    that served. `on_replaced` gets the report of each run that is not the last.
     """
 
     def __init__(
@@ -43,12 +47,15 @@ class Service:
         order: str | None = None,
         take_over: bool = False,
         health: str | None = None,
+        fall_back: Path | None = None,
         mounts: Mapping[str, Path] | None = None,
         on_replaced: Callable[[Report], object] = lambda _: None,
+        on_warning: Callable[[str], object] = lambda _: None,
         **options: Unpack[RunOptions],
     ) -> None:
-        if order is None and (take_over or options.get("standby")):
-            raise BadInput("--standby and --take-over go with a standing order.", "Add --order ID.")
+        if order is None and (take_over or fall_back or options.get("standby")):
+            cause = "--standby, --take-over and --fall-back go with a standing order."
+            raise BadInput(cause, "Add --order ID.")
         if order is not None:
             if options.get("job") is not None:
                 raise BadInput("A run has a job or a standing order, not both.")
@@ -56,6 +63,7 @@ class Service:
         self._runner, self._options, self._mounts = runner, options, mounts or {}
         self._order, self._take_over = Request(job=order).job_id, take_over
         self._health, self._on_replaced = health, on_replaced
+        self._fall_back, self._warn, self._keeping = fall_back, on_warning, asyncio.Lock()
         self._stop = options.get("stop") or asyncio.Event()
         self._leases: LeaseFiles | None = None
         self._builds: list[Build] = []  # that may be running, the one that serves first
@@ -75,8 +83,10 @@ class Service:
             tasks = Tasks()
             held.push_async_callback(tasks.cancel)
             held.push_async_callback(self._cancel_builds)
-            self._start(staged, self._options, starting, self._take_over)
+            first = self._start(staged, self._options, starting, self._take_over)
             tasks.start(self._stop_when_asked())
+            if self._fall_back:
+                await self._fall_back_if_it_fails(first, self._fall_back)
             while True:
                 await asyncio.wait([self._builds[0].task])
                 async with self._replacing:
@@ -106,7 +116,9 @@ class Service:
                 # The old build's copy was kept in case it had to start again.
                 old, self._staged = self._staged, unused.pop_all()
                 unused.push(old)
-            if trouble := await self._retire(self._builds[0], is_served=True):
+            trouble = await self._retire(self._builds[0], is_served=True)
+            await self._keep(staged)
+            if trouble:
                 raise Refused("bad-handover", f"The new build serves, but the old one {trouble}")
         assert new.live  # noqa: S101 (it is ready)
         return new.live
@@ -132,6 +144,44 @@ class Service:
         serves = self._builds[0].ready.is_set() and not self._builds[0].task.done()
         state = "has started again" if hands_over else "still serves"
         raise Refused("not-replaced", cause, f"The old one {state if serves else 'is down too'}.")
+
+    async def _fall_back_if_it_fails(self, first: Build, copy: Path) -> None:
+        """A build that the broker refuses has stopped no other, and so is not stood in for."""
+        await first.reaches(first.admitted, seconds=None)
+        await first.reaches(first.ready, seconds=kept.START_SECONDS)
+        if first.admitted.is_set() and not first.ready.is_set():
+            earlier = await self._earlier_build(first, copy)
+            is_ended = self._stop.is_set() or (first.task.done() and _was_killed(first))
+            if earlier and not (is_ended or first.ready.is_set()):
+                async with self._replacing:
+                    trouble = await self._retire(first, is_served=False)
+                    self._warn(
+                        f"This build never listened, so {copy} takes its place. It {trouble}"
+                    )
+                    again = self._start(earlier, self._options | RunOptions(stdin=b""))
+                    await again.reaches(again.ready, seconds=kept.START_SECONDS)
+                return
+        if await first.reaches(first.ready, seconds=None):
+            await self._keep(first.bundle)
+
+    async def _earlier_build(self, first: Build, copy: Path) -> StagedBundle | None:
+        if not await asyncio.to_thread(copy.exists):
+            return None
+        try:
+            earlier = await _stage(copy, self._staged)
+            self._require_replaceable(earlier)
+        except Problem as problem:
+            self._warn(f"Cannot fall back. {problem}")
+            return None
+        return None if earlier.digest == first.bundle.digest else earlier
+
+    async def _keep(self, served: StagedBundle) -> None:
+        if self._fall_back:
+            try:
+                async with self._keeping:
+                    await asyncio.to_thread(kept.keep, served, self._fall_back)
+            except (Problem, OSError) as problem:
+                self._warn(f"This build is not kept to fall back on. {problem}")
 
     def _start(
         self,
@@ -169,6 +219,7 @@ class Service:
         """Take the ports, and set the options that every build's run shares."""
         options, config = self._options, staged.config
         Request(**options).check(config)
+        self._check(staged)
         ports = [each.port for each in config.listen]
         options["publish"] = published = open_ports(options.get("publish", ()), self._ports, ports)
         if published and (tell := options.pop("on_published", None)):
@@ -187,7 +238,14 @@ class Service:
             folder = self._mounts.get(min(written, default=""), self._runner.home / "orders")
             self._leases = LeaseFiles(folder, self._order)
 
+    def _check(self, staged: StagedBundle) -> None:
+        if self._order:
+            require_lasting(staged.config)
+        if self._fall_back:  # or else the agent could choose its next run's rules and limits
+            check_beside_bundle(staged.source, self._mounts, {"--fall-back": self._fall_back})
+
     def _require_replaceable(self, new: StagedBundle) -> None:
+        self._check(new)
         old = self._builds[0].bundle.config
         if new.config.agent.name != old.agent.name:
             raise BadInput(f"That bundle is {new.config.agent.name}, not {old.agent.name}.")

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from enclave.config import Folder
+from enclave.config import Folder, Limits
 from enclave.export.kubernetes.files import write_objects, yaml_documents
 from tests.enclave.export.engine import expand
 from tests.enclave.export.support import (
@@ -64,14 +64,20 @@ def test_a_strict_dry_run_admits_every_object_and_its_pod(case, api_server, tmp_
 @pytest.mark.parametrize(
     ("bundle", "kinds"),
     [
-        (bundle_of("7 days", listen=LISTEN, **EVERYTHING), {"Service", "Deployment"}),
+        (
+            bundle_of(
+                "7 days", listen=LISTEN, **EVERYTHING | {"limits": Limits(2**29, 1.5, time=86400)}
+            ),
+            {"Service", "Deployment"},
+        ),
         (bundle_of(simulated=True, listen=LISTEN, files=STATE), {"Service", "Deployment"}),
         (bundle_of(simulated=True, tpm=False, listen=LISTEN), {"Service", "Deployment"}),
         (bundle_of(simulated=True), {"Deployment"}),
     ],
 )
 def test_a_strict_dry_run_admits_a_service_and_its_pod(bundle, kinds, api_server, tmp_path):
-    agent = by_kind(api_server.admit(written(tmp_path, bundle, "--order", ORDER)[0]))
+    words = "--order", ORDER, f"--max-leases={1 if bundle.config.files else 2}"
+    agent = by_kind(api_server.admit(written(tmp_path, bundle, *words)[0]))
     assert agent.keys() == {"NetworkPolicy", *kinds}
     assert template_of(agent)["spec"]["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
     api_server.admit(pod_of(agent, "enclave-agents"))

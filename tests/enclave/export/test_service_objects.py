@@ -6,7 +6,7 @@ import pytest
 
 from attest.errors import BadInput
 from enclave.cli import run
-from enclave.config import Folder
+from enclave.config import Folder, Limits
 from enclave.export.kubernetes.agent import STOP_SECONDS
 from tests.enclave.export.support import LISTEN, ORDER, STATE, bundle_of, objects_for, template_of
 
@@ -18,7 +18,7 @@ def service(*words, **sections):
 
 
 def test_callers_reach_the_published_ports_and_probes_a_port_of_their_own():
-    objects, _, container = service("--order", ORDER, "--arg=word")
+    objects, _, container = service("--order", ORDER, "--max-leases=2", "--arg=word")
     run.configure(parser := argparse.ArgumentParser())
     given = parser.parse_args(container["args"][1:-2])
     assert given.publish == ["0.0.0.0:8000:8000", "0.0.0.0:9090:9090"]
@@ -46,6 +46,20 @@ def test_a_pod_with_state_stands_by_on_the_node_that_has_its_volume():
     claim = {"claimName": "triage.state", "readOnly": False}
     assert claim in [volume.get("persistentVolumeClaim") for volume in pod["volumes"]]
     assert "--mount=/state=/mnt/0" in container["args"]
+    assert "--fall-back=/mnt/0/.last-served.bundle" in container["args"]
+
+
+def test_no_build_is_kept_on_a_volume_that_the_agent_can_write_to():
+    files = (Folder("/out", "write"), *STATE)
+    for words, places in [((), ["/mnt/1"]), (("--volume=/out=triage.state",), [])]:
+        args = service("--order", ORDER, *words, files=files)[2]["args"]
+        assert [each[12:18] for each in args if each.startswith("--fall-back=")] == places
+
+
+def test_a_service_with_a_batch_jobs_time_limit_is_refused():
+    service(limits=Limits(time=86400))
+    with pytest.raises(BadInput, match="every 600 s"):
+        service(limits=Limits(time=600))
 
 
 @pytest.mark.parametrize(
@@ -53,6 +67,10 @@ def test_a_pod_with_state_stands_by_on_the_node_that_has_its_volume():
     [
         (["--job", ORDER], (), "no --job"),
         (["--schedule", "@daily"], (), "no --schedule"),
+        (["--order", ORDER], (), "needs a second lease"),
+        (["--order", ORDER, "--max-leases=1"], (), "needs a second lease"),
+        (["--order", ORDER, "--max-leases=2"], STATE, "two pods never write"),
+        (["--max-leases=2"], (), "Add --order"),
         ([], STATE, "needs an order"),
         ([], (Folder("/out", "write"),), "needs an order"),
     ],

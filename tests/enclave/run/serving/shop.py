@@ -87,7 +87,7 @@ class Shop(Deployment):
             self.enrol(self.url)
             yield
 
-    def build(self, name, build, *, state=False, **agent):
+    def build(self, name, build, *, state=False, backend=None, limits=None, **agent):
         """An allowed bundle, and its measurement."""
         if (name, build) not in self._built:
             manifest = write_agent(
@@ -97,9 +97,10 @@ class Shop(Deployment):
                 listen=[{"port": 8000, "names": ["127.0.0.1"], "allow": ["client:ops"]}],
                 attestation={"tpm": False},
                 files=STATE if state else [],
+                limits=limits or {},
             )
             file, identity = self.host / f"{name}-{build}.bundle", self.broker / "identity.json"
-            made = asyncio.run(build_bundle(manifest, file, broker=identity))
+            made = asyncio.run(build_bundle(manifest, file, broker=identity, backend=backend))
             self.admin("allow", read_grant(made.config.grant_table(made.measurement)))
             self._built[name, build] = file, made.measurement
         return self._built[name, build]

@@ -40,7 +40,9 @@ def test_an_order_is_managed_over_the_admin_listener(shop):
 
     with shop.serving("127.0.0.1:0", "--admin-listen", listen):
         terms = "--measurement", one, "--max-starts", "3/1h", "--", "--hidden"
-        made = succeed(order("create", "shop", *terms)).strip()
+        shop.build("plain", "one")  # whose grant requires no job
+        made = succeed(created := order("create", "shop", *terms)).strip()
+        assert "--require-job" in created.stderr
         shown = succeed(order("change", made, "--add", two, "--drop", one, "--max-bytes", "1KiB"))
         assert all(words in shown for words in (two, "3 per 1h", "1,024 bytes", "1, never shown"))
         assert one not in shown
@@ -68,4 +70,7 @@ def test_a_host_that_misuses_the_options_is_told_before_anything_starts(shop):
         ]:
             refused = shop.as_host("run", bundle, "--broker", shop.url, *words)
             assert (refused.returncode, complaint in refused.stderr) == (125, True)
+    brief, _ = shop.build("brief", "one", limits={"time": "10m"})
+    refused = shop.as_host("run", brief, "--broker", shop.url, "--order", "0" * 32)
+    assert (refused.returncode, "every 600 s" in refused.stderr) == (125, True)
     assert "shop has no live run" in shop.as_host("replace", bundle).stderr

@@ -7,15 +7,17 @@ import socket
 import pytest
 
 from tests.deployment import succeed
+from tests.enclave.backends.gramine.support import needs_gramine
 from tests.enclave.run.serving.shop import Load
+from tests.support import eventually
 
 pytestmark = pytest.mark.slow
 
 WITH_STATE = ("--output", "/state")
 
 
-def memory(shop, build):
-    return shop.build("memory", build, state=True)
+def memory(shop, build, backend="sim"):
+    return shop.build(f"memory-{backend}", build, state=True, backend=backend)
 
 
 def start(shop, build, order, *words, **options):
@@ -40,10 +42,11 @@ def test_a_build_with_no_state_starts_beside_the_old_one(shop):
     assert runner.stop()["denials"] == []  # though its probes were answered all along
 
 
-def test_a_build_with_state_takes_over_while_callers_wait_and_no_write_is_lost(shop):
-    one, two = memory(shop, "one"), memory(shop, "two")
+@pytest.mark.parametrize("backend", ["sim", pytest.param("gramine-direct", marks=needs_gramine)])
+def test_a_build_with_state_takes_over_while_callers_wait_and_no_write_is_lost(shop, backend):
+    one, two = memory(shop, "one", backend), memory(shop, "two", backend)
     order = shop.order(one, options=WITH_STATE)
-    runner = start(shop, one, order).ready()
+    runner = start(shop, one, order, "--backend", backend).ready()
     with Load(runner) as load:
         refused = shop.as_host("replace", two[0])
         assert refused.returncode == 1
@@ -98,3 +101,21 @@ def test_a_second_runner_stands_by_and_holds_callers_as_a_new_pod_does(shop):
         new.ready()
     assert (load.failures, load.builds[-1]) == ([], "two")
     assert sorted(new.ask().split()) == sorted(load.written)
+
+
+def test_a_new_pod_whose_build_fails_to_start_runs_the_last_one_that_served(shop):
+    one, crashes = memory(shop, "one"), memory(shop, "crashes")
+    order = shop.order(one, crashes, options=WITH_STATE)
+    words = "--standby", "--fall-back", (copy := shop.host / order / ".last-served.bundle")
+    old = start(shop, one, order, *words).ready()
+    with Load(old) as load:
+        eventually(copy.exists)
+        unknown = start(shop, memory(shop, "two"), order, *words)
+        assert unknown.report()["code"] == "order-mismatch"  # so it never becomes ready
+        load.runner = new = start(shop, crashes, order, *words).ready("/ready-or-standby")
+        assert old.stop()["closed"]
+    assert (load.failures, {*load.builds}) == ([], {"one"})
+    assert sorted(new.ask().split()) == sorted(load.written)
+    assert "takes its place. It exited with status 7" in new.log.read_text()
+    assert [run["measurement"] for run in shop.runs_of(order)] == [one[1], crashes[1], one[1]]
+    assert copy.read_bytes() == one[0].read_bytes()
