@@ -92,8 +92,8 @@ def unseal_checkpoint(
 
     def live(packs: Iterable[PackRef]) -> Iterator[Record]:
         for pack in packs:
-            records = enumerate(checkpoint.open_pack(pack, read(f"{pack.name}.pack")))
-            yield from (record for slot, record in records if not pack.dead >> slot & 1)
+            records = checkpoint.open_pack(pack, read(f"{pack.name}.pack"))
+            yield from (record for record, is_live in records if is_live)
 
     key = key_of(committed, owner)
     with as_problems(what):
@@ -111,7 +111,7 @@ def unseal_checkpoint(
 
 
 class _PlainFiles(Files):
-    """Makes what `unseal` makes of an output: private files and folders, and no link."""
+    """Makes what `unseal` makes of an output: private files and folders, and no symbolic link."""
 
     def __init__(self, top: Path) -> None:
         self._top = os.fsencode(top)
@@ -125,6 +125,10 @@ class _PlainFiles(Files):
         super().make(path, entry)
         if stat.S_ISREG(entry.mode):
             self.count, self.bytes = self.count + 1, self.bytes + entry.size
+
+    def link(self, path: bytes, existing: bytes) -> None:
+        super().link(path, existing)
+        self.count += 1
 
     def finish(self, path: bytes, entry: Entry) -> None:
         if not stat.S_ISLNK(entry.mode):

@@ -6,6 +6,7 @@ so a new checkpoint is a new root and packs of only what changed.
 """
 
 import json
+import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
@@ -67,13 +68,14 @@ def seal_pack(records: Iterable[Record]) -> tuple[bytes, bytes]:
     return key, AESGCM(key).encrypt(_NONCE, plain, None)
 
 
-def open_pack(pack: PackRef, sealed: bytes) -> Iterator[Record]:
-    """Every record, the dead ones too."""
+def open_pack(pack: PackRef, sealed: bytes) -> Iterator[tuple[Record, bool]]:
+    """Every record, and whether it is live."""
     require_named(pack.name, sealed)
     try:
         plain, offset = AESGCM(pack.key).decrypt(_NONCE, sealed, None), 0
     except (InvalidTag, ValueError):
         raise Malformed("it has a pack that its key does not open") from None
+    dead = reversed(f"{pack.dead:b}")  # a shift for each record would take quadratic time
     while offset + _RECORD.size <= len(plain):
         key_length, value_length = _RECORD.unpack_from(plain, offset)
         if not key_length:
@@ -82,7 +84,7 @@ def open_pack(pack: PackRef, sealed: bytes) -> Iterator[Record]:
         offset = middle + value_length
         if offset > len(plain):
             raise Malformed("it has a record that is cut short")
-        yield plain[middle - key_length : middle], plain[middle:offset]
+        yield (plain[middle - key_length : middle], plain[middle:offset]), next(dead, "0") == "0"
 
 
 def seal_root(root: Root, key: str, recipients: Sequence[str]) -> bytes:
@@ -113,8 +115,10 @@ def open_root(name: str, sealed: bytes, keys: Sequence[str]) -> Root:
             PackRef(named, bytes.fromhex(key), int(dead, 16))
             for named, (key, dead) in zip(names.decode().split(), content["packs"], strict=True)
         ]
-        first = content["entries"]
-        return Root([str(path) for path in content["folders"]], packs[:first], packs[first:])
+        if len({pack.name for pack in packs}) < len(packs):
+            raise Malformed("it names a pack twice")
+        folders = [os.fsdecode(os.fsencode(path)) for path in content["folders"]]
+        return Root(folders, packs[: content["entries"]], packs[content["entries"] :])
     except (ValueError, TypeError, KeyError, RecursionError):
         raise Malformed("its root is damaged") from None
 

@@ -20,7 +20,7 @@ class Entry(NamedTuple):
     mode: int
     size: int
     modified: int  # in nanoseconds
-    number: int  # by which a file's blocks name it
+    number: int  # by which a file's blocks name it. Hard links share one
     target: bytes  # of a link
 
     def encode(self) -> bytes:
@@ -34,9 +34,10 @@ class Entry(NamedTuple):
 
 
 class Target(Protocol):
-    """Where the files go. `make` refuses a name that exists."""
+    """Where the files go. `make` and `link` refuse a name that exists."""
 
     def make(self, path: bytes, entry: Entry) -> None: ...
+    def link(self, path: bytes, existing: bytes) -> None: ...
     def write(self, path: bytes, offset: int, data: bytes) -> None: ...
     def finish(self, path: bytes, entry: Entry) -> None: ...
 
@@ -52,6 +53,9 @@ class Files:
         else:
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.truncate(entry.size)
+
+    def link(self, path: bytes, existing: bytes) -> None:
+        os.link(existing, path)
 
     def write(self, path: bytes, offset: int, data: bytes) -> None:
         with open(path, "r+b") as file:
@@ -94,7 +98,7 @@ def _make_entries(
         entries[path] = Entry.decode(value)
         if len(entries) > archive.MAX_ENTRIES:
             raise Malformed(f"it has more than {archive.MAX_ENTRIES:,} entries")
-    made = []
+    made, size, firsts = [], 0, dict[int, bytes]()
     for top, place in places.items():
         folders = {b""}
         for path in sorted(path for path in entries if path.startswith(top + b"/")):
@@ -103,15 +107,21 @@ def _make_entries(
                 raise Malformed("it has an entry that is in no folder that it holds")
             if not _is_sound(entry):
                 raise Malformed("it has a damaged entry")
-            target.make(place + b"/" + inner, entry)
-            made.append((place + b"/" + inner, entry))
+            if (size := size + entry.size) > archive.MAX_BYTES:
+                raise Malformed(f"it holds more than {archive.MAX_BYTES >> 40} TiB")
+            new = place + b"/" + inner
+            if stat.S_ISREG(entry.mode) and firsts.setdefault(entry.number, new) != new:
+                target.link(new, firsts[entry.number])
+                continue
+            target.make(new, entry)
+            made.append((new, entry))
             if stat.S_ISDIR(entry.mode):
                 folders.add(inner)
     return made
 
 
 def _is_sound(entry: Entry) -> bool:
-    if entry.mode > 0xFFFF or entry.size > archive.MAX_BYTES:
+    if entry.mode > 0xFFFF:
         return False
     if stat.S_ISLNK(entry.mode):
         return bool(entry.target) and b"\0" not in entry.target

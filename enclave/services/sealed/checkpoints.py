@@ -16,7 +16,7 @@ from typing import Any, cast
 
 import msgspec
 
-from attest.base.files import replacing, sync_folder, write_whole
+from attest.base.files import replacing, sha256_of, sync_folder, write_whole
 from attest.errors import BadInput
 from attest.wire import keys, statements
 from attest.wire.checkpoints import COMMITTED, Committed
@@ -125,8 +125,8 @@ class CheckpointStore:
             raise BadInput("The runner refuses this commitment: it is another job's.")
         self._state = said["state"]
         head = [self._folder / f"{name}.root" for name in said["kept"][-1:]]
-        # A copy that is out of date or partial is left as it is.
-        if self._folder.exists() and all(path.exists() for path in head):
+        # A copy that is out of date, partial or damaged is left as it is.
+        if self._folder.exists() and all(map(_is_whole, head)):
             write_whole(self._folder / STATEMENT_FILE, statement.encode())
             self._used = collect(self._folder, said)
 
@@ -153,6 +153,10 @@ def collect(folder: Path, said: Committed) -> int:
             else:
                 os.unlink(folder / name)
     return left
+
+
+def _is_whole(part: Path) -> bool:
+    return part.is_file() and part.stem.endswith(sha256_of(part))
 
 
 def _packs_of(root: Path) -> set[str]:

@@ -20,7 +20,7 @@ _EARLY_PASSES = 3
 
 
 class _File:
-    """What the tables hold of a regular file."""
+    """What the tables hold of a regular file. Its hard links share one."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -44,10 +44,10 @@ class Mirror:
     def restore(self, root: Root) -> None:
         """Fill the folders from a checkpoint, before the agent starts."""
         self._listed = dict(self._entries.load(root.entries))
+        files: dict[int, _File] = {}
         for path, value in self._listed.items():
             if stat.S_ISREG((entry := Entry.decode(value)).mode):
-                self._files[path] = _File(entry.number)
-        files = {file.number: file for file in self._files.values()}
+                self._files[path] = files.setdefault(entry.number, _File(entry.number))
         self._numbers = itertools.count(max(files, default=0) + 1)
 
         def blocks() -> Iterator[Record]:
@@ -90,16 +90,16 @@ class Mirror:
                 del self._listed[path]
                 self._entries.delete(path)
                 self.changes += 1
-            for path, seen in found.items():
-                file = self._files.get(path)
-                if file and (seen.version is None or seen.version != file.version):
+            for file, seen in {file: found[path] for path, file in self._files.items()}.items():
+                if seen.version is None or seen.version != file.version:
                     try:
                         self._read(file, seen)
                     except OSError:
                         if paused:
                             raise
                         self.changes += 1  # it has moved or gone, so the pause must settle it
-                number = file.number if file else 0
+            for path, seen in found.items():
+                number = self._files[path].number if path in self._files else 0
                 value = Entry(seen.mode, seen.size, seen.modified, number, seen.target).encode()
                 if value != self._listed.get(path):
                     self._entries.put(path, value)
@@ -109,13 +109,15 @@ class Mirror:
     def _within_limits(self, scan: Iterable[Seen]) -> Iterator[Seen]:
         """A checkpoint that left something out would lose it at the next start."""
         tops = [os.fsencode(path) + b"/" for path in self._folders]
+        size = 0
         for count, seen in enumerate(scan, 1):
+            size += seen.size
             inner = next(seen.path[len(top) :] for top in tops if seen.path.startswith(top))
             too_long = len(inner) > archive.MAX_PATH_BYTES or inner.count(b"/") >= archive.MAX_DEPTH
-            if too_long or count > archive.MAX_ENTRIES or seen.size > archive.MAX_BYTES:
+            if too_long or count > archive.MAX_ENTRIES or size > archive.MAX_BYTES:
                 raise Outage(
                     "checkpoint-limit",
-                    f"A checkpoint takes up to {archive.MAX_ENTRIES:,} entries, files of "
+                    f"A checkpoint takes up to {archive.MAX_ENTRIES:,} entries, "
                     f"{archive.MAX_BYTES >> 40} TiB, and paths of {archive.MAX_PATH_BYTES:,} "
                     f"bytes or {archive.MAX_DEPTH} levels.",
                     "Remove what is beyond that from the sealed folders.",
@@ -124,21 +126,18 @@ class Mirror:
 
     def _match(self, found: Sequence[Seen]) -> None:
         """Pair each file with what it was: by inode if it was renamed, by path if replaced."""
-        old, new = self._files, dict[bytes, _File]()
+        old, self._files = self._files, {}
+        inodes = {seen.inode for seen in found}
+        known = {file.inode: file for file in old.values() if file.inode in inodes}
+        gone = {file for file in old.values() if file.inode not in inodes}
         for seen in found:
-            if seen.path in old and old[seen.path].inode == seen.inode:
-                new[seen.path] = old.pop(seen.path)
-        left = {file.inode: path for path, file in old.items()}
-        for seen in found:
-            if seen.path not in new and seen.inode in left:
-                new[seen.path] = old.pop(left.pop(seen.inode))
-        for seen in found:
-            if seen.path not in new:
-                file = old.pop(seen.path) if seen.path in old else _File(next(self._numbers))
-                new[seen.path] = file
-                file.inode, file.version = seen.inode, None
-        self._files = new
-        for file in old.values():
+            if seen.inode not in known:
+                if (file := old.get(seen.path)) not in gone:
+                    file = _File(next(self._numbers))
+                gone.discard(file)
+                known[seen.inode], file.inode, file.version = file, seen.inode, None
+            self._files[seen.path] = known[seen.inode]
+        for file in gone:
             for block in list(file.tags):
                 self._set(file, block, b"")
 

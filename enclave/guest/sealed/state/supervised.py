@@ -67,6 +67,10 @@ class Supervised:
             _pieces(node).resize(entry.size)
         cast("Folder", self._node(above)).add(name, node)
 
+    def link(self, path: bytes, existing: bytes) -> None:
+        above, _, name = path.rpartition(b"/")
+        cast("Folder", self._node(above)).add(name, self._node(existing))
+
     def write(self, path: bytes, offset: int, data: bytes) -> None:
         _pieces(self._node(path)).write(offset, data)
 

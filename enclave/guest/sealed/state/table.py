@@ -11,9 +11,9 @@ _MAX_SMALL_PACKS = 16
 
 
 class _Pack:
-    def __init__(self, name: str, key: bytes) -> None:
-        self.name, self.key = name, key
-        self.dead = self.size = self.live = 0  # a bit for each record; bytes; bytes
+    def __init__(self, name: str, key: bytes, dead: int = 0) -> None:
+        self.name, self.key, self.dead = name, key, dead
+        self.size = self.live = 0  # bytes
 
     def ref(self) -> PackRef:
         return PackRef(self.name, self.key, self.dead)
@@ -32,15 +32,14 @@ class Table:
     def load(self, packs: Iterable[PackRef]) -> Iterator[Record]:
         """Take up a checkpoint's packs, and yield their live records."""
         for ref in packs:
-            pack = _Pack(ref.name, ref.key)
+            pack = _Pack(*ref)
             self._packs[pack] = None
-            for slot, (key, value) in enumerate(self._records(pack)):
-                if ref.dead >> slot & 1:
-                    pack.size += record_size(key, value)
-                    pack.dead |= 1 << slot
+            for slot, (record, is_live) in enumerate(self._records(pack)):
+                if is_live:
+                    self._place(pack, slot, *record)
+                    yield record
                 else:
-                    self._place(pack, slot, key, value)
-                    yield key, value
+                    pack.size += record_size(*record)
 
     def put(self, key: bytes, value: bytes) -> None:
         if self._unsent_bytes >= PACK_BYTES:
@@ -62,9 +61,9 @@ class Table:
     def stored(self) -> list[PackRef]:
         """Have the host store every record, and return the packs that hold them."""
         for pack in self._wasteful():
-            for slot, (key, value) in enumerate(self._records(pack)):
-                if not pack.dead >> slot & 1:
-                    self.put(key, value)
+            for record, is_live in self._records(pack):
+                if is_live:
+                    self.put(*record)
         self._send()
         return [pack.ref() for pack in self._packs]
 
@@ -76,7 +75,7 @@ class Table:
             return sparse
         return sparse + sorted(small, key=lambda pack: pack.live)[: _MAX_SMALL_PACKS // 2]
 
-    def _records(self, pack: _Pack) -> Iterator[Record]:
+    def _records(self, pack: _Pack) -> Iterator[tuple[Record, bool]]:
         return checkpoint.open_pack(pack.ref(), self._host.fetch("pack", pack.name))
 
     def _send(self) -> None:

@@ -102,8 +102,9 @@ def _version(path: bytes, state: os.stat_result, mapped: bool | None, closed_at:
     if mapped or not _is_past(state):
         return None
     if (mapped is not None or closed_at) and _is_sqlite(path):
-        return state.st_ctime_ns, 0
-    return (state.st_ctime_ns, closed_at) if mapped is None else None
+        mapped, closed_at = None, 0
+    # A long write sets the ctime once, as it begins, and the size as it goes.
+    return (state.st_ctime_ns, state.st_size, closed_at) if mapped is None else None
 
 
 def _is_past(state: os.stat_result) -> bool:

@@ -48,7 +48,9 @@ async def test_the_host_cannot_roll_back_mix_truncate_or_withhold(stage):
         (lambda: pack.write_bytes(pack.read_bytes()[:-1]), "checkpoint-mismatch"),
     ]:
         tamper()
+        left = stage.files(order)
         assert await refusal(stage, order) == code
+        assert stage.files(order) == left  # so putting back the one file is enough
         with pytest.raises(Refused) as refused:
             await stage.opened(order)
         assert refused.value.code == code.replace("checkpoint-mismatch", "bad-sealed-file")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import types
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,9 +18,10 @@ import pytest
 from enclave.contract.sealed import checkpoint
 from enclave.contract.sealed.archive import Malformed
 from enclave.contract.sealed.checkpoint import BLOCK_BYTES, BLOCK_KEY
+from enclave.contract.sealed.envelope import new_key
 from enclave.contract.sealed.restoring import Entry, Files, restore
 from enclave.guest.failures import Failure, HostFailure
-from enclave.guest.sealed.state import table
+from enclave.guest.sealed.state import table, tmpfs
 from enclave.guest.sealed.state.mirror import Mirror
 from enclave.guest.sealed.state.supervised import Supervised
 from enclave.guest.sealed.state.tmpfs import Tmpfs
@@ -47,7 +49,7 @@ class Host:
             return {
                 key: value
                 for pack in packs
-                for slot, (key, value) in enumerate(
+                for slot, ((key, value), _) in enumerate(
                     checkpoint.open_pack(pack, self.files[pack.name])
                 )
                 if not pack.dead >> slot & 1
@@ -212,6 +214,18 @@ def test_a_change_through_a_mapping_is_found_though_it_sets_no_time(folder, agen
         assert host.contents(take(mirror))["f"][0] == count
 
 
+def test_a_long_write_that_a_scan_saw_half_done_is_read_to_its_end(folder, monkeypatch):
+    (folder / "f").write_bytes(data := os.urandom(2**22))
+    state = os.stat(folder / "f")
+    half = types.SimpleNamespace(**{n: getattr(state, n) for n in dir(state) if n[:3] == "st_"})
+    half.st_size //= 2  # Linux sets the times when a write begins, and not again
+    mirror = Mirror([str(folder)], Tmpfs([str(folder)], list), host := Host())
+    with monkeypatch.context() as patch:
+        patch.setattr(tmpfs, "_listing", lambda *_, **__: [(b"f", half)])
+        take(mirror)
+    assert host.contents(take(mirror)) == {"f": data}
+
+
 def test_an_idle_database_is_not_read_and_its_agent_is_not_paused(folder, agent):
     agent("import sqlite3; db = sqlite3.connect('db')")
     agent("db.executescript('CREATE TABLE t AS SELECT randomblob(2000000)')")
@@ -241,7 +255,8 @@ FILE = (b"/s/f", entry(stat.S_IFREG, 5))
         ([(b"/s/../out", FILE[1])], [], "leaves the folder"),
         ([(b"/s/l", entry(stat.S_IFLNK, target=b"..")), (b"/s/l/out", FILE[1])], [], "no folder"),
         ([(b"/s/d", entry(stat.S_IFCHR))], [], "damaged entry"),
-        ([(b"/s/f", entry(stat.S_IFREG, 2**63))], [], "damaged entry"),
+        ([(b"/s/f", entry(stat.S_IFREG, 2**63))], [], "more than 1 TiB"),
+        ([FILE, (b"/s/g", entry(stat.S_IFREG, 2**40))], [], "more than 1 TiB"),
         ([(b"/s/f", b"short")], [], "damaged entry"),
         ([FILE], [(BLOCK_KEY.pack(1, 0), b"longer")], "beyond its file"),
         ([FILE], [(BLOCK_KEY.pack(1, 2**60), b"")], "beyond its file"),
@@ -254,6 +269,16 @@ def test_a_checkpoint_that_an_agent_forged_stays_in_its_folder(entries, blocks, 
         restore(entries, blocks, {b"/s": bytes(inner)}, Files())
     shutil.rmtree(inner)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("folders", "count", "why"), [(["/s"], 2, "a pack twice"), (["\ud800"], 1, "damaged")]
+)
+def test_a_forged_root_is_refused(folders, count, why):
+    root, key = checkpoint.Root(folders, [], [checkpoint.PackRef("1-a", b"", 0)] * count), new_key()
+    sealed = checkpoint.seal_root(root, key, [])
+    with pytest.raises(Malformed, match=why):
+        checkpoint.open_root(Host().store("root", sealed), sealed, [key])
 
 
 def test_damaged_records_are_refused_or_harmless(tmp_path):
