@@ -3,9 +3,11 @@
 A state is one history of checkpoints. It has the id of the job or standing order that began it.
 """
 
+from hashlib import sha256
 from typing import TypedDict
 
 PATH = "/enclave/v1/checkpoint"
+HEALTH_PATH = f"{PATH}-health"  # where a guest says that its checkpoints fail, or work again
 COMMITTED = "enclave-checkpoint+jwt"  # the `typ` of the broker's statement of `Committed`
 # The member of a `JobOrder`'s inputs that is a `Start`. It is no folder's path, so a guest that
 # knows nothing of checkpoints refuses the job, and does not begin with empty folders.
@@ -30,6 +32,11 @@ class Committed(TypedDict):
     number: int  # no later checkpoint will have this number, or a lower one
     kept: list[str]  # the names of the checkpoints in its history, with the current one last
     head: dict[str, object] | None  # the broker's whole record of the current one
+
+
+def digest_of(key: str) -> str:
+    """By this the broker knows a checkpoint's key when the owner gives it."""
+    return sha256(key.encode()).hexdigest()
 
 
 def name_of(number: int, digest: str) -> str:

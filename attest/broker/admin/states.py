@@ -3,7 +3,7 @@
 import msgspec
 
 from attest.broker.admin.base import AdminBase, changes_store, checked, reads_store
-from attest.broker.runs.checkpoints import Key, fence
+from attest.broker.runs.checkpoints import fence
 from attest.broker.store.jobs import Terms, find_job
 from attest.broker.store.orders import find_order, runs_of
 from attest.broker.store.schema import Queries
@@ -50,7 +50,7 @@ class StateAdmin(AdminBase):
         if not state.head or state.head.name != checkpoint:
             raise Refused("state-moved", "That is not the state's last checkpoint.", "Try again.")
         name_successor(db, state, terms.id)
-        state.set_key(db, self.core.master, _checked_key(key))
+        state.set_key(db, self.core.master, _checked_key(key, state.head))
         state.save(db)
         self._record(db, "continue-state", job=terms.id, state=state.id, checkpoint=checkpoint)
 
@@ -74,7 +74,7 @@ class StateAdmin(AdminBase):
                 remedy = f"See `enclave broker state show {job}`."
                 raise BadInput("The state has no such checkpoint.", remedy)
             state.advance(known[checkpoint])
-            state.set_key(db, self.core.master, _checked_key(key))
+            state.set_key(db, self.core.master, _checked_key(key, known[checkpoint]))
         fence(self.core, db, state, "The owner has restored an earlier checkpoint.")
         state.suspended, state.number = False, state.number + 1
         state.save(db)
@@ -100,8 +100,9 @@ def _known(db: Queries, job: str) -> Terms:
     raise BadInput("This broker knows no such job or order.", "See `job list` and `order list`.")
 
 
-def _checked_key(key: str | None) -> str:
-    try:
-        return msgspec.convert(key, Key)
-    except msgspec.ValidationError:
-        raise BadInput("A checkpoint's key is an age identity.") from None
+def _checked_key(key: str | None, head: Checkpoint) -> str:
+    """Else one who lacks the owner's key could name a successor, which would get a later key."""
+    if not key or checkpoints.digest_of(key) != head.key_digest:
+        cause = f"That is not the key of checkpoint {head.number}."
+        raise Refused("wrong-key", cause, "Give the owner's key, or restore an earlier checkpoint.")
+    return key

@@ -20,13 +20,14 @@ from attest.broker.store.jobs import Terms
 from attest.broker.store.leases import Lease, lease_by_id
 from attest.broker.store.orders import StandingOrder
 from attest.broker.store.schema import Queries
-from attest.broker.store.states import Checkpoint, State, state_of
+from attest.broker.store.states import Checkpoint, Failing, State, state_of
 from attest.errors import Refused
 from attest.wire import checkpoints, statements
 
 MAX_COMMIT_BYTES = 16 * 1024
 
 Key = Annotated[str, Meta(pattern=r"^AGE-SECRET-KEY-1[0-9A-Z]{58}\Z")]
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
 class Commit(msgspec.Struct):
@@ -34,10 +35,17 @@ class Commit(msgspec.Struct):
 
     previous: Annotated[str, Meta(max_length=128)]  # the name of the one that it follows, or ""
     number: int
-    digest: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    digest: Digest
     final: bool
     sealed_key: Annotated[bytes, Meta(max_length=8192)]
+    key_digest: Digest
     key: Key | None = None
+
+
+class Health(msgspec.Struct):
+    """The code with which a checkpoint has just failed, or None if one has worked again."""
+
+    code: Annotated[str, Meta(pattern=r"^[a-z-]{1,40}\Z")] | None
 
 
 def take_over(core: Core, db: Queries, lease: Lease, terms: Terms) -> checkpoints.Start | None:
@@ -69,7 +77,7 @@ def take_over(core: Core, db: Queries, lease: Lease, terms: Terms) -> checkpoint
         if job == state.successor:
             state.holder, state.successor = job, None
         # The host may now delete whatever an earlier run stored and did not commit.
-        state.lease, state.number = lease.id, state.number + 1
+        state.lease, state.number, state.failing = lease.id, state.number + 1, None
         state.save(db)
         about = {"lease": lease.id, "job": job, "state": state.id, "checkpoint": _head_name(state)}
         core.record(db, f"agent:{lease.facts.agent}", "take-state", about)
@@ -92,7 +100,7 @@ def fence(core: Core, db: Queries, state: State, cause: str) -> None:
 
 
 class Checkpointing(Holders):
-    """Serves the one request about checkpoints."""
+    """Serves the requests about checkpoints."""
 
     async def commit(self, caller: Caller, asked: Commit) -> str:
         core = self._core
@@ -100,28 +108,48 @@ class Checkpointing(Holders):
             swap = partial(_commit, core, caller, asked, seen)
             return await once_rated(core, seen, core.store.write, swap)
 
+    async def report(self, caller: Caller, asked: Health) -> None:
+        """Only the host sees a guest's warnings, and the owner cannot tell failing from idle."""
+        core = self._core
 
-def _commit(core: Core, caller: Caller, asked: Commit, seen: Lease, db: Queries) -> str:
-    """Swap the current checkpoint for the next, and return the statement that says so."""
-    # 1. The lease is judged again, so a run that was revoked or replaced commits nothing.
-    require_standing(core, db, lease := reload(db, seen))
+        def note(db: Queries) -> None:
+            state = _written_by(core, db, lease := reload(db, seen))
+            if bool(asked.code) != bool(state.failing):
+                state.failing = Failing(round(core.clock(), 3), asked.code) if asked.code else None
+                state.save(db)
+                about = {"state": state.id, "failing": asked.code}
+                record(core, db, caller, lease, "checkpoint-health", about)
+
+        async with self._holding(caller, "checkpoint-health") as seen:
+            await once_rated(core, seen, core.store.write, note)
+
+
+def _written_by(core: Core, db: Queries, lease: Lease) -> State:
+    """The lease is judged again, so a run that was revoked or replaced changes nothing."""
+    require_standing(core, db, lease)
     if lease.job is None:
         raise Refused("job-required", "Only a job or a standing order has a state.")
-    # 2. It is the one writer. A job with no predecessor becomes that by its first checkpoint.
+    # A job with no predecessor becomes the writer by its first checkpoint.
     state = state_of(db, lease.job)
     if state.lease != lease.id and (state.number or state.suspended):
         raise Refused("not-state-writer", "Another lease has taken over the state.")
-    # 3. A request whose answer was lost gets the answer again, and changes nothing.
+    return state
+
+
+def _commit(core: Core, caller: Caller, asked: Commit, seen: Lease, db: Queries) -> str:
+    """Swap the current checkpoint for the next, and return the statement that says so."""
+    # 1. The lease is the one writer.
+    state = _written_by(core, db, lease := reload(db, seen))
+    # 2. A request whose answer was lost gets the answer again, and changes nothing.
     if _head_name(state) == checkpoints.name_of(asked.number, asked.digest):
         return _statement(core, state)
-    # 4. It follows the current checkpoint, so a request that was held up cannot undo a later one.
+    # 3. It follows the current checkpoint, so a request that was held up cannot undo a later one.
     if (asked.previous, asked.number) != (_head_name(state), state.number + 1):
         raise Refused("checkpoint-conflict", "The checkpoint does not follow the current one.")
     now = round(core.clock(), 3)
-    state.lease = lease.id
-    state.advance(
-        Checkpoint(asked.number, asked.digest, now, lease.id, asked.final, asked.sealed_key)
-    )
+    state.lease, state.failing = lease.id, None
+    keys = asked.sealed_key, asked.key_digest
+    state.advance(Checkpoint(asked.number, asked.digest, now, lease.id, asked.final, *keys))
     state.set_key(db, core.master, asked.key)
     state.save(db)
     about = {"state": state.id, "checkpoint": _head_name(state), "final": asked.final}

@@ -22,10 +22,18 @@ class Checkpoint(msgspec.Struct, frozen=True):
     lease: str
     final: bool  # made after its run's agent had ended
     sealed_key: bytes  # its key, encrypted for the owner
+    key_digest: str
 
     @property
     def name(self) -> str:
         return name_of(self.number, self.digest)
+
+
+class Failing(msgspec.Struct, frozen=True):
+    """The writing guest's word that its checkpoints fail."""
+
+    since: float
+    code: str
 
 
 class State(msgspec.Struct, kw_only=True):
@@ -39,6 +47,7 @@ class State(msgspec.Struct, kw_only=True):
     history: list[Checkpoint] = []  # with the current one last
     has_key: bool = False
     suspended: bool = False  # by a restore of the broker
+    failing: Failing | None = None
 
     @property
     def head(self) -> Checkpoint | None:
@@ -96,8 +105,11 @@ def last_checkpoint(db: Queries, job: str) -> Checkpoint | None:
 
 def suspend_all(db: Queries) -> None:
     """Let no run go on from any state until its owner has said from which checkpoint."""
-    for (content,) in db.all("SELECT content FROM states"):
-        state = _DECODER.decode(content)
+    # An order that had not begun at the backup has no row, but may have made checkpoints since.
+    orders = [find_order(db, named) for (named,) in db.all("SELECT id FROM orders")]
+    saved = [named for (named,) in db.all("SELECT id FROM states")]
+    for job in saved + [order.id for order in orders if order and order.outputs]:
+        state = state_of(db, job)
         state.suspended, state.lease = True, None
         state.save(db)
 

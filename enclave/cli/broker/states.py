@@ -55,9 +55,17 @@ def _report(arguments: Arguments, state: State) -> None:
         f"State {state.id}, written by {state.holder}.",
         *([f"{state.successor} takes it over when it begins."] if state.successor else []),
         *(["It is suspended until `enclave broker state restore`."] if state.suspended else []),
+        *([f"Its checkpoints have been {failing(state)}."] if state.failing else []),
         table(["checkpoint", "committed", "made", "lease"], rows, "No checkpoints."),
     ]
     report(arguments, "\n".join(lines), state=state)
+
+
+def failing(state: State) -> str:
+    """Since when and why its checkpoints fail, or "" if they do not."""
+    if not state.failing:
+        return ""
+    return f"FAILING since {when(state.failing.since)} ({state.failing.code}): see the host's log"
 
 
 async def predecessor(arguments: Arguments, admin: Admin) -> Callable[[str], Awaitable[None]]:

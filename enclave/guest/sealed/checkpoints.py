@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from enclave.guest.sealed.state.writer import Writer
 
 _TIMEOUT = 5.0  # seconds for one attempt at the broker
+_WARN_SECONDS = 600  # between two warnings of one kind
 
 
 class Checkpoints:
@@ -66,18 +67,25 @@ class Checkpoints:
 
     def _repeat(self, seconds: float) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the loop
-        said = ""
+        warned, has_failed = dict[str, float](), False
         while True:
             time.sleep(seconds)
+            code = None
             try:
                 self.make()
-                said = ""
             except Failure as failure:
                 if self._ended:
                     return
-                if said != (said := f"{failure.cause} {failure.remedy}".rstrip()):
+                code, has_failed, now = failure.code, True, time.monotonic()
+                if now >= warned.get(code, now):
+                    warned[code] = now + _WARN_SECONDS
+                    text = f"a checkpoint failed. {failure.cause} {failure.remedy}".rstrip()
                     with suppress(OSError):
-                        os.write(2, f"enclave: warning: a checkpoint failed. {said}\n".encode())
+                        os.write(2, f"enclave: warning: {text}\n".encode())
+            if has_failed:  # the owner does not see the host's console
+                with suppress(Failure):
+                    self._attester.ask_as_holder(checkpoints.HEALTH_PATH, {"code": code}, _TIMEOUT)
+                    has_failed = bool(code)
 
     def _commit(self, *, final: bool) -> int:
         try:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from attest.wire.checkpoints import Start, name_of
+from attest.wire.checkpoints import Start, digest_of, name_of
 from attest.wire.encoding import b64
 from enclave.contract.sealed import checkpoint, envelope
 from enclave.contract.sealed.archive import Malformed, NewerFormat
@@ -37,6 +37,8 @@ class Writer:
         # One checkpoint holds every folder, so it is only for those who may read them all.
         first, *others = outputs.values()
         self._recipients = [each for each in first if all(each in to for to in others)]
+        if not self._recipients:  # a run that needs its state then does not start
+            raise Outage("no-recipient", "The outputs have no recipient in common.")
         self._start, self._lease = start, lease
         self._head = start["head"] if start else ""
         self._mirror = Mirror(self._folders, source, host)
@@ -89,8 +91,6 @@ class Writer:
         return int(self._head.partition("-")[0])
 
     def _offer(self, final: bool) -> None:
-        if not self._recipients:
-            raise Outage("no-recipient", "The job's outputs have no recipient in common.")
         self._mirror.catch_up(self._committed)
         if self._mirror.changes == self._committed and not final:
             return
@@ -103,6 +103,7 @@ class Writer:
             "digest": self._host.store("root", sealed).partition("-")[2],
             "final": final,
             "sealed_key": b64(checkpoint.seal_key(key, self._lease, self._recipients)),
+            "key_digest": digest_of(key),
             "key": key if self._start and self._start["standing"] else None,
         }
         self._unanswered = request, self._mirror.changes

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from attest.broker.store.upkeep import forget_unsafe_state
 from attest.errors import BadInput, Refused
 from attest.wire import checkpoints, kbs
 from tests.attest.broker.harness import AGENT, refused
@@ -17,6 +18,7 @@ KEY = "AGE-SECRET-KEY-1" + "Q" * 58
 async def commit(guest, previous, number, letter, key=None):
     """Return the checkpoint's name and the broker's statement."""
     fields = {"previous": previous, "number": number, "digest": letter * 64, "key": key}
+    fields["key_digest"] = checkpoints.digest_of(KEY)
     reply = await guest.ask(checkpoints.PATH, {**fields, "final": False, "sealed_key": "AAAA"})
     return checkpoints.name_of(number, letter * 64), reply["statement"]
 
@@ -94,3 +96,39 @@ async def test_the_owner_restores_only_what_this_broker_committed_to_that_state(
     with refused("bad-checkpoint", "did not commit"):
         await stage.broker.restore_state(jobs[1].id, theirs, KEY, forged)
     await stage.broker.restore_state(jobs[0].id, ours, KEY, statement)
+
+
+async def test_without_the_owners_key_nobody_names_a_successor_or_goes_back(stage):
+    order = await stage.broker.create_order(AGENT, outputs=OUTPUTS)
+    head, _ = await commit(await start(stage, order), "", 2, "a", KEY)
+    thief = await stage.broker.create_job(AGENT, outputs={"/state": ["age1thief"]})
+    guess = KEY.replace("Q", "X")
+    with refused("wrong-key"):  # the order's next checkpoint would have put the real one in place
+        await stage.broker.continue_state(thief.id, order.id, head, guess)
+    with refused("wrong-key"):
+        await stage.broker.restore_state(order.id, head, guess)
+    assert (await stage.broker.state(order.id)).successor is None
+
+
+async def test_a_backup_from_before_an_orders_first_run_does_not_start_it_empty(stage):
+    order, core = await stage.broker.create_order(AGENT, outputs=OUTPUTS), stage.broker.core
+    await core.store.write(lambda db: forget_unsafe_state(db, core.master))
+    await stage.broker.resume_order(order.id)
+    with refused("state-suspended"):
+        await start(stage, order)
+    await stage.broker.restore_state(order.id, "", None)
+    await start(stage, order)
+
+
+async def test_only_the_writer_reports_failures_and_each_spell_is_one_record(stage):
+    order = await stage.broker.create_order(AGENT, outputs=OUTPUTS)
+    guest = await start(stage, order)
+    for code in ("host-failed", "host-failed", None, None, "checkpoint-limit"):
+        await guest.ask(checkpoints.HEALTH_PATH, {"code": code})
+    assert (await stage.broker.state(order.id)).failing.code == "checkpoint-limit"
+    log = json.dumps([entry.record for entry in await stage.broker.audit_page()])
+    assert log.count("checkpoint-health") == 3
+    await start(stage, order, kbs.ANY_LEASE)
+    with refused("lease-replaced"):
+        await guest.ask(checkpoints.HEALTH_PATH, {"code": "host-failed"})
+    assert not (await stage.broker.state(order.id)).failing

@@ -14,7 +14,7 @@ DAY = 86400
 
 
 def made(number, time, lease="lease", sealed_key=b""):
-    return Checkpoint(number, "0" * 64, time, lease, False, sealed_key)
+    return Checkpoint(number, "0" * 64, time, lease, False, sealed_key, "")
 
 
 def test_weeks_of_checkpoints_keep_a_few_of_every_age():

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.enclave.services.sealed.support import read_tree
+from tests.enclave.services.sealed.support import new_owner, read_tree
 
 pytestmark = pytest.mark.slow
 
@@ -159,6 +159,62 @@ async def test_a_job_is_checkpointed_unasked_and_its_successor_goes_on(stage):
     successor = await stage.job(after=job)
     assert await stage.output(successor, "print(Path('f').read_text())") == "kept\n"
     assert not (await stage.broker.state(job)).has_key
+
+
+async def test_hard_links_come_back_as_one_file(each_backend, stage):
+    order = await stage.order()
+    code = """
+    Path('a').write_bytes(os.urandom(300_000))
+    for name in 'bcdef':
+        os.link('a', name)
+    checkpoint()
+    os.remove('a')
+    Path('new').write_text('its own'); os.rename('new', 'b')
+    checkpoint()
+    """
+    await stage.killed(order, code)
+    assert sum(stage.files(order).values()) < 400_000
+    code = "Path('c').write_text('shared'); print(Path('b').read_text(), Path('f').read_text())"
+    assert await stage.output(order, code) == "its own shared\n"
+    assert read_tree(await stage.opened(order)) == {
+        "b": b"its own",
+        **dict.fromkeys("cdef", b"shared"),
+    }
+
+
+@pytest.mark.parametrize("variant", [{"checkpoint_every": "0.2s"}])
+async def test_the_owner_sees_that_checkpoints_fail_until_they_work_again(stage):
+    order = await stage.order()
+    code = """
+    checkpoint()
+    print(flush=True)
+    time.sleep(0.5)
+    while True:
+        Path('f').write_text(str(time.time())); time.sleep(0.2)
+    """
+    running = await stage.start(order, code)
+    folder, aside = stage.out / f"{order}.state", stage.out / "aside"
+
+    async def failing(expected):
+        while bool(found := (await stage.broker.state(order)).failing) != expected:
+            assert not running.done(), running.result()
+            await asyncio.sleep(0.05)
+        return found
+
+    assert not (await stage.broker.state(order)).failing
+    folder.rename(aside)
+    folder.symlink_to(aside)  # which the runner refuses
+    assert (await asyncio.wait_for(failing(True), 60)).code == "host-failed"
+    folder.unlink()
+    await asyncio.wait_for(failing(False), 60)
+    running.cancel()
+    await asyncio.wait([running])
+
+
+async def test_an_order_that_could_never_checkpoint_does_not_start(stage):
+    stage.outputs["/notes"] = [new_owner().recipient]
+    result = await stage.run(await stage.order(), "print('the agent ran')")
+    assert (result.report.code, result.stdout) == ("no-recipient", b"")
 
 
 async def test_a_short_job_makes_no_checkpoint(stage):
