@@ -7,15 +7,14 @@ from attest.broker.attestation.enrolment import Registrar
 from attest.broker.attestation.exchange import Exchange
 from attest.broker.http.handling import Call, Route
 from attest.broker.leases.holders import Holders
-from attest.broker.runs.checkpoints import MAX_COMMIT_BYTES, Checkpointing, Commit
+from attest.broker.runs.checkpoints import MAX_COMMIT_BYTES, Checkpointing, Commit, Health
 from attest.broker.runs.closing import close
 from attest.broker.runs.denials import relay_denials
 from attest.broker.service import Broker
 from attest.evidence import messages
 from attest.evidence.messages import ACTIVATE_PATH, ENROL_PATH, decode
 from attest.tokens import JWKS_PATH
-from attest.wire import certification, kbs
-from attest.wire.checkpoints import PATH as CHECKPOINT_PATH
+from attest.wire import certification, checkpoints, kbs
 
 MAX_ENROLMENT_BYTES = 128 * 1024
 MAX_ROOM_BYTES = 128 * 1024
@@ -41,7 +40,8 @@ class PublicRoutes:
             ("POST", kbs.DENIALS_PATH): Route("denials", self._denials, MAX_RECEIPT_REQUEST_BYTES),
             ("POST", kbs.ROOM_PATH): Route("room", self._room, MAX_ROOM_BYTES),
             ("POST", certification.PATH): Route("certify", self._certify),
-            ("POST", CHECKPOINT_PATH): Route("checkpoint", self._checkpoint, MAX_COMMIT_BYTES),
+            ("POST", checkpoints.PATH): Route("checkpoint", self._checkpoint, MAX_COMMIT_BYTES),
+            ("POST", checkpoints.HEALTH_PATH): Route("checkpoint-health", self._checkpoint_health),
             ("POST", kbs.FINISH_PATH): Route("finish", self._finish),
             ("POST", kbs.CLOSE_PATH): Route("close", self._close, kbs.MAX_MESSAGE_BYTES),
             ("POST", kbs.RECEIPT_PATH): Route("receipt", self._receipt, MAX_RECEIPT_REQUEST_BYTES),
@@ -96,6 +96,10 @@ class PublicRoutes:
     async def _checkpoint(self, call: Call) -> object:
         asked = decode(await call.read(), Commit)
         return {"statement": await self._checkpointing.commit(call.caller, asked)}
+
+    async def _checkpoint_health(self, call: Call) -> object:
+        await self._checkpointing.report(call.caller, decode(await call.read(), Health))
+        return {}
 
     async def _finish(self, call: Call) -> object:
         await self._holders.finish(call.caller)

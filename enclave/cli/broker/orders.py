@@ -6,11 +6,12 @@ from typing import Any
 from attest.base.net.relayed import period_text
 from attest.broker.admin import Admin
 from attest.broker.admin.orders import OrderStatus, RunStatus
+from attest.broker.store.states import State
 from attest.errors import BadInput
 from attest.policy import parse_policy
 from enclave.cli.broker import jobs
 from enclave.cli.broker.common import Arguments, duration, report, when
-from enclave.cli.broker.states import predecessor
+from enclave.cli.broker.states import failing, predecessor
 from enclave.cli.output import say, table
 from enclave.cli.subcommands import Options, command, flag, option, repeated
 
@@ -83,7 +84,8 @@ async def _list(arguments: Arguments, admin: Admin) -> None:
 @command("order show", "show an order's terms and latest runs, never arguments or keys")
 @option("order", "ID")
 async def _show(arguments: Arguments, admin: Admin) -> None:
-    _report(arguments, await admin.order(arguments.order))
+    order = await admin.order(arguments.order)
+    _report(arguments, order, await admin.state(order.id))
 
 
 @command("order change", "add or drop a build, or change an order's limits")
@@ -120,7 +122,7 @@ async def _resume(arguments: Arguments, admin: Admin) -> None:
     _report(arguments, await admin.resume_order(arguments.order))
 
 
-def _report(arguments: Arguments, order: OrderStatus) -> None:
+def _report(arguments: Arguments, order: OrderStatus, state: State | None = None) -> None:
     rows = [
         ("order", order.id),
         ("state", order.state),
@@ -130,9 +132,10 @@ def _report(arguments: Arguments, order: OrderStatus) -> None:
         ("expires", when(order.expires)),
         ("leases", _live(order)),
         ("starts", f"up to {order.max_starts:,} per {period_text(order.per)}"),
+        *([("checkpoints", failing(state))] if state and state.failing else []),
         *(("run", _run(run)) for run in order.runs),
     ]
-    report(arguments, jobs.as_lines(rows), order=order)
+    report(arguments, jobs.as_lines(rows), order=order, failing=state and state.failing)
 
 
 def _live(order: OrderStatus) -> str:
