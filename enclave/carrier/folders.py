@@ -156,7 +156,7 @@ class Sender:
 
     def _send_chunks(self, file: int, left: int) -> bytes:
         """No more than `left` bytes, however fast the file grows. Return their digest."""
-        digest = hashlib.blake2b()
+        digest = hashlib.sha256()
         try:
             while chunk := os.read(file, min(left, CHUNK_BYTES)):
                 self._send(chunk)
@@ -183,7 +183,7 @@ def _digest(parent: int, name: bytes) -> bytes:
         opened(os.fsdecode(name), _FILE, parent) as file,
         open(file, "rb", 0, closefd=False) as raw,
     ):
-        return hashlib.file_digest(raw, hashlib.blake2b).digest()
+        return hashlib.file_digest(raw, hashlib.sha256).digest()
 
 
 def stays_inside(mount: bytes, names: Names, target: bytes) -> bool:
