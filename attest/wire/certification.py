@@ -75,8 +75,8 @@ class Certification:
         self.public: bool = claims["public"]  # whether a port may serve with no caller's name
         self.calls: list[str] = claims["calls"]  # the agents that this one may call
         self._prefix = f"spiffe://{claims['trust_domain']}/"
-        self._agent: str = claims["agent"]
-        self.spiffe_id = f"{self._prefix}agent/{self._agent}"
+        self.agent: str = claims["agent"]
+        self.spiffe_id = f"{self._prefix}agent/{self.agent}"
         self._callers = frozenset(claims["callers"])
         self._good_callers = frozenset(claims["good_callers"])
         self._good_services = frozenset(claims["good_services"])
@@ -96,7 +96,7 @@ class Certification:
 
     def admits(self, peer: Peer) -> bool:
         """Whether policy names the caller, and it is in good standing or newer than this answer."""
-        is_granted = peer.name.startswith("client:") or self._agent in peer.calls
+        is_granted = peer.name.startswith("client:") or self.agent in peer.calls
         is_new = is_granted and peer.number > self._newest
         return (is_new or peer.number in self._good_callers) and peer.name in self._callers
 

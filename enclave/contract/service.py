@@ -21,6 +21,7 @@ CALLER, NO_MORE = b"+", b"-"  # the runner's first byte on a spare connection
 
 CONNECTIONS = 256  # callers at once, unless [limits] sets `connections`
 HANDSHAKE_SECONDS = 10
+HANDSHAKE_BYTES = 32 * 1024
 SERVER_WAIT_SECONDS = 60  # for the agent's server to listen
 PEER_WAIT_SECONDS = 300  # for another agent's handshake, which waits while that one starts
 IDLE_SECONDS = 3600  # with no byte in either direction
@@ -29,7 +30,7 @@ DRAIN_SECONDS = 10  # to deliver what an agent wrote before it ended
 
 Reason = Literal[
     "no-certificate", "bad-certificate", "not-allowed", "revoked", "not-tls", "slow", "crowded",
-    "surplus", "no-server", "idle", "uncertified", "wrong-agent", "revoked-agent",
+    "surplus", "no-server", "idle", "uncertified", "wrong-agent", "revoked-agent", "bypassed",
 ]  # fmt: skip
 
 

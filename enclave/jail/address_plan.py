@@ -40,6 +40,9 @@ class NetworkPlan:
         # With its last dot too, or that spelling would go to a resolver that the host controls.
         known = self.stand_ins | self.inside | {f"{n}.": at for n, at in self.inside.items()}
         hosts = "".join(f"{address} {name}\n" for name, address in known.items())
+        # A look-up of IPv6 alone would go there too, and some clients make one beside IPv4's.
+        local = {n: at for n, at in known.items() if n.rstrip(".") in (*self.inside, "localhost")}
+        hosts += "".join(f"::ffff:{address} {name}\n" for name, address in local.items())
         self.files = {
             "/etc/hosts": hosts.encode(),
             "/etc/resolv.conf": f"nameserver {RESOLVER.address}\nsearch .\n".encode(),

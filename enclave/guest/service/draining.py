@@ -32,4 +32,7 @@ async def drain(connections: Collection[Connection], seconds: float) -> None:
         await asyncio.sleep(_LOOK_SECONDS)
     for each in callers:
         if each.pump and not each.pump.is_stalled and each.turns.patience() == IDLE_SECONDS:
-            each.pump.finish()
+            if each.turns.pieces:
+                each.pump.finish()
+            else:  # the host may be holding its bytes back, so it must not read as an empty stream
+                each.pump.close()

@@ -20,7 +20,8 @@ from enclave.contract.service import Reason, Route
 from enclave.guest.service.callers import Callers, Identity
 from enclave.guest.service.contexts import tls_context
 from enclave.guest.service.hop import Dial, Hop
-from enclave.guest.service.streams import Plain, Pump, Tls, readable
+from enclave.guest.service.redirects import SecureRedirects
+from enclave.guest.service.streams import LongHandshake, Plain, Pump, Tls, readable
 from enclave.guest.service.turns import Turns
 
 if TYPE_CHECKING:
@@ -182,6 +183,8 @@ class Endpoint:
                 await outside.handshake()
         except TimeoutError:
             raise Refused("slow") from None
+        except LongHandshake:
+            raise Refused("not-tls") from None
         except ssl.SSLError as error:
             if "_ALERT_" in str(error.reason):  # it is the caller who refused
                 raise
@@ -192,6 +195,8 @@ class Endpoint:
         if len(self._admitted) >= self._most:
             raise Refused("surplus")
         self._admitted.add(connection)
+        if not (peer and peer.name.startswith("agent:")):  # whose http:// leads to mutual TLS
+            connection.turns = SecureRedirects()
         identity = (peer.name, peer.spiffe_id) if peer else None
         return Plain(await self._reach_server(connection, identity)), outside
 

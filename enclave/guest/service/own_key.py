@@ -7,15 +7,16 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from attest.wire import certification
 from attest.wire.keys import CURVE
-from enclave.contract import service
+from enclave.contract import layout, service
 from enclave.contract.config import Config
-from enclave.contract.service import Address
+from enclave.contract.service import Address, Route
 from enclave.guest.broker import errors_as_outages
 from enclave.guest.child import UNDER_GRAMINE
 from enclave.guest.failures import Failure
@@ -27,7 +28,7 @@ from enclave.guest.service.front import Front
 from enclave.guest.service.hop import Hop, LoopbackHop, dial
 from enclave.guest.service.inherited import inherited_listeners
 from enclave.guest.service.notices import Notices
-from enclave.guest.service.supervising import ask_broker, trust, unknown_caller
+from enclave.guest.service.supervising import ask_broker, skip_proxies, trust, unknown_caller
 
 
 class OwnKey:
@@ -49,7 +50,8 @@ class OwnKey:
         self._loop.set_exception_handler(lambda *_: None)  # its log could show the host a name
         listen, most = config["listen"], int(config["limits"]["connections"] or 0)
         self._runners = {each["port"]: service.spare_address(n) for n, each in enumerate(listen)}
-        self._front = Front(listen, most, hop, dial, self._spare, Notices(config).tell)
+        self._tell = Notices(config).tell
+        self._front = Front(listen, most, hop, dial, self._spare, self._tell)
 
     @errors_as_outages()
     def certify(self) -> None:
@@ -68,6 +70,9 @@ class OwnKey:
 
             certificate, as_server = local_server(routes.values(), self._folder)
             trust(certificate, self._config)
+            skip_proxies(self._config)
+            if UNDER_GRAMINE:
+                self._keep_ports_inside(routes)
         self._work = self._loop.create_task(self._front.work(routes, as_server))
         self._work.add_done_callback(_stop_if_failed)
         _thread.start_new_thread(self._run, ())
@@ -84,6 +89,16 @@ class OwnKey:
             return self._front.endpoint.callers.at(address)
         except KeyError:
             raise unknown_caller() from None
+
+    def _keep_ports_inside(self, routes: Mapping[Address, Route]) -> None:
+        """A client that skips /etc/hosts would send plain text wherever the host's DNS says."""
+        from enclave.guest.shim.network import agents_ports
+
+        leave = {rule["port"] for rule in self._config["network"] if not rule["agent"]}
+        leave |= {layout.RUNNER_ADDRESS[1], layout.BROKER_ADDRESS[1]}
+        for (_, port), route in routes.items():
+            if port not in leave:
+                agents_ports[port] = partial(self._tell, "bypassed", route.gateway[1], route.host)
 
     async def _spare(self, port: int) -> socket.socket:
         return await dial(self._runners[port])

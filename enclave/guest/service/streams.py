@@ -16,7 +16,13 @@ from enclave.guest.service.turns import Turns
 
 _READ_BYTES = 64 * 1024
 _RECORD_BYTES = 16 * 1024
+# Python's `ssl` takes a missing close_notify, and even a reset, for a clean end. This it cannot.
+_BAD_RECORD = b"\x17\x03\x03\x00\x11" + bytes(0x11)
 _IDLE_CHECKS = 60  # counting them spares each read a look at the clock, which leaves an enclave
+
+
+class LongHandshake(OSError):
+    """The peer has sent more than any handshake needs."""
 
 
 async def readable(*sockets: socket.socket) -> socket.socket:
@@ -43,6 +49,7 @@ class Plain:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self.is_inside = True  # so the socket's own end and its reset can be believed
         self.early = b""  # received before the pump started
         self.at_end = False  # the peer has ended its stream, and nothing was cut off
 
@@ -80,20 +87,23 @@ class Tls(Plain):
         is_inside: bool = False,
     ) -> None:
         super().__init__(connection)
-        self._is_inside = is_inside
+        self.is_inside = is_inside
         self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
         self.session = context.wrap_bio(self._in, self._out, server_name is None, server_name)
 
     async def handshake(self, received: bytes = b"") -> None:
         """Raises `ssl.SSLError`, or another `OSError` if the peer goes away."""
-        loop = asyncio.get_running_loop()
+        loop, total = asyncio.get_running_loop(), 0
         while True:
-            self._in.write(received)
+            total += self._in.write(received)
             try:
                 self.session.do_handshake()
                 break
             except ssl.SSLWantReadError:
                 await loop.sock_sendall(self.socket, self._out.read())
+            # A read that need not wait gives the loop no turn, so a time limit is not enough.
+            if total > service.HANDSHAKE_BYTES:
+                raise LongHandshake
             if not (received := await loop.sock_recv(self.socket, _READ_BYTES)):
                 raise ConnectionResetError
         await loop.sock_sendall(self.socket, self._out.read())
@@ -103,7 +113,7 @@ class Tls(Plain):
         if data := self.socket.recv(_READ_BYTES):
             self._in.write(data)
             return self._decrypt()
-        if not self._is_inside:
+        if not self.is_inside:
             raise ConnectionResetError
         self.at_end = True
         return b""
@@ -134,9 +144,13 @@ class Tls(Plain):
         """close_notify has said it. The runner takes the socket's end for the connection's."""
 
     def cut(self) -> None:
+        alert = self._out.read()  # which tells the peer why
         with suppress(OSError):
-            self.socket.send(self._out.read())  # an alert, which tells the peer why
-        self.socket.close()
+            self.socket.send(alert or (_BAD_RECORD if self.is_inside else b""))
+        if self.is_inside:
+            super().cut()
+        else:
+            self.socket.close()
 
 
 class Pump:
@@ -189,7 +203,7 @@ class Pump:
         """Still deliver what that end sent before it closed, such as HTTP's 413."""
         other = self._inward if flow is self._outward else self._outward
         # A failed write takes the error that the next read would have given.
-        other.was_reset |= type(flow.sink) is Plain and not isinstance(error, BrokenPipeError)
+        other.was_reset |= flow.sink.is_inside and not isinstance(error, BrokenPipeError)
         self.flow_ended()
 
     def close(self, *, is_idle: bool = False) -> None:
@@ -240,7 +254,7 @@ class _Flow:
             self.unsent = self.sink.encode(data and self.passing(data), source.at_end)
         except BlockingIOError:
             return False
-        except OSError:
+        except (OSError, MemoryError):  # to go on would leave a hole in the stream
             self.pump.close()
             return False
         self._write()
@@ -260,6 +274,9 @@ class _Flow:
         except OSError as error:
             self.stop()
             pump.sink_failed(self, error)
+            return
+        except MemoryError:  # what was sent is no longer known
+            pump.close()
             return
         if self.is_whole:
             self.stop()

@@ -39,6 +39,18 @@ def trust(certificate: str, config: Config) -> None:
             delivery.variables.setdefault(os.fsencode(name), ROOTS.encode())
 
 
+def skip_proxies(config: Config) -> None:
+    """A proxy that the agent's variables name would be sent its plain text for another agent."""
+    own = {os.fsdecode(name): os.fsdecode(value) for name, value in delivery.variables.items()}
+    given = {**config["agent"]["env"], **own}
+    if any(name.lower().endswith("_proxy") for name in given):
+        hosts = sorted({rule["host"] for rule in config["network"] if rule["agent"]})
+        for name, other in (("no_proxy", "NO_PROXY"), ("NO_PROXY", "no_proxy")):
+            before = given.get(name, given.get(other, ""))
+            after = before if before == "*" else ",".join(filter(None, (before, *hosts)))
+            delivery.variables[name.encode()] = os.fsencode(after)
+
+
 def unknown_caller() -> Refusal:
     """For an address that no caller was given."""
     return Refusal(

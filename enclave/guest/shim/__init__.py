@@ -34,6 +34,6 @@ BY_DESCRIPTOR = (
     *("lockable", "lock", "flock", "map", "publish", "fetch", "refresh"),
     *("claim", "refuse", "forked", "reaped", "signalled", "leave", "ping"),
 )
-NETWORK = ("bind", "listen", "connect", "accept", "name", "room")
+NETWORK = ("bind", "listen", "connect", "accept", "name", "linger", "room")
 MEASURED = ("verify", "listing")
 OPERATIONS = ("join", "attach", *BY_NAME, *BY_DESCRIPTOR, *NETWORK, *MEASURED)

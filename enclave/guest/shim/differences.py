@@ -189,8 +189,8 @@ DIFFERENCES = {
         "a TCP connection",
         "between the agent's own sockets",
         "has no urgent data, ignores its backlog and options other than time-outs, "
-        "`SO_REUSEADDR`, `SO_REUSEPORT` and `IPV6_V6ONLY`, and is reset if a signal ends its "
-        "process",
+        "`SO_REUSEADDR`, `SO_REUSEPORT`, `IPV6_V6ONLY` and a connected socket's `SO_LINGER` of 0, "
+        "and is reset if a signal ends its process",
         "Do not depend on these",
     ),
     "loopback_udp": Difference(

@@ -102,6 +102,8 @@ class _Backlog(Channel):
 
 _bound: "dict[int, list[Socket]]" = {}  # by port
 _ports = cycle(_FREE_PORTS)
+# Ports that only other agents have, each with how to report a connection to another address.
+agents_ports: dict[int, Callable[[], None]] = {}
 
 
 def listeners_at(target: Address) -> "list[Socket]":
@@ -120,6 +122,7 @@ class Socket(End):
         self.peer: Address | None = None
         self.on_change: Callable[[], None] | None = None
         self.resets = False  # whether closing it tells the peer that the stream was cut
+        self.aborts = False  # whether the agent has asked for that, with SO_LINGER
 
     @property
     def backlog(self) -> _Backlog | None:
@@ -210,7 +213,7 @@ class Socket(End):
 
     def release(self, process: Process) -> None:
         # The host can end any process, and half of a reply must not pass for all of it.
-        self.resets = process.is_ending and not process.has_left
+        self.resets = self.aborts or (process.is_ending and not process.has_left)
         super().release(process)
 
     def close(self) -> None:
@@ -257,6 +260,9 @@ def connect(process: Process, number: int, family: int, options: int, _: int, da
     host, port = Address.parse(family, data)
     target = Address({_ANY4: LOCAL4, _ANY6: _LOCAL6}.get(host, host), port)
     if not target.is_inside:
+        if report := agents_ports.get(port):  # the host's resolver may have given that address
+            report()
+            fail(errno.ENETUNREACH)
         return ELSEWHERE
     return _change(process, number, family, options, lambda socket: socket.connect(target))
 
@@ -276,6 +282,10 @@ def name(process: Process, number: int, of_peer: int, *_: Any) -> Reply:
     socket = process.get(number, Socket)
     address = (socket.peer or fail(errno.ENOTCONN)) if of_peer else socket.address
     return len(packed := address.pack(socket.family)), 0, packed
+
+
+def linger(process: Process, number: int, aborts: int, *_: Any) -> None:
+    process.get(number, Socket).aborts = bool(aborts)
 
 
 def room(process: Process, _: int, _a: int, _b: int, _c: int, numbers: bytes) -> bytes:

@@ -130,6 +130,8 @@ class KeyHolder(RunService):
                 (asked, began), self._asked = self._asked, None
                 signer = from_jwk(broker.statement_key)
                 answer = certification.Certification(message.statement, signer, asked)
+                if answer.agent != self._config.agent.name:  # the jail chose the lease
+                    raise ValueError("it certifies another agent")
                 front.endpoint.certify(Certified.of(answer, self._held.key), began + answer.seconds)
             case service.Begin() if not self._has_begun:
                 return {"local": self._begin(front)}

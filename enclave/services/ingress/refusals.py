@@ -22,6 +22,7 @@ _OF_CALLERS: dict[str, str] = {
 _OF_AGENTS: dict[str, str] = {
     "wrong-agent": "the server there did not prove to be the agent that the rule names",
     "revoked-agent": "that agent's run is revoked, or policy does not let this one call it",
+    "bypassed": "the agent dialled another address on that agent's port, or on 80 for its 443",
     "idle": _OF_CALLERS["idle"],
     "uncertified": _OF_CALLERS["uncertified"],
 }

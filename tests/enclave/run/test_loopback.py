@@ -94,6 +94,24 @@ print(client.recv(9), client.getsockname()[0][:4])
 """,
         ["b'out' 127."],
     ),
+    "a reply that is aborted does not read as whole": (
+        """
+for is_on in 1, 0:
+    client, server = pair()
+    server.setsockopt(SOL_SOCKET, SO_LINGER, struct.pack('2i', 1, 0))
+    server.setsockopt(SOL_SOCKET, SO_LINGER, struct.pack('2i', is_on, 0))
+    server.sendall(b'half'), server.close()
+    print(client.recv(9), error_of(lambda: client.recv(9) or None))
+""",
+        ["b'half' ECONNRESET", "b'half' None"],
+    ),
+    "no look-up of localhost needs a resolver": (
+        """
+for family in AF_UNSPEC, AF_INET, AF_INET6:
+    print(*(each[4][0] for each in getaddrinfo('localhost', 1, family, SOCK_STREAM)))
+""",
+        ["127.0.0.1", "127.0.0.1", "::ffff:127.0.0.1"],
+    ),
     "half-close, peeking and time-outs": (
         """
 client, server = pair()

@@ -123,6 +123,12 @@ static long set_option(struct description *it, int level, int option, void *valu
     struct timeval *time = value;
     if ((bit || is_timeout) && (!value || length < (int)(bit ? sizeof(int) : sizeof *time)))
         return -EINVAL;
+    if (level == SOL_SOCKET && option == SO_LINGER && it->kind == STREAM) {
+        struct linger *linger = value; /* with no time, it makes `close` a reset */
+        if (!value || length < (int)sizeof *linger)
+            return -EINVAL;
+        return ASK(LINGER, it->id, linger->l_onoff && !linger->l_linger);
+    }
     if (bit)
         it->tcp.options = *(int *)value ? it->tcp.options | bit : it->tcp.options & ~bit;
     if (is_timeout)

@@ -87,6 +87,7 @@ def test_each_name_has_its_own_address_and_an_address_stands_for_itself():
     assert plan.files["/etc/hosts"].splitlines()[2:] == [
         b"127.77.0.1 a.example",
         b"127.77.0.2 b.example",
+        b"::ffff:127.0.0.1 localhost",
     ]
     book = AddressBook(plan)
     assert [(book.host_at(at.address, at.port), at.port) for at in plan.listeners[2:]] == rules

@@ -46,6 +46,7 @@ class Tap:
                 near, far = self.listener.accept()[0], socket.create_connection(target)
             except OSError:
                 return
+            self.latest = near
             for ends in ((near, far), (far, near)):
                 threading.Thread(target=self._copy, args=ends, daemon=True).start()
 
@@ -84,6 +85,50 @@ def test_http_and_https_both_reach_the_agent_and_the_host_reads_neither(estate, 
     assert caller.output.split() == [b"agent:intake"] * len(urls)
     assert len(tap.seen) > 4000
     assert not any(text in tap.seen for text in (b"private-path", b"agent:intake", b"spiffe"))
+
+
+ASTRAY = f"""
+    import errno, socket, urllib.request
+    print(socket.getaddrinfo("{NAME}", 80, socket.AF_INET6, socket.SOCK_STREAM)[0][4][0])
+    print(urllib.request.urlopen("http://{NAME}").read().decode())
+    print(errno.errorcode[socket.socket().connect_ex(("127.77.254.1", 80))])
+"""
+
+
+@outside_vms
+def test_no_proxy_or_resolver_leads_plain_text_astray(estate, triage, backend):
+    agent = {"env": {"HTTP_PROXY": "http://127.0.0.1:3128", "NO_PROXY": "other.example"}}
+    intake = estate.build("intake", backend, agent=agent, network=[RULE])
+    with estate.serving(triage, WEB) as server:
+        caller = estate.start(intake, ASTRAY, connect_to=to(server.address))
+        caller.future.result(90)
+    mapped, name, error = caller.output.decode().split()
+    assert (mapped, name) == ("::ffff:127.77.253.1", "agent:intake")
+    if backend == "gramine-direct":  # where the resolver, and every address outside, is the host's
+        assert (error, caller.refusals()) == ("ENETUNREACH", {("bypassed", NAME)})
+
+
+@outside_vms
+def test_a_reply_that_the_host_cuts_does_not_read_as_whole(estate, triage, backend):
+    intake = estate.build("intake", backend, network=[RULE])
+    endless = WEB.replace(".encode())", ".encode()), self.rfile.read()")
+    fetch = f"""
+        import urllib.request
+        for scheme in "http", "https":
+            reply = urllib.request.urlopen(scheme + "://{NAME}")
+            print(reply.read(12).decode(), flush=True)
+            try:
+                print(reply.read())
+            except OSError:
+                print("cut", flush=True)
+    """
+    with estate.serving(triage, endless) as server, (tap := Tap(server.address)).listener:
+        caller = estate.start(intake, fetch, connect_to=to(tap.address))
+        for count in (1, 2):
+            eventually(lambda count=count: caller.output.count(b"agent:intake") == count)
+            tap.latest.shutdown(socket.SHUT_WR)
+        caller.future.result(60)
+    assert caller.output.split() == [b"agent:intake", b"cut"] * 2
 
 
 def test_another_agent_cannot_answer_for_the_one_in_the_rule(estate, intake):

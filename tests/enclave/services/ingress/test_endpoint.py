@@ -10,6 +10,7 @@ import pytest
 
 from attest.base.certificates import Credential, server_extensions
 from enclave.contract import service
+from enclave.guest.service import draining
 from enclave.guest.service.endpoint import Certified, Endpoint
 from enclave.guest.service.hop import LoopbackHop
 from tests.support import until
@@ -82,3 +83,38 @@ async def test_a_withheld_renewal_closes_every_connection(scene):
     with pytest.raises(ConnectionError):
         await scene.connect()
     assert scene.refusals == ["uncertified"] * 2
+
+
+async def test_a_handshake_cannot_be_padded_out(scene):
+    await scene.connect(tls=False)
+    hello = b"\x01\x01\x00\x00" + bytes(8000)  # the start of one that claims 64 KiB
+    scene.writers[0].write(b"".join(b"\x16\x03\x01\x00\x01%c" % byte for byte in hello))
+    await until(lambda: scene.refusals)
+    assert scene.refusals == ["not-tls"]
+
+
+async def accepted_by_agent(scene):
+    scene.agent.listen()
+    await scene.connect()
+    accepted = (await asyncio.to_thread(scene.agent.accept))[0]
+    accepted.settimeout(10)
+    await until(lambda: all(each.pump for each in scene.endpoint.connections))
+    return accepted
+
+
+async def test_a_drain_does_not_pass_withheld_bytes_off_as_an_empty_stream(scene):
+    with await accepted_by_agent(scene) as accepted:
+        await draining.drain(scene.endpoint.connections, 0)
+        with pytest.raises(ConnectionResetError):
+            accepted.recv(1)
+
+
+async def test_a_lack_of_memory_cuts_a_stream_and_leaves_no_hole(scene, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    with await accepted_by_agent(scene) as accepted:
+        monkeypatch.setattr("enclave.guest.service.streams.Plain.encode", fail)
+        scene.writers[0].write(b"lost")
+        with pytest.raises(ConnectionResetError):
+            await asyncio.to_thread(accepted.recv, 1)

@@ -1,7 +1,12 @@
 """What the jail can reach in a VM, whose runner holds the key."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from attest.wire import certification
+from enclave.contract import service
+from enclave.services.ingress import holder
 from tests.enclave.services.ingress.conftest import as_root
 from tests.enclave.services.ingress.estate import SERVER, listening
 
@@ -34,3 +39,16 @@ def test_in_a_vm_the_jail_gets_no_key_forges_no_answer_and_takes_no_caller(estat
         "The runner refused that message about the TLS key.",
         "no callers here",
     ]
+
+
+async def test_in_a_vm_the_key_serves_under_no_other_agents_name(monkeypatch):
+    """The jail names the lease, so it could bring the broker's true answer for an accomplice's."""
+    answer = SimpleNamespace(agent="accomplice")
+    monkeypatch.setattr(certification, "Certification", lambda *_: answer)
+    monkeypatch.setattr(holder, "from_jwk", lambda key: key)
+    config = SimpleNamespace(
+        agent=SimpleNamespace(name="triage"), broker=SimpleNamespace(statement_key={})
+    )
+    runner = SimpleNamespace(_config=config, _asked=({}, 0.0))
+    with pytest.raises(ValueError, match="certifies another agent"):
+        await holder.KeyHolder._obey(runner, None, service.Certify(statement="signed"))

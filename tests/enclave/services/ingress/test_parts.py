@@ -102,5 +102,6 @@ def test_an_agents_name_leads_inside_however_it_is_looked_up():
     inside = AddressBook(plan).address_for("a.example")
     assert {(inside, 80), (inside, 443)} == plan.routes.keys()
     lines = [line for line in os.fsdecode(plan.files["/etc/hosts"]).splitlines() if "a.ex" in line]
-    assert lines == [f"{inside} a.example", f"{inside} a.example."]
+    names = ("a.example", "a.example.")
+    assert lines == [f"{form}{inside} {name}" for form in ("", "::ffff:") for name in names]
     assert inside not in {each.address for each in plan.listeners}

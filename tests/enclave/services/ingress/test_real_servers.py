@@ -96,6 +96,9 @@ async def test_fastapi_streams_talks_and_cannot_be_told_another_caller(estate, b
             assert name == "client:ops"
             assert (await who(guest, f"{host}:{port}"))[0] == "client:guest"
 
+            moved = await ops.get("/who/")  # which FastAPI redirects to http://
+            assert (moved.url.scheme, (await moved.json())[0]) == ("https", "client:ops")
+
             events = await ops.get("/events")
             assert await events.content.readline() == b"first\n"
             async with guest.ws_connect("/socket") as socket:
