@@ -182,8 +182,7 @@ class _Build:
             except BadInput as error:
                 self._warnings.append(f"{error.cause} The next build may choose other versions.")
         self._warnings += [warning for layer in layers for warning in layer.summary.warnings]
-        if config.listen and (seconds := config.limits.time) and seconds < 3600:
-            self._warnings.append(f"`time` under [limits] ends this service after {seconds:g} s.")
+        self._warnings += _used_up(config) if config.listen else []
         warnings = tuple(dict.fromkeys(self._warnings))
         value, enclave, request = msgspec.structs.astuple(measured or Measurement(digest))
         listing = *selection.listing(), tuple(lock.folders)
@@ -253,3 +252,14 @@ def _check_output(output: Path) -> None:
     if output.exists() and not replaceable:
         cause = f"{output} exists and is not a bundle."
         raise BadInput(cause, "Choose another name for the output.")
+
+
+def _used_up(config: BundleConfig) -> list[str]:
+    """The limits that are for a whole run, which a service meets sooner or later."""
+    time, egress = config.limits.time, config.limits.egress
+    warnings = [
+        time and f"`time` under [limits] ends this service after {time:.10g} s.",
+        egress and f"`egress` under [limits] ends this service at {egress:,} bytes, replies too.",
+        config.exec and f"`calls` under [exec] gives this service {config.exec.calls:,} in all.",
+    ]
+    return [each for each in warnings if isinstance(each, str)]

@@ -171,3 +171,11 @@ def test_a_damaged_elf_file_is_no_crash():
             damaged[chance.randrange(min(len(damaged), 900))] = chance.randrange(256)
         outcomes.add(type(elf.read_linkage(BytesIO(damaged))))
     assert outcomes == {elf.Linkage, type(None)}
+
+
+@pytest.mark.slow
+def test_a_service_is_told_of_each_limit_that_it_would_use_up(tmp_path):
+    limits = '[limits]\ntime = "7d"\negress = "1GiB"\n'
+    listen = '[[listen]]\nport = 8000\nnames = ["localhost"]\nallow = ["client:ops"]\n'
+    built = build(write_agent(tmp_path / "agent", {"enclave.toml": MANIFEST + limits + listen}))
+    assert [each.split()[0] for each in built.warnings] == ["`time`", "`egress`"]
