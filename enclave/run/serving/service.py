@@ -239,10 +239,10 @@ class Service:
             self._leases = LeaseFiles(folder, self._order)
 
     def _check(self, staged: StagedBundle) -> None:
-        if self._order:
-            require_lasting(staged.config)
         if self._fall_back:  # or else the agent could choose its next run's rules and limits
             check_beside_bundle(staged.source, self._mounts, {"--fall-back": self._fall_back})
+        if self._order:
+            require_lasting(staged.config)
 
     def _require_replaceable(self, new: StagedBundle) -> None:
         self._check(new)

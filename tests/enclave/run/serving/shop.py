@@ -87,7 +87,7 @@ class Shop(Deployment):
             self.enrol(self.url)
             yield
 
-    def build(self, name, build, *, state=False, backend=None, limits=None, **agent):
+    def build(self, name, build, *, files=(), backend=None, limits=None, **agent):
         """An allowed bundle, and its measurement."""
         if (name, build) not in self._built:
             manifest = write_agent(
@@ -96,7 +96,7 @@ class Shop(Deployment):
                 agent={"name": "shop", "host_args": False, "env": {"BUILD": build}, **agent},
                 listen=[{"port": 8000, "names": ["127.0.0.1"], "allow": ["client:ops"]}],
                 attestation={"tpm": False},
-                files=STATE if state else [],
+                files=list(files),
                 limits=limits or {},
             )
             file, identity = self.host / f"{name}-{build}.bundle", self.broker / "identity.json"

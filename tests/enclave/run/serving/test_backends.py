@@ -1,4 +1,4 @@
-"""uvicorn hands over under load, and comes back after a kill, on every backend."""
+"""uvicorn hands over under load, and comes back after a kill, under Gramine and in a VM."""
 
 import asyncio
 
@@ -9,7 +9,7 @@ from enclave.backends.measuring import read_bundle
 from enclave.run.runner import Runner
 from enclave.run.serving.service import Service
 from tests.agents import probe
-from tests.enclave.services.ingress.conftest import backend, estate
+from tests.enclave.services.ingress.conftest import BACKENDS, backend, estate
 from tests.enclave.services.ingress.estate import PORT, listening
 from tests.support import until
 from tests.tools import tool
@@ -35,6 +35,7 @@ API = """
 PATIENCE = 300
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:], indirect=True)  # the other tests use sim
 async def test_uvicorn_hands_over_with_no_failed_request(estate, backend):
     bundle, _ = estate.build(
         backend=backend,

@@ -70,7 +70,22 @@ def test_a_host_that_misuses_the_options_is_told_before_anything_starts(shop):
         ]:
             refused = shop.as_host("run", bundle, "--broker", shop.url, *words)
             assert (refused.returncode, complaint in refused.stderr) == (125, True)
-    brief, _ = shop.build("brief", "one", limits={"time": "10m"})
-    refused = shop.as_host("run", brief, "--broker", shop.url, "--order", "0" * 32)
-    assert (refused.returncode, "every 600 s" in refused.stderr) == (125, True)
     assert "shop has no live run" in shop.as_host("replace", bundle).stderr
+
+
+def refusal_of_a_batch_agent_made_to_listen(shop, *words):
+    files = [{"path": "/out", "mode": "write"}]
+    bundle, _ = shop.build("batch", "one", files=files, limits={"time": "10m"})
+    own = "--order", "0" * 32, "--mount", f"/out={shop.host / 'out'}"
+    refused = shop.as_host("run", bundle, "--broker", shop.url, *own, *words)
+    assert refused.returncode == 125
+    return refused.stderr
+
+
+def test_no_order_keeps_a_service_running_that_its_time_limit_would_soon_end(shop):
+    assert "every 600 s" in refusal_of_a_batch_agent_made_to_listen(shop)
+
+
+def test_no_build_is_kept_where_the_agent_can_write(shop):
+    refusal = refusal_of_a_batch_agent_made_to_listen(shop, "--fall-back", shop.host / "out/last")
+    assert "which the agent can write to as /out" in refusal

@@ -7,8 +7,7 @@ import socket
 import pytest
 
 from tests.deployment import succeed
-from tests.enclave.backends.gramine.support import needs_gramine
-from tests.enclave.run.serving.shop import Load
+from tests.enclave.run.serving.shop import STATE, Load
 from tests.support import eventually
 
 pytestmark = pytest.mark.slow
@@ -17,7 +16,7 @@ WITH_STATE = ("--output", "/state")
 
 
 def memory(shop, build, backend="sim"):
-    return shop.build(f"memory-{backend}", build, state=True, backend=backend)
+    return shop.build(f"memory-{backend}", build, files=STATE, backend=backend)
 
 
 def start(shop, build, order, *words, **options):
@@ -42,8 +41,8 @@ def test_a_build_with_no_state_starts_beside_the_old_one(shop):
     assert runner.stop()["denials"] == []  # though its probes were answered all along
 
 
-@pytest.mark.parametrize("backend", ["sim", pytest.param("gramine-direct", marks=needs_gramine)])
-def test_a_build_with_state_takes_over_while_callers_wait_and_no_write_is_lost(shop, backend):
+def test_a_build_with_state_takes_over_while_callers_wait_and_no_write_is_lost(shop):
+    backend = "gramine-direct" if shutil.which("gramine-direct") else "sim"
     one, two = memory(shop, "one", backend), memory(shop, "two", backend)
     order = shop.order(one, options=WITH_STATE)
     runner = start(shop, one, order, "--backend", backend).ready()
@@ -88,34 +87,28 @@ def test_a_restart_on_systemds_socket_fails_no_request(shop):
         assert sorted(second.ask().split()) == sorted(load.written)
 
 
-def test_a_second_runner_stands_by_and_holds_callers_as_a_new_pod_does(shop):
-    one, two = memory(shop, "one"), memory(shop, "two")
-    order = shop.order(one, two, options=WITH_STATE)
-    old = start(shop, one, order, "--standby").ready()
-    with Load(old) as load:
-        new = start(shop, two, order, "--standby").ready("/ready-or-standby")
-        assert (new.probe("/ready"), new.probe("/live"), new.probe("/other")) == (503, 200, 404)
-        load.runner = new
-        load.goes_on()  # on the connection that is kept alive, as during the old pod's preStop
-        assert old.stop()["closed"]
-        new.ready()
-    assert (load.failures, load.builds[-1]) == ([], "two")
-    assert sorted(new.ask().split()) == sorted(load.written)
-
-
-def test_a_new_pod_whose_build_fails_to_start_runs_the_last_one_that_served(shop):
-    one, crashes = memory(shop, "one"), memory(shop, "crashes")
+def test_a_new_pod_holds_callers_and_falls_back_if_its_build_cannot_start(shop):
+    one, two, crashes = (memory(shop, each) for each in ("one", "two", "crashes"))
     order = shop.order(one, crashes, options=WITH_STATE)
     words = "--standby", "--fall-back", (copy := shop.host / order / ".last-served.bundle")
-    old = start(shop, one, order, *words).ready()
-    with Load(old) as load:
-        eventually(copy.exists)
-        unknown = start(shop, memory(shop, "two"), order, *words)
-        assert unknown.report()["code"] == "order-mismatch"  # so it never becomes ready
-        load.runner = new = start(shop, crashes, order, *words).ready("/ready-or-standby")
+
+    def roll_out(load, build):
+        old, new = load.runner, start(shop, build, order, *words).ready("/ready-or-standby")
+        assert (new.probe("/ready"), new.probe("/live"), new.probe("/other")) == (503, 200, 404)
+        load.runner = new
         assert old.stop()["closed"]
-    assert (load.failures, {*load.builds}) == ([], {"one"})
-    assert sorted(new.ask().split()) == sorted(load.written)
-    assert "takes its place. It exited with status 7" in new.log.read_text()
-    assert [run["measurement"] for run in shop.runs_of(order)] == [one[1], crashes[1], one[1]]
-    assert copy.read_bytes() == one[0].read_bytes()
+        load.goes_on()
+        return new
+
+    with Load(start(shop, one, order, *words).ready()) as load:
+        eventually(copy.exists)
+        assert start(shop, two, order, *words).report()["code"] == "order-mismatch"
+        assert "takes its place. It exited with status 7" in roll_out(load, crashes).log.read_text()
+        assert {*load.builds} == {"one"}
+        shop.admin("change_order", order, add=[two[1]])
+        last = roll_out(load, two)
+    assert (load.failures, load.builds[-1]) == ([], "two")
+    assert sorted(last.ask().split()) == sorted(load.written)
+    began = [run["measurement"] for run in reversed(shop.runs_of(order))]
+    assert began == [each[1] for each in (one, crashes, one, two)]
+    eventually(lambda: copy.read_bytes() == two[0].read_bytes())
