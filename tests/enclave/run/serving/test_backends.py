@@ -1,4 +1,4 @@
-"""uvicorn hands over under load, and comes back after a kill, under Gramine and in a VM."""
+"""uvicorn hands over under load, and comes back after a kill, on sim and in a VM."""
 
 import asyncio
 
@@ -35,7 +35,7 @@ API = """
 PATIENCE = 300
 
 
-@pytest.mark.parametrize("backend", BACKENDS[1:], indirect=True)  # the other tests use sim
+@pytest.mark.parametrize("backend", BACKENDS[::2], indirect=True)  # test_rollout.py has Gramine
 async def test_uvicorn_hands_over_with_no_failed_request(estate, backend):
     bundle, _ = estate.build(
         backend=backend,
