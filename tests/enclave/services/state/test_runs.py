@@ -2,10 +2,12 @@
 
 import asyncio
 import sqlite3
+from argparse import Namespace
 from contextlib import closing
 
 import pytest
 
+from enclave.cli.broker import orders, states
 from tests.enclave.services.sealed.support import new_owner, read_tree
 
 pytestmark = pytest.mark.slow
@@ -183,7 +185,7 @@ async def test_hard_links_come_back_as_one_file(each_backend, stage):
 
 
 @pytest.mark.parametrize("variant", [{"checkpoint_every": "0.2s"}])
-async def test_the_owner_sees_that_checkpoints_fail_until_they_work_again(stage):
+async def test_the_owner_sees_that_checkpoints_fail_until_they_work_again(stage, capsys):
     order = await stage.order()
     code = """
     checkpoint()
@@ -205,6 +207,12 @@ async def test_the_owner_sees_that_checkpoints_fail_until_they_work_again(stage)
     folder.rename(aside)
     folder.symlink_to(aside)  # which the runner refuses
     assert (await asyncio.wait_for(failing(True), 60)).code == "host-failed"
+    for commands in (orders, states):
+        for as_json, text in ((False, "FAILING since"), (True, "host-failed")):
+            await commands._show.function(
+                Namespace(id=order, order=order, json=as_json), stage.broker
+            )
+            assert text in capsys.readouterr().out
     folder.unlink()
     await asyncio.wait_for(failing(False), 60)
     running.cancel()
