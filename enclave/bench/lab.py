@@ -25,6 +25,7 @@ from enclave.bench.processes import Command, Timed, call, output_tail, server, t
 from enclave.bench.program import Job, Program, plain_program
 from enclave.bench.rounds import Failed
 from enclave.bench.subject import Subject, built_in
+from enclave.builder.vm import cached_image
 from enclave.bundle.read import hash_bundle
 from enclave.events.report import Report
 from enclave.jail.spec import Mount
@@ -85,7 +86,8 @@ class Deployment:
             # The host is the owner here, and the grant goes when the benchmark ends.
             exposed = exposures(hash_bundle(path).config)
             waivers = [f"--waive={each.name}" for each in exposed]
-            self.as_owner("broker", "allow", path, *waivers, *allow)
+            image = [f"--vm={cached_image().folder}"] if get_backend(backend).in_vm else []
+            self.as_owner("broker", "allow", path, *waivers, *image, *allow)
             self._bundles[backend] = path
         return self._bundles[backend]
 

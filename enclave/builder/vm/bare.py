@@ -25,7 +25,9 @@ def bare_boot(
 
     root = cached("bare", system.name, fill) / "root"
     line = "console=ttyS0 quiet panic=-1 no_timer_check root=/dev/nvme0n1 ro rootwait"
-    python = f"init=/usr/bin/python3 -- -I -c print('{FIRST_LINE.decode()}')"
+    # It waits, because the panic at its exit would drop what the serial port has yet to send.
+    code = f"print('{FIRST_LINE.decode()}');__import__('time').sleep(1)"
+    python = f"init=/usr/bin/python3 -- -I -c {code}"
     return [
         *qemu.plain(machine, accelerator),
         *("-drive", f"if=none,id=root,format=raw,readonly=on,file={qemu.escaped(root)}"),
