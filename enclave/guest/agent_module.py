@@ -1,21 +1,22 @@
-"""`import enclave_agent`: the little that an agent may ask of its supervisor."""
+"""`import enclave_agent`: the little that an agent may ask of its supervisor.
 
+`importer.AgentModuleFinder` loads this in whichever of the agent's processes asks for it.
+"""
+
+import json
 import marshal
-import sys
-from collections.abc import Mapping, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from collections.abc import Mapping
 from typing import Any
 
 from enclave.contract import layout
 from enclave.contract.config import Config, Exec
 from enclave.guest.failures import Outage, Refusal
 
-NAME = "enclave_agent"
 
-
-def offer(config: Config) -> None:
-    """Make the module importable."""
+def contents() -> dict[str, object]:
+    """What the module holds, which depends on the manifest."""
+    with open(layout.CONFIG, "rb") as file:
+        config: Config = json.load(file)
     members: dict[str, object] = {"token": token, "Refused": Refusal, "Unavailable": Outage}
     members |= dict.fromkeys(("run_code", "code_tool"), _no_room)
     members["caller"] = _no_listener
@@ -27,7 +28,7 @@ def offer(config: Config) -> None:
         members |= caller_members(_ask)
     if config["exec"]:
         members |= _room_members(config["exec"])
-    sys.meta_path.append(_LastResort(members))
+    return members | {"__all__": list(members)}
 
 
 def token(audience: str) -> str:
@@ -93,27 +94,3 @@ def _no_state() -> None:
 
 def _no_listener(*_: object) -> None:
     raise Outage("no-listen", "This agent has no callers: add [[listen]] to its manifest.")
-
-
-class _LastResort:
-    """Finds and loads the module, unless anything else has one of that name."""
-
-    def __init__(self, members: dict[str, object]) -> None:
-        self._members = members
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != NAME:
-            return None
-        # A .pth file, or the agent itself, may have added finders since.
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := finder.find_spec(name, path, target):
-                return spec
-        return ModuleSpec(name, self)  # type: ignore[arg-type]
-
-    def create_module(self, _spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(self._members, __all__=list(self._members))

@@ -20,14 +20,15 @@ from posix import open as _open  # before the view wraps it
 MODULES = "/enclave/modules"
 ROOTS = f"{MODULES}/roots"
 HOOK_SETTINGS = f"{MODULES}/audit-hook"  # empty if it is off
-_HOOK = "/enclave/guest/enclave/guest/audit_hook.py"
+_GUEST = "/enclave/guest"
+_HOOK = f"{_GUEST}/enclave/guest/audit_hook.py"
 TAMPERED = 125
 
 # Under Gramine alone.
 GRAMINE_ROOTS = f"{MODULES}/gramine-roots"  # these cover the whole tree
 PRIVATE_MEMORY = "/gramine/memory"
 UNVERIFIED = "/gramine/unverified"  # the whole tree again, as the host gives it
-_VIEW = "/enclave/guest/enclave/guest/view.py"
+_VIEW = f"{_GUEST}/enclave/guest/view.py"
 
 
 def stop(path: str) -> None:
@@ -287,6 +288,40 @@ class ScriptFinder:
         return external.spec_from_file_location(fullname, self._path, loader=loader)
 
 
+class AgentModuleFinder:
+    """Finds and loads `enclave_agent`, unless anything else has a module of that name."""
+
+    def find_spec(
+        self, name: str, path: None = None, target: None = None
+    ) -> bootstrap.ModuleSpec | None:
+        if name != "enclave_agent":
+            return None
+        # A .pth file, or the agent itself, may have added finders since.
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:  # type: ignore[arg-type]
+            if spec := finder.find_spec(name, path, target):
+                return spec
+        return bootstrap.ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, _spec: object) -> None:
+        return None
+
+    def exec_module(self, module: object) -> None:
+        # The agent may have packages with the names of ours.
+        theirs = {name: sys.modules.pop(name) for name in self._names_of_ours()}
+        sys.path.insert(0, _GUEST)
+        try:
+            source = __import__("enclave.guest.agent_module", fromlist=["contents"])
+            vars(module).update(source.contents())
+        finally:
+            sys.path.remove(_GUEST)
+            for name in self._names_of_ours():
+                del sys.modules[name]
+            sys.modules.update(theirs)
+
+    def _names_of_ours(self) -> list[str]:
+        return [name for name in list(sys.modules) if name.split(".")[0] in ("enclave", "attest")]
+
+
 def _unlisted(name: str, path: str):  # type: ignore[no-untyped-def]
     """A module of the guest that stays out of `sys.modules`."""
     module = type(sys)(name)
@@ -303,6 +338,8 @@ def install() -> None:
         roots.append((root, layers.setdefault(name, Layer(name)) if name else None))
     sys.path_hooks.insert(0, IndexFinder)
     sys.path_importer_cache.clear()
+    if "agent" in layers:  # a clean room has none
+        sys.meta_path.append(AgentModuleFinder())  # type: ignore[arg-type]
     if UNDER_GRAMINE:
         sys.path_hooks.insert(1, ScriptFinder)
         _unlisted("_enclave_view", _VIEW).install()

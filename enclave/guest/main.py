@@ -12,7 +12,6 @@ from typing import NoReturn
 
 from enclave.contract import layout
 from enclave.contract.config import Agent, Config
-from enclave.guest import agent_module
 from enclave.guest.agent import Uncaught, run_agent
 from enclave.guest.child import UNDER_GRAMINE, Child, replace
 
@@ -59,7 +58,6 @@ def _become_agent(
         resource.setrlimit(resource.RLIMIT_FSIZE, file_size)
     _prepare_streams(agent, [each["path"] for each in config["files"] if each["sealed"]])
     _prepare_sockets(config)
-    agent_module.offer(config)
     try:
         run_agent(agent["entry"], args)
     except (Uncaught, KeyboardInterrupt):

@@ -51,6 +51,16 @@ async def test_tokens_are_fresh_across_renewals_and_for_granted_audiences_alone(
     assert {verifier.verify(token).lease for token in tokens} == {result.report.lease}
 
 
+async def test_a_new_interpreter_has_it_and_keeps_its_own_packages(scene, tmp_path):
+    worker = f"import sys, attest; {TOKEN}; print(sys.modules['attest'].whose)"
+    files = {"attest.py": "whose = 'mine'", "worker.py": worker}
+    code = "import subprocess, sys; subprocess.run([sys.executable, 'worker.py'], check=True)"
+    result = await scene.run(code, bundle=await another_agent(scene, tmp_path, **files))
+    assert result.exit_code == 0, result.stderr
+    token, whose = result.stdout.decode().split()
+    assert (token.count("."), whose) == (2, "mine")
+
+
 async def test_it_never_shadows_the_agents_own(scene, tmp_path):
     bundle = await another_agent(scene, tmp_path, **{"enclave_agent.py": "whose = 'mine'"})
     code = """
