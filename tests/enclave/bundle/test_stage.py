@@ -57,7 +57,8 @@ def test_a_later_run_reads_no_byte_of_the_bundle(bundle, monkeypatch):
 
 
 def test_an_equal_bundle_shares_the_copy(bundle, tmp_path):
-    assert staged_once(bundle) == staged_once(tiny_bundle(tmp_path / "b.bundle"))
+    first, second = staged_once(bundle), staged_once(tiny_bundle(tmp_path / "b.bundle"))
+    assert (second.digest, second.root, second.seal) == (first.digest, first.root, first.seal)
 
 
 @pytest.mark.parametrize(
