@@ -24,7 +24,7 @@ from tests.deployment import Deployment, succeed
 from tests.enclave.backends.gramine.support import AWKWARD_NAME, needs_gramine, write_sample
 from tests.support import enclave
 
-pytestmark = needs_gramine
+pytestmark = [needs_gramine, pytest.mark.slow]
 
 
 def member(bundle, path):
@@ -211,7 +211,6 @@ def test_without_gramine_a_build_fails_and_inspect_shows_all_but_mrenclave(built
     assert [each["name"] for each in shown["exposures"]] == ["console", "host_args", "/app/out"]
 
 
-@pytest.mark.slow
 def test_an_owner_must_waive_each_exposure_and_can_then_grant_by_signer(key, tmp_path):
     site = Deployment(tmp_path)
     manifest, identity = write_sample(tmp_path / "agent"), site.broker / "identity.json"

@@ -12,7 +12,7 @@ import pytest
 from enclave.backends.gramine import places
 from tests.enclave.backends.gramine.support import AWKWARD_NAME, Unpacked, needs_gramine, supervised
 
-pytestmark = needs_gramine
+pytestmark = [needs_gramine, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
