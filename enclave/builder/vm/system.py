@@ -72,15 +72,15 @@ def _make_initrd(tools: Tools) -> None:
     shutil.copyfile(image, tools.work / "linux")
     (tools.work / "release").write_text(version)
     (kernel / "lib").symlink_to("usr/lib")
-    tools.run("depmod", "--basedir=/work/kernel", version)
+    tools.run("depmod", "--basedir=/build/kernel", version)
     for group, names in MODULES.items():
-        options = ("--dirname=/work/kernel", f"--set-version={version}", "--show-depends", "--all")
+        options = ("--dirname=/build/kernel", f"--set-version={version}", "--show-depends", "--all")
         wanted = (name for name in names if name not in dropped)
         lines = map(str.split, tools.run("modprobe", *options, *wanted).decode().splitlines())
         paths = dict.fromkeys(words[1] for words in lines if words[0] == "insmod")
         (tree / "modules" / group).mkdir(parents=True)
         for number, path in enumerate(paths):
-            source = tools.work / path.removeprefix("/work/")
+            source = tools.work / path.removeprefix("/build/")
             shutil.copy(source, tree / "modules" / group / f"{number:02}-{source.name}")
     for name in ("dev", "proc", "root", "sys"):
         (tree / name).mkdir()

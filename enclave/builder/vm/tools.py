@@ -15,12 +15,12 @@ _ENVIRONMENT = {
     "SOURCE_DATE_EPOCH": "315532800",  # 1980, before which FAT has no dates
     "PYTHONHASHSEED": "0",
     "PYTHONDONTWRITEBYTECODE": "1",
-    "TMPDIR": "/work",
+    "TMPDIR": "/build",
 }
 
 
 class Tools(msgspec.Struct, frozen=True):
-    """Programs in `root`, which start in /work, the only folder that they can write to."""
+    """Programs in `root`, which start in /build, the only folder that they can write to."""
 
     root: Path
     work: Path
@@ -38,12 +38,12 @@ class Tools(msgspec.Struct, frozen=True):
             "--gid",
             "0",
         ]
-        command += ["--cap-drop", "ALL", "--dev", "/dev", "--chdir", "/work"]
+        command += ["--cap-drop", "ALL", "--dev", "/dev", "--chdir", "/build"]
         for name in ("lib", "lib64"):
             command += ["--symlink", f"usr/{name}", f"/{name}"]
         for place, folder in {"/usr": self.root / "usr", "/src": NATIVE, **self.views}.items():
             command += ["--ro-bind", str(folder), place]
-        command += ["--bind", str(self.work), "/work", "--", *words]
+        command += ["--bind", str(self.work), "/build", "--", *words]
         done = subprocess.run(
             command, input=stdin.encode(), capture_output=True, env=_ENVIRONMENT, umask=0o022
         )
