@@ -165,7 +165,7 @@ class Pump:
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self.quiet_checks = 0
-        self._on_close = on_close
+        self._on_close, self._turns = on_close, turns
         self._outward, self._inward = _Flow(self, agent, peer), _Flow(self, peer, agent)
         if turns:
             self._outward.passing, self._inward.passing = turns.to_caller, turns.from_caller
@@ -194,6 +194,13 @@ class Pump:
             self._outward.source.at_end = True
             self._outward.read(is_early=True)
         self.close()
+
+    def source_reset(self, flow: "_Flow") -> None:
+        """Many HTTP clients leave with no close_notify, and servers treat a reset as a fault."""
+        if flow is self._inward and self._turns and self._turns.is_between_requests:
+            self.finish()
+        else:
+            self.close()
 
     def flow_ended(self) -> None:
         if self._inward.has_ended and self._outward.has_ended:
@@ -253,6 +260,9 @@ class _Flow:
                 raise ConnectionResetError
             self.unsent = self.sink.encode(data and self.passing(data), source.at_end)
         except BlockingIOError:
+            return False
+        except ConnectionResetError:
+            self.pump.source_reset(self)
             return False
         except (OSError, MemoryError):  # to go on would leave a hole in the stream
             self.pump.close()

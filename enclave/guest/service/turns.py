@@ -86,6 +86,11 @@ class Turns:
             return STREAM_SECONDS
         return self._turn.patience() if self._turn else IDLE_SECONDS
 
+    @property
+    def is_between_requests(self) -> bool:
+        """Whether the last request has had its whole reply, so that a hang-up cuts nothing."""
+        return self._turn is not None and self.patience() == IDLE_SECONDS
+
     def _begins_a_reply(self, turn: _Turn) -> bool:
         """Whether the agent's next bytes cannot be part of a body, or of another protocol."""
         follows_whole = self._before is None or self._before.patience() == IDLE_SECONDS

@@ -45,6 +45,9 @@ def talk(connection, peer):
                 connection.sendall(b"done")
                 connection.shutdown(socket.SHUT_WR)
                 print("then", lines.read())
+            elif word.startswith(b"GET "):
+                connection.sendall(b"HTTP/1.1 200 OK\\r\\nContent-Length: 2\\r\\n\\r\\nok")
+                print(word.decode(), "ended", len(lines.read()))
             elif word == b"flood":
                 while True:
                     connection.sendall(bytes(65536))

@@ -78,6 +78,17 @@ def test_a_stream_that_the_host_cuts_does_not_read_as_whole(server, ops):
         eventually(lambda: b"count ConnectionResetError" in server.output)
 
 
+def test_a_caller_may_hang_up_between_http_requests_but_not_within_one(server, ops):
+    cases = {"/whole": (b"", "ended 2"), "/cut": (b"POST / HT", "ConnectionResetError")}
+    for path, (more, ending) in cases.items():
+        with server.connect(ops, f"GET {path} HTTP/1.1\r\n\r\n".encode()) as tls:
+            assert tls.recv(99).endswith(b"ok")
+            tls.sendall(more)
+            socket.socket.shutdown(tls, socket.SHUT_WR)
+            seen = f"GET {path} HTTP/1.1 {ending}".encode()
+            eventually(lambda seen=seen: seen in server.output)
+
+
 def test_a_caller_that_does_not_read_holds_the_server_back(server, ops):
     with server.connect(ops, b"echo\n") as tls:
         tls.settimeout(1.5)
