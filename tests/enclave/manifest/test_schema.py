@@ -73,7 +73,10 @@ def test_the_published_schema_is_current():
 def test_schema_and_parser_agree_on_every_key():
     document, verdicts = tomllib.loads(FULL), set()
     document["secrets"][0]["relay"] |= RELAY_OF_EVERY_KIND
-    document["agent"]["backend"] = "sim"
+    document["agent"] |= {"backend": "sim", "checkpoint_every": "5m", "drain": "10s"}
+    document["network"][0]["agent"] = "ledger"
+    listen = {"port": 8000, "names": ["a.example"], "allow": ["client:ops"], "public": False}
+    document["listen"] = [listen]
     assert {name for table in tables_in(document) for name in table} >= set(key_names(MANIFEST))
     for table in list(tables_in(document)):
         original = copy.copy(table)
