@@ -63,8 +63,10 @@ class NetworkPlan:
 
     def rule_for(self, host: str, port: int) -> NetworkRule | None:
         """The most specific rule that allows this, if any does."""
-        rules = (self._rules.get((pattern, port)) for pattern in patterns_for(host))
-        return next(filter(None, rules), None)
+        for pattern in patterns_for(host):
+            if rule := self._rules.get((pattern, port)):
+                return rule
+        return None
 
     def knows(self, name: str) -> bool:
         """Whether `name` resolves in the jail."""

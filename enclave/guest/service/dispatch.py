@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeVarTuple
 
 _Ts = TypeVarTuple("_Ts")
@@ -50,6 +51,7 @@ class _Selector(selectors.EpollSelector):
         deadline = time.monotonic() + timeout if timeout else None
         self.is_turn_due, readers, has_others = timeout == 0, self._readers, False
         while ready := self._epoll.poll(timeout, _EVENTS_AT_ONCE):
+            ready.sort(key=itemgetter(1))  # hang-ups last: closing is slow, and nobody waits for it
             for descriptor, read in [(each, readers.get(each)) for each, _ in ready]:
                 if not read:
                     has_others = True
