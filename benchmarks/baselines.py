@@ -1,7 +1,9 @@
-"""Two causes of the overhead in a steady state.
+"""Three causes of the overhead in a steady state.
 
 `hop` is the agent loop with no jail, directly and through socat: the price of any proxy.
 `hook` is the files workload on `sim`, without the audit hook and with it.
+`copy` prints blocks to a raw console, directly and through a process that only reads and writes
+them: the price of any masking.
 """
 
 import asyncio
@@ -9,12 +11,14 @@ import inspect
 import os
 import socket
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import enclave
 from benchmarks.harness import Bench, Figures
 from enclave.bench import workloads
+from enclave.bench.printing import Printer
 from enclave.bench.processes import Command, find, server, worker
 from tests.agents import write_agent
 
@@ -26,6 +30,19 @@ from pathlib import Path
 began = time.perf_counter()
 _files(int(sys.argv[1]))
 print(1000 * (time.perf_counter() - began))
+"""
+COPIER = """
+import atexit, fcntl, os, sys
+source, sink = os.pipe()
+fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, 256 * 1024)  # as the supervisor does for a flood
+if not os.fork():
+    os.close(sink)
+    while data := os.read(source, 64 * 1024):
+        os.write(1, data)
+    os._exit(0)
+os.dup2(sink, 1)
+os.close(sink)
+atexit.register(lambda: (sys.stdout.flush(), os.dup2(source, 1), os.wait()))
 """
 
 
@@ -61,7 +78,20 @@ async def _hook(bench: Bench, scale: int) -> None:
         await bench.compare(trials)
 
 
+async def _copy(bench: Bench) -> None:
+    def cost(printer: Printer) -> Figures:
+        return {"copy, µs a block": printer.block_microseconds()}
+
+    with ExitStack() as held:
+        trials = {
+            name: partial(cost, Printer(bench.folder / name, "raw", held, bench.quick, preface))
+            for name, preface in {"raw": "", "copied": COPIER}.items()
+        }
+        await bench.compare(trials)
+
+
 async def run(bench: Bench) -> None:
-    """Measure both."""
+    """Measure all three."""
     for part in (_hop, _hook):
         await part(bench, 1 if bench.quick else 10)
+    await _copy(bench)

@@ -25,12 +25,15 @@ for number in range(writes):
 class Printer:
     """A broker and a host of its own, which last as long as `held`."""
 
-    def __init__(self, folder: Path, console: str, held: ExitStack, quick: bool) -> None:
+    def __init__(
+        self, folder: Path, console: str, held: ExitStack, quick: bool, preface: str = ""
+    ) -> None:
+        """`preface` is code that the agent runs first."""
         agent = {"name": "printer", "entry": "agent.py", "host_args": True, "console": console}
         manifest = {"agent": agent, "secrets": [{"name": "model-key", "env": "MODEL_KEY"}]}
         folder.mkdir()
         (folder / "enclave.toml").write_text(tomli_w.dumps(manifest))
-        (folder / "agent.py").write_text(_AGENT)
+        (folder / "agent.py").write_text(preface + _AGENT)
         secrets = {"model-key": b"sk-" + os.urandom(24).hex().encode()}
         # The benchmark hides a secret that reaches it, and gives no name.
         shown = b"[secret]\n" if console == "raw" else b"[secret model-key]\n"

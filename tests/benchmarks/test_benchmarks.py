@@ -14,7 +14,7 @@ from tests.support import REPOSITORY
 # The program that each needs beyond the usual ones, and a row that it prints near its end.
 EXPECTED = {
     "agent": (None, "whole run +sim"),
-    "baselines": ("socat", "hook, ms +with"),
+    "baselines": ("socat", "copy, µs a block +copied"),
     "broker": (None, "peak memory, MB +after the flood"),
     "checkpoints": (None, "launch to a restored agent, ms +sim, 1 MB, files"),
     "control": (None, "written past the limit, MiB +disk = 64MiB"),
