@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from enclave.events.report import Difference, Report
 
 MAX_SHOWN_OF_A_KIND = 5
-_ONLY_TRIED = ("optional_calls", "interfaces")  # by glibc, for one, in most runs
+_ONLY_TRIED = ("optional_calls", "interfaces", "udp")  # by glibc, for one, in most runs
 
 
 @contextmanager

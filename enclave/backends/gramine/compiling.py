@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import struct
 import subprocess
 import tempfile
@@ -106,6 +107,7 @@ def compile_shim(config: BundleConfig, gramine: Path, entries: Iterable[Entry]) 
         "MEMORY_FOLDERS": _list(translate.folders_in_memory(config)),
         "OTHER_FOLDERS": _list([*own, *translate.folders_of_the_host(config, "write")]),
         "READ_FOLDERS": _list(translate.folders_of_the_host(config, "read")),
+        "RUNNER_HOST": int.from_bytes(socket.inet_aton(layout.RUNNER_ADDRESS[0]), "little"),
         "HAS_EDMM": int(config.enclave_settings.edmm),
         "ALIASES": _list(path for pair in aliases(gramine / places.GLIBC).items() for path in pair),
         **distances(gramine / places.LIBRARY_OS),

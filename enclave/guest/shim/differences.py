@@ -193,11 +193,12 @@ DIFFERENCES = {
         "and is reset if a signal ends its process",
         "Do not depend on these",
     ),
-    "loopback_udp": Difference(
-        "a UDP datagram",
-        "between the agent's own sockets",
-        "passes through the host, which can read and forge it",
+    "udp": Difference(
+        "sending a UDP datagram",
+        "other than a DNS query, even on loopback,",
+        "fails with `ENETUNREACH`, because the host could read and forge it",
         "Use TCP or a pipe",
+        python=("logging.handlers.SysLogHandler", "logging.handlers.DatagramHandler"),
     ),
     "host_times": Difference(
         "a file's time",

@@ -46,7 +46,7 @@ RARE: list[Stop] = [
 ]
 ALL: list[Stop] = [
     *("read", "readv", "pread64", "write", "writev", "pwrite64", "lseek", "ftruncate", "sendfile"),
-    *("sendto", "recvfrom", "sendmsg", "recvmsg", "shutdown", "poll", "epoll_ctl"),
+    *("sendto", "recvfrom", "sendmsg", "sendmmsg", "recvmsg", "shutdown", "poll", "epoll_ctl"),
     *("open", "openat", "mmap", "pipe", "pipe2", "flock", "rename", "renameat", "renameat2"),
     *("utimensat", "getrusage", "times", "socket", "bind", "connect", "accept", "accept4"),
     *ALWAYS_REFUSED,

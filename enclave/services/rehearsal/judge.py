@@ -15,7 +15,7 @@ from pathlib import Path
 from enclave.backends.sim.rehearsal import Capacity
 from enclave.contract import layout
 from enclave.guest.shim.differences import DIFFERENCES
-from enclave.services.rehearsal import inspecting, starting
+from enclave.services.rehearsal import inspecting, starting, udp
 from enclave.services.rehearsal.calls import ALWAYS_REFUSED, number_of
 from enclave.services.rehearsal.folders import Folders
 from enclave.services.rehearsal.inspecting import OpenFile, as_int, open_file, place_of
@@ -69,7 +69,8 @@ class Judge:
         self._has_forkserver = False
         rules: dict[str, Callable[[str, Call], Verdict]] = {
             "read readv pread64 write writev pwrite64 ftruncate sendfile": self._transfer,
-            "lseek sendto recvfrom recvmsg": self._transfer,
+            "lseek recvfrom recvmsg": self._transfer,
+            "sendto sendmmsg": self._send,
             "sendmsg": self._send_message,
             "shutdown poll epoll_ctl": self._wait,
             "socket socketpair": self._make_socket,
@@ -196,6 +197,11 @@ class Judge:
             starts = self._has_forkserver and size >= socket.CMSG_LEN(4 * _FORKSERVER_DESCRIPTORS)
             if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS) and not starts:
                 raise _Differs("passed_descriptor")
+        return self._send(name, call)
+
+    def _send(self, name: str, call: Call) -> Verdict:
+        if udp.sends_away(name, call):
+            raise _Differs("udp", errno.ENETUNREACH)
         return self._transfer(name, call)
 
     def _wait(self, name: str, call: Call) -> Verdict:
@@ -226,9 +232,11 @@ class Judge:
             return None
         return note_pair if name == "socketpair" else partial(self._opened, name, call)
 
-    def _address_socket(self, _: str, call: Call) -> Verdict:
+    def _address_socket(self, name: str, call: Call) -> Verdict:
         if self._evades_glibc(call):
             raise _Differs("raw_sockets", errno.EPERM)
+        if name == "connect" and udp.sends_away(name, call):
+            raise _Differs("udp", errno.ENETUNREACH)
         return None
 
     def _fork(self, _: str, call: Call) -> Verdict:

@@ -34,7 +34,7 @@ ENFORCED = {
     *("host_link", "shared_socket", "shared_offset", "passed_descriptor", "unix_datagram"),
     *("mapped_file", "lost_mapping", "inherited_mapping", "static_program", "descriptors"),
     *("full", "optional_calls", "descriptor_limit", "enclave_size", "interfaces"),
-    *("forked_mapping", "raw_sockets"),
+    *("forked_mapping", "raw_sockets", "udp"),
 }
 MAX_CALLS = 16  # listed for each row
 _POLL_SECONDS = 0.005

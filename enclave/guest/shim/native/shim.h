@@ -204,8 +204,12 @@ void share_socket_pairs(void);
 long socket_call(struct frame *call);
 
 /* tcp.c */
+int gramines_option(long fd, int option);
 struct description *as_tcp(long fd);
 long tcp_call(const struct frame *call, long fd, struct description *it);
+
+/* udp.c */
+bool sends_udp_away(const struct frame *call, long fd);
 
 /* backpressure.c */
 int milliseconds(long seconds, long nanoseconds);

@@ -160,6 +160,8 @@ long socket_call(struct frame *call) {
         return -EBADF;
     if ((it = shared(fd)))
         return it->type == S_IFSOCK ? shared_socket_call(call, fd, it->id) : -ENOTSOCK;
+    if (sends_udp_away(call, fd))
+        return -ENETUNREACH; /* quietly, since glibc tries this to sort a name's addresses */
     switch (call->number) {
     case SYS_bind:
         return bind_with_file(call);

@@ -21,7 +21,7 @@ static int switch_bit(int level, int option) {
     return 0;
 }
 
-static int gramines_option(long fd, int option) {
+int gramines_option(long fd, int option) {
     int value = 0, length = sizeof value;
     CALL(getsockopt, fd, SOL_SOCKET, option, &value, &length);
     return value;

@@ -123,6 +123,33 @@ class Case(NamedTuple):
 
 _USED_PAIR = "a, b = socket.socketpair(); a.send(b'1'); b.recv(1)\n"
 _DATA = "fd = os.open('/app/data.txt', os.O_RDONLY)\n"
+_UDP = """
+def send_two(own, address):
+    '''With sendmmsg: an empty datagram for the resolver, and one for `address`.'''
+    places = [ctypes.create_string_buffer(packed(own, *at)) for at in (resolver, address)]
+    messages = b''.join(struct.pack('QI52x', ctypes.addressof(at), len(at) - 1) for at in places)
+    if ctypes.CDLL(None, use_errno=True).sendmmsg(own.fileno(), messages, 2, 0) < 0:
+        raise OSError(ctypes.get_errno(), '')
+
+def packed(own, host, port):
+    form = '!H4s8x' if own.family == socket.AF_INET else '!H4x16s4x'
+    return bytes([own.family, 0]) + struct.pack(form, port, socket.inet_pton(own.family, host))
+
+import struct
+errors = []
+for family, host in (2, '127.0.0.1'), (10, '::ffff:127.0.0.1'), (10, '::1'):
+    own, to = socket.socket(family, socket.SOCK_DGRAM), (host, 8125)
+    resolver = ('127.0.0.2' if family == 2 else '::ffff:127.0.0.2', 53)
+    own.sendto(b'1', resolver)
+    calls = (own.sendto, b'1'), (own.sendmsg, [b'1'], [], 0), (send_two, own), (own.connect,)
+    for call, *arguments in calls:
+        try:
+            call(*arguments, to)
+        except OSError as error:
+            errors.append(errno.errorcode[error.errno])
+    own.connect(resolver), own.send(b'1')
+print(*errors)
+"""
 _RAW_SOCKET = """
 import helper
 own, address = socket.socket(), bytes([2, 0, 31, 64, 127, 0, 0, 1]) + bytes(8)
@@ -228,6 +255,7 @@ REFUSED = {
     "raw call": Case("raw_calls", "EACCES", "import helper; helper.call('raw_create', b'/tmp/a')"),
     "raw bind": Case("raw_sockets", "EPERM", _RAW_SOCKET.format(49)),
     "raw connect": Case("raw_sockets", "EPERM", _RAW_SOCKET.format(42)),
+    "udp": Case("udp", "ENETUNREACH " * 11 + "ENETUNREACH", _UDP),
     "open files": Case("descriptor_limit", "EMFILE", "[socket.socket() for _ in range(390)]"),
 }
 

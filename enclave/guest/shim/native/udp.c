@@ -1,0 +1,38 @@
+/* UDP. Gramine hands every datagram to the host, even one for a log collector on loopback.
+ *
+ * No rule can allow UDP, so only the runner's own address, which has the resolver, is reachable. */
+#include "shim.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+static bool is_the_runners(const struct sockaddr *address, socklen_t length) {
+    const struct sockaddr_in *four = (const struct sockaddr_in *)address;
+    const struct in6_addr *six = &((const struct sockaddr_in6 *)address)->sin6_addr;
+    if (length >= sizeof *four && address->sa_family == AF_INET)
+        return four->sin_addr.s_addr == RUNNER_HOST;
+    return length >= offsetof(struct sockaddr_in6, sin6_scope_id) &&
+           address->sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(six) &&
+           six->s6_addr32[3] == RUNNER_HOST;
+}
+
+/* With no address, a datagram goes where `connect` let it. AF_UNSPEC only undoes a `connect`. */
+static bool leads_away(long fd, const struct sockaddr *address, socklen_t length) {
+    if (!address || length < sizeof address->sa_family || address->sa_family == AF_UNSPEC)
+        return false; /* Gramine refuses to send to the last two */
+    return gramines_option(fd, SO_TYPE) == SOCK_DGRAM && !is_the_runners(address, length);
+}
+
+bool sends_udp_away(const struct frame *call, long fd) {
+    const long *a = call->argument;
+    const struct mmsghdr *messages = (const struct mmsghdr *)a[1];
+    if (call->number == SYS_connect)
+        return leads_away(fd, (void *)a[1], a[2]);
+    if (call->number == SYS_sendto)
+        return leads_away(fd, (void *)a[4], a[5]);
+    unsigned count = call->number == SYS_sendmmsg ? (unsigned)a[2] : call->number == SYS_sendmsg;
+    for (unsigned at = 0; messages && at < count; at++)
+        if (leads_away(fd, messages[at].msg_hdr.msg_name, messages[at].msg_hdr.msg_namelen))
+            return true;
+    return false;
+}
