@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -50,3 +51,17 @@ def eventually(condition, timeout=30):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def failing_accept(monkeypatch, *codes, at=None):
+    """Make `accept` fail once with each code, `at` one address or any. Return those to come."""
+    accept, left = socket.socket.accept, list(codes)
+
+    def failing(listener):
+        if left and at in (None, listener.getsockname()):
+            code = left.pop(0)
+            raise OSError(code, os.strerror(code))
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", failing)
+    return left

@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
@@ -15,6 +16,8 @@ from enclave.events.report import Ending, cause_of
 MAX_CAPTURED_BYTES = 16 * 1024 * 1024
 MAX_LOG_BYTES = 16 * 1024
 _CHUNK_BYTES = 64 * 1024
+_RETRY_SECONDS = 0.05
+_TRIES_AFTER_THE_END = 5  # of the run, whose report waits for them
 
 
 class Output:
@@ -98,11 +101,20 @@ class DialledOutput(Output):
             either = select.poll()
             for each in (listener, pipe):
                 either.register(each, select.POLLIN)
-            either.poll()
             listener.setblocking(False)
-            connection, _ = listener.accept()
-        connection.setblocking(True)
-        return connection.detach()
+            tries_left = _TRIES_AFTER_THE_END
+            while listener.fileno() in (ready := dict(either.poll())):
+                try:
+                    connection, _ = listener.accept()
+                except OSError as error:  # out of descriptors, say
+                    if self._ours in ready and not (tries_left := tries_left - 1):
+                        self.error = cause_of(error)
+                        raise
+                    time.sleep(_RETRY_SECONDS)
+                else:
+                    connection.setblocking(True)
+                    return connection.detach()
+        raise ConnectionError("the guest never connected")
 
 
 class Input:

@@ -18,6 +18,7 @@ import msgspec
 
 from attest.wire import certification
 from attest.wire.keys import from_jwk
+from enclave.base.accepting import next_connection
 from enclave.base.messages import MessageDecoder
 from enclave.base.tasks import Tasks
 from enclave.contract import service
@@ -34,7 +35,6 @@ from enclave.services import Plan, Run, RunService
 from enclave.services.gateway.server import Gateway
 from enclave.services.gateway.service import GatewayService
 from enclave.services.ingress.refusals import refusal
-from enclave.services.ingress.service import next_connection
 
 MAX_MESSAGE_BYTES = 2 * 2**20  # a certification, which lists callers
 MAX_CONNECTIONS = 16

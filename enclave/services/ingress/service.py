@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 
+from enclave.base.accepting import next_connection, try_accept
 from enclave.base.tasks import Tasks
 from enclave.contract import service
 from enclave.events.report import LISTENING
@@ -20,7 +21,6 @@ from enclave.services.ingress.refusals import refusal
 
 UNREAD_SECONDS = 300  # for which a caller may leave a reply unread
 MAX_SPARES = 16  # for each port
-_PAUSE_SECONDS = 0.1
 
 
 class IngressService(RunService):
@@ -164,30 +164,11 @@ def _dismiss(spare: socket.socket) -> None:
         spare.send(service.NO_MORE)
 
 
-async def _accepted(listener: socket.socket) -> socket.socket | None:
-    try:
-        connection, _ = listener.accept()
-    except (BlockingIOError, ConnectionError):  # another run took it, or it has gone
-        return None
-    except OSError:  # out of descriptors, say, and the listener stays readable
-        await asyncio.sleep(_PAUSE_SECONDS)
-        return None
-    connection.setblocking(False)
-    return connection
-
-
-async def next_connection(listener: socket.socket) -> socket.socket:
-    """Unlike `sock_accept`, this loses no connection when it is cancelled."""
-    while True:
-        if connection := await _accepted(await readable(listener)):
-            return connection
-
-
 async def _next_caller(
     listeners: Sequence[socket.socket], spare: socket.socket
 ) -> socket.socket | None:
     """None if the guest withdraws its spare connection first."""
     while (ready := await readable(spare, *listeners)) is not spare and not is_readable(spare):
-        if caller := await _accepted(ready):
+        if caller := await try_accept(ready):
             return caller
     return None

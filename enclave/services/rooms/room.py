@@ -14,6 +14,7 @@ import msgspec
 
 from attest.errors import Unavailable
 from enclave.backends.seam import Launch
+from enclave.base.accepting import next_connection
 from enclave.base.messages import MessageDecoder
 from enclave.config import Limits
 from enclave.contract import layout
@@ -70,7 +71,7 @@ class Connection:
 @asynccontextmanager
 async def accepted(listener: socket.socket) -> AsyncIterator[Connection]:
     """Accept one connection, and abort it when the block ends."""
-    connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+    connection = await next_connection(listener)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_REPLY_BYTES)
     writer.transport.set_write_buffer_limits(0)  # so that `send` returns only once all is sent

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 
 import jsonschema
 import pytest
@@ -13,6 +14,7 @@ from enclave.contract.rooms import MAX_INPUT_BYTES, ROOMS_ADDRESS
 from enclave.services.rooms.service import MAX_ROOMS
 from tests.enclave.run.processes import alive, descendants
 from tests.enclave.services.rooms.support import LIMITS, agent, calls
+from tests.support import failing_accept
 
 
 @pytest.fixture
@@ -51,6 +53,13 @@ async def test_a_snippet_runs_as_a_script_beside_the_files_passed(scene):
     assert failed["text"].endswith("ZeroDivisionError: division by zero\n[exit code 1]")
     assert "/enclave/guest" not in failed["stderr"]
     assert silent["text"] == "[exit code 7]"
+
+
+@pytest.mark.slow
+async def test_a_call_outlasts_a_failed_accept(scene, monkeypatch):
+    failures = failing_accept(monkeypatch, errno.EMFILE, at=ROOMS_ADDRESS)
+    [answer] = await calls(scene, "print(1)")
+    assert (answer["text"], failures) == ("1", [])
 
 
 async def test_the_broker_audits_each_room_and_gives_it_no_lease(scene, owner):
