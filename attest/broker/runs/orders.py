@@ -28,30 +28,41 @@ def begin(
     """Count a new lease, and end those that it replaces. Call it in the admitting transaction.
 
     `replaces` is the host's word, and need not be true: a lease that has ended can neither renew,
-    spend nor checkpoint. So any host that may run the order can end any of its runs.
+    spend nor checkpoint. But a run that goes on renewing is ended only from its own host, which
+    could kill it anyway.
     """
     now = core.lease_time(db)
     _require_starts_left(db, order, now, 1)
     live = live_leases(db, order.id, now)
-    staying = [each for each in live if each.id not in replaces]
-    if kbs.ANY_LEASE in replaces and len(staying) >= order.max_leases:
-        del staying[0]
+    grants = [each for each in core.settings(db).policy.grants if each.agent == order.agent]
+    least_left = min(each.lifetime - each.renew for each in grants)  # of a lease renewed on time
+    replaceable = [
+        each.id for each in live if _host(each) == _host(lease) or each.expires < now + least_left
+    ]
+    ending = {*replaces} & {*replaceable}
+    if kbs.ANY_LEASE in replaces and len(live) - len(ending) >= order.max_leases:
+        ending |= {*[each for each in replaceable if each not in ending][:1]}
     # This comes last, so that a run which is told to wait has passed every other check.
-    if len(staying) >= order.max_leases:
+    if len(live) - len(ending) >= order.max_leases:
         # The old build is stopped on this answer, and needs a start if the new one fails.
         _require_starts_left(db, order, now, min(2, order.max_starts))
         raise Refused(
             kbs.ORDER_FULL,
             f"The order has as many live leases as it may: {order.max_leases:,}.",
             "To change its build, use `enclave replace`. To wait, add --standby. "
-            "If the other run's machine is lost, add --take-over.",
+            "If the other run's machine is lost, add --take-over, which ends its lease once it "
+            "has missed a renewal.",
         )
     for each in live:
-        if each not in staying:
+        if each.id in ending:
             each.end(db, now, "lease-replaced", "A new run of the order has taken its place.")
             about = {"lease": each.id, "job": order.id, "by": lease.id}
             core.record(db, f"agent:{order.agent}", "replace", about)
     note_run(db, order.id, lease)
+
+
+def _host(lease: Lease) -> tuple[str | None, str | None]:
+    return lease.facts.host, lease.facts.ppid
 
 
 def _require_starts_left(db: Queries, order: StandingOrder, now: float, needed: int) -> None:

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--job", metavar="ID", help="the owner's order for this run")
     add("--order", metavar="ID", help="the owner's standing order, which serves many runs")
     add("--standby", action="store_true", help="if the order has no free lease, wait for one")
-    add("--take-over", action="store_true", help="or else end one, as after losing its machine")
+    add("--take-over", action="store_true", help="or end one whose machine is lost")
     add(
         "--fall-back",
         type=Path,

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 class Service:
     """`await Service(runner, order=ID, publish=[...]).run(bundle)`, with `Runner.run`'s options.
 
-    With `take_over`, the first run may end one of the order's leases, wherever that is held.
+    With `take_over`, the first run stands by until it may end one of the order's leases.
     `health` is the ADDRESS:PORT for probes. `fall_back` is the file in which to keep the last build
     that served. `on_replaced` gets the report of each run that is not the last.
     """
@@ -60,6 +60,8 @@ class Service:
             if options.get("job") is not None:
                 raise BadInput("A run has a job or a standing order, not both.")
             options["job"] = order
+        if take_over:  # another host's run must first miss a renewal
+            options["standby"] = True
         self._runner, self._options, self._mounts = runner, options, mounts or {}
         self._order, self._take_over = Request(job=order).job_id, take_over
         self._health, self._on_replaced = health, on_replaced

@@ -101,6 +101,30 @@ async def test_a_replaced_run_can_neither_spend_renew_nor_close(stage, named):
     assert (await never_closed(stage.broker))[twin.lease["id"]] == "lease-replaced"
 
 
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("differs", ["platform", "tpm"])
+async def test_another_hosts_run_is_replaced_only_once_it_has_missed_a_renewal(
+    site, unenrolled, named, differs
+):
+    async def take_over():
+        replaces = [running.lease["id"] if named else kbs.ANY_LEASE]
+        guest = site.guest(unenrolled if differs == "platform" else None, job=order.id)
+        guest.claims["replaces"] = replaces
+        await guest.attest(tpm=False)
+
+    await site.broker.allow(grant(tpm=False), only=True, override=["all"])
+    order = await site.broker.create_order(AGENT)
+    running = site.guest(job=order.id)
+    for _ in range(2):
+        await running.attest(tpm=differs == "tpm")
+        site.clock.ahead += running.lease["renew"] * 0.6
+        with refused("order-full", "missed a renewal"):
+            await take_over()
+    site.clock.ahead += running.lease["renew"] * 0.5
+    await take_over()
+    assert (await running.standing())["code"] == "lease-replaced"
+
+
 async def test_a_run_replaces_no_lease_of_another_order_and_none_if_it_is_refused(stage):
     order, other = [await stage.broker.create_order(AGENT) for _ in range(2)]
     running = await start(stage, order)
