@@ -29,6 +29,7 @@ from enclave.bench.subject import Subject, built_in
 from enclave.builder.vm import cached_image
 from enclave.bundle.read import hash_bundle
 from enclave.control.client import list_runs
+from enclave.dev.secrets import bearer_risk, oauth_clients
 from enclave.events.report import Report
 from enclave.jail.spec import Mount
 from enclave.manifest.exposure import exposures
@@ -148,7 +149,8 @@ class Lab:
             variables, _ = self.subject.plain_secrets()  # some are only a part of a secret
             secrets = [*self.subject.secrets.values(), *variables.values()]
             timed = time_command(command, secrets=secrets)
-            self.subject.check(job.args, timed.stdout, dict(_digests(mounts)))
+            if not job.audit:
+                self.subject.check(job.args, timed.stdout, dict(_digests(mounts)))
         if name in PEERS:
             return timed
         if name == POOL and b" cold: " in timed.stderr:
@@ -186,7 +188,23 @@ class Lab:
         (self._private / name).mkdir()
         return self._private / name
 
+    @cached_property
+    def _bearer_risk(self) -> str | None:
+        """Why no peer may hold the agent's OAuth secret, as one run with the relay shows."""
+        if not (clients := oauth_clients(self.subject.manifest.secrets)):
+            return None
+        try:
+            self.run("sim", Job(self.subject.args, audit=(audit := self.folder / "audit.jsonl")))
+        except Failed as failure:
+            return f"the agent must first run on sim, which failed: {failure}"
+        events = [json.loads(line) for line in audit.read_bytes().splitlines()]
+        audit.unlink()
+        made = (each for each in events if each["metadata"]["event_code"] == "connected")
+        return bearer_risk(clients, {each["unmapped"]["host"] for each in made})
+
     def _peer(self, name: str) -> Launcher:
+        if self._bearer_risk:
+            raise Unavailable(f"It is given no OAuth secret: {self._bearer_risk}.")
         launch = PEERS[name](self.program, self.private_dir(name), self._held)
         # Start Python alone first, to tell a broken runtime from an agent that fails in it.
         try:
@@ -214,7 +232,8 @@ class Lab:
 
         def launch(job: Job) -> Command:
             mounts = [f"--mount={mount.target}={mount.source}" for mount in job.mounts]
-            return enclave_command(home, "run", bundle, *words, *mounts, "--", *job.args, env=env)
+            own = [*([f"--audit={job.audit}"] if job.audit else []), *mounts, "--", *job.args]
+            return enclave_command(home, "run", bundle, *words, *own, env=env)
 
         return launch
 

@@ -32,6 +32,7 @@ class Job(msgspec.Struct, frozen=True):
     network: bool = False
     mounts: Sequence[Mount] = ()
     words: Sequence[str] = ()  # for Python, in place of the agent
+    audit: Path | None = None  # for its events, if it is only watched and sets no expected result
 
 
 class Program(msgspec.Struct, frozen=True, kw_only=True):

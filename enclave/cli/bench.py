@@ -25,7 +25,7 @@ from enclave.bench.targets import TARGETS
 from enclave.cli.options import named_paths, read_secrets
 from enclave.cli.output import agrees, has_terminal, say, show, show_json
 from enclave.cli.run.signals import ending_signals
-from enclave.dev.secrets import secret_value
+from enclave.dev.secrets import oauth_clients, secret_value
 from enclave.manifest import load_manifest
 
 MAX_MARKDOWN_BYTES = 4 * 1024 * 1024
@@ -214,6 +214,8 @@ def _write(arguments: argparse.Namespace, results: Results) -> None:
 
 def _warn(plan: Plan, ask: bool) -> None:
     runs = len(set(plan.on)) * (plan.pace.rounds + 1) + 1
+    if plan.subject and oauth_clients(plan.subject.manifest.secrets):
+        runs += 1  # to see how it uses that secret
     say(
         f"enclave: {plan.agent} will run up to {runs} times, with its real secrets. All that it "
         "sends or spends, it will send or spend each time.\n"

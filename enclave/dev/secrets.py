@@ -1,13 +1,15 @@
 """Where a development run's secrets come from: a file, or the caller's own variables."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 
 from attest.base.files import read_limited
+from attest.base.net.relayed import RelayRule
 from attest.base.secret_text import MAX_SAVED_BYTES, secret_from_saved
 from attest.errors import BadInput
 from enclave.config import Secret
@@ -76,6 +78,26 @@ def without_relay(secrets: Mapping[Secret, bytes]) -> tuple[dict[str, bytes], di
         if secret.file:
             files[secret.file] = delivered
     return env, files
+
+
+def oauth_clients(secrets: Iterable[Secret]) -> list[RelayRule]:
+    """The rules of those that are OAuth clients' secrets."""
+    return [each.relay for each in secrets if each.relay and each.relay.kind == "oauth2"]
+
+
+def bearer_risk(clients: Iterable[RelayRule], reached: Collection[str]) -> str | None:
+    """Why an agent that has reached only these hosts must not call the clients' APIs by itself.
+
+    The relay takes a client's placeholder as an access token too. An agent that counts on that
+    never calls the token endpoint, and with no relay it would send the real secret to the API.
+    """
+    for rule in clients:
+        if (login := urlsplit(rule.token_url or "").hostname) not in (rule.host, *reached):
+            return (
+                f"the agent has not asked {login} for an access token, so with no relay it could "
+                f"send its client secret to {rule.host}. Have it ask first"
+            )
+    return None
 
 
 def _aws_variables(secret: Secret, value: bytes) -> dict[str, bytes]:

@@ -1,8 +1,9 @@
 """The ordinary gateway, with rules that also admit any public host."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from attest.base.net.hosts import as_address
 from attest.base.net.public import is_public
@@ -13,6 +14,7 @@ from enclave.jail.address_plan import BROKER, NetworkPlan
 from enclave.jail.network import bind_listeners
 from enclave.jail.spec import Listen
 from enclave.services.gateway.server import Gateway
+from enclave.services.gateway.tunnel import reset
 
 # For listeners that are made as the agent dials. All must fit in one message, which takes 253.
 SPARE_SOCKETS = {socket.AF_INET: 224, socket.AF_INET6: 16}
@@ -41,6 +43,18 @@ class LearningPlan(NetworkPlan):
 
 class LearningGateway(Gateway):
     """Starts to listen at an address just before a process dials it."""
+
+    def __init__(self, *more: Any, objection: Callable[[str], str | None], **named: Any) -> None:
+        """`objection` says why a host that the rules allow may not be reached yet."""
+        super().__init__(*more, **named)
+        self._objection = objection
+
+    def admit(self, client: socket.socket, wanted: Listen) -> None:
+        if why := self._objection(wanted.address):
+            reset(client)
+            self._block("connect", wanted.address, wanted.port, why)
+        else:
+            super().admit(client, wanted)
 
     def listen(self, at: Listen, routing: socket.socket, spares: list[socket.socket]) -> bool:
         """Say whether the gateway answers there. It never takes the agent's own addresses."""

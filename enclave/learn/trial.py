@@ -10,6 +10,7 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -22,6 +23,7 @@ from enclave.bundle.index import MTIME, is_within
 from enclave.bundle.stage import launch_command
 from enclave.config import Limits
 from enclave.contract.layout import AGENT_FOLDER
+from enclave.dev.secrets import bearer_risk, oauth_clients
 from enclave.events.console import Console
 from enclave.jail.defaults import jail_defaults
 from enclave.jail.launch import start_jail
@@ -106,6 +108,7 @@ async def run_once(
                 on_event=seen.note_network,
                 resolve=resolve,
                 proxy=options.proxy,
+                objection=partial(_objection, access, seen),
             ) as gateway:
                 seen.network = gateway.usage
                 observer = Observer(seen, tree, gateway, jail.root, sockets)
@@ -123,6 +126,11 @@ async def run_once(
     if seen.network.unreported:
         seen.incomplete.add("it used more hosts than can be listed")
     return seen
+
+
+def _objection(access: Access, seen: Observations, host: str) -> str | None:
+    clients = [rule for rule in oauth_clients(access.secrets) if rule.host == host]
+    return bearer_risk(clients, dict(seen.reached))
 
 
 def _files(access: Access, tree: Tree) -> _Files:
