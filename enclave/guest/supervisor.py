@@ -56,8 +56,11 @@ def _supervise(config: Config, manifest: bytes, child: Child, attendance: Attend
             host_args = _admitted(config, [str(word) for word in order["args"]])
             attester.job_id, attester.tee = order["job"], tee_of(order)
             attester.replaces = order.get("replaces", [])
-            # A cold run attests while its child imports, unless that would show it a secret.
-            if preloading and (preloading.has_ended or any(s["file"] for s in config["secrets"])):
+            # A cold run attests while its child imports, unless that would show it a secret, or
+            # use up a job that someone waits for. Those of the development broker cost nothing.
+            is_ordered = order["job"] and order["needs_closing"]
+            has_files = any(secret["file"] for secret in config["secrets"])
+            if preloading and (preloading.has_ended or has_files or is_ordered):
                 preloading.wait(host_args)
             attest_first(attester, runner, order.get("patience", 0), order.get("standby", False))
             if service := _service(config, attester):
