@@ -77,7 +77,9 @@ class SqliteStore:
             writer = Connection(path)
             for pragma in _PRAGMAS:
                 writer.all(f"PRAGMA {pragma}")
-            return cls(writer, Connection(path))
+            reader = Connection(path)
+            reader.all("PRAGMA user_version")  # opens its log now, and not first under load
+            return cls(writer, reader)
         except sqlite3.Error as error:
             raise _failure(error) from None
 
