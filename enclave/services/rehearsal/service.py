@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from attest.errors import BadInput, Unavailable
+from enclave.base.accepting import next_connection
 from enclave.base.tasks import Tasks
 from enclave.contract import layout
 from enclave.events.report import Difference, Ending, Report, one_line
@@ -70,12 +71,12 @@ class Rehearsal(RunService):
     async def _follow_preload(self, run: Run) -> None:
         """The agent's process imports before its order comes, but not before this hangs up."""
         listener = run.jail.sockets[self.listeners[0]]
-        calling = asyncio.create_task(asyncio.get_running_loop().sock_accept(listener))
+        calling = asyncio.create_task(next_connection(listener))
         ending = asyncio.create_task(run.jail.wait())
         try:
             await asyncio.wait([calling, ending], return_when=asyncio.FIRST_COMPLETED)
             if calling.done():
-                with calling.result()[0]:
+                with calling.result():
                     await self._follow(run.jail, self.plan.bundle.config)
         finally:
             calling.cancel()
