@@ -1,5 +1,6 @@
 """An agent with `preload` behaves the same cold and from a pool, on each backend."""
 
+import errno
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import enclave
 from attest.errors import BadInput
 from enclave.bundle.compare import differences
 from enclave.bundle.read import hash_bundle
+from enclave.contract import layout
 from enclave.contract.messages import Fingerprints
 from enclave.jail.sampling import children_on_host
 from enclave.manifest.description import describe_manifest
@@ -19,7 +21,11 @@ from tests.agents import probe, write_agent
 from tests.enclave.backends.gramine.owners import UNBOOTED_VM, owner_for
 from tests.enclave.backends.gramine.support import needs_gramine
 from tests.enclave.builder.support import write_wheel
-from tests.support import until
+from tests.enclave.run.conftest import deployment
+from tests.enclave.run.scene import staged_scene
+from tests.support import failing_accept, until
+
+__all__ = ["deployment"]
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -138,6 +144,31 @@ async def test_a_failed_import_starts_nothing_and_gets_no_secret(owner, tmp_path
             "Preloading sdk failed: the module sdk read KEY, which holds a secret."
         )
         assert (result.stdout, report.secrets_released) == (b"so far\n", ())
+
+
+@pytest.mark.slow
+async def test_a_failed_import_leaves_a_cold_runs_job_open(deployment, tmp_path, monkeypatch):
+    """The import fails late, and no secret's file makes the run wait for it."""
+    write_wheel(tmp_path / "wheels", "sdk", "1", {"sdk.py": "import time; time.sleep(1); typo"})
+    files = {"requirements.txt": "-f ../wheels\nsdk\n"}
+    manifest = write_agent(tmp_path / "agent", agent={"preload": ["sdk"]}, files_in_folder=files)
+    identity = deployment.broker / "identity.json"
+    built = await enclave.build(manifest, tmp_path / "a.bundle", broker=identity)
+    monkeypatch.setenv("ENCLAVE_HOME", str(deployment.host_env["ENCLAVE_HOME"]))
+    async with staged_scene(deployment) as scene:
+        await scene.amend_grant(measurements=(built.measurement,))
+        job = await scene.broker.create_job("probe")
+        report = (await scene.runner.run(built.path, job=job.id)).report
+        assert (report.code, (await scene.broker.job(job.id)).state) == ("preload-failed", "open")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("owner", ["sim"], indirect=True)
+async def test_a_rehearsal_outlasts_a_failed_accept(owner, tmp_path, monkeypatch):
+    manifest = project(tmp_path, agent={"backend": "gramine-sgx"})
+    bundle = await owner.publish(manifest, tmp_path / "a.bundle", SECRETS)
+    failures = failing_accept(monkeypatch, errno.EMFILE, at=layout.REHEARSAL_ADDRESS)
+    assert ((await owner.run(bundle, args=probe(""))).exit_code, failures) == (0, [])
 
 
 @pytest.mark.slow

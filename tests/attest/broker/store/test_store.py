@@ -303,3 +303,28 @@ async def test_work_that_is_undone_leaves_no_mark_on_the_commit_that_it_shared(s
     await asyncio.gather(*writes, return_exceptions=True)
     trail = await AuditTrail.open(site.broker)
     assert [entry.fields["action"] async for entry in trail.entries()][-2:] == ["first", "second"]
+
+
+async def test_a_first_read_during_a_slow_commit_opens_no_file(sqlite_folder, monkeypatch):
+    """That may come after weeks, when the broker has no descriptor to spare."""
+
+    def held():
+        links = (os.path.realpath(each.path) for each in os.scandir("/proc/self/fd"))
+        return sorted(link for link in links if link.startswith(str(sqlite_folder)))
+
+    def slow_commit():
+        committing.set()
+        has_read.wait(30)
+        make_durable()
+
+    committing, has_read = threading.Event(), threading.Event()
+    async with open_broker(sqlite_folder) as broker:
+        store, before = broker.core.store, held()
+        make_durable, store._disk_is_quick = store._make_durable, False
+        monkeypatch.setattr(store, "_make_durable", slow_commit)
+        writing = asyncio.create_task(store.write(lambda db: schema.put_setting(db, "a", "set")))
+        await asyncio.to_thread(committing.wait)
+        assert not await store.read(lambda db: schema.setting(db, "a"))
+        has_read.set()
+        await writing
+        assert held() == before != []
