@@ -87,10 +87,11 @@ class Platforms:
             raise Refused("unsupported-tee", f"This broker releases secrets to {kinds} only.")
         return self._verifiers[tee]
 
-    async def verify(self, tee: str, raw: bytes, report_data: bytes, at: datetime) -> Appraisal:
-        """Appraise new evidence, which must cover `report_data`."""
+    async def verify(
+        self, tee: str, raw: bytes, report_data: bytes, source: CollateralSource, at: datetime
+    ) -> Appraisal:
+        """Appraise new evidence, which must cover `report_data`. `source` must be newly read."""
         claimed = self.verifier(tee).parse(raw)
-        source = await self._source(tee)
         collateral = await _obtain(source, claimed, at)
         claims = self.verifier(tee).verify(raw, report_data, collateral, at)
         rating = self._rating(tee, raw, claimed, source, (claims.tcb_status, claims.advisories))

@@ -9,10 +9,12 @@ from attest.broker.appraisal import Appraisal
 from attest.broker.attestation.challenges import Challenge
 from attest.broker.core import Core
 from attest.broker.store.encryption import digest
-from attest.broker.store.hosts import find_hosts
+from attest.broker.store.hosts import Host, find_hosts
+from attest.broker.store.schema import Queries
 from attest.errors import Refused
 from attest.evidence import binding
 from attest.evidence.messages import Attestation, LeaseRequest, TpmEvidence, decode
+from attest.evidence.verifier import CollateralSource
 from attest.policy import Facts, TpmFacts
 from attest.wire import jwe, kbs, statements
 from attest.wire.keys import from_jwk
@@ -27,6 +29,7 @@ class VerifiedEnclave(msgspec.Struct, frozen=True):
     holds_key: bool  # it signed this challenge with that key, which a renewal must
     appraisal: Appraisal
     unverified_tpm: TpmEvidence | None
+    claimed_host: Host | None  # the one that enrolled with the key which that evidence names
     additional_evidence: str  # as the quote covers it
 
 
@@ -35,7 +38,7 @@ async def verify_enclave(core: Core, body: bytes, challenge: Challenge) -> Verif
     answer, nonce = decode(body, Attestation), challenge.nonce
     key, text = answer.runtime_data.tee_pubkey, answer.tee_evidence.additional_evidence
     additional = binding.read_additional(text)
-    request = additional.request
+    request, tpm = additional.request, additional.tpm
 
     # 1. The answer is to this session's challenge, and names a key that we can encrypt to.
     if not hmac.compare_digest(answer.runtime_data.nonce, nonce):
@@ -46,10 +49,17 @@ async def verify_enclave(core: Core, body: bytes, challenge: Challenge) -> Verif
     except ValueError as error:
         raise Refused("unusable-key", f"The tee-pubkey cannot be used: {error}.") from None
 
+    def look_up(db: Queries) -> tuple[CollateralSource, Host | None]:
+        core.platforms.verifier(challenge.tee)  # another replica may have issued the challenge
+        hosts = find_hosts(db, ak=digest(tpm.ak_public)) if tpm else []
+        return core.collateral_of(db, challenge.tee), hosts[0] if hosts else None
+
+    source, host = await core.store.read(look_up)
+
     # 2. The quote comes from an unrevoked platform under our root, and no debug enclave.
     # 3. It covers the nonce (no replay), the key (no swap) and all the additional evidence.
     quote, bound = answer.tee_evidence.primary_evidence.quote, kbs.tee_report_data(nonce, key, text)
-    appraisal = await core.platforms.verify(challenge.tee, quote, bound, core.now())
+    appraisal = await core.platforms.verify(challenge.tee, quote, bound, source, core.now())
     appraisal.claims.require_guest()
 
     # 4. The enclave meant it for us, so that another broker cannot pass it on.
@@ -57,19 +67,18 @@ async def verify_enclave(core: Core, body: bytes, challenge: Challenge) -> Verif
     asked = Facts(agent=request.agent, secrets=request.secrets, job=request.job)
     facts = appraisal.rating.applied_to(asked.with_claims(challenge.tee, appraisal.claims))
     holds_key = _holds(key, request, nonce)
-    return VerifiedEnclave(facts, request, key, holds_key, appraisal, additional.tpm, text)
+    return VerifiedEnclave(facts, request, key, holds_key, appraisal, tpm, host, text)
 
 
-async def facts_with_tpm(core: Core, enclave: VerifiedEnclave, nonce: str) -> Facts:
+def facts_with_tpm(enclave: VerifiedEnclave, nonce: str) -> Facts:
     """Steps 5 and 6: the enclave's facts, with what its host's TPM shows."""
     if (evidence := enclave.unverified_tpm) is None:
         return enclave.facts
     # 5. The key that checks the TPM's quote is, byte for byte, one that was enrolled.
-    hosts = await core.store.read(lambda db: find_hosts(db, ak=digest(evidence.ak_public)))
-    if not hosts:
+    if (host := enclave.claimed_host) is None:
         return replace(enclave.facts, tpm=TpmFacts())
     # 6. That quote covers the same nonce and key, and the PCR values that came with it.
-    host, quote = hosts[0], binding.verify_bound_tpm(evidence, nonce, enclave.key)
+    quote = binding.verify_bound_tpm(evidence, nonce, enclave.key)
     tpm = TpmFacts(
         host=host.name,
         approved=host.approved,

@@ -98,7 +98,7 @@ class _Attempt:
         """The facts that the evidence shows."""
         self._enclave = await verify_enclave(self._core, await read(), self._challenge)
         self.facts = self._enclave.facts  # for the record, if the TPM's evidence fails
-        self.facts = await facts_with_tpm(self._core, self._enclave, self._challenge.nonce)
+        self.facts = facts_with_tpm(self._enclave, self._challenge.nonce)
         return self.facts
 
     async def versions(self, shown: Facts, secrets: SecretSource) -> dict[str, int]:
@@ -164,8 +164,10 @@ class _Attempt:
         """The lease to renew, if any, the facts that count, and the grants that hold for them."""
         core, renewed, lease_id = self._core, None, self._enclave.request.lease
         try:
-            if shown.tpm and shown.host:
-                if not (hosts := find_hosts(db, name=shown.host)):
+            if shown.host and (seen := self._enclave.claimed_host):
+                # Its name may have gone to another TPM, or be waiting for approval again.
+                hosts = find_hosts(db, name=seen.name, ak=seen.ak)
+                if not (hosts and hosts[0].approved and hosts[0].ppid == seen.ppid):
                     raise Refused("unenrolled-tpm", f"The host {shown.host} has just been removed.")
                 self._host = hosts[0]
             full = False  # then one of the order's leases ends before this one begins

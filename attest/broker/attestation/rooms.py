@@ -65,12 +65,13 @@ class Vouching(Holders):
             return await core.store.write(issue)
 
     async def _verify(self, request: _Request, lease: Lease) -> Appraisal:
-        core, evidence = self._core, request.evidence
+        core, evidence, tee = self._core, request.evidence, lease.facts.tee
         # 2. The quote comes from an unrevoked platform under our root, and no debug enclave.
         # 3. It covers the room's key, so the host has not put its own there.
         bound = rooms.report_data(evidence.lease, evidence.caller, evidence.room)
+        source = await core.store.read(lambda db: core.collateral_of(db, tee))
         try:
-            room = await core.platforms.verify(lease.facts.tee, evidence.quote, bound, core.now())
+            room = await core.platforms.verify(tee, evidence.quote, bound, source, core.now())
         except Refused as refusal:
             if refusal.code != "binding-mismatch":
                 raise
