@@ -4,8 +4,9 @@ A release is what `enclave bench --targets --only release` times. With --close, 
 its run on that connection, as a guest does. In a trickle, each guest sends its quotes as it gets
 them, and the broker sleeps between requests. In a burst, all send theirs together.
 
-The same guests also call two servers that do only what no broker can leave out: one on bare
-sockets, and one on the broker's own listener. See benchmarks/floors/release.py.
+The same guests also call three servers that do only what no broker can leave out: the cryptography
+on bare sockets, the same on the broker's own listener, and that with the evidence parsed and the
+store's rows written. See benchmarks/floors/release.py.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from types import SimpleNamespace
 
+from attest.broker.store.location import store_path
 from attest.identity import BrokerIdentity
 from attest.wire import kbs
 from attest.wire.encoding import unb64url
@@ -97,12 +99,19 @@ async def run(bench: Bench, *, each: int = 3, close: bool = False, flood: float 
     with ExitStack() as held:
         broker = ServedBroker(bench.folder, held, {"key": new_key()})
         trials = {"a P-256 verification": lambda: {"CPU, ms": verification_ms()}}
-        for name, serve in ("bare sockets", floor.bare), ("the listener", floor.on_listener):
+        replies = []
+        release(broker, then=lambda _, reply: replies.append(reply))
+        sample = {"store": store_path(bench.folder / "broker"), "reply": replies[0]}
+        for name, serve in (
+            ("on bare sockets", floor.bare),
+            ("on the listener", floor.on_listener),
+            ("with the formats", partial(floor.with_formats, **sample)),
+        ):
             least = copy.copy(broker)
             started = floors.started(serve, bench.folder / name, broker.secrets["key"])
             least.pid, (least.address, root) = held.enter_context(started)
             least.tls = pinned_context(root)
-            trials[f"floor, on {name}"] = partial(cpu, least)
+            trials[f"floor, {name}"] = partial(cpu, least)
         then = partial(_close, broker.identity) if close else None
         trials["burst"] = partial(cpu, broker, then=then)
         trials["trickle"] = partial(cpu, broker, then=then, burst=False)

@@ -21,7 +21,7 @@ _LOCK_WAIT = 10.0  # seconds for which another process may hold the write lock
 _LOCK_POLL = 0.002
 _MAX_BATCH = 256
 _QUICK_COMMIT = 0.002  # seconds for which a commit may hold up the event loop
-_PRAGMAS = (
+PRAGMAS = (
     "journal_mode=WAL",
     "synchronous=FULL",
     "secure_delete=ON",
@@ -75,7 +75,7 @@ class SqliteStore:
                     source.raw.backup(copy.raw)
                 return cls(copy, copy)
             writer = Connection(path)
-            for pragma in _PRAGMAS:
+            for pragma in PRAGMAS:
                 writer.all(f"PRAGMA {pragma}")
             reader = Connection(path)
             reader.all("PRAGMA user_version")  # opens its log now, and not first under load
