@@ -1,4 +1,7 @@
-"""A trivial agent's cold start against podman, with and without --dev, and the floor of each.
+"""Cold starts against podman, and the floor of each.
+
+A trivial agent is timed to its exit, with and without --dev. With --sdk, one on the `openai` SDK is
+timed to its first line.
 
 A floor is the run as if our own modules took no time to import. A fresh Python imports the
 standard and third-party modules that the real command was seen to import, in the same order. With
@@ -13,10 +16,9 @@ does its runner share a thread with the imports.
 
 import asyncio
 import gc
-import io
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from functools import partial
 from typing import Any
 
@@ -27,8 +29,10 @@ from benchmarks.harness import Bench, Figures
 from enclave.bench.lab import DEV, Lab, enclave_command
 from enclave.bench.processes import Timed, time_command
 from enclave.bench.program import Job
-from enclave.bench.rounds import Failed
+from enclave.bench.resident import StampedOutput
+from enclave.bench.rounds import Failed, Pace
 from enclave.bench.targets.goals import require
+from enclave.bench.targets.sdk import sdk_lab
 from enclave.run.runner import Runner
 
 ROUNDS = 31
@@ -56,12 +60,16 @@ class _PacedRunner(Runner):
             await self._sources.popitem()[1].close()
 
 
-def _figures(timed: Timed) -> Figures:
+def _to_exit(timed: Timed) -> Figures:
     return {"start, ms": timed.seconds * 1000}
 
 
+def _to_first_line(timed: Timed) -> Figures:
+    return {"openai agent's first line, ms": timed.stamps[0] * 1000}
+
+
 @asynccontextmanager
-async def _floor(lab: Lab, on: str) -> AsyncIterator[Callable[[], Awaitable[Figures]]]:
+async def _floor(lab: Lab, on: str) -> AsyncIterator[Callable[[], Awaitable[Timed]]]:
     if on == DEV:
         bundle, secrets = lab.folder / "dev.bundle", lab.subject.secrets
         runner = _PacedRunner(dev=True, home=lab.folder / "dev")
@@ -74,11 +82,12 @@ async def _floor(lab: Lab, on: str) -> AsyncIterator[Callable[[], Awaitable[Figu
     lab.run(on, Job(), under=[*_SCRIPT, "record", noted])
     replay = replace(enclave_command(runner.home), argv=[*_SCRIPT, "replay", noted, address])
     callers: asyncio.Queue[Any] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
 
     async def answer() -> None:
         runner.reader, runner.writer = await callers.get()
         with closing(runner.writer):
-            output = io.BytesIO()
+            output = StampedOutput(partial(loop.call_soon_threadsafe, runner.writer.write, b"\n"))
             report = (await runner.run(bundle, secrets=secrets, stdout=output)).report
             await runner.stop_sources()
             runner.writer.write(b"!")
@@ -86,9 +95,9 @@ async def _floor(lab: Lab, on: str) -> AsyncIterator[Callable[[], Awaitable[Figu
             raise Failed(f"its run ended as {report.outcome}: {report.reason}")
         lab.subject.check((), output.getvalue(), {})
 
-    async def trial() -> Figures:
+    async def trial() -> Timed:
         _, timed = await asyncio.gather(answer(), asyncio.to_thread(time_command, replay))
-        return _figures(timed)
+        return timed
 
     server = await asyncio.start_unix_server(lambda *ends: callers.put_nowait(ends), address)
     async with server, runner:
@@ -96,24 +105,33 @@ async def _floor(lab: Lab, on: str) -> AsyncIterator[Callable[[], Awaitable[Figu
         yield trial
 
 
-async def run(bench: Bench) -> None:
-    """Time podman, both commands and both floors in the same rounds."""
+async def _compare(bench: Bench, lab: Lab, figures: Callable[[Timed], Figures], *ours: str) -> None:
+    """Time podman, each of our commands and its floor in the same rounds."""
+    for name in ("podman", *ours):
+        require(lab, name)
+
+    def whole(on: str) -> Figures:
+        return figures(lab.run(on, Job()))
+
+    async def least(floor: Callable[[], Awaitable[Timed]]) -> Figures:
+        return figures(await floor())
+
+    trials = {"podman": partial(whole, "podman")}
+    async with AsyncExitStack() as held:
+        for on in ours:
+            command = f"enclave run {DEV}" if on == DEV else "enclave run"
+            floor = await held.enter_async_context(_floor(lab, on))
+            trials |= {f"floor of {command}": partial(least, floor), command: partial(whole, on)}
+        gc.freeze()  # or the floors would pay for this process's size
+        await bench.compare(trials)
+
+
+async def run(bench: Bench, *, sdk: bool = False) -> None:
+    """With `sdk`, time the agent on the `openai` SDK in place of the trivial one."""
     with ExitStack() as held:
         lab = Lab(None, None, held)
-        for name in ("podman", "sim", DEV):
-            require(lab, name)
-
-        def whole(on: str) -> Figures:
-            return _figures(lab.run(on, Job()))
-
-        async with _floor(lab, "sim") as floor, _floor(lab, DEV) as dev_floor:
-            gc.freeze()  # or the floors would pay for this process's size
-            await bench.compare(
-                {
-                    "podman": partial(whole, "podman"),
-                    "floor": floor,
-                    "enclave run": partial(whole, "sim"),
-                    "floor with --dev": dev_floor,
-                    "enclave run --dev": partial(whole, DEV),
-                }
-            )
+        if sdk:
+            lab = held.enter_context(sdk_lab(lab, "sdk", Pace(bench.rounds, quick=bench.quick)))
+            await _compare(bench, lab, _to_first_line, "sim")
+        else:
+            await _compare(bench, lab, _to_exit, "sim", DEV)

@@ -38,7 +38,10 @@ def _record(file: str, *command: str) -> None:
 
 
 def _replay(file: str, address: str) -> None:
-    """Connecting asks for the launch, and a byte for the rest. A byte answers each when done."""
+    """Connecting asks for the launch, and a byte for the rest.
+
+    A byte comes back after the launch, with the agent's first output, and at the end.
+    """
     import _socket
 
     gc.disable()
@@ -61,6 +64,7 @@ def _replay(file: str, address: str) -> None:
     os.close(importing)
     os.read(imported, 1)
     channel.send(b"!")
+    os.write(1, channel.recv(1))
     os._exit(0 if channel.recv(1) else 1)
 
 

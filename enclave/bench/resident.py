@@ -15,7 +15,7 @@ from enclave.events.report import Result
 from enclave.run.runner import Runner
 
 
-class _Output(io.BytesIO):
+class StampedOutput(io.BytesIO):
     """Records the time of the agent's first output. The runner writes to it from a thread."""
 
     def __init__(self, on_first: Callable[[], object] = lambda: None) -> None:
@@ -30,7 +30,7 @@ class _Output(io.BytesIO):
         return super().write(data)
 
 
-def _outcome(result: Result | BaseException, output: _Output) -> dict[str, str]:
+def _outcome(result: Result | BaseException, output: StampedOutput) -> dict[str, str]:
     if isinstance(result, BaseException):
         failure = str(result) or type(result).__name__
     elif result.exit_code:
@@ -41,7 +41,7 @@ def _outcome(result: Result | BaseException, output: _Output) -> dict[str, str]:
 
 
 async def _once(run: Callable[..., Any]) -> dict[str, object]:
-    output, began = _Output(), time.perf_counter()
+    output, began = StampedOutput(), time.perf_counter()
     result = await run(stdout=output)
     return {
         "seconds": time.perf_counter() - began,
@@ -54,7 +54,7 @@ async def _burst(runner: Runner, bundle: str, size: int) -> dict[str, object]:
     """Every agent waits on its stdin until all have started, so all are truly alive at once."""
     loop = asyncio.get_running_loop()
     arrived = [asyncio.Event() for _ in range(size)]
-    outputs = [_Output(_setter(loop, event)) for event in arrived]
+    outputs = [StampedOutput(_setter(loop, event)) for event in arrived]
     reader, writer = os.pipe()
     memory, began = _resident_bytes(), time.perf_counter()
     with open(reader, "rb", buffering=0) as gate:  # noqa: ASYNC230 (a pipe)

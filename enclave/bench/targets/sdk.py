@@ -38,7 +38,7 @@ _MANIFEST = {
 
 
 @contextmanager
-def _sdk_lab(lab: Lab, name: str, pace: Pace) -> Iterator[Lab]:
+def sdk_lab(lab: Lab, name: str, pace: Pace) -> Iterator[Lab]:
     """A lab of its own, in which every peer runs this agent."""
     if pace.quick:
         raise Unavailable("--quick leaves out the openai SDK, which must be downloaded.")
@@ -59,7 +59,7 @@ def _first_line(lab: Lab, on: str) -> Callable[[], float]:
 
 def _pooled(lab: Lab, name: str, pace: Pace) -> list[Samples]:
     (goal,) = TARGETS[name].goals
-    with _sdk_lab(lab, name, pace) as own, resident_runner(own, goal.on, pool=True) as ask:
+    with sdk_lab(lab, name, pace) as own, resident_runner(own, goal.on, pool=True) as ask:
 
         def ours() -> float:
             return float(checked(own, ask())["first_line"]) * 1000
@@ -70,7 +70,7 @@ def _pooled(lab: Lab, name: str, pace: Pace) -> list[Samples]:
 
 def _cold(lab: Lab, name: str, pace: Pace) -> list[Samples]:
     (goal,) = TARGETS[name].goals
-    with _sdk_lab(lab, name, pace) as own:
+    with sdk_lab(lab, name, pace) as own:
         trials = {on: _first_line(own, on) for on in (goal.on, goal.baseline)}
         return [interleave(name, trials, pace).whole()]
 
