@@ -43,7 +43,7 @@ _SOURCES = frozenset([_COPY_SOURCE, "x-amz-rename-source"])
 
 def mints(method: str, path: str) -> bool:
     """Whether any server could read this as a call that mints. `path` may be a pattern's."""
-    spellings = {re.sub("/+", "/", each) for each in readings(path)} if "%" in path else [path]
+    spellings = {re.sub("/+", "/", x) for x in set(readings(path))} if "%" in path else [path]
     endings = (_TOKEN_PATH, _MINTING_PATH) if method in ("POST", "PUT", "PATCH") else (_TOKEN_PATH,)
     return any(ending.search(each.lower()) for each in spellings for ending in endings)
 
