@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Booting(NamedTuple):
-    """A guest that has been started, and that nothing answers yet. It does nothing until then."""
+    """A guest that has been started. Until something answers it, it can only preload."""
 
     plan: Plan
     services: Sequence[RunService]

@@ -110,7 +110,7 @@ class Launcher:
         """Start the guest of a run with no mounts before there is a loop, and yield it for `run`.
 
         Nothing lists the run or samples its limits yet. So `run` is left with whatever can be slow,
-        and with a guest that preloads, which runs the agent's code at once.
+        and the caller may only import before it calls that: a guest that preloads does not wait.
         """
         if self._owner or self._vm:
             yield bundle
@@ -118,7 +118,7 @@ class Launcher:
         allow_more_open_files()
         began, held = time.monotonic(), AsyncExitStack()
         with stage_if_known(bundle) as staged:
-            if staged is None or staged.config.agent.preload or plans_slowly(staged, self._backend):
+            if staged is None or plans_slowly(staged, self._backend):
                 yield staged or bundle
                 return
             staging = time.monotonic() - began

@@ -8,10 +8,9 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 
 import pytest
-from msgspec.structs import replace
 
 import enclave
 from attest.errors import Refused
@@ -19,7 +18,7 @@ from enclave.base.waiting import without_loop
 from enclave.bundle.stage import stage
 from enclave.jail.cgroups import own_parents
 from enclave.run.launcher import Begun
-from tests.agents import probe
+from tests.agents import probe, write_agent
 from tests.enclave.run.processes import alive, descendants
 
 # It stops the command at that import.
@@ -130,13 +129,18 @@ def test_a_bundle_that_must_be_measured_is_left_to_the_run(bundle, tmp_path):
         assert given == unknown
 
 
-def test_a_guest_that_preloads_is_left_to_the_run(bundle, monkeypatch):
-    with stage(bundle) as staged:
-        agent = replace(staged.config.agent, preload=["json"])
-        staged = replace(staged, config=replace(staged.config, agent=agent))
-        monkeypatch.setattr("enclave.run.launcher.stage_if_known", lambda _: nullcontext(staged))
-        with unconnected().begin_early(bundle) as given:
-            assert given is staged
+@pytest.mark.slow
+async def test_a_guest_that_preloads_starts_as_early_and_its_agent_still_waits(
+    deployment, scene, tmp_path
+):
+    manifest = write_agent(tmp_path / "agent", "print('ran')", agent={"preload": ["this"]})
+    bundle, identity = tmp_path / "unknown.bundle", deployment.broker / "identity.json"
+    deployment.as_owner("build", manifest, "-o", bundle, "--broker", identity)
+    with stage(bundle), ExitStack() as held:
+        begun = await asyncio.to_thread(held.enter_context, scene.runner.begin_early(bundle))
+        assert isinstance(begun, Begun)
+        result = await scene.runner.run(begun)
+    assert (result.report.code, result.stdout) == ("measurement-mismatch", b"")
 
 
 def test_other_waits_are_refused_with_no_loop():
