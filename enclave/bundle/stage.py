@@ -204,7 +204,7 @@ def _hold_intact(copies: list[Path], held: ExitStack) -> Path | None:
 
 def _fingerprint(folder: int, paths: list[str]) -> str:
     """Changes with any file's bytes or mode, and with any name in any folder."""
-    states = [os.lstat(path, dir_fd=folder) for path in paths]
+    states = (os.lstat(path, dir_fd=folder) for path in paths)
     inodes = msgspec.json.encode([(s.st_ino, s.st_size, s.st_ctime_ns) for s in states])
     # The copy is never synced, so after a crash its inodes could be right and its bytes not.
     return hashlib.sha256(inodes + Path("/proc/sys/kernel/random/boot_id").read_bytes()).hexdigest()
