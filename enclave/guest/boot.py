@@ -4,6 +4,7 @@ Python starts with `-I -S`, so no variable, `.pth` file or `sitecustomize` has r
 folder is not on the path.
 """
 
+import gc
 import sys
 
 if __name__ == "__main__":
@@ -12,6 +13,7 @@ if __name__ == "__main__":
     folders = {layer.name: root for root, layer in importer.roots if layer}
     sys.path[:] = [folders["guest"], *sys.path, folders["packages"]]
     if "agent" in folders:
+        gc.disable()  # imports make next to no garbage; both processes enable it again
         from enclave.guest.main import main
     else:  # the measured roots of a clean room
         from enclave.guest.room.main import main

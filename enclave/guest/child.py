@@ -4,6 +4,7 @@ It is forked at boot, before the supervisor has a key or has imported what attes
 supervisor goes on whatever the child does: holding the GIL, calling `os._exit` or `exec`, crashing.
 """
 
+import gc
 import marshal
 import os
 import sys
@@ -39,9 +40,10 @@ class Child:
         if early:
             os.close(notes if self.pid else self.notes)
         if self.pid == 0:
+            gc.enable()
             if early and UNDER_GRAMINE and not os.read(orders, 1):
                 os._exit(Failure.exit_code)
-            arguments = (notes, orders) if early else await_start(orders)
+            arguments = (notes, orders) if early else _warm_up_until_start(orders)
             os.setpgid(0, 0)  # so that what it sends to its group spares the supervisor
             for name, number in STREAMS.items() if captures else ():
                 path = f"{shim.CONSOLE}/{name}"
@@ -73,6 +75,15 @@ def replace(number: int, descriptor: int) -> None:
     """Move `descriptor` to a standard stream's number."""
     os.dup2(descriptor, number)
     os.close(descriptor)
+
+
+def _warm_up_until_start(orders: int) -> tuple[Any, ...]:
+    """Do now, on another processor, what would otherwise delay the agent."""
+    # This copies the pages that it shares with its parent. Freezing them instead would be faster,
+    # but a file that the agent left open could then go unflushed at its exit.
+    gc.collect()
+    compile("", "", "exec")  # the first call sets the compiler up
+    return await_start(orders)
 
 
 def await_start(orders: int) -> tuple[Any, ...]:

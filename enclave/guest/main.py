@@ -40,7 +40,6 @@ def _become_supervisor(
     config: Config, manifest: bytes, child: Child, *, captures: bool
 ) -> NoReturn:
     """Serve the child first, because one that preloads need not wait for what attests to load."""
-    gc.disable()  # imports make next to no garbage
     from enclave.guest import delivery
     from enclave.guest.console import Kept, Masked, Sink, token_shapes
     from enclave.guest.serving import ChildServer

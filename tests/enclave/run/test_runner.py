@@ -158,3 +158,19 @@ async def test_the_control_endpoint_turns_junk_and_late_messages_away(runner, bu
         "A guest that is running does n",
         "The runner refuses this lease:",
     ]
+
+
+# `typing` keeps the class, and so these globals. The guest imported it before the fork.
+LEAVES_A_FILE_OPEN = """
+import gc, os, typing
+class Kept:
+    def method(self): ...
+typing.Optional[Kept]
+file = open(os.dup(1), "w")
+file.write(f"collects: {gc.isenabled()}")
+"""
+
+
+async def test_the_collector_runs_and_a_file_that_is_left_open_is_flushed(runner, bundle):
+    result = await runner.run(bundle, args=probe(LEAVES_A_FILE_OPEN), secrets=KEY)
+    assert result.stdout == b"collects: True"
