@@ -20,7 +20,7 @@ from enclave.services.gateway import dns
 from enclave.services.gateway.dial import Dialler, Resolve, system_resolve
 from enclave.services.gateway.replicas import Replicas
 from enclave.services.gateway.tls import OpeningCheck
-from enclave.services.gateway.tunnel import Pipes, Tunnel, is_readable, reset
+from enclave.services.gateway.tunnel import Pipes, Tunnel, hung_up, is_readable, reset
 
 MAX_CONNECTIONS = 256
 MAX_BROKER_CONNECTIONS = 16  # counted apart, so that a busy agent cannot crowd out a renewal
@@ -227,6 +227,10 @@ class Gateway:
             self.usage.peak_connections = max(self.usage.peak_connections, len(self._clients))
 
     def _has_room(self, client: socket.socket, clients: _Clients, limit: int, to: Listen) -> bool:
+        if len(clients) >= limit:  # the loop takes hang-ups last, and one may have made room
+            for each in hung_up(clients):
+                if isinstance(tunnel := clients[each], Tunnel):
+                    tunnel.read_client()
         if len(clients) < limit:
             return True
         reset(client)

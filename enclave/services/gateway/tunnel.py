@@ -10,7 +10,7 @@ import os
 import select
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from attest.errors import Refused
@@ -82,6 +82,14 @@ def is_readable(connection: socket.socket) -> bool:
     return bool(poller.poll(0))
 
 
+def hung_up(connections: Iterable[socket.socket]) -> list[socket.socket]:
+    """Those that have been reset, or shut in both directions."""
+    poller, by_number = select.poll(), {each.fileno(): each for each in connections}
+    for number in by_number:
+        poller.register(number, 0)
+    return [by_number[number] for number, _ in poller.poll(0)]
+
+
 class Tunnel:
     """Owns both sockets. `on_close` is called once, with the refusal if the check made one."""
 
@@ -124,6 +132,11 @@ class Tunnel:
     def sending(self) -> bool:
         """Whether bytes from the client, or its end of stream, have yet to be passed on."""
         return not self._up.ended and (self._up.stalled or is_readable(self._client))
+
+    def read_client(self) -> None:
+        """Take what the client has sent, ahead of the loop. That may close the tunnel."""
+        if not (self._up.ended or self._up.stalled):
+            self._up.read()
 
     def note_bulk(self, pipe: Pipe) -> None:
         self.pipes.widen(pipe)

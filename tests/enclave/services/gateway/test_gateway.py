@@ -218,6 +218,22 @@ async def test_connections_are_bounded_and_leave_room_for_the_broker(port, monke
     assert jail.blocked == [("limit", "127.0.0.1", port, "1 connections are open already")]
 
 
+@pytest.mark.parametrize("reads", [[b"pong", b""], [b"p"]], ids=["closed", "reset"])
+async def test_a_client_at_the_limit_may_end_one_connection_and_open_the_next_at_once(reads):
+    async def answer(reader, writer):
+        await reader.readexactly(4)
+        writer.write(b"pong")
+
+    async with serving(answer) as port, gateway_for(NetworkRule("127.0.0.1", port)) as jail:
+        jail.gateway.max_connections, loop = 1, asyncio.get_running_loop()
+        for _ in range(3):
+            with socket.create_connection(jail.address(port)) as client:
+                client.sendall(b"ping")
+                client.setblocking(False)
+                assert [await loop.sock_recv(client, len(each) or 1) for each in reads] == reads
+    assert jail.blocked == []
+
+
 async def test_a_runner_out_of_descriptors_says_so_and_recovers(port):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     async with gateway_for(NetworkRule("127.0.0.1", port)) as jail:
