@@ -197,6 +197,11 @@ class Verifier(ABC):
         """What a grant must pin of a VM's firmware and image, and so what any checker must."""
         return tuple(keys for keys in cls.required_keys if keys[0] in cls.boot_keys)
 
+    @classmethod
+    def is_one_machine(cls, ppid: str) -> bool:
+        """Whether no two machines have this name as their platform."""
+        return True
+
     @final
     def verify(self, evidence: bytes, report_data: bytes, collateral: Any, at: datetime) -> Claims:
         """What the evidence proves as of `at`. Raises Refused unless it covers `report_data`."""

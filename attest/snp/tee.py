@@ -21,7 +21,7 @@ from attest.evidence.verifier import NOT_RATED, Claims, Finding, OwnClaims, Term
 from attest.evidence.vm import SnpEvidence, digests_key, judge_digest
 from attest.snp import AMD_ROOT, PRODUCTS, AmdCollateral, AmdFamily, VerifiedReport, verify_report
 from attest.snp.chains import TCB_OIDS, read_vek
-from attest.snp.report import Tcb, describe_tcb
+from attest.snp.report import CHIP_ID_BYTES, Tcb, describe_tcb
 
 
 class _MinimumTcb(Table):
@@ -64,6 +64,11 @@ class AmdVerifier(Verifier):
         "min_tcb": Key(_MINIMUM_TCB, "The oldest firmware allowed, by part. AMD rates none."),
     }
     required_keys: ClassVar[tuple[tuple[str, ...], ...]] = (("products",), ("min_tcb",))
+
+    @classmethod
+    def is_one_machine(cls, ppid: str) -> bool:
+        """Under a VLEK it is no chip's id, and names all of a provider's machines."""
+        return len(ppid) // 2 in CHIP_ID_BYTES.values()
 
     @classmethod
     def overlap(cls, terms: Terms, others: Terms) -> bool:

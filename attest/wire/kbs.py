@@ -29,7 +29,7 @@ BROKER_NAME = "broker.enclave-runner.internal"
 
 # The refusal of a run that lacks nothing but a free lease of its standing order.
 ORDER_FULL = "order-full"
-ANY_LEASE = "any"  # in `replaces`: whichever lease was renewed longest ago
+ANY_LEASE = "any"  # in `replaces`: whichever lease seems to be a lost run's
 
 MAX_SECRET_BYTES = 64 * 1024
 MAX_MESSAGE_BYTES = 2 * 1024 * 1024

@@ -121,6 +121,7 @@ class _Attempt:
         renewed, facts, grants = self._judge(db, shown)
         if versions is None:  # the store has them
             versions = {name: stored_version(core, db, facts.agent, name) for name in facts.secrets}
+        renew = min(grant.renew for grant in grants)
         lease = Lease(
             id=renewed.id if renewed else os.urandom(16).hex(),
             key=enclave.key,
@@ -131,6 +132,7 @@ class _Attempt:
             renewed=now,
             expires=round(lease_time + min(grant.lifetime for grant in grants), 3),
             began=renewed.since if renewed else lease_time,
+            due=round(lease_time + renew, 3),
         )
         if renewed:
             lease.held, lease.opening, lease.budget = renewed.held, renewed.opening, renewed.budget
@@ -148,7 +150,7 @@ class _Attempt:
             "nonce": self._challenge.nonce,
             "iat": lease_time,
             "exp": lease.expires,
-            "renew": min(grant.renew for grant in grants),
+            "renew": renew,
             "steady_pcrs": sorted({index for grant in grants for index in grant.steady_pcrs}),
         }
         statement = statements.sign(statements.LEASE, terms, core.statement_key)

@@ -10,6 +10,7 @@ from attest.broker.store.leases import Lease
 from attest.broker.store.orders import StandingOrder, live_leases, note_run, runs_of
 from attest.broker.store.schema import Queries
 from attest.errors import Refused
+from attest.tees import TEES
 from attest.wire import kbs
 
 
@@ -34,18 +35,18 @@ def begin(
     now = core.lease_time(db)
     _require_starts_left(db, order, now, 1)
     live = live_leases(db, order.id, now)
-    grants = [each for each in core.settings(db).policy.grants if each.agent == order.agent]
-    least_left = min(each.lifetime - each.renew for each in grants)  # of a lease renewed on time
-    replaceable = [
-        each.id for each in live if _host(each) == _host(lease) or each.expires < now + least_left
-    ]
-    ending = {*replaces} & {*replaceable}
-    if kbs.ANY_LEASE in replaces and len(live) - len(ending) >= order.max_leases:
-        ending |= {*[each for each in replaceable if each not in ending][:1]}
+    overdue = [each.id for each in live if now > (each.due or each.expires)]
+    own = [each.id for each in live if _share_a_host(each, lease)]
+    ending, takes_over = {*replaces} & {*overdue, *own}, kbs.ANY_LEASE in replaces
+    if takes_over and len(live) - len(ending) >= order.max_leases:
+        # While another host has a lease, that may be the lost one, and this host's are healthy.
+        lost = [*overdue, *(own if len(own) == len(live) else ())]
+        ending.update([each for each in lost if each not in ending][:1])
     # This comes last, so that a run which is told to wait has passed every other check.
     if len(live) - len(ending) >= order.max_leases:
-        # The old build is stopped on this answer, and needs a start if the new one fails.
-        _require_starts_left(db, order, now, min(2, order.max_starts))
+        if not takes_over:
+            # The old build is stopped on this answer, and needs a start if the new one fails.
+            _require_starts_left(db, order, now, min(2, order.max_starts))
         raise Refused(
             kbs.ORDER_FULL,
             f"The order has as many live leases as it may: {order.max_leases:,}.",
@@ -61,8 +62,10 @@ def begin(
     note_run(db, order.id, lease)
 
 
-def _host(lease: Lease) -> tuple[str | None, str | None]:
-    return lease.facts.host, lease.facts.ppid
+def _share_a_host(one: Lease, other: Lease) -> bool:
+    host, ppid = one.facts.host, one.facts.ppid
+    is_one_machine = host is not None or TEES[one.facts.tee].verifier.is_one_machine(ppid or "")
+    return is_one_machine and (host, ppid) == (other.facts.host, other.facts.ppid)
 
 
 def _require_starts_left(db: Queries, order: StandingOrder, now: float, needed: int) -> None:

@@ -27,6 +27,7 @@ class Lease(msgspec.Struct, kw_only=True):
     renewed: float
     expires: float  # in lease time: see lease_clock.py
     began: float | None = None  # `started` in lease time; older leases lack it
+    due: float | None = None  # the lease time by which it should renew; older leases lack it
     held: dict[str, int] = {}  # the version of each secret as it was last released
     opening: str = ""  # the digest of what is kept of its first attestation
     budget: tuple[int | None, int | None] = (None, None)  # its job's: requests and bytes

@@ -395,6 +395,26 @@ async def test_allow_writes_a_vms_grant_and_carries_no_other_tees_chips(cloud):
     await cloud.releases_to(vm)
 
 
+@pytest.mark.parametrize("kind", ["vcek", "vlek"])
+async def test_vms_that_share_only_a_providers_key_cannot_end_each_others_runs(cloud, kind):
+    async def start(*replaces):
+        guest = VmGuest(cloud.site, cloud.boot("snp", chip))
+        guest.claims |= {"job": order.id, "replaces": replaces}
+        await guest.attest()
+        return guest.lease
+
+    vendor = amd() if kind == "vcek" else amd().with_new_issuer(kind)
+    await cloud.broker.import_collateral(write_archive([vendor.collateral()]))
+    await cloud.allow(cloud.boot("snp", chip := vendor.make_chip()))
+    order = await cloud.broker.create_order(AGENT)
+    lease = await start()
+    if kind == "vlek":
+        with refused("order-full"):
+            await start(lease["id"], kbs.ANY_LEASE)
+        cloud.site.clock.ahead += lease["renew"] + 1
+    assert (await start(lease["id"]))["id"] != lease["id"]
+
+
 async def test_amds_collateral_goes_through_the_same_commands(hardware, tmp_path, capsys):
     command, later = Commands(hardware.site, capsys), amd().collateral(number=2)
     async with Kds() as kds:

@@ -125,6 +125,40 @@ async def test_another_hosts_run_is_replaced_only_once_it_has_missed_a_renewal(
     assert (await running.standing())["code"] == "lease-replaced"
 
 
+async def take_over_from_elsewhere(site, machine, order):
+    guest = site.guest(machine, job=order.id)
+    guest.claims["replaces"] = [kbs.ANY_LEASE]
+    await guest.attest(tpm=False)
+    return guest
+
+
+@pytest.mark.parametrize("terms", [{"lifetime": 3600.0}, {"renew": 1.0, "lifetime": 2.0}])
+async def test_a_renewal_is_missed_by_the_terms_that_its_lease_was_given(site, unenrolled, terms):
+    await site.broker.allow(grant(tpm=False), only=True, override=["all"])
+    order = await site.broker.create_order(AGENT)
+    await (running := site.guest(job=order.id)).attest(tpm=False)
+    await site.broker.allow(grant(tpm=False, **terms), only=True, override=["all"])
+    with refused("order-full"):
+        await take_over_from_elsewhere(site, unenrolled, order)
+    site.clock.ahead += running.lease["renew"] + 1
+    await take_over_from_elsewhere(site, unenrolled, order)
+
+
+async def test_taking_over_waits_for_the_lost_replica_and_needs_only_one_start(site, unenrolled):
+    await site.broker.allow(grant(tpm=False), only=True, override=["all"])
+    order = await site.broker.create_order(AGENT, max_leases=2, max_starts=3, per=600)
+    own, lost = site.guest(unenrolled, job=order.id), site.guest(job=order.id)
+    for guest in (own, lost):
+        await guest.attest(tpm=False)
+    for _ in range(2):
+        with refused("order-full"):
+            await take_over_from_elsewhere(site, unenrolled, order)
+        site.clock.ahead += own.lease["renew"] * 0.6
+        await own.attest(tpm=False)
+    await take_over_from_elsewhere(site, unenrolled, order)
+    assert ((await own.standing())["live"], (await lost.standing())["live"]) == (True, False)
+
+
 async def test_a_run_replaces_no_lease_of_another_order_and_none_if_it_is_refused(stage):
     order, other = [await stage.broker.create_order(AGENT) for _ in range(2)]
     running = await start(stage, order)
