@@ -81,8 +81,9 @@ def without_relay(secrets: Mapping[Secret, bytes]) -> tuple[dict[str, bytes], di
 
 
 def oauth_clients(secrets: Iterable[Secret]) -> list[RelayRule]:
-    """The rules of those that are OAuth clients' secrets."""
-    return [each.relay for each in secrets if each.relay and each.relay.kind == "oauth2"]
+    """The rules of those that are OAuth clients' secrets, and that their API's host never gets."""
+    rules = (each.relay for each in secrets if each.relay and each.relay.kind == "oauth2")
+    return [rule for rule in rules if len(rule.hosts) > 1]
 
 
 def bearer_risk(clients: Iterable[RelayRule], reached: Collection[str]) -> str | None:
@@ -92,7 +93,7 @@ def bearer_risk(clients: Iterable[RelayRule], reached: Collection[str]) -> str |
     never calls the token endpoint, and with no relay it would send the real secret to the API.
     """
     for rule in clients:
-        if (login := urlsplit(rule.token_url or "").hostname) not in (rule.host, *reached):
+        if (login := urlsplit(rule.token_url or "").hostname) not in reached:
             return (
                 f"the agent has not asked {login} for an access token, so with no relay it could "
                 f"send its client secret to {rule.host}. Have it ask first"

@@ -67,6 +67,15 @@ async def test_learn_opens_the_api_only_to_an_agent_that_asks_for_a_token(tmp_pa
     assert WHY in run.seen.unreached[API, 443]
 
 
+async def test_bench_spends_no_extra_run_if_the_apis_own_host_gives_the_tokens(tmp_path, servers):
+    manifest = tmp_path / "enclave.toml"
+    manifest.write_text(MANIFEST.replace(f"https://{LOGIN}", f"https://{API}"))
+    with ExitStack() as held:
+        lab = Lab(Subject(load_manifest(tmp_path), SECRETS), None, held)
+        lab.run = lambda *_: pytest.fail("the agent was run")
+        assert lab._bearer_risk is None
+
+
 async def test_bench_gives_a_peer_the_secret_only_if_the_agent_asks_for_a_token(tmp_path, servers):
     def bench():
         subject = Subject(load_manifest(tmp_path), SECRETS, connect_to=routes)
