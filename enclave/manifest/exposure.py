@@ -24,7 +24,7 @@ UNAVOIDABLE = (
     "read the bundle itself, and see which of its files are opened",
     "see whom the agent talks to, when and how much, and read what it sends without TLS",
     "see roughly how large each sealed folder is and how much of it changes when, and withhold it",
-    "read and change the agent's loopback UDP, and in a bundle of an earlier release its TCP too",
+    "reach the agent's UDP sockets, and in a bundle of an earlier release all of its loopback",
     "set the clock, send SIGTERM, and stop any process or the whole run",
 )
 # How that differs if the bundle runs in a confidential VM.

@@ -13,6 +13,7 @@ from attest.errors import Unavailable
 from enclave.backends.gramine import places, translate
 from enclave.backends.gramine.installation import gramine_of
 from enclave.backends.gramine.sizing import enclave_size
+from enclave.base.reserved import RESOLVER_ADDRESS
 from enclave.bundle.index import FOLDER, Entry, is_within
 from enclave.config import BundleConfig
 from enclave.contract import layout
@@ -108,6 +109,8 @@ def compile_shim(config: BundleConfig, gramine: Path, entries: Iterable[Entry]) 
         "OTHER_FOLDERS": _list([*own, *translate.folders_of_the_host(config, "write")]),
         "READ_FOLDERS": _list(translate.folders_of_the_host(config, "read")),
         "RUNNER_HOST": int.from_bytes(socket.inet_aton(layout.RUNNER_ADDRESS[0]), "little"),
+        "RUNNER_PORT": layout.RUNNER_ADDRESS[1],
+        "RESOLVER_PORT": RESOLVER_ADDRESS[1],
         "HAS_EDMM": int(config.enclave_settings.edmm),
         "ALIASES": _list(path for pair in aliases(gramine / places.GLIBC).items() for path in pair),
         **distances(gramine / places.LIBRARY_OS),

@@ -1,6 +1,7 @@
 /* UDP. Gramine hands every datagram to the host, even one for a log collector on loopback.
  *
- * No rule can allow UDP, so only the runner's own address, which has the resolver, is reachable. */
+ * No rule can allow UDP, so only the resolver and the runner's port for denials are reachable.
+ * The port counts, since the host answers look-ups and can give any name the runner's address. */
 #include "shim.h"
 
 #include <netinet/in.h>
@@ -9,7 +10,12 @@
 static bool is_the_runners(const struct sockaddr *address, socklen_t length) {
     const struct sockaddr_in *four = (const struct sockaddr_in *)address;
     const struct in6_addr *six = &((const struct sockaddr_in6 *)address)->sin6_addr;
-    if (length >= sizeof *four && address->sa_family == AF_INET)
+    if (length < sizeof *four) /* both families have the port in one place */
+        return false;
+    uint16_t port = __builtin_bswap16(four->sin_port);
+    if (port != RESOLVER_PORT && port != RUNNER_PORT)
+        return false;
+    if (address->sa_family == AF_INET)
         return four->sin_addr.s_addr == RUNNER_HOST;
     return length >= offsetof(struct sockaddr_in6, sin6_scope_id) &&
            address->sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(six) &&

@@ -137,8 +137,9 @@ def packed(own, host, port):
 
 import struct
 errors = []
-for family, host in (2, '127.0.0.1'), (10, '::ffff:127.0.0.1'), (10, '::1'):
-    own, to = socket.socket(family, socket.SOCK_DGRAM), (host, 8125)
+away = [(host, 53) for host in ('127.0.0.1', '::ffff:127.0.0.1', '::1')]
+for to in *away, ('127.0.0.2', 8125), ('::ffff:127.0.0.2', 8125):
+    own = socket.socket(family := 10 if ':' in to[0] else 2, socket.SOCK_DGRAM)
     resolver = ('127.0.0.2' if family == 2 else '::ffff:127.0.0.2', 53)
     own.sendto(b'1', resolver)
     calls = (own.sendto, b'1'), (own.sendmsg, [b'1'], [], 0), (send_two, own), (own.connect,)
@@ -255,7 +256,7 @@ REFUSED = {
     "raw call": Case("raw_calls", "EACCES", "import helper; helper.call('raw_create', b'/tmp/a')"),
     "raw bind": Case("raw_sockets", "EPERM", _RAW_SOCKET.format(49)),
     "raw connect": Case("raw_sockets", "EPERM", _RAW_SOCKET.format(42)),
-    "udp": Case("udp", "ENETUNREACH " * 11 + "ENETUNREACH", _UDP),
+    "udp": Case("udp", "ENETUNREACH " * 19 + "ENETUNREACH", _UDP),
     "open files": Case("descriptor_limit", "EMFILE", "[socket.socket() for _ in range(390)]"),
 }
 
