@@ -27,11 +27,15 @@ class Call:
     status: int | None = None  # the upstream's
     refusal: Refused | None = None
     purchase: Purchase = field(default_factory=Purchase)
+    _chosen: tuple[list[RelayRule], RelayRule] | None = None  # from these rules, this one
 
     def choose_rule(self, rules: Sequence[RelayRule]) -> RelayRule:
         """The first rule that allows this call, or else a refusal."""
         assert self.request  # noqa: S101 (for the type checker)
-        return choosing.choose_rule(self.request, self.credential, rules)
+        # An open call is checked several times a second, and a long path is slow to judge.
+        if not self._chosen or self._chosen[0] != [*rules]:
+            self._chosen = [*rules], choosing.choose_rule(self.request, self.credential, rules)
+        return self._chosen[1]
 
 
 class Secret(NamedTuple):

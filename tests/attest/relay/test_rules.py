@@ -93,6 +93,15 @@ def call_with(header):
     return Call("", HOST, credential, screen(credential.remove_token(head)))
 
 
+def test_an_open_call_is_judged_again_only_when_its_rules_change():
+    call, first = call_with("Authorization"), rule()
+    assert call.choose_rule([first]) is first
+    assert call.choose_rule([rule()]) is first
+    for _ in range(2):
+        with pytest.raises(Refused, match="No rule allows POST /v1/chat"):
+            call.choose_rule([rule(allow=("GET /v1/models",))])
+
+
 def test_the_key_goes_in_no_header_that_a_server_keeps_or_quotes():
     usual = "Authorization X-Api-Key api-key apikey X-Goog-Api-Key xi-api-key X-Auth-Token"
     for header in f"{usual} Private-Token X-Subscription-Token Ocp-Apim-Subscription-Key".split():
