@@ -1,7 +1,7 @@
 """Cold starts against podman, and the floor of each.
 
 A trivial agent is timed to its exit, with and without --dev. With --sdk, one on the `openai` SDK is
-timed to its first line.
+timed to its first line. --gramine does that under `gramine-direct`, against runc.
 
 A floor is the run as if our own modules took no time to import. A fresh Python imports the
 standard and third-party modules that the real command was seen to import, in the same order. With
@@ -75,7 +75,7 @@ async def _floor(lab: Lab, on: str) -> AsyncIterator[Callable[[], Awaitable[Time
         runner = _PacedRunner(dev=True, home=lab.folder / "dev")
     else:
         bundle, secrets = (deployment := lab.deployment(on)).bundle(on), {}
-        runner = _PacedRunner(brokers=[deployment.url], home=deployment.host)
+        runner = _PacedRunner(brokers=[deployment.url], home=deployment.host, backend=on)
     folder = lab.private_dir(f"floor{on}")
     noted, address = folder / "imports", folder / "socket"
     lab.run(on, Job())  # a first run imports more than later ones
@@ -105,9 +105,11 @@ async def _floor(lab: Lab, on: str) -> AsyncIterator[Callable[[], Awaitable[Time
         yield trial
 
 
-async def _compare(bench: Bench, lab: Lab, figures: Callable[[Timed], Figures], *ours: str) -> None:
-    """Time podman, each of our commands and its floor in the same rounds."""
-    for name in ("podman", *ours):
+async def _compare(
+    bench: Bench, lab: Lab, figures: Callable[[Timed], Figures], peer: str, *ours: str
+) -> None:
+    """Time the peer, each of our commands and its floor in the same rounds."""
+    for name in (peer, *ours):
         require(lab, name)
 
     def whole(on: str) -> Figures:
@@ -116,7 +118,7 @@ async def _compare(bench: Bench, lab: Lab, figures: Callable[[Timed], Figures], 
     async def least(floor: Callable[[], Awaitable[Timed]]) -> Figures:
         return figures(await floor())
 
-    trials = {"podman": partial(whole, "podman")}
+    trials = {peer: partial(whole, peer)}
     async with AsyncExitStack() as held:
         for on in ours:
             command = f"enclave run {DEV}" if on == DEV else "enclave run"
@@ -126,12 +128,13 @@ async def _compare(bench: Bench, lab: Lab, figures: Callable[[Timed], Figures], 
         await bench.compare(trials)
 
 
-async def run(bench: Bench, *, sdk: bool = False) -> None:
-    """With `sdk`, time the agent on the `openai` SDK in place of the trivial one."""
+async def run(bench: Bench, *, sdk: bool = False, gramine: bool = False) -> None:
+    """With either, time the agent on the `openai` SDK in place of the trivial one."""
     with ExitStack() as held:
         lab = Lab(None, None, held)
-        if sdk:
+        if sdk or gramine:
             lab = held.enter_context(sdk_lab(lab, "sdk", Pace(bench.rounds, quick=bench.quick)))
-            await _compare(bench, lab, _to_first_line, "sim")
+            compared = ("runc", "gramine-direct") if gramine else ("podman", "sim")
+            await _compare(bench, lab, _to_first_line, *compared)
         else:
-            await _compare(bench, lab, _to_exit, "sim", DEV)
+            await _compare(bench, lab, _to_exit, "podman", "sim", DEV)
