@@ -34,7 +34,7 @@ from enclave.jail.failures import explain_step, explaining_errors
 from enclave.jail.libc import pidfd_open
 from enclave.jail.limits import Enforcer
 from enclave.jail.root import drop_root_rights, is_host_root, private_in_proc
-from enclave.jail.sampling import SYSTEM_V_TABLES, read_mounts
+from enclave.jail.sampling import SYSTEM_V_TABLES, MemoryMeter, read_mounts
 from enclave.jail.spec import JailSpec
 from enclave.jail.syscalls import compile_filter
 
@@ -129,6 +129,8 @@ class JailLaunch:
         if roots_own is not None:
             await drop_root_rights(program, spec.mounts, roots_own)
         mount_table = read_mounts(root)
+        # Made now, because it takes whatever shared memory is in use already to be the host's.
+        meter = MemoryMeter(root, self._scratch, tables) if sampled else None
         with contextlib.suppress(ConnectionError):  # killed already, as `wait` will tell
             self._control.send(b"!", socket.MSG_NOSIGNAL)
             await readable(self._control.fileno())
@@ -136,7 +138,7 @@ class JailLaunch:
                 raise explain_step(self._script, report, spec)
         self._starting.close()
         _offer_to_oom_killer(pid)
-        self._started = pid, root, bound, mount_table, program, self._lifeline, tables, self._held
+        self._started = pid, root, bound, mount_table, program, self._lifeline, meter, self._held
 
     def follow(self) -> "Jail":
         """Watch the program from the running loop. Call this once, before it is given any work."""

@@ -37,7 +37,7 @@ class Jail(msgspec.Struct, dict=True, eq=False):
     mounts_at_launch: bytes  # its mountinfo
     _program: int  # a pidfd
     _lifeline: socket.socket
-    _tables: list[int]  # of its System V objects, if its memory is sampled
+    _meter: MemoryMeter | None  # if its memory is sampled
     _held: contextlib.ExitStack
 
     def __post_init__(self) -> None:
@@ -64,8 +64,8 @@ class Jail(msgspec.Struct, dict=True, eq=False):
                 os.eventfd_write(alarm, 1)
         for name, seconds in self.enforcer.sampled.items():
             measure: Callable[[int], int] = functools.partial(processes_in_use, self.root)
-            if name == "memory":
-                measure = MemoryMeter(self.root, self.scratch, self._tables).measure
+            if name == "memory" and self._meter:
+                measure = self._meter.measure
             sampling = self._sample(name, seconds, measure)
             self._watches.callback(asyncio.create_task(sampling).cancel)
         if enclaves := self.spec.enclaves:

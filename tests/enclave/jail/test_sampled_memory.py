@@ -1,8 +1,12 @@
 """Memory that no process maps still counts where there is no control group."""
 
+import asyncio
+import socket
+
 import pytest
 
 from enclave.config import Limits
+from enclave.jail.launch import launch_jail
 from tests.enclave.jail.harness import MIB, python
 
 PRELUDE = """
@@ -87,3 +91,17 @@ def test_memory_that_no_process_maps_ends_the_run(sampled, hog):
 def test_shared_memory_within_the_limit_counts_once(sampled, use):
     ran = sampled(WITHIN[use], 0.3)
     assert (ran.exit.code, ran.exit.limit) == (0, None), ran.output
+
+
+async def test_shared_memory_that_was_filled_before_sampling_began_counts(monkeypatch):
+    """A guest that is started early preloads before anything follows its jail."""
+    monkeypatch.setattr("enclave.jail.limits.own_parents", dict)
+    ours, theirs = socket.socketpair()
+    code = f"{PRELUDE}memfd(200); say('filled'); time.sleep(10)"
+    with ours, theirs:
+        ours.settimeout(30)
+        spec = python(code, limits=Limits(memory=64 * MIB), stdout=theirs.fileno())
+        async with launch_jail(spec) as launch:
+            assert b"filled" in await asyncio.to_thread(ours.recv, 64)
+            ended = await launch.follow().wait()
+    assert (ended.code, ended.limit) == (137, "memory")
