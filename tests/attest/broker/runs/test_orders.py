@@ -9,6 +9,7 @@ import pytest
 
 from attest.broker import open_broker, serve
 from attest.broker.admin.backup import back_up, restore
+from attest.broker.store.leases import lease_by_id
 from attest.broker.store.orders import KEPT_AFTER_EXPIRY
 from attest.errors import BadInput, Refused
 from attest.wire import kbs
@@ -142,6 +143,19 @@ async def test_a_renewal_is_missed_by_the_terms_that_its_lease_was_given(site, u
         await take_over_from_elsewhere(site, unenrolled, order)
     site.clock.ahead += running.lease["renew"] + 1
     await take_over_from_elsewhere(site, unenrolled, order)
+
+
+async def test_a_lease_with_no_due_time_is_left_to_lapse(site, unenrolled):
+    def as_an_older_broker_wrote_it(db):
+        msgspec.structs.replace(lease_by_id(db, running.lease["id"]), due=None).save(db)
+
+    await site.broker.allow(grant(tpm=False), only=True, override=["all"])
+    order = await site.broker.create_order(AGENT)
+    await (running := site.guest(job=order.id)).attest(tpm=False)
+    await site.broker.core.store.write(as_an_older_broker_wrote_it)
+    site.clock.ahead += running.lease["renew"] * 2
+    with refused("order-full"):
+        await take_over_from_elsewhere(site, unenrolled, order)
 
 
 async def test_taking_over_waits_for_the_lost_replica_and_needs_only_one_start(site, unenrolled):
