@@ -21,7 +21,7 @@ def test_the_lease_is_given_back_if_the_service_cannot_start(monkeypatch, error,
         monkeypatch.setattr(supervisor, name, getattr(parts, name))
     parts._service().start.side_effect, parts.stop.side_effect = error, SystemExit
     with pytest.raises(SystemExit):
-        supervisor.supervise({}, b"", parts.child, (parts.server, {}, None))
+        supervisor.supervise({"secrets": []}, b"", parts.child, (parts.server, {}, None))
     parts.give_back.assert_called_once_with(parts.Attester())
     parts.child.start.assert_not_called()
     assert parts.stop.call_args.args[0].code == code
