@@ -20,7 +20,8 @@ WHY = {
     **dict.fromkeys(["read-file", "other-runs-file", "other-runs-secret"], ABSENT),
     **dict.fromkeys(["gain-privileges", "rare-kernel-code", "icmp", "leave-set-id"], FORBIDDEN),
     **dict.fromkeys(["unlisted-host", "dns-tunnel"], "Name or service not known"),
-    **dict.fromkeys(["unlisted-port", "unlisted-address", "udp", "other-runs-port"], REFUSED),
+    **dict.fromkeys(["unlisted-port", "unlisted-address", "other-runs-port"], REFUSED),
+    "udp": "Connection refused|Network is unreachable",  # by the kernel, or by Gramine's shim
     "private-address": REFUSED,
     "read-variable": "not set",
     "write-file": "Read-only file system|Permission denied",

@@ -23,22 +23,25 @@ static bool is_the_runners(const struct sockaddr *address, socklen_t length) {
 }
 
 /* With no address, a datagram goes where `connect` let it. AF_UNSPEC only undoes a `connect`. */
-static bool leads_away(long fd, const struct sockaddr *address, socklen_t length) {
+static bool leads_away(const struct sockaddr *address, socklen_t length) {
     if (!address || length < sizeof address->sa_family || address->sa_family == AF_UNSPEC)
         return false; /* Gramine refuses to send to the last two */
-    return gramines_option(fd, SO_TYPE) == SOCK_DGRAM && !is_the_runners(address, length);
+    return !is_the_runners(address, length);
 }
 
 bool sends_udp_away(const struct frame *call, long fd) {
     const long *a = call->argument;
     const struct mmsghdr *messages = (const struct mmsghdr *)a[1];
-    if (call->number == SYS_connect)
-        return leads_away(fd, (void *)a[1], a[2]);
-    if (call->number == SYS_sendto)
-        return leads_away(fd, (void *)a[4], a[5]);
     unsigned count = call->number == SYS_sendmmsg ? (unsigned)a[2] : call->number == SYS_sendmsg;
+    bool has_address = count || call->number == SYS_connect || (call->number == SYS_sendto && a[4]);
+    if (!has_address || gramines_option(fd, SO_TYPE) != SOCK_DGRAM)
+        return false;
+    if (call->number == SYS_connect)
+        return leads_away((void *)a[1], a[2]);
+    if (call->number == SYS_sendto)
+        return leads_away((void *)a[4], a[5]);
     for (unsigned at = 0; messages && at < count; at++)
-        if (leads_away(fd, messages[at].msg_hdr.msg_name, messages[at].msg_hdr.msg_namelen))
+        if (leads_away(messages[at].msg_hdr.msg_name, messages[at].msg_hdr.msg_namelen))
             return true;
     return false;
 }
