@@ -69,7 +69,7 @@ class Semaphore(Channel):
         return self._value
 
     def read(self, length: int, peeks: bool) -> bytes:
-        self._value = self._value - 1 if self._value else fail(errno.EAGAIN)
+        self._value = self._value - (not peeks) if self._value else fail(errno.EAGAIN)
         return b"."
 
     def write(self, data: bytes, overfills: bool) -> int:

@@ -6,6 +6,7 @@
 
 #include <poll.h>
 #include <sys/select.h>
+#include <sys/socket.h>
 
 #define FIRST_PAUSE 100000 /* nanoseconds */
 #define LONGEST_PAUSE 10000000
@@ -76,10 +77,22 @@ long ask_until_granted(struct request *request) {
     return result;
 }
 
+/* Another process may have read what this stand-in announced, and a blocking read that trusted it
+ * would hang. A look at the pipe takes such a signal back. */
+static void drop_stale_signal(long fd, const struct description *it) {
+    char byte;
+    bool is_pipe = it->kind == STREAM && !it->tcp.family && it->type != S_IFCHR;
+    if (is_pipe && it->access != O_WRONLY && is_blocking(fd) &&
+        CALL(poll, &((struct pollfd){fd, POLLIN, 0}), 1, 0) > 0)
+        transfer(fd, false, &byte, 1, OWN_OFFSET, MSG_PEEK | MSG_DONTWAIT);
+}
+
 /* A file's stand-in is a folder, on which code that evades the shim fails. But so would poll. */
 static void note_poll(long fd) {
     struct description *it = described(fd);
     note_use(fd);
+    if (it)
+        drop_stale_signal(fd, it);
     if (it && it->kind == SHARED_FILE && !it->polls) {
         lock();
         it->polls = 1;
