@@ -77,13 +77,18 @@ long ask_until_granted(struct request *request) {
     return result;
 }
 
+static bool watches_blocking_pipe; /* event loops do not, and are spared a search at each wait */
+
+static bool is_blocking_pipe(long fd, const struct description *it) {
+    return it && it->kind == STREAM && !it->tcp.family && it->type != S_IFCHR &&
+           it->access != O_WRONLY && is_blocking(fd);
+}
+
 /* Another process may have read what this stand-in announced, and a blocking read that trusted it
  * would hang. A look at the pipe takes such a signal back. */
 static void drop_stale_signal(long fd, const struct description *it) {
     char byte;
-    bool is_pipe = it->kind == STREAM && !it->tcp.family && it->type != S_IFCHR;
-    if (is_pipe && it->access != O_WRONLY && is_blocking(fd) &&
-        CALL(poll, &((struct pollfd){fd, POLLIN, 0}), 1, 0) > 0)
+    if (is_blocking_pipe(fd, it) && CALL(poll, &((struct pollfd){fd, POLLIN, 0}), 1, 0) > 0)
         transfer(fd, false, &byte, 1, OWN_OFFSET, MSG_PEEK | MSG_DONTWAIT);
 }
 
@@ -91,8 +96,7 @@ static void drop_stale_signal(long fd, const struct description *it) {
 static void note_poll(long fd) {
     struct description *it = described(fd);
     note_use(fd);
-    if (it)
-        drop_stale_signal(fd, it);
+    drop_stale_signal(fd, it);
     if (it && it->kind == SHARED_FILE && !it->polls) {
         lock();
         it->polls = 1;
@@ -142,7 +146,16 @@ long poll_call(const struct frame *call) {
             it->is_edge_triggered = ((struct epoll_event *)a[3])->events & EPOLLET;
         if (it && it->kind == SHARED_FILE)
             return -EPERM;
+        watches_blocking_pipe |= is_blocking_pipe((int)a[2], it);
         return it || (it = as_tcp((int)a[2])) ? note_watch(call, it) : PASS;
+    case SYS_epoll_wait: case SYS_epoll_pwait:
+        if (watches_blocking_pipe) {
+            EACH_DESCRIPTION(it)
+                if (it->watch.event.events && it->watch.epoll == (int)a[0] &&
+                    described(it->watch.fd) == it)
+                    drop_stale_signal(it->watch.fd, it);
+        }
+        break;
     case SYS_poll: case SYS_ppoll:
         for (unsigned index = 0; a[0] && index < (unsigned)a[1] && index < MAX_DESCRIPTORS; index++)
             note_poll(((struct pollfd *)a[0])[index].fd);

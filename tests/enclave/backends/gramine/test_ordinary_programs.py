@@ -279,15 +279,16 @@ print(*(outward.getsockopt(socket.SOL_SOCKET, n) for n in (socket.SO_ERROR, sock
         """
 import select, socket
 for reader, writer in os.pipe(), [end.detach() for end in socket.socketpair()]:
-    poller = select.poll()
-    poller.register(reader, select.POLLIN)
-    for wait in lambda: poller.poll(0), lambda: select.select([reader], [], [], 0)[0]:
+    poll, epoll = select.poll(), select.epoll()
+    poll.register(reader, select.POLLIN), epoll.register(reader, select.POLLIN)
+    by_select = lambda: select.select([reader], [], [], 0)[0]
+    for wait in lambda: poll.poll(0), lambda: epoll.poll(0), by_select:
         if not os.fork():
             os.write(writer, b'1'), os.read(reader, 1), os._exit(0)
         os.wait()
         print(len(wait()), os.write(writer, b'2'), len(wait()), os.read(reader, 9))
 """,
-        ["0 1 1 b'2'"] * 4,
+        ["0 1 1 b'2'"] * 6,
     ),
     "native code reads any measured file": (
         "print(sh(f'read a < {os.__file__}; echo $a') == open(os.__file__).readline())",
